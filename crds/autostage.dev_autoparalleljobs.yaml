@@ -238,11 +238,12 @@ spec:
                     type: string
                   placer:
                     default: auto
-                    description: The search that places ops on devices. dp is dynamic programming over contiguous
-                      cuts.
+                    description: dp cuts a chain by dynamic programming, learned may also branch and loop, and auto
+                      takes the faster.
                     enum:
                     - auto
                     - dp
+                    - learned
                     type: string
                 type: object
                 description: Optional pins. The planner chooses whatever is left unset.

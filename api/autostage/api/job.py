@@ -111,8 +111,8 @@ class Parallelism(Section):
     """true recomputes activations in the backward pass on every stage; false does so on none."""
     pod_layout: PodLayout = "Auto"
     """A pod for each stage on a node, or one for all of them. Auto shares a pod where that is 5% faster."""
-    placer: Literal["auto", "dp"] = "auto"
-    """The search that places ops on devices. dp is dynamic programming over contiguous cuts."""
+    placer: Literal["auto", "dp", "learned"] = "auto"
+    """dp cuts a chain by dynamic programming, learned may also branch and loop, and auto takes the faster."""
 
 
 class Output(Section):
@@ -155,8 +155,12 @@ class JobSpec(Section):
         return (pins.stages or 1) * (pins.replicas or 1) * (pins.tensor or 1)
 
     @property
+    def min_devices(self) -> int:
+        return -(-self.devices.min // self.pinned_devices) * self.pinned_devices
+
+    @property
     def max_devices(self) -> int:
-        return self.devices.max or -(-self.devices.min // self.pinned_devices) * self.pinned_devices
+        return self.devices.max or self.min_devices
 
     @property
     def trainer(self) -> dict[str, Any]:

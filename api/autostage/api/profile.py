@@ -42,3 +42,5 @@ class Profile(Versioned):
     """By `Op.timing`. A class that was too slow or too large to measure, or that failed, is left out."""
     update_seconds_per_byte: Seconds | None = None
     """A step of the job's optimizer, for each byte of parameters."""
+    on_more_cores: "Profile | None" = None
+    """Of the same machine divided between the job's fewest CPU devices."""

@@ -2,8 +2,8 @@
 
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -13,7 +13,9 @@ from rich.console import Console
 
 from autostage import placement
 from autostage.api.assignment import Assignment
+from autostage.api.errors import UserError
 from autostage.api.graph import Graph
+from autostage.api.job import JobSpec
 from autostage.api.manifest import Manifest, read_manifest
 from autostage.api.plan import Plan
 from autostage.api.profile import Profile
@@ -49,18 +51,35 @@ class LocalJob:
     def plan(self, topology: Topology | None = None, *, measure: bool = False) -> Plan:
         """With `measure`, the ops are timed here, and those times hold for all devices of the same kind."""
         spec = self.assignment.spec
-        if not measure:
-            topology = topology or self.this_machine()
+        if topology and not measure:
             return placement.plan(self.trace(), topology, spec)
         here = self.this_machine()
+        if not measure:
+            return plan_here(self.trace(), here, spec)
+        fewest = local.with_fewest_devices(here, spec)
         self._announce("Tracing and timing")
-        graph, self.profile = local.trace_and_measure(self.assignment, Request(here.nodes[0], self.profile))
-        return placement.plan(graph, topology or here, spec, profiles=[self.profile] if self.profile else [])
+        request = Request(here.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
+        graph, self.profile = local.trace_and_measure(self.assignment, request)
+        profiles = list(filter(None, [self.profile, self.profile and self.profile.on_more_cores]))
+        if topology:
+            return placement.plan(graph, topology, spec, profiles=profiles)
+        return plan_here(graph, here, spec, profiles)
 
     def _announce(self, doing: str) -> None:
         progress_console.print(
             f"{doing} {self.assignment.spec.entrypoint} ...", markup=False, highlight=False
         )
+
+
+def plan_here(graph: Graph, here: Topology, spec: JobSpec, profiles: Sequence[Profile] = ()) -> Plan:
+    """On this machine's devices, or on fewer with more cores each."""
+    plan = placement.plan(graph, here, spec, profiles=profiles)
+    if fewest := local.with_fewest_devices(here, spec):
+        with suppress(UserError):  # The model may need more devices than the fewest.
+            lean = placement.plan(graph, fewest, spec, profiles=profiles)
+            if lean.measured == plan.measured and lean.step_seconds < plan.step_seconds:
+                return lean
+    return plan
 
 
 @contextmanager

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import typer
 
-from autostage import placement
-from autostage.cli.local_job import ManifestArgument, open_job, progress_console
+from autostage.cli.local_job import ManifestArgument, open_job, plan_here, progress_console
 from autostage.cli.plan_table import print_plan
 from autostage.runtime import local
 from autostage.runtime.process import launcher
@@ -22,7 +21,7 @@ def verify(manifest: ManifestArgument) -> None:
         graph = real if real.whole_reason else launcher.trace(probe)
         graph.optimizer_state_factor = real.optimizer_state_factor
         graph.whole_weights_reason = real.whole_weights_reason
-        plan = placement.plan(graph, topology, probe.spec)
+        plan = plan_here(graph, topology, probe.spec)
         print_plan(plan, progress_console)
         local.train(probe, plan, Path(folder), lambda _: None)
         by_microbatch = graph.batch_statistics or probe.spec.training.micro_batch_size is not None

@@ -37,8 +37,7 @@ def this_machine(spec: JobSpec, device_memory_bytes: int | None = None) -> Topol
     """`device_memory_bytes` is what the template allows each CPU device."""
     cores = len(usable_cores())
     # Ranks beyond the cores only slow each other down, so there are no more than the job needs.
-    fewest = -(-spec.devices.min // spec.pinned_devices) * spec.pinned_devices
-    devices = max(fewest, min(cores, spec.max_devices))
+    devices = max(spec.min_devices, min(cores, spec.max_devices))
     node = Node(
         name="local",
         free_devices=devices,
@@ -55,6 +54,16 @@ def this_machine(spec: JobSpec, device_memory_bytes: int | None = None) -> Topol
                 "NoGPU",
             )
     return Topology(device_type=spec.devices.type, nodes=[node])
+
+
+def with_fewest_devices(machine: Topology, spec: JobSpec) -> Topology | None:
+    """A run's ranks divide all the cores between them, so fewer ranks may each be faster."""
+    (node,) = machine.nodes
+    cores = len(usable_cores()) // spec.min_devices
+    if machine.device_type != "cpu" or cores <= node.cores_per_device:
+        return None
+    fewest = node.model_copy(update={"free_devices": spec.min_devices, "cores_per_device": cores})
+    return machine.model_copy(update={"nodes": [fewest]})
 
 
 def trace_and_measure(assignment: Assignment, request: Request) -> tuple[Graph, Profile | None]:

@@ -1,11 +1,11 @@
 """Every way to run a job that its pins, its model and the runtime allow, whatever devices are free."""
 
 from collections.abc import Iterator
-from math import isqrt
 from typing import NamedTuple
 
 from autostage.api.errors import UserError
 from autostage.api.job import JobSpec, Schedule
+from autostage.api.rules import divisors
 from autostage.placement.costs.chain import Chains
 from autostage.placement.simulation.schedules import TRAITS
 
@@ -42,11 +42,6 @@ class Shape(NamedTuple):
     def shards_blocks(self) -> bool:
         """Weights are gathered one block at a time, not for the whole step."""
         return self.sharded and self.stages == self.tensor == 1
-
-
-def divisors(number: int) -> list[int]:
-    small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
-    return sorted({*small, *(number // factor for factor in small)})
 
 
 def legal_shapes(chains: Chains, spec: JobSpec) -> list[Shape]:

@@ -9,13 +9,14 @@ from functools import cache, cached_property
 from itertools import islice, product
 
 from autostage.api.job import JobSpec
+from autostage.api.rules import divisors
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.memory import Footprint, demand_of, usable_bytes
 from autostage.placement.hardware.device import Device
 from autostage.placement.search.budget import Budget
 from autostage.placement.search.candidate import Candidate, ChunkCost, Split
 from autostage.placement.search.preference import SMALL_BATCH_STATISTICS, Preference
-from autostage.placement.search.shapes import Shape, divisors
+from autostage.placement.search.shapes import Shape
 from autostage.placement.seating.layouts import Layout
 from autostage.placement.seating.pools import Pool
 from autostage.placement.simulation.simulator import StageSeconds

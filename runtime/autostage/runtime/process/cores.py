@@ -29,3 +29,11 @@ def core_shares(
     if each == 0 or not hasattr(os, "sched_setaffinity"):
         return [CoreShare(max(1, each), None)] * ranks
     return [CoreShare(each, cores[index * each : (index + 1) * each]) for index in range(ranks)]
+
+
+def take_cores(share: CoreShare) -> None:
+    import torch  # The launcher divides the cores without it.
+
+    if share.cores is not None:
+        os.sched_setaffinity(0, share.cores)
+    torch.set_num_threads(share.threads)

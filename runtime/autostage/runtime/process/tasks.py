@@ -1,7 +1,6 @@
 """What children of the launcher do."""
 
 import logging
-import os
 import warnings
 
 import torch
@@ -14,7 +13,7 @@ from autostage.runtime.capture.trace import trace
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.loop import Hooks, Trainer
 from autostage.runtime.process.child import Launcher, explain
-from autostage.runtime.process.cores import CoreShare, core_shares
+from autostage.runtime.process.cores import take_cores
 from autostage.runtime.process.launcher import RankTask
 from autostage.runtime.process.rendezvous import join_gang, open_store
 from autostage.runtime.process.watchdog import Watchdog
@@ -29,12 +28,11 @@ def trace_job(_launcher: Launcher, assignment: Assignment) -> Graph:
 def measure_job(
     _launcher: Launcher, assignment: Assignment, request: Request
 ) -> tuple[Graph, Profile | None]:
-    _take_cores(core_shares(request.node.free_devices, None)[0])
     return trace_and_measure(load_training(assignment), assignment.spec, request)
 
 
 def train_rank(launcher: Launcher, task: RankTask) -> None:
-    _take_cores(task.cores)
+    take_cores(task.cores)
     if task.rank:  # Every rank would repeat the same ones.
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
@@ -55,12 +53,6 @@ def train_rank(launcher: Launcher, task: RankTask) -> None:
     except Exception as error:
         launcher.exit(watchdog.failed(error, explain(error)))
     watchdog.finished()
-
-
-def _take_cores(share: CoreShare) -> None:
-    if share.cores is not None:
-        os.sched_setaffinity(0, share.cores)
-    torch.set_num_threads(share.threads)
 
 
 def _device(task: RankTask) -> torch.device:

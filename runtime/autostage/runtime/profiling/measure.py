@@ -3,15 +3,18 @@
 import time
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.api.profile import Profile
+from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trace import trace_program
 from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.process.allocator import keep_freed_memory
+from autostage.runtime.process.cores import core_shares, take_cores, usable_cores
 from autostage.runtime.profiling.request import Request, blank_profile, sizes_to_measure, still_holds
 from autostage.runtime.profiling.subjects import op_subjects, whole_subjects
 from autostage.runtime.profiling.trials import run_trials
@@ -24,13 +27,26 @@ _GPU_PATIENCE = 3
 
 
 def trace_and_measure(training: Training, spec: JobSpec, request: Request) -> tuple[Graph, Profile | None]:
-    """The caller gives this process a rank's threads. There is no profile if nothing could be timed."""
+    """There is no profile if nothing could be timed."""
+    cores = usable_cores()
+    take_cores(core_shares(request.node.free_devices, None, cores)[0])
     graph, program = trace_program(training, spec)
     if program is None:
         graph.ops[0].timing = 0
+    profile = _measured(training, spec, graph, program, request)
+    if profile and request.fewest:
+        take_cores(core_shares(request.fewest.free_devices, None, cores)[0])
+        again = replace(request, node=request.fewest, stored=profile.on_more_cores)
+        profile.on_more_cores = _measured(training, spec, graph, program, again)
+    return graph, profile
+
+
+def _measured(
+    training: Training, spec: JobSpec, graph: Graph, program: Program | None, request: Request
+) -> Profile | None:
     profile = blank_profile(graph, spec, request.node)
     if request.stored and still_holds(request.stored, profile):
-        return graph, request.stored
+        return request.stored
     # Training reports a device that does not work, or a model that does not build, with its cause.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         device, sizes = _device(profile), sizes_to_measure(graph, spec, request.node.free_devices)
@@ -47,7 +63,7 @@ def trace_and_measure(training: Training, spec: JobSpec, request: Request) -> tu
         )
         spent = min(time.perf_counter() - began, _UPDATE_SHARE * budget)
         profile.timings = run_trials(subjects, budget - spent)
-    return graph, profile if profile.timings else None
+    return profile if profile.timings else None
 
 
 def _device(profile: Profile) -> torch.device:

@@ -10,6 +10,7 @@ from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.api.profile import Profile
+from autostage.api.rules import divisors
 from autostage.api.topology import Node
 from autostage.runtime.storage.folder import write_atomically
 
@@ -22,6 +23,8 @@ class Request:
     """This machine."""
     stored: Profile | None = None
     budget_seconds: float = 2.0
+    fewest: Node | None = None
+    """This machine divided between the job's fewest devices, if that gives each more cores."""
 
 
 def has_choices(spec: JobSpec) -> bool:
@@ -42,8 +45,7 @@ def sizes_to_measure(graph: Graph, spec: JobSpec, devices: int) -> list[int]:
     smallest = min(max(graph.min_micro_batch_size, 1 + graph.batch_statistics), largest)
     steps = min(math.ceil(math.log(largest / smallest, 4)), 3)
     ideal = [smallest * (largest / smallest) ** (step / max(steps, 1)) for step in range(steps + 1)]
-    divisors = {d for f in range(1, math.isqrt(batch) + 1) if batch % f == 0 for d in (f, batch // f)}
-    legal = sorted(size for size in divisors if size >= graph.min_micro_batch_size) or [batch]
+    legal = [size for size in divisors(batch) if size >= graph.min_micro_batch_size] or [batch]
     return sorted({min(legal, key=lambda size: abs(math.log(size / wanted))) for wanted in ideal})
 
 
@@ -61,7 +63,8 @@ def blank_profile(graph: Graph, spec: JobSpec, node: Node) -> Profile:
 
 
 def still_holds(stored: Profile, blank: Profile) -> bool:
-    return stored.model_copy(update={"timings": {}, "update_seconds_per_byte": None}) == blank
+    times = {"timings": {}, "update_seconds_per_byte": None, "on_more_cores": None}
+    return stored.model_copy(update=times) == blank
 
 
 def read_stored(folder: Path) -> Profile | None:
