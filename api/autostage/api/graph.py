@@ -42,6 +42,8 @@ class Op(Contract):
     """Earlier ops whose outputs it reads."""
     after: list[Size] = []
     """Earlier ops that it must follow without reading them, as when both touch memory that is written."""
+    overwrites: list[Size] = []
+    """Earlier ops whose outputs it changes in place, and that later ops still read."""
     parameters: list[Size] = []
     """Indices into `Graph.parameters`. One that several ops read is tied."""
     flops: Scaled = (0, 0)
@@ -98,6 +100,8 @@ class Graph(Versioned):
     legal cuts may then come in any order that keeps `inputs`, `after`, and the first and last run."""
     uneven_replicas: bool = False
     """The tracer's release follows `Plan.replica_sizes`, and the ops hold for any micro-batch size."""
+    branches: bool = False
+    """`Op.overwrites` is complete, and the tracer's release runs plans that are `branched`."""
     notes: Annotated[list[Text], Field(max_length=100)] = []
 
     @model_validator(mode="after")
@@ -107,6 +111,8 @@ class Graph(Versioned):
                 raise ValueError(f"op {index} reads an op that does not come before it")
             if any(source >= index for source in op.after):
                 raise ValueError(f"op {index} follows an op that does not come before it")
+            if any(source >= index for source in op.overwrites):
+                raise ValueError(f"op {index} overwrites an op that does not come before it")
             if any(parameter >= len(self.parameters) for parameter in op.parameters):
                 raise ValueError(f"op {index} reads a parameter that does not exist")
             if op.tensor_block is not None and op.tensor_block >= len(self.tensor_blocks):

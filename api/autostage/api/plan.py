@@ -23,13 +23,23 @@ class PassSeconds(Contract):
     gradient_transfer: float = 0
 
 
+class Source(Contract):
+    """An earlier chunk whose values a chunk reads, with the predicted seconds for one micro-batch's."""
+
+    chunk: int
+    output_transfer: float = 0
+    gradient_transfer: float = 0
+
+
 class Chunk(Contract):
-    """The ops from `start` up to, not including, `stop`. Each chunk feeds the next."""
+    """The ops from `start` up to, not including, `stop`. It feeds the next, unless the plan is `branched`."""
 
     stage: int
     start: int
     stop: int
     seconds: PassSeconds = PassSeconds()
+    sources: list[Source] = []
+    """In a `branched` plan."""
 
 
 class Stage(Contract):
@@ -101,6 +111,10 @@ class Plan(Versioned):
     op_order: list[int] = []
     """The `Graph`'s ops in the order in which they run; empty for the traced order. Chunks index this list.
     Only a graph that is `reorderable` gets one, so no reader that would drop it ever meets it."""
+    branched: bool = False
+    """The chunks form a graph, on any stages: a value goes straight from the chunk that made or last
+    overwrote it to each that reads it. The first chunk, on stage 0, has the batch, and the last the loss.
+    Only a graph with `branches` gets such a plan."""
     chunks: list[Chunk]
     stages: list[Stage]
     pods: list[Pod]

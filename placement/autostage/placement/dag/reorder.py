@@ -11,6 +11,7 @@ from autostage.placement.dag.problem import Dag, Indices, sum_transfers
 from autostage.placement.dag.search import Effort, best_split, lower_bound, thinned
 from autostage.placement.hardware.catalogue import Device
 
+_REFERENCES = ("inputs", "after", "overwrites")
 _WORTHWHILE = 1.01
 _EFFORT = Effort(steps=60_000, visits=4_000, ideals=300, vertices=240, compiles=False)
 
@@ -51,9 +52,7 @@ def reordered(graph: Graph, order: Sequence[int]) -> Graph:
     """With `graph.ops[order[i]]` as op i. The fingerprint stays that of the traced order."""
     position = np.argsort(order).tolist()
     ops = [
-        op.model_copy(
-            update={"inputs": [position[i] for i in op.inputs], "after": [position[i] for i in op.after]}
-        )
+        op.model_copy(update={name: [position[i] for i in getattr(op, name)] for name in _REFERENCES})
         for op in map(graph.ops.__getitem__, order)
     ]
     return graph.model_copy(update={"ops": ops, "reorderable": False})
