@@ -2,11 +2,11 @@ import io
 
 from rich.console import Console
 
-from autostage.api.plan import Plan, Stage
+from autostage.api.plan import Chunk, Plan, Source, Stage
 from autostage.cli.plan_table import print_plan
 
 
-def printed(layers="embed to h.3.mlp", nodes=("gpu-a",), **fields):
+def printed(layers="embed to h.3.mlp", nodes=("gpu-a",), chunks=(), **fields):
     stage = Stage(
         nodes=list(nodes),
         layers=layers,
@@ -22,7 +22,7 @@ def printed(layers="embed to h.3.mlp", nodes=("gpu-a",), **fields):
         step_seconds=1.5,
         microbatches=4,
         micro_batch_size=1,
-        chunks=[],
+        chunks=list(chunks),
         stages=[stage, stage.model_copy(update={"recompute": True})],
         pods=[],
         **fields,
@@ -34,12 +34,20 @@ def printed(layers="embed to h.3.mlp", nodes=("gpu-a",), **fields):
 
 def test_the_summary_and_a_row_for_each_stage():
     lines = [" ".join(line.split()) for line in printed(replicas=2, tensor=2, sharded=True).splitlines()]
-    assert lines[0] == "Plan: 2 stages (1f1b) x 2 replicas (FSDP) x tensor 2 on 8 GPUs"
+    assert lines[0] == "Plan: 2 stages (1f1b) x 2 replicas (FSDP) x tensor 2 on 8 GPUs (placer: dp)"
     assert lines[1] == "Step: 4 micro-batches of 1 sample per replica, predicted to take 1.50 s"
     assert lines[-2:] == [
         "0 gpu-a embed to h.3.mlp 124.4M 125 ms 1.5 GiB",
         "1 gpu-a embed to h.3.mlp (recomputed) 124.4M 125 ms 1.5 GiB",
     ]
+
+
+def test_a_branched_plan_shows_what_feeds_what():
+    links = [(0, []), (1, [0]), (0, [0]), (0, [1, 2]), *[(1, [])] * 20]
+    chunks = [Chunk(stage=s, start=0, stop=0, sources=[Source(chunk=c) for c in fed]) for s, fed in links]
+    lines = [" ".join(line.split()) for line in printed(chunks=chunks, branched=True).splitlines()]
+    assert lines[0] == "Plan: 2 stages (1f1b) on 2 GPUs, in 24 chunks (placer: dp)"
+    assert lines[-2:] == ["0 0 2<-0 3<-1,2", "1 1<-0 4 5 6 7 8 9 10 11 12 13 and 10 more"]
 
 
 def test_long_names_wrap_and_cost_no_figure_its_place():

@@ -1,5 +1,7 @@
 """The CUDA and NCCL path. These skip without a GPU, and those with several ranks without enough."""
 
+import random
+
 import pytest
 import torch
 
@@ -11,7 +13,9 @@ from autostage.runtime.model.hollow import build_whole
 from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.wiring import Wiring
 from tests.runtime import harness, zoo
+from tests.runtime.branched_plans import random_plan
 from tests.runtime.harness import job
 
 # cuDNN convolutions and recurrent layers round to TF32 by default, and the reference is the CPU's.
@@ -36,8 +40,9 @@ def two_chunks(family, device):
     scales = reciprocal(LabelCounter(dataflow)(batch, values)).to(device, torch.float32)
     live, cut = (*batch.to(device).tensors, scales), dataflow.legal_cuts[len(dataflow.legal_cuts) // 2]
     model.to(device)
-    for span in (range(cut), range(cut, len(program.ops))):
-        chunk = Chunk(dataflow, span, device, "fp32")
+    wiring = Wiring(dataflow, [0, cut, len(program.ops)], branched=False)
+    for index in range(2):
+        chunk = Chunk(wiring, index, device, "fp32")
         chunk.bind(state_tensors(model))
         live = chunk(*live, shape=Shape(values))
     return live[0], model, training
@@ -84,6 +89,18 @@ def test_training_and_resuming_over_nccl(pins, tmp_path):
             job("language_models:language_model", {"evaluate": True}, training=settings, **pins)
         )
         harness.assert_matches(harness.train(assignment, tmp_path), harness.plain(assignment), TOLERANCE)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["two_towers", "inception", "unet"])
+@pytest.mark.parametrize(
+    "pins", [{"stages": 2}, {"stages": 3, "schedule": "zero-bubble"}, {"stages": 2, "replicas": 2}], ids=str
+)
+def test_branched_plans_over_nccl(family, pins, tmp_path):
+    assignment = on_gpus(job(f"zoo:{family}", microbatches=2, **pins))
+    plan = random_plan(harness.graph_of(assignment), assignment.spec, random.Random(0), chunks=12)
+    expected = harness.plain(assignment, plan.micro_batch_size)
+    harness.assert_matches(harness.train(assignment, tmp_path, plan), expected, TOLERANCE)
 
 
 @pytest.mark.gpu

@@ -1,7 +1,6 @@
 """Any order that the tracer allows trains as plain PyTorch does."""
 
 import random
-from itertools import pairwise
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.fragments import Fragment
 from tests.runtime import harness
+from tests.runtime.branched_plans import random_order
 from tests.runtime.harness import job
 from tests.runtime.language_models import Block
 from tests.runtime.regressions import WIDTH, layer, regression
@@ -62,27 +62,6 @@ class Entangled(nn.Module):
 
 def entangled(dropout=0.0):
     return regression(lambda: Entangled(dropout))
-
-
-def random_order(graph, draw, tensor=1):
-    """Of whole runs between legal cuts, as `Graph.reorderable` defines it. Also returns the runs' starts."""
-    blocks = {op.tensor_block for op in graph.ops if tensor > 1} - {None}
-    spans = [[i for i, op in enumerate(graph.ops) if op.tensor_block == block] for block in blocks]
-    cuts = [
-        i + 1 for i, op in enumerate(graph.ops) if op.cut_after and not any(s[0] <= i < s[-1] for s in spans)
-    ]
-    first, *pending, last = (range(*pair) for pair in pairwise([0, *cuts, len(graph.ops)]))
-    order, starts = list(first), []
-    while pending:
-        ready = [
-            run
-            for run in pending
-            if {source for i in run for source in graph.ops[i].inputs + graph.ops[i].after} <= {*order, *run}
-        ]
-        pending.remove(run := draw.choice([ready[-1], *ready]))
-        starts.append(len(order))
-        order += run
-    return [*order, *last], starts
 
 
 def shuffled_plan(assignment, seed):

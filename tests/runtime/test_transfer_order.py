@@ -1,26 +1,27 @@
 """Under NCCL's blocking rules, the ranks' transfers cannot deadlock and cost what the planner expects."""
 
 import random
-import re
 from collections import defaultdict, deque
 
 import pytest
 
-from autostage.api.errors import UserError
 from autostage.api.job import SCHEDULES
 from autostage.api.plan import Chunk, PassSeconds, Plan, Stage
+from autostage.api.plan_check import check
+from autostage.api.transfer_order import Transfer
 from autostage.placement.simulation.schedules import chunk_stages, order
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds, simulate
-from autostage.runtime.parallel.transfer_order import with_transfers
 from tests.runtime import harness
 
 
 def plan_with(played, schedule, seconds):
     owners = chunk_stages(schedule, len(played.of_stages))
     return Plan.model_construct(
+        schedule=schedule,
+        microbatches=1 + max(one.microbatch for one in played.of_stages[0]),
         chunks=[
-            Chunk(stage=stage, start=0, stop=0, seconds=PassSeconds(**one._asdict()))
-            for stage, one in zip(owners, seconds, strict=True)
+            Chunk(stage=stage, start=index, stop=index + 1, seconds=PassSeconds(**one._asdict()))
+            for index, (stage, one) in enumerate(zip(owners, seconds, strict=True))
         ],
         stages=[Stage.model_construct(actions=actions) for actions in played.actions],
     )
@@ -28,25 +29,23 @@ def plan_with(played, schedule, seconds):
 
 def under_nccl(plan):
     """A transfer waits for both ends' earlier passes, and for the pair's earlier transfers."""
-    left = [deque(actions) for actions in with_transfers(plan)]
+    left = [deque(actions) for actions in check(plan)]
     clock, posted, arrived, pair_free = [0.0] * len(left), defaultdict(deque), {}, defaultdict(float)
     while before := sum(map(len, left)):
         for stage, actions in enumerate(left):
             while actions:
-                chunk, verb, kind, batch = re.fullmatch(r"(\d+)(SEND_|RECV_)?(.)(\d+)", actions[0]).groups()
-                chunk, step = int(chunk), 1 if kind == "F" else -1
-                seconds = plan.chunks[chunk].seconds
-                if verb:
-                    peer = chunk + (step if verb == "SEND_" else -step)
-                    message = (chunk if verb == "SEND_" else peer, step, batch)
-                    posted[stage, plan.chunks[peer].stage].append((message, clock[stage]))
+                (chunk, kind, batch), message = actions[0], actions[0]
+                step, seconds = 1 if kind == "F" else -1, plan.chunks[chunk].seconds
+                if isinstance(message, Transfer):
+                    (peer,) = {plan.chunks[end].stage for end in message[:2]} - {stage}
+                    posted[stage, peer].append((message, clock[stage]))
                 elif kind == "W":
                     clock[stage] += seconds.weight_gradients
-                elif 0 <= chunk - step < len(plan.chunks) and (chunk - step, step, batch) not in arrived:
+                elif 0 <= chunk - step < len(plan.chunks) and (chunk - step, chunk, batch) not in arrived:
                     break
                 else:
                     work = seconds.forward if kind == "F" else seconds.backward
-                    start = max(clock[stage], arrived.get((chunk - step, step, batch), 0))
+                    start = max(clock[stage], arrived.get((chunk - step, chunk, batch), 0))
                     clock[stage] = start + work - (kind == "I") * seconds.weight_gradients
                 actions.popleft()
         matched = 0
@@ -55,7 +54,7 @@ def under_nccl(plan):
                 (message, here), (same, there) = posted[one, other].popleft(), posted[other, one].popleft()
                 assert message == same
                 seconds = plan.chunks[message[0]].seconds
-                transfer = seconds.output_transfer if message[1] > 0 else seconds.gradient_transfer
+                transfer = seconds.output_transfer if message[1] > message[0] else seconds.gradient_transfer
                 arrived[message] = pair_free[one, other] = max(here, there, pair_free[one, other]) + transfer
                 matched += 1
         assert matched or sum(map(len, left)) < before, "deadlock"
@@ -83,13 +82,6 @@ def test_transfers_overlap_with_passes_as_simulated(schedule, slack):
     played, seconds = order(schedule, 4, 32, (slack,) * 3), [ChunkSeconds(1, 2, 1, 1, 1)] * 4
     simulated = simulate(played, seconds, [StageSeconds()] * 4)
     assert under_nccl(plan_with(played, schedule, seconds)) == pytest.approx(simulated, rel=0.02)
-
-
-def test_an_order_that_deadlocks_is_refused():
-    plan = plan_with(order("1f1b", 2, 1), "1f1b", [ChunkSeconds(1, 2)] * 2)
-    plan.stages[0].actions.reverse()
-    with pytest.raises(UserError, match="wait for each other"):
-        with_transfers(plan)
 
 
 def test_stages_that_run_ahead_match_plain_pytorch(tmp_path):

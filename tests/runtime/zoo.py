@@ -1,4 +1,4 @@
-"""Small, unmodified models of ten families, as entrypoints."""
+"""Small, unmodified models, as entrypoints. A job's ConfigMap can hold this file as it is."""
 
 import torch
 import torch.nn.functional as F
@@ -176,6 +176,32 @@ def inception():
         return nn.Sequential(convolution(3, 8), InceptionBlock(8), InceptionBlock(16), *head)
 
     return Training(model, images(), sgd, loss=classify)
+
+
+class TwoTowers(nn.Module):
+    """Scores a query against an item. The towers share nothing until their product."""
+
+    def __init__(self, width, layers):
+        super().__init__()
+
+        def tower():
+            body = (module for _ in range(layers) for module in (nn.Linear(width, width), nn.GELU()))
+            return nn.Sequential(nn.Embedding(VOCABULARY, width), *body, nn.LayerNorm(width))
+
+        self.queries, self.items = tower(), tower()
+
+    def forward(self, query, item, relevant):
+        scores = (self.queries(query) * self.items(item)).mean((1, 2))
+        return F.binary_cross_entropy_with_logits(scores, relevant)
+
+
+def two_towers(width=16, layers=2):
+    samples = list(zip(tokens(1), tokens(2), (tokens(3)[:, 0] % 2).float(), strict=True))
+    return Training(lambda: TwoTowers(width, layers), samples, sgd)
+
+
+def job(family, **params):
+    return globals()[family](**params)
 
 
 FAMILIES = ["gpt2", "bert", "t5", "llama", "vit", "resnet", "mixtral", "lstm", "unet", "inception"]

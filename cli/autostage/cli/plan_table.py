@@ -11,6 +11,7 @@ from autostage.api.plan import Plan, Stage
 from autostage.api.units import format_bytes, format_seconds
 
 _MAX_NODES = 3
+_MAX_CHUNKS = 12
 
 
 def print_plan(plan: Plan, console: Console) -> None:
@@ -34,6 +35,9 @@ def print_plan(plan: Plan, console: Console) -> None:
         )
     console.print()
     console.print(table)
+    if plan.branched:
+        console.print()
+        console.print(_chunks(plan))
     if verdicts := "\n".join(_verdicts(plan)):
         console.print(Text(f"\n{verdicts}"))
     if plan.alternatives:
@@ -56,7 +60,8 @@ def _summary(plan: Plan) -> str:
     if plan.tensor > 1:
         degrees.append(f"tensor {plan.tensor}")
     devices = _counted(plan.devices, "GPU" if plan.device_type == "gpu" else "CPU device")
-    return f"Plan: {' x '.join(degrees)} on {devices}"
+    chunks = f", in {_counted(len(plan.chunks), 'chunk')}" if plan.branched else ""
+    return f"Plan: {' x '.join(degrees)} on {devices}{chunks} (placer: {plan.placer})"
 
 
 def _step(plan: Plan) -> str:
@@ -77,6 +82,22 @@ def _devices(plan: Plan, stage: Stage) -> str:
     if plan.device_type == "cpu" or not stage.device:
         return ""
     return f"\n{plan.replicas * plan.tensor} x {stage.device.replace('NVIDIA-', '')}"
+
+
+def _chunks(plan: Plan) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)
+    table.add_column("Stage", justify="right", no_wrap=True)
+    table.add_column("Chunks, each <- those that feed it", overflow="fold")
+    for stage in range(len(plan.stages)):
+        own = [
+            f"{index}<-{','.join(str(source.chunk) for source in chunk.sources)}".removesuffix("<-")
+            for index, chunk in enumerate(plan.chunks)
+            if chunk.stage == stage
+        ]
+        if len(own) > _MAX_CHUNKS:
+            own[_MAX_CHUNKS - 1 :] = [f"and {len(own) - _MAX_CHUNKS + 1} more"]
+        table.add_row(str(stage), "  ".join(own) or "none")
+    return table
 
 
 def _verdicts(plan: Plan) -> Iterator[str]:

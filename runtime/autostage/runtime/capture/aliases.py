@@ -1,6 +1,7 @@
 """Which values share memory, and which ops write to it."""
 
 import operator
+from collections.abc import Iterable
 
 from torch import fx
 
@@ -29,12 +30,15 @@ def _find_written_inputs(node: fx.Node) -> list[fx.Node]:
 
 
 class Aliases:
-    def __init__(self, graph: fx.Graph) -> None:
+    def __init__(self, nodes: Iterable[fx.Node] = ()) -> None:
         self._parent: dict[fx.Node, fx.Node] = {}
-        for node in graph.nodes:
-            for source in _shared_inputs(node):
-                if isinstance(source, fx.Node) and self.group(node) is not self.group(source):
-                    self._parent[self.group(node)] = self.group(source)
+        for node in nodes:
+            self.add(node)
+
+    def add(self, node: fx.Node) -> None:
+        for source in _shared_inputs(node):
+            if isinstance(source, fx.Node) and self.group(node) is not self.group(source):
+                self._parent[self.group(node)] = self.group(source)
 
     def group(self, node: fx.Node) -> fx.Node:
         """One node that stands for all that may share this one's memory."""

@@ -65,7 +65,7 @@ def find_coupling(program: Program) -> str | None:
 
 def _updated_state(program: Program, used: set[fx.Node]) -> str | None:
     """A weight or buffer that each pass changes and the loss reads, running statistics aside."""
-    aliases = Aliases(program.loss.graph)
+    aliases = Aliases(program.loss.graph.nodes)
     read = {aliases.group(node): name for node, name in program.state.items() if node in used}
     for op in program.ops:
         for target in written_inputs(op) if not kind(op).endswith(("_norm", "_module")) else ():

@@ -21,7 +21,7 @@ _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 class Dataflow:
     def __init__(self, program: Program) -> None:
         self.program = program
-        self.aliases = Aliases(program.loss.graph)
+        self.aliases = Aliases(program.loss.graph.nodes)
         self.members: dict[fx.Node, list[fx.Node]] = defaultdict(list)
         for node in (*program.state, *program.constants, *program.ops):
             self.members[self.aliases.group(node)].append(node)
@@ -51,6 +51,25 @@ class Dataflow:
             if op in reached or any(reached.intersection(group) for group in written):
                 reached.update([op, *_differentiable_inputs(op)])
         return carries & reached
+
+    @cached_property
+    def overwrites(self) -> list[list[fx.Node]]:
+        """For each op, the earlier ops' values that it changes in place and that are still to be read.
+
+        Only aliases made so far count, so a chunk that overwrites a value always has that value.
+        """
+        program, so_far, result = self.program, Aliases(), []
+        live: dict[fx.Node, list[fx.Node]] = defaultdict(list)
+        for index, op in enumerate(program.ops):
+            changed = []
+            for target in written_inputs(op):
+                members = live[self.aliases.group(target)]
+                members[:] = [node for node in members if program.last_use.get(node, 0) > index]
+                changed += [node for node in members if so_far.group(node) is so_far.group(target)]
+            result.append(list(dict.fromkeys(changed)))
+            so_far.add(op)
+            live[self.aliases.group(op)].append(op)
+        return result
 
     @cached_property
     def legal_cuts(self) -> list[int]:

@@ -42,6 +42,7 @@ def describe(
             module=module_path(op)[:500],
             inputs=[program.index[source] for source in op.all_input_nodes if source in program.index],
             after=after[index],
+            overwrites=[program.index[changed] for changed in dataflow.overwrites[index]],
             parameters=[position[program.state[n]] for n in op.all_input_nodes if n in program.state],
             needs_grad=op in dataflow.needs_grad,
             cut_after=index + 1 in cuts,
@@ -70,6 +71,7 @@ def describe(
         coupling_reason=find_coupling(program),
         batch_statistics=bool(norms),
         reorderable=True,
+        branches=True,
         uneven_replicas=not fixed_batch_size,
         notes=notes,
     )

@@ -54,7 +54,7 @@ def lower(exported: ExportedProgram, model: nn.Module, example: Batch, batch: Se
 
 def needed_ops(graph: fx.Graph, program: Program, results: list[fx.Node], effects: bool) -> list[fx.Node]:
     """The ops behind `results`, in order; with `effects`, also those that update buffers or add hooks."""
-    aliases = Aliases(graph)
+    aliases = Aliases(graph.nodes)
     needed = set(results)
     groups = {aliases.group(node) for node in (*results, *(program.state if effects else ()))}
     ops = []

@@ -1,8 +1,9 @@
-"""The tensors that cross one cut, and their form on the wire."""
+"""Tensors that enter or leave a chunk, and their form on the wire."""
 
 from collections.abc import Sequence
 
 import torch
+from torch import fx
 
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import value
@@ -13,12 +14,13 @@ class Boundary:
     """Each tensor travels in its traced memory order, so a transposed one needs no copy and keeps
     the strides that later ops expect."""
 
-    def __init__(self, dataflow: Dataflow, cut: int) -> None:
+    def __init__(self, dataflow: Dataflow, nodes: Sequence[fx.Node], is_batch: bool = False) -> None:
+        """The batch comes as the loader made it."""
         self._sizes = dataflow.program.sizes
-        self.nodes = dataflow.program.live(cut)
+        self.nodes = nodes
         self.needs_grad = [node in dataflow.needs_grad for node in self.nodes]
         self._traced = [value(node) for node in self.nodes]
-        self._orders = [self._memory_order(tensor) if cut else None for tensor in self._traced]
+        self._orders = [None if is_batch else self._memory_order(tensor) for tensor in self._traced]
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         packed = []

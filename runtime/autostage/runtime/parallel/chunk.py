@@ -1,21 +1,22 @@
 """A run of a program's ops between two cuts, as a module."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import nn
 
 from autostage.api.job import Precision
-from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import autocast
 from autostage.runtime.capture.sizes import Values
 from autostage.runtime.parallel.boundary import Boundary
 from autostage.runtime.parallel.fragments import Fragment, Rewrite
 from autostage.runtime.parallel.recompute import recomputed
+from autostage.runtime.parallel.wiring import Wiring
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Shape:
 class Chunk(nn.Module):
     def __init__(
         self,
-        dataflow: Dataflow,
-        span: range,
+        wiring: Wiring,
+        index: int,
         device: torch.device,
         precision: Precision,
         rewrites: Sequence[Rewrite] = (),
@@ -37,8 +38,10 @@ class Chunk(nn.Module):
     ) -> None:
         """With `segment_cuts`, activations are recomputed between some of those cuts."""
         super().__init__()
-        program = dataflow.program
-        self.incoming, self.outgoing = Boundary(dataflow, span.start), Boundary(dataflow, span.stop)
+        dataflow, span, program = wiring.dataflow, wiring.spans[index], wiring.dataflow.program
+        self._incoming = Boundary(dataflow, wiring.inputs[index], is_batch=index == 0)
+        self._outgoing = Boundary(dataflow, wiring.outputs[index])
+        self._device = device
         self._autocast = partial(autocast, precision, device.type)
         self._recompute = segment_cuts is not None
         borders = [
@@ -50,8 +53,8 @@ class Chunk(nn.Module):
             Fragment(
                 dataflow,
                 program.ops[max(start, len(program.inputs)) : stop],
-                program.live(start),
-                program.live(stop),
+                wiring.live(index, start),
+                wiring.live(index, stop),
                 device,
                 rewrites,
             )
@@ -67,21 +70,22 @@ class Chunk(nn.Module):
         self._state, self.wrapped_names = state, list(wrapped)
         self.wrapped.extend([state[name] for name in wrapped])
 
-    def current_state(self) -> dict[str, torch.Tensor]:
-        return {**self._state, **dict(zip(self.wrapped_names, self.wrapped, strict=True))}
-
     def forward(self, *inputs: torch.Tensor, shape: Shape) -> tuple[torch.Tensor, ...]:
-        state = self.current_state()
-        live: Sequence[torch.Tensor] = self.incoming.unpack(inputs)
+        state = {**self._state, **dict(zip(self.wrapped_names, self.wrapped, strict=True))}
+        live: Sequence[torch.Tensor] = self._incoming.unpack(inputs)
         with self._autocast():
             for fragment in self._fragments:
                 run = partial(fragment, state, shape.values)
                 if self._recompute:
                     buffers = [state[name] for name in fragment.state_names if name in self._written]
-                    live = recomputed(run, buffers, *live)
+                    live = recomputed(run, buffers, *live) if live else self._from_nothing(run, buffers)
                 else:
                     live = run(*live)
-        return self.outgoing.pack(live)
+        return self._outgoing.pack(live)
+
+    def _from_nothing(self, run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Any:
+        """torch replays the random numbers of those devices only that it finds among the arguments."""
+        return recomputed(lambda _: run(), buffers, torch.empty(0, device=self._device))
 
 
 def _spread(cuts: list[int], ops: int) -> list[int]:

@@ -46,13 +46,15 @@ class Setup:
 
     def _in_planned_order(self, program: Program) -> Program:
         plan = self.groups.plan
-        if not plan.op_order:
+        if not plan.op_order and not plan.branched:
             return program
-        if fault := fault_in(plan.op_order, [chunk.start for chunk in plan.chunks[1:]], program):
+        order = plan.op_order or range(len(program.ops))
+        if fault := fault_in(order, [chunk.start for chunk in plan.chunks[1:]], program):
+            field = "opOrder" if plan.op_order else "split"
             raise UserError(
-                f"the plan's opOrder does not suit the model: {fault}; plan the job again", "GraphChanged"
+                f"the plan's {field} does not suit the model: {fault}; plan the job again", "GraphChanged"
             )
-        return program.reordered(plan.op_order)
+        return program.reordered(order)
 
 
 class Engine(Protocol):

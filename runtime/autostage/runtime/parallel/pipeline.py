@@ -1,5 +1,6 @@
 """The engine for plans that run the traced program: pipelines and tensor parallelism."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import torch
@@ -7,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 
+from autostage.api.plan_check import check
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.lowering import attribute
 from autostage.runtime.capture.program import Program
@@ -21,20 +23,24 @@ from autostage.runtime.parallel.fragments import Rewrite
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.pipeline_evaluation import PipelineEvaluation
 from autostage.runtime.parallel.replicas import replicated
+from autostage.runtime.parallel.schedule import Schedule
 from autostage.runtime.parallel.share import GradientSums, Share
 from autostage.runtime.parallel.tensor_parallel import TensorParallel, take_shard
-from autostage.runtime.parallel.torch_stage import ChunkStage, PlannedSchedule
+from autostage.runtime.parallel.torch_stage import ChunkStage
 from autostage.runtime.parallel.weight_gradients import WeightGradients
+from autostage.runtime.parallel.wiring import wire
 
 
 class PipelineEngine:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
         plan, groups = self._plan, self._groups
+        steps = check(plan)[groups.stage]
         skeleton = build_skeleton(setup.training.model, setup.spec.training.seed)
         self.model, self.identity = skeleton.model, model_identity(skeleton.model)
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
+        self._wiring = wire(dataflow, plan)
         self._tensor = TensorParallel(dataflow, groups.tensor) if plan.tensor > 1 else None
         reads = [[program.state[node] for node in program.state_in(c.start, c.stop)] for c in plan.chunks]
         stages = {name: set[int]() for name in state_tensors(self.model)}
@@ -51,14 +57,14 @@ class PipelineEngine:
         self._sums = GradientSums(self.share, trained - wrapped)
         own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
         self._chunks: list[Chunk] = []
-        built = [self._stage(index, [name for name in reads[index] if name in wrapped]) for index in own]
-        self._schedule = PlannedSchedule(built, groups)
+        built = {i: self._stage(i, [name for name in reads[i] if name in wrapped]) for i in own}
+        self._schedule = Schedule(steps, built, self._wiring, groups)
         self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
 
     def accumulate(self, microbatches: list[Batch] | None) -> float:
         plan, sizes = self._plan, self._program.sizes
-        inputs, values = None, [sizes.values_at(plan.micro_batch_size)] * plan.microbatches
+        inputs, values = [], [sizes.values_at(plan.micro_batch_size)] * plan.microbatches
         if microbatches is not None:
             values = [sizes.values_of(batch, self._setup.layout.varying_extras) for batch in microbatches]
             scales = self._scales(microbatches, values).to(self._groups.device, torch.float32)
@@ -69,11 +75,11 @@ class PipelineEngine:
             values = [tuple(row) for row in header.tolist()]
         losses = self._schedule.run(inputs, [Shape(value) for value in values])
         self._sums.run()
-        return float(torch.stack(losses).detach().sum()) / (plan.replicas * plan.tensor) if losses else 0.0
+        return float(torch.stack(losses).float().mean()) / (plan.replicas * plan.tensor) if losses else 0.0
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
-        return self._evaluation.run(self._chunks, batches)
+        return self._evaluation.run(self.share, self._chunks, batches)
 
     def _scales(self, microbatches: list[Batch], values: list[tuple[int, ...]]) -> torch.Tensor:
         """What each masked total is multiplied by, given that micro-batches and replicas are averaged."""
@@ -109,12 +115,12 @@ class PipelineEngine:
         """The weights whose gradients DDP or FSDP exchanges. `GradientSums` takes the rest."""
         if self._plan.replicas == 1 or self._plan.schedule == "zero-bubble":
             return set()
-        tensors = state_tensors(self.model)
-        once = {name for name in trained if sum(name in names for names in reads) == 1}
+        tensors, readers = state_tensors(self.model), Counter(name for names in reads for name in names)
+        once = {name for name in trained if readers[name] == 1}
         return {name for name in once if tensors[name].ndim or not self._plan.sharded}
 
     def _stage(self, index: int, wrapped: list[str]) -> ChunkStage:
-        plan, groups, planned = self._plan, self._groups, self._plan.chunks[index]
+        plan, groups = self._plan, self._groups
         recompute = plan.stages[groups.stage].recompute
         deferred = any("W" in action for action in plan.stages[groups.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
@@ -123,8 +129,8 @@ class PipelineEngine:
             rewrites.append(weight_gradients)
         inner_cuts = self._tensor.inner_cuts if self._tensor else set()
         chunk = Chunk(
-            self._dataflow,
-            range(planned.start, planned.stop),
+            self._wiring,
+            index,
             groups.device,
             self._setup.spec.training.precision,
             rewrites,
@@ -140,4 +146,4 @@ class PipelineEngine:
                 self.share.tensors[name] = sharded
         elif wrapped:
             module = replicated(chunk, groups)
-        return ChunkStage(chunk, module, index, groups, weight_gradients.take_pending if deferred else None)
+        return ChunkStage(module, groups, weight_gradients.take_pending)

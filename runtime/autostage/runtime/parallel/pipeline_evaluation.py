@@ -9,15 +9,18 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
 from autostage.api.errors import UserError
+from autostage.api.transfer_order import Transfer
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.ordering import dependencies
 from autostage.runtime.capture.trace import capture_evaluation, evaluating, evaluation_layout
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.exchange import Exchange
 from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.share import Share
 from autostage.runtime.parallel.tensor_parallel import TensorParallel
+from autostage.runtime.parallel.wiring import Wiring
 
 
 class PipelineEvaluation:
@@ -28,39 +31,40 @@ class PipelineEvaluation:
         self._setup, self._groups, self._model = setup, setup.groups, model
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
-        self._analyse(divided=trained is not None)
-        if self._groups.plan.op_order:
-            self.program = self.program.reordered(self._order_of_weights(stages))
-            self._analyse(divided=trained is not None)
+        dataflow = Dataflow(self.program)
+        self._tensor = TensorParallel(dataflow, self._groups.tensor) if trained else None
         if trained and self._tensor and trained.splits != self._tensor.splits:
             raise _cannot_follow("divides other weights")
-        spans = [range(*pair) for pair in pairwise(self._cuts(stages))]
-        chunks = self._groups.plan.chunks
-        self._spans = {i: span for i, span in enumerate(spans) if chunks[i].stage == self._groups.stage}
+        starts = self._split(dataflow, stages)
+        self._stage_of = list(starts.values())
+        self._wiring = wiring = Wiring(dataflow, [*starts, len(self.program.ops)], branched=True)
+        self._exchange = Exchange(wiring, self._stage_of, self._groups)
+        self._own = [index for index, stage in enumerate(self._stage_of) if stage == self._groups.stage]
         self.own_names = {
             self.program.state[node]
-            for span in self._spans.values()
-            for node in self.program.state_in(span.start, span.stop)
+            for index in self._own
+            for node in self.program.state_in(wiring.spans[index].start, wiring.spans[index].stop)
         }
-        self._counter = LabelCounter(self._dataflow)
+        self._counter = LabelCounter(dataflow)
 
     def run(
-        self, trained: list[Chunk], batches: Iterator[tuple[Batch, int]] | None
+        self, share: Share, trained: list[Chunk], batches: Iterator[tuple[Batch, int]] | None
     ) -> Iterator[tuple[float, float]]:
         groups, precision = self._groups, self._setup.spec.training.precision
         sharded = [chunk for chunk in trained if isinstance(chunk, FSDPModule)]
+        state = dict(share.tensors)
         for module in sharded:
             module.unshard()
-        chunks = {}
-        for (index, span), source in zip(self._spans.items(), trained, strict=True):
-            rewrites = [self._tensor] if self._tensor else []
-            chunks[index] = Chunk(self._dataflow, span, groups.device, precision, rewrites)
-            chunks[index].bind(source.current_state())
+            state.update(zip(module.wrapped_names, module.wrapped, strict=True))
+        rewrites = [self._tensor] if self._tensor else []
+        chunks = {i: Chunk(self._wiring, i, groups.device, precision, rewrites) for i in self._own}
+        for chunk in chunks.values():
+            chunk.bind(state)
         with evaluating(self._model), torch.no_grad():
             while (announced := self._announce(batches)) is not None:
                 inputs, shape, weight = announced
                 loss = self._forward(chunks, inputs, shape)
-                yield (0.0, 0.0) if loss is None or groups.shard else (loss, weight)
+                yield (0.0, 0.0) if loss is None or groups.shard else (float(loss), weight)
         for module in sharded:
             module.reshard()
 
@@ -82,53 +86,41 @@ class PipelineEvaluation:
         weight, *numbers = header.tolist()
         return None if weight < 0 else (inputs, Shape(tuple(map(int, numbers))), weight)
 
-    def _forward(self, chunks: dict[int, Chunk], inputs: list[torch.Tensor], shape: Shape) -> float | None:
-        groups, planned = self._groups, self._groups.plan.chunks
-        for index, chunk in chunks.items():
-            if index:
-                inputs = chunk.incoming.buffers(shape.values, groups.device)
-                for tensor in filter(torch.numel, inputs):
-                    dist.recv(tensor, groups.rank_of_stage(planned[index - 1].stage), groups.pipeline)
-            outputs = chunk(*inputs, shape=shape)
-            if index == len(planned) - 1:
-                return float(outputs[0])
-            for tensor in filter(torch.numel, outputs):
-                dist.send(tensor, groups.rank_of_stage(planned[index + 1].stage), groups.pipeline)
-        return None
+    def _forward(
+        self, chunks: dict[int, Chunk], batch: list[torch.Tensor], shape: Shape
+    ) -> torch.Tensor | None:
+        """All ranks take the chunks in one order, each followed by its transfers, so none can deadlock."""
+        exchange, loss = self._exchange, None
+        with exchange.step([shape]):
+            for index, stage in enumerate(self._stage_of):
+                if index in chunks:
+                    outputs = chunks[index](
+                        *(exchange.take_inputs(index, 0) if index else batch), shape=shape
+                    )
+                    exchange.give_outputs(index, 0, outputs)
+                    loss = outputs[0] if index == self._wiring.loss_chunk else loss
+                for reader in exchange.readers[index]:
+                    if self._stage_of[reader] != stage:
+                        exchange.post(Transfer(index, reader, 0))
+        return loss
 
-    def _analyse(self, divided: bool) -> None:
-        program = self.program
-        self._dataflow = Dataflow(program)
-        self._tensor = TensorParallel(self._dataflow, self._groups.tensor) if divided else None
+    def _split(self, dataflow: Dataflow, stages: dict[str, set[int]]) -> dict[int, int]:
+        """Each chunk's first op and its stage. A chunk runs on for as long as its stage holds the weights.
+
+        Training's chunks are no guide, as they index other ops.
+        """
+        program, starts, stage = self.program, {0: 0}, 0
         inner = self._tensor.inner_cuts if self._tensor else set()
-        self._legal = [len(program.inputs), *sorted(set(self._dataflow.legal_cuts) - inner), len(program.ops)]
-
-    def _order_of_weights(self, stages: dict[str, set[int]]) -> list[int]:
-        """Training's order is for other ops. Here each goes to the first chunk that has all that it needs."""
-        program, chunks, sources = self.program, self._groups.plan.chunks, dependencies(self._dataflow)
-        chunk_of = [0] * len(program.ops)
-        for start, stop in pairwise(self._legal):
-            holders = [stages[program.state[node]] for node in program.state_in(start, stop)]
-            at = max(chunk_of[source] for index in range(start, stop) for source in (index, *sources[index]))
-            while at < len(chunks) and any(held and chunks[at].stage not in held for held in holders):
-                at += 1
-            chunk_of[start:stop] = [at] * (stop - start)
-        return sorted(range(len(program.ops)), key=chunk_of.__getitem__)
-
-    def _cuts(self, stages: dict[str, set[int]]) -> list[int]:
-        """Each chunk runs on for as long as its stage holds the weights."""
-        program, cuts = self.program, [0]
-        for chunk in self._groups.plan.chunks:
-            reach = cuts[-1]
-            while reach < len(program.ops):
-                holders = [stages[program.state[node]] for node in program.state_in(reach, reach + 1)]
-                if any(held and chunk.stage not in held for held in holders):
-                    break
-                reach += 1
-            cuts.append(max(cut for cut in self._legal if cut <= reach))
-        if cuts[-1] < len(program.ops):
-            raise _cannot_follow("uses its weights in another order")
-        return cuts
+        legal = [len(program.inputs), *sorted(set(dataflow.legal_cuts) - inner), len(program.ops)]
+        for start, stop in pairwise(legal):
+            holders = [
+                held for node in program.state_in(start, stop) if (held := stages[program.state[node]])
+            ]
+            if any(stage not in held for held in holders):
+                if not (able := set.intersection(*holders)):
+                    raise _cannot_follow("ties its weights together in another way")
+                stage = starts[start] = min(able)
+        return starts
 
 
 def _cannot_follow(difference: str) -> UserError:

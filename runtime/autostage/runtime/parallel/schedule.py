@@ -1,0 +1,64 @@
+"""Takes one rank through a step's passes and transfers, in the order that the plan fixes."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from autostage.api.transfer_order import Pass, Transfer
+from autostage.runtime.parallel.chunk import Shape
+from autostage.runtime.parallel.exchange import Exchange
+from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.parallel.torch_stage import ChunkStage, Tensors
+from autostage.runtime.parallel.wiring import Wiring
+
+
+class Schedule:
+    def __init__(
+        self,
+        steps: Sequence[Pass | Transfer],
+        stages: Mapping[int, ChunkStage],
+        wiring: Wiring,
+        groups: Groups,
+    ) -> None:
+        stage_of = [chunk.stage for chunk in groups.plan.chunks]
+        self._steps, self._stages, self._loss_chunk = list(steps), stages, wiring.loss_chunk
+        if groups.device.type == "cpu":
+            # gloo sends nothing until the receive is posted, and a posted receive blocks nothing.
+            self._steps.sort(key=lambda s: isinstance(s, Pass) or stage_of[s.sender] == groups.stage)
+        self._exchange = Exchange(wiring, stage_of, groups)
+        self._exchange.connect()
+
+    def run(self, batches: Sequence[Tensors], shapes: Sequence[Shape]) -> list[torch.Tensor]:
+        """The first stage is given each micro-batch's tensors. One stage gets each one's loss."""
+        losses: list[torch.Tensor] = []
+        exchange = self._exchange
+        with exchange.step(shapes):
+            for stage in self._stages.values():
+                stage.begin_step()
+            for step in self._steps:
+                if isinstance(step, Transfer):
+                    exchange.post(step)
+                elif step.kind == "F":
+                    losses += self._forward(step, batches, shapes[step.microbatch])
+                else:
+                    self._backward(step, losses, 1 / len(shapes))
+            for stage in self._stages.values():
+                stage.end_step()
+        return losses
+
+    def _forward(self, step: Pass, batches: Sequence[Tensors], shape: Shape) -> list[torch.Tensor]:
+        chunk, _, microbatch = step
+        inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches[microbatch]
+        outputs = self._stages[chunk].forward(microbatch, inputs, shape)
+        self._exchange.give_outputs(chunk, microbatch, outputs)
+        return [outputs[0].detach()] if chunk == self._loss_chunk else []
+
+    def _backward(self, step: Pass, losses: Tensors, weight: float) -> None:
+        chunk, kind, microbatch = step
+        if kind != "W":
+            seed = torch.full_like(losses[microbatch], weight) if chunk == self._loss_chunk else None
+            gradients = self._exchange.take_gradients(chunk, microbatch, seed)
+            gradients = self._stages[chunk].input_gradients(microbatch, gradients)
+            self._exchange.give_gradients(chunk, microbatch, gradients)
+        if kind != "I":
+            self._stages[chunk].weight_gradients(microbatch)
