@@ -4,15 +4,18 @@ Importing numba takes most of a second and a first compilation several, which is
 job's whole search. Both forms compute the same numbers.
 """
 
+import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _INTERPRETED_STEPS = 250_000
+_registered: set[Callable[..., Any]] = set()
 
 
 class Kernel:
     def __init__(self, function: Callable[..., Any], *helpers: Callable[..., Any]) -> None:
-        """`helpers` are what `function` calls. Keep them in its file, the only one that the cache watches."""
+        """`helpers` are what `function` calls."""
         self._function, self._helpers = function, helpers
         self._steps = 0.0
         self._compiled: Callable[..., Any] | None = None
@@ -28,8 +31,13 @@ class Kernel:
         import numba
         from numba.extending import register_jitable
 
-        for helper in self._helpers:
+        for helper in set(self._helpers) - _registered:
+            _registered.add(helper)
             register_jitable(helper)
+        # The cache watches only the function's own file, and is named after the function.
+        files = {helper.__code__.co_filename for helper in self._helpers}
+        for file in sorted(files - {self._function.__code__.co_filename}):
+            self._function.__qualname__ += f"_{zlib.crc32(Path(file).read_bytes()):x}"
         try:
             return numba.njit(self._function, cache=True)
         except RuntimeError:  # No folder can be written, as in a read-only container.

@@ -70,6 +70,12 @@ def nominal_bytes(device: Device, tensor_bytes: float) -> float:
     return (tensor_bytes + _GPU_RESERVE_BYTES) / _GPU_USABLE
 
 
+def communicator_bytes(shape: Shape, device: Device) -> float:
+    """The part of a rank's that `demand_of` counts for each chunk."""
+    communicators = 0 if device.is_cpu else (shape.tensor > 1) + (shape.replicas > 1) + (shape.stages > 1)
+    return _COMMUNICATOR_BYTES * communicators * shape.stages / shape.chunks
+
+
 def least_bytes(chain: Chain, whole: Share, shape: Shape, device: Device, recompute: bool) -> float:
     """What one rank of each stage takes together, however the model is cut."""
     demand = demand_of(chain, whole, shape, device, recompute)
@@ -98,10 +104,8 @@ def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recomput
     elif shape.sharded:
         passing = passing + share.weight_bytes + share.trainable_bytes
     received = shape.microbatches * (share.entry.output_bytes + share.exit.gradient_bytes)
-    communicators = 0 if device.is_cpu else (shape.tensor > 1) + (shape.replicas > 1) + (shape.stages > 1)
-    buffers = _COMMUNICATOR_BYTES * communicators * shape.stages / shape.chunks
     return Demand(
-        resident_bytes=checkpointed + gradients + received + buffers,
+        resident_bytes=checkpointed + gradients + received + communicator_bytes(shape, device),
         kept_bytes=kept + share.exit.output_bytes,
         passing_bytes=passing,
         update_bytes=gradients,

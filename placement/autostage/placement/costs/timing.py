@@ -13,6 +13,8 @@ from autostage.placement.search.shapes import Shape
 from autostage.placement.simulation.schedules import TRAITS
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds
 
+WEIGHT_GRADIENT_PART = 0.4
+"""Only products with a weight have a W, and it is half of their backward pass."""
 _PASS_OVERHEAD_OPS = 20
 """The schedule's own Python for each pass, in units of an op's overhead."""
 _ACCUMULATION_TRAFFIC = 3
@@ -58,7 +60,7 @@ def _unhidden(device: Device, traffic: Amount, compute: Amount) -> Amount:
     return traffic if device.is_cpu else np.maximum(traffic - compute, _UNHIDDEN * traffic)
 
 
-def _copying(device: Device, cut: Cut) -> tuple[Amount, Amount]:
+def copying(device: Device, cut: Cut) -> tuple[Amount, Amount]:
     """The core's own time at either end of a cut, forwards and backwards."""
     if not device.is_cpu:
         return 0.0, 0.0
@@ -94,8 +96,7 @@ def seconds_of(share: Share, shape: Shape, site: Site, recompute: bool) -> tuple
     if splits_backward:
         if device.is_cpu:
             backward = backward * np.where(share.entry.tensors > 0, _SPLIT_REREADING, 1)
-        # Only products with a weight have a W, and it is half of their backward pass.
-        weight_gradients = 0.4 * backward * (share.trainable_bytes > 0)
+        weight_gradients = WEIGHT_GRADIENT_PART * backward * (share.trainable_bytes > 0)
 
     before = after = overlapped = 0.0
     update = share.update_seconds
@@ -125,7 +126,7 @@ def seconds_of(share: Share, shape: Shape, site: Site, recompute: bool) -> tuple
     output_transfer = gradient_transfer = 0.0
     if shape.stages > 1:
         update = update + 2 * _collective(device, site.tied_link, 2, share.tied_bytes, share.tied_bytes > 0)
-        entering, leaving = _copying(device, share.entry), _copying(device, share.exit)
+        entering, leaving = copying(device, share.entry), copying(device, share.exit)
         overhead = _PASS_OVERHEAD_OPS * device.op_seconds
         forward = forward + (entering[0] + overhead) + leaving[0]
         backward = backward + (entering[1] + overhead) + leaving[1]

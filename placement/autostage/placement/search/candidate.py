@@ -1,10 +1,11 @@
 """A shape on chosen devices, and what any cuts of it would cost. Every placer is judged through this."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise, product
+from operator import add
 from typing import NamedTuple
 
 from autostage.placement.costs.chain import Chain, Share
@@ -33,6 +34,8 @@ class Candidate:
     layout: Layout
     slack: tuple[int, ...] = ()
     """As in `schedules.order`."""
+    links: Mapping[str, Link] = field(default_factory=dict)
+    """They replace those of every `Site`, to show what a link costs."""
     _costs: dict[tuple[int, int, int, bool], ChunkCost] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -47,10 +50,11 @@ class Candidate:
     def sites(self) -> list[Site]:
         """For each stage. Tied weights nearly always join the first stage to the last."""
         hops = [route.link for route in self.layout.hops]
-        return [
+        sites = [
             Site(group.device, group.tensor_link, group.ring.link, hops[stage - 1], hops[stage], hops[-1])
             for stage, group in enumerate(self.layout.groups)
         ]
+        return [replace(site, **self.links) for site in sites] if self.links else sites  # type: ignore[arg-type]
 
     @cached_property
     def contention(self) -> Contention:
@@ -109,10 +113,7 @@ class Split:
         ]
 
     def on_links(self, **links: Link) -> "Split":
-        """The same split, with these links of every `Site` replaced."""
-        candidate = replace(self.candidate)
-        vars(candidate)["sites"] = [replace(site, **links) for site in self.candidate.sites]  # type: ignore[arg-type]
-        return replace(self, candidate=candidate)
+        return replace(self, candidate=replace(self.candidate, links=links))
 
     @cached_property
     def footprints(self) -> list[Footprint]:
@@ -143,10 +144,9 @@ class Split:
 
     @cached_property
     def seconds(self) -> tuple[list[ChunkSeconds], list[StageSeconds]]:
-        count = self.candidate.shape.stages
-        stages = [cost.step for cost in self._costs[:count]]
-        for stage, cost in zip(self.candidate.stage_of[count:], self._costs[count:], strict=True):
-            stages[stage] = StageSeconds(*(a + b for a, b in zip(stages[stage], cost.step, strict=True)))
+        stages = [StageSeconds()] * self.candidate.shape.stages
+        for stage, cost in zip(self.candidate.stage_of, self._costs, strict=True):
+            stages[stage] = StageSeconds(*map(add, stages[stage], cost.step))
         return [cost.passes for cost in self._costs], stages
 
     @cached_property

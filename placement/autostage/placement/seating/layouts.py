@@ -116,6 +116,9 @@ class Layout:
         """From each stage to the one before."""
         return self._routes(self.groups, [self.groups[-1], *self.groups[:-1]])
 
+    def hop(self, sender: int, receiver: int) -> Route:
+        return self._wiring.hop(self.groups[sender].seats, self.groups[receiver].seats)
+
     def in_order(self, stages: Sequence[int]) -> "Layout":
         return Layout(self.cluster, tuple(self.seating[s] for s in stages), self.tensor, self.pod_per_node)
 

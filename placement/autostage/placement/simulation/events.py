@@ -1,9 +1,9 @@
 """The simulator's loop, in the plain arrays that numba compiles.
 
-A *channel* carries messages one after the other: each chunk has one for its outputs and one for its
-gradients, and each stage one for its collectives. Stages run ahead until they need a message that has not
-arrived. Only then does the network's clock advance, to the next arrival, so that whatever a stage
-sends afterwards lies in the network's future.
+A *channel* carries messages one after the other: `Edges` says which outputs and gradients take which, and
+each stage has one for its collectives. Stages run ahead until they need a message that has not arrived.
+Only then does the network's clock advance, to the next arrival, so that whatever a stage sends afterwards
+lies in the network's future.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from autostage.placement.simulation.schedules import F, I, W
 
 Array = Any
 
-_FORWARD, _BACKWARD, _WEIGHTS, _OUTPUT, _GRADIENT, _OUTPUT_LATENCY, _GRADIENT_LATENCY = range(7)
+_FORWARD, _BACKWARD, _WEIGHTS = range(3)
 _BEFORE, _AFTER, _UPDATE, _OVERLAPPED = range(4)
 _SENT, _LEFT, _THROUGH = range(3)
 """A message's times: when it was sent, what it still needs on a free link, and when its last byte left."""
@@ -79,24 +79,32 @@ def _play(
     position: Array,
     chunks: Array,
     stages: Array,
+    first_edge: Array,
+    edge_at: Array,
+    channel_of: Array,
+    receiver_of: Array,
+    transfers: Array,
     first_use: Array,
     port: Array,
     part: Array,
 ) -> float:
     """Leaves in `position` how far each stage got."""
-    chunk_count, stage_count = len(chunks), len(stages)
-    channels = 2 * chunk_count + stage_count
-    stage_of, most = np.zeros(chunk_count, np.int64), 2
-    for stage in range(stage_count):
-        for index in range(first_pass[stage], first_pass[stage + 1]):
-            stage_of[passes[index, 0]] = stage
-            most = max(most, passes[index, 2])
-    messages, counts = np.zeros((channels, most + 1, 3)), np.zeros((channels, 2), np.int64)
+    stage_count, microbatches, channels = len(stages), 0, len(receiver_of)
+    first_collective = channels - stage_count
+    for index in range(len(passes)):
+        microbatches = max(microbatches, passes[index, 2] + 1)
+    edges_on, most = np.zeros(channels, np.int64), 3
+    for backwards in range(2):
+        for edge in range(channel_of.shape[1]):
+            edges_on[channel_of[backwards, edge]] += 1
+            most = max(most, microbatches * edges_on[channel_of[backwards, edge]])
+    messages, counts = np.zeros((channels, most, 3)), np.zeros((channels, 2), np.int64)
+    number_of = np.zeros((2, channel_of.shape[1], microbatches), np.int64)  # From 1, in its channel.
     scratch = np.zeros((2, max(channels, len(port))))
     clock, network_clock = np.zeros(stage_count), 0.0
     runnable, is_runnable = np.zeros(stage_count, np.int64), np.zeros(stage_count, np.int64)
     for stage in range(stage_count):
-        _send(messages, counts, first_use, 2 * chunk_count + stage, 0.0, stages[stage, _BEFORE])
+        _send(messages, counts, first_use, first_collective + stage, 0.0, stages[stage, _BEFORE])
         runnable[stage], is_runnable[stage] = stage, 1
     waiting = stage_count
 
@@ -109,35 +117,36 @@ def _play(
             channel, network_clock = _deliver(messages, counts, first_use, port, part, scratch, network_clock)
             if channel < 0:
                 break
-            if channel < chunk_count:
-                stage = stage_of[channel + 1]
-            elif channel < 2 * chunk_count:
-                stage = stage_of[channel - chunk_count - 1]
-            else:
-                stage = channel - 2 * chunk_count
-        collective, last = 2 * chunk_count + stage, first_pass[stage + 1] - 1
+            stage = receiver_of[channel]
+        collective, last = first_collective + stage, first_pass[stage + 1] - 1
         if not counts[collective, _DONE]:
             continue
         now = max(clock[stage], messages[collective, 0, _THROUGH])
         while position[stage] <= last:
             index = position[stage]
             chunk, kind, microbatch = passes[index, 0], passes[index, 1], passes[index, 2]
-            backwards = int(kind != F)
-            step, channel = 1 - 2 * backwards, backwards * chunk_count + chunk
-            if kind != W and 0 <= chunk - step < chunk_count:
-                if counts[channel - step, _DONE] <= microbatch:
+            backwards, arrived = int(kind != F), True
+            for at in range(first_edge[backwards, chunk], first_edge[backwards, chunk + (kind != W)]):
+                edge = edge_at[backwards, at]
+                channel, number = channel_of[backwards, edge], number_of[backwards, edge, microbatch]
+                arrived = 0 < number <= counts[channel, _DONE]
+                if not arrived:
                     break
-                latency = chunks[chunk - step, _OUTPUT_LATENCY + backwards]
-                now = max(now, messages[channel - step, microbatch, _THROUGH] + latency)
+                now = max(now, messages[channel, number - 1, _THROUGH] + transfers[edge, 2 + backwards])
+            if not arrived:
+                break
             if index == last:
                 _send(messages, counts, first_use, collective, now, stages[stage, _OVERLAPPED])
             if kind == W:
                 now += chunks[chunk, _WEIGHTS]
             else:
                 now += chunks[chunk, _FORWARD + backwards] - (chunks[chunk, _WEIGHTS] if kind == I else 0.0)
-                if 0 <= chunk + step < chunk_count:
-                    _send(messages, counts, first_use, channel, now, chunks[chunk, _OUTPUT + backwards])
-                    receiver = stage_of[chunk + step]
+                for at in range(first_edge[1 - backwards, chunk], first_edge[1 - backwards, chunk + 1]):
+                    edge = edge_at[1 - backwards, at]
+                    channel = channel_of[backwards, edge]
+                    _send(messages, counts, first_use, channel, now, transfers[edge, backwards])
+                    number_of[backwards, edge, microbatch] = counts[channel, _QUEUED]
+                    receiver = receiver_of[channel]
                     if not is_runnable[receiver]:
                         runnable[waiting], is_runnable[receiver] = receiver, 1
                         waiting += 1
@@ -148,7 +157,7 @@ def _play(
 
     done = update = 0.0
     for stage in range(stage_count):
-        done = max(done, clock[stage], messages[2 * chunk_count + stage, 2, _THROUGH])
+        done = max(done, clock[stage], messages[first_collective + stage, 2, _THROUGH])
         update = max(update, stages[stage, _UPDATE])
     return done + update
 

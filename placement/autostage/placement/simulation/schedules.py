@@ -26,6 +26,8 @@ class Pass(NamedTuple):
 
 KINDS = "FBIW"
 F, B, I, W = range(4)  # noqa: E741
+_HOLDS = np.array([1, -1, 0, -1])
+"""For each kind of pass, the change in the micro-batches whose activations are kept."""
 
 Passes = NDArray[np.int64]
 """A row for each pass: its chunk, its kind's index in `KINDS`, and its micro-batch."""
@@ -111,12 +113,24 @@ class Order:
         """Where each stage begins in `passes`, and where the last ends."""
 
     @cached_property
+    def stage_of(self) -> tuple[int, ...]:
+        """For each chunk."""
+        stages = np.zeros(self.passes[:, 0].max() + 1, dtype=np.int64)
+        stages[self.passes[:, 0]] = np.repeat(np.arange(len(self._stages)), np.diff(self.first_pass))
+        return tuple(stages.tolist())
+
+    def most_held(self, stage: int, amounts: Sequence[float]) -> float:
+        """At any one time, if each chunk holds its amount for each micro-batch that is under way."""
+        chunks, kinds, _ = self._stages[stage].T
+        return float((_HOLDS[kinds] * np.array(amounts)[chunks]).cumsum().max())
+
+    @cached_property
     def in_flight(self) -> list[int]:
         """For each chunk, the most micro-batches whose activations it holds at once."""
         most = {}
         for chunks, kinds, _ in (passes.T for passes in self._stages):
-            change = np.array([1, -1, 0, -1])[kinds]
-            for chunk in range(chunks.min(), chunks.max() + 1, len(self._stages)):
+            change = _HOLDS[kinds]
+            for chunk in set(chunks.tolist()):
                 most[chunk] = int(change[chunks == chunk].cumsum().max())
         return [most[chunk] for chunk in sorted(most)]
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from autostage.placement.simulation import events
+from autostage.placement.simulation.edges import Edges, chained
 from autostage.placement.simulation.schedules import Order
 
 Ports = Mapping[Hashable, float]
@@ -30,6 +31,15 @@ class ChunkSeconds(NamedTuple):
     gradient_latency: float = 0.0
 
 
+class EdgeSeconds(NamedTuple):
+    """As in `ChunkSeconds`, for chunks that form a graph."""
+
+    output_transfer: float
+    gradient_transfer: float
+    output_latency: float
+    gradient_latency: float
+
+
 class StageSeconds(NamedTuple):
     """For one step."""
 
@@ -47,7 +57,7 @@ class Contention:
     """Which traffic shares which ports. Traffic on an overloaded port slows down in proportion."""
 
     def __init__(self, outputs: Sequence[Ports], gradients: Sequence[Ports], exchanges: Sequence[Ports]):
-        """The first two have an entry for each chunk, and the last for each stage."""
+        """An entry for each channel. In a chain the first two have one for each chunk."""
         channels = [*outputs, *gradients, *exchanges]
         users: dict[Hashable, list[tuple[int, float]]] = {}
         for channel, ports in enumerate(channels):
@@ -72,15 +82,42 @@ def simulate(
     contention: Contention | None = None,
 ) -> float:
     """Seconds for the step. Sends do not block, and each direction of a cut carries one at a time."""
+    table = np.array(chunks, dtype=float)
+    transfers = np.concatenate([table[:-1, 3:], table[1:, 3:]], axis=1).take((0, 5, 2, 7), axis=1)
     contention = contention or Contention([{}] * len(chunks), [{}] * len(chunks), [{}] * len(stages))
+    return _played(order, table, stages, chained(order.stage_of), transfers, contention)
+
+
+def simulate_graph(
+    order: Order,
+    chunks: Sequence[ChunkSeconds],
+    stages: Sequence[StageSeconds],
+    edges: Edges,
+    transfers: Sequence[EdgeSeconds],
+    contention: Contention,
+) -> float:
+    table = np.array(transfers, dtype=float).reshape(-1, 4)
+    return _played(order, np.array(chunks, dtype=float), stages, edges, table, contention)
+
+
+def _played(
+    order: Order,
+    chunks: events.Array,
+    stages: Sequence[StageSeconds],
+    edges: Edges,
+    transfers: events.Array,
+    contention: Contention,
+) -> float:
     position = order.first_pass[:-1].copy()
     seconds = events.play(
         len(order.passes) * (6 + 5 * contention.channels),
         order.passes,
         order.first_pass,
         position,
-        np.array(chunks, dtype=float),
+        chunks,
         np.array(stages, dtype=float),
+        *edges,
+        transfers,
         contention.first_use,
         contention.port,
         contention.part,

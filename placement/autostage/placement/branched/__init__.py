@@ -1,0 +1,1 @@
+"""Placements that give any run of ops to any device, so that the chunks form a graph."""

@@ -1,0 +1,159 @@
+"""What a placer is asked: a device for each group. A *placement* is an array of such devices."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import permutations
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autostage.placement.branched import chunking, list_schedule
+from autostage.placement.branched.chunking import BACKWARD, FORWARD, Array, Chunks, Tables
+from autostage.placement.branched.groups import Groups, Indices
+from autostage.placement.branched.list_schedule import Rule, judge
+from autostage.placement.compiled import Kernel
+from autostage.placement.costs.chain import Cut, Share
+from autostage.placement.costs.memory import communicator_bytes, demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.ranges import running_total
+from autostage.placement.costs.timing import WEIGHT_GRADIENT_PART, copying, seconds_of, wire_seconds
+from autostage.placement.search.candidate import Candidate
+from autostage.placement.search.shapes import MAX_ACTIONS
+from autostage.placement.simulation.schedules import TRAITS
+
+Floats = NDArray[np.float64]
+
+NO_PASSES = np.zeros((0, 3), dtype=np.int64)
+_NO_CUT = Cut(0.0, 0.0, 0.0)
+_MOST_CHUNKS = 256
+_PLAYED_MICROBATCHES = 16
+
+
+def _judge_all(tables: Tables, placements: Array, chunks: Chunks, rule: Rule, passes: Array) -> Array:
+    seconds = np.zeros(len(placements))
+    for index in range(len(placements)):
+        seconds[index] = judge(tables, placements[index], chunks, rule, passes)
+    return seconds
+
+
+_judged = Kernel(_judge_all, *list_schedule.HELPERS)
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    groups: Groups
+    candidate: Candidate
+    """Its stages are the devices."""
+    recompute: bool = False
+    fewest_devices: int = 1
+
+    @property
+    def devices(self) -> int:
+        return self.candidate.shape.stages
+
+    def merged(self, most: int, kept: tuple[int, ...] = ()) -> "Task":
+        """With at most so many groups, and borders at the `kept` positions."""
+        device, samples = self.candidate.sites[0].device, self.candidate.shape.micro_batch_size
+        return replace(self, groups=self.groups.merged(most, device, samples, kept))
+
+    @cached_property
+    def work_seconds(self) -> Floats:
+        """Of each group's passes for one micro-batch, on each device."""
+        return np.diff(self.tables.totals[:, :, FORWARD] + self.tables.totals[:, :, BACKWARD]).T
+
+    @cached_property
+    def rule(self) -> Rule:
+        """For a search."""
+        played = min(self.candidate.shape.microbatches, max(_PLAYED_MICROBATCHES, 2 * self.devices))
+        return Rule(played, 1.0, played)
+
+    @cached_property
+    def chunks(self) -> Chunks:
+        return chunking.scratch_for(self.tables)
+
+    @property
+    def judging_steps(self) -> int:
+        """What one placement takes a `Kernel`."""
+        return 300 * self.devices * self.rule.microbatches + 3 * (self.groups.count + len(self.tables.reads))
+
+    def seconds(self, placements: Indices, rule: Rule | None = None, passes: Indices = NO_PASSES) -> Floats:
+        """For each row. `chunks` is left with the last one's."""
+        rows = np.ascontiguousarray(placements, dtype=np.int64)
+        return _judged(
+            len(rows) * self.judging_steps, self.tables, rows, self.chunks, rule or self.rule, passes
+        )
+
+    @cached_property
+    def tables(self) -> Tables:
+        shape, device, reads = self.candidate.shape, self.candidate.sites[0].device, self.groups.reads
+        totals, overhead, room_bytes = map(
+            np.array, zip(*map(self._costs_on, range(self.devices)), strict=True)
+        )
+        sent, value = np.unique(reads[:, 1:], axis=0, return_inverse=True)
+        sizes = self.groups.values.sizes(sent[:, 1], shape.micro_batch_size)
+        values = np.broadcast_arrays(sizes.output_bytes, sizes.gradient_bytes, *copying(device, sizes))
+        readers, senders, follows = reads[:, 0], reads[:, 1], self.groups.follows
+        hints = ~follows[readers, senders + 1], ~follows[readers - 1, senders]
+        splits = TRAITS[shape.schedule].splits_backward
+        return Tables(
+            totals,
+            overhead,
+            room_bytes,
+            np.ascontiguousarray(np.column_stack([readers, senders, value.ravel(), *hints]), dtype=np.int64),
+            np.ascontiguousarray(np.column_stack(values), dtype=float),
+            *self._links(),
+            weight_part=WEIGHT_GRADIENT_PART * splits,
+            microbatches=shape.microbatches,
+            forward_first=shape.schedule == "gpipe",
+            fewest_devices=self.fewest_devices,
+            most_chunks=min(_MOST_CHUNKS, max(MAX_ACTIONS // ((2 + splits) * shape.microbatches), 1)),
+        )
+
+    def _costs_on(self, stage: int) -> tuple[Floats, Floats, float]:
+        """The planner's own costs of each group, less those of an empty chunk, which are returned apart."""
+        chain, shape, layout = self.candidate.chain, self.candidate.shape, self.candidate.layout
+        site, positions = self.candidate.sites[stage], self.groups.positions
+
+        def share(start: Indices, stop: Indices) -> Share:
+            whole = chain.share(start, stop, site.device, shape.micro_batch_size)
+            return replace(whole, entry=_NO_CUT, exit=_NO_CUT)
+
+        starts, stops = np.append(positions[:-1], 0), np.append(positions[1:], 0)
+        each = share(starts, stops)
+        passes, step = seconds_of(each, shape, site, self.recompute)
+        demand = demand_of(chain, each, shape, site.device, False)
+        # What recomputation saves depends on a chunk's length, so take it to be a device's even part.
+        borders = np.linspace(0, chain.atoms, self.devices + 1).astype(np.int64)
+        parts = share(borders[:-1], borders[1:])
+        typical = demand_of(chain, parts, shape, site.device, self.recompute)
+        buffers = communicator_bytes(shape, site.device)
+        columns = np.broadcast_arrays(
+            passes.forward,
+            passes.backward,
+            step.after + step.overlapped,
+            step.update,
+            demand.resident_bytes - buffers,
+            demand.kept_bytes * typical.kept_bytes.sum() / max(parts.saved_bytes.sum(), 1),
+            demand.update_bytes,
+            chain.holding[stops] - chain.holding[starts],
+            chain.training[stops] - chain.training[starts],
+        )
+        *costs, empty = np.column_stack(columns).astype(float)
+        room = usable_bytes(site.device)
+        if site.device.is_cpu:
+            shares = (layout.host_bytes(node) / layout.ranks_on[node] for node, _ in layout.seating[stage])
+            room = min(room, min(shares) - process_bytes(site.device))
+        room -= buffers + np.median(typical.passing_bytes)
+        return running_total(np.maximum(costs - empty, 0)), empty, max(float(room), 1.0)
+
+    def _links(self) -> tuple[Floats, Floats, Indices]:
+        count, layout = self.devices, self.candidate.layout
+        seconds_per_byte, latency = np.zeros((count, count)), np.zeros((count, count))
+        lane, lanes = np.zeros((count, count), dtype=np.int64), dict[Hashable, int]()
+        for pair in permutations(range(count), 2):
+            link, ports = layout.hop(*pair)
+            seconds_per_byte[pair] = wire_seconds(layout.stage_devices[pair[0]], link, 1.0)
+            latency[pair] = link.latency_seconds
+            filled = frozenset(port for port, part in ports.items() if part > 0.5)
+            lane[pair] = lanes.setdefault(filled or pair, len(lanes))
+        return seconds_per_byte, latency, lane
