@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 import time
 from collections import defaultdict
@@ -14,8 +15,13 @@ from pydantic import Field, TypeAdapter, ValidationError, model_validator
 
 from autostage.api.base import Contract
 from autostage.api.errors import UserError
-from autostage.placement.dag.problem import Dag, sum_transfers
-from autostage.placement.dag.search import best_split, compile_kernels
+from autostage.placement.balance import search as balance
+from autostage.placement.dag import search as pipeline
+from autostage.placement.dag.problem import Dag, Indices, sum_transfers
+
+EFFORT = 3 * balance.STEPS_PER_SECOND
+DEADLINE_SECONDS = 9.0
+"""A backstop for slow machines. Elsewhere the effort runs out first, so the result is always the same."""
 
 Amount = Annotated[float, Field(ge=0, le=1e100)]
 Id = int | str
@@ -76,8 +82,8 @@ def read(path: Path, schema: TypeAdapter[T]) -> T:
         ) from error
 
 
-def solve(workload: Workload) -> Result:
-    began = time.perf_counter()
+def as_dag(workload: Workload) -> tuple[Dag, dict[Id, int]]:
+    """With a vertex for each colour class, and the vertex of each node."""
     classes: dict[tuple[bool, Id], int] = {}
     vertex = {
         node.id: classes.setdefault(
@@ -93,28 +99,51 @@ def solve(workload: Workload) -> Result:
     for edge in workload.edges:
         readers[edge.source_id].append(vertex[edge.dest_id])
         cost[edge.source_id] = max(cost[edge.source_id], edge.cost)
-    split = best_split(
-        Dag(
-            seconds=np.repeat(seconds[:, None], devices, axis=1),
-            size_bytes=np.bincount(group, [node.size for node in workload.nodes]).astype(float),
-            memory_bytes=np.full(devices, workload.memory_bytes),
-            edges=np.array([(vertex[e.source_id], vertex[e.dest_id]) for e in ordered], np.intp).reshape(
-                -1, 2
-            ),
-            transfers=sum_transfers(([vertex[maker], *readers[maker]], cost[maker]) for maker in readers),
-        )
+    dag = Dag(
+        seconds=np.repeat(seconds[:, None], devices, axis=1),
+        size_bytes=np.bincount(group, [node.size for node in workload.nodes]).astype(float),
+        memory_bytes=np.full(devices, workload.memory_bytes),
+        edges=np.array([(vertex[e.source_id], vertex[e.dest_id]) for e in ordered], np.intp).reshape(-1, 2),
+        transfers=sum_transfers(([vertex[maker], *readers[maker]], cost[maker]) for maker in readers),
     )
-    if split.assignment is None:
-        verdict = "exists" if np.isinf(split.lower_bound_seconds) else "was found"
+    return dag, vertex
+
+
+def any_split(dag: Dag, deadline: float) -> tuple[Indices | None, float]:
+    """The best split found that fits, contiguous or not, and a lower bound."""
+    bound = balance.lower_bound(dag)
+    if math.isinf(bound):
+        return None, bound
+    start = pipeline.best_split(dag, deadline=deadline - DEADLINE_SECONDS / 2).assignment
+    assignment = balance.balanced(dag, [] if start is None else [start], EFFORT, deadline)
+    return assignment if (dag.held_bytes(assignment) <= dag.room_bytes).all() else None, bound
+
+
+def solve(workload: Workload, contiguous: bool) -> Result:
+    began = time.monotonic()
+    dag, vertex = as_dag(workload)
+    if contiguous:
+        split = pipeline.best_split(dag)
+        device, bound = split.assignment, split.lower_bound_seconds
+    else:
+        device, bound = any_split(dag, began + DEADLINE_SECONDS)
+    if device is None:
+        verdict = "exists" if math.isinf(bound) else "was found"
         raise UserError(
-            f"no contiguous split {verdict} that fits {sum(node.size for node in workload.nodes):,.0f} bytes "
+            f"no {'contiguous ' * contiguous}split {verdict} that fits {dag.size_bytes.sum():,.0f} bytes "
             f"on {workload.devices} devices of {workload.memory_bytes:,.0f}; raise maxFPGAs or maxSizePerFPGA"
         )
-    assignment = {node: int(split.assignment[at]) for node, at in vertex.items()}
-    return Result(assignment, time.perf_counter() - began, split.lower_bound_seconds)
+    assignment = {node: int(device[at]) for node, at in vertex.items()}
+    return Result(assignment, time.monotonic() - began, bound)
 
 
-def score(workload: Workload, device: dict[Id, int]) -> float:
+def compile_kernels(contiguous: bool) -> None:
+    pipeline.compile_kernels()
+    if not contiguous:
+        balance.compile_kernels()
+
+
+def score(workload: Workload, device: dict[Id, int], contiguous: bool) -> float:
     """The largest load, straight from the task's definition. Raises ValueError if a rule is broken."""
     load, held = defaultdict[int, float](float), defaultdict[int, float](float)
     home: dict[Id, int] = {}
@@ -129,16 +158,16 @@ def score(workload: Workload, device: dict[Id, int]) -> float:
     if max(held.values()) > workload.memory_bytes * (1 + 1e-9):
         raise ValueError("a device holds too much")
     backward = {node.id for node in workload.nodes if node.is_backward_node}
-    paid, cost, pipeline = set(), defaultdict[Id, float](float), TopologicalSorter[int]()
+    paid, cost, order = set(), defaultdict[Id, float](float), TopologicalSorter[int]()
     for edge in workload.edges:
         cost[edge.source_id] = max(cost[edge.source_id], edge.cost)
         sender, receiver = device[edge.source_id], device[edge.dest_id]
         if sender != receiver:
             paid |= {(edge.source_id, sender), (edge.source_id, receiver)}
-            if backward.isdisjoint((edge.source_id, edge.dest_id)):
-                pipeline.add(receiver, sender)
+            if contiguous and backward.isdisjoint((edge.source_id, edge.dest_id)):
+                order.add(receiver, sender)
     try:
-        pipeline.prepare()
+        order.prepare()
     except CycleError:
         raise ValueError("the split is not contiguous") from None
     for producer, at in paid:
@@ -146,17 +175,17 @@ def score(workload: Workload, device: dict[Id, int]) -> float:
     return max(load.values())
 
 
-def print_table(folder: Path, as_json: bool) -> None:
+def print_table(folder: Path, contiguous: bool, as_json: bool) -> None:
     references = read(folder / "reference.json", TypeAdapter(dict[str, Reference]))
-    compile_kernels()
+    compile_kernels(contiguous)
     rows = {}
     if not as_json:
         print("| Graph | Nodes | Largest load | Reference | Difference | Lower bound | Seconds |")
         print("|---|--:|--:|--:|--:|--:|--:|")
     for name, reference in references.items():
         workload = read(folder / f"{name}.json", TypeAdapter(Workload))
-        result = solve(workload)
-        load = score(workload, result.assignment)
+        result = solve(workload, contiguous)
+        load = score(workload, result.assignment, contiguous)
         rows[name] = {
             "load": load,
             "reference": reference.max_load,
@@ -170,6 +199,12 @@ def print_table(folder: Path, as_json: bool) -> None:
             )
     if as_json:
         print(json.dumps(rows))
+    elif rows:
+        ratio, bound = (
+            math.prod((row[column] / row["reference"]) ** (1 / len(rows)) for row in rows.values())
+            for column in ("load", "lowerBound")
+        )
+        print(f"| Geometric mean of the ratios | | {ratio:.4f} | 1 | {ratio - 1:+z.2%} | {bound:.4f} | |")
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -180,20 +215,20 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument(
         "--contiguous",
         action="store_true",
-        help="require a contiguous split; without this any split is allowed, but the same one is returned",
+        help="require a contiguous split; without this a device may hold any nodes",
     )
     parser.add_argument("--json", action="store_true", help="print JSON; its seconds leave compilation out")
     options = parser.parse_args(arguments)
     try:
         if options.path.is_dir():
-            print_table(options.path, options.json)
+            print_table(options.path, options.contiguous, options.json)
             return
         workload = read(options.path, TypeAdapter(Workload))
-        compile_kernels()
-        result = solve(workload)
+        compile_kernels(options.contiguous)
+        result = solve(workload, options.contiguous)
     except UserError as error:
         sys.exit(f"error: {error}")
-    load = score(workload, result.assignment)
+    load = score(workload, result.assignment, options.contiguous)
     if options.json:
         print(json.dumps({"assignment": result.assignment, "seconds": result.seconds}))
     else:

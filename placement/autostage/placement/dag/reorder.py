@@ -19,6 +19,7 @@ _EFFORT = Effort(steps=60_000, visits=4_000, ideals=300, vertices=240, compiles=
 def better_order(
     graph: Graph,
     tensor: int,
+    positions: Indices,
     device_per_chunk: Sequence[Device],
     samples: int,
     link_bytes_per_second: float,
@@ -27,11 +28,12 @@ def better_order(
 ) -> list[int] | None:
     """The ops' indices in an order whose heaviest chunk is at least 1% lighter, if one is found.
 
-    `samples` is the micro-batch size. Within a chunk of the split that was found, ops keep their order.
+    `positions` are the legal cuts, as in `Chain.op_index`, and `samples` is the micro-batch size. Within a
+    chunk of the split that was found, ops keep their order.
     """
     if not graph.reorderable or graph.whole_reason or len(device_per_chunk) < 2:
         return None
-    atoms = Atoms(graph, tensor, device_per_chunk, samples, link_bytes_per_second, op_times)
+    atoms = Atoms(graph, tensor, positions, device_per_chunk, samples, link_bytes_per_second, op_times)
     if atoms.count <= len(device_per_chunk) or atoms.have_one_order():
         return None
     traced = atoms.heaviest_chunk_seconds(np.arange(atoms.count))
@@ -65,6 +67,7 @@ class Atoms:
         self,
         graph: Graph,
         tensor: int,
+        positions: Indices,
         devices: Sequence[Device],
         samples: int,
         link_bytes_per_second: float,
@@ -72,7 +75,8 @@ class Atoms:
     ) -> None:
         self._graph, self._tensor, self._devices = graph, tensor, devices
         ops = graph.ops
-        self.of_op = _atom_of_each_op(graph, tensor)
+        last_input = max((index for index, op in enumerate(ops) if op.kind == "input"), default=0)
+        self.of_op = np.searchsorted(positions[positions > last_input], np.arange(len(ops)), side="right")
         self.count = int(self.of_op[-1]) + 1
         times = op_times or OpTimes(graph, tensor)
         seconds = {d: np.bincount(self.of_op, times.seconds(d, samples).sum(axis=1)) for d in set(devices)}
@@ -134,18 +138,6 @@ class Atoms:
                 reached = closes + np.minimum.accumulate(np.where(reached, opens, np.inf)) <= middle
             low, high = (low, middle) if reached[-1] else (middle, high)
         return high
-
-
-def _atom_of_each_op(graph: Graph, tensor: int) -> Indices:
-    ops = graph.ops
-    ends_atom = np.array([op.cut_after for op in ops])
-    ends_atom[: max((index for index, op in enumerate(ops) if op.kind == "input"), default=0)] = False
-    latest: dict[int, int] = {}
-    for index, op in enumerate(ops if tensor > 1 else ()):
-        if op.tensor_block is not None:
-            ends_atom[latest.get(op.tensor_block, index) : index] = False
-            latest[op.tensor_block] = index
-    return np.cumsum(ends_atom) - ends_atom
 
 
 def _pairs(pairs: list[tuple[int, int]]) -> Indices:

@@ -57,7 +57,9 @@ def reordered(split: Split, score: Score, budget: Budget) -> Split:
         return split
     devices = [candidate.sites[stage].device for stage in candidate.stage_of]
     rate = min(site.exit_link.bytes_per_second for site in candidate.sites[:-1])
-    order = better_order(chain.graph, shape.tensor, devices, shape.micro_batch_size, rate, chain.op_times)
+    order = better_order(
+        chain.graph, shape.tensor, chain.op_index, devices, shape.micro_batch_size, rate, chain.op_times
+    )
     if order and (other := contiguous.fastest(replace(candidate, chain=chain.reordered(order)))):
         other = recut(other, score, budget)
         if score(other) < _REORDERING_GAIN * score(split):
