@@ -60,6 +60,23 @@ def wide(init="default", weights=None):
     return regression(lambda: Wide(init), weights=weights)
 
 
+class Positions(nn.Module):
+    """For one sample, the gradients of `positions` and of the layer before it are views of one tensor."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, WIDTH) for _ in range(3))
+        self.positions = nn.Parameter(torch.randn(4, 4))
+
+    def forward(self, x):
+        x = self.layers[1](self.layers[0](x).tanh())
+        return self.layers[2]((x.view(-1, 4, 4) + self.positions.unsqueeze(0)).flatten(1))
+
+
+def positions():
+    return regression(Positions)
+
+
 def written_views():
     """On three dimensions a linear layer returns a view, which the ReLU then writes to."""
 

@@ -62,6 +62,13 @@ def test_writes_through_views_with_a_chunk_at_every_cut(entrypoint, params, tmp_
     check(assignment, tmp_path, at_random(assignment, chunks=1000))
 
 
+def test_a_weights_gradient_shares_no_memory_with_one_that_waits(tmp_path):
+    assignment = job("regressions:positions", stages=2, microbatches=8, schedule="zero-bubble")
+    plan = branched_plan(graph_of(assignment), assignment.spec, {0: 0, 4: 1}, random.Random(0))
+    plan.stages[1].actions.sort(key=lambda action: "W" in action)
+    check(assignment, tmp_path, plan)
+
+
 def test_replicas_clip_evaluate_and_swap_checkpoints_with_a_chain(tmp_path):
     """The model has tied weights and padded labels."""
     for steps, replicas, chunks in [(1, 1, 9), (2, 1, None), (4, 2, 14)]:

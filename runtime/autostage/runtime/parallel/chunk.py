@@ -12,11 +12,15 @@ from torch import nn
 
 from autostage.api.job import Precision
 from autostage.runtime.capture.export import autocast
+from autostage.runtime.capture.program import kind
 from autostage.runtime.capture.sizes import Values
 from autostage.runtime.parallel.boundary import Boundary
 from autostage.runtime.parallel.fragments import Fragment, Rewrite
 from autostage.runtime.parallel.recompute import recomputed
 from autostage.runtime.parallel.wiring import Wiring
+
+# These compute a new tensor as a weight's gradient. Others may pass on a view of the one that they got.
+_NEW_GRADIENT = {"linear", "addmm", "mm", "matmul", "mul", "embedding", "conv2d", "layer_norm", "batch_norm"}
 
 
 @dataclass(frozen=True)
@@ -61,6 +65,10 @@ class Chunk(nn.Module):
             for start, stop in pairwise(borders)
         ]
         self._written = {name for node, name in program.state.items() if dataflow.is_written_from(node, 0)}
+        others = (op for op in program.ops[span.start : span.stop] if kind(op) not in _NEW_GRADIENT)
+        self._exposed = {
+            program.state[n] for op in others for n in op.all_input_nodes if n in program.trainable
+        }
         self._state: Mapping[str, torch.Tensor] = {}
         self.wrapped_names: list[str] = []
         self.wrapped = nn.ParameterList()
@@ -70,8 +78,20 @@ class Chunk(nn.Module):
         self._state, self.wrapped_names = state, list(wrapped)
         self.wrapped.extend([state[name] for name in wrapped])
 
+    def current_state(self) -> dict[str, torch.Tensor]:
+        return {**self._state, **dict(zip(self.wrapped_names, self.wrapped, strict=True))}
+
+    def unshare_gradients(self) -> None:
+        """Autograd keeps a weight's first gradient as it comes, and adds the later ones to it in place.
+
+        Its memory may be that of a gradient which still waits to be sent, or for its W pass.
+        """
+        for weight in map(self.current_state().__getitem__, self._exposed):
+            if weight.grad is not None:
+                weight.grad = weight.grad.clone()
+
     def forward(self, *inputs: torch.Tensor, shape: Shape) -> tuple[torch.Tensor, ...]:
-        state = {**self._state, **dict(zip(self.wrapped_names, self.wrapped, strict=True))}
+        state = self.current_state()
         live: Sequence[torch.Tensor] = self._incoming.unpack(inputs)
         with self._autocast():
             for fragment in self._fragments:

@@ -146,4 +146,4 @@ class PipelineEngine:
                 self.share.tensors[name] = sharded
         elif wrapped:
             module = replicated(chunk, groups)
-        return ChunkStage(module, groups, weight_gradients.take_pending)
+        return ChunkStage(chunk, module, groups, weight_gradients.take_pending)

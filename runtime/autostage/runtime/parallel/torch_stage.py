@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
 
-from autostage.runtime.parallel.chunk import Shape
+from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.groups import Groups
 
 Tensors = Sequence[torch.Tensor]
@@ -20,10 +20,14 @@ Gradients = Sequence[torch.Tensor | None]
 
 class ChunkStage:
     def __init__(
-        self, module: nn.Module, groups: Groups, take_weight_work: Callable[[], Callable[[], None]]
+        self,
+        chunk: Chunk,
+        module: nn.Module,
+        groups: Groups,
+        take_weight_work: Callable[[], Callable[[], None]],
     ) -> None:
-        """`module` is a `Chunk`, perhaps under DDP or FSDP."""
-        self._module, self._take_weight_work = module, take_weight_work
+        """`module` is the chunk, or DDP around it."""
+        self._chunk, self._take_weight_work = chunk, take_weight_work
         self._last = groups.plan.microbatches - 1
         stages = len(groups.plan.stages)
         self._stage = PipelineStage(module, groups.stage, stages, groups.device, group=groups.pipeline)
@@ -31,8 +35,8 @@ class ChunkStage:
         self._weight_work: dict[int, Callable[[], None]] = {}
 
     def begin_step(self) -> None:
-        if isinstance(self._module, FSDPModule):
-            self._module.unshard(async_op=True)  # The first forward pass waits for it.
+        if isinstance(self._chunk, FSDPModule):
+            self._chunk.unshard(async_op=True)  # The first forward pass waits for it.
 
     def forward(self, microbatch: int, inputs: Tensors, shape: Shape) -> Tensors:
         outputs: Tensors = self._stage.forward_maybe_with_nosync(*inputs, shape=shape)
@@ -44,6 +48,8 @@ class ChunkStage:
         inputs, outputs = self._passes.pop(microbatch)
         arguments = {"stage_output": outputs, "output_grads": gradients, "input_values": inputs}
         result, _ = self._stage.backward_maybe_with_nosync("full", arguments, microbatch == self._last)
+        if microbatch == 0:
+            self._chunk.unshare_gradients()
         self._weight_work[microbatch] = self._take_weight_work()
         return result
 
@@ -52,5 +58,5 @@ class ChunkStage:
 
     def end_step(self) -> None:
         self._stage.perform_reduce_grad(1)
-        if isinstance(self._module, FSDPModule):
-            self._module.reshard()
+        if isinstance(self._chunk, FSDPModule):
+            self._chunk.reshard()
