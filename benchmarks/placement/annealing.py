@@ -26,24 +26,31 @@ from benchmarks.placement.moves import Line, change, find_runs, rebalance, sum_l
 
 _TURN_SECONDS = 0.005
 """Between two looks at the clock. A call into compiled code takes a twentieth of it."""
+_HOTTEST = 0.008
 
 
 class Tuning(NamedTuple):
-    hot: float = 0.01
-    cold: float = 0.0005
+    """The defaults are the best that was found for 8 devices and one second."""
+
+    hot: float = 0.002
+    cold: float = 0.0003
     """Temperatures, as parts of the step."""
-    odds: tuple[float, ...] = (6, 2, 2, 2, 1, 1, 0.5, 1, 2, 0.5)
+    odds: tuple[float, ...] = (3, 2, 1, 2, 1.5, 2, 0.5, 1, 3, 0.7, 0)
     """Of each kind of move."""
-    rebalancing: float = 0.15
+    rebalancing: float = 0.6
     """How often a move that upsets the loads is followed by stretching the runs to restore them."""
-    chunk_price: float = 0.0
+    chunk_price: float = 0.0005
     """A part of the step. Needless chunks slow the scheduler down, and with it the search."""
-    walkers: int = 1
+    smoothing: float = 0.3
+    """The weight of all the devices' floors beside the step, which only the slowest of them decides."""
+    opening: float = 0.12
+    """The part of the time that goes to laps alone."""
+    walkers: int = 8
     """They share the time, and the worse half stops at each of a few even intervals."""
 
 
-def floor_seconds(tables: Tables, chunks: Chunks, count: int, firsts: Array) -> float:
-    """No more than `play` gives, and much cheaper: no device works before its first pass is ready."""
+def find_floors(tables: Tables, chunks: Chunks, count: int, firsts: Array, floors: Array) -> None:
+    """For each device, a time that the step must take: it cannot work before its first pass is ready."""
     held, seconds, ends = chunks.devices, chunks.seconds, chunks.ends
     for chunk in range(count):
         ready = 0.0
@@ -55,18 +62,23 @@ def floor_seconds(tables: Tables, chunks: Chunks, count: int, firsts: Array) -> 
         source, reader = ends[edge, 0], ends[edge, 1]
         back = firsts[reader, 1] + seconds[reader, 1] + chunks.transfer[edge, 1]
         firsts[source, 1] = max(firsts[source, 1], back)
-    floor = update = 0.0
+    update = held[:, UPDATE].max()
     for device in range(len(held)):
         forward = backward = np.inf
         for chunk in range(count):
             if chunks.device[chunk] == device:
                 forward, backward = min(forward, firsts[chunk, 0]), min(backward, firsts[chunk, 1])
+        floors[device] = 0.0
         if forward < np.inf:
-            backwards = tables.microbatches * held[device, BACKWARD]
-            forwards = tables.microbatches * held[device, FORWARD]
-            floor = max(floor, max(forward + forwards, backward) + backwards)
-            update = max(update, held[device, UPDATE])
-    return floor + update
+            backward = max(forward + tables.microbatches * held[device, FORWARD], backward)
+            floors[device] = backward + tables.microbatches * held[device, BACKWARD] + update
+
+
+def soft_max(amounts: Array) -> float:
+    total = 0.0
+    for amount in amounts:
+        total += amount**4
+    return float(total / len(amounts)) ** 0.25
 
 
 def _advance(
@@ -78,15 +90,16 @@ def _advance(
     placements: Array,
     scores: Array,
     odds: Array,
-    settings: tuple[float, float, float],
+    settings: tuple[float, float, float, float],
     proposals: int,
     rng: np.random.Generator,
 ) -> None:
-    temperature, rebalancing, chunk_price = settings
+    """`placements` and `scores` hold the present one and the best."""
+    temperature, rebalancing, chunk_price, smoothing = settings
     now, best, groups, devices = placements[0], placements[1], placements.shape[1], len(line.loads)
     trial, firsts = now.copy(), np.zeros((groups, 2))
     starts, trial_starts = np.zeros(groups + 1, np.int64), np.zeros(groups + 1, np.int64)
-    loads, trial_loads = np.zeros(devices), np.zeros(devices)
+    loads, trial_loads, floors = np.zeros(devices), np.zeros(devices), np.zeros(devices)
     runs = find_runs(now, starts)
     sum_loads(line, now, starts, runs, loads)
     for _ in range(proposals):
@@ -96,7 +109,7 @@ def _advance(
         change(line, now, starts, runs, move, trial, rng)
         trial_runs = find_runs(trial, trial_starts)
         sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
-        if move > moves.SLIDE and rng.random() < rebalancing:
+        if moves.SLIDE < move < moves.LAPS and rng.random() < rebalancing:
             for device in range(devices):
                 trial_loads[device] = (loads[device] or loads.mean()) / (trial_loads[device] or 1.0)
             rebalance(line, trial, trial_starts, trial_runs, trial_loads, rng)
@@ -105,7 +118,7 @@ def _advance(
 
         # The worst that will be accepted is drawn first, so that bounds can refuse most moves.
         limit = scores[0] * (1 - temperature * np.log(1 - rng.random()))
-        if tables.microbatches * trial_loads.max() > limit:
+        if tables.microbatches * (trial_loads.max() + smoothing * soft_max(trial_loads)) > limit:
             continue
         changes = 0
         for group in range(groups):
@@ -115,32 +128,34 @@ def _advance(
         count = divide(tables, trial, chunks)
         cost(tables, chunks, count)
         factor, price = faults(tables, chunks, count), 1 + chunk_price * count
-        if floor_seconds(tables, chunks, count, firsts) * factor * price > limit:
+        find_floors(tables, chunks, count, firsts, floors)
+        smooth = smoothing * soft_max(floors)
+        if (floors.max() * factor + smooth) * price > limit:
             continue
         seconds = play(tables, chunks, count, rule, passes) * factor
         if seconds < scores[1]:
             scores[1] = seconds
             for group in range(groups):
                 best[group] = trial[group]
-        if seconds * price <= limit:
-            scores[0] = seconds * price
+        if (seconds + smooth) * price <= limit:
+            scores[0] = (seconds + smooth) * price
             for group in range(groups):
                 now[group] = trial[group]
             runs = find_runs(now, starts)
             sum_loads(line, now, starts, runs, loads)
 
 
-_advanced = Kernel(_advance, floor_seconds, *moves.HELPERS, *list_schedule.HELPERS)
+_advanced = Kernel(_advance, find_floors, soft_max, *moves.HELPERS, *list_schedule.HELPERS)
 
 
 class Walker:
-    def __init__(self, task: Task, start: Indices, tuning: Tuning, rng: np.random.Generator) -> None:
-        self._task, self._tuning, self._rng = task, tuning, rng
-        self._line, self._odds = moves.line_of(task), np.cumsum(tuning.odds, dtype=float)
+    def __init__(self, task: Task, line: Line, start: Indices, tuning: Tuning) -> None:
+        self._task, self._line, self._tuning = task, line, tuning
         self._placements = np.array([start, start], dtype=np.int64)
         self._scores = np.repeat(task.seconds(start[None]), 2)
-        """Of the present placement with its chunks' price, and of the best one without."""
-        self._scores[0] *= 1 + tuning.chunk_price * (task.chunks.of_group[len(start) - 1] + 1)
+        """Of the present placement with its surcharges, and of the best one without."""
+        chunks = task.chunks.of_group[len(start) - 1] + 1
+        self._scores[0] *= (1 + tuning.smoothing) * (1 + tuning.chunk_price * chunks)
 
     @property
     def best(self) -> Indices:
@@ -150,39 +165,41 @@ class Walker:
     def best_seconds(self) -> float:
         return float(self._scores[1])
 
-    def advance(self, temperature: float, proposals: int, compiled: bool = True) -> None:
-        task, settings = self._task, (temperature, self._tuning.rebalancing, self._tuning.chunk_price)
-        arguments = (
-            task.tables,
-            task.chunks,
-            task.rule,
-            NO_PASSES,
-            self._line,
-            self._placements,
-            self._scores,
-        )
-        _advanced(math.inf if compiled else 0, *arguments, self._odds, settings, proposals, self._rng)
+    def advance(self, spent: float, proposals: int, rng: np.random.Generator) -> None:
+        """`spent` is the part of the time that has passed."""
+        task, tuning = self._task, self._tuning
+        odds = np.arange(len(tuning.odds)) == moves.LAPS if spent < tuning.opening else np.array(tuning.odds)
+        temperature = tuning.hot * (tuning.cold / tuning.hot) ** spent
+        settings = (temperature, tuning.rebalancing, tuning.chunk_price, tuning.smoothing)
+        state = (self._line, self._placements, self._scores, odds.cumsum(dtype=float), settings)
+        _advanced(math.inf, task.tables, task.chunks, task.rule, NO_PASSES, *state, proposals, rng)
 
 
 def annealed(
     task: Task, start: Indices, seconds: float, seed: int = 0, tuning: Tuning | None = None
 ) -> Indices:
     """The best placement seen in so much of this process's CPU time, compilation apart."""
-    tuning, rng = tuning or tuning_for(seconds), np.random.default_rng(seed)
-    walkers = [Walker(task, start, tuning, rng) for _ in range(tuning.walkers)]
-    walkers[0].advance(tuning.hot, 0)
-    began, rounds, proposals = time.process_time(), math.log2(tuning.walkers) + 1, 100
-    while (spent := (time.process_time() - began) / seconds) < 1:
-        walkers.sort(key=lambda walker: walker.best_seconds)
-        del walkers[max(tuning.walkers >> int(spent * rounds), 1) :]
-        for walker in walkers:
-            turn = time.process_time()
-            walker.advance(tuning.hot * (tuning.cold / tuning.hot) ** spent, proposals)
-            proposals += (
-                1 + proposals // 8 if time.process_time() - turn < _TURN_SECONDS else -(proposals // 8)
-            )
+    tuning, rng, line = (
+        tuning or tuning_for(task.devices, seconds),
+        np.random.default_rng(seed),
+        moves.line_of(task),
+    )
+    walkers = [Walker(task, line, start, tuning) for _ in range(tuning.walkers)]
+    walkers[0].advance(0.0, 0, rng)
+    began, rounds, proposals, turn = time.process_time(), math.log2(tuning.walkers) + 1, 100, 0
+    while (spent := ((now := time.process_time()) - began) / seconds) < 1:
+        if turn == len(walkers):
+            walkers.sort(key=lambda walker: walker.best_seconds)
+            walkers, turn = walkers[: max(tuning.walkers >> int(spent * rounds), 1)], 0
+        walkers[turn].advance(spent, proposals, rng)
+        proposals += 1 + proposals // 8 if time.process_time() - now < _TURN_SECONDS else -(proposals // 8)
+        turn += 1
     return min(walkers, key=lambda walker: walker.best_seconds).best
 
 
-def tuning_for(seconds: float) -> Tuning:
-    return Tuning()
+def tuning_for(devices: int, seconds: float) -> Tuning:
+    """With more time, or fewer devices and so cheaper moves, it pays to run hotter and wider."""
+    usual = Tuning()
+    hot = min(usual.hot * (8 / devices) ** 2 * seconds**0.3, _HOTTEST)
+    walkers = max(round(usual.walkers * seconds**0.6), 1)
+    return usual._replace(hot=hot, cold=min(usual.cold * (hot / usual.hot) ** 0.4, hot), walkers=walkers)

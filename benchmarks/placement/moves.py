@@ -10,9 +10,10 @@ import numpy as np
 from autostage.placement.branched.chunking import BACKWARD, FORWARD, Array
 from autostage.placement.branched.task import Task
 
-SHIFT, SLIDE, CARVE, EXCHANGE, GIVE_RUN, SWAP_RUNS, SWAP_DEVICES, DISSOLVE, MOVE_RUN, FOLD = range(10)
+SHIFT, SLIDE, CARVE, EXCHANGE, GIVE_RUN, SWAP_RUNS, SWAP_DEVICES, DISSOLVE, MOVE_RUN, FOLD, LAPS = range(11)
 _IDLE_SHARE = 0.05
 """Of the length, spread evenly over the groups, so that those with no work can be hit too."""
+_MOST_LAPS = 5
 _SCALES = 4.0
 """Lengths range from a device's share down to e to the minus this of it."""
 
@@ -95,6 +96,34 @@ def carve(line: Line, trial: Array, start: int, stop: int, length: float, device
     return abs(line.progress[other] - line.progress[one])
 
 
+def lay_laps(line: Line, trial: Array, rng: Array) -> None:
+    """Starts afresh: the graph goes round the devices a few times, and each gets its share by speed."""
+    devices, laps = len(line.loads), 1 + below(rng, _MOST_LAPS)
+    order = np.arange(devices)
+    if rng.random() < 0.5:
+        for index in range(devices):
+            other = below(rng, index + 1)
+            order[index], order[other] = order[other], order[index]
+    offset, direction = below(rng, devices), 1 if rng.random() < 0.5 else -1
+    turning, unevenness, noise = below(rng, 3) / 2, 2 * rng.random(), rng.random() ** 2
+    owners, lengths, sums = np.empty(laps * devices, np.int64), np.empty(laps * devices), np.zeros(devices)
+    for lap in range(laps):
+        size = np.exp(unevenness * rng.random())
+        for turn in range(devices):
+            device = order[(offset + (turn if direction > 0 else devices - 1 - turn)) % devices]
+            owners[lap * devices + turn] = device
+            lengths[lap * devices + turn] = size * np.exp(noise * rng.random())
+            sums[device] += lengths[lap * devices + turn]
+        direction = -direction if rng.random() < turning else direction
+    pace = 1 / (1 / line.loads[:, -1]).sum()
+    edge, wanted = 0, 0.0
+    for run in range(len(owners)):
+        wanted += lengths[run] / sums[owners[run]] * pace / line.loads[owners[run], -1]
+        far = max(border_near(line, wanted, rng), edge) if run < len(owners) - 1 else len(trial)
+        paint(trial, edge, far, owners[run])
+        edge = far
+
+
 def change(line: Line, now: Array, starts: Array, runs: int, move: int, trial: Array, rng: Array) -> None:
     """`trial` comes as a copy of `now`, whose runs begin at `starts`."""
     devices, progress = len(line.loads), line.progress
@@ -142,6 +171,8 @@ def change(line: Line, now: Array, starts: Array, runs: int, move: int, trial: A
             paint(trial, edge, far, now[starts[index]])
             edge = far
         paint(trial, edge, starts[second + (step > 0)], own)
+    elif move == LAPS:
+        lay_laps(line, trial, rng)
     else:
         # Some runs shrink, and their devices take the same turns again, forwards or backwards.
         count = min(2 + below(rng, devices), runs)
@@ -181,4 +212,16 @@ def rebalance(line: Line, trial: Array, starts: Array, runs: int, scale: Array, 
         edge = far
 
 
-HELPERS = (below, find_runs, paint, border_near, border_from, run_of, carve, change, sum_loads, rebalance)
+HELPERS = (
+    below,
+    find_runs,
+    paint,
+    border_near,
+    border_from,
+    run_of,
+    carve,
+    lay_laps,
+    change,
+    sum_loads,
+    rebalance,
+)
