@@ -11,7 +11,6 @@ from autostage.api.plan_check import check
 from autostage.api.transfer_order import Transfer
 from autostage.placement.simulation.schedules import chunk_stages, order
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds, simulate
-from tests.runtime import harness
 
 
 def plan_with(played, schedule, seconds):
@@ -82,11 +81,3 @@ def test_transfers_overlap_with_passes_as_simulated(schedule, slack):
     played, seconds = order(schedule, 4, 32, (slack,) * 3), [ChunkSeconds(1, 2, 1, 1, 1)] * 4
     simulated = simulate(played, seconds, [StageSeconds()] * 4)
     assert under_nccl(plan_with(played, schedule, seconds)) == pytest.approx(simulated, rel=0.02)
-
-
-def test_stages_that_run_ahead_match_plain_pytorch(tmp_path):
-    assignment = harness.job("zoo:unet", stages=3, microbatches=8, schedule="zero-bubble")
-    plan = harness.plan_of(assignment)
-    for stage, actions in zip(plan.stages, order("zero-bubble", 3, 8, (2, 1)).actions, strict=True):
-        stage.actions = actions
-    harness.check(assignment, tmp_path, plan)

@@ -63,7 +63,7 @@ def blank_profile(graph: Graph, spec: JobSpec, node: Node) -> Profile:
 
 
 def still_holds(stored: Profile, blank: Profile) -> bool:
-    times = {"timings": {}, "update_seconds_per_byte": None, "on_more_cores": None}
+    times: dict[str, object] = {"timings": {}, "update_seconds_per_byte": None, "on_more_cores": None}
     return stored.model_copy(update=times) == blank
 
 
