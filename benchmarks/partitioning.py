@@ -19,9 +19,11 @@ from autostage.placement.balance import search as balance
 from autostage.placement.dag import search as pipeline
 from autostage.placement.dag.problem import Dag, Indices, sum_transfers
 
-EFFORT = 3 * balance.STEPS_PER_SECOND
-DEADLINE_SECONDS = 9.0
+EFFORT = 2 * balance.STEPS_PER_SECOND
+DEADLINE_SECONDS = 8.5
 """A backstop for slow machines. Elsewhere the effort runs out first, so the result is always the same."""
+LARGEST_CONTIGUOUS_START = 20_000
+"""With more vertices, finding one would take most of the time."""
 
 Amount = Annotated[float, Field(ge=0, le=1e100)]
 Id = int | str
@@ -114,7 +116,9 @@ def any_split(dag: Dag, deadline: float) -> tuple[Indices | None, float]:
     bound = balance.lower_bound(dag)
     if math.isinf(bound):
         return None, bound
-    start = pipeline.best_split(dag, deadline=deadline - DEADLINE_SECONDS / 2).assignment
+    start = None
+    if dag.vertices <= LARGEST_CONTIGUOUS_START:
+        start = pipeline.best_split(dag, deadline=deadline - DEADLINE_SECONDS / 2).assignment
     assignment = balance.balanced(dag, [] if start is None else [start], EFFORT, deadline)
     return assignment if (dag.held_bytes(assignment) <= dag.room_bytes).all() else None, bound
 

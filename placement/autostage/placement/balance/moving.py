@@ -147,7 +147,7 @@ def _climb(level: Any, split: Any, room: Any, shape: Any, limits: Any, scratch: 
     twice. After `_PATIENCE` moves without a record it goes back to the record.
     """
     size = level[1]
-    device, load, held, _, burden, _, _, _ = split
+    device, load, held, _, burden, _, population, _ = split
     allowance, seed = limits
     moved_in, trail, strain = scratch
     steps, idle, turn = 0, 0, 0
@@ -179,7 +179,7 @@ def _climb(level: Any, split: Any, room: Any, shape: Any, limits: Any, scratch: 
                     after = _strain(load[at] + burden[vertex, at], held[at] + size[vertex], room[at], shape)
                     if after - strain[at] - relief < best and at != home:
                         best, chosen, target = after - strain[at] - relief, vertex, at
-            steps += len(device) + len(load)
+            steps += (len(device) + population[focus] * len(load)) // 2 + len(load)
             if chosen < 0:
                 break
             moved_in[chosen], trail[made, 0], trail[made, 1] = turn, chosen, device[chosen]

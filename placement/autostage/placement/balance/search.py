@@ -26,7 +26,9 @@ _RESTARTING_SHARE = 0.3
 _CYCLES_PER_MEMBER = 20
 _LARGEST_POOL = 48
 _IDLE_CYCLES_PER_VERTEX = 20
-_MOST_SWEEPS = 500
+_FEWEST_SWEEPS, _MOST_SWEEPS = 4, 500
+_MOST_PER_DEVICE = 16
+"""Vertices on the coarsest level."""
 
 
 class _Found(NamedTuple):
@@ -49,9 +51,11 @@ def balanced(
     """
     if dag.devices == 1:
         return np.zeros(dag.vertices, np.intp)
-    given = [np.array(start, dtype=np.intp) for start in starts] or _plain_starts(dag)
-    given.sort(key=dag.score)
-    return min(given[0], _Search(dag, int(effort), deadline).run(given, restarts), key=dag.score)
+    search = _Search(dag, int(effort), deadline)
+    if not len(starts):
+        return search.run([search.first_start()], restarts)
+    given = sorted((np.array(start, dtype=np.intp) for start in starts), key=dag.score)
+    return min(given[0], search.run(given, restarts), key=dag.score)
 
 
 def lower_bound(dag: Dag) -> float:
@@ -68,11 +72,6 @@ def compile_kernels() -> None:
     balanced(Dag(np.ones((100, 2)), np.zeros(100), np.ones(2), np.zeros((0, 2), np.intp), chain), [], 50_000)
 
 
-def _plain_starts(dag: Dag) -> list[Indices]:
-    in_turn = np.arange(dag.vertices) * dag.devices // dag.vertices
-    return [in_turn, np.full(dag.vertices, dag.seconds.sum(axis=0).argmin())]
-
-
 class _Search:
     def __init__(self, dag: Dag, effort: int, deadline: float) -> None:
         self._dag, self._effort, self._deadline = dag, max(effort, 1), deadline
@@ -82,6 +81,15 @@ class _Search:
         self._steps = 0
         # More effort buys longer cycles and more of them, in equal measure.
         self._offers_per_level = 1.5 * math.sqrt(self._effort)
+
+    def first_start(self) -> Indices:
+        """The better of two plain assignments or, since the numbering may mean nothing, one made afresh."""
+        dag = self._dag
+        in_turn = np.arange(dag.vertices) * dag.devices // dag.vertices
+        plain = min(in_turn, np.full(dag.vertices, dag.seconds.sum(axis=0).argmin()), key=dag.score)
+        split = Split(self._level, plain, self._room_bytes)
+        fresh = self._restart(_Found(split.excess_bytes, split.top_seconds, plain))
+        return min(plain, fresh.assignment, key=dag.score)
 
     def run(self, starts: list[Indices], restarts: bool) -> Indices:
         """The best start comes first."""
@@ -95,8 +103,7 @@ class _Search:
         while self._spent < 1 and idle < patience and _rank(pool[0]) > perfect and not self._is_late():
             record = _rank(pool[0])
             if restarts and self._spent < _RESTARTING_SHARE and cycles % 4:
-                anywhere = np.zeros(self._dag.vertices, np.intp)
-                pool.append(self._cycle(pool[0], anywhere, heat=self._between(0.003, 0.06)))
+                pool.append(self._restart(pool[0]))
             else:
                 self._improve_one(pool)
             pool.sort(key=_rank)
@@ -118,6 +125,15 @@ class _Search:
     def _seed(self) -> int:
         return int(self._random.random() * 2**31)
 
+    def _restart(self, best: _Found) -> _Found:
+        """Coarsening across the cuts of `best` scrambles it, unless there is too little to coarsen."""
+        vertices, devices = self._dag.seconds.shape
+        start = best
+        if vertices <= _MOST_PER_DEVICE * devices:
+            start = best._replace(assignment=self._random.integers(0, devices, vertices, dtype=np.intp))
+        child = self._cycle(start, np.zeros(vertices, np.intp), heat=self._between(0.003, 0.06))
+        return best if child is start else child
+
     def _improve_one(self, pool: list[_Found]) -> None:
         """Half of the time the coarse levels keep another member's cuts too, so it can adopt them."""
         index, mate = self._random.integers(len(pool), size=2).tolist()
@@ -130,7 +146,7 @@ class _Search:
     def _cycle(self, parent: _Found, side: Indices, heat: float) -> _Found:
         between = self._between
         grain = Grain(
-            vertices=int(between(1.5, 16) * self._dag.devices),
+            vertices=int(between(1.5, _MOST_PER_DEVICE) * self._dag.devices),
             heaviest=between(1.5, 10),
             padding=between(0.02, 5),
             noise=between(0.2, 4),
@@ -146,26 +162,30 @@ class _Search:
             if self._is_late():
                 return parent
             split = self._annealed(Split(level, assignment, self._room_bytes), strain, heat, heat / 2)
-            self._climb(split, strain)
+            while split.top_seconds < 0.9 * strain.top_seconds and not (
+                split.excess_bytes and parent.excess_bytes
+            ):
+                # Far below its top, the strain is too flat to guide the search.
+                strain = strain._replace(top_seconds=split.top_seconds)
+                self._annealed(split, strain, heat, heat / 2)
+            split.climb(strain, int(4 * self._offers_per_level), self._seed())
             self._steps += split.steps
             assignment, heat = split.assignment[group], heat / 2
-            strain = Strain(top, strain.sharpness * 1.2, strain.fine * 1.5)
+            strain = Strain(strain.top_seconds, strain.sharpness * 1.2, strain.fine * 1.5)
         split = Split(self._level, assignment, self._room_bytes)
         return self._finished(self._annealed(split, strain, heat, heat / 10))
 
     def _annealed(self, split: Split, strain: Strain, first_heat: float, last_heat: float) -> Split:
-        sweeps = min(int(self._offers_per_level / len(split.assignment)) + 1, _MOST_SWEEPS)
+        sweeps = min(max(int(self._offers_per_level / len(split.assignment)), _FEWEST_SWEEPS), _MOST_SWEEPS)
         split.wander(strain, np.linspace(first_heat, last_heat, sweeps), self._seed())
         return split
 
-    def _climb(self, split: Split, strain: Strain) -> None:
-        split.climb(strain, min(self._effort // 16, STEPS_PER_SECOND // 8), self._seed())
-
     def _finished(self, split: Split) -> _Found:
         """In the end only the top load counts, and before that, that all fits."""
-        self._climb(split, Strain(split.top_seconds, sharpness=100, fine=30))
+        allowance = min(self._effort // 32, STEPS_PER_SECOND // 8)
+        split.climb(Strain(split.top_seconds, sharpness=100, fine=30), allowance, self._seed())
         if split.excess_bytes:
-            self._climb(split, Strain(self._dag.overflow_seconds, sharpness=8, fine=30))
-        self._climb(split, Strain(split.top_seconds, sharpness=1000, fine=1e4))
+            split.climb(Strain(self._dag.overflow_seconds, sharpness=8, fine=30), allowance, self._seed())
+        split.climb(Strain(split.top_seconds, sharpness=1000, fine=1e4), allowance, self._seed())
         self._steps += split.steps
         return _Found(split.excess_bytes, split.top_seconds, split.assignment)
