@@ -130,7 +130,8 @@ class _Search:
         vertices, devices = self._dag.seconds.shape
         start = best
         if vertices <= _MOST_PER_DEVICE * devices:
-            start = best._replace(assignment=self._random.integers(0, devices, vertices, dtype=np.intp))
+            scattered = self._random.integers(devices, size=vertices)
+            start = best._replace(assignment=scattered)
         child = self._cycle(start, np.zeros(vertices, np.intp), heat=self._between(0.003, 0.06))
         return best if child is start else child
 
