@@ -127,7 +127,7 @@ class _Search:
 
     def _restart(self, best: _Found) -> _Found:
         """Coarsening across the cuts of `best` scrambles it, unless there is too little to coarsen."""
-        vertices, devices = self._dag.seconds.shape
+        vertices, devices = self._dag.vertices, self._dag.devices
         start = best
         if vertices <= _MOST_PER_DEVICE * devices:
             scattered = self._random.integers(devices, size=vertices)
