@@ -1,9 +1,7 @@
 """Every placer on one case, each judged by the product's simulator."""
 
-import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from threading import Event
@@ -16,7 +14,7 @@ from autostage.placement import compiled
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.split import split_of
 from autostage.placement.learned import policy, search
-from autostage.placement.search.budget import Budget, Deadline
+from autostage.placement.search.budget import Allowance, Deadline
 from autostage.placement.search.candidate import Split
 from benchmarks.placement import heuristics
 from benchmarks.placement.annealing import annealed
@@ -27,7 +25,7 @@ from benchmarks.placement.chains import best_equal_layers, one_device
 from benchmarks.placement.report import DP, Outcome, Result, timed_names
 
 _PROPOSALS = 64
-_WARMING_EFFORT = 200_000
+_WARMING_SECONDS = 0.2
 _warm = Event()
 
 
@@ -37,13 +35,16 @@ class Rules(NamedTuple):
     weights: Path | None = None
 
 
-@dataclass
-class CpuDeadline(Deadline):
-    """`at` is a reading of `time.process_time`, which other processes do not advance."""
+class CpuAllowance(Allowance):
+    """In this process's CPU time, which other processes do not advance, instead of counted work."""
 
-    def has_passed(self) -> bool:
-        self.was_hit = self.was_hit or time.process_time() > self.at
-        return self.was_hit
+    def __init__(self, seconds: float) -> None:
+        super().__init__(seconds, Deadline())
+        self._began = time.process_time()
+
+    @property
+    def part_spent(self) -> float:
+        return (time.process_time() - self._began) / self.seconds
 
 
 def contest(case: Case, rules: Rules) -> Outcome:
@@ -100,14 +101,15 @@ def _warm_up(case: Case, weights: policy.Policy) -> None:
     """A kernel is compiled only once it has had enough work, which must not happen on a placer's time."""
     with patch.object(compiled, "_INTERPRETED_STEPS", -1):
         arena = arena_of(case)
-        search.best_placement(arena.task, weights, [arena.start], Budget(_WARMING_EFFORT, Deadline()))
+        search.best_placement(arena.task, weights, [arena.start], Allowance(_WARMING_SECONDS, Deadline()))
         annealed(arena.task, arena.start, 0.001)
     _warm.set()
 
 
 def _learned(arena: Arena, rules: Rules, seconds: float) -> Indices:
-    budget = Budget(math.inf, CpuDeadline(time.process_time() + seconds))
-    return search.best_placement(arena.task, policy_of(rules.weights), [arena.start], budget, rules.seed)
+    return search.best_placement(
+        arena.task, policy_of(rules.weights), [arena.start], CpuAllowance(seconds), rules.seed
+    )
 
 
 def _result(split: Split | None, search_seconds: float) -> Result:

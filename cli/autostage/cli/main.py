@@ -10,7 +10,7 @@ from rich.text import Text
 
 from autostage.api.errors import UserError
 from autostage.api.reports import STOPPED
-from autostage.cli import demo, plan, run, sandbox, topology, verify
+from autostage.cli import demo, plan, run, sandbox, topology, train_policy, verify
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
@@ -18,6 +18,7 @@ app.command()(plan.plan)
 app.command()(verify.verify)
 app.command()(topology.topology)
 app.command()(demo.demo)
+app.command()(train_policy.train_policy)
 app.add_typer(sandbox.app, name="sandbox")
 
 

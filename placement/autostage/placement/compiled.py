@@ -14,9 +14,12 @@ _registered: set[Callable[..., Any]] = set()
 
 
 class Kernel:
-    def __init__(self, function: Callable[..., Any], *helpers: Callable[..., Any]) -> None:
-        """`helpers` are what `function` calls."""
+    def __init__(
+        self, function: Callable[..., Any], *helpers: Callable[..., Any], allocates: bool = True
+    ) -> None:
+        """`helpers` are what `function` calls. Code that makes no array compiles and runs much faster."""
         self._function, self._helpers = function, helpers
+        self._options = {} if allocates else {"_nrt": False, "error_model": "numpy"}
         self._steps = 0.0
         self._compiled: Callable[..., Any] | None = None
 
@@ -33,12 +36,12 @@ class Kernel:
 
         for helper in set(self._helpers) - _registered:
             _registered.add(helper)
-            register_jitable(helper)
+            register_jitable(no_cfunc_wrapper=True, **self._options)(helper)
         # The cache watches only the function's own file, and is named after the function.
         files = {helper.__code__.co_filename for helper in self._helpers}
         for file in sorted(files - {self._function.__code__.co_filename}):
             self._function.__qualname__ += f"_{zlib.crc32(Path(file).read_bytes()):x}"
         try:
-            return numba.njit(self._function, cache=True)
+            return numba.njit(self._function, cache=True, no_cfunc_wrapper=True, **self._options)
         except RuntimeError:  # No folder can be written, as in a read-only container.
-            return numba.njit(self._function)
+            return numba.njit(self._function, no_cfunc_wrapper=True, **self._options)

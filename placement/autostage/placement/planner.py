@@ -7,12 +7,15 @@ from dataclasses import replace
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
+from autostage.api.plan_check import check
 from autostage.api.profile import Profile
 from autostage.api.rules import check_spec
 from autostage.api.topology import Topology
 from autostage.placement.explain.alternatives import alternatives
 from autostage.placement.explain.describe import plan_of
 from autostage.placement.explain.shortage import shortage
+from autostage.placement.placers import PLACERS
+from autostage.placement.placers.interface import Brief
 from autostage.placement.search.budget import Deadline
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.joint import Search
@@ -36,18 +39,31 @@ def plan(
     deadline = Deadline(time.monotonic() + time_limit_seconds)
     check_spec(spec)
     problem = Problem(graph, topology, spec.training.precision, profiles)
+    placers = [PLACERS[name] for name in PLACERS if spec.parallelism.placer in ("auto", name)]
     shapes = legal_shapes(problem.chains, spec)
+    if len(placers) == 1:
+        shapes = placers[0].shapes(graph, spec, shapes)
     search = Search(problem, spec, deadline)
     usual = list(alternatives(search, spec))
     rivals = (_within_pins(split, shapes) for _, split in usual if split)
-    result = search.best(shapes, list(filter(None, rivals)))
-    if result is None:
+    chains = search.best(shapes, list(filter(None, rivals)))
+    if chains is None:
         raise shortage(search, shapes, spec)
-    split, lower_bound_seconds = result
-    chosen = plan_of(split, spec)
-    chosen.lower_bound_seconds = lower_bound_seconds
+    brief = Brief(search, spec, shapes, chains, notes=[])
+    offers = [(placer.name, split) for placer in placers for split in placer.splits(brief)]
+    offers = [
+        offer for offer in offers if len(placers) == 1 or offer[1].step_seconds <= chains.best.step_seconds
+    ]
+    name, split = min(
+        offers, key=lambda offer: search.preference.score(offer[1]), default=("dp", chains.best)
+    )
+    chosen = plan_of(split, spec, name)
+    if chosen.branched:
+        check(chosen)
+    bounds = (placer.bound_seconds(brief, chosen.devices) for placer in PLACERS.values())
+    chosen.lower_bound_seconds = min(split.step_seconds, *bounds)
     chosen.alternatives = [alternative for alternative, _ in usual]
-    chosen.notes += [CUT_SHORT] * deadline.was_hit
+    chosen.notes += brief.notes + [CUT_SHORT] * deadline.was_hit
     return chosen
 
 

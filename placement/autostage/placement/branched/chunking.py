@@ -56,11 +56,18 @@ class Chunks(NamedTuple):
     """Whether a chunk should start at a group, for what it reads and for what the one before sends."""
     last_edge: Array
     last_reader: Array
+    times: Array
+    counts: Array
+    """These two are the list scheduler's: a row for each of its variables."""
+    ready: Array
+    missing: Array
+    """And these a row for each kind of pass of each chunk, and a column for each micro-batch."""
 
 
 def scratch_for(tables: Tables) -> Chunks:
     devices, borders, columns = tables.totals.shape
-    edges = len(tables.reads)
+    edges, items = len(tables.reads), (3 * borders, tables.microbatches + 1)
+    longest = max(3 * borders, edges, devices * max(devices + 2, tables.microbatches))
     return Chunks(
         np.zeros(borders, np.int64),
         np.zeros(borders, np.int64),
@@ -73,6 +80,10 @@ def scratch_for(tables: Tables) -> Chunks:
         np.zeros((borders, 2), np.int64),
         np.zeros(borders, np.int64),
         np.zeros(len(tables.values), np.int64),
+        np.zeros((6, longest)),
+        np.zeros((9, longest), np.int64),
+        np.zeros(items),
+        np.zeros(items, np.int64),
     )
 
 

@@ -27,6 +27,10 @@ from autostage.placement.branched.chunking import (
 UNFIT = 10.0
 """The least factor on the time of a placement that cannot run. It grows with the fault, to guide a search."""
 _WEIGHTLESS = 0.25
+_WAY, _LANE, _URGENCY, _HEAD, _CLOCK, _SOONEST = range(6)
+"""The rows of `Chunks.times`. An item's head is when its next pass is ready."""
+_FIRST_OUT, _NEXT_OUT, _READERS, _ITEM, _FIRST_ITEM, _CHUNK, _TURN, _ADMITTED, _UNFINISHED = range(9)
+"""The rows of `Chunks.counts`. An item's turn is its next micro-batch."""
 
 
 class Rule(NamedTuple):
@@ -51,144 +55,142 @@ def faults(tables: Tables, chunks: Chunks, count: int) -> float:
     return factor * (UNFIT * (1 + overflow) if overflow else 1.0)
 
 
-def ways(tables: Tables, chunks: Chunks, count: int, way: Array, lanes: Array) -> float:
-    """Fills in the time from the start of each F and B to the micro-batch's end. Returns the pace."""
-    pace, edges = 0.0, chunks.first_edge[count]
-    for lane in range(len(lanes)):
+def find_urgencies(tables: Tables, chunks: Chunks, count: int) -> float:
+    """For each F and B, the time from its start to its micro-batch's end. Returns the pace."""
+    way, lanes, seconds, ends = chunks.times[_WAY], chunks.times[_LANE], chunks.seconds, chunks.ends
+    pace, devices = 0.0, len(chunks.devices)
+    for lane in range(devices * devices):
         lanes[lane] = 0.0
-    for device in range(len(chunks.devices)):
+    for device in range(devices):
         pace = max(pace, chunks.devices[device, FORWARD] + chunks.devices[device, BACKWARD])
     for chunk in range(count):
         longest = 0.0
         for edge in range(chunks.first_edge[chunk], chunks.first_edge[chunk + 1]):
-            source = chunks.ends[edge, 0]
-            latency = tables.latency_seconds[chunks.device[chunk], chunks.device[source]]
-            longest = max(longest, way[source, 1] + chunks.transfer[edge, 1] + latency)
-        way[chunk, 1] = longest + chunks.seconds[chunk, 1]
-        way[chunk, 0] = way[chunk, 1] + chunks.seconds[chunk, 0]
-    for edge in range(edges - 1, -1, -1):
-        source, reader = chunks.ends[edge, 0], chunks.ends[edge, 1]
+            latency = tables.latency_seconds[chunks.device[chunk], chunks.device[ends[edge, 0]]]
+            longest = max(longest, way[3 * ends[edge, 0] + 1] + chunks.transfer[edge, 1] + latency)
+        way[3 * chunk + 1] = longest + seconds[chunk, 1]
+        way[3 * chunk] = longest + seconds[chunk, 1] + seconds[chunk, 0]
+    for edge in range(chunks.first_edge[count] - 1, -1, -1):
+        source, reader = ends[edge, 0], ends[edge, 1]
         one, other = chunks.device[source], chunks.device[reader]
-        onward = chunks.transfer[edge, 0] + tables.latency_seconds[one, other] + way[reader, 0]
-        way[source, 0] = max(way[source, 0], chunks.seconds[source, 0] + onward)
+        onward = chunks.transfer[edge, 0] + tables.latency_seconds[one, other] + way[3 * reader]
+        way[3 * source] = max(way[3 * source], seconds[source, 0] + onward)
         lanes[tables.lane[one, other]] += chunks.transfer[edge, 0]
         lanes[tables.lane[other, one]] += chunks.transfer[edge, 1]
-        pace = max(pace, lanes[tables.lane[one, other]], lanes[tables.lane[other, one]])
+    for lane in range(devices * devices):
+        pace, lanes[lane] = max(pace, lanes[lane]), 0.0
     return pace
+
+
+def lay_out(tables: Tables, chunks: Chunks, count: int, rule: Rule, last_urgency: float) -> None:
+    """An *item* is one kind of pass of one chunk. A device's items lie side by side, in threes."""
+    times, counts, held, played, item = chunks.times, chunks.counts, chunks.devices, rule.microbatches, 0
+    for chunk in range(count):
+        counts[_FIRST_OUT, chunk], counts[_READERS, chunk] = -1, 0
+    for edge in range(chunks.first_edge[count]):
+        source = chunks.ends[edge, 0]
+        counts[_NEXT_OUT, edge], counts[_FIRST_OUT, source] = counts[_FIRST_OUT, source], edge
+        counts[_READERS, source] += 1
+    for device in range(len(held)):
+        counts[_FIRST_ITEM, device], times[_CLOCK, device] = item, 0.0
+        times[_SOONEST, device] = np.inf
+        for chunk in range(count):
+            if chunks.device[chunk] != device:
+                continue
+            counts[_ITEM, chunk] = item
+            for kind in range(3):
+                needs = chunks.first_edge[chunk + 1] - chunks.first_edge[chunk]
+                needs = needs if kind == 0 else 1 + counts[_READERS, chunk] * (kind == 1)
+                for batch in range(played):
+                    chunks.ready[item, batch], chunks.missing[item, batch] = 0.0, needs
+                chunks.missing[item, 0] += tables.forward_first and kind == 1
+                chunks.missing[item, played] = 1
+                counts[_CHUNK, item], counts[_TURN, item] = chunk, 0
+                times[_URGENCY, item] = times[_WAY, 3 * chunk + kind] if kind < 2 else last_urgency
+                times[_HEAD, item] = np.inf if needs else 0.0
+                times[_SOONEST, device] = min(times[_SOONEST, device], times[_HEAD, item])
+                item += 1
+        # It starts a micro-batch only if it has room for it in all of its chunks, so the oldest can go on.
+        room = (tables.room_bytes[device] - held[device, RESIDENT]) / max(held[device, KEPT], 1.0)
+        room = 1.0 * played if tables.forward_first else min(room, 1.0 * rule.most_under_way)
+        counts[_ADMITTED, device] = int(max(room, 1.0))
+        for batch in range(played):
+            counts[_UNFINISHED, device * played + batch] = (item - counts[_FIRST_ITEM, device]) // 3
+    counts[_FIRST_ITEM, len(held)] = item
 
 
 def play(tables: Tables, chunks: Chunks, count: int, rule: Rule, passes: Array) -> float:
     """The step's seconds. If `passes` has rows, they get each pass's chunk, half and micro-batch in turn."""
-    held, devices, played = chunks.devices, len(chunks.devices), rule.microbatches
-    kinds, edges = 3 if tables.weight_part else 2, chunks.first_edge[count]
-    way, lanes = np.zeros((count, 3)), np.zeros(devices * devices)
-    pace = ways(tables, chunks, count, way, lanes)
-    for lane in range(len(lanes)):
-        lanes[lane] = 0.0
-
-    # An item is one kind of pass of one chunk. A device's items lie side by side.
-    items = kinds * count
-    first_item, index = np.zeros(devices + 2, np.int64), np.zeros((5, max(items, edges)), np.int64)
-    item_of, chunk_of, needs, first_out, next_out = index[0], index[1], index[2], index[3], index[4]
-    for chunk in range(count):
-        first_item[chunks.device[chunk] + 2] += kinds
-    for device in range(devices):
-        first_item[device + 2] += first_item[device + 1]
-    urgency = np.zeros(items)
-    for chunk in range(count):
-        item = item_of[chunk] = first_item[chunks.device[chunk] + 1]
-        first_item[chunks.device[chunk] + 1] += kinds
-        first_out[chunk] = -1
-        for kind in range(kinds):
-            chunk_of[item + kind], needs[item + kind] = chunk, 1
-            urgency[item + kind] = way[chunk, kind] - (kind == 2) * (played + 1) * rule.spacing * pace
-        needs[item] = chunks.first_edge[chunk + 1] - chunks.first_edge[chunk]
-    for edge in range(edges):
-        source = chunks.ends[edge, 0]
-        next_out[edge], first_out[source] = first_out[source], edge
-        needs[item_of[source] + 1] += 1
-
-    ready, arrived = np.zeros((items, played + 1)), np.zeros((items, played + 1), np.int64)
-    turn, head = (
-        np.zeros(items, np.int64),
-        np.zeros(items),
-    )  # Each item's next micro-batch, and its ready time.
-    clock, soonest = np.zeros(devices), np.zeros(devices)
-    # A device starts a micro-batch only if it has room for it in all of its chunks, so the oldest can go on.
-    admitted, forwards = np.zeros(devices, np.int64), np.zeros(devices, np.int64)
-    finished = np.zeros((devices, played), np.int64)
-    for device in range(devices):
-        room = (tables.room_bytes[device] - held[device, RESIDENT]) / max(held[device, KEPT], 1.0)
-        admitted[device] = played if tables.forward_first else int(max(min(room, rule.most_under_way), 1))
-        forwards[device] = (
-            tables.forward_first * played * (first_item[device + 1] - first_item[device]) // kinds
-        )
-        soonest[device] = np.inf
-        for item in range(first_item[device], first_item[device + 1]):
-            head[item] = np.inf if needs[item] else 0.0
-            soonest[device] = min(soonest[device], head[item])
-
-    for number in range(items * played):
-        device = 0
-        for other in range(1, devices):
-            if soonest[other] < soonest[device]:
-                device = other
-        now, item, most = soonest[device], -1, -np.inf
-        for other in range(first_item[device], first_item[device + 1]):
-            if head[other] <= now and urgency[other] > most:
-                item, most = other, urgency[other]
-        chunk, batch = chunk_of[item], turn[item]
-        kind = item - item_of[chunk]
+    devices, played, edges = len(chunks.devices), rule.microbatches, chunks.first_edge[count]
+    pace, last_kind = find_urgencies(tables, chunks, count), 2 if tables.weight_part else 1
+    lay_out(tables, chunks, count, rule, -(played + 1) * rule.spacing * pace)
+    times, counts, ready, missing, ends = (
+        chunks.times,
+        chunks.counts,
+        chunks.ready,
+        chunks.missing,
+        chunks.ends,
+    )
+    for number in range(count * played * (last_kind + 1)):
+        device, now = 0, np.inf
+        for other in range(devices):
+            if times[_SOONEST, other] < now:
+                device, now = other, times[_SOONEST, other]
+        first, stop = counts[_FIRST_ITEM, device], counts[_FIRST_ITEM, device + 1]
+        item, most = first, -np.inf
+        for other in range(first, stop):
+            urgency = times[_URGENCY, other] if times[_HEAD, other] <= now else -np.inf
+            if urgency > most:
+                item, most = other, urgency
+        chunk, kind, batch = counts[_CHUNK, item], item % 3, counts[_TURN, item]
         if len(passes):
             passes[number, 0], passes[number, 1], passes[number, 2] = chunk, kind, batch
         now += chunks.seconds[chunk, kind]
-        clock[device], turn[item] = now, batch + 1
-        urgency[item] -= rule.spacing * pace
-        if kind + 1 < kinds:
-            arrived[item + 1, batch] += 1
+        times[_CLOCK, device], counts[_TURN, item] = now, batch + 1
+        times[_URGENCY, item] -= rule.spacing * pace
+        changed, changed_stop = item, item + 1
+        if kind < last_kind:
+            missing[item + 1, batch] -= 1
+            missing[item + 1, 0] -= tables.forward_first and kind == 0 and batch == played - 1
+            changed_stop += 1
         else:
-            finished[device, batch] += kinds
-            admitted[device] += finished[device, batch] == first_item[device + 1] - first_item[device]
-        forwards[device] -= kind == 0
+            counts[_UNFINISHED, device * played + batch] -= 1
+            if not counts[_UNFINISHED, device * played + batch]:
+                counts[_ADMITTED, device] += 1
+                changed, changed_stop = first, stop
 
-        edge = first_out[chunk] if kind == 0 else chunks.first_edge[chunk]
-        while kind < 2 and 0 <= edge < edges and chunks.ends[edge, kind] == chunk:
-            peer = chunks.ends[edge, 1 - kind]
-            there, waiter, arrival = chunks.device[peer], item_of[peer] + kind, now
+        edge = counts[_FIRST_OUT, chunk] if kind == 0 else chunks.first_edge[chunk]
+        while kind < 2 and 0 <= edge < edges and ends[edge, kind] == chunk:
+            there, arrival = chunks.device[ends[edge, 1 - kind]], now
             if there != device:
                 lane = tables.lane[device, there]
-                lanes[lane] = max(lanes[lane], now) + chunks.transfer[edge, kind]
-                arrival = lanes[lane] + tables.latency_seconds[device, there]
+                times[_LANE, lane] = max(times[_LANE, lane], now) + chunks.transfer[edge, kind]
+                arrival = times[_LANE, lane] + tables.latency_seconds[device, there]
+            waiter = counts[_ITEM, ends[edge, 1 - kind]] + kind
             ready[waiter, batch] = max(ready[waiter, batch], arrival)
-            arrived[waiter, batch] += 1
-            allowed = batch < admitted[there] if kind == 0 else forwards[there] <= 0
-            if allowed and turn[waiter] == batch and arrived[waiter, batch] == needs[waiter]:
-                head[waiter] = ready[waiter, batch]
-                soonest[there] = min(soonest[there], max(clock[there], head[waiter]))
-            edge = next_out[edge] if kind == 0 else edge + 1
+            missing[waiter, batch] -= 1
+            is_next = counts[_TURN, waiter] == batch and not missing[waiter, batch]
+            if is_next and batch < counts[_ADMITTED, there]:
+                times[_HEAD, waiter] = ready[waiter, batch]
+                start = max(times[_CLOCK, there], ready[waiter, batch])
+                times[_SOONEST, there] = min(times[_SOONEST, there], start)
+            edge = counts[_NEXT_OUT, edge] if kind == 0 else edge + 1
 
-        earliest, limit = np.inf, min(admitted[device], played)
-        for first in range(first_item[device], first_item[device + 1], kinds):
-            for other in range(first, first + kinds):
-                batch = turn[other]
-                allowed = batch < limit if other == first else forwards[device] <= 0
-                is_ready = allowed and arrived[other, batch] == needs[other]
-                head[other] = ready[other, batch] if is_ready else np.inf
-                earliest = min(earliest, head[other])
-        soonest[device] = max(earliest, now)
+        for other in range(changed, changed_stop):
+            batch = counts[_TURN, other]
+            is_ready = batch < counts[_ADMITTED, device] and not missing[other, batch]
+            times[_HEAD, other] = ready[other, batch] if is_ready else np.inf
+        soonest = np.inf
+        for other in range(first, stop):
+            soonest = min(soonest, times[_HEAD, other])
+        times[_SOONEST, device] = max(soonest, now)
 
     end = update = 0.0
     for device in range(devices):
-        end, update = max(end, clock[device] + held[device, AFTER]), max(update, held[device, UPDATE])
+        end = max(end, times[_CLOCK, device] + chunks.devices[device, AFTER])
+        update = max(update, chunks.devices[device, UPDATE])
     return end + update + (tables.microbatches - played) * pace
 
 
-def judge(tables: Tables, placement: Array, chunks: Chunks, rule: Rule, passes: Array) -> float:
-    """The step's seconds, times the factor for any faults."""
-    count = divide(tables, placement, chunks)
-    cost(tables, chunks, count)
-    return play(tables, chunks, count, rule, passes) * faults(tables, chunks, count)
-
-
-HELPERS = (divide, cost, faults, ways, play, judge)
-"""For kernels that call `judge`."""
+HELPERS = (divide, cost, faults, find_urgencies, lay_out, play)
+"""For kernels that call `divide`, `cost`, `play` and `faults`."""

@@ -116,7 +116,6 @@ class BranchedSplit(Split):
 
     @cached_property
     def sources(self) -> list[list[Source]]:
-        """For each chunk."""
         sources: list[list[Source]] = [[] for _ in self.candidate.stage_of]
         for (source, reader), seconds in zip(self._sent, self._transfers, strict=True):
             sources[reader].append(Source(chunk=source, **seconds._asdict()))
@@ -129,6 +128,13 @@ class BranchedSplit(Split):
         ports = [layout.hop(one, other).ports if one != other else {} for one, other in channels]
         contention = Contention(ports, [], [group.ring.ports for group in layout.groups])
         return simulate_graph(self.candidate.order, *self.seconds, edges, self._transfers, contention)
+
+
+def split_with(cut: Split, order: Order) -> BranchedSplit:
+    """The same cuts and devices, with the chunks wherever the order has them."""
+    chain, shape, layout = cut.candidate.chain, cut.candidate.shape, cut.candidate.layout
+    candidate = OrderedCandidate(chain, shape, layout, given=order)
+    return BranchedSplit(candidate, cut.positions, cut.recompute, values=Values(chain))
 
 
 def split_of(task: Task, placement: Indices) -> BranchedSplit:

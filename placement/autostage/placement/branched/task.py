@@ -9,15 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.placement.branched import chunking, list_schedule
-from autostage.placement.branched.chunking import BACKWARD, FORWARD, Array, Chunks, Tables
+from autostage.placement.branched.chunking import BACKWARD, FORWARD, Array, Chunks, Tables, cost, divide
 from autostage.placement.branched.groups import Groups, Indices
-from autostage.placement.branched.list_schedule import Rule, judge
+from autostage.placement.branched.list_schedule import Rule, faults, play
 from autostage.placement.compiled import Kernel
 from autostage.placement.costs.chain import Cut, Share
 from autostage.placement.costs.memory import communicator_bytes, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.ranges import running_total
 from autostage.placement.costs.timing import WEIGHT_GRADIENT_PART, copying, seconds_of, wire_seconds
-from autostage.placement.search.candidate import Candidate
+from autostage.placement.search.candidate import Candidate, Split
 from autostage.placement.search.shapes import MAX_ACTIONS
 from autostage.placement.simulation.schedules import TRAITS
 
@@ -29,14 +29,16 @@ _MOST_CHUNKS = 256
 _PLAYED_MICROBATCHES = 16
 
 
-def _judge_all(tables: Tables, placements: Array, chunks: Chunks, rule: Rule, passes: Array) -> Array:
-    seconds = np.zeros(len(placements))
+def _judge_all(
+    tables: Tables, placements: Array, chunks: Chunks, rule: Rule, passes: Array, seconds: Array
+) -> None:
     for index in range(len(placements)):
-        seconds[index] = judge(tables, placements[index], chunks, rule, passes)
-    return seconds
+        count = divide(tables, placements[index], chunks)
+        cost(tables, chunks, count)
+        seconds[index] = play(tables, chunks, count, rule, passes) * faults(tables, chunks, count)
 
 
-_judged = Kernel(_judge_all, *list_schedule.HELPERS)
+_judged = Kernel(_judge_all, *list_schedule.HELPERS, allocates=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,10 +58,16 @@ class Task:
         device, samples = self.candidate.sites[0].device, self.candidate.shape.micro_batch_size
         return replace(self, groups=self.groups.merged(most, device, samples, kept))
 
+    def placement_of(self, split: Split) -> Indices:
+        """Of a split on the same devices, whose cuts are borders of groups."""
+        chunks = np.searchsorted(split.positions, self.groups.positions[:-1], side="right") - 1
+        return np.array(split.candidate.stage_of, dtype=np.int64)[chunks]
+
     @cached_property
     def work_seconds(self) -> Floats:
         """Of each group's passes for one micro-batch, on each device."""
-        return np.diff(self.tables.totals[:, :, FORWARD] + self.tables.totals[:, :, BACKWARD]).T
+        totals = self.tables.totals
+        return np.ascontiguousarray(np.diff(totals[:, :, FORWARD] + totals[:, :, BACKWARD]).T)
 
     @cached_property
     def rule(self) -> Rule:
@@ -76,12 +84,18 @@ class Task:
         """What one placement takes a `Kernel`."""
         return 300 * self.devices * self.rule.microbatches + 3 * (self.groups.count + len(self.tables.reads))
 
+    def effort(self, placements: int, chunks: int) -> float:
+        """Of costing so many placements and playing so many chunks, in the units of `Budget`."""
+        passes = chunks * self.rule.microbatches * (3 if self.tables.weight_part else 2)
+        return 0.15 * passes + placements * (3 + 0.02 * (self.groups.count + len(self.tables.reads)))
+
     def seconds(self, placements: Indices, rule: Rule | None = None, passes: Indices = NO_PASSES) -> Floats:
         """For each row. `chunks` is left with the last one's."""
-        rows = np.ascontiguousarray(placements, dtype=np.int64)
-        return _judged(
-            len(rows) * self.judging_steps, self.tables, rows, self.chunks, rule or self.rule, passes
+        rows, seconds = np.ascontiguousarray(placements, dtype=np.int64), np.zeros(len(placements))
+        _judged(
+            len(rows) * self.judging_steps, self.tables, rows, self.chunks, rule or self.rule, passes, seconds
         )
+        return seconds
 
     @cached_property
     def tables(self) -> Tables:

@@ -11,10 +11,10 @@ from autostage.placement.explain.bottleneck import bottleneck
 from autostage.placement.hardware.catalogue import caveat_of
 from autostage.placement.search.candidate import Split
 
-_MAX_NAME_LENGTH = 80
+_MAX_NAME_LENGTH, _MAX_RUNS = 80, 4
 
 
-def plan_of(split: Split, spec: JobSpec) -> Plan:
+def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     candidate = split.candidate
     graph, shape, groups = candidate.chain.graph, candidate.shape, candidate.layout.groups
     borders = candidate.chain.op_index[split.positions].tolist()
@@ -24,19 +24,21 @@ def plan_of(split: Split, spec: JobSpec) -> Plan:
             candidate.stage_of, pairwise(borders), split.seconds[0], strict=True
         )
     ]
+    for chunk, sources in zip(chunks, split.sources, strict=False):
+        chunk.sources = sources
     unread = set(range(len(graph.parameters))).difference(*(op.parameters for op in graph.ops))
     orders, busy_seconds = candidate.order.actions, split.busy_seconds
 
     stages = []
     for index, (group, footprint) in enumerate(zip(groups, split.footprints, strict=True)):
-        runs = [graph.ops[chunk.start : chunk.stop] for chunk in chunks[index :: shape.stages]]
+        runs = [graph.ops[chunk.start : chunk.stop] for chunk in chunks if chunk.stage == index]
         held = {parameter for ops in runs for op in ops for parameter in op.parameters}
         held |= unread if index == 0 else set()
         stages.append(
             Stage(
                 nodes=[seat.machine.node.name for seat in group.seats],
                 device=" and ".join(dict.fromkeys(seat.machine.device.name for seat in group.seats)),
-                layers="; ".join(map(_layers, runs)) if shape.stages > 1 else "whole model",
+                layers=_listed(runs) if shape.stages > 1 else "whole model",
                 parameters=sum(graph.parameters[parameter].elements for parameter in held),
                 peak_memory_bytes=ceil(footprint.device_bytes),
                 busy_seconds=busy_seconds[index],
@@ -46,7 +48,7 @@ def plan_of(split: Split, spec: JobSpec) -> Plan:
         )
     plan = Plan(
         fingerprint=graph.fingerprint,
-        placer="dp",
+        placer=placer,
         device_type=spec.devices.type,
         step_seconds=split.step_seconds,
         replicas=shape.replicas,
@@ -56,6 +58,7 @@ def plan_of(split: Split, spec: JobSpec) -> Plan:
         micro_batch_size=shape.micro_batch_size,
         replica_sizes=list(split.replica_sizes),
         schedule=shape.schedule,
+        branched=bool(split.sources),
         chunks=chunks,
         stages=stages,
         pods=_pods(split),
@@ -79,6 +82,13 @@ def _pods(split: Split) -> list[Pod]:
             pod.ranks += islice(ranks, held)
             pod.memory_bytes += int(held * footprint.host_bytes)
     return list(pods.values())
+
+
+def _listed(runs: list[list[Op]]) -> str:
+    """Of many chunks, the first few that have weights."""
+    weighty = [ops for ops in runs if len(runs) <= 2 or any(op.parameters for op in ops)] or runs
+    more = [f"{len(weighty) - _MAX_RUNS} more"] * (len(weighty) > _MAX_RUNS)
+    return "; ".join([*map(_layers, weighty[:_MAX_RUNS]), *more])
 
 
 def _layers(ops: list[Op]) -> str:

@@ -44,7 +44,7 @@ class Bounds:
         self._update_rate = cache(self._fastest_update)
         self._peer_link = cache(self._fastest_peer_link)
 
-    def of(self, shape: Shape) -> float:
+    def of(self, shape: Shape, branched: bool = False) -> float:
         """Infinite if there are too few devices, or too little memory."""
         if shape.devices > len(self._memory) or shape.tensor > self._widest_node:
             return math.inf
@@ -61,7 +61,7 @@ class Bounds:
         work, speeds = self._work(shape.tensor, shape.micro_batch_size, recompute)
         speeds = speeds[width - 1 :: width][: shape.stages]
         traits = TRAITS[shape.schedule]
-        if traits.chunks_per_stage == 1 and not traits.splits_backward:
+        if traits.chunks_per_stage == 1 and not traits.splits_backward and not branched:
             # A stage begins after one forward pass of those before it, and ends before their last backward.
             speeds = speeds * (1 - 1 / shape.microbatches) ** np.arange(shape.stages)
         seconds = shape.microbatches * work / speeds.sum()

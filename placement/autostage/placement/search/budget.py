@@ -28,3 +28,17 @@ class Budget:
     @property
     def is_spent(self) -> bool:
         return self.effort <= 0 or self.deadline.has_passed()
+
+
+class Allowance:
+    """A budget for a search that paces itself, and uses it all."""
+
+    def __init__(self, seconds: float, deadline: Deadline) -> None:
+        self.seconds, self._budget = seconds, Budget(seconds * 1e6, deadline)
+
+    def spend(self, effort: float) -> None:
+        self._budget.spend(effort)
+
+    @property
+    def part_spent(self) -> float:
+        return 1.0 if self._budget.is_spent else 1 - self._budget.effort / (self.seconds * 1e6)

@@ -8,6 +8,7 @@ from itertools import pairwise, product
 from operator import add
 from typing import NamedTuple
 
+from autostage.api.plan import Source
 from autostage.placement.costs.chain import Chain, Share
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.timing import Site, seconds_of
@@ -111,6 +112,11 @@ class Split:
             self.candidate.cost(chunk, start, stop, self.recompute[stage])
             for chunk, (stage, (start, stop)) in enumerate(ranges)
         ]
+
+    @cached_property
+    def sources(self) -> list[list[Source]]:
+        """For each chunk, unless they form a chain; see `BranchedSplit`."""
+        return []
 
     def on_links(self, **links: Link) -> "Split":
         return replace(self, candidate=replace(self.candidate, links=links))

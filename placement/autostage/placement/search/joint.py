@@ -1,9 +1,10 @@
 """The search over shapes, devices and cuts together."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 from autostage.api.job import JobSpec
 from autostage.placement.search import polish
@@ -30,17 +31,25 @@ _FINALISTS = 4
 _LEAN_TRIES = 5
 
 
+class Findings(NamedTuple):
+    best: Split
+    found: list[Split]
+    by_hand: list[Split]
+    bound_seconds: Callable[[int], float]
+    """A step time that no chain on up to so many devices can beat."""
+
+
 class Search:
     def __init__(self, problem: Problem, spec: JobSpec, deadline: Deadline) -> None:
         """The deadline is overrun only to find a first plan."""
         self.problem, self.deadline = problem, deadline
         self._spec, pod_layout = spec, spec.parallelism.pod_layout
-        self._preference = Preference(problem.graph.batch_statistics, pod_layout)
+        self.preference = Preference(problem.graph.batch_statistics, pod_layout)
         self._pools = pools_of(problem.cluster, pod_layout) if problem.cluster.machines else []
-        self._scout = Scout(problem, self._pools, self._preference)
+        self._scout = Scout(problem, self._pools, self.preference)
 
-    def best(self, shapes: Sequence[Shape], rivals: Sequence[Split] = ()) -> tuple[Split, float] | None:
-        """With a step time that no plan on as many devices can beat. It is no slower than the `rivals`."""
+    def best(self, shapes: Sequence[Shape], rivals: Sequence[Split] = ()) -> Findings | None:
+        """It is no slower than the `rivals`."""
         bounds = self._bounds_of(shapes)
         effort = _EFFORT * math.sqrt(max((shape.devices for shape in bounds), default=0) / 4)
         found: list[Split] = []
@@ -51,11 +60,11 @@ class Search:
             tried.add(id(lead))
             splits = self._cut(lead, by_hand, budget)
             found.extend(splits)
-            return min(map(self._preference.score, splits), default=math.inf)
+            return min(map(self.preference.score, splits), default=math.inf)
 
         leads = self._scout.leads(bounds, Budget(effort, self.deadline), cut)
         budget.effort = max(budget.effort, effort / 2)
-        best_score = min(map(self._preference.score, found), default=math.inf)
+        best_score = min(map(self.preference.score, found), default=math.inf)
         for lead in leads:
             if budget.effort <= 0 or (found and budget.is_spent) or lead.score > best_score * _FORECAST_ERROR:
                 break
@@ -63,24 +72,27 @@ class Search:
                 best_score = min(best_score, cut(lead))
         found = found or [contiguous.refined(s) for s in self.lean_splits(leads) if s.fits][:1]
         found += self._polished(found, by_hand, effort)
-        best_score = min(map(self._preference.score, found + by_hand), default=math.inf)
-        uneven = UnevenSearch(self.problem.chains[1], self._spec, self._preference)
+        best_score = min(map(self.preference.score, found + by_hand), default=math.inf)
+        uneven = UnevenSearch(self.problem.chains[1], self._spec, self.preference)
         found += uneven.improvements(self._pools, best_score, Budget(effort, self.deadline))
-        best_score = min(map(self._preference.score, found + by_hand), default=math.inf)
+        best_score = min(map(self.preference.score, found + by_hand), default=math.inf)
         budget = Budget(_EXHAUSTIVE_EFFORT, self.deadline)
-        found += Exhaustive(self.problem, self._preference, budget, best_score).improvements(bounds)
-        if (best := self._preference.choose(found, by_hand)) is None:
+        found += Exhaustive(self.problem, self.preference, budget, best_score).improvements(bounds)
+        if (best := self.preference.choose(found, by_hand)) is None:
             return None
-        devices = best.candidate.shape.devices
-        even = (bound for shape, bound in bounds.items() if shape.devices <= devices)
-        return best, min(best.step_seconds, uneven.bound_seconds(devices), *even)
+
+        def bound_seconds(devices: int) -> float:
+            even = (bound for shape, bound in bounds.items() if shape.devices <= devices)
+            return min([uneven.bound_seconds(devices), *even])
+
+        return Findings(best, found, by_hand, bound_seconds)
 
     def best_by_hand(self, shapes: Sequence[Shape]) -> Split | None:
         """With equal layers in each stage."""
         budget, found, score = (
             Budget(_EFFORT / 3, self.deadline),
             list[Split](),
-            self._preference.rival_score,
+            self.preference.rival_score,
         )
 
         def cut(lead: Lead) -> float:
@@ -88,7 +100,7 @@ class Search:
             splits = (equal_layers(replace(one, slack=())) for one in lead.candidates(self.problem))
             if split := next(filter(None, splits), None):
                 found.append(split)
-            return self._preference.score(split) if split else math.inf
+            return self.preference.score(split) if split else math.inf
 
         leads = self._scout.leads(self._bounds_of(shapes), Budget(_EFFORT, self.deadline), cut)
         budget.effort = _EFFORT / 3
@@ -118,11 +130,11 @@ class Search:
                     yield split
 
     @cached_property
-    def _bounds(self) -> Bounds:
+    def bounds(self) -> Bounds:
         return Bounds(self.problem)
 
     def _bounds_of(self, shapes: Sequence[Shape]) -> dict[Shape, float]:
-        return {shape: bound for shape in shapes if (bound := self._bounds.of(shape)) < math.inf}
+        return {shape: bound for shape in shapes if (bound := self.bounds.of(shape)) < math.inf}
 
     def _cut(self, lead: Lead, by_hand: list[Split], budget: Budget) -> list[Split]:
         """Its best cuts. What a person would make of it is added to `by_hand`."""
@@ -139,9 +151,9 @@ class Search:
         return splits
 
     def _polished(self, found: list[Split], by_hand: list[Split], effort: float) -> list[Split]:
-        score = self._preference.score
+        score = self.preference.score
         finalists = sorted(found, key=score)[:_FINALISTS]
-        if (leader := self._preference.choose(found, by_hand)) and all(leader is not s for s in finalists):
+        if (leader := self.preference.choose(found, by_hand)) and all(leader is not s for s in finalists):
             finalists.append(leader)
         polished = []
         for split in finalists:

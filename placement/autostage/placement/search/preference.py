@@ -18,6 +18,7 @@ _UNTRAINED_STAGE = 1.25
 _EMPTY_STAGE = 10.0
 """A tiny model would run fastest with no weights on its other stages, but whoever pins them wants a split."""
 _TECHNIQUE = 1.02
+BRANCHING = 1.03
 _SHARED_POD = 1.05
 _NODE_EXPONENT = 0.002
 SMALL_BATCH_STATISTICS = 8
@@ -46,6 +47,7 @@ class Preference:
     def score(self, split: Split) -> float:
         candidate = split.candidate
         factor = self.of_shape(candidate.shape) * self.of_layout(candidate.layout)
+        factor *= BRANCHING if split.sources else 1
         return split.step_seconds * factor * of_cuts(split.candidate, split.positions)
 
     def rival_score(self, split: Split) -> float:

@@ -11,13 +11,14 @@ from autostage.api.job import Precision
 from autostage.api.plan import Plan
 from autostage.api.profile import Profile
 from autostage.api.topology import Topology
+from autostage.placement.branched.split import split_with
 from autostage.placement.costs.chain import Chain, Chains
 from autostage.placement.hardware.network import Machine
 from autostage.placement.search.candidate import Candidate, Split
 from autostage.placement.search.shapes import Shape
 from autostage.placement.search.uneven import UnevenSplit
 from autostage.placement.seating.layouts import Cluster, Layout
-from autostage.placement.simulation.schedules import slack_in
+from autostage.placement.simulation.schedules import Order, slack_in
 
 NamedSeats = Sequence[Sequence[tuple[str, int]]]
 """For each stage, its nodes' names with the number of its ranks on each."""
@@ -64,6 +65,7 @@ class Problem:
         seats = [Counter[str]() for _ in plan.stages]
         for rank, node in sorted((rank, pod.node) for pod in plan.pods for rank in pod.ranks):
             seats[plan.position(rank).stage][node] += 1
+        actions = [stage.actions for stage in plan.stages]
         split = self.split(
             Shape(*degrees, plan.schedule, plan.sharded, None),
             [list(stage.items()) for stage in seats],
@@ -71,8 +73,10 @@ class Problem:
             [stage.recompute for stage in plan.stages],
             pod_per_node=len(plan.pods) < sum(map(len, seats)),
             op_order=plan.op_order,
-            slack=slack_in(plan.schedule, [stage.actions for stage in plan.stages]),
+            slack=() if plan.branched else slack_in(plan.schedule, actions),
         )
+        if plan.branched:
+            return split_with(split, Order.of_actions(actions))
         if plan.replica_sizes:
             return UnevenSplit(split.candidate, split.positions, split.recompute, plan.replica_sizes)
         return split

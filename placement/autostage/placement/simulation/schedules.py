@@ -3,6 +3,7 @@
 No order can deadlock while sends do not block, and each chunk takes its micro-batches in rising order.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from itertools import pairwise
@@ -111,6 +112,12 @@ class Order:
         """Of one stage after the other."""
         self.first_pass = np.cumsum([0, *map(len, stages)])
         """Where each stage begins in `passes`, and where the last ends."""
+
+    @classmethod
+    def of_actions(cls, actions: Sequence[Sequence[str]]) -> "Order":
+        """The inverse of `actions`."""
+        parts = ([re.split(r"(\D)", action) for action in stage] for stage in actions)
+        return cls([np.array([(int(c), KINDS.index(k), int(m)) for c, k, m in stage]) for stage in parts])
 
     @cached_property
     def stage_of(self) -> tuple[int, ...]:
