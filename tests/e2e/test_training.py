@@ -11,10 +11,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from autostage.api.assignment import METRICS_PORT, Assignment
 from autostage.api.manifest import parse_job
+from autostage.api.plan import Plan
 from autostage.runtime import Training
 from tests.operator.driving import await_phase, condition, holding, stage_pods
 from tests.operator.fixtures import template
-from tests.runtime import harness
+from tests.runtime import harness, zoo
 
 EXAMPLES = harness.ROOT / "manifests" / "examples"
 CODE = """
@@ -141,6 +142,34 @@ def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
     harness.assert_matches(
         harness.read_result(output), harness.plain(as_assignment(manifest), training=module["job"]())
     )
+
+
+def test_branched_models_train_under_the_learned_placer(namespace):
+    runs, manifests = namespace.claim("runs"), {}
+    namespace.config_map("code", {"zoo.py": Path(zoo.__file__).read_text()})
+    for family in zoo.BRANCHED:
+        manifests[family] = {
+            "apiVersion": "autostage.dev/v1alpha1",
+            "kind": "AutoParallelJob",
+            "metadata": {"name": family.replace("_", "-")},
+            "spec": {
+                "entrypoint": "zoo:job",
+                "params": {"family": family},
+                "code": {"configMap": "code"},
+                "training": {"steps": 3, "globalBatchSize": 128, "shuffle": False},
+                "devices": {"type": "cpu", "min": 2},
+                "parallelism": {"stages": 2, "replicas": 1, "microbatches": 2, "placer": "learned"},
+                "output": {"claimName": "runs", "path": family},
+            },
+        }
+        namespace.apply(manifests[family])
+
+    for family, manifest in manifests.items():
+        finished(namespace, manifest["metadata"]["name"])
+        plan = Plan.from_json((runs / family / "plan.json").read_text())
+        assert plan.placer == "learned" and plan.branched
+        expected = harness.plain(as_assignment(manifest), plan.micro_batch_size, training=zoo.job(family))
+        harness.assert_matches(harness.read_result(runs / family), expected)
 
 
 @pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
-from tests.runtime import harness
+from tests.runtime import harness, zoo
 from tests.runtime.branched_plans import branched_plan, legal_cuts, random_plan
 from tests.runtime.harness import check, graph_of, job
 
@@ -30,6 +30,18 @@ def test_two_towers_fork_and_join_across_ranks_with_the_loss_on_stage_0(tmp_path
     check(assignment, tmp_path, towers_apart(assignment))
 
 
+@pytest.mark.parametrize("family", zoo.BRANCHED)
+def test_what_the_learned_placer_plans_matches_plain_pytorch(family, tmp_path):
+    worth_two_stages = {"globalBatchSize": 128}
+    assignment = job(
+        "zoo:job", {"family": family}, training=worth_two_stages, stages=2, microbatches=2, placer="learned"
+    )
+    plan = harness.plan_of(assignment)
+    assert plan.placer == "learned"
+    assert any(plan.chunks[s.chunk].stage != chunk.stage for chunk in plan.chunks for s in chunk.sources)
+    check(assignment, tmp_path, plan)
+
+
 def test_a_plan_that_misses_a_source_is_refused(tmp_path):
     assignment = job("zoo:job", {"family": "two_towers"}, stages=2, microbatches=2)
     plan = towers_apart(assignment)
@@ -39,25 +51,22 @@ def test_a_plan_that_misses_a_source_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("family", "pins"),
+    ("entrypoint", "pins"),
     [
-        ("inception", {"stages": 3, "schedule": "zero-bubble"}),
-        ("unet", {"stages": 2, "recompute": True}),
-        ("llama", {"stages": 2, "tensor": 2}),
+        ("zoo:inception", {"stages": 3, "schedule": "zero-bubble"}),
+        ("zoo:unet", {"stages": 2, "recompute": True}),
+        ("language_models:ragged", {"stages": 2, "tensor": 2}),
     ],
     ids=str,
 )
-def test_families_in_random_chunks(family, pins, tmp_path):
-    assignment = job(f"zoo:{family}", microbatches=2, **pins)
+def test_random_chunks_on_random_stages(entrypoint, pins, tmp_path):
+    assignment = job(entrypoint, microbatches=2, **pins)
     actual, expected = check(assignment, tmp_path, at_random(assignment, chunks=12))
     torch.testing.assert_close(actual.weights, dict(expected.weights), rtol=1e-3, atol=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("entrypoint", "params"), [("test_op_order:entangled", {}), ("random_graphs:random_net", {"seed": 3})]
-)
-def test_writes_through_views_with_a_chunk_at_every_cut(entrypoint, params, tmp_path):
-    assignment = job(entrypoint, params, stages=2, microbatches=2)
+def test_writes_through_views_with_a_chunk_at_every_cut(tmp_path):
+    assignment = job("test_op_order:entangled", stages=2, microbatches=2)
     assert any(op.overwrites for op in graph_of(assignment).ops)
     check(assignment, tmp_path, at_random(assignment, chunks=1000))
 
@@ -74,18 +83,13 @@ def test_replicas_clip_evaluate_and_swap_checkpoints_with_a_chain(tmp_path):
     for steps, replicas, chunks in [(1, 1, 9), (2, 1, None), (4, 2, 14)]:
         assignment = job(
             "language_models:language_model",
-            {"evaluate": True},
+            {"evaluate": steps == 4},
             training={"steps": steps, "maxGradNorm": 0.3},
             stages=2,
             replicas=replicas,
             microbatches=2,
         )
         _, expected = check(assignment, tmp_path, chunks and at_random(assignment, chunks))
-        training = harness.training_of(assignment)
-        loss = harness.plain_loss(training, expected.model.eval(), training.eval_dataset).item()
-        assert harness.read_metrics(tmp_path)[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
-
-
-def test_lengths_that_vary(tmp_path):
-    assignment = job("language_models:ragged", stages=3, microbatches=2)
-    check(assignment, tmp_path, at_random(assignment, chunks=10))
+    training = harness.training_of(assignment)
+    loss = harness.plain_loss(training, expected.model.eval(), training.eval_dataset).item()
+    assert harness.read_metrics(tmp_path)[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)

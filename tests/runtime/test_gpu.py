@@ -92,7 +92,7 @@ def test_training_and_resuming_over_nccl(pins, tmp_path):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", ["two_towers", "inception", "unet"])
+@pytest.mark.parametrize("family", zoo.BRANCHED)
 @pytest.mark.parametrize(
     "pins", [{"stages": 2}, {"stages": 3, "schedule": "zero-bubble"}, {"stages": 2, "replicas": 2}], ids=str
 )

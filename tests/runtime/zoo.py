@@ -204,4 +204,5 @@ def job(family, **params):
     return globals()[family](**params)
 
 
+BRANCHED = ["two_towers", "inception", "unet"]
 FAMILIES = ["gpt2", "bert", "t5", "llama", "vit", "resnet", "mixtral", "lstm", "unet", "inception"]
