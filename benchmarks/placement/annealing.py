@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autostage.placement.branched import list_schedule
+from autostage.placement.branched import list_schedule, moves
 from autostage.placement.branched.chunking import (
     BACKWARD,
     FORWARD,
@@ -19,13 +19,15 @@ from autostage.placement.branched.chunking import (
 )
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.list_schedule import Rule, faults, play
+from autostage.placement.branched.moves import Line, change, find_runs, rebalance, sum_loads, uniform
 from autostage.placement.branched.task import NO_PASSES, Task
 from autostage.placement.compiled import Kernel
-from benchmarks.placement import moves
-from benchmarks.placement.moves import Line, change, find_runs, rebalance, sum_loads
+from benchmarks.placement.laps import lay_laps
 
 _TURN_SECONDS = 0.005
 """Between two looks at the clock. A call into compiled code takes a twentieth of it."""
+_LAPS = moves.FOLD + 1
+"""A move of its own, after those that it shares with the product's refinement."""
 _HOTTEST = 0.008
 
 
@@ -92,7 +94,7 @@ def _advance(
     odds: Array,
     settings: tuple[float, float, float, float],
     proposals: int,
-    rng: np.random.Generator,
+    rng: Array,
 ) -> None:
     """`placements` and `scores` hold the present one and the best."""
     temperature, rebalancing, chunk_price, smoothing = settings
@@ -105,11 +107,14 @@ def _advance(
     for _ in range(proposals):
         for group in range(groups):
             trial[group] = now[group]
-        move = np.searchsorted(odds, rng.random() * odds[-1])
-        change(line, now, starts, runs, move, trial, rng)
+        move = np.searchsorted(odds, uniform(rng) * odds[-1])
+        if move == _LAPS:
+            lay_laps(line, trial, rng)
+        else:
+            change(line, now, starts, runs, move, trial, rng)
         trial_runs = find_runs(trial, trial_starts)
         sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
-        if moves.SLIDE < move < moves.LAPS and rng.random() < rebalancing:
+        if moves.SLIDE < move < _LAPS and uniform(rng) < rebalancing:
             for device in range(devices):
                 trial_loads[device] = (loads[device] or loads.mean()) / (trial_loads[device] or 1.0)
             rebalance(line, trial, trial_starts, trial_runs, trial_loads, rng)
@@ -117,7 +122,7 @@ def _advance(
             sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
 
         # The worst that will be accepted is drawn first, so that bounds can refuse most moves.
-        limit = scores[0] * (1 - temperature * np.log(1 - rng.random()))
+        limit = scores[0] * (1 - temperature * np.log(1 - uniform(rng)))
         if tables.microbatches * (trial_loads.max() + smoothing * soft_max(trial_loads)) > limit:
             continue
         changes = 0
@@ -145,7 +150,7 @@ def _advance(
             sum_loads(line, now, starts, runs, loads)
 
 
-_advanced = Kernel(_advance, find_floors, soft_max, *moves.HELPERS, *list_schedule.HELPERS)
+_advanced = Kernel(_advance, find_floors, soft_max, lay_laps, *moves.HELPERS, *list_schedule.HELPERS)
 
 
 class Walker:
@@ -165,10 +170,10 @@ class Walker:
     def best_seconds(self) -> float:
         return float(self._scores[1])
 
-    def advance(self, spent: float, proposals: int, rng: np.random.Generator) -> None:
+    def advance(self, spent: float, proposals: int, rng: Array) -> None:
         """`spent` is the part of the time that has passed."""
         task, tuning = self._task, self._tuning
-        odds = np.arange(len(tuning.odds)) == moves.LAPS if spent < tuning.opening else np.array(tuning.odds)
+        odds = np.arange(len(tuning.odds)) == _LAPS if spent < tuning.opening else np.array(tuning.odds)
         temperature = tuning.hot * (tuning.cold / tuning.hot) ** spent
         settings = (temperature, tuning.rebalancing, tuning.chunk_price, tuning.smoothing)
         state = (self._line, self._placements, self._scores, odds.cumsum(dtype=float), settings)
@@ -181,7 +186,7 @@ def annealed(
     """The best placement seen in so much of this process's CPU time, compilation apart."""
     tuning, rng, line = (
         tuning or tuning_for(task.devices, seconds),
-        np.random.default_rng(seed),
+        moves.stream(np.random.default_rng(seed)),
         moves.line_of(task),
     )
     walkers = [Walker(task, line, start, tuning) for _ in range(tuning.walkers)]

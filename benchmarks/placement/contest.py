@@ -13,6 +13,7 @@ import numpy as np
 from autostage.placement import compiled
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.split import split_of
+from autostage.placement.branched.task import Task
 from autostage.placement.learned import policy, search
 from autostage.placement.search.budget import Allowance, Deadline
 from autostage.placement.search.candidate import Split
@@ -66,10 +67,6 @@ def contest(case: Case, rules: Rules) -> Outcome:
         splits = (split for split in (split_of(task, placement), *fallbacks) if split.fits)
         return _result(min(splits, key=lambda split: split.step_seconds, default=None), seconds)
 
-    def proposed() -> Indices:
-        placements = search.proposals(task, weights, _PROPOSALS, np.random.default_rng(rules.seed))
-        return placements[task.seconds(placements).argmin()]
-
     began = time.process_time()
     listed = split_of(task, start)
     listing_seconds = time.process_time() - began
@@ -80,7 +77,7 @@ def contest(case: Case, rules: Rules) -> Outcome:
         "earliest finish": placed(partial(heuristics.earliest_finish, task)),
         DP: _result(arena.dp, arena.dp_search_seconds),
         "dp, list order": _result(listed, arena.dp_search_seconds + listing_seconds),
-        "policy alone": placed(proposed),
+        "policy alone": placed(partial(best_proposal, task, weights, np.random.default_rng(rules.seed))),
     }
     for seconds in rules.seconds:
         annealing, learned = timed_names(seconds)
@@ -90,6 +87,11 @@ def contest(case: Case, rules: Rules) -> Outcome:
     return Outcome(
         case.graph_name, case.cluster_name, task.devices, case.is_mixed, case.is_branched, bound, results
     )
+
+
+def best_proposal(task: Task, weights: policy.Policy, rng: np.random.Generator) -> Indices:
+    placements = search.proposals(task, weights, _PROPOSALS, rng)
+    return placements[task.seconds(placements).argmin()]
 
 
 @cache

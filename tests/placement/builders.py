@@ -6,6 +6,10 @@ from typing import Any
 from autostage.api.graph import Graph, Op, Parameter, TensorBlock
 from autostage.api.job import JobSpec
 from autostage.api.topology import Node, Topology
+from autostage.placement.branched.groups import atoms_of
+from autostage.placement.branched.task import Task
+from autostage.placement.search.problem import Problem
+from autostage.placement.search.shapes import Shape
 
 GIB = 2**30
 A100 = "NVIDIA-A100-SXM4-80GB"
@@ -130,3 +134,48 @@ def cpus(*devices: int, memory: int = 16 * GIB, **fields: Any) -> Topology:
         node(f"node-{i}", count, None, free_memory_bytes=memory, **fields) for i, count in enumerate(devices)
     ]
     return Topology(device_type="cpu", nodes=nodes)
+
+
+def towers(layers: int = 4, count: int = 2, saved_bytes: int = 2**20, scale: int = 1, **fields: Any) -> Graph:
+    """Stacks of like layers side by side, between the batch and a join."""
+    ops, ends = [Op(name="batch", kind="input", output_bytes=(0, scale * 2**16), cut_after=True)], []
+    parameters: list[Parameter] = []
+
+    def layer(module: str, inputs: list[int], flops: int) -> int:
+        parameters.append(Parameter(name=f"{module}.weight", elements=2**20, size_bytes=scale * 2**22))
+        amounts = {
+            "flops": flops,
+            "backward_flops": 2 * flops,
+            "output_bytes": 2**16,
+            "saved_bytes": saved_bytes,
+        }
+        ops.append(
+            Op(
+                name=f"op{len(ops)}",
+                kind="linear",
+                module=module,
+                inputs=inputs,
+                parameters=[len(parameters) - 1],
+                needs_grad=True,
+                cut_after=True,
+                **{name: (0, scale * amount) for name, amount in amounts.items()},
+            )
+        )
+        return len(ops) - 1
+
+    for tower in range(count):
+        ends.append(0)
+        for index in range(layers):
+            ends[-1] = layer(f"tower{tower}.{index}", ends[-1:], 10**10)
+    layer("loss", [layer("join", ends, 10**9)], 10**8)
+    defaults = {"fingerprint": "towers", "reorderable": True, "branches": True}
+    return Graph(ops=ops, parameters=parameters, **(defaults | fields))
+
+
+def task_of(graph, topology, microbatches=4, schedule="1f1b", size=2):
+    """Over all the free devices, with a group for each atom."""
+    problem = Problem(graph, topology, "fp32")
+    seats = [[(one.name, 1)] for one in topology.nodes for _ in range(one.free_devices)]
+    shape = Shape(len(seats), 1, 1, microbatches, size, schedule, False, False)
+    candidate = problem.split(shape, seats, [], [], pod_per_node=True).candidate
+    return Task(atoms_of(candidate.chain), candidate)

@@ -12,7 +12,7 @@ from autostage.cli.local_job import progress_console
 from autostage.placement.learned.policy import SHIPPED, Variant
 from autostage.runtime import Training, local
 
-_SHIPPED_ROUNDS = 3000
+_SHIPPED_ROUNDS = 2000
 
 
 def train_policy(
@@ -21,13 +21,14 @@ def train_policy(
     ],
     seed: Annotated[int, typer.Option(min=0, max=2**31)] = 0,
     rounds: Annotated[
-        int, typer.Option(min=0, help="Of sampling and PPO. 0 leaves it untrained.")
+        int, typer.Option(min=0, help="Of imitation, then PPO. 0 leaves it untrained.")
     ] = _SHIPPED_ROUNDS,
     variant: Annotated[Variant, typer.Option(help="A part to leave out, for an ablation.")] = Variant.FULL,
 ) -> None:
     """Train the learned placer's policy, resuming what DIR holds. The defaults give the shipped weights."""
     # Imported late, so that the other commands start without torch.
     from autostage.placement.learned.training.course import Course, Settings
+    from autostage.placement.learned.training.syllabus import Syllabus
 
     with local.exclusive(output):
         course = Course(Settings(seed, rounds, variant), output)
@@ -35,7 +36,7 @@ def train_policy(
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         with Progress(*columns, console=progress_console, transient=True) as bar:
             task, shown = bar.add_task("", total=rounds, completed=course.rounds_done), 0
-            for number in course.run(traced):
+            for number in course.run(Syllabus(traced)):
                 bar.update(task, completed=number)
                 for point in course.curve[shown:]:
                     bar.console.print(

@@ -7,7 +7,8 @@ import numpy as np
 Array = Any
 
 FORWARD, BACKWARD, AFTER, UPDATE, RESIDENT, KEPT, SCRATCH, HOLDS, TRAINS = range(9)
-"""The columns of `Tables.totals`: seconds as in the simulator, bytes as in `Demand`, and counts of groups."""
+"""The columns of `Tables.totals`: seconds as in the simulator, bytes as in `Demand`, then how many
+groups have weights that the loss needs, and how many atoms train some."""
 READER, SENDER, VALUE, WANTED_EARLY, NEEDED_LATE = range(5)
 """The columns of `Tables.reads`. The last two say that the group after the sender is not on the way to the
 reader, and that the group before the reader does not need the sender."""

@@ -43,16 +43,16 @@ class Rule(NamedTuple):
 
 def faults(tables: Tables, chunks: Chunks, count: int) -> float:
     """The factor on a placement's time."""
-    held, factor, used, overflow = chunks.devices, 1.0, 0, 0.0
+    held, used, holders, overflow = chunks.devices, 0, 0, 0.0
     for device in range(len(held)):
         if held[device, FORWARD] > 0:
-            used += 1
-            factor += _WEIGHTLESS * (held[device, HOLDS] == 0)
+            used, holders = used + 1, holders + (held[device, HOLDS] > 0)
             kept = held[device, KEPT] * (tables.microbatches if tables.forward_first else 1)
             needed = held[device, RESIDENT] + max(kept, held[device, SCRATCH])
             overflow += max(needed / tables.room_bytes[device] - 1, 0.0)
     overflow += max(tables.fewest_devices - used, 0) + max(count / tables.most_chunks - 1, 0.0)
-    return factor * (UNFIT * (1 + overflow) if overflow else 1.0)
+    overflow += max(min(tables.fewest_devices, int(tables.totals[0, -1, HOLDS])) - holders, 0)
+    return (1 + _WEIGHTLESS * (used - holders)) * (UNFIT * (1 + overflow) if overflow else 1.0)
 
 
 def find_urgencies(tables: Tables, chunks: Chunks, count: int) -> float:

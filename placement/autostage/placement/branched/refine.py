@@ -5,6 +5,7 @@ stops finding better placements it goes back to its best one. A move's true gain
 which is too dear to do for all: moves are drawn, and played only if their loads leave them a chance.
 """
 
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -13,18 +14,18 @@ from autostage.placement.branched import list_schedule, moves
 from autostage.placement.branched.chunking import BACKWARD, FORWARD, Array, Chunks, Tables, cost, divide
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.list_schedule import Rule, faults, play
+from autostage.placement.branched.moves import Line, find_runs, sum_loads, uniform
 from autostage.placement.branched.task import NO_PASSES, Task
 from autostage.placement.compiled import Kernel
 
-_PATIENCE, _LOCKED_TRIES = 600, 20
-_USUAL_LOSS = 0.003
-"""The part of the step that a move may lose, in the mean."""
-_LOAD_WEIGHT = 0.3
-"""Many moves leave the step as it is. Evening out the loads then counts, since it prepares a gain."""
-_CHUNK_PRICE = 0.0003
-"""A part of the step, so that no needless chunk stays."""
-_HOPE = 0.01
-"""The part of the step by which a move may shorten the waiting."""
+_PATIENCE, _LOCKED_TRIES = 1000, 20
+_LOAD_WEIGHT, _CHUNK_PRICE = 0.3, 0.0005
+"""Only the slowest device decides the step, so the score also counts the others' loads, and the chunks."""
+_RESTORING = 0.6
+"""How often a move that upsets the loads is followed by stretching the runs to restore them."""
+_HOPE = 0.02
+"""The part of the step by which one move is expected to shorten the devices' waiting, at most."""
+_ODDS = np.repeat(np.arange(moves.FOLD + 1), (12, 8, 4, 8, 6, 8, 2, 4, 12, 3))
 
 
 class Refinement(NamedTuple):
@@ -39,79 +40,98 @@ def _copy(source: Array, target: Array) -> None:
         target[index] = source[index]
 
 
-def _find_loads(tables: Tables, chunks: Chunks, count: int, ends: Array, loads: Array) -> None:
-    """When each device would be done, if it never waited after its first pass."""
-    for device in range(len(loads)):
-        loads[device] = -1.0
+def _find_floors(tables: Tables, chunks: Chunks, count: int, starts: Array, floors: Array) -> None:
+    """For each device, a time that the step must take, since its first F and its first B must be ready."""
+    seconds, ends = chunks.seconds, chunks.ends
     for chunk in range(count):
-        start, device = 0.0, chunks.device[chunk]
+        ready = 0.0
         for edge in range(chunks.first_edge[chunk], chunks.first_edge[chunk + 1]):
-            start = max(start, ends[chunks.ends[edge, 0]] + chunks.transfer[edge, 0])
-        ends[chunk] = start + chunks.seconds[chunk, 0]
-        loads[device] = start if loads[device] < 0 else min(loads[device], start)
-    for device in range(len(loads)):
-        work = chunks.devices[device, FORWARD] + chunks.devices[device, BACKWARD]
-        loads[device] = max(loads[device], 0.0) + tables.microbatches * work
+            ready = max(
+                ready, starts[0, ends[edge, 0]] + seconds[ends[edge, 0], 0] + chunks.transfer[edge, 0]
+            )
+        starts[0, chunk], starts[1, chunk] = ready, ready + seconds[chunk, 0]
+    for edge in range(chunks.first_edge[count] - 1, -1, -1):
+        ready = starts[1, ends[edge, 1]] + seconds[ends[edge, 1], 1] + chunks.transfer[edge, 1]
+        starts[1, ends[edge, 0]] = max(starts[1, ends[edge, 0]], ready)
+    for device in range(len(floors)):
+        forward = backward = np.inf
+        for chunk in range(count):
+            if chunks.device[chunk] == device:
+                forward, backward = min(forward, starts[0, chunk]), min(backward, starts[1, chunk])
+        backward = max(forward + tables.microbatches * chunks.devices[device, FORWARD], backward)
+        floors[device] = (
+            backward + tables.microbatches * chunks.devices[device, BACKWARD] if forward < np.inf else 0.0
+        )
 
 
-def _outlook(loads: Array, idle: float) -> tuple[float, float]:
-    """A smooth maximum of the loads, and the best score to hope for with about so much waiting beside it."""
+def _top_and_mean(amounts: Array) -> tuple[float, float]:
+    """The mean is of fourth powers, so it leans to the largest."""
     top = powers = 0.0
-    for load in loads:
-        top, powers = max(top, load), powers + load**8
-    smooth = np.sqrt(np.sqrt(np.sqrt(powers / len(loads))))
-    return smooth, max(top, smooth * (1 - _HOPE) + idle) + _LOAD_WEIGHT * smooth
+    for index in range(len(amounts)):
+        square = amounts[index] * amounts[index]
+        top, powers = max(top, amounts[index]), powers + square * square
+    return top, np.sqrt(np.sqrt(powers / len(amounts)))
 
 
 def _refine(
     tables: Tables,
-    placement: Array,
     chunks: Chunks,
     rule: Rule,
     no_passes: Array,
-    work: Array,
-    draws: Array,
+    line: Line,
     rows: Array,
     times: Array,
+    tries: int,
+    usual_loss: float,
+    rng: Array,
 ) -> tuple[float, int, int]:
-    """Leaves the fastest in `placement`. Returns its seconds, the moves costed and the chunks played."""
-    groups, devices = work.shape
-    current, trial, kept, locked_until, starts = rows[0, :-1], rows[1, :-1], rows[2, :-1], rows[3], rows[4]
-    loads, trial_loads, ends = times[0, :devices], times[1, :devices], times[2]
-    fastest = best = now = np.inf
-    idle, price, count, pass_ends, costed, played = 0.0, 1.0, np.int64(0), 0, 0, 0
-    _copy(placement, kept)
-    for index in range(len(draws)):
+    """Leaves the fastest first in `rows`. Returns its seconds, the moves costed and the chunks played."""
+    devices, groups = len(line.loads), len(line.progress) - 1
+    fastest, current, trial, kept = rows[0, :groups], rows[1, :groups], rows[2, :groups], rows[3, :groups]
+    locked_until, starts, trial_starts = rows[4], rows[5], rows[6]
+    loads, trial_loads, floors = times[2, :devices], times[3, :devices], times[4, :devices]
+    fastest_seconds = best = now = np.inf
+    runs, pass_ends, costed, played, waiting = find_runs(fastest, starts), 0, 0, 0, 0.0
+    _copy(fastest, kept)
+    for index in range(tries + 1):
         if index >= pass_ends:
             _copy(kept, trial)
             limit, pass_ends = np.inf, index + _PATIENCE
         else:
             _copy(current, trial)
-            moves.change(trial, starts, count, devices, draws[index])
-            _copy(loads, trial_loads)
-            moved = locked = 0
-            for group in range(groups):
-                if trial[group] != current[group]:
-                    trial_loads[current[group]] -= tables.microbatches * work[group, current[group]]
-                    trial_loads[trial[group]] += tables.microbatches * work[group, trial[group]]
-                    moved, locked = moved + 1, locked + (locked_until[group] > index)
-            limit = now * (1 - _USUAL_LOSS * np.log(1 - draws[index, -1]))
-            if locked or not moved or _outlook(trial_loads, idle)[1] * price > limit:
+            move = _ODDS[moves.below(rng, len(_ODDS))]
+            moves.change(line, current, starts, runs, move, trial, rng)
+            trial_runs = find_runs(trial, trial_starts)
+            sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
+            if move > moves.SLIDE and uniform(rng) < _RESTORING:
+                mean = _top_and_mean(loads)[1]
+                for device in range(devices):
+                    trial_loads[device] = (loads[device] or mean) / (trial_loads[device] or 1.0)
+                moves.rebalance(line, trial, trial_starts, trial_runs, trial_loads, rng)
+                sum_loads(line, trial, trial_starts, find_runs(trial, trial_starts), trial_loads)
+            limit = now * (1 - usual_loss * np.log(uniform(rng)))
+            top, mean = _top_and_mean(trial_loads)
+            if tables.microbatches * (top + _LOAD_WEIGHT * mean) > limit:
                 continue
-        trial_count = divide(tables, trial, chunks)
-        cost(tables, chunks, trial_count)
-        _find_loads(tables, chunks, trial_count, ends, trial_loads)
-        smooth, hoped = _outlook(trial_loads, idle)
-        factor, trial_price = faults(tables, chunks, trial_count), 1 + _CHUNK_PRICE * trial_count
+            free = 0
+            for group in range(groups):
+                free += trial[group] != current[group] and locked_until[group] <= index
+            if not free:
+                continue
+        count = divide(tables, trial, chunks)
+        cost(tables, chunks, count)
+        _find_floors(tables, chunks, count, times, floors)
+        top, mean = _top_and_mean(floors)
+        factor, price = faults(tables, chunks, count), 1 + _CHUNK_PRICE * count
         costed += 1
-        if hoped * factor * trial_price > limit:
+        if (max(top, mean * (1 - _HOPE) + waiting) * factor + _LOAD_WEIGHT * mean) * price > limit:
             continue
-        seconds = play(tables, chunks, trial_count, rule, no_passes)
-        played += trial_count
-        if seconds * factor < fastest:
-            fastest = seconds * factor
-            _copy(trial, placement)
-        score = (seconds + _LOAD_WEIGHT * smooth) * factor * trial_price
+        seconds = play(tables, chunks, count, rule, no_passes) * factor
+        played += count
+        if seconds < fastest_seconds:
+            fastest_seconds = seconds
+            _copy(trial, fastest)
+        score = (seconds + _LOAD_WEIGHT * mean) * price
         if score > limit:
             continue
         if score < best:
@@ -120,26 +140,29 @@ def _refine(
         for group in range(groups):
             if score > now and trial[group] != current[group]:
                 locked_until[group] = index + _LOCKED_TRIES
-        now, idle, price, count = score, seconds - smooth, trial_price, trial_count
         _copy(trial, current)
-        _copy(trial_loads, loads)
-        _copy(chunks.start, starts)
-    return fastest, costed, played
+        now, waiting, runs = score, seconds / factor - mean, find_runs(current, starts)
+        sum_loads(line, current, starts, runs, loads)
+    return fastest_seconds, costed, played
 
 
 _refined = Kernel(
-    _refine, _copy, _find_loads, _outlook, *moves.HELPERS, *list_schedule.HELPERS, allocates=False
+    _refine, _copy, _find_floors, _top_and_mean, *moves.HELPERS, *list_schedule.HELPERS, allocates=False
 )
+_line_of = lru_cache(maxsize=2)(moves.line_of)
 
 
-def refined(task: Task, placement: Indices, tries: int, rng: np.random.Generator) -> Refinement:
-    """The fastest placement that is met in so many tries."""
-    placement, draws = np.array(placement, dtype=np.int64), rng.random((tries + 1, moves.DRAWS + 1))
-    scratch = np.zeros((5, len(placement) + 1), dtype=np.int64), np.zeros((3, len(placement) + task.devices))
-    steps = len(draws) * task.judging_steps / 3
-    seconds, costed, played = _refined(
-        steps, task.tables, placement, task.chunks, task.rule, NO_PASSES, task.work_seconds, draws, *scratch
+def refined(
+    task: Task, placement: Indices, tries: int, usual_loss: float, rng: np.random.Generator
+) -> Refinement:
+    """The fastest placement met in so many tries. A move may lose `usual_loss` of the step in the mean."""
+    rows, times = (
+        np.zeros((7, len(placement) + 1), dtype=np.int64),
+        np.zeros((5, len(placement) + task.devices)),
     )
-    return Refinement(
-        seconds, placement, 50 + tries * (0.2 + task.groups.count / 500) + task.effort(costed, played)
-    )
+    rows[0, :-1] = placement
+    scratch = (task.chunks, task.rule, NO_PASSES, _line_of(task), rows, times)
+    steps = tries * task.judging_steps / 3
+    seconds, costed, played = _refined(steps, task.tables, *scratch, tries, usual_loss, moves.stream(rng))
+    effort = 50 + tries * (0.5 + task.groups.count / 300) + task.effort(costed, played)
+    return Refinement(seconds, rows[0, :-1].copy(), effort)

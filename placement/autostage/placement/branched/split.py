@@ -12,7 +12,14 @@ from autostage.placement.branched.groups import Indices, Values
 from autostage.placement.branched.list_schedule import Rule
 from autostage.placement.branched.task import Task
 from autostage.placement.costs.chain import Cut, Share
-from autostage.placement.costs.memory import Demand, Footprint, communicator_bytes, demand_of, process_bytes
+from autostage.placement.costs.memory import (
+    Demand,
+    Footprint,
+    communicator_bytes,
+    demand_of,
+    pair_communicator_bytes,
+    process_bytes,
+)
 from autostage.placement.costs.timing import seconds_of, wire_seconds
 from autostage.placement.search.candidate import Candidate, ChunkCost, Split
 from autostage.placement.simulation.edges import branching
@@ -84,12 +91,18 @@ class BranchedSplit(Split):
             )
             for stage, share in zip(candidate.stage_of, self._shares, strict=True)
         ]
+        pairs = {
+            frozenset(candidate.stage_of[end] for end in edge)
+            for edge, cut in self._sent.items()
+            if cut.output_bytes
+        }
         for stage, site in enumerate(candidate.sites):
             own = [demand for demand, at in zip(demands, candidate.stage_of, strict=True) if at == stage]
             buffers = communicator_bytes(candidate.shape, site.device)
             together = Demand(
                 resident_bytes=sum(one.resident_bytes - buffers for one in own)
-                + buffers * candidate.shape.chunks / candidate.shape.stages,
+                + buffers * candidate.shape.chunks / candidate.shape.stages
+                + pair_communicator_bytes(sum(stage in pair for pair in pairs), site.device),
                 kept_bytes=candidate.order.most_held(stage, [demand.kept_bytes for demand in demands]),
                 passing_bytes=max(one.passing_bytes for one in own),
                 update_bytes=sum(one.update_bytes for one in own),

@@ -87,7 +87,7 @@ class Task:
     def effort(self, placements: int, chunks: int) -> float:
         """Of costing so many placements and playing so many chunks, in the units of `Budget`."""
         passes = chunks * self.rule.microbatches * (3 if self.tables.weight_part else 2)
-        return 0.15 * passes + placements * (3 + 0.02 * (self.groups.count + len(self.tables.reads)))
+        return 0.075 * passes + placements * (3 + 0.02 * (self.groups.count + len(self.tables.reads)))
 
     def seconds(self, placements: Indices, rule: Rule | None = None, passes: Indices = NO_PASSES) -> Floats:
         """For each row. `chunks` is left with the last one's."""
@@ -149,7 +149,7 @@ class Task:
             demand.resident_bytes - buffers,
             demand.kept_bytes * typical.kept_bytes.sum() / max(parts.saved_bytes.sum(), 1),
             demand.update_bytes,
-            chain.holding[stops] - chain.holding[starts],
+            (chain.holding[stops] > chain.holding[starts]) & np.append(self.groups.follows[-1], False),
             chain.training[stops] - chain.training[starts],
         )
         *costs, empty = np.column_stack(columns).astype(float)

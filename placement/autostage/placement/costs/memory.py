@@ -76,6 +76,11 @@ def communicator_bytes(shape: Shape, device: Device) -> float:
     return _COMMUNICATOR_BYTES * communicators * shape.stages / shape.chunks
 
 
+def pair_communicator_bytes(peers: int, device: Device) -> float:
+    """Each two stages that exchange values have a communicator. The pipeline's allowance covers two."""
+    return 0.0 if device.is_cpu else _COMMUNICATOR_BYTES / 2 * max(peers - 2, 0)
+
+
 def least_bytes(chain: Chain, whole: Share, shape: Shape, device: Device, recompute: bool) -> float:
     """What one rank of each stage takes together, however the model is cut."""
     demand = demand_of(chain, whole, shape, device, recompute)

@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from autostage.placement.branched.chunking import FORWARD, KEPT, READER, RESIDENT, SCRATCH, SENDER, VALUE
 from autostage.placement.branched.groups import Indices
-from autostage.placement.branched.task import Task
+from autostage.placement.branched.task import Floats, Task
 from autostage.placement.learned.features import Float32s, scale_of, squashed
 
 NAMES = (
@@ -23,6 +23,9 @@ NAMES = (
     "lead",
     "is_lightest",
     "run",
+    "run_before",
+    "run_against_before",
+    "run_against_own",
     "rest",
     "runs",
     "inbound",
@@ -55,7 +58,8 @@ class Episodes:
         self._finish = np.zeros((count, task.groups.count))
         """Of the first micro-batch's forward pass."""
         self._load, self._run, self._runs, self._left_at, self._free_at = np.zeros((5, count, devices))
-        self._resident, self._kept, self._scratch = np.zeros((3, count, devices))
+        self._resident, self._kept, self._scratch, self._own_run_before = np.zeros((4, count, devices))
+        self._run_before = np.zeros((count, 1))
         self._lanes = np.zeros((count, devices * devices))
         self._before, self._after = np.full((2, count, devices), -1)
         """The device from which each was last entered, and the one for which it was last left."""
@@ -87,6 +91,9 @@ class Episodes:
             "lead": np.clip(3 * (load + work / 2 - done), -3, 3),
             "is_lightest": load <= load.min(axis=1, keepdims=True),
             "run": squashed(self._run, 0.1),
+            "run_before": squashed(self._run_before, 0.1),
+            "run_against_before": self._against(self._run_before),
+            "run_against_own": self._against(self._own_run_before),
             "rest": np.minimum(2 * (done - self._left_at), 2),
             "runs": squashed(self._runs, 0.5),
             "inbound": squashed(self._inbound, 0.03),
@@ -111,6 +118,8 @@ class Episodes:
         if group:
             self._before[rows[moves], devices[moves]] = self._current[moves]
             self._after[rows[moves], self._current[moves]] = devices[moves]
+        self._run_before[moves, 0] = self._run[rows, self._current][moves]
+        self._own_run_before[at] = np.where(moves, self._run[at], self._own_run_before[at])
         self._run[at] = self._run[at] * ~moves + self._work[group, devices]
         self._runs[at] += moves
         self._load[at] += self._work[group, devices]
@@ -122,6 +131,11 @@ class Episodes:
         self._scratch[at] += costs[SCRATCH, devices]
         self.placements[:, group] = self._current = devices
         self.group += 1
+
+    def _against(self, earlier_run: Floats) -> Floats:
+        """By how much the present run would outgrow an earlier one, if there was one."""
+        grown = self._run + self._work[self.group] / 2
+        return np.clip(3 * (grown / (earlier_run + 1e-3) - 1), -3, 2) * (self._is_current & (earlier_run > 0))
 
     def _look_at_inputs(self) -> None:
         tables, group = self._tables, self.group

@@ -18,6 +18,7 @@ _PROPOSING = 0.15
 """The part of the search that goes to the policy."""
 _PROPOSALS, _HEATS = 128, 4
 _FIRST_TRIES, _DEEPER, _TRIES_AT_ONCE = 400, 4, 2000
+_FIRST_LOSS, _MOST_LOSS, _LAST_LOSS = 0.002, 0.008, 0.0005
 _BY_SECONDS = attrgetter("step_seconds")
 
 
@@ -53,6 +54,7 @@ def best_placement(
         proposed = screened(task, policy, _PROPOSALS, rng)
         allowance.spend(sum(one.effort for one in proposed))
         field += proposed
+    first_loss = min(_FIRST_LOSS * (8 / task.devices) ** 2 * max(allowance.seconds, 1) ** 0.3, _MOST_LOSS)
     for heat in range(1, _HEATS + 1):
         end = _PROPOSING + (1 - _PROPOSING) * heat / _HEATS
         # A longer search goes both wider and deeper.
@@ -61,7 +63,8 @@ def best_placement(
         for entrant in entrants:
             left = math.inf if heat == _HEATS else tries
             while left >= 1 and allowance.part_spent < end:
-                entrant = refined(task, entrant.placement, int(min(left, _TRIES_AT_ONCE)), rng)
+                loss = first_loss * (_LAST_LOSS / first_loss) ** allowance.part_spent
+                entrant = refined(task, entrant.placement, int(min(left, _TRIES_AT_ONCE)), loss, rng)
                 allowance.spend(entrant.effort)
                 left -= _TRIES_AT_ONCE
             field.append(entrant)

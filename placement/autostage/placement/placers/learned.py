@@ -94,7 +94,7 @@ def _seeds(brief: Brief) -> list[Split]:
 
 def _searched(brief: Brief, seeds: list[Split], policy: Policy, pinned: bool) -> Iterator[Split]:
     """A few proposals tell which seed deserves the search."""
-    search, trials = brief.search, []
+    search, trials = brief.search, list[tuple[float, Task, Indices]]()
     to_beat = math.inf if pinned else search.preference.score(brief.chains.best) / BRANCHING
     for seed in seeds:
         factor = search.preference.score(seed) / max(seed.step_seconds, 1e-12)

@@ -3,10 +3,8 @@
 import csv
 import io
 import pickle
-import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from functools import cache, cached_property
 from pathlib import Path
 from statistics import geometric_mean
 from typing import NamedTuple
@@ -15,19 +13,17 @@ import numpy as np
 import torch
 
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
 from autostage.placement.learned.policy import SHIPPED, VERSION, Variant
-from autostage.placement.learned.search import coarse
-from autostage.placement.learned.training.generated import generated_graph
 from autostage.placement.learned.training.network import Network
-from autostage.placement.learned.training.ppo import Exercise, improve
-from autostage.placement.learned.training.tasks import random_task
+from autostage.placement.learned.training.syllabus import Syllabus
+from autostage.placement.learned.training.updates import imitate, improve
 
-_EXERCISES, _HELD_OUT, _IN_A_ROUND = 1000, 40, 8
-_TRACED_SHARE = 0.15
-_LEARNING_RATE, _ENTROPY_BONUS = 3e-3, 0.02
-_POINTS = 20
-"""On the learning curve. The course is saved at each."""
+_TASKS, _HELD_OUT, _IN_A_ROUND = 1000, 40, 8
+_IMITATING_ROUNDS, _STEPS_OF_IMITATION = 100, 10
+"""The first rounds imitate, but at most a quarter of all."""
+_IMITATION_RATE, _PPO_RATE = 3e-3, 1e-3
+_POINTS, _ROUNDS_BETWEEN_POINTS = 20, 10
+"""On the learning curve, at most and at least. The course is saved at each."""
 
 
 @dataclass(frozen=True)
@@ -60,39 +56,30 @@ class Course:
     def rounds_done(self) -> int:
         return self.curve[-1].round if self.curve else 0
 
-    def run(self, traced: Sequence[Graph]) -> Iterator[int]:
+    def run(self, syllabus: Syllabus) -> Iterator[int]:
         """Yields the number of each round as it ends."""
         seed, rounds = self._settings.seed, self._settings.rounds
-
-        @cache
-        def exercise(number: int) -> Exercise:
-            rng = random.Random(f"{seed} {number}")
-            is_traced = traced and rng.random() < _TRACED_SHARE
-            return _exercise(rng.choice(traced) if is_traced else generated_graph(rng), rng)
-
+        imitating, tasks = min(_IMITATING_ROUNDS, rounds // 4), min(_TASKS, 2 * rounds)
         if not self.curve:
-            self._record(0)
+            self._record(0, syllabus)
         for number in range(self.rounds_done + 1, rounds + 1):
-            rng, policy = np.random.default_rng([seed, number]), self._network.policy()
-            round_ = [
-                exercise(one).sample(policy, rng) for one in rng.choice(_EXERCISES, _IN_A_ROUND).tolist()
-            ]
-            self._optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(2 * (1 - number / rounds) + 0.03, 1)
-            improve(self._network, self._optimizer, round_, _ENTROPY_BONUS)
-            if number % max(rounds // _POINTS, 10) == 0 or number == rounds:
-                self._record(number)
+            rng, rates = np.random.default_rng([seed, number]), self._optimizer.param_groups[0]
+            if number <= imitating:
+                rates["lr"] = _IMITATION_RATE * _tapering(number / imitating)
+                for numbers in rng.choice(tasks, (_STEPS_OF_IMITATION, _IN_A_ROUND)).tolist():
+                    imitate(self._network, self._optimizer, list(map(syllabus.lesson, numbers)))
+            else:
+                rates["lr"], policy = _PPO_RATE * _tapering(number / rounds), self._network.policy()
+                lessons = map(syllabus.lesson, rng.choice(tasks, _IN_A_ROUND).tolist())
+                improve(self._network, self._optimizer, [one.exercise.sample(policy, rng) for one in lessons])
+            if number % max(rounds // _POINTS, _ROUNDS_BETWEEN_POINTS) == 0 or number == rounds:
+                self._record(number, syllabus)
             yield number
 
-    @cached_property
-    def _held_out(self) -> list[Exercise]:
-        rng = random.Random("held out")
-        return [
-            _exercise(generated_graph(rng), rng) for _ in range(min(_HELD_OUT, 2 + self._settings.rounds))
-        ]
-
-    def _record(self, number: int) -> None:
+    def _record(self, number: int, syllabus: Syllabus) -> None:
         policy, rng = self._network.policy(), np.random.default_rng(0)
-        slowdowns = [one.sample(policy, rng).slowdowns for one in self._held_out]
+        held_out = syllabus.held_out(min(_HELD_OUT, 2 + self._settings.rounds))
+        slowdowns = [one.sample(policy, rng).slowdowns for one in held_out]
         figures = (round(geometric_mean(map(pick, slowdowns)), 4) for pick in (np.median, np.min))
         self.curve.append(Point(number, *figures))
         table, state = io.StringIO(), io.BytesIO()
@@ -123,8 +110,8 @@ class Course:
             raise UserError(f"{self._state} cannot be read; remove it to start again") from error
 
 
-def _exercise(graph: Graph, rng: random.Random) -> Exercise:
-    return Exercise.of(coarse(random_task(graph, rng)))
+def _tapering(part_done: float) -> float:
+    return min(2 * (1 - part_done) + 0.03, 1)
 
 
 def _write(path: Path, content: bytes) -> None:
