@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 
 from autostage.api.errors import UserError
+from autostage.placement.branched import moves
 from autostage.placement.branched.groups import atoms_of
 from autostage.placement.branched.task import Task
 from autostage.placement.compiled import Kernel
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.search.problem import Problem
-from benchmarks.placement import annealing, contest, moves
+from benchmarks.placement import annealing, contest
 from benchmarks.placement.__main__ import main
 from benchmarks.placement.bounds import lower_bound_seconds
 from benchmarks.placement.cases import cases
@@ -94,7 +95,7 @@ def test_the_rivals_and_the_bound_against_every_placement(task):
     assert 0.7 * seconds.min() < bound <= seconds.min()
     assert task.seconds(earliest_finish(task)[None])[0] < seconds[0]
 
-    start, rng = np.ones(task.groups.count, dtype=np.int64), np.random.default_rng(0)
+    start, rng = np.ones(task.groups.count, dtype=np.int64), moves.stream(np.random.default_rng(0))
     walker = annealing.Walker(task, moves.line_of(task), start, annealing.Tuning())
     for spent in (0.0, 0.5):
         walker.advance(spent, 150, rng)

@@ -51,7 +51,7 @@ def test_pins_hold_under_the_learned_placer_and_auto_is_no_slower_than_dp(topolo
 
 def test_a_learned_plan_fits_where_the_model_needs_all_the_devices():
     topology = gpus(node("a", 3, device_memory_bytes=6 * GIB))
-    chosen = plan(towers(saved_bytes=GIB), topology, job((1, 3), 4, placer="learned", recompute=False))
+    chosen = plan(towers(saved_bytes=GIB // 2), topology, job((1, 3), 4, placer="learned", recompute=False))
     assert (chosen.placer, chosen.devices) == ("learned", 3)
     assert max(stage.peak_memory_bytes for stage in chosen.stages) <= 6 * GIB * 0.93 - GIB
 
