@@ -8,9 +8,13 @@ import pytest
 
 from autostage.api.graph import Op
 from autostage.api.plan_check import check
+from autostage.placement.branched import levelling, moves
+from autostage.placement.branched.chunking import BACKWARD, FORWARD
 from autostage.placement.branched.groups import atoms_of
-from autostage.placement.branched.refine import refined
+from autostage.placement.branched.list_schedule import play
+from autostage.placement.branched.refine import KEEN, PLAIN, refined
 from autostage.placement.branched.split import _ordered, split_of
+from autostage.placement.branched.task import NO_PASSES
 from autostage.placement.costs.chain import Chain
 from autostage.placement.explain.describe import plan_of
 from autostage.placement.search.problem import Problem
@@ -126,12 +130,32 @@ def test_with_less_memory_fewer_micro_batches_are_under_way():
     assert tight.footprints[0].device_bytes < 5 * GIB * 0.93 - GIB < ample.footprints[0].device_bytes
 
 
-def test_refinement_finds_what_brute_force_finds():
+def test_a_step_is_given_up_only_if_a_device_waits_longer_than_it_may():
+    task, placement = task_of(towers(layers=4), gpus(2), microbatches=2), np.array([0] * 3 + [1] * 8)
+    task.seconds(placement[None])
+    step = (task.tables, task.chunks, task.chunks.of_group[len(placement) - 1] + 1, task.rule, NO_PASSES)
+    busy = 2 * (task.chunks.devices[:, FORWARD] + task.chunks.devices[:, BACKWARD])
+    assert play(*step, play(*step) - busy) == play(*step)
+    assert play(*step, 0.9 * play(*step) - busy) == np.inf
+
+
+@pytest.mark.parametrize(("fixed", "lengths"), [(0, [6, 6, 6]), (9, [8, 6, 4])])
+def test_levelling_passes_load_through_a_device_between_but_not_over_a_fixed_border(fixed, lengths):
+    task = task_of(towers(layers=9), gpus(3))
+    line, trial = moves.line_of(task), np.repeat([0, 1, 2], [9, 6, 6])
+    excess = np.array([2.0, 0.0, -2.0]) * task.work_seconds[1, 0]
+    scratch = np.zeros(len(trial) + 1, dtype=int), excess, fixed, np.zeros((2, 3), dtype=int)
+    levelling.level(task.tables, line, trial, *scratch, moves.stream(np.random.default_rng(0)))
+    assert np.bincount(trial[1:-2]).tolist() == lengths
+
+
+@pytest.mark.parametrize("style", [PLAIN, KEEN], ids=["plain", "keen"])
+def test_refinement_finds_what_brute_force_finds(style):
     rng, ratios = np.random.default_rng(0), []
     for task, _ in random_cases(12):
         task = replace(task.merged(6), fewest_devices=2)
         every = np.array(list(itertools.product(range(task.devices), repeat=task.groups.count)))
-        result = refined(task, every[0], 3000, 0.02, rng)
-        assert result.step_seconds == task.seconds(result.placement[None])[0]
-        ratios.append(result.step_seconds / task.seconds(every).min())
+        result = refined(task, every[0], 3000, 0.02, rng, style)
+        assert result.step_seconds == task.seconds(result.placement[None], style.rule_for(task))[0]
+        ratios.append(result.step_seconds / task.seconds(every, style.rule_for(task)).min())
     assert max(ratios) < 1.02

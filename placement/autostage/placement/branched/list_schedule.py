@@ -119,8 +119,13 @@ def lay_out(tables: Tables, chunks: Chunks, count: int, rule: Rule, last_urgency
     counts[_FIRST_ITEM, len(held)] = item
 
 
-def play(tables: Tables, chunks: Chunks, count: int, rule: Rule, passes: Array) -> float:
-    """The step's seconds. If `passes` has rows, they get each pass's chunk, half and micro-batch in turn."""
+def play(
+    tables: Tables, chunks: Chunks, count: int, rule: Rule, passes: Array, patience: Array = None
+) -> float:
+    """The step's seconds. If `passes` has rows, they get each pass's chunk, half and micro-batch in turn.
+
+    `patience` has the seconds that each device may wait in all. If one waits longer, the result is infinite.
+    """
     devices, played, edges = len(chunks.devices), rule.microbatches, chunks.first_edge[count]
     pace, last_kind = find_urgencies(tables, chunks, count), 2 if tables.weight_part else 1
     lay_out(tables, chunks, count, rule, -(played + 1) * rule.spacing * pace)
@@ -136,6 +141,10 @@ def play(tables: Tables, chunks: Chunks, count: int, rule: Rule, passes: Array) 
         for other in range(devices):
             if times[_SOONEST, other] < now:
                 device, now = other, times[_SOONEST, other]
+        if patience is not None:
+            patience[device] -= now - times[_CLOCK, device]
+            if patience[device] < 0:
+                return np.inf
         first, stop = counts[_FIRST_ITEM, device], counts[_FIRST_ITEM, device + 1]
         item, most = first, -np.inf
         for other in range(first, stop):

@@ -10,22 +10,57 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autostage.placement.branched import list_schedule, moves
-from autostage.placement.branched.chunking import BACKWARD, FORWARD, Array, Chunks, Tables, cost, divide
+from autostage.placement.branched import levelling, list_schedule, moves
+from autostage.placement.branched.chunking import (
+    AFTER,
+    BACKWARD,
+    FORWARD,
+    UPDATE,
+    Array,
+    Chunks,
+    Tables,
+    cost,
+    divide,
+)
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.list_schedule import Rule, faults, play
 from autostage.placement.branched.moves import Line, find_runs, sum_loads, uniform
 from autostage.placement.branched.task import NO_PASSES, Task
 from autostage.placement.compiled import Kernel
 
-_PATIENCE, _LOCKED_TRIES = 1000, 20
+_LOCKED_TRIES = 20
 _LOAD_WEIGHT, _CHUNK_PRICE = 0.3, 0.0005
 """Only the slowest device decides the step, so the score also counts the others' loads, and the chunks."""
 _RESTORING = 0.6
-"""How often a move that upsets the loads is followed by stretching the runs to restore them."""
+"""How often a move that upsets the loads is followed by restoring them."""
 _HOPE = 0.02
 """The part of the step by which one move is expected to shorten the devices' waiting, at most."""
-_ODDS = np.repeat(np.arange(moves.FOLD + 1), (12, 8, 4, 8, 6, 8, 2, 4, 12, 3))
+_LEVEL = moves.FOLD + 1
+"""A move that only levels the devices' floors."""
+_SEEN, _KEYS, _KEY_FACTOR = 2048, 2**31 - 1, 1_000_003
+_PLAYED_IN_VAIN = 0.3
+"""The usual part of a step that is played before it is given up."""
+
+
+class Style(NamedTuple):
+    odds: Array
+    """Each kind of move, as often as it should be drawn."""
+    pass_tries: int
+    """Without a better placement, before a pass ends."""
+    levels: bool
+    """Whether loads are restored by `levelling`, or by stretching all the runs."""
+    prunes: bool
+    """Whether a move is dropped as soon as it looks hopeless, or is known to be."""
+    spacing: float
+
+    def rule_for(self, task: Task) -> Rule:
+        return task.rule._replace(spacing=self.spacing)
+
+
+PLAIN = Style(np.repeat(np.arange(_LEVEL), (12, 8, 4, 8, 6, 8, 2, 4, 12, 3)), 1000, False, False, 1.0)
+"""The policy is taught with this, so any change to it changes the weights that a training gives."""
+KEEN = Style(np.repeat(np.arange(_LEVEL + 1), (12, 6, 6, 8, 6, 9, 1, 3, 12, 2, 8)), 2000, True, True, 0.75)
+"""Gets further in the same time."""
 
 
 class Refinement(NamedTuple):
@@ -73,96 +108,169 @@ def _top_and_mean(amounts: Array) -> tuple[float, float]:
     return top, np.sqrt(np.sqrt(powers / len(amounts)))
 
 
+def _stretch(
+    line: Line, trial: Array, starts: Array, runs: int, loads: Array, scale: Array, rng: Array
+) -> None:
+    """Towards `loads`. `scale` comes with the trial's own."""
+    mean = _top_and_mean(loads)[1]
+    for device in range(len(loads)):
+        scale[device] = (loads[device] or mean) / (scale[device] or 1.0)
+    moves.rebalance(line, trial, starts, runs, scale, rng)
+
+
+def _first_new_border(starts: Array, trial_starts: Array, runs: int) -> int:
+    for run in range(1, runs):
+        if starts[run] != trial_starts[run]:
+            return int(trial_starts[run])
+    return 0
+
+
+def _key_of(placement: Array, starts: Array, runs: int, devices: int) -> int:
+    key = 0
+    for run in range(runs):
+        key = (key * _KEY_FACTOR + starts[run] * devices + placement[starts[run]] + 1) % _KEYS
+    return key
+
+
+def _find_patience(tables: Tables, chunks: Chunks, seconds: float, patience: Array) -> None:
+    """How long each device may wait in a step that takes no more than `seconds`."""
+    held, update = chunks.devices, 0.0
+    for device in range(len(held)):
+        update = max(update, held[device, UPDATE])
+    for device in range(len(held)):
+        busy = tables.microbatches * (held[device, FORWARD] + held[device, BACKWARD])
+        patience[device] = seconds - update - held[device, AFTER] - busy
+
+
 def _refine(
     tables: Tables,
     chunks: Chunks,
     rule: Rule,
     no_passes: Array,
     line: Line,
+    style: Style,
     rows: Array,
     times: Array,
+    ways: Array,
+    seen: Array,
     tries: int,
     usual_loss: float,
     rng: Array,
-) -> tuple[float, int, int]:
-    """Leaves the fastest first in `rows`. Returns its seconds, the moves costed and the chunks played."""
+) -> tuple[float, int, float]:
+    """Leaves the fastest first in `rows`. Returns its seconds, the moves costed and the chunks played.
+
+    `seen` is a hash table of placements' keys, each with a score that it does not beat.
+    """
     devices, groups = len(line.loads), len(line.progress) - 1
     fastest, current, trial, kept = rows[0, :groups], rows[1, :groups], rows[2, :groups], rows[3, :groups]
     locked_until, starts, trial_starts = rows[4], rows[5], rows[6]
-    loads, trial_loads, floors = times[2, :devices], times[3, :devices], times[4, :devices]
+    loads, trial_loads, patience = times[2, :devices], times[3, :devices], times[4, :devices]
+    floors, trial_floors = times[5, :devices], times[6, :devices]
     fastest_seconds = best = now = np.inf
-    runs, pass_ends, costed, played, waiting = find_runs(fastest, starts), 0, 0, 0, 0.0
+    runs, pass_ends, costed, played, waiting, floor = find_runs(fastest, starts), 0, 0, 0.0, 0.0, 0.0
+    is_sound = False
     _copy(fastest, kept)
     for index in range(tries + 1):
         if index >= pass_ends:
             _copy(kept, trial)
-            limit, pass_ends = np.inf, index + _PATIENCE
+            limit, pass_ends = np.inf, index + style.pass_tries
+            trial_runs = find_runs(trial, trial_starts)
         else:
             _copy(current, trial)
-            move = _ODDS[moves.below(rng, len(_ODDS))]
-            moves.change(line, current, starts, runs, move, trial, rng)
+            move = style.odds[moves.below(rng, len(style.odds))]
+            if move != _LEVEL:
+                moves.change(line, current, starts, runs, move, trial, rng)
             trial_runs = find_runs(trial, trial_starts)
             sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
-            if move > moves.SLIDE and uniform(rng) < _RESTORING:
-                mean = _top_and_mean(loads)[1]
-                for device in range(devices):
-                    trial_loads[device] = (loads[device] or mean) / (trial_loads[device] or 1.0)
-                moves.rebalance(line, trial, trial_starts, trial_runs, trial_loads, rng)
-                sum_loads(line, trial, trial_starts, find_runs(trial, trial_starts), trial_loads)
+            if move == _LEVEL or ((style.levels or move > moves.SLIDE) and uniform(rng) < _RESTORING):
+                if style.levels:
+                    # A device that must wait longer for its first pass should get less.
+                    part = uniform(rng) / tables.microbatches
+                    for device in range(devices):
+                        trial_loads[device] += part * floors[device] - loads[device]
+                    shifted = min(runs, trial_runs) if move <= moves.SLIDE else 0
+                    fixed = _first_new_border(starts, trial_starts, shifted)
+                    levelling.level(tables, line, trial, trial_starts, trial_loads, fixed, ways, rng)
+                else:
+                    _stretch(line, trial, trial_starts, trial_runs, loads, trial_loads, rng)
+                trial_runs = find_runs(trial, trial_starts)
+                sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
             limit = now * (1 - usual_loss * np.log(uniform(rng)))
             top, mean = _top_and_mean(trial_loads)
             if tables.microbatches * (top + _LOAD_WEIGHT * mean) > limit:
+                continue
+            for device in range(devices):
+                top = max(top, floors[device] + tables.microbatches * (trial_loads[device] - loads[device]))
+            if style.prunes and is_sound and top > floor * (1 + _HOPE) + waiting:
                 continue
             free = 0
             for group in range(groups):
                 free += trial[group] != current[group] and locked_until[group] <= index
             if not free:
                 continue
+        key = _key_of(trial, trial_starts, trial_runs, devices)
+        known = seen[key % len(seen)]
+        if style.prunes and known[0] == key and known[1] > limit:
+            continue
         count = divide(tables, trial, chunks)
         cost(tables, chunks, count)
-        _find_floors(tables, chunks, count, times, floors)
-        top, mean = _top_and_mean(floors)
+        _find_floors(tables, chunks, count, times, trial_floors)
+        top, mean = _top_and_mean(trial_floors)
         factor, price = faults(tables, chunks, count), 1 + _CHUNK_PRICE * count
         costed += 1
-        if (max(top, mean * (1 - _HOPE) + waiting) * factor + _LOAD_WEIGHT * mean) * price > limit:
+        known[0] = key
+        known[1] = (max(top, mean * (1 - _HOPE) + waiting) * factor + _LOAD_WEIGHT * mean) * price
+        if known[1] > limit:
             continue
-        seconds = play(tables, chunks, count, rule, no_passes) * factor
-        played += count
+        allowed = (limit / price - _LOAD_WEIGHT * mean) / factor
+        _find_patience(tables, chunks, allowed if style.prunes else np.inf, patience)
+        seconds = play(tables, chunks, count, rule, no_passes, patience) * factor
+        played += count if seconds < np.inf else _PLAYED_IN_VAIN * count
         if seconds < fastest_seconds:
             fastest_seconds = seconds
             _copy(trial, fastest)
         score = (seconds + _LOAD_WEIGHT * mean) * price
+        known[1] = score if seconds < np.inf else limit * (1 + usual_loss / 2)
         if score > limit:
             continue
         if score < best:
-            best, pass_ends = score, index + _PATIENCE
+            best, pass_ends = score, index + style.pass_tries
             _copy(trial, kept)
         for group in range(groups):
             if score > now and trial[group] != current[group]:
                 locked_until[group] = index + _LOCKED_TRIES
         _copy(trial, current)
-        now, waiting, runs = score, seconds / factor - mean, find_runs(current, starts)
+        _copy(trial_floors, floors)
+        now, floor, waiting, runs = score, mean, seconds / factor - mean, find_runs(current, starts)
+        is_sound = factor == 1
         sum_loads(line, current, starts, runs, loads)
     return fastest_seconds, costed, played
 
 
+_HELPERS = (_copy, _find_floors, _top_and_mean, _stretch, _first_new_border, _key_of, _find_patience)
 _refined = Kernel(
-    _refine, _copy, _find_floors, _top_and_mean, *moves.HELPERS, *list_schedule.HELPERS, allocates=False
+    _refine, *_HELPERS, *moves.HELPERS, *levelling.HELPERS, *list_schedule.HELPERS, allocates=False
 )
 _line_of = lru_cache(maxsize=2)(moves.line_of)
 
 
 def refined(
-    task: Task, placement: Indices, tries: int, usual_loss: float, rng: np.random.Generator
+    task: Task,
+    placement: Indices,
+    tries: int,
+    usual_loss: float,
+    rng: np.random.Generator,
+    style: Style = PLAIN,
 ) -> Refinement:
     """The fastest placement met in so many tries. A move may lose `usual_loss` of the step in the mean."""
     rows, times = (
         np.zeros((7, len(placement) + 1), dtype=np.int64),
-        np.zeros((5, len(placement) + task.devices)),
+        np.zeros((7, len(placement) + task.devices)),
     )
     rows[0, :-1] = placement
-    scratch = (task.chunks, task.rule, NO_PASSES, _line_of(task), rows, times)
+    setting = (task.tables, task.chunks, style.rule_for(task), NO_PASSES, _line_of(task), style)
+    scratch = (rows, times, np.zeros((2, task.devices), dtype=np.int64), np.zeros((_SEEN, 2)))
     steps = tries * task.judging_steps / 3
-    seconds, costed, played = _refined(steps, task.tables, *scratch, tries, usual_loss, moves.stream(rng))
-    effort = 50 + tries * (0.5 + task.groups.count / 300) + task.effort(costed, played)
+    seconds, costed, played = _refined(steps, *setting, *scratch, tries, usual_loss, moves.stream(rng))
+    effort = 50 + tries * (1 + task.groups.count / 300) + task.effort(costed, round(played))
     return Refinement(seconds, rows[0, :-1].copy(), effort)
