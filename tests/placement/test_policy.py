@@ -7,17 +7,20 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
+from autostage.placement.branched.split import split_of
 from autostage.placement.dag.reorder import reordered
 from autostage.placement.learned import episodes, features
+from autostage.placement.learned.drafts import spliced
 from autostage.placement.learned.features import features_of
 from autostage.placement.learned.policy import SHIPPED, Policy, Variant, shipped
-from autostage.placement.learned.search import coarse, proposals
+from autostage.placement.learned.search import best_placement, coarse, proposals
 from autostage.placement.learned.training import course
 from autostage.placement.learned.training.course import Course, Settings
 from autostage.placement.learned.training.generated import generated_graph
 from autostage.placement.learned.training.network import Network
 from autostage.placement.learned.training.syllabus import Syllabus
 from autostage.placement.learned.training.tasks import random_task
+from autostage.placement.search.budget import Allowance, Deadline
 from tests.placement.builders import GIB, gpus, node, task_of, towers
 
 
@@ -81,6 +84,25 @@ def test_the_shipped_weights_are_small_and_place_better_than_equal_work_in_order
         ratios.append(task.seconds(placements).min() / task.seconds(even[None])[0])
     assert geometric_mean(ratios) < 0.9
     assert SHIPPED.stat().st_size < 5e6
+
+
+def test_a_splice_renames_like_devices_to_keep_the_loads():
+    task, rng = task_of(towers(layers=9), gpus(2)), np.random.default_rng(0)
+    head = np.repeat([0, 1, 0], [2, 16, 3])
+    assert spliced(task, head, 1 - head, rng).tolist() == head.tolist()
+    mixed = task_of(towers(layers=9), gpus(node("a", 1), node("b", 1, "Tesla-T4")))
+    assert spliced(mixed, head, 1 - head, rng)[[0, -1]].tolist() == [0, 1]
+
+
+def test_a_search_repeats_itself_and_is_no_slower_than_its_start_however_short():
+    rng, policy = random.Random("searches"), shipped()
+    for _ in range(4):
+        task = coarse(random_task(generated_graph(rng), rng))
+        found, again = (best_placement(task, policy, [], Allowance(0.2, Deadline())) for _ in range(2))
+        assert found.tolist() == again.tolist()
+        for allowance in (Allowance(0.05, Deadline()), Allowance(1, Deadline(at=0))):
+            after = best_placement(task, policy, [found], allowance)
+            assert split_of(task, after).step_seconds <= split_of(task, found).step_seconds
 
 
 def test_a_training_that_is_resumed_ends_with_the_same_weights(tmp_path, monkeypatch):
