@@ -53,6 +53,10 @@ spec:
       type: string
       jsonPath: .status.message
       priority: 1
+    - name: Queue
+      type: string
+      jsonPath: .status.queue
+      priority: 1
     schema:
       openAPIV3Schema:
         description: Trains an unmodified PyTorch model, split automatically over the free devices.
@@ -160,6 +164,12 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                  stallTimeoutSeconds:
+                    maximum: 2147483647
+                    minimum: 1
+                    type: integer
+                    description: The attempt ends if it finishes no step for this long. By default 30 minutes, or
+                      20 slow steps.
                 required:
                 - steps
                 - globalBatchSize
@@ -269,6 +279,11 @@ spec:
                 - rule: '!has(self.path) || !self.path.matches(''^/|(^|/)[.][.](/|$)'')'
                   message: 'output.path must be a folder inside the claim, such as runs/first: no leading / and
                     no .. part'
+              queue:
+                maxLength: 253
+                pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
+                type: string
+                description: The AutoParallelQueue to draw on. Needed only where several serve the job's namespace.
               template:
                 description: A pod template. The container named trainer is Autostage's; its resources are per device.
                 type: object
@@ -528,6 +543,11 @@ spec:
                 activeDeadlineSeconds and ttlSecondsAfterFinished can be edited
               fieldPath: .output
               reason: FieldValueForbidden
+            - rule: 'has(self.queue) ? has(oldSelf.queue) && self.queue == oldSelf.queue : !has(oldSelf.queue)'
+              message: spec.queue cannot be changed; delete the job and apply it again. Only suspend, backoffLimit,
+                activeDeadlineSeconds and ttlSecondsAfterFinished can be edited
+              fieldPath: .queue
+              reason: FieldValueForbidden
             - rule: self.template == oldSelf.template
               message: spec.template cannot be changed; delete the job and apply it again. Only suspend, backoffLimit,
                 activeDeadlineSeconds and ttlSecondsAfterFinished can be edited
@@ -592,6 +612,14 @@ spec:
                   stepSeconds:
                     type: number
                     description: Measured time of a step.
+                  attempt:
+                    type: integer
+                    description: The attempt that reported it.
+                  stageSeconds:
+                    items:
+                      type: number
+                    type: array
+                    description: Measured time that each stage of a pipeline computes in a step.
                 required:
                 - step
                 - loss
@@ -635,6 +663,9 @@ spec:
                   networkProfile:
                     type: string
                     description: The network profile that the pods got. Without one they talk over TCP.
+                  memoryShare:
+                    type: number
+                    description: The part of its fullest device's usable memory that it is predicted to take.
                   configMap:
                     description: The ConfigMap that holds the whole plan.
                     type: string
@@ -693,6 +724,62 @@ spec:
                 - pods
                 type: object
                 description: The plan of the newest attempt.
+              queue:
+                type: string
+                description: The AutoParallelQueue that the newest attempt was admitted by.
+              scheduling:
+                properties:
+                  resizes:
+                    default: 0
+                    description: Times that the job was stopped to go on under another plan.
+                    type: integer
+                  preemptions:
+                    default: 0
+                    description: Times that it was stopped to give all of its devices to another job.
+                    type: integer
+                  startSeconds:
+                    type: number
+                    description: From the latest admission to the first progress. A new plan must repay this.
+                  trainingSince:
+                    format: date-time
+                    type: string
+                    description: When the present attempt first reported progress. The minimum run time counts from
+                      here.
+                  placeKeptUntil:
+                    format: date-time
+                    type: string
+                    description: Until then the job goes before all that wait, since it stopped only to start again.
+                  stepSecondsBefore:
+                    type: number
+                    description: Before stage times last changed the plan. They do so again only if that made the
+                      steps faster.
+                type: object
+                description: What the sharing of the cluster has done to the job.
+              corrections:
+                properties:
+                  memoryFactor:
+                    default: 1.0
+                    description: Plans count their tensors this many times over. Each attempt that runs out of memory
+                      raises it.
+                    type: number
+                  paces:
+                    description: From the measured times of a pipeline's stages.
+                    items:
+                      properties:
+                        start:
+                          description: The first op that it holds for, in the traced order. It holds up to the next
+                            entry's.
+                          type: integer
+                        factor:
+                          description: On these ops' estimated work.
+                          type: number
+                      required:
+                      - start
+                      - factor
+                      type: object
+                    type: array
+                type: object
+                description: What earlier attempts have shown of its memory and speed.
               lastFailure:
                 properties:
                   reason:
@@ -708,6 +795,10 @@ spec:
                     description: When the operator saw it.
                     format: date-time
                     type: string
+                  node:
+                    type: string
+                    description: The pod's node, if that is a suspect. The next plans avoid it for a while where
+                      they can.
                 required:
                 - reason
                 - message

@@ -49,4 +49,4 @@ class Assignment(Versioned):
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
         """An older image then refuses only the new fields that a job really uses."""
-        return spec.model_dump(mode="json", exclude_defaults=True, exclude={"template"})
+        return spec.model_dump(mode="json", exclude_defaults=True, exclude={"template", "queue"})

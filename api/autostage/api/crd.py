@@ -1,5 +1,6 @@
-"""Generates the CustomResourceDefinition from the models: `python -m autostage.api.crd`."""
+"""Generates the CustomResourceDefinitions from the models: `python -m autostage.api.crd`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from autostage.api.bundled import bundled
 from autostage.api.job import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION, AutoParallelJob, JobSpec
+from autostage.api.queue import QUEUE_KIND, QUEUE_PLURAL, QueueSpec, QueueStatus
 from autostage.api.rules import RULES
 from autostage.api.status import JobStatus
 
@@ -26,6 +28,18 @@ _COLUMNS = (
     ("Age", "date", ".metadata.creationTimestamp", 0),
     ("Restarts", "integer", ".status.restarts", 1),
     ("Message", "string", ".status.message", 1),
+    ("Queue", "string", ".status.queue", 1),
+)
+_QUEUE_COLUMNS = (
+    ("Guaranteed", "integer", ".spec.gpus.guaranteed", 0),
+    ("Limit", "integer", ".spec.gpus.limit", 0),
+    ("Used", "integer", ".status.gpus.used", 0),
+    ("Borrowed", "integer", ".status.gpus.borrowed", 0),
+    ("Running", "integer", ".status.runningJobs", 0),
+    ("Waiting", "integer", ".status.waitingJobs", 0),
+    ("Age", "date", ".metadata.creationTimestamp", 0),
+    ("Weight", "integer", ".spec.weight", 1),
+    ("Namespaces", "string", ".spec.namespaces", 1),
 )
 
 
@@ -59,7 +73,7 @@ def _structural(schema: Schema, definitions: dict[str, Schema]) -> Schema:
 
 def _schema_of(model: type[BaseModel]) -> Schema:
     schema = model.model_json_schema()
-    definitions = schema.pop("$defs")
+    definitions = schema.pop("$defs", {})
     return _structural(schema, definitions)
 
 
@@ -86,32 +100,49 @@ def _immutable(name: str, always_set: bool) -> Schema:
     }
 
 
-def _root_schema() -> Schema:
+def _resource(description: str, spec: Schema, status: Schema, pods: str) -> Schema:
+    header = {"apiVersion": {"type": "string"}, "kind": {"type": "string"}, "metadata": {"type": "object"}}
+    short = {
+        "rule": f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
+        "message": f"metadata.name must have at most {MAX_NAME_LENGTH} characters, "
+        f"because it becomes a label of {pods}",
+    }
+    return {
+        "description": description,
+        "type": "object",
+        "required": ["spec"],
+        "properties": {**header, "spec": spec, "status": status},
+        _VALIDATIONS: [short],
+    }
+
+
+def _queue_schema() -> Schema:
+    spec, status = _schema_of(QueueSpec), _schema_of(QueueStatus)
+    spec["description"], status["description"] = "Who may use the queue, and how much.", "What it holds now."
+    fields = spec["properties"]
+    fields["gpus"]["default"] = {}
+    fields["gpuTypes"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["product"]}
+    for quota in (fields["gpus"], fields["gpuTypes"]["items"], fields["cpuDevices"]):
+        rule = "!has(self.limit) || self.guaranteed <= self.limit"
+        quota[_VALIDATIONS] = [{"rule": rule, "message": "guaranteed must not be above limit"}]
+    spec[_VALIDATIONS] = [
+        {
+            "rule": "!has(self.gpuTypes) || !has(self.gpus.limit) || "
+            "self.gpuTypes.map(one, one.guaranteed).sum() <= self.gpus.limit",
+            "message": "the guarantees in gpuTypes must not add up to more than gpus.limit",
+        }
+    ]
+    return _resource("One team's part of the cluster.", spec, status, "its jobs' pods")
+
+
+def _job_schema() -> Schema:
     spec, status = _spec_schema(), _schema_of(JobStatus)
     status["description"] = "What the operator has observed and decided."
     status["properties"]["conditions"] |= {
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
     }
-    root: Schema = {
-        "description": AutoParallelJob.__doc__,
-        "type": "object",
-        "required": ["spec"],
-        "properties": {
-            "apiVersion": {"type": "string"},
-            "kind": {"type": "string"},
-            "metadata": {"type": "object"},
-            "spec": spec,
-            "status": status,
-        },
-        _VALIDATIONS: [
-            {
-                "rule": f"size(self.metadata.name) <= {MAX_NAME_LENGTH}",
-                "message": f"metadata.name must have at most {MAX_NAME_LENGTH} characters, "
-                "because it becomes a label of the job's pods",
-            }
-        ],
-    }
+    root = _resource(AutoParallelJob.__doc__ or "", spec, status, "the job's pods")
     for rule in RULES:
         section = root
         for name in rule.path:
@@ -129,40 +160,55 @@ def _root_schema() -> Schema:
 
 
 def definition() -> Schema:
+    names = {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["apj"]}
+    return _definition(names, "Namespaced", _COLUMNS, _job_schema())
+
+
+def queue_definition() -> Schema:
+    names = {
+        "kind": QUEUE_KIND,
+        "plural": QUEUE_PLURAL,
+        "singular": QUEUE_KIND.lower(),
+        "shortNames": ["apq"],
+    }
+    return _definition(names, "Cluster", _QUEUE_COLUMNS, _queue_schema())
+
+
+def _definition(
+    names: Schema, scope: str, columns: Sequence[tuple[str, str, str, int]], schema: Schema
+) -> Schema:
+    version = {
+        "name": VERSION,
+        "served": True,
+        "storage": True,
+        "subresources": {"status": {}},
+        "additionalPrinterColumns": [
+            {"name": name, "type": kind, "jsonPath": path, "priority": priority}
+            for name, kind, path, priority in columns
+        ],
+        "schema": {"openAPIV3Schema": schema},
+    }
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
         "kind": "CustomResourceDefinition",
         "metadata": {
-            "name": f"{PLURAL}.{GROUP}",
-            # Deleting the definition would delete every job.
+            "name": f"{names['plural']}.{GROUP}",
+            # Deleting the definition would delete all of its objects.
             "annotations": {"helm.sh/resource-policy": "keep"},
         },
-        "spec": {
-            "group": GROUP,
-            "scope": "Namespaced",
-            "names": {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["apj"]},
-            "versions": [
-                {
-                    "name": VERSION,
-                    "served": True,
-                    "storage": True,
-                    "subresources": {"status": {}},
-                    "additionalPrinterColumns": [
-                        {"name": name, "type": kind, "jsonPath": path, "priority": priority}
-                        for name, kind, path, priority in _COLUMNS
-                    ],
-                    "schema": {"openAPIV3Schema": _root_schema()},
-                }
-            ],
-        },
+        "spec": {"group": GROUP, "scope": scope, "names": names, "versions": [version]},
     }
 
 
 def generated_files() -> dict[Path, str]:
-    text = _HEADER + yaml.safe_dump(definition(), sort_keys=False, width=110)
-    name = f"{GROUP}_{PLURAL}.yaml"
-    # Helm never upgrades a chart's crds/ folder, so a template includes this copy instead.
-    return {bundled("crds") / name: text, bundled("charts/autostage") / "definitions" / name: text}
+    # Helm never upgrades a chart's crds/ folder, so a template includes the second copy instead.
+    folders = (bundled("crds"), bundled("charts/autostage") / "definitions")
+    return {
+        folder / f"{GROUP}_{one['spec']['names']['plural']}.yaml": _HEADER
+        + yaml.safe_dump(one, sort_keys=False, width=110)
+        for one in (definition(), queue_definition())
+        for folder in folders
+    }
 
 
 if __name__ == "__main__":

@@ -83,6 +83,8 @@ class TrainingSettings(Section):
     """Processes that prepare batches for each rank that reads data. 0 reads in the rank itself."""
     peer_timeout_seconds: Count = 600
     """How long a rank may wait on a stuck peer before the attempt ends and names it."""
+    stall_timeout_seconds: Count | None = None
+    """The attempt ends if it finishes no step for this long. By default 30 minutes, or 20 slow steps."""
 
 
 class Devices(Section):
@@ -137,6 +139,8 @@ class JobSpec(Section):
     """Optional pins. The planner chooses whatever is left unset."""
     output: Output | None = None
     """Where the model, metrics and checkpoints go. Without it nothing outlives the pods."""
+    queue: ObjectName | None = None
+    """The AutoParallelQueue to draw on. Needed only where several serve the job's namespace."""
     template: dict[str, Any] = Field(default_factory=dict)
     """A pod template. The container named trainer is Autostage's; its resources are per device."""
     suspend: StrictBool = False

@@ -11,6 +11,7 @@ GRAPH_KEY = "graph"
 PROGRESS_KEY = "progress"
 """Key that the pod with rank 0 sets to a `Progress`, every few seconds and after the last step."""
 
+MAX_PROGRESS_LENGTH, MAX_STAGES = 4096, 128
 MAX_MESSAGE_LENGTH = 900  # a termination message holds 4096 bytes of UTF-8
 TERMINATION_LOG = "/dev/termination-log"
 
@@ -26,6 +27,8 @@ class Progress(Versioned):
     loss: float
     step_seconds: Annotated[float, Field(ge=0)]
     eval_loss: float | None = None
+    stage_seconds: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], Field(max_length=MAX_STAGES)] = []
+    """How long each stage of a pipeline computes in a step, without its waits."""
 
 
 class Failure(Versioned):

@@ -6,6 +6,7 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from autostage.api.base import Contract
+from autostage.api.corrections import Corrections
 
 Phase = Literal[
     "Pending", "Tracing", "Waiting", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"
@@ -40,6 +41,10 @@ class JobProgress(Contract):
     """Loss over eval_dataset at the last evaluation."""
     step_seconds: float | None = None
     """Measured time of a step."""
+    attempt: int | None = None
+    """The attempt that reported it."""
+    stage_seconds: list[float] | None = None
+    """Measured time that each stage of a pipeline computes in a step."""
 
 
 class PodSummary(Contract):
@@ -84,6 +89,8 @@ class PlanSummary(Contract):
     """What limits the step time."""
     network_profile: str | None = None
     """The network profile that the pods got. Without one they talk over TCP."""
+    memory_share: float | None = None
+    """The part of its fullest device's usable memory that it is predicted to take."""
     config_map: str
     """The ConfigMap that holds the whole plan."""
     pods: list[PodSummary]
@@ -101,6 +108,23 @@ class FailureSummary(Contract):
     """The pod that it began in. If that pod has ended, it is kept for its logs."""
     time: datetime
     """When the operator saw it."""
+    node: str | None = None
+    """The pod's node, if that is a suspect. The next plans avoid it for a while where they can."""
+
+
+class Scheduling(Contract):
+    resizes: int = 0
+    """Times that the job was stopped to go on under another plan."""
+    preemptions: int = 0
+    """Times that it was stopped to give all of its devices to another job."""
+    start_seconds: float | None = None
+    """From the latest admission to the first progress. A new plan must repay this."""
+    training_since: datetime | None = None
+    """When the present attempt first reported progress. The minimum run time counts from here."""
+    place_kept_until: datetime | None = None
+    """Until then the job goes before all that wait, since it stopped only to start again."""
+    step_seconds_before: float | None = None
+    """Before stage times last changed the plan. They do so again only if that made the steps faster."""
 
 
 class JobStatus(Contract):
@@ -126,6 +150,12 @@ class JobStatus(Contract):
     """What training last reported."""
     plan: PlanSummary | None = None
     """The plan of the newest attempt."""
+    queue: str | None = None
+    """The AutoParallelQueue that the newest attempt was admitted by."""
+    scheduling: Scheduling = Field(default_factory=Scheduling)
+    """What the sharing of the cluster has done to the job."""
+    corrections: Corrections | None = None
+    """What earlier attempts have shown of its memory and speed."""
     last_failure: FailureSummary | None = None
     """The first cause of the latest failure or disruption."""
     warnings: list[str] | None = None

@@ -1,0 +1,72 @@
+"""The AutoParallelQueue resource: one team's part of the cluster."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from autostage.api.base import Contract
+from autostage.api.job import CountOrZero, Section
+
+QUEUE_KIND = "AutoParallelQueue"
+QUEUE_PLURAL = "autoparallelqueues"
+
+
+class Quota(Section):
+    guaranteed: CountOrZero = 0
+    """Devices that the queue gets whenever it wants them. While it does not, others may borrow them."""
+    limit: CountOrZero | None = None
+    """The most that it may have at once, borrowed ones included. Unset means no limit."""
+
+
+class TypeQuota(Quota):
+    product: Annotated[str, Field(pattern=r"[A-Za-z0-9]", max_length=100)]
+    """Words of the GPU's name, such as H100 or A100 80GB. A GPU counts for the first entry that matches."""
+
+
+class QueueSpec(Section):
+    namespaces: Annotated[
+        list[Annotated[str, Field(pattern=r"^[-a-z0-9*]+$", max_length=63)]],
+        Field(min_length=1, max_length=1000),
+    ]
+    """The namespaces whose jobs may use the queue. A * stands for any characters."""
+    gpus: Quota = Field(default_factory=Quota)
+    """Of all types together. The guarantees in gpuTypes are part of this one."""
+    gpu_types: Annotated[list[TypeQuota], Field(max_length=32)] = []
+    """Guarantees and limits for single types of GPU."""
+    cpu_devices: Quota | None = None
+    """For jobs with devices.type cpu. Unset, these have no guarantee and no limit."""
+    weight: Annotated[int, Field(strict=True, ge=1, le=1000)] = 1
+    """Queues that borrow share the idle devices in this proportion."""
+    min_run_seconds: CountOrZero | None = None
+    """How long its jobs train before they may be shrunk, grown or evicted. Unset means the chart's value."""
+
+
+class Use(Contract):
+    used: int = 0
+    """Devices that the queue's jobs hold."""
+    borrowed: int = 0
+    """Those of them beyond the guarantee."""
+
+
+class TypeUse(Contract):
+    product: str
+    """As in spec.gpuTypes."""
+    used: int
+    """GPUs of this type that the queue's jobs hold."""
+
+
+class QueueStatus(Contract):
+    observed_generation: int | None = None
+    """The generation of the spec that this status describes."""
+    gpus: Use = Use()
+    """Of all types together."""
+    gpu_types: list[TypeUse] = []
+    """For each entry of spec.gpuTypes."""
+    cpu_devices: Use = Use()
+    """Of jobs with devices.type cpu."""
+    running_jobs: int = 0
+    """Jobs that hold devices."""
+    waiting_jobs: int = 0
+    """Traced jobs that wait for devices."""
+    warnings: list[str] = []
+    """What is allowed, but probably not what you want."""

@@ -1,0 +1,146 @@
+"""First every waiting gang gets its smallest size, in fair order. Then the rest is shared out by gain."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Hashable, Iterator
+from functools import cached_property
+
+from autostage.operator.scheduling.backfill import reserve
+from autostage.operator.scheduling.draft import Draft
+from autostage.operator.scheduling.picture import Amounts, Cause, Gang, Orders, Picture, Start
+from autostage.operator.scheduling.preemption import make_room, may_evict
+from autostage.operator.scheduling.room import Room
+from autostage.operator.scheduling.seating import admits, offer_for, seat, within
+from autostage.operator.scheduling.sizing import Sizing
+from autostage.operator.scheduling.teams import Team
+
+_MOST_VAIN_SEARCHES = 8
+"""For victims, by each team in one pass."""
+
+
+def decide(picture: Picture) -> Orders:
+    """It may set a gang's `planned` to false."""
+    draft = Draft(picture)
+    line = _Line(draft)
+    for gang in _in_fair_order(draft):
+        line.serve(gang)
+    Sizing(draft).run()
+    starts, waits = {}, line.waits
+    for gang, free in line.served.items():
+        lot = draft.soon.lots[gang]
+        left = within(gang, [draft.now])
+        if not admits(gang, lot, *left):
+            waits[gang] = Cause.RELEASE
+            continue
+        draft.now.set(gang, lot)
+        if not gang.planned:
+            left = within(gang, [*draft.rooms(gang, lot.step_seconds), draft.now])
+        starts[gang] = Start(lot, offer_for(gang, lot, *left), free)
+    changes = {
+        gang: change
+        for gang, change in draft.changes.items()
+        if not (gang.lot and change.lot and change.lot.seats == gang.lot.seats)
+    }
+    return Orders(starts, changes, waits)
+
+
+def _in_fair_order(draft: Draft) -> Iterator[Gang]:
+    """Guarantees first, then the team that has borrowed least for its weight. Within one, priority and age."""
+    waiting = sorted(
+        (gang for gang in draft.picture.gangs if gang.lot is None), key=lambda g: (-g.priority, g.created)
+    )
+    yield from (gang for gang in waiting if gang.returning)
+    lines = defaultdict[Team, deque[Gang]](deque)
+    for gang in waiting:
+        if not gang.returning:
+            lines[gang.team].append(gang)
+
+    def turn(team: Team) -> tuple[bool, float, float]:
+        head = lines[team][0]
+        return not draft.is_entitled(head, head.options[0].devices), draft.soon.share(team), head.created
+
+    # Another team's turn comes sooner only if it loses devices, and then it can wait for the next pass.
+    turns = {team: turn(team) for team in lines}
+    while turns:
+        team = min(turns, key=turns.__getitem__)
+        yield lines[team].popleft()
+        if lines[team]:
+            turns[team] = turn(team)
+        else:
+            del turns[team]
+
+
+class _Line:
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.served: dict[Gang, Amounts] = {}
+        self.waits: dict[Gang, Cause] = {}
+        self._hopeless: dict[Hashable, Cause] = {}
+        self._reserved, self._vain = set[Team](), Counter[Team]()
+
+    def serve(self, gang: Gang) -> None:
+        draft = self._draft
+        if cause := self._hopeless.get(gang.likeness):
+            self.waits[gang] = cause
+            return
+        free = draft.soon.free.copy()
+        if self._seat(gang):
+            self.served[gang] = free
+            return
+        self.waits[gang] = cause = self._cause(gang)
+        if cause is not Cause.RESERVED:
+            self._hopeless[gang.likeness] = cause
+        if gang.team not in self._reserved and self._could_ever_fit(gang):
+            entitled = draft.is_entitled(gang, gang.options[0].devices)
+            found = reserve(
+                gang, draft.soon, draft.picture, lambda one: may_evict(gang, one, draft.soon, entitled)
+            )
+            if found:
+                draft.reservations.append(found)
+                self._reserved.add(gang.team)
+
+    def _seat(self, gang: Gang) -> bool:
+        draft, plan = self._draft, gang.hint
+        if plan and gang.planned:
+            if admits(gang, plan, *within(gang, [*draft.rooms(gang, plan.step_seconds), draft.now])):
+                draft.give(gang, plan)
+                return True
+            gang.planned = False
+        # A larger size may be the only one for the free GPU type, or end in time for a reservation.
+        for option in gang.options:
+            if lot := draft.seat(gang, option):
+                draft.give(gang, lot)
+                return True
+        if gang.refused is not None or self._vain[gang.team] >= _MOST_VAIN_SEARCHES:
+            return False
+        smallest = {id(option.nodes): option for option in reversed(gang.options)}
+        if make_room(draft, gang, sorted(smallest.values(), key=lambda option: option[:2])):
+            self._hopeless.clear()
+            return True
+        self._vain[gang.team] += 1
+        return False
+
+    def _fits(self, gang: Gang, room: Room) -> bool:
+        left = within(gang, [room])
+        return any(seat(gang, option, *left, self._draft.aversion) for option in gang.options)
+
+    def _cause(self, gang: Gang) -> Cause:
+        soon, team, devices = self._draft.soon, gang.team, gang.options[0].devices
+        if self._fits(gang, soon):
+            return Cause.RESERVED
+        kinds = set(team.kind_of[gang.reach > 0].tolist())
+        limits, allowance = team.allowance(soon.usage(team), None), soon.allowance(gang)
+        if kinds and min(limits.total, sum(limits.by_kind[kind] for kind in kinds)) < devices:
+            return Cause.LIMIT
+        if kinds and allowance.general + sum(allowance.own[kind] for kind in kinds) < devices:
+            return Cause.GUARANTEE
+        return Cause.ACCOUNT if soon.affordable(gang) < devices else Cause.DEVICES
+
+    def _could_ever_fit(self, gang: Gang) -> bool:
+        return self._fits(gang, self._emptied)
+
+    @cached_property
+    def _emptied(self) -> Room:
+        room = self._draft.soon.copy()
+        for gang in list(room.lots):
+            room.set(gang, None)
+        return room

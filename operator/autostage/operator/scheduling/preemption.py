@@ -1,0 +1,150 @@
+"""Makes room for a gang that has a claim to it: by shrinking others if that is enough, and by the fewest."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from autostage.operator.scheduling.draft import Draft
+from autostage.operator.scheduling.picture import Gang, Lot, Option
+from autostage.operator.scheduling.room import Room
+
+_NEARLY_DONE = 4
+"""In restarts. Nobody is shrunk this close to the end, unless a guarantee or a priority asks for it."""
+
+
+class Cut(NamedTuple):
+    victim: Gang
+    lot: Lot | None
+    """What it keeps."""
+
+
+def may_evict(gang: Gang, victim: Gang, room: Room, entitled: bool) -> bool:
+    if not victim.resumable or victim.lot is None:
+        return False
+    if victim.team is gang.team:
+        return gang.preempts and victim.priority < gang.priority
+    return entitled and room.borrows(victim.team)
+
+
+def may_shrink(gang: Gang, victim: Gang, room: Room) -> bool:
+    """Without a claim on it, as between equals."""
+    if victim.seconds_left(room.lots[victim].step_seconds) < _NEARLY_DONE * victim.restart_seconds:
+        return False
+    return victim.priority <= gang.priority if victim.team is gang.team else room.borrows(victim.team)
+
+
+def smaller_lots(victim: Gang, lot: Lot, gang: Gang) -> Iterator[Lot]:
+    """Parts of the lot, the smallest first. They leave the gang as much as they can."""
+    nodes = sorted(lot.seats, key=lambda node: (gang.reach[node] > 0, -lot.seats[node]))
+    found = 0
+    for option in victim.options:
+        seats, wanted = {}, option.devices
+        for node in nodes if found < wanted < lot.devices else ():
+            if wanted and (option.nodes is None or option.nodes[node]):
+                seats[node] = min(lot.seats[node], wanted)
+                wanted -= seats[node]
+        if not wanted:
+            found = option.devices
+            yield Lot(seats, option.step_seconds)
+
+
+def make_room(draft: Draft, gang: Gang, options: Sequence[Option], entitled_only: bool = False) -> bool:
+    """Seats the gang at one of the options, if its claims allow."""
+    held = draft.soon.lots[gang].devices if gang in draft.soon.lots else 0
+    for evicting in (False, True):
+        for option in options:
+            modes = [True] * draft.is_entitled(gang, option.devices - held) + [False] * (not entitled_only)
+            for entitled in modes:
+                if _Search(draft, gang, option, entitled).run(evicting):
+                    return True
+    return False
+
+
+class _Search:
+    def __init__(self, draft: Draft, gang: Gang, option: Option, entitled: bool) -> None:
+        self._draft, self._gang, self._option, self._entitled = draft, gang, option, entitled
+        self._room = draft.soon.copy()
+        self._made: list[Cut] = []
+
+    def run(self, evicting: bool) -> bool:
+        cuts = self._cuts(evicting)
+        for cut in cuts:
+            if self._allows(cut) and self._make(cut):
+                break
+        else:
+            return False
+        self._spare_needless()
+        self._lighten_last(cuts)
+        lot = self._lot()
+        for victim, kept in self._made:
+            self._draft.give(victim, kept, self._gang)
+        self._draft.give(self._gang, lot)
+        return True
+
+    def _cuts(self, evicting: bool) -> list[Cut]:
+        """Shrinks before evictions, then the lowest priority, then whatever frees most, then the youngest."""
+        draft, cuts = self._draft, []
+        for victim, lot in self._room.lots.items():
+            if victim is not self._gang and draft.may_interrupt(victim):
+                kept = next(smaller_lots(victim, lot, self._gang), None)
+                cuts += [Cut(victim, kept)] * (kept is not None) + [Cut(victim, None)] * evicting
+        return sorted(
+            cuts,
+            key=lambda cut: (cut.lot is None, cut.victim.priority, -self._frees(cut), -cut.victim.created),
+        )
+
+    def _frees(self, cut: Cut) -> int:
+        kept, seats = cut.lot.seats if cut.lot else {}, self._draft.soon.lots[cut.victim].seats
+        own = cut.victim.team is self._gang.team  # That frees quota, wherever it is.
+        return sum(
+            count - kept.get(node, 0) for node, count in seats.items() if own or self._gang.reach[node]
+        )
+
+    def _allows(self, cut: Cut) -> bool:
+        gang, victim, room = self._gang, cut.victim, self._room
+        if not self._frees(cut):
+            return False
+        if may_evict(gang, victim, room, self._entitled):
+            return True
+        if cut.lot is None or not may_shrink(gang, victim, room):
+            return False
+        return victim.team is gang.team or room.share(gang.team) < room.share(victim.team)
+
+    def _lot(self) -> Lot | None:
+        return self._draft.seat(self._gang, self._option, self._room, self._entitled)
+
+    def _make(self, cut: Cut) -> bool:
+        self._made.append(cut)
+        self._room.set(*cut)
+        return self._lot() is not None
+
+    def _undo(self, cut: Cut) -> None:
+        self._made.remove(cut)
+        left = [other.lot for other in self._made if other.victim is cut.victim]
+        self._room.set(cut.victim, left[-1] if left else self._draft.soon.lots[cut.victim])
+
+    def _spare_needless(self) -> None:
+        for cut in self._made[::-1]:
+            if cut.lot is not None and Cut(cut.victim, None) in self._made:
+                self._made.remove(cut)
+                continue
+            self._undo(cut)
+            if self._lot() is None:
+                self._make(cut)
+
+    def _lighten_last(self, cuts: list[Cut]) -> None:
+        """A smaller victim may do for the one that frees least."""
+        if not self._made:
+            return
+        last = max(self._made, key=cuts.index)
+        self._undo(last)
+        taken = {cut.victim for cut in self._made}
+        rank = (last.lot is None, last.victim.priority)
+        peers = [
+            cut for cut in cuts if (cut.lot is None, cut.victim.priority) == rank and cut.victim not in taken
+        ]
+        for cut in sorted(peers, key=self._frees):
+            if self._frees(cut) < self._frees(last) and self._allows(cut):
+                if self._make(cut):
+                    return
+                self._undo(cut)
+        self._make(last)
