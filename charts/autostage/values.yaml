@@ -14,11 +14,34 @@ runtimeImage:
 imagePullSecrets: []
 
 crds:
-  # false leaves the CustomResourceDefinition to you: kubectl apply -f crds/
+  # false leaves the CustomResourceDefinitions to you: kubectl apply -f crds/
   install: true
+
+# One copy acts, and the others take over if it goes.
+replicaCount: 1
+
+# The namespaces whose jobs are run. Empty means all.
+watchNamespaces: []
+
+# Who may read the metrics of stage pods, as the `from` of a NetworkPolicy. Empty means anyone.
+metricsPeers: []
 
 operator:
   logLevel: INFO
+  # How long a job trains before it may be shrunk, grown or evicted. A queue can set its own.
+  minRunSeconds: 300
+  # After waiting this long, a job no longer lends the devices that are kept for it to short jobs.
+  patienceSeconds: 3600
+  # The longest grace period of the stage pods of a job in a queue.
+  maxStopSeconds: 900
+  # A running job is moved once one of its nodes has not been ready for this long.
+  lostNodeSeconds: 60
+  # Gives each job a NetworkPolicy that keeps other pods from its ranks.
+  networkPolicies: true
+  maxTracesPerNamespace: 32
+  # Planner processes, and the memory of each. One namespace never has all of them, unless there is only one.
+  planners: 2
+  plannerMemoryMib: 1536
   # A job fails if planning it takes longer. The search stops with its best plan after a quarter of this.
   planningTimeoutSeconds: 120
   # An attempt gives its devices back when a pod is still unschedulable, or cannot pull its image, after this long.

@@ -16,7 +16,7 @@ CRD = "autoparalleljobs.autostage.dev"
 
 def test_upgrade_updates_the_crd_and_uninstall_keeps_jobs(bare_cluster: Cluster, tmp_path: Path) -> None:
     older = Path(shutil.copytree(CHART, tmp_path / "chart"))
-    (definition,) = (older / "definitions").iterdir()
+    (definition,) = (older / "definitions").glob("*jobs.yaml")
     definition.write_text(definition.read_text().replace("- apj\n", "- older\n"))
 
     def short_names() -> list[str]:
@@ -52,7 +52,7 @@ def test_upgrade_updates_the_crd_and_uninstall_keeps_jobs(bare_cluster: Cluster,
             assert cluster.get(CRD, "job")
         finally:
             cluster.helm("uninstall", "mine", "--ignore-not-found")
-            cluster.kubectl("delete", "crd", CRD, "--ignore-not-found")
+            cluster.kubectl("delete", "crd", CRD, "autoparallelqueues.autostage.dev", "--ignore-not-found")
 
 
 @pytest.mark.parametrize("value", ["runtimeimage.tag=x", "operator.resyncSeconds=0", "replicas=2"])

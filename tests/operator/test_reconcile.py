@@ -83,8 +83,8 @@ def test_a_second_look_changes_nothing() -> None:
 def test_a_lost_peer_waits_for_the_real_cause_but_not_for_ever() -> None:
     world = World().launch(PEER_LOST, RUNNING)
     waiting = world.step(1)
-    assert (waiting.status.last_failure, waiting.recheck_time) == (None, START + timedelta(seconds=15))
-    assert world.step(15).status.last_failure.reason == "PeerLost"
+    assert (waiting.status.last_failure, waiting.recheck_time) == (None, START + timedelta(seconds=75))
+    assert world.step(75).status.last_failure.reason == "PeerLost"
 
 
 @pytest.mark.parametrize(

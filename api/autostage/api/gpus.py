@@ -1,5 +1,6 @@
 """One node's GPUs and the links between them, as the topology agent publishes them."""
 
+import re
 from collections.abc import Sequence
 from itertools import combinations, pairwise
 from typing import Annotated, Self
@@ -74,6 +75,11 @@ class NodeGpus(Versioned):
 
     def grades(self) -> Grades:
         return grade_links(self.links, [gpu.locality for gpu in self.gpus])
+
+
+def product_words(name: str) -> set[str]:
+    """A name such as `A100 80GB` matches each product that has all of its words."""
+    return set(re.findall(r"[A-Z0-9]+", name.upper()))
 
 
 def cpu_list(text: str) -> str | None:

@@ -84,7 +84,7 @@ class TrainingSettings(Section):
     peer_timeout_seconds: Count = 600
     """How long a rank may wait on a stuck peer before the attempt ends and names it."""
     stall_timeout_seconds: Count | None = None
-    """The attempt ends if it finishes no step for this long. By default 30 minutes, or 20 slow steps."""
+    """The attempt ends if training stands still this long. Unset means 30 minutes, or more for slow steps."""
 
 
 class Devices(Section):

@@ -17,6 +17,8 @@ TERMINATION_LOG = "/dev/termination-log"
 
 STOPPED = "Stopped"
 """Reason of a pod that ended early because the gang was asked to stop."""
+OUT_OF_MEMORY = "OutOfMemory"
+"""Reason of a pod whose next plan needs more headroom."""
 PEER_LOST = "PeerLost"
 """Reason of a pod that failed because another did; the cause is in that one's message."""
 

@@ -1,5 +1,6 @@
 """The status of an AutoParallelJob. It is also all that the operator remembers about a job."""
 
+from collections import Counter
 from datetime import datetime
 from typing import Literal, get_args
 
@@ -97,6 +98,11 @@ class PlanSummary(Contract):
     """The stage pods. The first holds rank 0."""
     notes: list[str] | None = None
     """What the tracer and the planner want you to know."""
+
+    @property
+    def seats(self) -> Counter[str]:
+        """Devices on each node."""
+        return Counter(pod.node for pod in self.pods for _ in range(pod.devices))
 
 
 class FailureSummary(Contract):

@@ -168,8 +168,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The attempt ends if it finishes no step for this long. By default 30 minutes, or
-                      20 slow steps.
+                    description: The attempt ends if training stands still this long. Unset means 30 minutes, or
+                      more for slow steps.
                 required:
                 - steps
                 - globalBatchSize
@@ -762,6 +762,10 @@ spec:
                     description: Plans count their tensors this many times over. Each attempt that runs out of memory
                       raises it.
                     type: number
+                  peakMemoryBytes:
+                    type: integer
+                    description: The most that a plan may put on a device whose size is not known. Running out of
+                      memory lowers it.
                   paces:
                     description: From the measured times of a pipeline's stages.
                     items:

@@ -52,3 +52,25 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" }}
 {{- $tag := $image.tag | default (last .).Chart.AppVersion -}}
 {{ $image.repository }}:{{ kindIs "string" $tag | ternary $tag (int64 $tag) }}
 {{- end -}}
+
+{{/* Takes (list ROOT ROLE_KIND ROLE_NAME NAMESPACE). Without a namespace it holds in all. */}}
+{{- define "autostage.binding" }}
+{{- $root := first . }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: {{ last . | empty | ternary "ClusterRoleBinding" "RoleBinding" }}
+metadata:
+  name: {{ index . 2 }}
+  {{- with last . }}
+  namespace: {{ quote . }}
+  {{- end }}
+  labels: {{- include "autostage.labels" $root | nindent 4 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: {{ index . 1 }}
+  name: {{ index . 2 }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ include "autostage.name" $root }}-operator
+    namespace: {{ $root.Release.Namespace }}
+{{- end -}}

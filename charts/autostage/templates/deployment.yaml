@@ -5,8 +5,8 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "autostage.labels" . | nindent 4 }}
 spec:
-  # Two operators would hand out the same devices, so the old one ends before the new one starts.
-  replicas: 1
+  replicas: {{ .Values.replicaCount | default 1 }}
+  # The copy that is replaced may be of a release that takes no Lease.
   strategy:
     type: Recreate
   selector:
@@ -39,6 +39,18 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: status.podIP
+            - name: AUTOSTAGE_POD_NAME
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.name
+            - name: AUTOSTAGE_NAMESPACE
+              value: {{ .Release.Namespace | quote }}
+            - name: AUTOSTAGE_LEASE_NAME
+              value: {{ include "autostage.name" . }}-operator
+            - name: AUTOSTAGE_WATCH_NAMESPACES
+              value: {{ .Values.watchNamespaces | default list | toJson | quote }}
+            - name: AUTOSTAGE_METRICS_PEERS
+              value: {{ .Values.metricsPeers | default list | toJson | quote }}
             - name: AUTOSTAGE_PORT
               value: {{ .Values.metrics.port | quote }}
             - name: AUTOSTAGE_RUNTIME_IMAGE

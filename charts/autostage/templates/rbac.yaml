@@ -1,14 +1,39 @@
+{{- $name := printf "%s-operator" (include "autostage.name" .) }}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
-  name: {{ include "autostage.name" . }}-operator
+  name: {{ $name }}
   namespace: {{ .Release.Namespace }}
   labels: {{- include "autostage.labels" . | nindent 4 }}
 ---
+# What it needs of the whole cluster.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
-  name: {{ include "autostage.name" . }}-operator
+  name: {{ $name }}
+  labels: {{- include "autostage.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [autostage.dev]
+    resources: [autoparallelqueues]
+    verbs: [list, watch]
+  - apiGroups: [autostage.dev]
+    resources: [autoparallelqueues/status]
+    verbs: [update]
+  - apiGroups: [""]
+    resources: [nodes, pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [persistentvolumes]
+    verbs: [get]
+  - apiGroups: [scheduling.k8s.io]
+    resources: [priorityclasses]
+    verbs: [list, watch]
+---
+# What it needs wherever it runs jobs.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ $name }}-jobs
   labels: {{- include "autostage.labels" . | nindent 4 }}
 rules:
   # delete is for ttlSecondsAfterFinished.
@@ -20,11 +45,8 @@ rules:
     resources: [autoparalleljobs/status, autoparalleljobs/finalizers]
     verbs: [update]
   - apiGroups: [""]
-    resources: [nodes]
-    verbs: [list, watch]
-  - apiGroups: [""]
     resources: [pods]
-    verbs: [get, list, watch, create, delete]
+    verbs: [get, create, delete]
   # The operator never patches one, but it can grant a job's pods only a right that it holds itself.
   - apiGroups: [""]
     resources: [configmaps]
@@ -35,23 +57,35 @@ rules:
   - apiGroups: [rbac.authorization.k8s.io]
     resources: [roles, rolebindings]
     verbs: [get, create]
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [get, create]
   - apiGroups: [""]
-    resources: [persistentvolumeclaims, persistentvolumes]
+    resources: [persistentvolumeclaims]
     verbs: [get]
+  - apiGroups: [""]
+    resources: [resourcequotas]
+    verbs: [list, watch]
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
+kind: Role
 metadata:
-  name: {{ include "autostage.name" . }}-operator
+  name: {{ $name }}-lease
+  namespace: {{ .Release.Namespace }}
   labels: {{- include "autostage.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: {{ include "autostage.name" . }}-operator
-subjects:
-  - kind: ServiceAccount
-    name: {{ include "autostage.name" . }}-operator
-    namespace: {{ .Release.Namespace }}
+rules:
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [{{ $name }}]
+    verbs: [get, update]
+{{- include "autostage.binding" (list . "ClusterRole" $name "") }}
+{{- include "autostage.binding" (list . "Role" (printf "%s-lease" $name) .Release.Namespace) }}
+{{- range .Values.watchNamespaces | default (list "") }}
+{{- include "autostage.binding" (list $ "ClusterRole" (printf "%s-jobs" $name) .) }}
+{{- end }}

@@ -21,4 +21,15 @@ metadata:
 rules:
   - apiGroups: [autostage.dev]
     resources: [autoparalleljobs]
-    verbs: [create, update, patch, delete, deletecollection]
+    verbs: [get, list, watch, create, update, patch, delete, deletecollection]
+---
+# Queues belong to no namespace, so only a ClusterRoleBinding can grant this.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: {{ include "autostage.name" . }}-view-queues
+  labels: {{- include "autostage.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [autostage.dev]
+    resources: [autoparallelqueues]
+    verbs: [get, list, watch]

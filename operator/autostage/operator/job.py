@@ -2,12 +2,13 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
 
 from autostage.api.job import API_VERSION, GROUP, JOB_LABEL, KIND, JobSpec
 from autostage.api.manifest import parse_job
 from autostage.api.plan import Plan
-from autostage.api.status import JobStatus
+from autostage.api.status import ConditionType, JobStatus
 from autostage.operator.objects import Key, Object, dig, key_of, owning_job
 from autostage.operator.specs.template import check_template
 
@@ -16,6 +17,7 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"
 ROLE_LABEL = f"{GROUP}/role"
 """`trace` or `train`."""
 
+_SUSPICION_SECONDS = 300
 _STEM_LENGTH = 30  # leaves room in a 63-character host name for the longest suffix
 
 
@@ -49,6 +51,29 @@ class Job:
     @cached_property
     def status(self) -> JobStatus:
         return JobStatus.model_validate(self.raw.get("status") or {})
+
+    def adopt_spec(self, earlier: "Job") -> None:
+        """Spares parsing it again."""
+        if earlier.raw["metadata"]["generation"] == self.raw["metadata"]["generation"]:
+            vars(self)["spec"] = earlier.spec
+
+    def with_status(self, status: JobStatus) -> "Job":
+        job = Job(self.raw)
+        vars(job).update(spec=self.spec, status=status)
+        return job
+
+    @cached_property
+    def created(self) -> datetime:
+        return datetime.fromisoformat(self.raw["metadata"]["creationTimestamp"])
+
+    def since(self, kind: ConditionType) -> datetime:
+        """When the condition last changed."""
+        condition = self.status.condition(kind)
+        return condition.last_transition_time if condition else self.created
+
+    def suspect_node(self, now: float) -> str | None:
+        failure = self.status.last_failure
+        return failure.node if failure and now < failure.time.timestamp() + _SUSPICION_SECONDS else None
 
     @property
     def prefix(self) -> str:

@@ -6,6 +6,11 @@ JOBS = Gauge("autostage_jobs", "AutoParallelJobs in each phase", ["phase"])
 RESTARTS = Counter(
     "autostage_job_restarts", "Restarts after a job's own failure or a disruption by the cluster", ["cause"]
 )
+INTERRUPTIONS = Counter(
+    "autostage_job_interruptions", "Attempts that were stopped to be resized or preempted", ["cause"]
+)
+ADMISSION_SECONDS = Histogram("autostage_admission_pass_duration_seconds", "Time of one pass over all jobs")
+LEADER = Gauge("autostage_leader", "1 in the copy of the operator that holds the Lease")
 PLANNING_SECONDS = Histogram(
     "autostage_planning_duration_seconds",
     "Time of one search for a plan",
@@ -20,3 +25,5 @@ LAST_RESYNC = Gauge("autostage_last_resync_timestamp_seconds", "When the cluster
 
 for _cause in ("failure", "disruption"):
     RESTARTS.labels(_cause)
+for _cause in ("grow", "shrink", "rebalance", "evict"):
+    INTERRUPTIONS.labels(_cause)

@@ -37,6 +37,11 @@ def condition_of(item: Object, kind: str) -> Object:
     return next((c for c in dig(item, "status", "conditions") or [] if c.get("type") == kind), {})
 
 
+def is_ready(node: Object) -> bool:
+    """A node list that was written by hand may leave the condition out."""
+    return condition_of(node, "Ready").get("status", "True") == "True"
+
+
 def owning_job(item: Object) -> Object:
     """The owner reference to an AutoParallelJob, or an empty dict."""
     for owner in dig(item, "metadata", "ownerReferences") or []:

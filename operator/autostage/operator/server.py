@@ -1,8 +1,7 @@
 """Serves /metrics, /healthz and /readyz."""
 
-import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -21,7 +20,7 @@ STUCK_SECONDS = 600
 
 @asynccontextmanager
 async def serving(
-    settings: Settings, cache: Cache, queue: WorkQueue, watching: asyncio.Event
+    settings: Settings, cache: Cache, queue: WorkQueue, is_ready: Callable[[], bool]
 ) -> AsyncIterator[None]:
     """On the reconcilers' own event loop, so that no answer comes while that is blocked."""
 
@@ -36,7 +35,7 @@ async def serving(
         return _answer(queue.longest_active_seconds < STUCK_SECONDS, "reconciling is stuck")
 
     async def ready(_: web.Request) -> web.Response:
-        return _answer(watching.is_set(), "the cluster has not been read yet")
+        return _answer(is_ready(), "the cluster has not been read yet")
 
     app = web.Application()
     app.add_routes([web.get("/metrics", show_metrics), web.get("/healthz", alive), web.get("/readyz", ready)])

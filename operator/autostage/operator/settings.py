@@ -2,24 +2,47 @@
 
 import json
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, PositiveFloat
+from pydantic import BaseModel, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
 from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.errors import UserError
 from autostage.api.validation import validate
 
+_AS_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 
-class Settings(BaseModel, frozen=True):
+
+class Sharing(BaseModel, frozen=True):
+    """The part that admission reads."""
+
+    min_run_seconds: NonNegativeInt = 300
+    patience_seconds: NonNegativeInt = 3600
+    max_stop_seconds: PositiveInt = 900
+    watch_namespaces: Annotated[list[str], _AS_JSON] = []
+
+    def watches(self, namespace: str) -> bool:
+        return not self.watch_namespaces or namespace in self.watch_namespaces
+
+
+class Settings(Sharing, frozen=True):
     runtime_image: str
     pod_ip: str = "127.0.0.1"
+    pod_name: str | None = None
+    namespace: str = "default"
+    lease_name: str = "autostage-operator"
     port: int = 8080
     log_level: str = "INFO"
     planning_timeout_seconds: PositiveFloat = 120
+    planners: PositiveInt = 2
+    planner_memory_mib: NonNegativeInt = 1536
+    max_traces_per_namespace: PositiveInt = 32
     stuck_pod_seconds: PositiveFloat = 30
     start_timeout_seconds: PositiveFloat = 1800
+    lost_node_seconds: PositiveFloat = 60
     resync_seconds: PositiveFloat = 300
+    network_policies: bool = True
+    metrics_peers: Annotated[list[dict[str, Any]], _AS_JSON] = []
     cluster: ClusterSettings = ClusterSettings()
     """As JSON."""
 

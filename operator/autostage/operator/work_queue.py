@@ -1,7 +1,11 @@
-"""A queue of jobs to look at, in which a job waits once and is never with two workers at a time."""
+"""A queue of jobs to look at, in which a job waits once and is never with two workers at a time.
+
+Namespaces take turns, so one's flood does not hold up the others.
+"""
 
 import asyncio
 import time
+from collections import deque
 
 from autostage.operator.objects import Key
 
@@ -11,7 +15,8 @@ _LAST_RETRY_SECONDS = 30
 
 class WorkQueue:
     def __init__(self) -> None:
-        self._ready: asyncio.Queue[Key] = asyncio.Queue()
+        self._lines: dict[str, deque[Key]] = {}
+        self._ready = asyncio.Semaphore(0)
         self._dirty: set[Key] = set()
         self._active_since: dict[Key, float] = {}
         self._timers: dict[Key, asyncio.TimerHandle] = {}
@@ -29,11 +34,15 @@ class WorkQueue:
         if key not in self._dirty:
             self._dirty.add(key)
             if key not in self._active_since:
-                self._ready.put_nowait(key)
+                self._line_up(key)
 
     async def take(self) -> Key:
         """Follow with `done` or `retry`."""
-        key = await self._ready.get()
+        await self._ready.acquire()
+        line = self._lines.pop(next(iter(self._lines)))
+        key = line.popleft()
+        if line:
+            self._lines[key[0]] = line
         self._dirty.remove(key)
         self._active_since[key] = time.monotonic()
         if timer := self._timers.pop(key, None):
@@ -49,9 +58,13 @@ class WorkQueue:
         self._errors[key] = min(errors + 1, 20)
         self._release(key, min(_FIRST_RETRY_SECONDS * 2**errors, _LAST_RETRY_SECONDS))
 
+    def _line_up(self, key: Key) -> None:
+        self._lines.setdefault(key[0], deque()).append(key)
+        self._ready.release()
+
     def _release(self, key: Key, delay_seconds: float | None) -> None:
         del self._active_since[key]
         if key in self._dirty:
-            self._ready.put_nowait(key)
+            self._line_up(key)
         elif delay_seconds is not None:
             self._timers[key] = asyncio.get_running_loop().call_later(delay_seconds, self.add, key)

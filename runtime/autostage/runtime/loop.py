@@ -24,6 +24,7 @@ from autostage.runtime.parallel.pipeline import PipelineEngine
 from autostage.runtime.parallel.whole import WholeEngine
 from autostage.runtime.process.allocator import keep_freed_memory
 from autostage.runtime.seeding import derive, seed_device
+from autostage.runtime.stage_times import StageTimes
 from autostage.runtime.storage.checkpoints import Checkpoint, CheckpointWriter
 from autostage.runtime.storage.folder import OutputFolder, Owner
 from autostage.runtime.storage.model_files import write_model
@@ -53,6 +54,7 @@ class Trainer:
         self._settings, plan = assignment.spec.training, groups.plan
         self._layout = training_layout(training, assignment.spec)
         setup = Setup(training, assignment.spec, self._layout, groups)
+        self._busy, self._stage_times = setup.busy, StageTimes(groups, setup.busy)
         whole = len(plan.stages) == plan.tensor == 1
         self._engine: Engine = WholeEngine(setup) if whole else PipelineEngine(setup)
         model, self._share = self._engine.model, self._engine.share
@@ -131,9 +133,10 @@ class Trainer:
         own_loss = self._engine.accumulate(microbatches)
         own_norm = self._share.squared_norm() if settings.max_grad_norm else 0.0
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
-        loss, squared_norm, stopping, overdue = self._sum(
-            own_loss, own_norm, self._hooks.stop_requested(), late
+        loss, squared_norm, stopping, overdue, *busy = self._sum(
+            own_loss, own_norm, self._hooks.stop_requested(), late, *self._stage_times.own_terms()
         )
+        self._stage_times.add(busy)
         if not math.isfinite(loss + squared_norm):
             raise self._diverged(
                 f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {at.step + 1} is"
@@ -153,7 +156,7 @@ class Trainer:
             self._share.scale_gradients(factor)
         if self._writer:
             self._writer.before_update()
-        with blame_user("the optimizer step"):
+        with blame_user("the optimizer step"), self._busy.counting():
             self._state.optimizer.step()
         for parameter in self._share.parameters.values():
             parameter.grad = None
@@ -170,7 +173,12 @@ class Trainer:
         self._hooks.tick()
         self._hooks.progress(
             Progress(
-                attempt=at.attempt, step=at.step, loss=at.loss, step_seconds=seconds, eval_loss=eval_loss
+                attempt=at.attempt,
+                step=at.step,
+                loss=at.loss,
+                step_seconds=seconds,
+                eval_loss=eval_loss,
+                stage_seconds=self._stage_times.usual,
             )
         )
 

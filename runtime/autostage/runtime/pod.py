@@ -16,6 +16,7 @@ from autostage.api.errors import UserError
 from autostage.api.reports import (
     GRAPH_KEY,
     MAX_MESSAGE_LENGTH,
+    OUT_OF_MEMORY,
     PEER_LOST,
     STOPPED,
     TERMINATION_LOG,
@@ -28,8 +29,8 @@ from autostage.runtime.reporter import ProgressReporter, Reporter
 _LOG_SECONDS = 5.0
 # Any other failure follows from the job itself, and another attempt would repeat it.
 _WORTH_RETRYING = {
-    *(PEER_LOST, STOPPED, "UserCodeError", "ProcessDied", "OutOfMemory", "RuntimeFailed"),
-    *("CheckpointFailed", "OutputFailed", "ReportFailed", "NoGPU", "DownloadFailed"),
+    *(PEER_LOST, STOPPED, "UserCodeError", "ProcessDied", OUT_OF_MEMORY, "RuntimeFailed"),
+    *("CheckpointFailed", "OutputFailed", "ReportFailed", "NoGPU", "DownloadFailed", "Stalled"),
 }
 
 

@@ -7,6 +7,7 @@ import time
 from autostage.api.bundled import bundled
 from autostage.api.errors import UserError
 from autostage.api.job import GROUP, PLURAL
+from autostage.api.queue import QUEUE_PLURAL
 from autostage.sandbox.layout import OPERATOR_NAMESPACE, RELEASE, Sandbox
 
 logger = logging.getLogger(__name__)
@@ -22,7 +23,8 @@ def ensure_operator(sandbox: Sandbox) -> None:
     if RELEASE not in sandbox.run("helm", "list", "--short", *where).split():
         logger.info("Installing the operator's chart with Helm")
         sandbox.run("helm", "install", RELEASE, bundled("charts/autostage"), "--create-namespace", *where)
-    sandbox.run("kubectl", "wait", "--for=condition=Established", f"crd/{PLURAL}.{GROUP}")
+    definitions = [f"crd/{plural}.{GROUP}" for plural in (PLURAL, QUEUE_PLURAL)]
+    sandbox.run("kubectl", "wait", "--for=condition=Established", *definitions)
     deadline = time.monotonic() + _READY_SECONDS
     restarts_before = None
     while True:

@@ -1,175 +1,163 @@
-"""The one place that gives devices to jobs.
+"""The one place that gives devices to jobs and takes them back.
 
-It keeps no ledger. What is taken is what live pods request, plus the pods of grants that are still
-being made, so a restarted operator starts from the truth. Jobs are tried oldest first, and one that
-does not fit lets younger ones pass.
+Each pass draws the cluster afresh, lets the policy decide, and acts on that without awaiting anything.
+Whatever is slow runs in a task, and leaves its result in the job's ticket for a later pass.
 """
 
 import asyncio
 import logging
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import NoReturn
 
 from autostage.api.cluster_settings import ClusterSettings
-from autostage.api.topology import Topology
+from autostage.api.queue import QueueStatus
 from autostage.operator import metrics
-from autostage.operator.admission.planner import Planner, Question
-from autostage.operator.capacity.claims import Claim
-from autostage.operator.capacity.requests import Resources, free_on, lacking, usage_by_node
+from autostage.operator.admission.adviser import Adviser
+from autostage.operator.admission.desk import Desk
+from autostage.operator.admission.interruptions import Interruptions, ReadAssignment
+from autostage.operator.admission.planner import Planner
+from autostage.operator.admission.pool import Pool
+from autostage.operator.admission.scene import Scene
+from autostage.operator.admission.starts import Starts
+from autostage.operator.admission.ticket import Request, Ticket, Turn
+from autostage.operator.admission.waiting import obstacle_for
+from autostage.operator.books.queue_status import queue_statuses
+from autostage.operator.books.snapshot import Books
 from autostage.operator.cluster.cache import Cache
-from autostage.operator.inventory import topology_for
 from autostage.operator.job import Job
-from autostage.operator.lifecycle.observation import Grant, Obstacle
-from autostage.operator.objects import Key, Object, has_ended, key_of
-from autostage.operator.specs.pods import stage_pods
+from autostage.operator.lifecycle.observation import Verdict
+from autostage.operator.objects import Key, dig, name_of
+from autostage.operator.outlook.reach import needs_of
+from autostage.operator.scheduling.policy import decide
+from autostage.operator.settings import Sharing
+
+__all__ = ["Admission", "Request"]
 
 logger = logging.getLogger(__name__)
 
-
-@dataclass
-class Request:
-    job: Job
-    attempt: int
-    packed_graph: str
-    claims: Sequence[Claim]
-    verdict: Grant | Obstacle | None = None
-    tried: Topology | None = None
-
-    @property
-    def open(self) -> bool:
-        return self.verdict is None or (isinstance(self.verdict, Obstacle) and not self.verdict.final)
+_PERIOD_SECONDS = 2
+"""Minimum run times end, and jobs near their end, without any event."""
+_REST_FACTOR = 3
+"""Passes take at most a quarter of the operator's time."""
 
 
 class Admission:
     def __init__(
         self,
         cache: Cache,
-        planner: Planner,
+        planner: Planner | Sequence[Planner],
         image: str,
         notify: Callable[[Key], None],
         settings: ClusterSettings | None = None,
+        sharing: Sharing | None = None,
+        read_assignment: ReadAssignment | None = None,
+        clock: Callable[[], float] = time.time,
     ) -> None:
-        self._cache = cache
-        self._planner = planner
-        self._image = image
-        self._notify = notify
-        self._settings = settings or ClusterSettings()
-        self._requests: dict[Key, Request] = {}
-        self._changed = asyncio.Event()
-        self._taken: tuple[list[Object], dict[str, Resources]] | None = None
-        cache.pods.listeners.append(self._pod_changed)
-        cache.nodes.listeners.append(self._node_changed)
+        self._cache, self._sharing = cache, sharing or Sharing()
+        self.desk = desk = Desk(notify, clock)
+        self._books = books = Books(cache, settings or ClusterSettings(), desk.changed.set)
+        self._adviser = Adviser(books, Pool([planner] if isinstance(planner, Planner) else planner))
+        self._starts = Starts(desk, books, self._adviser, image, self._sharing)
+        self._interruptions = Interruptions(desk, books, self._adviser, read_assignment)
+        self.queue_statuses: dict[str, QueueStatus] = {}
 
     def request(self, new: Request) -> None:
-        """Asking again for the same thing changes nothing."""
-        old = self._requests.get(new.job.key)
-        if old and (old.job.uid, old.attempt, old.claims) == (new.job.uid, new.attempt, new.claims):
+        """For a job that holds devices or wants some, whenever it has been looked at."""
+        job = new.job
+        if self.known(job) is None:
+            self.withdraw(job.key)
+        ticket = self.desk.tickets.setdefault(job.key, Ticket(new))
+        old, ticket.request = ticket.request, new
+        same_model = old is not new and (old.claims, old.packed_graph) == (new.claims, new.packed_graph)
+        if not same_model or old.corrections != new.corrections:
+            ticket.cancel()
+            ticket.needs = needs_of(job.spec, new.claims or ())
+            ticket.outlook, ticket.outlook_is_stale = ticket.outlook if same_model else None, True
+            ticket.outlook_basis = ticket.surveying = None
+        elif (old.attempt, old.admitted) == (new.attempt, new.admitted):
+            if old.ready != new.ready:
+                self.desk.changed.set()
+            if new.admitted:
+                self._vouch(new)
             return
-        self.withdraw(new.job.key)
-        self._requests[new.job.key] = new
-        self._changed.set()
+        if ticket.turn.task:
+            ticket.turn.task.cancel()
+        ticket.turn = Turn()
+        self._vouch(new)
+        self.desk.changed.set()
 
     def withdraw(self, key: Key) -> None:
-        """The job has made its pods, or no longer wants to."""
-        request = self._requests.pop(key, None)
-        if request and isinstance(request.verdict, Grant):
-            self._taken = None
-            self._changed.set()
+        if ticket := self.desk.tickets.pop(key, None):
+            ticket.cancel()
+            self._books.ledger.vouch(key, ())
+            self.desk.changed.set()
 
-    def verdict(self, job: Job) -> Grant | Obstacle | None:
-        request = self._requests.get(job.key)
-        current = request and (request.job.uid, request.attempt) == (job.uid, job.status.attempt + 1)
-        return request.verdict if request and current else None
+    def known(self, job: Job) -> Request | None:
+        ticket = self.desk.tickets.get(job.key)
+        return ticket.request if ticket and ticket.job.uid == job.uid else None
+
+    def verdict(self, job: Job) -> Verdict | None:
+        request = self.known(job)
+        current = request and request.attempt == job.status.attempt + 1
+        return self.desk.tickets[job.key].turn.verdict if current else None
 
     async def run(self) -> NoReturn:
         while True:
-            await self._changed.wait()
-            self._changed.clear()
-            waiting = [request for request in self._requests.values() if request.open]
-            for request in sorted(waiting, key=lambda r: r.job.raw["metadata"]["creationTimestamp"]):
-                try:
-                    await self._consider(request)
-                except Exception as error:
-                    # One job's oddity must not stop the others from being admitted.
-                    logger.exception("%s/%s: admission failed", *request.job.key)
-                    metrics.RECONCILE_ERRORS.inc()
-                    self._decide(request, Obstacle("InternalError", f"admission failed with {error!r:.300}"))
-                await asyncio.sleep(0)
+            began = time.monotonic()
+            try:
+                self.make_pass()
+            except Exception:
+                logger.exception("A pass of admission failed")
+                metrics.RECONCILE_ERRORS.inc()
+            seconds = time.monotonic() - began
+            metrics.ADMISSION_SECONDS.observe(seconds)
+            await asyncio.sleep(_REST_FACTOR * seconds)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_PERIOD_SECONDS):
+                    await self.desk.changed.wait()
 
-    def _pod_changed(self, old: Object | None, new: Object | None) -> None:
-        self._taken = None
-        if old and not has_ended(old) and (new is None or has_ended(new)):
-            self._changed.set()
+    def make_pass(self) -> None:
+        desk, books = self.desk, self._books
+        desk.changed.clear()
+        books.refresh()
+        for ticket in desk.tickets.values():
+            self._keep_outlook_current(ticket)
+        scene = Scene(books, desk.tickets, self._sharing, desk.clock())
+        orders = decide(scene.picture)
+        for ticket, obstacle in scene.blocked.items():
+            desk.hold_up(ticket, obstacle)
+        for gang, cause in orders.waits.items():
+            ticket = scene.tickets[gang]
+            ticket.turn.proposal = None
+            desk.hold_up(ticket, obstacle_for(cause, gang, ticket, scene.queues[ticket], books.quotas))
+        for gang, start in orders.starts.items():
+            try:
+                self._starts.carry_out(scene, gang, start)
+            except Exception as error:
+                desk.blame(scene.tickets[gang], error)
+        self._interruptions.carry_out(scene, orders.changes)
+        waiting = Counter(queue.name for ticket, queue in scene.queues.items() if not ticket.holds)
+        self.queue_statuses = queue_statuses(books.queues, books.floor, scene.picture, waiting)
 
-    def _node_changed(self, old: Object | None, new: Object | None) -> None:
-        def substance(node: Object | None) -> object:
-            return node and (
-                node["spec"],
-                node["status"],
-                *map(node["metadata"].get, ("labels", "annotations")),
-            )
+    def _keep_outlook_current(self, ticket: Ticket) -> None:
+        async def look() -> None:
+            ticket.outlook, ticket.outlook_is_stale = await self._adviser.outlook(ticket), False
 
-        if substance(old) != substance(new):
-            self._changed.set()
-
-    def _pods_and_usage(self) -> tuple[list[Object], dict[str, Resources]]:
-        if self._taken is None:
-            grants = [r.verdict for r in self._requests.values() if isinstance(r.verdict, Grant)]
-            promised = [
-                pod for grant in grants for pod in grant.pods if not self._cache.pods.get(key_of(pod))
-            ]
-            pods = [*self._cache.pods.all(), *promised]
-            self._taken = pods, usage_by_node(pods)
-        return self._taken
-
-    def _topology(self, request: Request) -> Topology:
-        pods, usage = self._pods_and_usage()
-        nodes = self._cache.nodes.all()
-        return topology_for(request.job.spec, nodes, pods, request.claims, usage, self._settings)
-
-    def _is_current(self, request: Request) -> bool:
-        return self._requests.get(request.job.key) is request
-
-    async def _consider(self, request: Request) -> None:
-        if not self._is_current(request) or (topology := self._topology(request)) == request.tried:
+        if ticket.surveying and ticket.surveying.done():
+            ticket.surveying = None
+        # Nothing will change for a running job that cannot resume.
+        if ticket.surveying or (ticket.request.admitted and ticket.job.spec.output is None):
             return
-        request.tried = topology
-        question = Question(packed_graph=request.packed_graph, topology=topology, spec=request.job.spec)
-        with metrics.PLANNING_SECONDS.time():
-            answer = await self._planner.ask(question)
-        if not self._is_current(request):
-            return
-        if answer.plan is None:
-            self._decide(request, Obstacle(answer.reason, answer.message, answer.final))
-            return
-        # The cluster moved on during the search. Nothing is awaited from this check to the grant.
-        profile = self._settings.profile(answer.plan.network_profile)
-        pods = stage_pods(request.job, self._image, request.attempt, answer.plan, profile)
-        latest = self._topology(request)
-        if not (shortage := self._shortage(pods, latest, answer.plan.network_profile)):
-            self._decide(request, Grant(request.attempt, answer.plan, pods))
-            self._taken = None
-        elif latest == topology:
-            self._decide(request, Obstacle("DoesNotFit", shortage))
-        else:
-            request.tried = None
-            self._changed.set()
+        if (basis := self._adviser.basis(ticket)) != ticket.outlook_basis:
+            ticket.outlook_basis, ticket.survey_began = basis, self.desk.clock()
+            ticket.surveying = self.desk.spawn(ticket, look())
 
-    def _shortage(self, pods: list[Object], topology: Topology, profile: str | None) -> str | None:
-        usable = {node.name: node.network and node.network.profile for node in topology.nodes}
-        _, usage = self._pods_and_usage()
-        for name, needed in usage_by_node(pods).items():
-            node = self._cache.nodes.get(("", name))
-            if node is None or name not in usable:
-                return f"node {name} is no longer usable"
-            if profile and usable[name] != profile:
-                return f"node {name} no longer has network profile {profile}"
-            if short := lacking(needed, free_on(node, usage)):
-                return f"node {name} is short of {' and '.join(short)} for the plan's pods"
-        return None
-
-    def _decide(self, request: Request, verdict: Grant | Obstacle) -> None:
-        if verdict != request.verdict:
-            request.verdict = verdict
-            self._notify(request.job.key)
+    def _vouch(self, request: Request) -> None:
+        """For the attempt's pods that the scheduler has not reached yet."""
+        job, plan = request.job, request.job.status.plan
+        names = {pod.name for pod in plan.pods} if plan and request.admitted else set()
+        pods = (pod for pod in self._cache.pods.children_of(job.key) if name_of(pod) in names)
+        self._books.ledger.vouch(job.key, [pod for pod in pods if not dig(pod, "spec", "nodeName")])

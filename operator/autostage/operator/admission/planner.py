@@ -1,18 +1,31 @@
 """Runs the planner in a process of its own, under a time limit."""
 
 import asyncio
+import os
 import sys
 from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 from autostage.api.base import Contract
+from autostage.api.corrections import Corrections, Pace
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
 from autostage.api.topology import Topology
 
+MORE_MEMORY = "if its graph is huge, raise the chart's operator.plannerMemoryMib and memory limit"
+
 _MAX_ANSWER_BYTES = 256 * 2**20
 _SEARCH_SHARE = 0.25
 """Of the time limit. The rest is for what cannot stop early: starting, unpacking and numba's compiling."""
+_HURRIED_SECONDS = 1.0
+
+
+class Evidence(Contract):
+    """What a running attempt has measured."""
+
+    assignment: str
+    """As stored, where a tenant can replace it."""
+    stage_seconds: list[float]
 
 
 class Question(Contract):
@@ -21,6 +34,11 @@ class Question(Contract):
     spec: JobSpec
     search_seconds: float = 30
     """After this long the search gives its best plan so far. `Planner` sets it."""
+    hurried: bool = False
+    """An estimate will do."""
+    corrections: Corrections = Corrections()
+    evidence: Evidence | None = None
+    """It replaces the paces of the corrections."""
 
 
 class Answer(Contract):
@@ -30,19 +48,25 @@ class Answer(Contract):
     reason: str = ""
     message: str = ""
     final: bool = False
+    memory_share: float | None = None
+    paces: list[Pace] = []
+    present_step_seconds: float = 0
+    """With the paces, both from the evidence: the prediction for the plan that is running."""
 
 
 class Planner:
     """Takes one question at a time. A process pool would not do: it cannot stop a single task."""
 
-    def __init__(self, timeout_seconds: float) -> None:
-        self._timeout_seconds = timeout_seconds
+    def __init__(self, timeout_seconds: float, memory_mib: int = 0) -> None:
+        self._timeout_seconds, self._memory_mib = timeout_seconds, memory_mib
         self._process: Process | None = None
 
     async def start(self) -> Process:
         if self._process is None:
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-m", "autostage.operator.admission.worker"),
+                *(sys.executable, "-m", "autostage.operator.admission.worker", str(self._memory_mib)),
+                # Each thread of the BLAS library would take its buffers out of the memory limit.
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
                 stdin=PIPE,
                 stdout=PIPE,
                 limit=_MAX_ANSWER_BYTES,
@@ -58,7 +82,9 @@ class Planner:
             await process.communicate()
 
     async def ask(self, question: Question) -> Answer:
-        question = question.model_copy(update={"search_seconds": self._timeout_seconds * _SEARCH_SHARE})
+        seconds = self._timeout_seconds * _SEARCH_SHARE
+        seconds = min(seconds, _HURRIED_SECONDS) if question.hurried else seconds
+        question = question.model_copy(update={"search_seconds": seconds})
         # Twice, because the process may have died before this question and through no fault of it.
         for _ in range(2):
             process = await self.start()
@@ -77,5 +103,5 @@ class Planner:
                 return Answer(reason="PlanningTimeout", message=message, final=True)
             except (ConnectionError, ValueError):
                 await self.stop()
-        message = "the planner's process died twice on this job; the operator may need more memory"
+        message = f"the planner's process died twice on this job; {MORE_MEMORY}"
         return Answer(reason="PlannerFailed", message=message, final=True)

@@ -2,7 +2,7 @@
 
 from autostage.api.job import JobSpec
 from autostage.operator.capacity.requests import GPU
-from autostage.operator.objects import Object, condition_of, dig, is_deleted, name_of
+from autostage.operator.objects import Object, dig, is_deleted, is_ready, name_of
 
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 
@@ -16,7 +16,7 @@ def tolerations_of(spec: JobSpec) -> list[Object]:
 
 def exclusion(spec: JobSpec, node: Object) -> str | None:
     """Why the job's pods cannot go to this node, if they cannot."""
-    if is_deleted(node) or condition_of(node, "Ready").get("status", "True") != "True":
+    if is_deleted(node) or not is_ready(node):
         return "not ready"
     if dig(node, "spec", "unschedulable"):
         return "cordoned"
@@ -50,12 +50,12 @@ def _tolerates(toleration: Object, taint: Object) -> bool:
 
 def _matches(term: Object, node: Object) -> bool:
     labels = dig(node, "metadata", "labels") or {}
-    checks = [_meets(rule, labels.get(rule["key"])) for rule in term.get("matchExpressions") or []]
-    checks += [_meets(rule, name_of(node)) for rule in term.get("matchFields") or []]
+    checks = [meets(rule, labels.get(rule["key"])) for rule in term.get("matchExpressions") or []]
+    checks += [meets(rule, name_of(node)) for rule in term.get("matchFields") or []]
     return bool(checks) and all(checks)
 
 
-def _meets(rule: Object, value: str | None) -> bool:
+def meets(rule: Object, value: str | None) -> bool:
     values = rule.get("values") or []
     match rule["operator"]:
         case "In":

@@ -6,9 +6,11 @@ object wins, so a job is never judged by a state older than what the operator la
 
 from collections import defaultdict
 from collections.abc import Callable, Collection
+from functools import lru_cache
 
 from autostage.api.gpus import GPUS_ANNOTATION
-from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, Kind
+from autostage.api.reports import GRAPH_KEY, PROGRESS_KEY
+from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, PRIORITIES, QUEUES, QUOTAS, Kind
 from autostage.operator.objects import Key, Object, condition_of, dig, key_of, owning_job
 
 Listener = Callable[[Object | None, Object | None], None]
@@ -91,7 +93,9 @@ def _trim_pod(pod: Object) -> Object:
     """Of other people's pods, which are most of a cluster, only what they take from a node is kept."""
     if owning_job(pod):
         return pod
-    spec = _pick(pod["spec"], "nodeName", "overhead", "resources")
+    spec = _pick(
+        pod["spec"], "nodeName", "overhead", "resources", "priorityClassName", "activeDeadlineSeconds"
+    )
     for part in ("containers", "initContainers"):
         spec[part] = [_pick(c, "resources", "restartPolicy") for c in pod["spec"].get(part, [])]
     spec["volumes"] = [
@@ -102,7 +106,9 @@ def _trim_pod(pod: Object) -> Object:
 
 
 def _trim_node(node: Object) -> Object:
-    ready = {"type": "Ready", "status": condition_of(node, "Ready").get("status", "Unknown")}
+    ready = {"type": "Ready", "status": "Unknown"} | _pick(
+        condition_of(node, "Ready"), "status", "lastTransitionTime"
+    )
     metadata = _pick(node["metadata"], "name", "uid", "resourceVersion", "labels", "deletionTimestamp")
     return {
         "metadata": metadata | {"annotations": _pick(node["metadata"].get("annotations"), GPUS_ANNOTATION)},
@@ -112,8 +118,17 @@ def _trim_node(node: Object) -> Object:
 
 
 def _trim_config_map(item: Object) -> Object:
-    """An assignment can be most of a megabyte, and is never read back."""
-    return _pick(item, "apiVersion", "kind", "metadata") if item.get("immutable") else item
+    """An assignment can be most of a megabyte, and is seldom read back."""
+    data = {} if item.get("immutable") else _pick(item.get("data"), GRAPH_KEY, PROGRESS_KEY)
+    if GRAPH_KEY in data:
+        data[GRAPH_KEY] = _shared(data[GRAPH_KEY])
+    return _pick(item, "apiVersion", "kind", "metadata") | {"data": data}
+
+
+@lru_cache(maxsize=32)
+def _shared(text: str) -> str:
+    """The jobs of a sweep have the same graph, which is then kept once."""
+    return text
 
 
 class Cache:
@@ -122,7 +137,8 @@ class Cache:
         self.pods = Store(PODS, _trim_pod)
         self.nodes = Store(NODES, _trim_node)
         self.config_maps = Store(CONFIG_MAPS, _trim_config_map)
-        self.stores = {store.kind: store for store in (self.jobs, self.pods, self.nodes, self.config_maps)}
+        self.queues, self.quotas, self.priorities = Store(QUEUES), Store(QUOTAS), Store(PRIORITIES)
+        self.stores = {store.kind: store for store in vars(self).values()}
 
     def put(self, item: Object) -> None:
         if store := self.stores.get(Kind.of(item)):

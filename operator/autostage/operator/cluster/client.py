@@ -2,7 +2,7 @@
 
 import json
 import ssl
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import NamedTuple
 from urllib.parse import quote
@@ -11,7 +11,8 @@ import aiohttp
 import kubernetes.client
 import kubernetes.config
 
-from autostage.api.job import API_VERSION, KIND, PLURAL
+from autostage.api.job import API_VERSION, KIND
+from autostage.api.queue import QUEUE_KIND
 from autostage.operator.objects import Key, Object
 
 _TIMEOUT = aiohttp.ClientTimeout(total=60)
@@ -28,7 +29,8 @@ class Kind(NamedTuple):
 
     @property
     def plural(self) -> str:
-        return PLURAL if self.name == KIND else f"{self.name.lower()}s"
+        name = self.name.lower()
+        return f"{name[:-1]}ies" if name.endswith("y") else f"{name}es" if name.endswith("s") else f"{name}s"
 
     def path(self, namespace: str = "", name: str = "") -> str:
         root = f"/apis/{self.api_version}" if "/" in self.api_version else f"/api/{self.api_version}"
@@ -37,6 +39,10 @@ class Kind(NamedTuple):
 
 
 JOBS = Kind(API_VERSION, KIND)
+QUEUES = Kind(API_VERSION, QUEUE_KIND)
+QUOTAS = Kind("v1", "ResourceQuota")
+PRIORITIES = Kind("scheduling.k8s.io/v1", "PriorityClass")
+LEASES = Kind("coordination.k8s.io/v1", "Lease")
 PODS = Kind("v1", "Pod")
 NODES = Kind("v1", "Node")
 CONFIG_MAPS = Kind("v1", "ConfigMap")
@@ -51,14 +57,21 @@ class ApiError(Exception):
         self.message = message
 
 
+FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
+"""All the ways in which a call can fail."""
+
+
 class Client:
     def __init__(self, session: aiohttp.ClientSession, config: kubernetes.client.Configuration) -> None:
         self._session = session
         self._config = config
+        self.may_write: Callable[[], bool] = lambda: True
 
     async def request(
         self, method: str, path: str, body: Object | None = None, query: Mapping[str, str] | None = None
     ) -> Object:
+        if method != "GET" and not self.may_write():
+            raise ApiError(503, "this copy of the operator could not renew its Lease")
         # Asked for each time, because the token file is rotated.
         token = self._config.get_api_key_with_prefix("BearerToken")
         headers = {"Authorization": token} if token else {}
@@ -86,10 +99,10 @@ class Client:
         path = Kind.of(item).path(item["metadata"]["namespace"])
         return await self.request("POST", path, item, {"fieldValidation": "Strict"})
 
-    async def pages(self, kind: Kind, selector: str) -> AsyncIterator[Object]:
+    async def pages(self, kind: Kind, selector: str, namespace: str = "") -> AsyncIterator[Object]:
         query = {"limit": str(_PAGE_SIZE), "labelSelector": selector}
         while True:
-            page = await self.request("GET", kind.path(), query=query)
+            page = await self.request("GET", kind.path(namespace), query=query)
             yield page
             if not (token := page["metadata"].get("continue")):
                 return

@@ -7,6 +7,7 @@ from autostage.operator.cluster.client import CLAIMS, CONFIG_MAPS, VOLUMES, Clie
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Obstacle
 from autostage.operator.objects import dig, is_deleted
+from autostage.operator.specs.support import ASSIGNMENT_FILE
 
 POLL_INTERVAL = timedelta(seconds=3)
 
@@ -39,3 +40,9 @@ def _config_map_names(job: Job) -> list[str]:
     names = [dig(source, "name") for source in sources if not dig(source, "optional")]
     code = [job.spec.code.config_map] if job.spec.code else []
     return code + [name for name in names if isinstance(name, str) and name]
+
+
+async def read_assignment(client: Client, job: Job) -> str | None:
+    """That of the job's newest attempt."""
+    item = await client.get(CONFIG_MAPS, (job.namespace, job.attempt_name(job.status.attempt)))
+    return dig(item, "data", ASSIGNMENT_FILE)

@@ -1,32 +1,58 @@
 """Keeps the cache current. kopf only delivers events: it does not retry their handlers, so none acts."""
 
 import asyncio
+import logging
+from collections.abc import Iterable, Sequence
 from typing import Any, cast
 
 import kopf
 
 from autostage.operator.cluster.cache import Cache, Store
-from autostage.operator.cluster.client import CONFIG_MAPS, Client
+from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, QUEUES, QUOTAS, ApiError, Client
 from autostage.operator.job import UID_LABEL
 from autostage.operator.objects import Object, key_of
 
+logger = logging.getLogger(__name__)
+
 _SELECTORS = {CONFIG_MAPS: UID_LABEL}
+_TENANTS = (JOBS, CONFIG_MAPS, QUOTAS)
+"""Read only in the watched namespaces. Every namespace's pods take devices."""
 _WATCH_SECONDS = 240
 
 
-async def list_everything(client: Client, cache: Cache) -> None:
+async def list_everything(client: Client, cache: Cache, namespaces: Sequence[str] = ()) -> None:
     for kind, store in cache.stores.items():
-        listed = set()
-        async for page in client.pages(kind, _SELECTORS.get(kind, "")):
-            version = int(page["metadata"]["resourceVersion"])
+        try:
+            await _list(client, store, namespaces if kind in _TENANTS else ())
+        except ApiError as error:
+            if (kind, error.code) != (QUEUES, 404):
+                raise
+            logger.warning("The cluster has no AutoParallelQueue; apply crds/ and restart the operator")
+
+
+async def _list(client: Client, store: Store, namespaces: Sequence[str]) -> None:
+    listed, versions = set(), []
+    for namespace in namespaces or [""]:
+        async for page in client.pages(store.kind, _SELECTORS.get(store.kind, ""), namespace):
+            versions.append(int(page["metadata"]["resourceVersion"]))
             for item in page["items"]:
                 listed.add(key_of(item))
                 store.put(item)
-        store.keep_only(listed, version)
+    store.keep_only(listed, min(versions))
 
 
-async def watch_everything(cache: Cache, watching: asyncio.Event) -> None:
+async def watch_everything(cache: Cache, watching: asyncio.Event, namespaces: Sequence[str] = ()) -> None:
     """Returns on SIGTERM or SIGINT."""
+    limited = [store for kind, store in cache.stores.items() if namespaces and kind in _TENANTS]
+    watches = [_watch([store for store in cache.stores.values() if store not in limited], (), watching)]
+    watches += [_watch(limited, namespaces, None)] if limited else []
+    done, pending = await asyncio.wait(map(asyncio.create_task, watches), return_when=asyncio.FIRST_COMPLETED)
+    for task in pending:  # Only one of them gets the signal.
+        task.cancel()
+    done.pop().result()
+
+
+async def _watch(stores: Iterable[Store], namespaces: Sequence[str], watching: asyncio.Event | None) -> None:
     registry = kopf.OperatorRegistry()
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need rights on CRDs and namespaces
@@ -38,12 +64,18 @@ async def watch_everything(cache: Cache, watching: asyncio.Event) -> None:
     settings.watching.connect_timeout = 30
     settings.queueing.idle_timeout = 1
     kopf.on.login(registry=registry)(kopf.login_via_client)
-    for kind, store in cache.stores.items():
+    for store in stores:
+        kind = store.kind
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)(_feeder(store))
         if kind in _SELECTORS:
             settings.watching.label_selectors[kind.api_version, kind.plural] = _SELECTORS[kind]
     await kopf.operator(
-        registry=registry, settings=settings, clusterwide=True, standalone=True, ready_flag=watching
+        registry=registry,
+        settings=settings,
+        clusterwide=not namespaces,
+        namespaces=namespaces,
+        standalone=True,
+        ready_flag=watching,
     )
 
 

@@ -2,17 +2,16 @@
 
 import logging
 
-import aiohttp
-
 from autostage.operator.cluster.cache import Cache
-from autostage.operator.cluster.client import JOBS, ApiError, Client, Kind
+from autostage.operator.cluster.client import FAILURES, JOBS, ApiError, Client, Kind
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.decision import Decision, Deletion, Event
-from autostage.operator.objects import Object, dig, is_deleted, key_of, name_of
+from autostage.operator.objects import Key, Object, dig, is_deleted, key_of, name_of
 
 logger = logging.getLogger(__name__)
 
 _NOT_ABOUT_THE_OBJECT = (401, 429, 503, 504)
+_MAX_REMEMBERED = 10_000
 
 
 class Refused(Exception):
@@ -30,10 +29,12 @@ class Writer:
     def __init__(self, client: Client, cache: Cache) -> None:
         self._client = client
         self._cache = cache
+        self._just_made: dict[tuple[str, Kind, Key], None] = {}
+        """Of kinds that are not watched. The first attempt need not make the trace's objects again."""
 
     async def carry_out(self, job: Job, decision: Decision) -> None:
         for item in decision.create:
-            await self._ensure(job, item)
+            await self._ensure(job, item, decision.tracing)
         if decision.status != job.status:
             status = decision.status.model_dump(mode="json", exclude_none=True)
             # This names the version that was read, so a decision about an outdated job stops here.
@@ -44,13 +45,20 @@ class Writer:
         for deletion in decision.delete:
             await self._delete(deletion)
 
-    async def _ensure(self, job: Job, item: Object) -> None:
+    async def _ensure(self, job: Job, item: Object, for_trace: bool) -> None:
         kind, key = Kind.of(item), key_of(item)
         store = self._cache.stores.get(kind)
         if store and job.owns(store.get(key) or {}):
             return
+        if (job.uid, kind, key) in self._just_made:
+            del self._just_made[job.uid, kind, key]
+            return
         try:
             self._cache.put(await self._client.create(item))
+            if store is None and for_trace:
+                self._just_made[job.uid, kind, key] = None
+                if len(self._just_made) > _MAX_REMEMBERED:
+                    del self._just_made[next(iter(self._just_made))]
         except ApiError as error:
             if error.code in _NOT_ABOUT_THE_OBJECT:
                 raise
@@ -103,6 +111,6 @@ class Writer:
         }
         try:
             await self._client.create(body)
-        except (ApiError, aiohttp.ClientError, TimeoutError) as error:
+        except FAILURES as error:
             # The status says the same, and the pods that are to be deleted next must not wait.
             logger.warning("%s/%s: could not post an Event: %s", *job.key, error)

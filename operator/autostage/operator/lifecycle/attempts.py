@@ -4,11 +4,14 @@ from datetime import timedelta
 
 from autostage.api.plan import Plan, Pod
 from autostage.api.status import PlanSummary, PodSummary
-from autostage.api.units import format_seconds
+from autostage.api.units import format_count, format_seconds
+from autostage.operator.capacity.requests import node_of
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import record_ending
-from autostage.operator.lifecycle.observation import Grant, Observation
+from autostage.operator.lifecycle.interruption import interrupt, keep_place
+from autostage.operator.lifecycle.lost_nodes import is_stranded
+from autostage.operator.lifecycle.observation import Grant, Interruption, Observation
 from autostage.operator.lifecycle.pod_states import (
     Blame,
     Ending,
@@ -19,35 +22,37 @@ from autostage.operator.lifecycle.pod_states import (
     obstacle_of,
 )
 from autostage.operator.objects import Object, name_of
+from autostage.operator.specs.isolation import network_policy
 from autostage.operator.specs.support import attempt_assignment, output_folder, report_channel, service
 
-CAUSE_PATIENCE = timedelta(seconds=15)
-"""A peer of the pod that failed is often the first to be seen ending."""
+CAUSE_PATIENCE = timedelta(seconds=75)
+"""A peer of the pod that failed is often the first to be seen ending, and a dead node a minute later."""
 
 _MAX_TEXT_LENGTH = 300
 _MAX_NOTES = 10
 
 
-def launch(job: Job, grant: Grant, decision: Decision) -> None:
-    plan = grant.plan
+def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
+    job, plan, settings = seen.job, grant.plan, seen.settings
     assignment = attempt_assignment(job, grant.attempt, plan)
-    decision.create += [*report_channel(job), service(job), assignment, *grant.pods]
+    policies = [network_policy(job, settings.metrics_peers)] if settings.network_policies else []
+    decision.create += [*report_channel(job), service(job), *policies, assignment, *grant.pods]
+    decision.status.queue = grant.queue
+    decision.status.scheduling.training_since = decision.status.scheduling.place_kept_until = None
     decision.status.attempt, decision.status.plan = grant.attempt, _summary(job, grant)
     shape = (
-        f"{_count(len(plan.stages), 'stage')} x {_count(plan.replicas, 'replica')} x tensor {plan.tensor}, "
-        f"predicted {format_seconds(plan.step_seconds)} a step"
+        f"{format_count(len(plan.stages), 'stage')} x {format_count(plan.replicas, 'replica')} "
+        f"x tensor {plan.tensor}, predicted {format_seconds(plan.step_seconds)} a step"
     )
     nodes = sorted({pod.node for pod in plan.pods})
     where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
-    devices = f"attempt {grant.attempt} has {_count(plan.devices, f'{plan.device_type} device')} on {where}"
+    devices = (
+        f"attempt {grant.attempt} has {format_count(plan.devices, f'{plan.device_type} device')} on {where}"
+    )
     decision.set("Planned", True, "Planned", shape)
     decision.set("Admitted", True, "Admitted", devices)
     decision.tell("Admitted", f"{devices}: {shape}")
-    _show_starting(decision, f"starting {_count(len(plan.pods), 'pod')}")
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    _show_starting(decision, f"starting {format_count(len(plan.pods), 'pod')}")
 
 
 def _summary(job: Job, grant: Grant) -> PlanSummary:
@@ -58,6 +63,7 @@ def _summary(job: Job, grant: Grant) -> PlanSummary:
         lower_bound_seconds=plan.lower_bound_seconds and _rounded(plan.lower_bound_seconds),
         bottleneck=plan.bottleneck[:_MAX_TEXT_LENGTH] or None,
         network_profile=plan.network_profile,
+        memory_share=grant.memory_share and _rounded(grant.memory_share),
         devices=plan.devices,
         stages=len(plan.stages),
         config_map=job.attempt_name(grant.attempt),
@@ -100,7 +106,7 @@ def complete_if_done(seen: Observation, decision: Decision) -> bool:
         if job.spec.output
         else "the model was not kept, because spec.output is not set"
     )
-    decision.complete(f"trained {_count(job.spec.training.steps, 'step')}; {model}")
+    decision.complete(f"trained {format_count(job.spec.training.steps, 'step')}; {model}")
     return True
 
 
@@ -108,12 +114,19 @@ def supervise(seen: Observation, decision: Decision) -> None:
     gang = _gang(seen)
     endings = [ending for name, pod in gang.items() if (ending := ending_of(name, pod))]
     starting = [pod for pod in gang.values() if pod and not has_started(pod)]
+    live = [pod for pod in gang.values() if pod and not has_succeeded(pod)]
+    endings[:0] = [_lost(pod) for pod in live if is_stranded(seen, decision, pod, corroborated=bool(endings))]
     if endings:
         first = min(endings, key=lambda ending: (ending.blame, ending.time or seen.now))
         unheard = len(gang) - len(endings) - sum(1 for pod in gang.values() if pod and has_succeeded(pod))
         may_learn_more = first.blame is Blame.PEER and unheard > 0
         if not may_learn_more or first.time is None or decision.reached(first.time + CAUSE_PATIENCE):
-            record_ending(decision, seen.job.spec, _blame_stuck_peer(first, starting))
+            first = _blame_stuck_peer(first, starting)
+            record_ending(decision, seen.job.spec, first)
+            if first.blame is Blame.CLUSTER and decision.status.scheduling.training_since:
+                keep_place(seen, decision)
+    elif isinstance(seen.verdict, Interruption):
+        interrupt(seen, decision, seen.verdict)
     elif starting:
         _await_start(seen, decision, starting)
     else:
@@ -121,6 +134,13 @@ def supervise(seen: Observation, decision: Decision) -> None:
         decision.enter("Running", message)
         if decision.set("Running", True, "Running", message):
             decision.tell("Running", message)
+
+
+def _lost(pod: Object) -> Ending:
+    name, node = name_of(pod), pod["spec"]["nodeName"]
+    return Ending(
+        Blame.CLUSTER, name, "NodeLost", f"node {node} of pod {name} is gone or not ready", node=node
+    )
 
 
 def _blame_stuck_peer(ending: Ending, starting: list[Object]) -> Ending:
@@ -139,11 +159,13 @@ def _await_start(seen: Observation, decision: Decision, starting: list[Object]) 
     if decision.reached(created_at(pod) + timedelta(seconds=limit)):
         late = f"pod {name} did not start in {limit:g} s; its Events say why"
         reason, message = (obstacle.reason, obstacle.message) if obstacle else ("StartTimeout", late)
-        record_ending(decision, seen.job.spec, Ending(Blame.CLUSTER, name, reason, message))
+        record_ending(
+            decision, seen.job.spec, Ending(Blame.CLUSTER, name, reason, message, node=node_of(pod))
+        )
     elif obstacle:
         _show_starting(decision, obstacle.message, obstacle.reason)
     else:
-        _show_starting(decision, f"starting {_count(len(_gang(seen)), 'pod')}")
+        _show_starting(decision, f"starting {format_count(len(_gang(seen)), 'pod')}")
 
 
 def _show_starting(decision: Decision, message: str, reason: str = "Starting") -> None:

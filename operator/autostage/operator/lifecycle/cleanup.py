@@ -5,6 +5,7 @@ from datetime import datetime, timedelta
 from autostage.api.job import TRAINER_CONTAINER
 from autostage.operator.job import attempt_of
 from autostage.operator.lifecycle.decision import Decision, Deletion
+from autostage.operator.lifecycle.lost_nodes import is_stranded
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import trainer_state
 from autostage.operator.objects import Object, dig, has_ended, is_deleted, name_of
@@ -29,6 +30,15 @@ def earlier_pods_gone(seen: Observation, decision: Decision) -> bool:
 def clean_up(seen: Observation, decision: Decision) -> None:
     for pod in seen.pods:
         if _is_needed(seen, decision, pod):
+            continue
+        failure = decision.status.last_failure
+        blamed = failure is not None and (failure.reason, failure.node) == (
+            "NodeLost",
+            pod["spec"].get("nodeName"),
+        )
+        if is_stranded(seen, decision, pod, corroborated=blamed):
+            if dig(pod, "metadata", "deletionGracePeriodSeconds") != 0:
+                decision.delete.append(Deletion(pod, 0))
             continue
         # Once the trainer has gone, the long grace period would only let sidecars sit on its devices.
         idle = "terminated" in trainer_state(pod) and not has_ended(pod)

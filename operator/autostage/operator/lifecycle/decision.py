@@ -36,6 +36,9 @@ class Decision:
     events: list[Event] = field(default_factory=list)
     delete: list[Deletion] = field(default_factory=list)
     wants_devices: bool = False
+    keeps_place: bool = False
+    """It will want devices once its pods have stopped, and others must not take them meanwhile."""
+    wants_trace_slot: bool = False
     tracing: bool = False
     """The trace pod is still needed."""
     recheck_time: datetime | None = None

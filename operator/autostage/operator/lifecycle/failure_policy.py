@@ -2,8 +2,10 @@
 
 from datetime import timedelta
 
+from autostage.api.corrections import Corrections
 from autostage.api.job import JobSpec
-from autostage.api.status import FailureSummary
+from autostage.api.reports import OUT_OF_MEMORY
+from autostage.api.status import FailureSummary, JobStatus
 from autostage.operator.lifecycle.decision import MAX_MESSAGE_LENGTH, Decision
 from autostage.operator.lifecycle.pod_states import Blame, Ending
 
@@ -19,7 +21,7 @@ def record_ending(decision: Decision, spec: JobSpec, ending: Ending) -> None:
     status = decision.status
     message = ending.message[:MAX_MESSAGE_LENGTH]
     status.last_failure = FailureSummary(
-        reason=ending.reason, message=message, pod=ending.pod, time=decision.timestamp
+        reason=ending.reason, message=message, pod=ending.pod, time=decision.timestamp, node=ending.node
     )
     own = ending.blame is not Blame.CLUSTER
     status.failures += own
@@ -27,12 +29,22 @@ def record_ending(decision: Decision, spec: JobSpec, ending: Ending) -> None:
         decision.fail(ending.reason, message)
     elif not enforce_backoff_limit(decision, spec):
         status.restarts += 1
+        _add_headroom(status, spec, ending)
         delay = retry_delay(status.failures if own else status.restarts - status.failures)
         status.retry_time = decision.now + delay
         decision.reached(status.retry_time)
         decision.release(ending.reason, message)
         decision.enter("Restarting", message)
         decision.tell(ending.reason, f"{message}; trying again in {delay.seconds} s", warning=True)
+
+
+def _add_headroom(status: JobStatus, spec: JobSpec, ending: Ending) -> None:
+    """A GPU job that is killed lacks host memory, which no other plan would mend."""
+    reasons = (OUT_OF_MEMORY, "OOMKilled") if spec.devices.type == "cpu" else (OUT_OF_MEMORY,)
+    if ending.reason in reasons and status.plan and status.holds("Admitted"):
+        peak_bytes = max(pod.peak_memory_bytes for pod in status.plan.pods)
+        corrections = status.corrections or Corrections()
+        status.corrections = corrections.after_running_out(peak_bytes, status.plan.memory_share)
 
 
 def enforce_backoff_limit(decision: Decision, spec: JobSpec) -> bool:

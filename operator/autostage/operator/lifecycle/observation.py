@@ -1,9 +1,11 @@
 """Everything that a decision about one job may depend on."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Literal
 
+from autostage.api.corrections import Pace
 from autostage.api.plan import Plan
 from autostage.operator.job import Job
 from autostage.operator.objects import Object, dig, name_of
@@ -28,6 +30,20 @@ class Grant:
     attempt: int
     plan: Plan
     pods: list[Object]
+    queue: str | None = None
+    memory_share: float | None = None
+
+
+@dataclass(frozen=True)
+class Interruption:
+    """A running attempt is to checkpoint and stop."""
+
+    cause: Literal["grow", "shrink", "rebalance", "evict"]
+    message: str
+    paces: Sequence[Pace] = ()
+
+
+Verdict = Grant | Obstacle | Interruption
 
 
 @dataclass(frozen=True)
@@ -42,9 +58,13 @@ class Observation:
     """Something that the pods would mount does not exist."""
     refusal: Obstacle | None = None
     """The API server refused the last object that was made for the job."""
-    verdict: Grant | Obstacle | None = None
+    verdict: Verdict | None = None
     """Admission's answer."""
     trace_nodes: Sequence[str] = ()
+    may_trace: bool = True
+    """The namespace has a slot for another trace pod."""
+    lost_nodes: Mapping[str, datetime] = field(default_factory=dict)
+    """Those of the pods that are not ready, and since when."""
 
     def pod(self, name: str) -> Object | None:
         return next((pod for pod in self.pods if name_of(pod) == name and self.job.owns(pod)), None)

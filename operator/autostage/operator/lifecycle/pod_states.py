@@ -34,6 +34,8 @@ class Ending:
     time: datetime | None = None
     reported: bool = False
     """The runtime itself named the cause."""
+    node: str | None = None
+    """A node that may be at fault."""
 
 
 def trainer_state(pod: Object) -> Object:
@@ -75,7 +77,7 @@ def _disruption(name: str, pod: Object | None) -> Ending | None:
     # Only a node sets this: Evicted, UnexpectedAdmissionError, OutOfcpu and the like.
     if (reason := dig(pod, "status", "reason")) not in (None, "DeadlineExceeded"):
         message = f"pod {name} was stopped by its node ({reason}): {dig(pod, 'status', 'message')}"
-        return Ending(Blame.CLUSTER, name, "PodEvicted", message)
+        return Ending(Blame.CLUSTER, name, "PodEvicted", message, node=dig(pod, "spec", "nodeName"))
     return None
 
 

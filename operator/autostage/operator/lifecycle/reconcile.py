@@ -5,18 +5,18 @@ from datetime import timedelta
 
 from autostage.api.errors import UserError
 from autostage.api.job import JobSpec
-from autostage.api.reports import PROGRESS_KEY, Progress
+from autostage.api.reports import MAX_PROGRESS_LENGTH, PROGRESS_KEY, Progress
 from autostage.api.status import JobProgress
 from autostage.operator.job import attempt_of
 from autostage.operator.lifecycle.attempts import complete_if_done, launch, supervise
 from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, expire
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import enforce_backoff_limit
-from autostage.operator.lifecycle.observation import Grant, Observation
+from autostage.operator.lifecycle.observation import Grant, Observation, Obstacle
 from autostage.operator.lifecycle.tracing import is_traced, trace
 from autostage.operator.specs.template import warnings_for
 
-_MAX_PROGRESS_LENGTH = 4096
+_LONGEST_START_SECONDS = 900
 
 
 def reconcile(seen: Observation) -> Decision:
@@ -32,6 +32,7 @@ def reconcile(seen: Observation) -> Decision:
             _advance(seen, decision, spec)
     if not status.holds("Admitted"):
         _skip_abandoned_attempts(seen, decision)
+        _keep_or_lose_place(seen, decision)
     clean_up(seen, decision)
     expire(seen, decision)
     status.observed_generation = seen.job.raw["metadata"]["generation"]
@@ -97,13 +98,22 @@ def _prepare(seen: Observation, decision: Decision) -> None:
     elif not is_traced(seen):
         trace(seen, decision)
     elif isinstance(seen.verdict, Grant):
-        launch(seen.job, seen.verdict, decision)
+        launch(seen, seen.verdict, decision)
     elif earlier_pods_gone(seen, decision):
-        if seen.verdict:
+        if isinstance(seen.verdict, Obstacle):
             decision.block(seen.verdict)
         decision.wants_devices = not status.finished
     elif any(attempt_of(pod) is not None for pod in seen.pods) and status.phase in ("Pending", "Tracing"):
         decision.enter("Pending", "waiting for earlier pods of this job's name to stop")
+
+
+def _keep_or_lose_place(seen: Observation, decision: Decision) -> None:
+    status = decision.status
+    until = status.scheduling.place_kept_until
+    hindered = status.finished or status.holds("Suspended") or seen.missing or seen.refusal
+    if until and (hindered or decision.reached(until)):
+        status.scheduling.place_kept_until = None
+    decision.keeps_place = status.scheduling.place_kept_until is not None and is_traced(seen)
 
 
 def _skip_abandoned_attempts(seen: Observation, decision: Decision) -> None:
@@ -117,14 +127,26 @@ def _skip_abandoned_attempts(seen: Observation, decision: Decision) -> None:
 def _read_progress(seen: Observation, decision: Decision) -> None:
     # A tenant can write anything here. What cannot be read leaves the last good report in place.
     with suppress(ValueError, UserError, RecursionError):
-        report = Progress.from_json((seen.report(PROGRESS_KEY) or "")[:_MAX_PROGRESS_LENGTH])
+        report = Progress.from_json((seen.report(PROGRESS_KEY) or "")[:MAX_PROGRESS_LENGTH])
         if report.attempt == decision.status.attempt:
             decision.status.progress = JobProgress(
                 step=report.step,
                 loss=_readable(report.loss),
                 eval_loss=None if report.eval_loss is None else _readable(report.eval_loss),
                 step_seconds=_readable(report.step_seconds),
+                attempt=report.attempt,
+                stage_seconds=report.stage_seconds or None,
             )
+            scheduling = decision.status.scheduling
+            if (
+                report.step_seconds
+                and scheduling.training_since is None
+                and decision.status.holds("Admitted")
+            ):
+                scheduling.training_since = decision.timestamp
+                waited = (seen.now - seen.job.since("Admitted")).total_seconds() - report.step_seconds
+                # An operator that was away, or is new to the job, did not see the first report.
+                scheduling.start_seconds = round(min(max(waited, 1), _LONGEST_START_SECONDS), 1)
 
 
 def _readable(number: float) -> float:

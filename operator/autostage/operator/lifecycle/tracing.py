@@ -5,6 +5,7 @@ from dataclasses import replace
 from autostage.api.reports import GRAPH_KEY
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import record_ending
+from autostage.operator.lifecycle.lost_nodes import is_stranded
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import Blame, ending_of, has_started, has_succeeded, obstacle_of
 from autostage.operator.objects import Object, is_deleted, name_of
@@ -19,11 +20,18 @@ def is_traced(seen: Observation) -> bool:
 def trace(seen: Observation, decision: Decision) -> None:
     job = seen.job
     pod = seen.pod(job.trace_pod_name)
+    if pod is None and not seen.may_trace:
+        most = seen.settings.max_traces_per_namespace
+        decision.enter("Pending", f"waiting its turn, since a namespace may trace {most} jobs at once")
+        decision.wants_trace_slot = True
+        return
     if pod is None:
         made = trace_pod(job, seen.settings.runtime_image, seen.trace_nodes)
         decision.create += [*report_channel(job), trace_assignment(job), made]
         decision.tell("Tracing", f"tracing the model in pod {name_of(made)}")
         _show(decision, made)
+    elif is_stranded(seen, decision, pod):
+        return  # It is deleted, and then made again.
     elif is_deleted(pod):
         # It holds no state, so it is simply made again once it has gone.
         _show(decision, pod)

@@ -44,7 +44,7 @@ def decide(picture: Picture) -> Orders:
 
 
 def _in_fair_order(draft: Draft) -> Iterator[Gang]:
-    """Guarantees first, then the team that has borrowed least for its weight. Within one, priority and age."""
+    """Guarantees first, then the team that borrows least for its weight. Within one, priority and age."""
     waiting = sorted(
         (gang for gang in draft.picture.gangs if gang.lot is None), key=lambda g: (-g.priority, g.created)
     )

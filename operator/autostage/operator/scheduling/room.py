@@ -62,7 +62,9 @@ class Room:
         return min(devices, default=math.inf)
 
     def _book(self, gang: Gang, lot: Lot, sign: int) -> None:
-        taken = lot.taken or {node: devices * gang.demand for node, devices in lot.seats.items()}
+        taken = lot.taken
+        if taken is None:
+            taken = {node: devices * gang.demand for node, devices in lot.seats.items()}
         for node, amounts in taken.items():
             self.free[node] -= sign * amounts
         for name, each in gang.draws.items():

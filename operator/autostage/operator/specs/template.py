@@ -60,8 +60,9 @@ def warnings_for(spec: JobSpec) -> dict[str, str]:
     warnings = {}
     if spec.output is None:
         warnings["NoOutput"] = (
-            "spec.output is not set, so the trained model is not kept and a restart begins again "
-            "at step 1; name a PersistentVolumeClaim in spec.output.claimName"
+            "spec.output is not set, so the trained model is not kept, a restart begins again "
+            "at step 1, and the job is never resized and borrows no quota; "
+            "name a PersistentVolumeClaim in spec.output.claimName"
         )
     if dig(spec.template, "spec", "containers") and not spec.trainer:
         warnings["NoTrainerContainer"] = (

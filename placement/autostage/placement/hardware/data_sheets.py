@@ -1,9 +1,9 @@
 """GPUs' nominal figures, and how a product name finds them. docs/topology.md gives the sources."""
 
-import re
 from collections.abc import Mapping
 from functools import lru_cache
 
+from autostage.api.gpus import product_words
 from autostage.api.topology import DataSheet
 
 # Usable GiB; fp32 and bf16 TFLOP/s; then GB/s of memory, and one way of PCIe and NVLink.
@@ -80,15 +80,11 @@ def nvlink_bytes_per_second(product: str, overrides: Mapping[str, DataSheet]) ->
 @lru_cache(maxsize=1024)
 def _built_in(product: str) -> str | None:
     # A laptop's GPU shares its name with a much faster card.
-    return None if "LAPTOP" in _words(product) else _match(product, _NAMES)
+    return None if "LAPTOP" in product_words(product) else _match(product, _NAMES)
 
 
 @lru_cache(maxsize=1024)
 def _match(product: str, names: tuple[str, ...]) -> str | None:
-    words = _words(product)
-    matches = [name for name in names if set() < _words(name) <= words]
-    return max(matches, key=lambda name: len(_words(name)), default=None)
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[A-Z0-9]+", name.upper()))
+    words = product_words(product)
+    matches = [name for name in names if set() < product_words(name) <= words]
+    return max(matches, key=lambda name: len(product_words(name)), default=None)

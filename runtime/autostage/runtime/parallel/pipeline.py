@@ -58,7 +58,7 @@ class PipelineEngine:
         own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
         self._chunks: list[Chunk] = []
         built = {i: self._stage(i, [name for name in reads[i] if name in wrapped]) for i in own}
-        self._schedule = Schedule(steps, built, self._wiring, groups)
+        self._schedule = Schedule(steps, built, self._wiring, groups, setup.busy)
         self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
 

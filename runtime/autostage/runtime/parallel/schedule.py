@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from autostage.api.transfer_order import Pass, Transfer
+from autostage.runtime.parallel.busy_time import BusyTime
 from autostage.runtime.parallel.chunk import Shape
 from autostage.runtime.parallel.exchange import Exchange
 from autostage.runtime.parallel.groups import Groups
@@ -19,7 +20,9 @@ class Schedule:
         stages: Mapping[int, ChunkStage],
         wiring: Wiring,
         groups: Groups,
+        busy: BusyTime,
     ) -> None:
+        self._busy = busy
         stage_of = [chunk.stage for chunk in groups.plan.chunks]
         self._steps, self._stages, self._loss_chunk = list(steps), stages, wiring.loss_chunk
         if groups.device.type == "cpu":
@@ -49,7 +52,8 @@ class Schedule:
     def _forward(self, step: Pass, batches: Sequence[Tensors], shape: Shape) -> list[torch.Tensor]:
         chunk, _, microbatch = step
         inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches[microbatch]
-        outputs = self._stages[chunk].forward(microbatch, inputs, shape)
+        with self._busy.counting():
+            outputs = self._stages[chunk].forward(microbatch, inputs, shape)
         self._exchange.give_outputs(chunk, microbatch, outputs)
         return [outputs[0].detach()] if chunk == self._loss_chunk else []
 
@@ -58,7 +62,9 @@ class Schedule:
         if kind != "W":
             seed = torch.full_like(losses[microbatch], weight) if chunk == self._loss_chunk else None
             gradients = self._exchange.take_gradients(chunk, microbatch, seed)
-            gradients = self._stages[chunk].input_gradients(microbatch, gradients)
+            with self._busy.counting():
+                gradients = self._stages[chunk].input_gradients(microbatch, gradients)
             self._exchange.give_gradients(chunk, microbatch, gradients)
         if kind != "I":
-            self._stages[chunk].weight_gradients(microbatch)
+            with self._busy.counting():
+                self._stages[chunk].weight_gradients(microbatch)

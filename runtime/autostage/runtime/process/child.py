@@ -15,6 +15,7 @@ import psutil
 import torch
 
 from autostage.api.errors import UserError
+from autostage.api.reports import OUT_OF_MEMORY
 from autostage.runtime.process.launcher import Finished
 from autostage.runtime.user_code import as_user_error, is_user_file, summary
 
@@ -73,7 +74,7 @@ def explain(error: BaseException) -> UserError:
         return UserError(
             f"out of memory: {summary(cause)}; raise parallelism.microbatches or devices.min, "
             "or pin parallelism.recompute to true",
-            "OutOfMemory",
+            OUT_OF_MEMORY,
         )
     if known := next((link for link in chain if isinstance(link, UserError)), None):
         return known

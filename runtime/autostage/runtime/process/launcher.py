@@ -21,6 +21,7 @@ from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.reports import PEER_LOST, STOPPED, Progress
 from autostage.runtime.process.cores import CoreShare, core_shares
+from autostage.runtime.process.stall import Alive, StallClock
 from autostage.runtime.topology.visible import ordered_gpus
 
 Observer = Callable[[Progress | str], None]
@@ -58,7 +59,7 @@ def warm_up(extra_modules: Sequence[str] = ()) -> None:
 def call(function: str, *arguments: Any) -> Any:
     """Runs `module:function` in a child, where tenant code cannot disturb this process."""
     tasks = {"the tracer": (function, arguments)}
-    return _supervise(tasks, lambda _: None, graceful=False, environment={})[0]
+    return _supervise(tasks, lambda _: None, clock=None, environment={})[0]
 
 
 def trace(assignment: Assignment) -> Graph:
@@ -77,7 +78,8 @@ def train(assignment: Assignment, pod: int, listener: socket.socket | None, obse
         )
         for local, (rank, share) in enumerate(zip(ranks, shares, strict=True))
     }
-    _supervise(tasks, observe, graceful=True, environment=_gpu_environment(assignment, len(ranks)))
+    environment = _gpu_environment(assignment, len(ranks))
+    _supervise(tasks, observe, StallClock(assignment.spec.training), environment)
 
 
 def _gpu_environment(assignment: Assignment, ranks: int) -> dict[str, str]:
@@ -118,9 +120,10 @@ def _on_stop_signals(handler: Callable[[], None]) -> Iterator[None]:
 def _supervise(
     tasks: dict[str, tuple[str, tuple[Any, ...]]],
     observe: Observer,
-    graceful: bool,
+    clock: StallClock | None,
     environment: Mapping[str, str],
 ) -> list[Any]:
+    """Only training has a `clock`."""
     running: dict[Connection, tuple[str, Any]] = {}
     results, failures, stops = [], list[UserError](), list[None]()
     deadline, training, told = None, False, False
@@ -134,7 +137,7 @@ def _supervise(
                 running[ours] = (name, process)
             while running and (deadline is None or time.monotonic() < deadline):
                 # Before the first step there is nothing to save, and a second signal means "now".
-                if stops and not (graceful and training and len(stops) == 1):
+                if stops and not (training and len(stops) == 1):
                     raise UserError("stopped at once; the newest checkpoint, if any, still holds", STOPPED)
                 if stops and not told:
                     told = True
@@ -145,6 +148,10 @@ def _supervise(
                 wait([*running, *(process.sentinel for _, process in running.values())], timeout=0.2)
                 for pipe, (name, process) in list(running.items()):
                     for event in _events(pipe, name, process):
+                        if clock:
+                            clock.moved(event.step_seconds if isinstance(event, Progress) else 0)
+                        if isinstance(event, Alive):
+                            continue
                         if isinstance(event, Progress | str):
                             training |= isinstance(event, Progress)
                             observe(event)
@@ -156,6 +163,8 @@ def _supervise(
                             failures.append(event)
                             if event.reason != STOPPED and deadline is None:
                                 deadline = time.monotonic() + _AFTERMATH_SECONDS
+                if clock and not failures:
+                    clock.check()
         finally:
             for pipe, (_, process) in running.items():
                 _end(pipe, process)
@@ -164,7 +173,7 @@ def _supervise(
     return results
 
 
-def _events(pipe: Connection, name: str, process: Any) -> Iterator[Progress | str | Finished | UserError]:
+def _events(pipe: Connection, name: str, process: Any) -> Iterator[Any]:
     """What the child has sent, ending with its last word if it is done."""
     alive = process.is_alive()
     try:

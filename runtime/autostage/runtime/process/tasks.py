@@ -16,6 +16,7 @@ from autostage.runtime.process.child import Launcher, explain
 from autostage.runtime.process.cores import take_cores
 from autostage.runtime.process.launcher import RankTask
 from autostage.runtime.process.rendezvous import join_gang, open_store
+from autostage.runtime.process.stall import Alive
 from autostage.runtime.process.watchdog import Watchdog
 from autostage.runtime.profiling.measure import trace_and_measure
 from autostage.runtime.profiling.request import Request
@@ -39,10 +40,16 @@ def train_rank(launcher: Launcher, task: RankTask) -> None:
     device = _device(task)
     store = open_store(task)
     watchdog = Watchdog(task, launcher.exit)
+
+    def tick() -> None:
+        watchdog.tick()
+        if task.local_rank == 0:
+            launcher.send(Alive())
+
     hooks = Hooks(
         progress=launcher.send if task.local_rank == 0 else lambda _: None,
         say=launcher.send if task.rank == 0 else lambda _: None,
-        tick=watchdog.tick,
+        tick=tick,
         stop_requested=lambda: launcher.stop_requested,
     )
     try:

@@ -1,0 +1,92 @@
+"""Puts admission's questions to the planner, each with the nodes that it needs."""
+
+import asyncio
+from collections.abc import Mapping
+from functools import partial
+from weakref import WeakValueDictionary
+
+from autostage.api.topology import Topology
+from autostage.operator.admission.planner import Answer, Evidence, Question
+from autostage.operator.admission.pool import Pool
+from autostage.operator.admission.ticket import Ticket
+from autostage.operator.books.snapshot import Books
+from autostage.operator.capacity.requests import node_of
+from autostage.operator.outlook.reach import Reach
+from autostage.operator.outlook.shortlist import anonymous, renamed, shortlist
+from autostage.operator.outlook.survey import Outlook, for_planner, survey
+from autostage.operator.turns import Turns
+
+
+class Adviser:
+    def __init__(self, books: Books, pool: Pool) -> None:
+        self._books, self._pool = books, pool
+        self._reaches = WeakValueDictionary[object, Reach]()
+        self._reading_nodes = Turns(1)
+
+    def basis(self, ticket: Ticket) -> object:
+        """What the job's reach depends on."""
+        users = self._books.claim_users(ticket.job, ticket.request.claims or ())
+        return self._books.floor, ticket.needs, frozenset(map(node_of, users))
+
+    async def outlook(self, ticket: Ticket) -> Outlook:
+        request, job, old = ticket.request, ticket.job, None if ticket.outlook_is_stale else ticket.outlook
+        idle = partial(self._books.topology, job, request.claims or (), idle=True)
+        if (reach := self._reaches.get(self.basis(ticket))) is None:
+            await self._reading_nodes.take(job.namespace)
+            try:
+                basis = self.basis(ticket)
+                reach = self._reaches[basis] = self._reaches.get(basis) or Reach(idle(), job.spec.max_devices)
+                await asyncio.sleep(0)
+            finally:
+                self._reading_nodes.give_back(job.namespace)
+        if old and old.sampled and (old.reach.sample, old.reach.samples) == (reach.sample, reach.samples):
+            return Outlook(reach, old.corrections, old.speeds, old.obstacle)
+        ask = partial(self._pool.ask, job.namespace)
+        return await survey(ask, job.spec, request.packed_graph, request.corrections, reach, idle)
+
+    async def plan_to_start(
+        self, ticket: Ticket, seats: Mapping[str, int], offer: Mapping[str, int]
+    ) -> Answer:
+        """On as many devices as the `seats` have, out of the `offer`."""
+        assert ticket.outlook
+        devices, sites = sum(seats.values()), ticket.outlook.reach.sites
+        offer = {name: count for name, count in offer.items() if name in sites}
+        few = self._topology(ticket, {name: offer[name] for name in shortlist(offer, devices, sites, seats)})
+        answer = await self._ask_anonymously(ticket, few, devices)
+        if answer.plan or answer.final:
+            return answer
+        return await self._pool.ask(
+            ticket.job.namespace, self._question(ticket, self._topology(ticket, offer), devices)
+        )
+
+    async def plan_to_grow(self, ticket: Ticket, seats: Mapping[str, int]) -> Answer:
+        return await self._ask_anonymously(
+            ticket, self._topology(ticket, seats, idle=True), sum(seats.values())
+        )
+
+    async def plan_to_rebalance(self, ticket: Ticket, seats: Mapping[str, int], evidence: Evidence) -> Answer:
+        question = self._question(ticket, self._topology(ticket, seats, idle=True), sum(seats.values()))
+        return await self._pool.ask(ticket.job.namespace, question.model_copy(update={"evidence": evidence}))
+
+    async def _ask_anonymously(self, ticket: Ticket, topology: Topology, devices: int) -> Answer:
+        topology, names = anonymous(topology, devices)
+        answer = await self._pool.ask(ticket.job.namespace, self._question(ticket, topology, devices))
+        return answer.model_copy(update={"plan": answer.plan and renamed(answer.plan, names)})
+
+    def _topology(self, ticket: Ticket, offer: Mapping[str, int], idle: bool = False) -> Topology:
+        """Its nodes are in the offer's order, which decides between equals."""
+        topology = self._books.topology(ticket.job, ticket.request.claims or (), offer, idle)
+        nodes = {node.name: node for node in topology.nodes}
+        topology.nodes = [nodes[name] for name in offer if name in nodes]
+        for node in topology.nodes:
+            node.free_devices = min(node.free_devices, offer[node.name])
+        return topology
+
+    def _question(self, ticket: Ticket, topology: Topology, devices: int) -> Question:
+        request = ticket.request
+        return Question(
+            packed_graph=request.packed_graph,
+            topology=topology,
+            spec=for_planner(request.job.spec, devices),
+            corrections=ticket.outlook.corrections if ticket.outlook else request.corrections,
+        )

@@ -1,0 +1,63 @@
+"""Holds the tickets, runs their slow work off the loop, and tells the controller of verdicts."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from autostage.operator import metrics
+from autostage.operator.admission.ticket import Ticket
+from autostage.operator.lifecycle.observation import Obstacle, Verdict
+from autostage.operator.objects import Key
+
+logger = logging.getLogger(__name__)
+
+_DOUBT_SECONDS = 2
+"""Another cause for a wait must last this long to be shown, or each release would rewrite many jobs."""
+
+
+class Desk:
+    def __init__(self, notify: Callable[[Key], None], clock: Callable[[], float]) -> None:
+        self.tickets: dict[Key, Ticket] = {}
+        self.changed = asyncio.Event()
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.clock, self._notify = clock, notify
+
+    def decide(self, ticket: Ticket, verdict: Verdict) -> None:
+        ticket.turn.doubt = None
+        if verdict != ticket.turn.verdict:
+            ticket.turn.verdict = verdict
+            self._notify(ticket.job.key)
+
+    def hold_up(self, ticket: Ticket, obstacle: Obstacle) -> None:
+        turn, now = ticket.turn, self.clock()
+        if ticket.request.admitted or not ticket.request.ready:
+            return
+        if turn.doubt is None or turn.doubt[0] != obstacle:
+            turn.doubt = obstacle, now
+        if obstacle.final or turn.verdict in (None, obstacle) or now >= turn.doubt[1] + _DOUBT_SECONDS:
+            self.decide(ticket, obstacle)
+
+    def spawn(self, ticket: Ticket, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """A pass follows it."""
+
+        def ended(task: asyncio.Task[None]) -> None:
+            self.tasks.discard(task)
+            self.changed.set()
+            if not task.cancelled() and (error := task.exception()):
+                self.blame(ticket, error)
+
+        task = asyncio.create_task(work)
+        task.add_done_callback(ended)
+        self.tasks.add(task)
+        return task
+
+    def blame(self, ticket: Ticket, error: BaseException) -> None:
+        """One job's oddity must not stop the others from being admitted."""
+        logger.error("%s/%s: admission failed", *ticket.job.key, exc_info=error)
+        metrics.RECONCILE_ERRORS.inc()
+        if ticket.wants and not ticket.request.admitted:
+            ticket.turn.fault = (
+                Obstacle("InternalError", f"admission failed with {error!r:.300}"),
+                self.clock(),
+            )

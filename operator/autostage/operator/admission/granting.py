@@ -1,0 +1,44 @@
+"""The last check before devices are given out: the plan's real pods against the books."""
+
+from autostage.operator.admission.ticket import Overdraft, Proposal, Ticket
+from autostage.operator.admission.waiting import over_quota
+from autostage.operator.books.queues import Queue
+from autostage.operator.books.snapshot import Books
+from autostage.operator.capacity.requests import GPU, UNIT, free_on, lacking, usage_by_node
+from autostage.operator.lifecycle.observation import Grant, Obstacle
+from autostage.operator.specs.pods import stage_pods
+
+
+def grant(
+    ticket: Ticket, proposal: Proposal, queue: Queue, books: Books, image: str, max_stop_seconds: int
+) -> Grant | Obstacle | Overdraft:
+    """A grant is in the books when this returns."""
+    request, plan, job = ticket.request, proposal.plan, ticket.job
+    pods = stage_pods(job, image, request.attempt, plan, books.settings.profile(plan.network_profile))
+    needs = usage_by_node(pods)
+    if queue.name is not None:
+        gpus = sum(needed.get(GPU, 0) for needed in needs.values()) // UNIT
+        if gpus > plan.devices * (plan.device_type == "gpu"):
+            message = (
+                f"another container asks for {GPU}, which queue {queue.name} could not count; remove that"
+            )
+            return Obstacle("InvalidTemplate", f"spec.template: {message}", final=True)
+        # Or a job could keep borrowed devices by being slow to stop.
+        for spec in (pod["spec"] for pod in pods):
+            if isinstance(seconds := spec["terminationGracePeriodSeconds"], int):
+                spec["terminationGracePeriodSeconds"] = min(seconds, max_stop_seconds)
+    usable = {node.name: node for node in books.topology(job, request.claims or (), needs).nodes}
+    for name, needed in needs.items():
+        if name not in usable or (node := books.node(name)) is None:
+            return Obstacle("DoesNotFit", f"node {name} is no longer usable")
+        network = usable[name].network
+        if plan.network_profile not in (None, network and network.profile):
+            return Obstacle("DoesNotFit", f"node {name} no longer has network profile {plan.network_profile}")
+        if short := lacking(needed, free_on(node, books.ledger.usage)):
+            return Obstacle(
+                "DoesNotFit", f"node {name} is short of {' and '.join(short)} for the plan's pods"
+            )
+    if account := books.quotas.admit(job.namespace, pods):
+        return Overdraft(over_quota(account), account, books.quotas.left[account], plan.devices)
+    books.ledger.vouch(job.key, pods)
+    return Grant(request.attempt, plan, pods, queue.name, proposal.memory_share)

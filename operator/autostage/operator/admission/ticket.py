@@ -1,0 +1,118 @@
+"""A job that holds devices or wants some, and what admission has worked out for it.
+
+All of it can be worked out again, so a restarted operator loses nothing.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autostage.api.corrections import Corrections
+from autostage.api.plan import Plan
+from autostage.operator.books.floor import Floor
+from autostage.operator.books.quotas import Account
+from autostage.operator.capacity.claims import Claim
+from autostage.operator.job import Job
+from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle, Verdict
+from autostage.operator.outlook.survey import Outlook
+from autostage.operator.scheduling.picture import Amounts
+
+
+@dataclass
+class Request:
+    job: Job
+    attempt: int
+    """The next one."""
+    packed_graph: str
+    claims: Sequence[Claim] | None
+    """None if something that the pods mount has gone, so that they could not be made again."""
+    ready: bool = True
+    """Otherwise the job only keeps its place, while its earlier pods stop."""
+
+    @property
+    def admitted(self) -> bool:
+        return self.job.status.holds("Admitted")
+
+    @property
+    def corrections(self) -> Corrections:
+        return self.job.status.corrections or Corrections()
+
+
+class Proposal(NamedTuple):
+    plan: Plan
+    memory_share: float | None
+
+
+class Misfit(NamedTuple):
+    """No plan fitted the devices that the policy had found."""
+
+    obstacle: Obstacle
+    floor: Floor
+    free: Amounts
+    until: float
+
+
+class Overdraft(NamedTuple):
+    """A plan's pods were over a ResourceQuota, by something that the policy does not count."""
+
+    obstacle: Obstacle
+    account: Account
+    left: int
+    devices: int
+
+
+@dataclass
+class Turn:
+    """From the start of one wait to its end, or from that of one attempt to its end."""
+
+    verdict: Verdict | None = None
+    doubt: tuple[Obstacle, float] | None = None
+    """Another obstacle than the verdict, and since when."""
+    task: asyncio.Task[None] | None = None
+    proposal: Proposal | None = None
+    overtaken: bool = False
+    """Others took the devices of an earlier proposal, so the next keeps to the job's own lot."""
+    strict: bool = False
+    """Its devices must be packed as in the survey, since a looser lot did not do."""
+    misfit: Misfit | None = None
+    overdraft: Overdraft | None = None
+    fault: tuple[Obstacle, float] | None = None
+    """An error of the operator's own, and its time."""
+    growth: tuple[dict[str, int], float] | None = None
+    """Seats on which a real plan repays a restart, and its step."""
+    next_growth: float = 0
+    next_review: float = 0
+
+
+@dataclass(eq=False)
+class Ticket:
+    request: Request
+    turn: Turn = field(default_factory=Turn)
+    needs: str = ""
+    """See `needs_of`."""
+    outlook: Outlook | None = None
+    outlook_is_stale: bool = False
+    """It is from before the job's latest corrections, and only keeps its place."""
+    outlook_basis: object = None
+    surveying: asyncio.Task[None] | None = None
+    survey_began: float = 0
+    hint: dict[str, int] | None = None
+
+    @property
+    def job(self) -> Job:
+        return self.request.job
+
+    @property
+    def holds(self) -> bool:
+        verdict = self.turn.verdict
+        return isinstance(verdict, Grant) or (self.request.admitted and not isinstance(verdict, Interruption))
+
+    @property
+    def wants(self) -> bool:
+        verdict = self.turn.verdict
+        return not self.holds and not (isinstance(verdict, Obstacle) and verdict.final)
+
+    def cancel(self) -> None:
+        for task in filter(None, (self.turn.task, self.surveying)):
+            task.cancel()

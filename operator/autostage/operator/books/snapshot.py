@@ -1,0 +1,81 @@
+"""All the books together, kept in step with the cache."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from autostage.api.cluster_settings import ClusterSettings
+from autostage.api.topology import Topology
+from autostage.operator.books.floor import Floor
+from autostage.operator.books.ledger import Ledger
+from autostage.operator.books.priorities import Priorities
+from autostage.operator.books.queues import Queues
+from autostage.operator.books.quotas import Quotas
+from autostage.operator.capacity.claims import Claim
+from autostage.operator.capacity.requests import Resources
+from autostage.operator.cluster.cache import Cache
+from autostage.operator.inventory import topology_for
+from autostage.operator.job import Job
+from autostage.operator.objects import Object, dig, key_of
+
+
+class Books:
+    floor: Floor
+    queues: Queues
+    quotas: Quotas
+    priorities: Priorities
+
+    def __init__(self, cache: Cache, settings: ClusterSettings, on_change: Callable[[], None]) -> None:
+        self.ledger, self.jobs, self.settings = Ledger(cache.pods), cache.jobs, settings
+        self._cache, self._on_change = cache, on_change
+        self._outdated = True
+        cache.pods.listeners.append(self._pod_changed)
+        for store in (cache.nodes, cache.queues):
+            store.listeners.append(self._layout_changed)
+        for store in (cache.quotas, cache.priorities):
+            store.listeners.append(
+                lambda old, new: on_change() if _substance(old) != _substance(new) else None
+            )
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Only the ledger is current without this."""
+        cache = self._cache
+        if self._outdated:
+            self._outdated, self.floor = False, Floor(cache.nodes.all())
+            self.queues = Queues(cache.queues.all(), self.floor)
+        self.quotas = Quotas(cache.quotas.all(), self.ledger)
+        self.priorities = Priorities(cache.priorities.all())
+
+    def claim_users(self, job: Job, claims: Sequence[Claim]) -> list[Object]:
+        """Other pods that tie one of the job's claims to a node."""
+        names = [claim.name for claim in claims if claim.single_node]
+        return [pod for name in names for pod in self.ledger.users(job.namespace, name) if not job.owns(pod)]
+
+    def topology(
+        self, job: Job, claims: Sequence[Claim], names: Collection[str] | None = None, idle: bool = False
+    ) -> Topology:
+        """Of the named nodes, or of all."""
+        store = self._cache.nodes
+        nodes = (
+            store.all() if names is None else list(filter(None, (store.get(("", name)) for name in names)))
+        )
+        usage: Mapping[str, Resources] = {} if idle else self.ledger.usage
+        return topology_for(job.spec, nodes, self.claim_users(job, claims), claims, usage, self.settings)
+
+    def node(self, name: str) -> Object | None:
+        return self._cache.nodes.get(("", name))
+
+    def _pod_changed(self, old: Object | None, new: Object | None) -> None:
+        if self.ledger.update(key_of(new or old or {})):
+            self._on_change()
+
+    def _layout_changed(self, old: Object | None, new: Object | None) -> None:
+        if _substance(old) != _substance(new):
+            self._outdated = True
+            self._on_change()
+
+
+def _substance(item: Object | None) -> object:
+    """Without what changes all the time, such as a queue's status."""
+    paths = (("spec",), ("value",), ("globalDefault",), ("status", "allocatable"), ("status", "conditions"))
+    parts = ("labels", "annotations", "deletionTimestamp")
+    return item and [*(dig(item, *path) for path in paths), *map(item["metadata"].get, parts)]

@@ -1,0 +1,1 @@
+"""Where a job could run and how fast, whatever other jobs hold."""
