@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 from datetime import datetime
 
 from autostage.api.job import DeviceType
@@ -40,7 +40,7 @@ class Scene:
                 self.tickets[gang] = ticket
         rest = (key for key in books.ledger.gangs if key not in tickets or not tickets[key].holds)
         gangs = [*self.tickets, *filter(None, (self._stray(key, tickets.get(key)) for key in rest))]
-        accounts = dict(books.quotas.left.items())
+        accounts = dict[Hashable, float](books.quotas.left.items())
         self.picture = Picture(
             now, books.floor.free(books.ledger.usage), gangs, accounts, sharing.patience_seconds
         )
@@ -78,8 +78,9 @@ class Scene:
 
     def _holding(self, ticket: Ticket) -> Gang | None:
         job, status, grant = ticket.job, ticket.job.status, ticket.turn.verdict
-        granted = isinstance(grant, Grant)
-        queue = self._books.queues.charged(job.namespace, grant.queue if granted else status.queue)
+        queue = self._books.queues.charged(
+            job.namespace, (grant if isinstance(grant, Grant) else status).queue
+        )
         gang, entries = self._gang(ticket, queue), self._books.ledger.gangs.get(job.key, {})
         if isinstance(grant, Grant):
             gang.lot = self._lot(seats_of(grant.plan), grant.plan.step_seconds, entries.values())

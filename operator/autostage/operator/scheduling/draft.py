@@ -67,5 +67,5 @@ def _contention(picture: Picture) -> Amounts:
     """High on the nodes of waiting gangs that can use few."""
     contention = np.zeros(len(picture.free))
     for reach in {id(gang.reach): gang.reach for gang in picture.gangs if gang.lot is None}.values():
-        contention += (reach > 0) / max(np.count_nonzero(reach), 1)
+        contention += (reach > 0) / max(int(np.count_nonzero(reach)), 1)
     return contention

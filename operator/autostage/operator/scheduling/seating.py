@@ -35,8 +35,9 @@ def seat(gang: Gang, option: Option, devices: Counts, allowance: Allowance, aver
     devices = devices if option.nodes is None else devices * option.nodes
     if min(devices.sum(), allowance.total) < option.devices:
         return None
-    if gang.hint and gang.hint.devices == option.devices and admits(gang, gang.hint, devices, allowance):
-        return Lot(gang.hint.seats, option.step_seconds)
+    hint = gang.hint if gang.hint and gang.shunned not in gang.hint.seats else None
+    if hint and hint.devices == option.devices and admits(gang, hint, devices, allowance):
+        return Lot(hint.seats, option.step_seconds)
     kind_of, allowance = gang.team.kind_of, allowance & allowance
     most = np.array([allowance.most(kind) for kind in range(len(allowance.by_kind))])[kind_of]
     whole = np.flatnonzero(np.minimum(devices, most) >= option.devices)

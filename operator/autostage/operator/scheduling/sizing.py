@@ -42,7 +42,7 @@ def _steps_in_sight(gang: Gang, step_seconds: float) -> float:
 
 def _weights(gangs: Iterable[Gang]) -> dict[Gang, float]:
     """A team's add up to its own. Shorter jobs weigh more, which lowers the mean time to completion."""
-    teams, weights = defaultdict[Team, list[Gang]](list), {}
+    teams, weights = defaultdict[Team, list[Gang]](list), dict[Gang, float]()
     for gang in gangs:
         teams[gang.team].append(gang)
     for team, members in teams.items():

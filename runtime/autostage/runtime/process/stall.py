@@ -21,7 +21,7 @@ class StallClock:
         self._set_seconds = settings.stall_timeout_seconds
         # The watchdog names the stuck rank, so it goes first.
         self._usual_seconds: float = max(_USUAL_SECONDS, 2 * settings.peer_timeout_seconds)
-        self._limit_seconds = max(
+        self._limit_seconds: float = max(
             self._set_seconds or _START_FACTOR * self._usual_seconds, settings.peer_timeout_seconds
         )
         self._still_seconds, self._looked = 0.0, time.monotonic()
