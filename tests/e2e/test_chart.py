@@ -33,17 +33,29 @@ def test_upgrade_updates_the_crd_and_uninstall_keeps_jobs(bare_cluster: Cluster,
                 "mine",
                 CHART,
                 "--set=runtimeImage.repository=team/runtime,runtimeImage.tag=20300101",
+                f"--set=replicaCount=2,watchNamespaces={{{cluster.namespace}}}",
             )
             assert short_names() == ["apj"]
-            cluster.apply(manifest())
+            cluster.kubectl("rollout", "status", "deployment/mine-autostage-operator", "--timeout=120s")
 
-            def trace_pod() -> list[dict]:
-                operators = cluster.items("pods", "app.kubernetes.io/component=operator")
-                assert sum(pod["status"]["phase"] == "Running" for pod in operators) <= 1
-                return cluster.items("pods", "autostage.dev/job=job")
+            def trace_pod(name: str) -> dict:
+                cluster.apply(manifest(name, template={"spec": {"nodeSelector": {"no": "where"}}}))
+                return cluster.wait(
+                    lambda: cluster.items("pods", f"autostage.dev/job={name}"), "a trace pod"
+                )[0]
 
-            (pod,) = cluster.wait(trace_pod, "the upgraded operator to work")
-            assert pod["spec"]["containers"][0]["image"] == "team/runtime:20300101"
+            def leader() -> str:
+                return cluster.get("lease", "mine-autostage-operator")["spec"]["holderIdentity"]
+
+            bare_cluster.apply(manifest("unwatched"))
+            assert trace_pod("job")["spec"]["containers"][0]["image"] == "team/runtime:20300101"
+            cluster.kubectl("delete", "pod", first := leader())
+            assert trace_pod("later") and leader() != first
+            assert "status" not in bare_cluster.get(CRD, "unwatched")
+            account = f"--as=system:serviceaccount:{cluster.namespace}:mine-autostage-operator"
+            assert bare_cluster.run(
+                "kubectl", "auth", "can-i", "create", "pods", account, check=False
+            ).returncode
 
             cluster.helm("uninstall", "mine")
             assert cluster.get(CRD, "job")
@@ -74,6 +86,7 @@ def test_the_schema_refuses_bad_values(cluster: Cluster, value: str) -> None:
         "bind clusterroles",
         "create clusterrolebindings",
         "update autoparalleljobs",
+        "update autoparallelqueues",
     ],
 )
 def test_the_operator_lacks_the_right(cluster: Cluster, action: str) -> None:

@@ -15,10 +15,9 @@ from autostage.api.gpus import GPUS_ANNOTATION
 from autostage.api.helm_values import read_settings
 from autostage.api.job import JOB_LABEL
 from autostage.operator.settings import Settings
-from autostage.sandbox.layout import OPERATOR_NAMESPACE, RELEASE
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
 from tests.cluster import Cluster, Object
-from tests.operator.driving import POOL_LABEL, Pool, await_reason, stage_pods
+from tests.operator.driving import POOL_LABEL, Pool, await_reason, stage_pods, upgrade
 from tests.operator.fixtures import GPU, graph, record
 
 CHART = bundled("charts/autostage")
@@ -85,12 +84,6 @@ def test_one_rack_is_taken_over_two(namespace: Cluster) -> None:
     with pool_of(namespace, *(gpu_node(labels=rack) for rack in racks)) as pool:
         pool.submit(pool.job(parallelism=REPLICAS), model=MODEL)
         assert nodes_taken(pool) == [1, 3]
-
-
-def upgrade(cluster: Cluster, *flags: object) -> None:
-    system = cluster.within(OPERATOR_NAMESPACE)
-    system.helm("upgrade", RELEASE, CHART, *flags)
-    system.kubectl("rollout", "status", "deployment/autostage-operator", "--timeout=120s")
 
 
 def test_a_network_profile_from_helm_to_the_pods_and_away_again(namespace: Cluster) -> None:

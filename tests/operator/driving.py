@@ -11,8 +11,12 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import psutil
+
+from autostage.api.bundled import bundled
 from autostage.api.graph import Graph
-from autostage.api.job import JOB_LABEL, STAGE_LABEL
+from autostage.api.job import API_VERSION, JOB_LABEL, STAGE_LABEL
+from autostage.sandbox.layout import OPERATOR_NAMESPACE, RELEASE
 from autostage.sandbox.node.modes import Mode
 from tests.cluster import Cluster
 from tests.operator.fixtures import GPU, Object, graph, manifest
@@ -52,6 +56,42 @@ def stage_pods(cluster: Cluster, name: str) -> list[Object]:
 def holding(cluster: Cluster, name: str) -> list[Object]:
     """The stage pods that hold devices."""
     return [p for p in stage_pods(cluster, name) if p["status"]["phase"] not in ("Succeeded", "Failed")]
+
+
+def operator_pod(cluster: Cluster) -> Object:
+    (pod,) = cluster.within(OPERATOR_NAMESPACE).items("pods", "app.kubernetes.io/component=operator")
+    return pod
+
+
+def operator_process(cluster: Cluster) -> psutil.Process:
+    """Looked for under this test's own sandbox only."""
+    supervisor = psutil.Process(int(cluster.need_sandbox().pid_file.read_text().split()[0]))
+    (found,) = (
+        child
+        for child in supervisor.children(recursive=True)
+        if child.is_running()
+        and child.name().startswith("python")
+        and child.cmdline()[1:] == ["-m", "autostage.operator"]
+    )
+    return found
+
+
+def upgrade(cluster: Cluster, *flags: object) -> None:
+    system = cluster.within(OPERATOR_NAMESPACE)
+    system.helm("upgrade", RELEASE, bundled("charts/autostage"), *flags)
+    system.kubectl("rollout", "status", "deployment/autostage-operator", "--timeout=120s")
+
+
+@contextmanager
+def queues(cluster: Cluster, **specs: Object) -> Iterator[None]:
+    """While there is one, a job of any other namespace waits."""
+    header = {"apiVersion": API_VERSION, "kind": "AutoParallelQueue"}
+    cluster.apply(*({**header, "metadata": {"name": name}, "spec": spec} for name, spec in specs.items()))
+    try:
+        cluster.wait(lambda: all("status" in item for item in cluster.items("apq")), "the queues' status")
+        yield
+    finally:
+        cluster.kubectl("delete", "apq", *specs)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,23 @@
 """The cache, the work queue, the planner process and admission, without an API server."""
 
 import asyncio
+import socket
 
+import aiohttp
 import psutil
+import pytest
 
 from autostage.api.gpus import GPUS_ANNOTATION
+from autostage.operator import server
 from autostage.operator.admission.loop import Admission, Request
 from autostage.operator.admission.planner import Answer, Planner, Question
+from autostage.operator.admission.pool import Pool
 from autostage.operator.admission.worker import answer
 from autostage.operator.cluster.cache import Cache
 from autostage.operator.inventory import topology_for
 from autostage.operator.lifecycle.observation import Grant, Obstacle
 from autostage.operator.objects import Key
+from autostage.operator.settings import Settings
 from autostage.operator.work_queue import WorkQueue
 from tests.operator.fixtures import GIB, GPU, Object, graph, job_of, node, record, spec_of
 
@@ -68,7 +74,7 @@ def test_the_planner_is_killed_at_its_time_limit_and_replaced_when_it_dies() -> 
     question = Question(packed_graph=graph().pack(), topology=topology, spec=spec_of())
 
     async def scenario() -> None:
-        hasty, patient = Planner(0.001), Planner(60)
+        hasty, patient = Planner(0.001), Planner(60, memory_mib=512)
         try:
             process = await hasty.start()
             assert (await hasty.ask(question)).reason == "PlanningTimeout"
@@ -150,3 +156,50 @@ def test_devices_that_are_taken_during_the_search_are_not_granted() -> None:
     (verdict,) = asyncio.run(verdicts(cache, Overtaken(60), 1))
     assert isinstance(verdict, Obstacle)
     assert verdict.reason == "InsufficientDevices"
+
+
+def test_namespaces_take_turns_in_the_work_queue() -> None:
+    async def order() -> list[str]:
+        queue = WorkQueue()
+        for key in [("flood", str(index)) for index in range(50)] + [("other", "job")]:
+            queue.add(key)
+        return [(await queue.take())[0] for _ in range(3)]
+
+    assert asyncio.run(order()) == ["flood", "other", "flood"]
+
+
+def test_one_namespaces_slow_graphs_leave_a_planner_for_the_others() -> None:
+    class Slow(Planner):
+        async def ask(self, question: Question) -> Answer:
+            await asyncio.sleep(600 * question.packed_graph.startswith("slow"))
+            return Answer(reason=question.packed_graph)
+
+    async def scenario() -> str:
+        pool, topology = Pool([Slow(60), Slow(60)]), topology_for(spec_of(), [], [])
+
+        def ask(namespace: str, text: str) -> asyncio.Task[Answer]:
+            question = Question(packed_graph=text, topology=topology, spec=spec_of())
+            return asyncio.create_task(pool.ask(namespace, question))
+
+        flood = [ask("flood", f"slow{index}") for index in range(20)]
+        quick = await asyncio.wait_for(ask("other", "quick"), 30)
+        assert not any(task.done() for task in flood)
+        return quick.reason
+
+    assert asyncio.run(scenario()) == "quick"
+
+
+def test_liveness_fails_while_reconciling_is_stuck(monkeypatch: pytest.MonkeyPatch) -> None:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        settings = Settings(runtime_image="runtime", port=probe.getsockname()[1])
+    monkeypatch.setattr(server, "STUCK_SECONDS", 1e-9)
+
+    async def statuses() -> list[int]:
+        queue, url = WorkQueue(), f"http://127.0.0.1:{settings.port}/healthz"
+        async with server.serving(settings, Cache(), queue, lambda: True), aiohttp.ClientSession() as session:
+            queue.add(KEY)
+            idle = await session.get(url)
+            await queue.take()
+            return [idle.status, (await session.get(url)).status]
+
+    assert asyncio.run(statuses()) == [200, 503]

@@ -82,3 +82,16 @@ def killed_while_saving(moment):
         return original(*args, **kwargs)
 
     return _at_step(language_models.language_model(), 1, rank, lambda _: setattr(owner, name, dying))
+
+
+def slow_on_rank(rank):
+    training = language_models.language_model()
+
+    def optimizer(named):
+        built = training.optimizer(named)
+        built.register_step_post_hook(
+            lambda *_: time.sleep(0.2 * (dist.is_initialized() and dist.get_rank() == rank))
+        )
+        return built
+
+    return replace(training, optimizer=optimizer)

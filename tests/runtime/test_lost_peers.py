@@ -79,3 +79,21 @@ def test_a_pod_names_its_dead_peer_in_another_pod(tmp_path):
 )
 def test_cores_are_pinned_only_where_they_are_ours(ranks, requested, shares):
     assert core_shares(ranks, requested, [0, 1, 4, 5]) == shares
+
+
+def test_a_lone_rank_that_freezes_is_ended(tmp_path):
+    assignment = misbehaving("freeze", rank=0, stages=1)
+    assignment.spec.training.stall_timeout_seconds, assignment.spec.training.peer_timeout_seconds = 2, 120
+    with pytest.raises(UserError, match="no progress for 2 s"):
+        harness.train(assignment, tmp_path)
+
+
+def test_stage_times_show_the_slow_stage_and_not_the_one_that_waits(tmp_path):
+    events = []
+    harness.train(
+        job("faults:slow_on_rank", {"rank": 1}, training={"steps": 8}, stages=2),
+        tmp_path,
+        observe=events.append,
+    )
+    first, second = [event for event in events if not isinstance(event, str)][-1].stage_seconds
+    assert 0 < first < 0.2 <= second

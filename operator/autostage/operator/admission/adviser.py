@@ -13,8 +13,10 @@ from autostage.operator.books.snapshot import Books
 from autostage.operator.capacity.requests import node_of
 from autostage.operator.outlook.reach import Reach
 from autostage.operator.outlook.shortlist import anonymous, renamed, shortlist
-from autostage.operator.outlook.survey import Outlook, for_planner, survey
+from autostage.operator.outlook.survey import Outlook, Speed, for_planner, survey
 from autostage.operator.turns import Turns
+
+_TRACE = Speed(devices=1, step_seconds=1, product=None, host_bytes=2**29, grain=1)
 
 
 class Adviser:
@@ -39,6 +41,8 @@ class Adviser:
                 await asyncio.sleep(0)
             finally:
                 self._reading_nodes.give_back(job.namespace)
+        if not request.packed_graph:
+            return Outlook(reach, request.corrections, (_TRACE,))
         if old and old.sampled and (old.reach.sample, old.reach.samples) == (reach.sample, reach.samples):
             return Outlook(reach, old.corrections, old.speeds, old.obstacle)
         ask = partial(self._pool.ask, job.namespace)

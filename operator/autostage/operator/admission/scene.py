@@ -65,7 +65,7 @@ class Scene:
             preempts=priority.preempts,
             resumable=spec.output is not None,
             restart_seconds=_RESTART_FACTOR * start_seconds,
-            grain=spec.parallelism.tensor or 1,
+            grain=(spec.parallelism.tensor or 1) if ticket.request.packed_graph else 1,
             draws=dict(books.quotas.draws(job.namespace, spec).items()),
         )
         if outlook and outlook.speeds and ticket.request.claims is not None:

@@ -25,6 +25,7 @@ class Request:
     attempt: int
     """The next one."""
     packed_graph: str
+    """Empty if the job only needs room for its trace pod."""
     claims: Sequence[Claim] | None
     """None if something that the pods mount has gone, so that they could not be made again."""
     ready: bool = True

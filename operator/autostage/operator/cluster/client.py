@@ -1,9 +1,11 @@
 """Raw JSON calls to the API server. kopf watches, but has no public client for writes."""
 
 import json
+import os
 import ssl
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
+from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -110,13 +112,13 @@ class Client:
 
 
 @asynccontextmanager
-async def connect() -> AsyncIterator[Client]:
+async def connect(kubeconfig: Path | None = None) -> AsyncIterator[Client]:
     """With the pod's ServiceAccount, or outside a pod with the current kubeconfig, as kopf does."""
     config = kubernetes.client.Configuration()
-    try:
+    if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
         kubernetes.config.load_incluster_config(config)
-    except kubernetes.config.ConfigException:
-        kubernetes.config.load_kube_config(client_configuration=config)
+    else:
+        kubernetes.config.load_kube_config(kubeconfig and str(kubeconfig), client_configuration=config)
     context = ssl.create_default_context(cafile=config.ssl_ca_cert)
     if config.cert_file:
         context.load_cert_chain(config.cert_file, config.key_file)

@@ -37,7 +37,7 @@ class Decision:
     delete: list[Deletion] = field(default_factory=list)
     wants_devices: bool = False
     keeps_place: bool = False
-    """It will want devices once its pods have stopped, and others must not take them meanwhile."""
+    """It will want devices once its pods have stopped, or its trace pod needs the CPU and memory of one."""
     wants_trace_slot: bool = False
     tracing: bool = False
     """The trace pod is still needed."""

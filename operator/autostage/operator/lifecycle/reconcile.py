@@ -113,7 +113,7 @@ def _keep_or_lose_place(seen: Observation, decision: Decision) -> None:
     hindered = status.finished or status.holds("Suspended") or seen.missing or seen.refusal
     if until and (hindered or decision.reached(until)):
         status.scheduling.place_kept_until = None
-    decision.keeps_place = status.scheduling.place_kept_until is not None and is_traced(seen)
+    decision.keeps_place |= status.scheduling.place_kept_until is not None and is_traced(seen)
 
 
 def _skip_abandoned_attempts(seen: Observation, decision: Decision) -> None:

@@ -48,6 +48,8 @@ def trace(seen: Observation, decision: Decision) -> None:
         return
     elif obstacle := obstacle_of(pod):
         decision.block(obstacle)
+        # Or a job that has borrowed every core would keep the owner from ever asking for them.
+        decision.keeps_place = obstacle.reason == "Unschedulable" and "Insufficient" in obstacle.message
     else:
         _show(decision, pod)
     decision.tracing = not decision.status.finished
