@@ -102,8 +102,9 @@ def component(cluster, name):
 
 @contextmanager
 def paused(process):
+    """Afterwards it is started afresh, and so sees all that happened meanwhile at once."""
     process.send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        process.send_signal(signal.SIGCONT)
+        process.kill()

@@ -17,7 +17,7 @@ from autostage.operator.scheduling.sizing import repays
 
 ReadAssignment = Callable[[Job], Awaitable[str | None]]
 
-_GROWTH_PAUSE_SECONDS = 60
+GROWTH_PAUSE_SECONDS = 60
 _REVIEW_SECONDS = 600
 _IMBALANCE = 1.15
 """The busiest stage over the mean. Below this no other cut could be clearly faster."""
@@ -48,7 +48,7 @@ class Interruptions:
         """The survey is of idle nodes. Nobody stops for a growth until a plan on its real seats repays."""
         ticket, turn = scene.tickets[gang], scene.tickets[gang].turn
         if change is None or change.lot is None or change.beneficiary is not gang:
-            turn.next_growth = self._desk.clock() + _GROWTH_PAUSE_SECONDS
+            turn.next_growth = self._desk.clock() + GROWTH_PAUSE_SECONDS
             return False
         seats = self._books.floor.named(change.lot.seats)
         if turn.growth and turn.growth[0] == seats and _repays(gang, turn.growth[1]):
@@ -64,7 +64,7 @@ class Interruptions:
         finally:
             worthwhile = plan is not None and _repays(gang, plan.step_seconds)
             ticket.turn.growth = (seats, plan.step_seconds) if plan and worthwhile else None
-            ticket.turn.next_growth = 0 if worthwhile else self._desk.clock() + _GROWTH_PAUSE_SECONDS
+            ticket.turn.next_growth = 0 if worthwhile else self._desk.clock() + GROWTH_PAUSE_SECONDS
 
     def _deserves_review(self, gang: Gang, ticket: Ticket) -> bool:
         status, turn, now = ticket.job.status, ticket.turn, self._desk.clock()

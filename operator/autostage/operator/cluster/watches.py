@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, cast
 
 import kopf
@@ -44,15 +44,18 @@ async def _list(client: Client, store: Store, namespaces: Sequence[str]) -> None
 async def watch_everything(cache: Cache, watching: asyncio.Event, namespaces: Sequence[str] = ()) -> None:
     """Returns on SIGTERM or SIGINT."""
     limited = [store for kind, store in cache.stores.items() if namespaces and kind in _TENANTS]
-    watches = [_watch([store for store in cache.stores.values() if store not in limited], (), watching)]
-    watches += [_watch(limited, namespaces, None)] if limited else []
-    done, pending = await asyncio.wait(map(asyncio.create_task, watches), return_when=asyncio.FIRST_COMPLETED)
-    for task in pending:  # Only one of them gets the signal.
-        task.cancel()
-    done.pop().result()
+    others = [store for store in cache.stores.values() if store not in limited]
+    ours = asyncio.all_tasks()  # kopf ends every other task when it stops.
+    tasks = [
+        *await _watch(others, (), watching),
+        *(await _watch(limited, namespaces, None) if limited else ()),
+    ]
+    await kopf.run_tasks(tasks, ignored=ours)
 
 
-async def _watch(stores: Iterable[Store], namespaces: Sequence[str], watching: asyncio.Event | None) -> None:
+async def _watch(
+    stores: Iterable[Store], namespaces: Sequence[str], watching: asyncio.Event | None
+) -> Collection[asyncio.Task[Any]]:
     registry = kopf.OperatorRegistry()
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need rights on CRDs and namespaces
@@ -69,7 +72,7 @@ async def _watch(stores: Iterable[Store], namespaces: Sequence[str], watching: a
         kopf.on.event(kind.api_version, kind.plural, id=kind.plural, registry=registry)(_feeder(store))
         if kind in _SELECTORS:
             settings.watching.label_selectors[kind.api_version, kind.plural] = _SELECTORS[kind]
-    await kopf.operator(
+    return await kopf.spawn_tasks(
         registry=registry,
         settings=settings,
         clusterwide=not namespaces,

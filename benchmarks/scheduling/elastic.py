@@ -1,0 +1,149 @@
+"""Replays a workload through the product's admission policy, with its default settings."""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from autostage.operator.admission.interruptions import GROWTH_PAUSE_SECONDS
+from autostage.operator.books.queues import Queues
+from autostage.operator.scheduling.picture import Change, Gang, Lot, Picture
+from autostage.operator.scheduling.policy import decide
+from autostage.operator.scheduling.sizing import repays
+from autostage.operator.settings import Sharing
+from benchmarks.scheduling.speeds import FLOOR, GPUS
+from benchmarks.scheduling.workload import START_SECONDS, STOP_SECONDS, TEAMS, Job
+
+_SHARING = Sharing()
+_SPECS = {team: {"namespaces": [team], "gpus": {"guaranteed": GPUS // len(TEAMS)}} for team in TEAMS}
+_QUEUES = Queues(({"metadata": {"name": name}, "spec": spec} for name, spec in _SPECS.items()), FLOOR)
+_DEMAND = np.array([1.0, 1.0, 0.0])
+
+
+@dataclass(eq=False)
+class Run:
+    job: Job
+    steps_left: float
+    estimate: float
+    """The policy takes the job to be this many times as long as it is."""
+    waiting_since: float
+    lot: Lot | None = None
+    trains_from: float = math.inf
+    stops_at: float | None = None
+    returning: bool = False
+    hint: Lot | None = None
+    next_growth: float = 0
+
+    @property
+    def is_holding(self) -> bool:
+        return self.lot is not None and self.stops_at is None
+
+    def end(self, now: float) -> float:
+        assert self.lot
+        return max(now, self.trains_from) + self.steps_left * self.lot.step_seconds
+
+    def next_event(self, now: float) -> float:
+        if not self.is_holding:
+            return self.stops_at or math.inf
+        times = (self.end(now), self.trains_from + _SHARING.min_run_seconds, self.next_growth)
+        return min(time for time in times if time > now)
+
+    def on(self, lot: Lot) -> Lot:
+        """With the step that these very seats give."""
+        return Lot(lot.seats, self.job.model.step_seconds(lot.seats.values()))
+
+    def gangs(self, now: float) -> list[Gang]:
+        team, outlook = _QUEUES.named[self.job.team].teams["gpu"], self.job.model.outlook
+        gang = Gang(
+            self,
+            team,
+            _DEMAND,
+            outlook.reach.counts(FLOOR),
+            outlook.options(FLOOR),
+            self.steps_left * self.estimate,
+            self.job.arrival,
+            restart_seconds=START_SECONDS + STOP_SECONDS,
+        )
+        if self.is_holding:
+            gang.lot, gang.settled = self.lot, self.trains_from + _SHARING.min_run_seconds
+            gang.grows = now >= self.next_growth
+            return [gang]
+        gang.waiting_since, gang.returning, gang.hint = self.waiting_since, self.returning, self.hint
+        return (
+            [gang, Gang(None, team, _DEMAND, FLOOR.nowhere, lot=self.lot, leaving=True)]
+            if self.lot
+            else [gang]
+        )
+
+
+class Replay:
+    def __init__(self, jobs: Sequence[Job], misjudgement: float = 0, seed: int = 0) -> None:
+        """`misjudgement` is the deviation of the logarithm of each job's predicted length."""
+        estimates = np.random.default_rng(seed).lognormal(0, misjudgement, len(jobs)).tolist()
+        self._coming = deque(
+            Run(job, job.steps, e, job.arrival) for job, e in zip(jobs, estimates, strict=True)
+        )
+        self._runs: list[Run] = []
+        self._now = 0.0
+        self.completion_seconds: list[float] = []
+        self.interruptions = 0
+        while self._coming or self._runs:
+            self._advance()
+            while self._make_pass():
+                pass
+
+    def _advance(self) -> None:
+        before, arrival = self._now, self._coming[0].job.arrival if self._coming else math.inf
+        self._now = now = min([arrival, *(run.next_event(before) for run in self._runs)])
+        assert now < math.inf, "jobs wait while nothing runs"
+        for run in list(self._runs):
+            if run.is_holding and run.end(before) <= now + 1e-6:
+                self._runs.remove(run)
+                self.completion_seconds.append(now - run.job.arrival)
+            elif run.is_holding and run.lot:
+                run.steps_left -= max(now - max(before, run.trains_from), 0) / run.lot.step_seconds
+            elif run.stops_at is not None and run.stops_at <= now:
+                run.lot = run.stops_at = None
+        if arrival <= now:
+            self._runs.append(self._coming.popleft())
+
+    def _make_pass(self) -> bool:
+        """Returns whether that changed anything for another."""
+        now, free = self._now, FLOOR.allocatable.copy()
+        for run in self._runs:
+            for node, devices in run.lot.seats.items() if run.lot else ():
+                free[node] -= devices * _DEMAND
+        assert free.min() >= 0, "a node is overcommitted"
+        gangs = [gang for run in self._runs for gang in run.gangs(now)]
+        orders, changed = decide(Picture(now, free, gangs, {}, _SHARING.patience_seconds)), False
+        for gang, start in orders.starts.items():
+            run = _run_of(gang)
+            run.hint = start.lot
+            if run.lot is None:
+                run.lot, run.trains_from, run.returning = run.on(start.lot), now + START_SECONDS, False
+                changed = True
+        for beneficiary in dict.fromkeys(change.beneficiary for change in orders.changes.values()):
+            changed = True
+            if beneficiary.lot and not _growth_repays(beneficiary, orders.changes.get(beneficiary)):
+                _run_of(beneficiary).next_growth = now + GROWTH_PAUSE_SECONDS
+                continue
+            for gang, change in orders.changes.items():
+                if change.beneficiary is beneficiary:
+                    run = _run_of(gang)
+                    run.stops_at, run.waiting_since = now + STOP_SECONDS, now
+                    run.hint, run.returning = change.lot, change.lot is not None
+                    self.interruptions += 1
+        return changed
+
+
+def _run_of(gang: Gang) -> Run:
+    assert isinstance(gang.name, Run)
+    return gang.name
+
+
+def _growth_repays(gang: Gang, change: Change | None) -> bool:
+    if not (gang.lot and change and change.lot and change.beneficiary is gang):
+        return False
+    return repays(gang, gang.lot.step_seconds, _run_of(gang).on(change.lot).step_seconds)
