@@ -1,5 +1,9 @@
 """The rivals that place a task's groups in one pass: METIS, and list scheduling."""
 
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -35,19 +39,32 @@ def metis(task: Task) -> Indices:
         "eweights": _whole(traffic[rows, columns]),
         "tpwgts": [*shares, 1 - sum(shares)],
     }
-    placements = [
-        pymetis.part_graph(
-            devices,
-            adjacency,
-            recursive=recursive,
-            options=pymetis.Options(seed=seed, ufactor=slack),
-            **weights,
-        ).vertex_part
-        for seed in range(_METIS_SEEDS)
-        for slack in _METIS_IMBALANCES
-        for recursive in (False, True)
-    ]
+    with _unheard():
+        placements = [
+            pymetis.part_graph(
+                devices,
+                adjacency,
+                recursive=recursive,
+                options=pymetis.Options(seed=seed, ufactor=slack),
+                **weights,
+            ).vertex_part
+            for seed in range(_METIS_SEEDS)
+            for slack in _METIS_IMBALANCES
+            for recursive in (False, True)
+        ]
     return _best(task, np.array(placements, dtype=np.int64))
+
+
+@contextmanager
+def _unheard() -> Iterator[None]:
+    """METIS prints its complaints about small graphs to C's stdout, where they would spoil the table."""
+    with os.fdopen(os.dup(1), "w") as saved, open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            ctypes.CDLL(None).fflush(None)
+            os.dup2(saved.fileno(), 1)
 
 
 def earliest_finish(task: Task) -> Indices:
