@@ -30,7 +30,7 @@ lint: $(INSTALLED) ## Check style, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-crds: $(INSTALLED) ## Regenerate the CRD from the models
+crds: $(INSTALLED) ## Regenerate the CRDs from the models
 	$(BIN)/python -m autostage.api.crd
 
 images: ## Build both images and push them to REGISTRY

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 
@@ -58,7 +59,7 @@ def metis(task: Task) -> Indices:
 @contextmanager
 def _unheard() -> Iterator[None]:
     """METIS prints its complaints about small graphs to C's stdout, where they would spoil the table."""
-    with os.fdopen(os.dup(1), "w") as saved, open(os.devnull, "w") as nowhere:
+    with os.fdopen(os.dup(1), "w") as saved, Path(os.devnull).open("w") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         try:
             yield
