@@ -1,4 +1,4 @@
-"""Simulated annealing over placements, judged by the product's list scheduler."""
+"""Simulated annealing over placements, with the moves, the judge and the last verdict of the product's search."""
 
 import math
 import time
@@ -20,6 +20,8 @@ from autostage.placement.branched.chunking import (
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.list_schedule import Rule, faults, play
 from autostage.placement.branched.moves import Line, change, find_runs, rebalance, sum_loads, uniform
+from autostage.placement.branched.refine import KEEN, find_patience
+from autostage.placement.branched.split import split_of
 from autostage.placement.branched.task import NO_PASSES, Task
 from autostage.placement.compiled import Kernel
 from benchmarks.placement.laps import lay_laps
@@ -29,6 +31,8 @@ _TURN_SECONDS = 0.005
 _LAPS = moves.FOLD + 1
 """A move of its own, after those that it shares with the product's refinement."""
 _HOTTEST = 0.008
+_FINALISTS = 4
+"""In a search of a second. Simulating them is not counted in its time."""
 
 
 class Tuning(NamedTuple):
@@ -102,7 +106,7 @@ def _advance(
     trial, firsts = now.copy(), np.zeros((groups, 2))
     starts, trial_starts = np.zeros(groups + 1, np.int64), np.zeros(groups + 1, np.int64)
     loads, trial_loads, floors = np.zeros(devices), np.zeros(devices), np.zeros(devices)
-    runs = find_runs(now, starts)
+    patience, runs = np.zeros(devices), find_runs(now, starts)
     sum_loads(line, now, starts, runs, loads)
     for _ in range(proposals):
         for group in range(groups):
@@ -137,7 +141,8 @@ def _advance(
         smooth = smoothing * soft_max(floors)
         if (floors.max() * factor + smooth) * price > limit:
             continue
-        seconds = play(tables, chunks, count, rule, passes) * factor
+        find_patience(tables, chunks, (limit / price - smooth) / factor, patience)
+        seconds = play(tables, chunks, count, rule, passes, patience) * factor
         if seconds < scores[1]:
             scores[1] = seconds
             for group in range(groups):
@@ -150,7 +155,9 @@ def _advance(
             sum_loads(line, now, starts, runs, loads)
 
 
-_advanced = Kernel(_advance, find_floors, soft_max, lay_laps, *moves.HELPERS, *list_schedule.HELPERS)
+_advanced = Kernel(
+    _advance, find_floors, find_patience, soft_max, lay_laps, *moves.HELPERS, *list_schedule.HELPERS
+)
 
 
 class Walker:
@@ -177,7 +184,7 @@ class Walker:
         temperature = tuning.hot * (tuning.cold / tuning.hot) ** spent
         settings = (temperature, tuning.rebalancing, tuning.chunk_price, tuning.smoothing)
         state = (self._line, self._placements, self._scores, odds.cumsum(dtype=float), settings)
-        _advanced(math.inf, task.tables, task.chunks, task.rule, NO_PASSES, *state, proposals, rng)
+        _advanced(math.inf, task.tables, task.chunks, KEEN.rule_for(task), NO_PASSES, *state, proposals, rng)
 
 
 def annealed(
@@ -189,7 +196,8 @@ def annealed(
         moves.stream(np.random.default_rng(seed)),
         moves.line_of(task),
     )
-    walkers = [Walker(task, line, start, tuning) for _ in range(tuning.walkers)]
+    everyone = [Walker(task, line, start, tuning) for _ in range(tuning.walkers)]
+    walkers = list(everyone)
     walkers[0].advance(0.0, 0, rng)
     began, rounds, proposals, turn = time.process_time(), math.log2(tuning.walkers) + 1, 100, 0
     while (spent := ((now := time.process_time()) - began) / seconds) < 1:
@@ -199,7 +207,15 @@ def annealed(
         walkers[turn].advance(spent, proposals, rng)
         proposals += 1 + proposals // 8 if time.process_time() - now < _TURN_SECONDS else -(proposals // 8)
         turn += 1
-    return min(walkers, key=lambda walker: walker.best_seconds).best
+    finalists = sorted(everyone, key=lambda walker: walker.best_seconds)[
+        : math.ceil(_FINALISTS * seconds**0.5)
+    ]
+    return min((walker.best for walker in finalists), key=lambda placement: _verdict(task, placement))
+
+
+def _verdict(task: Task, placement: Indices) -> tuple[bool, float]:
+    split = split_of(task, placement)
+    return not split.fits, split.step_seconds
 
 
 def tuning_for(devices: int, seconds: float) -> Tuning:

@@ -132,7 +132,7 @@ def _key_of(placement: Array, starts: Array, runs: int, devices: int) -> int:
     return key
 
 
-def _find_patience(tables: Tables, chunks: Chunks, seconds: float, patience: Array) -> None:
+def find_patience(tables: Tables, chunks: Chunks, seconds: float, patience: Array) -> None:
     """How long each device may wait in a step that takes no more than `seconds`."""
     held, update = chunks.devices, 0.0
     for device in range(len(held)):
@@ -223,7 +223,7 @@ def _refine(
         if known[1] > limit:
             continue
         allowed = (limit / price - _LOAD_WEIGHT * mean) / factor
-        _find_patience(tables, chunks, allowed if style.prunes else np.inf, patience)
+        find_patience(tables, chunks, allowed if style.prunes else np.inf, patience)
         seconds = play(tables, chunks, count, rule, no_passes, patience) * factor
         played += count if seconds < np.inf else _PLAYED_IN_VAIN * count
         if seconds < fastest_seconds:
@@ -247,7 +247,7 @@ def _refine(
     return fastest_seconds, costed, played
 
 
-_HELPERS = (_copy, _find_floors, _top_and_mean, _stretch, _first_new_border, _key_of, _find_patience)
+_HELPERS = (_copy, _find_floors, _top_and_mean, _stretch, _first_new_border, _key_of, find_patience)
 _refined = Kernel(
     _refine, *_HELPERS, *moves.HELPERS, *levelling.HELPERS, *list_schedule.HELPERS, allocates=False
 )
