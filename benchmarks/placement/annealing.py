@@ -1,4 +1,4 @@
-"""Simulated annealing over placements, with the moves, the judge and the last verdict of the product's search."""
+"""Simulated annealing over placements, with the moves and the judges of the product's search."""
 
 import math
 import time

@@ -1,7 +1,9 @@
 """When a running job is planned again, and when it is left alone."""
 
 from autostage.api.reports import OUT_OF_MEMORY
+from autostage.operator.admission.planner import Answer
 from tests.operator.fixtures import GIB, exited, graph
+from tests.operator.miniature import InProcess
 
 A2, A4, A8, H4 = ("A100", 2), ("A100", 4), ("A100", 8), ("H100", 4)
 
@@ -9,8 +11,12 @@ A2, A4, A8, H4 = ("A100", 2), ("A100", 4), ("A100", 8), ("H100", 4)
 def test_only_a_job_with_enough_left_to_do_grows(miniature):
     world = miniature(A8, min_run_seconds=0)
     world.submit("a/blocker", 6)
-    world.submit("a/nearly-done", 1, 4, seconds=200)
+    settle, world.settle = world.settle, lambda: None  # So that both start on one device.
+    world.submit("a/nearly-done", 1, 4, seconds=150)
     world.submit("a/long", 1, 4)
+    world.settle = settle
+    settle()
+    assert world.sizes() == {"blocker": 6, "nearly-done": 1, "long": 1}
     world.advance(40)  # From this the operator takes a restart to cost a minute.
     world.delete("a/blocker")
     world.advance(30, ticks=3)
@@ -121,3 +127,18 @@ def test_a_new_cut_that_did_not_help_is_the_last(miniature):
     world.submit("a/job", 2, model=graph(16), parallelism={"stages": 2, "placer": "dp"})
     world.advance(6000, ticks=60)
     assert world.job("a/job").status.scheduling.resizes == 1
+
+
+def test_a_planner_that_fails_while_a_job_runs_does_not_fail_it_later(miniature, monkeypatch):
+    async def dying(planner, question):
+        return Answer(reason="PlannerFailed", message="it died", final=True)
+
+    world = miniature(A4)
+    world.submit("a/job", 4)
+    with monkeypatch.context() as patch:
+        patch.setattr(InProcess, "ask", dying)
+        world.restart()
+        world.settle()
+    world.terminate(world.pods_of("a/job")[0])
+    world.advance(40, ticks=4)
+    assert (world.sizes(), world.job("a/job").status.attempt) == ({"job": 4}, 2)

@@ -2,7 +2,10 @@
 
 import pytest
 
+from autostage.api.job import STAGE_LABEL
+from autostage.operator.cluster.client import PODS, ApiError
 from tests.operator.fixtures import GPU, template
+from tests.operator.miniature import PRODUCTS
 
 A4, A8, H4 = ("A100", 4), ("A100", 8), ("H100", 4)
 NOT_RESUMABLE = {"output": None}
@@ -73,6 +76,105 @@ def test_a_guarantee_of_one_type_takes_that_type_back(miniature):
     world.advance(30, ticks=3)
     assert world.job("b/owner").status.plan.seats == {"n1": 4}
     assert world.job("a/slow").status.attempt == 1
+
+
+def test_a_guarantee_of_any_gpus_makes_way_for_one_of_that_type(miniature):
+    world = miniature(A4, H4, min_run_seconds=0)
+    world.queue("a", gpus={"guaranteed": 4})
+    world.queue("b", gpuTypes=[{"product": "H100", "guaranteed": 4}])
+    world.submit("a/any", 4)
+    assert world.job("a/any").status.plan.seats == {"n1": 4}
+    world.submit("b/owner", 4, template={"spec": {"nodeSelector": {f"{GPU}.product": PRODUCTS["H100"]}}})
+    world.advance(300, ticks=15)
+    assert world.sizes() == {"any": 4, "owner": 4}
+    assert [job.status.attempt for job in world.jobs()] == [2, 1]
+
+
+def test_a_borrower_cannot_keep_devices_by_being_disrupted(miniature):
+    world = miniature(A4, min_run_seconds=300)
+    world.queue("a")
+    world.queue("b", gpus={"guaranteed": 4})
+    world.submit("a/borrower", 4)
+    world.submit("b/owner", 4)
+    world.advance(20)
+    world.terminate(world.pods_of("a/borrower")[0])
+    world.advance(40, ticks=4)
+    assert world.sizes() == {"owner": 4}
+
+
+def test_what_a_borrower_waits_for_is_not_kept_from_its_owner(miniature):
+    world = miniature(A8)
+    world.queue("a", gpus={"guaranteed": 4})
+    world.queue("b", gpus={"guaranteed": 4, "limit": 4})
+    for name, devices in (("a/first", 4), ("a/large", 8), ("b/over-the-limit", 6), ("b/small", 2)):
+        world.submit(name, devices, seconds=1e6 if name == "b/small" else 1e4)
+        world.advance(1)
+    assert world.sizes() == {"first": 4, "small": 2}
+
+
+def test_a_job_whose_pods_are_refused_stops_others_ever_more_rarely(miniature):
+    world = miniature(A4, min_run_seconds=0)
+    world.queue("a")
+    world.queue("b", gpus={"guaranteed": 4})
+    create = world.create
+
+    async def refusing(item):
+        if item["metadata"]["namespace"] == "b" and STAGE_LABEL in item["metadata"].get("labels", ()):
+            raise ApiError(403, "denied by a policy")
+        return await create(item)
+
+    world.create = refusing
+    world.submit("a/borrower", 4)
+    world.submit("b/owner", 4)
+    world.advance(1400, ticks=70)
+    assert (world.sizes(), world.job("a/borrower").status.scheduling.preemptions) == ({"borrower": 4}, 2)
+    world.create = create
+    world.advance(400, ticks=20)
+    assert world.sizes() == {"owner": 4}
+
+
+def test_a_trace_pod_that_does_not_use_its_room_gives_it_up(miniature):
+    world = miniature(("A100", 1))
+    traced, world._report = world._report, lambda job, **data: job.name != "stuck" and traced(job, **data)
+    world.submit("a/stuck", 1)
+    stuck = {
+        "type": "PodScheduled",
+        "status": "False",
+        "reason": "Unschedulable",
+        "message": "Insufficient cpu",
+    }
+    pod = world.objects[PODS, ("a", world.job("a/stuck").trace_pod_name)]
+    world.put(pod | {"status": {"phase": "Pending", "conditions": [stuck]}})
+    world.advance(1)
+    world.submit("b/other", 1)
+    assert world.sizes() == {}
+    world.advance(70)
+    assert world.sizes() == {"other": 1}
+
+
+@pytest.mark.parametrize("amount", ["1e400", "1e306", "1e99999"])
+def test_absurd_amounts_in_other_objects_hold_nobody_up(miniature, amount):
+    world = miniature(A4)
+    container = {"name": "odd", "resources": {"requests": {"cpu": amount}}}
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "spec": {"containers": [container]},
+        "status": {"phase": "Pending"},
+    }
+    world.put(pod | {"metadata": {"namespace": "x", "name": "odd"}})
+    del world.objects[PODS, ("x", "odd")]  # Only the operator sees it.
+    world.quota("a", {"cpu": amount})
+    world.submit("a/job", 4)
+    assert world.sizes() == {"job": 4}
+
+
+@pytest.mark.parametrize("resource", ["pods", "count/pods"])
+def test_a_quota_on_pods_holds_the_whole_gang_back(miniature, resource):
+    world = miniature(A4, A4)
+    world.quota("a", {resource: "1"})
+    world.submit("a/job", 8)
+    assert (world.reason("a/job"), list(world.pods())) == ("Refused", [])
 
 
 @pytest.mark.parametrize(

@@ -70,6 +70,27 @@ def test_a_note_says_why_there_is_no_learned_plan(graph, devices, cause):
     assert any(cause in note for note in chosen.notes)
 
 
+def test_an_elastic_job_starts_on_the_one_free_device():
+    chosen = plan(towers(), gpus(1), job((1, 4), placer="learned"))
+    assert (chosen.placer, chosen.devices) == ("dp", 1)
+    assert any("needs 2 to 32 stages" in note for note in chosen.notes)
+
+
+@pytest.mark.parametrize("placer", ["auto", "learned"])
+@pytest.mark.parametrize("pins", [{"stages": 3}, {}])
+def test_the_least_devices_hold_even_where_one_would_be_far_faster(placer, pins):
+    graph = towers(3, 1)
+    for op in graph.ops:
+        op.output_bytes = (0, 2**24)
+        op.flops = op.backward_flops = (0, 10**6 if op.parameters else 0)
+    chosen = plan(graph, gpus(2, 1), job(3, 8, placer=placer, **pins))
+    assert (chosen.devices, len(chosen.stages)) == (3, pins.get("stages", len(chosen.stages)))
+
+
+def test_under_auto_a_pinned_schedule_is_followed():
+    assert plan(towers(), gpus(2), job(2, batch=4, size=4, schedule="1f1b")).placer == "dp"
+
+
 def test_sharding_is_refused():
     with pytest.raises(UserError, match=r"remove parallelism\.sharded"):
         plan(towers(), gpus(4), job(4, placer="learned", sharded=True))

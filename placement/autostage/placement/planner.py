@@ -18,7 +18,7 @@ from autostage.placement.placers import PLACERS
 from autostage.placement.placers.interface import Brief
 from autostage.placement.search.budget import Deadline
 from autostage.placement.search.candidate import Split
-from autostage.placement.search.joint import Search
+from autostage.placement.search.joint import Findings, Search
 from autostage.placement.search.problem import Problem
 from autostage.placement.search.shapes import Shape, legal_shapes
 
@@ -40,13 +40,18 @@ def plan(
     check_spec(spec)
     problem = Problem(graph, topology, spec.training.precision, profiles)
     placers = [PLACERS[name] for name in PLACERS if spec.parallelism.placer in ("auto", name)]
-    shapes = legal_shapes(problem.chains, spec)
-    if len(placers) == 1:
-        shapes = placers[0].shapes(graph, spec, shapes)
+    legal = legal_shapes(problem.chains, spec)
+    shapes = placers[0].shapes(graph, spec, legal) if len(placers) == 1 else legal
     search = Search(problem, spec, deadline)
     usual = list(alternatives(search, spec))
-    rivals = (_within_pins(split, shapes) for _, split in usual if split)
-    chains = search.best(shapes, list(filter(None, rivals)))
+
+    def best_of(shapes: list[Shape]) -> Findings | None:
+        rivals = (_within_pins(split, shapes) for _, split in usual if split)
+        return search.best(shapes, list(filter(None, rivals)))
+
+    chains = best_of(shapes)
+    if chains is None and shapes != legal:
+        shapes, chains = legal, best_of(legal)
     if chains is None:
         raise shortage(search, shapes, spec)
     brief = Brief(search, spec, shapes, chains, notes=[])

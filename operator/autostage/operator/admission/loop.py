@@ -6,6 +6,7 @@ Whatever is slow runs in a task, and leaves its result in the job's ticket for a
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from autostage.api.queue import QueueStatus
 from autostage.operator import metrics
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.desk import Desk
+from autostage.operator.admission.false_starts import FalseStarts
 from autostage.operator.admission.interruptions import Interruptions, ReadAssignment
 from autostage.operator.admission.planner import Planner
 from autostage.operator.admission.pool import Pool
@@ -31,6 +33,7 @@ from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Verdict
 from autostage.operator.objects import Key, dig, name_of
 from autostage.operator.outlook.reach import needs_of
+from autostage.operator.scheduling.picture import Orders
 from autostage.operator.scheduling.policy import decide
 from autostage.operator.settings import Sharing
 
@@ -40,6 +43,8 @@ logger = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 2
 """Minimum run times end, and jobs near their end, without any event."""
+_RESURVEY_SECONDS = 300
+"""After a survey that failed."""
 _REST_FACTOR = 3
 """Passes take at most a quarter of the operator's time."""
 
@@ -62,6 +67,7 @@ class Admission:
         self._adviser = Adviser(books, Pool([planner] if isinstance(planner, Planner) else planner))
         self._starts = Starts(desk, books, self._adviser, image, self._sharing)
         self._interruptions = Interruptions(desk, books, self._adviser, read_assignment)
+        self._false_starts = FalseStarts()
         self.queue_statuses: dict[str, QueueStatus] = {}
 
     def request(self, new: Request) -> None:
@@ -71,6 +77,8 @@ class Admission:
             self.withdraw(job.key)
         ticket = self.desk.tickets.setdefault(job.key, Ticket(new))
         old, ticket.request = ticket.request, new
+        if new.admitted and job.status.scheduling.training_since:
+            self._false_starts.trains(job)
         same_model = old is not new and (old.claims, old.packed_graph) == (new.claims, new.packed_graph)
         if not same_model or old.corrections != new.corrections:
             ticket.cancel()
@@ -86,6 +94,8 @@ class Admission:
         if ticket.turn.task:
             ticket.turn.task.cancel()
         ticket.turn = Turn()
+        if ticket.survey_due < math.inf and not ticket.surveying:
+            ticket.survey_due = 0
         self._vouch(new)
         self.desk.changed.set()
 
@@ -126,12 +136,12 @@ class Admission:
         for ticket in desk.tickets.values():
             self._keep_outlook_current(ticket)
         scene = Scene(books, desk.tickets, self._sharing, desk.clock())
-        orders = decide(scene.picture)
+        orders = self._orders_for(scene)
         for ticket, obstacle in scene.blocked.items():
             desk.hold_up(ticket, obstacle)
         for gang, cause in orders.waits.items():
             ticket = scene.tickets[gang]
-            ticket.turn.proposal = None
+            ticket.turn.proposal = ticket.turn.seated_since = None
             desk.hold_up(ticket, obstacle_for(cause, gang, ticket, scene.queues[ticket], books.quotas))
         for gang, start in orders.starts.items():
             try:
@@ -142,17 +152,34 @@ class Admission:
         waiting = Counter(queue.name for ticket, queue in scene.queues.items() if not ticket.holds)
         self.queue_statuses = queue_statuses(books.queues, books.floor, scene.picture, waiting)
 
+    def _orders_for(self, scene: Scene) -> Orders:
+        false_starts, now = self._false_starts, scene.picture.now
+        false_starts.keep_only(self._cache.jobs.get)
+        for gang, ticket in scene.tickets.items():
+            gang.displaces = gang.lot is not None or false_starts.may_displace(ticket.job, now)
+        orders = decide(scene.picture)
+        for gang in orders.starts:
+            false_starts.has_its_chance(scene.tickets[gang].job, now)
+        for gang in {change.beneficiary for change in orders.changes.values()}:
+            if gang.lot is None:
+                false_starts.displaces(scene.tickets[gang].job)
+        return orders
+
     def _keep_outlook_current(self, ticket: Ticket) -> None:
         async def look() -> None:
-            ticket.outlook, ticket.outlook_is_stale = await self._adviser.outlook(ticket), False
+            outlook = await self._adviser.outlook(ticket)
+            # A job that runs has a plan, so it was the planner that failed.
+            if not (ticket.request.admitted and outlook.obstacle and outlook.obstacle.final):
+                ticket.outlook, ticket.outlook_is_stale, ticket.survey_due = outlook, False, math.inf
 
         if ticket.surveying and ticket.surveying.done():
             ticket.surveying = None
         # Nothing will change for a running job that cannot resume.
         if ticket.surveying or (ticket.request.admitted and ticket.job.spec.output is None):
             return
-        if (basis := self._adviser.basis(ticket)) != ticket.outlook_basis:
-            ticket.outlook_basis, ticket.survey_began = basis, self.desk.clock()
+        basis, now = self._adviser.basis(ticket), self.desk.clock()
+        if basis != ticket.outlook_basis or now >= ticket.survey_due:
+            ticket.outlook_basis, ticket.survey_began, ticket.survey_due = basis, now, now + _RESURVEY_SECONDS
             ticket.surveying = self.desk.spawn(ticket, look())
 
     def _vouch(self, request: Request) -> None:

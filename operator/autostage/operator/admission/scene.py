@@ -24,6 +24,8 @@ _RESTART_FACTOR = 1.5
 """Saving and stopping are taken to need half as long as starting."""
 _OVERDUE_SECONDS = _FAULT_SECONDS = 60
 _SURVEY_PATIENCE_SECONDS = 30
+_TRACE_PATIENCE_SECONDS = 60
+"""A trace pod that has had room this long lacks something else."""
 
 
 class Scene:
@@ -107,6 +109,9 @@ class Scene:
 
     def _waiting(self, ticket: Ticket) -> Gang | None:
         job, turn, floor = ticket.job, ticket.turn, self._books.floor
+        had_room = turn.seated_since and self._now > turn.seated_since + _TRACE_PATIENCE_SECONDS
+        if had_room and not ticket.request.packed_graph:
+            return None
         queue = self._books.queues.admitting(job.namespace, job.spec.queue)
         if obstacle := self._hindrance(ticket, queue):
             self.blocked[ticket] = obstacle

@@ -23,6 +23,7 @@ class Starts:
         ticket, floor = scene.tickets[gang], self._books.floor
         turn, proposal = ticket.turn, ticket.turn.proposal
         ticket.hint = seats = floor.named(start.lot.seats)
+        turn.seated_since = turn.seated_since or self._desk.clock()
         busy = ticket.outlook_is_stale or (turn.task is not None and not turn.task.done())
         if busy or ticket.request.admitted or not ticket.request.ready:
             return

@@ -4,6 +4,7 @@ All of it can be worked out again, so a restarted operator loses nothing.
 """
 
 import asyncio
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -72,6 +73,8 @@ class Turn:
     """Another obstacle than the verdict, and since when."""
     task: asyncio.Task[None] | None = None
     proposal: Proposal | None = None
+    seated_since: float | None = None
+    """From then on the policy has had devices for it."""
     overtaken: bool = False
     """Others took the devices of an earlier proposal, so the next keeps to the job's own lot."""
     strict: bool = False
@@ -98,6 +101,8 @@ class Ticket:
     outlook_basis: object = None
     surveying: asyncio.Task[None] | None = None
     survey_began: float = 0
+    survey_due: float = math.inf
+    """Until one has succeeded."""
     hint: dict[str, int] | None = None
 
     @property

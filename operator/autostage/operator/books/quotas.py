@@ -18,6 +18,7 @@ from autostage.operator.capacity.requests import (
 from autostage.operator.objects import Object, dig, key_of
 
 _SHORT_NAMES = {name: f"requests.{name}" for name in ("cpu", "memory", "ephemeral-storage")}
+_SHORT_NAMES["count/pods"] = "pods"
 
 
 class Account(NamedTuple):

@@ -15,8 +15,19 @@ Resources = dict[str, int]
 UNIT = 1000
 
 
+_MOST = 2**63
+
+
 def parse_resources(quantities: Mapping[str, object] | None) -> Resources:
-    return {name: round(parse_quantity(value) * UNIT) for name, value in (quantities or {}).items()}
+    return {name: round(_amount(value) * UNIT) for name, value in (quantities or {}).items()}
+
+
+def _amount(quantity: object) -> float:
+    """The API server has checked its form, but takes numbers that no float holds, and from anyone."""
+    try:
+        return min(parse_quantity(quantity), _MOST)
+    except ValueError:
+        return _MOST
 
 
 def total(*parts: Resources) -> Resources:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from autostage.operator.scheduling.picture import Amounts, Gang, Lot, Picture
 from autostage.operator.scheduling.room import Room
 from autostage.operator.scheduling.seating import seat, within
+from autostage.operator.scheduling.teams import Team
 
 _CAUTION = 1.2
 """A backfilled gang may take this much longer than predicted."""
@@ -17,6 +18,8 @@ class Reservation(NamedTuple):
     """As it will be when the gang has started."""
     in_seconds: float
     """Others that end sooner need not fit in `room`."""
+    borrower: Team | None = None
+    """The gang's team, if that would go beyond its guarantee."""
 
     def binds(self, gang: Gang, step_seconds: float) -> bool:
         return _CAUTION * (gang.seconds_left(step_seconds) + gang.restart_seconds) > self.in_seconds

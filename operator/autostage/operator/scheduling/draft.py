@@ -4,7 +4,7 @@ import numpy as np
 
 from autostage.operator.scheduling.backfill import Reservation
 from autostage.operator.scheduling.picture import Amounts, Change, Gang, Lot, Option, Picture
-from autostage.operator.scheduling.room import Room
+from autostage.operator.scheduling.room import Room, without
 from autostage.operator.scheduling.seating import admits, seat, within
 
 
@@ -22,15 +22,20 @@ class Draft:
         self.changes: dict[Gang, Change] = {}
         self.aversion = _contention(picture)
 
-    def rooms(self, gang: Gang, step_seconds: float, soon: Room | None = None) -> list[Room]:
-        binding = (one.room for one in self.reservations if one.binds(gang, step_seconds))
-        return [soon or self.soon, *binding]
+    def rooms(self, gang: Gang, size: Lot | Option, soon: Room | None = None) -> list[Room]:
+        """What another team would borrow is not kept from a gang within its guarantee."""
+        binding = [one for one in self.reservations if one.binds(gang, size.step_seconds)]
+        firm = [one for one in binding if one.borrower in (None, gang.team)]
+        if len(firm) < len(binding) and gang.lot is None:
+            with without(gang, [self.soon]):
+                binding = firm if self.is_entitled(gang, size.devices) else binding
+        return [soon or self.soon, *(one.room for one in binding)]
 
     def seat(
         self, gang: Gang, option: Option, soon: Room | None = None, entitled: bool = False
     ) -> Lot | None:
         """On idle devices if it can be."""
-        rooms = self.rooms(gang, option.step_seconds, soon)
+        rooms = self.rooms(gang, option, soon)
         lot = seat(gang, option, *within(gang, rooms, entitled), self.aversion)
         if lot is None or soon is not None:
             return lot

@@ -78,6 +78,8 @@ class Gang:
     waiting_since: float = 0
     returning: bool = False
     """It was stopped only to start again, so it goes before the others."""
+    displaces: bool = True
+    """Otherwise no other gang is stopped for it."""
     hint: Lot | None = None
     """Where it would like to be."""
     planned: bool = False
@@ -94,7 +96,8 @@ class Gang:
     def likeness(self) -> Hashable:
         """Two waiting gangs with the same one fit in the same places."""
         places = tuple((option.devices, id(option.nodes)) for option in self.options)
-        terms = (self.priority, self.preempts, self.resumable, self.grain, self.single_node, id(self.refused))
+        rights = (self.priority, self.preempts, self.displaces, self.resumable)
+        terms = (*rights, self.grain, self.single_node, id(self.refused))
         return self.team, id(self.reach), self.demand.tobytes(), tuple(self.draws.items()), places, terms
 
 

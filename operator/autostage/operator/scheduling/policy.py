@@ -7,7 +7,7 @@ from functools import cached_property
 from autostage.operator.scheduling.backfill import reserve
 from autostage.operator.scheduling.draft import Draft
 from autostage.operator.scheduling.picture import Amounts, Cause, Gang, Orders, Picture, Start
-from autostage.operator.scheduling.preemption import make_room, may_evict
+from autostage.operator.scheduling.preemption import make_room, may_evict, title_of
 from autostage.operator.scheduling.room import Room
 from autostage.operator.scheduling.seating import admits, offer_for, seat, within
 from autostage.operator.scheduling.sizing import Sizing
@@ -33,7 +33,7 @@ def decide(picture: Picture) -> Orders:
             continue
         draft.now.set(gang, lot)
         if not gang.planned:
-            left = within(gang, [*draft.rooms(gang, lot.step_seconds), draft.now])
+            left = within(gang, [*draft.rooms(gang, lot), draft.now])
         starts[gang] = Start(lot, offer_for(gang, lot, *left), free)
     changes = {
         gang: change
@@ -44,15 +44,21 @@ def decide(picture: Picture) -> Orders:
 
 
 def _in_fair_order(draft: Draft) -> Iterator[Gang]:
-    """Guarantees first, then the team that borrows least for its weight. Within one, priority and age."""
+    """Guarantees first, then the team that borrows least for its weight. Within one, priority and age.
+
+    Returning gangs lead each of the two groups.
+    """
     waiting = sorted(
         (gang for gang in draft.picture.gangs if gang.lot is None), key=lambda g: (-g.priority, g.created)
     )
-    yield from (gang for gang in waiting if gang.returning)
-    lines = defaultdict[Team, deque[Gang]](deque)
+    lines, borrowers = defaultdict[Team, deque[Gang]](deque), list[Gang]()
     for gang in waiting:
         if not gang.returning:
             lines[gang.team].append(gang)
+        elif draft.is_entitled(gang, gang.options[0].devices):
+            yield gang
+        else:
+            borrowers.append(gang)
 
     def turn(team: Team) -> tuple[bool, float, float]:
         head = lines[team][0]
@@ -62,11 +68,16 @@ def _in_fair_order(draft: Draft) -> Iterator[Gang]:
     turns = {team: turn(team) for team in lines}
     while turns:
         team = min(turns, key=turns.__getitem__)
+        if borrowers and turns[team][0]:
+            yield from borrowers
+            borrowers, turns = [], {team: turn(team) for team in turns}
+            continue
         yield lines[team].popleft()
         if lines[team]:
             turns[team] = turn(team)
         else:
             del turns[team]
+    yield from borrowers
 
 
 class _Line:
@@ -90,18 +101,18 @@ class _Line:
         if cause is not Cause.RESERVED:
             self._hopeless[gang.likeness] = cause
         if gang.team not in self._reserved and self._could_ever_fit(gang):
-            entitled = draft.is_entitled(gang, gang.options[0].devices)
+            title = title_of(draft, gang, gang.options[0].devices)
             found = reserve(
-                gang, draft.soon, draft.picture, lambda one: may_evict(gang, one, draft.soon, entitled)
+                gang, draft.soon, draft.picture, lambda one: may_evict(gang, one, draft.soon, title)
             )
             if found:
-                draft.reservations.append(found)
+                draft.reservations.append(found._replace(borrower=None if title.entitled else gang.team))
                 self._reserved.add(gang.team)
 
     def _seat(self, gang: Gang) -> bool:
         draft, plan = self._draft, gang.hint
         if plan and gang.planned:
-            if admits(gang, plan, *within(gang, [*draft.rooms(gang, plan.step_seconds), draft.now])):
+            if admits(gang, plan, *within(gang, [*draft.rooms(gang, plan), draft.now])):
                 draft.give(gang, plan)
                 return True
             gang.planned = False
@@ -110,7 +121,7 @@ class _Line:
             if lot := draft.seat(gang, option):
                 draft.give(gang, lot)
                 return True
-        if gang.refused is not None or self._vain[gang.team] >= _MOST_VAIN_SEARCHES:
+        if gang.refused is not None or not gang.displaces or self._vain[gang.team] >= _MOST_VAIN_SEARCHES:
             return False
         smallest = {id(option.nodes): option for option in reversed(gang.options)}
         if make_room(draft, gang, sorted(smallest.values(), key=lambda option: option[:2])):

@@ -1,11 +1,11 @@
 """Makes room for a gang that has a claim to it: by shrinking others if that is enough, and by the fewest."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from autostage.operator.scheduling.draft import Draft
 from autostage.operator.scheduling.picture import Gang, Lot, Option
-from autostage.operator.scheduling.room import Room
+from autostage.operator.scheduling.room import Room, without
 
 _NEARLY_DONE = 4
 """In restarts. Nobody is shrunk this close to the end, unless a guarantee or a priority asks for it."""
@@ -17,19 +17,48 @@ class Cut(NamedTuple):
     """What it keeps."""
 
 
-def may_evict(gang: Gang, victim: Gang, room: Room, entitled: bool) -> bool:
-    if not victim.resumable or victim.lot is None:
+class Title(NamedTuple):
+    """What a gang's guarantee gives it, at one size."""
+
+    entitled: bool
+    kinds: Collection[int] = ()
+    """Those of which its team is guaranteed enough for all of it."""
+
+
+def title_of(draft: Draft, gang: Gang, devices: int) -> Title:
+    held = draft.soon.lots[gang].devices if gang in draft.soon.lots else 0
+    if not draft.is_entitled(gang, devices - held):
+        return Title(False)
+    if not any(gang.team.guaranteed_by_kind):
+        return Title(True)
+    with without(gang, [draft.soon]):
+        own = draft.soon.allowance(gang, entitled=True).own
+    return Title(True, [kind for kind, left in enumerate(own) if left >= devices])
+
+
+def _are_teammates(gang: Gang, other: Gang) -> bool:
+    """A queue has one `Team` for each type of device."""
+    return gang.team.name == other.team.name
+
+
+def may_evict(gang: Gang, victim: Gang, room: Room, title: Title) -> bool:
+    if not (gang.displaces and victim.resumable and victim.lot):
         return False
-    if victim.team is gang.team:
+    if _are_teammates(gang, victim):
         return gang.preempts and victim.priority < gang.priority
-    return entitled and room.borrows(victim.team)
+    if title.entitled and room.borrows(victim.team):
+        return True
+    # A guarantee of any GPUs gives way to one of this type.
+    team, usage = victim.team, room.usage(victim.team)
+    kinds = (team.kind_of[node] for node in victim.lot.seats if gang.team.kind_of[node] in title.kinds)
+    return any(usage[kind] > team.guaranteed_by_kind[kind] for kind in kinds)
 
 
 def may_shrink(gang: Gang, victim: Gang, room: Room) -> bool:
     """Without a claim on it, as between equals."""
     if victim.seconds_left(room.lots[victim].step_seconds) < _NEARLY_DONE * victim.restart_seconds:
         return False
-    return victim.priority <= gang.priority if victim.team is gang.team else room.borrows(victim.team)
+    return victim.priority <= gang.priority if _are_teammates(gang, victim) else room.borrows(victim.team)
 
 
 def smaller_lots(victim: Gang, lot: Lot, gang: Gang) -> Iterator[Lot]:
@@ -49,19 +78,18 @@ def smaller_lots(victim: Gang, lot: Lot, gang: Gang) -> Iterator[Lot]:
 
 def make_room(draft: Draft, gang: Gang, options: Sequence[Option], entitled_only: bool = False) -> bool:
     """Seats the gang at one of the options, if its claims allow."""
-    held = draft.soon.lots[gang].devices if gang in draft.soon.lots else 0
     for evicting in (False, True):
         for option in options:
-            modes = [True] * draft.is_entitled(gang, option.devices - held) + [False] * (not entitled_only)
-            for entitled in modes:
-                if _Search(draft, gang, option, entitled).run(evicting):
+            full = title_of(draft, gang, option.devices)
+            for title in [full] * full.entitled + [Title(False)] * (not entitled_only):
+                if _Search(draft, gang, option, title).run(evicting):
                     return True
     return False
 
 
 class _Search:
-    def __init__(self, draft: Draft, gang: Gang, option: Option, entitled: bool) -> None:
-        self._draft, self._gang, self._option, self._entitled = draft, gang, option, entitled
+    def __init__(self, draft: Draft, gang: Gang, option: Option, title: Title) -> None:
+        self._draft, self._gang, self._option, self._title = draft, gang, option, title
         self._room = draft.soon.copy()
         self._made: list[Cut] = []
 
@@ -103,14 +131,14 @@ class _Search:
         gang, victim, room = self._gang, cut.victim, self._room
         if not self._frees(cut):
             return False
-        if may_evict(gang, victim, room, self._entitled):
+        if may_evict(gang, victim, room, self._title):
             return True
         if cut.lot is None or not may_shrink(gang, victim, room):
             return False
-        return victim.team is gang.team or room.share(gang.team) < room.share(victim.team)
+        return _are_teammates(gang, victim) or room.share(gang.team) < room.share(victim.team)
 
     def _lot(self) -> Lot | None:
-        return self._draft.seat(self._gang, self._option, self._room, self._entitled)
+        return self._draft.seat(self._gang, self._option, self._room, self._title.entitled)
 
     def _make(self, cut: Cut) -> bool:
         self._made.append(cut)

@@ -73,7 +73,7 @@ class Sizing:
             if seated := draft.seat(gang, option):
                 draft.give(gang, seated)
                 self._wish(gang)
-            elif self._trades < _MOST_TRADES:
+            elif gang.displaces and self._trades < _MOST_TRADES:
                 self._trades += 1
                 self._tried.add((gang, id(option)))
                 before = dict(draft.soon.lots)

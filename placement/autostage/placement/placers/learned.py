@@ -47,6 +47,8 @@ class Learned:
         return [shape for shape in legal if _can_branch(graph, shape)] or legal
 
     def splits(self, brief: Brief) -> list[Split]:
+        if not _is_wanted(brief.spec):
+            return []
         pinned, seeds = brief.spec.parallelism.placer == self.name, _seeds(brief)
         if not seeds:
             brief.notes.extend([f"The dp placer was used, because {_why_not(brief)}."] * pinned)
@@ -64,10 +66,16 @@ class Learned:
 
     def bound_seconds(self, brief: Brief, devices: int) -> float:
         graph, bounds = brief.search.problem.graph, brief.search.bounds
-        if brief.spec.parallelism.placer == "dp":
+        if not _is_wanted(brief.spec):
             return math.inf
         shapes = (shape for shape in brief.shapes if shape.devices <= devices and _can_branch(graph, shape))
         return min((bounds.of(shape, branched=True) for shape in shapes), default=math.inf)
+
+
+def _is_wanted(spec: JobSpec) -> bool:
+    """Its order of passes is its own, so under `auto` a pinned schedule rules it out."""
+    pins = spec.parallelism
+    return pins.placer == "learned" or (pins.placer == "auto" and pins.schedule is None)
 
 
 def _can_branch(graph: Graph, shape: Shape) -> bool:
@@ -80,7 +88,7 @@ def _why_not(brief: Brief) -> str:
         return "the model cannot be split"
     if not graph.branches:
         return "the autostage in the job's image, or the model's graph, allows only chains"
-    return f"the learned one needs 2 to {_MOST_STAGES} stages"
+    return f"the learned one needs 2 to {_MOST_STAGES} stages that are not sharded"
 
 
 def _seeds(brief: Brief) -> list[Split]:
@@ -113,6 +121,8 @@ def _searched(brief: Brief, seeds: list[Split], policy: Policy, pinned: bool) ->
             min(_SECONDS[brief.spec.parallelism.placer], _SECONDS_PER_CHOICE * choices), search.deadline
         )
         placement = best_placement(task, policy, [start], allowance)
+        if len(np.unique(placement)) < task.fewest_devices:  # The search only puts a price on that.
+            placement = start
         yield split_of(task, placement)
         yield split_of(task, start)
         for shape in _siblings(task.candidate.shape, brief.shapes):
