@@ -78,7 +78,7 @@ def shuffled_plan(assignment, seed):
     ids=str,
 )
 def test_towers_side_by_side_train_and_evaluate(pins, tmp_path):
-    assignment = job("test_op_order:towers", microbatches=4, **pins)
+    assignment = job("test_op_order:towers", microbatches=4, placer="dp", **pins)
     _, expected = harness.check(assignment, tmp_path, shuffled_plan(assignment, seed=0))
     loss = harness.plain_loss(towers(), expected.model.eval(), towers().eval_dataset).item()
     assert harness.read_metrics(tmp_path)[-1]["eval_loss"] == pytest.approx(loss, rel=1e-4)
