@@ -13,17 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.api.job import Schedule
-
-
-class Pass(NamedTuple):
-    chunk: int
-    kind: str
-    """F, B, I or W, as in `autostage.api.plan.Action`."""
-    microbatch: int
-
-    def __str__(self) -> str:
-        return f"{self.chunk}{self.kind}{self.microbatch}"
-
+from autostage.api.transfer_order import Pass
 
 KINDS = "FBIW"
 F, B, I, W = range(4)  # noqa: E741
