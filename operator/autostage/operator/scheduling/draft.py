@@ -49,7 +49,8 @@ class Draft:
         if gang.lot is None:
             self.now.set(gang, lot if lot and admits(gang, lot, *within(gang, [self.now])) else None)
         else:
-            earlier = self.changes.get(gang)
+            # What a victim takes from a third gang is also for the one that began it.
+            earlier = self.changes.get(gang) or self.changes.get(beneficiary or gang)
             self.changes[gang] = Change(lot, earlier.beneficiary if earlier else beneficiary or gang)
 
     def is_moving(self, gang: Gang) -> bool:

@@ -1,7 +1,8 @@
 """Gives each further device to the job that gains most from it.
 
-A job's worth is its weight times the logarithm of its speed. Every move raises the sum of all worths by a
-margin, restarts included, so no series of moves leads back to where it began.
+A job's worth is its weight times the logarithm of its speed, less a price for the devices that add none.
+Devices pass from one job to another only if that raises the sum of all worths by a margin, restarts included,
+so they do not pass back while the cluster stays the same.
 """
 
 import heapq
@@ -17,11 +18,13 @@ from autostage.operator.scheduling.teams import Team
 
 DEVICE_EXPONENT = 0.14
 """Twice the devices must be 10% faster, as in the planner."""
-_HORIZON_SECONDS = 3600
+_HORIZON_SECONDS = 1800
 """A restart must pay within this time, since the cluster will have changed by then."""
 _LEAST_GAIN, _RESTARTS_TO_REPAY = 1.1, 2
 _MARGIN = 1.25
-_FAVOUR = 0.5
+_WASTE = 2
+"""The price of a device that adds no speed, in weights for each device that the job could reach."""
+_FAVOUR = 2
 """Within a team, weights fall with this power of the rank by priority and then by work left."""
 _MOST_TRADES = 32
 """Searches for devices to take from others, in one pass."""
@@ -59,6 +62,7 @@ class Sizing:
     def __init__(self, draft: Draft) -> None:
         self._draft, self._trades = draft, 0
         self._weights = _weights(gang for gang in draft.soon.lots if gang.options)
+        self._all_weights = sum(self._weights.values())
         self._wishes: list[tuple[bool, float, int, Gang, Lot, Option]] = []
         self._numbers, self._tried = count(), set[tuple[Gang, int]]()
 
@@ -96,28 +100,33 @@ class Sizing:
                 continue
             if draft.is_moving(gang) or repays(gang, lot.step_seconds, option.step_seconds):
                 more = option.devices - lot.devices
-                gain = self._gain(gang, lot, option.step_seconds) / max(more, 0.5)
+                gain = self._gain(gang, lot, option) / max(more, 0.5)
                 borrows = not draft.is_entitled(gang, more)
                 heapq.heappush(self._wishes, (borrows, -gain, next(self._numbers), gang, lot, option))
 
-    def _gain(self, gang: Gang, lot: Lot, step_seconds: float, restarts: bool | None = None) -> float:
-        restarts = not self._draft.is_moving(gang) if restarts is None else restarts
-        steps = _steps_in_sight(gang, lot.step_seconds)
-        seconds = steps * step_seconds + restarts * gang.restart_seconds
-        return self._weights[gang] * math.log(steps * lot.step_seconds / seconds)
+    def _gain(self, gang: Gang, lot: Lot, size: Lot | Option, stays: bool | None = None) -> float:
+        """`stays` says that the gang would need no restart if it kept its `lot`."""
+        stays = not self._draft.is_moving(gang) if stays is None else stays
+        steps, restart = _steps_in_sight(gang, lot.step_seconds), gang.restart_seconds
+        before = steps * lot.step_seconds + (not stays) * restart
+        after = steps * size.step_seconds + restart
+        least = steps * min(option.devices * option.step_seconds for option in gang.options)
+        wasted = size.devices - least / after - (lot.devices - least / before)
+        price = _WASTE * self._all_weights / max(int(gang.reach.sum()), 1)
+        return self._weights[gang] * math.log(before / after) - price * wasted
 
     def _trade(self, gang: Gang, option: Option) -> bool:
         """Takes the devices that others miss least, if the gang gains clearly more."""
         draft, room, cuts = self._draft, self._draft.soon.copy(), list[Cut]()
         # Even a gang that has not started waits for the others to stop.
-        budget = self._gain(gang, room.lots[gang], option.step_seconds, restarts=True) / _MARGIN
+        budget = self._gain(gang, room.lots[gang], option, stays=True) / _MARGIN
         offers: list[tuple[float, int, float, Cut]] = []
 
         def ask(victim: Gang) -> None:
             lot = room.lots[victim]
             if (smaller := list(smaller_lots(victim, lot, gang))) and any(gang.reach[n] for n in lot.seats):
                 first = lot is draft.soon.lots[victim]
-                loss = -self._gain(victim, lot, smaller[-1].step_seconds, None if first else False)
+                loss = -self._gain(victim, lot, smaller[-1], None if first else False)
                 each = loss / (lot.devices - smaller[-1].devices)
                 heapq.heappush(offers, (each, next(self._numbers), loss, Cut(victim, smaller[-1])))
 
@@ -126,7 +135,7 @@ class Sizing:
             has_grown = change is not None and change.beneficiary is victim
             if victim is not gang and victim in room.lots and self._is_open(victim) and not has_grown:
                 ask(victim)
-        while offers:
+        while offers and budget > 0:
             *_, loss, cut = heapq.heappop(offers)
             if loss >= budget or not may_shrink(gang, cut.victim, room):
                 continue
