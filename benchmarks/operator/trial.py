@@ -8,8 +8,8 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
@@ -131,24 +131,33 @@ class Trial:
 
     @asynccontextmanager
     async def _watching_pods(self) -> AsyncIterator[None]:
+        async def follow(group: asyncio.TaskGroup) -> None:
+            seen = set[str]()
+            while True:  # The API server ends a watch that falls behind.
+                async with aclosing(self._added_pods()) as pods:
+                    async for pod in pods:
+                        if pod["metadata"]["uid"] not in seen:
+                            seen.add(pod["metadata"]["uid"])
+                            self._see(pod, group)
+
+        async with asyncio.TaskGroup() as group:
+            task = group.create_task(follow(group))
+            yield
+            task.cancel()
+
+    async def _added_pods(self) -> AsyncGenerator[Object, None]:
         command = ("get", "--raw", f"/api/v1/pods?watch=true&labelSelector={JOB_LABEL}")
         kubectl = await asyncio.create_subprocess_exec(
             self._sandbox.bin / "kubectl", *command, stdout=subprocess.PIPE, env=self._sandbox.environment()
         )
-
-        async def follow(group: asyncio.TaskGroup) -> None:
-            assert kubectl.stdout
-            async for line in kubectl.stdout:
-                if line.startswith(b'{"type":"ADDED"'):
-                    self._see(json.loads(line)["object"], group)
-
+        assert kubectl.stdout
         try:
-            async with asyncio.TaskGroup() as group:
-                task = group.create_task(follow(group))
-                yield
-                task.cancel()
+            async for line in kubectl.stdout:
+                if line.startswith(b'{"type":"ADDED"') and line.endswith(b"\n"):
+                    yield json.loads(line)["object"]
         finally:
-            kubectl.kill()
+            with suppress(ProcessLookupError):
+                kubectl.kill()
             await kubectl.communicate()
 
     def _see(self, pod: Object, group: asyncio.TaskGroup) -> None:
