@@ -126,7 +126,8 @@ class Sizing:
             lot = room.lots[victim]
             if (smaller := list(smaller_lots(victim, lot, gang))) and any(gang.reach[n] for n in lot.seats):
                 first = lot is draft.soon.lots[victim]
-                loss = -self._gain(victim, lot, smaller[-1], None if first else False)
+                # A cut must not pay for another: its victim takes back whatever stays idle.
+                loss = max(-self._gain(victim, lot, smaller[-1], None if first else False), 0)
                 each = loss / (lot.devices - smaller[-1].devices)
                 heapq.heappush(offers, (each, next(self._numbers), loss, Cut(victim, smaller[-1])))
 
@@ -143,8 +144,13 @@ class Sizing:
             room.set(*cut)
             cuts.append(cut)
             if lot := draft.seat(gang, option, room):
-                for victim, kept in cuts:
-                    draft.give(victim, kept, gang)
+                for victim, kept in dict(cuts).items():
+                    room.set(victim, draft.soon.lots[victim])
+                    if without_it := draft.seat(gang, option, room):
+                        lot = without_it
+                    else:
+                        room.set(victim, kept)
+                        draft.give(victim, kept, gang)
                 draft.give(gang, lot)
                 return True
             ask(cut.victim)
