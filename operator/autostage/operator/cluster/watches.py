@@ -20,6 +20,13 @@ _TENANTS = (JOBS, CONFIG_MAPS, QUOTAS)
 _WATCH_SECONDS = 240
 
 
+class _NoDiffs(kopf.StatusDiffBaseStorage):
+    """kopf copies and compares every object for its change handlers, even where there are none."""
+
+    def build(self, **_: Any) -> kopf.BodyEssence:
+        return {}
+
+
 async def list_everything(client: Client, cache: Cache, namespaces: Sequence[str] = ()) -> None:
     for kind, store in cache.stores.items():
         try:
@@ -60,6 +67,7 @@ async def _watch(
     settings = kopf.OperatorSettings()
     settings.scanning.disabled = True  # it would need rights on CRDs and namespaces
     settings.posting.enabled = False
+    settings.persistence.diffbase_storage = _NoDiffs()
     settings.watching.chunk_size = 500
     # A connection can die without a sound. These turn that into a new watch.
     settings.watching.server_timeout = _WATCH_SECONDS
