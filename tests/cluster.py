@@ -14,6 +14,7 @@ import pytest
 
 from autostage.sandbox.layout import OPERATOR_NAMESPACE, Sandbox
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
+from tests.reading import POLLED, read
 
 T = TypeVar("T")
 Object = dict[str, Any]
@@ -65,9 +66,13 @@ class Cluster:
 
     def get(self, kind: str, name: str) -> Object:
         """The object, or an empty dict if there is none."""
+        if kind in POLLED:
+            return read(self.env["KUBECONFIG"], kind, self.namespace, name)
         return json.loads(self.kubectl("get", kind, name, "--ignore-not-found", "-o", "json") or "{}")
 
     def items(self, kind: str, selector: str = "") -> list[Object]:
+        if kind in POLLED:
+            return read(self.env["KUBECONFIG"], kind, self.namespace, selector=selector)
         return json.loads(self.kubectl("get", kind, f"--selector={selector}", "-o", "json"))["items"]
 
     def patch(self, kind: str, name: str, patch: Object, *args: str) -> None:
@@ -82,7 +87,7 @@ class Cluster:
         while not (result := probe()):
             if time.monotonic() > deadline:
                 pytest.fail(f"waited {timeout:g} s for {what}\n{self.diagnostics()}", pytrace=False)
-            time.sleep(0.3)
+            time.sleep(0.2)
         return result
 
     def diagnostics(self) -> str:

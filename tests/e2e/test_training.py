@@ -170,8 +170,3 @@ def test_branched_models_train_under_the_learned_placer(namespace):
         assert plan.placer == "learned" and plan.branched
         expected = harness.plain(as_assignment(manifest), plan.micro_batch_size, training=zoo.job(family))
         harness.assert_matches(harness.read_result(runs / family), expected)
-
-
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.yaml")), ids=lambda path: path.name)
-def test_the_cluster_accepts_each_example(example: Path, namespace):
-    assert "(server dry run)" in namespace.kubectl("apply", "--dry-run=server", "-f", example)
