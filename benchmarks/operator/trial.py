@@ -156,8 +156,9 @@ class Trial:
                 if line.startswith(b'{"type":"ADDED"') and line.endswith(b"\n"):
                     yield json.loads(line)["object"]
         finally:
-            with suppress(ProcessLookupError):
-                kubectl.kill()
+            if not kubectl.stdout.at_eof():
+                with suppress(ProcessLookupError):
+                    kubectl.kill()
             await kubectl.communicate()
 
     def _see(self, pod: Object, group: asyncio.TaskGroup) -> None:
