@@ -6,19 +6,22 @@ from pathlib import Path
 import urllib3
 from kubernetes import client, config
 
-from autostage.api.job import API_VERSION
+from autostage.operator.cluster.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, QUEUES, Kind
 
-_PATHS = {
-    ("apj",): f"/apis/{API_VERSION}/namespaces/{{}}/autoparalleljobs",
-    ("apq",): f"/apis/{API_VERSION}/autoparallelqueues",
-    ("pod", "pods"): "/api/v1/namespaces/{}/pods",
-    ("node", "nodes"): "/api/v1/nodes",
-    ("configmap", "configmaps"): "/api/v1/namespaces/{}/configmaps",
-    ("events",): "/api/v1/namespaces/{}/events",
-    ("pvc",): "/api/v1/namespaces/{}/persistentvolumeclaims",
-    ("serviceaccount",): "/api/v1/namespaces/{}/serviceaccounts",
+POLLED = {
+    "apj": JOBS,
+    "apq": QUEUES,
+    "pod": PODS,
+    "pods": PODS,
+    "node": NODES,
+    "nodes": NODES,
+    "configmap": CONFIG_MAPS,
+    "configmaps": CONFIG_MAPS,
+    "events": Kind("v1", "Event"),
+    "pvc": CLAIMS,
+    "serviceaccount": Kind("v1", "ServiceAccount"),
 }
-POLLED = {kind: path for kinds, path in _PATHS.items() for kind in kinds}
+_CLUSTER_SCOPED = (QUEUES, NODES)
 
 
 @cache
@@ -31,7 +34,8 @@ def _connect(kubeconfig, _written_at):
 
 def read(kubeconfig, kind, namespace, name="", selector=""):
     """One object as kubectl prints it, or an empty dict if there is none. With no name, the list of all."""
-    path = f"{POLLED[kind].format(namespace)}/{name}".rstrip("/")
+    polled = POLLED[kind]
+    path = polled.path("" if polled in _CLUSTER_SCOPED else namespace, name)
     pool = _connect(kubeconfig, Path(kubeconfig).stat().st_mtime_ns)
     reply = pool.request("GET", path, fields={"labelSelector": selector} if selector else None)
     if name and reply.status == 404:
@@ -40,7 +44,7 @@ def read(kubeconfig, kind, namespace, name="", selector=""):
     found = reply.json()
     if name:
         return _as_printed(found)
-    header = {"apiVersion": found["apiVersion"], "kind": found["kind"].removesuffix("List")}
+    header = {"apiVersion": polled.api_version, "kind": polled.name}
     return [_as_printed(header | item) for item in found["items"]]
 
 
