@@ -113,7 +113,9 @@ def measure(case: Case, time_limit_seconds: float) -> dict[str, Any]:
     }
 
 
-def _report(label: str, name: str, kernels: str, time_limit_seconds: float) -> None:
+def _report(name: str, kernels: str, time_limit_seconds: float) -> None:
+    """A case that compiles a kernel which no earlier one needed gets a second row, without that cost."""
+    cached = set(Path(kernels).rglob("*"))
     output = subprocess.run(
         [sys.executable, "-m", "benchmarks.planning", "--here", name, f"--time-limit={time_limit_seconds}"],
         env={**os.environ, "NUMBA_CACHE_DIR": kernels},
@@ -123,7 +125,8 @@ def _report(label: str, name: str, kernels: str, time_limit_seconds: float) -> N
     if output.returncode:
         sys.exit(f"planning {name} failed")
     result = json.loads(output.stdout)
-    bound = result["lower_bound_seconds"]
+    bound, compiled = result["lower_bound_seconds"], set(Path(kernels).rglob("*")) != cached
+    label = f"{name}, compiling" if compiled else name
     print(
         f"| {label} | {result['ops']:,} | {result['nodes']:,} | {result['seconds']:.1f} "
         f"| {result['cpu_seconds']:.1f} | {result['peak_memory_bytes'] / 1e6:.0f} "
@@ -131,6 +134,8 @@ def _report(label: str, name: str, kernels: str, time_limit_seconds: float) -> N
         f"| {format(result['step_seconds'] / bound - 1, '.0%') if bound else 'none'} |",
         flush=True,
     )
+    if compiled:
+        _report(name, kernels, time_limit_seconds)
 
 
 def main() -> None:
@@ -150,9 +155,8 @@ def main() -> None:
     )
     print("|---" * 10 + "|")
     with tempfile.TemporaryDirectory() as kernels:
-        _report(f"{arguments.cases[0]}, compiling", arguments.cases[0], kernels, arguments.time_limit)
         for name in arguments.cases:
-            _report(name, name, kernels, arguments.time_limit)
+            _report(name, kernels, arguments.time_limit)
 
 
 if __name__ == "__main__":
