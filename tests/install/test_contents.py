@@ -18,7 +18,7 @@ def files(folder: Path, prefix: str = "") -> set[str]:
 
 def test_the_wheel_holds_the_code_the_chart_the_crds_and_the_demo_and_nothing_else(wheel: Path) -> None:
     expected: set[str] = set()
-    for package in ("api", "cli", "operator", "placement", "runtime", "sandbox"):
+    for package in ("api", "cli", "operator", "placement", "report", "runtime", "sandbox"):
         expected |= files(CHECKOUT / package)
     for folder in ("charts/autostage", "crds", "manifests/demo"):
         expected |= files(CHECKOUT / folder, f"autostage/bundled/{folder}/")

@@ -1,16 +1,14 @@
 """What the tracer tells the planner about a model. It holds no code and no weights."""
 
-import base64
-import zlib
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from autostage.api.base import Contract, Versioned
 from autostage.api.errors import UserError
+from autostage.api.packing import pack, unpack
 
 MAX_OPS = 100_000
-MAX_JSON_BYTES = 64 * 2**20
 MAX_PACKED_BYTES = 900_000  # a ConfigMap holds 1 MiB
 
 Size = Annotated[int, Field(ge=0, le=2**62)]
@@ -124,7 +122,7 @@ class Graph(Versioned):
         document = self.model_dump_json(exclude_defaults=True)
         # The reader's defaults may be another release's, so these two are always spelt out.
         header = self.model_dump_json(include={"version", "plan_versions"})
-        packed = base64.b64encode(zlib.compress(f"{header[:-1]},{document[1:]}".encode())).decode()
+        packed = pack(f"{header[:-1]},{document[1:]}")
         if len(packed) > MAX_PACKED_BYTES:
             raise UserError(
                 f"the graph of {len(self.ops):,} ops packs to {len(packed):,} bytes, over the limit of "
@@ -137,10 +135,6 @@ class Graph(Versioned):
     def unpack(cls, packed: str) -> "Graph":
         """The inverse of `pack`, for text that a tenant may have written."""
         try:
-            inflater = zlib.decompressobj()
-            text = inflater.decompress(base64.b64decode(packed, validate=True), MAX_JSON_BYTES)
-            if not inflater.eof:
-                raise ValueError(f"it is cut short, or larger than {MAX_JSON_BYTES:,} bytes")
-            return cls.from_json(text)
-        except (ValueError, zlib.error, RecursionError) as error:
+            return cls.from_json(unpack(packed))
+        except (ValueError, RecursionError) as error:
             raise UserError(f"the traced graph cannot be read: {error!s:.500}", "InvalidGraph") from error

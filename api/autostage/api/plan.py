@@ -54,6 +54,8 @@ class Stage(Contract):
     """Predicted, for its fullest device."""
     busy_seconds: float
     """Predicted compute time in one step."""
+    compute_seconds: float | None = None
+    """`busy_seconds` without the collectives that run within its passes and its update."""
     device: str = ""
     """What it runs on, for people."""
     recompute: bool = False
@@ -125,6 +127,12 @@ class Plan(Versioned):
     """The planner could make no plan on as many of the free devices that it predicts to be faster."""
     measured: bool = False
     """The ops' times are from a profile of these devices, not from estimates."""
+    step_flops: float | None = None
+    """The model's arithmetic in one step, without what is recomputed."""
+    peak_flops_per_second: float | None = None
+    """Of all its devices together: GPUs' data sheets at the job's precision, or the CPU cost model's rate."""
+    link_seconds: float | None = None
+    """How much shorter a step is predicted to be if all links were free."""
     bottleneck: str = ""
     alternatives: list[Alternative] = []
     notes: list[str] = []

@@ -10,6 +10,8 @@ GRAPH_KEY = "graph"
 """Key of the report ConfigMap that the trace pod sets to `Graph.pack()`."""
 PROGRESS_KEY = "progress"
 """Key that the pod with rank 0 sets to a `Progress`, every few seconds and after the last step."""
+MEASUREMENTS_KEY = "measurements"
+"""Key that the same pod sets to `Measurements.pack()`, now and then. The operator never reads it."""
 
 MAX_PROGRESS_LENGTH, MAX_STAGES = 4096, 128
 MAX_MESSAGE_LENGTH = 900  # a termination message holds 4096 bytes of UTF-8

@@ -1,5 +1,7 @@
 """Says where a step's time goes, by simulating it again without one cost after the other."""
 
+from typing import NamedTuple
+
 from autostage.placement.hardware.link import Link
 from autostage.placement.search.candidate import Split
 
@@ -12,20 +14,31 @@ _TRAFFIC = {
 }
 
 
-def bottleneck(split: Split) -> str:
-    """The parts of the step from the largest down, such as `compute on stage 1 (71%); then ...`."""
-    parts: dict[str, float] = {}
-    left, busy, freed = split.step_seconds, split.busy_seconds, dict[str, Link]()
+class StepParts(NamedTuple):
+    step_seconds: float
+    traffic_seconds: dict[str, float]
+    compute_seconds: list[float]
+    """For each stage."""
+
+
+def step_parts(split: Split) -> StepParts:
+    traffic, freed, without = dict[str, float](), dict[str, Link](), split
     for name, links in _TRAFFIC.items():
         freed |= dict.fromkeys(links, _FREE)
-        without = split.on_links(**freed)
-        parts[name], left, busy = left - without.step_seconds, without.step_seconds, without.busy_seconds
+        before, without = without, split.on_links(**freed)
+        traffic[name] = before.step_seconds - without.step_seconds
+    return StepParts(split.step_seconds, traffic, without.busy_seconds)
+
+
+def bottleneck(step: StepParts) -> str:
+    """The parts of the step from the largest down, such as `compute on stage 1 (71%); then ...`."""
+    parts, busy = dict(step.traffic_seconds), step.compute_seconds
     busiest = busy.index(max(busy))
     parts["compute" if len(busy) == 1 else f"compute on stage {busiest}"] = busy[busiest]
-    parts["filling and draining the pipeline"] = left - busy[busiest]
-    step = max(split.step_seconds, 1e-12)
+    parts["filling and draining the pipeline"] = step.step_seconds - sum(parts.values())
+    whole = max(step.step_seconds, 1e-12)
     first, *rest = sorted(parts, key=parts.__getitem__, reverse=True)
     then = ", ".join(
-        f"{name} ({parts[name] / step:.0%})" for name in rest if parts[name] >= _WORTH_NAMING * step
+        f"{name} ({parts[name] / whole:.0%})" for name in rest if parts[name] >= _WORTH_NAMING * whole
     )
-    return f"{first} ({parts[first] / step:.0%} of the step)" + (f"; then {then}" if then else "")
+    return f"{first} ({parts[first] / whole:.0%} of the step)" + (f"; then {then}" if then else "")

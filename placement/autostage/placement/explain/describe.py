@@ -7,8 +7,8 @@ from math import ceil
 from autostage.api.graph import Graph, Op
 from autostage.api.job import JobSpec
 from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Stage
-from autostage.placement.explain.bottleneck import bottleneck
-from autostage.placement.hardware.catalogue import caveat_of
+from autostage.placement.explain.bottleneck import bottleneck, step_parts
+from autostage.placement.hardware.catalogue import caveat_of, peak_flops_per_second
 from autostage.placement.search.candidate import Split
 
 _MAX_NAME_LENGTH, _MAX_RUNS = 80, 4
@@ -27,7 +27,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     for chunk, sources in zip(chunks, split.sources, strict=False):
         chunk.sources = sources
     unread = set(range(len(graph.parameters))).difference(*(op.parameters for op in graph.ops))
-    orders, busy_seconds = candidate.order.actions, split.busy_seconds
+    orders, busy_seconds, parts = candidate.order.actions, split.busy_seconds, step_parts(split)
 
     stages = []
     for index, (group, footprint) in enumerate(zip(groups, split.footprints, strict=True)):
@@ -42,6 +42,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 parameters=sum(graph.parameters[parameter].elements for parameter in held),
                 peak_memory_bytes=ceil(footprint.device_bytes),
                 busy_seconds=busy_seconds[index],
+                compute_seconds=parts.compute_seconds[index],
                 recompute=split.recompute[index],
                 actions=orders[index],
             )
@@ -65,8 +66,16 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         op_order=candidate.chain.op_order,
         network_profile=candidate.layout.profile,
         measured=all(map(candidate.chain.op_times.is_measured, candidate.layout.devices)),
-        bottleneck=bottleneck(split),
+        peak_flops_per_second=sum(
+            seat.ranks * peak_flops_per_second(seat.machine.device)
+            for group in groups
+            for seat in group.seats
+        ),
+        link_seconds=max(sum(parts.traffic_seconds.values()), 0),
+        bottleneck=bottleneck(parts),
     )
+    fixed, per_sample = (sum(op.flops[i] + op.backward_flops[i] for op in graph.ops) for i in (0, 1))
+    plan.step_flops = float(fixed * len(plan.pass_sizes) + per_sample * sum(plan.pass_sizes))
     plan.notes = list(dict.fromkeys(_notes(graph, split, spec, plan.sizes_in_words)))
     return plan
 

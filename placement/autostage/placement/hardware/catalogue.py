@@ -114,6 +114,11 @@ def _device(card: Card, precision: Precision) -> Device:
     )
 
 
+def peak_flops_per_second(device: Device) -> float:
+    """A CPU has no data sheet here, so its peak is the rate of its matrix products."""
+    return device.flops_per_second / (1 if device.is_cpu else REACHED)
+
+
 def caveat_of(node: Node, topology: Topology, ranks: int | None = None) -> str | None:
     """What the user should know about the figures for this node's GPUs. Like nodes get the same words.
 

@@ -1,0 +1,72 @@
+"""Where the time and memory of a running job went, over its latest steps."""
+
+from typing import Annotated, NamedTuple
+
+from pydantic import Field
+
+from autostage.api.base import Contract, Versioned
+from autostage.api.errors import UserError
+from autostage.api.packing import pack, unpack
+
+MAX_PACKED_BYTES = 120_000  # what a graph leaves of the report ConfigMap
+
+Seconds = Annotated[float, Field(ge=0)]
+
+DATA, UPDATE, COMMUNICATION = "data", "update", "communication"
+
+
+class Span(NamedTuple):
+    """Seconds from the step's start."""
+
+    label: str
+    """An `Action`, or `DATA`, `UPDATE` or `COMMUNICATION`. Only the last may lie within another span."""
+    start: Seconds
+    stop: Seconds
+
+
+class StageMeasurement(Contract):
+    """Means over the steps and the stage's ranks. The five times add up to a step."""
+
+    compute_seconds: Seconds
+    communication_seconds: Seconds
+    """Waiting for a collective, or for data that another stage has already made. Overlap is not counted."""
+    idle_seconds: Seconds
+    """Waiting for other ranks to compute or to load data."""
+    data_wait_seconds: Seconds
+    checkpoint_seconds: Seconds = 0
+    """Held up by saving."""
+    timeline: list[Span] = []
+    """One recent step of the stage's first rank. It is left out where it would not fit a ConfigMap."""
+
+
+class Measurements(Versioned):
+    fingerprint: str
+    """Of the plan's graph."""
+    attempt: int
+    step: int
+    """The last of the steps."""
+    steps: Annotated[int, Field(ge=1)]
+    """How many the means are over."""
+    step_seconds: Annotated[float, Field(gt=0)]
+    samples_per_second: Annotated[float, Field(ge=0)]
+    peak_flops_ratio: Annotated[float, Field(ge=0)] | None = None
+    """The model's arithmetic over the devices' peak. A CPU's peak is that of a timed matrix product."""
+    stages: Annotated[list[StageMeasurement], Field(min_length=1)]
+    memory_bytes: list[Annotated[int, Field(ge=0)]]
+    """For each rank, the peak so far: a GPU's tensors, or how much a CPU rank's process has grown."""
+    losses: list[tuple[int, float]] = []
+    """(step, loss) over the whole run, thinned to a few hundred."""
+
+    def pack(self) -> str:
+        """Compressed JSON, as text that fits a ConfigMap."""
+        packed = pack(self.model_dump_json())
+        if len(packed) > MAX_PACKED_BYTES:
+            packed = pack(self.model_dump_json(exclude={"stages": {"__all__": {"timeline"}}}))
+        return packed
+
+    @classmethod
+    def unpack(cls, packed: str) -> "Measurements":
+        try:
+            return cls.from_json(unpack(packed))
+        except (ValueError, RecursionError) as error:
+            raise UserError(f"the job's measurements cannot be read: {error!s:.500}") from error

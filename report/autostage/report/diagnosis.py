@@ -1,0 +1,116 @@
+"""Names what limits a step, from a plan's prediction or from a run's measurements.
+
+The step is divided into the mean stage's useful compute and the losses around it. The largest loss is the
+bottleneck if removing it would be worth the trouble, and compute is otherwise.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from autostage.api.measurements import Measurements
+from autostage.api.plan import Plan
+from autostage.api.units import format_seconds
+
+Cause = Literal["compute", "links", "idle stages", "memory", "input", "checkpoints"]
+
+_WORTH_NAMING = 0.15
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: Cause
+    finding: str
+    """One sentence, with its figures."""
+    advice: str
+    shares: dict[Cause, float]
+    """The part of the step that each cause takes. They add up to 1."""
+
+
+def predicted(plan: Plan, data_wait_seconds: float = 0) -> Diagnosis:
+    """A plan knows nothing of the data set. The caller may, and that wait is added to the step."""
+    compute = [s.busy_seconds if s.compute_seconds is None else s.compute_seconds for s in plan.stages]
+    waits: dict[Cause, float] = {"links": plan.link_seconds or 0, "input": data_wait_seconds}
+    return _diagnose(plan, plan.step_seconds + data_wait_seconds, compute, waits)
+
+
+def measured(plan: Plan, measurements: Measurements) -> Diagnosis:
+    stages = measurements.stages
+    waits: dict[Cause, float] = {
+        "links": fmean(stage.communication_seconds for stage in stages),
+        "input": stages[0].data_wait_seconds,  # The other stages idle meanwhile.
+        "checkpoints": max(stage.checkpoint_seconds for stage in stages),
+    }
+    return _diagnose(plan, measurements.step_seconds, [stage.compute_seconds for stage in stages], waits)
+
+
+def _diagnose(
+    plan: Plan, step_seconds: float, compute: Sequence[float], waits: dict[Cause, float]
+) -> Diagnosis:
+    repeated = fmean(part * seconds for part, seconds in zip(_recomputed(plan), compute, strict=True))
+    seconds: dict[Cause, float] = {"compute": fmean(compute) - repeated, "memory": repeated, **waits}
+    rest = max(step_seconds - sum(seconds.values()), 0)
+    # With one stage, a rank that waits is waiting for its replicas.
+    waiting: Cause = "idle stages" if len(compute) > 1 else "links" if plan.devices > 1 else "compute"
+    seconds[waiting] = seconds.get(waiting, 0) + rest
+    total = sum(seconds.values()) or 1
+    shares = {cause: amount / total for cause, amount in seconds.items()}
+    loss = max((cause for cause in shares if cause != "compute"), key=shares.__getitem__)
+    cause = loss if shares[loss] >= _WORTH_NAMING else "compute"
+    amount = f"{format_seconds(seconds[cause])} ({shares[cause]:.0%} of a step)"
+    if cause == "idle stages":
+        return Diagnosis(cause, *_why_idle(plan, compute, rest, amount), shares)
+    finding, advice = _WORDS[cause]
+    return Diagnosis(cause, finding.format(amount), advice, shares)
+
+
+_WORDS: dict[Cause, tuple[str, str]] = {
+    "compute": (
+        "The devices compute for {}, and no wait is large.",
+        "Only more or faster devices, or training.precision: bf16, would help much.",
+    ),
+    "links": (
+        "The devices wait on each other's data for {}.",
+        "Use faster links or fewer devices, or raise training.globalBatchSize.",
+    ),
+    "memory": (
+        "Recomputing activations, to save memory, takes {}.",
+        "Use more or larger devices, or smaller micro-batches, and leave parallelism.recompute unset.",
+    ),
+    "input": (
+        "The data set is slow: training waits for batches for {}.",
+        "Raise training.loaderWorkers and the trainer's CPUs, or prepare the samples ahead.",
+    ),
+    "checkpoints": (
+        "Saving checkpoints holds training up for {}.",
+        "Raise training.checkpointEverySteps, or use a faster volume.",
+    ),
+}
+
+
+def _why_idle(plan: Plan, compute: Sequence[float], idle_seconds: float, amount: str) -> tuple[str, str]:
+    longest, shortest = max(compute), min(compute)
+    if longest - fmean(compute) >= idle_seconds / 2:
+        return (
+            f"The stages are unbalanced: stage {compute.index(longest)} computes for {format_seconds(longest)} "
+            f"and stage {compute.index(shortest)} for {format_seconds(shortest)}, so the mean stage idles for "
+            f"{amount}.",
+            "Leave parallelism.stages unset, or divide the largest layer so that a cut can fall inside it.",
+        )
+    return (
+        f"The pipeline fills and drains with {plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}, "
+        f"so the mean stage idles for {amount}.",
+        "Raise parallelism.microbatches or training.globalBatchSize, or use fewer stages.",
+    )
+
+
+def _recomputed(plan: Plan) -> list[float]:
+    """The part of each stage's compute that repeats its forward passes."""
+    forward = [0.0] * len(plan.stages)
+    for chunk in plan.chunks:
+        forward[chunk.stage] += plan.microbatches * chunk.seconds.forward
+    return [
+        min(seconds / stage.busy_seconds, 0.5) if stage.recompute and stage.busy_seconds else 0
+        for seconds, stage in zip(forward, plan.stages, strict=True)
+    ]
