@@ -93,14 +93,14 @@ def _why_idle(plan: Plan, compute: Sequence[float], idle_seconds: float, amount:
     longest, shortest = max(compute), min(compute)
     if longest - fmean(compute) >= idle_seconds / 2:
         return (
-            f"The stages are unbalanced: stage {compute.index(longest)} computes for {format_seconds(longest)} "
-            f"and stage {compute.index(shortest)} for {format_seconds(shortest)}, so the mean stage idles for "
-            f"{amount}.",
+            f"The stages are unbalanced: stage {compute.index(longest)} computes for "
+            f"{format_seconds(longest)} and stage {compute.index(shortest)} for {format_seconds(shortest)}, "
+            f"so the mean stage idles for {amount}.",
             "Leave parallelism.stages unset, or divide the largest layer so that a cut can fall inside it.",
         )
+    count = f"{plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}"
     return (
-        f"The pipeline fills and drains with {plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}, "
-        f"so the mean stage idles for {amount}.",
+        f"The pipeline fills and drains with {count}, so the mean stage idles for {amount}.",
         "Raise parallelism.microbatches or training.globalBatchSize, or use fewer stages.",
     )
 
