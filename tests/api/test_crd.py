@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -6,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from kubernetes.utils import parse_quantity as reference_quantity
 
-from autostage.api.crd import definition, generated_files
+from autostage.api.bundled import bundled
+from autostage.api.crd import definition, generated_files, queue_definition
 from autostage.api.quantity import parse_quantity
 
 
@@ -18,13 +20,20 @@ def fields(schema: dict[str, Any], path: str = "") -> Iterator[tuple[str, dict[s
 
 def test_the_generated_files_are_current() -> None:
     for path, text in generated_files().items():
-        assert path.read_text() == text, f"{path} is stale; run `python -m autostage.api.crd`"
+        assert path.read_text(encoding="utf-8") == text, f"{path} is stale; run `make crds`"
 
 
-def test_kubectl_explain_has_words_for_every_field() -> None:
-    schema = definition()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
+@pytest.mark.parametrize("resource", [definition, queue_definition])
+def test_kubectl_explain_and_the_reference_have_words_for_every_field(resource) -> None:
+    schema = resource()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     bare = [path for path, field in fields(schema) if not field.get("description")]
     assert bare == [".apiVersion", ".kind", ".metadata"]
+    page = bundled("docs/fields.md").read_text(encoding="utf-8").replace("[]", "")
+    kind = resource()["spec"]["names"]["kind"]
+    for part in ("spec", "status"):
+        table = page.partition(f"### {kind} {part}\n")[2].partition("\n#")[0]
+        listed = re.findall(r"^\| `(.+?)` ", table, re.MULTILINE)
+        assert listed == [path[1:] for path, _ in fields(schema["properties"][part])]
 
 
 @given(

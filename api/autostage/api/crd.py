@@ -1,4 +1,4 @@
-"""Generates the CustomResourceDefinitions from the models: `python -m autostage.api.crd`."""
+"""Generates the CRDs and the field reference from the models: `python -m autostage.api.crd`."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +8,7 @@ import yaml
 from pydantic import BaseModel
 
 from autostage.api.bundled import bundled
+from autostage.api.field_reference import field_reference
 from autostage.api.job import GROUP, KIND, MAX_NAME_LENGTH, PLURAL, VERSION, AutoParallelJob, JobSpec
 from autostage.api.queue import QUEUE_KIND, QUEUE_PLURAL, QueueSpec, QueueStatus
 from autostage.api.rules import RULES
@@ -203,16 +204,17 @@ def _definition(
 def generated_files() -> dict[Path, str]:
     # Helm never upgrades a chart's crds/ folder, so a template includes the second copy instead.
     folders = (bundled("crds"), bundled("charts/autostage") / "definitions")
+    definitions = (definition(), queue_definition())
     return {
         folder / f"{GROUP}_{one['spec']['names']['plural']}.yaml": _HEADER
         + yaml.safe_dump(one, sort_keys=False, width=110)
-        for one in (definition(), queue_definition())
+        for one in definitions
         for folder in folders
-    }
+    } | {bundled("docs/fields.md"): field_reference(definitions)}
 
 
 if __name__ == "__main__":
     for path, content in generated_files().items():
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(content)
+        path.write_text(content, encoding="utf-8")
         print(path)
