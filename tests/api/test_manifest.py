@@ -25,6 +25,7 @@ data:
     import torch
 binaryData: {table.bin: AP8=}
 """
+QUEUE = "apiVersion: autostage.dev/v1alpha1\nkind: AutoParallelQueue\nmetadata: {name: team}\n"
 NODE = {"kind": "Node", "metadata": {"name": "a"}, "status": {"allocatable": {"cpu": "8", "memory": "1Gi"}}}
 POD = {"kind": "Pod", "metadata": {"name": "p"}, "spec": {"nodeName": "a", "containers": [{"name": "c"}]}}
 SCALARS = {
@@ -85,7 +86,7 @@ def test_a_key_that_kubectl_would_change_gets_a_warning(saved, caplog):
 def test_a_job_with_its_code(saved, encoding, form):
     items = {"kind": "List", "items": list(yaml.safe_load_all(f"{CODE}---\n{JOB}".replace("3e-4", "0.0003")))}
     text = {
-        "documents": f"---\n{CODE}---\n# nothing\n---\n{JOB}---\nkind: PersistentVolumeClaim\n",
+        "documents": f"---\n{CODE}---\n# nothing\n---\n{JOB}---\n{QUEUE}---\nkind: PersistentVolumeClaim\n",
         "list": yaml.safe_dump(items),
         "json": json.dumps(items, indent="\t", ensure_ascii=False),
     }[form]
@@ -136,6 +137,7 @@ def trainer(fields):
         (f"{JOB}---\n{CODE.replace('train.py', '../train.py')}", "is not a file name"),
         (f"{JOB}---\n{JOB}", "holds 2 AutoParallelJobs"),
         (CODE, "holds no AutoParallelJob, only ConfigMap"),
+        (QUEUE, "holds no AutoParallelJob, only AutoParallelQueue"),
         ("", "holds no AutoParallelJob"),
         ("import torch", "something other than Kubernetes objects"),
         ("\x00\x01\x02", "not a text file"),

@@ -11,6 +11,7 @@ from autostage.api.core_objects import ConfigMap, Node, Pod, PodTemplate
 from autostage.api.documents import read_objects
 from autostage.api.errors import UserError
 from autostage.api.job import GROUP, KIND, AutoParallelJob
+from autostage.api.queue import QUEUE_KIND
 from autostage.api.rules import check_spec
 from autostage.api.validation import closest, validate
 
@@ -80,7 +81,9 @@ def _naming(source: str) -> Iterator[None]:
 
 def _is_job(item: dict[str, Any]) -> bool:
     """Near misses count, so that validation can name the misspelt word."""
-    return str(item.get("apiVersion")).startswith(GROUP) or closest(str(item.get("kind")), [KIND]) is not None
+    if kind := closest(str(item.get("kind")), [KIND, QUEUE_KIND]):
+        return kind == KIND
+    return str(item.get("apiVersion")).startswith(GROUP)
 
 
 def _of_kind(objects: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
