@@ -2,8 +2,9 @@
 
 import json
 from dataclasses import dataclass
+from datetime import datetime
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from pydantic import ValidationError
@@ -16,7 +17,7 @@ from autostage.api.measurements import Measurements
 from autostage.api.plan import Plan
 from autostage.api.reports import GRAPH_KEY, MEASUREMENTS_KEY
 from autostage.api.status import JobStatus
-from autostage.cli.jobs.connection import Connection
+from autostage.cli.jobs.connection import NOT_FOUND, Connection
 from autostage.cli.jobs.terminal import printable
 from autostage.operator.job import UID_LABEL, Job
 from autostage.operator.objects import Object, dig, name_of
@@ -28,6 +29,12 @@ _MOST_NAMES = 8
 def open_cluster_job(name: str, namespace: str | None = None, context: str | None = None) -> "ClusterJob":
     """The cluster and the namespace default to kubectl's. `name` may be as in `apj/NAME`."""
     return _read(Connection(namespace, context), name.rpartition("/")[2])
+
+
+class Event(NamedTuple):
+    time: datetime
+    reason: str
+    message: str
 
 
 @dataclass(frozen=True)
@@ -69,17 +76,36 @@ class ClusterJob:
         return self._plan
 
     def graph(self) -> Graph | None:
-        packed = self._report.get(GRAPH_KEY)
+        packed = dig(self._report, "data", GRAPH_KEY)
         return Graph.unpack(packed) if packed else None
 
     def measurements(self) -> Measurements | None:
         """Only those that were taken under `plan()`."""
-        packed = self._report.get(MEASUREMENTS_KEY)
+        packed = dig(self._report, "data", MEASUREMENTS_KEY)
         if not packed or (plan := self.plan()) is None:
             return None
         found = Measurements.unpack(packed)
         planned = (self._assignment.get("attempt"), plan.fingerprint, len(plan.stages))
         return found if (found.attempt, found.fingerprint, len(found.stages)) == planned else None
+
+    def reported_at(self) -> datetime | None:
+        """When the pods last wrote anything new, by the API server's clock."""
+        writes = dig(self._report, "metadata", "managedFields") or []
+        return max((datetime.fromisoformat(one["time"]) for one in writes if one.get("time")), default=None)
+
+    def events(self) -> list[Event]:
+        """Oldest first. A cluster usually keeps them for an hour."""
+        selector = {"fieldSelector": f"involvedObject.uid={Job(self.raw).uid}"}
+        items = dig(self.connection.get(self.path("events"), selector), "items") or []
+        items.sort(key=lambda item: item["metadata"]["resourceVersion"].zfill(20))  # Times are in seconds.
+        return [
+            Event(
+                datetime.fromisoformat(item["metadata"]["creationTimestamp"]),
+                item.get("reason", ""),
+                item.get("message", ""),
+            )
+            for item in items
+        ]
 
     def pods(self) -> list[Object]:
         selector = {"labelSelector": f"{UID_LABEL}={Job(self.raw).uid}"}
@@ -99,18 +125,20 @@ class ClusterJob:
 
     @cached_property
     def _assignment(self) -> dict[str, Any]:
-        text = self._data(self.status.plan.config_map).get(ASSIGNMENT_FILE) if self.status.plan else None
+        if self.status.plan is None:
+            return {}
+        text = dig(self._config_map(self.status.plan.config_map), "data", ASSIGNMENT_FILE)
         try:
             return dict(json.loads(text or "{}"))
         except (ValueError, TypeError, RecursionError) as error:
             raise self._damaged_plan() from error
 
     @cached_property
-    def _report(self) -> dict[str, str]:
-        return self._data(Job(self.raw).report_name)
+    def _report(self) -> Object | None:
+        return self._config_map(Job(self.raw).report_name)
 
-    def _data(self, config_map: str) -> dict[str, str]:
-        return dig(self.connection.get(self.path("configmaps", config_map)), "data") or {}
+    def _config_map(self, name: str) -> Object | None:
+        return self.connection.get(self.path("configmaps", name))
 
     def _damaged_plan(self) -> UserError:
         return UserError(f"the plan of job {self.name} cannot be read; its ConfigMap has been replaced")
@@ -133,4 +161,4 @@ def _read(connection: Connection, name: str) -> ClusterJob:
         )
     names = [name_of(item) for item in listing["items"]] + ["..."] * bool(listing["metadata"].get("continue"))
     remedy = f"it has {', '.join(names)}" if names else "it has none, so check --namespace"
-    raise UserError(printable(f"there is no job {name} in namespace {namespace}; {remedy}"), "NotFound")
+    raise UserError(printable(f"there is no job {name} in namespace {namespace}; {remedy}"), NOT_FOUND)

@@ -17,13 +17,13 @@ from autostage.cli.jobs.terminal import printable
 from autostage.operator.objects import Object
 
 CONNECT_SECONDS, READ_SECONDS = 5, 30
-NOT_FOUND, BAD_REQUEST, SERVER_ERROR, UNREACHABLE = "NotFound", "BadRequest", "ServerError", "Unreachable"
+NOT_FOUND, FORBIDDEN, SERVER_ERROR, UNREACHABLE = "NotFound", "Forbidden", "ServerError", "Unreachable"
 
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _REFUSALS = {
-    400: (BAD_REQUEST, ""),
+    400: ("BadRequest", ""),
     401: ("Unauthorized", "; log in to the cluster again"),
-    403: ("Forbidden", "; check --namespace, or ask an administrator for the `view` role in it"),
+    403: (FORBIDDEN, "; check --namespace, or ask an administrator for the `view` role in it"),
     404: (NOT_FOUND, ""),
 }
 
