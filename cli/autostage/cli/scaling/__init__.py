@@ -1,0 +1,1 @@
+"""`autostage scale`: sweeps a job over models, data, batches and device counts."""

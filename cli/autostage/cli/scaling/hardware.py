@@ -1,0 +1,91 @@
+"""The devices that a study's points get: a saved cluster's, or this machine's."""
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from autostage.api.helm_values import read_settings
+from autostage.api.job import MAX_DEVICES, JobSpec
+from autostage.api.manifest import read_nodes
+from autostage.api.topology import Topology
+from autostage.api.units import format_count
+from autostage.operator.inventory import topology_for
+from autostage.runtime.process.cores import usable_cores
+
+
+class SavedCluster:
+    def __init__(self, path: Path, values: list[Path]) -> None:
+        self._name, self._settings = path.name, read_settings(values)
+        self._nodes, self._pods = read_nodes(path)
+
+    def topology(self, spec: JobSpec) -> Topology:
+        return topology_for(spec, self._nodes, self._pods, settings=self._settings)
+
+    def capacity(self, spec: JobSpec) -> int:
+        return sum(node.free_devices for node in self.topology(spec).nodes)
+
+    def describe(self, spec: JobSpec) -> str:
+        return f"{self._name} ({_free_devices(self.topology(spec))})"
+
+    def loader_cores(self, spec: JobSpec) -> float:
+        return min(node.cores_per_device for node in self.topology(spec).nodes)
+
+    def is_oversubscribed(self, spec: JobSpec) -> bool:
+        return False
+
+
+@dataclass
+class ThisMachine:
+    """A CPU device has the same cores at every point. Were they all divided, no point would add hardware."""
+
+    whole: Topology
+    most_devices: int = 1
+    """In the sweep."""
+
+    @property
+    def cores_per_device(self) -> int:
+        return max(len(usable_cores()) // self.most_devices, 1)
+
+    def topology(self, spec: JobSpec) -> Topology:
+        if spec.devices.type == "gpu":
+            return self.whole
+        cores = min(self.cores_per_device, len(usable_cores()) / spec.max_devices)
+        node = self.whole.nodes[0].model_copy(
+            update={"free_devices": self.most_devices, "cores_per_device": cores}
+        )
+        return self.whole.model_copy(update={"nodes": [node]})
+
+    def capacity(self, spec: JobSpec) -> int:
+        return self.whole.nodes[0].free_devices if spec.devices.type == "gpu" else len(usable_cores())
+
+    def describe(self, spec: JobSpec) -> str:
+        if spec.devices.type == "gpu":
+            return f"this machine ({_free_devices(self.whole)})"
+        return (
+            f"this machine ({format_count(len(usable_cores()), 'core')}, {self.cores_per_device} per device)"
+        )
+
+    def loader_cores(self, spec: JobSpec) -> float:
+        return len(usable_cores()) / spec.max_devices
+
+    def is_oversubscribed(self, spec: JobSpec) -> bool:
+        return spec.max_devices > len(usable_cores())
+
+
+Hardware = SavedCluster | ThisMachine
+
+
+def doublings(spec: JobSpec, capacity: int) -> list[int]:
+    """From the fewest devices that the job's pins allow, up to all that there are."""
+    pins, fewest = spec.parallelism, spec.pinned_devices
+    if None not in (pins.stages, pins.replicas, pins.tensor):
+        return [fewest]
+    most = max(min(capacity, MAX_DEVICES) // fewest, 1)
+    return sorted({fewest * most, *(fewest << power for power in range(most.bit_length()))})
+
+
+def _free_devices(topology: Topology) -> str:
+    kinds = Counter[str]()
+    for node in topology.nodes:
+        kinds[node.product or f"{topology.device_type.upper()} device"] += node.free_devices
+    return ", ".join(f"{count} x {kind}" for kind, count in (+kinds).items()) or "no free devices"

@@ -1,0 +1,31 @@
+"""A short real run of one point."""
+
+import tempfile
+from pathlib import Path
+
+from autostage.api.assignment import Assignment
+from autostage.api.measurements import Measurements
+from autostage.api.plan import Plan
+from autostage.runtime import local
+
+_USUAL_STEPS = 20
+_STEPS_PER_WORKER = 6
+"""Each loader worker reads two batches ahead, which would hide a slow data set in a shorter run."""
+
+
+def run_trial(assignment: Assignment, plan: Plan, steps: int | None) -> Measurements:
+    spec = assignment.spec
+    steps = steps or max(_USUAL_STEPS, _STEPS_PER_WORKER * spec.training.loader_workers)
+    brief = {"steps": steps, "checkpoint_every_steps": None, "eval_every_steps": None}
+    short = spec.model_copy(
+        update={
+            "entrypoint": "autostage.runtime.steps_only:job",
+            "params": {"entrypoint": spec.entrypoint, "params": spec.params},
+            "training": spec.training.model_copy(update=brief),
+        }
+    )
+    events: list[object] = []
+    with tempfile.TemporaryDirectory(prefix="autostage-scale-") as scratch:
+        trial = assignment.model_copy(update={"spec": short})
+        local.train(trial, plan, Path(scratch), lambda _: None, events.append)
+    return [event for event in events if isinstance(event, Measurements)][-1]

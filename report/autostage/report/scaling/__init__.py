@@ -1,0 +1,1 @@
+"""A scaling study: its points, what follows from them, and its CSV and plots."""

@@ -1,0 +1,34 @@
+"""What a data set costs to read, and how long a step would wait for it. It imports no torch."""
+
+from dataclasses import dataclass
+
+from autostage.api.job import TrainingSettings
+from autostage.api.plan import Plan
+
+
+@dataclass(frozen=True)
+class DataCost:
+    sample_seconds: float
+    """To read and collate one sample, on one thread."""
+    sample_cpu_seconds: float
+    """The part of that which needs a core. The rest is waiting, as for a disk."""
+    sample_bytes: int
+    samples: int | None
+    """None for an iterable."""
+    collated_whole: bool
+    """A collate_fn sees the global batch, unless training.microBatchSize is set."""
+
+    def samples_read(self, settings: TrainingSettings, plan: Plan) -> int:
+        """In one step, by the busiest replica. Each reads through all of an iterable's stream."""
+        if self.samples is None or (self.collated_whole and not settings.micro_batch_size):
+            return settings.global_batch_size
+        return plan.microbatches * max(plan.replica_sizes, default=plan.micro_batch_size)
+
+    def wait_seconds(self, settings: TrainingSettings, plan: Plan, cores: float) -> float:
+        """What loading adds to a step. A rank's loader workers share its `cores`, and load as it trains."""
+        count = self.samples_read(settings, plan)
+        if not settings.loader_workers:
+            return count * self.sample_seconds
+        workers = 1 if self.samples is None else settings.loader_workers
+        loading = count * max(self.sample_seconds / workers, self.sample_cpu_seconds / cores)
+        return max(loading - plan.step_seconds, 0)
