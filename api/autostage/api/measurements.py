@@ -33,6 +33,7 @@ class StageMeasurement(Contract):
     idle_seconds: Seconds
     """Waiting for other ranks to compute or to load data."""
     data_wait_seconds: Seconds
+    """Of the replica that waits longest in each step."""
     checkpoint_seconds: Seconds = 0
     """Held up by saving."""
     timeline: list[Span] = []

@@ -36,6 +36,8 @@ class LocalJob:
     assignment: Assignment
     profile: Profile | None = None
     """What the latest plan was made from. The next one uses it again if it still holds."""
+    graph: Graph | None = None
+    """Of the latest trace."""
 
     def this_machine(self) -> Topology:
         resources = self.assignment.spec.trainer.get("resources") or {}
@@ -46,7 +48,8 @@ class LocalJob:
 
     def trace(self) -> Graph:
         self._announce("Tracing")
-        return launcher.trace(self.assignment)
+        self.graph = graph = launcher.trace(self.assignment)
+        return graph
 
     def plan(self, topology: Topology | None = None, *, measure: bool = False) -> Plan:
         """With `measure`, the ops are timed here, and those times hold for all devices of the same kind."""
@@ -60,6 +63,7 @@ class LocalJob:
         self._announce("Tracing and timing")
         request = Request(here.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
         graph, self.profile = local.trace_and_measure(self.assignment, request)
+        self.graph = graph
         profiles = list(filter(None, [self.profile, self.profile and self.profile.on_more_cores]))
         if topology:
             return placement.plan(graph, topology, spec, profiles=profiles)

@@ -7,12 +7,16 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
+from autostage.api.measurements import Measurements
 from autostage.api.reports import Progress
 from autostage.api.units import format_seconds
 from autostage.cli.local_job import ManifestArgument, open_job, progress_console
 from autostage.cli.plan_table import print_plan
+from autostage.report import diagnosis
 from autostage.runtime import local
+from autostage.runtime.process.launcher import Saved
 from autostage.runtime.profiling.request import has_choices, read_stored, store
+from autostage.runtime.storage.folder import store_graph
 
 _LOGGED_STEPS = 10
 
@@ -31,20 +35,30 @@ def run(
         measure = measure and has_choices(job.assignment.spec)
         job.profile = stored = read_stored(output) if measure else None
         plan = job.plan(measure=measure)
-        unsaved = job.profile if job.profile != stored else None
+        accepted, latest = False, None
 
         def observe(event: Progress | str) -> None:
-            nonlocal unsaved
+            nonlocal accepted
             # Progress shows that the ranks have accepted the folder. A run that they refuse changes nothing.
-            if unsaved and isinstance(event, Progress):
-                store(unsaved, output)
-                unsaved = None
+            if not accepted and isinstance(event, Progress):
+                accepted = True
+                assert job.graph
+                store_graph(output, job.graph.model_dump_json())
+                if job.profile and job.profile != stored:
+                    store(job.profile, output)
             display.show(event)
+
+        def measured(event: Measurements | Saved) -> None:
+            nonlocal latest
+            latest = event if isinstance(event, Measurements) else latest
 
         print_plan(plan, progress_console)
         progress_console.print()
         with _Display(job.assignment.spec.training.steps) as display:
-            local.train(job.assignment, plan, output, observe)
+            local.train(job.assignment, plan, output, observe, measured)
+            if latest:
+                found = diagnosis.measured(plan, latest)
+                display.show(f"{latest.samples_per_second:,.1f} samples/s. {found.finding} {found.advice}")
     print(f"The model is in {output / 'model'}")
 
 

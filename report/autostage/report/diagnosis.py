@@ -31,7 +31,10 @@ class Diagnosis:
 def predicted(plan: Plan, data_wait_seconds: float = 0) -> Diagnosis:
     """A plan knows nothing of the data set. The caller may, and that wait is added to the step."""
     compute = [s.busy_seconds if s.compute_seconds is None else s.compute_seconds for s in plan.stages]
-    waits: dict[Cause, float] = {"links": plan.link_seconds or 0, "input": data_wait_seconds}
+    links = plan.link_seconds
+    if links is None:  # An older plan. Without a pipeline, only its links can make it wait.
+        links = max(plan.step_seconds - compute[0], 0) if len(compute) == 1 < plan.devices else 0
+    waits: dict[Cause, float] = {"links": links, "input": data_wait_seconds}
     return _diagnose(plan, plan.step_seconds + data_wait_seconds, compute, waits)
 
 
@@ -51,8 +54,7 @@ def _diagnose(
     repeated = fmean(part * seconds for part, seconds in zip(_recomputed(plan), compute, strict=True))
     seconds: dict[Cause, float] = {"compute": fmean(compute) - repeated, "memory": repeated, **waits}
     rest = max(step_seconds - sum(seconds.values()), 0)
-    # With one stage, a rank that waits is waiting for its replicas.
-    waiting: Cause = "idle stages" if len(compute) > 1 else "links" if plan.devices > 1 else "compute"
+    waiting: Cause = "idle stages" if plan.devices > 1 else "compute"
     seconds[waiting] = seconds.get(waiting, 0) + rest
     total = sum(seconds.values()) or 1
     shares = {cause: amount / total for cause, amount in seconds.items()}
@@ -90,6 +92,11 @@ _WORDS: dict[Cause, tuple[str, str]] = {
 
 
 def _why_idle(plan: Plan, compute: Sequence[float], idle_seconds: float, amount: str) -> tuple[str, str]:
+    if len(compute) == 1:
+        return (
+            f"Some devices take longer than the others, so the mean device idles for {amount}.",
+            "Look for a slow or shared device, or for samples of very different lengths.",
+        )
     longest, shortest = max(compute), min(compute)
     if longest - fmean(compute) >= idle_seconds / 2:
         return (

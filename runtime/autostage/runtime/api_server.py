@@ -25,11 +25,19 @@ def get_metadata(path: str) -> dict[str, Any]:
         raise OSError("the answer is not a Kubernetes object") from None
 
 
+def get_data(path: str) -> dict[str, str]:
+    """Of a ConfigMap."""
+    try:
+        return json.loads(_request("GET", path, accept="application/json")).get("data", {})
+    except (ValueError, AttributeError):
+        raise OSError("the answer is not a Kubernetes object") from None
+
+
 def merge_patch(path: str, patch: dict[str, Any]) -> None:
     _request("PATCH", path, json.dumps(patch).encode())
 
 
-def _request(method: str, path: str, body: bytes | None = None) -> bytes:
+def _request(method: str, path: str, body: bytes | None = None, accept: str = _METADATA_ONLY) -> bytes:
     try:
         host, port = os.environ["KUBERNETES_SERVICE_HOST"], os.environ["KUBERNETES_SERVICE_PORT"]
         token = (ACCOUNT / "token").read_text().strip()  # Read each time, because the kubelet rotates it.
@@ -40,7 +48,7 @@ def _request(method: str, path: str, body: bytes | None = None) -> bytes:
         raise NoCredentials(f"{ACCOUNT} lacks token or ca.crt") from None
     context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would refuse many clusters' own CAs.
     server = f"[{host}]" if ":" in host else host
-    headers = {"Authorization": f"Bearer {token}", "Accept": _METADATA_ONLY}
+    headers = {"Authorization": f"Bearer {token}", "Accept": accept}
     if body is not None:
         headers["Content-Type"] = "application/merge-patch+json"
     request = urllib.request.Request(f"https://{server}:{port}{path}", body, headers, method=method)

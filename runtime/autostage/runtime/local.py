@@ -96,7 +96,14 @@ def exclusive(output: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
-def train(assignment: Assignment, plan: Plan, output: Path, observe: launcher.Observer) -> None:
+def train(
+    assignment: Assignment,
+    plan: Plan,
+    output: Path,
+    observe: launcher.Observer,
+    measured: launcher.MeasurementObserver = lambda _: None,
+) -> None:
+    """`observe` gets progress and sentences, and `measured` the `Measurements` and each save."""
     # One launcher holds all ranks here, whatever pods the plan would have in a cluster.
     merged = plan.pods[0].model_copy(
         update={"ranks": list(range(plan.devices)), "memory_bytes": sum(p.memory_bytes for p in plan.pods)}
@@ -108,4 +115,4 @@ def train(assignment: Assignment, plan: Plan, output: Path, observe: launcher.Ob
             "output_dir": str(output.resolve()),
             "rendezvous_port": listener.getsockname()[1],
         }
-        launcher.train(assignment.model_copy(update=update), 0, listener, observe)
+        launcher.train(assignment.model_copy(update=update), 0, listener, observe, measured)

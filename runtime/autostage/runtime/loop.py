@@ -11,12 +11,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
+from autostage.api.measurements import DATA, UPDATE, Measurements
 from autostage.api.reports import STOPPED, Progress
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.loader import evaluation_batches, training_batches
 from autostage.runtime.data.samples import Samples
+from autostage.runtime.measuring.clock import Activity
+from autostage.runtime.measuring.meter import Meter
+from autostage.runtime.measuring.stage_times import StageTimes
 from autostage.runtime.model.optimizer import build_optimizer, build_scheduler, prefer_fused
 from autostage.runtime.parallel.engine import Engine, Setup
 from autostage.runtime.parallel.groups import Groups
@@ -24,13 +28,13 @@ from autostage.runtime.parallel.pipeline import PipelineEngine
 from autostage.runtime.parallel.whole import WholeEngine
 from autostage.runtime.process.allocator import keep_freed_memory
 from autostage.runtime.seeding import derive, seed_device
-from autostage.runtime.stage_times import StageTimes
 from autostage.runtime.storage.checkpoints import Checkpoint, CheckpointWriter
 from autostage.runtime.storage.folder import OutputFolder, Owner
 from autostage.runtime.storage.model_files import write_model
 from autostage.runtime.storage.python_values import PythonValues
 from autostage.runtime.storage.resuming import take_over
 from autostage.runtime.storage.state import TrainingState
+from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 
@@ -46,6 +50,8 @@ class Hooks:
     say: Callable[[str], None]
     tick: Callable[[], None]
     stop_requested: Callable[[], bool]
+    measured: Callable[[Measurements], None] = lambda _: None
+    saved: Callable[[int], None] = lambda step: None
 
 
 class Trainer:
@@ -54,7 +60,9 @@ class Trainer:
         self._settings, plan = assignment.spec.training, groups.plan
         self._layout = training_layout(training, assignment.spec)
         setup = Setup(training, assignment.spec, self._layout, groups)
-        self._busy, self._stage_times = setup.busy, StageTimes(groups, setup.busy)
+        self._clock, self._stage_times = groups.clock, StageTimes(groups)
+        if plan.sharded:
+            wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
         whole = len(plan.stages) == plan.tensor == 1
         self._engine: Engine = WholeEngine(setup) if whole else PipelineEngine(setup)
         model, self._share = self._engine.model, self._engine.share
@@ -76,11 +84,14 @@ class Trainer:
             optimizer_class=type(optimizer).__name__,
             attempt=assignment.attempt,
         )
+        self._meter = Meter(assignment, groups, self._share.tensors.values(), self._publish)
         self._folder, self._writer = None, None
         if assignment.output_dir is not None:
             owner = Owner(run_id=assignment.run_id, attempt=assignment.attempt)
             self._folder = OutputFolder(assignment.output_dir, owner)
-            self._writer = CheckpointWriter(self._folder, groups.storage, self._settings.keep_checkpoints)
+            self._writer = CheckpointWriter(
+                self._folder, groups.storage, self._settings.keep_checkpoints, hooks.saved
+            )
 
     def run(self) -> None:
         if self._folder:
@@ -100,11 +111,17 @@ class Trainer:
         settings, at = self._settings, self._at
         if at.step:  # The checkpoint was taken just before this evaluation.
             self._evaluate_if_due()
-        for microbatches in self._batches():
+        batches = self._batches()
+        while at.step < settings.steps:
+            microbatches = None
+            if batches:
+                with self._clock.doing(Activity.DATA_WAIT, DATA):
+                    microbatches = next(batches)
             stopping, overdue = self._step(microbatches)
             last = at.step == settings.steps
             if last or stopping or overdue or _due(at.step, settings.checkpoint_every_steps):
-                self._checkpoint()
+                with self._clock.doing(Activity.CHECKPOINT):
+                    self._checkpoint()
             if stopping and not last:
                 kept = "; its checkpoint is saved" if self._folder else ""
                 raise UserError(f"stopped after step {at.step}{kept}", STOPPED)
@@ -112,7 +129,8 @@ class Trainer:
                 self._writer.finish()
             self._evaluate_if_due()
 
-    def _batches(self) -> Iterator[list[Batch] | None]:
+    def _batches(self) -> Iterator[list[Batch]] | None:
+        """Only the first stage reads data."""
         groups, at, size = self._groups, self._at, self._settings.global_batch_size
         starts = range(at.samples, at.samples + (self._settings.steps - at.step) * size, size)
         # In rounds, so that the stages that wait can tell a long replay from a hang.
@@ -120,9 +138,10 @@ class Trainer:
             starts and self._sum(not (groups.stage or self._layout.samples.skip_toward(at.samples, 1.0)))[0]
         ):
             self._hooks.tick()
+        self._clock.take()
         self._step_began = self._saved_at = time.perf_counter()
         if groups.stage:
-            return (None for _ in starts)
+            return None
         return training_batches(self._layout, self._settings, groups.plan, groups.replica, starts)
 
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
@@ -133,14 +152,19 @@ class Trainer:
         own_loss = self._engine.accumulate(microbatches)
         own_norm = self._share.squared_norm() if settings.max_grad_norm else 0.0
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
-        loss, squared_norm, stopping, overdue, *busy = self._sum(
-            own_loss, own_norm, self._hooks.stop_requested(), late, *self._stage_times.own_terms()
-        )
+        segments = self._clock.take()
+        flags = self._hooks.stop_requested(), late, self._meter.due
+        with self._clock.doing(Activity.IDLE):
+            loss, squared_norm, stopping, overdue, due, *busy = self._sum(
+                own_loss, own_norm, *flags, *self._stage_times.own_terms(segments)
+            )
+        segments += self._clock.take()
         self._stage_times.add(busy)
         if not math.isfinite(loss + squared_norm):
             raise self._diverged(
                 f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {at.step + 1} is"
             )
+        self._meter.add(segments, at.step + 1, loss, bool(due or stopping) or at.step + 1 == settings.steps)
         self._update(loss, squared_norm**0.5)
         at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
         began, self._step_began = self._step_began, time.perf_counter()
@@ -155,8 +179,9 @@ class Trainer:
         if limit and (factor := limit / (norm + 1e-6)) < 1:
             self._share.scale_gradients(factor)
         if self._writer:
-            self._writer.before_update()
-        with blame_user("the optimizer step"), self._busy.counting():
+            with self._clock.doing(Activity.CHECKPOINT):
+                self._writer.before_update()
+        with blame_user("the optimizer step"), self._clock.doing(Activity.COMPUTE, UPDATE):
             self._state.optimizer.step()
         for parameter in self._share.parameters.values():
             parameter.grad = None
@@ -182,6 +207,11 @@ class Trainer:
             )
         )
 
+    def _publish(self, measurements: Measurements) -> None:
+        if self._folder and self._groups.rank == 0:
+            self._folder.store_measurements(measurements)
+        self._hooks.measured(measurements)
+
     def _evaluate_if_due(self) -> None:
         step, settings = self._at.step, self._settings
         if self._training.eval_dataset is None or not (
@@ -189,7 +219,8 @@ class Trainer:
         ):
             return
         seed_device(derive(settings.seed, "evaluation"), self._groups.device)
-        loss = self._evaluate()
+        with self._clock.doing(Activity.EVALUATION):
+            loss = self._evaluate()
         if isinstance(self._scheduler, ReduceLROnPlateau):
             self._scheduler.step(loss)
         if math.isfinite(loss):
@@ -230,7 +261,10 @@ class Trainer:
             self._state.load(path, checkpoint.step)
             at.step, at.samples, at.loss = checkpoint.step, checkpoint.samples, checkpoint.loss
             self._hooks.say(f"Resuming after step {at.step}, from {path}.")
+            self._hooks.saved(at.step)
             self._report()
+            for step, loss in folder.losses() if self._groups.rank == 0 else ():
+                self._meter.losses.add(step, loss)
 
     def _sum(self, *terms: float) -> list[float]:
         totals = torch.tensor(terms, dtype=torch.float64)

@@ -8,11 +8,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, start_http_server
+from prometheus_client import start_http_server
 from pydantic import ValidationError
 
 from autostage.api.assignment import METRICS_PORT, POD_IP_VARIABLE, Assignment
 from autostage.api.errors import UserError
+from autostage.api.measurements import Measurements
 from autostage.api.reports import (
     GRAPH_KEY,
     MAX_MESSAGE_LENGTH,
@@ -23,6 +24,7 @@ from autostage.api.reports import (
     Failure,
     Progress,
 )
+from autostage.runtime.pod_metrics import PodMetrics
 from autostage.runtime.process import launcher
 from autostage.runtime.reporter import ProgressReporter, Reporter
 
@@ -37,23 +39,16 @@ _WORTH_RETRYING = {
 class StageObserver:
     """Sends progress to the log, to Prometheus and, from the first pod, to the operator."""
 
-    def __init__(self, assignment: Assignment, reporter: ProgressReporter | None) -> None:
+    def __init__(self, assignment: Assignment, reporter: ProgressReporter | None, pod: int = 0) -> None:
         self._settings, self._reporter, self._logged = assignment.spec.training, reporter, 0.0
-        self.registry = registry = CollectorRegistry()
-        self._step = Gauge("autostage_training_step", "The latest finished step.", registry=registry)
-        self._loss = Gauge("autostage_training_loss", "Loss of the latest step.", registry=registry)
-        self._seconds = Gauge(
-            "autostage_training_step_seconds", "Time of the latest step.", registry=registry
-        )
-        self._samples = Counter("autostage_training_samples", "Samples in this attempt.", registry=registry)
-        self._loss.set(float("nan"))
+        self._metrics = PodMetrics(assignment, pod)
+        self.registry = self._metrics.registry
 
     def __call__(self, event: Progress | str) -> None:
         if isinstance(event, str):
             print(event, flush=True)
             return
-        self._step.set(event.step)
-        self._loss.set(event.loss)
+        self._metrics.progressed(event)
         if self._reporter:
             self._reporter.update(event)
         position = f"step {event.step}/{self._settings.steps}"
@@ -61,11 +56,14 @@ class StageObserver:
             print(f"{position}  eval loss {event.eval_loss:.4f}", flush=True)
         if not event.step_seconds:  # an evaluation, or where a resumed run stands
             return
-        self._seconds.set(event.step_seconds)
-        self._samples.inc(self._settings.global_batch_size)
         if event.step == self._settings.steps or time.monotonic() > self._logged + _LOG_SECONDS:
             self._logged = time.monotonic()
             print(f"{position}  loss {event.loss:.4f}  {event.step_seconds:.3f} s", flush=True)
+
+    def measured(self, event: Measurements | launcher.Saved) -> None:
+        self._metrics.measured(event)
+        if self._reporter and isinstance(event, Measurements):
+            self._reporter.measurements = event
 
 
 def trace(assignment: Assignment) -> None:
@@ -77,15 +75,17 @@ def trace(assignment: Assignment) -> None:
 
 def train(assignment: Assignment, pod: int) -> None:
     address = os.environ.get(POD_IP_VARIABLE, "127.0.0.1")
-    reporter = ProgressReporter(Reporter(assignment.report)) if assignment.report and pod == 0 else None
-    observer = StageObserver(assignment, reporter)
+    reporter, output = None, Path(assignment.output_dir) if assignment.output_dir else None
+    if assignment.report and pod == 0:
+        reporter = ProgressReporter(Reporter(assignment.report), output)
+    observer = StageObserver(assignment, reporter, pod)
     start_http_server(METRICS_PORT, address, observer.registry)  # It answers /healthz too.
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     listener = (
         socket.create_server((address, assignment.rendezvous_port), family=family) if pod == 0 else None
     )
     try:
-        launcher.train(assignment, pod, listener, observer)
+        launcher.train(assignment, pod, listener, observer, observer.measured)
     finally:
         if reporter:
             reporter.close()

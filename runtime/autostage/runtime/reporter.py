@@ -1,13 +1,18 @@
-"""Writes to the job's report ConfigMap with the pod's own token."""
+"""Reads and writes the job's report ConfigMap with the pod's own token."""
 
 import sys
 import threading
 import time
+from contextlib import suppress
+from pathlib import Path
 
 from autostage.api.assignment import ReportTarget
 from autostage.api.errors import UserError
-from autostage.api.reports import PROGRESS_KEY, Progress
+from autostage.api.measurements import Measurements
+from autostage.api.packing import unpack
+from autostage.api.reports import GRAPH_KEY, MEASUREMENTS_KEY, PROGRESS_KEY, Progress
 from autostage.runtime import api_server
+from autostage.runtime.storage.folder import store_graph
 
 _REPORT_SECONDS = 2.0
 
@@ -15,14 +20,22 @@ _REPORT_SECONDS = 2.0
 class Reporter:
     def __init__(self, target: ReportTarget) -> None:
         self._target = target
+        self._path = f"/api/v1/namespaces/{target.namespace}/configmaps/{target.name}"
+
+    def copy_graph(self, folder: Path) -> None:
+        """So that the output folder makes a whole report after the job is gone."""
+        with suppress(OSError, KeyError, ValueError):
+            store_graph(folder, unpack(api_server.get_data(self._path)[GRAPH_KEY]).decode())
 
     def put(self, key: str, text: str, patience_seconds: float = 60) -> None:
+        self.put_all({key: text}, patience_seconds)
+
+    def put_all(self, data: dict[str, str], patience_seconds: float) -> None:
         """Retries, since a new RoleBinding takes a moment to count and the API server may be restarting."""
-        path = f"/api/v1/namespaces/{self._target.namespace}/configmaps/{self._target.name}"
         deadline = time.monotonic() + patience_seconds
         while True:
             try:
-                return api_server.merge_patch(path, {"data": {key: text}})
+                return api_server.merge_patch(self._path, {"data": data})
             except OSError as error:
                 if isinstance(error, api_server.NoCredentials) or time.monotonic() > deadline:
                     raise UserError(
@@ -36,8 +49,11 @@ class Reporter:
 class ProgressReporter:
     """Sends the latest progress every few seconds. Training never waits for the API server."""
 
-    def __init__(self, reporter: Reporter) -> None:
-        self._reporter = reporter
+    def __init__(self, reporter: Reporter, output: Path | None = None) -> None:
+        self._reporter, self._lacks_graph = reporter, output
+        self.measurements: Measurements | None = None
+        """The latest. They go with the next progress."""
+        self._sent_measurements: Measurements | None = None
         self._latest: Progress | None = None
         self._sent: Progress | None = None
         self._warned = False
@@ -65,9 +81,15 @@ class ProgressReporter:
         latest = self._latest
         if latest is None or latest is self._sent:
             return
+        if self._lacks_graph:
+            self._reporter.copy_graph(self._lacks_graph)
+            self._lacks_graph = None
+        data, measurements = {PROGRESS_KEY: latest.model_dump_json()}, self.measurements
+        if measurements and measurements is not self._sent_measurements:
+            data[MEASUREMENTS_KEY] = measurements.pack()
         try:
-            self._reporter.put(PROGRESS_KEY, latest.model_dump_json(), patience_seconds)
-            self._sent, self._warned = latest, False
+            self._reporter.put_all(data, patience_seconds)
+            self._sent, self._sent_measurements, self._warned = latest, measurements, False
         except UserError as error:
             if not self._warned:
                 print(f"warning: {error}", file=sys.stderr)

@@ -8,7 +8,9 @@ from unittest.mock import patch
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
+from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.nn.modules import module as _modules
 from torch.nn.modules import transformer
@@ -81,6 +83,18 @@ def has_backward_hooks(module: nn.Module) -> bool:
 
 def has_global_backward_hooks() -> bool:
     return bool(_modules._global_backward_hooks or _modules._global_backward_pre_hooks)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From a hook. Callbacks run in the order of these calls, once the last gradient is computed."""
+    Variable._execution_engine.queue_callback(callback)
+
+
+def wrap_fsdp_exchanges(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Decorates, for the whole process, the methods in which FSDP starts and waits for its collectives."""
+    for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
+        if method := getattr(FSDPParamGroup, name, None):
+            setattr(FSDPParamGroup, name, wrap(method))
 
 
 def trust_causal_hints() -> AbstractContextManager[Any]:

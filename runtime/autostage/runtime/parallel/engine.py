@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Protocol
 
 from torch import nn
@@ -16,7 +15,6 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trace import capture
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
-from autostage.runtime.parallel.busy_time import BusyTime
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.training import Training
@@ -28,10 +26,6 @@ class Setup:
     spec: JobSpec
     layout: Layout
     groups: Groups
-
-    @cached_property
-    def busy(self) -> BusyTime:
-        return BusyTime(self.groups.device)
 
     def trace(self, model: nn.Module) -> Program:
         """The program that the plan was made for."""

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import fx
 
 from autostage.api.transfer_order import Transfer
+from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.boundary import Boundary
 from autostage.runtime.parallel.chunk import Shape
 from autostage.runtime.parallel.groups import Groups
@@ -55,8 +56,9 @@ class Exchange:
     def step(self, shapes: Sequence[Shape]) -> Iterator[None]:
         self._shapes = shapes
         yield
-        while self._sends:
-            self._sends.pop().wait()
+        with self._groups.clock.doing(Activity.COMMUNICATION):
+            while self._sends:
+                self._sends.pop().wait()
 
     def post(self, transfer: Transfer) -> None:
         groups, contents = self._groups, self._contents.get(transfer[:2])

@@ -1,4 +1,4 @@
-"""One rank's place in a plan, and the process groups that go with it."""
+"""One rank's place in a plan, the process groups that go with it, and the clock that times its waits."""
 
 from collections.abc import Iterable
 from datetime import timedelta
@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autostage.api.plan import Plan
+from autostage.runtime.measuring.clock import Clock
 
 
 class Groups:
@@ -16,7 +17,7 @@ class Groups:
 
     def __init__(self, plan: Plan, device: torch.device, timeout: timedelta) -> None:
         self.plan, self.device, self._timeout = plan, device, timeout
-        self.rank = dist.get_rank()
+        self.rank, self.clock = dist.get_rank(), Clock(device)
         self.stage, self.replica, self.shard = plan.position(self.rank)
         stages, replicas, shards = range(len(plan.stages)), range(plan.replicas), range(plan.tensor)
         pipelines = [[plan.rank(s, r, t) for s in stages] for r, t in product(replicas, shards)]

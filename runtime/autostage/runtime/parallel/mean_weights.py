@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from autostage.runtime.masked_means import MeanTerms, reciprocal
+from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.label_counts import count_vector
 
@@ -21,7 +22,8 @@ def weights_ahead(
     own = torch.stack([count_vector(row) for row in counts])
     totals, passes = own.sum(0), len(counts) * groups.plan.replicas / weight
     if groups.plan.replicas > 1:
-        dist.all_reduce(totals, group=groups.host)
+        with groups.clock.doing(Activity.IDLE):
+            dist.all_reduce(totals, group=groups.host)
     if (own * passes == totals).all():
         return [None] * len(counts)
     rows = (own * passes * reciprocal(totals)).tolist()
@@ -34,7 +36,8 @@ def weights_on_the_way(groups: Groups) -> Iterator[MeanTerms]:
 
     def exchange(count: float, active: bool) -> list[float]:
         totals = torch.tensor([count, active], dtype=torch.float64)
-        dist.all_reduce(totals, group=groups.host)
+        with groups.clock.doing(Activity.IDLE):
+            dist.all_reduce(totals, group=groups.host)
         return totals.tolist()
 
     def weigh(_index: int, count: torch.Tensor) -> float:

@@ -14,6 +14,7 @@ from autostage.runtime.capture.lowering import attribute
 from autostage.runtime.capture.program import Program
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import reciprocal
+from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.model.hollow import Skeleton, build_skeleton
 from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.model.weights import model_identity, state_tensors
@@ -41,7 +42,7 @@ class PipelineEngine:
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
         self._wiring = wire(dataflow, plan)
-        self._tensor = TensorParallel(dataflow, groups.tensor) if plan.tensor > 1 else None
+        self._tensor = TensorParallel(dataflow, groups) if plan.tensor > 1 else None
         reads = [[program.state[node] for node in program.state_in(c.start, c.stop)] for c in plan.chunks]
         stages = {name: set[int]() for name in state_tensors(self.model)}
         for chunk, names in zip(plan.chunks, reads, strict=True):
@@ -58,7 +59,7 @@ class PipelineEngine:
         own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
         self._chunks: list[Chunk] = []
         built = {i: self._stage(i, [name for name in reads[i] if name in wrapped]) for i in own}
-        self._schedule = Schedule(steps, built, self._wiring, groups, setup.busy)
+        self._schedule = Schedule(steps, built, self._wiring, groups)
         self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
 
@@ -71,7 +72,8 @@ class PipelineEngine:
             inputs = [(*batch.to(self._groups.device).tensors, scales) for batch in microbatches]
         if self._setup.layout.lengths and len(plan.stages) > 1:
             header = torch.tensor(values)
-            dist.broadcast(header, group=self._groups.host_pipeline, group_src=0)
+            with self._groups.clock.doing(Activity.IDLE):
+                dist.broadcast(header, group=self._groups.host_pipeline, group_src=0)
             values = [tuple(row) for row in header.tolist()]
         losses = self._schedule.run(inputs, [Shape(value) for value in values])
         self._sums.run()
@@ -86,7 +88,8 @@ class PipelineEngine:
         counts = torch.stack(list(map(self._counter, microbatches, values))).sum(0)
         if self._plan.replicas > 1 and self._counter.means:
             counts = counts.to(self._groups.device)
-            dist.all_reduce(counts, group=self._groups.replicas)
+            with self._groups.clock.doing(Activity.IDLE):
+                dist.all_reduce(counts, group=self._groups.replicas)
         return reciprocal(counts) * (self._plan.microbatches * self._plan.replicas)
 
     def _materialise(

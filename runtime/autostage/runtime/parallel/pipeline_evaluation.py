@@ -32,7 +32,7 @@ class PipelineEvaluation:
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
         dataflow = Dataflow(self.program)
-        self._tensor = TensorParallel(dataflow, self._groups.tensor) if trained else None
+        self._tensor = TensorParallel(dataflow, self._groups) if trained else None
         if trained and self._tensor and trained.splits != self._tensor.splits:
             raise _cannot_follow("divides other weights")
         starts = self._split(dataflow, stages)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from autostage.api.transfer_order import Pass, Transfer
-from autostage.runtime.parallel.busy_time import BusyTime
+from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.chunk import Shape
 from autostage.runtime.parallel.exchange import Exchange
 from autostage.runtime.parallel.groups import Groups
@@ -20,9 +20,8 @@ class Schedule:
         stages: Mapping[int, ChunkStage],
         wiring: Wiring,
         groups: Groups,
-        busy: BusyTime,
     ) -> None:
-        self._busy = busy
+        self._clock = groups.clock
         stage_of = [chunk.stage for chunk in groups.plan.chunks]
         self._steps, self._stages, self._loss_chunk = list(steps), stages, wiring.loss_chunk
         if groups.device.type == "cpu":
@@ -51,8 +50,9 @@ class Schedule:
 
     def _forward(self, step: Pass, batches: Sequence[Tensors], shape: Shape) -> list[torch.Tensor]:
         chunk, _, microbatch = step
-        inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches[microbatch]
-        with self._busy.counting():
+        with self._clock.doing(Activity.RECEIVE, str(step)):
+            inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches[microbatch]
+        with self._clock.doing(Activity.COMPUTE, str(step)):
             outputs = self._stages[chunk].forward(microbatch, inputs, shape)
         self._exchange.give_outputs(chunk, microbatch, outputs)
         return [outputs[0].detach()] if chunk == self._loss_chunk else []
@@ -61,10 +61,11 @@ class Schedule:
         chunk, kind, microbatch = step
         if kind != "W":
             seed = torch.full_like(losses[microbatch], weight) if chunk == self._loss_chunk else None
-            gradients = self._exchange.take_gradients(chunk, microbatch, seed)
-            with self._busy.counting():
+            with self._clock.doing(Activity.RECEIVE, str(step)):
+                gradients = self._exchange.take_gradients(chunk, microbatch, seed)
+        with self._clock.doing(Activity.COMPUTE, str(step)):
+            if kind != "W":
                 gradients = self._stages[chunk].input_gradients(microbatch, gradients)
-            self._exchange.give_gradients(chunk, microbatch, gradients)
-        if kind != "I":
-            with self._busy.counting():
+                self._exchange.give_gradients(chunk, microbatch, gradients)
+            if kind != "I":
                 self._stages[chunk].weight_gradients(microbatch)

@@ -10,6 +10,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from autostage.runtime.capture.tensor_blocks import Split
+from autostage.runtime.measuring.clock import Activity
+from autostage.runtime.measuring.timeline import GRADIENT_SUMS
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.tensor_parallel import gather_shards, take_shard
 from autostage.runtime.torch_private import foreach_mul_, foreach_norm
@@ -92,7 +94,7 @@ class GradientSums:
         for name in sorted(names):
             if len(share.stages[name]) * groups.plan.replicas > 1:
                 by_holders[tuple(share.stages[name])].append(name)
-        self._replicas = groups.plan.replicas
+        self._replicas, self._clock = groups.plan.replicas, groups.clock
         self._sums: list[tuple[torch.Tensor, dist.ProcessGroup]] = []
         for stages, held in sorted(by_holders.items()):
             group = groups.holders(stages)
@@ -110,5 +112,7 @@ class GradientSums:
             if self._replicas > 1:
                 parameter.grad /= self._replicas
             pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
-        for work in pending:
-            work.wait()
+        if pending:
+            with self._clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
+                for work in pending:
+                    work.wait()

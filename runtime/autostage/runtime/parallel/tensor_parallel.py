@@ -10,6 +10,8 @@ from torch import fx
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import kind, value
 from autostage.runtime.capture.tensor_blocks import Split, as_linear, find_blocks
+from autostage.runtime.measuring.clock import Activity
+from autostage.runtime.parallel.groups import Groups
 
 
 def take_shard(tensor: torch.Tensor, split: Split, shard: int, degree: int) -> torch.Tensor:
@@ -26,9 +28,10 @@ def gather_shards(tensor: torch.Tensor, split: Split, group: dist.ProcessGroup) 
     return torch.stack(runs, dimension + 1).flatten(dimension, dimension + 2)
 
 
-def _summed(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+def _summed(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    dist.all_reduce(total, group=group)
+    with groups.clock.doing(Activity.COMMUNICATION):
+        dist.all_reduce(total, group=groups.tensor)
     return total
 
 
@@ -36,21 +39,21 @@ class _Enter(torch.autograd.Function):
     """Every shard reads the value, so its gradient is the sum of theirs."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-        ctx.group = group
+    def forward(ctx: Any, tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
+        ctx.groups = groups
         return tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _summed(gradients[0], ctx.group), None
+        return _summed(gradients[0], ctx.groups), None
 
 
 class _Leave(torch.autograd.Function):
     """Each shard holds one term of the result."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-        return _summed(tensor, group)
+    def forward(ctx: Any, tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
+        return _summed(tensor, groups)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -60,8 +63,8 @@ class _Leave(torch.autograd.Function):
 class TensorParallel:
     """A `Rewrite`."""
 
-    def __init__(self, dataflow: Dataflow, group: dist.ProcessGroup) -> None:
-        self._program, self._needs_grad, self._group = dataflow.program, dataflow.needs_grad, group
+    def __init__(self, dataflow: Dataflow, groups: Groups) -> None:
+        self._program, self._needs_grad, self._groups = dataflow.program, dataflow.needs_grad, groups
         blocks = find_blocks(self._program.original or self._program)  # Of two that overlap, the first wins.
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._entered: dict[fx.Node, fx.Node] = {}
@@ -84,7 +87,7 @@ class TensorParallel:
 
     def _enter(self, node: fx.Node) -> fx.Node:
         def enter_block(tensor: torch.Tensor) -> torch.Tensor:
-            return _Enter.apply(tensor, self._group)
+            return _Enter.apply(tensor, self._groups)
 
         if node not in self._entered:
             self._entered[node] = node.graph.call_function(enter_block, (node,))
@@ -92,7 +95,7 @@ class TensorParallel:
 
     def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         def leave_block(partial: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            total = _Leave.apply(partial, self._group)
+            total = _Leave.apply(partial, self._groups)
             return total if bias is None else total + bias.to(total.dtype)
 
         linear = as_linear(self._program, op)
@@ -105,8 +108,8 @@ class TensorParallel:
     def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: Split) -> None:
         def shrunk(size: Any) -> Any:
             if isinstance(size, fx.Node):
-                return copied.graph.call_function(operator.floordiv, (size, self._group.size()))
-            return size if size == -1 else size // self._group.size()
+                return copied.graph.call_function(operator.floordiv, (size, self._groups.plan.tensor))
+            return size if size == -1 else size // self._groups.plan.tensor
 
         if kind(op) in ("view", "reshape", "expand"):
             sizes = list(copied.args[1])  # type: ignore[arg-type]

@@ -5,11 +5,13 @@ runtime are left unused: they join each chunk to the next only, through buffers 
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
+from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.groups import Groups
@@ -28,6 +30,7 @@ class ChunkStage:
     ) -> None:
         """`module` is the chunk, or DDP around it."""
         self._chunk, self._take_weight_work = chunk, take_weight_work
+        self._clock, self._replicated = groups.clock, isinstance(module, DistributedDataParallel)
         self._last = groups.plan.microbatches - 1
         stages = len(groups.plan.stages)
         self._stage = PipelineStage(module, groups.stage, stages, groups.device, group=groups.pipeline)
@@ -47,7 +50,10 @@ class ChunkStage:
         """The backward pass, but for the weight gradients that it puts off."""
         inputs, outputs = self._passes.pop(microbatch)
         arguments = {"stage_output": outputs, "output_grads": gradients, "input_values": inputs}
-        result, _ = self._stage.backward_maybe_with_nosync("full", arguments, microbatch == self._last)
+        last = microbatch == self._last
+        roots = [output for output in outputs if output.requires_grad] if last and self._replicated else []
+        with self._clock.exchanging_gradients(roots[0]) if roots else nullcontext():
+            result, _ = self._stage.backward_maybe_with_nosync("full", arguments, last)
         if microbatch == 0:
             self._chunk.unshare_gradients()
         self._weight_work[microbatch] = self._take_weight_work()

@@ -19,6 +19,7 @@ from autostage.runtime.capture.trace import evaluating
 from autostage.runtime.capture.trial import is_small
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.model.hollow import build_skeleton, build_whole
 from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.model.weights import model_identity, state_tensors
@@ -78,12 +79,19 @@ class WholeEngine:
 
     def accumulate(self, microbatches: list[Batch] | None) -> float:
         assert microbatches
-        losses = []
-        for batch, weighting in zip(microbatches, self._weightings(microbatches), strict=True):
+        losses, clock = [], self._groups.clock
+        for index, (batch, weighting) in enumerate(
+            zip(microbatches, self._weightings(microbatches), strict=True)
+        ):
             with self._exchanging(batch is microbatches[-1]):
-                with weighting as terms, blame_user("the forward pass"):
+                with (
+                    clock.doing(Activity.COMPUTE, f"0F{index}"),
+                    weighting as terms,
+                    blame_user("the forward pass"),
+                ):
                     loss = self._loss(batch, terms) / (len(microbatches) / self._weight)
-                loss.backward()
+                with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
+                    loss.backward()
             losses.append(loss.detach().float())
         self._sums.run()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
@@ -158,6 +166,10 @@ class WholeEngine:
             else nullcontext()
         )
 
+    def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:
+        exchanges = isinstance(self._loss, DistributedDataParallel) and self._loss.require_backward_grad_sync
+        return self._groups.clock.exchanging_gradients(loss) if exchanges else nullcontext()
+
     def _weightings(self, microbatches: list[Batch]) -> list[AbstractContextManager[MeanTerms | None]]:
         if not self._has_means:
             return [nullcontext()] * len(microbatches)
@@ -187,7 +199,8 @@ class WholeEngine:
             if layout.lengths and self._plan.replicas > 1:
                 # A sharded forward pass needs every replica, and their counts must be of one kind.
                 covered = torch.tensor(len(counts))
-                dist.all_reduce(covered, dist.ReduceOp.MIN, self._groups.host)
+                with self._groups.clock.doing(Activity.IDLE):
+                    dist.all_reduce(covered, dist.ReduceOp.MIN, self._groups.host)
                 counts = counts if covered else []
         return counts or [self._count_by_running(batch) for batch in microbatches]
 

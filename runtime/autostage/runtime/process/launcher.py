@@ -19,6 +19,7 @@ from typing import Any
 from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.api.graph import Graph
+from autostage.api.measurements import Measurements
 from autostage.api.reports import PEER_LOST, STOPPED, Progress
 from autostage.runtime.process.cores import CoreShare, core_shares
 from autostage.runtime.process.stall import Alive, StallClock
@@ -35,6 +36,16 @@ _AFTERMATH_SECONDS = 3.0
 @dataclass
 class Finished:
     result: Any
+
+
+@dataclass
+class Saved:
+    """The newest checkpoint is of this step."""
+
+    step: int
+
+
+MeasurementObserver = Callable[[Measurements | Saved], None]
 
 
 @dataclass
@@ -66,7 +77,13 @@ def trace(assignment: Assignment) -> Graph:
     return call("autostage.runtime.process.tasks:trace_job", assignment)
 
 
-def train(assignment: Assignment, pod: int, listener: socket.socket | None, observe: Observer) -> None:
+def train(
+    assignment: Assignment,
+    pod: int,
+    listener: socket.socket | None,
+    observe: Observer,
+    measured: MeasurementObserver = lambda _: None,
+) -> None:
     """Runs one pod's ranks to their end. Raises the `UserError` that best explains a failure."""
     assert assignment.plan
     ranks = assignment.plan.pods[pod].ranks
@@ -79,7 +96,7 @@ def train(assignment: Assignment, pod: int, listener: socket.socket | None, obse
         for local, (rank, share) in enumerate(zip(ranks, shares, strict=True))
     }
     environment = _gpu_environment(assignment, len(ranks))
-    _supervise(tasks, observe, StallClock(assignment.spec.training), environment)
+    _supervise(tasks, observe, StallClock(assignment.spec.training), environment, measured)
 
 
 def _gpu_environment(assignment: Assignment, ranks: int) -> dict[str, str]:
@@ -122,6 +139,7 @@ def _supervise(
     observe: Observer,
     clock: StallClock | None,
     environment: Mapping[str, str],
+    measured: MeasurementObserver = lambda _: None,
 ) -> list[Any]:
     """Only training has a `clock`."""
     running: dict[Connection, tuple[str, Any]] = {}
@@ -148,6 +166,9 @@ def _supervise(
                 wait([*running, *(process.sentinel for _, process in running.values())], timeout=0.2)
                 for pipe, (name, process) in list(running.items()):
                     for event in _events(pipe, name, process):
+                        if isinstance(event, Measurements | Saved):
+                            measured(event)
+                            continue
                         if clock:
                             clock.moved(event.step_seconds if isinstance(event, Progress) else 0)
                         if isinstance(event, Alive):

@@ -14,7 +14,7 @@ from autostage.runtime.entrypoint import load_training
 from autostage.runtime.loop import Hooks, Trainer
 from autostage.runtime.process.child import Launcher, explain
 from autostage.runtime.process.cores import take_cores
-from autostage.runtime.process.launcher import RankTask
+from autostage.runtime.process.launcher import RankTask, Saved
 from autostage.runtime.process.rendezvous import join_gang, open_store
 from autostage.runtime.process.stall import Alive
 from autostage.runtime.process.watchdog import Watchdog
@@ -46,8 +46,11 @@ def train_rank(launcher: Launcher, task: RankTask) -> None:
         if task.local_rank == 0:
             launcher.send(Alive())
 
+    for_the_pod = launcher.send if task.local_rank == 0 else lambda _: None
     hooks = Hooks(
-        progress=launcher.send if task.local_rank == 0 else lambda _: None,
+        progress=for_the_pod,
+        measured=for_the_pod,
+        saved=lambda step: for_the_pod(Saved(step)),
         say=launcher.send if task.rank == 0 else lambda _: None,
         tick=tick,
         stop_requested=lambda: launcher.stop_requested,

@@ -72,8 +72,14 @@ def tidy(folder: OutputFolder, step: int) -> None:
 
 
 class CheckpointWriter:
-    def __init__(self, folder: OutputFolder, group: dist.ProcessGroup, keep: int) -> None:
-        self._folder, self._group, self._keep = folder, group, keep
+    def __init__(
+        self,
+        folder: OutputFolder,
+        group: dist.ProcessGroup,
+        keep: int,
+        saved: Callable[[int], None] = lambda step: None,
+    ) -> None:
+        self._folder, self._group, self._keep, self._saved = folder, group, keep, saved
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._reads_live_tensors = False
@@ -111,6 +117,7 @@ class CheckpointWriter:
                 f"{summary(_first_cause(error))}; earlier ones are intact, so free some space and run again",
                 "CheckpointFailed",
             ) from None
+        self._saved(checkpoint.step)
 
     def _commit(self, partial: Path, final: Path, checkpoint: Checkpoint) -> None:
         folder = self._folder

@@ -2,12 +2,24 @@
 
 import json
 import os
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from autostage.api.base import Versioned
 from autostage.api.errors import UserError
+from autostage.api.measurements import Measurements
+from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
 from autostage.api.plan import Plan
+
+_SPLIT: Any = {
+    **dict.fromkeys(("fingerprint", "device_type", "replicas", "tensor", "sharded", "op_order"), True),
+    **dict.fromkeys(("microbatches", "micro_batch_size", "replica_sizes", "schedule"), True),
+    "chunks": {"__all__": {"stage", "start", "stop"}},
+    "stages": {"__all__": {"nodes", "recompute", "actions"}},
+}
+"""Measurements hold for any plan that agrees in these."""
 
 
 class Owner(Versioned):
@@ -26,6 +38,12 @@ def write_atomically(path: Path, text: str) -> None:
     temporary.replace(path)
 
 
+def store_graph(root: Path, document: str) -> None:
+    """For reports. Call it once the ranks have claimed the folder."""
+    with suppress(OSError):
+        write_atomically(root / GRAPH_FILE, document)
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -40,7 +58,7 @@ class OutputFolder:
     def __init__(self, root: str, owner: Owner) -> None:
         self.root, self.owner = Path(root), owner
         self.checkpoints, self.model = self.root / "checkpoints", self.root / "model"
-        self._metrics, self._owner_file = self.root / "metrics.jsonl", self.root / "run.json"
+        self._metrics, self._owner_file = self.root / METRICS_FILE, self.root / "run.json"
 
     def partial(self, parent: Path, name: str) -> Path:
         """Where `name` is written until it is complete. A superseded attempt cannot collide with it."""
@@ -62,7 +80,10 @@ class OutputFolder:
             raise self._superseded(previous)
         self.checkpoints.mkdir(parents=True, exist_ok=True)
         write_atomically(self._owner_file, self.owner.model_dump_json())
-        write_atomically(self.root / "plan.json", plan.model_dump_json(indent=2) + "\n")
+        if not self._holds_same_split(plan):
+            for name in (MEASUREMENTS_FILE, GRAPH_FILE):
+                (self.root / name).unlink(missing_ok=True)
+        write_atomically(self.root / PLAN_FILE, plan.model_dump_json(indent=2) + "\n")
         lines = self._metrics.read_text().splitlines() if self._metrics.exists() else []
         write_atomically(self._metrics, "".join(f"{line}\n" for line in lines if _step_of(line) <= step))
 
@@ -83,8 +104,26 @@ class OutputFolder:
             self._metrics, "".join(f"{line}\n" for line in (*earlier, json.dumps(json.loads(last) | fields)))
         )
 
+    def losses(self) -> Iterator[tuple[int, float]]:
+        with self._metrics.open() as file:
+            for record in map(json.loads, file):
+                with suppress(KeyError):
+                    yield record["step"], record["loss"]
+
+    def store_measurements(self, measurements: Measurements) -> None:
+        self.check_owner()
+        with suppress(OSError):  # No run should fail for want of them.
+            write_atomically(self.root / MEASUREMENTS_FILE, measurements.model_dump_json())
+
     def sync_metrics(self) -> None:
         sync(self._metrics)
+
+    def _holds_same_split(self, plan: Plan) -> bool:
+        try:
+            stored = Plan.from_json((self.root / PLAN_FILE).read_text())
+        except (OSError, ValueError, UserError):
+            return False
+        return stored.model_dump(include=_SPLIT) == plan.model_dump(include=_SPLIT)
 
     def _stored_owner(self) -> Owner | None:
         try:
