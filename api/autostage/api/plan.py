@@ -56,6 +56,14 @@ class Stage(Contract):
     """Predicted compute time in one step."""
     compute_seconds: float | None = None
     """`busy_seconds` without the collectives that run within its passes and its update."""
+    gather_seconds: float = 0
+    """Predicted wait for sharded weights, before its first pass."""
+    exchange_seconds: float = 0
+    """Predicted wait for its replicas' gradients, after its last pass."""
+    replica_bytes_per_second: float | None = None
+    """What a rank gets of the links between its replicas, if it has several."""
+    tensor_bytes_per_second: float | None = None
+    """Likewise within a tensor-parallel group."""
     device: str = ""
     """What it runs on, for people."""
     recompute: bool = False
@@ -73,6 +81,30 @@ class Pod(Contract):
     """In rising order. With a pod for each node they are of several stages, and may have gaps."""
     memory_bytes: int
     """Predicted host memory of these ranks. It is requested unless the template says otherwise."""
+
+
+class PlannedNode(Contract):
+    """A node that holds ranks, as the planner saw it. It is for people: nothing that trains reads it."""
+
+    name: str
+    zone: str | None = None
+    switches: list[str] = []
+    """The network domains that it is in, from the widest to its rack."""
+    device: str = ""
+    device_memory_bytes: int | None = None
+    """None where ranks draw on the node's memory."""
+    free_devices: int = 0
+    """Before this plan took its own."""
+
+
+class StageLink(Contract):
+    """The way from one stage to another that reads its values, as it was costed."""
+
+    sender: int
+    receiver: int
+    bytes_per_second: float
+    """What the slowest rank gets while all ranks of the stage send."""
+    latency_seconds: float
 
 
 class Alternative(Contract):
@@ -121,6 +153,8 @@ class Plan(Versioned):
     stages: list[Stage]
     pods: list[Pod]
     """The first holds rank 0."""
+    nodes: list[PlannedNode] = []
+    links: list[StageLink] = []
     network_profile: str | None = None
     """The profile that every pod needs, for the links that were costed."""
     lower_bound_seconds: float | None = None

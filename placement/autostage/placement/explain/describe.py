@@ -8,6 +8,7 @@ from autostage.api.graph import Graph, Op
 from autostage.api.job import JobSpec
 from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Stage
 from autostage.placement.explain.bottleneck import bottleneck, step_parts
+from autostage.placement.explain.surroundings import links_of, nodes_of
 from autostage.placement.hardware.catalogue import caveat_of, peak_flops_per_second
 from autostage.placement.search.candidate import Split
 
@@ -34,6 +35,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         runs = [graph.ops[chunk.start : chunk.stop] for chunk in chunks if chunk.stage == index]
         held = {parameter for ops in runs for op in ops for parameter in op.parameters}
         held |= unread if index == 0 else set()
+        collectives, site = split.seconds[1][index], candidate.sites[index]
+        hiding = next(chunk.seconds.backward for chunk in chunks if chunk.stage == index)
         stages.append(
             Stage(
                 nodes=[seat.machine.node.name for seat in group.seats],
@@ -43,6 +46,10 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 peak_memory_bytes=ceil(footprint.device_bytes),
                 busy_seconds=busy_seconds[index],
                 compute_seconds=parts.compute_seconds[index],
+                gather_seconds=collectives.before,
+                exchange_seconds=collectives.after + max(collectives.overlapped - hiding, 0),
+                replica_bytes_per_second=site.replica_link.bytes_per_second if shape.replicas > 1 else None,
+                tensor_bytes_per_second=site.tensor_link.bytes_per_second if shape.tensor > 1 else None,
                 recompute=split.recompute[index],
                 actions=orders[index],
             )
@@ -63,6 +70,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         chunks=chunks,
         stages=stages,
         pods=_pods(split),
+        nodes=nodes_of(candidate.layout),
         op_order=candidate.chain.op_order,
         network_profile=candidate.layout.profile,
         measured=all(map(candidate.chain.op_times.is_measured, candidate.layout.devices)),
@@ -76,6 +84,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     )
     fixed, per_sample = (sum(op.flops[i] + op.backward_flops[i] for op in graph.ops) for i in (0, 1))
     plan.step_flops = float(fixed * len(plan.pass_sizes) + per_sample * sum(plan.pass_sizes))
+    plan.links = links_of(plan, candidate.layout)
     plan.notes = list(dict.fromkeys(_notes(graph, split, spec, plan.sizes_in_words)))
     return plan
 

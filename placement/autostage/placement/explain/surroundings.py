@@ -1,0 +1,32 @@
+"""The part of the cluster that a plan uses, so that it can be drawn once the cluster is out of reach."""
+
+from autostage.api.plan import Plan, PlannedNode, StageLink
+from autostage.api.transfer_order import sources_of
+from autostage.placement.seating.layouts import Layout
+
+
+def nodes_of(layout: Layout) -> list[PlannedNode]:
+    return [
+        PlannedNode(
+            name=machine.node.name,
+            zone=machine.node.zone,
+            switches=machine.node.switches,
+            device=machine.device.name,
+            device_memory_bytes=machine.device.memory_bytes,
+            free_devices=machine.node.free_devices,
+        )
+        for machine in layout.ranks_on
+    ]
+
+
+def links_of(plan: Plan, layout: Layout) -> list[StageLink]:
+    pairs = {
+        (plan.chunks[source.chunk].stage, reader.stage)
+        for reader, sources in zip(plan.chunks, sources_of(plan), strict=True)
+        for source in sources
+    }
+    return [
+        StageLink(sender=sender, receiver=receiver, **layout.hop(sender, receiver).link._asdict())
+        for sender, receiver in sorted(pairs)
+        if sender != receiver
+    ]
