@@ -1,0 +1,126 @@
+"""The boxes of the model's drawing, with their words."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from autostage.api.plan import Plan
+from autostage.api.transfer_order import sources_of
+from autostage.api.units import format_count, format_seconds
+from autostage.report.figures.folding import Fold, Folding
+from autostage.report.figures.modules import Modules, Path
+from autostage.report.figures.words import format_amount, format_share
+
+
+@dataclass(frozen=True)
+class Box:
+    title: str
+    detail: str
+    tooltip: str
+    stage: int | None
+    sources: frozenset[int]
+    stacked: bool = False
+    """It stands for several like blocks."""
+
+
+def boxes_of_chunks(plan: Plan) -> list[Box]:
+    """All that a plan knows without its graph."""
+    chunks_on = Counter(chunk.stage for chunk in plan.chunks)
+    boxes = []
+    for index, (chunk, sources) in enumerate(zip(plan.chunks, sources_of(plan), strict=True)):
+        layers, ops = plan.stages[chunk.stage].layers, format_count(chunk.stop - chunk.start, "op")
+        title = layers if chunks_on[chunk.stage] == 1 else f"chunk {index}"
+        tooltip = f"chunk {index}, {ops}\nstage {chunk.stage}: {layers}"
+        if "seconds" in chunk.model_fields_set:
+            ops += f" · {format_seconds(chunk.seconds.forward + chunk.seconds.backward)}"
+        boxes.append(Box(title, ops, tooltip, chunk.stage, frozenset(source.chunk for source in sources)))
+    return boxes
+
+
+def boxes_of(modules: Modules, folding: Folding, folds: list[Fold], root: Path) -> list[Box]:
+    return [_box(modules, fold, root, folding.flops, last=fold is folds[-1]) for fold in folds]
+
+
+def blocks_in(modules: Modules, fold: Fold) -> Counter[Path]:
+    """How many of its ops each of the repeated blocks has in this fold."""
+    depth = len(fold.path)
+    blocks = (modules.path_of[op][: depth + 1] for op in fold.ops)
+    return Counter(block for block in blocks if block[:depth] == fold.path and block in modules.twins)
+
+
+def _box(modules: Modules, fold: Fold, root: Path, all_flops: int, last: bool) -> Box:
+    if not fold.ops:
+        return Box("input", "", "what the block reads", None, frozenset())
+    stage, flops = modules.stage_of[fold.ops[0]], sum(modules.flops[op] for op in fold.ops)
+    share = format_share(flops / all_flops) if flops * 1000 > all_flops else ""
+    first, final = _ends(modules, fold)
+    title, context = _name(first, final, len(root))
+    whole_name, count = " to ".join(dict.fromkeys(".".join(end) for end in (first, final))), 0.0
+    if fold.role == "input":
+        title = whole_name = "batch"
+    elif fold.role == "glue":
+        title = _main_kind(modules, fold.ops, last)
+        context = ".".join(_short(fold.path[len(root) :]))
+        whole_name = f"{title} in {'.'.join(fold.path) or 'the model'}"
+    elif fold.role == "repeats" and (count := _count(modules, fold)) >= 1.05:
+        context = f"\N{MULTIPLICATION SIGN}{count:.1f}".removesuffix(".0")
+    figures = [f"stage {stage}", format_count(len(fold.ops), "op")]
+    figures += [f"{format_amount(elements)} parameters"] if (elements := modules.elements(fold.ops)) else []
+    figures += [f"{share} of the arithmetic"] * bool(share)
+    detail = " · ".join(filter(None, [context, share]))
+    tooltip = f"{whole_name}\n{', '.join(figures)}"
+    return Box(title, detail, tooltip, stage, frozenset(fold.sources), stacked=count >= 1.05)
+
+
+def _ends(modules: Modules, fold: Fold) -> tuple[Path, Path]:
+    """The fold's module twice if it is all of it, and else the first and the last of the parts it holds."""
+    if fold.role == "repeats" and len(blocks := list(blocks_in(modules, fold))) > 1:
+        return blocks[0], blocks[-1]
+    paths = [modules.path_of[op] for op in fold.ops]
+    shared = tuple(
+        parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
+    )
+    inner = [path[: len(shared) + 1] for path in paths if len(path) > len(shared)]
+    if not inner or len(fold.ops) == len(modules.ops_in[shared]):
+        whole = (
+            fold.path if fold.role == "module" and len(fold.ops) == len(modules.ops_in[fold.path]) else shared
+        )
+        return whole, whole
+    return inner[0], inner[-1]
+
+
+def _name(first: Path, final: Path, skipped: int) -> tuple[str, str]:
+    """The module's short name, and that of the module around it."""
+    first, final = first[skipped:] or first[-1:], final[skipped:] or final[-1:]
+    name = _short(first)
+    title = ".".join(name) or "model"
+    if final != first:
+        numbered = final[-1].isdigit() and first[-1].isdigit()
+        title += f"\N{EN DASH}{final[-1]}" if numbered else f" … {final[-1]}"
+    return title, ".".join(_short(first[: len(first) - len(name)]))
+
+
+def _short(path: Path) -> Path:
+    """From its last word on, since a number alone says little."""
+    words = [index for index, part in enumerate(path) if not part.isdigit()]
+    return path[words[-1] :] if words else path
+
+
+def _main_kind(modules: Modules, ops: Sequence[int], last: bool) -> str:
+    def weight(op: int) -> tuple[bool, int, int]:
+        kind, inputs = modules.ops[op].kind, modules.ops[op].inputs
+        is_loss = last and ("loss" in kind or "entropy" in kind)
+        return is_loss, modules.flops[op], sum(modules.varies[i] for i in set(inputs))
+
+    return modules.ops[max(reversed(ops), key=weight)].kind
+
+
+def _count(modules: Modules, fold: Fold) -> float:
+    """A block that a cut divides counts by the part of its arithmetic that is here."""
+    own, count = set(fold.ops), 0.0
+    for block, held in blocks_in(modules, fold).items():
+        ops = modules.ops_in[block]
+        flops = sum(modules.flops[op] for op in ops)
+        count += sum(modules.flops[op] for op in ops if op in own) / flops if flops else held / len(ops)
+    return count

@@ -1,0 +1,212 @@
+"""Lays boxes out from left to right, branches side by side, and wraps the drawing like lines of text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import count
+from string import ascii_lowercase
+from typing import NamedTuple
+
+from rich.cells import cell_len
+
+from autostage.report.figures.boxes import Box
+from autostage.report.figures.words import shortened
+
+HEIGHT, TAB = 36, 20
+"""Of a box, and the width of the part that holds its stage's number."""
+_GAP, _CONNECTOR, _BETWEEN_ROWS = 26, 8, 22
+_BOX_ROOM, _BYPASS_ROOM = HEIGHT + 10, 12
+_TITLE_CELL, _DETAIL_CELL, _MOST_CELLS = 7.25, 6.35, 30
+"""The widths of a character in the monospaced fonts of page.css."""
+_MOST_BYPASSES = 3
+_LEAST_FILL = 0.6
+
+
+class Placed(NamedTuple):
+    box: Box
+    title: str
+    detail: str
+    x: float
+    y: float
+    width: float
+
+
+class Line(NamedTuple):
+    path: str
+    bypass: bool
+    """Its value also gets there through other boxes, as with a residual."""
+    arrow: bool
+
+
+class Connector(NamedTuple):
+    """Where a line leaves a row, or comes into the next."""
+
+    letter: str
+    x: float
+    y: float
+
+
+@dataclass
+class Drawing:
+    width: float
+    height: float = 0
+    boxes: list[Placed] = field(default_factory=list)
+    lines: list[Line] = field(default_factory=list)
+    connectors: list[Connector] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Slot:
+    """A box in its own column, or its value on the way through a later one."""
+
+    index: int
+    is_box: bool
+    bypass: bool
+    before: list[tuple["_Slot", bool]]
+    """Slots of the column before, and whether the line from each is a bypass."""
+    y: float = 0
+
+
+def draw(boxes: list[Box], width: float, from_batch: bool = False) -> Drawing:
+    """With `from_batch`, bypasses from the first box are left out: labels and masks go everywhere."""
+    columns = _columns(_edges(boxes, from_batch))
+    for column in columns:
+        _stack(column)
+    widths = [max(_width(boxes[slot.index]) for slot in column if slot.is_box) for column in columns]
+    drawing, letters = Drawing(width, height=-_BETWEEN_ROWS + 4), _letters()
+    carried: dict[_Slot, str] = {}
+    for row in _rows(columns, widths, width):
+        onward = _read_by(columns[row.stop]) if row.stop < len(columns) else []
+        leaving = {slot: next(letters) for slot in sorted(onward, key=lambda slot: slot.y)}
+        _draw_row(drawing, boxes, [(columns[at], widths[at]) for at in row], carried, leaving)
+        carried = leaving
+    return drawing
+
+
+def _edges(boxes: list[Box], from_batch: bool) -> list[dict[int, bool]]:
+    """For each box, its sources and whether the edge from each is a bypass."""
+    ancestors, edges, bypasses = list[int](), list[dict[int, bool]](), [0] * len(boxes)
+    for box in boxes:
+        distant = 0
+        for source in box.sources:
+            distant |= ancestors[source]
+        edges.append({source: bool(distant >> source & 1) for source in sorted(box.sources)})
+        ancestors.append(distant | sum(1 << source for source in box.sources))
+        for source, bypass in edges[-1].items():
+            bypasses[source] += bypass
+    quiet = {index for index, many in enumerate(bypasses) if many > _MOST_BYPASSES} | (
+        {0} if from_batch else set()
+    )
+    return [{i: bypass for i, bypass in own.items() if not (bypass and i in quiet)} for own in edges]
+
+
+def _columns(edges: list[dict[int, bool]]) -> list[list[_Slot]]:
+    at, readers = list[int](), [dict[int, bool]() for _ in edges]
+    for index, own in enumerate(edges):
+        at.append(1 + max((at[source] for source in own), default=-1))
+        for source, bypass in own.items():
+            readers[source][index] = bypass
+    for index in range(1, len(edges)):
+        if not edges[index] and readers[index]:
+            at[index] = min(at[reader] for reader in readers[index]) - 1
+
+    columns: list[list[_Slot]] = [[] for _ in range(max(at) + 1)]
+    slots: dict[tuple[int, int], _Slot] = {}
+    for index, own in enumerate(edges):
+        slot = _Slot(index, True, False, [(slots[i, at[index] - 1], bypass) for i, bypass in own.items()])
+        for column in range(at[index], max((at[reader] for reader in readers[index]), default=at[index] + 1)):
+            if column > at[index]:
+                bypass = all(only for reader, only in readers[index].items() if at[reader] > column)
+                slot = _Slot(index, False, bypass, [(slot, bypass)])
+            columns[column].append(slot)
+            slots[index, column] = slot
+    return columns
+
+
+def _stack(column: list[_Slot]) -> None:
+    """Each slot as near as may be to the middle of those that feed it. Bypasses give way."""
+    for slot in column:
+        feeding = [before.y for before, bypass in slot.before if not bypass] or [b.y for b, _ in slot.before]
+        slot.y = (min(feeding) + max(feeding)) / 2 if feeding else max(other.y for other in column)
+    column.sort(key=lambda slot: (round(slot.y), not slot.bypass, slot.index))
+    offsets, edge = [], 0.0
+    for slot in column:
+        offsets.append(edge + _room(slot) / 2)
+        edge += _room(slot)
+    # Neighbours that would overlap move as one pool, to their weighted mean.
+    pools: list[tuple[float, float, int]] = []
+    for slot, offset in zip(column, offsets, strict=True):
+        top, weight, size = slot.y - offset, 1e-6 if slot.bypass else 1.0, 1
+        while pools and pools[-1][0] > top:
+            above, more, members = pools.pop()
+            top, weight, size = (above * more + top * weight) / (more + weight), more + weight, members + size
+        pools.append((top, weight, size))
+    tops = (top for top, _, size in pools for _ in range(size))
+    for slot, top, offset in zip(column, tops, offsets, strict=True):
+        slot.y = top + offset
+
+
+def _room(slot: _Slot) -> float:
+    return _BYPASS_ROOM if slot.bypass else _BOX_ROOM
+
+
+def _words(box: Box) -> tuple[str, str]:
+    return shortened(box.title, _MOST_CELLS), shortened(box.detail, _MOST_CELLS)
+
+
+def _width(box: Box) -> float:
+    title, detail = map(cell_len, _words(box))
+    return TAB + 14 + max(title * _TITLE_CELL, detail * _DETAIL_CELL)
+
+
+def _read_by(column: list[_Slot]) -> list[_Slot]:
+    return list(dict.fromkeys(before for slot in column for before, _ in slot.before))
+
+
+def _rows(columns: list[list[_Slot]], widths: list[float], width: float) -> Iterator[range]:
+    """A row ends where the fewest lines go on, once it is mostly full."""
+    room, start = width - 4 * _CONNECTOR - _GAP, 0
+    while start < len(columns):
+        used, stop, ends = 0.0, start, []
+        while stop < len(columns) and (stop == start or used + widths[stop] + _GAP <= room):
+            used, stop = used + widths[stop] + _GAP, stop + 1
+            ends += [stop] * (used >= _LEAST_FILL * room)
+        if stop < len(columns) and ends:
+            stop = min(reversed(ends), key=lambda end: len(_read_by(columns[end])))
+        yield range(start, stop)
+        start = stop
+
+
+def _letters() -> Iterator[str]:
+    return (ascii_lowercase[number % 26] for number in count())
+
+
+def _draw_row(
+    drawing: Drawing,
+    boxes: list[Box],
+    columns: list[tuple[list[_Slot], float]],
+    carried: dict[_Slot, str],
+    leaving: dict[_Slot, str],
+) -> None:
+    slots = [slot for column, _ in columns for slot in column]
+    reaches = [(slot.y, HEIGHT / 2 + 4 if slot.is_box else _CONNECTOR) for slot in slots]
+    reaches += [(slot.y, _CONNECTOR) for slot in carried]
+    shift = drawing.height + _BETWEEN_ROWS - min(y - reach for y, reach in reaches)
+    drawing.height = shift + max(y + reach for y, reach in reaches)
+
+    x = 2.0 * _CONNECTOR + 1 if carried else 1.0 - _GAP
+    drawing.connectors += (Connector(letter, _CONNECTOR + 1, s.y + shift) for s, letter in carried.items())
+    for column, width in columns:
+        for slot in column:
+            y = slot.y + shift
+            for before, bypass in slot.before:
+                start, turn = before.y + shift, x + _GAP * 0.4
+                curve = f"C{turn:.0f} {start:.0f} {turn:.0f} {y:.0f} {x + _GAP - 6:.0f} {y:.0f}"
+                path = f"M{x:.0f} {start:.0f}{curve}h{5 if slot.is_box else width + 6:.0f}"
+                drawing.lines.append(Line(path, bypass, slot.is_box))
+            if slot.is_box:
+                box = boxes[slot.index]
+                drawing.boxes.append(Placed(box, *_words(box), x + _GAP, y - HEIGHT / 2, width))
+        x += _GAP + width
+    for slot, letter in leaving.items():
+        drawing.lines.append(Line(f"M{x:.0f} {slot.y + shift:.0f}h{_GAP / 2:.0f}", slot.bypass, False))
+        drawing.connectors.append(Connector(letter, x + _GAP / 2 + _CONNECTOR, slot.y + shift))

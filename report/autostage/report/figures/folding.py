@@ -1,0 +1,162 @@
+"""Folds thousands of ops into the few dozen boxes that a person can read.
+
+A box is a run of ops in the traced order, on one stage, so the boxes form an acyclic graph too. Modules are
+opened where that shows branches, as deep as there is room. A row of like blocks is one box for each stage.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from itertools import groupby, pairwise
+from typing import Literal
+
+from autostage.report.figures.modules import Modules, Path
+
+Role = Literal["input", "module", "repeats", "glue"]
+"""Glue is what a module does between the calls of its children."""
+
+_ROOM = 72
+"""Boxes, beside one for each change of stage."""
+_LARGE_MODULE, _LARGE_GLUE = 0.2, 0.01
+"""Parts of the arithmetic."""
+
+
+@dataclass
+class Fold:
+    role: Role
+    path: Path
+    """Of the module. For `repeats`, of the one that holds the blocks."""
+    ops: list[int]
+    sources: set[int] = field(default_factory=set)
+    """Earlier folds that it reads."""
+
+
+class Folding:
+    """Of the whole model, or of one block."""
+
+    def __init__(self, modules: Modules, root: Path = ()) -> None:
+        self._modules, self._root = modules, root
+        self._ops = modules.ops_in[root]
+        self.flops = sum(modules.flops[op] for op in self._ops)
+        self._is_worth_opening = cache(self._shows_more_when_open)
+        self._is_folded = cache(self._repeats)
+
+    def folds(self) -> list[Fold]:
+        stages = [self._modules.stage_of[op] for op in self._ops]
+        room = _ROOM + sum(one != other for one, other in pairwise(stages))
+        deepest = max(len(self._modules.path_of[op]) for op in self._ops)
+        for depth in range(max(deepest, len(self._root) + 1), len(self._root), -1):
+            folds = self._connected(list(self._runs(depth)))
+            if len(folds) > room:
+                folds = self._connected(self._without_chains(folds))
+            if len(folds) <= room:
+                return folds
+        return self._connected(self._in_batches(folds, 1 + 2 * len(folds) // _ROOM))
+
+    def _repeats(self, path: Path) -> bool:
+        """A branched plan may give a block's branches to several stages, and that should show."""
+        modules = self._modules
+        return path in modules.twins and not (modules.branched and modules.is_cut(path))
+
+    def _shows_more_when_open(self, path: Path) -> bool:
+        modules = self._modules
+        ops, children = modules.ops_in[path], modules.children[path]
+        if any(self._is_folded(child) or self._is_worth_opening(child) for child in children):
+            return True
+        joins = any(sum(modules.varies[i] for i in set(modules.ops[op].inputs)) > 1 for op in ops)
+        weighty = sum(modules.elements(modules.ops_in[child]) > 0 for child in children)
+        large = sum(modules.flops[op] for op in ops) > _LARGE_MODULE * self.flops
+        return weighty >= 2 and (joins or (large and weighty >= 3))
+
+    def _place(self, path: Path, depth: int) -> tuple[Role, Path]:
+        for length in range(len(self._root) + 1, len(path) + 1):
+            module = path[:length]
+            if self._is_folded(module):
+                return "repeats", module[:-1]
+            if length == depth or not self._is_worth_opening(module):
+                return "module", module
+        return "glue", path
+
+    def _runs(self, depth: int) -> Iterator[Fold]:
+        modules, place = self._modules, cache(self._place)
+        places = {
+            op: ("input", ()) if modules.ops[op].kind == "input" else place(modules.path_of[op], depth)
+            for op in self._ops
+        }
+        # A loop may do more than call its block: add a residual, or call a block of a second list.
+        last_of = {where: op for op, where in places.items() if where[0] == "repeats"}
+        row = None
+        for op, where in places.items():
+            if row and op <= last_of[row] and where[0] in ("glue", "repeats"):
+                places[op] = row
+            else:
+                row = where if where[0] == "repeats" else None
+        for ((role, path), _), ops in groupby(self._ops, lambda op: (places[op], modules.stage_of[op])):
+            yield Fold(role, path, list(ops))
+
+    def _connected(self, runs: list[Fold]) -> list[Fold]:
+        """Without the runs that only pass values on, whose readers then read what they read."""
+        modules, folds = self._modules, list[Fold]()
+        origins: dict[int, set[int]] = {}
+        if self._root:
+            folds.append(Fold("input", (), []))
+            outer = {i for op in self._ops for i in modules.ops[op].inputs}.difference(self._ops)
+            origins = {op: {0} for op in [i for i in outer if modules.ops[i].needs_grad] or outer}
+        for run in runs:
+            sources, own, joins = set[int](), set(run.ops), False
+            for op in run.ops:
+                inputs = modules.ops[op].inputs
+                origins[op] = set[int]().union(*(origins.get(i, ()) for i in inputs))
+                sources.update(*(origins.get(i, ()) for i in inputs if i not in own))
+                joins = joins or len(origins[op]) > 1
+            if self._is_shown(run, joins) or run is runs[-1]:
+                origins |= {op: {len(folds)} for op in run.ops}
+                folds.append(Fold(run.role, run.path, run.ops, sources))
+        return folds
+
+    def _is_shown(self, run: Fold, joins: bool) -> bool:
+        modules = self._modules
+        if run.role != "glue":
+            return any(modules.varies[op] for op in run.ops)
+        large = sum(modules.flops[op] for op in run.ops) > _LARGE_GLUE * self.flops
+        return joins or large or any(map(modules.trains, run.ops))
+
+    def _without_chains(self, folds: list[Fold]) -> list[Fold]:
+        """Sibling modules that only follow each other become one fold."""
+        readers = [0] * len(folds)
+        for source in (source for fold in folds for source in fold.sources):
+            readers[source] += 1
+        merged = folds[:1]
+        for index, (before, fold) in enumerate(pairwise(folds)):
+            siblings = before.role == fold.role == "module" and before.path[:-1] == fold.path[:-1]
+            follows = fold.sources == {index} and readers[index] == 1
+            if siblings and follows and self._stage(before) == self._stage(fold):
+                merged[-1] = self._joined([merged[-1], fold])
+            else:
+                merged.append(fold)
+        return self._with_gaps(merged)
+
+    def _in_batches(self, folds: list[Fold], size: int) -> list[Fold]:
+        rows = [list(row) for _, row in groupby(folds[1:], self._stage)]
+        batches = [self._joined(row[at : at + size]) for row in rows for at in range(0, len(row), size)]
+        return self._with_gaps(folds[:1] + batches)
+
+    def _joined(self, folds: Sequence[Fold]) -> Fold:
+        return Fold("module", folds[0].path[:-1], [op for fold in folds for op in fold.ops])
+
+    def _with_gaps(self, folds: list[Fold]) -> list[Fold]:
+        """Each fold also gets the unshown ops within it, and those between folds are runs again."""
+        holder = {
+            op: index
+            for index, fold in enumerate(folds)
+            if fold.ops
+            for op in range(fold.ops[0], fold.ops[-1] + 1)
+        }
+        runs = []
+        for index, ops in groupby(self._ops, holder.get):
+            role, path = ("glue", self._root) if index is None else (folds[index].role, folds[index].path)
+            runs.append(Fold(role, path, list(ops)))
+        return runs
+
+    def _stage(self, fold: Fold) -> int:
+        return self._modules.stage_of[fold.ops[0]]

@@ -1,0 +1,53 @@
+"""Each device's peak memory, predicted against measured."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+from autostage.report.subject import Subject
+
+_MOST_SINGLE_DEVICES, _MOST_ROWS = 16, 32
+
+
+class Row(NamedTuple):
+    """One device, or neighbours of one stage."""
+
+    stage: int
+    ranks: list[int]
+    nodes: list[str]
+    predicted_bytes: int | None
+    """None where a device has smaller micro-batches than the fullest, which alone is predicted."""
+    measured_bytes: list[int]
+    capacity_bytes: int | None
+
+
+class MemoryFigure(NamedTuple):
+    rows: list[Row]
+    most_bytes: int
+
+
+def memory_figure(subject: Subject) -> MemoryFigure:
+    plan = subject.plan
+    measured = subject.measurements.memory_bytes if subject.measurements else []
+    node_of = {rank: pod.node for pod in plan.pods for rank in pod.ranks}
+    capacities = {node.name: node.device_memory_bytes for node in plan.nodes}
+    by_node = len({(plan.position(rank).stage, node) for rank, node in node_of.items()}) <= _MOST_ROWS
+
+    def figures(rank: int) -> tuple[int, int | None, int | None]:
+        stage, replica, _ = plan.position(rank)
+        fullest = not plan.replica_sizes or plan.replica_sizes[replica] == max(plan.replica_sizes)
+        return stage, plan.stages[stage].peak_memory_bytes if fullest else None, capacities.get(node_of[rank])
+
+    def row_of(rank: int) -> tuple[object, ...]:
+        single = measured and plan.devices <= _MOST_SINGLE_DEVICES
+        return figures(rank), rank if single else node_of[rank] if by_node else None
+
+    rows = []
+    for _, group in groupby(range(plan.devices), row_of):
+        ranks = list(group)
+        stage, predicted, capacity = figures(ranks[0])
+        nodes = list(dict.fromkeys(node_of[rank] for rank in ranks))
+        rows.append(Row(stage, ranks, nodes, predicted, [measured[r] for r in ranks if measured], capacity))
+    sizes = [
+        size or 0 for row in rows for size in (row.predicted_bytes, row.capacity_bytes, *row.measured_bytes)
+    ]
+    return MemoryFigure(rows, max(1, *sizes))

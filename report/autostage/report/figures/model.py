@@ -1,0 +1,49 @@
+"""The model's graph coloured by stage, and the inside of each block that repeats."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autostage.report.figures.boxes import blocks_in, boxes_of, boxes_of_chunks
+from autostage.report.figures.flow import Drawing, draw
+from autostage.report.figures.folding import Fold, Folding
+from autostage.report.figures.modules import Modules, Path
+from autostage.report.subject import Subject
+
+_MOST_BLOCKS, _FEWEST_BOXES = 4, 4
+
+
+class Block(NamedTuple):
+    name: str
+    copies: int
+    drawing: Drawing
+
+
+class ModelFigure(NamedTuple):
+    drawing: Drawing
+    blocks: list[Block]
+
+
+def model_figure(subject: Subject, width: float) -> ModelFigure:
+    if subject.graph is None:
+        return ModelFigure(draw(boxes_of_chunks(subject.plan), width), [])
+    modules = Modules(subject.graph, subject.plan)
+    folding = Folding(modules)
+    folds = folding.folds()
+    whole = draw(boxes_of(modules, folding, folds, ()), width, from_batch=folds[0].role == "input")
+    return ModelFigure(whole, list(_blocks(modules, folds, width)))
+
+
+def _blocks(modules: Modules, folds: list[Fold], width: float) -> Iterator[Block]:
+    """One of each of the largest kinds: if there is a choice, one that shows a cut."""
+    folded = [block for fold in folds if fold.role == "repeats" for block in blocks_in(modules, fold)]
+    kinds = list(dict.fromkeys(modules.twins[block][0] for block in folded))
+
+    def flops(kind: Path) -> int:
+        return len(modules.twins[kind]) * sum(modules.flops[op] for op in modules.ops_in[kind])
+
+    for kind in sorted(sorted(kinds, key=flops, reverse=True)[:_MOST_BLOCKS], key=kinds.index):
+        block = next(filter(modules.is_cut, modules.twins[kind]), kind)
+        folding = Folding(modules, block)
+        if len(inside := folding.folds()) >= _FEWEST_BOXES:
+            drawing = draw(boxes_of(modules, folding, inside, block), width)
+            yield Block(".".join(block), len(modules.twins[kind]), drawing)

@@ -1,0 +1,78 @@
+"""A graph's ops as the tree of modules that ran them, with the blocks that repeat."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from autostage.api.graph import Graph
+from autostage.api.plan import Plan
+
+Path = tuple[str, ...]
+
+_DEEPEST = 12
+_FEWEST_IN_A_ROW, _FEWEST_SIDE_BY_SIDE = 3, 8
+"""Like blocks side by side are branches, which are worth seeing unless there are many."""
+
+
+class Modules:
+    def __init__(self, graph: Graph, plan: Plan) -> None:
+        self.graph, self.ops, self.branched = graph, graph.ops, plan.branched
+        self.stage_of = [0] * len(self.ops)
+        order = plan.op_order or range(len(self.ops))
+        for chunk in plan.chunks:
+            for op in order[chunk.start : chunk.stop]:
+                self.stage_of[op] = chunk.stage
+        self.path_of: list[Path] = [
+            tuple(op.module.split(".")[:_DEEPEST]) if op.module else () for op in self.ops
+        ]
+        self.ops_in: dict[Path, list[int]] = defaultdict(list)
+        for index, path in enumerate(self.path_of):
+            for depth in range(len(path) + 1):
+                self.ops_in[path[:depth]].append(index)
+        self.children: dict[Path, list[Path]] = {path: [] for path in self.ops_in}
+        for path in filter(None, self.ops_in):
+            self.children[path[:-1]].append(path)
+        size = plan.micro_batch_size
+        self.flops = [
+            sum(fixed + size * each for fixed, each in (op.flops, op.backward_flops)) for op in self.ops
+        ]
+
+    def elements(self, ops: Sequence[int]) -> int:
+        read = {parameter for op in ops for parameter in self.ops[op].parameters}
+        return sum(self.graph.parameters[parameter].elements for parameter in read)
+
+    def trains(self, op: int) -> bool:
+        return any(self.graph.parameters[parameter].trainable for parameter in self.ops[op].parameters)
+
+    def is_cut(self, path: Path) -> bool:
+        return len({self.stage_of[op] for op in self.ops_in[path]}) > 1
+
+    @cached_property
+    def varies(self) -> list[bool]:
+        """For each op. One that follows from neither the batch nor the weights makes a mask or a table."""
+        varies: list[bool] = []
+        for index, op in enumerate(self.ops):
+            varies.append(op.kind == "input" or self.trains(index) or any(varies[i] for i in op.inputs))
+        return varies
+
+    @cached_property
+    def twins(self) -> dict[Path, list[Path]]:
+        """For each block that repeats, all that are like it."""
+        return {block: alike for parent in self.children for alike in self._alike(parent) for block in alike}
+
+    def _alike(self, parent: Path) -> Iterator[list[Path]]:
+        numbered = [child for child in self.children[parent] if re.search(r"\d$", child[-1])]
+        shapes: dict[tuple[tuple[str, int], ...], list[Path]] = defaultdict(list)
+        for child in numbered if len(numbered) >= _FEWEST_IN_A_ROW else ():
+            shape = tuple((self.ops[op].kind, self.elements([op])) for op in self.ops_in[child])
+            shapes[shape].append(child)
+        for blocks in shapes.values():
+            first_inputs = Counter(self._first_input(block) for block in blocks)
+            side_by_side = len(first_inputs) == 1
+            if len(blocks) >= (_FEWEST_SIDE_BY_SIDE if side_by_side else _FEWEST_IN_A_ROW):
+                yield blocks
+
+    def _first_input(self, block: Path) -> int | None:
+        inputs = (source for op in self.ops_in[block] for source in self.ops[op].inputs)
+        return next((source for source in inputs if self.varies[source]), None)

@@ -1,0 +1,98 @@
+"""The stages on the cluster: zones, racks, nodes and their devices, and the links between stages."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from autostage.api.plan import Plan, PlannedNode
+from autostage.api.transfer_order import sources_of
+
+_MOST_SINGLE_NODES = 24
+_REACHES = ("one pod", "one node", "one rack", "between nodes", "between racks", "between zones")
+
+
+@dataclass
+class Card:
+    """A node, or several in one rack that look the same."""
+
+    names: list[str]
+    node: PlannedNode
+    pods: list[list[int]]
+    """The stage of each rank."""
+
+    @property
+    def spare_devices(self) -> int:
+        return max(self.node.free_devices - sum(map(len, self.pods)), 0)
+
+
+@dataclass
+class Rack:
+    zone: str | None
+    switches: list[str]
+    cards: list[Card] = field(default_factory=list)
+
+
+class Hop(NamedTuple):
+    sender: int
+    receiver: int
+    reach: str
+    """The farthest that one of its ranks sends."""
+    bytes_per_second: float | None
+
+
+class NodesFigure(NamedTuple):
+    racks: list[Rack]
+    hops: list[Hop]
+
+
+def nodes_figure(plan: Plan) -> NodesFigure:
+    """A plan of an earlier release names its nodes, and knows no more of them."""
+    nodes = {pod.node: PlannedNode(name=pod.node) for pod in plan.pods} | {n.name: n for n in plan.nodes}
+    return NodesFigure(_racks(plan, nodes), _hops(plan, nodes))
+
+
+def _racks(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Rack]:
+    pods: dict[str, list[list[int]]] = defaultdict(list)
+    for pod in plan.pods:
+        pods[pod.node].append([plan.position(rank).stage for rank in pod.ranks])
+    racks: dict[tuple[str | None, ...], Rack] = {}
+    for name, own in pods.items():
+        node = nodes[name]
+        cards = racks.setdefault((node.zone, *node.switches), Rack(node.zone, node.switches)).cards
+        like = cards and (cards[-1].pods, cards[-1].node) == (
+            own,
+            node.model_copy(update={"name": cards[-1].node.name}),
+        )
+        if like and len(pods) > _MOST_SINGLE_NODES:
+            cards[-1].names.append(name)
+        else:
+            cards.append(Card([name], node, own))
+    zones = list(Counter(rack.zone for rack in racks.values()))
+    return sorted(racks.values(), key=lambda rack: zones.index(rack.zone))
+
+
+def _hops(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Hop]:
+    pod_of = {rank: index for index, pod in enumerate(plan.pods) for rank in pod.ranks}
+
+    def distance(one: int, other: int) -> int:
+        a, b = (nodes[plan.pods[pod_of[rank]].node] for rank in (one, other))
+        if a.name == b.name:
+            return _REACHES.index("one pod" if pod_of[one] == pod_of[other] else "one node")
+        if a.zone and b.zone and a.zone != b.zone:
+            return _REACHES.index("between zones")
+        if a.switches != b.switches:
+            return _REACHES.index("between racks")
+        return _REACHES.index("one rack" if a.switches else "between nodes")
+
+    rates = {(link.sender, link.receiver): link.bytes_per_second for link in plan.links}
+    pairs = {
+        (plan.chunks[source.chunk].stage, reader.stage)
+        for reader, sources in zip(plan.chunks, sources_of(plan), strict=True)
+        for source in sources
+    }
+    hops = []
+    for sender, receiver in sorted(pair for pair in pairs if pair[0] != pair[1]):
+        ranks = range(plan.replicas * plan.tensor)
+        farthest = max(distance(plan.rank(sender) + at, plan.rank(receiver) + at) for at in ranks)
+        hops.append(Hop(sender, receiver, _REACHES[farthest], rates.get((sender, receiver))))
+    return hops

@@ -1,0 +1,90 @@
+"""One step on each stage, predicted above measured."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from autostage.api.measurements import COMMUNICATION, Span
+from autostage.api.units import format_seconds
+from autostage.report.figures.axes import Tick, round_values
+from autostage.report.replay import predicted_timelines
+from autostage.report.spans import KINDS, kind_of, pass_of
+from autostage.report.subject import Subject
+
+LEFT = 30
+_MOST_SINGLE_BARS = 2500
+_NARROWEST_GAP = 1.5
+_MOST_ON_ONE_SCALE = 5
+"""Beyond this ratio the shorter step could not be read."""
+
+
+class Bar(NamedTuple):
+    kind: str
+    x: float
+    width: float
+    text: str = ""
+    tooltip: str = ""
+
+
+class Panel(NamedTuple):
+    side: str
+    seconds: float
+    end: float
+    rows: list[list[Bar]]
+    ticks: list[Tick]
+
+
+class TimelineFigure(NamedTuple):
+    panels: list[Panel]
+    row_height: int
+    kinds: dict[str, str]
+    one_scale: bool
+    merged: bool
+    """Passes are too many to draw one by one."""
+
+
+def timeline_figure(subject: Subject, width: float) -> TimelineFigure:
+    sides = {"Predicted": predicted_timelines(subject.plan)}
+    if subject.measurements and any(stage.timeline for stage in subject.measurements.stages):
+        sides["Measured"] = [stage.timeline for stage in subject.measurements.stages]
+    lengths = {
+        side: max([1e-9, *(span.stop for spans in timelines for span in spans)])
+        for side, timelines in sides.items()
+    }
+    longest = max(lengths.values())
+    one_scale = longest <= _MOST_ON_ONE_SCALE * min(lengths.values())
+    merged = any(sum(map(len, timelines)) > _MOST_SINGLE_BARS for timelines in sides.values())
+    panels = []
+    for side, timelines in sides.items():
+        reach = longest if one_scale else lengths[side]
+        scale = (width - LEFT - 24) / reach
+        rows = [list((_merged if merged else _bars)(spans, scale)) for spans in timelines]
+        unit, per_second = ("s", 1) if reach >= 2 else ("ms", 1000)
+        ticks = [Tick(LEFT + at * scale, f"{at * per_second:g} {unit}") for at in round_values(0, reach, 10)]
+        panels.append(Panel(side, lengths[side], LEFT + lengths[side] * scale, rows, ticks))
+    shown = {bar.kind for panel in panels for row in panel.rows for bar in row}
+    kinds = {kind: words for kind, words in KINDS.items() if kind in shown}
+    return TimelineFigure(panels, 26 if len(subject.plan.stages) <= 6 else 19, kinds, one_scale, merged)
+
+
+def _bars(spans: list[Span], scale: float) -> Iterator[Bar]:
+    """Communication comes last, since it may lie within a pass."""
+    for span in sorted(spans, key=lambda span: span.label == COMMUNICATION):
+        kind, seconds, one = kind_of(span.label), max(span.stop - span.start, 0), pass_of(span.label)
+        number = str(one.microbatch) if one else ""
+        which = f" of micro-batch {number}, chunk {one.chunk}" if one else ""
+        text = number if seconds * scale >= 6.5 * len(number) + 4 else ""
+        tooltip = f"{KINDS[kind]}{which}: {format_seconds(seconds)}"
+        yield Bar(kind, LEFT + span.start * scale, seconds * scale, text, tooltip)
+
+
+def _merged(spans: list[Span], scale: float) -> Iterator[Bar]:
+    stretches: dict[str, list[list[float]]] = {kind: [] for kind in KINDS}
+    for span in sorted(spans, key=lambda span: span.start):
+        own, start, stop = stretches[kind_of(span.label)], span.start * scale, span.stop * scale
+        # Slivers of waiting would otherwise join up, and hide the passes between them.
+        if own and start - own[-1][1] < (_NARROWEST_GAP if pass_of(span.label) else 0):
+            own[-1][1] = stop
+        else:
+            own.append([start, stop])
+    for kind, own in stretches.items():
+        yield from (Bar(kind, LEFT + start, stop - start) for start, stop in own if stop - start >= 0.05)

@@ -1,0 +1,67 @@
+"""The top of the page: what limits a step, and the figures that say how fast it is."""
+
+from typing import NamedTuple, get_args
+
+from autostage.api.units import format_seconds
+from autostage.report import diagnosis
+from autostage.report.diagnosis import Cause, Diagnosis
+from autostage.report.figures.words import format_share
+from autostage.report.subject import Subject
+
+_FAR_OFF = 1.5
+
+
+class Headline(NamedTuple):
+    name: str
+    predicted: str | None
+    measured: str | None
+
+
+class Verdict(NamedTuple):
+    predicted: Diagnosis
+    measured: Diagnosis | None
+    causes: list[Cause]
+    """Those that take any time."""
+    headlines: list[Headline]
+    doubt: str
+    """Why the predicted bottleneck, where there is no other, may not be the run's."""
+
+
+def verdict(subject: Subject) -> Verdict:
+    plan, measurements = subject.plan, subject.measurements
+    predicted = diagnosis.predicted(plan)
+    measured = diagnosis.measured(plan, measurements) if measurements else None
+    sides = [side for side in (predicted, measured) if side]
+    causes = [cause for cause in get_args(Cause) if any(s.shares.get(cause, 0) >= 0.005 for s in sides)]
+    return Verdict(predicted, measured, causes, _headlines(subject), _doubt(subject))
+
+
+def _headlines(subject: Subject) -> list[Headline]:
+    plan, found, seconds = subject.plan, subject.measurements, subject.measured_step_seconds
+    samples = sum(plan.pass_sizes)
+    rate = found.samples_per_second if found else samples / seconds if seconds else None
+    headlines = [
+        Headline("Step", format_seconds(plan.step_seconds), format_seconds(seconds) if seconds else None),
+        Headline("Samples per second", _rate(samples / plan.step_seconds), _rate(rate) if rate else None),
+    ]
+    planned = ran = None
+    if found and found.peak_flops_ratio is not None:
+        ran = format_share(found.peak_flops_ratio)
+    # A run times a CPU's peak and a plan assumes it, so the two shares would not compare.
+    if plan.step_flops and plan.peak_flops_per_second and plan.device_type == "gpu":
+        planned = format_share(plan.step_flops / plan.step_seconds / plan.peak_flops_per_second)
+    return headlines + [Headline("Share of peak FLOP/s", planned, ran)] * bool(planned or ran)
+
+
+def _rate(samples: float) -> str:
+    return f"{samples:,.0f}" if samples >= 99.5 else f"{samples:.3g}"
+
+
+def _doubt(subject: Subject) -> str:
+    seconds, planned = subject.history.step_seconds, subject.plan.step_seconds
+    if subject.measurements or not seconds or seconds < _FAR_OFF * planned:
+        return ""
+    return (
+        f"The run's last steps took {seconds / planned:.1f} times as long as predicted, and there is no "
+        "measurement of where that time went. The real bottleneck may be another, such as the data set."
+    )

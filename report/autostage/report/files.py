@@ -1,0 +1,80 @@
+"""Reads a report's subject from an output folder or a plan file."""
+
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from autostage.api.base import Versioned
+from autostage.api.errors import UserError
+from autostage.api.graph import Graph
+from autostage.api.measurements import Measurements
+from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
+from autostage.api.plan import Plan
+from autostage.api.units import format_count
+from autostage.report.history import History
+from autostage.report.subject import Subject
+
+Document = TypeVar("Document", bound=Versioned)
+
+
+def read_plan_file(path: Path) -> Subject:
+    return Subject(path.stem, _read_plan(path))
+
+
+def read_folder(folder: Path) -> Subject:
+    """Only the plan must be there and be sound."""
+    if not (folder / PLAN_FILE).exists():
+        raise UserError(
+            f"{folder}: holds no {PLAN_FILE}; give the folder that `autostage run --output` or a job wrote",
+            "InvalidFile",
+        )
+    plan, notices = _read_plan(folder / PLAN_FILE), list[str]()
+    graph = _read_if_sound(Graph, folder / GRAPH_FILE, notices)
+    measurements = _read_if_sound(Measurements, folder / MEASUREMENTS_FILE, notices)
+    history = _read_history(folder / METRICS_FILE, notices)
+    return Subject(folder.resolve().name, plan, graph, measurements, history, notices)
+
+
+def _read_plan(path: Path) -> Plan:
+    try:
+        return _read(Plan, path)
+    except UserError as error:
+        raise UserError(
+            f"{path}: not a readable plan ({error}); give what `autostage plan -o json` prints", error.reason
+        ) from error
+
+
+def _read_if_sound(kind: type[Document], path: Path, notices: list[str]) -> Document | None:
+    try:
+        return _read(kind, path) if path.exists() else None
+    except UserError as error:
+        notices.append(f"{path.name} cannot be read ({error}), and is left out.")
+        return None
+
+
+def _read(kind: type[Document], path: Path) -> Document:
+    try:
+        return kind.from_json(path.read_bytes())
+    except OSError as error:
+        raise UserError(str(error.strerror), "InvalidFile") from error
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}".removeprefix(": ")
+        raise UserError(problem, "InvalidFile") from error
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"not valid JSON: {error}", "InvalidFile") from error
+
+
+def _read_history(path: Path, notices: list[str]) -> History:
+    try:
+        with path.open("rb") as lines:
+            history = History.of_lines(lines)
+    except FileNotFoundError:
+        return History()
+    except OSError as error:
+        notices.append(f"{path.name} cannot be read ({error.strerror}), and is left out.")
+        return History()
+    if history.unread_lines:
+        notices.append(f"{format_count(history.unread_lines, 'line')} of {path.name} could not be read.")
+    return history

@@ -1,0 +1,50 @@
+"""The report as one HTML page, with no script and nothing to fetch."""
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from autostage.api.units import format_bytes, format_count, format_seconds
+from autostage.report.destination import PAGE
+from autostage.report.figures import flow, loss, timeline
+from autostage.report.figures.memory import memory_figure
+from autostage.report.figures.model import model_figure
+from autostage.report.figures.nodes import nodes_figure
+from autostage.report.figures.verdict import verdict
+from autostage.report.figures.words import format_amount, format_rate, format_share
+from autostage.report.subject import Subject
+
+_STAGE_COLOURS = 10
+"""As many as page.css has."""
+
+
+def render_page(subject: Subject, width: int = 1080) -> str:
+    """`width` is that of the drawings, in CSS pixels."""
+    templates = Environment(
+        loader=PackageLoader("autostage.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        seconds=format_seconds,
+        bytes=format_bytes,
+        counted=format_count,
+        amount=format_amount,
+        share=format_share,
+        rate=format_rate,
+        colour=lambda stage: "neutral" if stage is None else f"s{stage % _STAGE_COLOURS}",
+        px=lambda length: f"{length:.2f}".rstrip("0").rstrip("."),
+        percent=lambda part: f"{100 * min(max(part, 0), 1):.2f}%",
+    )
+    templates.globals.update(width=width, flow=flow, timeline_layout=timeline, loss_layout=loss)
+    return PAGE + templates.get_template("page.html").render(
+        subject=subject,
+        plan=subject.plan,
+        measurements=subject.measurements,
+        verdict=verdict(subject),
+        model=model_figure(subject, width),
+        nodes=nodes_figure(subject.plan),
+        timeline=timeline.timeline_figure(subject, width),
+        memory=memory_figure(subject),
+        loss=loss.loss_figure(subject.history, width),
+    )

@@ -1,0 +1,27 @@
+"""What the spans of a timeline are called."""
+
+from autostage.api.measurements import COMMUNICATION, DATA, UPDATE
+from autostage.api.transfer_order import Pass
+
+KINDS = {
+    "F": "forward",
+    "B": "backward",
+    "I": "input gradients",
+    "W": "weight gradients",
+    UPDATE: "update",
+    DATA: "waiting for data",
+    COMMUNICATION: "communication",
+}
+
+
+def pass_of(label: str) -> Pass | None:
+    if label in (DATA, UPDATE, COMMUNICATION):
+        return None
+    kind = label.strip("0123456789")
+    chunk, _, microbatch = label.partition(kind)
+    return Pass(int(chunk), kind, int(microbatch))
+
+
+def kind_of(label: str) -> str:
+    """A key of `KINDS`."""
+    return label.strip("0123456789")

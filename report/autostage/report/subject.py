@@ -1,0 +1,64 @@
+"""What a report is about: a plan, and as much of its graph and its run as belongs to it."""
+
+from dataclasses import dataclass, field
+
+from autostage.api import plan_check
+from autostage.api.graph import Graph
+from autostage.api.measurements import COMMUNICATION, DATA, UPDATE, Measurements
+from autostage.api.plan import Plan
+from autostage.api.transfer_order import refusal
+from autostage.report.history import History
+
+
+@dataclass
+class Subject:
+    """A graph or measurements of another plan are dropped, with a notice."""
+
+    name: str
+    plan: Plan
+    graph: Graph | None = None
+    measurements: Measurements | None = None
+    history: History = field(default_factory=History)
+    notices: list[str] = field(default_factory=list)
+    """What the reader must know about the report's sources."""
+
+    def __post_init__(self) -> None:
+        _check(self.plan)
+        if self.graph and not _indexes(self.plan, self.graph):
+            self.graph = None
+            self.notices.append("The stored graph is not this plan's, and is left out.")
+        if self.measurements and not _were_taken_under(self.plan, self.measurements):
+            self.measurements = None
+            self.notices.append("The stored measurements are of another plan, and are left out.")
+        if self.measurements and not self.history.steps:
+            self.history = History.of_losses(self.measurements.losses)
+
+    @property
+    def measured_step_seconds(self) -> float | None:
+        return self.measurements.step_seconds if self.measurements else self.history.step_seconds
+
+
+def _check(plan: Plan) -> None:
+    if min(plan.replicas, plan.tensor, plan.microbatches, plan.micro_batch_size, plan.step_seconds) <= 0:
+        raise refusal("one of its counts, or its step time, is not positive")
+    ranks = sorted(rank for pod in plan.pods for rank in pod.ranks)
+    if len(ranks) != plan.devices or ranks != list(range(plan.devices)):
+        raise refusal("its pods do not hold each rank once")
+    if len(plan.replica_sizes) not in (0, plan.replicas):
+        raise refusal("it has not one micro-batch size for each replica")
+    plan_check.check(plan)
+
+
+def _indexes(plan: Plan, graph: Graph) -> bool:
+    ops = list(range(len(graph.ops)))
+    same = (plan.fingerprint, plan.chunks[-1].stop) == (graph.fingerprint, len(ops))
+    return same and sorted(plan.op_order) in ([], ops)
+
+
+def _were_taken_under(plan: Plan, measurements: Measurements) -> bool:
+    if (measurements.fingerprint, len(measurements.stages)) != (plan.fingerprint, len(plan.stages)):
+        return False
+    return len(measurements.memory_bytes) in (0, plan.devices) and all(
+        {span.label for span in found.timeline} - {DATA, UPDATE, COMMUNICATION} in (set(), set(stage.actions))
+        for stage, found in zip(plan.stages, measurements.stages, strict=True)
+    )
