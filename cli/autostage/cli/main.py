@@ -10,12 +10,18 @@ from rich.text import Text
 
 from autostage.api.errors import UserError
 from autostage.api.reports import STOPPED
-from autostage.cli import demo, plan, run, sandbox, topology, train_policy, verify
+from autostage.cli import demo, plan, report, run, sandbox, topology, train_policy, verify
+from autostage.cli.jobs import logs, status
+from autostage.cli.scaling.command import scale
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(verify.verify)
+app.command()(report.report)
+app.command()(scale)
+app.command()(status.status)
+app.command()(logs.logs)
 app.command()(topology.topology)
 app.command()(demo.demo)
 app.command()(train_policy.train_policy)
