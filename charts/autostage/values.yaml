@@ -97,9 +97,50 @@ topologyAgent:
     limits:
       memory: 256Mi
 
+# docs/monitoring.md has the metrics, the alerts and the dashboards.
 metrics:
   # Serves /metrics, /healthz and /readyz.
   port: 8080
+  # Puts prometheus.io/scrape and prometheus.io/port on the operator's pod and on stage pods.
+  scrapeAnnotations: true
+  # For Prometheus Operator: the first finds the operator, and the second the stage pods.
+  # `labels` are those that your Prometheus selects monitors by. An empty interval means its own.
+  serviceMonitor:
+    enabled: false
+    interval: ""
+    labels: {}
+  podMonitor:
+    enabled: false
+    interval: ""
+    labels: {}
+    # A stage pod runs a tenant's code. Its scrape fails if it has more samples than this.
+    sampleLimit: 1000
+  alerts:
+    # The rules as a PrometheusRule, for Prometheus Operator.
+    prometheusRule: false
+    # The rules as a ConfigMap, for another Prometheus to mount.
+    configMap: false
+    # On either object.
+    labels: {}
+    # A job has finished no step for this long.
+    stalledSeconds: 900
+    # A job has waited this long, and its queue is short of its guarantee and its limit.
+    starvedSeconds: 3600
+    # A job has restarted this often within the window.
+    restarts: 3
+    restartWindowSeconds: 1800
+    # A job that checkpoints periodically has saved nothing for this long.
+    checkpointAgeSeconds: 7200
+    # The operator has not worked for this long.
+    notReconcilingSeconds: 600
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboards:
+    enabled: false
+    # Empty means the release's.
+    namespace: ""
+    labels:
+      grafana_dashboard: "1"
+    annotations: {}
 
 resources:
   requests:

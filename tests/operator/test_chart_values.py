@@ -5,22 +5,20 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import pytest
 import yaml
 
-from autostage.api.bundled import bundled
 from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.helm_values import read_settings
 from autostage.operator.capacity.eligibility import REQUIRED, selects
 from autostage.sandbox.binaries import Binaries
+from scripts.dashboards.__main__ import FOLDER, files
+from tests.monitoring import CHART, EVERYTHING, render
 from tests.operator.fixtures import GPU, Object, node
-
-CHART = bundled("charts/autostage")
 
 
 def pod_specs(binaries: Binaries, chart: Path, *values: Path) -> dict[str, Object]:
-    command = [binaries["helm"], "template", chart, *(f"--values={path}" for path in values)]
-    text = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    items = [item for item in yaml.load_all(text, yaml.CSafeLoader) if item]
+    items = render(binaries, *(f"--values={path}" for path in values), chart=chart).values()
     return {i["kind"]: i["spec"]["template"]["spec"] for i in items if "template" in i.get("spec", {})}
 
 
@@ -34,6 +32,7 @@ def test_it_renders_with_the_defaults_that_reuse_values_keeps(binaries: Binaries
     defaults = yaml.safe_load((chart / "values.yaml").read_text())
     for key in ("networkProfiles", "fabric", "gpuCatalogue", "topologyAgent"):
         del defaults[key]
+    defaults["metrics"] = {"port": 8080}
     (chart / "values.yaml").write_text(json.dumps(defaults))
     specs = pod_specs(binaries, chart)
     assert list(specs) == ["Deployment"] and settings_of(specs["Deployment"]) == ClusterSettings()
@@ -42,8 +41,8 @@ def test_it_renders_with_the_defaults_that_reuse_values_keeps(binaries: Binaries
 def test_the_command_line_reads_empty_values_as_helm_does(binaries: Binaries, tmp_path: Path) -> None:
     emptied = tmp_path / "values.yaml"
     emptied.write_text("networkProfiles:\nfabric:\n  oversubscription: 3\n  tcp:\n")
-    files = CHART / "examples/efa.yaml", emptied
-    assert read_settings(files) == settings_of(pod_specs(binaries, CHART, *files)["Deployment"])
+    paths = CHART / "examples/efa.yaml", emptied
+    assert read_settings(paths) == settings_of(pod_specs(binaries, CHART, *paths)["Deployment"])
 
 
 def test_the_agent_waits_until_the_gpu_operator_has_set_up_the_runtime(binaries: Binaries) -> None:
@@ -52,3 +51,61 @@ def test_the_agent_waits_until_the_gpu_operator_has_set_up_the_runtime(binaries:
     installing = ready_made | {f"{GPU}.deploy.container-toolkit": "true"}
     cases = [{}, ready_made, installing, installing | {f"{GPU}.count": "8"}]
     assert [selects(selector, node("a", labels=labels)) for labels in cases] == [False, True, False, True]
+
+
+def test_monitoring_can_be_turned_on_over_the_values_of_an_older_release(binaries, tmp_path):
+    chart = shutil.copytree(CHART, tmp_path / "chart")
+    defaults = yaml.safe_load((chart / "values.yaml").read_text())
+    (chart / "values.yaml").write_text(json.dumps(defaults | {"metrics": {"port": 8080}}))
+    older = render(binaries, EVERYTHING, "--set=metrics.scrapeAnnotations=true", chart=chart)
+    assert older == render(binaries, EVERYTHING)
+
+
+def test_only_the_annotations_are_on_by_default_and_they_can_be_turned_off(binaries):
+    def annotations(items):
+        pod = items["Deployment", "autostage-operator"]["spec"]["template"]
+        variables = {v["name"]: v.get("value") for v in pod["spec"]["containers"][0]["env"]}
+        return pod["metadata"].get("annotations"), variables["AUTOSTAGE_SCRAPE_ANNOTATIONS"]
+
+    usual = render(binaries, "--set=metrics.port=9000,podAnnotations.team=ml")
+    assert not {kind for kind, _ in usual} & {"ServiceMonitor", "PodMonitor", "PrometheusRule", "ConfigMap"}
+    expected = {"prometheus.io/scrape": "true", "prometheus.io/port": "9000", "team": "ml"}
+    assert annotations(usual) == (expected, "true")
+    assert annotations(render(binaries, "--set=metrics.scrapeAnnotations=false")) == (None, "false")
+
+
+def test_the_objects_for_monitoring_follow_the_release_and_its_values(binaries):
+    labels = [f"metrics.{part}.labels.release=stack" for part in ("serviceMonitor", "podMonitor", "alerts")]
+    values = [*labels, "watchNamespaces={a,b}", "metrics.dashboards.namespace=grafana"]
+    items = render(binaries, EVERYTHING, f"--set={','.join(values)}", namespace="ml")
+    service, monitor = items["Service", "autostage-metrics"], items["ServiceMonitor", "autostage-operator"]
+    assert monitor["spec"]["selector"]["matchLabels"].items() <= service["metadata"]["labels"].items()
+    assert monitor["spec"]["endpoints"][0]["port"] == service["spec"]["ports"][0]["name"]
+    stages, rule = items["PodMonitor", "autostage-stages"], items["PrometheusRule", "autostage-alerts"]
+    assert stages["spec"]["namespaceSelector"] == {"matchNames": ["a", "b"]}
+    assert stages["spec"]["podMetricsEndpoints"][0]["honorLabels"] is False
+    assert {item["metadata"]["labels"]["release"] for item in (monitor, stages, rule)} == {"stack"}
+    (rule_file,) = items["ConfigMap", "autostage-alerts"]["data"].values()
+    assert yaml.safe_load(rule_file) == rule["spec"] and "autostage-system" not in rule_file
+
+    dashboards = items["ConfigMap", "autostage-dashboards"]
+    assert dashboards["metadata"]["namespace"] == "grafana"
+    assert dashboards["metadata"]["labels"]["grafana_dashboard"] == "1"
+    assert len(dashboards["data"]) == 2
+    for text in dashboards["data"].values():
+        variables = {
+            variable["name"]: variable["query"] for variable in json.loads(text)["templating"]["list"]
+        }
+        assert variables["operator_namespace"] == "ml"
+
+
+@pytest.mark.parametrize("value", ["alerts.restarts=0", "podMonitor.interval=30", "dashboard.enabled=true"])
+def test_the_schema_refuses_bad_monitoring_values(binaries, value):
+    with pytest.raises(subprocess.CalledProcessError) as refusal:
+        render(binaries, f"--set=metrics.{value}")
+    assert "schema" in refusal.value.stderr
+
+
+def test_the_dashboards_are_as_their_generator_makes_them():
+    stored = {path.name: path.read_text() for path in FOLDER.iterdir()}
+    assert stored == files(), "run python -m scripts.dashboards"

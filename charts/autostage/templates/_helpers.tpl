@@ -23,6 +23,11 @@ app.kubernetes.io/component: topology-agent
 {{ include "autostage.release" . }}
 {{- end -}}
 
+{{/* Takes (list ROOT MORE_LABELS), which win. */}}
+{{- define "autostage.labelsWith" -}}
+{{ mergeOverwrite (include "autostage.labels" (first .) | fromYaml) (last . | default dict) | toYaml }}
+{{- end -}}
+
 {{- define "autostage.agentLabels" -}}
 {{ include "autostage.agentSelector" . }}
 {{ include "autostage.release" . }}

@@ -16,7 +16,11 @@ spec:
       labels:
         {{- include "autostage.labels" . | nindent 8 }}
         {{- with .Values.podLabels }}{{ toYaml . | nindent 8 }}{{ end }}
-      {{- with .Values.podAnnotations }}
+      {{- $annotations := dict }}
+      {{- if .Values.metrics.scrapeAnnotations }}
+      {{- $annotations = dict "prometheus.io/scrape" "true" "prometheus.io/port" (toString .Values.metrics.port) }}
+      {{- end }}
+      {{- with mergeOverwrite $annotations (.Values.podAnnotations | default dict) }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
     spec:
@@ -51,6 +55,8 @@ spec:
               value: {{ .Values.watchNamespaces | default list | toJson | quote }}
             - name: AUTOSTAGE_METRICS_PEERS
               value: {{ .Values.metricsPeers | default list | toJson | quote }}
+            - name: AUTOSTAGE_SCRAPE_ANNOTATIONS
+              value: {{ .Values.metrics.scrapeAnnotations | default false | quote }}
             - name: AUTOSTAGE_PORT
               value: {{ .Values.metrics.port | quote }}
             - name: AUTOSTAGE_RUNTIME_IMAGE
