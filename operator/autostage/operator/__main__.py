@@ -11,6 +11,8 @@ from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, NoReturn
 
+from prometheus_client import REGISTRY
+
 from autostage.api.errors import UserError
 from autostage.operator import metrics
 from autostage.operator.admission.loop import Admission
@@ -22,6 +24,7 @@ from autostage.operator.cluster.mounts import read_assignment
 from autostage.operator.cluster.queue_writer import write_queue_statuses
 from autostage.operator.cluster.watches import list_everything, watch_everything
 from autostage.operator.controller import Controller
+from autostage.operator.monitoring.leader import WhileLeading
 from autostage.operator.objects import key_of
 from autostage.operator.server import serving
 from autostage.operator.settings import Settings
@@ -82,6 +85,7 @@ async def lead(
         # Nothing is decided from a partial picture: an unseen pod would look like a free device.
         await sync(client, cache, settings)
         logger.info("Found %d jobs and %d nodes", len(cache.jobs.all()), len(cache.nodes.all()))
+        REGISTRY.register(WhileLeading(client.may_write, admission.meters))
         async with running(
             admit(controller, admission),
             resync(client, cache, queue, settings),

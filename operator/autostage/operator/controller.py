@@ -25,6 +25,7 @@ from autostage.operator.lifecycle.observation import Interruption, Observation, 
 from autostage.operator.lifecycle.pod_states import has_succeeded
 from autostage.operator.lifecycle.reconcile import reconcile
 from autostage.operator.lifecycle.tracing import is_traced
+from autostage.operator.monitoring.waits import WaitMeter
 from autostage.operator.objects import Key, Object, is_deleted, is_ready, key_of, name_of
 from autostage.operator.settings import Settings
 from autostage.operator.specs.network import refusal_advice
@@ -137,7 +138,7 @@ class Controller:
             )
         else:
             self._admission.withdraw(key)
-        _count(job, decision, seen)
+        _count(job, decision, seen, self._admission.waits)
         return decision.recheck_time
 
     async def _observe(self, job: Job) -> tuple[Observation, Sequence[Claim] | None]:
@@ -215,8 +216,12 @@ def _is_active(job: Job) -> bool:
         return False
 
 
-def _count(job: Job, decision: Decision, seen: Observation) -> None:
+def _count(job: Job, decision: Decision, seen: Observation, waits: WaitMeter) -> None:
     before, after = job.status, decision.status
+    if after.holds("Admitted") and not before.holds("Admitted"):
+        waits.admitted(job, after.queue)
+    if after.scheduling.preemptions > before.scheduling.preemptions:
+        waits.preempted(after.queue)
     if after.restarts > before.restarts:
         metrics.RESTARTS.labels("failure" if after.failures > before.failures else "disruption").inc()
     elif isinstance(seen.verdict, Interruption) and after.phase == "Restarting":

@@ -1,4 +1,4 @@
-"""The operator's Prometheus metrics. No label takes a tenant's text, so their number is bounded."""
+"""The metrics of the operator's own work, whose labels are fixed. `monitoring` describes the cluster."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

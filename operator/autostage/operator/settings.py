@@ -43,6 +43,7 @@ class Settings(Sharing, frozen=True):
     resync_seconds: PositiveFloat = 300
     network_policies: bool = True
     metrics_peers: Annotated[list[dict[str, Any]], _AS_JSON] = []
+    scrape_annotations: bool = False
     cluster: ClusterSettings = ClusterSettings()
     """As JSON."""
 

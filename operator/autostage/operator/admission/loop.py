@@ -31,6 +31,10 @@ from autostage.operator.books.snapshot import Books
 from autostage.operator.cluster.cache import Cache
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Verdict
+from autostage.operator.monitoring.gpus import GpuMeter
+from autostage.operator.monitoring.jobs import JobMeter
+from autostage.operator.monitoring.quotas import QuotaMeter
+from autostage.operator.monitoring.waits import WaitMeter
 from autostage.operator.objects import Key, dig, name_of
 from autostage.operator.outlook.reach import needs_of
 from autostage.operator.scheduling.picture import Orders
@@ -69,6 +73,9 @@ class Admission:
         self._interruptions = Interruptions(desk, books, self._adviser, read_assignment)
         self._false_starts = FalseStarts()
         self.queue_statuses: dict[str, QueueStatus] = {}
+        self.waits, self._gpus = WaitMeter(books, desk), GpuMeter(books, self._sharing, clock)
+        quotas = QuotaMeter(books, lambda: self.queue_statuses)
+        self.meters = JobMeter(cache.jobs), quotas, self.waits, self._gpus
 
     def request(self, new: Request) -> None:
         """For a job that holds devices or wants some, whenever it has been looked at."""
@@ -133,6 +140,7 @@ class Admission:
         desk, books = self.desk, self._books
         desk.changed.clear()
         books.refresh()
+        self.waits.update()
         for ticket in desk.tickets.values():
             self._keep_outlook_current(ticket)
         scene = Scene(books, desk.tickets, self._sharing, desk.clock())
@@ -151,6 +159,7 @@ class Admission:
         self._interruptions.carry_out(scene, orders.changes)
         waiting = Counter(queue.name for ticket, queue in scene.queues.items() if not ticket.holds)
         self.queue_statuses = queue_statuses(books.queues, books.floor, scene.picture, waiting)
+        self._gpus.update()
 
     def _orders_for(self, scene: Scene) -> Orders:
         false_starts, now = self._false_starts, scene.picture.now

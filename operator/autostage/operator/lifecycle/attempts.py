@@ -23,6 +23,7 @@ from autostage.operator.lifecycle.pod_states import (
 )
 from autostage.operator.objects import Object, name_of
 from autostage.operator.specs.isolation import network_policy
+from autostage.operator.specs.scraping import scraped
 from autostage.operator.specs.support import attempt_assignment, output_folder, report_channel, service
 
 CAUSE_PATIENCE = timedelta(seconds=75)
@@ -36,7 +37,8 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
     job, plan, settings = seen.job, grant.plan, seen.settings
     assignment = attempt_assignment(job, grant.attempt, plan)
     policies = [network_policy(job, settings.metrics_peers)] if settings.network_policies else []
-    decision.create += [*report_channel(job), service(job), *policies, assignment, *grant.pods]
+    pods = map(scraped, grant.pods) if settings.scrape_annotations else grant.pods
+    decision.create += [*report_channel(job), service(job), *policies, assignment, *pods]
     decision.status.queue = grant.queue
     decision.status.scheduling.training_since = decision.status.scheduling.place_kept_until = None
     decision.status.attempt, decision.status.plan = grant.attempt, _summary(job, grant)

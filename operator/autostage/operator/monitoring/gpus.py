@@ -1,0 +1,59 @@
+"""The cluster's GPUs, and the time for which each namespace's stage pods hold them."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from autostage.operator.books.snapshot import Books
+from autostage.operator.capacity.requests import GPU, UNIT
+from autostage.operator.settings import Sharing
+
+LINGER_SECONDS = 120
+"""A namespace's series outlive its last job by this long, so that their final values are scraped."""
+
+
+@dataclass
+class _Tenant:
+    seen: float = 0
+    gpus: int = 0
+    gpu_seconds: float = 0
+
+
+class GpuMeter:
+    def __init__(self, books: Books, sharing: Sharing, clock: Callable[[], float]) -> None:
+        self._books, self._sharing, self._clock = books, sharing, clock
+        self._tenants: dict[str, _Tenant] = {}
+        self._updated = clock()
+
+    def update(self) -> None:
+        """After each pass of admission. A pod that comes or goes causes one."""
+        books, now, held = self._books, self._clock(), Counter[str]()
+        for (namespace, _), pods in books.ledger.gangs.items():
+            if self._sharing.watches(namespace):
+                # A pod on a dead node can stay for days, and its GPUs are of no use to anyone.
+                live = (pod for pod in pods.values() if pod.node in books.floor.ready)
+                held[namespace] += sum(pod.requests.get(GPU, 0) for pod in live) // UNIT
+        for tenant in self._tenants.values():
+            tenant.gpu_seconds += tenant.gpus * max(now - self._updated, 0)
+        self._updated = now
+        for namespace in {job["metadata"]["namespace"] for job in books.jobs.all()} | set(+held):
+            self._tenants.setdefault(namespace, _Tenant()).seen = now
+        for namespace, tenant in list(self._tenants.items()):
+            tenant.gpus = held[namespace]
+            if now > tenant.seen + LINGER_SECONDS:
+                del self._tenants[namespace]
+
+    def collect(self) -> Iterator[Metric]:
+        gpus = GaugeMetricFamily(
+            "autostage_tenant_gpus", "GPUs that a namespace's stage pods hold", labels=["tenant"]
+        )
+        seconds = CounterMetricFamily(
+            "autostage_tenant_gpu_seconds", "GPUs times the time that they were held", labels=["tenant"]
+        )
+        for namespace, tenant in self._tenants.items():
+            gpus.add_metric([namespace], tenant.gpus)
+            seconds.add_metric([namespace], tenant.gpu_seconds)
+        yield from (gpus, seconds)
+        yield GaugeMetricFamily("autostage_cluster_gpus", "GPUs of the nodes", self._books.floor.gpus)

@@ -1,0 +1,43 @@
+"""What the status of each unfinished job says."""
+
+from collections.abc import Iterator
+
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from autostage.api.status import TERMINAL_PHASES
+from autostage.operator.cluster.cache import Store
+from autostage.operator.objects import condition_of, dig, key_of
+
+_LABELS = ("tenant", "autostage_dev_job")
+"""Prometheus gives the operator's own target a `namespace` and a `job`. The second is as on stage pods."""
+
+
+class JobMeter:
+    def __init__(self, jobs: Store) -> None:
+        self._jobs = jobs
+
+    def collect(self) -> Iterator[Metric]:
+        def counter(name: str, meaning: str) -> CounterMetricFamily:
+            return CounterMetricFamily(f"autostage_job_status_{name}", meaning, labels=_LABELS)
+
+        phases = GaugeMetricFamily(
+            "autostage_job_status_phase",
+            "1 for the job's phase, with the reason if it is Waiting",
+            labels=(*_LABELS, "phase", "reason"),
+        )
+        devices = GaugeMetricFamily("autostage_job_status_devices", "Devices that it holds", labels=_LABELS)
+        restarts = counter("restarts", "Its restarts after a failure or a disruption")
+        preemptions = counter("preemptions", "Times that it gave all of its devices to another job")
+        resizes = counter("resizes", "Times that it was stopped to go on under another plan")
+        for job in self._jobs.all():
+            status, key, admitted = job.get("status") or {}, key_of(job), condition_of(job, "Admitted")
+            if (phase := status.get("phase") or "Pending") in TERMINAL_PHASES:
+                continue
+            # In other phases the reason may be a pod's own word, and so a tenant's text.
+            phases.add_metric((*key, phase, admitted.get("reason", "") if phase == "Waiting" else ""), 1)
+            held = dig(status, "plan", "devices") if admitted.get("status") == "True" else 0
+            devices.add_metric(key, held or 0)
+            restarts.add_metric(key, status.get("restarts", 0))
+            preemptions.add_metric(key, dig(status, "scheduling", "preemptions") or 0)
+            resizes.add_metric(key, dig(status, "scheduling", "resizes") or 0)
+        yield from (phases, devices, restarts, preemptions, resizes)

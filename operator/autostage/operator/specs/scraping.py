@@ -1,0 +1,15 @@
+"""The annotations by which a Prometheus without Prometheus Operator finds stage pods."""
+
+from autostage.api.assignment import METRICS_PORT
+from autostage.operator.objects import Object
+
+_PREFIX = "prometheus.io/"
+_ANNOTATIONS = {f"{_PREFIX}scrape": "true", f"{_PREFIX}port": str(METRICS_PORT)}
+
+
+def scraped(pod: Object) -> Object:
+    """A template with such annotations of its own keeps them as they are: they name one endpoint together."""
+    metadata = pod["metadata"]
+    if any(name.startswith(_PREFIX) for name in metadata["annotations"]):
+        return pod
+    return pod | {"metadata": metadata | {"annotations": metadata["annotations"] | _ANNOTATIONS}}
