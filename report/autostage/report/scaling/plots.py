@@ -26,10 +26,16 @@ _CAUSE_COLOURS: dict[Cause, str] = {
 _SHARED_CORES = "* more ranks than cores"
 _STAR = {"marker": "*", "markersize": 17, "markeredgecolor": "black", "linestyle": ""}
 _LABEL_LENGTH = 60
+_TIME_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 def write_plots(study: Study, folder: Path) -> list[Path]:
+    """Without a result there is nothing to draw, and an earlier study's pictures are removed."""
     drawings = {"scaling.png": _curves, "peak.png": _peak_grid, "bottlenecks.png": _step_shares}
+    if not study.results:
+        for name in drawings:
+            (folder / name).unlink(missing_ok=True)
+        return []
     # A $ in a param is text.
     with matplotlib.rc_context(
         {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}
@@ -62,14 +68,7 @@ def _curves(study: Study, figure: Figure) -> None:
     sweep, workloads = study.sweep, _visited(study)
     figure.set_size_inches(11, 7.5 + 0.12 * len(workloads))
     throughput, duration, strong, weak = figure.subplots(2, 2).flat
-    has_epochs = all(study.data_set_sizes(setting.variant) for setting in study.results)
-
-    def seconds(setting: Setting) -> float | None:
-        if not study.result(setting):
-            return None
-        samples = max(study.data_set_sizes(setting.variant)) if has_epochs else setting.batch
-        return study.epoch_seconds(setting, samples)
-
+    duration_title, unit, durations = _durations(study)
     styles = cycle(product("osD^v", matplotlib.color_sequences["tab10"]))
     handles = []
     for load, (marker, colour) in zip(workloads, styles, strict=False):
@@ -77,7 +76,7 @@ def _curves(study: Study, figure: Figure) -> None:
         handles.append(line)
         fixed, best = sweep.strong_series(*load), study.recommended(*load)
         _curve(throughput, fixed, study.samples_per_second, line, best)
-        _curve(duration, fixed, seconds, line, best)
+        _curve(duration, fixed, durations.get, line, best)
         _curve(strong, fixed, study.strong_efficiency, line, best)
         _curve(weak, sweep.weak_series(*load), study.weak_efficiency, line, None)
     handles.append(Line2D([], [], color="white", label="recommended size", **_STAR))  # type: ignore[arg-type]
@@ -87,8 +86,7 @@ def _curves(study: Study, figure: Figure) -> None:
     figure.legend(handles=handles, loc="outside lower center", ncols=2, frameon=False)
 
     throughput.set(title="Throughput at a fixed batch", ylabel="samples per second")
-    of_size = f" of {max(study.epoch_samples):,} samples" if study.epoch_samples else ""
-    duration.set(title=f"Time for an epoch{of_size}" if has_epochs else "Time for a step", ylabel="seconds")
+    duration.set(title=duration_title, ylabel=unit)
     for axes in (throughput, duration):
         _logarithmic(axes)
     for axes, title in (
@@ -105,6 +103,18 @@ def _curves(study: Study, figure: Figure) -> None:
         axes.set(xlabel="devices", xlim=(sweep.devices[0] / 1.2, sweep.devices[-1] * 1.2))
         axes.grid(alpha=0.3)
     weak.set_visible(sweep.weak)
+
+
+def _durations(study: Study) -> tuple[str, str, dict[Setting, float]]:
+    """The panel's title and unit, and each point's time in that unit."""
+    title, seconds = "Time for a step", {s: result.step_seconds for s, result in study.results.items()}
+    if all(study.data_set_sizes(setting.variant) for setting in seconds):
+        of_size = f" of {max(study.epoch_samples):,} samples" if study.epoch_samples else ""
+        title = f"Time for an epoch{of_size}"
+        seconds = {s: study.epoch_seconds(s, max(study.data_set_sizes(s.variant))) or 0 for s in seconds}
+    longest = max(seconds.values())
+    unit = next((name for name, size in _TIME_UNITS.items() if longest >= 3 * size), "seconds")
+    return title, unit, {setting: value / _TIME_UNITS[unit] for setting, value in seconds.items()}
 
 
 def _curve(
