@@ -23,12 +23,20 @@ def show_progress() -> None:
 
 
 @app.command()
-def up(folder: Folder) -> None:
+def up(
+    folder: Folder,
+    prometheus: Annotated[
+        bool, typer.Option("--prometheus", help="Also run a Prometheus, with the chart's alert rules.")
+    ] = False,
+) -> None:
     """Start a cluster of two CPU nodes, and return once the operator is ready."""
     from autostage.sandbox import lifecycle
+    from autostage.sandbox.prometheus import prometheus_url
 
     show_progress()
-    sandbox = lifecycle.up(folder)
+    sandbox = lifecycle.up(folder, prometheus=prometheus)
+    if prometheus:
+        typer.echo(f"Prometheus is at {prometheus_url(sandbox)}", err=True)
     typer.echo(f"The sandbox is ready. Claims are folders in {sandbox.volumes}. To use it:", err=True)
     kubeconfig, programs = shlex.quote(str(sandbox.kubeconfig)), shlex.quote(str(sandbox.bin))
     typer.echo(f'export KUBECONFIG={kubeconfig} PATH={programs}:"$PATH"')

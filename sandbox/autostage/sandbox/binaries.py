@@ -7,7 +7,10 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from autostage.api.errors import UserError
 
@@ -34,31 +37,60 @@ class Unavailable(UserError):
         super().__init__(message, "SandboxUnavailable")
 
 
-def cache_folder() -> Path:
-    """Named for the pins, so that a release with other pins gets its own."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
-    return cache / "autostage" / f"tools-{hashlib.sha256(' '.join(PACKAGES).encode()).hexdigest()[:8]}"
+class _Bundle(NamedTuple):
+    """Programs that are fetched together."""
+
+    title: str
+    packages: tuple[str, ...]
+    programs: tuple[str, ...]
+
+    @property
+    def folder(self) -> Path:
+        """Named for the pins, so that a release with other pins gets its own."""
+        cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+        digest = hashlib.sha256(" ".join(self.packages).encode()).hexdigest()
+        return cache / "autostage" / f"tools-{digest[:8]}"
+
+    def is_fetched(self) -> bool:
+        files = ("complete", *(f"bin/{name}" for name in self.programs))
+        return all((self.folder / file).exists() for file in files)
+
+
+_CLUSTER = _Bundle("the cluster binaries", PACKAGES, PROGRAMS)
+_PROMETHEUS = _Bundle("Prometheus", ("prometheus>=2.34",), ("prometheus",))
 
 
 def find_binaries() -> Binaries:
     if sys.platform != "linux":
         raise Unavailable("the sandbox needs Linux, because its pods run under bubblewrap")
-    found = _on_path()
-    try:
-        if missing := [name for name in PROGRAMS if name not in found]:
-            folder = _installed(missing) / "bin"
-            found |= {name: folder / name for name in missing}
+    with _explaining(_CLUSTER):
+        found = _completed(_CLUSTER, _cluster_on_path())
         _check_bubblewrap(found["bwrap"])
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise Unavailable(
-            f"the cluster binaries cannot be fetched or run: {error}; put them on PATH, or set "
-            "XDG_CACHE_HOME to a folder that you can write"
-        ) from error
     return found
 
 
-def _on_path() -> Binaries:
-    found = {name: Path(path).absolute() for name in PROGRAMS if (path := shutil.which(name))}
+def find_prometheus() -> Path:
+    with _explaining(_PROMETHEUS):
+        return _completed(_PROMETHEUS, _on_path(_PROMETHEUS))["prometheus"]
+
+
+@contextmanager
+def _explaining(bundle: _Bundle) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise Unavailable(
+            f"{bundle.title} cannot be fetched or run: {error}; put {', '.join(bundle.programs)} on PATH, "
+            "or set XDG_CACHE_HOME to a folder that you can write"
+        ) from error
+
+
+def _on_path(bundle: _Bundle) -> Binaries:
+    return {name: Path(path).absolute() for name in bundle.programs if (path := shutil.which(name))}
+
+
+def _cluster_on_path() -> Binaries:
+    found = _on_path(_CLUSTER)
     if not all(name in found for name in _KUBERNETES):
         # A lone kubectl is for some other cluster, and may be many versions from ours.
         return {name: path for name, path in found.items() if name not in _KUBERNETES}
@@ -67,34 +99,35 @@ def _on_path() -> Binaries:
     return found
 
 
-def _installed(missing: list[str]) -> Path:
-    folder = cache_folder()
-    if _complete(folder):
-        return folder
+def _completed(bundle: _Bundle, found: Binaries) -> Binaries:
+    missing = [name for name in bundle.programs if name not in found]
+    if missing and not bundle.is_fetched():
+        _fetch(bundle, missing)
+    return found | {name: bundle.folder / "bin" / name for name in missing}
+
+
+def _fetch(bundle: _Bundle, missing: list[str]) -> None:
+    folder = bundle.folder
     installer = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if installer is None:
         raise Unavailable(
-            f"the sandbox needs {', '.join(missing)}; put them on PATH, or install micromamba, mamba or "
-            "conda so that they can be fetched from conda-forge"
+            f"the sandbox needs {', '.join(missing)}; put that on PATH, or install micromamba, mamba or "
+            "conda so that it can be fetched from conda-forge"
         )
     folder.parent.mkdir(parents=True, exist_ok=True)
     with folder.with_suffix(".lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        if not _complete(folder):
-            _install(installer, folder)
-    return folder
+        if not bundle.is_fetched():
+            _install(installer, bundle)
 
 
-def _complete(folder: Path) -> bool:
-    return (folder / "complete").exists() and all((folder / "bin" / name).exists() for name in PROGRAMS)
-
-
-def _install(installer: str, folder: Path) -> None:
-    logger.info("Fetching the cluster binaries from conda-forge into %s (once)", folder)
+def _install(installer: str, bundle: _Bundle) -> None:
+    folder = bundle.folder
+    logger.info("Fetching %s from conda-forge into %s (once)", bundle.title, folder)
     shutil.rmtree(folder, ignore_errors=True)
     options = ["--yes", "--quiet", "--prefix", str(folder), "--override-channels", "--channel", "conda-forge"]
     result = subprocess.run(
-        [installer, "create", *options, *PACKAGES],
+        [installer, "create", *options, *bundle.packages],
         stdin=subprocess.DEVNULL,
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
@@ -104,8 +137,8 @@ def _install(installer: str, folder: Path) -> None:
     if result.returncode:
         output = "\n".join(result.stdout.strip().splitlines()[-8:])
         raise Unavailable(
-            f"{Path(installer).name} could not fetch the cluster binaries from conda-forge; check the "
-            f"network, or put {', '.join(PROGRAMS)} on PATH. It said:\n{output}"
+            f"{Path(installer).name} could not fetch {bundle.title} from conda-forge; check the "
+            f"network, or put {', '.join(bundle.programs)} on PATH. It said:\n{output}"
         )
     (folder / "complete").touch()
 

@@ -15,10 +15,11 @@ from pathlib import Path
 import psutil
 
 from autostage.api.errors import UserError
-from autostage.sandbox.binaries import Unavailable, find_binaries
+from autostage.sandbox.binaries import Unavailable, find_binaries, find_prometheus
 from autostage.sandbox.chart import ensure_operator
 from autostage.sandbox.folders import remove_tree
 from autostage.sandbox.layout import Sandbox, is_ours
+from autostage.sandbox.prometheus import ensure_prometheus
 
 logger = logging.getLogger(__name__)
 
@@ -27,16 +28,15 @@ _START_SECONDS = 180
 _STOP_SECONDS = 20
 
 
-def up(folder: Path, chart: bool = True) -> Sandbox:
-    """Start a sandbox that runs until `down`. One that already runs is kept as it is."""
+def up(folder: Path, chart: bool = True, prometheus: bool = False) -> Sandbox:
+    """Start a sandbox that runs until `down`. One that already runs is kept, and gets what it lacks."""
     sandbox = Sandbox.at(folder)
     with _exclusively(sandbox):
         if _supervisor(sandbox):
             logger.info("The sandbox in %s is already running", sandbox.root)
-            if chart:
-                ensure_operator(sandbox)
+            _furnish(sandbox, chart, prometheus)
             return sandbox
-        process = _start(sandbox, chart)
+        process = _start(sandbox, chart, prometheus)
         assert process.stdin
         process.stdin.write(DETACH)
         process.stdin.close()
@@ -94,13 +94,15 @@ def _exclusively(sandbox: Sandbox) -> Iterator[None]:
         raise UserError(f"cannot keep a sandbox in {sandbox.root}: {error}; choose another folder") from error
 
 
-def _start(sandbox: Sandbox, chart: bool) -> "subprocess.Popen[bytes]":
+def _start(sandbox: Sandbox, chart: bool, prometheus: bool = False) -> "subprocess.Popen[bytes]":
     for path in sandbox.public_files:
         if os.path.lexists(path) and not is_ours(path):
             raise UserError(
                 f"{path} exists and the sandbox did not write it; move it, or choose another folder"
             )
     binaries = find_binaries()
+    if prometheus:
+        find_prometheus()  # so that a lack of it is told before anything starts
     logger.info("Starting the control plane")
     remove_state(sandbox)
     remove_tree(sandbox.private)
@@ -120,12 +122,18 @@ def _start(sandbox: Sandbox, chart: bool) -> "subprocess.Popen[bytes]":
         for name in ("kubectl", "helm"):
             sandbox.write_client(name, binaries[name])
         _await_ready(sandbox, process)
-        if chart:
-            ensure_operator(sandbox)
+        _furnish(sandbox, chart, prometheus)
     except BaseException:
         _end(sandbox, process)
         raise
     return process
+
+
+def _furnish(sandbox: Sandbox, chart: bool, prometheus: bool) -> None:
+    if chart:
+        ensure_operator(sandbox)
+    if prometheus:
+        ensure_prometheus(sandbox)
 
 
 def _await_ready(sandbox: Sandbox, process: "subprocess.Popen[bytes]") -> None:
