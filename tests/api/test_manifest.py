@@ -30,6 +30,10 @@ NODE = {"kind": "Node", "metadata": {"name": "a"}, "status": {"allocatable": {"c
 POD = {"kind": "Pod", "metadata": {"name": "p"}, "spec": {"nodeName": "a", "containers": [{"name": "c"}]}}
 SCALARS = {
     "3e-4": 0.0003,
+    "3E-4": 0.0003,
+    "+5.e-5": 0.00005,
+    "'3e-4'": "3e-4",
+    "3e": "3e",
     "1E3": 1000,
     "1.0": 1,
     "-.5": -0.5,
@@ -70,15 +74,16 @@ def test_scalars(saved):
     assert repr(read_manifest(saved(SCALAR_JOB)).job.spec.params["values"]) == repr(list(SCALARS.values()))
 
 
-def test_scalars_are_read_as_kubectl_reads_them(saved, bare_cluster):
+def test_scalars_are_read_as_the_cluster_gets_them_from_kubectl(saved, cluster):
     path = saved(SCALAR_JOB)
-    printed = bare_cluster.kubectl("label", "--local", "-f", path, "read=yes", "-o", "json")
+    printed = cluster.kubectl("create", "--dry-run=server", "-f", path, "-o", "json")
     assert repr(json.loads(printed)["spec"]["params"]) == repr(read_manifest(path).job.spec.params)
 
 
-def test_a_key_that_kubectl_would_change_gets_a_warning(saved, caplog):
-    assert read_manifest(saved(JOB.replace("lr:", "n:"))).job.spec.params["n"] == 0.0003
-    assert "line 6: kubectl turns the key n into false" in caplog.text
+@pytest.mark.parametrize(("key", "becomes"), [("n", "false"), ("0.50", "0.5"), ("010", "8")])
+def test_a_key_that_kubectl_would_change_gets_a_warning(saved, caplog, key, becomes):
+    assert read_manifest(saved(JOB.replace("lr:", f"{key}:"))).job.spec.params[key] == 0.0003
+    assert f"line 6: kubectl turns the key {key} into {becomes};" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -135,6 +140,10 @@ def trainer(fields):
         (trainer("resources: {limits: {memory: 8GB}}"), "limits.memory: '8GB' is not a quantity"),
         (trainer("resources: {limit: {}}"), "did you mean limits?"),
         (f"{JOB}---\n{CODE.replace('train.py', '../train.py')}", "is not a file name"),
+        (f"{JOB}---\n{CODE.replace('ConfigMap', 'Configmap')}", 'code has the kind "Configmap"; write'),
+        (f"```yaml\n{JOB}```", "remove the Markdown fence in line 1"),
+        (JOB.replace("apiVersion: ", "apiVersion:\xa0"), "line 1 has a no-break space"),
+        (f"// mine\n{JOB}", "line 1 is a comment"),
         (f"{JOB}---\n{JOB}", "holds 2 AutoParallelJobs"),
         (CODE, "holds no AutoParallelJob, only ConfigMap"),
         (QUEUE, "holds no AutoParallelJob, only AutoParallelQueue"),
@@ -160,6 +169,8 @@ def test_a_missing_file(tmp_path):
 @pytest.mark.parametrize("dump", [json.dumps, yaml.safe_dump])
 def test_node_lists(saved, dump):
     assert read_nodes(saved(dump({"kind": "List", "items": [NODE, POD]}))) == ([NODE], [POD])
+    others = [{"kind": "CSINode", "spec": {"drivers": []}}, {"kind": "Deployment", "spec": {"template": POD}}]
+    assert read_nodes(saved(dump({"kind": "List", "items": [NODE, *others]}))) == ([NODE], [])
     assert read_nodes(saved(dump(NODE))) == ([NODE], [])
     bare = {key: value for key, value in NODE.items() if key != "kind"}
     assert read_nodes(saved(dump({"kind": "NodeList", "items": [bare]}))) == ([NODE], [])
@@ -169,6 +180,8 @@ def test_node_lists(saved, dump):
     ("items", "message"),
     [
         ([POD], "holds no Node, only Pod"),
+        ([NODE, NODE | {"kind": "node"}], 'Node a has the kind "node"; write `kind: Node`'),
+        ([NODE, POD | {"kind": None}], "Pod p has no kind"),
         ([NODE, NODE], "Node a is listed 2 times"),
         (
             [NODE | {"status": {"allocatable": {"cpu": "many"}}}],

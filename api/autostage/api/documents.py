@@ -7,6 +7,7 @@ import json
 import logging
 import math
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,6 +26,13 @@ _PLAIN_SCALARS = {
     "float": r"[-+]?(\.[0-9][0-9_]*|[0-9][0-9_]*(\.[0-9_]*)?)([eE][-+]?[0-9]+)?"
     r"|[-+]?\.(inf|Inf|INF)|\.(nan|NaN|NAN)",
     "merge": "<<",
+}
+
+# What comes along when YAML is copied from a page, and which the parser's own message does not name.
+_PASTED = {
+    rb"^```": "remove the Markdown fence in line {}",
+    rb"(^ *|:|^ *-)\xc2\xa0": "line {} has a no-break space; replace each with a plain one",
+    rb"^(//|/\*)": "line {} is a comment that neither YAML nor JSON allows; remove it",
 }
 
 log = logging.getLogger(__name__)
@@ -74,15 +82,23 @@ class _Loader(yaml.CSafeLoader):
                         raise ConstructorError(None, None, "<< takes only mappings", key.start_mark)
                     merged = source | merged
                 continue
-            if key.tag == _TAG + "bool" and key.value not in ("true", "false"):
+            if (spelling := self._as_kubectl_spells(key)) != key.value:
                 log.warning(
                     "line %d: kubectl turns the key %s into %s; put it in quotes before you apply this file",
                     key.start_mark.line + 1,
                     key.value,
-                    json.dumps(self.read_bool(key)),
+                    spelling,
                 )
             own[key.value] = content
         return merged | own
+
+    def _as_kubectl_spells(self, key: yaml.ScalarNode) -> str:
+        if key.tag == _TAG + "bool":
+            return json.dumps(self.read_bool(key))
+        if key.tag in (_TAG + "int", _TAG + "float"):
+            with suppress(ConstructorError):
+                return json.dumps(self.read_number(key))
+        return key.value
 
 
 # Only what JSON can hold; any other tag is refused.
@@ -116,17 +132,24 @@ def _parse(content: bytes) -> list[Any]:
         return list(yaml.load_all(content, _Loader))
 
 
+def _syntax_remedy(content: bytes) -> str:
+    for pattern, remedy in _PASTED.items():
+        if found := re.search(pattern, content, re.MULTILINE):
+            return remedy.format(content.count(b"\n", 0, found.start()) + 1)
+    return "check the quotes and the indentation (spaces, not tabs)"
+
+
 def read_objects(path: Path) -> list[dict[str, Any]]:
     """Every object in the file, in order, with Lists opened up."""
     try:
-        documents = _parse(path.read_bytes())
+        documents = _parse(content := path.read_bytes())
     except OSError as error:
         raise UserError(f"{path}: cannot be read: {error.strerror}", "InvalidFile") from error
     except yaml.MarkedYAMLError as error:
         where = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         problem = error.problem
         if not isinstance(error, ConstructorError):
-            problem = f"not valid YAML: {problem}; check the quotes and the indentation (spaces, not tabs)"
+            problem = f"not valid YAML: {problem}; {_syntax_remedy(content)}"
         raise UserError(f"{path}{where}: {problem}", "InvalidFile") from error
     except yaml.YAMLError as error:
         cause = str(error).splitlines()[0]

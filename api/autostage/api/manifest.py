@@ -1,7 +1,8 @@
 """Reads job manifests and saved node lists, refusing what the cluster would refuse."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,6 +42,7 @@ def read_manifest(path: Path | str) -> Manifest:
         if len(jobs) > 1:
             raise UserError(f"holds {len(jobs)} {KIND}s; put each in a file of its own")
         job = parse_job(jobs[0])
+        _check_kinds(objects, "ConfigMap", _is_config_map)
     config_maps = []
     for item in _of_kind(objects, "ConfigMap"):
         with _naming(f"{path}: ConfigMap {_name(item)}"):
@@ -55,6 +57,9 @@ def read_manifest(path: Path | str) -> Manifest:
 def read_nodes(path: Path | str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The nodes and the pods in what `kubectl get nodes,pods -A -o yaml` prints."""
     objects = read_objects(Path(path))
+    with _naming(str(path)):
+        _check_kinds(objects, "Node", lambda item: _has(item, "status", "allocatable"))
+        _check_kinds(objects, "Pod", lambda item: _has(item, "spec", "nodeName", "containers"))
     nodes, pods = _of_kind(objects, "Node"), _of_kind(objects, "Pod")
     if not nodes:
         raise UserError(
@@ -84,6 +89,28 @@ def _is_job(item: dict[str, Any]) -> bool:
     if kind := closest(str(item.get("kind")), [KIND, QUEUE_KIND]):
         return kind == KIND
     return str(item.get("apiVersion")).startswith(GROUP)
+
+
+def _is_config_map(item: dict[str, Any]) -> bool:
+    return "data" in item and closest(str(item.get("kind") or "ConfigMap"), ["ConfigMap"]) is not None
+
+
+def _has(item: dict[str, Any], section: str, *fields: str) -> bool:
+    return isinstance(item.get(section), dict) and all(field in item[section] for field in fields)
+
+
+def _check_kinds(
+    objects: list[dict[str, Any]], kind: str, resembles: Callable[[dict[str, Any]], bool]
+) -> None:
+    """Other kinds are passed over, so an object whose kind is misspelt would vanish in silence."""
+    for item in objects:
+        if item.get("kind") != kind and resembles(item):
+            given = (
+                f"the kind {json.dumps(item['kind'], ensure_ascii=False):.60}"
+                if item.get("kind")
+                else "no kind"
+            )
+            raise UserError(f"{kind} {_name(item)} has {given}; write `kind: {kind}`", "InvalidFile")
 
 
 def _of_kind(objects: list[dict[str, Any]], kind: str) -> list[dict[str, Any]]:
