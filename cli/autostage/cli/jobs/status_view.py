@@ -115,7 +115,7 @@ def _rates(measurements: Measurements | None) -> str:
     ratio = measurements.peak_flops_ratio
     rate = measurements.samples_per_second
     samples = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
-    return f", {samples} samples/s" + ("" if ratio is None else f", {ratio:.1%} of peak FLOP/s")
+    return f", {samples} samples/s" + ("" if ratio is None else f", {100 * ratio:.3g}% of peak FLOP/s")
 
 
 def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | None) -> Iterator[Fact]:
