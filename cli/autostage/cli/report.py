@@ -6,12 +6,11 @@ from typing import Annotated
 
 import typer
 
-from autostage import placement
 from autostage.api.errors import UserError
 from autostage.api.helm_values import read_settings
 from autostage.api.manifest import read_nodes
 from autostage.cli.jobs.options import Context, Namespace
-from autostage.cli.local_job import open_job, plan_here
+from autostage.cli.local_job import open_job
 from autostage.operator.inventory import topology_for
 from autostage.report.destination import PAGE, TRACE, check_destination, write
 from autostage.report.files import read_folder, read_plan_file
@@ -83,11 +82,8 @@ def _from_manifest(path: Path, cluster: Path | None, values: list[Path]) -> Subj
     with open_job(path) as job:
         spec = job.assignment.spec
         topology = topology_for(spec, *read_nodes(cluster), settings=settings) if cluster else None
-        graph = job.trace()
-        plan = (
-            placement.plan(graph, topology, spec) if topology else plan_here(graph, job.this_machine(), spec)
-        )
-    return Subject(job.assignment.name, plan, graph)
+        plan = job.plan(topology)
+    return Subject(job.assignment.name, plan, job.graph)
 
 
 def _from_cluster(name: str, namespace: str | None, context: str | None) -> Subject:

@@ -32,6 +32,13 @@ def predicted_timelines(plan: Plan) -> list[list[Span]]:
     return [[span for span in spans if span.stop - span.start > _LEAST_SECONDS] for spans in timelines]
 
 
+def unplaced_seconds(timelines: list[list[Span]]) -> float:
+    """The waits that the simulator saw and the replay does not."""
+    spans = [span for timeline in timelines for span in timeline]
+    done = max((span.stop for span in spans if span.label != UPDATE), default=0)
+    return min((span.start for span in spans if span.label == UPDATE), default=done) - done
+
+
 def _pass_seconds(plan: Plan) -> list[PassSeconds]:
     """The oldest plans have only each stage's total, which is then shared out in the usual proportion."""
     if any(chunk.seconds != PassSeconds() for chunk in plan.chunks):

@@ -58,7 +58,9 @@ def _indexes(plan: Plan, graph: Graph) -> bool:
 def _were_taken_under(plan: Plan, measurements: Measurements) -> bool:
     if (measurements.fingerprint, len(measurements.stages)) != (plan.fingerprint, len(plan.stages)):
         return False
-    return len(measurements.memory_bytes) in (0, plan.devices) and all(
-        {span.label for span in found.timeline} - {DATA, UPDATE, COMMUNICATION} in (set(), set(stage.actions))
-        for stage, found in zip(plan.stages, measurements.stages, strict=True)
-    )
+    for stage, found in zip(plan.stages, measurements.stages, strict=True):
+        ran, planned = {span.label for span in found.timeline} - {DATA, UPDATE, COMMUNICATION}, stage.actions
+        # A pass that took no time has no span.
+        if ran and not (ran.issubset(planned) and 2 * len(ran) > len(planned)):
+            return False
+    return len(measurements.memory_bytes) in (0, plan.devices)

@@ -57,6 +57,7 @@ def _box(modules: Modules, fold: Fold, root: Path, all_flops: int, last: bool) -
     first, final = _ends(modules, fold)
     title, context = _name(first, final, len(root))
     whole_name, count = " to ".join(dict.fromkeys(".".join(end) for end in (first, final))), 0.0
+    is_part = False
     if fold.role == "input":
         title = whole_name = "batch"
     elif fold.role == "glue":
@@ -64,29 +65,36 @@ def _box(modules: Modules, fold: Fold, root: Path, all_flops: int, last: bool) -
         context = ".".join(_short(fold.path[len(root) :]))
         whole_name = f"{title} in {'.'.join(fold.path) or 'the model'}"
     elif fold.role == "repeats" and (count := _count(modules, fold)) >= 1.05:
-        context = f"\N{MULTIPLICATION SIGN}{count:.1f}".removesuffix(".0")
+        times = f"\N{MULTIPLICATION SIGN}{count:.1f}".removesuffix(".0")
+        context = f"{context} {times}" if context[-1:].isdigit() else times
+    elif is_part := first == final and len(fold.ops) < len(modules.ops_in[first]):
+        whole_name = f"part of {whole_name}"
+    if fold.role != "glue" and first == final and not context and first and first[-1].isdigit():
+        context = _main_kind(modules, fold.ops, last)
+    elif context.replace(".", "").isdigit():
+        context = f"in {context}"
     figures = [f"stage {stage}", format_count(len(fold.ops), "op")]
     figures += [f"{format_amount(elements)} parameters"] if (elements := modules.elements(fold.ops)) else []
     figures += [f"{share} of the arithmetic"] * bool(share)
-    detail = " · ".join(filter(None, [context, share]))
+    detail = " · ".join(filter(None, [context, "part" * is_part, share]))
     tooltip = f"{whole_name}\n{', '.join(figures)}"
     return Box(title, detail, tooltip, stage, frozenset(fold.sources), stacked=count >= 1.05)
 
 
 def _ends(modules: Modules, fold: Fold) -> tuple[Path, Path]:
-    """The fold's module twice if it is all of it, and else the first and the last of the parts it holds."""
-    if fold.role == "repeats" and len(blocks := list(blocks_in(modules, fold))) > 1:
+    """The first and the last of the modules that it holds, all or in part."""
+    if fold.role == "repeats" and (blocks := list(blocks_in(modules, fold))):
         return blocks[0], blocks[-1]
+    if fold.role in ("input", "glue", "repeats"):
+        return fold.path, fold.path
     paths = [modules.path_of[op] for op in fold.ops]
-    shared = tuple(
-        parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False))
-    )
-    inner = [path[: len(shared) + 1] for path in paths if len(path) > len(shared)]
-    if not inner or len(fold.ops) == len(modules.ops_in[shared]):
-        whole = (
-            fold.path if fold.role == "module" and len(fold.ops) == len(modules.ops_in[fold.path]) else shared
-        )
-        return whole, whole
+    columns = zip(*paths, strict=False)
+    depth = len(list(takewhile(lambda parts: len(set(parts)) == 1, columns)))
+    if fold.role == "module":
+        inner_module = paths[0][:depth]
+        is_all_of_it = len(modules.ops_in[fold.path]) > len(fold.ops) == len(modules.ops_in[inner_module])
+        return (inner_module, inner_module) if is_all_of_it else (fold.path, fold.path)
+    inner = [path[: depth + 1] for path in paths if len(path) > depth] or paths
     return inner[0], inner[-1]
 
 

@@ -14,11 +14,10 @@ from autostage.report.figures.words import shortened
 HEIGHT, TAB = 36, 20
 """Of a box, and the width of the part that holds its stage's number."""
 _GAP, _CONNECTOR, _BETWEEN_ROWS = 26, 8, 22
-_BOX_ROOM, _BYPASS_ROOM = HEIGHT + 10, 12
+_BOX_ROOM, _BYPASS_ROOM = HEIGHT + 10, 16
 _TITLE_CELL, _DETAIL_CELL, _MOST_CELLS = 7.25, 6.35, 30
 """The widths of a character in the monospaced fonts of page.css."""
-_MOST_BYPASSES = 3
-_LEAST_FILL = 0.6
+_MOST_BYPASSES, _MOST_SLACK = 3, 2
 
 
 class Placed(NamedTuple):
@@ -105,9 +104,11 @@ def _columns(edges: list[dict[int, bool]]) -> list[list[_Slot]]:
         at.append(1 + max((at[source] for source in own), default=-1))
         for source, bypass in own.items():
             readers[source][index] = bypass
-    for index in range(1, len(edges)):
-        if not edges[index] and readers[index]:
-            at[index] = min(at[reader] for reader in readers[index]) - 1
+    # A branch starts with its neighbours, unless nothing reads it until much later.
+    for index in range(len(edges) - 1, 0, -1):
+        latest = min((at[reader] - 1 for reader in readers[index]), default=at[index])
+        if latest - at[index] > _MOST_SLACK or not edges[index]:
+            at[index] = latest
 
     columns: list[list[_Slot]] = [[] for _ in range(max(at) + 1)]
     slots: dict[tuple[int, int], _Slot] = {}
@@ -155,25 +156,28 @@ def _words(box: Box) -> tuple[str, str]:
 
 def _width(box: Box) -> float:
     title, detail = map(cell_len, _words(box))
-    return TAB + 14 + max(title * _TITLE_CELL, detail * _DETAIL_CELL)
+    return TAB + 14 + round(max(title * _TITLE_CELL, detail * _DETAIL_CELL))
 
 
 def _read_by(column: list[_Slot]) -> list[_Slot]:
     return list(dict.fromkeys(before for slot in column for before, _ in slot.before))
 
 
-def _rows(columns: list[list[_Slot]], widths: list[float], width: float) -> Iterator[range]:
-    """A row ends where the fewest lines go on, once it is mostly full."""
-    room, start = width - 4 * _CONNECTOR - _GAP, 0
-    while start < len(columns):
-        used, stop, ends = 0.0, start, []
-        while stop < len(columns) and (stop == start or used + widths[stop] + _GAP <= room):
-            used, stop = used + widths[stop] + _GAP, stop + 1
-            ends += [stop] * (used >= _LEAST_FILL * room)
-        if stop < len(columns) and ends:
-            stop = min(reversed(ends), key=lambda end: len(_read_by(columns[end])))
-        yield range(start, stop)
-        start = stop
+def _rows(columns: list[list[_Slot]], widths: list[float], width: float) -> list[range]:
+    """As a paragraph is set: in few rows of like length, which end where few lines go on."""
+    room = width - 4 * _CONNECTOR - _GAP / 2 - 2
+    best: list[tuple[float, list[range]]] = [(0, [])]
+    for stop in range(1, len(columns) + 1):
+        lines = len(_read_by(columns[stop])) if stop < len(columns) else 0
+        options, used = [], 0.0
+        for start in range(stop - 1, -1, -1):
+            used += widths[start] + _GAP
+            if options and used > room:
+                break
+            cost, rows = best[start]
+            options.append((cost + 2 + lines + (1 - used / room) ** 2, [*rows, range(start, stop)]))
+        best.append(min(options, key=lambda option: option[0]))
+    return best[-1][1]
 
 
 def _letters() -> Iterator[str]:
@@ -201,7 +205,7 @@ def _draw_row(
             for before, bypass in slot.before:
                 start, turn = before.y + shift, x + _GAP * 0.4
                 curve = f"C{turn:.0f} {start:.0f} {turn:.0f} {y:.0f} {x + _GAP - 6:.0f} {y:.0f}"
-                path = f"M{x:.0f} {start:.0f}{curve}h{5 if slot.is_box else width + 6:.0f}"
+                path = f"M{x:.0f} {start:.0f}{curve}H{x + _GAP + (-1 if slot.is_box else width):.0f}"
                 drawing.lines.append(Line(path, bypass, slot.is_box))
             if slot.is_box:
                 box = boxes[slot.index]

@@ -4,19 +4,20 @@ A box is a run of ops in the traced order, on one stage, so the boxes form an ac
 opened where that shows branches, as deep as there is room. A row of like blocks is one box for each stage.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from typing import Literal
 
 from autostage.report.figures.modules import Modules, Path
 
-Role = Literal["input", "module", "repeats", "glue"]
+Role = Literal["input", "module", "siblings", "repeats", "glue"]
 """Glue is what a module does between the calls of its children."""
 
-_ROOM = 72
-"""Boxes, beside one for each change of stage."""
+_ROOM, _LENGTH = 72, 28
+"""Boxes in all, and one after the other. Each change of stage may add one."""
+_LONGEST_CHAIN = 5
 _LARGE_MODULE, _LARGE_GLUE = 0.2, 0.01
 """Parts of the arithmetic."""
 
@@ -43,15 +44,19 @@ class Folding:
 
     def folds(self) -> list[Fold]:
         stages = [self._modules.stage_of[op] for op in self._ops]
-        room = _ROOM + sum(one != other for one, other in pairwise(stages))
+        changes = sum(one != other for one, other in pairwise(stages))
+
+        def fit(folds: list[Fold]) -> bool:
+            return len(folds) <= _ROOM + changes and _length(folds) <= _LENGTH + changes
+
         deepest = max(len(self._modules.path_of[op]) for op in self._ops)
         for depth in range(max(deepest, len(self._root) + 1), len(self._root), -1):
             folds = self._connected(list(self._runs(depth)))
-            if len(folds) > room:
+            if not fit(folds):
                 folds = self._connected(self._without_chains(folds))
-            if len(folds) <= room:
+            if fit(folds):
                 return folds
-        return self._connected(self._in_batches(folds, 1 + 2 * len(folds) // _ROOM))
+        return self._connected(self._in_batches(folds, 1 + len(folds) // _LENGTH))
 
     def _repeats(self, path: Path) -> bool:
         """A branched plan may give a block's branches to several stages, and that should show."""
@@ -100,7 +105,8 @@ class Folding:
         origins: dict[int, set[int]] = {}
         if self._root:
             folds.append(Fold("input", (), []))
-            outer = {i for op in self._ops for i in modules.ops[op].inputs}.difference(self._ops)
+            read = {i for op in self._ops for i in modules.ops[op].inputs if modules.varies[i]}
+            outer = read.difference(self._ops)
             origins = {op: {0} for op in [i for i in outer if modules.ops[i].needs_grad] or outer}
         for run in runs:
             sources, own, joins = set[int](), set(run.ops), False
@@ -110,39 +116,41 @@ class Folding:
                 sources.update(*(origins.get(i, ()) for i in inputs if i not in own))
                 joins = joins or len(origins[op]) > 1
             if self._is_shown(run, joins) or run is runs[-1]:
-                origins |= {op: {len(folds)} for op in run.ops}
+                origins |= {op: {len(folds)} for op in own - self._aliases(run)}
                 folds.append(Fold(run.role, run.path, run.ops, sources))
         return folds
 
+    def _aliases(self, run: Fold) -> set[int]:
+        """Its leading casts. In the trace, a residual that goes around the module reads those too."""
+        ops = self._modules.ops
+        return set(takewhile(lambda op: len(ops[op].inputs) == 1 and ops[op].kind == "to", run.ops[:-1]))
+
     def _is_shown(self, run: Fold, joins: bool) -> bool:
         modules = self._modules
-        if run.role != "glue":
-            return any(modules.varies[op] for op in run.ops)
         large = sum(modules.flops[op] for op in run.ops) > _LARGE_GLUE * self.flops
-        return joins or large or any(map(modules.trains, run.ops))
+        return run.role != "glue" or joins or large or any(map(modules.trains, run.ops))
 
     def _without_chains(self, folds: list[Fold]) -> list[Fold]:
         """Sibling modules that only follow each other become one fold."""
         readers = [0] * len(folds)
         for source in (source for fold in folds for source in fold.sources):
             readers[source] += 1
-        merged = folds[:1]
+        chains = [folds[:1]]
         for index, (before, fold) in enumerate(pairwise(folds)):
             siblings = before.role == fold.role == "module" and before.path[:-1] == fold.path[:-1]
             follows = fold.sources == {index} and readers[index] == 1
-            if siblings and follows and self._stage(before) == self._stage(fold):
-                merged[-1] = self._joined([merged[-1], fold])
-            else:
-                merged.append(fold)
-        return self._with_gaps(merged)
+            if not (siblings and follows and self._stage(before) == self._stage(fold)):
+                chains.append([])
+            chains[-1].append(fold)
+        return self._in_pieces(chains, _LONGEST_CHAIN)
 
     def _in_batches(self, folds: list[Fold], size: int) -> list[Fold]:
         rows = [list(row) for _, row in groupby(folds[1:], self._stage)]
-        batches = [self._joined(row[at : at + size]) for row in rows for at in range(0, len(row), size)]
-        return self._with_gaps(folds[:1] + batches)
+        return self._in_pieces([folds[:1], *rows], size)
 
-    def _joined(self, folds: Sequence[Fold]) -> Fold:
-        return Fold("module", folds[0].path[:-1], [op for fold in folds for op in fold.ops])
+    def _in_pieces(self, rows: list[list[Fold]], size: int) -> list[Fold]:
+        pieces = (row[at : at + size] for row in rows for at in range(0, len(row), size))
+        return self._with_gaps([_joined(piece) if piece[1:] else piece[0] for piece in pieces])
 
     def _with_gaps(self, folds: list[Fold]) -> list[Fold]:
         """Each fold also gets the unshown ops within it, and those between folds are runs again."""
@@ -153,10 +161,21 @@ class Folding:
             for op in range(fold.ops[0], fold.ops[-1] + 1)
         }
         runs = []
-        for index, ops in groupby(self._ops, holder.get):
+        for (index, _), ops in groupby(self._ops, lambda op: (holder.get(op), self._modules.stage_of[op])):
             role, path = ("glue", self._root) if index is None else (folds[index].role, folds[index].path)
             runs.append(Fold(role, path, list(ops)))
         return runs
 
     def _stage(self, fold: Fold) -> int:
         return self._modules.stage_of[fold.ops[0]]
+
+
+def _length(folds: list[Fold]) -> int:
+    lengths: list[int] = []
+    for fold in folds:
+        lengths.append(1 + max((lengths[source] for source in fold.sources), default=0))
+    return max(lengths)
+
+
+def _joined(folds: list[Fold]) -> Fold:
+    return Fold("siblings", (), [op for fold in folds for op in fold.ops])

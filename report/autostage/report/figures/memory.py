@@ -38,8 +38,9 @@ def memory_figure(subject: Subject) -> MemoryFigure:
         return stage, plan.stages[stage].peak_memory_bytes if fullest else None, capacities.get(node_of[rank])
 
     def row_of(rank: int) -> tuple[object, ...]:
-        single = measured and plan.devices <= _MOST_SINGLE_DEVICES
-        return figures(rank), rank if single else node_of[rank] if by_node else None
+        if measured and plan.devices <= _MOST_SINGLE_DEVICES:
+            return (rank,)
+        return figures(rank), node_of[rank] if measured and by_node else None
 
     rows = []
     for _, group in groupby(range(plan.devices), row_of):

@@ -1,5 +1,6 @@
 """The model's graph coloured by stage, and the inside of each block that repeats."""
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,13 +37,17 @@ def model_figure(subject: Subject, width: float) -> ModelFigure:
 def _blocks(modules: Modules, folds: list[Fold], width: float) -> Iterator[Block]:
     """One of each of the largest kinds: if there is a choice, one that shows a cut."""
     folded = [block for fold in folds if fold.role == "repeats" for block in blocks_in(modules, fold)]
-    kinds = list(dict.fromkeys(modules.twins[block][0] for block in folded))
+    kinds = list(dict.fromkeys(modules.twins[block][0] for block in folded if modules.twins[block][1:]))
 
     def flops(kind: Path) -> int:
         return len(modules.twins[kind]) * sum(modules.flops[op] for op in modules.ops_in[kind])
 
+    def ops_beyond_a_cut(block: Path) -> int:
+        stages = Counter(modules.stage_of[op] for op in modules.ops_in[block])
+        return stages.total() - max(stages.values())
+
     for kind in sorted(sorted(kinds, key=flops, reverse=True)[:_MOST_BLOCKS], key=kinds.index):
-        block = next(filter(modules.is_cut, modules.twins[kind]), kind)
+        block = max(modules.twins[kind], key=ops_beyond_a_cut)
         folding = Folding(modules, block)
         if len(inside := folding.folds()) >= _FEWEST_BOXES:
             drawing = draw(boxes_of(modules, folding, inside, block), width)

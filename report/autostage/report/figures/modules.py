@@ -27,8 +27,9 @@ class Modules:
             tuple(op.module.split(".")[:_DEEPEST]) if op.module else () for op in self.ops
         ]
         self.ops_in: dict[Path, list[int]] = defaultdict(list)
+        """Only those that vary."""
         for index, path in enumerate(self.path_of):
-            for depth in range(len(path) + 1):
+            for depth in range(len(path) + 1) if self.varies[index] else ():
                 self.ops_in[path[:depth]].append(index)
         self.children: dict[Path, list[Path]] = {path: [] for path in self.ops_in}
         for path in filter(None, self.ops_in):
@@ -54,12 +55,25 @@ class Modules:
         varies: list[bool] = []
         for index, op in enumerate(self.ops):
             varies.append(op.kind == "input" or self.trains(index) or any(varies[i] for i in op.inputs))
-        return varies
+        return varies if any(varies) else [True] * len(varies)
 
     @cached_property
     def twins(self) -> dict[Path, list[Path]]:
         """For each block that repeats, all that are like it."""
-        return {block: alike for parent in self.children for alike in self._alike(parent) for block in alike}
+        twins = {}
+        for parent, children in self.children.items():
+            kinds = list(self._alike(parent))
+            twins |= {block: alike for alike in kinds for block in alike}
+            if kinds and (usual := self._outline(max(kinds, key=len)[0])):
+                # A first block often has more than the others, such as a projection or a position table.
+                twins |= {c: [c] for c in children if c not in twins and self._outline(c) > usual}
+        return twins
+
+    def _outline(self, block: Path) -> set[tuple[Path, str]]:
+        """The kind of each op with weights, by the inner module that runs it."""
+        weighty = (op for op in self.ops_in[block] if self.ops[op].parameters)
+        inner = ((self.path_of[op][len(block) :], self.ops[op].kind) for op in weighty)
+        return {(path, kind) for path, kind in inner if path}
 
     def _alike(self, parent: Path) -> Iterator[list[Path]]:
         numbered = [child for child in self.children[parent] if re.search(r"\d$", child[-1])]

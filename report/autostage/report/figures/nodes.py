@@ -1,6 +1,6 @@
 """The stages on the cluster: zones, racks, nodes and their devices, and the links between stages."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ from autostage.api.plan import Plan, PlannedNode
 from autostage.api.transfer_order import sources_of
 
 _MOST_SINGLE_NODES = 24
-_REACHES = ("one pod", "one node", "one rack", "between nodes", "between racks", "between zones")
+_REACHES = ("same pod", "same node", "same rack", "other node", "other rack", "other zone")
 
 
 @dataclass
@@ -67,7 +67,7 @@ def _racks(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Rack]:
             cards[-1].names.append(name)
         else:
             cards.append(Card([name], node, own))
-    zones = list(Counter(rack.zone for rack in racks.values()))
+    zones = [rack.zone for rack in racks.values()]
     return sorted(racks.values(), key=lambda rack: zones.index(rack.zone))
 
 
@@ -77,12 +77,12 @@ def _hops(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Hop]:
     def distance(one: int, other: int) -> int:
         a, b = (nodes[plan.pods[pod_of[rank]].node] for rank in (one, other))
         if a.name == b.name:
-            return _REACHES.index("one pod" if pod_of[one] == pod_of[other] else "one node")
+            return _REACHES.index("same pod" if pod_of[one] == pod_of[other] else "same node")
         if a.zone and b.zone and a.zone != b.zone:
-            return _REACHES.index("between zones")
+            return _REACHES.index("other zone")
         if a.switches != b.switches:
-            return _REACHES.index("between racks")
-        return _REACHES.index("one rack" if a.switches else "between nodes")
+            return _REACHES.index("other rack")
+        return _REACHES.index("same rack" if a.switches else "other node")
 
     rates = {(link.sender, link.receiver): link.bytes_per_second for link in plan.links}
     pairs = {

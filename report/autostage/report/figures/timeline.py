@@ -6,7 +6,7 @@ from typing import NamedTuple
 from autostage.api.measurements import COMMUNICATION, Span
 from autostage.api.units import format_seconds
 from autostage.report.figures.axes import Tick, round_values
-from autostage.report.replay import predicted_timelines
+from autostage.report.replay import predicted_timelines, unplaced_seconds
 from autostage.report.spans import KINDS, kind_of, pass_of
 from autostage.report.subject import Subject
 
@@ -40,6 +40,7 @@ class TimelineFigure(NamedTuple):
     one_scale: bool
     merged: bool
     """Passes are too many to draw one by one."""
+    unplaced_seconds: float
 
 
 def timeline_figure(subject: Subject, width: float) -> TimelineFigure:
@@ -63,16 +64,20 @@ def timeline_figure(subject: Subject, width: float) -> TimelineFigure:
         panels.append(Panel(side, lengths[side], LEFT + lengths[side] * scale, rows, ticks))
     shown = {bar.kind for panel in panels for row in panel.rows for bar in row}
     kinds = {kind: words for kind, words in KINDS.items() if kind in shown}
-    return TimelineFigure(panels, 26 if len(subject.plan.stages) <= 6 else 19, kinds, one_scale, merged)
+    if "B" in kinds and kinds.pop("I", None):  # They look alike.
+        kinds["B"] += ", or its input gradients"
+    row_height = 26 if len(subject.plan.stages) <= 6 else 19
+    return TimelineFigure(panels, row_height, kinds, one_scale, merged, unplaced_seconds(sides["Predicted"]))
 
 
 def _bars(spans: list[Span], scale: float) -> Iterator[Bar]:
     """Communication comes last, since it may lie within a pass."""
+    digits = max((len(str(one.microbatch)) for span in spans if (one := pass_of(span.label))), default=1)
     for span in sorted(spans, key=lambda span: span.label == COMMUNICATION):
         kind, seconds, one = kind_of(span.label), max(span.stop - span.start, 0), pass_of(span.label)
         number = str(one.microbatch) if one else ""
         which = f" of micro-batch {number}, chunk {one.chunk}" if one else ""
-        text = number if seconds * scale >= 6.5 * len(number) + 4 else ""
+        text = number if seconds * scale >= 6.7 * digits + 3 else ""
         tooltip = f"{KINDS[kind]}{which}: {format_seconds(seconds)}"
         yield Bar(kind, LEFT + span.start * scale, seconds * scale, text, tooltip)
 

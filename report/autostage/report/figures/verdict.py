@@ -24,7 +24,7 @@ class Verdict(NamedTuple):
     """Those that take any time."""
     headlines: list[Headline]
     doubt: str
-    """Why the predicted bottleneck, where there is no other, may not be the run's."""
+    """What the bottleneck leaves unexplained, if the run is much slower than its plan."""
 
 
 def verdict(subject: Subject) -> Verdict:
@@ -58,10 +58,20 @@ def _rate(samples: float) -> str:
 
 
 def _doubt(subject: Subject) -> str:
-    seconds, planned = subject.history.step_seconds, subject.plan.step_seconds
-    if subject.measurements or not seconds or seconds < _FAR_OFF * planned:
+    plan = subject.plan
+    if subject.measurements:
+        planned = sum(stage.compute_seconds or stage.busy_seconds for stage in plan.stages)
+        ran = sum(stage.compute_seconds for stage in subject.measurements.stages)
+        if not planned or ran < _FAR_OFF * planned:
+            return ""
+        return (
+            f"The devices compute for {ran / planned:.1f} times as long as predicted. They may be shared or "
+            "throttled, or the planner's times may not suit this model."
+        )
+    seconds = subject.history.step_seconds
+    if not seconds or seconds < _FAR_OFF * plan.step_seconds:
         return ""
     return (
-        f"The run's last steps took {seconds / planned:.1f} times as long as predicted, and there is no "
-        "measurement of where that time went. The real bottleneck may be another, such as the data set."
+        f"The run's last steps took {seconds / plan.step_seconds:.1f} times as long as predicted, and "
+        "nothing measured where that time went. The real bottleneck may be another, such as the data set."
     )
