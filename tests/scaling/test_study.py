@@ -3,6 +3,7 @@
 import pytest
 
 from autostage.api.errors import UserError
+from autostage.api.plan import Plan
 from autostage.cli.scaling import axes
 from autostage.cli.scaling.hardware import doublings
 from autostage.report.scaling.study import Failure, Result, Study
@@ -46,6 +47,14 @@ def test_a_larger_size_that_is_slower_is_not_recommended():
     study = amdahl(min_efficiency=0)
     study.points[Setting(0, 80, 16)] = Result(None, 25, None, 0, None)
     assert study.recommended(0, 80).devices == 8
+
+
+def test_measured_points_on_cpus_share_the_best_peak():
+    plan = Plan.model_construct(device_type="cpu", step_flops=100)
+    study = Study("job", "measured", "", Sweep([{}], [8], [1, 2]), 0.7)
+    study.points[Setting(0, 8, 1)] = Result(plan, 2, 60, 0, None)
+    study.points[Setting(0, 8, 2)] = Result(plan, 1, 200, 0, None)
+    assert list(map(study.peak_flops_ratio, study.points)) == [0.5, 0.5]
 
 
 def test_a_point_of_several_series_is_visited_once():

@@ -118,12 +118,10 @@ class Survey:
 
     def _predicted(self, spec: JobSpec, plan: Plan, data: DataCost) -> Result:
         wait_seconds = data.wait_seconds(spec.training, plan, self._hardware.loader_cores(spec))
-        step_seconds = plan.step_seconds + wait_seconds
-        flops, peak = plan.step_flops, plan.peak_flops_per_second
         return Result(
             plan,
-            step_seconds,
-            flops / step_seconds / peak if flops and peak else None,
+            plan.step_seconds + wait_seconds,
+            plan.peak_flops_per_second,
             max(stage.peak_memory_bytes for stage in plan.stages),
             diagnosis.predicted(plan, wait_seconds),
             self._hardware.is_oversubscribed(spec),
@@ -134,10 +132,11 @@ class Survey:
         if plan.device_type == "cpu":
             assignment = assignment.model_copy(update={"cores_per_device": self._hardware.cores_per_device})
         found = run_trial(assignment, plan, self._steps)
+        flops, ratio = plan.step_flops, found.peak_flops_ratio
         return Result(
             plan,
             found.step_seconds,
-            found.peak_flops_ratio,
+            flops / found.step_seconds / ratio if flops and ratio else None,
             max(found.memory_bytes),
             diagnosis.measured(plan, found),
             self._hardware.is_oversubscribed(assignment.spec),

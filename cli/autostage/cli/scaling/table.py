@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from autostage.api.plan import Plan
-from autostage.api.units import format_bytes, format_seconds
+from autostage.api.units import format_bytes, format_count, format_seconds
 from autostage.report.scaling.study import Failure, Result, Study
 from autostage.report.scaling.sweep import Setting
 
@@ -61,7 +61,7 @@ def _table(study: Study, settings: list[Setting]) -> Table:
                 _shape(point.plan),
                 _short(study.samples_per_second(setting) or 0),
                 *(_duration(study.epoch_seconds(setting, size) or 0) for size in sizes),
-                _percent(point.peak_flops_ratio),
+                _percent(study.peak_flops_ratio(setting)),
                 _percent(study.strong_efficiency(setting)),
                 *(_percent(study.weak_efficiency(setting)) for _ in weak),
                 point.diagnosis.cause,
@@ -75,12 +75,17 @@ def _table(study: Study, settings: list[Setting]) -> Table:
 
 
 def _failures(study: Study, settings: list[Setting]) -> Iterator[str]:
-    where: dict[str, list[str]] = {}
-    for setting in settings:
-        if isinstance(point := study.points[setting], Failure):
-            where.setdefault(point.message, []).append(f"{setting.batch} on {setting.devices}")
-    for message, places in where.items():
-        yield f"Batch {', '.join(places)}: {message}"
+    """Each cause once. Of the points that do not fit, the largest speaks for all."""
+    failed = {s: point for s in settings if isinstance(point := study.points[s], Failure)}
+    short = [setting for setting, point in failed.items() if point.kind == "memory"]
+    largest = max(short, key=lambda setting: setting.devices, default=None)
+    where: dict[str, list[Setting]] = {}
+    for setting, point in failed.items():
+        if setting == largest or setting not in short:
+            where.setdefault(point.message, []).append(setting)
+    for message, (first, *others) in where.items():
+        more = f", and {len(others)} more" if others else ""
+        yield f"Batch {first.batch} on {format_count(first.devices, 'device')}{more}: {message}"
 
 
 def _recommendations(study: Study, variant: int) -> Iterator[str]:
@@ -123,4 +128,4 @@ def _duration(seconds: float) -> str:
     for name, unit in (("d", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * unit:
             return f"{seconds / unit:,.1f} {name}"
-    return format_seconds(seconds)
+    return f"{seconds:.1f} s" if seconds >= 1 else format_seconds(seconds)

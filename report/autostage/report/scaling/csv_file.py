@@ -56,7 +56,7 @@ def _figures(study: Study, setting: Setting) -> dict[str, object]:
         "recompute": any(stage.recompute for stage in plan.stages),
         "step_seconds": point.step_seconds,
         "samples_per_second": study.samples_per_second(setting),
-        "peak_flops_ratio": point.peak_flops_ratio,
+        "peak_flops_ratio": study.peak_flops_ratio(setting),
         "memory_bytes": point.memory_bytes,
         "strong_efficiency": study.strong_efficiency(setting),
         "weak_efficiency": study.weak_efficiency(setting),

@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Callable
 from itertools import cycle, product
 from pathlib import Path
+from statistics import median
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -23,7 +24,7 @@ _CAUSE_COLOURS: dict[Cause, str] = {
     "memory": "#cc79a7",
     "input": "#e69f00",
 }
-_SHARED_CORES = "* more ranks than cores"
+_SHARED_CORES = "\N{DAGGER} more ranks than cores"
 _STAR = {"marker": "*", "markersize": 17, "markeredgecolor": "black", "linestyle": ""}
 _LABEL_LENGTH = 60
 _TIME_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
@@ -57,7 +58,7 @@ def _label(study: Study, variant: int, batch: int) -> str:
 
 def _mark(study: Study, setting: Setting) -> str:
     result = study.result(setting)
-    return "*" if result and result.oversubscribed else ""
+    return "\N{DAGGER}" if result and result.oversubscribed else ""
 
 
 def _visited(study: Study) -> list[tuple[int, int]]:
@@ -72,7 +73,9 @@ def _curves(study: Study, figure: Figure) -> None:
     styles = cycle(product("osD^v", matplotlib.color_sequences["tab10"]))
     handles = []
     for load, (marker, colour) in zip(workloads, styles, strict=False):
-        line = Line2D([], [], color=colour, marker=marker, label=_label(study, *load))
+        ran = any(map(study.result, sweep.strong_series(*load) + sweep.weak_series(*load)))
+        label = _label(study, *load) + ("" if ran else " (cannot run)")
+        line = Line2D([], [], color=colour, marker=marker, label=label)
         handles.append(line)
         fixed, best = sweep.strong_series(*load), study.recommended(*load)
         _curve(throughput, fixed, study.samples_per_second, line, best)
@@ -112,8 +115,8 @@ def _durations(study: Study) -> tuple[str, str, dict[Setting, float]]:
         of_size = f" of {max(study.epoch_samples):,} samples" if study.epoch_samples else ""
         title = f"Time for an epoch{of_size}"
         seconds = {s: study.epoch_seconds(s, max(study.data_set_sizes(s.variant))) or 0 for s in seconds}
-    longest = max(seconds.values())
-    unit = next((name for name, size in _TIME_UNITS.items() if longest >= 3 * size), "seconds")
+    typical = median(seconds.values())
+    unit = next((name for name, size in _TIME_UNITS.items() if typical >= 2 * size), "seconds")
     return title, unit, {setting: value / _TIME_UNITS[unit] for setting, value in seconds.items()}
 
 
@@ -151,7 +154,7 @@ def _peak_grid(study: Study, figure: Figure) -> None:
             if isinstance(point, Failure):
                 text = point.label
             elif point:
-                ratio = point.peak_flops_ratio
+                ratio = study.peak_flops_ratio(setting)
                 share = "" if ratio is None else f"{ratio:.1%}"
                 text = f"{share}{_mark(study, setting)}\n{point.diagnosis.cause}"
             grid[row][column] = math.nan if ratio is None else ratio

@@ -17,7 +17,8 @@ class Result:
     plan: Plan
     step_seconds: float
     """With the wait for data."""
-    peak_flops_ratio: float | None
+    peak_flops_per_second: float | None
+    """Of all its devices together."""
     memory_bytes: int
     """Of the fullest device."""
     diagnosis: Diagnosis
@@ -76,6 +77,16 @@ class Study:
     def samples_per_second(self, setting: Setting) -> float | None:
         result = self.result(setting)
         return setting.batch / result.step_seconds if result else None
+
+    def peak_flops_ratio(self, setting: Setting) -> float | None:
+        result = self.result(setting)
+        if not (result and result.plan.step_flops and (peak := result.peak_flops_per_second)):
+            return None
+        if self.mode == "measured" and result.plan.device_type == "cpu":
+            # Each run times its own peak. Points compare only against one figure, and noise only lowers it.
+            best = max((r.peak_flops_per_second or 0) / s.devices for s, r in self.results.items())
+            peak = best * setting.devices
+        return result.plan.step_flops / result.step_seconds / peak
 
     def data_set_sizes(self, variant: int) -> list[int]:
         own = self.sizes[variant].samples if variant in self.sizes else None
