@@ -12,7 +12,9 @@ from typer.testing import CliRunner
 
 from autostage.api.assignment import METRICS_PORT
 from autostage.cli.sandbox import app
+from autostage.sandbox.binaries import Unavailable
 from autostage.sandbox.layout import OPERATOR_NAMESPACE
+from autostage.sandbox.lifecycle import up
 from autostage.sandbox.prometheus import SELECTOR
 from tests.monitoring import EVERYTHING, need_prometheus, promtool, render
 from tests.operator.driving import gpu_pool, operator_pod, queues, stage_pods
@@ -148,3 +150,14 @@ def test_every_dashboard_query_and_alert_has_data_from_a_running_job(namespace, 
     left = '{__name__=~"autostage_.+", autostage_dev_job=~"watched.v2|held|suspended"} or {queue="watched"}'
     namespace.wait(lambda: not prometheus.series(left), "the series of the jobs and the queue to go", 120)
     promtool("check", "metrics", stdin=served)
+
+
+def test_a_lack_of_prometheus_is_told_before_anything_starts(binaries, tmp_path, monkeypatch):
+    (programs := tmp_path / "path").mkdir()
+    for name, path in binaries.items():
+        (programs / name).symlink_to(path)
+    monkeypatch.setenv("PATH", str(programs))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with pytest.raises(Unavailable, match=r"needs prometheus; .* install micromamba"):
+        up(tmp_path / "sandbox", prometheus=True)
+    assert not list((tmp_path / "sandbox").iterdir())

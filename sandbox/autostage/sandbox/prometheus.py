@@ -49,10 +49,13 @@ def prometheus_url(sandbox: Sandbox) -> str:
 
 def _files(sandbox: Sandbox) -> dict[str, str]:
     """The rules are rendered beside the release, which stays as the user left it."""
-    chart, values = (
-        bundled("charts/autostage"),
-        sandbox.run("helm", "get", "values", RELEASE, "-ojson", *_WHERE),
-    )
+    chart = bundled("charts/autostage")
+    values = sandbox.run("helm", "get", "values", RELEASE, "--all", "--output=json", *_WHERE)
+    if not json.loads(values)["metrics"].get("scrapeAnnotations"):
+        raise UserError(
+            "Prometheus would find nothing, because the release has no scrape annotations; set "
+            "metrics.scrapeAnnotations=true with `helm upgrade`"
+        )
     only_rules = (
         "--set=metrics.alerts.configMap=true,metrics.alerts.prometheusRule=false",
         "--show-only=templates/alerts.yaml",
