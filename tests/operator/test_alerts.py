@@ -141,7 +141,9 @@ def check(rules, alert, cases, folder):
         }
         for name, (series, expected) in cases.items()
     ]
-    run(rules, tests, folder)
+    (group,) = rules["groups"]
+    own = [rule for rule in group["rules"] if rule["alert"] == alert]  # The others would only take time.
+    run({"groups": [group | {"rules": own}]}, tests, folder)
 
 
 def rules_of(binaries, *flags):
