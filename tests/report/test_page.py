@@ -61,6 +61,12 @@ def test_a_run_is_shown_beside_its_prediction(opened, tmp_path):
     assert all(other.name in page.inner_text("#alternatives") for other in plan.alternatives)
 
 
+@pytest.mark.parametrize("extra", ['<img src="missing.png">', '<svg><rect width="nan"/></svg>'])
+def test_a_fetch_or_a_bad_shape_would_be_noticed(extra, opened):
+    with pytest.raises(AssertionError):
+        opened(render_page(Subject("deep", deep_plan())).replace("<main>", f"<main>{extra}"))
+
+
 def test_branches_lie_side_by_side(opened):
     graph = inception(blocks=9)
     boxes = legible_boxes(opened(render_page(Subject("net", planned(graph, gpus(2), stages=2), graph))))

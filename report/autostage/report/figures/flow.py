@@ -169,7 +169,8 @@ def _rows(columns: list[list[_Slot]], widths: list[float], width: float) -> list
     best: list[tuple[float, list[range]]] = [(0, [])]
     for stop in range(1, len(columns) + 1):
         lines = len(_read_by(columns[stop])) if stop < len(columns) else 0
-        options, used = [], 0.0
+        options: list[tuple[float, list[range]]] = []
+        used = 0.0
         for start in range(stop - 1, -1, -1):
             used += widths[start] + _GAP
             if options and used > room:

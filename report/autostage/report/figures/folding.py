@@ -162,8 +162,8 @@ class Folding:
         }
         runs = []
         for (index, _), ops in groupby(self._ops, lambda op: (holder.get(op), self._modules.stage_of[op])):
-            role, path = ("glue", self._root) if index is None else (folds[index].role, folds[index].path)
-            runs.append(Fold(role, path, list(ops)))
+            like = Fold("glue", self._root, []) if index is None else folds[index]
+            runs.append(Fold(like.role, like.path, list(ops)))
         return runs
 
     def _stage(self, fold: Fold) -> int:

@@ -60,7 +60,7 @@ class Modules:
     @cached_property
     def twins(self) -> dict[Path, list[Path]]:
         """For each block that repeats, all that are like it."""
-        twins = {}
+        twins: dict[Path, list[Path]] = {}
         for parent, children in self.children.items():
             kinds = list(self._alike(parent))
             twins |= {block: alike for alike in kinds for block in alike}

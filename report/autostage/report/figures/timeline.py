@@ -64,7 +64,8 @@ def timeline_figure(subject: Subject, width: float) -> TimelineFigure:
         panels.append(Panel(side, lengths[side], LEFT + lengths[side] * scale, rows, ticks))
     shown = {bar.kind for panel in panels for row in panel.rows for bar in row}
     kinds = {kind: words for kind, words in KINDS.items() if kind in shown}
-    if "B" in kinds and kinds.pop("I", None):  # They look alike.
+    if {"B", "I"} <= kinds.keys():  # They look alike.
+        del kinds["I"]
         kinds["B"] += ", or its input gradients"
     row_height = 26 if len(subject.plan.stages) <= 6 else 19
     return TimelineFigure(panels, row_height, kinds, one_scale, merged, unplaced_seconds(sides["Predicted"]))
