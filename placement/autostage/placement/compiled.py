@@ -4,8 +4,11 @@ Importing numba takes most of a second and a first compilation several, which is
 job's whole search. Both forms compute the same numbers.
 """
 
+import os
+import shutil
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +45,25 @@ class Kernel:
         for file in sorted(files - {self._function.__code__.co_filename}):
             self._function.__qualname__ += f"_{zlib.crc32(Path(file).read_bytes()):x}"
         try:
-            return numba.njit(self._function, cache=True, no_cfunc_wrapper=True, **self._options)
+            compiled = numba.njit(self._function, cache=True, no_cfunc_wrapper=True, **self._options)
         except RuntimeError:  # No folder can be written, as in a read-only container.
             return numba.njit(self._function, no_cfunc_wrapper=True, **self._options)
+        with suppress(OSError):
+            _adopt_read_only_cache(self._function, Path(compiled.stats.cache_path))
+        return compiled
+
+
+def _adopt_read_only_cache(function: Callable[..., Any], cache: Path) -> None:
+    """numba reads no cache that it cannot write, such as the one beside the package in a container.
+
+    It still checks the copy against the source, its own version and the processor.
+    """
+    source = Path(function.__code__.co_filename)
+    beside = source.with_name("__pycache__")
+    if os.access(beside, os.W_OK):
+        return
+    for index in beside.glob(f"{source.stem}.{function.__qualname__}-*.nbi"):
+        if not (cache / index.name).exists():
+            # Other planners share the folder, so each file appears whole, and the index last.
+            for file in [*beside.glob(f"{index.stem}.*.nbc"), index]:
+                Path(shutil.copyfile(file, cache / f"{os.getpid()}.partial")).replace(cache / file.name)

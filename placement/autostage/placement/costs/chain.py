@@ -137,6 +137,7 @@ class Chain:
         self._reduced = self._totals(reduced)
         self._seconds: dict[tuple[Device, int], NDArray[np.float64]] = {}
         self._shares: dict[tuple[int, int, Device, int], Share] = {}
+        self._share_tables: dict[tuple[bool, bool, Device, int], Share] = {}
         self._shortlists: dict[int, NDArray[np.intp]] = {}
 
     @property
@@ -184,6 +185,15 @@ class Chain:
             share.entry, share.exit = _in_floats(share.entry), _in_floats(share.exit)
             self._shares[key] = _in_floats(share)
         return self._shares[key]
+
+    def share_table(self, first: bool, last: bool, device: Device, samples: int) -> Share:
+        """By start and stop, for every place of a chunk; the first has one start, the last one stop."""
+        key = (first, last, device, samples)
+        if key not in self._share_tables:
+            everywhere = np.arange(self.atoms + 1)
+            starts, stops = everywhere[:1] if first else everywhere, everywhere[-1:] if last else everywhere
+            self._share_tables[key] = self.share(starts[:, None], stops, device, samples)
+        return self._share_tables[key]
 
     def share(self, start: Index, stop: Index, device: Device, samples: int) -> Share:
         def total(table: NDArray[np.float64]) -> Amount:
