@@ -12,7 +12,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 
-.PHONY: help demo test lint crds images kind
+.PHONY: help demo test lint crds dashboards images kind
 .NOTPARALLEL:
 
 help:
@@ -30,8 +30,11 @@ lint: $(INSTALLED) ## Check style, types and import layers
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-crds: $(INSTALLED) ## Regenerate the CRDs from the models
+crds: $(INSTALLED) ## Regenerate the CRDs and the field reference from the models
 	$(BIN)/python -m autostage.api.crd
+
+dashboards: $(INSTALLED) ## Regenerate the chart's Grafana dashboards
+	$(BIN)/python -m scripts.dashboards
 
 images: ## Build both images and push them to REGISTRY
 	$(if $(REGISTRY),,$(error REGISTRY is not set; run make images REGISTRY=HOST/PROJECT))

@@ -1,8 +1,10 @@
-"""The clusters that tests share, and the rules for skipping."""
+"""The clusters that tests share, the order of the tests, and the rules for skipping."""
 
+import gc
 import os
 import subprocess
 from collections.abc import Iterator
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -17,21 +19,62 @@ KIND_VARIABLE = "AUTOSTAGE_KIND_DIR"
 # Threads that spin while they wait take the cores from the other worker's tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
+_LONGEST_FIRST = (
+    *("cluster", "runtime.test_model_families", "install", "runtime.test_nothing_silent", "bare_cluster"),
+    *("cli.test_commands", "runtime.", "scaling.", "report.", "placement."),
+)
+"""How the groups' names start. The short ones come last, so that the workers end together."""
+_SANDBOXES = {"cluster": ExitStack(), "bare_cluster": ExitStack()}
+"""By fixture. Even an idle control plane takes a part of a core, so each is stopped after its last test."""
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.option.loadscopereorder = False  # xdist would start with the groups that have the most tests.
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection() -> Iterator[None]:
+    """What collection imports lives for good, so the garbage collector need never walk through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
-        fixtures = set(getattr(item, "fixturenames", ()))
-        if {"binaries", "cluster"} & fixtures:
+        if {"binaries", "cluster"} & _fixtures(item):
             item.add_marker(pytest.mark.cluster)
-        item.add_marker(pytest.mark.xdist_group(_group(item.path, fixtures)))
+        item.add_marker(pytest.mark.xdist_group(_group(item)))
+    items.sort(key=_turn)
 
 
-def _group(file: Path, fixtures: set[str]) -> str:
+def _fixtures(item: pytest.Item) -> set[str]:
+    return set(getattr(item, "fixturenames", ()))
+
+
+def _group(item: pytest.Item) -> str:
     """A group runs in order on one worker, which builds its costly fixtures once."""
-    if {"cluster", "bare_cluster"} & fixtures:
-        return "cluster"
-    return "install" if file.parent.name == "install" else f"{file.parent.name}.{file.stem}"
+    folder = item.path.parent.name
+    own = "install" if folder == "install" else f"{folder}.{item.path.stem}"
+    return next((name for name in _SANDBOXES if name in _fixtures(item)), own)
+
+
+def _turn(item: pytest.Item) -> int:
+    return [*map(_group(item).startswith, _LONGEST_FIRST), True].index(True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> Iterator[None]:
+    yield
+    if nextitem and nextitem.path != item.path:  # Else the module's fixtures still need theirs.
+        later = item.session.items[item.session.items.index(item) + 1 :]
+        for name in _SANDBOXES.keys() & _fixtures(item):
+            if not any(name in _fixtures(other) for other in later):
+                _SANDBOXES[name].close()
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
@@ -60,15 +103,15 @@ def cluster(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFac
         yield Cluster(env, Path(kind, "volumes"))
         return
     request.getfixturevalue("binaries")
-    with running(tmp_path_factory.mktemp("cluster")) as sandbox:
-        yield Cluster.of(sandbox)
+    with _SANDBOXES["cluster"] as stack:
+        yield Cluster.of(stack.enter_context(running(tmp_path_factory.mktemp("cluster"))))
 
 
 @pytest.fixture(scope="session")
 def bare_cluster(binaries: Binaries, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     """A second sandbox, with neither the CRD nor the operator."""
-    with running(tmp_path_factory.mktemp("bare-cluster"), chart=False) as sandbox:
-        yield Cluster.of(sandbox)
+    with _SANDBOXES["bare_cluster"] as stack:
+        yield Cluster.of(stack.enter_context(running(tmp_path_factory.mktemp("bare-cluster"), chart=False)))
 
 
 @pytest.fixture

@@ -144,29 +144,28 @@ def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
     )
 
 
-def test_branched_models_train_under_the_learned_placer(namespace):
-    runs, manifests = namespace.claim("runs"), {}
+def test_a_branched_model_trains_under_the_learned_placer(namespace):
+    """tests/runtime/test_branched_plans.py has the other branched models, under the same pins."""
+    manifest = {
+        "apiVersion": "autostage.dev/v1alpha1",
+        "kind": "AutoParallelJob",
+        "metadata": {"name": "unet"},
+        "spec": {
+            "entrypoint": "zoo:job",
+            "params": {"family": "unet"},
+            "code": {"configMap": "code"},
+            "training": {"steps": 3, "globalBatchSize": 128, "shuffle": False},
+            "devices": {"type": "cpu", "min": 2},
+            "parallelism": {"stages": 2, "replicas": 1, "microbatches": 2, "placer": "learned"},
+            "output": {"claimName": "runs"},
+        },
+    }
+    output = namespace.claim("runs") / "unet"
     namespace.config_map("code", {"zoo.py": Path(zoo.__file__).read_text()})
-    for family in zoo.BRANCHED:
-        manifests[family] = {
-            "apiVersion": "autostage.dev/v1alpha1",
-            "kind": "AutoParallelJob",
-            "metadata": {"name": family.replace("_", "-")},
-            "spec": {
-                "entrypoint": "zoo:job",
-                "params": {"family": family},
-                "code": {"configMap": "code"},
-                "training": {"steps": 3, "globalBatchSize": 128, "shuffle": False},
-                "devices": {"type": "cpu", "min": 2},
-                "parallelism": {"stages": 2, "replicas": 1, "microbatches": 2, "placer": "learned"},
-                "output": {"claimName": "runs", "path": family},
-            },
-        }
-        namespace.apply(manifests[family])
+    namespace.apply(manifest)
 
-    for family, manifest in manifests.items():
-        finished(namespace, manifest["metadata"]["name"])
-        plan = Plan.from_json((runs / family / "plan.json").read_text())
-        assert plan.placer == "learned" and plan.branched
-        expected = harness.plain(as_assignment(manifest), plan.micro_batch_size, training=zoo.job(family))
-        harness.assert_matches(harness.read_result(runs / family), expected)
+    finished(namespace, "unet")
+    plan = Plan.from_json((output / "plan.json").read_text())
+    assert plan.placer == "learned" and plan.branched
+    expected = harness.plain(as_assignment(manifest), plan.micro_batch_size, training=zoo.unet())
+    harness.assert_matches(harness.read_result(output), expected)

@@ -50,12 +50,15 @@ def start(spec):
         local.start(spec, preload=["tests.runtime.preloaded"])
 
 
-def graph_of(assignment):
-    spec = assignment.spec
-    # The trace depends on the pins only for a model that fixes its batch size.
-    key = spec.model_dump_json(
+def trace_key(spec):
+    """The trace depends on the pins only for a model that fixes its batch size."""
+    return spec.model_dump_json(
         include={"entrypoint", "params", "training"}, exclude={"training": _UNSEEN_BY_THE_TRACE}
     )
+
+
+def graph_of(assignment):
+    spec, key = assignment.spec, trace_key(assignment.spec)
     graph = _graphs().get(key)
     if graph is None or graph.fixed_micro_batch_size:
         start(spec)

@@ -16,7 +16,7 @@ from transformers import (  # noqa: F401
 )
 
 from autostage.runtime.capture.trace import trace
-from tests.runtime import harness
+from tests.runtime import harness, shared_traces
 
 transformers.logging.set_verbosity_error()
 
@@ -26,6 +26,7 @@ if not torch.backends.cuda.is_built():
     torch.set_num_threads(1)  # A pool of threads does not survive a fork either.
     _assignment = harness.job("language_models:language_model")
     trace(harness.training_of(_assignment), _assignment.spec)
+    shared_traces.serve()
 
 gc.collect()
 gc.freeze()

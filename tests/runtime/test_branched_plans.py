@@ -31,13 +31,14 @@ def test_two_towers_fork_and_join_across_ranks_with_the_loss_on_stage_0(tmp_path
 
 
 @pytest.mark.parametrize("family", zoo.BRANCHED)
+@pytest.mark.usefixtures("shared_trace")
 def test_what_the_learned_placer_plans_matches_plain_pytorch(family, tmp_path):
     worth_two_stages = {"globalBatchSize": 128}
     assignment = job(
         "zoo:job", {"family": family}, training=worth_two_stages, stages=2, microbatches=2, placer="learned"
     )
     plan = harness.plan_of(assignment)
-    assert plan.placer == "learned"
+    assert plan.placer == "learned" and plan.branched
     assert any(plan.chunks[s.chunk].stage != chunk.stage for chunk in plan.chunks for s in chunk.sources)
     check(assignment, tmp_path, plan)
 
@@ -78,6 +79,7 @@ def test_a_weights_gradient_shares_no_memory_with_one_that_waits(tmp_path):
     check(assignment, tmp_path, plan)
 
 
+@pytest.mark.usefixtures("shared_trace")
 def test_replicas_clip_evaluate_and_swap_checkpoints_with_a_chain(tmp_path):
     """The model has tied weights and padded labels."""
     for steps, replicas, chunks in [(1, 1, 9), (2, 1, None), (4, 2, 14)]:

@@ -19,6 +19,8 @@ from tests.runtime.harness import check, job
 MODEL = "language_models:language_model"
 SETTINGS = {"steps": 7, "checkpointEverySteps": 2}
 
+pytestmark = pytest.mark.usefixtures("shared_trace")
+
 
 def saved_steps(output):
     return sorted(int(path.name[5:]) for path in (output / "checkpoints").glob("step-*"))

@@ -48,6 +48,7 @@ def test_an_unusable_data_set_is_refused(dataset, words):
 
 
 @pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}], ids=str)
+@pytest.mark.usefixtures("shared_trace")
 def test_an_iterable_that_would_shard_itself_resumes_with_loader_workers(pins, tmp_path):
     for steps in (2, 4):
         check(
@@ -55,6 +56,7 @@ def test_an_iterable_that_would_shard_itself_resumes_with_loader_workers(pins, t
         )
 
 
+@pytest.mark.usefixtures("shared_trace")
 def test_shuffling_and_augmentation_do_not_depend_on_the_plan_or_the_workers(tmp_path):
     def losses(name, workers=0, seed=0, **pins):
         settings = {"shuffle": True, "steps": 4, "loaderWorkers": workers, "seed": seed}

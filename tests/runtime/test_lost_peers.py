@@ -28,6 +28,7 @@ def misbehaving(how, rank=1, stages=3):
         ("hang", 1, r"rank 1 \(stage 1, on local\) is stuck at faults.py:\d+ .*time.sleep"),
     ],
 )
+@pytest.mark.usefixtures("shared_trace")
 def test_the_launcher_reports_the_cause(how, rank, words, tmp_path):
     with pytest.raises(UserError, match=words):
         harness.train(misbehaving(how, rank), tmp_path)

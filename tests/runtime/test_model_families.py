@@ -7,14 +7,19 @@ from tests.runtime import harness, zoo
 from tests.runtime.harness import check, job
 
 LAYOUTS = {
-    "2 stages": {"stages": 2, "microbatches": 4, "schedule": "1f1b"},
     "3 stages": {"stages": 3, "microbatches": 2},
     "2x2": {"stages": 2, "replicas": 2, "microbatches": 2},
 }
 
 
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_a_model_that_each_rank_traces_matches_plain_pytorch(family, tmp_path):
+    check(job(f"zoo:{family}", stages=2, microbatches=4, schedule="1f1b"), tmp_path)
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", zoo.FAMILIES)
+@pytest.mark.usefixtures("shared_trace")
 def test_a_split_model_matches_plain_pytorch(family, layout, tmp_path):
     check(job(f"zoo:{family}", **LAYOUTS[layout]), tmp_path)
 
@@ -29,6 +34,7 @@ def test_a_split_model_matches_plain_pytorch(family, layout, tmp_path):
         ("gpt2", {"stages": 2, "replicas": 2, "microbatches": 2, "sharded": True}),
     ],
 )
+@pytest.mark.usefixtures("shared_trace")
 def test_tensor_parallelism_matches_plain_pytorch(family, pins, tmp_path):
     assignment = job(f"zoo:{family}", training={"maxGradNorm": 0.5}, tensor=2, **pins)
     assert len(harness.graph_of(assignment).tensor_blocks) == 4  # attention and MLP of two layers
@@ -37,6 +43,7 @@ def test_tensor_parallelism_matches_plain_pytorch(family, pins, tmp_path):
 
 @pytest.mark.parametrize("family", ["resnet", "unet"])
 @pytest.mark.parametrize("stages", [1, 2])
+@pytest.mark.usefixtures("shared_trace")
 def test_recomputation_updates_running_statistics_once(family, stages, tmp_path):
     actual, expected = check(job(f"zoo:{family}", stages=stages, microbatches=2, recompute=True), tmp_path)
     torch.testing.assert_close(actual.weights, dict(expected.weights), rtol=1e-3, atol=1e-5)

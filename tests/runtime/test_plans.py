@@ -34,6 +34,7 @@ CLIPPED = {"maxGradNorm": 0.3, "steps": 4}
     ],
     ids=str,
 )
+@pytest.mark.usefixtures("shared_trace")
 def test_tied_weights_padding_groups_clipping_and_a_scheduler(pins, tmp_path):
     check(job("language_models:language_model", DEEP, training=CLIPPED, **pins), tmp_path)
 
