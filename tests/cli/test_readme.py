@@ -1,24 +1,88 @@
-"""The README's own files are a valid job."""
+"""The README's quick start, run as it is written, and the links of all pages."""
 
+import json
+import os
 import re
+import shlex
 import subprocess
-import sys
+import sysconfig
 
-from tests.runtime.harness import ROOT
+import pytest
+
+from autostage.api.bundled import bundled
+
+ROOT = bundled("README.md").parent
+README = (ROOT / "README.md").read_text(encoding="utf-8")
 
 
-def test_the_readmes_model_verifies(tmp_path):
-    files = re.findall(r"```\w+\n# (\S+\.\w+)\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+def block_with(command):
+    (block,) = (text for text in re.findall(r"```sh\n(.*?)```", README, re.DOTALL) if command in text)
+    return block
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """As a checkout is once the reader has saved the README's two files in it."""
+    files = re.findall(r"```\w+\n# (\S+\.\w+)\n(.*?)```", README, re.DOTALL)
     assert [name for name, _ in files] == ["train.py", "job.yaml"]
     for name, text in files:
-        (tmp_path / name).write_text(text)
-    command = [sys.executable, "-m", "autostage.cli", "verify", "job.yaml"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert "The split matches plain PyTorch" in result.stdout, result.stderr
+        (tmp_path / name).write_text(text, encoding="utf-8")
+    (tmp_path / "manifests").symlink_to(ROOT / "manifests")
+    return tmp_path
+
+
+def shell(script, folder, env):
+    env = {**env, "PATH": f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"}
+    result = subprocess.run(["sh", "-exc", script], cwd=folder, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def assert_trained(output):
+    losses = [json.loads(line)["loss"] for line in (output / "metrics.jsonl").read_text().splitlines()]
+    assert len(losses) == 200 and sum(losses[-20:]) < sum(losses[:20]) / 2
+    assert list((output / "model").glob("*.safetensors"))
+
+
+def test_the_commands_for_this_machine(folder):
+    printed = shell(block_with("autostage run "), folder, os.environ)
+    assert "Plan: 2 stages" in printed and "The split matches plain PyTorch" in printed
+    assert_trained(folder / "runs/mine")
+    assert "<svg" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_commands_for_a_cluster(cluster, folder):
+    """`sandbox up` is given the shared sandbox, which it finds running, and `down` a folder without one."""
+    sandbox, script = cluster.need_sandbox(), block_with("autostage sandbox up")
+    for command, place in (("up", sandbox.root), ("down", folder)):
+        script, count = re.subn(rf"(?<=sandbox {command} --dir )[^\s)]+", shlex.quote(str(place)), script)
+        assert count == 1
+    try:
+        printed = shell(script, folder, cluster.env | {"KUBECONFIG": str(folder / "none")})
+        assert_trained(cluster.volumes / "default/runs/mine")
+    finally:
+        cluster.kubectl(
+            "delete", "apj/mine", "configmap/my-code", "pvc/runs", "--ignore-not-found", "--wait=false"
+        )
+    assert "default/mine: Succeeded" in printed and "step 200 of 200" in printed
+    assert re.search(r"Bottleneck .* \(measured\)", printed)
+    assert set(re.findall(r"^\[a1-(stage\d)\] step 200/200", printed, re.MULTILINE)) == {"stage0", "stage1"}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
 def test_links_between_pages_resolve():
-    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\(([^):#]+)[)#]", page.read_text())]
+    def resolves(page, path, anchor):
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    links = [
+        (page, *link)
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for link in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8"))
+    ]
     assert links
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    assert [(page.name, *link) for page, *link in links if not resolves(page, *link)] == []

@@ -115,7 +115,9 @@ def _rates(measurements: Measurements | None) -> str:
     ratio = measurements.peak_flops_ratio
     rate = measurements.samples_per_second
     samples = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
-    return f", {samples} samples/s" + ("" if ratio is None else f", {100 * ratio:.3g}% of peak FLOP/s")
+    if ratio is None:
+        return f", {samples} samples/s"
+    return f", {samples} samples/s, {'under 0.1%' if ratio < 0.001 else f'{ratio:.1%}'} of peak FLOP/s"
 
 
 def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | None) -> Iterator[Fact]:
