@@ -9,7 +9,8 @@ from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
 
 POD_COMMAND = ("python", "-m", "autostage.runtime.pod")
-"""Followed by `trace FILE`, or by `train FILE --pod INDEX`, where FILE holds an `Assignment`."""
+"""Followed by `trace FILE`, `train FILE --pod INDEX` or `aggregate FILE --pod INDEX`, where FILE holds an
+`Assignment`. The index is into the plan's pods, or into its aggregators."""
 
 POD_IP_VARIABLE = "AUTOSTAGE_POD_IP"
 """Servers in a pod bind this address."""
@@ -43,6 +44,8 @@ class Assignment(Versioned):
     rendezvous_host: str = "127.0.0.1"
     """Resolves to the pod that holds rank 0."""
     rendezvous_port: int = RENDEZVOUS_PORT
+    aggregates_here: bool = False
+    """The plan's aggregators have no pods, and run beside the ranks."""
     cores_per_device: float | None = None
     """None divides all the cores that the launcher may use between its ranks."""
 

@@ -100,6 +100,8 @@ class Graph(Versioned):
     """The tracer's release follows `Plan.replica_sizes`, and the ops hold for any micro-batch size."""
     branches: bool = False
     """`Op.overwrites` is complete, and the tracer's release runs plans that are `branched`."""
+    exchanges: bool = False
+    """The tracer's release follows `Plan.exchange`, and can be an aggregator."""
     notes: Annotated[list[Text], Field(max_length=100)] = []
 
     @model_validator(mode="after")

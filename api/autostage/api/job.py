@@ -26,6 +26,8 @@ DeviceType = Literal["gpu", "cpu"]
 Precision = Literal["fp32", "bf16"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 PodLayout = Literal["Auto", "PerStage", "PerNode"]
+ExchangePin = Literal["auto", "ring", "hierarchical", "aggregator"]
+Compression = Literal["none", "bf16", "powersgd"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 
 
@@ -38,6 +40,9 @@ Count = Annotated[int, Field(strict=True, ge=1, le=_INT32_MAX), BeforeValidator(
 CountOrZero = Annotated[int, Field(strict=True, ge=0, le=_INT32_MAX), BeforeValidator(_whole)]
 Degree = Annotated[int, Field(strict=True, ge=1, le=MAX_DEVICES), BeforeValidator(_whole)]
 ObjectName = Annotated[str, Field(pattern=_OBJECT_NAME, max_length=253)]
+_UNSTORED = Field(json_schema_extra=lambda schema: schema.__delitem__("default"))
+"""For the default of a field that a release lacks. The API server would fill it in on running jobs, and that
+release's operator, which goes on for a while in an upgrade, would refuse them."""
 
 
 class Section(Contract):
@@ -71,6 +76,12 @@ class TrainingSettings(Section):
     """Reshuffle a map-style data set for each epoch."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """bf16 runs the forward pass under autocast; weights and optimizer state keep their type."""
+    gradient_compression: Annotated[Compression, _UNSTORED] = "none"
+    """Replicas exchange rounded or low-rank gradients. That changes the result, so unset means none."""
+    compression_rank: Annotated[int, Field(strict=True, ge=1, le=1024), BeforeValidator(_whole)] | None = None
+    """The rank of powersgd's approximation; unset means 4. Higher is closer, and sends more."""
+    compile: StrictBool | None = None
+    """true runs each stage through torch.compile, and false none. Unset does so where it should pay."""
     max_grad_norm: Annotated[float, Field(strict=True, gt=0)] | None = None
     """Clip gradients to this L2 norm over the whole model. Unset means no clipping."""
     checkpoint_every_steps: Count | None = None
@@ -111,6 +122,12 @@ class Parallelism(Section):
     """true spreads weights and optimizer state over the replicas (FSDP); false copies them (DDP)."""
     recompute: StrictBool | None = None
     """true recomputes activations in the backward pass on every stage; false does so on none."""
+    gradient_exchange: Annotated[ExchangePin, _UNSTORED] = "auto"
+    """Replicas add up gradients by all-reduce, by node and rack, or on aggregators. Unset means auto."""
+    bucket_mib: Annotated[int, Field(strict=True, ge=1, le=4096), BeforeValidator(_whole)] | None = None
+    """Replicas exchange gradients in buckets of this size."""
+    streams: Annotated[StrictBool, _UNSTORED] = False
+    """true runs independent ops of a stage on several CUDA streams, as CUDA graphs where shapes allow."""
     pod_layout: PodLayout = "Auto"
     """A pod for each stage on a node, or one for all of them. Auto shares a pod where that is 5% faster."""
     placer: Literal["auto", "dp", "learned"] = "auto"

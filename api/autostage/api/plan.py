@@ -5,6 +5,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from autostage.api.base import Contract, Versioned
+from autostage.api.gradient_exchange import GradientExchange
 from autostage.api.job import DeviceType, Schedule
 
 Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
@@ -149,6 +150,12 @@ class Plan(Versioned):
     """The chunks form a graph, on any stages: a value goes straight from the chunk that made or last
     overwrote it to each that reads it. The first chunk, on stage 0, has the batch, and the last the loss.
     Only a graph with `branches` gets such a plan."""
+    exchange: GradientExchange = GradientExchange()
+    """Only a graph with `exchanges` gets any other than the ring."""
+    compiled: bool = False
+    """Each stage runs through `torch.compile`."""
+    streams: bool = False
+    """Independent ops run on several CUDA streams."""
     chunks: list[Chunk]
     stages: list[Stage]
     pods: list[Pod]
@@ -185,6 +192,23 @@ class Plan(Versioned):
     def sizes_in_words(self) -> str:
         largest = max(self.replica_sizes, default=self.micro_batch_size)
         return f"{self.micro_batch_size} to {largest}" if self.replica_sizes else str(largest)
+
+    def without_slots(self) -> "Plan":
+        """On the same devices, with no aggregator and no reduction in the switches."""
+        if (fallback := self.exchange.fallback) is None:
+            return self
+        stages = [
+            stage.model_copy(update={"exchange_seconds": seconds})
+            for stage, seconds in zip(self.stages, fallback.exchange_seconds, strict=True)
+        ]
+        longer = fallback.step_seconds - self.step_seconds
+        update = {
+            "exchange": fallback.exchange,
+            "step_seconds": fallback.step_seconds,
+            "link_seconds": self.link_seconds and max(self.link_seconds + longer, 0),
+            "stages": stages,
+        }
+        return self.model_copy(update=update)
 
     def rank(self, stage: int, replica: int = 0, shard: int = 0) -> int:
         return (stage * self.replicas + replica) * self.tensor + shard

@@ -23,6 +23,8 @@ OUT_OF_MEMORY = "OutOfMemory"
 """Reason of a pod whose next plan needs more headroom."""
 PEER_LOST = "PeerLost"
 """Reason of a pod that failed because another did; the cause is in that one's message."""
+AGGREGATOR_LOST = "AggregatorLost"
+"""Reason of a pod whose aggregator died or fell silent. The job can go on without any."""
 
 
 class Progress(Versioned):

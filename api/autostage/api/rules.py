@@ -65,6 +65,12 @@ _TWO_REPLICAS = _product(Figure("2", lambda _: 2), _STAGES, _TENSOR)
 _PINNED_SAMPLES = _product(_REPLICAS, _MICROBATCHES, _MICRO_BATCH_SIZE)
 
 _SHARDED = "has(self.parallelism.sharded) && self.parallelism.sharded"
+_OWN_EXCHANGE = (
+    "has(self.parallelism.gradientExchange) && "
+    "self.parallelism.gradientExchange in ['hierarchical', 'aggregator']"
+)
+_COMPRESSED = "has(self.training.gradientCompression) && self.training.gradientCompression != 'none'"
+_POWER_SGD = "has(self.training.gradientCompression) && self.training.gradientCompression == 'powersgd'"
 
 
 def _divides_batch(what: str, *factors: Figure) -> Rule:
@@ -176,6 +182,33 @@ RULES: tuple[Rule, ...] = (
         holds=lambda spec: not spec.parallelism.recompute or spec.parallelism.schedule != "zero-bubble",
         message="parallelism.recompute does not work with the zero-bubble schedule; "
         "change parallelism.schedule or remove recompute",
+    ),
+    Rule(
+        cel=f"!({_OWN_EXCHANGE}) || !({_SHARDED} || {_POWER_SGD})",
+        holds=lambda spec: (
+            spec.parallelism.gradient_exchange in ("auto", "ring")
+            or not (spec.parallelism.sharded or spec.training.gradient_compression == "powersgd")
+        ),
+        message="sharded weights and powersgd use the library's own collectives; "
+        "set parallelism.gradientExchange to auto or ring, or do without them",
+    ),
+    Rule(
+        cel=f"!({_COMPRESSED}) || !({_SHARDED} || "
+        "has(self.parallelism.schedule) && self.parallelism.schedule == 'zero-bubble')",
+        holds=lambda spec: (
+            spec.training.gradient_compression == "none"
+            or not (spec.parallelism.sharded or spec.parallelism.schedule == "zero-bubble")
+        ),
+        message="training.gradientCompression needs DDP, which sharded weights and the zero-bubble schedule "
+        "do without; remove the one or the other",
+    ),
+    Rule(
+        cel=f"!has(self.training.compressionRank) || {_POWER_SGD}",
+        holds=lambda spec: (
+            spec.training.compression_rank is None or spec.training.gradient_compression == "powersgd"
+        ),
+        message="training.compressionRank is for powersgd; set training.gradientCompression to that, "
+        "or remove the rank",
     ),
     Rule(
         cel="!has(self.path) || !self.path.matches('^/|(^|/)[.][.](/|$)')",

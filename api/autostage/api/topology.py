@@ -21,6 +21,8 @@ class Network(Contract):
     interfaces: Annotated[int, Field(ge=1)] = 1
     """A rank sends through one of them."""
     latency_microseconds: Positive = 200
+    reduces_in_switch: bool = False
+    """The fabric can add gradients up on their way, and has a slot for this job."""
 
 
 class Fabric(Contract):
@@ -30,6 +32,8 @@ class Fabric(Contract):
     """Where no profile applies."""
     oversubscription: Annotated[float, Field(ge=1)] = 2
     """Traffic that leaves its rack is this many times slower."""
+    uplink_gigabits_per_second: Positive | None = None
+    """What a rack's nodes get to other racks together, in one direction. It replaces `oversubscription`."""
     zone_gigabits_per_second: Positive = 2.5
     """The most that a node gets to another zone."""
     zone_latency_microseconds: Positive = 1000
@@ -76,9 +80,20 @@ class Node(Contract):
     """From the profile that matches it, if its resources are free."""
 
 
+class AggregationPoint(Contract):
+    """A node that has room for one of this job's aggregators. It is reached over TCP."""
+
+    name: str
+    zone: str | None = None
+    switches: list[str] = []
+    slots: Annotated[int, Field(ge=1)] = 1
+    """Free or not. Each is costed at an even part of the node's network, whatever the others hold."""
+
+
 class Topology(Versioned):
     device_type: DeviceType
     nodes: list[Node]
+    aggregation_points: list[AggregationPoint] = []
     single_node: bool = False
     """All of a plan's devices must be on one node, as with a ReadWriteOnce claim."""
     excluded: dict[str, int] = {}

@@ -129,6 +129,24 @@ spec:
                     - fp32
                     - bf16
                     type: string
+                  gradientCompression:
+                    description: Replicas exchange rounded or low-rank gradients. That changes the result, so unset
+                      means none.
+                    enum:
+                    - none
+                    - bf16
+                    - powersgd
+                    type: string
+                  compressionRank:
+                    maximum: 1024
+                    minimum: 1
+                    type: integer
+                    description: The rank of powersgd's approximation; unset means 4. Higher is closer, and sends
+                      more.
+                  compile:
+                    type: boolean
+                    description: true runs each stage through torch.compile, and false none. Unset does so where
+                      it should pay.
                   maxGradNorm:
                     exclusiveMinimum: true
                     type: number
@@ -237,6 +255,24 @@ spec:
                     type: boolean
                     description: true recomputes activations in the backward pass on every stage; false does so
                       on none.
+                  gradientExchange:
+                    description: Replicas add up gradients by all-reduce, by node and rack, or on aggregators. Unset
+                      means auto.
+                    enum:
+                    - auto
+                    - ring
+                    - hierarchical
+                    - aggregator
+                    type: string
+                  bucketMib:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: Replicas exchange gradients in buckets of this size.
+                  streams:
+                    description: true runs independent ops of a stage on several CUDA streams, as CUDA graphs where
+                      shapes allow.
+                    type: boolean
                   podLayout:
                     default: Auto
                     description: A pod for each stage on a node, or one for all of them. Auto shares a pod where
@@ -508,6 +544,20 @@ spec:
                 || self.parallelism.schedule != ''zero-bubble'''
               message: parallelism.recompute does not work with the zero-bubble schedule; change parallelism.schedule
                 or remove recompute
+            - rule: '!(has(self.parallelism.gradientExchange) && self.parallelism.gradientExchange in [''hierarchical'',
+                ''aggregator'']) || !(has(self.parallelism.sharded) && self.parallelism.sharded || has(self.training.gradientCompression)
+                && self.training.gradientCompression == ''powersgd'')'
+              message: sharded weights and powersgd use the library's own collectives; set parallelism.gradientExchange
+                to auto or ring, or do without them
+            - rule: '!(has(self.training.gradientCompression) && self.training.gradientCompression != ''none'')
+                || !(has(self.parallelism.sharded) && self.parallelism.sharded || has(self.parallelism.schedule)
+                && self.parallelism.schedule == ''zero-bubble'')'
+              message: training.gradientCompression needs DDP, which sharded weights and the zero-bubble schedule
+                do without; remove the one or the other
+            - rule: '!has(self.training.compressionRank) || has(self.training.gradientCompression) && self.training.gradientCompression
+                == ''powersgd'''
+              message: training.compressionRank is for powersgd; set training.gradientCompression to that, or remove
+                the rank
             - rule: self.entrypoint == oldSelf.entrypoint
               message: spec.entrypoint cannot be changed; delete the job and apply it again. Only suspend, backoffLimit,
                 activeDeadlineSeconds and ttlSecondsAfterFinished can be edited

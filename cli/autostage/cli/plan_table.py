@@ -108,6 +108,8 @@ def _verdicts(plan: Plan) -> Iterator[str]:
         yield f"Lower bound on {_counted(plan.devices, 'device')}: {format_seconds(bound)} (gap {gap:.0%})"
     if any(plan.position(pod.ranks[-1]).stage != pod.stage for pod in plan.pods):
         yield "Pods: one for each node, which its stages share"
+    if plan.replicas > 1 and not plan.sharded:
+        yield f"Gradients: {plan.exchange.in_words}"
     if plan.network_profile:
         yield f"Network profile: {plan.network_profile}"
 

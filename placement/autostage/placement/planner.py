@@ -3,6 +3,7 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import product
 
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
@@ -14,6 +15,7 @@ from autostage.api.topology import Topology
 from autostage.placement.explain.alternatives import alternatives
 from autostage.placement.explain.describe import plan_of
 from autostage.placement.explain.shortage import shortage
+from autostage.placement.gradients.settle import settled
 from autostage.placement.placers import PLACERS
 from autostage.placement.placers.interface import Brief
 from autostage.placement.search.budget import Deadline
@@ -62,6 +64,7 @@ def plan(
     name, split = min(
         offers, key=lambda offer: search.preference.score(offer[1]), default=("dp", chains.best)
     )
+    split = settled(split)
     chosen = plan_of(split, spec, name)
     if chosen.branched:
         check(chosen)
@@ -74,7 +77,9 @@ def plan(
 
 def _within_pins(split: Split, shapes: list[Shape]) -> Split | None:
     """The same split as one of the job's own shapes, if its pins allow it."""
-    for recompute in (None, *(split.recompute[:1] if len(set(split.recompute)) == 1 else ())):
-        if (shape := split.candidate.shape._replace(recompute=recompute)) in shapes:
+    recomputes = (None, *(split.recompute[:1] if len(set(split.recompute)) == 1 else ()))
+    exchanges = dict.fromkeys(shape.exchange for shape in shapes if shape[:3] == split.candidate.shape[:3])
+    for recompute, exchange in product(recomputes, exchanges):
+        if (shape := split.candidate.shape._replace(recompute=recompute, exchange=exchange)) in shapes:
             return replace(split, candidate=replace(split.candidate, shape=shape))
     return None

@@ -17,7 +17,8 @@ from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
 from autostage.api.profile import Profile
-from autostage.api.topology import Node, Topology
+from autostage.api.reports import AGGREGATOR_LOST
+from autostage.api.topology import AggregationPoint, Node, Topology
 from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import usable_cores
 from autostage.runtime.profiling.request import Request
@@ -53,7 +54,9 @@ def this_machine(spec: JobSpec, device_memory_bytes: int | None = None) -> Topol
                 "or plan for a cluster with `autostage plan --cluster NODES.yaml`",
                 "NoGPU",
             )
-    return Topology(device_type=spec.devices.type, nodes=[node])
+    pinned = spec.parallelism.gradient_exchange == "aggregator"
+    points = [AggregationPoint(name=node.name)] if pinned else []
+    return Topology(device_type=spec.devices.type, nodes=[node], aggregation_points=points)
 
 
 def with_fewest_devices(machine: Topology, spec: JobSpec) -> Topology | None:
@@ -104,6 +107,22 @@ def train(
     measured: launcher.MeasurementObserver = lambda _: None,
 ) -> None:
     """`observe` gets progress and sentences, and `measured` the `Measurements` and each save."""
+    try:
+        _attempt(assignment, plan, output, observe, measured)
+    except UserError as error:
+        if error.reason != AGGREGATOR_LOST or plan.exchange.fallback is None:
+            raise
+        observe(f"Going on without aggregators, from the newest checkpoint: {error.message}.")
+        _attempt(assignment, plan.without_slots(), output, observe, measured)
+
+
+def _attempt(
+    assignment: Assignment,
+    plan: Plan,
+    output: Path,
+    observe: launcher.Observer,
+    measured: launcher.MeasurementObserver,
+) -> None:
     # One launcher holds all ranks here, whatever pods the plan would have in a cluster.
     merged = plan.pods[0].model_copy(
         update={"ranks": list(range(plan.devices)), "memory_bytes": sum(p.memory_bytes for p in plan.pods)}
@@ -111,6 +130,7 @@ def train(
     with socket.create_server(("127.0.0.1", 0)) as listener:
         update = {
             "plan": plan.model_copy(update={"pods": [merged]}),
+            "aggregates_here": True,
             "run_id": uuid.uuid4().hex,
             "output_dir": str(output.resolve()),
             "rendezvous_port": listener.getsockname()[1],

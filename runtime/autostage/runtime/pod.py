@@ -1,4 +1,4 @@
-"""The command of trace and stage pods: `python -m autostage.runtime.pod`."""
+"""The command of trace, stage and aggregator pods: `python -m autostage.runtime.pod`."""
 
 import argparse
 import os
@@ -15,6 +15,7 @@ from autostage.api.assignment import METRICS_PORT, POD_IP_VARIABLE, Assignment
 from autostage.api.errors import UserError
 from autostage.api.measurements import Measurements
 from autostage.api.reports import (
+    AGGREGATOR_LOST,
     GRAPH_KEY,
     MAX_MESSAGE_LENGTH,
     OUT_OF_MEMORY,
@@ -33,6 +34,7 @@ _LOG_SECONDS = 5.0
 _WORTH_RETRYING = {
     *(PEER_LOST, STOPPED, "UserCodeError", "ProcessDied", OUT_OF_MEMORY, "RuntimeFailed"),
     *("CheckpointFailed", "OutputFailed", "ReportFailed", "NoGPU", "DownloadFailed", "Stalled"),
+    AGGREGATOR_LOST,
 }
 
 
@@ -93,6 +95,12 @@ def train(assignment: Assignment, pod: int) -> None:
         print(f"The model is in {assignment.output_dir}/model.")
 
 
+def aggregate(assignment: Assignment, index: int) -> None:
+    print(f"Aggregator {index} adds up the gradients of attempt {assignment.attempt}.", flush=True)
+    launcher.aggregate(assignment, index, lambda event: print(event, flush=True))
+    print("The ranks have left.")
+
+
 def _read(path: Path) -> Assignment:
     try:
         return Assignment.from_json(path.read_text())
@@ -106,15 +114,17 @@ def _read(path: Path) -> Assignment:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["trace", "train"])
+    parser.add_argument("task", choices=["trace", "train", "aggregate"])
     parser.add_argument("assignment", type=Path)
-    parser.add_argument("--pod", type=int, default=0, help="index into the plan's pods")
+    parser.add_argument("--pod", type=int, default=0, help="index into the plan's pods, or its aggregators")
     arguments = parser.parse_args()
     try:
         assignment = _read(arguments.assignment)
         launcher.warm_up()
         if arguments.task == "trace":
             trace(assignment)
+        elif arguments.task == "aggregate":
+            aggregate(assignment, arguments.pod)
         else:
             train(assignment, arguments.pod)
     except UserError as error:

@@ -20,7 +20,13 @@ Ask = Callable[[Question], Awaitable[Answer]]
 
 SHORTEST_STEP_SECONDS = 1e-6
 _LADDER = sorted({base * 2**power for base in (1, 3) for power in range(13)})
-_PLANNED_SETTINGS = {"global_batch_size", "micro_batch_size", "precision"}
+_PLANNED_SETTINGS = {
+    "global_batch_size",
+    "micro_batch_size",
+    "precision",
+    "gradient_compression",
+    "compression_rank",
+}
 
 
 class Speed(NamedTuple):

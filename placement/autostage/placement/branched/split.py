@@ -139,7 +139,7 @@ class BranchedSplit(Split):
         layout = self.candidate.layout
         edges, channels = branching(self.candidate.stage_of, list(self._sent))
         ports = [layout.hop(one, other).ports if one != other else {} for one, other in channels]
-        contention = Contention(ports, [], [group.ring.ports for group in layout.groups])
+        contention = Contention(ports, [], [offer.route.ports for offer in self.candidate.exchange.offers])
         return simulate_graph(self.candidate.order, *self.seconds, edges, self._transfers, contention)
 
 

@@ -113,6 +113,7 @@ class Chain:
         trainable = [size * p.trainable for size, p in zip(sizes, graph.parameters, strict=True)]
         self.weights = ParameterBytes(readers, sizes, self.atoms)
         self.trainable = ParameterBytes(readers, trainable, self.atoms)
+        self.trainable_bytes = float(sum(trainable))
 
         trains = [any(graph.parameters[index].trainable for index in op.parameters) for op in ops]
         self.working = self._count_atoms([_works(op) or train for op, train in zip(ops, trains, strict=True)])

@@ -110,7 +110,10 @@ def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recomput
         passing = passing + share.weight_bytes + share.trainable_bytes
     received = shape.microbatches * (share.entry.output_bytes + share.exit.gradient_bytes)
     return Demand(
-        resident_bytes=checkpointed + gradients + received + communicator_bytes(shape, device),
+        resident_bytes=checkpointed
+        + gradients * (1 + shape.exchange.copies)
+        + received
+        + communicator_bytes(shape, device),
         kept_bytes=kept + share.exit.output_bytes,
         passing_bytes=passing,
         update_bytes=gradients,

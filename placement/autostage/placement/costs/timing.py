@@ -55,6 +55,13 @@ def _collective(device: Device, link: Link, ranks: int, size_bytes: Amount, roun
     )
 
 
+def ring_in_effect(device: Device, link: Link) -> Link:
+    if not device.is_cpu:
+        return link
+    rate, latency = zip(link, _GLOO_RING, strict=True)
+    return Link(min(rate), max(latency))
+
+
 def _unhidden(device: Device, traffic: Amount, compute: Amount) -> Amount:
     """What traffic adds to the compute that it overlaps. On a CPU both need the core."""
     return traffic if device.is_cpu else np.maximum(traffic - compute, _UNHIDDEN * traffic)
@@ -101,7 +108,11 @@ def seconds_of(share: Share, shape: Shape, site: Site, recompute: bool) -> tuple
     before = after = overlapped = 0.0
     update = share.update_seconds
     if shape.replicas > 1:
-        scatter = _collective(device, site.replica_link, shape.replicas, share.trainable_bytes)
+        sent_bytes = share.trainable_bytes * shape.exchange.sent_part
+        scatter = _collective(device, site.replica_link, shape.replicas, sent_bytes)
+        update = update + share.trainable_bytes * (
+            shape.exchange.passes_over_gradients / device.bytes_per_second
+        )
         if shape.sharded:
             update = update * (_UNFUSED_UPDATE / shape.replicas)
             rounds = np.sqrt(share.ops) if shape.shards_blocks else 1

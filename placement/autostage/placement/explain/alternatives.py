@@ -23,9 +23,8 @@ def alternatives(search: Search, spec: JobSpec) -> Iterator[tuple[Alternative, S
     """Within the job's range of devices, whatever else it pins."""
     devices = Devices(type=spec.devices.type, min=spec.devices.min, max=spec.max_devices)
     for name, pins in _WAYS.items():
-        shapes = _shapes(
-            search, spec.model_copy(update={"devices": devices, "parallelism": Parallelism(**pins)})
-        )
+        parallelism = Parallelism(**pins, gradient_exchange="ring")
+        shapes = _shapes(search, spec.model_copy(update={"devices": devices, "parallelism": parallelism}))
         if name == _PIPELINE:
             layers = len(layer_starts(search.problem.chains[1]))
             shapes = [s for s in shapes if 1 < s.stages <= layers and s.schedule in ("1f1b", "gpipe")]
@@ -65,6 +64,8 @@ def _why_not(search: Search, spec: JobSpec, name: str, shapes: list[Shape]) -> s
         return "the loss couples samples"
     if name == _PIPELINE:
         return "the model cannot be split" if problem.graph.whole_reason else "more devices than layers"
+    if name == "FSDP" and spec.training.gradient_compression != "none":
+        return "it cannot compress gradients"
     if name == "FSDP" and problem.graph.whole_weights_reason:
         return "the weights cannot be sharded"
     return "the batch does not divide between the devices"

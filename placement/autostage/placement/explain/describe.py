@@ -4,11 +4,13 @@ import re
 from itertools import count, islice, pairwise
 from math import ceil
 
+from autostage.api.gradient_exchange import Fallback
 from autostage.api.graph import Graph, Op
 from autostage.api.job import JobSpec
 from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Stage
 from autostage.placement.explain.bottleneck import bottleneck, step_parts
 from autostage.placement.explain.surroundings import links_of, nodes_of
+from autostage.placement.gradients.settle import exchange_of, without_slots
 from autostage.placement.hardware.catalogue import caveat_of, peak_flops_per_second
 from autostage.placement.search.candidate import Split
 
@@ -29,6 +31,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         chunk.sources = sources
     unread = set(range(len(graph.parameters))).difference(*(op.parameters for op in graph.ops))
     orders, busy_seconds, parts = candidate.order.actions, split.busy_seconds, step_parts(split)
+    exchange_seconds = _exchange_seconds(split)
 
     stages = []
     for index, (group, footprint) in enumerate(zip(groups, split.footprints, strict=True)):
@@ -36,7 +39,6 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         held = {parameter for ops in runs for op in ops for parameter in op.parameters}
         held |= unread if index == 0 else set()
         collectives, site = split.seconds[1][index], candidate.sites[index]
-        hiding = next(chunk.seconds.backward for chunk in chunks if chunk.stage == index)
         stages.append(
             Stage(
                 nodes=[seat.machine.node.name for seat in group.seats],
@@ -47,7 +49,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 busy_seconds=busy_seconds[index],
                 compute_seconds=parts.compute_seconds[index],
                 gather_seconds=collectives.before,
-                exchange_seconds=collectives.after + max(collectives.overlapped - hiding, 0),
+                exchange_seconds=exchange_seconds[index],
                 replica_bytes_per_second=site.replica_link.bytes_per_second if shape.replicas > 1 else None,
                 tensor_bytes_per_second=site.tensor_link.bytes_per_second if shape.tensor > 1 else None,
                 recompute=split.recompute[index],
@@ -67,6 +69,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         replica_sizes=list(split.replica_sizes),
         schedule=shape.schedule,
         branched=bool(split.sources),
+        exchange=exchange_of(split, spec),
         chunks=chunks,
         stages=stages,
         pods=_pods(split),
@@ -82,11 +85,39 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         link_seconds=max(sum(parts.traffic_seconds.values()), 0),
         bottleneck=bottleneck(parts),
     )
+    if plan.exchange.method in ("aggregator", "switch"):
+        other = without_slots(split)
+        plan.exchange.fallback = Fallback(
+            exchange=exchange_of(other, spec),
+            step_seconds=other.step_seconds,
+            exchange_seconds=_exchange_seconds(other),
+        )
     fixed, per_sample = (sum(op.flops[i] + op.backward_flops[i] for op in graph.ops) for i in (0, 1))
     plan.step_flops = float(fixed * len(plan.pass_sizes) + per_sample * sum(plan.pass_sizes))
     plan.links = links_of(plan, candidate.layout)
     plan.notes = list(dict.fromkeys(_notes(graph, split, spec, plan.sizes_in_words)))
+    plan.notes += _unmet_exchange(plan, spec)
     return plan
+
+
+def _exchange_seconds(split: Split) -> list[float]:
+    chunks, stages = split.seconds
+    hiding = (chunks[split.candidate.stage_of.index(index)].backward for index in range(len(stages)))
+    return [s.after + max(s.overlapped - hidden, 0) for s, hidden in zip(stages, hiding, strict=True)]
+
+
+def _unmet_exchange(plan: Plan, spec: JobSpec) -> list[str]:
+    pin = spec.parallelism.gradient_exchange
+    if pin == "auto" or plan.exchange.method != "ring" or pin == "ring":
+        return []
+    if plan.replicas == 1:
+        return [f"The {pin} exchange does not apply, because there is one replica."]
+    cause = (
+        "no aggregation slot is free"
+        if pin == "aggregator"
+        else "no node or rack has just some of the replicas"
+    )
+    return [f"Gradients go by all-reduce, because {cause}."]
 
 
 def _pods(split: Split) -> list[Pod]:

@@ -1,7 +1,7 @@
 """The routes between ranks: inside a pod, between the pods of a node, and over the network."""
 
 from collections import Counter
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
@@ -41,10 +41,21 @@ class Seat(NamedTuple):
 Seats = tuple[Seat, ...]
 
 
+Flows = Mapping[tuple[Machine, Machine], float]
+"""How many copies of something go from one node to another."""
+Port = tuple[Hashable, str]
+
+
+class Traffic(NamedTuple):
+    seconds_per_byte: Mapping[Port, float]
+    """How long each port is busy."""
+    latency_seconds: float
+
+
 class Route(NamedTuple):
     link: Link
     """What the slowest rank gets while all ranks of the stage send at once."""
-    ports: Mapping[Hashable, float]
+    ports: Mapping[Port, float]
     """The part of each interface's capacity that this takes."""
 
 
@@ -63,7 +74,7 @@ class Wiring:
         self._peers: dict[tuple[Machine, int, int], Link] = {}
 
     def tensor_link(self, seats: Seats, tensor: int) -> Link:
-        return _worst([self._peer(seat, tensor) for seat in seats]) if tensor > 1 else LOOPBACK
+        return _worst([self.peer(seat, tensor) for seat in seats]) if tensor > 1 else LOOPBACK
 
     def hop(self, senders: Seats, receivers: Seats) -> Route:
         """Each rank of one stage sends to the rank at its position in another."""
@@ -73,7 +84,7 @@ class Wiring:
             for (sender, receiver), count in Counter(zip(*ends, strict=True)).items():
                 same_node = sender.machine is receiver.machine
                 if same_node and (sender.pod_ranks > sender.ranks or sender.machine.device.is_cpu):
-                    inside.append(self._peer(sender, sender.pod_ranks))
+                    inside.append(self.peer(sender, sender.pod_ranks))
                 else:
                     flows[sender.machine, receiver.machine] += count
             self._hops[senders, receivers] = self._route(flows, {}, inside)
@@ -82,7 +93,7 @@ class Wiring:
     def ring(self, seats: Seats, tensor: int) -> Route:
         """Through a stage's replicas. There is one ring for each position in a tensor group."""
         if (seats, tensor) not in self._rings:
-            inside = [self._peer(seat, seat.ranks) for seat in seats if seat.ranks > tensor]
+            inside = [self.peer(seat, seat.ranks) for seat in seats if seat.ranks > tensor]
             machines = [seat.machine for seat in seats]
             flows = dict.fromkeys(pairwise([*machines, machines[0]]), tensor) if len(seats) > 1 else {}
             # NCCL runs parallel rings, each leaving the node by another rank's interface.
@@ -94,34 +105,51 @@ class Wiring:
             self._rings[seats, tensor] = route
         return self._rings[seats, tensor]
 
-    def _peer(self, seat: Seat, group: int) -> Link:
+    def peer(self, seat: Seat, group: int) -> Link:
         key = (seat.machine, seat.pod_ranks, group)
         if key not in self._peers:
             self._peers[key] = peer_link(seat.machine.node, self._topology, seat.pod_ranks, group)
         return self._peers[key]
 
-    def _route(
-        self, flows: Mapping[tuple[Machine, Machine], int], lanes: Mapping[Machine, int], inside: list[Link]
-    ) -> Route:
+    def traffic(self, flows: Flows, senders: int) -> Traffic:
+        """Where so many ranks of each node share its traffic, each through one interface."""
+        costs, latency = Counter[Port](), 0.0
+        for (sender, receiver), count in flows.items():
+            for port, link, network in self._ports(sender, receiver):
+                unused = max(network.interfaces / senders, 1) if network else 1
+                costs.update({port: count * unused / link.bytes_per_second})
+                latency = max(latency, link.latency_seconds)
+        return Traffic(costs, latency)
+
+    def _ports(self, sender: Machine, receiver: Machine) -> Iterator[tuple[Port, Link, Network | None]]:
+        """Those on the way, each with its whole capacity, and with its network if it is a node's."""
+        if sender is receiver and not self._with_profile:
+            yield (sender, "loopback"), LOOPBACK, None
+            return
+        uplink = self._topology.fabric.uplink_gigabits_per_second
+        for machine, side in ((sender, "out"), (receiver, "in")):
+            network = self.network(machine)
+            yield (machine, side), self._towards(network, sender.node, receiver.node), network
+            if uplink and sender.node.switches != receiver.node.switches:
+                rack = machine.node.zone, *machine.node.switches
+                yield (rack, side), Link(uplink * _BYTES_PER_GIGABIT, 0), None
+
+    def _route(self, flows: Flows, lanes: Mapping[Hashable, int], inside: list[Link]) -> Route:
         """`lanes` is how many interfaces one flow may spread over, where that is more than one."""
         links = inside.copy()
-        seconds_per_byte: dict[Hashable, float] = {}
+        seconds_per_byte: dict[Port, float] = {}
         for (sender, receiver), count in flows.items():
-            if sender is receiver and not self._with_profile:
-                seconds_per_byte[sender, "loopback"] = count / LOOPBACK.bytes_per_second
-                links.append(LOOPBACK)
-                continue
-            for machine, side in ((sender, "out"), (receiver, "in")):
-                network = self._network(machine)
-                capacity, latency = self._towards(network, sender.node, receiver.node)
-                seconds_per_byte[machine, side] = seconds_per_byte.get((machine, side), 0) + count / capacity
-                lane = network.gigabits_per_second * _BYTES_PER_GIGABIT
-                links.append(Link(lane * lanes.get(machine, 1), latency))
+            for port, link, network in self._ports(sender, receiver):
+                seconds_per_byte[port] = seconds_per_byte.get(port, 0) + count / link.bytes_per_second
+                if network:
+                    lane = network.gigabits_per_second * _BYTES_PER_GIGABIT
+                    link = Link(lane * lanes.get(port[0], 1), link.latency_seconds)
+                links.append(link)
         links += [Link(1 / busiest, 0) for busiest in [max(seconds_per_byte.values(), default=0)] if busiest]
         link = _worst(links or [LOOPBACK])
         return Route(link, {port: cost * link.bytes_per_second for port, cost in seconds_per_byte.items()})
 
-    def _network(self, machine: Machine) -> Network:
+    def network(self, machine: Machine) -> Network:
         return (self._with_profile and machine.node.network) or self._topology.fabric.tcp
 
     def _towards(self, network: Network, one: Node, other: Node) -> Link:
@@ -134,7 +162,8 @@ class Wiring:
             return Link(rate, latency * 1e-6)
         same = [a == b for a, b in zip_longest(one.switches, other.switches)]
         tiers = len(same) - same.index(False)
-        return Link(rate / fabric.oversubscription, latency * (1 + _LATENCY_PER_TIER * tiers) * 1e-6)
+        slower = 1 if fabric.uplink_gigabits_per_second else fabric.oversubscription
+        return Link(rate / slower, latency * (1 + _LATENCY_PER_TIER * tiers) * 1e-6)
 
 
 def _worst(links: Sequence[Link]) -> Link:

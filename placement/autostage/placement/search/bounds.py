@@ -67,7 +67,10 @@ class Bounds:
         seconds = shape.microbatches * work / speeds.sum()
         if width > self._widest_node:
             link = Link(self._network_rate / shape.tensor, 0)
-            seconds = max(seconds, all_reduce(link, shape.replicas, whole.trainable_bytes / shape.stages))
+            # However the gradients are exchanged, a node sends one copy, as each of two in a ring does.
+            ranks = shape.replicas if shape.exchange.methods == ("ring",) else 2
+            sent_bytes = whole.trainable_bytes / shape.stages * shape.exchange.sent_part
+            seconds = max(seconds, all_reduce(link, ranks, sent_bytes))
         update_seconds = whole.trainable_bytes * self._update_rate(shape.tensor) / shape.stages
         return float(seconds + update_seconds / (shape.replicas if shape.sharded else 1))
 

@@ -12,6 +12,7 @@ from autostage.api.plan import Source
 from autostage.placement.costs.chain import Chain, Share
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.timing import Site, seconds_of
+from autostage.placement.gradients.choice import Choice
 from autostage.placement.hardware.link import Link
 from autostage.placement.hardware.network import Machine
 from autostage.placement.search.shapes import Shape
@@ -47,12 +48,22 @@ class Candidate:
     def order(self) -> Order:
         return order(self.shape.schedule, self.shape.stages, self.shape.microbatches, self.slack)
 
+    @property
+    def gradient_bytes(self) -> float:
+        """Of a rank, if the stages were even."""
+        return self.chain.trainable_bytes / self.shape.stages
+
+    @cached_property
+    def exchange(self) -> Choice:
+        return self.layout.exchange(self.shape.exchange, self.gradient_bytes)
+
     @cached_property
     def sites(self) -> list[Site]:
         """For each stage. Tied weights nearly always join the first stage to the last."""
         hops = [route.link for route in self.layout.hops]
+        replicas = [offer.route.link for offer in self.exchange.offers]
         sites = [
-            Site(group.device, group.tensor_link, group.ring.link, hops[stage - 1], hops[stage], hops[-1])
+            Site(group.device, group.tensor_link, replicas[stage], hops[stage - 1], hops[stage], hops[-1])
             for stage, group in enumerate(self.layout.groups)
         ]
         return [replace(site, **self.links) for site in sites] if self.links else sites  # type: ignore[arg-type]
@@ -63,7 +74,7 @@ class Candidate:
         return Contention(
             [*(layout.hops[stage].ports for stage in self.stage_of[:-1]), {}],
             [{}, *(layout.hops_back[stage].ports for stage in self.stage_of[1:])],
-            [group.ring.ports for group in layout.groups],
+            [offer.route.ports for offer in self.exchange.offers],
         )
 
     def cost(self, chunk: int, start: int, stop: int, recompute: bool) -> ChunkCost:

@@ -1,7 +1,7 @@
 """A quick and hopeful guess at a candidate, as if the model could be cut anywhere. It orders the search."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,6 +10,7 @@ from autostage.placement.costs.chain import Chain, Cut, Share
 from autostage.placement.costs.memory import demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.pace import outside_passes, waiting
 from autostage.placement.costs.timing import Site, seconds_of
+from autostage.placement.gradients.rules import Rules
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
 from autostage.placement.search.shapes import Shape
@@ -32,18 +33,20 @@ class Forecast(NamedTuple):
 class Forecaster:
     """For the shapes that share one chain, one layout and one number of stages."""
 
-    def __init__(self, chain: Chain, layout: Layout) -> None:
+    def __init__(self, chain: Chain, layout: Layout, exchanges: Iterable[Rules] = ()) -> None:
+        """`exchanges` are those of the shapes that it will forecast."""
         self._chain, self._layout = chain, layout
         self._device = max(layout.devices, key=lambda device: device.flops_per_second)
         sizes = [max(usable_bytes(device), 1) for device in layout.stage_devices]
         self._mean_bytes, self._most_bytes = sum(sizes) / len(sizes), max(sizes)
         self._shares: dict[int, Share] = {}
         self._speeds: dict[int, float] = {}
+        self._sites = {rules: self._site(rules) for rules in exchanges}
 
     @property
     def likeness(self) -> Hashable:
         """Equal for layouts whose forecasts are."""
-        return frozenset(self._layout.devices.items()), self._site, self._slowest_hop
+        return frozenset(self._layout.devices.items()), *self._sites.values(), self._slowest_hop
 
     def slacks(self, shape: Shape) -> list[tuple[int, ...]]:
         """None; and where links are slow, as many spare micro-batches as hide them, which cost memory."""
@@ -68,11 +71,12 @@ class Forecaster:
         pressure = max(need.device_bytes / self._mean_bytes, indivisible / self._most_bytes)
 
         # Only some of a pipeline's stages may have to recompute.
-        chunk, stage = seconds_of(share, shape, self._site, recompute)
+        site = self._sites[shape.exchange]
+        chunk, stage = seconds_of(share, shape, site, recompute)
         spared = share.forward_seconds / 2 if recompute and not shape.recompute and shape.stages > 1 else 0
         one_pass = chunk.forward + chunk.backward - spared
         round_trip = chunk.output_transfer + chunk.gradient_transfer
-        slowest = chunk.output_transfer * self._site.exit_link.bytes_per_second / self._slowest_hop
+        slowest = chunk.output_transfer * site.exit_link.bytes_per_second / self._slowest_hop
         waits = waiting(one_pass, round_trip, traits.slack + max(slack, default=0))
         pace = max(one_pass + waits, slowest * traits.chunks_per_stage)
         filling = (shape.stages - 1) * (one_pass * traits.bubble + round_trip)
@@ -82,12 +86,12 @@ class Forecaster:
         host_bytes = float(need.host_bytes) + process_bytes(self._device)
         return Forecast(float(seconds + outside_passes(chunk, stage)), float(pressure), host_bytes)
 
-    @cached_property
-    def _site(self) -> Site:
+    def _site(self, rules: Rules) -> Site:
         groups, hops = self._layout.groups, [route.link for route in self._layout.hops]
         hop = _mean(hops[:-1] or hops)
         tensor_link = _mean([group.tensor_link for group in groups])
-        return Site(self._device, tensor_link, min(group.ring.link for group in groups), hop, hop, hops[-1])
+        offers = self._layout.exchange(rules, self._chain.trainable_bytes / len(groups)).offers
+        return Site(self._device, tensor_link, min(offer.route.link for offer in offers), hop, hop, hops[-1])
 
     @cached_property
     def _slowest_hop(self) -> float:

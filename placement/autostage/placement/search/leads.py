@@ -86,6 +86,7 @@ class Scout:
         """For shapes that have the same degrees, and so the same layouts."""
         first, seen = shapes[0], set[object]()
         factors = [self._preference.of_shape(shape) for shape in shapes]
+        exchanges = dict.fromkeys(shape.exchange for shape in shapes)
         for pool in self._pools:
             if pool.devices < first.devices:
                 continue
@@ -97,7 +98,7 @@ class Scout:
                 continue
             for layout in pool.layouts(first):
                 budget.spend(_SEAT_EFFORT * (10 + sum(map(len, layout.seating))))
-                forecaster = Forecaster(self._problem.chains[first.tensor], layout)
+                forecaster = Forecaster(self._problem.chains[first.tensor], layout, exchanges)
                 of_layout, host_bytes = self._preference.of_layout(layout), pool.rank_host_bytes(first)
                 if (likeness := (forecaster.likeness, of_layout, host_bytes)) in seen:
                     continue

@@ -13,6 +13,7 @@ from autostage.api.profile import Profile
 from autostage.api.topology import Topology
 from autostage.placement.branched.split import split_with
 from autostage.placement.costs.chain import Chain, Chains
+from autostage.placement.gradients.rules import Rules
 from autostage.placement.hardware.network import Machine
 from autostage.placement.search.candidate import Candidate, Split
 from autostage.placement.search.shapes import Shape
@@ -67,7 +68,7 @@ class Problem:
             seats[plan.position(rank).stage][node] += 1
         actions = [stage.actions for stage in plan.stages]
         split = self.split(
-            Shape(*degrees, plan.schedule, plan.sharded, None),
+            Shape(*degrees, plan.schedule, plan.sharded, None, Rules.of_plan(plan.exchange)),
             [list(stage.items()) for stage in seats],
             [chunk.start for chunk in plan.chunks[1:]],
             [stage.recompute for stage in plan.stages],

@@ -7,12 +7,14 @@ from autostage.api.errors import UserError
 from autostage.api.job import JobSpec, Schedule
 from autostage.api.rules import divisors
 from autostage.placement.costs.chain import Chains
+from autostage.placement.gradients.rules import RING, Rules
 from autostage.placement.simulation.schedules import TRAITS
 
 MAX_ACTIONS = 70_000
 """A plan lists every action, and must fit a ConfigMap."""
 _STAGE_COUNTS = (*range(1, 17), 20, 24, 28, 32, 40, 48, 64)
 _MAX_MICROBATCH_CHOICES = 12
+_NO_OBSTACLE = ("placer", "pod_layout", "gradient_exchange", "bucket_mib", "streams")
 
 
 class Shape(NamedTuple):
@@ -25,6 +27,7 @@ class Shape(NamedTuple):
     sharded: bool
     recompute: bool | None
     """None leaves it to each stage."""
+    exchange: Rules = RING
 
     @property
     def devices(self) -> int:
@@ -52,6 +55,8 @@ def legal_shapes(chains: Chains, spec: JobSpec) -> list[Shape]:
         raise UserError(_why_none(chains, spec), "NoLegalPlan")
     if spec.parallelism.schedule:
         shapes = [shape for shape in shapes if shape.schedule == spec.parallelism.schedule] or shapes
+    if spec.parallelism.gradient_exchange in ("hierarchical", "aggregator"):
+        shapes = [shape for shape in shapes if shape.replicas > 1] or shapes
     if chains.graph.batch_statistics:
         shapes = [shape for shape in shapes if shape.micro_batch_size > 1] or shapes
     return shapes
@@ -127,7 +132,7 @@ def _grids(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[tu
 def _shapes(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[Shape]:
     graph, pins, batch = chains.graph, spec.parallelism, spec.training.global_batch_size
     required_size = spec.training.micro_batch_size or (batch if graph.coupling_reason else None)
-    batch_divisors = divisors(batch)
+    batch_divisors, rules = divisors(batch), Rules.of_job(spec, graph)
     for stages, replicas, tensor in _grids(chains, spec, fewest, most):
         samples = batch // replicas
         sizes = [
@@ -149,17 +154,16 @@ def _shapes(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[S
                 continue
             if stages * traits.chunks_per_stage > chains[tensor].max_chunks:
                 continue
-            if traits.splits_backward and pins.recompute:
+            if traits.splits_backward and (pins.recompute or (replicas > 1 and rules.needs_ddp)):
                 continue
             recompute = False if traits.splits_backward else pins.recompute
-            can_shard = replicas > 1 and traits.shards and not graph.whole_weights_reason
+            can_shard = replicas > 1 and traits.shards and not graph.whole_weights_reason and rules.may_shard
             for sharded in (False, True) if can_shard else (False,):
                 if pins.sharded not in (None, sharded):
                     continue
+                ways = schedule, sharded, recompute, rules if replicas > 1 and not sharded else RING
                 for size in sizes:
-                    shape = Shape(
-                        stages, replicas, tensor, samples // size, size, schedule, sharded, recompute
-                    )
+                    shape = Shape(stages, replicas, tensor, samples // size, size, *ways)
                     if shape.actions <= MAX_ACTIONS:
                         yield shape
 
@@ -178,9 +182,11 @@ def _why_none(chains: Chains, spec: JobSpec) -> str:
     facts = [
         f"parallelism.{name} is {str(value).lower()}"
         for name, value in pins
-        if value is not None and name not in ("placer", "pod_layout")
+        if value is not None and name not in _NO_OBSTACLE
     ]
     unit = (training.micro_batch_size or 1) * (pins.microbatches or 1)
+    if not Rules.of_job(spec, graph).may_shard:
+        facts.append("its gradient exchange rules out sharded weights")
     if training.micro_batch_size:
         facts.append(f"training.microBatchSize is {training.micro_batch_size}")
     if not pins.replicas:

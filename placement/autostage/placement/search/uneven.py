@@ -12,6 +12,7 @@ from autostage.api.job import JobSpec
 from autostage.api.rules import divisors
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.memory import Footprint, demand_of, usable_bytes
+from autostage.placement.gradients.rules import RING, Rules
 from autostage.placement.hardware.device import Device
 from autostage.placement.search.budget import Budget
 from autostage.placement.search.candidate import Candidate, ChunkCost, Split
@@ -59,6 +60,7 @@ class UnevenSearch:
         self._chain, self._spec, self._preference = chain, spec, preference
         self._batch = spec.training.global_batch_size
         graph = chain.graph
+        self._rules = Rules.of_job(spec, graph)
         self._smallest = max(graph.min_micro_batch_size, SMALL_BATCH_STATISTICS * graph.batch_statistics)
         self._largest = cache(self._largest_that_fits)
         self._ideals: list[tuple[int, float]] = []
@@ -104,7 +106,7 @@ class UnevenSearch:
 
     def _splits(self, layout: Layout, replicas: int, budget: Budget) -> Iterator[Split]:
         pins, devices = self._spec.parallelism, _devices(layout)
-        can_shard = not self._chain.graph.whole_weights_reason
+        can_shard = not self._chain.graph.whole_weights_reason and self._rules.may_shard
         counts = [
             m for m in divisors(self._batch) if pins.microbatches in (None, m) and m <= _MAX_MICROBATCHES
         ]
@@ -118,15 +120,19 @@ class UnevenSearch:
             for microbatches in islice(fitting, _MICROBATCH_CHOICES):
                 budget.spend(_EFFORT * len(limits) + 5 * replicas)
                 sizes = self._shared_out(self._batch // microbatches, devices, limits)
-                shape = Shape(1, replicas, 1, microbatches, min(sizes), "1f1b", sharded, pins.recompute)
+                shape = self._shape(replicas, microbatches, min(sizes), sharded)
                 split = UnevenSplit(
                     Candidate(self._chain, shape, layout), [0, self._chain.atoms], [recompute], sizes
                 )
                 if len(set(sizes)) > 1 and split.fits:
                     yield split
 
+    def _shape(self, replicas: int, microbatches: int, size: int, sharded: bool) -> Shape:
+        recompute, rules = self._spec.parallelism.recompute, RING if sharded else self._rules
+        return Shape(1, replicas, 1, microbatches, size, "1f1b", sharded, recompute, rules)
+
     def _largest_that_fits(self, device: Device, replicas: int, sharded: bool, recompute: bool) -> int:
-        chain, shape = self._chain, Shape(1, replicas, 1, 1, 1, "1f1b", sharded, None)
+        chain, shape = self._chain, self._shape(replicas, 1, 1, sharded)
 
         def is_too_large(size: int) -> bool:
             demand = demand_of(

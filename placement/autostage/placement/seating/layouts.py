@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from autostage.api.job import Precision
 from autostage.api.topology import Topology
+from autostage.placement.gradients.choice import Choice, Chooser
+from autostage.placement.gradients.rules import Rules
 from autostage.placement.hardware.catalogue import device_of
 from autostage.placement.hardware.device import Device, slowest
 from autostage.placement.hardware.link import Link
@@ -23,7 +25,6 @@ class Group(NamedTuple):
     seats: Seats
     device: Device
     tensor_link: Link
-    ring: Route
 
 
 class Cluster:
@@ -37,6 +38,7 @@ class Cluster:
             if node.free_devices > 0 and (node.free_pods is None or node.free_pods > 0)
         ]
         self.wirings = {with_profile: Wiring(topology, with_profile) for with_profile in (False, True)}
+        self.chooser = Chooser(topology, self.wirings[False])
 
 
 @dataclass(frozen=True)
@@ -102,8 +104,7 @@ class Layout:
             seats = tuple(
                 Seat(m, ranks, self.ranks_on[m] if self.pod_per_node else ranks) for m, ranks in stage
             )
-            links = self._wiring.tensor_link(seats, self.tensor), self._wiring.ring(seats, self.tensor)
-            groups.append(Group(seats, device, *links))
+            groups.append(Group(seats, device, self._wiring.tensor_link(seats, self.tensor)))
         return groups
 
     @cached_property
@@ -118,6 +119,17 @@ class Layout:
 
     def hop(self, sender: int, receiver: int) -> Route:
         return self._wiring.hop(self.groups[sender].seats, self.groups[receiver].seats)
+
+    def exchange(self, rules: Rules, gradient_bytes: float) -> Choice:
+        key = rules, gradient_bytes
+        if key not in self._exchanges:
+            stages = [group.seats for group in self.groups]
+            self._exchanges[key] = self.cluster.chooser.choose(stages, self.tensor, self._wiring, *key)
+        return self._exchanges[key]
+
+    @cached_property
+    def _exchanges(self) -> dict[tuple[Rules, float], Choice]:
+        return {}
 
     def in_order(self, stages: Sequence[int]) -> "Layout":
         return Layout(self.cluster, tuple(self.seating[s] for s in stages), self.tensor, self.pod_per_node)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from autostage.placement.simulation import events
 from autostage.placement.simulation.edges import Edges, chained
 from autostage.placement.simulation.schedules import Order
 
-Ports = Mapping[Hashable, float]
+Ports = Mapping[Any, float]
 """The part of each shared port's capacity that some traffic takes while it has the port to itself."""
 
 

@@ -72,6 +72,7 @@ def describe(
         batch_statistics=bool(norms),
         reorderable=True,
         branches=True,
+        exchanges=True,
         uneven_replicas=not fixed_batch_size,
         notes=notes,
     )
@@ -98,6 +99,7 @@ def describe_whole(model: nn.Module, layout: Layout, reason: str) -> Graph:
         needs_grad=True,
     )
     return Graph(
+        exchanges=True,
         fingerprint=WHOLE_FINGERPRINT,
         ops=[op],
         parameters=parameters,

@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autostage.api.plan import Plan
+from autostage.runtime.gradients.lanes import Links
+from autostage.runtime.gradients.summation import Summation
 from autostage.runtime.measuring.clock import Clock
 
 
@@ -21,18 +23,21 @@ class Groups:
         self.stage, self.replica, self.shard = plan.position(self.rank)
         stages, replicas, shards = range(len(plan.stages)), range(plan.replicas), range(plan.tensor)
         pipelines = [[plan.rank(s, r, t) for s in stages] for r, t in product(replicas, shards)]
-        self.pipeline = self._own(pipelines)
-        self.replicas = self._own([plan.rank(s, r, t) for r in replicas] for s, t in product(stages, shards))
-        self.tensor = self._own([plan.rank(s, r, t) for t in shards] for s, r in product(stages, replicas))
+        self.pipeline = self.own(pipelines)
+        self.replicas = self.own([plan.rank(s, r, t) for r in replicas] for s, t in product(stages, shards))
+        self.tensor = self.own([plan.rank(s, r, t) for t in shards] for s, r in product(stages, replicas))
         # Small CPU messages. Checkpoints are written from another thread, so they have their own.
-        self.host_pipeline = self._own(pipelines, "gloo")
-        self.host = self._own([list(range(plan.devices))], "gloo")
-        self.storage = self._own([list(range(plan.devices))], "gloo")
+        self.host_pipeline = self.own(pipelines, "gloo")
+        self.host = self.own([list(range(plan.devices))], "gloo")
+        self.storage = self.own([list(range(plan.devices))], "gloo")
+        self.summation: Summation | None = None
+        """Takes the place of an all-reduce of gradients over `replicas`."""
+        self.aggregation: Links | None = None
 
     def holders(self, stages: Iterable[int]) -> dist.ProcessGroup:
         """All replicas of the given stages at this rank's tensor shard. Only members may use it."""
         plan, members = self.plan, list(product(stages, range(self.plan.replicas)))
-        return self._own([plan.rank(s, r, t) for s, r in members] for t in range(plan.tensor))
+        return self.own([plan.rank(s, r, t) for s, r in members] for t in range(plan.tensor))
 
     def replica_mesh(self) -> DeviceMesh:
         return DeviceMesh.from_group(self.replicas, self.device.type)
@@ -44,6 +49,6 @@ class Groups:
     def leads_stage(self) -> bool:
         return self.replica == self.shard == 0
 
-    def _own(self, partition: Iterable[list[int]], backend: str | None = None) -> dist.ProcessGroup:
+    def own(self, partition: Iterable[list[int]], backend: str | None = None) -> dist.ProcessGroup:
         groups = [(ranks, dist.new_group(ranks, self._timeout, backend)) for ranks in partition]
         return next((group for ranks, group in groups if self.rank in ranks), groups[0][1])

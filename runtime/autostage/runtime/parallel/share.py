@@ -94,7 +94,7 @@ class GradientSums:
         for name in sorted(names):
             if len(share.stages[name]) * groups.plan.replicas > 1:
                 by_holders[tuple(share.stages[name])].append(name)
-        self._replicas, self._clock = groups.plan.replicas, groups.clock
+        self._groups = groups
         self._sums: list[tuple[torch.Tensor, dist.ProcessGroup]] = []
         for stages, held in sorted(by_holders.items()):
             group = groups.holders(stages)
@@ -103,16 +103,24 @@ class GradientSums:
         # The copies start equal even if the factory drew from a generator that nothing seeds.
         for parameter, group in self._sums:
             dist.broadcast(parameter.data, group=group, group_src=0)
+        own = by_holders[(groups.stage,)] if groups.summation else []
+        self._routed = {id(share.tensors[name]) for name in own}
 
     def run(self) -> None:
-        pending = []
+        groups, replicas = self._groups, self._groups.plan.replicas
+        waits, routed = [], []
         for parameter, group in self._sums:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
             parameter.grad = gradient.to_dense().contiguous()
-            if self._replicas > 1:
-                parameter.grad /= self._replicas
-            pending.append(dist.all_reduce(parameter.grad, group=group, async_op=True))
-        if pending:
-            with self._clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
-                for work in pending:
-                    work.wait()
+            if replicas > 1:
+                parameter.grad /= replicas
+            if id(parameter) in self._routed:
+                routed.append(parameter.grad)
+            else:
+                waits.append(dist.all_reduce(parameter.grad, group=group, async_op=True).wait)
+        if self._sums:
+            with groups.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
+                if groups.summation and routed:
+                    groups.summation.add_up(routed)
+                for wait in waits:
+                    wait()

@@ -20,7 +20,7 @@ from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.measurements import Measurements
-from autostage.api.reports import PEER_LOST, STOPPED, Progress
+from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST, STOPPED, Progress
 from autostage.runtime.process.cores import CoreShare, core_shares
 from autostage.runtime.process.stall import Alive, StallClock
 from autostage.runtime.topology.visible import ordered_gpus
@@ -28,9 +28,13 @@ from autostage.runtime.topology.visible import ordered_gpus
 Observer = Callable[[Progress | str], None]
 """Gets each step's progress, and sentences for the user."""
 
+AGGREGATOR = "aggregator"
+"""How the name of one starts."""
+
 _CONTEXT = multiprocessing.get_context("forkserver")
 # After one rank fails, its peers get this long to finish a save or to report a better cause.
 _AFTERMATH_SECONDS = 3.0
+_Task = tuple[str, tuple[Any, ...]]
 
 
 @dataclass
@@ -43,6 +47,10 @@ class Saved:
     """The newest checkpoint is of this step."""
 
     step: int
+
+
+class Serving:
+    """An aggregator has joined its ranks."""
 
 
 MeasurementObserver = Callable[[Measurements | Saved], None]
@@ -88,15 +96,28 @@ def train(
     assert assignment.plan
     ranks = assignment.plan.pods[pod].ranks
     shares = core_shares(len(ranks), assignment.cores_per_device)
-    tasks = {
-        describe_rank(assignment, rank): (
+    tasks: dict[str, _Task] = {
+        describe_member(assignment, rank): (
             "autostage.runtime.process.tasks:train_rank",
             (RankTask(assignment, rank, local, share, listener if rank == 0 else None),),
         )
         for local, (rank, share) in enumerate(zip(ranks, shares, strict=True))
     }
+    for index in range(len(assignment.plan.exchange.aggregators) if assignment.aggregates_here else 0):
+        tasks |= _aggregator(assignment, index)
     environment = _gpu_environment(assignment, len(ranks))
     _supervise(tasks, observe, StallClock(assignment.spec.training), environment, measured)
+
+
+def aggregate(assignment: Assignment, index: int, observe: Observer) -> None:
+    """Runs one aggregator until its ranks have gone. It outlasts a first signal, so that they can save."""
+    _supervise(_aggregator(assignment, index), observe, clock=None, environment={})
+
+
+def _aggregator(assignment: Assignment, index: int) -> dict[str, _Task]:
+    assert assignment.plan
+    name = describe_member(assignment, assignment.plan.devices + index)
+    return {name: ("autostage.runtime.process.aggregation:serve", (assignment, index))}
 
 
 def _gpu_environment(assignment: Assignment, ranks: int) -> dict[str, str]:
@@ -107,8 +128,11 @@ def _gpu_environment(assignment: Assignment, ranks: int) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": order} if order else {}
 
 
-def describe_rank(assignment: Assignment, rank: int) -> str:
+def describe_member(assignment: Assignment, rank: int) -> str:
+    """Aggregators are numbered after the ranks."""
     assert assignment.plan
+    if (index := rank - assignment.plan.devices) >= 0:
+        return f"{AGGREGATOR} {index} (on {assignment.plan.exchange.aggregators[index]})"
     node = next(pod.node for pod in assignment.plan.pods if rank in pod.ranks)
     return f"rank {rank} (stage {assignment.plan.position(rank).stage}, on {node})"
 
@@ -135,7 +159,7 @@ def _on_stop_signals(handler: Callable[[], None]) -> Iterator[None]:
 
 
 def _supervise(
-    tasks: dict[str, tuple[str, tuple[Any, ...]]],
+    tasks: Mapping[str, _Task],
     observe: Observer,
     clock: StallClock | None,
     environment: Mapping[str, str],
@@ -169,6 +193,9 @@ def _supervise(
                         if isinstance(event, Measurements | Saved):
                             measured(event)
                             continue
+                        if isinstance(event, Serving):
+                            training |= clock is None
+                            continue
                         if clock:
                             clock.moved(event.step_seconds if isinstance(event, Progress) else 0)
                         if isinstance(event, Alive):
@@ -181,6 +208,8 @@ def _supervise(
                         if isinstance(event, Finished):
                             results.append(event.result)
                         else:
+                            if name.startswith(AGGREGATOR) and event.reason != PEER_LOST:
+                                event = _aggregator_lost(name, event)
                             failures.append(event)
                             if event.reason != STOPPED and deadline is None:
                                 deadline = time.monotonic() + _AFTERMATH_SECONDS
@@ -192,6 +221,11 @@ def _supervise(
     if failures:
         raise min(failures, key=lambda failure: (failure.reason == PEER_LOST, failure.reason == STOPPED))
     return results
+
+
+def _aggregator_lost(name: str, error: UserError) -> UserError:
+    message = error.message if error.message.startswith(name) else f"{name} failed: {error.message}"
+    return UserError(message, AGGREGATOR_LOST, details=error.details)
 
 
 def _events(pipe: Connection, name: str, process: Any) -> Iterator[Any]:

@@ -1,4 +1,7 @@
-"""Joins the ranks of one attempt, with static ranks and a deadline that names who is missing."""
+"""Joins the members of one attempt, with static ranks and a deadline that names who is missing.
+
+The members are the ranks, and after them the aggregators.
+"""
 
 import socket
 import time
@@ -7,71 +10,91 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
-from autostage.api.reports import PEER_LOST
+from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST
+from autostage.runtime.gradients.routes import summation_for
 from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.process.launcher import RankTask, describe_rank
+from autostage.runtime.process.launcher import RankTask, describe_member
 
 # torch's own timeouts name nobody, so they come after the watchdog's.
 _BACKSTOP_SECONDS = 60
 
 
-def _timeout(task: RankTask) -> timedelta:
-    return timedelta(seconds=task.assignment.spec.training.peer_timeout_seconds + _BACKSTOP_SECONDS)
+def _timeout(assignment: Assignment) -> timedelta:
+    return timedelta(seconds=assignment.spec.training.peer_timeout_seconds + _BACKSTOP_SECONDS)
 
 
-def connect(task: RankTask, listen_fd: int | None = None) -> dist.Store:
+def _client(assignment: Assignment, host: str, listen_fd: int | None = None) -> dist.Store:
     """Keys carry the attempt, so a rank left over from an earlier one cannot join."""
-    assignment = task.assignment
     store = dist.TCPStore(
-        assignment.rendezvous_host if task.listener is None else task.listener.getsockname()[0],
+        host,
         assignment.rendezvous_port,
         is_master=listen_fd is not None,
-        timeout=_timeout(task),
+        timeout=_timeout(assignment),
         wait_for_workers=False,
         master_listen_fd=listen_fd,
     )
     return dist.PrefixStore(f"{assignment.run_id}/{assignment.attempt}", store)
 
 
-def open_store(task: RankTask) -> dist.Store:
-    """Returns once every rank has arrived."""
-    assignment = task.assignment
-    assert assignment.plan
-    seconds = assignment.spec.training.peer_timeout_seconds
-    deadline = time.monotonic() + seconds
+def connect(task: RankTask, listen_fd: int | None = None) -> dist.Store:
+    host = task.assignment.rendezvous_host if task.listener is None else task.listener.getsockname()[0]
+    return _client(task.assignment, host, listen_fd)
 
-    def pause(missing: int, hint: str = "") -> None:
-        if time.monotonic() > deadline:
-            raise UserError(
-                f"{describe_rank(assignment, missing)} did not join in {seconds} s{hint}", PEER_LOST
-            )
+
+class _Roll:
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment, self._seconds = assignment, assignment.spec.training.peer_timeout_seconds
+        self._deadline = time.monotonic() + self._seconds
+
+    def wait_for_the_host(self) -> None:
+        while True:
+            address = (self._assignment.rendezvous_host, self._assignment.rendezvous_port)
+            try:
+                socket.create_connection(address, timeout=5).close()
+                return
+            except OSError as error:  # A Service's name resolves only some time after its pod starts.
+                self._pause(0, f" at {address[0]}:{address[1]} ({error})")
+                time.sleep(0.2)
+
+    def wait_for_all(self, store: dist.Store) -> None:
+        plan = self._assignment.plan
+        assert plan
+        for member in range(plan.devices + len(plan.exchange.aggregators)):
+            while not store.check([f"joined/{member}"]):
+                self._pause(member, reason=PEER_LOST if member < plan.devices else AGGREGATOR_LOST)
+
+    def _pause(self, missing: int, hint: str = "", reason: str = PEER_LOST) -> None:
+        if time.monotonic() > self._deadline:
+            name = describe_member(self._assignment, missing)
+            raise UserError(f"{name} did not join in {self._seconds} s{hint}", reason)
         time.sleep(0.05)
 
-    while task.listener is None:
-        address = (assignment.rendezvous_host, assignment.rendezvous_port)
-        try:
-            socket.create_connection(address, timeout=5).close()
-            break
-        except OSError as error:  # A Service's name resolves only some time after its pod starts.
-            pause(0, f" at {address[0]}:{address[1]} ({error})")
-            time.sleep(0.2)
+
+def open_store(task: RankTask) -> dist.Store:
+    """Returns once every member has arrived."""
+    roll = _Roll(task.assignment)
+    if task.listener is None:
+        roll.wait_for_the_host()
     store = connect(task, task.listener.fileno() if task.listener else None)
     store.set(f"joined/{task.rank}", "")
-    for rank in range(assignment.plan.devices):
-        while not store.check([f"joined/{rank}"]):
-            pause(rank)
+    roll.wait_for_all(store)
+    return store
+
+
+def open_store_as_aggregator(assignment: Assignment, member: int) -> dist.Store:
+    _Roll(assignment).wait_for_the_host()
+    store = _client(assignment, assignment.rendezvous_host)
+    store.set(f"joined/{member}", "")
     return store
 
 
 def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> Groups:
-    plan = task.assignment.plan
+    plan, timeout = task.assignment.plan, _timeout(task.assignment)
     assert plan
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=task.rank,
-        world_size=plan.devices,
-        timeout=_timeout(task),
-    )
-    return Groups(plan, device, _timeout(task))
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=store, rank=task.rank, world_size=plan.devices, timeout=timeout)
+    groups = Groups(plan, device, timeout)
+    groups.summation = summation_for(groups, store, timeout)
+    return groups

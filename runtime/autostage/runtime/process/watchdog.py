@@ -1,7 +1,7 @@
 """Ends a rank whose peer has failed, died or got stuck, and says which peer it was.
 
-Each rank writes a heartbeat to the rendezvous store and reads its successor's. Whoever first has a
-verdict publishes it there for all.
+Each rank writes a heartbeat to the rendezvous store and reads its successor's, and some aggregators'.
+Whoever first has a verdict publishes it there for all.
 """
 
 import json
@@ -14,8 +14,8 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from autostage.api.errors import UserError
-from autostage.api.reports import PEER_LOST, STOPPED
-from autostage.runtime.process.launcher import RankTask, describe_rank
+from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST, STOPPED
+from autostage.runtime.process.launcher import AGGREGATOR, RankTask, describe_member
 from autostage.runtime.process.rendezvous import connect
 from autostage.runtime.process.stack import main_thread_stack
 from autostage.runtime.user_code import user_line
@@ -23,7 +23,7 @@ from autostage.runtime.user_code import user_line
 SILENCE_SECONDS = 60
 """A rank with no heartbeat for this long, or for `peerTimeoutSeconds` if that is less, is dead."""
 
-_BEAT_SECONDS = 0.5
+BEAT_SECONDS = 0.5
 _LOST_LINK = ("connection closed", "connection reset", "broken pipe", "timed out", "nccl error", "gloo/")
 # Each rank reaches these by itself, from a value that all have agreed on.
 _AGREED = (STOPPED, "NonFiniteLoss")
@@ -33,6 +33,7 @@ class Watchdog:
     def __init__(self, task: RankTask, end: Callable[[UserError], object]) -> None:
         assert task.assignment.plan
         self._task, self._end, self._ranks = task, end, task.assignment.plan.devices
+        self._members = self._ranks + len(task.assignment.plan.exchange.aggregators)
         self._store = connect(task)
         self._stuck_seconds = task.assignment.spec.training.peer_timeout_seconds
         self._silence_seconds = min(SILENCE_SECONDS, self._stuck_seconds)
@@ -66,8 +67,8 @@ class Watchdog:
             self._done.set()
             self._wait_for_the_others()
             return explained
-        if isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _LOST_LINK):
-            return UserError(self._lost_peer(), PEER_LOST)
+        if is_lost_link(error):
+            return _loss(self._lost_peer())
         self._done.set()
         self._publish(f"{self._name(self._task.rank)} failed: {explained}")
         return explained
@@ -87,7 +88,7 @@ class Watchdog:
     def _lost_peer(self) -> str:
         try:
             before = self._beats()
-            time.sleep(3 * _BEAT_SECONDS)
+            time.sleep(3 * BEAT_SECONDS)
             if self._store.check(["verdict"]):
                 return self._store.get("verdict").decode()
             silent = [r for r, beat in enumerate(self._beats()) if beat == before[r] and r != self._task.rank]
@@ -96,33 +97,37 @@ class Watchdog:
         return self._publish(f"{self._name(silent[0])} has died" if silent else "the link to a peer broke")
 
     def _watch(self) -> None:
-        rank, successor = self._task.rank, (self._task.rank + 1) % self._ranks
+        rank = self._task.rank
+        watched = [(rank + 1) % self._ranks, *range(self._ranks + rank, self._members, self._ranks)]
         position, moved = None, time.monotonic()
-        beat, heard = None, time.monotonic()
+        beats: dict[int, bytes | None] = dict.fromkeys(watched)
+        heard = dict.fromkeys(watched, moved)
         try:
-            while not self._done.wait(_BEAT_SECONDS):
+            while not self._done.wait(BEAT_SECONDS):
                 now, frames = time.monotonic(), main_thread_stack()
                 if position != (current := (self._ticks, [(f.filename, f.lineno) for f in frames])):
                     position, moved = current, now
                 # A rank that moves is no suspect.
                 suspicion = _suspicion(frames) if frames and now - moved > 1 else (0, "")
                 self._store.set(f"beat/{rank}", json.dumps([*suspicion, now]))
-                if beat != (latest := self._beat(successor)):
-                    beat, heard = latest, now
+                for member in watched:
+                    if beats[member] != (latest := self._beat(member)):
+                        beats[member], heard[member] = latest, now
+                quietest = min(watched, key=heard.__getitem__)
                 self._heard_from_store = time.monotonic()
                 if self._store.check(["verdict"]):
                     self._give_up(self._store.get("verdict").decode())
-                elif now - heard > self._silence_seconds:
-                    self._give_up(self._silent(successor))
-                elif now - moved > self._stuck_seconds + 4 * _BEAT_SECONDS:
+                elif now - heard[quietest] > self._silence_seconds:
+                    self._give_up(self._silent(quietest))
+                elif now - moved > self._stuck_seconds + 4 * BEAT_SECONDS:
                     self._give_up(self._stuck())
         except dist.DistError:
             self._give_up(f"{self._name(0)} has died")
 
     def _watch_store(self) -> None:
         """A call to a frozen host never returns, so `_watch` cannot report it."""
-        while not self._done.wait(_BEAT_SECONDS):
-            if time.monotonic() - self._heard_from_store > self._silence_seconds + _BEAT_SECONDS:
+        while not self._done.wait(BEAT_SECONDS):
+            if time.monotonic() - self._heard_from_store > self._silence_seconds + BEAT_SECONDS:
                 self._end(UserError(self._silent(0), PEER_LOST))
 
     def _silent(self, rank: int) -> str:
@@ -138,24 +143,32 @@ class Watchdog:
 
     def _give_up(self, verdict: str) -> None:
         if not self._done.is_set():
-            self._end(UserError(self._publish(verdict), PEER_LOST))
+            self._end(_loss(self._publish(verdict)))
 
     def _publish(self, verdict: str) -> str:
         """The first verdict stands."""
         with suppress(dist.DistError):
             verdict = self._store.compare_set("verdict", "", verdict).decode()
             if self._task.rank == 0 and self._ranks > 1:
-                time.sleep(2 * _BEAT_SECONDS)  # The store goes with this process.
+                time.sleep(2 * BEAT_SECONDS)  # The store goes with this process.
         return verdict
 
     def _beat(self, rank: int) -> bytes | None:
         return self._store.get(f"beat/{rank}") if self._store.check([f"beat/{rank}"]) else None
 
     def _beats(self) -> list[bytes | None]:
-        return [self._beat(rank) for rank in range(self._ranks)]
+        return [self._beat(rank) for rank in range(self._members)]
 
     def _name(self, rank: int) -> str:
-        return describe_rank(self._task.assignment, rank)
+        return describe_member(self._task.assignment, rank)
+
+
+def is_lost_link(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _LOST_LINK)
+
+
+def _loss(verdict: str) -> UserError:
+    return UserError(verdict, AGGREGATOR_LOST if verdict.startswith(AGGREGATOR) else PEER_LOST)
 
 
 def _suspicion(frames: list[traceback.FrameSummary]) -> tuple[int, str]:

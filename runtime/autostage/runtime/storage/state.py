@@ -37,6 +37,8 @@ class TrainingState:
             tensor = share.tensors[name]
             slots = {f"optimizer/{name}/{key}": v for key, v in self.optimizer.state.get(tensor, {}).items()}
             for key, value in {f"model/{name}": tensor, **slots}.items():
+                if isinstance(value, torch.Tensor) and value.is_sparse:  # a sparse gradient's momentum
+                    value = value.to_dense()
                 if isinstance(value, torch.Tensor) and name in share.splits:
                     value = share.assemble(name, value).cpu()
                 elif isinstance(value, torch.Tensor):

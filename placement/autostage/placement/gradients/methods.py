@@ -1,0 +1,163 @@
+"""What each method of exchange costs one stage, as the link on which a ring would take as long."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from autostage.api.gradient_exchange import Method, Routes
+from autostage.api.topology import AggregationPoint, Node
+from autostage.placement.gradients.tiers import network_tiers, node_tier, phases, place_of, replica_machines
+from autostage.placement.gradients.trees import trees_for
+from autostage.placement.hardware.link import LOOPBACK, Link
+from autostage.placement.hardware.network import Machine, Port, Route, Seats, Traffic, Wiring, fastest_rate
+
+_PHASE_SECONDS = 200e-6
+"""Our own Python, for each phase of a bucket."""
+_AGGREGATOR_BYTES_PER_SECOND = 1e9
+"""What one process receives, adds and sends on over gloo."""
+_HOST_BYTES_PER_SECOND = 10e9
+"""Between a GPU and pinned memory."""
+
+
+class Offer(NamedTuple):
+    route: Route
+    routes: Routes = Routes()
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """Of one stage."""
+
+    seats: Seats
+    tensor: int
+    wiring: Wiring
+    tcp: Wiring
+    points: Sequence[AggregationPoint]
+    alone: bool
+    """No stage of the plan spans nodes."""
+
+    @property
+    def machines(self) -> list[Machine]:
+        return replica_machines(self.seats, self.tensor)
+
+    @property
+    def nodes(self) -> list[Machine]:
+        return [seat.machine for seat in self.seats]
+
+    @property
+    def owners(self) -> int:
+        """The ranks of a node that send once its replicas have added up."""
+        return min(seat.ranks for seat in self.seats)
+
+    def within_nodes(self) -> list[Traffic]:
+        if not node_tier(self.machines):
+            return []
+        width = self.owners // self.tensor
+        links = [
+            (seat, self.wiring.peer(seat, seat.ranks)) for seat in self.seats if seat.ranks > self.tensor
+        ]
+        costs: dict[Port, float] = {
+            (seat.machine, "inside"): (seat.ranks // self.tensor + width - 2) / width / link.bytes_per_second
+            for seat, link in links
+        }
+        return [Traffic(costs, 2 * max(link.latency_seconds for _, link in links))]
+
+    def as_ring(self, traffic: list[Traffic]) -> Route:
+        """On CPUs the phases of different buckets overlap. On GPUs they share one stream."""
+        ports = Counter[Port]()
+        for phase in traffic:
+            ports.update(phase.seconds_per_byte)
+        on_cpus = self.nodes[0].device.is_cpu
+        seconds = max(ports.values()) if on_cpus else sum(max(p.seconds_per_byte.values()) for p in traffic)
+        latency = sum(phase.latency_seconds + _PHASE_SECONDS for phase in traffic)
+        replicas = len(self.machines)
+        rounds = 2 * (replicas - 1)
+        link = Link(rounds / replicas / seconds, latency / rounds)
+        return Route(link, {port: cost / seconds for port, cost in ports.items()})
+
+
+def _ring(stage: Replicas) -> Offer:
+    return Offer(stage.wiring.ring(stage.seats, stage.tensor))
+
+
+def _hierarchical(stage: Replicas) -> Offer:
+    tiers = node_tier(stage.machines) + network_tiers(stage.machines)
+    if not tiers:
+        return _ring(stage)
+    traffic = stage.within_nodes()
+    for flows, rounds in phases(stage.nodes):
+        costs, latency = stage.wiring.traffic(
+            {way: stage.tensor * n for way, n in flows.items()}, stage.owners
+        )
+        traffic.append(Traffic(costs, rounds * latency))
+    return Offer(stage.as_ring(traffic), Routes(tiers=tiers))
+
+
+def _switch(stage: Replicas) -> Offer | None:
+    """Each node sends its gradients to the switches once, and receives the sum once."""
+    nodes = stage.nodes
+    if not all(stage.wiring.network(machine).reduces_in_switch for machine in nodes):
+        return None
+    if len(nodes) == 1:
+        return None if stage.alone else _ring(stage)
+    flows = dict.fromkeys(zip(nodes, nodes[1:] + nodes[:1], strict=True), float(stage.tensor))
+    costs, latency = stage.wiring.traffic(flows, stage.owners)
+    for inside in stage.within_nodes():  # NCCL overlaps the two.
+        costs = {**costs, **inside.seconds_per_byte}
+    return Offer(stage.as_ring([Traffic(costs, 2 * latency - _PHASE_SECONDS)]))
+
+
+def _aggregator(stage: Replicas) -> Offer | None:
+    if not stage.points:
+        return None
+    if len(stage.seats) == 1 and not stage.alone:
+        return _ring(stage)
+    machines, tiers = stage.machines, node_tier(stage.machines)
+    senders = stage.nodes if tiers else machines
+    hosts = [_host(point, stage.nodes) for point in stage.points]
+    trees = trees_for([place_of(machine.node) for machine in senders], list(map(place_of, stage.points)))
+    flows, added = Counter[tuple[Machine, Machine]](), Counter[int]()
+    part = stage.tensor / len(trees)
+    for tree in trees:
+        inner = ((hosts[child], parent) for child, parent in tree.parents.items())
+        for child, parent in (*zip(senders, tree.entries, strict=True), *inner):
+            flows.update({(child, hosts[parent]): part, (hosts[parent], child): part})
+            added.update({parent: part})
+        added.update(dict.fromkeys(tree.parents, part))
+    costs, latency = stage.tcp.traffic(flows, 1)
+    costs = dict(costs)
+    for index, load in added.items():
+        point = stage.points[index]
+        rate = min(fastest_rate(stage.tcp.network(hosts[index])) / point.slots, _AGGREGATOR_BYTES_PER_SECOND)
+        costs[point.name, "slot"] = load / rate
+    depth = 1 + any(tree.parents for tree in trees)
+    traffic = [
+        *stage.within_nodes(),
+        Traffic(costs, (2 * depth + 1) * max(latency, LOOPBACK.latency_seconds)),
+    ]
+    if not machines[0].device.is_cpu:
+        traffic.append(
+            Traffic({(machines[0], "host"): 2 * stage.tensor / stage.owners / _HOST_BYTES_PER_SECOND}, 0)
+        )
+    if tiers:
+        trees = [t.model_copy(update={"entries": [t.entries[node] for node in tiers[0]]}) for t in trees]
+    return Offer(stage.as_ring(traffic), Routes(tiers=tiers, trees=trees))
+
+
+def _host(point: AggregationPoint, workers: list[Machine]) -> Machine:
+    """A point on a worker's node shares its network."""
+    own = next((machine for machine in workers if machine.node.name == point.name), None)
+    node = Node(
+        name=point.name, zone=point.zone, switches=point.switches, free_devices=0, free_memory_bytes=0
+    )
+    return own or Machine(node, workers[0].device)
+
+
+METHODS: dict[Method, Callable[[Replicas], Offer | None]] = {
+    "ring": _ring,
+    "hierarchical": _hierarchical,
+    "switch": _switch,
+    "aggregator": _aggregator,
+}
+"""None is a method that these nodes do not offer."""

@@ -1,0 +1,72 @@
+"""What a job allows of gradient exchange."""
+
+from typing import NamedTuple
+
+from autostage.api.gradient_exchange import GradientExchange, Method
+from autostage.api.graph import Graph
+from autostage.api.job import Compression, JobSpec
+
+_POWER_SGD_RANK = 4
+_POWER_SGD_WIDTH = 256
+"""A rank of r sends r(m + n) values for an m by n matrix. Graphs have no shapes; this is mn / (m + n)."""
+
+
+class Rules(NamedTuple):
+    methods: tuple[Method, ...] = ("ring",)
+    """The fastest that the nodes offer is taken."""
+    pinned: bool = False
+    """Any but the last, which is for where none of them is on offer."""
+    compression: Compression = "none"
+    compression_rank: int | None = None
+    most_aggregators: int | None = None
+
+    @classmethod
+    def of_job(cls, spec: JobSpec, graph: Graph) -> "Rules":
+        pin, compression = spec.parallelism.gradient_exchange, spec.training.gradient_compression
+        if compression == "powersgd":
+            return cls(
+                compression=compression, compression_rank=spec.training.compression_rank or _POWER_SGD_RANK
+            )
+        if not graph.exchanges or pin == "ring":
+            return cls(compression=compression)
+        return cls(_METHODS[pin], pin != "auto", compression)
+
+    @classmethod
+    def of_plan(cls, exchange: GradientExchange) -> "Rules":
+        if exchange.method == "ring":
+            return cls(compression=exchange.compression, compression_rank=exchange.compression_rank)
+        most = len(exchange.aggregators) or None
+        return cls((exchange.method, "ring"), True, exchange.compression, exchange.compression_rank, most)
+
+    @property
+    def needs_ddp(self) -> bool:
+        return self.compression != "none"
+
+    @property
+    def may_shard(self) -> bool:
+        return not self.pinned and not self.needs_ddp
+
+    @property
+    def sent_part(self) -> float:
+        """Of fp32 gradients' bytes."""
+        if self.compression_rank:
+            return min(self.compression_rank / _POWER_SGD_WIDTH, 1)
+        return 0.5 if self.compression == "bf16" else 1.0
+
+    @property
+    def copies(self) -> float:
+        """What compression keeps beside the gradients: PowerSGD its errors, and a copy of its input."""
+        return {"none": 0.0, "bf16": 0.5, "powersgd": 2.0}[self.compression]
+
+    @property
+    def passes_over_gradients(self) -> float:
+        """The reads and writes that compressing and expanding them take."""
+        return {"none": 0.0, "bf16": 3.0, "powersgd": 14.0}[self.compression]
+
+
+RING = Rules()
+_METHODS: dict[str, tuple[Method, ...]] = {
+    "auto": ("hierarchical", "switch", "aggregator", "ring"),
+    "hierarchical": ("hierarchical", "ring"),
+    "aggregator": ("switch", "aggregator", "ring"),
+}

@@ -1,0 +1,109 @@
+"""The communication hook that gives DDP the plan's exchange and compression."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.futures import Future
+from torch.nn.parallel import DistributedDataParallel
+
+from autostage.runtime.gradients.summation import Summation
+from autostage.runtime.measuring.clock import Activity
+from autostage.runtime.parallel.groups import Groups
+
+_EXACT_STEPS = 2
+"""PowerSGD keeps an error for each bucket, so it starts once DDP has settled on its buckets."""
+
+
+class _Hook:
+    """As it is, the library's all-reduce."""
+
+    def __init__(self, groups: Groups) -> None:
+        self.groups = groups
+
+    def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        return default_hooks.allreduce_hook(self.groups.replicas, bucket)
+
+    def conclude(self, last: dist.GradBucket) -> None:
+        """After a pass's last bucket."""
+
+
+class _Summed(_Hook):
+    def __init__(self, groups: Groups, summation: Summation) -> None:
+        super().__init__(groups)
+        self._summation = summation
+        self._promises: list[Callable[[], None]] = []
+
+    def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        gradients = bucket.buffer().div_(self.groups.plan.replicas)
+        self._summation.start(gradients)
+        future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
+        self._promises.append(partial(future.set_result, gradients))
+        return future
+
+    def conclude(self, last: dist.GradBucket) -> None:
+        """DDP would wait now anyway, and from here an error reaches the training loop as it is."""
+        with self.groups.clock.doing(Activity.COMMUNICATION):
+            self._summation.finish()
+        while self._promises:
+            self._promises.pop()()
+
+
+class _WithoutScalars:
+    """A bucket for torch's PowerSGD, which needs each gradient to have rows."""
+
+    def __init__(self, bucket: dist.GradBucket) -> None:
+        self._bucket = bucket
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [torch.atleast_1d(gradient) for gradient in self._bucket.gradients() if gradient.numel()]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._bucket, name)
+
+
+class _PowerSgd(_Hook):
+    def __init__(self, groups: Groups, rank: int) -> None:
+        super().__init__(groups)
+        self._state = powerSGD_hook.PowerSGDState(groups.replicas, rank, start_powerSGD_iter=_EXACT_STEPS)
+
+    def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        future = powerSGD_hook.powerSGD_hook(self._state, cast(dist.GradBucket, _WithoutScalars(bucket)))
+        if self.groups.device.type == "cpu":
+            # Its later all-reduces start from gloo's threads, so two buckets' could swap places on one rank.
+            with self.groups.clock.doing(Activity.COMMUNICATION):
+                future.wait()
+        return future
+
+    def conclude(self, last: dist.GradBucket) -> None:
+        if last.buffer().is_sparse:
+            self._state.maybe_increase_iter(last)
+
+
+def attach(module: DistributedDataParallel, groups: Groups) -> None:
+    exchange = groups.plan.exchange
+    if exchange.compression == "powersgd":
+        hook: _Hook = _PowerSgd(groups, exchange.compression_rank or 1)
+    elif groups.summation:
+        hook = _Summed(groups, groups.summation)
+    elif exchange.compression == "bf16":
+        hook = _Hook(groups)
+    else:
+        return  # DDP's own hook does the same without Python.
+
+    def dense(_: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        return hook.average(bucket)
+
+    real = default_hooks.bf16_compress_wrapper(dense) if exchange.compression == "bf16" else dense
+
+    def exchange_bucket(_: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
+        sparse = bucket.buffer().is_sparse
+        future = default_hooks.allreduce_hook(groups.replicas, bucket) if sparse else real(None, bucket)
+        if bucket.is_last():
+            hook.conclude(bucket)
+        return future
+
+    module.register_comm_hook(None, exchange_bucket)

@@ -1,0 +1,75 @@
+"""What ranks and aggregators agree on: who sends which slice to whom, and in what messages.
+
+For each slice that it sums, a rank sends a `Header` and then the chunks. The sums come back chunk by chunk.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import timedelta
+from itertools import count, product
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.plan import Plan
+
+_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+
+
+class Header(NamedTuple):
+    elements: int
+    chunk_elements: int
+    dtype_code: int
+
+    @classmethod
+    def of(cls, values: torch.Tensor, chunk_bytes: int) -> "Header":
+        return cls(len(values), chunk_bytes // values.element_size(), _DTYPES.index(values.dtype))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return _DTYPES[self.dtype_code]
+
+    @property
+    def chunk_sizes(self) -> list[int]:
+        starts = range(0, self.elements, self.chunk_elements)
+        return [min(self.chunk_elements, self.elements - start) for start in starts]
+
+
+@dataclass
+class Lane:
+    """One tree for one team of ranks. Aggregators are numbered after the ranks."""
+
+    tag: int
+    parents: dict[int, int]
+
+    def children(self, member: int) -> list[int]:
+        return sorted(child for child, parent in self.parents.items() if parent == member)
+
+
+def lanes_of(plan: Plan) -> Iterator[Lane]:
+    tags, first = count(), plan.devices
+    for stage, routes in enumerate(plan.exchange.routes):
+        _, teams = routes.levels(plan.replicas)
+        for shard, team, tree in product(range(plan.tensor), teams, routes.trees):
+            ranks = {plan.rank(stage, replica, shard): first + tree.entries[replica] for replica in team}
+            inner = {first + child: first + parent for child, parent in tree.parents.items()}
+            yield Lane(next(tags), ranks | inner)
+
+
+class Links:
+    """gloo between all ranks and aggregators of an attempt. Making it waits for them all.
+
+    A message leaves once its receiver has asked for it. With a group for each direction, that request does
+    not queue behind the data that flows the other way.
+    """
+
+    def __init__(self, plan: Plan, member: int, store: dist.Store, timeout: timedelta) -> None:
+        members = plan.devices + len(plan.exchange.aggregators)
+
+        def connected(way: str) -> Any:  # torch's stubs lack a backend's send and recv.
+            return dist.ProcessGroupGloo(
+                dist.PrefixStore(f"aggregation/{way}", store), member, members, timeout
+            )
+
+        self.up, self.down = connected("up"), connected("down")

@@ -1,0 +1,46 @@
+"""Builds one rank's `Summation` from the routes in the plan."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from autostage.runtime.gradients.lanes import Links, lanes_of
+from autostage.runtime.gradients.summation import Across, AllReduce, Summation
+from autostage.runtime.gradients.tiers import Tier
+from autostage.runtime.gradients.via_aggregators import ViaAggregators
+from autostage.runtime.parallel.groups import Groups
+
+_BUCKET_BYTES = 25 * 2**20
+
+
+def summation_for(groups: Groups, store: dist.Store, timeout: timedelta) -> Summation | None:
+    """All ranks must call it. None if this rank's stage uses the library's all-reduce alone."""
+    plan, exchange = groups.plan, groups.plan.exchange
+    bucket_bytes = exchange.bucket_bytes or _BUCKET_BYTES
+    tiers: list[Tier] = []
+    across: Across | None = None
+
+    def own_group(stage: int, partition: Iterable[list[int]]) -> dist.ProcessGroup | None:
+        rows = [
+            [plan.rank(stage, r, shard) for r in row] for row in partition for shard in range(plan.tensor)
+        ]
+        group = groups.own(rows)
+        return group if any(groups.rank in row for row in rows) else None
+
+    for stage, routes in enumerate(exchange.routes):
+        levels, teams = routes.levels(plan.replicas)
+        for level in levels:
+            up = own_group(stage, level.domains)
+            down = own_group(stage, level.domains) if groups.device.type == "cpu" else up
+            if up is not None and down is not None:
+                tiers.append(Tier(up, down, level.width))
+        if levels and not routes.trees and (team := own_group(stage, teams)) is not None:
+            across = AllReduce(team)
+    if exchange.aggregators:
+        groups.aggregation = links = Links(plan, groups.rank, store, timeout)
+        if lanes := [lane for lane in lanes_of(plan) if groups.rank in lane.parents]:
+            across = ViaAggregators(links, lanes, groups.rank, bucket_bytes)
+    if not tiers and across is None:
+        return None
+    return Summation(tiers, across, bool(exchange.routes[groups.stage].trees), bucket_bytes, groups.device)

@@ -1,0 +1,55 @@
+"""The life of an aggregator's process: it joins an attempt, serves it, and leaves when the ranks have."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.assignment import Assignment
+from autostage.runtime.gradients.aggregator import Junction
+from autostage.runtime.gradients.lanes import Links, lanes_of
+from autostage.runtime.process.child import Launcher
+from autostage.runtime.process.launcher import Serving
+from autostage.runtime.process.rendezvous import open_store_as_aggregator
+from autostage.runtime.process.watchdog import BEAT_SECONDS, is_lost_link
+
+_PATIENCE = timedelta(days=20)
+"""Only the ranks can tell a long evaluation from a hang."""
+
+
+def serve(launcher: Launcher, assignment: Assignment, index: int) -> None:
+    """It ends without an error whatever becomes of the ranks, since they report that themselves."""
+    plan = assignment.plan
+    assert plan
+    torch.set_num_threads(1)
+    member, faults = plan.devices + index, list[Exception]()
+
+    def in_background(work: Callable[[], None]) -> None:
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                faults.append(error)
+
+        threading.Thread(target=guarded, daemon=True).start()
+
+    def join() -> None:
+        links = Links(plan, member, open_store_as_aggregator(assignment, member), _PATIENCE)
+        for lane in lanes_of(plan):
+            for loop in Junction(links, lane, member).loops:
+                in_background(loop)
+        launcher.send(Serving())
+
+    store = open_store_as_aggregator(assignment, member)
+    in_background(join)  # It has its own connection, as a wait on the store would hold up the heartbeat.
+    with suppress(dist.DistError):
+        while not store.check(["verdict"]):
+            store.set(f"beat/{member}", f'[0, "", {time.monotonic()}]')
+            for fault in faults:
+                if not is_lost_link(fault) and not isinstance(fault, dist.DistError):
+                    raise fault
+            time.sleep(BEAT_SECONDS)

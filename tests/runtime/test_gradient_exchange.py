@@ -1,0 +1,105 @@
+"""Plans made for nodes and racks, run on this machine against plain PyTorch."""
+
+import pytest
+
+from autostage import placement
+from autostage.api.errors import UserError
+from autostage.api.reports import Progress
+from autostage.api.topology import AggregationPoint, Topology
+from tests.placement.builders import node
+from tests.runtime import harness
+from tests.runtime.harness import check, job
+
+MODEL = "language_models:language_model"
+WIDE = "replicated_models:wide"
+
+
+def planned(assignment, racks, points=()):
+    """`racks` has the ranks of each node of each rack, and `points` the rack of each aggregation point."""
+    nodes = [
+        node(f"node-{rack}-{index}", ranks, None, switches=[f"rack-{rack}"])
+        for rack, sizes in enumerate(racks)
+        for index, ranks in enumerate(sizes)
+    ]
+    offered = [
+        AggregationPoint(name=f"point-{i}", switches=[f"rack-{rack}"]) for i, rack in enumerate(points)
+    ]
+    slow = {"tcp": {"gigabitsPerSecond": 1e-4}}
+    topology = Topology(device_type="cpu", nodes=nodes, aggregation_points=offered, fabric=slow)
+    return placement.plan(harness.graph_of(assignment), topology, assignment.spec)
+
+
+def spread(plan, **routes):
+    """The same plan with these routes for each stage."""
+    exchange = plan.exchange.model_dump() | {"method": "hierarchical", "routes": [routes] * len(plan.stages)}
+    return plan.model_validate(plan.model_dump() | {"exchange": exchange})
+
+
+@pytest.mark.parametrize(
+    ("method", "racks", "points", "tiers", "aggregators"),
+    [
+        ("ring", [[1, 1], [1, 1]], (), 0, 0),
+        ("hierarchical", [[1, 1], [1, 1]], (), 1, 0),
+        ("hierarchical", [[2, 1], [1]], (), 2, 0),
+        ("aggregator", [[1, 1, 1, 1]], (0, 0, 0), 0, 3),
+        ("aggregator", [[1, 1], [1, 1]], (0, 1), 0, 2),
+        ("aggregator", [[2, 2]], (0,), 1, 1),
+    ],
+    ids=str,
+)
+def test_four_replicas_match_plain_pytorch(method, racks, points, tiers, aggregators, tmp_path):
+    assignment = job(WIDE, training={"maxGradNorm": 0.5}, replicas=4, sharded=False, microbatches=2)
+    assignment.spec.parallelism.gradient_exchange, assignment.spec.parallelism.bucket_mib = method, 1
+    plan = planned(assignment, racks, points)
+    assert (plan.exchange.method, len(plan.exchange.aggregators)) == (method, aggregators)
+    assert sum(len(routes.tiers) for routes in plan.exchange.routes) == tiers
+    check(assignment, tmp_path, plan)
+
+
+@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+@pytest.mark.parametrize("method", ["hierarchical", "aggregator"])
+@pytest.mark.usefixtures("shared_trace")
+def test_stages_with_tied_weights_match_plain_pytorch(method, schedule, tmp_path):
+    pins = {"stages": 2, "replicas": 2, "microbatches": 2, "schedule": schedule, "gradientExchange": method}
+    assignment = job(MODEL, **pins)
+    plan = planned(assignment, [[1, 1, 1, 1]], (0, 0))
+    if method == "hierarchical":  # Two replicas would get no tier from the planner.
+        plan = spread(plan, tiers=[[0, 0]])
+    assert plan.exchange.method == method and len(plan.exchange.routes) == 2
+    check(assignment, tmp_path, plan)
+
+
+def test_sparse_gradients_pass_beside_the_aggregators(tmp_path):
+    assignment = job(WIDE, {"sparse": True}, replicas=2, gradientExchange="aggregator")
+    assert harness.plan_of(assignment).exchange.aggregators == ["local"]
+    check(assignment, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("compression", "method", "least", "most"),
+    [("bf16", "ring", 1e-4, 1e-2), ("bf16", "aggregator", 1e-4, 1e-2), ("powersgd", "ring", 1e-3, 0.2)],
+)
+def test_compression_changes_the_updates_a_little(compression, method, least, most, tmp_path):
+    settings = {"gradientCompression": compression, "steps": 6}
+    assignment = job(WIDE, training=settings, replicas=2, gradientExchange=method, bucketMib=1)
+    actual, expected = harness.train(assignment, tmp_path), harness.plain(assignment)
+    assert least < harness.update_error(actual, expected) < most
+
+
+@pytest.mark.parametrize(("how", "words"), [("SIGKILL", "was killed"), ("SIGSTOP", "has not answered")])
+def test_a_run_that_loses_its_aggregator_goes_on_from_its_checkpoint(how, words, tmp_path):
+    settings = {"steps": 6, "checkpointEverySteps": 1, "peerTimeoutSeconds": 5}
+    params = {"how": how, "mark": str(tmp_path / "struck")}
+    pins = {"replicas": 2, "gradientExchange": "aggregator"}
+    assignment, events = job("replicated_models:losing_an_aggregator", params, training=settings, **pins), []
+    actual = harness.train(assignment, tmp_path / "run", observe=events.append)
+    said = " ".join(event for event in events if not isinstance(event, Progress))
+    assert f"aggregator 0 (on local) {words}" in said and "Resuming after step" in said
+    harness.assert_matches(actual, harness.plain(assignment))
+
+
+@pytest.mark.usefixtures("shared_trace")
+def test_a_dead_rank_is_not_blamed_on_its_aggregator(tmp_path):
+    pins = {"replicas": 2, "gradientExchange": "aggregator"}
+    with pytest.raises(UserError, match=r"rank 1 .* was killed"):
+        harness.train(job("faults:misbehaving", {"how": "die"}, training={"steps": 9}, **pins), tmp_path)
