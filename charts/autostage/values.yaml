@@ -53,6 +53,7 @@ operator:
 
 # Fast networks, and what pods need to use them. Without one, links between pods are costed as TCP.
 # examples/ has InfiniBand, RoCE and EFA, and docs/networks.md has every field.
+# A profile's switchReduction declares switches that add up gradients; see docs/aggregation.md.
 networkProfiles: []
 
 # What lies between the nodes.
@@ -64,6 +65,8 @@ fabric:
     latencyMicroseconds: 200
   # Traffic that leaves its rack is this many times slower.
   oversubscription: 2
+  # Or what a rack's nodes get to other racks together, in one direction. It replaces oversubscription.
+  # uplinkGigabitsPerSecond: 40
   # The most that a node gets to another zone.
   zoneGigabitsPerSecond: 2.5
   zoneLatencyMicroseconds: 1000

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
 
@@ -15,6 +15,12 @@ from autostage.api.topology import DataSheet, Fabric, Network, Positive
 PROFILE_ANNOTATION = f"{GROUP}/network-profile"
 """On a stage pod, the profile that it got. In a job's template, `NO_PROFILE` keeps the job on TCP."""
 NO_PROFILE = "none"
+SLOTS_LABEL = f"{GROUP}/aggregation-slots"
+"""On a node, how many aggregators it may run. Aggregator pods tolerate a taint of this name."""
+AGGREGATOR_LABEL = f"{GROUP}/aggregator"
+"""On an aggregator pod, its index in the plan."""
+SWITCH_SLOT_LABEL = f"{GROUP}/switch-slot"
+"""On the stage pods of a job that reduces in the switches, the profile whose slot it holds."""
 
 
 def _spelt(pattern: str, advice: str) -> AfterValidator:
@@ -81,6 +87,14 @@ class ProfileResources(Values):
     per_gpu: NetworkResources = {}
 
 
+class SwitchReduction(Values):
+    """The fabric adds up gradients in its switches."""
+
+    slots: Annotated[int, Field(ge=0)]
+    """For so many jobs at once."""
+    features: Annotated[list[Literal["CollNet", "NVLS"]], Field(min_length=1)]
+
+
 class NetworkProfile(Values):
     """A fast network, and what a pod needs in order to use it."""
 
@@ -88,6 +102,7 @@ class NetworkProfile(Values):
     node_selector: dict[str, str] = {}
     speed: Speed
     resources: ProfileResources = ProfileResources()
+    switch_reduction: SwitchReduction | None = None
     annotations: dict[str, str] = {}
     capabilities: list[Capability] = []
     env: dict[VariableName, VariableValue] = {}
