@@ -9,6 +9,24 @@ from autostage.api.gpus import NodeGpus
 from autostage.api.job import DeviceType
 
 Positive = Annotated[float, Field(gt=0)]
+Rate = Annotated[float, Field(ge=1e3, le=1e14)]
+"""Bytes per second that a real link might have."""
+
+
+class Speed(Contract):
+    bytes_per_second: Rate
+    latency_seconds: Annotated[float, Field(ge=1e-8, le=100)]
+
+
+class InnerLinks(Contract):
+    """What was measured inside one kind of node."""
+
+    message: Speed | None = None
+    """From one rank of a pod to another."""
+    ring: Speed | None = None
+    """One step of an all-reduce in a pod."""
+    ring_ranks: Annotated[int, Field(ge=2, le=1024)] = 2
+    between_pods: Speed | None = None
 
 
 class Network(Contract):
@@ -90,6 +108,9 @@ class AggregationPoint(Contract):
     """Free or not. Each is costed at an even part of the node's network, whatever the others hold."""
 
 
+_UNMEASURED = InnerLinks()
+
+
 class Topology(Versioned):
     device_type: DeviceType
     nodes: list[Node]
@@ -101,3 +122,10 @@ class Topology(Versioned):
     fabric: Fabric = Fabric()
     catalogue: dict[str, DataSheet] = {}
     """Goes before the built-in catalogue. An entry matches if all the words of its key are in the product."""
+    inner_links: dict[str, InnerLinks] = {}
+    """By the nodes' product, or "" for those without."""
+    notes: list[str] = []
+    """For each plan, on where these figures are from."""
+
+    def inner_links_of(self, node: Node) -> InnerLinks:
+        return self.inner_links.get(node.product or "", _UNMEASURED)

@@ -26,10 +26,6 @@ _CROWDING = 1.15
 """Ranks on CPUs share the memory channels, and wait for whichever is slower at the moment."""
 _SPLIT_REREADING = 1.05
 """On a CPU, the second half of a split backward pass finds its tensors out of the cache."""
-_GLOO_RING = Link(0.8e9, 2e-3)
-"""A step of a collective on a core that sends, receives and adds, and shares its time with gloo's threads."""
-_GLOO_MESSAGE = Link(2e9, 1.5e-3)
-"""What a message takes of the core at either end."""
 _UNHIDDEN = 0.2
 """Overlap is never perfect: the first gather and the last bucket of gradients are always waited for."""
 
@@ -51,14 +47,14 @@ def _collective(device: Device, link: Link, ranks: int, size_bytes: Amount, roun
         return all_gather(link, ranks, size_bytes, rounds)
     return np.maximum(
         all_gather(link, ranks, size_bytes, rounds),
-        all_gather(_GLOO_RING, ranks, size_bytes, rounds),
+        all_gather(device.gloo_ring, ranks, size_bytes, rounds),
     )
 
 
 def ring_in_effect(device: Device, link: Link) -> Link:
     if not device.is_cpu:
         return link
-    rate, latency = zip(link, _GLOO_RING, strict=True)
+    rate, latency = zip(link, device.gloo_ring, strict=True)
     return Link(min(rate), max(latency))
 
 
@@ -72,14 +68,14 @@ def copying(device: Device, cut: Cut) -> tuple[Amount, Amount]:
     if not device.is_cpu:
         return 0.0, 0.0
     return (
-        transfer(_GLOO_MESSAGE, cut.output_bytes, cut.tensors / 2),
-        transfer(_GLOO_MESSAGE, cut.gradient_bytes, (cut.gradient_bytes > 0) / 2),
+        transfer(device.gloo_message, cut.output_bytes, cut.tensors / 2),
+        transfer(device.gloo_message, cut.gradient_bytes, (cut.gradient_bytes > 0) / 2),
     )
 
 
 def wire_seconds(device: Device, link: Link, size_bytes: Amount) -> Amount:
     """Time on the link, beyond the sender's own copying."""
-    copied = 1 / _GLOO_MESSAGE.bytes_per_second if device.is_cpu else 0.0
+    copied = 1 / device.gloo_message.bytes_per_second if device.is_cpu else 0.0
     return size_bytes * max(1 / link.bytes_per_second - copied, 0.0)
 
 

@@ -154,7 +154,7 @@ def _layers(ops: list[Op]) -> str:
 
 def _notes(graph: Graph, split: Split, spec: JobSpec, sizes: str) -> list[str]:
     shape, layout = split.candidate.shape, split.candidate.layout
-    notes = list(graph.notes)
+    notes = [*graph.notes, *layout.cluster.topology.notes]
     if graph.whole_reason:
         notes.append(f"The model trains whole, because it cannot be split: {graph.whole_reason}")
     if graph.batch_statistics and shape.micro_batch_size < spec.training.global_batch_size:

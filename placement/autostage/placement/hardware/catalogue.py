@@ -95,7 +95,7 @@ def cards_of(node: Node, topology: Topology) -> list[Card]:
 
 def device_of(node: Node, topology: Topology, precision: Precision) -> Device:
     if topology.device_type == "cpu":
-        return cpu_device(node)
+        return cpu_device(node, topology.inner_links_of(node))
     return slowest({_device(card, precision) for card in cards_of(node, topology)})
 
 

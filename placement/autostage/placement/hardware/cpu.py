@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from autostage.api.topology import Node
+from autostage.api.topology import InnerLinks, Node, Speed
 from autostage.placement.hardware.device import Device
+from autostage.placement.hardware.link import Link, link_of
 
 _CORE = Device(
     flops_per_second=70e9,
@@ -16,7 +17,7 @@ _CORE = Device(
 )
 
 
-def cpu_device(node: Node) -> Device:
+def cpu_device(node: Node, measured: InnerLinks | None = None) -> Device:
     cores = max(node.cores_per_device, 0.001)
     # Threads share caches and memory channels, and Python runs on one of them.
     speed = min(cores, cores**0.8)
@@ -28,4 +29,12 @@ def cpu_device(node: Node) -> Device:
         update_seconds_per_byte=_CORE.update_seconds_per_byte / speed,
         memory_bytes=node.device_memory_bytes,
         cores=cores,
+        gloo_ring=_while_training(measured and measured.ring, _CORE.gloo_ring),
+        gloo_message=_while_training(measured and measured.message, _CORE.gloo_message),
     )
+
+
+def _while_training(measured: Speed | None, usual: Link) -> Link:
+    """A probe's cores are idle. In training, gloo's threads must first take the core from the model."""
+    link = link_of(measured, usual)
+    return link._replace(latency_seconds=max(link.latency_seconds, usual.latency_seconds))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from autostage.placement.hardware.link import GLOO_MESSAGE, GLOO_RING, Link
+
 
 @dataclass(frozen=True, order=True)
 class Device:
@@ -19,7 +21,9 @@ class Device:
     name: str
     """The product, or `cpu`."""
     cores: float = 0
-    """Of a CPU device."""
+    """Of a CPU device, as are the two below. All CPU devices of one topology have the same two."""
+    gloo_ring: Link = GLOO_RING
+    gloo_message: Link = GLOO_MESSAGE
 
 
 def slowest(devices: set[Device]) -> Device:

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from autostage.api.topology import Speed
+
 
 class Link(NamedTuple):
     bytes_per_second: float
@@ -13,3 +15,11 @@ class Link(NamedTuple):
 
 LOOPBACK = Link(4e9, 200e-6)
 """Between pods on one node, where NCCL uses neither NVLink nor shared memory, and between CPU ranks."""
+GLOO_RING = Link(0.8e9, 2e-3)
+"""A step of a collective on a core that sends, receives and adds, and shares its time with gloo's threads."""
+GLOO_MESSAGE = Link(2e9, 1.5e-3)
+"""What a message takes of the core at either end."""
+
+
+def link_of(measured: Speed | None, usual: Link) -> Link:
+    return Link(measured.bytes_per_second, measured.latency_seconds) if measured else usual

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from autostage.api.topology import Network, Node, Topology
 from autostage.placement.hardware.device import Device
-from autostage.placement.hardware.link import LOOPBACK, Link
+from autostage.placement.hardware.link import LOOPBACK, Link, link_of
 from autostage.placement.hardware.peers import peer_link
 
-_BYTES_PER_GIGABIT = 0.9 * 1e9 / 8
+BYTES_PER_GIGABIT = 0.9 * 1e9 / 8
 """Headers take the rest."""
 _LATENCY_PER_TIER = 0.5
 """Each wider tier of switches adds this much of the latency within a rack."""
@@ -61,7 +61,7 @@ class Route(NamedTuple):
 
 def fastest_rate(network: Network) -> float:
     """Bytes per second through all of a node's interfaces."""
-    return network.gigabits_per_second * network.interfaces * _BYTES_PER_GIGABIT
+    return network.gigabits_per_second * network.interfaces * BYTES_PER_GIGABIT
 
 
 class Wiring:
@@ -124,7 +124,8 @@ class Wiring:
     def _ports(self, sender: Machine, receiver: Machine) -> Iterator[tuple[Port, Link, Network | None]]:
         """Those on the way, each with its whole capacity, and with its network if it is a node's."""
         if sender is receiver and not self._with_profile:
-            yield (sender, "loopback"), LOOPBACK, None
+            measured = self._topology.inner_links_of(sender.node).between_pods
+            yield (sender, "loopback"), link_of(measured, LOOPBACK), None
             return
         uplink = self._topology.fabric.uplink_gigabits_per_second
         for machine, side in ((sender, "out"), (receiver, "in")):
@@ -132,7 +133,7 @@ class Wiring:
             yield (machine, side), self._towards(network, sender.node, receiver.node), network
             if uplink and sender.node.switches != receiver.node.switches:
                 rack = machine.node.zone, *machine.node.switches
-                yield (rack, side), Link(uplink * _BYTES_PER_GIGABIT, 0), None
+                yield (rack, side), Link(uplink * BYTES_PER_GIGABIT, 0), None
 
     def _route(self, flows: Flows, lanes: Mapping[Hashable, int], inside: list[Link]) -> Route:
         """`lanes` is how many interfaces one flow may spread over, where that is more than one."""
@@ -142,7 +143,7 @@ class Wiring:
             for port, link, network in self._ports(sender, receiver):
                 seconds_per_byte[port] = seconds_per_byte.get(port, 0) + count / link.bytes_per_second
                 if network:
-                    lane = network.gigabits_per_second * _BYTES_PER_GIGABIT
+                    lane = network.gigabits_per_second * BYTES_PER_GIGABIT
                     link = Link(lane * lanes.get(port[0], 1), link.latency_seconds)
                 links.append(link)
         links += [Link(1 / busiest, 0) for busiest in [max(seconds_per_byte.values(), default=0)] if busiest]
@@ -156,7 +157,7 @@ class Wiring:
         """A node's whole capacity, were all of its traffic to go that far."""
         fabric, rate, latency = self._topology.fabric, fastest_rate(network), network.latency_microseconds
         if one.zone != other.zone and one.zone and other.zone:
-            rate = min(rate / fabric.oversubscription, fabric.zone_gigabits_per_second * _BYTES_PER_GIGABIT)
+            rate = min(rate / fabric.oversubscription, fabric.zone_gigabits_per_second * BYTES_PER_GIGABIT)
             return Link(rate, max(fabric.zone_latency_microseconds, latency) * 1e-6)
         if one.switches == other.switches:
             return Link(rate, latency * 1e-6)

@@ -10,7 +10,7 @@ from autostage.api.gpus import GRADES, Grades, Locality, grade_links, is_uniform
 from autostage.api.topology import Node, Topology
 from autostage.placement.hardware.catalogue import REACHED, cards_of
 from autostage.placement.hardware.data_sheets import nvlink_bytes_per_second
-from autostage.placement.hardware.link import LOOPBACK, Link
+from autostage.placement.hardware.link import LOOPBACK, Link, link_of
 
 _LATENCY_SECONDS = 10e-6
 _PCIE_SHARES = {"PIX": 1, "PXB": 1, "PHB": 5 / 6, "NODE": 5 / 6, "SYS": 1 / 2}
@@ -36,11 +36,23 @@ def peer_link(node: Node, topology: Topology, ranks: int, group: int) -> Link:
 
     With a `group` of one, it is the slowest link from any rank to the next.
     """
-    if topology.device_type == "cpu":
-        return LOOPBACK
+    measured = topology.inner_links_of(node)
+    # Slices and shares talk through the host's memory.
+    if topology.device_type == "cpu" or not cards_of(node, topology)[0].whole:
+        return link_of(measured.message, LOOPBACK)
+    nominal = _nominal(node, topology, ranks, group)
+    if measured.ring is None:
+        return nominal
+    # One ring was measured, and the wiring tells how other groups compare with it.
+    expected = _nominal(node, topology, measured.ring_ranks, measured.ring_ranks)
+    scale = measured.ring.bytes_per_second / expected.bytes_per_second
+    if measured.ring_ranks < max(ranks, len(node.gpus.gpus) if node.gpus else 0):
+        scale = min(scale, 1)  # The probe may have been given the best-linked GPUs.
+    return Link(nominal.bytes_per_second * scale, measured.ring.latency_seconds)
+
+
+def _nominal(node: Node, topology: Topology, ranks: int, group: int) -> Link:
     cards = cards_of(node, topology)
-    if not cards[0].whole:  # Slices and shares talk through the host's memory.
-        return LOOPBACK
     record, ranks = node.gpus, max(ranks, 2)
     if record and any(gpu.mig for gpu in record.gpus):
         record = record.only([index for index, gpu in enumerate(record.gpus) if not gpu.mig])

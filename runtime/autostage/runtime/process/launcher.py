@@ -66,12 +66,13 @@ class RankTask:
     """Bound already, for rank 0 to serve the rendezvous on."""
 
 
-def warm_up(extra_modules: Sequence[str] = ()) -> None:
+def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     """Starts importing torch in the background. Children get the environment as it is now."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     # Some CUDA ops would otherwise be compiled with Triton on first use, which needs a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
-    _CONTEXT.set_forkserver_preload(["autostage.runtime.process.preload", *extra_modules])
+    base = "autostage.runtime.process.preload" if for_jobs else "autostage.runtime.process.child"
+    _CONTEXT.set_forkserver_preload([base, *extra_modules])
     multiprocessing.forkserver.ensure_running()
 
 
@@ -79,6 +80,11 @@ def call(function: str, *arguments: Any) -> Any:
     """Runs `module:function` in a child, where tenant code cannot disturb this process."""
     tasks = {"the tracer": (function, arguments)}
     return _supervise(tasks, lambda _: None, clock=None, environment={})[0]
+
+
+def call_all(tasks: Mapping[str, _Task], observe: Observer, environment: Mapping[str, str]) -> list[Any]:
+    """Runs each named `(module:function, arguments)` in a child. The results are in no order."""
+    return _supervise(tasks, observe, clock=None, environment=environment)
 
 
 def trace(assignment: Assignment) -> Graph:

@@ -1,0 +1,38 @@
+"""A probe's findings, reduced to the figures that the planner takes."""
+
+from typing import Annotated
+
+from pydantic import AwareDatetime, Field
+
+from autostage.api.base import Versioned
+from autostage.api.cluster_settings import ProfileName
+from autostage.api.job import GROUP, DeviceType
+from autostage.api.topology import InnerLinks, Rate, Speed
+
+
+def links_annotation(device_type: DeviceType, with_profile: bool) -> str:
+    """On a Node. Each kind of probe has its own, so that it leaves the others' figures alone."""
+    return f"{GROUP}/links-{'profile' if with_profile else device_type}"
+
+
+LINKS_ANNOTATIONS = (
+    links_annotation("cpu", with_profile=False),
+    links_annotation("gpu", with_profile=False),
+    links_annotation("gpu", with_profile=True),
+)
+
+
+class Links(Versioned):
+    """What is None was not measured."""
+
+    device_type: DeviceType
+    network_profile: ProfileName | None = None
+    measured_at: AwareDatetime
+    inner: Annotated[dict[str, InnerLinks], Field(max_length=16)] = {}
+    """As in `Topology.inner_links`."""
+    network: Speed | None = None
+    """Between the nearest two nodes of a zone."""
+    oversubscription: Annotated[float, Field(ge=1, le=1e9)] | None = None
+    uplink_bytes_per_second: Rate | None = None
+    """Only where a rack's nodes slowed each other down."""
+    zones: Speed | None = None

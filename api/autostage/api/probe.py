@@ -1,0 +1,76 @@
+"""What the pods of `autostage probe` are told, and what they find."""
+
+from itertools import accumulate, pairwise
+from typing import Annotated, Literal, Self
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from autostage.api.assignment import RENDEZVOUS_PORT
+from autostage.api.base import Contract, Versioned
+from autostage.api.cluster_settings import ProfileName
+from autostage.api.job import DeviceType
+from autostage.api.topology import Speed
+
+PROBE_COMMAND = ("python", "-m", "autostage.runtime.probing")
+"""Followed by `FILE --pod INDEX`, where FILE holds a `ProbeAssignment`."""
+
+Span = Literal["pod", "node", "rack", "racks", "zones"]
+"""The ranks are in one pod, on one node, in one rack, in several racks, or in several zones."""
+
+
+class ProbePod(Contract):
+    node: str
+    ranks: Annotated[int, Field(ge=1, le=1024)] = 1
+    product: str | None = None
+    zone: str | None = None
+    switches: list[str] = []
+
+
+class ProbeGang(Versioned):
+    device_type: DeviceType = "cpu"
+    network_profile: ProfileName | None = None
+    pods: Annotated[list[ProbePod], Field(min_length=1)]
+
+    def ranks_by_pod(self) -> list[range]:
+        return [range(*ends) for ends in pairwise(accumulate((pod.ranks for pod in self.pods), initial=0))]
+
+    def pods_by_rank(self) -> list[ProbePod]:
+        return [pod for pod in self.pods for _ in range(pod.ranks)]
+
+
+class ProbeAssignment(ProbeGang):
+    rendezvous_host: str = "127.0.0.1"
+    """Resolves to the first pod."""
+    rendezvous_port: int = RENDEZVOUS_PORT
+    join_seconds: Annotated[float, Field(gt=0)] = 120
+    trial_seconds: Annotated[float, Field(gt=0, le=60)] = 1.0
+    cores_per_device: float | None = None
+    """None divides all the cores that a pod may use between its ranks."""
+
+
+class Trial(Contract):
+    span: Span
+    pattern: Literal["message", "messages", "all-reduce"]
+    """`messages` is several pairs at once."""
+    ranks: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=2)]
+    """For messages, each sender and then its receiver."""
+
+
+class Finding(Trial):
+    speed: Speed
+    """Of messages: one way, and the rate of all pairs together. Of an all-reduce: a whole call on one number,
+    and the rate at which each rank of a ring would have to send, which NCCL's tests call bus bandwidth."""
+    size_bytes: int
+    """At which the rate was taken."""
+
+
+class ProbeResult(ProbeGang):
+    measured_at: AwareDatetime
+    findings: list[Finding]
+
+    @model_validator(mode="after")
+    def _check_ranks(self) -> Self:
+        ranks = sum(pod.ranks for pod in self.pods)
+        if any(max(finding.ranks) >= ranks for finding in self.findings):
+            raise ValueError(f"a finding names a rank beyond the pods' {ranks}")
+        return self

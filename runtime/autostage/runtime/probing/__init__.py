@@ -1,0 +1,1 @@
+"""Times the links between ranks, for `autostage probe`."""

@@ -1,0 +1,67 @@
+"""Runs one trial among its own ranks, over gloo on CPUs and NCCL on GPUs."""
+
+import time
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.probe import Finding, Trial
+from autostage.api.topology import Speed
+from autostage.runtime.probing.sizing import read
+
+_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
+_LARGEST_BYTES = {"cpu": 2**24, "cuda": 2**28}
+"""Beyond these, rates no longer rise."""
+
+
+def run_trial(
+    trial: Trial, rank: int, device: torch.device, store: dist.Store, seconds: float, timeout: timedelta
+) -> Finding:
+    """A group of just these ranks spares a large gang the connections between all pairs."""
+    members, largest = len(trial.ranks), _LARGEST_BYTES[device.type]
+    dist.init_process_group(
+        _BACKENDS[device.type], store=store, rank=trial.ranks.index(rank), world_size=members, timeout=timeout
+    )
+    data = torch.zeros(largest // 4, dtype=torch.float32, device=device)
+    reading = read(partial(_clock, trial, data), seconds, largest)
+    dist.destroy_process_group()
+    rate = reading.size_bytes / reading.transfer_seconds
+    if trial.pattern == "all-reduce":
+        rate, latency = rate * 2 * (members - 1) / members, reading.call_seconds
+    else:
+        rate, latency = rate * members / 2, reading.call_seconds / 2
+    speed = Speed(bytes_per_second=rate, latency_seconds=latency)
+    return Finding(**dict(trial), speed=speed, size_bytes=reading.size_bytes)
+
+
+def _clock(trial: Trial, data: torch.Tensor, size_bytes: int, calls: int) -> float:
+    numbers = size_bytes // data.element_size()
+    _slowest(0.0)  # All start together.
+    # A rate limiter lets a burst through after a pause, and TCP starts slowly after one.
+    _call(trial, data[: max(numbers // 4, 1)], 1)
+    start = time.perf_counter()
+    _call(trial, data[:numbers], calls)
+    return _slowest(time.perf_counter() - start) / calls
+
+
+def _call(trial: Trial, payload: torch.Tensor, calls: int) -> None:
+    position, receipt = dist.get_rank(), payload[:1]
+    for _ in range(calls):
+        if trial.pattern == "all-reduce":
+            dist.all_reduce(payload)
+        elif position % 2 == 0:
+            dist.send(payload, position + 1)
+            dist.recv(receipt, position + 1)  # A send returns while its data is still in buffers.
+        else:
+            dist.recv(payload, position - 1)
+            dist.send(receipt, position - 1)
+    if payload.is_cuda:
+        torch.cuda.synchronize()
+
+
+def _slowest(seconds: float) -> float:
+    value = torch.tensor([seconds], dtype=torch.float64)
+    dist.all_reduce(value, dist.ReduceOp.MAX)
+    return value.item()
