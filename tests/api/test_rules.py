@@ -9,13 +9,19 @@ from autostage.api.job import API_VERSION, KIND, SCHEDULES, JobSpec
 from autostage.api.rules import RULES, check_spec
 
 
-def spec(batch=32, size=None, devices=(None, None), path=None, **pins):
+def spec(batch=32, size=None, devices=(None, None), path=None, compress=None, rank=None, **pins):
     def given(**fields):
         return {key: value for key, value in fields.items() if value is not None}
 
     return given(
         entrypoint="train:job",
-        training=given(steps=1, globalBatchSize=batch, microBatchSize=size),
+        training=given(
+            steps=1,
+            globalBatchSize=batch,
+            microBatchSize=size,
+            gradientCompression=compress,
+            compressionRank=rank,
+        ),
         devices=given(min=devices[0], max=devices[1]) or None,
         parallelism=given(**pins) or None,
         output=path and {"claimName": "runs", "path": path},
@@ -37,6 +43,11 @@ REFUSED = [
     (spec(sharded=True, stages=2), "so 4 devices, and the job allows 2"),
     (spec(sharded=True, replicas=2, schedule="interleaved"), "gpipe and 1f1b schedules only"),
     (spec(recompute=True, schedule="zero-bubble"), "does not work with the zero-bubble"),
+    (spec(sharded=True, replicas=2, gradientExchange="hierarchical"), "the library's own collectives"),
+    (spec(compress="powersgd", gradientExchange="aggregator"), "the library's own collectives"),
+    (spec(compress="bf16", sharded=True, replicas=2), "gradientCompression needs DDP"),
+    (spec(compress="powersgd", schedule="zero-bubble"), "gradientCompression needs DDP"),
+    (spec(compress="bf16", rank=2), "compressionRank is for powersgd"),
     *((spec(path=path), "inside the claim") for path in ("/runs", "..", "../a", "a/../b", "a/..")),
 ]
 ACCEPTED = [
@@ -46,6 +57,9 @@ ACCEPTED = [
     spec(32, 4, replicas=2, microbatches=4),
     spec(devices=(1, 2), sharded=True),
     spec(sharded=False, recompute=False, schedule="zero-bubble"),
+    spec(compress="bf16", gradientExchange="aggregator"),
+    spec(compress="powersgd", rank=2, gradientExchange="ring"),
+    spec(compress="none", sharded=True, replicas=2, gradientExchange="ring"),
     spec(path="a..b/..c/d"),
 ]
 

@@ -81,6 +81,8 @@ def test_sparse_gradients_pass_beside_the_aggregators(tmp_path):
 )
 def test_compression_changes_the_updates_a_little(compression, method, least, most, tmp_path):
     settings = {"gradientCompression": compression, "steps": 6}
+    if compression == "powersgd":
+        settings["compressionRank"] = 1  # With three classes, a higher one would be nearly exact.
     assignment = job(WIDE, training=settings, replicas=2, gradientExchange=method, bucketMib=1)
     actual, expected = harness.train(assignment, tmp_path), harness.plain(assignment)
     assert least < harness.update_error(actual, expected) < most

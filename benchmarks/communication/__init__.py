@@ -1,0 +1,1 @@
+"""Gradient exchange on slow networks, against stock DDP."""
