@@ -11,7 +11,8 @@ WIDE = transformer(layers=8, width=2048, tokens=1024)
 
 def plan(graph, cluster, batch=64, **pins):
     pins = {"stages": 1, "replicas": 1, "tensor": 1, "recompute": False, "placer": "dp", **pins}
-    return placement.plan(graph, cluster, job(pins["stages"] * pins["replicas"], batch, **pins))
+    devices = pins["stages"] * pins["replicas"] * pins["tensor"]
+    return placement.plan(graph, cluster, job(devices, batch, **pins))
 
 
 @pytest.mark.parametrize(
@@ -42,6 +43,17 @@ def test_a_plan_is_limited_by_what_was_built_into_it(graph, cluster, pins, cause
     assert found.cause == cause
     assert words in found.finding
     assert sum(found.shares.values()) == pytest.approx(1)
+
+
+def test_a_larger_batch_is_advised_only_where_it_would_hide_the_links():
+    replicated = plan(transformer(8, 2048, tokens=8), gpus(1, 1), replicas=2)
+    assert "globalBatchSize" in diagnosis.predicted(replicated).advice
+    split = plan(WIDE, gpus(2), tensor=2)
+    split.link_seconds = split.stages[0].busy_seconds / 2
+    split.stages[0].compute_seconds = split.stages[0].busy_seconds - split.link_seconds
+    found = diagnosis.predicted(split)
+    assert found.cause == "links"
+    assert "tensor parallelism" in found.advice and "globalBatchSize" not in found.advice
 
 
 def test_a_wait_for_data_counts_once_it_is_a_real_part_of_the_step():

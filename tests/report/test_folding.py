@@ -5,7 +5,8 @@ import random
 import pytest
 
 from autostage.api.plan import Chunk
-from autostage.report.figures.folding import Folding
+from autostage.report.figures.boxes import boxes_of
+from autostage.report.figures.folding import Fold, Folding
 from autostage.report.figures.model import model_figure
 from autostage.report.figures.modules import Modules
 from autostage.report.subject import Subject
@@ -78,6 +79,20 @@ def test_a_residual_outside_the_blocks_does_not_keep_them_apart():
     for op in graph.ops:
         op.module = "" if op.module.count(".") == 1 else op.module
     assert len(Folding(Modules(graph, planned(graph, gpus(1)))).folds()) < 8
+
+
+def test_only_a_numbered_module_without_parts_is_called_by_its_op():
+    graph = inception(blocks=1, branches=1, depth=40)
+    graph.ops[-2].module = "1"
+    for op in graph.ops[1:-2]:
+        op.module = op.module.replace("mixed0", "0")
+    modules = Modules(graph, planned(graph, gpus(1)))
+    folding = Folding(modules)
+    folds = [Fold("module", (name,), modules.ops_in[name,]) for name in "01"]
+    assert [box.detail.split(" · ")[0] for box in boxes_of(modules, folding, folds, ())] == [
+        "81 ops",
+        "linear",
+    ]
 
 
 def test_towers_on_their_own_stages_do_not_follow_each_other():

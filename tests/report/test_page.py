@@ -4,6 +4,7 @@ from math import nan
 
 import pytest
 
+from autostage.api.gradient_exchange import GradientExchange
 from autostage.report.files import read_folder
 from autostage.report.page import render_page
 from autostage.report.subject import Subject
@@ -59,6 +60,24 @@ def test_a_run_is_shown_beside_its_prediction(opened, tmp_path):
     assert [row.split()[5] for row in rows(page, ".memory")] == [f"{rank + 1}.0" for rank in range(8)]
     assert "1.25 at step 3" in page.inner_text("#loss")
     assert all(other.name in page.inner_text("#alternatives") for other in plan.alternatives)
+
+
+def test_the_header_names_the_exchange_and_the_compiler_where_they_apply(opened):
+    plan = deep_plan()
+    plan.exchange = GradientExchange(method="hierarchical", compression="bf16")
+    for applies in (True, False):
+        plan.sharded, plan.compiled = not applies, applies
+        header = opened(render_page(Subject("deep", plan))).inner_text("header")
+        assert (f"gradients: {plan.exchange.in_words}" in header, "torch.compile" in header) == (applies,) * 2
+
+
+@pytest.mark.parametrize(("ratio", "named"), [(0.5, True), (0.95, False)])
+def test_a_clearly_faster_alternative_is_named_at_the_top(ratio, named, opened):
+    plan = deep_plan()
+    for other, times in zip(plan.alternatives, (2, ratio, None), strict=True):
+        other.step_seconds = times and times * plan.step_seconds
+    texts = opened(render_page(Subject("deep", plan))).locator("#bottleneck .faster").all_inner_texts()
+    assert [text.startswith(plan.alternatives[1].name) for text in texts] == [True] * named
 
 
 @pytest.mark.parametrize("extra", ['<img src="missing.png">', '<svg><rect width="nan"/></svg>'])

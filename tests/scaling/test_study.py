@@ -92,6 +92,7 @@ def test_params_are_crossed_unless_they_are_named_together():
         (["layers"], "NAME=VALUES"),
         (["layers="], "has no values"),
         (["layers=1,,2"], "cannot be read"),
+        (["width=512,1,024"], "write 1,024 without one"),
         (["layers=1", "layers=2"], "given twice"),
         (["a,b=1,2"], "lists of 2 values"),
         ([f"{name}=1,2,3,4" for name in "abcdefghijklmnop"], "over the limit"),

@@ -132,6 +132,11 @@ def _parse(content: bytes) -> list[Any]:
         return list(yaml.load_all(content, _Loader))
 
 
+def parse_value(text: str) -> Any:
+    """As it would be read in a manifest. Raises `yaml.YAMLError`."""
+    return yaml.load(text, _Loader)
+
+
 def _syntax_remedy(content: bytes) -> str:
     for pattern, remedy in _PASTED.items():
         if found := re.search(pattern, content, re.MULTILINE):

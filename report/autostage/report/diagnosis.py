@@ -48,6 +48,13 @@ def measured(plan: Plan, measurements: Measurements) -> Diagnosis:
     return _diagnose(plan, measurements.step_seconds, [stage.compute_seconds for stage in stages], waits)
 
 
+def tensor_seconds(plan: Plan) -> float:
+    """The mean stage's predicted wait for collectives within its passes, under tensor parallelism."""
+    if plan.tensor == 1:
+        return 0
+    return fmean(s.busy_seconds - (s.compute_seconds or s.busy_seconds) for s in plan.stages)
+
+
 def _diagnose(
     plan: Plan, step_seconds: float, compute: Sequence[float], waits: dict[Cause, float]
 ) -> Diagnosis:
@@ -64,13 +71,16 @@ def _diagnose(
     if cause == "idle stages":
         return Diagnosis(cause, *_why_idle(plan, compute, rest, amount), shares)
     finding, advice = _WORDS[cause]
+    if cause == "links" and 2 * tensor_seconds(plan) > (plan.link_seconds or 0):
+        # These sums grow with the batch, so a larger one would not help.
+        advice = "Most is for tensor parallelism. Use faster links, or larger devices that need less of it."
     return Diagnosis(cause, finding.format(amount), advice, shares)
 
 
 _WORDS: dict[Cause, tuple[str, str]] = {
     "compute": (
         "The devices compute for {}, and no wait is large.",
-        "Only more or faster devices, or training.precision: bf16, would help much.",
+        "Use more or faster devices, or training.precision: bf16 if it is not set.",
     ),
     "links": (
         "The devices wait on each other's data for {}.",
@@ -108,7 +118,7 @@ def _why_idle(plan: Plan, compute: Sequence[float], idle_seconds: float, amount:
     count = f"{plan.microbatches} micro-batch{'es' * (plan.microbatches > 1)}"
     return (
         f"The pipeline fills and drains with {count}, so the mean stage idles for {amount}.",
-        "Raise parallelism.microbatches or training.globalBatchSize, or use fewer stages.",
+        "Use fewer stages, or raise training.globalBatchSize; leave parallelism.microbatches unset.",
     )
 
 

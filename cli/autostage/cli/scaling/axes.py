@@ -1,12 +1,13 @@
 """Reads a sweep's lists of values from the command line, as a manifest would read them."""
 
+import re
 from itertools import product
 from math import prod
 from typing import Any
 
 import yaml
 
-from autostage.api.documents import _Loader
+from autostage.api.documents import parse_value
 from autostage.api.errors import UserError
 
 MAX_POINTS = 1000
@@ -58,9 +59,12 @@ def _axis(text: str) -> list[dict[str, Any]]:
 
 
 def _values(flag: str, text: str) -> list[Any]:
+    if re.fullmatch(r"[\d, ]+", text) and (grouped := re.search(r"\d+,0\d\d\b", text)):
+        # Else 1,024 would be 1 and, in octal, 20.
+        raise UserError(f"{flag}: commas separate values, so write {grouped[0]} without one")
     remedy = "separate values with commas, and put text that has commas or brackets in quotes"
     try:
-        values = yaml.load(f"[{text}\n]", _Loader)
+        values = parse_value(f"[{text}\n]")
     except yaml.YAMLError as error:
         problem = getattr(error, "problem", None) or "it is not plain text"
         raise UserError(f"{flag}: {text!r:.80} cannot be read ({problem}); {remedy}") from None

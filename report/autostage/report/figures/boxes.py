@@ -70,7 +70,8 @@ def _box(modules: Modules, fold: Fold, root: Path, all_flops: int, last: bool) -
     elif is_part := first == final and len(fold.ops) < len(modules.ops_in[first]):
         whole_name = f"part of {whole_name}"
     if fold.role != "glue" and first == final and not context and first and first[-1].isdigit():
-        context = _main_kind(modules, fold.ops, last)
+        is_leaf = not modules.children.get(first)
+        context = _main_kind(modules, fold.ops, last) if is_leaf else format_count(len(fold.ops), "op")
     elif context.replace(".", "").isdigit():
         context = f"in {context}"
     figures = [f"stage {stage}", format_count(len(fold.ops), "op")]

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, get_args
 
+from autostage.api.plan import Alternative, Plan
 from autostage.api.units import format_seconds
 from autostage.report import diagnosis
 from autostage.report.diagnosis import Cause, Diagnosis
@@ -9,6 +10,7 @@ from autostage.report.figures.words import format_share
 from autostage.report.subject import Subject
 
 _FAR_OFF = 1.5
+_CLEARLY_FASTER = 0.9
 
 
 class Headline(NamedTuple):
@@ -25,6 +27,8 @@ class Verdict(NamedTuple):
     headlines: list[Headline]
     doubt: str
     """What the bottleneck leaves unexplained, if the run is much slower than its plan."""
+    faster: Alternative | None
+    """The fastest, if it is predicted to beat the plan clearly."""
 
 
 def verdict(subject: Subject) -> Verdict:
@@ -33,7 +37,13 @@ def verdict(subject: Subject) -> Verdict:
     measured = diagnosis.measured(plan, measurements) if measurements else None
     sides = [side for side in (predicted, measured) if side]
     causes = [cause for cause in get_args(Cause) if any(s.shares.get(cause, 0) >= 0.005 for s in sides)]
-    return Verdict(predicted, measured, causes, _headlines(subject), _doubt(subject))
+    return Verdict(predicted, measured, causes, _headlines(subject), _doubt(subject), _faster(plan))
+
+
+def _faster(plan: Plan) -> Alternative | None:
+    limit = _CLEARLY_FASTER * plan.step_seconds
+    found = [other for other in plan.alternatives if other.step_seconds and other.step_seconds < limit]
+    return min(found, key=lambda other: other.step_seconds or 0, default=None)
 
 
 def _headlines(subject: Subject) -> list[Headline]:
