@@ -18,6 +18,8 @@ KIND_VARIABLE = "AUTOSTAGE_KIND_DIR"
 
 # Threads that spin while they wait take the cores from the other worker's tests.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# Plans must not depend on what `autostage probe` once stored on this machine.
+os.environ["AUTOSTAGE_LINKS"] = "none"
 
 _LONGEST_FIRST = (
     *("cluster", "runtime.test_model_families", "install", "runtime.test_nothing_silent", "bare_cluster"),

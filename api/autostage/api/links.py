@@ -9,17 +9,17 @@ from autostage.api.cluster_settings import ProfileName
 from autostage.api.job import GROUP, DeviceType
 from autostage.api.topology import InnerLinks, Rate, Speed
 
+MAX_PRODUCTS = 16
+
 
 def links_annotation(device_type: DeviceType, with_profile: bool) -> str:
     """On a Node. Each kind of probe has its own, so that it leaves the others' figures alone."""
     return f"{GROUP}/links-{'profile' if with_profile else device_type}"
 
 
-LINKS_ANNOTATIONS = (
-    links_annotation("cpu", with_profile=False),
-    links_annotation("gpu", with_profile=False),
-    links_annotation("gpu", with_profile=True),
-)
+def links_annotations(device_type: DeviceType | None = None) -> list[str]:
+    kinds: list[tuple[DeviceType, bool]] = [("cpu", False), ("gpu", False), ("gpu", True)]
+    return [links_annotation(*kind) for kind in kinds if device_type in (None, kind[0])]
 
 
 class Links(Versioned):
@@ -28,11 +28,11 @@ class Links(Versioned):
     device_type: DeviceType
     network_profile: ProfileName | None = None
     measured_at: AwareDatetime
-    inner: Annotated[dict[str, InnerLinks], Field(max_length=16)] = {}
+    inner: Annotated[dict[str, InnerLinks], Field(max_length=MAX_PRODUCTS)] = {}
     """As in `Topology.inner_links`."""
     network: Speed | None = None
     """Between the nearest two nodes of a zone."""
-    oversubscription: Annotated[float, Field(ge=1, le=1e9)] | None = None
+    oversubscription: Annotated[float, Field(ge=1, le=1e11)] | None = None
     uplink_bytes_per_second: Rate | None = None
     """Only where a rack's nodes slowed each other down."""
     zones: Speed | None = None

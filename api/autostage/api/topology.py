@@ -8,6 +8,9 @@ from autostage.api.base import Contract, Versioned
 from autostage.api.gpus import NodeGpus
 from autostage.api.job import DeviceType
 
+BYTES_PER_GIGABIT = 0.9 * 1e9 / 8
+"""Headers take the rest."""
+
 Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[float, Field(ge=1e3, le=1e14)]
 """Bytes per second that a real link might have."""

@@ -21,6 +21,7 @@ from autostage.api.plan import Plan
 from autostage.api.profile import Profile
 from autostage.api.quantity import parse_quantity
 from autostage.api.topology import Topology
+from autostage.cli.probing.stored import with_local_links
 from autostage.operator.specs.template import check_template
 from autostage.runtime import local
 from autostage.runtime.process import launcher
@@ -38,13 +39,16 @@ class LocalJob:
     """What the latest plan was made from. The next one uses it again if it still holds."""
     graph: Graph | None = None
     """Of the latest trace."""
+    links: str | None = None
+    """What `--links` says."""
 
     def this_machine(self) -> Topology:
         resources = self.assignment.spec.trainer.get("resources") or {}
         memory = (resources.get("requests") or {}).get("memory") or (resources.get("limits") or {}).get(
             "memory"
         )
-        return local.this_machine(self.assignment.spec, int(parse_quantity(memory)) if memory else None)
+        machine = local.this_machine(self.assignment.spec, int(parse_quantity(memory)) if memory else None)
+        return with_local_links(machine, self.links)
 
     def trace(self) -> Graph:
         self._announce("Tracing")
@@ -87,7 +91,7 @@ def plan_here(graph: Graph, here: Topology, spec: JobSpec, profiles: Sequence[Pr
 
 
 @contextmanager
-def open_job(path: Path) -> Iterator[LocalJob]:
+def open_job(path: Path, links: str | None = None) -> Iterator[LocalJob]:
     """Checks the manifest as the cluster would."""
     manifest = read_manifest(path)
     spec = manifest.job.spec
@@ -95,7 +99,9 @@ def open_job(path: Path) -> Iterator[LocalJob]:
     with _code_from_config_map(manifest) as unpacked:
         local.start(spec)
         code_dirs = [*unpacked, str(path.resolve().parent)]
-        yield LocalJob(Assignment(name=manifest.job.metadata.name, spec=spec, code_dirs=code_dirs))
+        yield LocalJob(
+            Assignment(name=manifest.job.metadata.name, spec=spec, code_dirs=code_dirs), links=links
+        )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from autostage.api.errors import UserError
 from autostage.api.reports import STOPPED
 from autostage.cli import demo, plan, report, run, sandbox, topology, train_policy, verify
 from autostage.cli.jobs import logs, status
+from autostage.cli.probing.command import probe
 from autostage.cli.scaling.command import scale
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -23,6 +24,7 @@ app.command()(scale)
 app.command()(status.status)
 app.command()(logs.logs)
 app.command()(topology.topology)
+app.command()(probe)
 app.command()(demo.demo)
 app.command()(train_policy.train_policy)
 app.add_typer(sandbox.app, name="sandbox")

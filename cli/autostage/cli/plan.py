@@ -12,6 +12,7 @@ from autostage.api.helm_values import read_settings
 from autostage.api.manifest import read_nodes
 from autostage.cli.local_job import ManifestArgument, open_job
 from autostage.cli.plan_table import print_plan
+from autostage.cli.probing.stored import LinksOption, with_named_links
 from autostage.operator.inventory import topology_for
 
 
@@ -37,6 +38,7 @@ def plan(
         bool, typer.Option("--measure", help="Time the model's ops on this machine, as `autostage run` does.")
     ] = False,
     output: Annotated[Format, typer.Option("--output", "-o", help="How to print the plan.")] = Format.TABLE,
+    links: LinksOption = None,
 ) -> None:
     """Show how a job would be split, on this machine or on a cluster, without training it."""
     if values and not cluster:
@@ -46,10 +48,10 @@ def plan(
             "--measure times this machine's devices, not those in --cluster; leave one of them out"
         )
     settings = read_settings(values or [])
-    with open_job(manifest) as job:
+    with open_job(manifest, links) as job:
         spec = job.assignment.spec
         topology = topology_for(spec, *read_nodes(cluster), settings=settings) if cluster else None
-        chosen = job.plan(topology, measure=measure)
+        chosen = job.plan(topology and with_named_links(topology, links), measure=measure)
     if output == Format.JSON:
         print(chosen.model_dump_json(indent=2))
     else:

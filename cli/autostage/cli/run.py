@@ -12,6 +12,7 @@ from autostage.api.reports import Progress
 from autostage.api.units import format_seconds
 from autostage.cli.local_job import ManifestArgument, open_job, progress_console
 from autostage.cli.plan_table import print_plan
+from autostage.cli.probing.stored import LinksOption
 from autostage.report import diagnosis
 from autostage.runtime import local
 from autostage.runtime.process.launcher import Saved
@@ -29,9 +30,10 @@ def run(
     measure: Annotated[
         bool, typer.Option(help="Time the model's ops on this machine first, or plan from estimates.")
     ] = True,
+    links: LinksOption = None,
 ) -> None:
     """Plan and train a job on this machine, resuming whatever DIR holds."""
-    with open_job(manifest) as job, local.exclusive(output):
+    with open_job(manifest, links) as job, local.exclusive(output):
         measure = measure and has_choices(job.assignment.spec)
         job.profile = stored = read_stored(output) if measure else None
         plan = job.plan(measure=measure)

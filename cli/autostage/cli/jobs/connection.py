@@ -1,4 +1,4 @@
-"""Reads from the API server that kubectl would use. Whatever goes wrong on the way is a `UserError`."""
+"""Talks to the API server that kubectl would use. Whatever goes wrong on the way is a `UserError`."""
 
 import json
 import os
@@ -25,6 +25,7 @@ _REFUSALS = {
     401: ("Unauthorized", "; log in to the cluster again"),
     403: (FORBIDDEN, "; check --namespace, or ask an administrator for the `view` role in it"),
     404: (NOT_FOUND, ""),
+    422: ("Invalid", ""),
 }
 
 Query = Mapping[str, str | int]
@@ -53,6 +54,18 @@ class Connection:
                 f"{self.server} does not answer as a Kubernetes API server; check --context and KUBECONFIG"
             ) from error
 
+    def send(
+        self,
+        method: str,
+        path: str,
+        body: Object | None = None,
+        query: Query | None = None,
+        forbidden: str = "",
+    ) -> Object:
+        """`forbidden` is the remedy for a refusal. A PATCH is a merge patch."""
+        with self._request(path, query or {}, READ_SECONDS, method, body, forbidden) as response:
+            return json.loads(response.data)
+
     def lines(self, path: str, query: Query, patience_seconds: float = READ_SECONDS) -> Iterator[str]:
         """Each as soon as it has come."""
         with self._request(path, query, patience_seconds) as response:
@@ -60,15 +73,29 @@ class Connection:
                 yield line.decode(errors="replace").rstrip("\r\n")
 
     @contextmanager
-    def _request(self, path: str, query: Query, read_seconds: float) -> Iterator[urllib3.HTTPResponse]:
+    def _request(
+        self,
+        path: str,
+        query: Query,
+        read_seconds: float,
+        method: str = "GET",
+        body: Object | None = None,
+        forbidden: str | None = None,
+    ) -> Iterator[urllib3.HTTPResponse]:
+        content_type = "application/merge-patch+json" if method == "PATCH" else "application/json"
         request = self._client.param_serialize(
-            "GET", path, query_params=list(query.items()), auth_settings=["BearerToken"]
+            method,
+            path,
+            query_params=list(query.items()),
+            header_params={"Content-Type": content_type} if body else None,
+            body=body,
+            auth_settings=["BearerToken"],
         )
         try:
             answer = self._client.call_api(*request, _request_timeout=(CONNECT_SECONDS, read_seconds))
             with answer.response as response:
                 if response.status >= 300:
-                    raise _refusal(response)
+                    raise _refusal(response, forbidden)
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise self._unreachable(error.__cause__ or error) from error
@@ -83,12 +110,14 @@ class Connection:
         )
 
 
-def _refusal(response: urllib3.HTTPResponse) -> UserError:
+def _refusal(response: urllib3.HTTPResponse, forbidden: str | None) -> UserError:
     try:
         message = str(json.loads(response.data)["message"])
     except (ValueError, KeyError, TypeError):
         message = f"{response.status} {response.reason}"
     reason, remedy = _REFUSALS.get(response.status, (SERVER_ERROR, "; try again"))
+    if reason == FORBIDDEN and forbidden is not None:
+        remedy = forbidden
     return UserError(f"the cluster answered: {printable(message)}{remedy}", reason)
 
 

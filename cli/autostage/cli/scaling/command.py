@@ -8,6 +8,7 @@ import typer
 from autostage.api.errors import UserError
 from autostage.api.job import MAX_DEVICES
 from autostage.cli.local_job import ManifestArgument, open_job
+from autostage.cli.probing.stored import LinksOption
 from autostage.cli.scaling import axes
 
 
@@ -57,6 +58,7 @@ def scale(
     output: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Folder for the CSV and the plots.")
     ] = None,
+    links: LinksOption = None,
 ) -> None:
     """Show how a job's speed moves with its model, data, batch and devices, and how many to ask for."""
     if values and not cluster:
@@ -77,8 +79,8 @@ def scale(
     from autostage.report.scaling.study import Study
     from autostage.report.scaling.sweep import Sweep
 
-    saved = SavedCluster(cluster, values or []) if cluster else None
-    with open_job(manifest) as job:
+    saved = SavedCluster(cluster, values or [], links) if cluster else None
+    with open_job(manifest, links) as job:
         spec = job.assignment.spec
         hardware: Hardware = saved or ThisMachine(job.this_machine())
         counts = counts or doublings(spec, hardware.capacity(spec))

@@ -6,26 +6,30 @@ from pathlib import Path
 
 from autostage.api.helm_values import read_settings
 from autostage.api.job import MAX_DEVICES, JobSpec
+from autostage.api.link_costs import MEASURED
 from autostage.api.manifest import read_nodes
 from autostage.api.topology import Topology
 from autostage.api.units import format_count
+from autostage.cli.probing.stored import with_named_links
 from autostage.operator.inventory import topology_for
 from autostage.runtime.process.cores import usable_cores
 
 
 class SavedCluster:
-    def __init__(self, path: Path, values: list[Path]) -> None:
-        self._name, self._settings = path.name, read_settings(values)
+    def __init__(self, path: Path, values: list[Path], links: str | None = None) -> None:
+        self._name, self._settings, self._links = path.name, read_settings(values), links
         self._nodes, self._pods = read_nodes(path)
 
     def topology(self, spec: JobSpec) -> Topology:
-        return topology_for(spec, self._nodes, self._pods, settings=self._settings)
+        topology = topology_for(spec, self._nodes, self._pods, settings=self._settings)
+        return with_named_links(topology, self._links)
 
     def capacity(self, spec: JobSpec) -> int:
         return sum(node.free_devices for node in self.topology(spec).nodes)
 
     def describe(self, spec: JobSpec) -> str:
-        return f"{self._name} ({_free_devices(self.topology(spec))})"
+        topology = self.topology(spec)
+        return f"{self._name} ({_free_devices(topology)}{_probed(topology)})"
 
     def loader_cores(self, spec: JobSpec) -> float:
         return min(node.cores_per_device for node in self.topology(spec).nodes)
@@ -60,10 +64,9 @@ class ThisMachine:
 
     def describe(self, spec: JobSpec) -> str:
         if spec.devices.type == "gpu":
-            return f"this machine ({_free_devices(self.whole)})"
-        return (
-            f"this machine ({format_count(len(usable_cores()), 'core')}, {self.cores_per_device} per device)"
-        )
+            return f"this machine ({_free_devices(self.whole)}{_probed(self.whole)})"
+        cores = format_count(len(usable_cores()), "core")
+        return f"this machine ({cores}, {self.cores_per_device} per device{_probed(self.whole)})"
 
     def loader_cores(self, spec: JobSpec) -> float:
         return len(usable_cores()) / spec.max_devices
@@ -82,6 +85,11 @@ def doublings(spec: JobSpec, capacity: int) -> list[int]:
         return [fewest]
     most = max(min(capacity, MAX_DEVICES) // fewest, 1)
     return sorted({fewest * most, *(fewest << power for power in range(most.bit_length()))})
+
+
+def _probed(topology: Topology) -> str:
+    """A study shows no plan's notes."""
+    return ", probed links" if any(note.startswith(MEASURED) for note in topology.notes) else ""
 
 
 def _free_devices(topology: Topology) -> str:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from functools import lru_cache
 
 from autostage.api.gpus import GPUS_ANNOTATION
+from autostage.api.links import links_annotations
 from autostage.api.reports import GRAPH_KEY, PROGRESS_KEY
 from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, PRIORITIES, QUEUES, QUOTAS, Kind
 from autostage.operator.objects import Key, Object, condition_of, dig, key_of, owning_job
@@ -110,8 +111,9 @@ def _trim_node(node: Object) -> Object:
         condition_of(node, "Ready"), "status", "lastTransitionTime"
     )
     metadata = _pick(node["metadata"], "name", "uid", "resourceVersion", "labels", "deletionTimestamp")
+    annotations = _pick(node["metadata"].get("annotations"), GPUS_ANNOTATION, *links_annotations())
     return {
-        "metadata": metadata | {"annotations": _pick(node["metadata"].get("annotations"), GPUS_ANNOTATION)},
+        "metadata": metadata | {"annotations": annotations},
         "spec": _pick(node.get("spec"), "taints", "unschedulable"),
         "status": {**_pick(node.get("status"), "allocatable"), "conditions": [ready]},
     }

@@ -6,13 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from autostage.api.topology import Network, Node, Topology
+from autostage.api.topology import BYTES_PER_GIGABIT, Network, Node, Topology
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import LOOPBACK, Link, link_of
 from autostage.placement.hardware.peers import peer_link
 
-BYTES_PER_GIGABIT = 0.9 * 1e9 / 8
-"""Headers take the rest."""
 _LATENCY_PER_TIER = 0.5
 """Each wider tier of switches adds this much of the latency within a rack."""
 

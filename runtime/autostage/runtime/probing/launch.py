@@ -14,6 +14,8 @@ from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import core_shares
 from autostage.runtime.topology.visible import ordered_gpus
 
+INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+
 _RANK = "autostage.runtime.probing.rank"
 
 
@@ -75,5 +77,5 @@ def _interfaces(address: str) -> dict[str, str]:
     own = "127.0.0.1" if ip_address(address).is_loopback else address
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in entries):
-            return {key: os.environ.get(key, name) for key in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")}
+            return {key: os.environ.get(key, name) for key in INTERFACE_VARIABLES}
     return {}

@@ -20,20 +20,20 @@ def trials_of(gang: ProbeGang) -> list[Trial]:
 
 def _inside_nodes(gang: ProbeGang) -> Iterator[Trial]:
     pods = gang.pods_by_rank()
-    for kind in _grouped(gang.ranks_by_pod(), lambda ranks: pods[ranks[0]].product)[:_KINDS]:
+    for kind in grouped(gang.ranks_by_pod(), lambda ranks: pods[ranks[0]].product)[:_KINDS]:
         if len(widest := max(kind, key=len)) > 1:
             for other in sorted({widest[1], widest[-1]}):
                 yield Trial(span="pod", pattern="message", ranks=[widest[0], other])
             yield Trial(span="pod", pattern="all-reduce", ranks=list(widest))
-        if len(fullest := _grouped(kind, lambda ranks: pods[ranks[0]].node)[0]) > 1:
+        if len(fullest := grouped(kind, lambda ranks: pods[ranks[0]].node)[0]) > 1:
             yield Trial(span="node", pattern="message", ranks=[fullest[0][0], fullest[1][0]])
 
 
 def _between_nodes(gang: ProbeGang) -> Iterator[Trial]:
     """Each node takes part through its first rank."""
     pods = gang.pods_by_rank()
-    nodes = sorted(ranks[0] for ranks in _grouped(range(len(pods)), lambda rank: pods[rank].node))
-    racks = _grouped(nodes, lambda rank: (pods[rank].zone, *pods[rank].switches))
+    nodes = sorted(ranks[0] for ranks in grouped(range(len(pods)), lambda rank: pods[rank].node))
+    racks = grouped(nodes, lambda rank: (pods[rank].zone, *pods[rank].switches))
     ways: dict[Span, list[tuple[int, int]]] = {"rack": [], "racks": [], "zones": []}
     for rack in racks:
         ways["rack"] += zip(rack[::2], rack[1::2], strict=False)
@@ -67,7 +67,7 @@ def _span(one: ProbePod, other: ProbePod) -> Span:
     return "rack" if one.switches == other.switches else "racks"
 
 
-def _grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
+def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
     """The largest first."""
     groups: dict[Hashable, list[Item]] = {}
     for item in items:

@@ -1,0 +1,97 @@
+"""Puts measured figures in the place of a topology's assumed ones. The operator does so without a planner."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import islice
+from typing import Any
+
+from autostage.api.links import MAX_PRODUCTS, Links
+from autostage.api.topology import BYTES_PER_GIGABIT, Fabric, InnerLinks, Network, Speed, Topology
+
+MEASURED = "Links are costed as `autostage probe` measured them"
+
+
+def with_links(topology: Topology, links: Links) -> Topology:
+    """Figures of the other type of device change nothing, since gloo and NCCL get different rates."""
+    if links.device_type != topology.device_type:
+        return topology
+    profile, nodes = links.network_profile, list(topology.nodes)
+    for index, node in enumerate(nodes):
+        if profile and node.network and node.network.profile == profile:
+            nodes[index] = node.model_copy(update={"network": _network(node.network, links.network)})
+    over = f" over network profile {profile}" if profile else ""
+    note = f"{MEASURED}{over} on {links.measured_at:%Y-%m-%d}."
+    # Only a probe without a profile times a node's pods, so its figures go first.
+    inner = links.inner | topology.inner_links if profile else topology.inner_links | links.inner
+    return topology.model_copy(
+        update={
+            "nodes": nodes,
+            "fabric": _fabric(topology.fabric, links),
+            "inner_links": inner,
+            "notes": [*topology.notes, note],
+        }
+    )
+
+
+def slowest(several: Sequence[Links]) -> Links:
+    """The worst of each figure, from probes of one kind on different nodes."""
+    if len(several) == 1:
+        return several[0]
+    inner = {}
+    for product in sorted({product for links in several for product in links.inner}):
+        each = [links.inner[product] for links in several if product in links.inner]
+        # A ring's rate means something only beside its size.
+        ring = min(each, key=lambda one: one.ring.bytes_per_second if one.ring else math.inf)
+        inner[product] = InnerLinks(
+            message=_worst(one.message for one in each),
+            ring=ring.ring,
+            ring_ranks=ring.ring_ranks,
+            between_pods=_worst(one.between_pods for one in each),
+        )
+    return Links(
+        device_type=several[0].device_type,
+        network_profile=several[0].network_profile,
+        measured_at=min(links.measured_at for links in several),
+        network=_worst(links.network for links in several),
+        oversubscription=max(filter(None, (links.oversubscription for links in several)), default=None),
+        uplink_bytes_per_second=min(
+            filter(None, (links.uplink_bytes_per_second for links in several)), default=None
+        ),
+        zones=_worst(links.zones for links in several),
+        inner=dict(islice(inner.items(), MAX_PRODUCTS)),
+    )
+
+
+def _worst(speeds: Iterable[Speed | None]) -> Speed | None:
+    if not (known := list(filter(None, speeds))):
+        return None
+    return Speed(
+        bytes_per_second=min(speed.bytes_per_second for speed in known),
+        latency_seconds=max(speed.latency_seconds for speed in known),
+    )
+
+
+def _network(network: Network, speed: Speed | None) -> Network:
+    if speed is None:
+        return network
+    return network.model_copy(
+        update={
+            "gigabits_per_second": speed.bytes_per_second / BYTES_PER_GIGABIT,
+            "latency_microseconds": speed.latency_seconds * 1e6,
+        }
+    )
+
+
+def _fabric(fabric: Fabric, links: Links) -> Fabric:
+    changes: dict[str, Any] = {}
+    if links.network_profile is None:
+        changes["tcp"] = _network(fabric.tcp, links.network)
+    if links.oversubscription:
+        changes["oversubscription"] = links.oversubscription
+    # A declared uplink that the probe did not fill stands: a whole rack might.
+    if links.uplink_bytes_per_second:
+        changes["uplink_gigabits_per_second"] = links.uplink_bytes_per_second / BYTES_PER_GIGABIT
+    if links.zones:
+        changes["zone_gigabits_per_second"] = links.zones.bytes_per_second / BYTES_PER_GIGABIT
+        changes["zone_latency_microseconds"] = links.zones.latency_seconds * 1e6
+    return fabric.model_copy(update=changes)

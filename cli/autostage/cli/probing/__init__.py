@@ -1,0 +1,1 @@
+"""`autostage probe`, and the figures that it leaves for other commands."""
