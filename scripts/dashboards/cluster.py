@@ -69,9 +69,14 @@ def _queues() -> list[Panel]:
 
 def _tenants() -> list[Panel]:
     seconds = _increase("tenant_gpu_seconds_total", "tenant", "$__range")
+    slots = {
+        "{{kind}} held": _gauge("aggregation_used_slots", "kind"),
+        "{{kind}} declared": _gauge("aggregation_slots", "kind"),
+    }
     return [
         areas("GPUs held", "none", {"{{tenant}}": _gauge("tenant_gpus", "tenant")}, 12),
         bars("GPU-hours in the time shown", f"sort_desc({seconds} / 3600)", "tenant", 12),
+        lines("Slots for aggregation", "none", slots, 24),
     ]
 
 

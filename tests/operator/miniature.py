@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from itertools import count
 
 from autostage.api.assignment import Assignment
+from autostage.api.cluster_settings import AGGREGATOR_LABEL
 from autostage.api.job import API_VERSION, JOB_LABEL, STAGE_LABEL
 from autostage.operator.admission.loop import Admission
 from autostage.operator.admission.planner import Planner
@@ -19,7 +20,7 @@ from autostage.operator.cluster.cache import Cache
 from autostage.operator.cluster.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, ApiError, Kind
 from autostage.operator.cluster.mounts import read_assignment
 from autostage.operator.controller import Controller
-from autostage.operator.job import Job
+from autostage.operator.job import ROLE_LABEL, Job
 from autostage.operator.objects import key_of
 from autostage.operator.settings import Settings
 from tests.operator.fixtures import GPU, exited, graph, manifest, node, trainer_status
@@ -44,13 +45,21 @@ class InProcess(Planner):
         return self.answers[key]
 
 
+def _pin_of(pod):
+    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    (pin,) = required["nodeSelectorTerms"][0]["matchFields"][-1]["values"]
+    return pin
+
+
 class Miniature:
     def __init__(self, *nodes, **settings):
         """Each node is (type, GPUs)."""
         self.now, self.objects, self.writes = 2e9, {}, 0
         self.settings = Settings(runtime_image="runtime", **{"min_run_seconds": 60} | settings)
         self.steps, self.models, self.stage_seconds = Counter(), {}, {}
-        self.after_write = lambda: None
+        self.after_write, self.before_create = lambda: None, lambda item: None
+        self.slow_nodes = set()
+        """Pods never start on these."""
         self._versions, self._writes_left, self._loop = count(1), None, asyncio.new_event_loop()
         self._desk = None
         self.restart()
@@ -84,7 +93,7 @@ class Miniature:
             }
         )
 
-    def submit(self, name, fewest, most=None, seconds=1e5, priority=None, model=MODEL, **spec):
+    def submit(self, name, fewest, most=None, seconds=1e5, priority=None, model=MODEL, settle=True, **spec):
         """`name` is namespace/name. `seconds` is about its time on one A100."""
         namespace, name = name.split("/")
         usual = {
@@ -98,7 +107,8 @@ class Miniature:
         job["metadata"] |= {"namespace": namespace, "generation": 1}
         self.models[namespace, name] = model.pack()
         self.put(job)
-        self.settle()
+        if settle:
+            self.settle()
 
     def job(self, name):
         return Job(self.objects[JOBS, tuple(name.split("/"))])
@@ -118,11 +128,14 @@ class Miniature:
         for (kind, _), pod in list(self.objects.items()):
             live = kind == PODS and pod["status"]["phase"] not in ("Succeeded", "Failed")
             if live and STAGE_LABEL in pod["metadata"]["labels"]:
-                required = pod["spec"]["affinity"]["nodeAffinity"][
-                    "requiredDuringSchedulingIgnoredDuringExecution"
-                ]
-                (pin,) = required["nodeSelectorTerms"][0]["matchFields"][-1]["values"]
-                yield pod, pin, int(pod["spec"]["containers"][0]["resources"]["limits"][GPU])
+                yield pod, _pin_of(pod), int(pod["spec"]["containers"][0]["resources"]["limits"][GPU])
+
+    def aggregators(self):
+        """The pods that hold a slot or will, as (pod, node)."""
+        for (kind, _), pod in list(self.objects.items()):
+            live = kind == PODS and pod["status"]["phase"] not in ("Succeeded", "Failed")
+            if live and AGGREGATOR_LABEL in pod["metadata"]["labels"]:
+                yield pod, _pin_of(pod)
 
     def pods_of(self, name):
         return [pod for pod, _, _ in self.pods() if self.job(name).owns(pod)]
@@ -149,7 +162,7 @@ class Miniature:
         clock, settings = lambda: self.now, self.settings
         read = lambda job: read_assignment(self, job)  # noqa: E731
         self.admission = Admission(
-            self._cache, InProcess(60), "runtime", self.add, None, settings, read, clock
+            self._cache, InProcess(60), "runtime", self.add, settings.cluster, settings, read, clock
         )
         self._controller = Controller(self, self._cache, self, self.admission, settings, clock)
         self._desk = self.admission.desk
@@ -162,7 +175,7 @@ class Miniature:
             for job in self.jobs():
                 if job.status.phase == "Running":
                     self._train(job, seconds / ticks)
-            for pod, name, _ in self.pods():
+            for pod, name, *_ in (*self.pods(), *self.aggregators()):
                 if pod["metadata"].get("stopsAt", self.now + 1) <= self.now and self._is_up(name):
                     self.remove(pod)
             self._dirty |= {
@@ -195,7 +208,7 @@ class Miniature:
         if item["kind"] != "Pod" or item["status"]["phase"] != "Running" or grace == 0:
             self.remove(item)
             return {}
-        stopping = {"deletionTimestamp": self._time(300), "deletionGracePeriodSeconds": 300}
+        stopping = {"deletionTimestamp": self._time(grace or 300), "deletionGracePeriodSeconds": grace or 300}
         return self.put(
             item | {"metadata": {"stopsAt": self.now + STOP_SECONDS} | item["metadata"] | stopping}
         )
@@ -229,11 +242,11 @@ class Miniature:
 
     def _run_pods(self):
         running = {"phase": "Running", "containerStatuses": [trainer_status({"running": {}})]}
-        for pod, name, _ in self.pods():
-            if pod["status"]["phase"] == "Pending" and self._is_up(name):
+        for pod, name, *_ in (*self.pods(), *self.aggregators()):
+            if pod["status"]["phase"] == "Pending" and self._is_up(name) and name not in self.slow_nodes:
                 self.put(pod | {"spec": pod["spec"] | {"nodeName": name}, "status": running})
         for (kind, key), pod in list(self.objects.items()):
-            if kind == PODS and STAGE_LABEL not in pod["metadata"]["labels"]:
+            if kind == PODS and pod["metadata"]["labels"][ROLE_LABEL] == "trace":
                 job = self.job(f"{key[0]}/{pod['metadata']['labels'][JOB_LABEL]}")
                 self._report(job, graph=self.models[job.key])
 
@@ -271,6 +284,7 @@ class Miniature:
         self._count_write()
         if item["kind"] == "Event":
             return item
+        self.before_create(item)
         if (Kind.of(item), key_of(item)) in self.objects:
             raise ApiError(409, "exists")
         made = self.put(item | {"status": {"phase": "Pending"}} if item["kind"] == "Pod" else item)

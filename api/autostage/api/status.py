@@ -65,6 +65,13 @@ class PodSummary(Contract):
     """Predicted, for the fullest device of its stages."""
 
 
+class AggregatorSummary(Contract):
+    name: str
+    """Name of the pod."""
+    node: str
+    """The node whose slot it holds."""
+
+
 class PlanSummary(Contract):
     devices: int
     """Devices in all: stages x replicas x tensor."""
@@ -90,6 +97,12 @@ class PlanSummary(Contract):
     """What limits the step time."""
     network_profile: str | None = None
     """The network profile that the pods got. Without one they talk over TCP."""
+    exchange: str | None = None
+    """How replicas add up their gradients: ring, hierarchical, aggregator or switch."""
+    aggregators: list[AggregatorSummary] | None = None
+    """The pods that add them up."""
+    step_seconds_without_slots: float | None = None
+    """Predicted time of a step without the aggregators or the switches. Slots are shared by this."""
     memory_share: float | None = None
     """The part of its fullest device's usable memory that it is predicted to take."""
     config_map: str
@@ -98,6 +111,11 @@ class PlanSummary(Contract):
     """The stage pods. The first holds rank 0."""
     notes: list[str] | None = None
     """What the tracer and the planner want you to know."""
+
+    @property
+    def pod_names(self) -> set[str]:
+        """With the aggregators'."""
+        return {pod.name for pod in self.pods} | {pod.name for pod in self.aggregators or []}
 
     @property
     def seats(self) -> Counter[str]:
@@ -131,6 +149,13 @@ class Scheduling(Contract):
     """Until then the job goes before all that wait, since it stopped only to start again."""
     step_seconds_before: float | None = None
     """Before stage times last changed the plan. They do so again only if that made the steps faster."""
+    aggregator_losses: int | None = None
+    """Times that an aggregator was lost, or could not be started."""
+    no_aggregators_until: datetime | None = None
+    """After such a loss, the job gets no aggregator before this time."""
+
+    def has_no_aggregators(self, now: float) -> bool:
+        return self.no_aggregators_until is not None and now < self.no_aggregators_until.timestamp()
 
 
 class JobStatus(Contract):

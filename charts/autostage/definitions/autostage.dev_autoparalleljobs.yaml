@@ -713,6 +713,28 @@ spec:
                   networkProfile:
                     type: string
                     description: The network profile that the pods got. Without one they talk over TCP.
+                  exchange:
+                    type: string
+                    description: 'How replicas add up their gradients: ring, hierarchical, aggregator or switch.'
+                  aggregators:
+                    items:
+                      properties:
+                        name:
+                          description: Name of the pod.
+                          type: string
+                        node:
+                          description: The node whose slot it holds.
+                          type: string
+                      required:
+                      - name
+                      - node
+                      type: object
+                    type: array
+                    description: The pods that add them up.
+                  stepSecondsWithoutSlots:
+                    type: number
+                    description: Predicted time of a step without the aggregators or the switches. Slots are shared
+                      by this.
                   memoryShare:
                     type: number
                     description: The part of its fullest device's usable memory that it is predicted to take.
@@ -803,6 +825,13 @@ spec:
                     type: number
                     description: Before stage times last changed the plan. They do so again only if that made the
                       steps faster.
+                  aggregatorLosses:
+                    type: integer
+                    description: Times that an aggregator was lost, or could not be started.
+                  noAggregatorsUntil:
+                    format: date-time
+                    type: string
+                    description: After such a loss, the job gets no aggregator before this time.
                 type: object
                 description: What the sharing of the cluster has done to the job.
               corrections:

@@ -9,10 +9,11 @@ from datetime import UTC, datetime
 from typing import NoReturn
 
 from autostage.api.errors import UserError
-from autostage.api.reports import GRAPH_KEY
+from autostage.api.reports import AGGREGATOR_LOST, GRAPH_KEY
 from autostage.operator import metrics
 from autostage.operator.admission.loop import Admission, Request
 from autostage.operator.capacity.claims import Claim, trace_nodes
+from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.cluster.cache import Cache, owner_key
 from autostage.operator.cluster.client import CONFIG_MAPS, FAILURES, ApiError, Client
 from autostage.operator.cluster.mounts import find_mounts
@@ -188,12 +189,15 @@ class Controller:
         last = self._refusals.get(job.key)
         count = last.count + 1 if last and last.job_uid == job.uid else 1
         advice = refusal_advice(refused.item, refused.message)
-        if refused.invalid:
+        until = datetime.fromtimestamp(self._clock(), UTC) + retry_delay(count)
+        if is_aggregator(refused.item):
+            message = f"{refused.message}; the job goes on with all-reduce"
+            obstacle = Obstacle(AGGREGATOR_LOST, message, until=until)
+        elif refused.invalid:
             reason = "InvalidTemplate" if refused.kind == "Pod" else "Refused"
             obstacle = Obstacle(reason, refused.message + _remedy(refused) + advice, final=True)
         else:
             # A quota or a namespace's policy can change while the job waits.
-            until = datetime.fromtimestamp(self._clock(), UTC) + retry_delay(count)
             obstacle = Obstacle("Refused", refused.message + advice, until=until)
         self._refusals[job.key] = _Refusal(job.uid, count, obstacle)
 

@@ -1,7 +1,7 @@
 """Turns nodes and pods into the `Topology` that one job could have. `autostage plan` uses it too."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.job import TRAINER_CONTAINER, JobSpec
@@ -19,7 +19,9 @@ from autostage.operator.capacity.requests import (
     total,
     usage_by_node,
 )
+from autostage.operator.capacity.slots import with_free_slots
 from autostage.operator.hardware.gpus import GpuFacts, gpus_of, is_divided
+from autostage.operator.hardware.links import with_stored_links
 from autostage.operator.hardware.location import ZONE_LABEL, switches_of
 from autostage.operator.objects import Object, dig, name_of
 from autostage.operator.specs.network import profile_requests, profiles_for
@@ -27,11 +29,12 @@ from autostage.operator.specs.network import profile_requests, profiles_for
 
 def topology_for(
     spec: JobSpec,
-    nodes: Iterable[Object],
+    nodes: Collection[Object],
     pods: Collection[Object],
     claims: Sequence[Claim] = (),
     usage: Mapping[str, Resources] | None = None,
     settings: ClusterSettings | None = None,
+    slots: bool = True,
 ) -> Topology:
     """A caller with many jobs passes `usage`, the result of `usage_by_node(pods)`, to add it up once."""
     usage = usage_by_node(pods) if usage is None else usage
@@ -54,7 +57,7 @@ def topology_for(
             excluded[cause] += 1
         else:
             usable.append(demand.offer(node, free))
-    return Topology(
+    topology = Topology(
         device_type=spec.devices.type,
         nodes=_one_share_each(usable, spec, capacity),
         single_node=any(claim.single_node for claim in claims),
@@ -62,6 +65,8 @@ def topology_for(
         fabric=settings.fabric_for_planner(),
         catalogue=settings.catalogue_for_planner(),
     )
+    topology = with_stored_links(topology, nodes)
+    return with_free_slots(topology, spec, nodes, pods, usage, settings) if slots else topology
 
 
 def _one_share_each(nodes: list[Node], spec: JobSpec, capacity: Mapping[str, int]) -> list[Node]:

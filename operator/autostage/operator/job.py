@@ -15,7 +15,7 @@ from autostage.operator.specs.template import check_template
 UID_LABEL = f"{GROUP}/job-uid"
 ATTEMPT_LABEL = f"{GROUP}/attempt"
 ROLE_LABEL = f"{GROUP}/role"
-"""`trace` or `train`."""
+"""`trace`, `train` or `aggregate`."""
 
 _SUSPICION_SECONDS = 300
 _STEM_LENGTH = 30  # leaves room in a 63-character host name for the longest suffix
@@ -106,6 +106,9 @@ class Job:
             names.append(f"{self.attempt_name(attempt)}-stage{pod.stage}{suffix}")
             earlier[pod.stage] += 1
         return names
+
+    def aggregator_pod_name(self, attempt: int, index: int) -> str:
+        return f"{self.attempt_name(attempt)}-aggregator{index}"
 
     @property
     def reference(self) -> Object:

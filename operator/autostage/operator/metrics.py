@@ -25,5 +25,5 @@ LAST_RESYNC = Gauge("autostage_last_resync_timestamp_seconds", "When the cluster
 
 for _cause in ("failure", "disruption"):
     RESTARTS.labels(_cause)
-for _cause in ("grow", "shrink", "rebalance", "evict"):
+for _cause in ("grow", "shrink", "rebalance", "evict", "take_slots", "yield_slots"):
     INTERRUPTIONS.labels(_cause)

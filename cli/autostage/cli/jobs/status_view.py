@@ -131,6 +131,10 @@ def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | Non
     devices = format_count(summary.devices, "GPU" if plan and plan.device_type == "gpu" else "device")
     shape = f"{' x '.join(degrees)} on {devices} of {format_count(len(summary.seats), 'node')}"
     yield "Plan" if status.holds("Admitted") or status.finished else "Last plan", shape
+    if plan and summary.exchange and not summary.sharded:
+        slower = summary.step_seconds_without_slots
+        without = f"; a step is predicted to take {format_seconds(slower)} without" if slower else ""
+        yield "Gradients", plan.exchange.in_words + without
     if plan:
         found = diagnosis.measured(plan, measurements) if measurements else diagnosis.predicted(plan)
         basis = "measured" if measurements else "predicted"
@@ -178,6 +182,8 @@ def _pods(plan: PlanSummary, pods: Sequence[Object]) -> Table:
         stages = ", ".join(map(str, member.stages or [member.stage]))
         cells = member.name, stages, str(member.devices), member.node, _pod_state(found.get(member.name))
         table.add_row(*map(_text, cells))
+    for name, node in ((one.name, one.node) for one in plan.aggregators or []):
+        table.add_row(*map(_text, (name, "aggregator", "", node, _pod_state(found.get(name)))))
     return table
 
 

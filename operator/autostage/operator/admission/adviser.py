@@ -1,16 +1,18 @@
 """Puts admission's questions to the planner, each with the nodes that it needs."""
 
 import asyncio
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
 from autostage.api.topology import Topology
 from autostage.operator.admission.planner import Answer, Evidence, Question
 from autostage.operator.admission.pool import Pool
+from autostage.operator.admission.slots import Slots
 from autostage.operator.admission.ticket import Ticket
 from autostage.operator.books.snapshot import Books
 from autostage.operator.capacity.requests import node_of
+from autostage.operator.capacity.slots import Place, offering, places_of
 from autostage.operator.outlook.reach import Reach
 from autostage.operator.outlook.shortlist import anonymous, renamed, shortlist
 from autostage.operator.outlook.survey import Outlook, Speed, for_planner, survey
@@ -20,8 +22,8 @@ _TRACE = Speed(devices=1, step_seconds=1, product=None, host_bytes=2**29, grain=
 
 
 class Adviser:
-    def __init__(self, books: Books, pool: Pool) -> None:
-        self._books, self._pool = books, pool
+    def __init__(self, books: Books, slots: Slots, pool: Pool) -> None:
+        self._books, self._slots, self._pool = books, slots, pool
         self._reaches = WeakValueDictionary[object, Reach]()
         self._reading_nodes = Turns(1)
 
@@ -63,13 +65,18 @@ class Adviser:
             ticket.job.namespace, self._question(ticket, self._topology(ticket, offer), devices)
         )
 
-    async def plan_to_grow(self, ticket: Ticket, seats: Mapping[str, int]) -> Answer:
-        return await self._ask_anonymously(
-            ticket, self._topology(ticket, seats, idle=True), sum(seats.values())
-        )
+    async def plan_to_grow(
+        self, ticket: Ticket, seats: Mapping[str, int], places: Sequence[Place] | None = None
+    ) -> Answer:
+        """With a slot at each of the `places`, or else with those that are free or its own."""
+        topology = self._topology(ticket, seats, idle=True, places=places)
+        return await self._ask_anonymously(ticket, topology, sum(seats.values()))
 
     async def plan_to_rebalance(self, ticket: Ticket, seats: Mapping[str, int], evidence: Evidence) -> Answer:
-        question = self._question(ticket, self._topology(ticket, seats, idle=True), sum(seats.values()))
+        """With the slots that it has, by which the running plan is costed too."""
+        own = places_of(ticket.job.status.plan) if ticket.job.status.plan else []
+        topology = self._topology(ticket, seats, idle=True, places=own)
+        question = self._question(ticket, topology, sum(seats.values()))
         return await self._pool.ask(ticket.job.namespace, question.model_copy(update={"evidence": evidence}))
 
     async def _ask_anonymously(self, ticket: Ticket, topology: Topology, devices: int) -> Answer:
@@ -77,14 +84,23 @@ class Adviser:
         answer = await self._pool.ask(ticket.job.namespace, self._question(ticket, topology, devices))
         return answer.model_copy(update={"plan": answer.plan and renamed(answer.plan, names)})
 
-    def _topology(self, ticket: Ticket, offer: Mapping[str, int], idle: bool = False) -> Topology:
+    def _topology(
+        self,
+        ticket: Ticket,
+        offer: Mapping[str, int],
+        idle: bool = False,
+        places: Sequence[Place] | None = None,
+    ) -> Topology:
         """Its nodes are in the offer's order, which decides between equals."""
         topology = self._books.topology(ticket.job, ticket.request.claims or (), offer, idle)
         nodes = {node.name: node for node in topology.nodes}
         topology.nodes = [nodes[name] for name in offer if name in nodes]
         for node in topology.nodes:
             node.free_devices = min(node.free_devices, offer[node.name])
-        return topology
+        declared = self._books.slots
+        places = self._slots.free_for(ticket, nodes) if places is None else places
+        slots = {place: declared[place] for place in places if place in declared}
+        return offering(topology, slots, self._books.floor.by_name)
 
     def _question(self, ticket: Ticket, topology: Topology, devices: int) -> Question:
         request = ticket.request

@@ -6,6 +6,7 @@ from autostage.operator.books.queues import Queue
 from autostage.operator.books.snapshot import Books
 from autostage.operator.capacity.requests import GPU, UNIT, free_on, lacking, usage_by_node
 from autostage.operator.lifecycle.observation import Grant, Obstacle
+from autostage.operator.specs.aggregators import aggregator_pods
 from autostage.operator.specs.pods import stage_pods
 
 
@@ -14,7 +15,9 @@ def grant(
 ) -> Grant | Obstacle | Overdraft:
     """A grant is in the books when this returns."""
     request, plan, job = ticket.request, proposal.plan, ticket.job
-    pods = stage_pods(job, image, request.attempt, plan, books.settings.profile(plan.network_profile))
+    stages = stage_pods(job, image, request.attempt, plan, books.settings.profile(plan.network_profile))
+    aggregators = aggregator_pods(job, image, request.attempt, plan)
+    pods, workers = [*stages, *aggregators], {pod.node for pod in plan.pods}
     needs = usage_by_node(pods)
     if queue.name is not None:
         gpus = sum(needed.get(GPU, 0) for needed in needs.values()) // UNIT
@@ -27,12 +30,12 @@ def grant(
         for spec in (pod["spec"] for pod in pods):
             if isinstance(seconds := spec["terminationGracePeriodSeconds"], int):
                 spec["terminationGracePeriodSeconds"] = min(seconds, max_stop_seconds)
-    usable = {node.name: node for node in books.topology(job, request.claims or (), needs).nodes}
+    usable = {node.name: node for node in books.topology(job, request.claims or (), workers).nodes}
     for name, needed in needs.items():
-        if name not in usable or (node := books.node(name)) is None:
+        if (name in workers and name not in usable) or (node := books.node(name)) is None:
             return Obstacle("DoesNotFit", f"node {name} is no longer usable")
-        network = usable[name].network
-        if plan.network_profile not in (None, network and network.profile):
+        network = usable[name].network if name in workers else None
+        if name in workers and plan.network_profile not in (None, network and network.profile):
             return Obstacle("DoesNotFit", f"node {name} no longer has network profile {plan.network_profile}")
         if short := lacking(needed, free_on(node, books.ledger.usage)):
             return Obstacle(
@@ -41,4 +44,4 @@ def grant(
     if account := books.quotas.admit(job.namespace, pods):
         return Overdraft(over_quota(account), account, books.quotas.left[account], plan.devices)
     books.ledger.vouch(job.key, pods)
-    return Grant(request.attempt, plan, pods, queue.name, proposal.memory_share)
+    return Grant(request.attempt, plan, stages, queue.name, proposal.memory_share, aggregators)

@@ -19,10 +19,12 @@ from autostage.operator import metrics
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.false_starts import FalseStarts
+from autostage.operator.admission.handovers import Handovers
 from autostage.operator.admission.interruptions import Interruptions, ReadAssignment
 from autostage.operator.admission.planner import Planner
 from autostage.operator.admission.pool import Pool
 from autostage.operator.admission.scene import Scene
+from autostage.operator.admission.slots import Slots
 from autostage.operator.admission.starts import Starts
 from autostage.operator.admission.ticket import Request, Ticket, Turn
 from autostage.operator.admission.waiting import obstacle_for
@@ -34,6 +36,7 @@ from autostage.operator.lifecycle.observation import Verdict
 from autostage.operator.monitoring.gpus import GpuMeter
 from autostage.operator.monitoring.jobs import JobMeter
 from autostage.operator.monitoring.quotas import QuotaMeter
+from autostage.operator.monitoring.slots import SlotMeter
 from autostage.operator.monitoring.waits import WaitMeter
 from autostage.operator.objects import Key, dig, name_of
 from autostage.operator.outlook.reach import needs_of
@@ -68,14 +71,16 @@ class Admission:
         self._cache, self._sharing = cache, sharing or Sharing()
         self.desk = desk = Desk(notify, clock)
         self._books = books = Books(cache, settings or ClusterSettings(), desk.changed.set)
-        self._adviser = Adviser(books, Pool([planner] if isinstance(planner, Planner) else planner))
-        self._starts = Starts(desk, books, self._adviser, image, self._sharing)
+        slots = Slots(desk, books)
+        self._adviser = Adviser(books, slots, Pool([planner] if isinstance(planner, Planner) else planner))
+        self._starts = Starts(desk, books, slots, self._adviser, image, self._sharing)
+        self._handovers = Handovers(desk, books, slots, self._adviser, self._sharing)
         self._interruptions = Interruptions(desk, books, self._adviser, read_assignment)
         self._false_starts = FalseStarts()
         self.queue_statuses: dict[str, QueueStatus] = {}
         self.waits, self._gpus = WaitMeter(books, desk), GpuMeter(books, self._sharing, clock)
         quotas = QuotaMeter(books, lambda: self.queue_statuses)
-        self.meters = JobMeter(cache.jobs), quotas, self.waits, self._gpus
+        self.meters = JobMeter(cache.jobs), quotas, self.waits, self._gpus, SlotMeter(books, slots)
 
     def request(self, new: Request) -> None:
         """For a job that holds devices or wants some, whenever it has been looked at."""
@@ -100,6 +105,7 @@ class Admission:
             return
         if ticket.turn.task:
             ticket.turn.task.cancel()
+        self._handovers.turn_ends(ticket)
         ticket.turn = Turn()
         if ticket.survey_due < math.inf and not ticket.surveying:
             ticket.survey_due = 0
@@ -151,12 +157,9 @@ class Admission:
             ticket = scene.tickets[gang]
             ticket.turn.proposal = ticket.turn.seated_since = None
             desk.hold_up(ticket, obstacle_for(cause, gang, ticket, scene.queues[ticket], books.quotas))
-        for gang, start in orders.starts.items():
-            try:
-                self._starts.carry_out(scene, gang, start)
-            except Exception as error:
-                desk.blame(scene.tickets[gang], error)
+        self._starts.carry_out(scene, orders.starts)
         self._interruptions.carry_out(scene, orders.changes)
+        self._handovers.carry_out(scene, orders.changes)
         waiting = Counter(queue.name for ticket, queue in scene.queues.items() if not ticket.holds)
         self.queue_statuses = queue_statuses(books.queues, books.floor, scene.picture, waiting)
         self._gpus.update()
@@ -194,6 +197,6 @@ class Admission:
     def _vouch(self, request: Request) -> None:
         """For the attempt's pods that the scheduler has not reached yet."""
         job, plan = request.job, request.job.status.plan
-        names = {pod.name for pod in plan.pods} if plan and request.admitted else set()
+        names = plan.pod_names if plan and request.admitted else set()
         pods = (pod for pod in self._cache.pods.children_of(job.key) if name_of(pod) in names)
         self._books.ledger.vouch(job.key, [pod for pod in pods if not dig(pod, "spec", "nodeName")])

@@ -12,6 +12,7 @@ from autostage.operator.books.ledger import Entry
 from autostage.operator.books.queues import Queue
 from autostage.operator.books.snapshot import Books
 from autostage.operator.capacity.requests import GPU, UNIT, device_requests
+from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle
 from autostage.operator.objects import Key, dig
@@ -36,7 +37,7 @@ class Scene:
         self.blocked: dict[Ticket, Obstacle] = {}
         """Those that want devices and are left out of the picture."""
         # Whoever grew into the devices of a job that is about to ask would keep them for the minimum run.
-        self._growing = not any(self._is_about_to_ask(ticket) for ticket in tickets.values())
+        self.is_complete = not any(self._is_about_to_ask(ticket) for ticket in tickets.values())
         for ticket in tickets.values():
             if gang := self._holding(ticket) if ticket.holds else ticket.wants and self._waiting(ticket):
                 self.tickets[gang] = ticket
@@ -93,7 +94,9 @@ class Scene:
         if self._books.queues.admitting(job.namespace, job.spec.queue) is not queue:
             gang.options = ()  # It would not be admitted again as it is.
         gang.grows = (
-            self._growing and bool(status.scheduling.training_since) and self._now >= ticket.turn.next_growth
+            self.is_complete
+            and bool(status.scheduling.training_since)
+            and self._now >= ticket.turn.next_growth
         )
         if ticket.outlook or ticket.surveying is None:  # Or it would be evicted for want of a smaller size.
             gang.settled = self._settled(job, queue)
@@ -157,11 +160,12 @@ class Scene:
         entries = {
             name: one for name, one in books.ledger.gangs[key].items() if one.node in books.floor.ready
         }
-        if not entries or not self._sharing.watches(key[0]):
+        stages = {name: entry for name, entry in entries.items() if not is_aggregator(entry.pod)}
+        if not stages or not self._sharing.watches(key[0]):
             return None
         planned = {pod["name"]: pod["devices"] for pod in dig(raw, "status", "plan", "pods") or []}
         seats = Counter[str]()
-        for name, entry in entries.items():
+        for name, entry in stages.items():
             seats[entry.node or ""] += entry.requests.get(GPU, 0) // UNIT or planned.get(name, 1)
         kind: DeviceType = "gpu" if any(entry.requests.get(GPU) for entry in entries.values()) else "cpu"
         team = books.queues.charged(key[0], dig(raw, "status", "queue")).teams[kind]

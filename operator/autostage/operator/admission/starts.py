@@ -1,36 +1,60 @@
 """Turns the policy's starts into grants: one pass asks for a plan, and a later one checks it."""
 
+from collections.abc import Mapping
+from dataclasses import replace
+
+from autostage.api.plan import Plan
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.granting import grant
 from autostage.operator.admission.scene import Scene
+from autostage.operator.admission.slots import Slots, gain_of
 from autostage.operator.admission.ticket import Misfit, Overdraft, Proposal, Ticket
 from autostage.operator.books.snapshot import Books
-from autostage.operator.lifecycle.observation import Obstacle
+from autostage.operator.capacity.slots import places_of
+from autostage.operator.lifecycle.observation import Grant, Obstacle
 from autostage.operator.scheduling.picture import Gang, Start
 from autostage.operator.settings import Sharing
 
 _MISFIT_SECONDS = 30
 """Then it is tried again even if nothing was freed, since the policy does not see all that a plan needs."""
+_RIVALS_SECONDS = 10
+"""A plan with slots waits this long for those of jobs that start with it, which may gain more."""
+_MOST_REPLANS = 2
 
 
 class Starts:
-    def __init__(self, desk: Desk, books: Books, adviser: Adviser, image: str, sharing: Sharing) -> None:
-        self._desk, self._books, self._adviser = desk, books, adviser
+    def __init__(
+        self, desk: Desk, books: Books, slots: Slots, adviser: Adviser, image: str, sharing: Sharing
+    ) -> None:
+        self._desk, self._books, self._slots, self._adviser = desk, books, slots, adviser
         self._image, self._sharing = image, sharing
 
-    def carry_out(self, scene: Scene, gang: Gang, start: Start) -> None:
+    def carry_out(self, scene: Scene, starts: Mapping[Gang, Start]) -> None:
+        """Those that gain most from each of their slots go first."""
+        ready = (gang for gang in starts if scene.tickets[gang].request.ready)
+        all_planned = scene.is_complete and all(gang.planned for gang in ready)
+        for gang in sorted(starts, key=lambda gang: -_gain_per_slot(scene.tickets[gang].turn.proposal)):
+            try:
+                self._start(scene, gang, starts[gang], all_planned)
+            except Exception as error:
+                self._desk.blame(scene.tickets[gang], error)
+
+    def _start(self, scene: Scene, gang: Gang, start: Start, all_planned: bool) -> None:
         ticket, floor = scene.tickets[gang], self._books.floor
-        turn, proposal = ticket.turn, ticket.turn.proposal
+        turn, proposal, now = ticket.turn, ticket.turn.proposal, self._desk.clock()
         ticket.hint = seats = floor.named(start.lot.seats)
-        turn.seated_since = turn.seated_since or self._desk.clock()
+        turn.seated_since = turn.seated_since or now
         busy = ticket.outlook_is_stale or (turn.task is not None and not turn.task.done())
         if busy or ticket.request.admitted or not ticket.request.ready:
             return
-        misfit = Misfit(Obstacle("", ""), floor, start.free, self._desk.clock() + _MISFIT_SECONDS)
+        misfit = Misfit(Obstacle("", ""), floor, start.free, now + _MISFIT_SECONDS)
         turn.proposal = None
         if proposal and gang.planned:
-            self._grant(ticket, proposal, scene, misfit)
+            if places_of(proposal.plan) and not all_planned and now < proposal.made + _RIVALS_SECONDS:
+                turn.proposal = proposal
+            else:
+                self._grant(ticket, proposal, scene, misfit)
             return
         turn.overtaken |= proposal is not None
         offer = seats
@@ -39,27 +63,62 @@ class Starts:
         turn.task = self._desk.spawn(ticket, self._propose(ticket, seats, offer, misfit))
 
     def _grant(self, ticket: Ticket, proposal: Proposal, scene: Scene, misfit: Misfit) -> None:
-        result = grant(
-            ticket, proposal, scene.queues[ticket], self._books, self._image, self._sharing.max_stop_seconds
-        )
-        if isinstance(result, Overdraft):
+        def check(plan: Plan) -> Grant | Obstacle | Overdraft:
+            queue, seconds = scene.queues[ticket], self._sharing.max_stop_seconds
+            return grant(ticket, proposal._replace(plan=plan), queue, self._books, self._image, seconds)
+
+        self._desk.changed.set()
+        wanted, workers = proposal.plan, {pod.node for pod in proposal.plan.pods}
+        free = self._slots.free_for(ticket, workers)
+        kept = ticket.earmark.places if ticket.earmark else ()
+        plan = self._slots.moved_to(wanted, sorted(free, key=lambda place: place not in kept))
+        if plan is None and ticket.turn.outbid < _MOST_REPLANS:
+            ticket.turn.outbid += 1  # The slots that are left may call for another shape altogether.
+            return
+        cause = self._lack(ticket, wanted, bool(free)) if plan is None or not places_of(plan) else None
+        result = check(plan or wanted.without_slots())
+        if plan and plan.exchange.aggregators and not isinstance(result, Grant):
+            cause = "their nodes or the namespace's ResourceQuota have no room for aggregators"
+            result = check(plan.without_slots())
+        if isinstance(result, Grant):
+            ticket.earmark = None
+            remark = cause and f"Gradients go by all-reduce, because {cause}."
+            self._desk.decide(ticket, replace(result, without_slots=remark))
+        elif isinstance(result, Overdraft):
             ticket.turn.overdraft = result
         elif isinstance(result, Obstacle) and not result.final:
             _miss(ticket, misfit._replace(obstacle=result))
         else:
             self._desk.decide(ticket, result)
-        self._desk.changed.set()
+
+    def _lack(self, ticket: Ticket, plan: Plan, any_free: bool) -> str | None:
+        """Why a job that starts without slots has none, unless it would not have used any."""
+        job, workers = ticket.job, {pod.node for pod in plan.pods}
+        pin = job.spec.parallelism.gradient_exchange
+        spans = pin == "auto" and len(workers) > 1 and not plan.sharded
+        if plan.replicas == 1 or not (pin == "aggregator" or spans or places_of(plan)):
+            return None
+        if job.status.scheduling.has_no_aggregators(self._desk.clock()):
+            return "an aggregator was lost"
+        if not self._slots.open_to(ticket, workers):
+            return "the cluster has no slot for aggregation that it can use" if pin == "aggregator" else None
+        return "no slot for aggregation was free" if places_of(plan) or not any_free else None
 
     async def _propose(
         self, ticket: Ticket, seats: dict[str, int], offer: dict[str, int], misfit: Misfit
     ) -> None:
         answer = await self._adviser.plan_to_start(ticket, seats, offer)
         if answer.plan:
-            ticket.turn.proposal = Proposal(answer.plan, answer.memory_share)
+            ticket.turn.proposal = Proposal(answer.plan, answer.memory_share, self._desk.clock())
         elif answer.final:
             self._desk.decide(ticket, Obstacle(answer.reason, answer.message, final=True))
         else:
             _miss(ticket, misfit._replace(obstacle=Obstacle(answer.reason, answer.message)))
+
+
+def _gain_per_slot(proposal: Proposal | None) -> float:
+    places = places_of(proposal.plan) if proposal else []
+    return gain_of(proposal.plan) / len(places) if proposal and places else 0
 
 
 def _miss(ticket: Ticket, misfit: Misfit) -> None:

@@ -14,6 +14,7 @@ from autostage.api.plan import Plan
 from autostage.operator.books.floor import Floor
 from autostage.operator.books.quotas import Account
 from autostage.operator.capacity.claims import Claim
+from autostage.operator.capacity.slots import Place
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle, Verdict
 from autostage.operator.outlook.survey import Outlook
@@ -44,6 +45,16 @@ class Request:
 class Proposal(NamedTuple):
     plan: Plan
     memory_share: float | None
+    made: float = 0
+
+
+class Earmark(NamedTuple):
+    """Slots that are kept for a job's next attempt."""
+
+    places: Sequence[Place]
+    until: float
+    step_seconds: float | None = None
+    """With them, for a job that is yet to be stopped in order to take them."""
 
 
 class Misfit(NamedTuple):
@@ -87,6 +98,10 @@ class Turn:
     """Seats on which a real plan repays a restart, and its step."""
     next_growth: float = 0
     next_review: float = 0
+    outbid: int = 0
+    """Times that others took the slots of its proposal."""
+    wishes: dict[frozenset[Place], Plan | None] = field(default_factory=dict)
+    """Of a running job without slots: the plan that it would have with one at each of those places."""
 
 
 @dataclass(eq=False)
@@ -104,6 +119,8 @@ class Ticket:
     survey_due: float = math.inf
     """Until one has succeeded."""
     hint: dict[str, int] | None = None
+    earmark: Earmark | None = None
+    next_bid: float = 0
 
     @property
     def job(self) -> Job:

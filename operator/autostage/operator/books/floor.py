@@ -20,6 +20,7 @@ class Floor:
         self.nodes = sorted(nodes, key=name_of)
         self.names = list(map(name_of, self.nodes))
         self.index = {name: index for index, name in enumerate(self.names)}
+        self.by_name = dict(zip(self.names, self.nodes, strict=True))
         self.ready = {name_of(node) for node in self.nodes if is_ready(node)}
         self.products = [gpus_of(node).product or "" for node in self.nodes]
         self.allocatable = np.array([amounts_of(free_on(node, {})) for node in self.nodes]).reshape(-1, 3)

@@ -8,6 +8,7 @@ from functools import cached_property
 from autostage.operator.books.floor import amounts_of
 from autostage.operator.capacity.claims import claims_in
 from autostage.operator.capacity.requests import Resources, node_of, pod_requests, total
+from autostage.operator.capacity.slots import Place, place_taken_by
 from autostage.operator.cluster.cache import Store, owner_key
 from autostage.operator.job import attempt_of
 from autostage.operator.objects import Key, Object, dig, has_ended, key_of
@@ -24,6 +25,10 @@ class Entry:
     def amounts(self) -> Amounts:
         return amounts_of(self.requests)
 
+    @cached_property
+    def place(self) -> Place | None:
+        return place_taken_by(self.pod)
+
 
 class Ledger:
     def __init__(self, pods: Store) -> None:
@@ -34,7 +39,7 @@ class Ledger:
         self.namespaces: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
         """All pods that have not ended."""
         self.gangs: defaultdict[Key, dict[str, Entry]] = defaultdict(dict)
-        """The stage pods that have a node, by their job."""
+        """The stage and aggregator pods that have a node, by their job."""
         for pod in pods.all():
             self.update(key_of(pod))
 

@@ -47,18 +47,22 @@ class Quotas:
         limits = parse_resources(dig(spec.trainer, "resources", "limits"))
         return self._by_account(namespace, spec.template.get("spec") or {}, device_requests(spec), limits)
 
+    def short_for(self, namespace: str, pods: Sequence[Object]) -> Account | None:
+        needs = self._needs(namespace, pods)
+        return next((account for account, amount in needs.items() if amount > self.left[account]), None)
+
     def admit(self, namespace: str, pods: Sequence[Object]) -> Account | None:
         """Counts all of the pods, or returns an account that is short."""
-        if namespace not in self._of:
-            return None
+        if (short := self.short_for(namespace, pods)) is None:
+            self._take(self._needs(namespace, pods))
+        return short
+
+    def _needs(self, namespace: str, pods: Sequence[Object]) -> dict[Account, int]:
         needs: defaultdict[Account, int] = defaultdict(int)
-        for pod in pods:
+        for pod in pods if namespace in self._of else ():
             for account, amount in self._of_pod(namespace, pod["spec"], pod_requests(pod["spec"])).items():
                 needs[account] += amount
-        short = next((account for account, amount in needs.items() if amount > self.left[account]), None)
-        if short is None:
-            self._take(needs)
-        return short
+        return needs
 
     def _take(self, needs: dict[Account, int]) -> None:
         for account, amount in needs.items():

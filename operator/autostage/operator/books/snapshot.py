@@ -11,6 +11,7 @@ from autostage.operator.books.queues import Queues
 from autostage.operator.books.quotas import Quotas
 from autostage.operator.capacity.claims import Claim
 from autostage.operator.capacity.requests import Resources
+from autostage.operator.capacity.slots import Place, declared_slots
 from autostage.operator.cluster.cache import Cache
 from autostage.operator.inventory import topology_for
 from autostage.operator.job import Job
@@ -22,6 +23,7 @@ class Books:
     queues: Queues
     quotas: Quotas
     priorities: Priorities
+    slots: dict[Place, int]
 
     def __init__(self, cache: Cache, settings: ClusterSettings, on_change: Callable[[], None]) -> None:
         self.ledger, self.jobs, self.settings = Ledger(cache.pods), cache.jobs, settings
@@ -42,6 +44,7 @@ class Books:
         if self._outdated:
             self._outdated, self.floor = False, Floor(cache.nodes.all())
             self.queues = Queues(cache.queues.all(), self.floor)
+            self.slots = declared_slots(self.floor.nodes, self.settings)
         self.quotas = Quotas(cache.quotas.all(), self.ledger)
         self.priorities = Priorities(cache.priorities.all())
 
@@ -53,13 +56,14 @@ class Books:
     def topology(
         self, job: Job, claims: Sequence[Claim], names: Collection[str] | None = None, idle: bool = False
     ) -> Topology:
-        """Of the named nodes, or of all."""
+        """Of the named nodes, or of all. It has no slots, so that outlooks hold while those change hands."""
         store = self._cache.nodes
         nodes = (
             store.all() if names is None else list(filter(None, (store.get(("", name)) for name in names)))
         )
         usage: Mapping[str, Resources] = {} if idle else self.ledger.usage
-        return topology_for(job.spec, nodes, self.claim_users(job, claims), claims, usage, self.settings)
+        users = self.claim_users(job, claims)
+        return topology_for(job.spec, nodes, users, claims, usage, self.settings, slots=False)
 
     def node(self, name: str) -> Object | None:
         return self._cache.nodes.get(("", name))

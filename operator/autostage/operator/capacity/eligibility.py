@@ -14,16 +14,22 @@ def tolerations_of(spec: JobSpec) -> list[Object]:
     return [*own, gpu] if spec.devices.type == "gpu" and gpu not in own else list(own)
 
 
-def exclusion(spec: JobSpec, node: Object) -> str | None:
-    """Why the job's pods cannot go to this node, if they cannot."""
+def closed_to(tolerations: list[Object], node: Object) -> str | None:
+    """Why the node takes no pod with these tolerations, if it does not."""
     if is_deleted(node) or not is_ready(node):
         return "not ready"
     if dig(node, "spec", "unschedulable"):
         return "cordoned"
-    tolerations = tolerations_of(spec)
     for taint in dig(node, "spec", "taints") or []:
         if taint["effect"] != "PreferNoSchedule" and not any(_tolerates(t, taint) for t in tolerations):
             return f"tainted {taint['key']}"
+    return None
+
+
+def exclusion(spec: JobSpec, node: Object) -> str | None:
+    """Why the job's pods cannot go to this node, if they cannot."""
+    if cause := closed_to(tolerations_of(spec), node):
+        return cause
     labels = dig(node, "metadata", "labels") or {}
     if not (dig(spec.template, "spec", "nodeSelector") or {}).items() <= labels.items():
         return "outside the template's nodeSelector"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
+from autostage.api.cluster_settings import AGGREGATOR_LABEL
 from autostage.api.job import STAGE_LABEL, JobSpec
 from autostage.api.quantity import parse_quantity
 from autostage.operator.objects import Object, dig, has_ended
@@ -69,10 +70,10 @@ def device_requests(spec: JobSpec) -> Resources:
 
 
 def node_of(pod: Object) -> str | None:
-    """Where a pod is, or for a stage pod that the scheduler has not reached yet, where it will be."""
+    """Where a pod is, or for an attempt's that the scheduler has not reached yet, where it will be."""
     if bound := dig(pod, "spec", "nodeName"):
         return bound
-    if dig(pod, "metadata", "labels", STAGE_LABEL) is None:
+    if {STAGE_LABEL, AGGREGATOR_LABEL}.isdisjoint(dig(pod, "metadata", "labels") or {}):
         return None
     required = dig(pod, "spec", "affinity", "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution")
     terms = dig(required, "nodeSelectorTerms") or [{}]

@@ -1,12 +1,21 @@
 """One attempt: a gang of stage pods that starts, runs and ends as a whole."""
 
+from dataclasses import replace
 from datetime import timedelta
 
 from autostage.api.plan import Plan, Pod
-from autostage.api.status import PlanSummary, PodSummary
+from autostage.api.reports import AGGREGATOR_LOST
+from autostage.api.status import AggregatorSummary, PlanSummary, PodSummary
 from autostage.api.units import format_count, format_seconds
 from autostage.operator.capacity.requests import node_of
+from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import Job
+from autostage.operator.lifecycle.aggregators import (
+    aggregators_of,
+    as_loss,
+    do_without_aggregators,
+    weigh_losses,
+)
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import record_ending
 from autostage.operator.lifecycle.interruption import interrupt, keep_place
@@ -22,7 +31,7 @@ from autostage.operator.lifecycle.pod_states import (
     obstacle_of,
 )
 from autostage.operator.objects import Object, name_of
-from autostage.operator.specs.isolation import network_policy
+from autostage.operator.specs.isolation import aggregators_policy, network_policy
 from autostage.operator.specs.scraping import scraped
 from autostage.operator.specs.support import attempt_assignment, output_folder, report_channel, service
 
@@ -37,8 +46,9 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
     job, plan, settings = seen.job, grant.plan, seen.settings
     assignment = attempt_assignment(job, grant.attempt, plan)
     policies = [network_policy(job, settings.metrics_peers)] if settings.network_policies else []
+    policies += [aggregators_policy(job)] if policies and grant.aggregators else []
     pods = map(scraped, grant.pods) if settings.scrape_annotations else grant.pods
-    decision.create += [*report_channel(job), service(job), *policies, assignment, *pods]
+    decision.create += [*report_channel(job), service(job), *policies, assignment, *pods, *grant.aggregators]
     decision.status.queue = grant.queue
     decision.status.scheduling.training_since = decision.status.scheduling.place_kept_until = None
     decision.status.attempt, decision.status.plan = grant.attempt, _summary(job, grant)
@@ -46,6 +56,7 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
         f"{format_count(len(plan.stages), 'stage')} x {format_count(plan.replicas, 'replica')} "
         f"x tensor {plan.tensor}, predicted {format_seconds(plan.step_seconds)} a step"
     )
+    shape += f", with gradients {plan.exchange.in_words}" if plan.exchange.fallback else ""
     nodes = sorted({pod.node for pod in plan.pods})
     where = ", ".join(nodes) if len(nodes) <= 4 else f"{len(nodes)} nodes"
     devices = (
@@ -54,17 +65,24 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
     decision.set("Planned", True, "Planned", shape)
     decision.set("Admitted", True, "Admitted", devices)
     decision.tell("Admitted", f"{devices}: {shape}")
-    _show_starting(decision, f"starting {format_count(len(plan.pods), 'pod')}")
+    if grant.without_slots:
+        decision.tell("NoAggregation", grant.without_slots)
+    _show_starting(decision, f"starting {format_count(len(plan.pods) + len(grant.aggregators), 'pod')}")
 
 
 def _summary(job: Job, grant: Grant) -> PlanSummary:
-    plan = grant.plan
+    plan, fallback = grant.plan, grant.plan.exchange.fallback
+    notes = [*filter(None, [grant.without_slots]), *plan.notes]
+    aggregators = zip(grant.aggregators, plan.exchange.aggregators, strict=True)
     return PlanSummary(
         **plan.model_dump(include={"replicas", "tensor", "sharded", "microbatches", "schedule", "placer"}),
         step_seconds=_rounded(plan.step_seconds),
         lower_bound_seconds=plan.lower_bound_seconds and _rounded(plan.lower_bound_seconds),
         bottleneck=plan.bottleneck[:_MAX_TEXT_LENGTH] or None,
         network_profile=plan.network_profile,
+        exchange=plan.exchange.method if plan.replicas > 1 else None,
+        aggregators=[AggregatorSummary(name=name_of(pod), node=node) for pod, node in aggregators] or None,
+        step_seconds_without_slots=_rounded(fallback.step_seconds) if fallback else None,
         memory_share=grant.memory_share and _rounded(grant.memory_share),
         devices=plan.devices,
         stages=len(plan.stages),
@@ -72,7 +90,7 @@ def _summary(job: Job, grant: Grant) -> PlanSummary:
         pods=[
             _pod_summary(name_of(made), pod, plan) for made, pod in zip(grant.pods, plan.pods, strict=True)
         ],
-        notes=[note[: 2 * _MAX_TEXT_LENGTH] for note in plan.notes[:_MAX_NOTES]] or None,
+        notes=[note[: 2 * _MAX_TEXT_LENGTH] for note in notes[:_MAX_NOTES]] or None,
     )
 
 
@@ -113,18 +131,18 @@ def complete_if_done(seen: Observation, decision: Decision) -> bool:
 
 
 def supervise(seen: Observation, decision: Decision) -> None:
-    gang = _gang(seen)
-    endings = [ending for name, pod in gang.items() if (ending := ending_of(name, pod))]
-    starting = [pod for pod in gang.values() if pod and not has_started(pod)]
-    live = [pod for pod in gang.values() if pod and not has_succeeded(pod)]
-    endings[:0] = [_lost(pod) for pod in live if is_stranded(seen, decision, pod, corroborated=bool(endings))]
+    gang, aggregators = _gang(seen), aggregators_of(seen)
+    starting = [pod for pod in (gang | aggregators).values() if pod and not has_started(pod)]
+    endings = _endings(seen, decision, gang, corroborated=False)
+    if aggregators:
+        endings = weigh_losses(endings, _endings(seen, decision, aggregators, corroborated=bool(endings)))
     if endings:
         first = min(endings, key=lambda ending: (ending.blame, ending.time or seen.now))
         unheard = len(gang) - len(endings) - sum(1 for pod in gang.values() if pod and has_succeeded(pod))
         may_learn_more = first.blame is Blame.PEER and unheard > 0
         if not may_learn_more or first.time is None or decision.reached(first.time + CAUSE_PATIENCE):
             first = _blame_stuck_peer(first, starting)
-            record_ending(decision, seen.job.spec, first)
+            _end(seen, decision, first)
             if first.blame is Blame.CLUSTER and decision.status.scheduling.training_since:
                 keep_place(seen, decision)
     elif isinstance(seen.verdict, Interruption):
@@ -136,6 +154,24 @@ def supervise(seen: Observation, decision: Decision) -> None:
         decision.enter("Running", message)
         if decision.set("Running", True, "Running", message):
             decision.tell("Running", message)
+
+
+def _endings(
+    seen: Observation, decision: Decision, pods: dict[str, Object | None], corroborated: bool
+) -> list[Ending]:
+    endings = [ending for name, pod in pods.items() if (ending := ending_of(name, pod))]
+    live = [pod for pod in pods.values() if pod and not has_succeeded(pod)]
+    corroborated |= bool(endings)
+    return [*(_lost(pod) for pod in live if is_stranded(seen, decision, pod, corroborated)), *endings]
+
+
+def _end(seen: Observation, decision: Decision, ending: Ending) -> None:
+    if ending.pod in aggregators_of(seen):
+        ending = as_loss(ending)
+    if (ending.reason, ending.blame) == (AGGREGATOR_LOST, Blame.CLUSTER):
+        do_without_aggregators(decision)
+        ending = replace(ending, message=f"{ending.message}; the job goes on with all-reduce")
+    record_ending(decision, seen.job.spec, ending)
 
 
 def _lost(pod: Object) -> Ending:
@@ -161,13 +197,13 @@ def _await_start(seen: Observation, decision: Decision, starting: list[Object]) 
     if decision.reached(created_at(pod) + timedelta(seconds=limit)):
         late = f"pod {name} did not start in {limit:g} s; its Events say why"
         reason, message = (obstacle.reason, obstacle.message) if obstacle else ("StartTimeout", late)
-        record_ending(
-            decision, seen.job.spec, Ending(Blame.CLUSTER, name, reason, message, node=node_of(pod))
-        )
+        _end(seen, decision, Ending(Blame.CLUSTER, name, reason, message, node=node_of(pod)))
+        if is_aggregator(pod):
+            keep_place(seen, decision)
     elif obstacle:
         _show_starting(decision, obstacle.message, obstacle.reason)
     else:
-        _show_starting(decision, f"starting {format_count(len(_gang(seen)), 'pod')}")
+        _show_starting(decision, f"starting {format_count(len(_gang(seen) | aggregators_of(seen)), 'pod')}")
 
 
 def _show_starting(decision: Decision, message: str, reason: str = "Starting") -> None:

@@ -3,6 +3,7 @@
 from datetime import datetime, timedelta
 
 from autostage.api.job import TRAINER_CONTAINER
+from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import attempt_of
 from autostage.operator.lifecycle.decision import Decision, Deletion
 from autostage.operator.lifecycle.lost_nodes import is_stranded
@@ -41,7 +42,7 @@ def clean_up(seen: Observation, decision: Decision) -> None:
                 decision.delete.append(Deletion(pod, 0))
             continue
         # Once the trainer has gone, the long grace period would only let sidecars sit on its devices.
-        idle = "terminated" in trainer_state(pod) and not has_ended(pod)
+        idle = ("terminated" in trainer_state(pod) or _serves_nobody(seen, pod)) and not has_ended(pod)
         granted = dig(pod, "metadata", "deletionGracePeriodSeconds") or 0
         if not is_deleted(pod) or (idle and granted > SIDECAR_GRACE_SECONDS):
             decision.delete.append(Deletion(pod, SIDECAR_GRACE_SECONDS if idle else None))
@@ -68,6 +69,12 @@ def _is_needed(seen: Observation, decision: Decision, pod: Object) -> bool:
     culprit = status.last_failure is not None and status.last_failure.pod == name
     last_words = status.finished and (latest or name == seen.job.trace_pod_name)
     return (culprit or last_words) and _ends_by_itself(pod)
+
+
+def _serves_nobody(seen: Observation, pod: Object) -> bool:
+    """A frozen aggregator would otherwise hold up the next attempt, and its slot, for the grace period."""
+    stages = (one for one in seen.pods if attempt_of(one) == attempt_of(pod) and not is_aggregator(one))
+    return is_aggregator(pod) and all(has_ended(one) or "terminated" in trainer_state(one) for one in stages)
 
 
 def _ends_by_itself(pod: Object) -> bool:

@@ -32,13 +32,17 @@ class Grant:
     pods: list[Object]
     queue: str | None = None
     memory_share: float | None = None
+    aggregators: Sequence[Object] = ()
+    """Their pods."""
+    without_slots: str | None = None
+    """Why it has none, if it might have used some."""
 
 
 @dataclass(frozen=True)
 class Interruption:
     """A running attempt is to checkpoint and stop."""
 
-    cause: Literal["grow", "shrink", "rebalance", "evict"]
+    cause: Literal["grow", "shrink", "rebalance", "evict", "take_slots", "yield_slots"]
     message: str
     paces: Sequence[Pace] = ()
 

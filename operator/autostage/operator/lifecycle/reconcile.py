@@ -5,9 +5,10 @@ from datetime import timedelta
 
 from autostage.api.errors import UserError
 from autostage.api.job import JobSpec
-from autostage.api.reports import MAX_PROGRESS_LENGTH, PROGRESS_KEY, Progress
+from autostage.api.reports import AGGREGATOR_LOST, MAX_PROGRESS_LENGTH, PROGRESS_KEY, Progress
 from autostage.api.status import JobProgress
 from autostage.operator.job import attempt_of
+from autostage.operator.lifecycle.aggregators import do_without_aggregators
 from autostage.operator.lifecycle.attempts import complete_if_done, launch, supervise
 from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, expire
 from autostage.operator.lifecycle.decision import Decision
@@ -92,6 +93,8 @@ def _prepare(seen: Observation, decision: Decision) -> None:
         return
     status.retry_time = None
     if refusal and (refusal.until is None or not decision.reached(refusal.until)):
+        if refusal.reason == AGGREGATOR_LOST:
+            do_without_aggregators(decision)
         decision.block(refusal)
     elif seen.missing:
         decision.block(seen.missing)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from autostage.api.plan import Plan
-from autostage.api.topology import Node, Topology
+from autostage.api.topology import AggregationPoint, Node, Topology
 
 _KIND = {"product", "device_memory_bytes", "gpus", "shared_by", "network", "zone"}
 _MEMORY_BITS = 4
@@ -71,24 +71,46 @@ def _nearest(
 
 
 def anonymous(topology: Topology, devices: int) -> tuple[Topology, dict[str, str]]:
-    """The same nodes without what a job of this size cannot tell apart, and their real names."""
-    aliases: defaultdict[object, str] = defaultdict(lambda: str(len(aliases)))
-    nodes, names = [], {}
-    for index, node in enumerate(topology.nodes):
-        names[alias := f"{index:04}"] = node.name
+    """The same nodes without what a job of this size cannot tell apart, and the real name of each alias."""
+    domains: defaultdict[tuple[str, str], str] = defaultdict(lambda: f"d{len(domains)}")
+    aliases: defaultdict[str, str] = defaultdict(lambda: f"{len(aliases):04}")
+
+    def site(one: Node | AggregationPoint) -> dict[str, object]:
+        return {
+            "name": aliases[one.name],
+            "zone": one.zone and domains["zone", one.zone],
+            "switches": [domains["switch", switch] for switch in one.switches],
+        }
+
+    nodes = []
+    for node in topology.nodes:
         spare_bits = max(node.free_memory_bytes.bit_length() - _MEMORY_BITS, 0)
-        changes = {
-            "name": alias,
+        room = {
             "free_devices": min(node.free_devices, devices),
             "free_memory_bytes": node.free_memory_bytes >> spare_bits << spare_bits,
-            "zone": node.zone and aliases["zone", node.zone],
-            "switches": [aliases[switch] for switch in node.switches],
         }
-        nodes.append(node.model_copy(update=changes))
-    return topology.model_copy(update={"nodes": nodes, "excluded": {}}), names
+        nodes.append(node.model_copy(update=site(node) | room))
+    points = [point.model_copy(update=site(point)) for point in topology.aggregation_points]
+    names = {alias: name for name, alias in aliases.items()}
+    names |= {alias: name for (_, name), alias in domains.items()}
+    return topology.model_copy(update={"nodes": nodes, "aggregation_points": points, "excluded": {}}), names
 
 
 def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    def real(aliases: list[str]) -> list[str]:
+        return [names[alias] for alias in aliases]
+
     pods = [pod.model_copy(update={"node": names[pod.node]}) for pod in plan.pods]
-    stages = [stage.model_copy(update={"nodes": [names[n] for n in stage.nodes]}) for stage in plan.stages]
-    return plan.model_copy(update={"pods": pods, "stages": stages})
+    stages = [stage.model_copy(update={"nodes": real(stage.nodes)}) for stage in plan.stages]
+    nodes = [
+        node.model_copy(
+            update={
+                "name": names[node.name],
+                "zone": names.get(node.zone or ""),
+                "switches": real(node.switches),
+            }
+        )
+        for node in plan.nodes
+    ]
+    exchange = plan.exchange.model_copy(update={"aggregators": real(plan.exchange.aggregators)})
+    return plan.model_copy(update={"pods": pods, "stages": stages, "nodes": nodes, "exchange": exchange})

@@ -32,14 +32,14 @@ _MOST_TRADES = 32
 
 def repays(gang: Gang, step_seconds: float, faster_seconds: float) -> bool:
     """Whether a restart is worth it."""
-    steps = _steps_in_sight(gang, step_seconds)
+    steps = steps_in_sight(gang, step_seconds)
     return (
         steps * step_seconds
         > _LEAST_GAIN * steps * faster_seconds + _RESTARTS_TO_REPAY * gang.restart_seconds
     )
 
 
-def _steps_in_sight(gang: Gang, step_seconds: float) -> float:
+def steps_in_sight(gang: Gang, step_seconds: float) -> float:
     return max(min(gang.steps_left, max(_HORIZON_SECONDS, 20 * gang.restart_seconds) / step_seconds), 1e-3)
 
 
@@ -107,7 +107,7 @@ class Sizing:
     def _gain(self, gang: Gang, lot: Lot, size: Lot | Option, stays: bool | None = None) -> float:
         """`stays` says that the gang would need no restart if it kept its `lot`."""
         stays = not self._draft.is_moving(gang) if stays is None else stays
-        steps, restart = _steps_in_sight(gang, lot.step_seconds), gang.restart_seconds
+        steps, restart = steps_in_sight(gang, lot.step_seconds), gang.restart_seconds
         before = steps * lot.step_seconds + (not stays) * restart
         after = steps * size.step_seconds + restart
         least = steps * min(option.devices * option.step_seconds for option in gang.options)

@@ -16,10 +16,21 @@ def network_policy(job: Job, metrics_peers: Sequence[Object]) -> Object:
     ]
     if ports := _declared_ports(job):
         rules.append({"from": [{"podSelector": {}}], "ports": ports})
+    return _policy(job, job.prefix, own, rules)
+
+
+def aggregators_policy(job: Job) -> Object:
+    """Policies add up. This one is apart because a job keeps the other as an earlier release made it."""
+    roles = {"key": ROLE_LABEL, "operator": "In", "values": ["train", "aggregate"]}
+    own = {"matchLabels": {UID_LABEL: job.uid}, "matchExpressions": [roles]}
+    return _policy(job, f"{job.prefix}-aggregators", own, [{"from": [{"podSelector": own}]}])
+
+
+def _policy(job: Job, name: str, own: Object, rules: list[Object]) -> Object:
     return {
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": job.child_metadata(job.prefix),
+        "metadata": job.child_metadata(name),
         "spec": {"podSelector": own, "policyTypes": ["Ingress"], "ingress": rules},
     }
 

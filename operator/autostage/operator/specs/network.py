@@ -3,10 +3,18 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autostage.api.cluster_settings import NO_PROFILE, PROFILE_ANNOTATION, ClusterSettings, NetworkProfile
+from autostage.api.cluster_settings import (
+    NO_PROFILE,
+    PROFILE_ANNOTATION,
+    SWITCH_SLOT_LABEL,
+    ClusterSettings,
+    NetworkProfile,
+)
 from autostage.api.job import JobSpec
 from autostage.operator.capacity.requests import Resources, container_requests, parse_resources, total
 from autostage.operator.objects import Object, dig
+
+_SWITCH_VARIABLES = {"CollNet": "NCCL_COLLNET_ENABLE", "NVLS": "NCCL_NVLS_ENABLE"}
 
 
 class ProfileRequests(NamedTuple):
@@ -38,6 +46,17 @@ def join_network(pod: Object, trainer: Object, profile: NetworkProfile) -> None:
     if profile.capabilities:
         capabilities = trainer["securityContext"].setdefault("capabilities", {})
         capabilities["add"] = list(dict.fromkeys([*capabilities.get("add", []), *profile.capabilities]))
+
+
+def set_switch_reduction(pod: Object, trainer: Object, profile: NetworkProfile, has_slot: bool) -> None:
+    """Here the template does not win: the switches' resources are shared, and NCCL fails without them."""
+    if profile.switch_reduction is None:
+        return
+    names = sorted({_SWITCH_VARIABLES[feature] for feature in profile.switch_reduction.features})
+    others = [variable for variable in trainer["env"] if variable["name"] not in names]
+    trainer["env"] = [*({"name": name, "value": str(int(has_slot))} for name in names), *others]
+    if has_slot:
+        pod["metadata"]["labels"][SWITCH_SLOT_LABEL] = profile.name
 
 
 def refusal_advice(item: Object, refusal: str) -> str:

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from autostage.api.assignment import METRICS_PORT, POD_COMMAND, POD_IP_VARIABLE, RENDEZVOUS_PORT
-from autostage.api.cluster_settings import NetworkProfile
+from autostage.api.cluster_settings import AGGREGATOR_LABEL, SWITCH_SLOT_LABEL, NetworkProfile
 from autostage.api.job import STAGE_LABEL, TRAINER_CONTAINER, JobSpec
 from autostage.api.plan import Plan, Pod
 from autostage.operator.capacity.eligibility import REQUIRED, tolerations_of
 from autostage.operator.capacity.requests import GPU, UNIT, Resources, device_requests, parse_resources
 from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, Job
 from autostage.operator.objects import Object, dig
-from autostage.operator.specs.network import join_network, profile_requests
+from autostage.operator.specs.network import join_network, profile_requests, set_switch_reduction
 from autostage.operator.specs.security import restrict
 from autostage.operator.specs.support import ASSIGNMENT_FILE, service_account_name
 from autostage.operator.specs.template import ASSIGNMENT_DIR, CODE_DIR, OUTPUT_DIR
@@ -20,12 +20,14 @@ from autostage.operator.specs.template import ASSIGNMENT_DIR, CODE_DIR, OUTPUT_D
 GRACE_SECONDS = 300  # to finish a step and write a checkpoint
 # A quota on cpu or memory refuses a pod that does not ask for it.
 _TRACE_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
-_ASSIGNMENT = f"{ASSIGNMENT_DIR}/{ASSIGNMENT_FILE}"
+ASSIGNMENT = f"{ASSIGNMENT_DIR}/{ASSIGNMENT_FILE}"
+_COUNTED_LABELS = (STAGE_LABEL, AGGREGATOR_LABEL, SWITCH_SLOT_LABEL)
+"""Devices and slots are counted by them, so a template cannot set them."""
 
 # torch looks up the user's name, and the UID may have none.
 _ENVIRONMENT = {"HOME": "/tmp", "USER": "autostage", "PYTHONUNBUFFERED": "1"}
 # CUDA images ask for every GPU of the node unless told otherwise.
-_WITHOUT_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
+WITHOUT_GPUS = {"NVIDIA_VISIBLE_DEVICES": "void"}
 _WITH_GPUS = {
     "NCCL_DEBUG": "WARN",
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
@@ -37,8 +39,8 @@ _WITH_GPUS = {
 
 def trace_pod(job: Job, image: str, nodes: Sequence[str] = ()) -> Object:
     labels = {ROLE_LABEL: "trace"}
-    pod, trainer = _from_template(job, job.trace_pod_name, labels, image, job.trace_name, writes=False)
-    trainer["command"] = [*POD_COMMAND, "trace", _ASSIGNMENT]
+    pod, trainer = from_template(job, job.trace_pod_name, labels, image, job.trace_name, writes=False)
+    trainer["command"] = [*POD_COMMAND, "trace", ASSIGNMENT]
     resources = trainer.setdefault("resources", {})
     resources.pop("claims", None)
     for part in ("requests", "limits"):
@@ -48,9 +50,9 @@ def trace_pod(job: Job, image: str, nodes: Sequence[str] = ()) -> Object:
     for name, amount in _TRACE_REQUESTS.items():
         if name not in resources["limits"]:
             resources["requests"].setdefault(name, amount)
-    _add_environment(trainer, _WITHOUT_GPUS)
+    add_environment(trainer, WITHOUT_GPUS)
     if nodes:
-        _pin(pod["spec"], nodes)
+        pin(pod["spec"], nodes)
     return pod
 
 
@@ -61,32 +63,39 @@ def stage_pods(
     pods = []
     for index, (name, planned) in enumerate(zip(job.stage_pod_names(attempt, plan), plan.pods, strict=True)):
         labels = {ROLE_LABEL: "train", ATTEMPT_LABEL: str(attempt), STAGE_LABEL: str(planned.stage)}
-        pod, trainer = _from_template(job, name, labels, image, job.attempt_name(attempt), writes=True)
+        pod, trainer = from_template(job, name, labels, image, job.attempt_name(attempt), writes=True)
         pod["spec"] |= {"hostname": name, "subdomain": job.prefix}
-        pod["spec"].setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
-        # The cluster autoscaler would otherwise stop the whole gang to tidy one node away.
-        pod["metadata"]["annotations"].setdefault("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
-        trainer["command"] = [*POD_COMMAND, "train", _ASSIGNMENT, "--pod", str(index)]
+        keep(pod)
+        trainer["command"] = [*POD_COMMAND, "train", ASSIGNMENT, "--pod", str(index)]
         trainer["resources"] = trainer.get("resources", {}) | _resources(job.spec, planned, profile)
         if profile:
             join_network(pod, trainer, profile)
-            _add_environment(trainer, profile.env)
-        _add_environment(trainer, _device_environment(job.spec))
+            add_environment(trainer, profile.env)
+            set_switch_reduction(pod, trainer, profile, plan.exchange.method == "switch")
+        add_environment(trainer, _device_environment(job.spec))
         _add_servers(trainer)
-        _pin(pod["spec"], [planned.node])
+        pin(pod["spec"], [planned.node])
         pods.append(pod)
     return pods
 
 
-def _from_template(
+def keep(pod: Object) -> None:
+    """For the pods of an attempt, all of which are needed until the ranks have saved."""
+    pod["spec"].setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
+    # The cluster autoscaler would otherwise stop the whole gang to tidy one node away.
+    pod["metadata"]["annotations"].setdefault("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
+
+
+def from_template(
     job: Job, name: str, labels: dict[str, str], image: str, assignment: str, writes: bool
 ) -> tuple[Object, Object]:
-    """A pod with all that both kinds share, and its trainer container."""
+    """A pod with all that the kinds share, and its trainer container."""
     template = _without_nulls(job.spec.template)
     spec = template.get("spec", {})
     ours, theirs = job.child_metadata(name, labels), template.get("metadata", {})
     metadata = theirs | ours
-    metadata["labels"] = theirs.get("labels", {}) | ours["labels"]
+    given = theirs.get("labels", {})
+    metadata["labels"] = {name: given[name] for name in given if name not in _COUNTED_LABELS} | ours["labels"]
     metadata.setdefault("annotations", {})
 
     containers = spec.get("containers", [])
@@ -98,7 +107,7 @@ def _from_template(
     trainer.setdefault("terminationMessagePolicy", "FallbackToLogsOnError")
     address = {"name": POD_IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
     trainer["env"] = [address, *trainer.get("env", [])]
-    _add_environment(trainer, _ENVIRONMENT)
+    add_environment(trainer, _ENVIRONMENT)
 
     spec |= {
         "restartPolicy": "Never",
@@ -156,7 +165,7 @@ def _move_read_only_to_mounts(spec: Object, volume: Object) -> None:
                     mount["readOnly"] = True
 
 
-def _add_environment(container: Object, defaults: dict[str, str]) -> None:
+def add_environment(container: Object, defaults: dict[str, str]) -> None:
     """Ours go first, so that the template's values can refer to them as $(NAME)."""
     taken = {variable["name"] for variable in container["env"]}
     container["env"][:0] = [{"name": n, "value": value} for n, value in defaults.items() if n not in taken]
@@ -164,7 +173,7 @@ def _add_environment(container: Object, defaults: dict[str, str]) -> None:
 
 def _device_environment(spec: JobSpec) -> dict[str, str]:
     if spec.devices.type == "cpu":
-        return _WITHOUT_GPUS
+        return WITHOUT_GPUS
     # NCCL prefers a secondary InfiniBand interface for its sockets, which peers may have no route to.
     own_network = not dig(spec.template, "spec", "hostNetwork")
     return _WITH_GPUS | ({"NCCL_SOCKET_IFNAME": "eth0"} if own_network else {})
@@ -204,7 +213,7 @@ def _add_servers(trainer: Object) -> None:
     trainer.setdefault("livenessProbe", {**check, "periodSeconds": 30, "failureThreshold": 10})
 
 
-def _pin(spec: Object, nodes: Sequence[str]) -> None:
+def pin(spec: Object, nodes: Sequence[str]) -> None:
     """Unlike nodeName, an affinity leaves the scheduler to check that the pod fits."""
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     terms = dig(affinity, REQUIRED, "nodeSelectorTerms") or [{}]

@@ -1,0 +1,26 @@
+"""The slots for aggregation, and how many of them jobs hold."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client.core import GaugeMetricFamily, Metric
+
+from autostage.operator.admission.slots import Slots
+from autostage.operator.books.snapshot import Books
+from autostage.operator.capacity.slots import SlotKind
+
+
+class SlotMeter:
+    def __init__(self, books: Books, slots: Slots) -> None:
+        self._books, self._slots = books, slots
+
+    def collect(self) -> Iterator[Metric]:
+        held = {place: len(jobs) for place, jobs in self._slots.holders().items()}
+        for name, meaning, counts in (
+            ("autostage_aggregation_slots", "Slots that are declared", self._books.slots),
+            ("autostage_aggregation_used_slots", "Slots that jobs hold", held),
+        ):
+            gauge = GaugeMetricFamily(name, meaning, labels=["kind"])
+            for kind in get_args(SlotKind):
+                gauge.add_metric([kind], sum(count for place, count in counts.items() if place.kind == kind))
+            yield gauge

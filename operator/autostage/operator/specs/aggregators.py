@@ -1,0 +1,63 @@
+"""Aggregator pods. They have the job's image and identity, and none of its volumes, sidecars or rights."""
+
+import copy
+
+from autostage.api.assignment import POD_COMMAND
+from autostage.api.cluster_settings import AGGREGATOR_LABEL
+from autostage.api.plan import Plan
+from autostage.operator.capacity.slots import AGGREGATOR_REQUESTS, aggregator_tolerations
+from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, Job
+from autostage.operator.objects import Object, dig
+from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, keep, pin
+from autostage.operator.specs.security import restrict
+
+# With the host's network the ranks are no pods to a NetworkPolicy, so their aggregators need it too.
+_OF_POD = (
+    *("imagePullSecrets", "securityContext", "serviceAccountName", "priorityClassName", "schedulerName"),
+    *("hostNetwork", "dnsPolicy", "dnsConfig", "enableServiceLinks", "restartPolicy"),
+    "terminationGracePeriodSeconds",
+)
+_OF_CONTAINER = ("name", "image", "imagePullPolicy", "terminationMessagePolicy")
+_OF_CONTEXT = ("runAsUser", "runAsGroup", "runAsNonRoot", "readOnlyRootFilesystem", "seccompProfile")
+_LIMITS = {"cpu": "2", "memory": "2Gi"}
+
+
+def aggregator_pods(job: Job, image: str, attempt: int, plan: Plan) -> list[Object]:
+    return [_pod(job, image, attempt, index, node) for index, node in enumerate(plan.exchange.aggregators)]
+
+
+def _pod(job: Job, image: str, attempt: int, index: int, node: str) -> Object:
+    name, assignment = job.aggregator_pod_name(attempt, index), job.attempt_name(attempt)
+    labels = {ROLE_LABEL: "aggregate", ATTEMPT_LABEL: str(attempt), AGGREGATOR_LABEL: str(index)}
+    pod, trainer = from_template(job, name, labels, image, assignment, writes=False)
+    mount = next(one for one in trainer["volumeMounts"] if one["name"] == "autostage-assignment")
+    # A quota or a LimitRange that made the trainer set limits wants them here too.
+    limited = dig(trainer, "resources", "limits") or {}
+    container = _pick(trainer, _OF_CONTAINER) | {
+        "command": [*POD_COMMAND, "aggregate", ASSIGNMENT, "--pod", str(index)],
+        "env": [variable for variable in trainer["env"] if "valueFrom" not in variable],
+        "resources": {"requests": dict(AGGREGATOR_REQUESTS), "limits": _pick(_LIMITS, tuple(limited))},
+        "securityContext": _pick(trainer["securityContext"], _OF_CONTEXT),
+        "volumeMounts": [mount, {"name": "tmp", "mountPath": "/tmp"}],
+    }
+    add_environment(container, WITHOUT_GPUS)
+    pod["spec"] = spec = _pick(pod["spec"], _OF_POD) | {
+        "containers": [container],
+        "volumes": [
+            {"name": mount["name"], "configMap": {"name": assignment}},
+            {"name": "tmp", "emptyDir": {}},
+        ],
+        "automountServiceAccountToken": False,
+        "tolerations": copy.deepcopy(aggregator_tolerations(job.spec)),
+    }
+    # It serves no metrics, whatever the template says of the trainer.
+    annotations = pod["metadata"]["annotations"].items()
+    pod["metadata"]["annotations"] = {k: v for k, v in annotations if not k.startswith("prometheus.io/")}
+    restrict(spec)
+    keep(pod)
+    pin(spec, [node])
+    return pod
+
+
+def _pick(item: Object, names: tuple[str, ...]) -> Object:
+    return {name: item[name] for name in names if name in item}
