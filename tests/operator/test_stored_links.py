@@ -49,6 +49,11 @@ def test_racks_of_one_node_give_the_nodes_rate():
     assert hop_rate(with_probe(topology_of(pods), probed(pods, node=1e8)), [0], [1]) == pytest.approx(1e8)
 
 
+def test_zones_may_be_as_near_as_a_racks_nodes():
+    pods = [*racks(2, zone="a"), *racks(1, zone="b")]
+    assert hop_rate(with_probe(topology_of(pods), probed(pods, node=1e6)), [0], [2]) == pytest.approx(1e6)
+
+
 def test_cpus_take_gloos_rate_but_not_its_latency_on_idle_cores():
     pods = [ProbePod(node="a", ranks=2)]
     topology = with_probe(topology_of(pods), probed(pods, inside=3e8))

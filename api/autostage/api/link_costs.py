@@ -88,6 +88,9 @@ def _fabric(fabric: Fabric, links: Links) -> Fabric:
         changes["tcp"] = _network(fabric.tcp, links.network)
     if links.oversubscription:
         changes["oversubscription"] = links.oversubscription
+    elif links.network and links.zones:  # The way to another zone leaves the rack too.
+        slower = max(links.network.bytes_per_second / links.zones.bytes_per_second, 1)
+        changes["oversubscription"] = min(fabric.oversubscription, slower)
     # A declared uplink that the probe did not fill stands: a whole rack might.
     if links.uplink_bytes_per_second:
         changes["uplink_gigabits_per_second"] = links.uplink_bytes_per_second / BYTES_PER_GIGABIT

@@ -39,7 +39,7 @@ def conduct(connection: Connection, probe: ClusterProbe, say: Say) -> ProbeResul
         try:
             return connection.send("POST", collection, item, forbidden=_RIGHTS)
         except UserError as error:
-            if error.reason not in (UNREACHABLE, SERVER_ERROR):
+            if error.reason not in (UNREACHABLE, SERVER_ERROR, STOPPED):
                 made.pop()
             raise
 
