@@ -65,6 +65,7 @@ def test_the_commands_for_a_cluster(cluster, folder):
             "delete", "apj/mine", "configmap/my-code", "pvc/runs", "--ignore-not-found", "--wait=false"
         )
     assert "default/mine: Succeeded" in printed and "step 200 of 200" in printed
+    assert "<svg" in (folder / "job.html").read_text(encoding="utf-8")
     assert re.search(r"Bottleneck .* \(measured\)", printed)
     assert set(re.findall(r"^\[a1-(stage\d)\] step 200/200", printed, re.MULTILINE)) == {"stage0", "stage1"}
 

@@ -60,8 +60,8 @@ def test_an_example_job_names_a_function_that_takes_its_params(path, tmp_path, m
 
 
 def test_every_example_node_list_can_be_read():
-    for case in holding("Node"):
-        read_nodes(*case.values)
+    lists = [read_nodes(*case.values) for case in holding("Node")]
+    assert lists and all(lists)
 
 
 def test_kinds_workers_mount_the_folder_that_the_tests_claims_use():

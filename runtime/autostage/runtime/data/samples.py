@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import IterableDataset, default_collate
+from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from autostage.api.errors import UserError
 from autostage.runtime.data.batch import Batch
@@ -22,6 +22,7 @@ HOW_TO_PAD = (
     "pad every sample to one length, in the data set or in Training.collate_fn "
     "(with a tokenizer: padding='max_length', truncation=True)"
 )
+_DRAW_NOTHING = (list, tuple, TensorDataset)
 
 
 class Samples:
@@ -100,7 +101,8 @@ class Samples:
         epoch, index = divmod(position, len(self.dataset))
         if self.shuffle:
             index = int(_permutation(len(self.dataset), derive(self.seed, "epoch", epoch))[index])
-        seed_host(derive(self.seed, "sample", position))
+        if type(self.dataset) not in _DRAW_NOTHING:  # Seeding takes several times as long as such a look-up.
+            seed_host(derive(self.seed, "sample", position))
         return self.dataset[index]
 
     def _stream(self, start: int, size: int) -> list[Any]:
