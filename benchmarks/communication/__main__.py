@@ -18,12 +18,12 @@ from autostage.api.assignment import Assignment
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
-from autostage.api.topology import AggregationPoint, Topology
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 from benchmarks.communication import model
 from benchmarks.communication.gang import Gang
 from benchmarks.communication.network import Network, loopback, switched
+from benchmarks.communication.survey import topology_of
 from benchmarks.training.turns import STEPS_PER_TURN, Contender
 
 WORKERS = POINTS = 4
@@ -60,24 +60,13 @@ def _assignment(name: str, referee: str) -> Assignment:
     return Assignment(name=name, spec=spec, code_dirs=[str(Path(__file__).parents[2])])
 
 
-def _topology(network: Network, spec: JobSpec, arguments: argparse.Namespace) -> Topology:
-    here = local.this_machine(spec)
-    if network.switches is None:
-        return here
-    nodes = [
-        here.nodes[0].model_copy(update={"name": host.name, "free_devices": 1, "switches": [str(host.rack)]})
-        for host in network.workers
-    ]
-    points = [AggregationPoint(name=host.name, switches=[str(host.rack)]) for host in network.points]
-    fabric = {
-        "tcp": {"gigabitsPerSecond": arguments.megabits / 1000},
-        "uplinkGigabitsPerSecond": arguments.uplink_megabits / 1000,
-    }
-    return Topology(device_type="cpu", nodes=nodes, aggregation_points=points, fabric=fabric)
-
-
 def _contest(network: Network, graph: Graph, rounds: int, arguments: argparse.Namespace) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
+    topology = topology_of(network, _assignment("ring", "").spec)
+    if network.switches:
+        uplink = topology.fabric.uplink_gigabits_per_second
+        between = f", and {1000 * uplink:.0f} between the racks" if uplink else ""
+        print(f"The probe finds {1000 * topology.fabric.tcp.gigabits_per_second:.0f} Mbit/s{between}.")
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         for name in (BASELINE, *arguments.contenders):
@@ -85,7 +74,7 @@ def _contest(network: Network, graph: Graph, rounds: int, arguments: argparse.Na
             start = partial(gang.start_ddp, referee)
             if name != BASELINE:
                 assignment = _assignment(name, referee)
-                plan = placement.plan(graph, _topology(network, assignment.spec, arguments), assignment.spec)
+                plan = placement.plan(graph, topology, assignment.spec)
                 if name == "hierarchical" and plan.exchange.method == "ring":
                     continue
                 start = partial(gang.start_plan, assignment.model_copy(update={"plan": plan}))
