@@ -122,7 +122,8 @@ def test_a_job_without_a_slot_starts_at_once_and_says_so_also_after_a_restart_of
     cluster.settle()
     submit(cluster, "b/second", parallelism=PINNED)
     assert methods(cluster) == {"first": "aggregator", "second": "ring"}
-    assert "no slot for aggregation was free" in status(cluster, "b/second").plan.notes[0]
+    (note,) = (note for note in status(cluster, "b/second").plan.notes if "all-reduce" in note)
+    assert "no slot for aggregation was free" in note
 
 
 @pytest.mark.parametrize("order", [1, -1])

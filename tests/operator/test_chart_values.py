@@ -9,6 +9,7 @@ import pytest
 import yaml
 
 from autostage.api.cluster_settings import ClusterSettings
+from autostage.api.errors import UserError
 from autostage.api.helm_values import read_settings
 from autostage.operator.capacity.eligibility import REQUIRED, selects
 from autostage.sandbox.binaries import Binaries
@@ -43,6 +44,30 @@ def test_the_command_line_reads_empty_values_as_helm_does(binaries: Binaries, tm
     emptied.write_text("networkProfiles:\nfabric:\n  oversubscription: 3\n  tcp:\n")
     paths = CHART / "examples/efa.yaml", emptied
     assert read_settings(paths) == settings_of(pod_specs(binaries, CHART, *paths)["Deployment"])
+
+
+@pytest.mark.parametrize(
+    ("reduction", "valid"),
+    [
+        ({"slots": 2, "features": ["CollNet", "NVLS"]}, True),
+        ({"slots": 2, "features": ["SHARP"]}, False),
+        ({"slots": -1, "features": ["NVLS"]}, False),
+        ({"slots": 2}, False),
+    ],
+)
+def test_helm_and_the_operator_agree_on_switches_and_uplinks(binaries, tmp_path, reduction, valid):
+    (profile,) = yaml.safe_load((CHART / "examples/infiniband.yaml").read_text())["networkProfiles"]
+    profiles, path = [profile | {"switchReduction": reduction}], tmp_path / "values.yaml"
+    path.write_text(json.dumps({"networkProfiles": profiles, "fabric": {"uplinkGigabitsPerSecond": 40}}))
+    if valid:
+        settings = settings_of(pod_specs(binaries, CHART, path)["Deployment"])
+        assert settings == read_settings([path])
+        assert settings.fabric_for_planner().uplink_gigabits_per_second == 40
+        return
+    with pytest.raises(subprocess.CalledProcessError):
+        pod_specs(binaries, CHART, path)
+    with pytest.raises(UserError, match="switchReduction"):
+        read_settings([path])
 
 
 def test_the_agent_waits_until_the_gpu_operator_has_set_up_the_runtime(binaries: Binaries) -> None:

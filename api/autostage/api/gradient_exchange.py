@@ -7,6 +7,8 @@ from autostage.api.job import Compression
 
 Method = Literal["ring", "hierarchical", "aggregator", "switch"]
 """`switch` is the library's all-reduce, on a fabric that reduces in its switches."""
+ALL_REDUCE_BECAUSE = "Gradients go by all-reduce, because"
+"""How a plan's note on that begins. The operator replaces the planner's, since it knows the cause."""
 
 
 class Tree(Contract):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from autostage.api.gradient_exchange import ALL_REDUCE_BECAUSE
 from autostage.api.plan import Plan
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.desk import Desk
@@ -82,8 +83,7 @@ class Starts:
             result = check(plan.without_slots())
         if isinstance(result, Grant):
             ticket.earmark = None
-            remark = cause and f"Gradients go by all-reduce, because {cause}."
-            self._desk.decide(ticket, replace(result, without_slots=remark))
+            self._desk.decide(ticket, _explained(result, cause) if cause else result)
         elif isinstance(result, Overdraft):
             ticket.turn.overdraft = result
         elif isinstance(result, Obstacle) and not result.final:
@@ -114,6 +114,13 @@ class Starts:
             self._desk.decide(ticket, Obstacle(answer.reason, answer.message, final=True))
         else:
             _miss(ticket, misfit._replace(obstacle=Obstacle(answer.reason, answer.message)))
+
+
+def _explained(granted: Grant, cause: str) -> Grant:
+    note = f"{ALL_REDUCE_BECAUSE} {cause}."
+    others = (one for one in granted.plan.notes if not one.startswith(ALL_REDUCE_BECAUSE))
+    plan = granted.plan.model_copy(update={"notes": [note, *others]})
+    return replace(granted, plan=plan, without_slots=note)
 
 
 def _gain_per_slot(proposal: Proposal | None) -> float:

@@ -41,10 +41,11 @@ def declared_slots(nodes: Iterable[Object], settings: ClusterSettings) -> dict[P
 
 
 def places_of(plan: Plan | PlanSummary) -> list[Place]:
+    method: str | None
     if isinstance(plan, Plan):
         method, nodes = plan.exchange.method, plan.exchange.aggregators
     else:
-        method, nodes = plan.exchange or "ring", [pod.node for pod in plan.aggregators or []]
+        method, nodes = plan.exchange, [pod.node for pod in plan.aggregators or []]
     if method == "switch" and plan.network_profile:
         return [Place("switch", plan.network_profile)]
     return [Place("aggregator", node) for node in nodes]

@@ -72,7 +72,6 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
 
 def _summary(job: Job, grant: Grant) -> PlanSummary:
     plan, fallback = grant.plan, grant.plan.exchange.fallback
-    notes = [*filter(None, [grant.without_slots]), *plan.notes]
     aggregators = zip(grant.aggregators, plan.exchange.aggregators, strict=True)
     return PlanSummary(
         **plan.model_dump(include={"replicas", "tensor", "sharded", "microbatches", "schedule", "placer"}),
@@ -90,7 +89,7 @@ def _summary(job: Job, grant: Grant) -> PlanSummary:
         pods=[
             _pod_summary(name_of(made), pod, plan) for made, pod in zip(grant.pods, plan.pods, strict=True)
         ],
-        notes=[note[: 2 * _MAX_TEXT_LENGTH] for note in notes[:_MAX_NOTES]] or None,
+        notes=[note[: 2 * _MAX_TEXT_LENGTH] for note in plan.notes[:_MAX_NOTES]] or None,
     )
 
 

@@ -4,7 +4,7 @@ import re
 from itertools import count, islice, pairwise
 from math import ceil
 
-from autostage.api.gradient_exchange import Fallback
+from autostage.api.gradient_exchange import ALL_REDUCE_BECAUSE, Fallback
 from autostage.api.graph import Graph, Op
 from autostage.api.job import JobSpec
 from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Stage
@@ -117,7 +117,7 @@ def _unmet_exchange(plan: Plan, spec: JobSpec) -> list[str]:
         if pin == "aggregator"
         else "no node or rack has just some of the replicas"
     )
-    return [f"Gradients go by all-reduce, because {cause}."]
+    return [f"{ALL_REDUCE_BECAUSE} {cause}."]
 
 
 def _pods(split: Split) -> list[Pod]:
