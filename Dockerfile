@@ -22,8 +22,9 @@ CMD ["python", "-m", "autostage.operator"]
 
 # PyPI's torch for Linux brings CUDA and NCCL with it; the node supplies the driver.
 FROM base AS runtime
-# NCCL loads these for InfiniBand and RoCE, and falls back to TCP without them.
-RUN apt-get update && apt-get install -y --no-install-recommends libibverbs1 ibverbs-providers \
+# NCCL loads the verbs libraries for InfiniBand and RoCE, and falls back to TCP without them.
+# torch.compile builds its CPU kernels, and Triton its launchers, with g++ and gcc.
+RUN apt-get update && apt-get install -y --no-install-recommends g++ libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
 RUN --mount=from=requirements,source=/requirements,target=/requirements pip install -r /requirements/runtime.txt
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
@@ -32,7 +33,7 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     LD_LIBRARY_PATH=/usr/local/nvidia/lib64 \
     PATH=${PATH}:/usr/local/nvidia/bin
-# torch would run some bmm shapes on Triton, which needs a C compiler, and this image has none.
+# torch would compile Triton kernels for some bmm shapes, even in a job that is not to be compiled.
 ENV TORCH_DISABLE_NATIVE_JIT=1
 USER 65532:65532
 CMD ["python", "-m", "autostage.runtime.pod", "--help"]

@@ -50,7 +50,12 @@ def job(referee: str) -> Training:
 
 
 def _measure(microbatches: int, rounds: int) -> list[Entry]:
-    training = {"steps": 10**6, "globalBatchSize": BATCH, "microBatchSize": BATCH // microbatches}
+    training = {
+        "steps": 10**6,
+        "globalBatchSize": BATCH,
+        "microBatchSize": BATCH // microbatches,
+        "compile": False,
+    }
     spec = {"entrypoint": "benchmarks.two_towers:job", "params": {}, "training": training}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
         entries = []

@@ -50,7 +50,12 @@ def _measure(model: str, rounds: int) -> tuple[list[Entry], Entry, list[float]]:
     job = {
         "entrypoint": "benchmarks.training.models:job",
         "params": {"name": model},
-        "training": {"steps": 10**6, "globalBatchSize": CASES[model].batch_size, "shuffle": False},
+        "training": {
+            "steps": 10**6,
+            "globalBatchSize": CASES[model].batch_size,
+            "shuffle": False,
+            "compile": False,
+        },
     }
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
 

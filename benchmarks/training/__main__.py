@@ -1,23 +1,21 @@
 """Samples per second of Autostage's plans against hand-written ones, taking turns on the same cores."""
 
 import argparse
-import json
 import multiprocessing
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from importlib.util import find_spec
-from pathlib import Path
 from statistics import geometric_mean, median, quantiles
 
 from rich.console import Console
 from rich.table import Table
 
 from benchmarks.training import baselines
+from benchmarks.training.jobs import start_autostage
 from benchmarks.training.models import CASES
 from benchmarks.training.turns import RANKS, Contender
 
@@ -33,20 +31,6 @@ RATIOS = {
 }
 
 
-def _start_autostage(model: str, pins: dict[str, int], address: str) -> Callable[[], None]:
-    spec = {
-        "entrypoint": "benchmarks.training.models:job",
-        "params": {"name": model, "referee": address},
-        "training": {"steps": 10**6, "globalBatchSize": CASES[model].batch_size, "shuffle": False},
-        "devices": {"type": "cpu", "min": RANKS, "max": RANKS},
-        "parallelism": pins,
-    }
-    header = {"apiVersion": "autostage.dev/v1alpha1", "kind": "AutoParallelJob", "metadata": {"name": model}}
-    Path(f"{address}.yaml").write_text(json.dumps({**header, "spec": spec}))
-    command = [sys.executable, "-m", "autostage.cli", "run", f"{address}.yaml", "--output", f"{address}.run"]
-    return subprocess.Popen(command, cwd=Path(__file__).parents[2]).kill
-
-
 def _measure(model: str, names: list[str], rounds: int, allocator: bool) -> dict[str, list[float]]:
     """Each contender's seconds for a step, round by round."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
@@ -58,7 +42,7 @@ def _measure(model: str, names: list[str], rounds: int, allocator: bool) -> dict
             return min(contender.turn() for _ in range(TRIAL_TURNS)), label, contender
 
         contenders = {
-            name: enter(name, partial(_start_autostage, model, pins))[2]
+            name: enter(name, partial(start_autostage, model, pins))[2]
             for name, pins in ((AUTOMATIC, {}), (TWO_STAGES, {"stages": RANKS}))
         }
         for name in names:

@@ -3,9 +3,11 @@
 import multiprocessing
 import os
 import socket
+import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from itertools import cycle
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -53,6 +55,29 @@ def ddp(run: Context, _: int) -> Step:
         nn.Sequential(*run.case.layers()), gradient_as_bucket_view=True
     )
     return _data_parallel(model, run, RANKS)
+
+
+class _WithLoss(nn.Module):
+    def __init__(self, case: Case) -> None:
+        super().__init__()
+        self.model, self.loss = nn.Sequential(*case.layers()), case.loss
+
+    def forward(self, inputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        return self.loss(self.model(inputs), targets)
+
+
+def compiled_ddp(run: Context, _: int) -> Step:
+    """The loss is compiled too, as it is in Autostage."""
+    model = nn.parallel.DistributedDataParallel(_WithLoss(run.case), gradient_as_bucket_view=True)
+    update, batches = run.optimizer(model.parameters()), run.batches(run.case.batch_size // RANKS)
+    loss = torch.compile(model)
+
+    def step() -> None:
+        loss(*next(batches)).backward()
+        update.step()
+        update.zero_grad()
+
+    return step
 
 
 def fsdp(run: Context, _: int) -> Step:
@@ -139,7 +164,13 @@ def _rank(
     context = Context(
         case, lambda size: cycle(DataLoader(dataset, size)), lambda p: optimizer(p, referee, updates)
     )
-    step = BASELINES[baseline][0](context, setting)
+    if baseline == "compiled ddp":
+        # torch's caches, those of its headers included, are cold in a new folder and last as long as it.
+        tempfile.tempdir = folder = str(Path(referee).parent)
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
+        step = compiled_ddp(context, setting)
+    else:
+        step = BASELINES[baseline][0](context, setting)
     if allocator:
         keep_freed_memory()
     while True:

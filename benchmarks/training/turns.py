@@ -41,14 +41,18 @@ def take_turns(
 
 class Contender:
     def __init__(
-        self, address: str, start: Callable[[], Callable[[], None]], independent: bool = False
+        self,
+        address: str,
+        start: Callable[[], Callable[[], None]],
+        independent: bool = False,
+        patience_seconds: float = _PATIENCE_SECONDS,
     ) -> None:
         """`start` launches the ranks, and returns what ends them."""
-        self._independent = independent
+        self._independent, self._patience_seconds = independent, patience_seconds
         with Listener(address, backlog=RANKS) as listener:
             self._end = start()
             # A rank that fails to start would leave accept() waiting for good.
-            faulthandler.dump_traceback_later(_PATIENCE_SECONDS, exit=True)
+            faulthandler.dump_traceback_later(patience_seconds, exit=True)
             self._ranks = [listener.accept()]
             for _ in range(self._ranks[0].recv() - 1):
                 self._ranks.append(listener.accept())
@@ -68,7 +72,7 @@ class Contender:
         return self._seconds()
 
     def _seconds(self) -> float:
-        if not all(rank.poll(_PATIENCE_SECONDS) for rank in self._ranks):
+        if not all(rank.poll(self._patience_seconds) for rank in self._ranks):
             raise TimeoutError("a rank did not finish its turn")
         seconds = [rank.recv() for rank in self._ranks]
         return 1 / sum(1 / own for own in seconds) if self._independent else max(seconds)

@@ -16,6 +16,7 @@ from transformers import (  # noqa: F401
 )
 
 from autostage.runtime.capture.trace import trace
+from autostage.runtime.compiling import compiler
 from tests.runtime import harness, shared_traces
 
 transformers.logging.set_verbosity_error()
@@ -27,6 +28,7 @@ if not torch.backends.cuda.is_built():
     _assignment = harness.job("language_models:language_model")
     trace(harness.training_of(_assignment), _assignment.spec)
     shared_traces.serve()
+    compiler.BACKEND = "eager"  # Captured and guarded as ever, with no code built. Entrypoints may change it.
 
 gc.collect()
 gc.freeze()

@@ -102,6 +102,9 @@ class Graph(Versioned):
     """`Op.overwrites` is complete, and the tracer's release runs plans that are `branched`."""
     exchanges: bool = False
     """The tracer's release follows `Plan.exchange`, and can be an aggregator."""
+    compiles_safely: bool = False
+    """The tracer's release follows `Plan.compiled`, and its image has the tools. The ops have fixed shapes,
+    draw no random numbers and run none of the user's code, so the planner may compile them unasked."""
     notes: Annotated[list[Text], Field(max_length=100)] = []
 
     @model_validator(mode="after")

@@ -110,6 +110,8 @@ def _verdicts(plan: Plan) -> Iterator[str]:
         yield "Pods: one for each node, which its stages share"
     if plan.replicas > 1 and not plan.sharded:
         yield f"Gradients: {plan.exchange.in_words}"
+    if ways := ["compiled"] * plan.compiled + ["on several CUDA streams"] * plan.streams:
+        yield f"Ops: {', '.join(ways)}; the times above are those of plain execution"
     if plan.network_profile:
         yield f"Network profile: {plan.network_profile}"
 

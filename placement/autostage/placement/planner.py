@@ -23,6 +23,7 @@ from autostage.placement.search.candidate import Split
 from autostage.placement.search.joint import Findings, Search
 from autostage.placement.search.problem import Problem
 from autostage.placement.search.shapes import Shape, legal_shapes
+from autostage.placement.speedups import choose_speedups
 
 CUT_SHORT = "The search reached its time limit, so there may be a faster plan."
 
@@ -72,6 +73,7 @@ def plan(
     chosen.lower_bound_seconds = min(split.step_seconds, *bounds)
     chosen.alternatives = [alternative for alternative, _ in usual]
     chosen.notes += brief.notes + [CUT_SHORT] * deadline.was_hit
+    choose_speedups(chosen, split, graph, spec)
     return chosen
 
 

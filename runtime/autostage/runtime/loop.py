@@ -28,6 +28,7 @@ from autostage.runtime.parallel.pipeline import PipelineEngine
 from autostage.runtime.parallel.whole import WholeEngine
 from autostage.runtime.process.allocator import keep_freed_memory
 from autostage.runtime.seeding import derive, seed_device
+from autostage.runtime.speedups import Speedups
 from autostage.runtime.storage.checkpoints import Checkpoint, CheckpointWriter
 from autostage.runtime.storage.folder import OutputFolder, Owner
 from autostage.runtime.storage.model_files import write_model
@@ -59,7 +60,12 @@ class Trainer:
         self._training, self._groups, self._hooks = training, groups, hooks
         self._settings, plan = assignment.spec.training, groups.plan
         self._layout = training_layout(training, assignment.spec)
-        setup = Setup(training, assignment.spec, self._layout, groups)
+        self._speedups = None
+        if plan.compiled or plan.streams:
+            varying = bool(self._layout.lengths) or not self._layout.regular
+            speedups = Speedups(groups, self._settings, varying, hooks.tick, hooks.say)
+            self._speedups = speedups if speedups.compiler or plan.streams else None
+        setup = Setup(training, assignment.spec, self._layout, groups, self._speedups)
         self._clock, self._stage_times = groups.clock, StageTimes(groups)
         if plan.sharded:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
@@ -101,6 +107,8 @@ class Trainer:
         try:
             self._train()
         finally:
+            if self._speedups:
+                self._speedups.close()
             # Also after a failure: a save that is under way holds good weights from before it.
             if self._writer:
                 self._writer.finish()
@@ -111,13 +119,18 @@ class Trainer:
         settings, at = self._settings, self._at
         if at.step:  # The checkpoint was taken just before this evaluation.
             self._evaluate_if_due()
-        batches = self._batches()
+        batches, cold = self._batches(), self._speedups
         while at.step < settings.steps:
             microbatches = None
             if batches:
                 with self._clock.doing(Activity.DATA_WAIT, DATA):
                     microbatches = next(batches)
+            if cold:
+                self._warm_up(cold, microbatches)
             stopping, overdue = self._step(microbatches)
+            if cold:
+                cold.after_first_step()
+                cold = None
             last = at.step == settings.steps
             if last or stopping or overdue or _due(at.step, settings.checkpoint_every_steps):
                 with self._clock.doing(Activity.CHECKPOINT):
@@ -143,6 +156,12 @@ class Trainer:
         if groups.stage:
             return None
         return training_batches(self._layout, self._settings, groups.plan, groups.replica, starts)
+
+    def _warm_up(self, speedups: Speedups, microbatches: list[Batch] | None) -> None:
+        """The step seeds every generator afresh, so what is drawn here changes nothing."""
+        speedups.warm_up(self._folder, lambda: self._engine.rehearse(microbatches))
+        self._clock.take()
+        self._step_began = time.perf_counter()
 
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
         """Returns whether the gang has agreed to stop, and whether it has gone too long without saving."""

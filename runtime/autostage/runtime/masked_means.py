@@ -44,15 +44,22 @@ class MaskedMeans(TorchFunctionMode):
         self._divide = divide
         self._counts = WeakTensorKeyDictionary()  # a scalar -> the sum that it was made from
         self._selections = WeakTensorKeyDictionary()  # a tensor -> the mask that chose its rows
+        self.findings = 0
+        """How many calls so far were a mean, or made what may become one."""
+
+    def follows(self, value: Any) -> bool:
+        return _tagged(self._counts, value) or _tagged(self._selections, value)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
         if parts := self._total_and_count(func, name, args, kwargs):
+            self.findings += 1
             return self._divide(*parts)
         result = func(*args, **kwargs)
         if args and isinstance(result, torch.Tensor):
             self._track(name, args, kwargs, result)
+            self.findings += bool(self._counts or self._selections) and self.follows(result)
         return result
 
     def _total_and_count(
@@ -98,9 +105,12 @@ class MeanTerms:
         self._weigh = weigh
 
     def __call__(self, total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-        weight = self._weigh(len(self.counts), count) if self._weigh else 1.0
+        weight = self.weight(len(self.counts), count)
         self.counts.append(count)
         return total * (reciprocal(count) * weight)
+
+    def weight(self, place: int, count: torch.Tensor) -> float:
+        return self._weigh(place, count) if self._weigh else 1.0
 
 
 def _tagged(tags: WeakTensorKeyDictionary, value: Any) -> bool:

@@ -1,12 +1,13 @@
 """Every private torch name that the runtime uses, apart from pipelining's in `parallel/torch_stage.py`."""
 
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import nn, overrides
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
@@ -25,6 +26,8 @@ __all__ = [
     "tree_leaves",
     "tree_unflatten",
 ]
+
+Mode = TypeVar("Mode", bound=overrides.TorchFunctionMode)
 
 assume = torch._check
 foreach_norm = torch._foreach_norm
@@ -95,6 +98,58 @@ def wrap_fsdp_exchanges(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
         if method := getattr(FSDPParamGroup, name, None):
             setattr(FSDPParamGroup, name, wrap(method))
+
+
+def configure_compiler(began: Callable[[], None], ended: Callable[[], None]) -> None:
+    """For the whole process. The two are called around each compilation."""
+    from torch import _dynamo
+    from torch._functorch import config as autograd
+    from torch._inductor import config as inductor
+
+    _dynamo.on_compile_start(lambda _: began())
+    _dynamo.on_compile_end(lambda _: ended())
+    # Blocks of one class share their code, and with it this limit.
+    _dynamo.config.recompile_limit = _dynamo.config.accumulated_recompile_limit = 1024
+    _dynamo.config.optimize_ddp = False  # The pieces are no larger than layers already.
+    # Left until a gradient arrives, the backward passes would be compiled stage after stage.
+    autograd.force_non_lazy_backward_lowering = True
+    autograd.backward_pass_autocast = "off"
+    inductor.fallback_random = True  # torch's own generators, as in eager mode
+    # Variants are then tried oldest first, so a new one never takes over an older one's inputs.
+    getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", lambda _: None)(False)
+
+
+def is_compile_error(error: Exception) -> bool:
+    """As opposed to one that the compiled code raised."""
+    from torch._dynamo import exc
+
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit) or any(
+        file.endswith("_dynamo/convert_frame.py") for file in files
+    )
+
+
+def function_mode(kind: type[Mode]) -> Mode | None:
+    return next((m for m in overrides._get_current_function_mode_stack() if isinstance(m, kind)), None)
+
+
+@contextmanager
+def without_function_mode(mode: overrides.TorchFunctionMode | None) -> Iterator[None]:
+    """The modes above and below it stay."""
+    stack = overrides._get_current_function_mode_stack() if mode else []
+
+    def replace(old: list[Any], new: list[Any]) -> None:
+        for _ in old:
+            overrides._pop_mode()
+        for other in new:
+            overrides._push_mode(other)
+
+    others = [other for other in stack if other is not mode]
+    replace(stack, others)
+    try:
+        yield
+    finally:
+        replace(others, stack)
 
 
 def trust_causal_hints() -> AbstractContextManager[Any]:

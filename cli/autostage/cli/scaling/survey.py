@@ -32,10 +32,12 @@ def spec_at(job: JobSpec, sweep: Sweep, setting: Setting) -> JobSpec:
             f"the pins in spec.parallelism need a multiple of {job.pinned_devices} devices; "
             "change --devices, or remove the pins"
         )
+    # Points compare only if all are compiled or none.
+    settings = {"global_batch_size": setting.batch, "compile": bool(job.training.compile)}
     spec = job.model_copy(
         update={
             "params": job.params | sweep.variants[setting.variant],
-            "training": job.training.model_copy(update={"global_batch_size": setting.batch}),
+            "training": job.training.model_copy(update=settings),
             "devices": Devices(type=job.devices.type, min=setting.devices, max=setting.devices),
         }
     )

@@ -9,9 +9,10 @@ from autostage.api.graph import Graph, Op, Parameter, TensorBlock
 from autostage.runtime.capture.coupling import find_coupling
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.op_costs import CostCounter
-from autostage.runtime.capture.ordering import hidden_dependencies
+from autostage.runtime.capture.ordering import has_unseen_effects, hidden_dependencies
 from autostage.runtime.capture.program import Program, arguments, kind, module_path, value
 from autostage.runtime.capture.tensor_blocks import find_blocks
+from autostage.runtime.compiling.toolchain import missing_tool
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.profiling.classes import timing_classes
@@ -74,6 +75,12 @@ def describe(
         branches=True,
         exchanges=True,
         uneven_replicas=not fixed_batch_size,
+        compiles_safely=not (
+            missing_tool(on_cpu)
+            or fixed_batch_size
+            or layout.lengths
+            or any(map(has_unseen_effects, program.ops))
+        ),
         notes=notes,
     )
 

@@ -25,7 +25,7 @@ def hidden_dependencies(dataflow: Dataflow) -> list[list[int]]:
             earlier.add(latest.get(group))
             if index <= dataflow.last_write[group]:
                 latest[group] = index
-        if _has_unseen_effects(op):
+        if has_unseen_effects(op):
             earlier.add(latest.get(None))
             latest[None] = index
         earlier.difference_update(program.index.get(source) for source in op.all_input_nodes)
@@ -59,7 +59,7 @@ def fault_in(order: Sequence[int], cuts: Sequence[int], program: Program) -> str
     return None
 
 
-def _has_unseen_effects(op: fx.Node) -> bool:
+def has_unseen_effects(op: fx.Node) -> bool:
     """It draws from the random stream, or runs code that might."""
     if kind(op) in _USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims"):
         return True

@@ -14,9 +14,10 @@ from autostage.api.job import Precision
 from autostage.runtime.capture.export import autocast
 from autostage.runtime.capture.program import kind
 from autostage.runtime.capture.sizes import Values
+from autostage.runtime.compiling.pieces import Speedup
 from autostage.runtime.parallel.boundary import Boundary
 from autostage.runtime.parallel.fragments import Fragment, Rewrite
-from autostage.runtime.parallel.recompute import recomputed
+from autostage.runtime.parallel.recompute import recomputed, unchanged
 from autostage.runtime.parallel.wiring import Wiring
 
 # These compute a new tensor as a weight's gradient. Others may pass on a view of the one that they got.
@@ -39,6 +40,7 @@ class Chunk(nn.Module):
         precision: Precision,
         rewrites: Sequence[Rewrite] = (),
         segment_cuts: Sequence[int] | None = None,
+        speedup: Speedup | None = None,
     ) -> None:
         """With `segment_cuts`, activations are recomputed between some of those cuts."""
         super().__init__()
@@ -61,6 +63,7 @@ class Chunk(nn.Module):
                 wiring.live(index, stop),
                 device,
                 rewrites,
+                speedup,
             )
             for start, stop in pairwise(borders)
         ]
@@ -102,6 +105,12 @@ class Chunk(nn.Module):
                 else:
                     live = run(*live)
         return self._outgoing.pack(live)
+
+    def rehearse(self, inputs: Sequence[torch.Tensor], shape: Shape) -> tuple[torch.Tensor, ...]:
+        """A forward pass that DDP and FSDP do not see, and that leaves the buffers as they were."""
+        state = self.current_state()
+        with unchanged([state[name] for name in self._written if name in state]):
+            return self.forward(*inputs, shape=shape)
 
     def _from_nothing(self, run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Any:
         """torch replays the random numbers of those devices only that it finds among the arguments."""

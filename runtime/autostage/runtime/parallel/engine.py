@@ -17,6 +17,7 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
+from autostage.runtime.speedups import Speedups
 from autostage.runtime.training import Training
 
 
@@ -26,6 +27,7 @@ class Setup:
     spec: JobSpec
     layout: Layout
     groups: Groups
+    speedups: Speedups | None = None
 
     def trace(self, model: nn.Module) -> Program:
         """The program that the plan was made for."""
@@ -63,6 +65,9 @@ class Engine(Protocol):
     identity: str
     """See `model_identity`."""
     share: Share
+
+    def rehearse(self, microbatches: list[Batch] | None) -> None:
+        """Has the speedups' code made. It changes no weight, buffer or gradient, but draws random numbers."""
 
     def accumulate(self, microbatches: list[Batch] | None) -> float:
         """Leaves one step's gradients in the weights. Only the first stage is given data.

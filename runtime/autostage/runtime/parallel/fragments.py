@@ -14,6 +14,7 @@ from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import source_of
 from autostage.runtime.capture.regions import within_regions
 from autostage.runtime.capture.sizes import Values
+from autostage.runtime.compiling.pieces import Body, Speedup
 from autostage.runtime.user_code import is_user_file, summary
 
 Rewrite = Callable[[fx.Node, fx.Node], fx.Node]
@@ -31,7 +32,9 @@ class Fragment:
         outputs: Sequence[fx.Node],
         device: torch.device,
         rewrites: Sequence[Rewrite] = (),
+        speedup: Speedup | None = None,
     ) -> None:
+        """The `speedup` is for training. A pass without gradients runs the ops as they are."""
         program = dataflow.program
         read = dict.fromkeys([*(source for op in ops for source in op.all_input_nodes), *outputs])
         state = [node for node in read if node in program.state]
@@ -44,6 +47,7 @@ class Fragment:
 
         graph = fx.Graph()
         copies = {node: graph.placeholder(node.name) for node in (*state, *constants, *sizes, *inputs)}
+        origins = {copied: node for node, copied in copies.items()}
         written = {dataflow.aliases.group(target) for op in ops for target in written_inputs(op)}
         for node in inputs:
             if dataflow.aliases.group(node) in written:  # A received tensor is a leaf, which autograd guards.
@@ -53,7 +57,7 @@ class Fragment:
             copied = graph.node_copy(op, copies.__getitem__)
             copied.meta = {}
             _move(copied, device)
-            self._ops[copied.name] = op
+            self._ops[copied.name] = origins[copied] = op
             copies[op] = copied
             for rewrite in rewrites:
                 if (replacement := rewrite(op, copied)) is not copied:
@@ -62,22 +66,23 @@ class Fragment:
                 copied.target = within_regions(op, copied.target, device)
         graph.output(tuple(copies[node] for node in outputs))
         self._forward = fx.GraphModule(nn.Module(), graph).forward
+        self._training_forward = speedup(Body(graph, origins, dataflow)) if speedup else self._forward
 
     def __call__(
         self, state: Mapping[str, torch.Tensor], values: Values, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         sizes = [self._evaluate(size, values) for size in self._expressions]
+        forward = self._training_forward if torch.is_grad_enabled() else self._forward
         try:
-            return self._forward(
-                *(state[name] for name in self.state_names), *self._constants, *sizes, *inputs
-            )
+            return forward(*(state[name] for name in self.state_names), *self._constants, *sizes, *inputs)
         except (RuntimeError, IndexError, ValueError) as error:
             raise self._blamed(error) from error
 
     def _blamed(self, error: Exception) -> Exception:
         """The generated code has no frames of the user's, but each op knows the line that it came from."""
         frames = traceback.extract_tb(error.__traceback__)
-        op = self._ops.get((frames[1].line or "").partition(" = ")[0]) if len(frames) > 1 else None
+        line = next((frame.line for frame in frames if "<eval_with_key>" in frame.filename), None)
+        op = self._ops.get((line or "").partition(" = ")[0])
         if (
             op is None
             or isinstance(error, torch.OutOfMemoryError)

@@ -1,7 +1,7 @@
 """The engine for plans that run the traced program: pipelines and tensor parallelism."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 import torch.distributed as dist
@@ -27,7 +27,7 @@ from autostage.runtime.parallel.replicas import replicated
 from autostage.runtime.parallel.schedule import Schedule
 from autostage.runtime.parallel.share import GradientSums, Share
 from autostage.runtime.parallel.tensor_parallel import TensorParallel, take_shard
-from autostage.runtime.parallel.torch_stage import ChunkStage
+from autostage.runtime.parallel.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.weight_gradients import WeightGradients
 from autostage.runtime.parallel.wiring import wire
 
@@ -63,7 +63,20 @@ class PipelineEngine:
         self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
 
+    def rehearse(self, microbatches: list[Batch] | None) -> None:
+        inputs, shapes = self._prepare(microbatches)
+        self._schedule.rehearse(inputs[0] if inputs else (), shapes[0])
+
     def accumulate(self, microbatches: list[Batch] | None) -> float:
+        plan, losses = self._plan, self._schedule.run(*self._prepare(microbatches))
+        self._sums.run()
+        return float(torch.stack(losses).float().mean()) / (plan.replicas * plan.tensor) if losses else 0.0
+
+    def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
+        assert self._evaluation
+        return self._evaluation.run(self.share, self._chunks, batches)
+
+    def _prepare(self, microbatches: list[Batch] | None) -> tuple[Sequence[Tensors], list[Shape]]:
         plan, sizes = self._plan, self._program.sizes
         inputs, values = [], [sizes.values_at(plan.micro_batch_size)] * plan.microbatches
         if microbatches is not None:
@@ -75,13 +88,7 @@ class PipelineEngine:
             with self._groups.clock.doing(Activity.IDLE):
                 dist.broadcast(header, group=self._groups.host_pipeline, group_src=0)
             values = [tuple(row) for row in header.tolist()]
-        losses = self._schedule.run(inputs, [Shape(value) for value in values])
-        self._sums.run()
-        return float(torch.stack(losses).float().mean()) / (plan.replicas * plan.tensor) if losses else 0.0
-
-    def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
-        assert self._evaluation
-        return self._evaluation.run(self.share, self._chunks, batches)
+        return inputs, [Shape(value) for value in values]
 
     def _scales(self, microbatches: list[Batch], values: list[tuple[int, ...]]) -> torch.Tensor:
         """What each masked total is multiplied by, given that micro-batches and replicas are averaged."""
@@ -128,7 +135,8 @@ class PipelineEngine:
         deferred = any("W" in action for action in plan.stages[groups.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
         rewrites: list[Rewrite] = [self._tensor] if self._tensor else []
-        if not wrapped and not recompute:
+        # It takes the linear layers out of compiled code, which only a schedule that defers them is worth.
+        if not wrapped and not recompute and (deferred or not self._setup.speedups):
             rewrites.append(weight_gradients)
         inner_cuts = self._tensor.inner_cuts if self._tensor else set()
         chunk = Chunk(
@@ -138,6 +146,7 @@ class PipelineEngine:
             self._setup.spec.training.precision,
             rewrites,
             [cut for cut in self._dataflow.legal_cuts if cut not in inner_cuts] if recompute else None,
+            self._setup.speedups,
         )
         chunk.bind(self.share.tensors, wrapped)
         self._chunks.append(chunk)

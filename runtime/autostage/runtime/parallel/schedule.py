@@ -48,6 +48,21 @@ class Schedule:
                 stage.end_step()
         return losses
 
+    def rehearse(self, batch: Tensors, shape: Shape) -> None:
+        """One micro-batch goes through eagerly. Every stage then has real inputs, and all compile at once."""
+        exchange, inputs = self._exchange, dict[int, Tensors]()
+        with exchange.step([shape]), torch.no_grad():
+            for step in (step for step in self._steps if step.microbatch == 0):
+                if isinstance(step, Transfer):
+                    if step.sender < step.receiver:
+                        exchange.post(step)
+                elif step.kind == "F":
+                    chunk = step.chunk
+                    inputs[chunk] = exchange.take_inputs(chunk, 0) if chunk else batch
+                    exchange.give_outputs(chunk, 0, self._stages[chunk].rehearse(inputs[chunk], shape))
+        for chunk in list(inputs):
+            self._stages[chunk].rehearse(inputs.pop(chunk), shape)
+
     def _forward(self, step: Pass, batches: Sequence[Tensors], shape: Shape) -> list[torch.Tensor]:
         chunk, _, microbatch = step
         with self._clock.doing(Activity.RECEIVE, str(step)):

@@ -46,6 +46,14 @@ class ChunkStage:
         self._passes[microbatch] = inputs, outputs
         return outputs
 
+    def rehearse(self, inputs: Tensors, shape: Shape) -> Tensors:
+        if isinstance(self._chunk, FSDPModule):
+            self._chunk.unshard()
+        outputs = self._chunk.rehearse(inputs, shape)
+        if isinstance(self._chunk, FSDPModule):
+            self._chunk.reshard()
+        return outputs
+
     def input_gradients(self, microbatch: int, gradients: Gradients) -> Gradients:
         """The backward pass, but for the weight gradients that it puts off."""
         inputs, outputs = self._passes.pop(microbatch)

@@ -47,7 +47,7 @@ class WeightGradients:
 
         def with_weight_gradient(*args: Any) -> torch.Tensor:
             inputs, weight = args[input_at], args[weight_at]
-            if not inputs.requires_grad or has_gradient_hooks(weight):
+            if not (inputs.requires_grad and torch.is_grad_enabled()) or has_gradient_hooks(weight):
                 return target(*args)
             output = target(*args[:weight_at], weight.detach(), *args[weight_at + 1 :])
             kept = [inputs.detach()]  # A hook lives as long as the graph, and must not keep this so long.

@@ -15,8 +15,10 @@ from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.capture.export import autocast, checked_loss
+from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.capture.trace import evaluating
 from autostage.runtime.capture.trial import is_small
+from autostage.runtime.compiling.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.measuring.clock import Activity
@@ -35,6 +37,7 @@ from autostage.runtime.parallel.mean_weights import weights_ahead, weights_on_th
 from autostage.runtime.parallel.recompute import unchanged
 from autostage.runtime.parallel.replicas import replicated
 from autostage.runtime.parallel.share import GradientSums, Share
+from autostage.runtime.parallel.traced_loss import TracedLoss
 from autostage.runtime.seeding import HostRandomState
 from autostage.runtime.torch_private import MODULE_REGISTRIES, without_views
 from autostage.runtime.user_code import blame_user
@@ -46,8 +49,11 @@ class _Loss(nn.Module):
     def __init__(self, model: nn.Module, setup: Setup) -> None:
         super().__init__()
         self.model, self._setup = model, setup
+        self.traced: TracedLoss | None = None
 
     def forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
+        if self.traced and torch.is_grad_enabled() and (loss := self.traced(batch, terms)) is not None:
+            return loss
         setup, device = self._setup, self._setup.groups.device
         means = MaskedMeans(terms) if terms is not None else nullcontext()
         with autocast(setup.spec.training.precision, device.type), means:
@@ -63,12 +69,15 @@ class WholeEngine:
         """This replica's samples over an even share of them. DDP and FSDP average the replicas alike."""
         self._has_means = plan.replicas * plan.microbatches > 1
         self._dataflow, self._traced = None, plan.fingerprint != WHOLE_FINGERPRINT
-        if self._has_means and self._traced:
+        if self._traced and (self._has_means or setup.speedups):
             self._dataflow = Dataflow(setup.trace(build_skeleton(setup.training.model, seed).model))
             self._counter = LabelCounter(self._dataflow)
-            self._has_means = self._counter.means > 0
-        self._loss: nn.Module = self._build()
+            self._has_means &= self._counter.means > 0
+        graph = self._graph_to_run()
+        root = self._build(compile_modules=graph is None)
+        self._loss: nn.Module = root
         tensors = state_tensors(self.model)
+        self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
         scalars = [name for name, p in self.share.parameters.items() if p.requires_grad and not p.ndim]
         self._sums = GradientSums(self.share, scalars if plan.sharded else ())
@@ -76,6 +85,13 @@ class WholeEngine:
             self._has_means = self._finds_means_over_the_batch()
         if plan.replicas > 1 and not plan.sharded:
             self._loss = replicated(self._loss, self._groups, self._may_leave_weights_unused())
+
+    def rehearse(self, microbatches: list[Batch] | None) -> None:
+        assert microbatches
+        if self._traced_loss:
+            self._traced_loss.rehearse(microbatches[0])
+        elif self._has_means:  # The blocks are compiled in the first step, except those found to hold a mean.
+            self._count_by_running(microbatches[0])
 
     def accumulate(self, microbatches: list[Batch] | None) -> float:
         assert microbatches
@@ -108,7 +124,22 @@ class WholeEngine:
                 yield loss, float(terms.counts[0]) if samples and terms.counts else samples
         self._reshard()
 
-    def _build(self) -> nn.Module:
+    def _graph_to_run(self) -> Dataflow | None:
+        """FSDP gathers weights as the module calls its blocks, and a trace may hold for one size only."""
+        speedups, dataflow, plan = self._setup.speedups, self._dataflow, self._plan
+        if not speedups:
+            return None
+        if dataflow and not plan.sharded:
+            sizes = dataflow.program.sizes
+            dimensions = self._setup.layout.batch_dimensions
+            traced = (traced_value(dataflow.program.inputs[index]).shape[at] for index, at in dimensions)
+            if sizes.batch_symbol is not None or all(size == plan.micro_batch_size for size in traced):
+                return dataflow
+        if plan.streams:
+            speedups.note("it runs on one stream, since its traced graph does not cover this plan")
+        return None
+
+    def _build(self, compile_modules: bool) -> _Loss:
         setup, plan, device = self._setup, self._plan, self._groups.device
         training, seed = setup.training, setup.spec.training.seed
         if training.weights is None:
@@ -120,6 +151,8 @@ class WholeEngine:
         self.identity = model_identity(self.model)
         names = {id(tensor): name for name, tensor in state_tensors(self.model).items()}
         scalars = {parameter for parameter in self.model.parameters() if not parameter.ndim}
+        if compile_modules and setup.speedups and setup.speedups.compiler:
+            compile_blocks(setup.speedups.compiler, self.model, lambda: self._has_means)
         if plan.stages[0].recompute:
             recompute_blocks(self.model)
         root = _Loss(self.model, setup)

@@ -16,6 +16,7 @@ from autostage.api.plan import Plan
 _SPLIT: Any = {
     **dict.fromkeys(("fingerprint", "device_type", "replicas", "tensor", "sharded", "op_order"), True),
     **dict.fromkeys(("microbatches", "micro_batch_size", "replica_sizes", "schedule"), True),
+    **dict.fromkeys(("compiled", "streams"), True),
     "chunks": {"__all__": {"stage", "start", "stop"}},
     "stages": {"__all__": {"nodes", "recompute", "actions"}},
 }
@@ -53,11 +54,12 @@ def sync(path: Path) -> None:
 
 
 class OutputFolder:
-    """All ranks use its paths; only rank 0 calls its methods."""
+    """All ranks use its paths; only rank 0 calls the methods that write."""
 
     def __init__(self, root: str, owner: Owner) -> None:
         self.root, self.owner = Path(root), owner
         self.checkpoints, self.model = self.root / "checkpoints", self.root / "model"
+        self.compiled = self.root / "compiled"
         self._metrics, self._owner_file = self.root / METRICS_FILE, self.root / "run.json"
 
     def partial(self, parent: Path, name: str) -> Path:

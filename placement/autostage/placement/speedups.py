@@ -1,0 +1,89 @@
+"""Decides whether a plan's stages are compiled, and whether they use several streams.
+
+Neither changes the split, and the plan's times stay those of eager execution.
+"""
+
+import numpy as np
+
+from autostage.api.graph import Graph
+from autostage.api.job import JobSpec
+from autostage.api.plan import Plan
+from autostage.api.units import format_seconds
+from autostage.placement.search.candidate import Split
+
+_SAVED_SHARES = {
+    **dict.fromkeys(("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "cat", "silu", "rms_norm"), 0.5),
+    **dict.fromkeys(("gelu", "layer_norm", "softmax", "log_softmax", "cross_entropy_loss"), -0.5),
+    **dict.fromkeys(("conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm"), -0.5),
+}
+"""Of an op's time on a CPU. Runs of simple ops fuse, but generated code loses to torch's tuned kernels."""
+_START_SECONDS, _START_SECONDS_PER_KIND = 60.0, 3.0
+"""Without a cache. Ops of one kind and shape are mostly in equal layers, which are compiled once."""
+_LEAST_GAIN, _LEAST_RETURN = 0.04, 5
+"""The share of a step that it must save, and how often the job must repay the start."""
+_SHORTEST_PASS_SECONDS = 0.02
+"""Below this, the cost of calling compiled code can outweigh what it saves."""
+
+
+def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> None:
+    pin = spec.training.compile
+    if pin is None and _is_like_those_measured(plan, graph, spec):
+        saved_seconds = _saved_seconds(plan, split)
+        start_seconds = _START_SECONDS + _START_SECONDS_PER_KIND * len({op.timing for op in graph.ops})
+        plan.compiled = (
+            saved_seconds >= _LEAST_GAIN * plan.step_seconds
+            and saved_seconds * spec.training.steps >= _LEAST_RETURN * start_seconds
+        )
+        if plan.compiled:
+            plan.notes.append(
+                f"The stages are compiled, which should save {saved_seconds / plan.step_seconds:.0%} of each "
+                f"step for up to {format_seconds(start_seconds)} at the start; training.compile pins that."
+            )
+    else:
+        plan.compiled = bool(pin)
+    if spec.parallelism.streams:
+        obstacle = _against_streams(plan, graph)
+        plan.streams = obstacle is None
+        plan.notes += [f"parallelism.streams does not apply, because {obstacle}."] if obstacle else []
+
+
+def _is_like_those_measured(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
+    passes = plan.microbatches
+    return (
+        graph.compiles_safely
+        and (plan.device_type, spec.training.precision) == ("cpu", "fp32")
+        and not (plan.sharded or plan.tensor > 1 or _defers_weight_gradients(plan))
+        and not any(stage.recompute for stage in plan.stages)
+        and max(stage.busy_seconds for stage in plan.stages) >= _SHORTEST_PASS_SECONDS * passes
+    )
+
+
+def _saved_seconds(plan: Plan, split: Split) -> float:
+    """In one step: how much less the busiest stage then takes."""
+    chain = split.candidate.chain
+    shares = np.array([_SAVED_SHARES.get(op.kind.removesuffix("_"), 0) for op in chain.graph.ops])
+    busy = [stage.busy_seconds for stage in plan.stages]
+    after = list(busy)
+    for stage, group in enumerate(split.candidate.layout.groups):
+        seconds = chain.op_times.seconds(group.seats[0].machine.device, plan.micro_batch_size).sum(1) * shares
+        own = [at for c in plan.chunks if c.stage == stage for at in range(c.start, c.stop)]
+        after[stage] -= plan.microbatches * float(seconds[own].sum())
+    return max(busy) - max(after)
+
+
+def _against_streams(plan: Plan, graph: Graph) -> str | None:
+    if plan.device_type == "cpu":
+        return "CPU devices have no streams"
+    if graph.whole_reason:
+        return "the model has no graph"
+    if plan.tensor > 1:
+        return "tensor parallelism must issue its collectives in one order"
+    if _defers_weight_gradients(plan):
+        return "the zero-bubble schedule computes weight gradients outside autograd"
+    if plan.sharded and len(plan.stages) == 1:
+        return "a sharded stage of the whole model runs the module, and not its graph"
+    return None
+
+
+def _defers_weight_gradients(plan: Plan) -> bool:
+    return any("W" in action for stage in plan.stages for action in stage.actions)

@@ -1,0 +1,39 @@
+"""What `torch.compile` needs of the machine, found out without compiling anything."""
+
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import sysconfig
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+
+
+def _cpp_compiler() -> str:
+    return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
+
+
+def missing_tool(on_cpu: bool) -> str | None:
+    if on_cpu and not shutil.which(_cpp_compiler()):
+        return f"a C++ compiler ({_cpp_compiler()})"
+    if not on_cpu and not find_spec("triton"):
+        return "the triton package"
+    if not on_cpu and not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        return "a C compiler (gcc)"
+    folders = (sysconfig.get_path("include"), sysconfig.get_config_var("INCLUDEPY") or "")
+    return None if any(Path(folder, "Python.h").exists() for folder in folders) else "Python's C headers"
+
+
+def describe_target(device: torch.device) -> list[str]:
+    """Machine code is for the very CPU that built it, which torch's own cache keys do not spell out."""
+    words = [torch.__version__, sys.version, platform.machine()]
+    with suppress(OSError):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        words += sorted({line for line in lines if line.startswith(("flags", "Features"))})
+    with suppress(OSError):
+        words.append(subprocess.run([_cpp_compiler(), "--version"], capture_output=True, text=True).stdout)
+    return [*words, torch.cuda.get_device_name(device)] if device.type == "cuda" else words

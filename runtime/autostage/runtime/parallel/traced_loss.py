@@ -1,0 +1,60 @@
+"""The whole model's loss from its traced graph, which is what can be compiled or put on streams."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import nn
+
+from autostage.api.errors import UserError
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.lowering import attribute
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.masked_means import MeanTerms, reciprocal
+from autostage.runtime.parallel.chunk import Chunk, Shape
+from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.wiring import Wiring
+
+
+class TracedLoss:
+    def __init__(
+        self, setup: Setup, dataflow: Dataflow, model: nn.Module, state: Mapping[str, torch.Tensor]
+    ) -> None:
+        self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow)
+        for node, path in self._program.attribute_paths.items():
+            self._program.constants[node] = attribute(model, path).detach()
+        self._chunk = Chunk(
+            Wiring(dataflow, [0, len(self._program.ops)], branched=False),
+            0,
+            setup.groups.device,
+            setup.spec.training.precision,
+            segment_cuts=dataflow.legal_cuts if setup.groups.plan.stages[0].recompute else None,
+            speedup=setup.speedups,
+        )
+        self._chunk.bind(state)
+        self._has_missed = False
+
+    def __call__(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor | None:
+        """None for a batch that the trace does not cover."""
+        prepared = self._prepare(batch, terms)
+        return self._chunk(*prepared[0], shape=prepared[1])[0] if prepared else None
+
+    def rehearse(self, batch: Batch) -> None:
+        if prepared := self._prepare(batch, None):
+            self._chunk.rehearse(*prepared)
+
+    def _prepare(self, batch: Batch, terms: MeanTerms | None) -> tuple[Sequence[torch.Tensor], Shape] | None:
+        setup, device = self._setup, self._setup.groups.device
+        try:
+            values = self._program.sizes.values_of(batch, setup.layout.varying_extras)
+        except UserError as error:
+            if setup.speedups and not self._has_missed:
+                setup.speedups.note(f"some batches run eagerly: {error.message.partition(';')[0]}")
+            self._has_missed = True
+            return None
+        counts = self._counter(batch, values)
+        scales = reciprocal(counts)
+        places = (place for place, counted in enumerate(self._program.counted_means) if counted)
+        for index, place in enumerate(places):
+            scales[index] *= terms.weight(place, counts[index]) if terms else 1.0
+        return (*batch.to(device).tensors, scales.to(device, torch.float32)), Shape(values)

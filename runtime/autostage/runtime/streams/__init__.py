@@ -1,0 +1,1 @@
+"""Runs the independent ops of a stage on several CUDA streams."""

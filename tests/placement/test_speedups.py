@@ -1,0 +1,61 @@
+"""The planner compiles only where that clearly pays, and uses streams only where they apply."""
+
+import pytest
+
+from autostage.api.graph import Graph, Op, Parameter
+from autostage.placement import plan
+from tests.placement.builders import cpus, gpus, job, transformer
+
+
+def graph_of(kind="mul", traffic=10**8, compiles_safely=True):
+    def op(index, kind, **costs):
+        return Op(name=f"op{index}", kind=kind, inputs=[index - 1], needs_grad=True, timing=index, **costs)
+
+    ops = [
+        Op(name="x", kind="input"),
+        op(1, "linear", parameters=[0], flops=(0, traffic)),
+        op(2, kind, bytes_moved=(0, traffic)),
+    ]
+    weights = [Parameter(name="weight", elements=16, size_bytes=64)]
+    return Graph(fingerprint="f", ops=ops, parameters=weights, compiles_safely=compiles_safely)
+
+
+def planned(graph, kind="cpu", **settings):
+    spec = job(1, kind=kind)
+    spec.training = spec.training.model_copy(update={"steps": 10**5, **settings})
+    return plan(graph, cpus(1) if kind == "cpu" else gpus(1), spec)
+
+
+def test_a_long_job_of_elementwise_work_is_compiled_and_says_so():
+    found = planned(graph_of())
+    assert found.compiled and any("training.compile" in note for note in found.notes)
+
+
+@pytest.mark.parametrize(
+    ("graph", "settings"),
+    [
+        (graph_of(), {"steps": 200}),
+        (graph_of(), {"compile": False}),
+        (graph_of(), {"kind": "gpu"}),
+        (graph_of(), {"precision": "bf16"}),
+        (graph_of(traffic=10**4), {"steps": 10**9}),
+        (graph_of("conv2d"), {}),
+        (graph_of(compiles_safely=False), {}),
+    ],
+)
+def test_any_other_job_is_not(graph, settings):
+    assert not planned(graph, **settings).compiled
+
+
+def test_a_pin_compiles_whatever_it_costs():
+    assert planned(graph_of(compiles_safely=False), "gpu", steps=1, compile=True).compiled
+
+
+def test_streams_are_opt_in_and_say_why_they_do_not_apply():
+    assert not plan(graph_of(), gpus(1), job(1)).streams
+    assert plan(graph_of(), gpus(1), job(1, streams=True)).streams
+    for found, cause in (
+        (plan(graph_of(), cpus(1), job(1, kind="cpu", streams=True)), "CPU devices"),
+        (plan(transformer(), gpus(2), job(2, streams=True, stages=2, schedule="zero-bubble")), "zero-bubble"),
+    ):
+        assert not found.streams and any("streams" in note and cause in note for note in found.notes)

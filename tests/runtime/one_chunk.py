@@ -1,0 +1,45 @@
+"""A whole model as one chunk in the test's own process, which is much quicker than a rank."""
+
+from types import SimpleNamespace
+
+import torch
+
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.export import Tracer
+from autostage.runtime.capture.trace import training_layout
+from autostage.runtime.model.hollow import build_whole
+from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.parallel.traced_loss import TracedLoss
+from tests.runtime import harness
+
+
+def check_gradients(entrypoint, params, speedup, device="cpu", recompute=False, together=1, tolerance=1e-4):
+    """Three backward passes add up, each of `together` forward passes. Buffers must match too."""
+    assignment = harness.job(entrypoint, params)
+    training, device = harness.training_of(assignment), torch.device(device)
+    model, plain = (build_whole(training.model, 0) for _ in range(2))
+    layout = training_layout(training, assignment.spec)
+    dataflow = Dataflow(Tracer(training, model, layout, "fp32").trace())
+    model.to(device)
+    plan = SimpleNamespace(stages=[SimpleNamespace(recompute=recompute)])
+    groups = SimpleNamespace(device=device, plan=plan)
+    setup = SimpleNamespace(spec=assignment.spec, layout=layout, groups=groups, speedups=speedup)
+    loss = TracedLoss(setup, dataflow, model, state_tensors(model))
+    parts = [training.dataset[start : start + 4] for start in range(0, 12 * together, 4)]
+    loss.rehearse(layout.samples.collate(parts[0]))
+    for first in range(0, len(parts), together):
+        group = parts[first : first + together]
+        actual = [loss(layout.samples.collate(part), None) for part in group]
+        for own, part in zip(actual, group, strict=True):
+            expected = harness.plain_loss(training, plain, part)
+            torch.testing.assert_close(own.cpu(), expected, rtol=tolerance, atol=0)
+            own.backward()
+            expected.backward()
+    assert [p.grad is None for p in model.parameters()] == [p.grad is None for p in plain.parameters()]
+    for collect in (_gradients, lambda net: [torch.ones(1), *net.buffers()]):
+        ours, theirs = (torch.cat([t.flatten().cpu() for t in collect(net)]) for net in (model, plain))
+        assert (ours - theirs).norm() < tolerance * theirs.norm()
+
+
+def _gradients(model):
+    return [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
