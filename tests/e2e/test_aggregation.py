@@ -16,7 +16,7 @@ STEPS = 200
 def submit(cluster, name, pod, stages):
     parallelism = {"stages": stages, "replicas": 2, "gradientExchange": "aggregator", "podLayout": "PerNode"}
     shape = {"devices": {"type": "cpu", "min": 2 * stages}, "parallelism": parallelism}
-    return GatedJob(cluster, name, pod, STEPS, {"checkpointEverySteps": 2}, backoffLimit=0, **shape)
+    return GatedJob(cluster, name, pod, STEPS, {"checkpointEverySteps": 15}, backoffLimit=0, **shape)
 
 
 def admitted_plan(job):
@@ -59,7 +59,7 @@ def test_more_jobs_than_slots_and_a_killed_aggregator_lose_nothing(cluster):
         assert "through 1 aggregator" in (shown := printed("status", split))
         assert own["name"] in shown
         assert "[a1-aggregator0] Aggregator 0 adds up" in printed("logs", split)
-        blue.wait(lambda: unlucky.steps_done() > 2, "a checkpoint", 240)
+        blue.wait(lambda: unlucky.steps_done() > 20, "a checkpoint", 240)
         aggregator_process(blue, doomed["name"]).kill()
         assert late.finish_and_compare()["plan"]["exchange"] == "ring"
 
