@@ -7,13 +7,18 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.compiling import compiler
 from autostage.runtime.compiling.cache import CodeCache
 from autostage.runtime.compiling.graphs import compiled_graph
+from autostage.runtime.compiling.modules import compile_blocks
 from autostage.runtime.compiling.patience import Patience
+from autostage.runtime.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.process import launcher
 from autostage.runtime.storage.folder import OutputFolder, Owner
+from autostage.runtime.verification import gradient_job
 from tests.runtime import harness
 from tests.runtime.harness import job
 from tests.runtime.one_chunk import check_gradients
@@ -67,6 +72,14 @@ def test_varying_lengths_and_evaluation(tmp_path):
 
 def test_a_model_without_a_graph_has_its_blocks_compiled(tmp_path):
     assert "Compiled" in check(job("odd_habits:odd", {"habit": "counter"}, microbatches=1), tmp_path)
+
+
+def test_verifying_switches_dropout_off_inside_compiled_blocks(tmp_path):
+    probe = gradient_job(job(LANGUAGE, {"dropout": 0.5, "layers": 1}, replicas=2, sharded=True))
+    harness.graph_of(probe).whole_weights_reason = None  # The command takes it from the real optimizer.
+    said = train(probe, tmp_path, pinned=True)[2]
+    assert said.startswith("Compiled") and "eagerly" not in said
+    assert launcher.call("autostage.runtime.plain_gradients:compare", probe, [8], tmp_path).matches
 
 
 def test_stages_compile_at_once_and_may_outlast_the_peer_timeout(tmp_path):
@@ -126,6 +139,21 @@ def test_statistics_writes_and_the_users_own_code_keep_their_effect(
     own, notes = here
     check_gradients(entrypoint, params, partial(compiled_graph, own), recompute=recompute, together=2)
     assert own.compiled_functions and notes == ([f"these ops run eagerly: {note}"] if note else [])
+
+
+def test_a_block_with_a_mean_over_labels_stays_in_sight_of_its_weighting(here):
+    class Head(nn.Linear):
+        def forward(self, x):
+            return nn.functional.cross_entropy(super().forward(x), torch.tensor([0, -100, 1]))
+
+    (own, notes), model, batch = here, nn.Sequential(nn.Linear(2, 2), Head(2, 2)), torch.ones(3, 2)
+    plain = model(batch)
+    compile_blocks(own, model, lambda: True)
+    for learning in (False, True):
+        with torch.set_grad_enabled(learning), MaskedMeans(MeanTerms(lambda *_: 3.0)):
+            weighted = model(batch)
+        torch.testing.assert_close(weighted, 3 * plain)
+    assert own.compiled_functions == 1 and notes == ["1 runs eagerly: it may take part in a mean over labels"]
 
 
 def test_what_the_compiler_fails_on_runs_eagerly(here, monkeypatch):

@@ -23,7 +23,8 @@ def verify(manifest: ManifestArgument) -> None:
         graph.whole_weights_reason = real.whole_weights_reason
         plan = plan_here(graph, topology, probe.spec)
         print_plan(plan, progress_console)
-        local.train(probe, plan, Path(folder), _show_sentences)
+        events: list[object] = []
+        local.train(probe, plan, Path(folder), events.append)
         by_microbatch = graph.batch_statistics or probe.spec.training.micro_batch_size is not None
         result: Comparison = launcher.call(
             "autostage.runtime.plain_gradients:compare",
@@ -37,12 +38,8 @@ def verify(manifest: ManifestArgument) -> None:
         print(f"The plain model accumulated over the same micro-batches of {plan.sizes_in_words}.")
     if result.draws_noise and not result.matches:
         print("The model draws random noise, which differs between the two; switch it off to compare.")
-    subject = "The compiled split" if plan.compiled else "The split"
-    print(f"{subject} {'matches' if result.matches else 'DOES NOT match'} plain PyTorch to {TOLERANCE:g}.")
+    # The ranks say what was compiled, and so what the comparison covers.
+    for sentence in (event for event in events if isinstance(event, str)):
+        print(sentence)
+    print(f"The split {'matches' if result.matches else 'DOES NOT match'} plain PyTorch to {TOLERANCE:g}.")
     raise typer.Exit(0 if result.matches else 1)
-
-
-def _show_sentences(event: object) -> None:
-    """They say what was compiled, and so what the comparison covers."""
-    if isinstance(event, str):
-        progress_console.print(event, markup=False, highlight=False)

@@ -34,12 +34,17 @@ class _KeepGradients(torch.optim.Optimizer):
                 parameter.add_(parameter.grad)
 
 
+@torch.compiler.assume_constant_result  # A block under the mode could else not be compiled.
+def _is_dropout(func: Any) -> bool:
+    return "dropout" in getattr(func, "__name__", "")
+
+
 class _NoDropout(TorchFunctionMode):
     """Ranks draw other masks than one process does. This catches the calls that no module holds."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if args and "dropout" in getattr(func, "__name__", ""):
+        if args and _is_dropout(func):
             return args[0]
         return func(*args, **{**kwargs, **({"dropout_p": 0.0} if "dropout_p" in kwargs else {})})
 

@@ -1,5 +1,6 @@
 """`torch.compile`, with eager execution for whatever it fails on."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,8 @@ class Compiler:
         self._patience = patience
         self._shared: dict[str, Compiled] = {}
         private.configure_compiler(self._began, patience.end)
+        # The lock of inductor's progress bars would be a semaphore, which a rank's quick exit leaks.
+        getattr(torch.hub.tqdm, "set_lock", lambda _: None)(threading.RLock())
 
     def shared(self, key: str, name: str, function: Callable[..., Any]) -> "Compiled":
         """Functions with one key do the same, so that repeated layers are compiled once."""

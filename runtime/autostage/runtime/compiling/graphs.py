@@ -47,7 +47,7 @@ def compile_pieces(compiler: Compiler, body: Body, pieces: list[Piece]) -> None:
         ops = [body.origins[node] for node in piece.nodes]
         if not _can_fuse(body, ops):
             continue
-        name = next(filter(None, map(_layer, ops)), f"the ops from {ops[0].name} on")
+        name = next(filter(None, map(_layer, ops)), f"the part from op {ops[0].name} on")
         if _shares_effects(body, piece, ops, last_write):
             compiler.note(f"{name} runs eagerly: other ops hook its values, or write to them")
             continue

@@ -47,7 +47,7 @@ class InOrder:
     def __init__(self, graph: fx.Graph, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
         self._arguments = [node for node in graph.nodes if node.op == "placeholder"]
-        self.results: Sequence[fx.Node] = graph.output_node().args[0]
+        self.results: Any = graph.output_node().args[0]
         last_reader = {node: index for index, piece in enumerate(pieces) for node in piece.inputs}
         self._spent: list[list[fx.Node]] = [[] for _ in pieces]
         for node in last_reader.keys() - set(self.results):
