@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import fx, nn
 
@@ -47,10 +47,10 @@ class InOrder:
     def __init__(self, graph: fx.Graph, pieces: Sequence[Piece]) -> None:
         self.pieces = pieces
         self._arguments = [node for node in graph.nodes if node.op == "placeholder"]
-        self.results: Any = graph.output_node().args[0]
+        self._results = cast(Sequence[fx.Node], graph.output_node().args[0])
         last_reader = {node: index for index, piece in enumerate(pieces) for node in piece.inputs}
         self._spent: list[list[fx.Node]] = [[] for _ in pieces]
-        for node in last_reader.keys() - set(self.results):
+        for node in last_reader.keys() - set(self._results):
             self._spent[last_reader[node]].append(node)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
@@ -59,7 +59,7 @@ class InOrder:
             values.update(zip(piece.outputs, self.run(index, [values[n] for n in piece.inputs]), strict=True))
             for node in self._spent[index]:
                 del values[node]
-        return tuple(values[node] for node in self.results)
+        return tuple(values[node] for node in self._results)
 
     def run(self, index: int, inputs: list[Any]) -> Sequence[Any]:
         return self.pieces[index].function(*inputs)
