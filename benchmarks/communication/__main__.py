@@ -126,9 +126,9 @@ def main() -> None:
     layouts, contenders = ["flat", "racks", "loopback"], [*EXACT, *COMPRESSED]
     parser.add_argument("--layouts", nargs="+", choices=layouts, default=layouts)
     parser.add_argument("--contenders", nargs="+", choices=contenders, default=contenders)
-    parser.add_argument("--megabits", type=float, default=300, help="of each worker's and aggregator's link")
-    parser.add_argument("--uplink-megabits", type=float, default=100)
-    parser.add_argument("--rounds", type=int, default=6, help="loopback gets eight times as many")
+    parser.add_argument("--megabits", type=float, default=100, help="of each worker's and aggregator's link")
+    parser.add_argument("--uplink-megabits", type=float, default=50)
+    parser.add_argument("--rounds", type=int, default=5, help="loopback gets eight times as many")
     arguments = parser.parse_args()
     traced = _assignment("ring", "")
     local.start(traced.spec, preload=["benchmarks.communication.gang"])

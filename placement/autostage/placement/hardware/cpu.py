@@ -29,8 +29,8 @@ def cpu_device(node: Node, measured: InnerLinks | None = None) -> Device:
         update_seconds_per_byte=_CORE.update_seconds_per_byte / speed,
         memory_bytes=node.device_memory_bytes,
         cores=cores,
-        gloo_ring=_while_training(measured and measured.ring, _CORE.gloo_ring),
-        gloo_message=_while_training(measured and measured.message, _CORE.gloo_message),
+        gloo_ring=_while_training(measured.ring if measured else None, _CORE.gloo_ring),
+        gloo_message=_while_training(measured.message if measured else None, _CORE.gloo_message),
     )
 
 

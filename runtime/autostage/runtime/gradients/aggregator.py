@@ -7,7 +7,7 @@ from queue import Queue
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.gradients.lanes import Header, Lane, Links
+from autostage.runtime.gradients.lanes import Header, Lane, Links, header_tag
 
 _WINDOW = 16
 """Chunks that may be under way at each of the three steps."""
@@ -19,7 +19,7 @@ class Junction:
     def __init__(self, links: Links, lane: Lane, member: int) -> None:
         self._up, self._down, self._tag = links.up, links.down, lane.tag
         self._children, self._parent = lane.children(member), lane.parents.get(member)
-        self._arriving: Queue[Header | tuple[torch.Tensor, list[dist.Work]]] = Queue(_WINDOW)
+        self._arriving: Queue[_Underway] = Queue(_WINDOW)
         self._leaving: Queue[_Underway] = Queue(_WINDOW)
 
     @property
@@ -27,30 +27,31 @@ class Junction:
         """Each needs a thread, and ends only by an error."""
         return [self._receive, self._add, self._hand_back] if self._children else []
 
-    def _from_children(self, elements: int, dtype: torch.dtype) -> tuple[torch.Tensor, list[dist.Work]]:
+    def _from_children(
+        self, elements: int, dtype: torch.dtype, tag: int
+    ) -> tuple[torch.Tensor, list[dist.Work]]:
         rows = torch.empty(len(self._children), elements, dtype=dtype)
         pairs = zip(rows, self._children, strict=True)
-        return rows, [self._up.recv([row], child, self._tag) for row, child in pairs]
+        return rows, [self._up.recv([row], child, tag) for row, child in pairs]
 
     def _receive(self) -> None:
         while True:
-            headers, transfers = self._from_children(len(Header._fields), torch.int64)
+            headers, transfers = self._from_children(len(Header._fields), torch.int64, header_tag(self._tag))
             _wait(transfers)
             if (headers != headers[0]).any():
                 raise ValueError(f"the replicas sent gradients of different sizes: {headers.tolist()}")
             header = Header(*headers[0].tolist())
-            self._arriving.put(header)
+            if self._parent is not None:
+                self._arriving.put((None, [self._up.send([headers[0]], self._parent, header_tag(self._tag))]))
             for size in header.chunk_sizes:
-                self._arriving.put(self._from_children(size, header.dtype))
+                self._arriving.put(self._from_children(size, header.dtype, self._tag))
 
     def _add(self) -> None:
         while True:
-            item = self._arriving.get()
-            if isinstance(item, Header):
-                if self._parent is not None:
-                    self._leaving.put((None, [self._up.send([torch.tensor(item)], self._parent, self._tag)]))
+            terms, transfers = self._arriving.get()
+            if terms is None:
+                self._leaving.put((None, transfers))
                 continue
-            terms, transfers = item
             _wait(transfers)
             total, onward = terms.sum(0), []
             if self._parent is not None:

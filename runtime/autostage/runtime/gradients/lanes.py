@@ -43,12 +43,24 @@ class Lane:
     tag: int
     parents: dict[int, int]
 
+    @property
+    def depth(self) -> int:
+        def above(member: int) -> int:
+            return 1 + above(self.parents[member]) if member in self.parents else 0
+
+        return max(map(above, self.parents))
+
     def children(self, member: int) -> list[int]:
         return sorted(child for child, parent in self.parents.items() if parent == member)
 
 
+def header_tag(tag: int) -> int:
+    """Headers run ahead of the chunks, so that every receive is posted before its chunk is due."""
+    return tag + 1
+
+
 def lanes_of(plan: Plan) -> Iterator[Lane]:
-    tags, first = count(), plan.devices
+    tags, first = count(step=2), plan.devices
     for stage, routes in enumerate(plan.exchange.routes):
         _, teams = routes.levels(plan.replicas)
         for shard, team, tree in product(range(plan.tensor), teams, routes.trees):

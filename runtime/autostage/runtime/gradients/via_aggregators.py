@@ -3,15 +3,21 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import zip_longest
+from queue import SimpleQueue
+from threading import Semaphore
 
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.gradients.lanes import Header, Lane, Links
+from autostage.runtime.gradients.lanes import Header, Lane, Links, header_tag
 from autostage.runtime.gradients.summation import Wait
 
-_CHUNKS_IN_A_BUCKET = 32
+_CHUNKS_IN_A_BUCKET = 16
 _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 2**16, 2**20
+_ROWS_UNDER_WAY = 4
+"""A row is a chunk for each tree. Without a limit some connections run ahead, and sums wait for the rest."""
+
+_Message = tuple[list[torch.Tensor], int, int]
 
 
 class ViaAggregators:
@@ -20,7 +26,8 @@ class ViaAggregators:
         self._chunk_bytes = min(
             max(bucket_bytes // _CHUNKS_IN_A_BUCKET, _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES
         )
-        self._sender = ThreadPoolExecutor(1)
+        self._stager, self._sender, self._receiver = (ThreadPoolExecutor(1) for _ in range(3))
+        self._credits = Semaphore(_ROWS_UNDER_WAY * max(lane.depth for lane in lanes))
 
     def begin(self, part: torch.Tensor) -> Wait:
         if not part.is_cuda:
@@ -32,7 +39,7 @@ class ViaAggregators:
             copied.synchronize()
             return self._post(staged)
 
-        posted = self._sender.submit(post)
+        posted = self._stager.submit(post)
 
         def wait() -> None:
             posted.result()()
@@ -42,22 +49,35 @@ class ViaAggregators:
 
     def _post(self, part: torch.Tensor) -> Wait:
         """A sum lands on the chunk that went into it, which has left by then."""
-        up, down = self._links.up, self._links.down
         values = torch.view_as_real(part).view(-1) if part.is_complex() else part
-        transfers: list[dist.Work] = []
-        chunks = []
-        for lane_values, way in zip(values.tensor_split(len(self._ways)), self._ways, strict=True):
+        announced: list[dist.Work] = []
+        columns = []
+        for lane_values, (parent, tag) in zip(values.tensor_split(len(self._ways)), self._ways, strict=True):
             if len(lane_values):
                 header = Header.of(lane_values, self._chunk_bytes)
-                transfers.append(up.send([torch.tensor(header)], *way))
-                chunks.append(lane_values.split(header.chunk_elements))
-        for row in zip_longest(*chunks):
-            for chunk, way in zip(row, self._ways, strict=False):
-                if chunk is not None:
-                    transfers += [up.send([chunk], *way), down.recv([chunk], *way)]
+                announced.append(self._links.up.send([torch.tensor(header)], parent, header_tag(tag)))
+                columns.append([([chunk], parent, tag) for chunk in lane_values.split(header.chunk_elements)])
+        rows = [list(filter(None, row)) for row in zip_longest(*columns)]
+        expected = [[self._links.down.recv(*message) for message in row] for row in rows]
+        expected[0] += announced
+        sent: SimpleQueue[list[dist.Work] | Exception] = SimpleQueue()
+        self._sender.submit(self._send, rows, sent)
+        return self._receiver.submit(self._receive, expected, sent).result
 
-        def wait() -> None:
-            for transfer in transfers:
+    def _send(self, rows: list[list[_Message]], sent: SimpleQueue[list[dist.Work] | Exception]) -> None:
+        for row in rows:
+            self._credits.acquire()
+            try:
+                sent.put([self._links.up.send(*message) for message in row])
+            except Exception as error:
+                sent.put(error)
+
+    def _receive(
+        self, expected: list[list[dist.Work]], sent: SimpleQueue[list[dist.Work] | Exception]
+    ) -> None:
+        for sums in expected:
+            if isinstance(sends := sent.get(), Exception):
+                raise sends
+            for transfer in sums + sends:
                 transfer.wait()
-
-        return wait
+            self._credits.release()
