@@ -387,3 +387,13 @@ def test_a_node_list_offers_the_points_that_the_job_could_use(make):
     (found,) = topology_for(spec, nodes, pods).aggregation_points
     assert (found.name, found.slots, found.zone) == ("good", 3, "z")
     assert len(topology_for(spec, nodes, []).aggregation_points) == 2
+
+
+def test_the_pins_on_how_a_stage_runs_reach_its_pods(make):
+    cluster = make(points=0)
+    training = {"steps": 1000, "globalBatchSize": 96, "compile": True, "gradientCompression": "bf16"}
+    submit(cluster, "a/job", parallelism=REPLICAS | {"streams": True, "bucketMib": 7}, training=training)
+    stored = cluster.objects[CONFIG_MAPS, ("a", status(cluster, "a/job").plan.config_map)]
+    plan = Assignment.from_json(stored["data"]["assignment.json"]).plan
+    assert plan.compiled and plan.streams
+    assert (plan.exchange.compression, plan.exchange.bucket_bytes) == ("bf16", 7 * 2**20)

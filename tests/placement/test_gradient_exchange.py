@@ -62,7 +62,7 @@ def test_the_exchange_takes_as_long_as_its_busiest_link(topology, pin, method, c
 
 
 def test_a_ring_crosses_between_racks_only_twice():
-    topology = cluster("abababab")
+    topology = gpus(*(node(f"node-{i}", free, switches=["abba"[i]]) for i, free in enumerate([6, 5, 3, 2])))
     racks = {one.name: one.switches for one in topology.nodes}
     ring = [racks[pod.node] for pod in replicated(topology, gradientExchange="ring").pods]
     assert sum(one != other for one, other in zip(ring, ring[1:] + ring[:1], strict=True)) == 2
@@ -133,7 +133,9 @@ def test_buckets_grow_with_the_latency_unless_pinned():
 def test_tiers_count_each_replica_once_in_every_part(seed):
     rng = random.Random(seed)
     nodes = sorted(rng.randrange(6) for _ in range(rng.randrange(2, 20)))
+    rng.shuffle(nodes)
     levels, teams = Routes(tiers=[nodes, [number // 2 for number in nodes]]).levels(len(nodes))
+    assert all(domain == sorted(domain) for level in levels for domain in level.domains)
     holds = {replica: Counter([replica]) for replica in range(len(nodes))}
     for domains, width in levels:
         holds = {
@@ -141,6 +143,12 @@ def test_tiers_count_each_replica_once_in_every_part(seed):
         }
     assert len(teams) == levels[0].width * levels[1].width
     assert all(sum(map(holds.get, team), Counter()) == Counter(range(len(nodes))) for team in teams)
+
+
+def test_nodes_without_labels_make_no_cycle():
+    racks = [("z", "s", "r1"), ("z", "s", "r2")]
+    for tree in trees_for([("z",), ("z",), *racks, *racks], racks):
+        assert len(tree.parents) == 1
 
 
 @pytest.mark.parametrize("seed", range(50))

@@ -57,6 +57,13 @@ def test_four_replicas_match_plain_pytorch(method, racks, points, tiers, aggrega
     check(assignment, tmp_path, plan)
 
 
+def test_domains_whose_ranks_interleave_match_plain_pytorch(tmp_path):
+    """The second owners of the first tier are ranks 3, 2 and 5, in that order."""
+    assignment = job(WIDE, training={"globalBatchSize": 12}, replicas=6, sharded=False)
+    tiers = [[0, 1, 1, 0, 2, 2], [0, 0, 0, 0, 1, 1]]
+    check(assignment, tmp_path, spread(harness.plan_of(assignment), tiers=tiers))
+
+
 @pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
 @pytest.mark.parametrize("method", ["hierarchical", "aggregator"])
 @pytest.mark.usefixtures("shared_trace")

@@ -49,7 +49,7 @@ class Routes(Contract):
 
 def _by_domain(team: list[int], numbers: list[int]) -> list[list[int]]:
     domains: dict[int, list[int]] = {}
-    for replica in team:
+    for replica in sorted(team):  # as a process group orders its ranks
         domains.setdefault(numbers[replica], []).append(replica)
     return list(domains.values())
 

@@ -15,7 +15,7 @@ from autostage.operator.capacity.requests import node_of
 from autostage.operator.capacity.slots import Place, offering, places_of
 from autostage.operator.outlook.reach import Reach
 from autostage.operator.outlook.shortlist import anonymous, renamed, shortlist
-from autostage.operator.outlook.survey import Outlook, Speed, for_planner, survey
+from autostage.operator.outlook.survey import Outlook, Speed, for_a_start, survey
 from autostage.operator.turns import Turns
 
 _TRACE = Speed(devices=1, step_seconds=1, product=None, host_bytes=2**29, grain=1)
@@ -107,6 +107,6 @@ class Adviser:
         return Question(
             packed_graph=request.packed_graph,
             topology=topology,
-            spec=for_planner(request.job.spec, devices),
+            spec=for_a_start(request.job.spec, devices),
             corrections=ticket.outlook.corrections if ticket.outlook else request.corrections,
         )

@@ -69,6 +69,15 @@ def for_planner(spec: JobSpec, most_devices: int) -> JobSpec:
     return JobSpec(entrypoint="job:job", training=training, devices=devices, parallelism=spec.parallelism)
 
 
+def for_a_start(spec: JobSpec, most_devices: int) -> JobSpec:
+    """Also with what decides on compiling, which changes no predicted time."""
+    planned, own = for_planner(spec, most_devices), spec.training
+    planned.training.compile = own.compile
+    if own.compile is None and spec.devices.type == "cpu":
+        planned.training.steps = 1 << own.steps.bit_length() - 1  # Jobs of about one length stay alike.
+    return planned
+
+
 def seats_of(plan: Plan) -> Counter[str]:
     return Counter(pod.node for pod in plan.pods for _ in pod.ranks)
 

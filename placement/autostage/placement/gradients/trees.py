@@ -31,6 +31,10 @@ def trees_for(senders: Sequence[Place], aggregators: Sequence[Place]) -> list[Tr
     """
     load = Counter[int]()
     depth = max(map(len, senders))
+    # Nodes that lack a tier's label form a domain of their own, so that no two domains share an aggregator.
+    senders, aggregators = (
+        [(*place, *[""] * depth)[:depth] for place in kind] for kind in (senders, aggregators)
+    )
 
     def leaving(members: list[int], level: int, parents: dict[int, int]) -> list[int]:
         """Senders are numbered from -1 down."""

@@ -8,6 +8,7 @@ from itertools import groupby
 import numpy as np
 
 from autostage.api.job import MAX_DEVICES, PodLayout
+from autostage.placement.gradients.tiers import place_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.network import Machine
 from autostage.placement.hardware.peers import peer_link
@@ -77,8 +78,7 @@ class Pool:
             return self.layouts(shape)
         taken = np.clip(shape.devices - (self._free.cumsum() - self._free), 0, self._free).tolist()
         seats = [(machine, ranks) for machine, ranks in zip(self._machines, taken, strict=True) if ranks]
-        seats.sort(key=lambda seat: (seat[0].node.zone or "", seat[0].node.switches))
-        return [Layout(self._cluster, (tuple(seats),), 1, False)]
+        return [Layout(self._cluster, (_rack_by_rack(seats),), 1, False)]
 
     def is_needless(self, shape: Shape) -> bool:
         """Whether the pool without its last kind would give the same layouts."""
@@ -129,7 +129,9 @@ class Pool:
             if count := min(shape.stages - len(stages), int(usable) // shape.replicas):
                 left = np.maximum(pods[kind], 0, out=pods[kind])
                 packed = pack(self._domains[:, kind], room[kind], left, count, shape.replicas, packing)
-                stages += self._named(packed or [], kind.start, shape.tensor)
+                named = self._named(packed or [], kind.start, shape.tensor)
+                # A ring should enter each rack once. Across, a replica's stages must stay side by side.
+                stages += named if packing is Packing.ACROSS else map(_rack_by_rack, named)
         return tuple(stages) if len(stages) == shape.stages else None
 
     def _named(self, packed: Packed, first: int, tensor: int) -> Seating:
@@ -137,6 +139,10 @@ class Pool:
             tuple((self._machines[first + node], count * tensor) for node, count in stage.items())
             for stage in packed
         )
+
+
+def _rack_by_rack(seats: Sequence[tuple[Machine, int]]) -> tuple[tuple[Machine, int], ...]:
+    return tuple(sorted(seats, key=lambda seat: place_of(seat[0].node)))
 
 
 def pod_choices(machines: Sequence[Machine], pod_layout: PodLayout) -> tuple[bool, ...]:

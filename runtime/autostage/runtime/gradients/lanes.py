@@ -14,6 +14,9 @@ import torch.distributed as dist
 
 from autostage.api.plan import Plan
 
+LINKING = "aggregation/linking"
+"""The ranks set this key of the store once they are ready for their `Links`."""
+
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 

@@ -5,11 +5,14 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from autostage.runtime.gradients.lanes import Links, lanes_of
+from autostage.api.errors import UserError
+from autostage.api.reports import AGGREGATOR_LOST
+from autostage.runtime.gradients.lanes import LINKING, Links, lanes_of
 from autostage.runtime.gradients.summation import Across, AllReduce, Summation
 from autostage.runtime.gradients.tiers import Tier
 from autostage.runtime.gradients.via_aggregators import ViaAggregators
 from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.user_code import summary
 
 _BUCKET_BYTES = 25 * 2**20
 
@@ -38,7 +41,11 @@ def summation_for(groups: Groups, store: dist.Store, timeout: timedelta) -> Summ
         if levels and not routes.trees and (team := own_group(stage, teams)) is not None:
             across = AllReduce(team)
     if exchange.aggregators:
-        groups.aggregation = links = Links(plan, groups.rank, store, timeout)
+        store.set(LINKING, "")
+        try:
+            groups.aggregation = links = Links(plan, groups.rank, store, timeout)
+        except RuntimeError as error:
+            raise UserError(f"the aggregators cannot be reached: {summary(error)}", AGGREGATOR_LOST) from None
         if lanes := [lane for lane in lanes_of(plan) if groups.rank in lane.parents]:
             across = ViaAggregators(links, lanes, groups.rank, bucket_bytes)
     if not tiers and across is None:

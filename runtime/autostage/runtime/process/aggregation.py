@@ -10,12 +10,15 @@ import torch
 import torch.distributed as dist
 
 from autostage.api.assignment import Assignment
+from autostage.api.errors import UserError
+from autostage.api.reports import AGGREGATOR_LOST
 from autostage.runtime.gradients.aggregator import Junction
-from autostage.runtime.gradients.lanes import Links, lanes_of
+from autostage.runtime.gradients.lanes import LINKING, Links, lanes_of
 from autostage.runtime.process.child import Launcher
 from autostage.runtime.process.launcher import Serving
 from autostage.runtime.process.rendezvous import open_store_as_aggregator
-from autostage.runtime.process.watchdog import BEAT_SECONDS, is_lost_link
+from autostage.runtime.process.watchdog import BEAT_SECONDS, SILENCE_SECONDS, is_lost_link
+from autostage.runtime.user_code import summary
 
 _PATIENCE = timedelta(days=20)
 """Only the ranks can tell a long evaluation from a hang."""
@@ -27,6 +30,7 @@ def serve(launcher: Launcher, assignment: Assignment, index: int) -> None:
     assert plan
     torch.set_num_threads(1)
     member, faults = plan.devices + index, list[Exception]()
+    linked, waited_seconds = threading.Event(), 0.0
 
     def in_background(work: Callable[[], None]) -> None:
         def guarded() -> None:
@@ -39,6 +43,7 @@ def serve(launcher: Launcher, assignment: Assignment, index: int) -> None:
 
     def join() -> None:
         links = Links(plan, member, open_store_as_aggregator(assignment, member), _PATIENCE)
+        linked.set()
         for lane in lanes_of(plan):
             for loop in Junction(links, lane, member).loops:
                 in_background(loop)
@@ -50,6 +55,10 @@ def serve(launcher: Launcher, assignment: Assignment, index: int) -> None:
         while not store.check(["verdict"]):
             store.set(f"beat/{member}", f'[0, "", {time.monotonic()}]')
             for fault in faults:
-                if not is_lost_link(fault) and not isinstance(fault, dist.DistError):
-                    raise fault
+                if not linked.is_set() or not is_lost_link(fault):
+                    raise UserError(summary(fault), AGGREGATOR_LOST)
+            if not linked.is_set() and store.check([LINKING]):
+                waited_seconds += BEAT_SECONDS
+                if waited_seconds > SILENCE_SECONDS:
+                    raise UserError("it and the ranks cannot connect to each other", AGGREGATOR_LOST)
             time.sleep(BEAT_SECONDS)

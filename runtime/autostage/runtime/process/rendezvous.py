@@ -3,6 +3,7 @@
 The members are the ranks, and after them the aggregators.
 """
 
+import math
 import socket
 import time
 from datetime import timedelta
@@ -44,8 +45,8 @@ def connect(task: RankTask, listen_fd: int | None = None) -> dist.Store:
 
 
 class _Roll:
-    def __init__(self, assignment: Assignment) -> None:
-        self._assignment, self._seconds = assignment, assignment.spec.training.peer_timeout_seconds
+    def __init__(self, assignment: Assignment, seconds: float) -> None:
+        self._assignment, self._seconds = assignment, seconds
         self._deadline = time.monotonic() + self._seconds
 
     def wait_for_the_host(self) -> None:
@@ -74,7 +75,7 @@ class _Roll:
 
 def open_store(task: RankTask) -> dist.Store:
     """Returns once every member has arrived."""
-    roll = _Roll(task.assignment)
+    roll = _Roll(task.assignment, task.assignment.spec.training.peer_timeout_seconds)
     if task.listener is None:
         roll.wait_for_the_host()
     store = connect(task, task.listener.fileno() if task.listener else None)
@@ -84,7 +85,8 @@ def open_store(task: RankTask) -> dist.Store:
 
 
 def open_store_as_aggregator(assignment: Assignment, member: int) -> dist.Store:
-    _Roll(assignment).wait_for_the_host()
+    """It has no deadline: stage pods may take long to start, and whoever started it will end it."""
+    _Roll(assignment, math.inf).wait_for_the_host()
     store = _client(assignment, assignment.rendezvous_host)
     store.set(f"joined/{member}", "")
     return store

@@ -16,7 +16,7 @@ from autostage.api.plan import Plan
 _SPLIT: Any = {
     **dict.fromkeys(("fingerprint", "device_type", "replicas", "tensor", "sharded", "op_order"), True),
     **dict.fromkeys(("microbatches", "micro_batch_size", "replica_sizes", "schedule"), True),
-    **dict.fromkeys(("compiled", "streams"), True),
+    **dict.fromkeys(("compiled", "streams", "exchange"), True),
     "chunks": {"__all__": {"stage", "start", "stop"}},
     "stages": {"__all__": {"nodes", "recompute", "actions"}},
 }
