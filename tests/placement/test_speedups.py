@@ -11,19 +11,18 @@ def graph_of(kind="mul", traffic=10**8, compiles_safely=True):
     def op(index, kind, **costs):
         return Op(name=f"op{index}", kind=kind, inputs=[index - 1], needs_grad=True, timing=index, **costs)
 
-    ops = [
-        Op(name="x", kind="input"),
-        op(1, "linear", parameters=[0], flops=(0, traffic)),
-        op(2, kind, bytes_moved=(0, traffic)),
-    ]
-    weights = [Parameter(name="weight", elements=16, size_bytes=64)]
+    ops = [Op(name="x", kind="input")]
+    for layer in range(2):
+        ops.append(op(len(ops), "linear", parameters=[layer], flops=(0, traffic)))
+        ops.append(op(len(ops), kind, bytes_moved=(0, traffic), cut_after=True))
+    weights = [Parameter(name=f"weight{layer}", elements=16, size_bytes=64) for layer in range(2)]
     return Graph(fingerprint="f", ops=ops, parameters=weights, compiles_safely=compiles_safely)
 
 
-def planned(graph, kind="cpu", **settings):
-    spec = job(1, kind=kind)
+def planned(graph, kind="cpu", stages=2, memory=None, **settings):
+    spec = job(stages, kind=kind, stages=stages, schedule="1f1b")
     spec.training = spec.training.model_copy(update={"steps": 10**5, **settings})
-    return plan(graph, cpus(1) if kind == "cpu" else gpus(1), spec)
+    return plan(graph, cpus(2, device_memory_bytes=memory) if kind == "cpu" else gpus(2), spec)
 
 
 def test_a_long_job_of_elementwise_work_is_compiled_and_says_so():
@@ -36,6 +35,8 @@ def test_a_long_job_of_elementwise_work_is_compiled_and_says_so():
     [
         (graph_of(), {"steps": 200}),
         (graph_of(), {"compile": False}),
+        (graph_of(), {"stages": 1}),
+        (graph_of(), {"memory": 2**30}),
         (graph_of(), {"kind": "gpu"}),
         (graph_of(), {"precision": "bf16"}),
         (graph_of(traffic=10**4), {"steps": 10**9}),
@@ -56,6 +57,7 @@ def test_streams_are_opt_in_and_say_why_they_do_not_apply():
     assert plan(graph_of(), gpus(1), job(1, streams=True)).streams
     for found, cause in (
         (plan(graph_of(), cpus(1), job(1, kind="cpu", streams=True)), "CPU devices"),
+        (plan(graph_of(), gpus(1), job(1, streams=True, recompute=True)), "recomputed"),
         (plan(transformer(), gpus(2), job(2, streams=True, stages=2, schedule="zero-bubble")), "zero-bubble"),
     ):
         assert not found.streams and any("streams" in note and cause in note for note in found.notes)

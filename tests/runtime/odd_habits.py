@@ -62,6 +62,9 @@ class Odd(nn.Module):
                 x = x + offset
             case "plain tensor attribute":
                 x = x @ self.projection
+            case "updated tensor attribute":
+                x = x + self.projection[0]
+                self.projection.mul_(0.5)
             case "scratch attribute":
                 self.features = x
                 x = self.features * 2

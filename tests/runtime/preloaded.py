@@ -28,7 +28,7 @@ if not torch.backends.cuda.is_built():
     _assignment = harness.job("language_models:language_model")
     trace(harness.training_of(_assignment), _assignment.spec)
     shared_traces.serve()
-    compiler.BACKEND = "eager"  # Captured and guarded as ever, with no code built. Entrypoints may change it.
+    compiler.BACKEND = "aot_eager"  # inductor's graphs, with no code built. Entrypoints may change it.
 
 gc.collect()
 gc.freeze()

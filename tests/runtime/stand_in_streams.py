@@ -43,6 +43,12 @@ class Cuda(TorchDispatchMode):
         self.faults, self.used, self.replays = set(), set(), 0
         self._memory, self._kernels = {}, 0
 
+    def get_sync_debug_mode(self):
+        return 0
+
+    def set_sync_debug_mode(self, mode):
+        """No op waits here."""
+
     def current_stream(self):
         return self._current
 

@@ -80,6 +80,11 @@ def test_pinned_stages_are_refused_with_the_users_line(habit):
     assert f"# the {habit.removesuffix(' on values')}" in str(refusal.value)
 
 
+def test_a_tensor_that_is_updated_after_its_use_is_not_frozen():
+    with pytest.raises(UserError, match=r"projection carries state from one pass to the next"):
+        harness.plan_of(job("odd_habits:odd", {"habit": "updated tensor attribute"}, stages=2))
+
+
 @pytest.mark.parametrize(("habit", "sharded"), [("branch on values", True), ("counter", False)])
 def test_an_uncapturable_model_trains_whole_and_the_plan_says_why(habit, sharded, tmp_path):
     assignment = job("odd_habits:odd", {"habit": habit}, stages=None, replicas=2, sharded=sharded)

@@ -5,6 +5,7 @@ from itertools import combinations
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from autostage.runtime.streams import replay, runner
 from autostage.runtime.streams.schedule import schedule
@@ -103,6 +104,21 @@ MODELS = [
 def test_real_models_keep_their_dependencies_and_lifetimes(entrypoint, params, cuda):
     check_gradients(entrypoint, params, lambda body: cuda.watching(on_streams(body)))
     assert not cuda.faults and len(cuda.used) > 1
+
+
+def test_random_graphs_keep_each_tensor_for_the_streams_that_read_it(cuda):
+    for seed in range(200):
+        dependencies, cheap = random_ops(seed)
+        graph, calls = torch.fx.Graph(), []
+        batch = graph.placeholder("batch")
+        for sources in dependencies:
+            calls.append(graph.call_function(torch.cat, ([batch, *(calls[s] for s in sources[-3:])],)))
+        graph.output(tuple(calls[::2]))
+        tasks = schedule([sources[-3:] for sources in dependencies], cheap)
+        function, given = runner.OnStreams(SimpleNamespace(graph=graph, calls=calls), tasks), torch.rand(2)
+        torch.testing.assert_close(cuda.watching(function)(given), torch.fx.GraphModule({}, graph)(given))
+        assert not cuda.faults, f"seed {seed}"
+    assert len(cuda.used) > 100
 
 
 def test_the_stand_in_notices_missing_waits_and_lifetimes(cuda, monkeypatch):

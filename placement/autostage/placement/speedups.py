@@ -9,6 +9,7 @@ from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
 from autostage.api.units import format_seconds
+from autostage.placement.costs.memory import usable_bytes
 from autostage.placement.search.candidate import Split
 
 _SAVED_SHARES = {
@@ -21,13 +22,15 @@ _START_SECONDS, _START_SECONDS_PER_KIND = 60.0, 3.0
 """Without a cache. Ops of one kind and shape are mostly in equal layers, which are compiled once."""
 _LEAST_GAIN, _LEAST_RETURN = 0.04, 5
 """The share of a step that it must save, and how often the job must repay the start."""
+_COMPILER_BYTES = 2**30
+"""An allowance for inductor and one C++ compiler, within a rank's memory limit."""
 _SHORTEST_PASS_SECONDS = 0.02
 """Below this, the cost of calling compiled code can outweigh what it saves."""
 
 
 def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> None:
     pin = spec.training.compile
-    if pin is None and _is_like_those_measured(plan, graph, spec):
+    if pin is None and _is_like_those_measured(plan, graph, spec) and _has_memory(split):
         saved_seconds = _saved_seconds(plan, split)
         start_seconds = _START_SECONDS + _START_SECONDS_PER_KIND * len({op.timing for op in graph.ops})
         plan.compiled = (
@@ -51,11 +54,17 @@ def _is_like_those_measured(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
     passes = plan.microbatches
     return (
         graph.compiles_safely
+        and len(plan.stages) > 1  # One stage would run its trace in place of the user's module.
         and (plan.device_type, spec.training.precision) == ("cpu", "fp32")
         and not (plan.sharded or plan.tensor > 1 or _defers_weight_gradients(plan))
         and not any(stage.recompute for stage in plan.stages)
         and max(stage.busy_seconds for stage in plan.stages) >= _SHORTEST_PASS_SECONDS * passes
     )
+
+
+def _has_memory(split: Split) -> bool:
+    pairs = zip(split.footprints, split.candidate.sites, strict=True)
+    return all(used.device_bytes + _COMPILER_BYTES <= usable_bytes(site.device) for used, site in pairs)
 
 
 def _saved_seconds(plan: Plan, split: Split) -> float:
@@ -78,6 +87,8 @@ def _against_streams(plan: Plan, graph: Graph) -> str | None:
         return "the model has no graph"
     if plan.tensor > 1:
         return "tensor parallelism must issue its collectives in one order"
+    if any(stage.recompute for stage in plan.stages):
+        return "a recomputed pass runs inside the backward pass, on whichever stream that is"
     if _defers_weight_gradients(plan):
         return "the zero-bubble schedule computes weight gradients outside autograd"
     if plan.sharded and len(plan.stages) == 1:

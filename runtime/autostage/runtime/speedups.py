@@ -68,8 +68,7 @@ class Speedups:
         function = OnStreams(body, tasks_of(body, plan.micro_batch_size))
         if self.compiler:
             compile_pieces(self.compiler, body, list(function.pieces))
-        # FSDP moves the weights, and a recomputed pass must save its activations through autograd.
-        steady = not (self._varying or plan.sharded or plan.stages[self._groups.stage].recompute)
+        steady = not (self._varying or plan.sharded)  # FSDP moves the weights.
         return Replayed(body, function, self.note) if steady and can_replay(body) else function
 
     def note(self, text: str) -> None:

@@ -114,6 +114,7 @@ def configure_compiler(began: Callable[[], None], ended: Callable[[], None]) -> 
     # Left until a gradient arrives, the backward passes would be compiled stage after stage.
     autograd.force_non_lazy_backward_lowering = True
     autograd.backward_pass_autocast = "off"
+    inductor.compile_threads = torch.get_num_threads()  # A pod sees all of its node's cores.
     inductor.fallback_random = True  # torch's own generators, as in eager mode
     # Variants are then tried oldest first, so a new one never takes over an older one's inputs.
     getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", lambda _: None)(False)

@@ -49,7 +49,20 @@ def lower(exported: ExportedProgram, model: nn.Module, example: Batch, batch: Se
     program = Program([], inputs, state, constants, paths, trainable, loss, [], sizes)
     _scale_masked_means(graph, program)
     program.ops = inputs + needed_ops(graph, program, [program.loss], effects=True)
+    _refuse_lost_updates(graph, program)
     return program
+
+
+def _refuse_lost_updates(graph: fx.Graph, program: Program) -> None:
+    """A tensor that is no buffer, and is written to after its last use, would keep its first value."""
+    aliases, kept = Aliases(graph.nodes), set(program.ops)
+    read = {
+        aliases.group(node): path for node, path in program.attribute_paths.items() if kept & set(node.users)
+    }
+    for node in graph.nodes:
+        for target in written_inputs(node) if node.op == "call_function" and node not in kept else ():
+            if path := read.get(aliases.group(target)):
+                raise Uncapturable(f"{path} carries state from one pass to the next, and is not a buffer")
 
 
 def needed_ops(graph: fx.Graph, program: Program, results: list[fx.Node], effects: bool) -> list[fx.Node]:

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,9 +98,22 @@ class Replayed:
             unchanged([arguments[at] for at in self._written]),
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.autocast(device.type, enabled=False, cache_enabled=False),
+            cuda.stream(cuda.current_stream()),  # A capture that fails leaves its own stream current.
         ):
+            of_tensors(*samples)  # Compiling and tuning may wait for the GPU.
+            _without_waiting(partial(of_tensors, *samples))
             graphed: Any = cuda.make_graphed_callables(of_tensors, samples, allow_unused_input=True)
         return graphed
+
+
+def _without_waiting(run: Callable[[], object]) -> None:
+    """Raises if an op waits for the GPU. In a capture, that would spoil more than the capture."""
+    before = cuda.get_sync_debug_mode()
+    cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    finally:
+        cuda.set_sync_debug_mode(before)
 
 
 def _sample(tensor: torch.Tensor, resident: bool) -> torch.Tensor:

@@ -57,6 +57,10 @@ class OnStreams(InOrder):
         torch.set_autocast_cache_enabled(False)
         try:
             results = super().__call__(*arguments)
+        except BaseException:
+            for stream in self._streams[1:]:  # A capture cannot end while one is not joined.
+                self._streams[0].wait_stream(stream)
+            raise
         finally:
             torch.set_autocast_cache_enabled(caching)
         keep_for(self._streams[0], results)
