@@ -68,6 +68,11 @@ BROKEN_RULES = [
     pins({"max": 2}, sharded=True, schedule="interleaved"),
     pins(recompute=True, schedule="zero-bubble"),
     {"output": {"claimName": "runs", "path": "../other"}},
+    pins(replicas=2, sharded=True, gradientExchange="hierarchical"),
+    pins(gradientExchange="aggregator") | training(gradientCompression="powersgd"),
+    pins(replicas=2, sharded=True) | training(gradientCompression="bf16"),
+    pins(schedule="zero-bubble") | training(gradientCompression="bf16"),
+    training(gradientCompression="bf16", compressionRank=2),
 ]
 
 EDITS = {

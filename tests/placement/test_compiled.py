@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import sys
 
 import numba
 
@@ -17,6 +18,7 @@ def test_a_read_only_cache_is_used_while_the_source_is_the_same(tmp_path, monkey
         monkeypatch.setattr(numba.config, "CACHE_DIR", str(cache_dir))
         spec = importlib.util.spec_from_file_location("loops", source)
         module = importlib.util.module_from_spec(spec)
+        monkeypatch.setitem(sys.modules, "loops", module)  # numba imports it to load cached code.
         spec.loader.exec_module(module)
         kernel = Kernel(module.loop)
         return kernel(math.inf, 3), kernel._compiled.stats.cache_hits.total()
