@@ -6,6 +6,7 @@ import socket
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import cycle
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -173,8 +174,9 @@ def _rank(
         step = BASELINES[baseline][0](context, setting)
     if allocator:
         keep_freed_memory()
-    while True:
-        step()
+    with suppress(EOFError):  # The referee has gone.
+        while True:
+            step()
 
 
 def start(model: str, baseline: str, setting: int, allocator: bool, referee: str) -> Callable[[], None]:

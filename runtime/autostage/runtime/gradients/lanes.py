@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import count, product
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,9 @@ class Header(NamedTuple):
 
     @classmethod
     def of(cls, values: torch.Tensor, chunk_bytes: int) -> "Header":
-        return cls(len(values), chunk_bytes // values.element_size(), _DTYPES.index(values.dtype))
+        """The chunks are even, since a short last one would take up a whole one's place under way."""
+        chunks = ceil(values.nbytes / chunk_bytes)
+        return cls(len(values), ceil(len(values) / chunks), _DTYPES.index(values.dtype))
 
     @property
     def dtype(self) -> torch.dtype:
