@@ -15,6 +15,8 @@ from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.user_code import summary
 
 _BUCKET_BYTES = 25 * 2**20
+_PIECES_OVER_GLOO = 4
+"""Of a bucket. Whole ones, from all of a rack's owners at once, overflow the queue of a slow uplink."""
 
 
 def summation_for(groups: Groups, store: dist.Store, timeout: timedelta) -> Summation | None:
@@ -50,4 +52,6 @@ def summation_for(groups: Groups, store: dist.Store, timeout: timedelta) -> Summ
             across = ViaAggregators(links, lanes, groups.rank, bucket_bytes)
     if not tiers and across is None:
         return None
-    return Summation(tiers, across, bool(exchange.routes[groups.stage].trees), bucket_bytes, groups.device)
+    via_host = bool(exchange.routes[groups.stage].trees)
+    pieces = _PIECES_OVER_GLOO if groups.device.type == "cpu" and not via_host else 1
+    return Summation(tiers, across, via_host, bucket_bytes // pieces, groups.device)
