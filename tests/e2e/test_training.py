@@ -13,30 +13,12 @@ from autostage.api.assignment import METRICS_PORT, Assignment
 from autostage.api.manifest import parse_job
 from autostage.api.plan import Plan
 from autostage.runtime import Training
+from tests.e2e import monitored
 from tests.operator.driving import await_phase, condition, holding, stage_pods
 from tests.operator.fixtures import template
 from tests.runtime import harness, zoo
 
 EXAMPLES = harness.ROOT / "manifests" / "examples"
-CODE = """
-import time
-import torch
-from torch import nn
-from autostage.runtime import Training
-
-class Slow(list):
-    def __getitem__(self, index):
-        time.sleep(0.02)
-        return super().__getitem__(index)
-
-def job():
-    return Training(
-        lambda: nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 8)),
-        Slow(torch.randn(30, 8)),
-        lambda named: torch.optim.SGD(named, 0.05, 0.9),
-        loss=lambda model, batch: (model(batch) - batch).square().mean(),
-    )
-"""
 
 
 def finished(cluster, name):
@@ -96,7 +78,7 @@ def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
         "kind": "AutoParallelJob",
         "metadata": {"name": "slow"},
         "spec": {
-            "entrypoint": "slow:job",
+            "entrypoint": "monitored:job",
             "code": {"configMap": "code"},
             "training": {"steps": 80, "globalBatchSize": 4, "shuffle": False},
             "devices": {"type": "cpu", "min": 2},
@@ -111,7 +93,7 @@ def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
             "template": template({"resources": {"requests": {"cpu": cpus_of_a_node(namespace) * 3 // 8}}}),
         }
     output = namespace.claim("runs") / "nested" / "slow"
-    namespace.config_map("code", {"slow.py": CODE})
+    namespace.config_map("code", {"monitored.py": Path(monitored.__file__).read_text()})
     namespace.apply(manifest)
     namespace.wait(
         lambda: namespace.get("apj", "slow").get("status", {}).get("progress"), "live progress", 240
@@ -136,11 +118,9 @@ def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
         if p["metadata"]["name"] != first["metadata"]["name"]
     ]
     assert "Resuming after step" in namespace.logs(min(resumed))
-    module = {}
-    exec(CODE, module)
     torch.manual_seed(0)
     harness.assert_matches(
-        harness.read_result(output), harness.plain(as_assignment(manifest), training=module["job"]())
+        harness.read_result(output), harness.plain(as_assignment(manifest), training=monitored.job())
     )
 
 

@@ -28,6 +28,13 @@ from autostage.runtime.process import launcher
 from autostage.runtime.profiling.request import Request
 
 ManifestArgument = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="An AutoParallelJob manifest.")]
+ValuesOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="VALUES.yaml",
+        help="With --cluster: the chart's values, for its networks and GPUs. Repeatable.",
+    ),
+]
 
 progress_console = Console(stderr=True)
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from autostage.api.errors import UserError
 from autostage.api.helm_values import read_settings
 from autostage.api.manifest import read_nodes
-from autostage.cli.local_job import ManifestArgument, open_job
+from autostage.cli.local_job import ManifestArgument, ValuesOption, open_job
 from autostage.cli.plan_table import print_plan
 from autostage.cli.probing.stored import LinksOption, with_named_links
 from autostage.operator.inventory import topology_for
@@ -27,13 +27,7 @@ def plan(
         Path | None,
         typer.Option(metavar="NODES.yaml", help="Plan for what `kubectl get nodes,pods -A -o yaml` printed."),
     ] = None,
-    values: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="VALUES.yaml",
-            help="With --cluster: the chart's values, for its networks and GPUs. Repeatable.",
-        ),
-    ] = None,
+    values: ValuesOption = None,
     measure: Annotated[
         bool, typer.Option("--measure", help="Time the model's ops on this machine, as `autostage run` does.")
     ] = False,

@@ -38,6 +38,8 @@ def verify(manifest: ManifestArgument) -> None:
         print(f"The plain model accumulated over the same micro-batches of {plan.sizes_in_words}.")
     if result.draws_noise and not result.matches:
         print("The model draws random noise, which differs between the two; switch it off to compare.")
+    if plan.compiled and not result.matches:
+        print("Compiled code rounds differently, which deep nets can magnify; compare with compile: false.")
     # The ranks say what was compiled, and so what the comparison covers.
     for sentence in (event for event in events if isinstance(event, str)):
         print(sentence)

@@ -7,7 +7,7 @@ import typer
 
 from autostage.api.errors import UserError
 from autostage.api.job import MAX_DEVICES
-from autostage.cli.local_job import ManifestArgument, open_job
+from autostage.cli.local_job import ManifestArgument, ValuesOption, open_job
 from autostage.cli.probing.stored import LinksOption
 from autostage.cli.scaling import axes
 
@@ -38,13 +38,7 @@ def scale(
         Path | None,
         typer.Option(metavar="NODES.yaml", help="Predict for what `kubectl get nodes -o yaml` printed."),
     ] = None,
-    values: Annotated[
-        list[Path] | None,
-        typer.Option(
-            metavar="VALUES.yaml",
-            help="With --cluster: the chart's values, for its networks and GPUs. Repeatable.",
-        ),
-    ] = None,
+    values: ValuesOption = None,
     measure: Annotated[
         bool, typer.Option("--measure", help="Train each point briefly on this machine, and not predict it.")
     ] = False,
