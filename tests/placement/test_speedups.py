@@ -19,15 +19,21 @@ def graph_of(kind="mul", traffic=10**8, compiles_safely=True):
     return Graph(fingerprint="f", ops=ops, parameters=weights, compiles_safely=compiles_safely)
 
 
-def planned(graph, kind="cpu", stages=2, memory=None, **settings):
+def planned(graph, kind="cpu", stages=2, memory=None, free=2**34, **settings):
     spec = job(stages, kind=kind, stages=stages, schedule="1f1b")
     spec.training = spec.training.model_copy(update={"steps": 10**5, **settings})
-    return plan(graph, cpus(2, device_memory_bytes=memory) if kind == "cpu" else gpus(2), spec)
+    return plan(graph, cpus(2, memory=free, device_memory_bytes=memory) if kind == "cpu" else gpus(2), spec)
 
 
 def test_a_long_job_of_elementwise_work_is_compiled_and_says_so():
     found = planned(graph_of())
     assert found.compiled and any("training.compile" in note for note in found.notes)
+
+
+@pytest.mark.parametrize(("free", "more"), [(2**34, 2 * 2**30), (2**31, 0)])
+def test_the_compilers_memory_is_requested_where_the_node_has_it(free, more):
+    eager, compiled = (planned(graph_of(), free=free, compile=pin).pods for pin in (False, True))
+    assert sum(pod.memory_bytes for pod in compiled) - sum(pod.memory_bytes for pod in eager) == more
 
 
 @pytest.mark.parametrize(
@@ -37,6 +43,7 @@ def test_a_long_job_of_elementwise_work_is_compiled_and_says_so():
         (graph_of(), {"compile": False}),
         (graph_of(), {"stages": 1}),
         (graph_of(), {"memory": 2**30}),
+        (graph_of(), {"free": 2**31}),
         (graph_of(), {"kind": "gpu"}),
         (graph_of(), {"precision": "bf16"}),
         (graph_of(traffic=10**4), {"steps": 10**9}),

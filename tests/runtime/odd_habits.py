@@ -40,6 +40,7 @@ class Odd(nn.Module):
         self.register_buffer("average", torch.zeros(()))
         self.unused = nn.Linear(2, 2)
         self.projection = torch.randn(WIDTH, WIDTH)
+        self.offsets = [torch.ones(WIDTH)]
         self.scale = nn.Parameter(torch.tensor(1.5))
         if habit == "module hook":
             self.second.register_full_backward_hook(lambda _, inputs, outputs: (inputs[0] * 3,))
@@ -65,6 +66,13 @@ class Odd(nn.Module):
             case "updated tensor attribute":
                 x = x + self.projection[0]
                 self.projection.mul_(0.5)
+            case "updated tensor in a list":
+                x = x + self.offsets[0]
+                self.offsets[0].mul_(0.5)
+            case "updated literal":
+                literal = torch.tensor([1.0])
+                x = x + literal
+                literal.mul_(0.5)
             case "scratch attribute":
                 self.features = x
                 x = self.features * 2

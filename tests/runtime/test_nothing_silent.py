@@ -80,9 +80,14 @@ def test_pinned_stages_are_refused_with_the_users_line(habit):
     assert f"# the {habit.removesuffix(' on values')}" in str(refusal.value)
 
 
-def test_a_tensor_that_is_updated_after_its_use_is_not_frozen():
-    with pytest.raises(UserError, match=r"projection carries state from one pass to the next"):
-        harness.plan_of(job("odd_habits:odd", {"habit": "updated tensor attribute"}, stages=2))
+@pytest.mark.parametrize(("where", "name"), [("attribute", "projection"), ("in a list", "a tensor")])
+def test_a_tensor_that_is_updated_after_its_use_is_not_frozen(where, name):
+    with pytest.raises(UserError, match=f"{name} carries state from one pass to the next"):
+        harness.plan_of(job("odd_habits:odd", {"habit": f"updated tensor {where}"}, stages=2))
+
+
+def test_a_tensor_that_each_pass_makes_anew_is_no_state():
+    assert len(harness.plan_of(job("odd_habits:odd", {"habit": "updated literal"}, stages=2)).stages) == 2
 
 
 @pytest.mark.parametrize(("habit", "sharded"), [("branch on values", True), ("counter", False)])

@@ -3,6 +3,8 @@
 Neither changes the split, and the plan's times stay those of eager execution.
 """
 
+from collections import Counter
+
 import numpy as np
 
 from autostage.api.graph import Graph
@@ -23,14 +25,14 @@ _START_SECONDS, _START_SECONDS_PER_KIND = 60.0, 3.0
 _LEAST_GAIN, _LEAST_RETURN = 0.04, 5
 """The share of a step that it must save, and how often the job must repay the start."""
 _COMPILER_BYTES = 2**30
-"""An allowance for inductor and one C++ compiler, within a rank's memory limit."""
+"""An allowance for inductor and one C++ compiler, for each rank."""
 _SHORTEST_PASS_SECONDS = 0.02
 """Below this, the cost of calling compiled code can outweigh what it saves."""
 
 
 def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> None:
     pin = spec.training.compile
-    if pin is None and _is_like_those_measured(plan, graph, spec) and _has_memory(split):
+    if pin is None and _is_like_those_measured(plan, graph, spec) and _has_memory(plan, split):
         saved_seconds = _saved_seconds(plan, split)
         start_seconds = _START_SECONDS + _START_SECONDS_PER_KIND * len({op.timing for op in graph.ops})
         plan.compiled = (
@@ -44,6 +46,9 @@ def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> No
             )
     else:
         plan.compiled = bool(pin)
+    if plan.compiled and _nodes_have_memory(plan, split):
+        for pod in plan.pods:
+            pod.memory_bytes += len(pod.ranks) * _COMPILER_BYTES
     if spec.parallelism.streams:
         obstacle = _against_streams(plan, graph)
         plan.streams = obstacle is None
@@ -62,9 +67,20 @@ def _is_like_those_measured(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
     )
 
 
-def _has_memory(split: Split) -> bool:
+def _has_memory(plan: Plan, split: Split) -> bool:
     pairs = zip(split.footprints, split.candidate.sites, strict=True)
-    return all(used.device_bytes + _COMPILER_BYTES <= usable_bytes(site.device) for used, site in pairs)
+    within_limits = all(
+        used.device_bytes + _COMPILER_BYTES <= usable_bytes(site.device) for used, site in pairs
+    )
+    return within_limits and _nodes_have_memory(plan, split)
+
+
+def _nodes_have_memory(plan: Plan, split: Split) -> bool:
+    ranks, free = Counter(pod.node for pod in plan.pods for _ in pod.ranks), split.candidate.layout.host_bytes
+    return all(
+        need + ranks[machine.node.name] * _COMPILER_BYTES <= free(machine)
+        for machine, need in split.host_bytes.items()
+    )
 
 
 def _saved_seconds(plan: Plan, split: Split) -> float:

@@ -57,7 +57,9 @@ def _refuse_lost_updates(graph: fx.Graph, program: Program) -> None:
     """A tensor that is no buffer, and is written to after its last use, would keep its first value."""
     aliases, kept = Aliases(graph.nodes), set(program.ops)
     read = {
-        aliases.group(node): path for node, path in program.attribute_paths.items() if kept & set(node.users)
+        aliases.group(node): program.attribute_paths.get(node, "a tensor")
+        for node in program.constants
+        if kept & set(node.users)
     }
     for node in graph.nodes:
         for target in written_inputs(node) if node.op == "call_function" and node not in kept else ():
