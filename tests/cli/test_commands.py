@@ -145,8 +145,7 @@ def test_a_signal_leaves_no_process_and_a_second_run_is_kept_out(number, manifes
     run = psutil.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True)
     try:
         assert any(line.startswith("step 1/") for line in run.stderr)
-        if number == signal.SIGINT:
-            assert "another run is writing" in autostage(*arguments).stderr
+        assert "another run is writing" in autostage(*arguments).stderr
         family = run.children(recursive=True)
         for process in [run, *family] if number == signal.SIGINT else [run]:  # A terminal signals them all.
             process.send_signal(number)

@@ -18,7 +18,7 @@ def job():
     return Training(
         lambda: nn.Sequential(nn.Linear(8, 24), nn.Tanh(), nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 8)),
         Slow(torch.randn(32, 8)),
-        lambda named: torch.optim.SGD(named, 0.05),
+        lambda named: torch.optim.SGD(named, 0.05, 0.9),
         loss=lambda model, batch: (model(batch) - batch).square().mean(),
         eval_dataset=list(torch.randn(8, 8)),
     )

@@ -2,7 +2,6 @@
 
 import os
 from collections import Counter
-from contextlib import closing
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -96,13 +95,13 @@ class Tenants(RuleBasedStateMachine):
         finally:
             self.world.close()
 
-    def no_starvation(self, ticks=None):
+    def no_starvation(self):
         """Every job ends, although small ones keep coming that would fill every gap.
 
         They come from the oldest job's team and from one without a guarantee, since a guarantee goes first.
         """
         world, old = self.world, {job.uid for job in self.world.jobs()}
-        for tick in range(ticks or 40 + 15 * len(old)):
+        for tick in range(40 + 15 * len(old)):
             jobs = [job for job in world.jobs() if not job.status.finished]
             if not any(job.uid in old for job in jobs):
                 return
@@ -135,8 +134,7 @@ def test_the_starvation_check_fails_without_reservations(monkeypatch):
         for seconds in (200, 300, 400, 500):
             machine.submit("a", 1, 1, seconds)
         machine.submit("a", 8, 8, 300)
-        with closing(machine.world):
-            machine.no_starvation(ticks=30)
+        machine.teardown()
 
     run()
     monkeypatch.setattr(policy, "reserve", lambda *_: None)
