@@ -1,5 +1,6 @@
 """How one attempt of a job runs: which ops are on which devices, and in what order."""
 
+from collections import Counter
 from typing import Annotated, NamedTuple
 
 from pydantic import Field
@@ -181,6 +182,10 @@ class Plan(Versioned):
     @property
     def devices(self) -> int:
         return len(self.stages) * self.replicas * self.tensor
+
+    @property
+    def ranks_by_node(self) -> Counter[str]:
+        return Counter(pod.node for pod in self.pods for _ in pod.ranks)
 
     @property
     def pass_sizes(self) -> list[int]:

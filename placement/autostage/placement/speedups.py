@@ -3,8 +3,6 @@
 Neither changes the split, and the plan's times stay those of eager execution.
 """
 
-from collections import Counter
-
 import numpy as np
 
 from autostage.api.graph import Graph
@@ -76,7 +74,7 @@ def _has_memory(plan: Plan, split: Split) -> bool:
 
 
 def _nodes_have_memory(plan: Plan, split: Split) -> bool:
-    ranks, free = Counter(pod.node for pod in plan.pods for _ in pod.ranks), split.candidate.layout.host_bytes
+    ranks, free = plan.ranks_by_node, split.candidate.layout.host_bytes
     return all(
         need + ranks[machine.node.name] * _COMPILER_BYTES <= free(machine)
         for machine, need in split.host_bytes.items()

@@ -16,7 +16,7 @@ from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle
 from autostage.operator.objects import Key, dig
-from autostage.operator.outlook.survey import SHORTEST_STEP_SECONDS, seats_of
+from autostage.operator.outlook.survey import SHORTEST_STEP_SECONDS
 from autostage.operator.scheduling.picture import Amounts, Gang, Lot, Picture
 from autostage.operator.settings import Sharing
 
@@ -86,7 +86,7 @@ class Scene:
         )
         gang, entries = self._gang(ticket, queue), self._books.ledger.gangs.get(job.key, {})
         if isinstance(grant, Grant):
-            gang.lot = self._lot(seats_of(grant.plan), grant.plan.step_seconds, entries.values())
+            gang.lot = self._lot(grant.plan.ranks_by_node, grant.plan.step_seconds, entries.values())
             return gang
         if status.plan is None:
             return None
@@ -136,7 +136,7 @@ class Scene:
         gang.returning = stopping or (kept is not None and self._now < kept.timestamp())
         if node := job.suspect_node(self._now):
             gang.shunned = floor.index.get(node)
-        if turn.proposal and (seats := seats_of(turn.proposal.plan)).keys() <= floor.index.keys():
+        if turn.proposal and (seats := turn.proposal.plan.ranks_by_node).keys() <= floor.index.keys():
             seconds = max(turn.proposal.plan.step_seconds, SHORTEST_STEP_SECONDS)
             gang.hint, gang.planned = Lot(floor.seats(seats), seconds), True
         elif ticket.hint:

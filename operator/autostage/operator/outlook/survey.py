@@ -1,7 +1,6 @@
 """Asks the planner how fast a job would be at each size, on each type of GPU."""
 
 import math
-from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -78,10 +77,6 @@ def for_a_start(spec: JobSpec, most_devices: int) -> JobSpec:
     return planned
 
 
-def seats_of(plan: Plan) -> Counter[str]:
-    return Counter(pod.node for pod in plan.pods for _ in pod.ranks)
-
-
 async def survey(
     ask: Ask,
     spec: JobSpec,
@@ -154,4 +149,4 @@ async def _plans(ask: Ask, whole: Question, above: int = 0) -> list[Plan]:
 def _speed(plan: Plan, product: str | None) -> Speed:
     host_bytes = sum(pod.memory_bytes for pod in plan.pods) / plan.devices
     seconds = max(plan.step_seconds, SHORTEST_STEP_SECONDS)
-    return Speed(plan.devices, seconds, product, host_bytes, math.gcd(*seats_of(plan).values()))
+    return Speed(plan.devices, seconds, product, host_bytes, math.gcd(*plan.ranks_by_node.values()))
