@@ -105,6 +105,10 @@ class Graph(Versioned):
     compiles_safely: bool = False
     """The tracer's release follows `Plan.compiled`, and its image has the tools. The ops have fixed shapes,
     draw no random numbers and run none of the user's code, so the planner may compile them unasked."""
+    cuda_version: Annotated[str, Field(max_length=20)] | None = None
+    """The CUDA release that the image's torch was built for, such as 13.0."""
+    cuda_architectures: Annotated[list[Annotated[str, Field(max_length=20)]], Field(max_length=100)] = []
+    """What the image's torch has kernels for, such as `sm_90` and `compute_120`."""
     notes: Annotated[list[Text], Field(max_length=100)] = []
 
     @model_validator(mode="after")
