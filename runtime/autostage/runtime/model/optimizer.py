@@ -5,8 +5,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
+from autostage.runtime.model.local_update import LocalUpdate
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 
@@ -40,7 +42,14 @@ def build_optimizer(
             group[key] = [item for item, wanted in zip(group[key], keep, strict=True) if wanted]
     for parameter in [p for p in optimizer.state if id(p) not in kept]:
         del optimizer.state[parameter]
+    if _is_elementwise(optimizer) and any(isinstance(named[n], DTensor) or named[n].is_cuda for n in own):
+        LocalUpdate(optimizer)
     return optimizer
+
+
+def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    kind = type(optimizer)
+    return kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.")
 
 
 def prefer_fused(optimizer: torch.optim.Optimizer) -> None:
@@ -48,7 +57,7 @@ def prefer_fused(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
         chosen = group["fused"] is not None or group["foreach"] is not None
         plain = all(
-            type(p) is nn.Parameter and p.dtype == torch.float32 and p.is_contiguous()
+            type(p) in (nn.Parameter, DTensor) and p.dtype == torch.float32 and p.is_contiguous()
             for p in group["params"]
         )
         if plain and not (chosen or group["differentiable"] or group["capturable"]):
@@ -80,10 +89,7 @@ def inspect_optimizer(training: Training, model: nn.Module) -> OptimizerFacts:
     small = stand_ins(real)
     optimizer = build_optimizer(training, small, small)
     build_scheduler(training, optimizer)
-    kind = type(optimizer)
-    facts = OptimizerFacts(
-        kind.__name__, kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.")
-    )
+    facts = OptimizerFacts(type(optimizer).__name__, _is_elementwise(optimizer))
     try:
         before = torch.get_rng_state()
         optimizer.step()
