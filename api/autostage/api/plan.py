@@ -42,6 +42,8 @@ class Chunk(Contract):
     seconds: PassSeconds = PassSeconds()
     sources: list[Source] = []
     """In a `branched` plan."""
+    segment_starts: list[int] | None = None
+    """If its stage recomputes: the ops, other than its first, whose inputs are kept to recompute from."""
 
 
 class Stage(Contract):
@@ -53,7 +55,9 @@ class Stage(Contract):
     parameters: int
     """Elements, before any sharding."""
     peak_memory_bytes: int
-    """Predicted, for its fullest device."""
+    """Predicted, for the tensors on its fullest device."""
+    sent_bytes: int | None = None
+    """Predicted, for one of its ranks in one step. A collective counts as what a ring would send."""
     busy_seconds: float
     """Predicted compute time in one step."""
     compute_seconds: float | None = None
