@@ -21,6 +21,7 @@ from autostage.runtime.data.samples import Samples
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.meter import Meter
 from autostage.runtime.measuring.stage_times import StageTimes
+from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.model.optimizer import build_optimizer, build_scheduler, prefer_fused
 from autostage.runtime.parallel.engine import Engine, Setup
 from autostage.runtime.parallel.groups import Groups
@@ -29,11 +30,9 @@ from autostage.runtime.parallel.whole import WholeEngine
 from autostage.runtime.process.allocator import keep_freed_memory
 from autostage.runtime.seeding import derive, seed_device
 from autostage.runtime.speedups import Speedups
-from autostage.runtime.storage.checkpoints import Checkpoint, CheckpointWriter
-from autostage.runtime.storage.folder import OutputFolder, Owner
-from autostage.runtime.storage.model_files import write_model
+from autostage.runtime.storage.checkpoints import Checkpoint
 from autostage.runtime.storage.python_values import PythonValues
-from autostage.runtime.storage.resuming import take_over
+from autostage.runtime.storage.run_storage import RunStorage
 from autostage.runtime.storage.state import TrainingState
 from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.training import Training
@@ -70,7 +69,12 @@ class Trainer:
         if plan.sharded:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
         whole = len(plan.stages) == plan.tensor == 1
-        self._engine: Engine = WholeEngine(setup) if whole else PipelineEngine(setup)
+        self._storage, self._folder, saved = None, None, None
+        if assignment.output_dir is not None:
+            self._storage = RunStorage(assignment, groups, hooks.tick, hooks.say, hooks.saved)
+            self._folder, saved = self._storage.folder, self._storage.newest
+        initial = InitialState(training, self._settings.seed, groups, hooks.tick, saved)
+        self._engine: Engine = WholeEngine(setup, initial) if whole else PipelineEngine(setup, initial)
         model, self._share = self._engine.model, self._engine.share
         own = self._share.parameters
         optimizer = build_optimizer(training, {**dict(model.named_parameters()), **own}, own)
@@ -91,17 +95,10 @@ class Trainer:
             attempt=assignment.attempt,
         )
         self._meter = Meter(assignment, groups, self._share.tensors.values(), self._publish)
-        self._folder, self._writer = None, None
-        if assignment.output_dir is not None:
-            owner = Owner(run_id=assignment.run_id, attempt=assignment.attempt)
-            self._folder = OutputFolder(assignment.output_dir, owner)
-            self._writer = CheckpointWriter(
-                self._folder, groups.storage, self._settings.keep_checkpoints, hooks.saved
-            )
 
     def run(self) -> None:
-        if self._folder:
-            self._resume(self._folder)
+        if self._storage:
+            self._resume(self._storage)
         if self._groups.device.type == "cpu":
             keep_freed_memory()
         try:
@@ -110,10 +107,10 @@ class Trainer:
             if self._speedups:
                 self._speedups.close()
             # Also after a failure: a save that is under way holds good weights from before it.
-            if self._writer:
-                self._writer.finish()
-        if self._folder:
-            write_model(self._folder, self._engine.model, self._share, self._training)
+            if self._storage:
+                self._storage.finish()
+        if self._storage:
+            self._storage.write_model(self._engine.model, self._share, self._training)
 
     def _train(self) -> None:
         settings, at = self._settings, self._at
@@ -138,8 +135,8 @@ class Trainer:
             if stopping and not last:
                 kept = "; its checkpoint is saved" if self._folder else ""
                 raise UserError(f"stopped after step {at.step}{kept}", STOPPED)
-            if last and self._writer:  # so that a failure in evaluation cannot lose the run
-                self._writer.finish()
+            if last and self._storage:  # so that a failure in evaluation cannot lose the run
+                self._storage.finish()
             self._evaluate_if_due()
 
     def _batches(self) -> Iterator[list[Batch]] | None:
@@ -197,9 +194,9 @@ class Trainer:
         limit, scheduler = self._settings.max_grad_norm, self._scheduler
         if limit and (factor := limit / (norm + 1e-6)) < 1:
             self._share.scale_gradients(factor)
-        if self._writer:
+        if self._storage:
             with self._clock.doing(Activity.CHECKPOINT):
-                self._writer.before_update()
+                self._storage.before_update()
         with blame_user("the optimizer step"), self._clock.doing(Activity.COMPUTE, UPDATE):
             self._state.optimizer.step()
         for parameter in self._share.parameters.values():
@@ -264,25 +261,21 @@ class Trainer:
         return total / weights if weights else math.nan
 
     def _checkpoint(self) -> None:
-        if self._writer:
-            self._writer.finish()
+        if self._storage:
+            self._storage.finish()
         # A finite loss says nothing about the update that followed it.
         if self._sum(not self._state.weights_are_finite())[0]:
             raise self._diverged(f"the weights after step {self._at.step} are")
-        if self._writer:
-            self._writer.start(self._state.to_save(), self._at.model_copy())
+        if self._storage:
+            self._storage.save(self._state, self._at)
         self._saved_at = time.perf_counter()
 
-    def _resume(self, folder: OutputFolder) -> None:
+    def _resume(self, storage: RunStorage) -> None:
         at = self._at
-        if found := take_over(folder, at, self._settings.steps, self._groups, self._hooks.say):
-            path, checkpoint = found
-            self._state.load(path, checkpoint.step)
+        if checkpoint := storage.resume(self._state, at):
             at.step, at.samples, at.loss = checkpoint.step, checkpoint.samples, checkpoint.loss
-            self._hooks.say(f"Resuming after step {at.step}, from {path}.")
-            self._hooks.saved(at.step)
             self._report()
-            for step, loss in folder.losses() if self._groups.rank == 0 else ():
+            for step, loss in storage.folder.losses() if self._groups.rank == 0 else ():
                 self._meter.losses.add(step, loss)
 
     def _sum(self, *terms: float) -> list[float]:

@@ -15,9 +15,8 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.measuring.clock import Activity
-from autostage.runtime.model.hollow import Skeleton, build_skeleton
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.model.weights import model_identity, state_tensors
+from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.fragments import Rewrite
@@ -26,19 +25,18 @@ from autostage.runtime.parallel.pipeline_evaluation import PipelineEvaluation
 from autostage.runtime.parallel.replicas import replicated
 from autostage.runtime.parallel.schedule import Schedule
 from autostage.runtime.parallel.share import GradientSums, Share
-from autostage.runtime.parallel.tensor_parallel import TensorParallel, take_shard
+from autostage.runtime.parallel.tensor_parallel import TensorParallel
 from autostage.runtime.parallel.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.weight_gradients import WeightGradients
 from autostage.runtime.parallel.wiring import wire
 
 
 class PipelineEngine:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, initial: InitialState) -> None:
         self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
         plan, groups = self._plan, self._groups
         steps = check(plan)[groups.stage]
-        skeleton = build_skeleton(setup.training.model, setup.spec.training.seed)
-        self.model, self.identity = skeleton.model, model_identity(skeleton.model)
+        self.model, self.identity = initial.model, initial.identity
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
         self._wiring = wire(dataflow, plan)
@@ -51,14 +49,16 @@ class PipelineEngine:
         evaluation = None
         if setup.training.eval_dataset is not None:
             evaluation = PipelineEvaluation(setup, self.model, stages, self._tensor)
-        self.share = self._materialise(skeleton, {n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
+        self.share = self._allocate(initial, {n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
         wrapped = self._wrappable(trained, reads)
-        self._sums = GradientSums(self.share, trained - wrapped)
         own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
-        self._chunks: list[Chunk] = []
-        built = {i: self._stage(i, [name for name in reads[i] if name in wrapped]) for i in own}
+        bound = {i: self._chunk(i, [name for name in reads[i] if name in wrapped]) for i in own}
+        self._chunks = [chunk for chunk, _ in bound.values()]
+        initial.fill(self.share)
+        self._sums = GradientSums(self.share, trained - wrapped)
+        built = {i: self._stage(*pair) for i, pair in bound.items()}
         self._schedule = Schedule(steps, built, self._wiring, groups)
         self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
@@ -99,20 +99,14 @@ class PipelineEngine:
                 dist.all_reduce(counts, group=self._groups.replicas)
         return reciprocal(counts) * (self._plan.microbatches * self._plan.replicas)
 
-    def _materialise(
-        self, skeleton: Skeleton, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None
+    def _allocate(
+        self, initial: InitialState, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None
     ) -> Share:
-        setup, groups, tensors = self._setup, self._groups, state_tensors(self.model)
+        groups, tensors = self._groups, state_tensors(self.model)
         extra = evaluation.own_names if evaluation else set()
         own = [name for name in tensors if groups.stage in stages[name] or name in extra]
         splits = self._tensor.splits if self._tensor else {}
-        initial = InitialState(setup.training, setup.spec.training.seed, skeleton, own)
-        for name in own:
-            initial.fill(name, groups.device)
-            if name in splits:
-                tensors[name].data = take_shard(
-                    tensors[name].data, splits[name], groups.shard, self._plan.tensor
-                )
+        initial.allocate([tensors[name] for name in own], splits)
         for program in (self._program, *([evaluation.program] if evaluation else [])):
             self._refresh_constants(program)
         return Share(groups, {name: tensors[name] for name in own}, stages, splits)
@@ -129,7 +123,7 @@ class PipelineEngine:
         once = {name for name in trained if readers[name] == 1}
         return {name for name in once if tensors[name].ndim or not self._plan.sharded}
 
-    def _stage(self, index: int, wrapped: list[str]) -> ChunkStage:
+    def _chunk(self, index: int, wrapped: list[str]) -> tuple[Chunk, WeightGradients]:
         plan, groups = self._plan, self._groups
         recompute = plan.stages[groups.stage].recompute
         deferred = any("W" in action for action in plan.stages[groups.stage].actions)
@@ -149,13 +143,15 @@ class PipelineEngine:
             self._setup.speedups,
         )
         chunk.bind(self.share.tensors, wrapped)
-        self._chunks.append(chunk)
-        module: nn.Module = chunk
         if wrapped and plan.sharded:
             fully_shard(chunk, mesh=groups.replica_mesh(), reshard_after_forward=False)
             for name, sharded in zip(wrapped, chunk.wrapped, strict=True):
                 vars(sharded).update(vars(self.share.tensors[name]))  # An optimizer factory may read these.
                 self.share.tensors[name] = sharded
-        elif wrapped:
-            module = replicated(chunk, groups)
-        return ChunkStage(chunk, module, groups, weight_gradients.take_pending)
+        return chunk, weight_gradients
+
+    def _stage(self, chunk: Chunk, weight_gradients: WeightGradients) -> ChunkStage:
+        module: nn.Module = chunk
+        if chunk.wrapped_names and not self._plan.sharded:
+            module = replicated(chunk, self._groups)
+        return ChunkStage(chunk, module, self._groups, weight_gradients.take_pending)

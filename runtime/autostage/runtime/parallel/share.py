@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor
 
 from autostage.runtime.capture.tensor_blocks import Split
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.timeline import GRADIENT_SUMS
 from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.parallel.tensor_parallel import gather_shards, take_shard
 from autostage.runtime.torch_private import foreach_mul_, foreach_norm
 
 
@@ -23,35 +22,12 @@ class Share:
     tensors: dict[str, torch.Tensor]
     """By the model's own names. FSDP's are DTensors; tensor-parallel ones are plain local shards."""
     stages: dict[str, list[int]]
-    """For every name in the model, the stages that hold it. The first one saves it."""
+    """For every name in the model, the stages that hold it."""
     splits: dict[str, Split] = field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
-
-    @property
-    def saved_names(self) -> list[str]:
-        return [name for name in self.tensors if self.stages[name][0] == self.groups.stage]
-
-    def assemble(self, name: str, tensor: torch.Tensor) -> torch.Tensor:
-        """The whole of a parameter, or of optimizer state shaped like it. The whole stage must call this."""
-        tensor = tensor.detach()
-        if isinstance(tensor, DTensor):
-            tensor = tensor.full_tensor()
-        if name in self.splits and tensor.ndim:
-            tensor = gather_shards(tensor, self.splits[name], self.groups.tensor)
-        return tensor
-
-    def localise(self, name: str, whole: torch.Tensor) -> torch.Tensor:
-        """The inverse of `assemble`; it needs no peer."""
-        groups, held = self.groups, self.tensors[name]
-        if name in self.splits:
-            whole = take_shard(whole, self.splits[name], groups.shard, groups.plan.tensor)
-        whole = whole.to(groups.device)
-        if isinstance(held, DTensor):
-            return distribute_tensor(whole, held.device_mesh, held.placements, src_data_rank=None).clone()
-        return whole
 
     def squared_norm(self) -> float:
         """This rank's term of the squared gradient norm: over all ranks each element counts once."""

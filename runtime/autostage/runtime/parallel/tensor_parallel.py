@@ -14,20 +14,6 @@ from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
 
 
-def take_shard(tensor: torch.Tensor, split: Split, shard: int, degree: int) -> torch.Tensor:
-    dimension = split.dimension
-    parts = tensor.unflatten(dimension, (split.groups, degree, -1))
-    return parts.select(dimension + 1, shard).flatten(dimension, dimension + 1).clone().contiguous()
-
-
-def gather_shards(tensor: torch.Tensor, split: Split, group: dist.ProcessGroup) -> torch.Tensor:
-    shards = [torch.empty_like(tensor) for _ in range(group.size())]
-    dist.all_gather(shards, tensor, group)
-    dimension = split.dimension
-    runs = [shard.unflatten(dimension, (split.groups, -1)) for shard in shards]
-    return torch.stack(runs, dimension + 1).flatten(dimension, dimension + 2)
-
-
 def _summed(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     with groups.clock.doing(Activity.COMMUNICATION):

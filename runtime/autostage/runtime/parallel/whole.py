@@ -22,9 +22,9 @@ from autostage.runtime.compiling.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.measuring.clock import Activity
-from autostage.runtime.model.hollow import build_skeleton, build_whole
+from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.model.weights import model_identity, state_tensors
+from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.blocks import (
     find_blocks,
     recompute_blocks,
@@ -61,7 +61,8 @@ class _Loss(nn.Module):
 
 
 class WholeEngine:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, initial: InitialState) -> None:
+        self.model, self.identity = initial.model, initial.identity
         self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
         plan, seed = self._plan, setup.spec.training.seed
         sizes = plan.replica_sizes or [1] * plan.replicas
@@ -74,11 +75,12 @@ class WholeEngine:
             self._counter = LabelCounter(self._dataflow)
             self._has_means &= self._counter.means > 0
         graph = self._graph_to_run()
-        root = self._build(compile_modules=graph is None)
+        root = self._build(initial, compile_modules=graph is None)
         self._loss: nn.Module = root
         tensors = state_tensors(self.model)
-        self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
+        initial.fill(self.share)
+        self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
         scalars = [name for name, p in self.share.parameters.items() if p.requires_grad and not p.ndim]
         self._sums = GradientSums(self.share, scalars if plan.sharded else ())
         if self._has_means and not self._traced:
@@ -139,17 +141,8 @@ class WholeEngine:
             speedups.note("it runs on one stream, since its traced graph does not cover this plan")
         return None
 
-    def _build(self, compile_modules: bool) -> _Loss:
-        setup, plan, device = self._setup, self._plan, self._groups.device
-        training, seed = setup.training, setup.spec.training.seed
-        if training.weights is None:
-            self.model, initial = build_whole(training.model, seed), None
-        else:
-            skeleton = build_skeleton(training.model, seed)
-            self.model = skeleton.model
-            initial = InitialState(training, seed, skeleton, state_tensors(self.model))
-        self.identity = model_identity(self.model)
-        names = {id(tensor): name for name, tensor in state_tensors(self.model).items()}
+    def _build(self, initial: InitialState, compile_modules: bool) -> _Loss:
+        setup, plan = self._setup, self._plan
         scalars = {parameter for parameter in self.model.parameters() if not parameter.ndim}
         if compile_modules and setup.speedups and setup.speedups.compiler:
             compile_blocks(setup.speedups.compiler, self.model, lambda: self._has_means)
@@ -163,15 +156,11 @@ class WholeEngine:
             unit.register_forward_hook(lambda _module, _inputs, outputs: without_views(outputs))
         # Block by block, so that a sharded rank never holds more than one block whole.
         for module in [*units, root]:
-            for tensor in state_tensors(module).values():
-                if initial and (name := names.pop(id(tensor), None)):
-                    initial.fill(name, device)
+            initial.allocate(state_tensors(module).values())
             if plan.sharded:
                 fully_shard(module, mesh=self._groups.replica_mesh(), ignored_params=scalars)
-        for scalar in scalars:
-            scalar.data = scalar.data.to(device)
         if not plan.sharded:
-            return root.to(device)
+            return root
         if not self._traced:
             require_same_order(units, root, self._groups)
         for name, parameter in self.model.named_parameters():

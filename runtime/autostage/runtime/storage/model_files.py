@@ -14,6 +14,7 @@ from autostage.runtime.model.hollow import is_pretrained
 from autostage.runtime.model.weights import INDEX_FILE, state_names
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.storage.folder import OutputFolder, sync
+from autostage.runtime.storage.pieces import assemble, saved_names
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 
@@ -43,10 +44,10 @@ def write_model(folder: OutputFolder, model: torch.nn.Module, share: Share, trai
 
 def _write_stage(partial: Path, model: torch.nn.Module, share: Share) -> None:
     keys, groups = state_names(model), share.groups
-    names = [name for name in share.saved_names if name in keys]
+    names = [name for name in saved_names(share) if name in keys]
     pending: dict[str, torch.Tensor] = {}
     for index, name in enumerate(names):
-        whole = share.assemble(name, share.tensors[name])
+        whole = assemble(share, name, share.tensors[name])
         if not groups.leads_stage:
             continue
         # A tied weight goes under each of its names, so that a strict load_state_dict takes the files.

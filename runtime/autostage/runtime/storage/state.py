@@ -18,6 +18,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autostage.runtime.parallel.share import Share, local_values
+from autostage.runtime.storage.pieces import assemble, localise, saved_names
 from autostage.runtime.storage.python_values import PythonValues
 
 _LOAD_BATCH_BYTES = 2**26
@@ -33,14 +34,14 @@ class TrainingState:
         """This rank's part. Tensors are the live ones wherever no gathering is needed."""
         share = self.share
         items: dict[str, Any] = {}
-        for name in share.saved_names:
+        for name in saved_names(share):
             tensor = share.tensors[name]
             slots = {f"optimizer/{name}/{key}": v for key, v in self.optimizer.state.get(tensor, {}).items()}
             for key, value in {f"model/{name}": tensor, **slots}.items():
                 if isinstance(value, torch.Tensor) and value.is_sparse:  # a sparse gradient's momentum
                     value = value.to_dense()
                 if isinstance(value, torch.Tensor) and name in share.splits:
-                    value = share.assemble(name, value).cpu()
+                    value = assemble(share, name, value).cpu()
                 elif isinstance(value, torch.Tensor):
                     # A forward pass may write to buffers while the save is under way.
                     value = value.detach() if isinstance(tensor, nn.Parameter) else value.clone()
@@ -88,7 +89,7 @@ class TrainingState:
             return
         if not slot:
             with torch.no_grad():
-                held.copy_(share.localise(name, value))
+                held.copy_(localise(share, name, value))
             return
         if not isinstance(value, torch.Tensor):
             (value,) = value
@@ -96,7 +97,7 @@ class TrainingState:
             group = next((g for g in self.optimizer.param_groups if any(p is held for p in g["params"])), {})
             value = value.to(held.device) if group.get("fused") or group.get("capturable") else value
         else:
-            value = share.localise(name, value) if value.ndim == held.ndim else value.to(held.device)
+            value = localise(share, name, value) if value.ndim == held.ndim else value.to(held.device)
         if any(parameter is held for group in self.optimizer.param_groups for parameter in group["params"]):
             self.optimizer.state[held][slot] = value
 
