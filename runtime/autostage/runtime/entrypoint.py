@@ -12,6 +12,7 @@ import torch
 
 from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
+from autostage.runtime.cuda.host_view import on_host, serve_gpu_job
 from autostage.runtime.seeding import seed_host
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import as_user_error, blame_user
@@ -22,7 +23,19 @@ def load_training(assignment: Assignment) -> Training:
     spec = assignment.spec
     # Every process must build the same data set, also when the entrypoint splits it at random.
     seed_host(spec.training.seed)
-    return call_entrypoint(spec.entrypoint, spec.params)
+    if spec.devices.type == "cpu":
+        return call_entrypoint(spec.entrypoint, spec.params)
+    serve_gpu_job(spec.entrypoint)
+    with on_host():
+        training = call_entrypoint(spec.entrypoint, spec.params)
+    factory = training.model
+
+    def model() -> torch.nn.Module:
+        with on_host():
+            return factory()
+
+    training.model = model
+    return training
 
 
 def call_entrypoint(entrypoint: str, params: dict[str, Any]) -> Training:

@@ -165,14 +165,15 @@ class Trainer:
         settings, groups, at = self._settings, self._groups, self._at
         # Tensor shards must draw the same dropout masks for the values that they all hold.
         seed_device(derive(settings.seed, "step", at.step, groups.stage, groups.replica), groups.device)
-        own_loss = self._engine.accumulate(microbatches)
-        own_norm = self._share.squared_norm() if settings.max_grad_norm else 0.0
+        terms = [self._engine.accumulate(microbatches).double()]
+        terms.append(self._share.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
+        own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
-        segments = self._clock.take()
+        segments = self._clock.take()  # The step's one wait for the GPU, by which the copy has arrived.
         flags = self._hooks.stop_requested(), late, self._meter.due
         with self._clock.doing(Activity.IDLE):
             loss, squared_norm, stopping, overdue, due, *busy = self._sum(
-                own_loss, own_norm, *flags, *self._stage_times.own_terms(segments)
+                *own.tolist(), *flags, *self._stage_times.own_terms(segments)
             )
         segments += self._clock.take()
         self._stage_times.add(busy)

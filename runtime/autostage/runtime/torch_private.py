@@ -1,20 +1,24 @@
 """Every private torch name that the runtime uses, apart from pipelining's in `parallel/torch_stage.py`."""
 
 import traceback
-from collections.abc import Callable, Iterator
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from typing import Any, TypeVar
 from unittest.mock import patch
 
 import torch
 from torch import nn, overrides
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.amp import autocast_mode
 from torch.autograd import Variable
 from torch.autograd.function import _SingleLevelFunction
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.nn.modules import module as _modules
 from torch.nn.modules import transformer
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
@@ -24,6 +28,7 @@ __all__ = [
     "disable_proxy_modes_tracing",
     "tree_flatten",
     "tree_leaves",
+    "tree_map_only",
     "tree_unflatten",
 ]
 
@@ -63,6 +68,40 @@ def aliased_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
     return tree_leaves([value for argument, value in _arguments(op, args, kwargs) if argument.alias_info])
 
 
+@cache
+def ops_with_kernel(key: str) -> frozenset[Any]:
+    """The ATen ops that have one of their own for this dispatch key."""
+    names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
+    found = (name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
+    parts = (name.removeprefix("aten::").partition(".") for name in found)
+    return frozenset(getattr(getattr(torch.ops.aten, op), overload or "default") for op, _, overload in parts)
+
+
+@contextmanager
+def replaced_kernels(key: str, kernels: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
+    """None skips the key."""
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):
+            for op, kernel in kernels.items():
+                library.impl(op, kernel or torch.library.fallthrough_kernel, key, allow_override=True)
+        yield
+
+
+def below_autocast() -> AbstractContextManager[Any]:
+    return torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCPU))
+
+
+def custom_fwd_casts_cpu_tensors() -> AbstractContextManager[Any]:
+    """`custom_fwd(device_type="cuda", cast_inputs=...)` would leave them as they are."""
+    cast = autocast_mode._cast
+    return patch.object(autocast_mode, "_cast", lambda value, _, dtype: cast(value, "cpu", dtype))
+
+
+def run_when_ready(tensor: torch.Tensor) -> None:
+    """Autograd takes the newest of the ready nodes first, so it would leave an old one until the end."""
+    tensor.grad_fn._set_sequence_nr(2**63)  # type: ignore[union-attr]
+
+
 def without_views(values: Any) -> Any:
     """The same, with a copy in place of each view that takes a gradient."""
 
@@ -70,6 +109,16 @@ def without_views(values: Any) -> Any:
         return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf._is_view()
 
     return tree_map_only(is_view, torch.clone, values) if any(map(is_view, tree_leaves(values))) else values
+
+
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table, which takes any tensor."""
+    return module._parameters
+
+
+def rebuild_buckets(module: DistributedDataParallel) -> bool:
+    """What DDP does once, at the start of its second step. Returns whether it has."""
+    return bool(module.reducer._rebuild_buckets())
 
 
 def version_of(tensor: torch.Tensor) -> int:

@@ -8,7 +8,8 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.aliases import Aliases, written_inputs
-from autostage.runtime.capture.program import Program, kind, tensors, value
+from autostage.runtime.capture.precision import only_in_bf16, reads_in_bf16
+from autostage.runtime.capture.program import ATTENTION_MASK, Program, kind, tensors, value
 from autostage.runtime.capture.regions import grad_is_enabled
 
 _NO_GRADIENT = {"detach", "detach_", "gradient_hook", "full_like", "new_full"} | {
@@ -51,6 +52,23 @@ class Dataflow:
             if op in reached or any(reached.intersection(group) for group in written):
                 reached.update([op, *_differentiable_inputs(op)])
         return carries & reached
+
+    @cached_property
+    def only_in_bf16(self) -> set[fx.Node]:
+        """The fp32 weights and values that every reader rounds to bf16, so that a bf16 copy serves them."""
+        return only_in_bf16(self.program, lambda node: self.is_written_from(node, 0))
+
+    def reads_copy(self, op: fx.Node, source: fx.Node) -> bool:
+        """Whether the op takes the step's bf16 copy of this weight. Others may need it as it is."""
+        return (
+            source in self.program.state
+            and not self.is_written_from(source, 0)
+            and reads_in_bf16(op, source, self.only_in_bf16)
+        )
+
+    def wire_dtype(self, node: fx.Node) -> torch.dtype:
+        """Of a value that crosses a cut, and of its gradient."""
+        return torch.bfloat16 if node in self.only_in_bf16 else value(node).dtype
 
     @cached_property
     def overwrites(self) -> list[list[fx.Node]]:
@@ -103,6 +121,7 @@ class Dataflow:
         traced = value(op)
         return (
             isinstance(traced, torch.Tensor)
+            and kind(op) != ATTENTION_MASK
             and traced.layout == torch.strided
             and all(map(self.program.sizes.is_known, traced.shape))
         )

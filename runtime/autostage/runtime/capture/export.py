@@ -18,14 +18,18 @@ from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 
 from autostage.api.errors import UserError
-from autostage.api.job import Precision
+from autostage.api.job import DeviceType, JobSpec, Precision
 from autostage.runtime import torch_private as private
+from autostage.runtime.capture.dtype_reads import DtypeReads
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.lowering import MEAN_MARKER, lower
 from autostage.runtime.capture.opaque import OpaqueCalls
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.python_state import StateChanged, forbid_state, line_that_changes, user_modules
 from autostage.runtime.capture.regions import inline_regions
+from autostage.runtime.cuda.attention import FusedAttention
+from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
+from autostage.runtime.cuda.host_view import HostView
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.masked_means import MAX_MEANS, MaskedMeans
@@ -42,6 +46,23 @@ class ForwardFailed(Uncapturable):
 
 def autocast(precision: Precision, device_type: str) -> AbstractContextManager[Any]:
     return torch.autocast(device_type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+@contextmanager
+def host_autocast(precision: Precision, device_type: DeviceType) -> Iterator[None]:
+    """Gives tensors on the host the dtypes that they would have on the job's devices."""
+    with cuda_autocast_on_cpu() if device_type == "gpu" else nullcontext(), autocast(precision, "cpu"):
+        yield
+
+
+@contextmanager
+def gpu_calls(device_type: DeviceType, view: HostView) -> Iterator[None]:
+    """Right around a pass on the host, since the view looks at who calls it."""
+    with ExitStack() as stack:
+        if device_type == "gpu":
+            stack.enter_context(FusedAttention())
+            stack.enter_context(view.entered())
+        yield
 
 
 def checked_loss(loss: Any) -> torch.Tensor:
@@ -61,27 +82,47 @@ class Tracer:
     model: nn.Module
     layout: Layout
     precision: Precision
+    device_type: DeviceType = "cpu"
+    """Where the program will run. The trace is on the host either way."""
+
+    @classmethod
+    def of_job(cls, training: Training, model: nn.Module, layout: Layout, spec: JobSpec) -> "Tracer":
+        return cls(training, model, layout, spec.training.precision, spec.devices.type)
 
     def trace(self, fixed_batch_size: int | None = None) -> Program:
         """The batch size stays symbolic unless it is given. Raises `Uncapturable`."""
+        view = HostView()
+        try:
+            return self._trace(fixed_batch_size, view)
+        except ForwardFailed:
+            if not view.has_claimed_gpu:
+                raise
+        # Its branch for GPUs may need a real one. The other is plain torch, which runs on any device.
+        return self._trace(fixed_batch_size, HostView(tensors_claim_gpu=False))
+
+    def _trace(self, fixed_batch_size: int | None, view: HostView) -> Program:
         if not self.layout.regular:
             raise Uncapturable("the batch is not made of tensors that each have one batch dimension")
         example = self.layout.example(fixed_batch_size or TRACED_BATCH_SIZE)
         unavailable = {path: _Unavailable(path) for path in self.layout.varying_extras}
         example = replace(example, extras={**example.extras, **unavailable})
         groups = self.layout.lengths + ([] if fixed_batch_size else [self.layout.batch_dimensions])
+        on_gpu, dtype_reads = self.device_type == "gpu", DtypeReads(self.model)
+        export = partial(self._export, example, groups, view, dtype_reads)
         try:
-            exported, opaque = self._export(
-                example, groups, lambda: forbid_state(self.model, self.training.loss)
-            )
+            exported, opaque = export(lambda: forbid_state(self.model, self.training.loss))
         except StateChanged as change:
-            self._export(example, groups, partial(line_that_changes, change, self.model, self.training.loss))
+            export(partial(line_that_changes, change, self.model, self.training.loss))
             raise
-        inline_regions(exported.graph_module)
+        inline_regions(exported.graph_module, on_gpu)
         opaque.restore(exported.graph)
-        return lower(exported, self.model, example, self.layout.batch_dimensions)
+        program = lower(exported, self.model, example, self.layout.batch_dimensions, on_gpu)
+        program.inspected = dtype_reads.names
+        return program
 
-    def _export(self, example: Batch, groups: list[Any], watch: Any) -> tuple[ExportedProgram, OpaqueCalls]:
+    def _export(
+        self, example: Batch, groups: list[Any], view: HostView, dtype_reads: DtypeReads, watch: Any
+    ) -> tuple[ExportedProgram, OpaqueCalls]:
         opaque = OpaqueCalls()
 
         def loss(model: nn.Module, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -90,7 +131,15 @@ class Tracer:
                     private.assume(tensors[index].shape[dimension] == tensors[first].shape[first_dimension])
             means = MaskedMeans(lambda total, count: opaque.mark(MEAN_MARKER, operator.truediv, total, count))
             batch = example.with_tensors(tensors).rebuild()
-            with opaque.recording(model), private.trust_causal_hints(), self._symbolic_len(), watch(), means:
+            with (
+                opaque.recording(model),
+                private.trust_causal_hints(),
+                self._symbolic_len(),
+                watch(),
+                means,
+                dtype_reads.watching(),
+                gpu_calls(self.device_type, view),
+            ):
                 return checked_loss(self.training.compute_loss(model, batch))
 
         dynamic: list[dict[int, Any]] = [{} for _ in example.tensors]
@@ -99,7 +148,7 @@ class Tracer:
         # Cloned, as export would merge the two inputs in `labels = input_ids`.
         inputs = ([tensor.clone() for tensor in example.tensors], torch.ones(MAX_MEANS))
         try:
-            with _quiet(), autocast(self.precision, "cpu"):
+            with _quiet(), host_autocast(self.precision, self.device_type):
                 root = _Root(self.model, loss)
                 return torch.export.export(root, inputs, dynamic_shapes=(dynamic, None), strict=False), opaque
         except UserError:

@@ -11,6 +11,7 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 
 from autostage.runtime.capture.aliases import Aliases, written_inputs
+from autostage.runtime.capture.attention_masks import localise_masks
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.program import Program, ancestors, kind, value
 from autostage.runtime.capture.sizes import Sizes
@@ -31,7 +32,9 @@ def scaled_total(total: torch.Tensor, scales: torch.Tensor, index: int) -> torch
     return total * scales[index]
 
 
-def lower(exported: ExportedProgram, model: nn.Module, example: Batch, batch: Sequence[Dimension]) -> Program:
+def lower(
+    exported: ExportedProgram, model: nn.Module, example: Batch, batch: Sequence[Dimension], on_gpu: bool
+) -> Program:
     graph = exported.graph
     (loss,) = graph.output_node().args[0]
     if not isinstance(loss, fx.Node):
@@ -48,6 +51,7 @@ def lower(exported: ExportedProgram, model: nn.Module, example: Batch, batch: Se
     trainable = {n for n, name in state.items() if name in parameters and parameters[name].requires_grad}
     program = Program([], inputs, state, constants, paths, trainable, loss, [], sizes)
     _scale_masked_means(graph, program)
+    localise_masks(graph, program, example, on_gpu)
     program.ops = inputs + needed_ops(graph, program, [program.loss], effects=True)
     _refuse_lost_updates(graph, program)
     return program

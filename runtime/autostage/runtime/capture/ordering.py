@@ -6,9 +6,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.program import Program, arguments, kind
-
-_USER_CODE = {"autograd_function", "gradient_hook", "hooked_module"}
+from autostage.runtime.capture.program import USER_CODE, Program, arguments, kind
 
 
 def hidden_dependencies(dataflow: Dataflow) -> list[list[int]]:
@@ -61,7 +59,7 @@ def fault_in(order: Sequence[int], cuts: Sequence[int], program: Program) -> str
 
 def has_unseen_effects(op: fx.Node) -> bool:
     """It draws from the random stream, or runs code that might."""
-    if kind(op) in _USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims"):
+    if kind(op) in USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims"):
         return True
     if torch.Tag.nondeterministic_seeded not in getattr(op.target, "tags", ()):
         return False

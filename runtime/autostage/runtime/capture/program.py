@@ -3,7 +3,7 @@
 import hashlib
 import re
 import traceback
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,14 @@ from typing import Any
 import torch
 from torch import fx
 
-from autostage.runtime.capture.sizes import Sizes
+from autostage.runtime.capture.sizes import Sizes, expression
 from autostage.runtime.torch_private import is_aten_op, named_arguments, tree_leaves
 from autostage.runtime.user_code import user_line
+
+ATTENTION_MASK = "attention_mask"
+"""The kind of op that builds the mask of the attention after it, or gives None if the batch needs none."""
+USER_CODE = {"autograd_function", "gradient_hook", "hooked_module"}
+RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 @dataclass(eq=False)
@@ -35,6 +40,8 @@ class Program:
     sizes: Sizes
     counted_means: list[bool] = field(default_factory=list)
     """For each masked mean in the order of the calls, whether it is in `counts`. An accuracy is not."""
+    inspected: set[str] = field(default_factory=set)
+    """The weights whose dtype the model's code looks at, which no op shows."""
     original: "Program | None" = None
     """As traced, if `ops` is in another order."""
 
@@ -82,6 +89,11 @@ def tensors(node: fx.Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
 
 
+def shape_of(node: fx.Node) -> list[Any]:
+    """Numbers and formulas, which compare without making the tracer assume anything."""
+    return list(map(expression, value(node).shape))
+
+
 def kind(node: fx.Node) -> str:
     if node.op == "placeholder":
         return "input"
@@ -109,11 +121,12 @@ def source_of(node: fx.Node) -> str:
     return line or f" (op {kind(node)} of {module_path(node) or 'Training.loss'})"
 
 
-def ancestors(*roots: fx.Node) -> set[fx.Node]:
-    """The roots and all that they are computed from."""
+def ancestors(*roots: fx.Node, stop: Collection[fx.Node] = ()) -> set[fx.Node]:
+    """The roots and all that they are computed from, going no further back than `stop`."""
     found, pending = set(roots), list(roots)
     while pending:
-        new = set(pending.pop().all_input_nodes) - found
+        node = pending.pop()
+        new = set(() if node in stop else node.all_input_nodes) - found
         found |= new
         pending += new
     return found

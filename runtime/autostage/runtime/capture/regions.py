@@ -18,18 +18,19 @@ _GRAD_MODE, _AUTOCAST = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 Region = tuple[str, tuple[Any, ...]]
 
 
-def inline_regions(module: fx.GraphModule) -> None:
+def inline_regions(module: fx.GraphModule, on_gpu: bool) -> None:
     graph = module.graph
     for node in [node for node in graph.nodes if kind(node) in (_GRAD_MODE, _AUTOCAST)]:
         at = next(index for index, argument in enumerate(node.args) if isinstance(argument, fx.Node))
         body = getattr(module, node.args[at].target)
-        inline_regions(body)
+        inline_regions(body, on_gpu)
         copies = dict(zip(body.graph.find_nodes(op="placeholder"), node.args[at + 1 :], strict=True))
         operands = set(copies)
         with graph.inserting_before(node):
             results: Any = graph.graph_copy(body.graph, copies)
+        settings = tuple("cpu" if on_gpu and value == "cuda" else value for value in node.args[:at])
         for inner in copies.keys() - operands:
-            copies[inner].meta["regions"] = [(kind(node), node.args[:at]), *inner.meta.get("regions", ())]
+            copies[inner].meta["regions"] = [(kind(node), settings), *inner.meta.get("regions", ())]
         if isinstance(results, fx.Node):
             node.replace_all_uses_with(results)
         for item in list(node.users):
@@ -59,5 +60,5 @@ def _context(region: Region, device: torch.device) -> AbstractContextManager[Any
     name, (first, *rest) = region
     if name == _GRAD_MODE:
         return torch.set_grad_enabled(first)
-    # The usual `autocast(x.device.type)` said "cpu" in the trace.
+    # In a trace, "cpu" stands for the job's device.
     return torch.autocast(device.type if first == "cpu" else first, *rest)

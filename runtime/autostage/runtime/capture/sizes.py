@@ -6,11 +6,12 @@ that describe a micro-batch, so a cut is legal wherever only tensors are live.
 
 import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
@@ -23,7 +24,9 @@ from autostage.runtime.user_code import is_user_file, user_line
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 Values = tuple[int, ...]
-"""A number for each of `Sizes.symbols`."""
+"""A number for each of `Sizes.symbols`: the batch's dimensions, and then its facts."""
+Fact = Callable[[Batch, Values], int]
+"""Something that the host finds out about a micro-batch, given its dimensions. 0 assumes nothing."""
 
 
 def expression(size: Any) -> Any:
@@ -61,6 +64,14 @@ class Sizes:
         }
         self._conditions = _user_conditions(traced, self)
         self.evaluate = lru_cache(maxsize=65536)(self._evaluate)
+        self.facts: list[Fact] = []
+
+    def add_fact(self, fact: Fact) -> Any:
+        """Returns its symbol. Every stage gets its value together with the sizes."""
+        self.facts.append(fact)
+        self.symbols.append(sympy.Symbol(f"fact{len(self.facts)}", integer=True))
+        self.example_values += (0,)
+        return self.symbols[-1]
 
     def is_known(self, size: Any) -> bool:
         """False for a size that depends on the values in a tensor."""
@@ -70,9 +81,9 @@ class Sizes:
         return [self.evaluate(expression(size), values) for size in tensor.shape]
 
     def values_at(self, batch_size: int, lengths: Iterable[tuple[list[Dimension], int]] = ()) -> Values:
-        given = {dimension: size for group, size in lengths for dimension in group}
+        given: dict[Any, int] = {dimension: size for group, size in lengths for dimension in group}
         return tuple(
-            batch_size if symbol == self.batch_symbol else given.get(self._sources[symbol], traced)
+            batch_size if symbol == self.batch_symbol else given.get(self._sources.get(symbol), traced)
             for symbol, traced in zip(self.symbols, self.example_values, strict=True)
         )
 
@@ -88,7 +99,8 @@ class Sizes:
         for path in example.extras.keys() - ignored_extras:
             if not same_extra(example.extras[path], batch.extras.get(path)):
                 raise _refusal(f"{path} is not a tensor, yet changes between batches", "make it a tensor")
-        values = self._read(batch)
+        dimensions = self._read(batch)
+        values = dimensions + (0,) * len(self.facts)
         for path, tensor, shape in zip(batch.paths, batch.tensors, self._shapes, strict=True):
             expected = [self.evaluate(size, values) for size in shape]
             if list(tensor.shape) != expected:
@@ -102,7 +114,7 @@ class Sizes:
             if not self.evaluate(condition.holds, checked):
                 shapes = [list(tensor.shape) for tensor in batch.tensors]
                 raise _refusal(f"with shapes {shapes} the model takes another branch{condition.where}")
-        return values
+        return dimensions + tuple(fact(batch, values) for fact in self.facts)
 
     def branch_on(self, symbol: Any) -> str | None:
         """Where the user's code branches on a symbol, if it takes another branch at a common size."""

@@ -102,7 +102,7 @@ def capture_evaluation(
         raise Uncapturable("it fixes its batch size, and evaluation must also take a short last batch")
     layout = evaluation_layout(training, spec)
     with evaluating(model):
-        program, fixed_size = capture(Tracer(training, model, layout, spec.training.precision), spec)
+        program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
     if fixed_size:
         raise Uncapturable("it fixes its batch size in evaluation")
     return program
@@ -120,7 +120,7 @@ def _likely_micro_batch_size(spec: JobSpec) -> int:
 def _captured(
     training: Training, spec: JobSpec, model: torch.nn.Module, layout: Layout
 ) -> tuple[Graph, Program]:
-    program, fixed_size = capture(Tracer(training, model, layout, spec.training.precision), spec)
+    program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
     if training.eval_dataset is not None:
         capture_evaluation(training, spec, model, fixed_size)
     if fixed_size and len(program.counts) >= fixed_size:

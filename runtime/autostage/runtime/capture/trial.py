@@ -8,7 +8,8 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.api.job import JobSpec
-from autostage.runtime.capture.export import autocast, checked_loss
+from autostage.runtime.capture.export import checked_loss, gpu_calls, host_autocast
+from autostage.runtime.cuda.host_view import HostView, on_host
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.masked_means import Divide, MaskedMeans, reciprocal
@@ -33,7 +34,12 @@ def check_forward(training: Training, spec: JobSpec, model: nn.Module, layout: L
     """Tells a bug in the user's forward pass, which should stop the job here, from a limit of the tracer."""
     batch = layout.example(spec.training.micro_batch_size or 2)
     try:
-        with blame_user("the forward pass"), torch.no_grad(), autocast(spec.training.precision, "cpu"):
+        with (
+            blame_user("the forward pass"),
+            torch.no_grad(),
+            host_autocast(spec.training.precision, spec.devices.type),
+            gpu_calls(spec.devices.type, HostView(tensors_claim_gpu=False)),
+        ):
             checked_loss(training.compute_loss(model, batch.rebuild()))
     except UserError as error:
         if spec.devices.type == "cpu" or "cuda" not in error.message.lower():
@@ -76,7 +82,7 @@ def _loss(training: Training, model: nn.Module, batch: Batch, divide: Divide) ->
     seed_host(0)
     before = HostRandomState.current()
     try:
-        with torch.no_grad(), MaskedMeans(divide):
+        with torch.no_grad(), on_host(), MaskedMeans(divide):
             loss = float(training.compute_loss(copy.deepcopy(model), batch.to(torch.device("cpu")).rebuild()))
     except Exception as error:  # In eval mode a model may return something else, or it may need a GPU.
         raise Inconclusive from error

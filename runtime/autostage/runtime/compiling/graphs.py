@@ -12,7 +12,15 @@ from torch import fx, nn
 
 from autostage.runtime.capture.aliases import written_inputs
 from autostage.runtime.capture.lowering import scaled_total
-from autostage.runtime.capture.program import arguments, kind, module_paths, tensors, value
+from autostage.runtime.capture.program import (
+    ATTENTION_MASK,
+    RECURRENT,
+    arguments,
+    kind,
+    module_paths,
+    tensors,
+    value,
+)
 from autostage.runtime.capture.sizes import SYMBOLIC
 from autostage.runtime.compiling.compiler import Compiler
 from autostage.runtime.compiling.pieces import Body, InOrder, Piece
@@ -21,8 +29,6 @@ from autostage.runtime.torch_private import is_aten_op
 _LAYER_OPS = 8
 """A member of a list of modules with fewer ops is compiled together with its neighbours."""
 _MOST_OPS = 400
-# torch would unroll these, in code that is slow both to compile and to run.
-_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
 def compiled_graph(compiler: Compiler, body: Body) -> InOrder:
@@ -35,7 +41,7 @@ def compile_pieces(compiler: Compiler, body: Body, pieces: list[Piece]) -> None:
     unfit = {
         kind(op) for node, op in body.origins.items() if node.target is op.target and _is_unfit(body, op)
     }
-    if unfit:
+    if unfit := unfit - {ATTENTION_MASK}:
         compiler.note(f"these ops run eagerly: {', '.join(sorted(unfit)):.200}")
     program, group = body.dataflow.program, body.dataflow.aliases.group
     # A later fragment writes to copies of what it gets.
@@ -76,7 +82,7 @@ def _is_unfit(body: Body, op: fx.Node) -> bool:
     sizes = [size for tensor in held for size in tensor.shape]
     sizes += [value(node) for node in touched if isinstance(value(node), SYMBOLIC)]
     return (
-        kind(op) in _RECURRENT
+        kind(op) in RECURRENT  # torch would unroll it, in code that is slow both to compile and to run.
         or bool(arguments(op).get("sparse"))
         or any(tensor.layout != torch.strided for tensor in held)
         or not all(map(body.dataflow.program.sizes.is_known, sizes))

@@ -10,6 +10,7 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
+from autostage.runtime.cuda.nccl import sparse_sum
 from autostage.runtime.gradients.summation import Summation
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
@@ -83,13 +84,20 @@ class _PowerSgd(_Hook):
             self._state.maybe_increase_iter(last)
 
 
-def attach(module: DistributedDataParallel, groups: Groups) -> None:
+def _average_sparse(gradient: torch.Tensor, groups: Groups) -> Future[torch.Tensor]:
+    future: Future[torch.Tensor] = Future(devices=[gradient.device] if gradient.is_cuda else None)
+    with groups.clock.doing(Activity.COMMUNICATION):
+        future.set_result(sparse_sum(gradient / groups.plan.replicas, groups.replicas))
+    return future
+
+
+def attach(module: DistributedDataParallel, groups: Groups, has_sparse_gradients: bool) -> None:
     exchange = groups.plan.exchange
     if exchange.compression == "powersgd":
         hook: _Hook = _PowerSgd(groups, exchange.compression_rank or 1)
     elif groups.summation:
         hook = _Summed(groups, groups.summation)
-    elif exchange.compression == "bf16":
+    elif exchange.compression == "bf16" or has_sparse_gradients:
         hook = _Hook(groups)
     else:
         return  # DDP's own hook does the same without Python.
@@ -100,8 +108,7 @@ def attach(module: DistributedDataParallel, groups: Groups) -> None:
     real = default_hooks.bf16_compress_wrapper(dense) if exchange.compression == "bf16" else dense
 
     def exchange_bucket(_: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        sparse = bucket.buffer().is_sparse
-        future = default_hooks.allreduce_hook(groups.replicas, bucket) if sparse else real(None, bucket)
+        future = _average_sparse(bucket.buffer(), groups) if bucket.buffer().is_sparse else real(None, bucket)
         if bucket.is_last():
             hook.conclude(bucket)
         return future

@@ -1,8 +1,9 @@
 """The repeated layers of a whole model, which FSDP and recomputation treat one at a time."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -30,14 +31,14 @@ def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
     return dict(find("", model))
 
 
-def self_contained(blocks: dict[str, nn.Module], program: Program) -> list[nn.Module]:
-    """Those whose weights are read only inside their own forward, which is when FSDP has them whole."""
-    reads = [(program.state[n], op) for op in program.ops for n in op.all_input_nodes if n in program.state]
-    return [
-        block
-        for path, block in blocks.items()
-        if all(path in module_paths(op) for name, op in reads if name.startswith(f"{path}."))
-    ]
+def self_contained(paths: Iterable[str], program: Program) -> list[str]:
+    """The modules whose weights are read only inside their own forward, which is when FSDP has them whole."""
+    exposed = set()
+    for op in program.ops:
+        for name in (program.state[node] for node in op.all_input_nodes if node in program.state):
+            owners = accumulate(name.split(".")[:-1], "{}.{}".format)
+            exposed.update(set(owners).difference(module_paths(op)))
+    return [path for path in paths if path not in exposed]
 
 
 def require_same_order(blocks: list[nn.Module], root: nn.Module, groups: Groups) -> None:

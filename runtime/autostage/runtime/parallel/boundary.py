@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import fx
 
+from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.program import value
+from autostage.runtime.capture.program import source_of, value
 from autostage.runtime.capture.sizes import Values, expression
 
 
@@ -20,16 +21,22 @@ class Boundary:
         self.nodes = nodes
         self.needs_grad = [node in dataflow.needs_grad for node in self.nodes]
         self._traced = [value(node) for node in self.nodes]
+        self._dtypes = [dataflow.wire_dtype(node) for node in self.nodes]
         self._orders = [None if is_batch else self._memory_order(tensor) for tensor in self._traced]
 
     def pack(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
         packed = []
-        for tensor, traced, order, wanted in zip(
-            tensors, self._traced, self._orders, self.needs_grad, strict=True
+        for node, tensor, dtype, order, wanted in zip(
+            self.nodes, tensors, self._dtypes, self._orders, self.needs_grad, strict=True
         ):
+            if torch.promote_types(tensor.dtype, value(node).dtype) != value(node).dtype:
+                raise UserError(
+                    f"a value{source_of(node)} is {tensor.dtype} on this device but was traced as "
+                    f"{value(node).dtype}, so a cut would round it; give it its dtype with .to()",
+                    "GraphChanged",
+                )
             tensor = tensor if wanted else tensor.detach()
-            # Autocast chooses other types on a GPU than it did in the trace.
-            packed.append((tensor.permute(order) if order else tensor).to(traced.dtype).contiguous())
+            packed.append((tensor.permute(order) if order else tensor).to(dtype).contiguous())
         return tuple(packed)
 
     def unpack(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -41,7 +48,7 @@ class Boundary:
     def buffer(self, index: int, values: Values, device: torch.device) -> torch.Tensor:
         shape, order = self._sizes.shape(self._traced[index], values), self._orders[index]
         shape = [shape[dimension] for dimension in order] if order else shape
-        return torch.empty(shape, dtype=self._traced[index].dtype, device=device)
+        return torch.empty(shape, dtype=self._dtypes[index], device=device)
 
     def buffers(self, values: Values, device: torch.device) -> list[torch.Tensor]:
         return [self.buffer(index, values, device) for index in range(len(self.nodes))]

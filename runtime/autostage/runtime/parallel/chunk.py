@@ -1,7 +1,7 @@
 """A run of a program's ops between two cuts, as a module."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from autostage.api.job import Precision
+from autostage.api.plan import Chunk as PlannedChunk
 from autostage.runtime.capture.export import autocast
 from autostage.runtime.capture.program import kind
 from autostage.runtime.capture.sizes import Values
@@ -42,7 +43,7 @@ class Chunk(nn.Module):
         segment_cuts: Sequence[int] | None = None,
         speedup: Speedup | None = None,
     ) -> None:
-        """With `segment_cuts`, activations are recomputed between some of those cuts."""
+        """With `segment_cuts`, activations are recomputed from those cuts; see `segment_starts`."""
         super().__init__()
         dataflow, span, program = wiring.dataflow, wiring.spans[index], wiring.dataflow.program
         self._incoming = Boundary(dataflow, wiring.inputs[index], is_batch=index == 0)
@@ -50,11 +51,7 @@ class Chunk(nn.Module):
         self._device = device
         self._autocast = partial(autocast, precision, device.type)
         self._recompute = segment_cuts is not None
-        borders = [
-            span.start,
-            *_spread([c for c in segment_cuts or () if c in span[1:]], len(span)),
-            span.stop,
-        ]
+        borders = [span.start, *(segment_cuts or ()), span.stop]
         self._fragments = [
             Fragment(
                 dataflow,
@@ -69,32 +66,29 @@ class Chunk(nn.Module):
         ]
         self._written = {name for node, name in program.state.items() if dataflow.is_written_from(node, 0)}
         others = (op for op in program.ops[span.start : span.stop] if kind(op) not in _NEW_GRADIENT)
-        self._exposed = {
-            program.state[n] for op in others for n in op.all_input_nodes if n in program.trainable
-        }
+        reads = ((op, node) for op in others for node in op.all_input_nodes if node in program.trainable)
+        self._exposed = {program.state[node] for op, node in reads if not dataflow.reads_copy(op, node)}
         self._state: Mapping[str, torch.Tensor] = {}
-        self.wrapped_names: list[str] = []
+        self.copied_names = list(dict.fromkeys(name for f in self._fragments for name in f.copied_names))
         self.wrapped = nn.ParameterList()
 
     def bind(self, state: Mapping[str, torch.Tensor], wrapped: Sequence[str] = ()) -> None:
-        """Only the `wrapped` weights are this module's parameters, for DDP or FSDP to manage."""
-        self._state, self.wrapped_names = state, list(wrapped)
+        """`state` is read at each pass. Only the `wrapped` weights are this module's parameters, for DDP."""
+        self._state = state
+        self._exposed.difference_update(wrapped)
         self.wrapped.extend([state[name] for name in wrapped])
-
-    def current_state(self) -> dict[str, torch.Tensor]:
-        return {**self._state, **dict(zip(self.wrapped_names, self.wrapped, strict=True))}
 
     def unshare_gradients(self) -> None:
         """Autograd keeps a weight's first gradient as it comes, and adds the later ones to it in place.
 
         Its memory may be that of a gradient which still waits to be sent, or for its W pass.
         """
-        for weight in map(self.current_state().__getitem__, self._exposed):
+        for weight in map(self._state.__getitem__, self._exposed):
             if weight.grad is not None:
                 weight.grad = weight.grad.clone()
 
     def forward(self, *inputs: torch.Tensor, shape: Shape) -> tuple[torch.Tensor, ...]:
-        state = self.current_state()
+        state = self._state
         live: Sequence[torch.Tensor] = self._incoming.unpack(inputs)
         with self._autocast():
             for fragment in self._fragments:
@@ -107,8 +101,8 @@ class Chunk(nn.Module):
         return self._outgoing.pack(live)
 
     def rehearse(self, inputs: Sequence[torch.Tensor], shape: Shape) -> tuple[torch.Tensor, ...]:
-        """A forward pass that DDP and FSDP do not see, and that leaves the buffers as they were."""
-        state = self.current_state()
+        """A forward pass that DDP does not see, and that leaves the buffers as they were."""
+        state = self._state
         with unchanged([state[name] for name in self._written if name in state]):
             return self.forward(*inputs, shape=shape)
 
@@ -117,7 +111,13 @@ class Chunk(nn.Module):
         return recomputed(lambda _: run(), buffers, torch.empty(0, device=self._device))
 
 
-def _spread(cuts: list[int], ops: int) -> list[int]:
-    """Borders for about the square root of the number of layers, taking a layer to be a few dozen ops."""
-    segments = min(len(cuts) + 1, max(2, round(math.sqrt(ops / 8))))
+def segment_starts(planned: PlannedChunk, legal_cuts: Iterable[int]) -> list[int]:
+    """Where the plan names none, there are about the square root of the number of layers."""
+    cuts, ops = (
+        [cut for cut in legal_cuts if planned.start < cut < planned.stop],
+        planned.stop - planned.start,
+    )
+    if planned.segment_starts is not None:
+        return sorted(set(cuts).intersection(planned.segment_starts))
+    segments = min(len(cuts) + 1, max(2, round(math.sqrt(ops / 8))))  # A layer is a few dozen ops.
     return sorted({cuts[len(cuts) * index // segments] for index in range(1, segments)})

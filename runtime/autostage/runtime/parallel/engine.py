@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import nn
 
 from autostage.api.errors import UserError
@@ -32,9 +33,7 @@ class Setup:
     def trace(self, model: nn.Module) -> Program:
         """The program that the plan was made for."""
         try:
-            program, _ = capture(
-                Tracer(self.training, model, self.layout, self.spec.training.precision), self.spec
-            )
+            program, _ = capture(Tracer.of_job(self.training, model, self.layout, self.spec), self.spec)
             if program.fingerprint == self.groups.plan.fingerprint:
                 return self._in_planned_order(program)
             cause = "its ops differ"
@@ -69,10 +68,10 @@ class Engine(Protocol):
     def rehearse(self, microbatches: list[Batch] | None) -> None:
         """Has the speedups' code made. It changes no weight, buffer or gradient, but draws random numbers."""
 
-    def accumulate(self, microbatches: list[Batch] | None) -> float:
+    def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         """Leaves one step's gradients in the weights. Only the first stage is given data.
 
-        Returns this rank's term of the loss: the terms of all ranks add up to it.
+        Returns this rank's term of the loss, on its device: the terms of all ranks add up to it.
         """
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:

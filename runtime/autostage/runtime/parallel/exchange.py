@@ -10,11 +10,15 @@ import torch.distributed as dist
 from torch import fx
 
 from autostage.api.transfer_order import Transfer
+from autostage.runtime.cuda.nccl import sendable
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.boundary import Boundary
 from autostage.runtime.parallel.chunk import Shape
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.wiring import Wiring
+
+_GRADIENTS_UNDER_WAY = 2
+"""From one chunk to another. Both ends post a transfer at the same planned moment, so older ones are done."""
 
 
 class Exchange:
@@ -22,6 +26,9 @@ class Exchange:
 
     In between, both ends `post` it if they are different stages. Within a stage the reader gets the very
     tensor, which is safe because a chunk copies each input that it writes to.
+
+    A send holds its tensors until it is waited for, so memory would else grow with the micro-batches.
+    `plan_check` has shown that no such wait can deadlock.
     """
 
     def __init__(self, wiring: Wiring, stage_of: Sequence[int], groups: Groups) -> None:
@@ -41,7 +48,7 @@ class Exchange:
         self._shapes: Sequence[Shape] = ()
         self._messages: dict[Transfer, list[torch.Tensor]] = {}
         self._receives: dict[Transfer, list[dist.Work]] = {}
-        self._sends: list[dist.Work] = []
+        self._sends: dict[Transfer, list[dist.Work]] = {}
 
     def connect(self) -> None:
         """NCCL sets up each pair and direction on first use, with memory that a step may not leave it."""
@@ -56,9 +63,8 @@ class Exchange:
     def step(self, shapes: Sequence[Shape]) -> Iterator[None]:
         self._shapes = shapes
         yield
-        with self._groups.clock.doing(Activity.COMMUNICATION):
-            while self._sends:
-                self._sends.pop().wait()
+        for transfer in list(self._sends):
+            self._finish_send(transfer)
 
     def post(self, transfer: Transfer) -> None:
         groups, contents = self._groups, self._contents.get(transfer[:2])
@@ -66,7 +72,9 @@ class Exchange:
             return
         if self._stage_of[transfer.sender] == groups.stage:
             peer = groups.rank_of_stage(self._stage_of[transfer.receiver])
-            self._sends += _started(dist.isend, self._messages.pop(transfer), peer, groups.pipeline)
+            if transfer.sender > transfer.receiver:
+                self._finish_send(transfer._replace(microbatch=transfer.microbatch - _GRADIENTS_UNDER_WAY))
+            self._sends[transfer] = _started(dist.isend, self._messages.pop(transfer), peer, groups.pipeline)
         else:
             peer = groups.rank_of_stage(self._stage_of[transfer.sender])
             buffers = contents.buffers(self._shapes[transfer.microbatch].values, groups.device)
@@ -102,7 +110,15 @@ class Exchange:
         for node, gradient in self._take(self.readers[chunk], chunk, microbatch):
             # Not in place: a reader on this stage may have given one tensor for two of its inputs.
             sums[node] = sums[node] + gradient if node in sums else gradient
+        for reader in self.readers[chunk]:
+            self._finish_send(Transfer(chunk, reader, microbatch))
         return list(map(sums.get, self._wiring.outputs[chunk]))
+
+    def _finish_send(self, transfer: Transfer) -> None:
+        if works := self._sends.pop(transfer, None):
+            with self._groups.clock.doing(Activity.COMMUNICATION):
+                for work in works:
+                    work.wait()
 
     def _take(
         self, senders: Iterable[int], chunk: int, microbatch: int
@@ -117,4 +133,4 @@ class Exchange:
 def _started(
     operation: Callable[..., Any], tensors: Sequence[torch.Tensor], peer: int, group: dist.ProcessGroup
 ) -> list[dist.Work]:
-    return [operation(tensor, peer, group) for tensor in tensors if tensor.numel()]
+    return [operation(sendable(tensor), peer, group) for tensor in tensors if tensor.numel()]

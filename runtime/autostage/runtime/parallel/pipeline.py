@@ -1,32 +1,34 @@
 """The engine for plans that run the traced program: pipelines and tensor parallelism."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
-from torch import nn
-from torch.distributed.fsdp import fully_shard
 
 from autostage.api.plan_check import check
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.lowering import attribute
 from autostage.runtime.capture.program import Program
+from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.model.weights import state_tensors
-from autostage.runtime.parallel.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunk import Chunk, Shape, segment_starts
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.fragments import Rewrite
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.pipeline_evaluation import PipelineEvaluation
-from autostage.runtime.parallel.replicas import replicated
+from autostage.runtime.parallel.replicas import Replicated
 from autostage.runtime.parallel.schedule import Schedule
+from autostage.runtime.parallel.sharded_stage import ShardedStage
 from autostage.runtime.parallel.share import GradientSums, Share
+from autostage.runtime.parallel.stage_weights import StageWeights
 from autostage.runtime.parallel.tensor_parallel import TensorParallel
 from autostage.runtime.parallel.torch_stage import ChunkStage, Tensors
+from autostage.runtime.parallel.weight_copies import WeightCopies
 from autostage.runtime.parallel.weight_gradients import WeightGradients
 from autostage.runtime.parallel.wiring import wire
 
@@ -52,52 +54,66 @@ class PipelineEngine:
         self.share = self._allocate(initial, {n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
-        wrapped = self._wrappable(trained, reads)
-        own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
-        bound = {i: self._chunk(i, [name for name in reads[i] if name in wrapped]) for i in own}
-        self._chunks = [chunk for chunk, _ in bound.values()]
+        exchanged = self._exchanged_apart(trained, reads, stages)
+        sharded = None
+        if plan.sharded:
+            sharded = ShardedStage(self.share, [n for n in self.share.tensors if n in exchanged], trained)
         initial.fill(self.share)
-        self._sums = GradientSums(self.share, trained - wrapped)
-        built = {i: self._stage(*pair) for i, pair in bound.items()}
+        self._sums = GradientSums(self.share, trained - exchanged)
+        own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
+        wrapped = {i: [name for name in reads[i] if name in exchanged and not sharded] for i in own}
+        chunks = {i: self._chunk(i, under_ddp=bool(wrapped[i])) for i in own}
+        self._weights = self._stage_weights([chunk for chunk, _ in chunks.values()], sharded, exchanged)
+        built = {i: self._stage(*chunks[i], wrapped[i]) for i in own}
         self._schedule = Schedule(steps, built, self._wiring, groups)
         self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
 
     def rehearse(self, microbatches: list[Batch] | None) -> None:
         inputs, shapes = self._prepare(microbatches)
-        self._schedule.rehearse(inputs[0] if inputs else (), shapes[0])
+        with self._weights.step(reduces=False):
+            self._schedule.rehearse(inputs, shapes[0])
 
-    def accumulate(self, microbatches: list[Batch] | None) -> float:
-        plan, losses = self._plan, self._schedule.run(*self._prepare(microbatches))
+    def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
+        plan, prepared = self._plan, self._prepare(microbatches)
+        with self._weights.step():
+            losses = self._schedule.run(*prepared)
         self._sums.run()
-        return float(torch.stack(losses).float().mean()) / (plan.replicas * plan.tensor) if losses else 0.0
+        if not losses:
+            return torch.zeros((), device=self._groups.device)
+        return torch.stack(losses).float().mean() / (plan.replicas * plan.tensor)
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
-        return self._evaluation.run(self.share, self._chunks, batches)
+        return self._evaluation.run(self._weights.for_evaluation(), batches)
 
-    def _prepare(self, microbatches: list[Batch] | None) -> tuple[Sequence[Tensors], list[Shape]]:
-        plan, sizes = self._plan, self._program.sizes
-        inputs, values = [], [sizes.values_at(plan.micro_batch_size)] * plan.microbatches
+    def _prepare(self, microbatches: list[Batch] | None) -> tuple[Callable[[int], Tensors], list[Shape]]:
+        plan, sizes, device = self._plan, self._program.sizes, self._groups.device
+        values = [sizes.values_at(plan.micro_batch_size)] * plan.microbatches
         if microbatches is not None:
             values = [sizes.values_of(batch, self._setup.layout.varying_extras) for batch in microbatches]
-            scales = self._scales(microbatches, values).to(self._groups.device, torch.float32)
-            inputs = [(*batch.to(self._groups.device).tensors, scales) for batch in microbatches]
-        if self._setup.layout.lengths and len(plan.stages) > 1:
+            scales = self._scales(microbatches, values)
+        if (self._setup.layout.lengths or sizes.facts) and len(plan.stages) > 1:
             header = torch.tensor(values)
             with self._groups.clock.doing(Activity.IDLE):
                 dist.broadcast(header, group=self._groups.host_pipeline, group_src=0)
             values = [tuple(row) for row in header.tolist()]
+
+        def inputs(index: int) -> Tensors:
+            assert microbatches
+            return (*microbatches[index].to(device).tensors, scales)
+
         return inputs, [Shape(value) for value in values]
 
     def _scales(self, microbatches: list[Batch], values: list[tuple[int, ...]]) -> torch.Tensor:
         """What each masked total is multiplied by, given that micro-batches and replicas are averaged."""
-        counts = torch.stack(list(map(self._counter, microbatches, values))).sum(0)
+        counts = send_to(
+            torch.stack(list(map(self._counter, microbatches, values))).sum(0), self._groups.device
+        )
         if self._plan.replicas > 1 and self._counter.means:
-            counts = counts.to(self._groups.device)
             with self._groups.clock.doing(Activity.IDLE):
                 dist.all_reduce(counts, group=self._groups.replicas)
-        return reciprocal(counts) * (self._plan.microbatches * self._plan.replicas)
+        return (reciprocal(counts) * (self._plan.microbatches * self._plan.replicas)).float()
 
     def _allocate(
         self, initial: InitialState, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None
@@ -115,43 +131,52 @@ class PipelineEngine:
         for node, path in program.attribute_paths.items():
             program.constants[node] = attribute(self.model, path).detach()
 
-    def _wrappable(self, trained: set[str], reads: list[list[str]]) -> set[str]:
-        """The weights whose gradients DDP or FSDP exchanges. `GradientSums` takes the rest."""
+    def _exchanged_apart(
+        self, trained: set[str], reads: list[list[str]], stages: dict[str, set[int]]
+    ) -> set[str]:
+        """The weights that DDP or sharding manages. `GradientSums` takes the other trained ones."""
+        if self._plan.sharded:
+            weights = self.model.named_parameters()
+            return {name for name, weight in weights if len(stages[name]) == 1 and weight.ndim}
         if self._plan.replicas == 1 or self._plan.schedule == "zero-bubble":
             return set()
-        tensors, readers = state_tensors(self.model), Counter(name for names in reads for name in names)
-        once = {name for name in trained if readers[name] == 1}
-        return {name for name in once if tensors[name].ndim or not self._plan.sharded}
+        readers = Counter(name for names in reads for name in names)
+        return {name for name in trained if readers[name] == 1}
 
-    def _chunk(self, index: int, wrapped: list[str]) -> tuple[Chunk, WeightGradients]:
+    def _chunk(self, index: int, under_ddp: bool) -> tuple[Chunk, WeightGradients]:
         plan, groups = self._plan, self._groups
         recompute = plan.stages[groups.stage].recompute
         deferred = any("W" in action for action in plan.stages[groups.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
         rewrites: list[Rewrite] = [self._tensor] if self._tensor else []
         # It takes the linear layers out of compiled code, which only a schedule that defers them is worth.
-        if not wrapped and not recompute and (deferred or not self._setup.speedups):
+        if not under_ddp and not recompute and (deferred or not self._setup.speedups):
             rewrites.append(weight_gradients)
         inner_cuts = self._tensor.inner_cuts if self._tensor else set()
+        legal_cuts = (cut for cut in self._dataflow.legal_cuts if cut not in inner_cuts)
         chunk = Chunk(
             self._wiring,
             index,
             groups.device,
             self._setup.spec.training.precision,
             rewrites,
-            [cut for cut in self._dataflow.legal_cuts if cut not in inner_cuts] if recompute else None,
+            segment_starts(plan.chunks[index], legal_cuts) if recompute else None,
             self._setup.speedups,
         )
-        chunk.bind(self.share.tensors, wrapped)
-        if wrapped and plan.sharded:
-            fully_shard(chunk, mesh=groups.replica_mesh(), reshard_after_forward=False)
-            for name, sharded in zip(wrapped, chunk.wrapped, strict=True):
-                vars(sharded).update(vars(self.share.tensors[name]))  # An optimizer factory may read these.
-                self.share.tensors[name] = sharded
         return chunk, weight_gradients
 
-    def _stage(self, chunk: Chunk, weight_gradients: WeightGradients) -> ChunkStage:
-        module: nn.Module = chunk
-        if chunk.wrapped_names and not self._plan.sharded:
-            module = replicated(chunk, self._groups)
+    def _stage_weights(
+        self, chunks: list[Chunk], sharded: ShardedStage | None, exchanged: set[str]
+    ) -> StageWeights:
+        state = self._program.state
+        only_in_bf16 = {name for node, name in state.items() if node in self._dataflow.only_in_bf16}
+        gathered = only_in_bf16 & exchanged if sharded else set()
+        copied = dict.fromkeys(
+            name for chunk in chunks for name in chunk.copied_names if name not in gathered
+        )
+        return StageWeights(self.share.tensors, WeightCopies(copied, self._plan.streams), sharded, gathered)
+
+    def _stage(self, chunk: Chunk, weight_gradients: WeightGradients, wrapped: list[str]) -> ChunkStage:
+        chunk.bind(self._weights.state, wrapped)
+        module = Replicated(chunk, self._groups) if wrapped else chunk
         return ChunkStage(chunk, module, self._groups, weight_gradients.take_pending)

@@ -1,12 +1,11 @@
 """Forward passes with dropout off, through the stages that hold the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 
 from autostage.api.errors import UserError
 from autostage.api.transfer_order import Transfer
@@ -18,7 +17,6 @@ from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.exchange import Exchange
 from autostage.runtime.parallel.label_counts import LabelCounter
-from autostage.runtime.parallel.share import Share
 from autostage.runtime.parallel.tensor_parallel import TensorParallel
 from autostage.runtime.parallel.wiring import Wiring
 
@@ -48,14 +46,9 @@ class PipelineEvaluation:
         self._counter = LabelCounter(dataflow)
 
     def run(
-        self, share: Share, trained: list[Chunk], batches: Iterator[tuple[Batch, int]] | None
+        self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None
     ) -> Iterator[tuple[float, float]]:
         groups, precision = self._groups, self._setup.spec.training.precision
-        sharded = [chunk for chunk in trained if isinstance(chunk, FSDPModule)]
-        state = dict(share.tensors)
-        for module in sharded:
-            module.unshard()
-            state.update(zip(module.wrapped_names, module.wrapped, strict=True))
         rewrites = [self._tensor] if self._tensor else []
         chunks = {i: Chunk(self._wiring, i, groups.device, precision, rewrites) for i in self._own}
         for chunk in chunks.values():
@@ -65,8 +58,6 @@ class PipelineEvaluation:
                 inputs, shape, weight = announced
                 loss = self._forward(chunks, inputs, shape)
                 yield (0.0, 0.0) if loss is None or groups.shard else (float(loss), weight)
-        for module in sharded:
-            module.reshard()
 
     def _announce(
         self, batches: Iterator[tuple[Batch, int]] | None

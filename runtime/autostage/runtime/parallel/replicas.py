@@ -1,12 +1,16 @@
 """DDP, as both engines use it."""
 
 import inspect
+from collections.abc import Sequence
+from functools import partial
 
+import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.gradients.hooks import attach
 from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.torch_private import rebuild_buckets
 
 _SYNC_BUFFERS = next(
     name
@@ -15,16 +19,55 @@ _SYNC_BUFFERS = next(
 )
 
 
-def replicated(module: nn.Module, groups: Groups, may_leave_weights_unused: bool = False) -> nn.Module:
-    """Each replica keeps its own running statistics. The first one's are evaluated and saved."""
-    bucket_bytes = groups.plan.exchange.bucket_bytes
-    wrapped = DistributedDataParallel(
-        module,
-        process_group=groups.replicas,
-        bucket_cap_mb=bucket_bytes and max(bucket_bytes >> 20, 1),
-        gradient_as_bucket_view=True,
-        find_unused_parameters=may_leave_weights_unused,
-        **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
-    )
-    attach(wrapped, groups)
-    return wrapped
+class Replicated(DistributedDataParallel):
+    """Each replica keeps its own running statistics. The first one's are evaluated and saved.
+
+    Micro-batches add their gradients up in DDP's buckets. Left alone, all but the last would use a second
+    set of tensors. A weight that no pass reaches still has no gradient.
+    """
+
+    def __init__(self, module: nn.Module, groups: Groups, may_leave_weights_unused: bool = False) -> None:
+        embeddings = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
+        dense = [weight for weight in module.parameters() if weight.requires_grad and weight not in sparse]
+        accumulating = dense if groups.plan.microbatches > 1 else []
+        _give_placeholders(accumulating)
+        bucket_bytes = groups.plan.exchange.bucket_bytes
+        super().__init__(
+            module,
+            process_group=groups.replicas,
+            bucket_cap_mb=bucket_bytes and max(bucket_bytes >> 20, 1),
+            gradient_as_bucket_view=True,
+            find_unused_parameters=may_leave_weights_unused,
+            **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
+        )
+        attach(self, groups, bool(sparse))
+        self._bucket_views, self._steps = _take_gradients(accumulating), 0
+        for weight in accumulating:
+            weight.register_hook(partial(self._before_accumulating, weight))
+
+    def begin_step(self) -> None:
+        """After one step DDP makes new buckets, in the order in which the gradients came."""
+        self._steps += 1
+        if self._steps == 2 and self._bucket_views and not self.find_unused_parameters:
+            weights, self._bucket_views = list(self._bucket_views), {}
+            _give_placeholders(weights)
+            rebuilt, views = rebuild_buckets(self), _take_gradients(weights)
+            self._bucket_views = views if rebuilt else {}
+
+    def _before_accumulating(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and weight.grad is None and weight in self._bucket_views:
+            weight.grad = self._bucket_views[weight].zero_()
+
+
+def _give_placeholders(weights: Sequence[torch.Tensor]) -> None:
+    """As DDP makes its buckets, it replaces each gradient that exists with its view of them."""
+    for weight in weights:
+        weight.grad = weight.new_zeros(()).expand_as(weight)
+
+
+def _take_gradients(weights: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    gradients = {weight: weight.grad for weight in weights if weight.grad is not None}
+    for weight in weights:
+        weight.grad = None
+    return gradients

@@ -1,6 +1,6 @@
 """Takes one rank through a step's passes and transfers, in the order that the plan fixes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
@@ -30,8 +30,8 @@ class Schedule:
         self._exchange = Exchange(wiring, stage_of, groups)
         self._exchange.connect()
 
-    def run(self, batches: Sequence[Tensors], shapes: Sequence[Shape]) -> list[torch.Tensor]:
-        """The first stage is given each micro-batch's tensors. One stage gets each one's loss."""
+    def run(self, batches: Callable[[int], Tensors], shapes: Sequence[Shape]) -> list[torch.Tensor]:
+        """The first stage asks for each micro-batch's tensors in its turn. One stage gets each one's loss."""
         losses: list[torch.Tensor] = []
         exchange = self._exchange
         with exchange.step(shapes):
@@ -44,11 +44,9 @@ class Schedule:
                     losses += self._forward(step, batches, shapes[step.microbatch])
                 else:
                     self._backward(step, losses, 1 / len(shapes))
-            for stage in self._stages.values():
-                stage.end_step()
         return losses
 
-    def rehearse(self, batch: Tensors, shape: Shape) -> None:
+    def rehearse(self, batches: Callable[[int], Tensors], shape: Shape) -> None:
         """One micro-batch goes through eagerly. Every stage then has real inputs, and all compile at once."""
         exchange, inputs = self._exchange, dict[int, Tensors]()
         with exchange.step([shape]), torch.no_grad():
@@ -58,15 +56,15 @@ class Schedule:
                         exchange.post(step)
                 elif step.kind == "F":
                     chunk = step.chunk
-                    inputs[chunk] = exchange.take_inputs(chunk, 0) if chunk else batch
+                    inputs[chunk] = exchange.take_inputs(chunk, 0) if chunk else batches(0)
                     exchange.give_outputs(chunk, 0, self._stages[chunk].rehearse(inputs[chunk], shape))
         for chunk in list(inputs):
             self._stages[chunk].rehearse(inputs.pop(chunk), shape)
 
-    def _forward(self, step: Pass, batches: Sequence[Tensors], shape: Shape) -> list[torch.Tensor]:
+    def _forward(self, step: Pass, batches: Callable[[int], Tensors], shape: Shape) -> list[torch.Tensor]:
         chunk, _, microbatch = step
         with self._clock.doing(Activity.RECEIVE, str(step)):
-            inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches[microbatch]
+            inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches(microbatch)
         with self._clock.doing(Activity.COMPUTE, str(step)):
             outputs = self._stages[chunk].forward(microbatch, inputs, shape)
         self._exchange.give_outputs(chunk, microbatch, outputs)

@@ -10,17 +10,22 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autostage.runtime.capture.tensor_blocks import Split
+from autostage.runtime.cuda.devices import send_to
+from autostage.runtime.cuda.nccl import sendable
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.timeline import GRADIENT_SUMS
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.torch_private import foreach_mul_, foreach_norm
+
+_SMALL_BYTES = 2**16
+"""Gradients below this, such as norms', are added up together."""
 
 
 @dataclass
 class Share:
     groups: Groups
     tensors: dict[str, torch.Tensor]
-    """By the model's own names. FSDP's are DTensors; tensor-parallel ones are plain local shards."""
+    """By the model's own names. Sharded ones are DTensors; tensor-parallel ones are plain local shards."""
     stages: dict[str, list[int]]
     """For every name in the model, the stages that hold it."""
     splits: dict[str, Split] = field(default_factory=dict)
@@ -29,7 +34,7 @@ class Share:
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
 
-    def squared_norm(self) -> float:
+    def squared_norm(self) -> torch.Tensor:
         """This rank's term of the squared gradient norm: over all ranks each element counts once."""
         plan, gradients, copies = self.groups.plan, [], []
         for name, parameter in self.parameters.items():
@@ -38,9 +43,9 @@ class Share:
                 copies.append(len(self.stages[name]) * replicas * (1 if name in self.splits else plan.tensor))
                 gradients.append(local_values(parameter.grad))
         if not gradients:
-            return 0.0
-        norms = torch.stack([norm.float() for norm in foreach_norm(gradients)]).cpu().double()
-        return float((norms.square() / torch.tensor(copies)).sum())
+            return torch.zeros((), dtype=torch.float64, device=self.groups.device)
+        norms = torch.stack([norm.float() for norm in foreach_norm(gradients)]).double()
+        return (norms.square() / send_to(torch.tensor(copies), norms.device)).sum()
 
     def scale_gradients(self, factor: float) -> None:
         gradients = [p.grad for p in self.parameters.values() if p.grad is not None]
@@ -51,7 +56,7 @@ class Share:
         if self.groups.plan.replicas > 1:
             for tensor in self.tensors.values():
                 if not isinstance(tensor, nn.Parameter) and tensor.is_contiguous():
-                    dist.broadcast(tensor, group=self.groups.replicas, group_src=0)
+                    dist.broadcast(sendable(tensor), group=self.groups.replicas, group_src=0)
 
 
 def local_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -84,19 +89,24 @@ class GradientSums:
 
     def run(self) -> None:
         groups, replicas = self._groups, self._groups.plan.replicas
-        waits, routed = [], []
+        routed, bundles, waits = [], defaultdict(list), []
         for parameter, group in self._sums:
             gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = gradient.to_dense().contiguous()
+            parameter.grad = gradient = gradient.to_dense().contiguous()
             if replicas > 1:
-                parameter.grad /= replicas
+                gradient /= replicas
             if id(parameter) in self._routed:
-                routed.append(parameter.grad)
+                routed.append(gradient)
+            elif gradient.nbytes < _SMALL_BYTES:
+                bundles[group, gradient.dtype].append(gradient.view(-1))
             else:
-                waits.append(dist.all_reduce(parameter.grad, group=group, async_op=True).wait)
+                waits.append(dist.all_reduce(gradient, group=group, async_op=True).wait)
         if self._sums:
             with groups.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
                 if groups.summation and routed:
                     groups.summation.add_up(routed)
+                for (group, _), parts in bundles.items():
+                    dist.all_reduce(bundle := torch.cat(parts), group=group)
+                    torch.split_with_sizes_copy(bundle, [len(part) for part in parts], out=parts)
                 for wait in waits:
                     wait()

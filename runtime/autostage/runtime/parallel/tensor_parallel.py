@@ -51,6 +51,7 @@ class TensorParallel:
 
     def __init__(self, dataflow: Dataflow, groups: Groups) -> None:
         self._program, self._needs_grad, self._groups = dataflow.program, dataflow.needs_grad, groups
+        self._only_in_bf16 = dataflow.only_in_bf16
         blocks = find_blocks(self._program.original or self._program)  # Of two that overlap, the first wins.
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._entered: dict[fx.Node, fx.Node] = {}
@@ -67,13 +68,13 @@ class TensorParallel:
         with copied.graph.inserting_before(copied):
             for source, local in zip(op.all_input_nodes, copied.all_input_nodes, strict=True):
                 if source in self._needs_grad and source not in block.values and source not in block.weights:
-                    copied.replace_input_with(local, self._enter(local))
+                    copied.replace_input_with(local, self._enter(local, source in self._only_in_bf16))
             self._shrink_sizes(op, copied, block.values[op])
         return copied
 
-    def _enter(self, node: fx.Node) -> fx.Node:
+    def _enter(self, node: fx.Node, in_bf16: bool) -> fx.Node:
         def enter_block(tensor: torch.Tensor) -> torch.Tensor:
-            return _Enter.apply(tensor, self._groups)
+            return _Enter.apply(tensor.bfloat16() if in_bf16 else tensor, self._groups)
 
         if node not in self._entered:
             self._entered[node] = node.graph.call_function(enter_block, (node,))

@@ -1,6 +1,6 @@
 """All that the runtime uses of `torch.distributed.pipelining`, which is partly private.
 
-torch's stage runs the passes, and drives DDP and FSDP across micro-batches. Its transfers and its schedule
+torch's stage runs the passes, and drives DDP across micro-batches. Its transfers and its schedule
 runtime are left unused: they join each chunk to the next only, through buffers of one shape for good.
 """
 
@@ -9,12 +9,11 @@ from contextlib import nullcontext
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.distributed.pipelining import PipelineStage
-from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.parallel.replicas import Replicated
 
 Tensors = Sequence[torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
@@ -30,7 +29,7 @@ class ChunkStage:
     ) -> None:
         """`module` is the chunk, or DDP around it."""
         self._chunk, self._take_weight_work = chunk, take_weight_work
-        self._clock, self._replicated = groups.clock, isinstance(module, DistributedDataParallel)
+        self._clock, self._replicated = groups.clock, module if isinstance(module, Replicated) else None
         self._last = groups.plan.microbatches - 1
         stages = len(groups.plan.stages)
         self._stage = PipelineStage(module, groups.stage, stages, groups.device, group=groups.pipeline)
@@ -38,8 +37,8 @@ class ChunkStage:
         self._weight_work: dict[int, Callable[[], None]] = {}
 
     def begin_step(self) -> None:
-        if isinstance(self._chunk, FSDPModule):
-            self._chunk.unshard(async_op=True)  # The first forward pass waits for it.
+        if self._replicated:
+            self._replicated.begin_step()
 
     def forward(self, microbatch: int, inputs: Tensors, shape: Shape) -> Tensors:
         outputs: Tensors = self._stage.forward_maybe_with_nosync(*inputs, shape=shape)
@@ -47,12 +46,7 @@ class ChunkStage:
         return outputs
 
     def rehearse(self, inputs: Tensors, shape: Shape) -> Tensors:
-        if isinstance(self._chunk, FSDPModule):
-            self._chunk.unshard()
-        outputs = self._chunk.rehearse(inputs, shape)
-        if isinstance(self._chunk, FSDPModule):
-            self._chunk.reshard()
-        return outputs
+        return self._chunk.rehearse(inputs, shape)
 
     def input_gradients(self, microbatch: int, gradients: Gradients) -> Gradients:
         """The backward pass, but for the weight gradients that it puts off."""
@@ -69,8 +63,3 @@ class ChunkStage:
 
     def weight_gradients(self, microbatch: int) -> None:
         self._weight_work.pop(microbatch)()
-
-    def end_step(self) -> None:
-        self._stage.perform_reduce_grad(1)
-        if isinstance(self._chunk, FSDPModule):
-            self._chunk.reshard()

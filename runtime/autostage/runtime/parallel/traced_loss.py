@@ -8,11 +8,14 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.lowering import attribute
+from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MeanTerms, reciprocal
-from autostage.runtime.parallel.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunk import Chunk, Shape, segment_starts
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.stage_weights import StageWeights
+from autostage.runtime.parallel.weight_copies import WeightCopies
 from autostage.runtime.parallel.wiring import Wiring
 
 
@@ -23,15 +26,20 @@ class TracedLoss:
         self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow)
         for node, path in self._program.attribute_paths.items():
             self._program.constants[node] = attribute(model, path).detach()
+        plan = setup.groups.plan
         self._chunk = Chunk(
             Wiring(dataflow, [0, len(self._program.ops)], branched=False),
             0,
             setup.groups.device,
             setup.spec.training.precision,
-            segment_cuts=dataflow.legal_cuts if setup.groups.plan.stages[0].recompute else None,
+            segment_cuts=segment_starts(plan.chunks[0], dataflow.legal_cuts)
+            if plan.stages[0].recompute
+            else None,
             speedup=setup.speedups,
         )
-        self._chunk.bind(state)
+        copied = self._chunk.copied_names if plan.microbatches > 1 else ()
+        self.weights = StageWeights(state, WeightCopies(copied, plan.streams))
+        self._chunk.bind(self.weights.state)
         self._has_missed = False
 
     def __call__(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor | None:
@@ -41,7 +49,8 @@ class TracedLoss:
 
     def rehearse(self, batch: Batch) -> None:
         if prepared := self._prepare(batch, None):
-            self._chunk.rehearse(*prepared)
+            with self.weights.step():
+                self._chunk.rehearse(*prepared)
 
     def _prepare(self, batch: Batch, terms: MeanTerms | None) -> tuple[Sequence[torch.Tensor], Shape] | None:
         setup, device = self._setup, self._setup.groups.device
@@ -57,4 +66,4 @@ class TracedLoss:
         places = (place for place, counted in enumerate(self._program.counted_means) if counted)
         for index, place in enumerate(places):
             scales[index] *= terms.weight(place, counts[index]) if terms else 1.0
-        return (*batch.to(device).tensors, scales.to(device, torch.float32)), Shape(values)
+        return (*batch.to(device).tensors, send_to(scales.float(), device)), Shape(values)

@@ -15,6 +15,7 @@ from torch.nn.grad import conv2d_weight
 
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import arguments, kind, value
+from autostage.runtime.parallel.weight_copies import original
 from autostage.runtime.torch_private import has_gradient_hooks
 
 # The positions of the input and of the weight among each op's arguments.
@@ -22,7 +23,7 @@ _OPERANDS = {"linear": (0, 1), "addmm": (1, 2), "conv2d": (0, 1)}
 
 
 class WeightGradients:
-    """A `Rewrite`. DDP and FSDP rely on autograd's hooks, so it is not for weights that they manage."""
+    """A `Rewrite`. DDP relies on autograd's hooks, so it is not for weights that DDP manages."""
 
     def __init__(self, dataflow: Dataflow, deferred: bool) -> None:
         self._dataflow, self._deferred = dataflow, deferred
@@ -44,14 +45,17 @@ class WeightGradients:
             return copied
         (input_at, weight_at), target = _OPERANDS[kind(op)], copied.target
         assert callable(target)
+        dtype = value(op).dtype
 
         def with_weight_gradient(*args: Any) -> torch.Tensor:
             inputs, weight = args[input_at], args[weight_at]
-            if not (inputs.requires_grad and torch.is_grad_enabled()) or has_gradient_hooks(weight):
+            owner = original(weight)
+            if not (inputs.requires_grad and torch.is_grad_enabled()) or has_gradient_hooks(owner):
                 return target(*args)
-            output = target(*args[:weight_at], weight.detach(), *args[weight_at + 1 :])
+            inputs = inputs.to(dtype)  # As autocast would, so that what is kept is no larger.
+            output = target(*args[:input_at], inputs, weight.detach(), *args[weight_at + 1 :])
             kept = [inputs.detach()]  # A hook lives as long as the graph, and must not keep this so long.
-            output.register_hook(lambda gradient: self._do(partial(accumulate, weight, kept.pop(), gradient)))
+            output.register_hook(lambda gradient: self._do(partial(accumulate, owner, kept.pop(), gradient)))
             return output
 
         copied.target = with_weight_gradient
@@ -88,13 +92,18 @@ def _add_product(
 ) -> None:
     if gradient is None:
         return
-    inputs = inputs.reshape(-1, inputs.shape[-1]).to(gradient.dtype)
+    inputs = inputs.reshape(-1, inputs.shape[-1])
     gradient = gradient.reshape(-1, gradient.shape[-1])
     left, right = (inputs.T, gradient) if transposed else (gradient.T, inputs)
-    if weight.grad is not None and weight.grad.dtype == gradient.dtype and not weight.grad.is_sparse:
-        weight.grad.addmm_(left, right)
-    else:
+    total, widens = weight.grad, gradient.is_cuda and weight.grad_dtype == torch.float32 != gradient.dtype
+    if total is None and widens:
+        weight.grad = torch.mm(left, right, out_dtype=torch.float32)
+    elif total is None or total.is_sparse or not (widens or total.dtype == gradient.dtype):
         _add(weight, left @ right)
+    elif widens:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left, right)
 
 
 @torch.no_grad()
@@ -102,9 +111,9 @@ def _add_convolution(
     geometry: list[Any], weight: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor | None
 ) -> None:
     if gradient is not None:
-        _add(weight, conv2d_weight(inputs.to(gradient.dtype), weight.shape, gradient, *geometry))
+        _add(weight, conv2d_weight(inputs, weight.shape, gradient, *geometry))
 
 
 def _add(weight: torch.Tensor, gradient: torch.Tensor) -> None:
-    gradient = gradient.to(weight.dtype).contiguous()
+    gradient = gradient.to(weight.grad_dtype).contiguous()
     weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)

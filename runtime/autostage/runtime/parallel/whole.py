@@ -8,8 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.nn.parallel import DistributedDataParallel
+from torch.autograd.graph import get_gradient_edge
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
@@ -17,8 +18,8 @@ from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.capture.export import autocast, checked_loss
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.capture.trace import evaluating
-from autostage.runtime.capture.trial import is_small
 from autostage.runtime.compiling.modules import compile_blocks
+from autostage.runtime.cuda.own_device import OwnDevice
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.measuring.clock import Activity
@@ -26,20 +27,20 @@ from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.blocks import (
-    find_blocks,
     recompute_blocks,
-    require_same_order,
-    self_contained,
 )
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.mean_weights import weights_ahead, weights_on_the_way
 from autostage.runtime.parallel.recompute import unchanged
-from autostage.runtime.parallel.replicas import replicated
+from autostage.runtime.parallel.replicas import Replicated
+from autostage.runtime.parallel.sharded_module import shard_module
+from autostage.runtime.parallel.sharding_units import replaceable_by_bf16, sharding_units
 from autostage.runtime.parallel.share import GradientSums, Share
 from autostage.runtime.parallel.traced_loss import TracedLoss
+from autostage.runtime.parallel.weight_copies import WeightCopies
 from autostage.runtime.seeding import HostRandomState
-from autostage.runtime.torch_private import MODULE_REGISTRIES, without_views
+from autostage.runtime.torch_private import MODULE_REGISTRIES
 from autostage.runtime.user_code import blame_user
 
 
@@ -50,14 +51,22 @@ class _Loss(nn.Module):
         super().__init__()
         self.model, self._setup = model, setup
         self.traced: TracedLoss | None = None
+        device = setup.groups.device
+        self.own_device = OwnDevice(device) if device.type == "cuda" else None
+        self.needs_own_device = True
 
     def forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         if self.traced and torch.is_grad_enabled() and (loss := self.traced(batch, terms)) is not None:
             return loss
         setup, device = self._setup, self._setup.groups.device
         means = MaskedMeans(terms) if terms is not None else nullcontext()
-        with autocast(setup.spec.training.precision, device.type), means:
-            return checked_loss(setup.training.compute_loss(self.model, batch.to(device).rebuild()))
+        inputs = batch.to(device).rebuild()
+        with autocast(setup.spec.training.precision, device.type), self.placing(), means:
+            return checked_loss(setup.training.compute_loss(self.model, inputs)).to(device)
+
+    def placing(self) -> AbstractContextManager[Any]:
+        is_on = self.needs_own_device or not torch.is_grad_enabled()
+        return self.own_device if self.own_device and is_on else nullcontext()
 
 
 class WholeEngine:
@@ -76,45 +85,61 @@ class WholeEngine:
             self._has_means &= self._counter.means > 0
         graph = self._graph_to_run()
         root = self._build(initial, compile_modules=graph is None)
+        self._root = root
         self._loss: nn.Module = root
         tensors = state_tensors(self.model)
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
         initial.fill(self.share)
         self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
-        scalars = [name for name, p in self.share.parameters.items() if p.requires_grad and not p.ndim]
-        self._sums = GradientSums(self.share, scalars if plan.sharded else ())
+        whole = [
+            n for n, p in self.share.parameters.items() if p.requires_grad and not isinstance(p, DTensor)
+        ]
+        if self._dataflow is not None:
+            trained = {self._dataflow.program.state.get(node) for node in self._dataflow.needs_grad}
+            whole = [name for name in whole if name in trained]
+        self._sums = GradientSums(self.share, whole if plan.sharded else ())
+        copies = self._dataflow and plan.microbatches > 1 and not (plan.sharded or setup.speedups)
+        self._copies = WeightCopies(
+            replaceable_by_bf16(self._dataflow) & self.share.parameters.keys()
+            if self._dataflow and copies
+            else ()
+        )
         if self._has_means and not self._traced:
             self._has_means = self._finds_means_over_the_batch()
         if plan.replicas > 1 and not plan.sharded:
-            self._loss = replicated(self._loss, self._groups, self._may_leave_weights_unused())
+            self._loss = Replicated(self._loss, self._groups, self._may_leave_weights_unused())
 
     def rehearse(self, microbatches: list[Batch] | None) -> None:
         assert microbatches
         if self._traced_loss:
             self._traced_loss.rehearse(microbatches[0])
-        elif self._has_means:  # The blocks are compiled in the first step, except those found to hold a mean.
+        elif self._has_means or self._root.own_device:
+            # The blocks are compiled in the first step, except those found to hold a mean.
             self._count_by_running(microbatches[0])
+            self._settle_own_device()
 
-    def accumulate(self, microbatches: list[Batch] | None) -> float:
+    def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         assert microbatches
-        losses, clock = [], self._groups.clock
-        for index, (batch, weighting) in enumerate(
-            zip(microbatches, self._weightings(microbatches), strict=True)
-        ):
-            with self._exchanging(batch is microbatches[-1]):
-                with (
-                    clock.doing(Activity.COMPUTE, f"0F{index}"),
-                    weighting as terms,
-                    blame_user("the forward pass"),
-                ):
-                    loss = self._loss(batch, terms) / (len(microbatches) / self._weight)
-                with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
-                    loss.backward()
-            losses.append(loss.detach().float())
+        losses, clock, weightings = [], self._groups.clock, self._weightings(microbatches)
+        if isinstance(self._loss, Replicated):
+            self._loss.begin_step()
+        with self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model):
+            for index, (batch, weighting) in enumerate(zip(microbatches, weightings, strict=True)):
+                with self._exchanging(batch is microbatches[-1]):
+                    with (
+                        clock.doing(Activity.COMPUTE, f"0F{index}"),
+                        weighting as terms,
+                        blame_user("the forward pass"),
+                    ):
+                        loss = self._loss(batch, terms) / (len(microbatches) / self._weight)
+                    self._settle_own_device()
+                    with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
+                        self._backward(loss)
+                losses.append(loss.detach().float())
         self._sums.run()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
             self.share.tensors.update(self.model.named_buffers())
-        return float(torch.stack(losses).sum()) / self._plan.replicas
+        return torch.stack(losses).sum() / self._plan.replicas
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert batches is not None
@@ -125,6 +150,21 @@ class WholeEngine:
                     loss = float(self._loss(batch, terms))
                 yield loss, float(terms.counts[0]) if samples and terms.counts else samples
         self._reshard()
+
+    def _backward(self, loss: torch.Tensor) -> None:
+        """A recomputed pass needs the mode too, and a call that is given a tensor runs outside of it."""
+        if self._root.own_device is None or not self._root.needs_own_device or not loss.requires_grad:
+            loss.backward()
+            return
+        edge, seed = get_gradient_edge(loss), torch.ones_like(loss)
+        with self._root.placing():
+            torch.autograd.backward([edge], [seed])
+
+    def _settle_own_device(self) -> None:
+        """The mode costs time at each op, and a model with a graph does the same in every pass."""
+        root = self._root
+        if self._traced and root.own_device and not self._traced_loss:
+            root.needs_own_device = root.own_device.is_needed
 
     def _graph_to_run(self) -> Dataflow | None:
         """FSDP gathers weights as the module calls its blocks, and a trace may hold for one size only."""
@@ -143,37 +183,16 @@ class WholeEngine:
 
     def _build(self, initial: InitialState, compile_modules: bool) -> _Loss:
         setup, plan = self._setup, self._plan
-        scalars = {parameter for parameter in self.model.parameters() if not parameter.ndim}
         if compile_modules and setup.speedups and setup.speedups.compiler:
             compile_blocks(setup.speedups.compiler, self.model, lambda: self._has_means)
         if plan.stages[0].recompute:
             recompute_blocks(self.model)
         root = _Loss(self.model, setup)
-        # FSDP makes new parameters, and an optimizer factory may read what the user set on the old.
-        marks = {name: dict(vars(parameter)) for name, parameter in self.model.named_parameters()}
-        units = self._sharded_units() if plan.sharded else []
-        for unit in units:  # FSDP hooks a block's outputs, and a view loses its hooks when it is written to.
-            unit.register_forward_hook(lambda _module, _inputs, outputs: without_views(outputs))
-        # Block by block, so that a sharded rank never holds more than one block whole.
-        for module in [*units, root]:
-            initial.allocate(state_tensors(module).values())
-            if plan.sharded:
-                fully_shard(module, mesh=self._groups.replica_mesh(), ignored_params=scalars)
-        if not plan.sharded:
-            return root
-        if not self._traced:
-            require_same_order(units, root, self._groups)
-        for name, parameter in self.model.named_parameters():
-            vars(parameter).update(marks[name])
+        if plan.sharded:
+            shard_module(root, self.model, sharding_units(self.model, self._dataflow), initial, self._groups)
+        else:
+            initial.allocate(state_tensors(self.model).values())
         return root
-
-    def _sharded_units(self) -> list[nn.Module]:
-        """The blocks that are gathered one at a time. All other weights are gathered for the whole pass."""
-        blocks = find_blocks(self.model)
-        if self._dataflow is not None:
-            return self_contained(blocks, self._dataflow.program)
-        # Without a graph nothing says that every replica calls every block, so only size justifies it.
-        return [] if is_small(self.model) else list(blocks.values())
 
     def _may_leave_weights_unused(self) -> bool:
         if self._dataflow is None:
@@ -182,14 +201,10 @@ class WholeEngine:
 
     def _exchanging(self, last: bool) -> AbstractContextManager[Any]:
         """DDP exchanges gradients once, during the last micro-batch's backward pass."""
-        return (
-            self._loss.no_sync()
-            if isinstance(self._loss, DistributedDataParallel) and not last
-            else nullcontext()
-        )
+        return self._loss.no_sync() if isinstance(self._loss, Replicated) and not last else nullcontext()
 
     def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:
-        exchanges = isinstance(self._loss, DistributedDataParallel) and self._loss.require_backward_grad_sync
+        exchanges = isinstance(self._loss, Replicated) and self._loss.require_backward_grad_sync
         return self._groups.clock.exchanging_gradients(loss) if exchanges else nullcontext()
 
     def _weightings(self, microbatches: list[Batch]) -> list[AbstractContextManager[MeanTerms | None]]:
@@ -257,5 +272,6 @@ class WholeEngine:
 
     def _reshard(self) -> None:
         """FSDP keeps the root's weights whole after a forward pass, expecting a backward pass."""
-        if isinstance(self._loss, FSDPModule):
-            self._loss.reshard()
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()

@@ -1,0 +1,33 @@
+"""Notices the weights whose dtype a forward pass asks for. With a bf16 copy it would go another way."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from autostage.runtime.model.weights import state_tensors
+
+_QUESTIONS = {torch.Tensor.dtype.__get__, torch.Tensor.element_size, torch.Tensor.type}  # type: ignore[attr-defined]
+
+
+class DtypeReads(TorchFunctionMode):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self._model = model
+        self._name_of: dict[int, str] = {}
+        self.names: set[str] = set()
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        """Inside the trace, where the model holds fake tensors."""
+        self._name_of = {id(tensor): name for name, tensor in state_tensors(self._model).items()}
+        with self:
+            yield
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _QUESTIONS and id(args[0]) in self._name_of:
+            self.names.add(self._name_of[id(args[0])])
+        return func(*args, **(kwargs or {}))

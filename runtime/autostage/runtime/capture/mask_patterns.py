@@ -1,0 +1,145 @@
+"""Tells on the host whether an attention mask is causal, or hides nothing, mostly without building it.
+
+A mask is taken as a conjunction of terms. One that compares a number for each key with a number for each
+query, as positions and the documents of a packed batch do, is judged from those two vectors.
+"""
+
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import fx
+
+from autostage.runtime.capture.program import Program, ancestors, kind, shape_of, value
+from autostage.runtime.capture.sizes import Values, expression
+from autostage.runtime.data.batch import Batch
+
+_CONJUNCTIONS = {"__and__", "bitwise_and", "logical_and", "mul"}
+_COPIES = {"to", "expand", "alias", "clone", "contiguous", "slice"}
+_COMPARISONS = {"le": ["le"], "lt": ["lt"], "ge": ["ge"], "gt": ["gt"], "eq": ["le", "ge"]}
+_MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
+
+
+class Pattern(IntEnum):
+    OTHER = 0
+    CAUSAL = 1
+    FULL = 2
+    """Every query sees every key."""
+
+
+class _Term(NamedTuple):
+    operands: tuple[fx.Node, ...]
+    """The term itself, or the keys' and the queries' vector."""
+    comparison: str | None = None
+
+
+class _Verdict(NamedTuple):
+    shows_all: bool
+    shows_past: bool
+    hides_future: bool
+
+
+def is_square(node: Any) -> bool:
+    """It has an entry for each two positions, not one for each."""
+    traced = value(node)
+    return (
+        isinstance(traced, torch.Tensor) and traced.ndim > 1 and not any(_is_one(node, d) for d in (-2, -1))
+    )
+
+
+class MaskTest:
+    """A `Fact`, for a mask that is computed from the batch and the sizes alone."""
+
+    def __init__(self, program: Program, mask: fx.Node) -> None:
+        self._program, self._terms = program, list(_terms(mask))
+        read = ancestors(
+            *(node for term in self._terms for node in term.operands), stop=program.sizes.expressions
+        )
+        self._ops = [node for node in mask.graph.nodes if node in read]
+        self.reads_batch = not read.isdisjoint(program.inputs)
+        self._known: dict[Values, Pattern] = {}
+
+    @property
+    def is_quick(self) -> bool:
+        """It builds no square for each micro-batch."""
+        return not self.reads_batch or not any(is_square(term.operands[0]) for term in self._terms)
+
+    def __call__(self, batch: Batch, values: Values) -> Pattern:
+        if self.reads_batch:
+            return self._pattern(batch, values)
+        if values not in self._known:
+            self._known[values] = self._pattern(batch, values)
+        return self._known[values]
+
+    def _pattern(self, batch: Batch, values: Values) -> Pattern:
+        sizes = self._program.sizes
+        computed: dict[fx.Node, Any] = dict(zip(self._program.inputs, batch.tensors, strict=False))
+        for op in self._ops:
+            if op in sizes.expressions:
+                computed[op] = sizes.evaluate(sizes.expressions[op], values)
+            elif op in self._program.constants:
+                computed[op] = self._program.constants[op]
+            elif callable(op.target):
+                args, kwargs = fx.map_arg((op.args, op.kwargs), computed.__getitem__)
+                computed[op] = op.target(*args, **kwargs)
+        verdicts = [_judge([computed[node] for node in t.operands], t.comparison) for t in self._terms]
+        if all(verdict.shows_all for verdict in verdicts):
+            return Pattern.FULL
+        causal = all(v.shows_past for v in verdicts) and any(v.hides_future for v in verdicts)
+        return Pattern.CAUSAL if causal else Pattern.OTHER
+
+
+def _is_one(node: fx.Node, dimension: int) -> bool:
+    return value(node).ndim < -dimension or expression(value(node).shape[dimension]) == 1
+
+
+def _terms(node: fx.Node) -> Iterator[_Term]:
+    name, operands = (
+        kind(node),
+        [a for a in node.args if isinstance(a, fx.Node) and torch.is_tensor(value(a))],
+    )
+    of_masks = all(value(n).dtype == torch.bool for n in (node, *operands))
+    if not is_square(node):
+        yield _Term((node,))
+    elif of_masks and name in _CONJUNCTIONS and len(operands) == 2:
+        yield from (term for operand in operands for term in _terms(operand))
+    elif of_masks and name in _COPIES and (name != "slice" or shape_of(node) == shape_of(operands[0])):
+        yield from _terms(operands[0])
+    elif name in _COMPARISONS and len(operands) == 2 and not any(map(is_square, operands)):
+        mirrored = not _is_one(operands[0], -2)
+        for comparison in _COMPARISONS[name]:
+            yield _Term(
+                tuple(operands[:: -1 if mirrored else 1]), _MIRRORED[comparison] if mirrored else comparison
+            )
+    else:
+        yield _Term((node,))
+
+
+def _judge(operands: Sequence[torch.Tensor], comparison: str | None) -> _Verdict:
+    if comparison is None:
+        return _judge_entries(torch.atleast_2d(operands[0]))
+    # Negated if need be, a query sees the keys that are below it.
+    sign, sees = 1 if comparison in ("le", "lt") else -1, torch.le if comparison in ("le", "ge") else torch.lt
+    dtype = torch.promote_types(operands[0].dtype, operands[1].dtype)
+    keys, queries = (sign * torch.atleast_2d(operand).to(dtype).double() for operand in operands)
+    queries = queries.mT
+    shows_all = bool(sees(keys.amax(-1, keepdim=True), queries).all())
+    if keys.shape[-1] != queries.shape[-1]:
+        return _Verdict(shows_all, shows_all, False)
+    highest_past, lowest_future = keys.cummax(-1).values, keys.flip(-1).cummin(-1).values.flip(-1)[..., 1:]
+    return _Verdict(
+        shows_all,
+        shows_past=bool(sees(highest_past, queries).all()),
+        hides_future=not (sees(lowest_future, queries[..., :-1]).any() or keys.isnan().any()),
+    )
+
+
+def _judge_entries(mask: torch.Tensor) -> _Verdict:
+    if mask.dtype == torch.bool:
+        shown, hidden = mask, ~mask
+    else:
+        shown, hidden = mask == 0, mask <= torch.finfo(mask.dtype).min
+    if mask.shape[-1] != mask.shape[-2] or mask.shape[-1] == 1:
+        return _Verdict(bool(shown.all()), bool(shown.all()), False)
+    return _Verdict(bool(shown.all()), not (~shown).tril().any(), not (~hidden).triu(1).any())

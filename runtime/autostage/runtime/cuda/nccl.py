@@ -1,0 +1,32 @@
+"""What NCCL lacks and gloo has: some dtypes, and sums of sparse tensors."""
+
+import torch
+import torch.distributed as dist
+
+_DTYPES = {
+    *(torch.bfloat16, torch.float16, torch.float32, torch.float64),
+    *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64),
+}
+
+
+def sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """The same contiguous memory, as bytes if need be."""
+    return tensor if tensor.dtype in _DTYPES else tensor.view(-1).view(torch.uint8)
+
+
+def sparse_sum(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Every rank gets all ranks' entries."""
+    own = tensor.coalesce()
+    most = torch.tensor(own.values().shape[0], device=own.device)
+    counts = [torch.empty_like(most) for _ in range(group.size())]
+    dist.all_gather(counts, most, group)
+    sizes = torch.stack(counts).tolist()
+
+    def gathered(rows: torch.Tensor) -> torch.Tensor:
+        padded = torch.cat([rows, rows.new_zeros(max(sizes) - len(rows), *rows.shape[1:])])
+        parts = [torch.empty_like(padded) for _ in sizes]
+        dist.all_gather(parts, padded, group)
+        return torch.cat([part[:size] for part, size in zip(parts, sizes, strict=True)])
+
+    indices, values = gathered(own.indices().T).T, gathered(own.values())
+    return torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False)

@@ -1,0 +1,82 @@
+"""A pipeline stage's weights, divided between its replicas and gathered once for each step.
+
+FSDP2 would hold the stage's gradients three times over, in bf16, in fp32 and in one flat buffer, and takes
+one dtype for all its weights. The parameters here are DTensors like its own.
+"""
+
+from collections.abc import Collection, Mapping
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.tensor import DTensor, Shard
+
+from autostage.runtime.cuda.nccl import sendable
+from autostage.runtime.measuring.clock import Activity
+from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.parallel.share import Share, local_values
+
+
+class ShardedStage:
+    def __init__(self, share: Share, names: Collection[str], trained: Collection[str]) -> None:
+        """Replaces the named tensors of `share`. Those that are `trained` get a gradient in each step."""
+        self._groups, self._trained = share.groups, trained
+        self._mesh = share.groups.replica_mesh()
+        self._weights = {name: self._sharded(share.tensors[name]) for name in names}
+        share.tensors.update(self._weights)
+
+    def gather(self, in_bf16: Collection[str] = ()) -> dict[str, torch.Tensor]:
+        """Whole weights, whose gradients add up in the parameter's own dtype."""
+        groups, gathered, works = self._groups, {}, []
+        with groups.clock.doing(Activity.COMMUNICATION):
+            for name, weight in self._weights.items():
+                own, dtype = local_values(weight), torch.bfloat16 if name in in_bf16 else weight.dtype
+                shards = own.new_empty(
+                    groups.plan.replicas, _rows(weight, groups), *own.shape[1:], dtype=dtype
+                )
+                shards[groups.replica, : len(own)] = own
+                whole, part = (sendable(tensor.view(-1)) for tensor in (shards, shards[groups.replica]))
+                works.append(dist.all_gather_into_tensor(whole, part, groups.replicas, async_op=True))
+                gathered[name] = shards.flatten(0, 1)[: len(weight)].detach()
+                if name in self._trained:
+                    gathered[name].requires_grad_().grad_dtype = weight.dtype
+            for work in works:
+                work.wait()
+        return gathered
+
+    def reduce(self, gradients: dict[str, torch.Tensor | None]) -> None:
+        """Gives each parameter its part of the replicas' mean, and lets go of the whole gradient."""
+        groups, replicas = self._groups, self._groups.plan.replicas
+        with groups.clock.doing(Activity.COMMUNICATION):
+            for name in [name for name in self._weights if name in self._trained]:
+                weight, whole = self._weights[name], gradients.pop(name)
+                own, rows = local_values(weight), _rows(weight, groups)
+                whole = own.new_zeros(weight.shape) if whole is None else whole.to_dense()
+                if missing := rows * replicas - len(weight):
+                    whole = F.pad(whole, [0, 0] * (weight.ndim - 1) + [0, missing])
+                part = own.new_empty(rows, *own.shape[1:])
+                dist.reduce_scatter_tensor(part, whole.contiguous(), group=groups.replicas)
+                weight.grad = self._as_dtensor(part[: len(own)].div_(replicas), weight.shape)
+
+    def gradients_in(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor | None]:
+        return {name: state[name].grad for name in self._weights}
+
+    def _sharded(self, whole: torch.Tensor) -> nn.Parameter:
+        rows, replica = _rows(whole, self._groups), self._groups.replica
+        own = whole.detach()[rows * replica : rows * (replica + 1)]
+        own = own.to(self._groups.device, memory_format=torch.contiguous_format, copy=True)
+        sharded = nn.Parameter(self._as_dtensor(own, whole.shape), whole.requires_grad)
+        vars(sharded).update(vars(whole))  # An optimizer factory may read these.
+        # The model still has the parameter, and its shape is asked for.
+        whole.data = whole.new_zeros(()).expand_as(whole)
+        return sharded
+
+    def _as_dtensor(self, own: torch.Tensor, shape: torch.Size) -> DTensor:
+        strides = torch.empty(shape, device="meta").stride()
+        return DTensor.from_local(own, self._mesh, [Shard(0)], shape=shape, stride=strides)
+
+
+def _rows(weight: torch.Tensor, groups: Groups) -> int:
+    """Of each replica's shard. The last ones may have fewer."""
+    return -(-len(weight) // groups.plan.replicas)

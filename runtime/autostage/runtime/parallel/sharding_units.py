@@ -1,0 +1,78 @@
+"""Which modules FSDP gathers as one, and in which dtype, where a stage runs the user's module."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import nn
+
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.trial import is_small
+from autostage.runtime.parallel.blocks import find_blocks, self_contained
+
+
+@dataclass
+class Unit:
+    path: str
+    """Empty for the root."""
+    weights: list[str]
+    in_bf16: bool
+    stays_gathered: bool
+    """From its forward pass to its backward pass, as all that is outside the blocks does."""
+
+
+def replaceable_by_bf16(dataflow: Dataflow) -> set[str]:
+    """The weights of which the module's own code could be given a bf16 copy, and compute the same."""
+    program = dataflow.program
+    return {name for node, name in program.state.items() if node in dataflow.only_in_bf16} - program.inspected
+
+
+def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
+    """Inner ones first, and the root last. A weight that none of them lists stays whole on every replica.
+
+    A unit has one dtype. So that autocast's results stay as they are, a bf16 unit leaves out what is read in
+    fp32: a vector, such as a norm's, is replicated, and a matrix's module is a unit of its own.
+    """
+    blocks = find_blocks(model)
+    if dataflow is not None:
+        paths = self_contained(blocks, dataflow.program)
+    else:  # Nothing says that every replica calls every block, so only size justifies it.
+        paths = [] if is_small(model) else list(blocks)
+    left = {name: weight for name, weight in model.named_parameters() if weight.ndim}
+    rounded = replaceable_by_bf16(dataflow) if dataflow else set()
+    units = []
+    for path in [*paths, ""]:
+        own = {name: left.pop(name) for name in _within(path, left)}
+        wide = [name for name, weight in own.items() if weight.ndim > 1 and name not in rounded]
+        owners = dict.fromkeys(name.rpartition(".")[0] for name in wide)
+        in_bf16 = (
+            dataflow is not None
+            and not rounded.isdisjoint(own)
+            and _can_stand_apart(model, owners, path, paths, dataflow)
+        )
+        for owner in sorted(owners, reverse=True) if in_bf16 else ():
+            inner = _within(owner, own)
+            units.append(Unit(owner, inner, in_bf16=False, stays_gathered=not path))
+            own = {name: weight for name, weight in own.items() if name not in inner}
+        weights = [name for name in own if name in rounded or not in_bf16]
+        units.append(Unit(path, weights, in_bf16, stays_gathered=not path))
+    return units
+
+
+def _within(path: str, names: Collection[str]) -> list[str]:
+    return [name for name in names if not path or name.startswith(f"{path}.")]
+
+
+def _can_stand_apart(
+    model: nn.Module, owners: Collection[str], parent: str, blocks: Collection[str], dataflow: Dataflow
+) -> bool:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False) if owners else ():
+        names.setdefault(weight, []).append(name)
+    return (
+        parent not in owners
+        and not any(_within(owner, blocks) for owner in owners)
+        and all(
+            len(names[weight]) == 1 for owner in owners for weight in model.get_submodule(owner).parameters()
+        )
+        and (not owners or len(self_contained(owners, dataflow.program)) == len(owners))
+    )
