@@ -16,8 +16,11 @@ from autostage.api.errors import UserError
 from autostage.api.measurements import Measurements
 from autostage.api.reports import (
     AGGREGATOR_LOST,
+    BAD_NODE,
+    CUDA_ERROR,
     GRAPH_KEY,
     MAX_MESSAGE_LENGTH,
+    NCCL_ERROR,
     OUT_OF_MEMORY,
     PEER_LOST,
     STOPPED,
@@ -34,7 +37,7 @@ _LOG_SECONDS = 5.0
 _WORTH_RETRYING = {
     *(PEER_LOST, STOPPED, "UserCodeError", "ProcessDied", OUT_OF_MEMORY, "RuntimeFailed"),
     *("CheckpointFailed", "OutputFailed", "ReportFailed", "NoGPU", "DownloadFailed", "Stalled"),
-    AGGREGATOR_LOST,
+    *(AGGREGATOR_LOST, BAD_NODE, CUDA_ERROR, NCCL_ERROR),
 }
 
 

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from autostage.api.errors import UserError
+from autostage.runtime.library_errors import diagnose, library_text
 
 _RUNTIME = str(Path(__file__).parent)
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -41,14 +42,15 @@ def current_user_line() -> str:
 
 def summary(error: BaseException) -> str:
     """The exception's type and the start of its text, on one line."""
-    text = " ".join(str(error).strip().split("\n\n")[0].split())[:400]
+    text = library_text(str(error)) or " ".join(str(error).strip().split("\n\n")[0].split())[:400]
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
 def as_user_error(error: BaseException, doing: str) -> UserError:
+    """A GPU or a link can fail under any line of the user's, and is then not called their mistake."""
     frames = traceback.extract_tb(error.__traceback__)
     theirs = [frame for frame in frames if is_user_file(frame.filename)]
-    return UserError(
+    return diagnose(error, user_line(frames)) or UserError(
         f"{doing} failed{user_line(frames)}: {summary(error)}",
         "UserCodeError",
         details="".join(traceback.format_list(theirs)),

@@ -14,10 +14,11 @@ from autostage.api.errors import UserError
 from autostage.api.reports import AGGREGATOR_LOST
 from autostage.runtime.gradients.aggregator import Junction
 from autostage.runtime.gradients.lanes import LINKING, Links, lanes_of
+from autostage.runtime.library_errors import is_lost_link
 from autostage.runtime.process.child import Launcher
 from autostage.runtime.process.launcher import Serving
 from autostage.runtime.process.rendezvous import open_store_as_aggregator
-from autostage.runtime.process.watchdog import BEAT_SECONDS, SILENCE_SECONDS, is_lost_link
+from autostage.runtime.process.watchdog import BEAT_SECONDS, SILENCE_SECONDS
 from autostage.runtime.user_code import summary
 
 _PATIENCE = timedelta(days=20)

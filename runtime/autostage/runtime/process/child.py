@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
@@ -15,9 +16,10 @@ import psutil
 import torch
 
 from autostage.api.errors import UserError
-from autostage.api.reports import OUT_OF_MEMORY
+from autostage.api.reports import OUT_OF_MEMORY, PEER_LOST
+from autostage.runtime.library_errors import LESS_MEMORY, diagnose
 from autostage.runtime.process.launcher import Finished
-from autostage.runtime.user_code import as_user_error, is_user_file, summary
+from autostage.runtime.user_code import as_user_error, is_user_file, summary, user_line
 
 
 class Launcher:
@@ -66,14 +68,16 @@ def _kill_children() -> None:
 
 def explain(error: BaseException) -> UserError:
     """The one message for an exception. pipelining wraps the real one in errors of its own."""
-    chain = [error]
-    while chain[-1].__cause__ and chain[-1].__cause__ not in chain:
-        chain.append(chain[-1].__cause__)
+    chain = _chain(error, lambda link: link.__cause__)
     cause = chain[-1]
+    # Cleaning up after a GPU's error often raises another. A broken link may have been handled, though.
+    for link in reversed(_chain(error, lambda link: link.__cause__ or link.__context__)):
+        found = diagnose(link, user_line(traceback.extract_tb(link.__traceback__)))
+        if found and (found.reason != PEER_LOST or link in chain):
+            return found
     if isinstance(cause, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(cause):
         return UserError(
-            f"out of memory: {summary(cause)}; raise parallelism.microbatches or devices.min, "
-            "or pin parallelism.recompute to true",
+            f"out of memory: {summary(cause)}; {LESS_MEMORY}, or give the trainer more memory",
             OUT_OF_MEMORY,
         )
     if known := next((link for link in chain if isinstance(link, UserError)), None):
@@ -89,6 +93,15 @@ def explain(error: BaseException) -> UserError:
     if isinstance(cause, OSError) or type(cause).__name__ == "SafetensorError":
         return UserError(f"the output cannot be written: {summary(cause)}", "OutputFailed")
     return UserError(summary(cause), "RuntimeFailed", details="".join(traceback.format_exception(error)))
+
+
+def _chain(
+    error: BaseException, earlier: Callable[[BaseException], BaseException | None]
+) -> list[BaseException]:
+    chain = [error]
+    while (link := earlier(chain[-1])) is not None and link not in chain:
+        chain.append(link)
+    return chain
 
 
 def run_child(pipe: Connection, function: str, arguments: tuple[Any, ...]) -> None:

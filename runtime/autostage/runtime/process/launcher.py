@@ -20,8 +20,19 @@ from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.measurements import Measurements
-from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST, STOPPED, Progress
+from autostage.api.reports import (
+    AGGREGATOR_LOST,
+    BAD_NODE,
+    BAD_SETUP,
+    CUDA_ERROR,
+    NCCL_ERROR,
+    OUT_OF_MEMORY,
+    PEER_LOST,
+    STOPPED,
+    Progress,
+)
 from autostage.runtime.process.cores import CoreShare, core_shares
+from autostage.runtime.process.native_output import NativeOutput, redirect_native_output
 from autostage.runtime.process.stall import Alive, StallClock
 from autostage.runtime.topology.visible import ordered_gpus
 
@@ -34,6 +45,9 @@ AGGREGATOR = "aggregator"
 _CONTEXT = multiprocessing.get_context("forkserver")
 # After one rank fails, its peers get this long to finish a save or to report a better cause.
 _AFTERMATH_SECONDS = 3.0
+_LIKELY_EFFECTS = {NCCL_ERROR: 1, STOPPED: 2, PEER_LOST: 3}
+"""The higher, the more likely that a failure only follows from another rank's."""
+_OF_A_DEVICE = (BAD_NODE, BAD_SETUP, CUDA_ERROR, NCCL_ERROR, OUT_OF_MEMORY)
 _Task = tuple[str, tuple[Any, ...]]
 
 
@@ -66,9 +80,18 @@ class RankTask:
     """Bound already, for rank 0 to serve the rendezvous on."""
 
 
+@dataclass
+class _Child:
+    name: str
+    pipe: Connection
+    process: Any
+    output: NativeOutput
+
+
 def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     """Starts importing torch in the background. Children get the environment as it is now."""
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("NCCL_DEBUG", "WARN")
     # Some CUDA ops would otherwise be compiled with Triton on first use, which needs a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
     base = "autostage.runtime.process.preload" if for_jobs else "autostage.runtime.process.child"
@@ -148,13 +171,21 @@ def describe_member(assignment: Assignment, rank: int) -> str:
     return f"rank {rank} (stage {assignment.plan.position(rank).stage}, on {node})"
 
 
-def _child(
-    pipe: Connection, function: str, arguments: tuple[Any, ...], environment: Mapping[str, str]
-) -> None:
+def _start(name: str, task: _Task, environment: Mapping[str, str]) -> _Child:
+    (ours, theirs), (read, written) = _CONTEXT.Pipe(), _CONTEXT.Pipe(duplex=False)
+    process = _CONTEXT.Process(target=_child, args=(theirs, written, task, environment))
+    process.start()
+    theirs.close()
+    written.close()
+    return _Child(name, ours, process, NativeOutput(read))
+
+
+def _child(pipe: Connection, output: Connection, task: _Task, environment: Mapping[str, str]) -> None:
+    redirect_native_output(output)
     os.environ.update(environment)  # CUDA reads it on first use, which the fork server has not made.
     from autostage.runtime.process.child import run_child
 
-    run_child(pipe, function, arguments)
+    run_child(pipe, *task)
 
 
 @contextmanager
@@ -177,17 +208,14 @@ def _supervise(
     measured: MeasurementObserver = lambda _: None,
 ) -> list[Any]:
     """Only training has a `clock`."""
-    running: dict[Connection, tuple[str, Any]] = {}
+    running: dict[Connection, _Child] = {}
     results, failures, stops = [], list[UserError](), list[None]()
     deadline, training, told = None, False, False
     with _on_stop_signals(lambda: stops.append(None)):
         try:
-            for name, (function, arguments) in tasks.items():
-                ours, theirs = _CONTEXT.Pipe()
-                process = _CONTEXT.Process(target=_child, args=(theirs, function, arguments, environment))
-                process.start()
-                theirs.close()
-                running[ours] = (name, process)
+            for name, task in tasks.items():
+                child = _start(name, task, environment)
+                running[child.pipe] = child
             while running and (deadline is None or time.monotonic() < deadline):
                 # Before the first step there is nothing to save, and a second signal means "now".
                 if stops and not (training and len(stops) == 1):
@@ -198,9 +226,11 @@ def _supervise(
                     for pipe in running:
                         with suppress(OSError):
                             pipe.send(STOPPED)
-                wait([*running, *(process.sentinel for _, process in running.values())], timeout=0.2)
-                for pipe, (name, process) in list(running.items()):
-                    for event in _events(pipe, name, process):
+                others = (end for c in running.values() for end in (c.process.sentinel, c.output.pipe))
+                wait([*running, *others], timeout=0.2)
+                for pipe, child in list(running.items()):
+                    child.output.relay()
+                    for event in _events(pipe, child.name, child.process):
                         if isinstance(event, Measurements | Saved):
                             measured(event)
                             continue
@@ -215,28 +245,31 @@ def _supervise(
                             training |= isinstance(event, Progress)
                             observe(event)
                             continue
-                        _end(pipe, running.pop(pipe)[1])
+                        _end(running.pop(pipe))
                         if isinstance(event, Finished):
                             results.append(event.result)
                         else:
-                            if name.startswith(AGGREGATOR) and event.reason != PEER_LOST:
-                                event = _aggregator_lost(name, event)
+                            event = _attributed(child.name, child.output.explain(event))
                             failures.append(event)
                             if event.reason != STOPPED and deadline is None:
                                 deadline = time.monotonic() + _AFTERMATH_SECONDS
                 if clock and not failures:
                     clock.check()
         finally:
-            for pipe, (_, process) in running.items():
-                _end(pipe, process)
+            for child in running.values():
+                _end(child)
     if failures:
-        raise min(failures, key=lambda failure: (failure.reason == PEER_LOST, failure.reason == STOPPED))
+        raise min(failures, key=lambda failure: _LIKELY_EFFECTS.get(failure.reason, 0))
     return results
 
 
-def _aggregator_lost(name: str, error: UserError) -> UserError:
+def _attributed(name: str, error: UserError) -> UserError:
+    """Names the process, and with it the node, where that helps."""
+    aggregator = name.startswith(AGGREGATOR) and error.reason != PEER_LOST
+    if not (aggregator or error.reason in _OF_A_DEVICE):
+        return error
     message = error.message if error.message.startswith(name) else f"{name} failed: {error.message}"
-    return UserError(message, AGGREGATOR_LOST, details=error.details)
+    return UserError(message, AGGREGATOR_LOST if aggregator else error.reason, details=error.details)
 
 
 def _events(pipe: Connection, name: str, process: Any) -> Iterator[Any]:
@@ -258,7 +291,8 @@ def _events(pipe: Connection, name: str, process: Any) -> Iterator[Any]:
     yield UserError(f"{name} {ending}{hint}", "ProcessDied")
 
 
-def _end(pipe: Connection, process: Any) -> None:
-    process.kill()
-    process.join()
-    pipe.close()
+def _end(child: _Child) -> None:
+    child.process.kill()
+    child.process.join()
+    child.pipe.close()
+    child.output.close()

@@ -61,7 +61,7 @@ def train_rank(launcher: Launcher, task: RankTask) -> None:
         training = load_training(task.assignment)
         Trainer(task.assignment, training, join_gang(task, store, device), hooks).run()
     except Exception as error:
-        launcher.exit(watchdog.failed(error, explain(error)))
+        launcher.exit(watchdog.failed(explain(error)))
     watchdog.finished()
 
 

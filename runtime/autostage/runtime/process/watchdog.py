@@ -14,7 +14,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from autostage.api.errors import UserError
-from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST, STOPPED
+from autostage.api.reports import AGGREGATOR_LOST, NCCL_ERROR, PEER_LOST, STOPPED
 from autostage.runtime.process.launcher import AGGREGATOR, RankTask, describe_member
 from autostage.runtime.process.rendezvous import connect
 from autostage.runtime.process.stack import main_thread_stack
@@ -24,7 +24,6 @@ SILENCE_SECONDS = 60
 """A rank with no heartbeat for this long, or for `peerTimeoutSeconds` if that is less, is dead."""
 
 BEAT_SECONDS = 0.5
-_LOST_LINK = ("connection closed", "connection reset", "broken pipe", "timed out", "nccl error", "gloo/")
 # Each rank reaches these by itself, from a value that all have agreed on.
 _AGREED = (STOPPED, "NonFiniteLoss")
 
@@ -59,19 +58,18 @@ class Watchdog:
         else:
             self._store.wait([f"left/{rank}" for rank in range(1, self._ranks)])
 
-    def failed(self, error: BaseException, explained: UserError) -> UserError:
-        """Tells the gang of this rank's own failure, or finds the peer behind a broken link."""
-        while error.__cause__:
-            error = error.__cause__
-        if explained.reason in _AGREED:
+    def failed(self, error: UserError) -> UserError:
+        """Tells the gang of this rank's own failure, or finds the peer whose failure it follows from."""
+        if error.reason in _AGREED:
             self._done.set()
             self._wait_for_the_others()
-            return explained
-        if is_lost_link(error):
-            return _loss(self._lost_peer())
+            return error
+        # NCCL has many ways to say that a peer has gone.
+        if error.reason in (PEER_LOST, NCCL_ERROR) and (verdict := self._lost_peer()):
+            return _loss(self._publish(verdict), error.details)
         self._done.set()
-        self._publish(f"{self._name(self._task.rank)} failed: {explained}")
-        return explained
+        self._publish(f"{self._name(self._task.rank)} failed: {error}")
+        return error
 
     def _wait_for_the_others(self) -> None:
         """Leaving early would look like a death to a peer that is still finishing its save."""
@@ -85,7 +83,9 @@ class Watchdog:
             ):
                 time.sleep(0.05)
 
-    def _lost_peer(self) -> str:
+    def _lost_peer(self) -> str | None:
+        if self._ranks == 1:
+            return None
         try:
             before = self._beats()
             time.sleep(3 * BEAT_SECONDS)
@@ -94,7 +94,7 @@ class Watchdog:
             silent = [r for r, beat in enumerate(self._beats()) if beat == before[r] and r != self._task.rank]
         except dist.DistError:
             silent = [0]
-        return self._publish(f"{self._name(silent[0])} has died" if silent else "the link to a peer broke")
+        return f"{self._name(silent[0])} has died" if silent else None
 
     def _watch(self) -> None:
         rank = self._task.rank
@@ -163,12 +163,8 @@ class Watchdog:
         return describe_member(self._task.assignment, rank)
 
 
-def is_lost_link(error: BaseException) -> bool:
-    return isinstance(error, RuntimeError) and any(words in str(error).lower() for words in _LOST_LINK)
-
-
-def _loss(verdict: str) -> UserError:
-    return UserError(verdict, AGGREGATOR_LOST if verdict.startswith(AGGREGATOR) else PEER_LOST)
+def _loss(verdict: str, details: str = "") -> UserError:
+    return UserError(verdict, AGGREGATOR_LOST if verdict.startswith(AGGREGATOR) else PEER_LOST, details)
 
 
 def _suspicion(frames: list[traceback.FrameSummary]) -> tuple[int, str]:
