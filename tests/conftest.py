@@ -1,17 +1,22 @@
 """The clusters that tests share, the order of the tests, and the rules for skipping."""
 
+from __future__ import annotations
+
 import gc
 import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
-from autostage.sandbox.binaries import Binaries, Unavailable, find_binaries
-from autostage.sandbox.lifecycle import running
-from tests.cluster import Cluster
+from tests import gpus
+
+if TYPE_CHECKING:  # `make test-gpu` runs without the Kubernetes libraries that these import.
+    from autostage.sandbox.binaries import Binaries
+    from tests.cluster import Cluster
 
 KIND_VARIABLE = "AUTOSTAGE_KIND_DIR"
 """Set by `make kind` to the folder with that cluster's kubeconfig and volumes."""
@@ -20,9 +25,18 @@ KIND_VARIABLE = "AUTOSTAGE_KIND_DIR"
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 # Plans must not depend on what `autostage probe` once stored on this machine.
 os.environ["AUTOSTAGE_LINKS"] = "none"
+# cuDNN would round convolutions and recurrent layers to TF32, which hides small errors of ours.
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 _LONGEST_FIRST = (
-    *("cluster", "runtime.test_model_families", "install", "runtime.test_nothing_silent", "bare_cluster"),
+    *(
+        "cluster",
+        "gpu",
+        "runtime.test_model_families",
+        "install",
+        "runtime.test_nothing_silent",
+        "bare_cluster",
+    ),
     *("cli.test_commands", "runtime.", "scaling.", "report.", "placement."),
 )
 """How the groups' names start. The short ones come last, so that the workers end together."""
@@ -50,6 +64,8 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if {"binaries", "cluster"} & _fixtures(item):
             item.add_marker(pytest.mark.cluster)
+        if item.get_closest_marker("real_gpu"):
+            item.add_marker(pytest.mark.gpu)
         item.add_marker(pytest.mark.xdist_group(_group(item)))
     items.sort(key=_turn)
 
@@ -62,6 +78,8 @@ def _group(item: pytest.Item) -> str:
     """A group runs in order on one worker, which builds its costly fixtures once."""
     folder = item.path.parent.name
     own = "install" if folder == "install" else f"{folder}.{item.path.stem}"
+    if item.get_closest_marker("gpu"):  # They share the stand-in's fork server.
+        own = "gpu"
     return next((name for name in _SANDBOXES if name in _fixtures(item)), own)
 
 
@@ -80,25 +98,48 @@ def pytest_runtest_teardown(item: pytest.Item, nextitem: pytest.Item | None) -> 
 
 
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if item.get_closest_marker("gpu"):
-        import torch
+    if item.get_closest_marker("real_gpu") and not gpus.are_real():
+        pytest.skip("needs a real GPU")
 
-        if not torch.cuda.is_available():
-            pytest.skip("needs CUDA")
+
+def _lacking(what: str) -> NoReturn:
+    stop = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
+    stop(what)
+
+
+@pytest.fixture(autouse=True)
+def _gpus(request: pytest.FixtureRequest) -> Iterator[None]:
+    """Without real GPUs, each process that a `gpu` test starts has the stand-in."""
+    with ExitStack() as stack:
+        if request.node.get_closest_marker("gpu") and not gpus.are_real():
+            stack.enter_context(request.getfixturevalue("stand_in").for_children())
+        yield
+
+
+@pytest.fixture(scope="session")
+def stand_in(tmp_path_factory: pytest.TempPathFactory) -> gpus.StandIn:
+    try:
+        return gpus.StandIn(tmp_path_factory.mktemp("stand-in") / "events.jsonl")
+    except gpus.NoStandIn as error:
+        _lacking(str(error))
 
 
 @pytest.fixture(scope="session")
 def binaries() -> Binaries:
+    from autostage.sandbox.binaries import Unavailable, find_binaries
+
     try:
         return find_binaries()
     except Unavailable as error:
-        stop = pytest.fail if os.environ.get("CI", "").lower() in ("true", "1") else pytest.skip
-        stop(f"no control plane: {error}")
+        _lacking(f"no control plane: {error}")
 
 
 @pytest.fixture(scope="session")
 def cluster(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     """A cluster with the chart installed and the operator ready."""
+    from autostage.sandbox.lifecycle import running
+    from tests.cluster import Cluster
+
     if kind := os.environ.get(KIND_VARIABLE):
         env = {**os.environ, "KUBECONFIG": str(Path(kind, "kubeconfig"))}
         subprocess.run(["kubectl", "get", "crd", "autoparalleljobs.autostage.dev"], env=env, check=True)
@@ -112,6 +153,9 @@ def cluster(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFac
 @pytest.fixture(scope="session")
 def bare_cluster(binaries: Binaries, tmp_path_factory: pytest.TempPathFactory) -> Iterator[Cluster]:
     """A second sandbox, with neither the CRD nor the operator."""
+    from autostage.sandbox.lifecycle import running
+    from tests.cluster import Cluster
+
     with _SANDBOXES["bare_cluster"] as stack:
         yield Cluster.of(stack.enter_context(running(tmp_path_factory.mktemp("bare-cluster"), chart=False)))
 

@@ -3,12 +3,14 @@
 import contextlib
 import importlib
 import json
-from dataclasses import dataclass
+from collections import UserDict
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
+from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from autostage import placement
@@ -16,6 +18,8 @@ from autostage.api.assignment import Assignment
 from autostage.api.job import JobSpec
 from autostage.runtime import local
 from autostage.runtime.process import launcher
+from tests import gpus
+from tests.stand_in.events import Events
 
 ROOT = Path(__file__).parents[2]
 TOLERANCE = 1e-4
@@ -29,32 +33,35 @@ class Result:
     initial: dict[str, torch.Tensor] | None = None
     """The parameters before training; only the plain loop knows them."""
     model: torch.nn.Module | None = None
+    events: Events | None = None
+    """The ranks' syncs and transfers; only the stand-in counts them."""
 
 
-def job(entrypoint, params=None, *, training=None, **pins):
-    """`entrypoint` is relative to this folder. Unpinned degrees are 1."""
+def job(entrypoint, params=None, *, training=None, device="cpu", **pins):
+    """`entrypoint` is relative to this folder. Unpinned degrees are 1. Too few GPUs skip the test."""
     pins = {"stages": 1, "replicas": 1, "tensor": 1, **pins}
     spec = JobSpec(
         entrypoint=f"tests.runtime.{entrypoint}",
         params=params or {},
         training={"steps": 3, "globalBatchSize": 8, "shuffle": False, **(training or {})},
-        devices={"type": "cpu"},
+        devices={"type": device},
         parallelism=pins,
     )
+    if device == "gpu":
+        gpus.need(spec.pinned_devices)
     return Assignment(name="test", spec=spec, code_dirs=[str(ROOT)])
 
 
 def start(spec):
     """The same fork server serves every test, with the slow imports done once."""
     with contextlib.chdir(ROOT):  # The server finds the module through its working directory.
-        local.start(spec, preload=["tests.runtime.preloaded"])
+        local.start(spec, preload=gpus.PRELOAD)
 
 
 def trace_key(spec):
     """The trace depends on the pins only for a model that fixes its batch size."""
-    return spec.model_dump_json(
-        include={"entrypoint", "params", "training"}, exclude={"training": _UNSEEN_BY_THE_TRACE}
-    )
+    seen = {"entrypoint": True, "params": True, "training": True, "devices": {"type"}}
+    return spec.model_dump_json(include=seen, exclude={"training": _UNSEEN_BY_THE_TRACE})
 
 
 def graph_of(assignment):
@@ -77,8 +84,10 @@ def plan_of(assignment):
 
 def train(assignment, output, plan=None, observe=lambda event: None):
     start(assignment.spec)
-    local.train(assignment, plan or plan_of(assignment), output, observe)
-    return read_result(output)
+    plan = plan or plan_of(assignment)
+    with gpus.recording() as events:
+        local.train(assignment, plan, output, observe)
+    return replace(read_result(output), events=events)
 
 
 def read_metrics(output):
@@ -98,21 +107,47 @@ def training_of(assignment):
     return getattr(importlib.import_module(module), function)(**assignment.spec.params)
 
 
-def plain_loss(training, model, samples):
-    batch = (training.collate_fn or default_collate)(samples)
+def plain_loss(training, model, samples, device="cpu"):
+    batch = _moved((training.collate_fn or default_collate)(samples), device)
     if training.loss:
         return training.loss(model, batch)
     result = model(**batch) if isinstance(batch, dict) else model(*batch)
     return getattr(result, "loss", result)
 
 
+def _moved(batch, device):
+    if isinstance(batch, UserDict):  # as a tokenizer returns
+        return batch.to(device)
+    return batch if device == "cpu" else tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), batch)
+
+
 def plain(assignment, micro_batch_size=None, spoil=None, training=None):
-    """One process, one model, no Autostage. `spoil(model)` may damage the gradients of each step."""
+    """One process, one model, no Autostage. `spoil(model)` may damage the gradients of each step.
+
+    A GPU job runs on a GPU, in another process, and its result has no `model`.
+    """
+    if assignment.spec.devices.type == "gpu":
+        return gpus.call(_plain_on_gpu, assignment, micro_batch_size, spoil, training)
+    return _plain(assignment, micro_batch_size, spoil, training, "cpu")
+
+
+def _plain_on_gpu(*arguments):
+    result = _plain(*arguments, "cuda")
+    return Result(result.losses, _moved_to_host(result.weights), _moved_to_host(result.initial))
+
+
+def _moved_to_host(tensors):
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
+
+
+def _plain(assignment, micro_batch_size, spoil, training, device):
     training, settings = training or training_of(assignment), assignment.spec.training
     torch.manual_seed(settings.seed)
     model = training.model().train()
     if training.weights:
         model.load_state_dict(load_file(training.weights), strict=False)
+    if device != "cpu":
+        model.to(device)
     initial = {name: p.detach().clone() for name, p in model.named_parameters()}
     optimizer = training.optimizer(list(model.named_parameters()))
     scheduler = training.scheduler(optimizer) if training.scheduler else None
@@ -122,8 +157,8 @@ def plain(assignment, micro_batch_size=None, spoil=None, training=None):
         samples = [data[position % len(data)] for position in range(step * batch, (step + 1) * batch)]
         losses.append(0.0)
         for first in range(0, batch, size):
-            with torch.autocast("cpu", torch.bfloat16, enabled=settings.precision == "bf16"):
-                loss = plain_loss(training, model, samples[first : first + size]) * size / batch
+            with torch.autocast(device, torch.bfloat16, enabled=settings.precision == "bf16"):
+                loss = plain_loss(training, model, samples[first : first + size], device) * size / batch
             loss.backward()
             losses[-1] += loss.item()
         if spoil:

@@ -1,4 +1,4 @@
-"""The CUDA and NCCL path. These skip without a GPU, and those with several ranks without enough."""
+"""Every kind of plan on CUDA and NCCL, against plain PyTorch on the same kind of device."""
 
 import random
 
@@ -14,19 +14,13 @@ from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.wiring import Wiring
-from tests.runtime import harness, zoo
+from tests.runtime import harness, language_models, zoo
 from tests.runtime.branched_plans import random_plan
 from tests.runtime.harness import job
+from tests.runtime.test_gradient_exchange import WIDE, spread
 
-# cuDNN convolutions and recurrent layers round to TF32 by default, and the reference is the CPU's.
-TOLERANCE = 1e-2
-
-
-def on_gpus(assignment):
-    if assignment.spec.pinned_devices > torch.cuda.device_count():
-        pytest.skip(f"needs {assignment.spec.pinned_devices} GPUs")
-    assignment.spec.devices.type = "gpu"
-    return assignment
+TIED = "language_models:language_model"
+STEPS = 5
 
 
 def two_chunks(family, device):
@@ -53,18 +47,31 @@ def test_a_chunk_traced_on_the_cpu_makes_its_tensors_on_another_device(family):
     assert two_chunks(family, torch.device("meta"))[0].is_meta
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("family", zoo.FAMILIES)
-def test_chunks_give_the_plain_gradients_on_cuda(family):
-    loss, model, training = two_chunks(family, torch.device("cuda"))
-    loss.backward()
-    plain = build_whole(training.model, 0)
-    harness.plain_loss(training, plain, training.dataset[:4]).backward()
-    actual, expected = (
-        torch.cat([p.grad.flatten().cpu() for p in m.parameters() if p.grad is not None])
-        for m in (model, plain)
-    )
-    assert (actual - expected).norm() < TOLERANCE * expected.norm()
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def gpu_job(entrypoint, params=None, training=None, **pins):
+    settings = {"steps": STEPS, "maxGradNorm": 0.3} | (training or {})
+    return job(entrypoint, params, training=settings, device="gpu", **pins)
+
+
+def assert_frugal(events):
+    """No step waits for the device more than twice, and no rank takes memory on another's GPU."""
+    if events is None:
+        return
+    for (rank, step), count in events.syncs().items():
+        if 0 < step < STEPS:
+            assert count <= 2, [(e.name, e.caller) for e in events.where(kind="sync", rank=rank, step=step)]
+    # A rank opens its own context before it has joined the others.
+    assert not [event for event in events.where(kind="context") if event.rank is not None]
+
+
+def plain_evaluation(params, weights):
+    training = language_models.language_model(**params)
+    model = training.model().eval()
+    model.load_state_dict(weights, strict=False)
+    return harness.plain_loss(training, model, training.eval_dataset).item()
 
 
 @pytest.mark.gpu
@@ -72,41 +79,117 @@ def test_chunks_give_the_plain_gradients_on_cuda(family):
     "pins",
     [
         {"microbatches": 2},
-        {"stages": 2, "schedule": "1f1b"},
-        {"stages": 2, "schedule": "interleaved"},
-        {"stages": 2, "schedule": "zero-bubble"},
-        {"replicas": 2},
-        {"replicas": 2, "sharded": True},
+        {"replicas": 2, "sharded": False, "microbatches": 2},
+        {"replicas": 2, "sharded": True, "microbatches": 2},
         {"tensor": 2},
-        {"stages": 2, "replicas": 2},
+        {"stages": 2, "schedule": "interleaved"},
+        {"stages": 2, "replicas": 2, "sharded": True, "schedule": "1f1b"},
+        {"stages": 2, "schedule": "zero-bubble"},
+        slow({"stages": 2, "schedule": "gpipe"}),
+        slow({"stages": 3, "schedule": "1f1b", "recompute": True}),
+        slow({"stages": 2, "replicas": 2, "sharded": False, "schedule": "zero-bubble"}),
+        slow({"stages": 2, "replicas": 2, "sharded": True, "schedule": "interleaved"}),
+        slow({"stages": 2, "tensor": 2}),
+        slow({"replicas": 2, "tensor": 2}),
     ],
     ids=str,
 )
-def test_training_and_resuming_over_nccl(pins, tmp_path):
-    for steps in (2, 4):
-        settings = {"steps": steps, "maxGradNorm": 0.3}
-        assignment = on_gpus(
-            job("language_models:language_model", {"evaluate": True}, training=settings, **pins)
-        )
-        harness.assert_matches(harness.train(assignment, tmp_path), harness.plain(assignment), TOLERANCE)
+def test_training_and_evaluation_with_tied_weights(pins, tmp_path):
+    params = {"evaluate": True}
+    actual, expected = harness.check(gpu_job(TIED, params, **pins), tmp_path)
+    evaluated = harness.read_metrics(tmp_path)[-1]["eval_loss"]
+    assert evaluated == pytest.approx(plain_evaluation(params, expected.weights), rel=harness.TOLERANCE)
+    assert_frugal(actual.events)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("family", zoo.BRANCHED)
 @pytest.mark.parametrize(
-    "pins", [{"stages": 2}, {"stages": 3, "schedule": "zero-bubble"}, {"stages": 2, "replicas": 2}], ids=str
+    ("before", "after"),
+    [
+        ({"replicas": 2, "sharded": True}, {"stages": 2}),
+        slow({}, {}),
+        slow({"stages": 2}, {"tensor": 2}),
+        slow({"tensor": 2}, {"replicas": 2, "sharded": True}),
+        slow({"stages": 2, "replicas": 2, "sharded": True}, {"replicas": 2, "sharded": False}),
+    ],
+    ids=str,
 )
-def test_branched_plans_over_nccl(family, pins, tmp_path):
-    assignment = on_gpus(job(f"zoo:{family}", microbatches=2, **pins))
-    plan = random_plan(harness.graph_of(assignment), assignment.spec, random.Random(0), chunks=12)
-    expected = harness.plain(assignment, plan.micro_batch_size)
-    harness.assert_matches(harness.train(assignment, tmp_path, plan), expected, TOLERANCE)
+def test_resuming(before, after, tmp_path):
+    harness.train(gpu_job(TIED, {"evaluate": True}, {"steps": 2}, **before), tmp_path)
+    harness.check(gpu_job(TIED, {"evaluate": True}, **after), tmp_path)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("family", "pins"),
+    [
+        ("two_towers", {"stages": 2}),
+        slow("inception", {"stages": 3, "schedule": "zero-bubble"}),
+        slow("unet", {"stages": 2, "replicas": 2}),
+    ],
+    ids=str,
+)
+def test_branched_plans(family, pins, tmp_path):
+    assignment = gpu_job(f"zoo:{family}", microbatches=2, **pins)
+    plan = random_plan(harness.graph_of(assignment), assignment.spec, random.Random(0), chunks=12)
+    actual, _ = harness.check(assignment, tmp_path, plan)
+    assert_frugal(actual.events)
+
+
+def train_with_exchange(method, replicas, output, **training):
+    pins = {"replicas": replicas, "sharded": False, "gradientExchange": method, "bucketMib": 1}
+    assignment = gpu_job(WIDE, training=training, **pins)
+    plan = harness.plan_of(assignment)
+    if method == "hierarchical":  # The planner gives one machine no tier.
+        plan = spread(plan, tiers=[[replica // 2 for replica in range(replicas)]])
+    assert plan.exchange.method == method
+    return harness.train(assignment, output, plan), harness.plain(assignment)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("method", "replicas"),
+    [("hierarchical", 4), ("aggregator", 2), slow("ring", 3), slow("hierarchical", 2), slow("aggregator", 4)],
+)
+def test_exchanges(method, replicas, tmp_path):
+    actual, expected = train_with_exchange(method, replicas, tmp_path)
+    harness.assert_matches(actual, expected)
+    if method != "aggregator":  # whose thread waits for each copy to the host
+        assert_frugal(actual.events)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("compression", "method", "least", "most"),
+    [
+        ("bf16", "ring", 1e-4, 1e-2),
+        ("powersgd", "ring", 1e-3, 0.2),
+        slow("bf16", "hierarchical", 1e-4, 1e-2),
+        slow("bf16", "aggregator", 1e-4, 1e-2),
+    ],
+)
+def test_compression_changes_the_updates_a_little(compression, method, least, most, tmp_path):
+    rank = {"compressionRank": 1} if compression == "powersgd" else {}
+    actual, expected = train_with_exchange(method, 2, tmp_path, gradientCompression=compression, **rank)
+    assert least < harness.update_error(actual, expected) < most
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("stages", [1, 2])
-def test_bf16_on_cuda(stages, tmp_path):
-    assignment = on_gpus(job("zoo:llama", training={"precision": "bf16"}, stages=stages))
-    harness.assert_matches(
-        harness.train(assignment, tmp_path), harness.plain(job("zoo:llama")), tolerance=0.1
-    )
+@pytest.mark.parametrize("family", zoo.FAMILIES)
+def test_model_families(family, stages, tmp_path):
+    harness.check(gpu_job(f"zoo:{family}", stages=stages, microbatches=2), tmp_path)
+
+
+def _halve_one_gradient(model):
+    model.blocks[0].out.weight.grad /= 2
+
+
+@pytest.mark.gpu
+def test_the_comparison_fails_on_a_planted_fault():
+    assignment = gpu_job(TIED)
+    with pytest.raises(AssertionError):
+        harness.assert_matches(
+            harness.plain(assignment, spoil=_halve_one_gradient), harness.plain(assignment)
+        )

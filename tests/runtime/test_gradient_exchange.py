@@ -9,7 +9,6 @@ from autostage.api.topology import AggregationPoint, Topology
 from tests.placement.builders import node
 from tests.runtime import harness
 from tests.runtime.harness import check, job
-from tests.runtime.test_gpu import on_gpus
 
 MODEL = "language_models:language_model"
 WIDE = "replicated_models:wide"
@@ -113,18 +112,3 @@ def test_a_dead_rank_is_not_blamed_on_its_aggregator(tmp_path):
     pins = {"replicas": 2, "gradientExchange": "aggregator"}
     with pytest.raises(UserError, match=r"rank 1 .* was killed"):
         harness.train(job("faults:misbehaving", {"how": "die"}, training={"steps": 9}, **pins), tmp_path)
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("compression", ["none", "bf16"])
-@pytest.mark.parametrize("method", ["hierarchical", "aggregator"])
-@pytest.mark.parametrize("replicas", [2, 4])
-def test_the_exchanges_on_gpus(method, compression, replicas, tmp_path):
-    settings = {"gradientCompression": compression}
-    assignment = on_gpus(
-        job(WIDE, training=settings, replicas=replicas, gradientExchange=method, bucketMib=1)
-    )
-    plan = harness.plan_of(assignment)
-    if method == "hierarchical":
-        plan = spread(plan, tiers=[[replica // 2 for replica in range(replicas)]])
-    harness.assert_matches(harness.train(assignment, tmp_path, plan), harness.plain(assignment), 2e-2)

@@ -13,6 +13,7 @@ from autostage.runtime import local
 from autostage.runtime.measuring.clock import Activity, Clock
 from autostage.runtime.measuring.loss_curve import LossCurve
 from autostage.runtime.process.launcher import Saved
+from tests import gpus
 from tests.runtime import harness
 from tests.runtime.delays import DELAY, HEAVY_BYTES
 
@@ -140,7 +141,8 @@ def test_on_a_gpu_the_clock_waits_only_when_it_is_read(monkeypatch):
     assert waits == [32, 64]
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu
+@gpus.in_process
 def test_the_clock_times_kernels_and_not_their_calls():
     clock, matrix = Clock(torch.device("cuda")), torch.ones(8192, 8192, device="cuda")
     matrix @ matrix

@@ -12,6 +12,7 @@ from autostage.api.assignment import POD_IP_VARIABLE
 from autostage.api.probe import ProbeAssignment, ProbeGang, ProbePod, ProbeResult
 from autostage.runtime.probing.sampling import trials_of
 from autostage.runtime.probing.sizing import read
+from tests import gpus
 from tests.probing import racks
 
 
@@ -66,14 +67,14 @@ def test_a_pod_that_never_comes_is_named(tmp_path):
 
 
 @pytest.mark.gpu
-def test_gpus_are_timed_over_nccl():
-    import torch
-
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    command = [sys.executable, "-m", "autostage.cli", "probe", "--no-store", "-o", "json"]
+def test_gpus_are_timed_over_nccl(monkeypatch):
+    gpus.need(2)
+    monkeypatch.setenv(
+        "CUDA_VISIBLE_DEVICES", ",".join(os.getenv("CUDA_VISIBLE_DEVICES", "0,1").split(",")[:2])
+    )
+    command = [sys.executable, "-m", "autostage.cli", "probe", "--devices", "gpu", "--no-store", "-o", "json"]
     result = ProbeResult.model_validate(json.loads(subprocess.check_output(command)))
-    assert result.device_type == "gpu" and result.pods[0].ranks == torch.cuda.device_count()
+    assert result.device_type == "gpu" and result.pods[0].ranks == 2
     assert {finding.pattern for finding in result.findings} == {"message", "all-reduce"}
-    # From a third-generation slot across sockets, to beyond NVLink.
-    assert all(1e9 < finding.speed.bytes_per_second < 2e12 for finding in result.findings)
+    if gpus.are_real():  # From a third-generation slot across sockets, to beyond NVLink.
+        assert all(1e9 < finding.speed.bytes_per_second < 2e12 for finding in result.findings)

@@ -40,8 +40,7 @@ def test_every_op_runs_on_made_up_inputs(model):
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_every_op_runs_on_cuda(precision):
-    assignment = job("zoo:llama", training={"precision": precision})
-    assignment.spec.devices.type = "gpu"
+    assignment = job("zoo:llama", training={"precision": precision}, device="gpu")
     graph, profile = measure(assignment)
     assert_all_timed(graph, profile)
     assert placement.plan(

@@ -11,7 +11,6 @@ from autostage.runtime.streams import replay, runner
 from autostage.runtime.streams.schedule import schedule
 from tests.runtime import harness, stand_in_streams
 from tests.runtime.one_chunk import check_gradients
-from tests.runtime.test_gpu import TOLERANCE, on_gpus
 
 
 def random_ops(seed):
@@ -134,23 +133,30 @@ def test_replays_add_up_their_gradients_and_make_way_for_a_second_pass(cuda):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.usefixtures("every_other_op_is_costly")
 @pytest.mark.parametrize("speedup", [on_streams, replayed])
 @pytest.mark.parametrize(("entrypoint", "params"), MODELS, ids=str)
 def test_gradients_on_cuda(entrypoint, params, speedup):
-    check_gradients(entrypoint, params, speedup, "cuda", together=2, tolerance=TOLERANCE)
+    check_gradients(entrypoint, params, speedup, "cuda", together=2)
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 @pytest.mark.parametrize(("compiled", "streams"), [(False, True), (True, False), (True, True)])
 @pytest.mark.parametrize("pins", [{}, {"replicas": 2}, {"stages": 2, "schedule": "1f1b"}], ids=str)
 def test_training_on_gpus(pins, compiled, streams, tmp_path):
     settings = {"compile": compiled, "globalBatchSize": 32}
     params = {"width": 512}
-    job = harness.job(
-        "compiled_jobs:branches", params, training=settings, microbatches=2, streams=streams, **pins
+    assignment = harness.job(
+        "compiled_jobs:branches",
+        params,
+        training=settings,
+        device="gpu",
+        microbatches=2,
+        streams=streams,
+        **pins,
     )
-    assignment = on_gpus(job)
     plan = harness.plan_of(assignment)
     assert (plan.compiled, plan.streams) == (compiled, streams)
-    harness.assert_matches(harness.train(assignment, tmp_path, plan), harness.plain(assignment), TOLERANCE)
+    harness.check(assignment, tmp_path, plan)

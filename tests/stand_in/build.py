@@ -6,7 +6,6 @@ import importlib.util
 import os
 import subprocess
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 CACHE_VARIABLE = "STAND_IN_CACHE"
@@ -15,12 +14,30 @@ CACHE_VARIABLE = "STAND_IN_CACHE"
 _NATIVE = Path(__file__).with_name("native")
 
 
+class NoStandIn(RuntimeError):
+    """This machine lacks something that the stand-in needs."""
+
+
 def cache_folder() -> Path:
     caches = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     return Path(os.environ.get(CACHE_VARIABLE) or Path(caches, "autostage", "stand-in"))
 
 
-def library(name: str, sources: list[str]) -> Path:
+def guard_library() -> Path:
+    return _library("guard", ["guard.h", "guard.cpp"])
+
+
+def device_library() -> Path:
+    """It needs the guard's symbols."""
+    if (_torch_folder() / "lib" / "libtorch_cuda.so").exists():
+        raise NoStandIn(
+            "the stand-in needs a CPU-only build of torch, and this one has CUDA's own kernels; "
+            "install torch from https://download.pytorch.org/whl/cpu"
+        )
+    return _library("device", sorted(file.name for file in _NATIVE.iterdir() if file.name != "guard.cpp"))
+
+
+def _library(name: str, sources: list[str]) -> Path:
     """Returns the shared library of these sources. Nothing is written if it is in the cache."""
     files = [_NATIVE / source for source in sources]
     inputs = [_torch_folder() / "version.py", Path(__file__), *files]
@@ -41,13 +58,15 @@ def _torch_folder() -> Path:
 
 def _build(units: list[Path], target: Path) -> None:
     torch = _torch_folder()
-    flags = ["-std=c++20", "-O1", "-fPIC", f"-I{torch}/include"]
-    with tempfile.TemporaryDirectory(dir=target.parent) as scratch, ThreadPoolExecutor() as pool:
-        objects = [Path(scratch, f"{unit.stem}.o") for unit in units]
-        list(pool.map(lambda unit, output: _compiler(*flags, "-c", unit, "-o", output), units, objects))
-        linked = Path(scratch, target.name)
+    with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+        # As one unit, since nearly all of the time goes to torch's headers.
+        whole, linked = Path(scratch, "whole.cpp"), Path(scratch, target.name)
+        whole.write_text("".join(f'#include "{unit}"\n' for unit in units))
         # No run path: the library binds to the torch that is loaded, so environments can share it.
-        _compiler("-shared", *objects, "-o", linked, f"-L{torch}/lib", "-ltorch_cpu", "-lc10")
+        libraries = [f"-L{torch}/lib", "-ltorch_cpu", "-lc10"]
+        _compiler(
+            "-std=c++20", "-O1", "-fPIC", "-shared", f"-I{torch}/include", whole, "-o", linked, *libraries
+        )
         linked.rename(target)
 
 
@@ -56,6 +75,6 @@ def _compiler(*arguments: str | Path) -> None:
     try:
         subprocess.run([compiler, *arguments], check=True, capture_output=True, text=True)
     except FileNotFoundError:
-        raise RuntimeError(f"the stand-in needs a C++ compiler; install {compiler}, or set CXX") from None
+        raise NoStandIn(f"the stand-in needs a C++ compiler; install {compiler}, or set CXX") from None
     except subprocess.CalledProcessError as error:
         raise RuntimeError(f"the stand-in does not compile against this torch:\n{error.stderr}") from None

@@ -5,13 +5,8 @@ Without one, an op on a CUDA tensor that needs a gradient aborts the process, ev
 
 import ctypes
 from functools import cache
-from pathlib import Path
 
-from tests.stand_in.build import library
-
-
-def build() -> Path:
-    return library("guard", ["guard.h", "guard.cpp"])
+from tests.stand_in.build import guard_library
 
 
 @cache
@@ -20,4 +15,4 @@ def load() -> None:
     import torch
 
     if torch.version.cuda is None:  # A CUDA build has its own.
-        ctypes.CDLL(str(build()), ctypes.RTLD_GLOBAL).stand_in_register_guard()
+        ctypes.CDLL(str(guard_library()), ctypes.RTLD_GLOBAL).stand_in_register_guard()

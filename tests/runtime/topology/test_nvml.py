@@ -82,6 +82,7 @@ def test_the_command_shows_the_drivers_gpus(driver):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_the_real_driver_agrees_with_nvidia_smi(tmp_path):
     def smi(*arguments):
         return subprocess.run(["nvidia-smi", *arguments], capture_output=True, text=True, check=True).stdout
