@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import pytest
 
 from autostage.sandbox.layout import OPERATOR_NAMESPACE, Sandbox
+from autostage.sandbox.node.gpus import DRIVER_ANNOTATION
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
 from tests.reading import POLLED, read
 
@@ -161,13 +162,17 @@ class Cluster:
         allocatable: Mapping[str, str] | None = None,
         taints: Sequence[Object] = (),
         mode: Mode = Mode.RUN,
+        gpu_driver: Mapping[str, str] | None = None,
     ) -> Iterator[str]:
         """An extra node, ready to be scheduled on, and removed afterwards."""
         self.need_sandbox()
+        annotations = {MODE_ANNOTATION: mode} | (
+            {DRIVER_ANNOTATION: json.dumps(gpu_driver)} if gpu_driver else {}
+        )
         node = {
             "apiVersion": "v1",
             "kind": "Node",
-            "metadata": {"name": name, "labels": dict(labels or {}), "annotations": {MODE_ANNOTATION: mode}},
+            "metadata": {"name": name, "labels": dict(labels or {}), "annotations": annotations},
             "spec": {"taints": list(taints)},
             "status": {"capacity": dict(allocatable or {})},
         }

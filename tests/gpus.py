@@ -53,7 +53,9 @@ class StandIn:
 
     def __init__(self, log: Path) -> None:
         log.touch()
-        self._environment = launch.environment() | {events.LOG_VARIABLE: str(log)}
+        self.driver = launch.environment()
+        """For a node of the sandbox."""
+        self._environment = self.driver | {events.LOG_VARIABLE: str(log)}
         self._server = vars(forkserver.ForkServer())
 
     @contextlib.contextmanager

@@ -36,6 +36,7 @@ def as_assignment(manifest):
     return Assignment(name="plain", spec=parse_job(manifest).spec)
 
 
+@pytest.mark.slow
 def test_distilgpt2_is_fine_tuned_on_two_stage_pods(namespace):
     name, text = "distilbert/distilgpt2", topics["assignment"]
     no_dropout = {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0}

@@ -61,7 +61,7 @@ def assert_frugal(events):
     if events is None:
         return
     for (rank, step), count in events.syncs().items():
-        if 0 < step < STEPS:
+        if 1 < step < STEPS:  # In the second, DDP rebuilds its buckets.
             assert count <= 2, [(e.name, e.caller) for e in events.where(kind="sync", rank=rank, step=step)]
     # A rank opens its own context before it has joined the others.
     assert not [event for event in events.where(kind="context") if event.rank is not None]

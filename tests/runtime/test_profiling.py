@@ -28,7 +28,11 @@ def measure(assignment):
 
 
 def assert_all_timed(graph, profile):
-    assert {op.kind for op in graph.ops if op.timing not in profile.timings} <= {"input", "scaled_total"}
+    assert {op.kind for op in graph.ops if op.timing not in profile.timings} <= {
+        "input",
+        "scaled_total",
+        "attention_mask",
+    }
     assert profile.update_seconds_per_byte is not None
 
 

@@ -32,6 +32,23 @@ def test_a_node_created_with_kubectl_takes_gpu_pods_up_to_its_capacity(space: Cl
         space.kubectl("delete", "node", "by-hand")
 
 
+def test_a_node_with_a_gpu_driver_shows_each_container_the_gpus_that_it_requests(space: Cluster) -> None:
+    driver, script = {"PYTHONPATH": "/driver"}, 'echo "${CUDA_VISIBLE_DEVICES-unset}|$PYTHONPATH"'
+    own_path = [{"name": "PYTHONPATH", "value": "/own"}]
+    with space.node("driven", {"pool": "driven"}, {"nvidia.com/gpu": "4"}, gpu_driver=driver):
+        for name, limits, seen in [("two", {"nvidia.com/gpu": "2"}, "0,1"), ("none", {}, "")]:
+            main = container(script, resources={"limits": limits}, env=own_path)
+            assert output(space, pod(name, main, nodeSelector={"pool": "driven"})) == [f"{seen}|/driver:/own"]
+
+
+def test_a_malformed_gpu_driver_is_named(space: Cluster) -> None:
+    with space.node("garbled", {"pool": "garbled"}, gpu_driver={"COUNT": 8}):
+        space.apply(pod("waiting", container("true"), nodeSelector={"pool": "garbled"}))
+        space.wait(
+            lambda: "of node garbled must be a JSON object" in str(status(space, "waiting")), "the cause"
+        )
+
+
 def test_a_held_pod_keeps_the_status_that_a_user_gives_it(space: Cluster) -> None:
     with space.node("holder", {"pool": "held"}, mode=Mode.HOLD):
         space.apply(pod("held", container("exit 1"), nodeSelector={"pool": "held"}))

@@ -19,6 +19,7 @@ from autostage.sandbox.binaries import Unavailable, find_binaries, find_promethe
 from autostage.sandbox.chart import ensure_operator
 from autostage.sandbox.folders import remove_tree
 from autostage.sandbox.layout import Sandbox, is_ours
+from autostage.sandbox.node.gpus import GpuDriver
 from autostage.sandbox.prometheus import ensure_prometheus
 
 logger = logging.getLogger(__name__)
@@ -100,6 +101,7 @@ def _start(sandbox: Sandbox, chart: bool, prometheus: bool = False) -> "subproce
             raise UserError(
                 f"{path} exists and the sandbox did not write it; move it, or choose another folder"
             )
+    GpuDriver.default()  # so that a malformed one is told here, and not by each pod
     binaries = find_binaries()
     if prometheus:
         find_prometheus()  # so that a lack of it is told before anything starts

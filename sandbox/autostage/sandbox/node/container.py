@@ -6,6 +6,7 @@ import signal
 from enum import Enum, auto
 from pathlib import Path
 
+from autostage.api.errors import UserError
 from autostage.sandbox.client import Object, timestamp
 from autostage.sandbox.folders import remove_tree
 from autostage.sandbox.node.context import PodContext
@@ -66,7 +67,7 @@ class Container:
         while not self._stopping.is_set():
             try:
                 await self._run_once()
-            except (Missing, OSError) as error:
+            except (Missing, OSError, UserError) as error:
                 await self._wait("CreateContainerConfigError", str(error), RETRY_SECONDS)
                 continue
             if self._stopping.is_set() or not self._restartable():

@@ -10,6 +10,7 @@ from pathlib import Path
 from autostage.sandbox.client import Object, core_path, timestamp
 from autostage.sandbox.network import API_ADDRESS
 from autostage.sandbox.node.environment import expand, variables
+from autostage.sandbox.node.gpus import GpuDriver
 from autostage.sandbox.node.hosts import host_name
 from autostage.sandbox.node.image import Image
 from autostage.sandbox.node.mounts import Mount, mount_arguments
@@ -91,6 +92,8 @@ class PodContext:
             ),
         ]
         environment = self.machine.image.environment | {"HOSTNAME": host_name(pod)} | declared
+        if driver := GpuDriver.of(self.sources.node):
+            environment = driver.add_to(environment, container)
         command = [expand(word, declared) for word in container["command"] + container.get("args", [])]
         return Enclosure(arguments, environment), command
 

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from enum import StrEnum
 from typing import Any
 
+from autostage.sandbox.node.gpus import GPU, has_driver
+
 MODE_ANNOTATION = "sandbox.autostage.dev/mode"
 
 
@@ -21,8 +23,10 @@ def mode_of(item: Mapping[str, Any]) -> Mode:
 
 
 def is_held(pod: Mapping[str, Any], node: Mapping[str, Any]) -> bool:
-    """A pod that asks for devices is held too, because the stand-in has none to give."""
-    limits = [name for c in pod["spec"]["containers"] for name in c.get("resources", {}).get("limits", {})]
+    """A pod is held too if it asks for devices that the node cannot give."""
+    limits = {name for c in pod["spec"]["containers"] for name in c.get("resources", {}).get("limits", {})}
+    if has_driver(node):
+        limits.discard(GPU)
     return Mode.HOLD in (mode_of(pod), mode_of(node)) or any("/" in name for name in limits)
 
 
