@@ -9,9 +9,12 @@ from safetensors.torch import save_file
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.runtime.model.hollow import build_share, build_skeleton, build_whole
+from autostage.runtime.model import mersenne
+from autostage.runtime.model.drawing import build_exact_skeleton, draw
+from autostage.runtime.model.hollow import build_skeleton, build_whole, state_tensors
 from autostage.runtime.model.weights import WeightFiles
-from tests.runtime import harness
+from autostage.runtime.shards.pieces import Piece
+from tests.runtime import harness, initialisers
 from tests.runtime.harness import check, job
 from tests.runtime.regressions import Wide
 
@@ -35,16 +38,61 @@ def test_a_skeleton_of_terabytes_takes_no_memory():
     assert psutil.Process().memory_info().rss - before < 50e6
 
 
-@pytest.mark.parametrize(
-    ("init", "only_its_share"), [("default", True), ("truncated", True), ("copied", False)]
-)
-def test_a_share_has_the_values_of_the_whole(init, only_its_share):
-    def factory():
-        return Wide(init)
+def test_the_generator_jumps_to_where_drawing_would_leave_it():
+    generator = torch.Generator().manual_seed(3)
+    for words in (3_000_000, 0, 5, 624, 619, 624 * 4096, 6_000_001):
+        jumped = mersenne.advanced(generator.get_state(), words)
+        torch.empty(words).uniform_(generator=generator)
+        assert jumped.equal(generator.get_state())
 
-    share, whole = build_share(factory, 5, build_skeleton(factory, 5), ["layers.3.weight"]), seeded(factory)
-    assert share.layers[3].weight.equal(whole.layers[3].weight)
-    assert share.layers[1].weight.equal(whole.layers[1].weight) != only_its_share
+
+def part_of(name, tensor, part):
+    """The second third of the rows, the last half of the columns, or all."""
+    piece = Piece.whole(name, torch.full_like(tensor, 7))
+    if part == "rows" and tensor.ndim:
+        return piece.narrow(0, len(tensor) // 3, len(tensor) // 3)
+    if part == "columns" and tensor.ndim > 1:
+        return piece.narrow(1, tensor.shape[1] // 2, tensor.shape[1] - tensor.shape[1] // 2)
+    return piece
+
+
+@pytest.mark.parametrize("factory", [*initialisers.BY_PIECES, *initialisers.WHOLE], ids=lambda f: f.__name__)
+def test_pieces_have_the_values_of_the_whole(factory):
+    whole, skeleton = state_tensors(seeded(factory)), build_skeleton(factory, 5)
+    for name, tensor in state_tensors(skeleton.model).items():
+        assert name in skeleton.unfinished or tensor.equal(whole[name])
+    for part in ("rows", "columns", "all"):
+        pieces, builds = [part_of(name, tensor, part) for name, tensor in whole.items()], []
+        draw(lambda builds=builds: builds.append(None) or factory(), 5, skeleton, pieces, pieces)
+        assert [p.key for p in pieces if not p.values.equal(p.within(whole[p.key]))] == []
+        assert part == "all" or len(builds) == (2 if factory in initialisers.WHOLE else 1)
+
+
+def test_a_rank_draws_only_its_own_numbers():
+    def factory():
+        model = nn.Sequential(*(nn.Linear(2**15, 2**15, bias=False) for _ in range(16)), nn.Linear(2, 2))
+        return model.apply(lambda part: isinstance(part, nn.Linear) and nn.init.normal_(part.weight))
+
+    # Drawing all 34 billion would take minutes and 64 GiB.
+    rows = [Piece("9.weight", (2**15, 2**15), (500, 0), torch.empty(4, 2**15))]
+    draw(factory, 0, build_skeleton(factory, 0), rows, rows)
+    generator = torch.Generator()
+    earlier = 16 * 2**30 + 6 + 9 * 2**30 + 500 * 2**15
+    generator.set_state(mersenne.advanced(generator.manual_seed(0).get_state(), earlier))
+    assert rows[0].values.equal(torch.randn(4, 2**15, generator=generator))
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda x: x, lambda x: x.tolist(), lambda x: float(x[0]), lambda x: [x.numpy()[0]]]
+)
+def test_random_values_outside_the_weights_are_exact_too(keep):
+    def factory():
+        model, kept = Wide(), keep(torch.randn(3))
+        model.closure = lambda: str(kept)
+        return model
+
+    assert build_skeleton(Wide, 5).exact_elsewhere and not build_skeleton(factory, 5).exact_elsewhere
+    assert build_exact_skeleton(factory, 5, lambda: None).model.closure() == seeded(factory).closure()
 
 
 def test_weights_made_outside_the_factory_are_left_alone():

@@ -20,6 +20,7 @@ from autostage.runtime.model.hollow import build_whole
 from autostage.runtime.model.weights import WeightFiles, state_tensors
 from autostage.runtime.parallel.label_counts import count_vector
 from autostage.runtime.parallel.recompute import unchanged
+from autostage.runtime.shards.pieces import Piece
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 from autostage.runtime.verification import Comparison
@@ -106,10 +107,8 @@ def compare(_launcher: object, assignment: Assignment, sizes: list[int], output:
     training, settings = load_training(assignment), assignment.spec.training
     model = build_whole(training.model, settings.seed)
     if training.weights is not None:
-        files = WeightFiles(training.weights, model, state_tensors(model))
-        for name, tensor in state_tensors(model).items():
-            if name in files:
-                tensor.data.copy_(files.read(name))
+        files = WeightFiles(training.weights, model)
+        files.read_into([Piece.whole(name, tensor) for name, tensor in state_tensors(model).items()])
     samples = Samples(training.dataset, training.collate_fn, settings.seed, settings.shuffle)
     starts = zip(accumulate(sizes, initial=0), sizes, strict=False)
     batches = [samples.collate(samples.take(start, size), start) for start, size in starts]

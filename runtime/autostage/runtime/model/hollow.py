@@ -2,19 +2,22 @@
 
 A large parameter is *hollow* when it is an ordinary CPU tensor over a scratch buffer that all
 hollow parameters share. Unlike a meta tensor it takes the same paths through the user's code as a
-real one, so buffers get their values and initialisers draw the same random numbers.
+real one, so buffers get their values.
 """
 
 import mmap
 import sys
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import TorchFunctionMode
 
 from autostage.api.errors import UserError
 from autostage.runtime.seeding import seed_host
@@ -30,130 +33,217 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _CPU = torch.device("cpu")
 _FACTORIES = {"empty", "zeros", "ones", "rand", "randn"}
 _COPIES = {"clone", "_to_copy"}
-_OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "copy_", "random_", "bernoulli_"}
+_EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+class Pages:
+    """Anonymous pages, which cost no memory until they are written."""
+
+    def __init__(self, size_bytes: int) -> None:
+        self._buffer = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+
+    def like(self, tensor: torch.Tensor) -> torch.Tensor:
+        flat = torch.frombuffer(self._buffer, dtype=tensor.dtype, count=tensor.numel())
+        return flat.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
+
+    def release(self) -> None:
+        self._buffer.madvise(mmap.MADV_DONTNEED)
 
 
 class _Scratch:
     def __init__(self) -> None:
-        self._buffers: dict[int, mmap.mmap] = {}
+        self._pages: dict[int, Pages] = {}
         self._addresses: set[int] = set()
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Anonymous pages cost no memory until they are written."""
         capacity = 1 << (tensor.nbytes - 1).bit_length()
-        if capacity not in self._buffers:
-            self._buffers[capacity] = mmap.mmap(
-                -1, capacity, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE
-            )
-        flat = torch.frombuffer(self._buffers[capacity], dtype=tensor.dtype, count=tensor.numel())
-        self._addresses.add(flat.data_ptr())
-        return flat.view(tensor.shape)
+        if capacity not in self._pages:
+            self._pages[capacity] = Pages(capacity)
+        hollow = self._pages[capacity].like(tensor)
+        self._addresses.add(hollow.data_ptr())
+        return hollow
 
     def holds(self, value: Any) -> bool:
-        return (
-            isinstance(value, torch.Tensor)
-            and value.layout == torch.strided
-            and value.untyped_storage().data_ptr() in self._addresses
-        )
-
-    def release(self) -> None:
-        for buffer in self._buffers.values():
-            buffer.madvise(mmap.MADV_DONTNEED)
+        return storage_of(value) is not None and value.untyped_storage().data_ptr() in self._addresses
 
 
 _scratch = _Scratch()
 is_hollow = _scratch.holds
 
 
-class _SkipInitialisers(TorchDispatchMode):
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func.overloadpacket.__name__ in _FACTORIES and kwargs.get("device", _CPU) == _CPU:
-            shaped = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
-            if shaped.nbytes >= _HUGE_BYTES:
-                return _scratch.like(shaped)
-        elif args and _scratch.holds(args[0]):
-            if func.overloadpacket.__name__ in _COPIES and args[0].numel():
-                return _scratch.like(args[0].to("meta", kwargs.get("dtype")))
-            if any(written is args[0] for written in written_arguments(func, args, kwargs)):
-                return args[0]
-        return func(*args, **kwargs)
+def hollow_out(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        tensor.data = _scratch.like(tensor)
 
 
-class _ValueNeeded(BaseException):
-    """Not an Exception, so that the factory's own handlers let it through."""
+def storage_of(value: Any) -> StorageWeakRef | None:
+    """Identifies the memory of a dense CPU tensor, and does not keep it alive."""
+    if type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided and value.is_cpu:
+        return StorageWeakRef(value.untyped_storage())
+    return None
 
 
-class _WatchScratch(TorchDispatchMode):
-    """Lets initialisers write to scratch, and notices when a value that is gone is read."""
+def is_large(tensor: torch.Tensor) -> bool:
+    return storage_of(tensor) is not None and tensor.nbytes >= SMALLEST_HOLLOW_BYTES
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.intact: torch.UntypedStorage | None = None
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        hollow = [value for value in tree_leaves((args, kwargs)) if _scratch.holds(value)]
-        name = func.overloadpacket.__name__
-        if hollow and not (func.is_view or name.endswith("_like") or name.startswith("new_")):
-            written = [t for t in written_arguments(func, args, kwargs) if _scratch.holds(t)]
-            if written:
-                storage = written[0].untyped_storage()
-                whole = name in _OVERWRITES and written[0].nbytes == storage.nbytes() and len(hollow) == 1
-                undisturbed = all(tensor.untyped_storage() is self.intact for tensor in hollow)
-                self.intact = storage if whole or undisturbed else None
-            elif any(tensor.untyped_storage() is not self.intact for tensor in hollow):
-                raise _ValueNeeded
-        return func(*args, **kwargs)
+def reads_values(func: Any) -> bool:
+    name = func.overloadpacket.__name__
+    return not (func.is_view or name.endswith("_like") or name.startswith("new_"))
+
+
+def state_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def plain_tensors(model: nn.Module) -> Iterator[torch.Tensor]:
+    """Attributes that are neither parameters nor buffers."""
+    values = (value for module in model.modules() for value in vars(module).values())
+    return (value for value in values if type(value) is torch.Tensor)
 
 
 @dataclass
 class Skeleton:
-    """The model with its large parameters hollow. Its small ones hold values that are not final."""
+    """The model with its large parameters hollow."""
 
     model: nn.Module
-    made: list[nn.Parameter]
-    """Large parameters in the order in which the factory made them, which is all that identifies
-    one before the model is complete."""
+    made: list[str | None]
+    """The names of large parameters in the order in which the factory made them, which is all that
+    identifies one before the model is complete. None for one that it dropped."""
+    unfinished: set[str]
+    """The parameters and buffers whose values are not those of `build_whole`."""
+    exact_elsewhere: bool = True
+    """Whether attributes and closures are as `build_whole` makes them."""
+    can_draw_again: bool = True
+    """False if the factory initialises parameters that were made outside it."""
+
+    @classmethod
+    def of(cls, model: nn.Module, made: list[nn.Parameter]) -> "Skeleton":
+        tensors = state_tensors(model)
+        names = {id(tensor): name for name, tensor in tensors.items()}
+        hollow = {name for name, tensor in tensors.items() if is_hollow(tensor)}
+        return cls(model, [names.get(id(parameter)) for parameter in made], hollow)
 
 
-def build_whole(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
+class _SkipInitialisers(TorchDispatchMode):
+    """Also follows which values come out wrong, because they depend on something that was skipped."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.wrong: set[StorageWeakRef] = set()
+        self.lost_track = self._skipped_draws = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        draws = torch.Tag.nondeterministic_seeded in func.tags
+        if (skipped := self._skip(func, args, kwargs)) is not None:
+            self._skipped_draws |= draws
+            return skipped
+        result = func(*args, **kwargs)
+        if (draws and self._skipped_draws) or (
+            reads_values(func) and any(map(self.is_wrong, tree_leaves((args, kwargs))))
+        ):
+            for value in [*tree_leaves(result), *written_arguments(func, args, kwargs)]:
+                if storage := storage_of(value):
+                    self.wrong.add(storage)
+                elif value is not None and not getattr(value, "is_meta", False):
+                    self.lost_track |= not _in_torchs_initialiser()
+        return result
+
+    def is_wrong(self, value: Any) -> bool:
+        return is_hollow(value) or storage_of(value) in self.wrong
+
+    def exported(self, tensor: torch.Tensor) -> None:
+        self.lost_track |= self.is_wrong(tensor)
+
+    def _skip(self, func: Any, args: Any, kwargs: Any) -> torch.Tensor | None:
+        if func.overloadpacket.__name__ in _FACTORIES and kwargs.get("device", _CPU) == _CPU:
+            shaped = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
+            if shaped.nbytes >= _HUGE_BYTES:
+                return _scratch.like(shaped)
+        elif args and is_hollow(args[0]):
+            if func.overloadpacket.__name__ in _COPIES and args[0].numel():
+                layout = kwargs.get("memory_format") or torch.preserve_format
+                return _scratch.like(
+                    torch.empty_like(args[0], dtype=kwargs.get("dtype"), device="meta", memory_format=layout)
+                )
+            if any(written is args[0] for written in written_arguments(func, args, kwargs)):
+                return args[0]
+        return None
+
+
+def _in_torchs_initialiser() -> bool:
+    """`trunc_normal_` looks at its values, but only to decide which to draw again."""
+    return any(frame.f_code.co_filename == nn.init.__file__ for frame, _ in traceback.walk_stack(None))
+
+
+class _Advancing(TorchDispatchMode):
+    def __init__(self, advance: Callable[[], None]) -> None:
+        super().__init__()
+        self._advance = advance
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._advance()
+        return func(*args, **(kwargs or {}))
+
+
+def build_whole(
+    factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None] | None = None
+) -> nn.Module:
     """The model that plain PyTorch gets from `torch.manual_seed(seed); factory()`."""
-    model = _build(factory, seed)
-    if any(map(_scratch.holds, model.parameters())):
-        raise UserError(
-            "Training.model returned weights that it had cached from an earlier call; "
-            "build a new model in each call",
-            "InvalidEntrypoint",
-        )
+    with _Advancing(advance) if advance else nullcontext():
+        model = build(factory, seed)
+    if any(map(is_hollow, model.parameters())):
+        raise cached_model_error()
     return model
 
 
-def build_skeleton(factory: Callable[[], nn.Module], seed: int) -> Skeleton:
-    with _hollowing(keep=()) as made, _SkipInitialisers():
-        return Skeleton(_build(factory, seed), made)
+def cached_model_error() -> UserError:
+    return UserError(
+        "Training.model returned weights that it had cached from an earlier call; "
+        "build a new model in each call",
+        "InvalidEntrypoint",
+    )
 
 
-def build_share(
-    factory: Callable[[], nn.Module], seed: int, skeleton: Skeleton, names: Collection[str]
-) -> nn.Module:
-    """A model whose named parameters, and all buffers, equal those of `build_whole`."""
-    wanted = {id(skeleton.model.get_parameter(name)) for name in names}
-    keep = {index for index, parameter in enumerate(skeleton.made) if id(parameter) in wanted}
-    if len(keep) < len(skeleton.made):
-        try:
-            with _hollowing(keep), _WatchScratch():
-                model = _build(factory, seed)
-            if not any(map(_scratch.holds, [*map(model.get_parameter, names), *model.buffers()])):
-                return model
-        except _ValueNeeded:
-            pass  # One weight is computed from another, as when layers are deep copies.
-        finally:
-            _scratch.release()
-    return build_whole(factory, seed)
+def build_skeleton(
+    factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None] = lambda: None
+) -> Skeleton:
+    made: dict[int, nn.Parameter] = {}
+    constructed, mode = set[int](), _SkipInitialisers()
+
+    def on_construction(parameter: nn.Parameter) -> None:
+        advance()
+        constructed.add(id(parameter))
+        if is_large(parameter):
+            hollow_out([parameter])
+            made[id(parameter)] = parameter
+
+    def on_assignment(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        return _scratch.like(value) if id(tensor) in made and is_large(value) else value
+
+    with watching_parameters(on_construction, on_assignment, mode.exported), mode:
+        model = build(factory, seed)
+    skeleton, tensors = Skeleton.of(model, list(made.values())), state_tensors(model)
+    skeleton.unfinished = {
+        name for name, tensor in tensors.items() if mode.lost_track or mode.is_wrong(tensor)
+    }
+    elsewhere = mode.wrong - set(map(storage_of, tensors.values()))
+    skeleton.exact_elsewhere = not (
+        mode.lost_track
+        or any(not storage.expired() for storage in elsewhere)
+        or any(map(is_hollow, plain_tensors(model)))
+    )
+    skeleton.can_draw_again = all(
+        id(parameter) in constructed
+        for name, parameter in model.named_parameters()
+        if name in skeleton.unfinished
+    )
+    return skeleton
 
 
-def _build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
+def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
     seed_host(seed)
     with blame_user("building the model"):
         model = factory()
@@ -181,17 +271,26 @@ def is_pretrained(module: nn.Module) -> bool:
 
 
 @contextmanager
-def _hollowing(keep: Collection[int]) -> Iterator[list[nn.Parameter]]:
-    made: list[nn.Parameter] = []
+def watching_parameters(
+    constructed: Callable[[nn.Parameter], None],
+    assigned: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    exported: Callable[[torch.Tensor], None],
+) -> Iterator[None]:
+    """Reports what no op shows. `assigned` returns the value that `tensor.data = value` is to set."""
     construct = nn.Parameter.__new__
 
-    def construct_hollow(cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def construct_and_report(cls: Any, *args: Any, **kwargs: Any) -> Any:
         parameter = construct(cls, *args, **kwargs)
-        if type(parameter) is nn.Parameter and parameter.is_cpu and parameter.nbytes >= SMALLEST_HOLLOW_BYTES:
-            if len(made) not in keep:
-                parameter.data = _scratch.like(parameter)
-            made.append(parameter)
+        constructed(parameter)
         return parameter
 
-    with patch.object(nn.Parameter, "__new__", staticmethod(construct_hollow)):
-        yield made
+    class Watch(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func == _SET_DATA:
+                args = args[0], assigned(*args)
+            elif func in _EXPORTS:
+                exported(args[0])
+            return func(*args, **(kwargs or {}))
+
+    with patch.object(nn.Parameter, "__new__", staticmethod(construct_and_report)), Watch():
+        yield

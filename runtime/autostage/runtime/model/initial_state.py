@@ -1,20 +1,44 @@
 """Builds a rank's model and gives its tensors their initial values."""
 
 from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
 
 import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
 
 from autostage.runtime.capture.tensor_blocks import Split
-from autostage.runtime.model.hollow import build_share, build_skeleton, build_whole, is_hollow
+from autostage.runtime.model.drawing import build_exact_skeleton, draw
+from autostage.runtime.model.hollow import (
+    SMALLEST_HOLLOW_BYTES,
+    Skeleton,
+    build_skeleton,
+    build_whole,
+    hollow_out,
+    is_hollow,
+)
 from autostage.runtime.model.weights import WeightFiles, model_identity, state_tensors
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
-from autostage.runtime.storage.pieces import take_shard
+from autostage.runtime.shards.copies import Holdings
+from autostage.runtime.shards.pieces import Piece, take_shard
+from autostage.runtime.shards.progress import SharedProgress
 from autostage.runtime.training import Training
 
 
+class SavedWeights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def check_model(self, identity: str) -> None: ...
+
+    def load_weights(self, share: Share) -> None: ...
+
+
 class InitialState:
-    """An engine calls `allocate` for the tensors that it holds, shards them, and then calls `fill`."""
+    """An engine calls `allocate` for the tensors that it holds, shards them, and then calls `fill`.
+
+    A value comes from the checkpoint, or else from `Training.weights`, or else from the seeded factory.
+    """
 
     def __init__(
         self,
@@ -22,37 +46,92 @@ class InitialState:
         seed: int,
         groups: Groups,
         tick: Callable[[], None] = lambda: None,
-        checkpoint: None = None,
+        checkpoint: SavedWeights | None = None,
     ) -> None:
-        self._training, self._seed, self._groups = training, seed, groups
-        whole = len(groups.plan.stages) == groups.plan.tensor == 1 and training.weights is None
-        self._skeleton = None if whole else build_skeleton(training.model, seed)
-        self.model = self._skeleton.model if self._skeleton else build_whole(training.model, seed)
-        self.identity = model_identity(self.model)
-        self._tensors = state_tensors(self.model)
-        self._names = {id(tensor): name for name, tensor in self._tensors.items()}
+        self._training, self._seed, self._groups, self._checkpoint = training, seed, groups, checkpoint
+        self._progress = SharedProgress(groups, tick)
+        self._runs_the_module = len(groups.plan.stages) == groups.plan.tensor == 1
+        with self._progress.shared():
+            self._skeleton = self._build()
+            self.model, self.identity = self._skeleton.model, model_identity(self._skeleton.model)
+            if checkpoint is not None:
+                checkpoint.check_model(self.identity)
+            self._unsaved = [
+                n for n in state_tensors(self.model) if checkpoint is None or n not in checkpoint
+            ]
+            self._files = None
+            if training.weights is not None and self._unsaved:
+                self._files = WeightFiles(training.weights, self.model, self._progress.advance)
 
     def allocate(self, tensors: Iterable[torch.Tensor], splits: Mapping[str, Split] = {}) -> None:
-        """Changes the tensors in place, so that ties, hooks and the traced program still refer to them."""
-        groups, names = self._groups, [self._names.pop(id(t)) for t in tensors if id(t) in self._names]
-        training, model, built = self._training, self.model, {}
-        files = WeightFiles(training.weights, model, names) if training.weights is not None else None
-        wanted = [name for name in names if files is None or name not in files]
-        if self._skeleton and (
-            not files or files.missing or any(is_hollow(self._tensors[n]) for n in wanted)
-        ):
-            parameters = [name for name in wanted if name in dict(model.named_parameters())]
-            share = build_share(training.model, self._seed, self._skeleton, parameters)
-            built = {name: tensor.data for name, tensor in state_tensors(share).items() if name in wanted}
-            for module, source in zip(model.modules(), share.modules(), strict=True):
-                plain = {k: v for k, v in vars(source).items() if type(v) is torch.Tensor and v.is_leaf}
-                vars(module).update(plain)
-        for name in names:
-            tensor = self._tensors[name]
-            value = files.read(name) if files and name in files else built.pop(name, tensor.data)
-            if name in splits:
-                value = take_shard(value, splits[name], groups.shard, groups.plan.tensor)
-            tensor.data = value.to(groups.device, tensor.dtype)
+        """Changes the tensors in place, so that ties, hooks and the traced program still refer to them.
+
+        The memory of a large weight is not written yet, so on the CPU it costs nothing before it is sharded.
+        """
+        groups, named = self._groups, state_tensors(self.model) if splits else {}
+        split_of = {id(named[name]): split for name, split in splits.items()}
+        layout = torch.contiguous_format if groups.plan.sharded else torch.preserve_format
+        for tensor in tensors:
+            if isinstance(tensor, DTensor):
+                continue
+            hollow = is_hollow(tensor)
+            value = torch.empty_like(tensor, device="meta") if hollow else tensor.data
+            if split := split_of.get(id(tensor)):
+                value = take_shard(value, split, groups.shard, groups.plan.tensor)
+            if hollow:
+                tensor.data = torch.empty_like(value, device=groups.device, memory_format=layout)
+            else:
+                is_expanded = value.layout == torch.strided and 0 in value.stride()  # It could not be filled.
+                tensor.data = (value.contiguous() if is_expanded else value).to(groups.device)
 
     def fill(self, share: Share) -> None:
         """Every rank calls this, once its tensors are sharded."""
+        # What FSDP has replaced, and what other stages hold, would else keep its memory.
+        hollow_out(
+            parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter is not share.tensors.get(name)
+            and parameter.numel() * parameter.itemsize >= SMALLEST_HOLLOW_BYTES
+        )
+        files, drawn, stored = self._files, Holdings(share), Holdings(share)
+        for name in filter(share.tensors.__contains__, self._unsaved):
+            if files and name in files:
+                stored.add(name, name, share.tensors[name])
+            elif name in self._skeleton.unfinished:
+                drawn.add(name, name, share.tensors[name])
+
+        def draw_own_part(pieces: list[Piece]) -> None:
+            if pieces:
+                advance = self._progress.advance
+                draw(self._training.model, self._seed, self._skeleton, drawn.pieces(), pieces, advance)
+
+        drawn.load(draw_own_part, self._progress)
+        if files:
+            stored.load(files.read_into, self._progress)
+        if self._checkpoint is not None:
+            self._checkpoint.load_weights(share)
+        if self._runs_the_module and not self._groups.plan.sharded:
+            nn.Sequential(self.model).to(
+                self._groups.device
+            )  # A recurrent layer packs its weights for cuDNN.
+
+    def _build(self) -> Skeleton:
+        factory, seed, advance = self._training.model, self._seed, self._progress.advance
+        skeleton = build_skeleton(factory, seed, advance)
+        if not skeleton.can_draw_again:
+            exact = Skeleton.of(build_whole(factory, seed, advance), [])
+        elif not skeleton.exact_elsewhere:
+            exact = build_exact_skeleton(factory, seed, advance)
+        else:
+            return skeleton
+        if self._runs_the_module:
+            return exact
+        # The plan's trace is of a skeleton, so only tensors may differ from it.
+        for module, source in zip(skeleton.model.modules(), exact.model.modules(), strict=True):
+            vars(module).update(
+                {k: v for k, v in vars(source).items() if type(v) is torch.Tensor and v.is_leaf}
+            )
+        values = state_tensors(exact.model)
+        for name, tensor in state_tensors(skeleton.model).items():
+            tensor.data = values[name].data
+        return Skeleton(skeleton.model, exact.made, exact.unfinished)

@@ -1,22 +1,23 @@
 """Lets transformers read the weights that it renames or fuses as it loads them."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
-from autostage.runtime.model.hollow import build_share, build_skeleton, is_pretrained
+from autostage.runtime.model.drawing import draw
+from autostage.runtime.model.hollow import build_skeleton, is_pretrained
+from autostage.runtime.shards.pieces import Piece
 
 
 class Converter:
     """`from_pretrained` runs as a model factory, so weights that are not asked for stay hollow."""
 
-    def __init__(self, folder: Path, model: Any) -> None:
+    def __init__(self, folder: Path, model: Any, advance: Callable[[], None]) -> None:
         self._folder, self._model, self._not_found = folder, model, set[str]()
-        self._skeleton = build_skeleton(self._load, 0)
+        self._skeleton = build_skeleton(self._load, 0, advance)
         self.shapes = {
             name: parameter.shape
             for name, parameter in self._skeleton.model.named_parameters()
@@ -27,9 +28,8 @@ class Converter:
     def applies(folder: Path, model: nn.Module) -> bool:
         return is_pretrained(model) and (folder / "config.json").is_file()
 
-    def read(self, names: Collection[str]) -> dict[str, torch.Tensor]:
-        share = build_share(self._load, 0, self._skeleton, names)
-        return {name: share.get_parameter(name).data for name in names}
+    def read(self, pieces: list[Piece], advance: Callable[[], None]) -> None:
+        draw(self._load, 0, self._skeleton, pieces, pieces, advance)
 
     def _load(self) -> nn.Module:
         configuration = copy.deepcopy(self._model.config)

@@ -1,18 +1,21 @@
-"""Reads `Training.weights` one tensor at a time."""
+"""Reads `Training.weights` piece by piece."""
 
 import hashlib
 import json
 import math
 import os
-from collections.abc import Collection
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import nn
 
 from autostage.api.errors import UserError
+from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.pretrained import Converter
+from autostage.runtime.shards.files import StoredTensor
+from autostage.runtime.shards.pieces import Piece
+from autostage.runtime.shards.safetensors_header import read_header
 from autostage.runtime.user_code import blame_user
 
 INDEX_FILE = "model.safetensors.index.json"
@@ -28,10 +31,6 @@ def state_names(model: nn.Module) -> dict[str, list[str]]:
     return keys
 
 
-def state_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
-
-
 def model_identity(model: nn.Module) -> str:
     """Names, shapes and layer types. Take it before the model is sharded."""
     shapes = [
@@ -44,11 +43,13 @@ def model_identity(model: nn.Module) -> str:
 class WeightFiles:
     """Matches the tensors in safetensors files to a model's, reading only the headers."""
 
-    def __init__(self, path: str | os.PathLike[str], model: nn.Module, wanted: Collection[str] = ()) -> None:
-        """`wanted` must hold every name that will be read."""
-        stored = {key: (file, shape) for file in _files(Path(path)) for key, shape in _shapes(file).items()}
+    def __init__(
+        self, path: str | os.PathLike[str], model: nn.Module, advance: Callable[[], None] = lambda: None
+    ) -> None:
+        self._advance = advance
+        stored = {key: tensor for file in _files(Path(path)) for key, tensor in _header(file).items()}
         tensors, prefix = state_tensors(model), getattr(model, "base_model_prefix", "")
-        self._sources: dict[str, tuple[Path, str]] = {}
+        self._sources: dict[str, StoredTensor] = {}
         self.missing: list[str] = []
         matched = set()
         for name, keys in state_names(model).items():
@@ -56,30 +57,29 @@ class WeightFiles:
             if not found:
                 self.missing.append(name)
                 continue
-            file, shape = stored[found[0]]
+            file, shape = stored[found[0]].path, stored[found[0]].shape
             if shape != list(tensors[name].shape):
                 raise UserError(
                     f"Training.weights: {found[0]} has shape {shape} in {file.name}, but the model's "
                     f"is {list(tensors[name].shape)}; build the model with the sizes it was saved with",
                     "InvalidWeights",
                 )
-            self._sources[name] = (file, found[0])
+            self._sources[name] = stored[found[0]]
             matched.update(found)
         self.unused = sorted(stored.keys() - matched)
-        self._converted: dict[str, torch.Tensor] = {}
+        self._converted: set[str] = set()
         if self.missing and self.unused and Converter.applies(Path(path), model):
             with blame_user("reading Training.weights"):
-                converter = Converter(Path(path), model)
+                self._converter = converter = Converter(Path(path), model, advance)
                 found = [name for name in self.missing if converter.shapes.get(name) == tensors[name].shape]
-                if own := [name for name in found if name in wanted]:
-                    self._converted = converter.read(own)
+            self._converted.update(found)
             self.missing = [name for name in self.missing if name not in found]
             if found:
                 self.unused = []
                 return
         # A new head is usual. A large part that is both missing and left over has another name.
         lacking = sum(tensors[name].numel() for name in self.missing)
-        left_over = sum(math.prod(stored[key][1]) for key in self.unused)
+        left_over = sum(math.prod(stored[key].shape) for key in self.unused)
         if not self._sources or min(lacking, left_over) > sum(t.numel() for t in tensors.values()) / 4:
             raise UserError(
                 f"Training.weights: {path} holds {_some(self.unused)}, where the model's state_dict has "
@@ -91,12 +91,22 @@ class WeightFiles:
         return name in self._sources or name in self._converted
 
     def read(self, name: str) -> torch.Tensor:
-        if name in self._converted:
-            return self._converted.pop(name).clone()
-        file, key = self._sources[name]
-        # The copy lets the file's pages go; a mapping that stays open counts as this rank's memory.
-        with safe_open(file, "pt") as tensors:
-            return tensors.get_tensor(key).clone()
+        stored = self._sources[name]
+        whole = torch.empty(stored.shape, dtype=stored.dtype)
+        self.read_into([Piece.whole(name, whole)])
+        return whole
+
+    def read_into(self, pieces: list[Piece]) -> None:
+        """Their keys are the model's names."""
+        try:
+            for piece in pieces:
+                if piece.key in self._sources:
+                    self._sources[piece.key].read(piece.offsets, piece.values, self._advance)
+        except OSError as error:
+            raise UserError(f"Training.weights cannot be read: {error}", "InvalidWeights") from error
+        if converted := [piece for piece in pieces if piece.key in self._converted]:
+            with blame_user("reading Training.weights"):
+                self._converter.read(converted, self._advance)
 
     def notes(self) -> list[str]:
         notes = []
@@ -136,11 +146,10 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _shapes(file: Path) -> dict[str, list[int]]:
+def _header(file: Path) -> dict[str, StoredTensor]:
     try:
-        with safe_open(file, "pt") as tensors:
-            return {key: tensors.get_slice(key).get_shape() for key in tensors.keys()}  # noqa: SIM118
-    except (SafetensorError, OSError) as error:
+        return read_header(file)
+    except (OSError, ValueError) as error:
         raise UserError(
             f"Training.weights: {file} cannot be read as safetensors: {error}", "InvalidWeights"
         ) from error

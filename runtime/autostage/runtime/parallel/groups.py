@@ -26,7 +26,7 @@ class Groups:
         self.pipeline = self.own(pipelines)
         self.replicas = self.own([plan.rank(s, r, t) for r in replicas] for s, t in product(stages, shards))
         self.tensor = self.own([plan.rank(s, r, t) for t in shards] for s, r in product(stages, replicas))
-        # Small CPU messages. Checkpoints are written from another thread, so they have their own.
+        # Small CPU messages. Storage sends its own from other threads, so it has its own group.
         self.host_pipeline = self.own(pipelines, "gloo")
         self.host = self.own([list(range(plan.devices))], "gloo")
         self.storage = self.own([list(range(plan.devices))], "gloo")
@@ -45,10 +45,8 @@ class Groups:
     def rank_of_stage(self, stage: int) -> int:
         return self.plan.rank(stage, self.replica, self.shard)
 
-    @property
-    def leads_stage(self) -> bool:
-        return self.replica == self.shard == 0
-
-    def own(self, partition: Iterable[list[int]], backend: str | None = None) -> dist.ProcessGroup:
-        groups = [(ranks, dist.new_group(ranks, self._timeout, backend)) for ranks in partition]
+    def own(
+        self, partition: Iterable[list[int]], backend: str | None = None, timeout: timedelta | None = None
+    ) -> dist.ProcessGroup:
+        groups = [(ranks, dist.new_group(ranks, timeout or self._timeout, backend)) for ranks in partition]
         return next((group for ranks, group in groups if self.rank in ranks), groups[0][1])

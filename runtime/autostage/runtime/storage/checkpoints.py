@@ -1,25 +1,26 @@
 """Writes checkpoints in the background, commits them atomically and finds the one to resume."""
 
 import re
-import shutil
+import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 
 from autostage.api.base import Versioned
 from autostage.api.errors import UserError
-from autostage.runtime.storage.folder import OutputFolder, sync, write_atomically
+from autostage.api.job import TrainingSettings
+from autostage.api.reports import PEER_LOST
+from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.shards.progress import ROUND_SECONDS, SharedProgress
+from autostage.runtime.storage.dcp_format import Chunk, Items, write_items, write_metadata
+from autostage.runtime.storage.folder import OutputFolder, remove_folder, sync, write_atomically
 from autostage.runtime.user_code import summary
 
 _MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d+)")
-# Above this a CPU rank saves its live tensors, as a copy would nearly double its memory.
-_LARGEST_COPY_BYTES = 2**27
 
 
 class Checkpoint(Versioned):
@@ -60,37 +61,37 @@ def find_newest(folder: OutputFolder, warn: Callable[[str], None]) -> tuple[Path
     return None
 
 
-def tidy(folder: OutputFolder, step: int) -> None:
+def tidy(folder: OutputFolder, step: int, advance: Callable[[], None]) -> None:
     """Removes what killed attempts left half written, and sets damaged checkpoints after `step` aside."""
     for path in [*folder.checkpoints.glob(".step-*.partial"), *folder.root.glob(".model.*.partial")]:
-        shutil.rmtree(path, ignore_errors=True)
+        remove_folder(path, advance)
     for path in _committed(folder):
         if _step(path) > step:
             aside = path.with_name(f"damaged-{path.name}")
-            shutil.rmtree(aside, ignore_errors=True)
+            remove_folder(aside, advance)
             path.rename(aside)
 
 
 class CheckpointWriter:
+    """Its thread handles only host memory: a CUDA call there would open a context on the pod's first GPU."""
+
     def __init__(
         self,
         folder: OutputFolder,
-        group: dist.ProcessGroup,
-        keep: int,
-        saved: Callable[[int], None] = lambda step: None,
+        groups: Groups,
+        settings: TrainingSettings,
+        progress: SharedProgress,
+        saved: Callable[[int], None],
     ) -> None:
-        self._folder, self._group, self._keep, self._saved = folder, group, keep, saved
+        self._folder, self._groups, self._settings = folder, groups, settings
+        self._progress, self._saved = progress, saved
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._reads_live_tensors = False
 
-    def start(self, items: dict[str, Any], checkpoint: Checkpoint) -> None:
+    def start(self, items: Items, checkpoint: Checkpoint, reads_live_tensors: bool) -> None:
         """Every rank calls this at the same step, after `finish`."""
-        tensors = {key: item for key, item in items.items() if isinstance(item, torch.Tensor)}
-        on_cpu = all(tensor.is_cpu for tensor in tensors.values())
-        self._reads_live_tensors = on_cpu and sum(t.nbytes for t in tensors.values()) > _LARGEST_COPY_BYTES
-        if not self._reads_live_tensors:
-            items = {**items, **{key: tensor.to("cpu", copy=True) for key, tensor in tensors.items()}}
+        self._reads_live_tensors = reads_live_tensors
         self._pending = self._thread.submit(self._write, items, checkpoint)
 
     def before_update(self) -> None:
@@ -99,28 +100,54 @@ class CheckpointWriter:
             self.finish()
 
     def finish(self) -> None:
+        """Waits for as long as any rank goes on writing."""
         pending, self._pending = self._pending, None
-        if pending:
-            pending.result()
+        if pending is None:
+            return
+        progress, limit, began = self._progress, self._settings.peer_timeout_seconds, time.monotonic()
+        while wait([pending], ROUND_SECONDS).not_done:
+            # The watchdog sees only main threads, so it could not tell which rank's writer hangs.
+            if progress.working and time.monotonic() - max(began, progress.advanced_at) > limit:
+                raise UserError(
+                    f"rank {progress.working[0]} is stuck writing a checkpoint: nothing has reached "
+                    f"{self._folder.checkpoints} for {limit} s; check that volume, or raise "
+                    "training.peerTimeoutSeconds if it only pauses",
+                    PEER_LOST,
+                )
+        pending.result()
 
-    def _write(self, items: dict[str, Any], checkpoint: Checkpoint) -> None:
-        folder, name = self._folder, f"step-{checkpoint.step:08d}"
+    def _write(self, items: Items, checkpoint: Checkpoint) -> None:
+        folder, groups, progress = self._folder, self._groups, self._progress
+        name = f"step-{checkpoint.step:08d}"
         partial = folder.partial(folder.checkpoints, name)
-        try:
-            dcp.save(items, checkpoint_id=partial, process_group=self._group)
-            if self._group.rank() == 0:
-                self._commit(partial, folder.checkpoints / name, checkpoint)
-        except (dcp.CheckpointException, OSError) as error:
-            shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
-                f"the checkpoint of step {checkpoint.step} could not be written to {folder.checkpoints}: "
-                f"{summary(_first_cause(error))}; earlier ones are intact, so free some space and run again",
-                "CheckpointFailed",
-            ) from None
+        written: list[Chunk] | UserError
+        with progress.shared():
+            try:
+                partial.mkdir(exist_ok=True)
+                written = write_items(partial, groups.rank, items, progress.advance)
+            except Exception as error:
+                written = self._explain(error, checkpoint)
+        results: list[Any] = [None] * groups.plan.devices
+        dist.gather_object(written, results if groups.rank == 0 else None, group=groups.storage, group_dst=0)
+        failure: list[UserError | None] = [None]
+        with progress.shared():
+            if groups.rank == 0:
+                try:
+                    self._commit(results, partial, folder.checkpoints / name, checkpoint)
+                except Exception as error:
+                    failure = [self._explain(error, checkpoint)]
+                    remove_folder(partial, progress.advance)
+        dist.broadcast_object_list(failure, group=groups.storage, group_src=0)
+        if failure[0]:
+            raise failure[0]
         self._saved(checkpoint.step)
 
-    def _commit(self, partial: Path, final: Path, checkpoint: Checkpoint) -> None:
-        folder = self._folder
+    def _commit(self, results: list[Any], partial: Path, final: Path, checkpoint: Checkpoint) -> None:
+        folder, advance = self._folder, self._progress.advance
+        for result in results:
+            if isinstance(result, UserError):
+                raise result
+        write_metadata(partial, (chunk for chunks in results for chunk in chunks), advance)
         checkpoint.files = {path.name: path.stat().st_size for path in partial.iterdir()}
         write_atomically(partial / _MANIFEST, checkpoint.model_dump_json(indent=2))
         sync(partial)
@@ -128,17 +155,21 @@ class CheckpointWriter:
         folder.check_owner()
         partial.rename(final)
         sync(folder.checkpoints)
-        for path in _committed(folder)[: -self._keep]:
+        for path in _committed(folder)[: -self._settings.keep_checkpoints]:
             # Renamed first, so that a kill cannot leave half a checkpoint under a committed name.
-            shutil.rmtree(path.rename(folder.partial(folder.checkpoints, path.name)))
+            remove_folder(path.rename(folder.partial(folder.checkpoints, path.name)), advance)
 
-
-def _first_cause(error: BaseException) -> BaseException:
-    if isinstance(error, dcp.CheckpointException):
-        error = next(iter(error.failures.values()))[0]
-    while not isinstance(error, OSError) and error.__context__:
-        error = error.__context__
-    return error
+    def _explain(self, error: BaseException, checkpoint: Checkpoint) -> UserError:
+        if isinstance(error, UserError):
+            return error
+        while not isinstance(error, OSError) and error.__context__:  # torch.save hides the cause.
+            error = error.__context__
+        remedy = ", so free some space and run again" if isinstance(error, OSError) else ""
+        return UserError(
+            f"the checkpoint of step {checkpoint.step} could not be written to {self._folder.checkpoints}: "
+            f"{summary(error)}; earlier ones are intact{remedy}",
+            "CheckpointFailed",
+        )
 
 
 def _step(path: Path) -> int:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,6 +52,15 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def remove_folder(path: Path, advance: Callable[[], None]) -> None:
+    """File by file, since a network volume may take minutes over a large checkpoint."""
+    for file in path.glob("*"):
+        with suppress(OSError):
+            file.unlink()
+        advance()
+    shutil.rmtree(path, ignore_errors=True)
 
 
 class OutputFolder:

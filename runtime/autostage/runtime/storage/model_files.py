@@ -1,81 +1,201 @@
-"""Writes the trained model as safetensors under its own `state_dict` names, stage by stage."""
+"""Writes the trained model as safetensors under its own `state_dict` names, each rank some of the files."""
 
 import json
-import shutil
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from safetensors import safe_open
-from safetensors.torch import save_file
+from torch import nn
 
 from autostage.runtime.model.hollow import is_pretrained
 from autostage.runtime.model.weights import INDEX_FILE, state_names
 from autostage.runtime.parallel.share import Share
-from autostage.runtime.storage.folder import OutputFolder, sync
-from autostage.runtime.storage.pieces import assemble, saved_names
+from autostage.runtime.shards.copies import as_bytes
+from autostage.runtime.shards.files import writing
+from autostage.runtime.shards.pieces import narrowed, pieces_of
+from autostage.runtime.shards.progress import SharedProgress
+from autostage.runtime.shards.safetensors_header import header_for
+from autostage.runtime.storage.folder import OutputFolder, remove_folder, sync
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 
 _FILE_BYTES = 2 * 2**30
+_SMALLEST_FILE_BYTES = 2**20
+_LONGEST_WAIT = timedelta(days=1)
+"""For a rank that is still writing. The watchdog ends the gang if it hangs."""
+
+_Box = tuple[tuple[int, ...], tuple[int, ...]]
+"""A piece's offsets and sizes."""
 
 
-def write_model(folder: OutputFolder, model: torch.nn.Module, share: Share, training: Training) -> None:
+class _Tensor(NamedTuple):
+    key: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    holders: dict[_Box, list[int]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def senders(self, writer: int) -> list[tuple[_Box, int]]:
+        """The nearest holder of each piece, which is the writer itself where it can be."""
+        return [(box, min(ranks, key=lambda r: abs(r - writer))) for box, ranks in self.holders.items()]
+
+
+def write_model(
+    folder: OutputFolder, model: nn.Module, share: Share, training: Training, progress: SharedProgress
+) -> None:
     """Every rank calls this. `model/` appears only once it is complete."""
     partial = folder.partial(folder.root, "model")
-    _write_stage(partial, model, share)
-    dist.barrier(share.groups.host)
-    if share.groups.rank == 0:
-        _name_files(partial)
-        _write_configuration(partial, model)
-        if training.on_save:
-            with blame_user("Training.on_save"):
-                training.on_save(partial)
-        for path in partial.iterdir():
-            sync(path)
-        folder.check_owner()
-        replaced = folder.partial(folder.root, "model.old")
-        if folder.model.exists():
-            folder.model.rename(replaced)
-        partial.rename(folder.model)
-        shutil.rmtree(replaced, ignore_errors=True)
+    writer = _Writer(model, share)
+    with progress.shared():
+        partial.mkdir(exist_ok=True)
+        writer.write(partial, progress.advance)
+    with progress.shared():
+        if share.groups.rank == 0:
+            writer.write_index(partial)
+            _write_configuration(partial, model)
+            if training.on_save:
+                with blame_user("Training.on_save"):
+                    training.on_save(partial)
+            for path in partial.iterdir():
+                sync(path)
+                progress.advance()
+            folder.check_owner()
+            replaced = folder.partial(folder.root, "model.old")
+            if folder.model.exists():
+                folder.model.rename(replaced)
+            partial.rename(folder.model)
+            remove_folder(replaced, progress.advance)
 
 
-def _write_stage(partial: Path, model: torch.nn.Module, share: Share) -> None:
-    keys, groups = state_names(model), share.groups
-    names = [name for name in saved_names(share) if name in keys]
-    pending: dict[str, torch.Tensor] = {}
-    for index, name in enumerate(names):
-        whole = assemble(share, name, share.tensors[name])
-        if not groups.leads_stage:
-            continue
+class _Writer:
+    """A tensor cannot span files, nor can nodes safely share one, so each tensor goes to one rank."""
+
+    def __init__(self, model: nn.Module, share: Share) -> None:
+        self._groups = groups = share.groups
+        keys = state_names(model)
+        self._pieces = {
+            (name, (piece.offsets, tuple(piece.values.shape))): piece
+            for name, tensor in share.tensors.items()
+            if name in keys and _speaks_for(share, name)
+            for piece in pieces_of(share, name, name, tensor)
+        }
+        self._queues = self._assign(self._survey(keys), share)
+        self._files = _name_files(self._queues)
+        sends = any(
+            sender != writer
+            for writer, queue in enumerate(self._queues)
+            for tensor in queue
+            for _, sender in tensor.senders(writer)
+        )
+        self._group = groups.own([list(range(groups.plan.devices))], "gloo", _LONGEST_WAIT) if sends else None
+
+    def write(self, folder: Path, advance: Callable[[], None]) -> None:
+        """In each turn every rank collects one tensor and appends it to its file."""
+        firsts = {tensors[0].key: name for name, tensors in self._files.items()}
+        with ExitStack() as open_file:
+            for turn in zip_longest(*self._queues):
+                whole = self._collect(turn)
+                advance()
+                if whole is None:
+                    continue
+                if name := firsts.get(turn[self._groups.rank].key):
+                    open_file.close()
+                    file = open_file.enter_context(writing(folder / name, advance))
+                    file.write(header_for({t.key: (t.shape, t.dtype) for t in self._files[name]}))
+                file.write(as_bytes(whole).numpy().data)
+                del whole
+
+    def write_index(self, folder: Path) -> None:
+        if len(self._files) > 1:
+            names = {tensor.key: name for name, tensors in self._files.items() for tensor in tensors}
+            size = sum(tensor.nbytes for queue in self._queues for tensor in queue)
+            index = {"metadata": {"total_size": size}, "weight_map": names}
+            (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+    def _survey(self, keys: dict[str, list[str]]) -> list[_Tensor]:
+        held: list[Any] = [None] * self._groups.plan.devices
+        own = [(*place, piece.whole_shape, piece.values.dtype) for place, piece in self._pieces.items()]
+        dist.all_gather_object(held, own, self._groups.host)
+        tensors: dict[str, _Tensor] = {}
+        for rank, pieces in enumerate(held):
+            for name, box, shape, dtype in pieces:
+                tensor = tensors.setdefault(name, _Tensor(name, name, shape, dtype, defaultdict(list)))
+                tensor.holders[box].append(rank)
         # A tied weight goes under each of its names, so that a strict load_state_dict takes the files.
-        for copy, key in enumerate(keys[name]):
-            pending[key] = whole.to("cpu", copy=copy > 0).contiguous()
-        if name == names[-1] or sum(tensor.nbytes for tensor in pending.values()) >= _FILE_BYTES:
-            partial.mkdir(exist_ok=True)
-            path = partial / f"{groups.stage:05d}-{index:06d}.safetensors"
-            save_file(pending, path, {"format": "pt"})
-            path.chmod(0o644)  # safetensors leaves the mode of a temporary file
-            pending = {}
+        return [tensor._replace(key=key) for name, tensor in tensors.items() for key in keys[name]]
+
+    def _assign(self, tensors: list[_Tensor], share: Share) -> list[list[_Tensor]]:
+        """Largest first, each to the rank of its stages that has least to write so far."""
+        plan = self._groups.plan
+        queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
+        loads, stages = [0] * plan.devices, [plan.position(rank)[0] for rank in range(plan.devices)]
+        for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
+            ranks = (rank for rank, stage in enumerate(stages) if stage in share.stages[tensor.name])
+            writer = min(ranks, key=lambda rank: loads[rank] if loads[rank] >= _SMALLEST_FILE_BYTES else 0)
+            queues[writer].append(tensor)
+            loads[writer] += tensor.nbytes
+        # Wide dtypes first, so that every tensor is aligned in its file.
+        return [sorted(queue, key=lambda tensor: -tensor.dtype.itemsize) for queue in queues]
+
+    def _collect(self, turn: tuple[_Tensor | None, ...]) -> torch.Tensor | None:
+        """Receives are posted before any send, so no two ranks wait for each other."""
+        rank, whole, arriving = self._groups.rank, None, []
+        if own := turn[rank]:
+            whole = torch.empty(own.shape, dtype=own.dtype)
+            for tag, (box, sender) in enumerate(own.senders(rank)):
+                part = narrowed(whole, *box)
+                if sender == rank:
+                    part.copy_(self._pieces[own.name, box].values)
+                elif part.numel():
+                    staged = part if part.is_contiguous() else torch.empty(part.shape, dtype=part.dtype)
+                    arriving.append((dist.irecv(as_bytes(staged), sender, self._group, tag), staged, part))
+        for writer in [*range(rank + 1, len(turn)), *range(rank)]:
+            if (tensor := turn[writer]) and tensor.nbytes:
+                for tag, (box, sender) in enumerate(tensor.senders(writer)):
+                    if sender == rank:
+                        values = self._pieces[tensor.name, box].values
+                        dist.send(as_bytes(values.cpu()), writer, self._group, tag)
+        for work, staged, part in arriving:
+            assert work
+            work.wait()
+            if staged is not part:
+                part.copy_(staged)
+        return whole
 
 
-def _name_files(folder: Path) -> None:
+def _speaks_for(share: Share, name: str) -> bool:
+    """Copies of a weight are equal. A buffer is taken from the first replica."""
+    groups, stages = share.groups, share.stages[name]
+    if isinstance(share.tensors[name], nn.Parameter):
+        return groups.stage in stages
+    return (groups.stage, groups.replica) == (stages[0], 0)
+
+
+def _name_files(queues: list[list[_Tensor]]) -> dict[str, list[_Tensor]]:
     """The layout that `from_pretrained` reads."""
-    files = sorted(folder.glob("*.safetensors"))
+    files: list[list[_Tensor]] = []
+    for queue in queues:
+        size = _FILE_BYTES
+        for tensor in queue:
+            if size >= _FILE_BYTES:
+                files.append([])
+                size = 0
+            files[-1].append(tensor)
+            size += tensor.nbytes
     if len(files) == 1:
-        files[0].rename(folder / "model.safetensors")
-        return
-    weight_map, total = {}, 0
-    for number, file in enumerate(files, 1):
-        named = file.rename(folder / f"model-{number:05d}-of-{len(files):05d}.safetensors")
-        with safe_open(named, "pt") as tensors:
-            weight_map.update(dict.fromkeys(tensors.keys(), named.name))
-        total += named.stat().st_size
-    (folder / INDEX_FILE).write_text(
-        json.dumps({"metadata": {"total_size": total}, "weight_map": weight_map}, indent=2)
-    )
+        return {"model.safetensors": files[0]}
+    return {f"model-{n:05d}-of-{len(files):05d}.safetensors": file for n, file in enumerate(files, 1)}
 
 
 def _write_configuration(folder: Path, model: Any) -> None:

@@ -1,27 +1,27 @@
-"""Training state under plan-independent keys, to and from `torch.distributed.checkpoint`.
+"""Training state under plan-independent keys.
 
 model/<name>              a parameter or buffer, whole
 optimizer/<name>/<key>    the optimizer's state for that parameter
 values                    see `PythonValues`
 """
 
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
+import io
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
+import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from autostage.runtime.parallel.share import Share, local_values
-from autostage.runtime.storage.pieces import assemble, localise, saved_names
+from autostage.runtime.shards.copies import Holdings, copy_from_first_replica, in_batches
+from autostage.runtime.shards.pieces import Piece, local_tensor, whole_shape
+from autostage.runtime.storage.dcp_format import Items
 from autostage.runtime.storage.python_values import PythonValues
+from autostage.runtime.storage.resuming import SavedRun
 
-_LOAD_BATCH_BYTES = 2**26
+# Above this a CPU rank saves its live tensors, as a copy could nearly double its memory.
+_LARGEST_COPY_BYTES = 2**27
 
 
 @dataclass
@@ -30,80 +30,115 @@ class TrainingState:
     optimizer: torch.optim.Optimizer
     values: PythonValues
 
-    def to_save(self) -> dict[str, Any]:
-        """This rank's part. Tensors are the live ones wherever no gathering is needed."""
-        share = self.share
-        items: dict[str, Any] = {}
-        for name in saved_names(share):
-            tensor = share.tensors[name]
-            slots = {f"optimizer/{name}/{key}": v for key, v in self.optimizer.state.get(tensor, {}).items()}
-            for key, value in {f"model/{name}": tensor, **slots}.items():
-                if isinstance(value, torch.Tensor) and value.is_sparse:  # a sparse gradient's momentum
-                    value = value.to_dense()
-                if isinstance(value, torch.Tensor) and name in share.splits:
-                    value = assemble(share, name, value).cpu()
-                elif isinstance(value, torch.Tensor):
-                    # A forward pass may write to buffers while the save is under way.
-                    value = value.detach() if isinstance(tensor, nn.Parameter) else value.clone()
-                if share.groups.leads_stage or (isinstance(value, DTensor) and share.groups.shard == 0):
-                    items[key] = value if isinstance(value, torch.Tensor) else (value,)
-        if share.groups.rank == 0:
-            items["values"] = self.values.dump()
-        return items
+    def to_save(self) -> tuple[Items, bool]:
+        """This rank's part in host memory, and whether that is the memory that the optimizer updates."""
+        share, groups = self.share, self.share.groups
+        # Weights and their state are loaded apart, so they are divided apart: a rank reads what it wrote.
+        items, weights, holdings = Items(self._buffers_to_save()), Holdings(share), Holdings(share)
+        for name, parameter in share.parameters.items():
+            if groups.stage not in share.stages[name]:
+                continue
+            weights.add(name, f"model/{name}", parameter)
+            for slot, value in sorted(self.optimizer.state.get(parameter, {}).items(), key=_slot_name):
+                key = f"optimizer/{name}/{slot}"
+                if not isinstance(value, torch.Tensor):
+                    if groups.rank == groups.plan.rank(share.stages[name][0], 0, 0):
+                        items.objects[key] = _serialised((value,))
+                elif local_tensor(value).shape == local_tensor(parameter).shape:
+                    holdings.add(name, key, value.to_dense() if value.is_sparse else value)
+                else:
+                    holdings.add_whole(name, key, value)
+        own = weights.own_part() + holdings.own_part()
+        live = groups.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
+        items.pieces += own if live else map(_on_host, own)
+        if groups.rank == 0:
+            items.pieces.append(Piece.whole("values", self.values.dump()))
+        return items, live
 
     def weights_are_finite(self) -> bool:
         weights = (local_values(parameter) for parameter in self.share.parameters.values())
         # Unlike isfinite(), the extremes need no tensor as large as the weight.
-        ends = (torch.stack(torch.aminmax(w)) for w in weights if w.numel() and w.is_floating_point())
-        return all(bool(pair.isfinite().all()) for pair in ends)
+        ends = [torch.aminmax(w) for w in weights if w.numel() and w.is_floating_point()]
+        return not ends or bool(torch.stack([end.double() for pair in ends for end in pair]).isfinite().all())
 
-    def load(self, path: Path, step: int) -> None:
-        """Each rank reads what it holds, without its peers."""
-        stored = dcp.FileSystemReader(path).read_metadata().state_dict_metadata
-        batch: dict[str, Any] = {}
-        appliers: dict[str, Callable[[Any], None]] = {}
-        for key, target, apply in self._targets(stored, step):
-            batch[key], appliers[key] = target, apply
-            if sum(t.nbytes for t in batch.values() if isinstance(t, torch.Tensor)) > _LOAD_BATCH_BYTES:
-                _read(path, batch, appliers)
-        _read(path, batch, appliers)
-
-    def _targets(self, stored: dict[str, Any], step: int) -> Iterator[tuple[str, Any, Callable[[Any], None]]]:
-        """For each stored item of ours: its key, where to read it into, and what to do with it then."""
-        for key, entry in stored.items():
-            section, _, rest = key.partition("/")
-            name, _, slot = rest.rpartition("/") if section == "optimizer" else (rest, "", "")
-            if name not in self.share.tensors and section != "values":
+    def load(self, saved: SavedRun) -> None:
+        """All but the weights and buffers, which a rank gets before its optimizer is built."""
+        share, holdings = self.share, Holdings(self.share)
+        settings = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
+        objects = {}
+        order = {
+            name: index for index, (name, held) in enumerate(share.tensors.items()) if id(held) in settings
+        }
+        slots = [
+            key.removeprefix("optimizer/").rpartition("/")
+            for key in saved.reader.entries
+            if key.startswith("optimizer/")
+        ]
+        for _, name, slot in sorted((order[name], name, slot) for name, _, slot in slots if name in order):
+            key, held = f"optimizer/{name}/{slot}", share.tensors[name]
+            dtype, shape, _ = saved.reader.entries[key]
+            state, group = self.optimizer.state[held], settings[id(held)]
+            if dtype is None:
+                objects[key] = state, slot
                 continue
-            size = getattr(entry, "size", None)
-            target = None if size is None else torch.empty(size, dtype=entry.properties.dtype)
-            if section == "values":
-                yield key, target, partial(self.values.load, step=step)
+            on_host = slot == "step" and not (group.get("fused") or group.get("capturable"))
+            device = "cpu" if on_host else share.groups.device
+            if shape == whole_shape(share, name) and not on_host:
+                state[slot] = torch.empty_like(held, dtype=dtype)
+                holdings.add(name, key, state[slot])
             else:
-                yield key, target, partial(self._restore, name, slot)
+                state[slot] = torch.empty(shape, dtype=dtype, device=device)
+                holdings.add_whole(name, key, state[slot])
+        saved.load(holdings)
+        for key, (value,) in saved.read_objects(objects).items():
+            state, slot = objects[key]
+            state[slot] = value
+        self.values.load(saved.read_everywhere("values"), saved.checkpoint.step)
 
-    def _restore(self, name: str, slot: str, value: Any) -> None:
-        share, held = self.share, self.share.tensors[name]
-        if not slot and not isinstance(held, nn.Parameter):
-            held.data = value.to(held.device)  # A buffer may be a cache that has grown.
-            return
-        if not slot:
-            with torch.no_grad():
-                held.copy_(localise(share, name, value))
-            return
-        if not isinstance(value, torch.Tensor):
-            (value,) = value
-        elif slot == "step":
-            group = next((g for g in self.optimizer.param_groups if any(p is held for p in g["params"])), {})
-            value = value.to(held.device) if group.get("fused") or group.get("capturable") else value
-        else:
-            value = localise(share, name, value) if value.ndim == held.ndim else value.to(held.device)
-        if any(parameter is held for group in self.optimizer.param_groups for parameter in group["params"]):
-            self.optimizer.state[held][slot] = value
+    def _buffers_to_save(self) -> list[Piece]:
+        """The first replica's, which it hands to the others so that they can write their parts.
+
+        They are always copied, as a forward pass may write to them while the save is under way.
+        """
+        share, groups = self.share, self.share.groups
+        buffers = {
+            name: tensor.detach().to_dense()
+            for name, tensor in share.tensors.items()
+            if not isinstance(tensor, nn.Parameter) and share.stages[name][0] == groups.stage
+        }
+        # A buffer may be a cache that has grown, and on each replica to another size.
+        outlines: list[Any] = [None] * groups.plan.devices
+        own = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
+        dist.all_gather_object(outlines, None if groups.replica else own, groups.host)
+        first = outlines[groups.plan.rank(groups.stage, 0, groups.shard)]
+        names, pieces = iter(first), list[Piece]()
+        for batch in in_batches(
+            torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in first.values()
+        ):
+            named = {
+                name: torch.empty_like(outline, device=groups.device) if groups.replica else buffers[name]
+                for outline, name in zip(batch, names, strict=False)
+            }
+            if groups.plan.replicas > 1:
+                copy_from_first_replica(list(named.values()), groups)
+            holdings = Holdings(
+                replace(share, tensors=named, stages={name: [groups.stage] for name in named})
+            )
+            for name, buffer in named.items():
+                holdings.add(name, f"model/{name}", buffer)
+            pieces += map(_on_host, holdings.own_part())
+        return pieces
 
 
-def _read(path: Path, batch: dict[str, Any], appliers: dict[str, Callable[[Any], None]]) -> None:
-    with warnings.catch_warnings(action="ignore"):
-        dcp.load(batch, checkpoint_id=path, no_dist=True)
-    for key in list(batch):
-        appliers.pop(key)(batch.pop(key))
+def _on_host(piece: Piece) -> Piece:
+    return replace(piece, values=piece.values.to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+
+def _slot_name(item: tuple[Any, Any]) -> str:
+    return str(item[0])
+
+
+def _serialised(value: Any) -> bytes:
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()

@@ -1,0 +1,196 @@
+"""What each of four ranks reads, writes and holds at start, save and resume, and a save on a slow disk."""
+
+import argparse
+import json
+import os
+import shutil
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_model
+from torch import nn
+
+from autostage import placement
+from autostage.api.assignment import Assignment
+from autostage.api.job import JobSpec
+from autostage.runtime import Training, local
+from autostage.runtime.process import launcher
+
+RANKS = 4
+PLANS: dict[str, dict[str, Any]] = {
+    "DDP": {"replicas": 4, "sharded": False},
+    "FSDP": {"replicas": 4, "sharded": True},
+    "tensor 4": {"tensor": 4},
+    "2 stages x 2 replicas": {"stages": 2, "replicas": 2, "sharded": False},
+}
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + self.down(self.up(x).relu())
+
+
+def model(width: int, layers: int) -> nn.Module:
+    return nn.Sequential(*(Block(width) for _ in range(layers)))
+
+
+def job(
+    width: int, layers: int, records: str, weights: str | None = None, bytes_per_second: float = 0
+) -> Training:
+    """`bytes_per_second` slows the writes of the last rank, so that the others have to wait for it."""
+    _instrument(Path(records), bytes_per_second)
+    return Training(
+        lambda: model(width, layers),
+        torch.randn(16, width),
+        lambda named: torch.optim.AdamW(named, 1e-4),
+        loss=lambda net, batch: net(batch).square().mean(),
+        weights=weights,
+    )
+
+
+def _memory_bytes(field: str) -> int:
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def _instrument(records: Path, bytes_per_second: float) -> None:
+    """Reads are the kernel's count for the process. Its count of writes would include the sockets."""
+    from autostage.runtime.model.initial_state import InitialState
+    from autostage.runtime.storage.run_storage import RunStorage
+
+    counts, write = Counter[str](), os.write
+
+    def counted_write(descriptor: int, data: Any) -> int:
+        path = str(Path(f"/proc/self/fd/{descriptor}").readlink())
+        if "/checkpoints/" not in path and "/.model." not in path:
+            return write(descriptor, data)
+        if bytes_per_second and dist.get_rank() == RANKS - 1:
+            data = data[: max(int(bytes_per_second / 10), 1)]
+            time.sleep(len(data) / bytes_per_second)
+        count = write(descriptor, data)
+        counts["checkpoint written" if "/checkpoints/" in path else "model written"] += count
+        return count
+
+    def measure(owner: type, name: str, phase: str) -> None:
+        original = getattr(owner, name)
+
+        def measured(*arguments: Any) -> Any:
+            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+            held, read, began = _memory_bytes("VmRSS"), _read_bytes(), time.monotonic()
+            result = original(*arguments)
+            counts[f"{phase} read"] += _read_bytes() - read
+            counts[f"{phase} milliseconds"] += int(1000 * (time.monotonic() - began))
+            counts[f"{phase} memory"] += _memory_bytes("VmHWM") - held
+            (records / f"{dist.get_rank()}.json").write_text(json.dumps(counts))
+            return result
+
+        setattr(owner, name, measured)
+
+    os.write = counted_write  # type: ignore[assignment]
+    measure(RunStorage, "__init__", "load")
+    measure(InitialState, "__init__", "build")
+    measure(InitialState, "allocate", "build")
+    measure(InitialState, "fill", "load")
+    measure(RunStorage, "resume", "load")
+    measure(RunStorage, "save", "save")
+    measure(RunStorage, "finish", "wait")
+    measure(RunStorage, "write_model", "model")
+
+
+def _read_bytes() -> int:
+    return psutil.Process().io_counters().read_chars
+
+
+class Trials:
+    """Runs one model under any plan, and returns each rank's counts."""
+
+    def __init__(self, folder: Path, **params: Any) -> None:
+        self._folder, self._params = folder, {**params, "records": str(folder)}
+        local.start(self._assignment({}, {}, {}).spec)
+        self._graph = launcher.trace(self._assignment({}, {}, {}))
+
+    def run(
+        self, pins: dict[str, Any], output: Path, training: dict[str, Any], **params: Any
+    ) -> list[Counter[str]]:
+        assignment = self._assignment(pins, training, params)
+        plan = placement.plan(self._graph, local.this_machine(assignment.spec), assignment.spec)
+        local.train(assignment, plan, output, lambda event: None)
+        return [Counter(json.loads((self._folder / f"{rank}.json").read_text())) for rank in range(RANKS)]
+
+    def _assignment(
+        self, pins: dict[str, Any], training: dict[str, Any], params: dict[str, Any]
+    ) -> Assignment:
+        spec = {
+            "entrypoint": "benchmarks.checkpoints:job",
+            "params": {**self._params, **params},
+            "training": {"steps": 1, "globalBatchSize": 8, **training},
+            "devices": {"type": "cpu"},
+            "parallelism": {"stages": 1, "replicas": 1, "tensor": 1, **pins},
+        }
+        root = str(Path(__file__).parents[1])
+        return Assignment(name="checkpoints", spec=JobSpec.model_validate(spec), code_dirs=[root])
+
+
+def most(counts: list[Counter[str]], *names: str) -> int:
+    return max(sum(rank[name] for name in names) for rank in counts)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--width", type=int, default=768)
+    parser.add_argument("--layers", type=int, default=8)
+    parser.add_argument("--peer-timeout-seconds", type=int, default=15)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, built = Path(temporary), model(options.width, options.layers)
+        output, weights = folder / "output", str(folder / "weights.safetensors")
+        trials = Trials(folder, width=options.width, layers=options.layers)
+        save_model(built, weights)
+        sizes = [parameter.nbytes for parameter in built.parameters()]
+        model_share, share = sum(sizes) / RANKS, 3 * sum(sizes) / RANKS  # AdamW has two moments.
+        print(f"Weights {sum(sizes) / 1e6:.0f} MB, the largest {max(sizes) / 1e6:.0f} MB.")
+        print("The rank that does most, over a quarter of the bytes; memory is its growth in MB.\n")
+        print(
+            "| Plan | Reads weights | Writes checkpoint | Resumes | Resumes the row above | Writes model ",
+            end="",
+        )
+        print("| Start, drawn | Start, from files | Save | Model |\n" + "|---" * 10 + "|")
+        trials.run(list(PLANS.values())[-1], output, {})
+        for name, pins in PLANS.items():
+            changed = trials.run(pins, output, {"steps": 2})
+            same = trials.run(pins, output, {"steps": 3})
+            shutil.rmtree(output)
+            from_files = trials.run(pins, output, {}, weights=weights)
+            shutil.rmtree(output)
+            drawn = trials.run(pins, output, {})
+            ratios = [
+                most(from_files, "load read") / model_share,
+                most(drawn, "checkpoint written") / share,
+                most(same, "load read") / share,
+                most(changed, "load read") / share,
+                most(drawn, "model written") / model_share,
+            ]
+            memory = [most(counts, "build memory", "load memory") for counts in (drawn, from_files)]
+            memory += [most(drawn, "save memory"), most(drawn, "model memory")]
+            cells = [name, *(f"{ratio:.3f}" for ratio in ratios), *(f"{size / 1e6:.0f}" for size in memory)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+        shutil.rmtree(output)
+        limit = options.peer_timeout_seconds
+        slow = trials.run(
+            PLANS["DDP"], output, {"peerTimeoutSeconds": limit}, bytes_per_second=share / 5 / limit
+        )
+        seconds, committed = most(slow, "wait milliseconds") / 1000, list(output.glob("checkpoints/step-*"))
+        print(f"\nWith peerTimeoutSeconds {limit}, a save took {seconds:.0f} s. Committed: {len(committed)}.")
+
+
+if __name__ == "__main__":
+    main()
