@@ -21,7 +21,7 @@ from autostage.runtime.user_code import is_installed, is_user_file
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
 _TENSOR_FACTS = {
-    torch.Tensor.device.__get__: _GPU,  # type: ignore[attr-defined]
+    torch.Tensor.device.__get__: _GPU,
     torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
 }
