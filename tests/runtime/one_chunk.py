@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
+from autostage.api.plan import Chunk
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import training_layout
@@ -21,7 +22,12 @@ def check_gradients(entrypoint, params, speedup, device="cpu", recompute=False, 
     layout = training_layout(training, assignment.spec)
     dataflow = Dataflow(Tracer(training, model, layout, "fp32").trace())
     model.to(device)
-    plan = SimpleNamespace(stages=[SimpleNamespace(recompute=recompute)])
+    plan = SimpleNamespace(
+        stages=[SimpleNamespace(recompute=recompute)],
+        chunks=[Chunk(stage=0, start=0, stop=len(dataflow.program.ops))],
+        microbatches=1,
+        streams=False,
+    )
     groups = SimpleNamespace(device=device, plan=plan)
     setup = SimpleNamespace(spec=assignment.spec, layout=layout, groups=groups, speedups=speedup)
     loss = TracedLoss(setup, dataflow, model, state_tensors(model))

@@ -16,7 +16,7 @@ from autostage.runtime.capture.sizes import Values, expression
 from autostage.runtime.data.batch import Batch
 
 _CONJUNCTIONS = {"__and__", "bitwise_and", "logical_and", "mul"}
-_COPIES = {"to", "expand", "alias", "clone", "contiguous", "slice"}
+_COPIES = {"to", "expand", "alias", "clone", "contiguous", "slice", "unsqueeze"}
 _COMPARISONS = {"le": ["le"], "lt": ["lt"], "ge": ["ge"], "gt": ["gt"], "eq": ["le", "ge"]}
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import re
 
 import torch
 from torch import nn
@@ -20,6 +21,8 @@ from autostage.runtime.user_code import blame_user
 
 _LARGEST_BYTES = 2**29
 _SAMPLES = 4
+_GPU_WORDS = re.compile(r"cuda|nvidia|triton|driver", re.IGNORECASE)
+"""In the error of a pass that may only lack a real GPU."""
 
 
 class Inconclusive(Exception):
@@ -42,7 +45,7 @@ def check_forward(training: Training, spec: JobSpec, model: nn.Module, layout: L
         ):
             checked_loss(training.compute_loss(model, batch.rebuild()))
     except UserError as error:
-        if spec.devices.type == "cpu" or "cuda" not in error.message.lower():
+        if spec.devices.type == "cpu" or not _GPU_WORDS.search(str(error.__cause__)):
             raise
 
 
