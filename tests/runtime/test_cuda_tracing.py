@@ -59,7 +59,7 @@ def _casts(op, dtypes, device):
             with Watch():
                 return tree_leaves(op(*arguments))[0].dtype
         except (RuntimeError, IndexError, ValueError):
-            return set(casts)
+            return {dtype for dtype in casts if dtype.is_floating_point}
 
 
 @gpus.in_process

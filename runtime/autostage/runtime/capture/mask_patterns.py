@@ -52,42 +52,41 @@ class MaskTest:
     """A `Fact`, for a mask that is computed from the batch and the sizes alone."""
 
     def __init__(self, program: Program, mask: fx.Node) -> None:
-        self._program, self._terms = program, list(_terms(mask))
-        read = ancestors(
-            *(node for term in self._terms for node in term.operands), stop=program.sizes.expressions
-        )
-        self._ops = [node for node in mask.graph.nodes if node in read]
-        self.reads_batch = not read.isdisjoint(program.inputs)
-        self._known: dict[Values, Pattern] = {}
-
-    @property
-    def is_quick(self) -> bool:
+        self._program, self._order = program, {node: at for at, node in enumerate(mask.graph.nodes)}
+        terms = {term: self._behind(term) for term in _terms(mask)}
+        self._varying = {term: ops for term, ops in terms.items() if not set(program.inputs).isdisjoint(ops)}
+        self._steady = {term: ops for term, ops in terms.items() if term not in self._varying}
+        self._known: dict[Values, list[_Verdict]] = {}
+        self.reads_batch = bool(self._varying)
+        self.is_quick = not any(is_square(term.operands[0]) for term in self._varying)
         """It builds no square for each micro-batch."""
-        return not self.reads_batch or not any(is_square(term.operands[0]) for term in self._terms)
 
     def __call__(self, batch: Batch, values: Values) -> Pattern:
-        if self.reads_batch:
-            return self._pattern(batch, values)
         if values not in self._known:
-            self._known[values] = self._pattern(batch, values)
-        return self._known[values]
-
-    def _pattern(self, batch: Batch, values: Values) -> Pattern:
-        sizes = self._program.sizes
-        computed: dict[fx.Node, Any] = dict(zip(self._program.inputs, batch.tensors, strict=False))
-        for op in self._ops:
-            if op in sizes.expressions:
-                computed[op] = sizes.evaluate(sizes.expressions[op], values)
-            elif op in self._program.constants:
-                computed[op] = self._program.constants[op]
-            elif callable(op.target):
-                args, kwargs = fx.map_arg((op.args, op.kwargs), computed.__getitem__)
-                computed[op] = op.target(*args, **kwargs)
-        verdicts = [_judge([computed[node] for node in t.operands], t.comparison) for t in self._terms]
+            self._known[values] = self._verdicts(self._steady, batch, values)
+        verdicts = self._known[values] + self._verdicts(self._varying, batch, values)
         if all(verdict.shows_all for verdict in verdicts):
             return Pattern.FULL
         causal = all(v.shows_past for v in verdicts) and any(v.hides_future for v in verdicts)
         return Pattern.CAUSAL if causal else Pattern.OTHER
+
+    def _behind(self, term: _Term) -> list[fx.Node]:
+        return sorted(
+            ancestors(*term.operands, stop=self._program.sizes.expressions), key=self._order.__getitem__
+        )
+
+    def _verdicts(self, terms: dict[_Term, list[fx.Node]], batch: Batch, values: Values) -> list[_Verdict]:
+        program, sizes = self._program, self._program.sizes
+        computed: dict[fx.Node, Any] = program.constants | dict(
+            zip(program.inputs, batch.tensors, strict=False)
+        )
+        for op in (op for ops in terms.values() for op in ops if op not in computed):
+            if op in sizes.expressions:
+                computed[op] = sizes.evaluate(sizes.expressions[op], values)
+            elif callable(op.target):
+                args, kwargs = fx.map_arg((op.args, op.kwargs), computed.__getitem__)
+                computed[op] = op.target(*args, **kwargs)
+        return [_judge([computed[node] for node in term.operands], term.comparison) for term in terms]
 
 
 def _is_one(node: fx.Node, dimension: int) -> bool:
