@@ -1,6 +1,7 @@
 PYTHON ?= python3
 PIP_ARGS ?=
 PYTEST_ARGS ?=
+GPU_ARGS ?=
 # Test processes; 0 runs the tests one after another in pytest's own.
 WORKERS ?= 2
 # The images go to $(REGISTRY)/autostage-operator:$(TAG) and $(REGISTRY)/autostage-runtime:$(TAG).
@@ -11,18 +12,29 @@ DOCKER_BUILD_ARGS ?=
 BIN := .venv/bin
 INSTALLED := .venv/installed
 TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
+PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
+SOURCES = $(shell for folder in */autostage; do printf '%s:' "$$PWD/$${folder%/*}"; done)$(CURDIR)
+HAS_TORCH = $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
+WITH_TORCH = $(shell $(HAS_TORCH) || ! test -x $(BIN)/python && echo $(PYTHON) || echo $(BIN)/python)
 
-.PHONY: help demo test lint crds dashboards images kind
+.PHONY: help demo test test-all test-gpu lint crds dashboards images kind
 .NOTPARALLEL:
 
 help:
-	@sed -n 's/^\([a-z]*\):.*## \(.*\)/make \1\t\2/p' Makefile
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile
 
 demo: $(INSTALLED) ## Train a small GPT on two stage pods of a local cluster
 	$(BIN)/autostage demo
 
-test: lint ## Run the linters and all tests
-	$(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup $(PYTEST_ARGS)
+test: lint ## Run the linters and the tests that are not marked slow
+	$(PYTEST) --without-slow $(PYTEST_ARGS)
+
+test-all: lint ## Run the linters and all tests
+	$(PYTEST) $(PYTEST_ARGS)
+
+# It installs nothing: which build of torch suits a machine's driver is for its owner to say.
+test-gpu: ## Run the GPU tests and benchmarks in your own Python environment
+	@PYTHONPATH="$(SOURCES)$${PYTHONPATH:+:$$PYTHONPATH}" $(WITH_TORCH) -m benchmarks.gpu $(GPU_ARGS)
 
 lint: $(INSTALLED) ## Check style, types and import layers
 	$(BIN)/ruff check

@@ -44,7 +44,13 @@ _SANDBOXES = {"cluster": ExitStack(), "bare_cluster": ExitStack()}
 """By fixture. Even an idle control plane takes a part of a core, so each is stopped after its last test."""
 
 
+def pytest_addoption(parser: pytest.Parser) -> None:
+    # Not `-m "not slow"`, which a second -m would replace.
+    parser.addoption("--without-slow", action="store_true", help="leave out the tests marked slow")
+
+
 def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "xdist_group: is xdist's, which `make test-gpu` does not need")
     config.option.loadscopereorder = False  # xdist would start with the groups that have the most tests.
 
 
@@ -60,7 +66,10 @@ def pytest_collection() -> Iterator[None]:
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
-def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    if config.getoption("--without-slow"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
     for item in items:
         if {"binaries", "cluster"} & _fixtures(item):
             item.add_marker(pytest.mark.cluster)

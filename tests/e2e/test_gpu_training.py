@@ -1,6 +1,7 @@
 """`kubectl apply` fine-tunes a real model in bf16 on GPU nodes, whose pods have the stand-in."""
 
 from contextlib import ExitStack, suppress
+from datetime import UTC, datetime
 from pydoc_data.topics import topics
 
 import psutil
@@ -9,6 +10,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from autostage.api.links import Links, links_annotation
+from autostage.api.topology import Speed
 from autostage.runtime import Training
 from autostage.sandbox.node.gpus import GPU
 from tests.e2e.test_training import EXAMPLES, as_assignment, finished
@@ -27,9 +30,15 @@ def gpu_nodes(namespace, stand_in):
     pool = {POOL_LABEL: "stand-in"}
     labels = pool | {f"{GPU}.product": "NVIDIA-H100-80GB-HBM3", f"{GPU}.memory": "81559"}
     taint = {"key": POOL_LABEL, "effect": "NoSchedule"}
+    # Over a usual network, the planner would rather leave one stage empty than share the tied embedding.
+    fast = Speed(bytes_per_second=1e12, latency_seconds=1e-6)
+    links = Links(device_type="gpu", measured_at=datetime.now(UTC), network=fast)
     with ExitStack() as stack:
         for name in ("stand-in-0", "stand-in-1"):
             stack.enter_context(namespace.node(name, labels, {GPU: "1"}, [taint], gpu_driver=stand_in.driver))
+            namespace.kubectl(
+                "annotate", "node", name, f"{links_annotation('gpu', False)}={links.model_dump_json()}"
+            )
         yield {"nodeSelector": pool, "tolerations": [{"key": POOL_LABEL, "operator": "Exists"}]}
 
 
@@ -76,12 +85,13 @@ def test_distilgpt2_is_fine_tuned_in_bf16_on_two_gpu_pods_and_survives_a_killed_
     resumed = [pod["metadata"]["name"] for pod in stage_pods(namespace, "distilgpt2")]
     assert any("Resuming after step" in namespace.logs(name) for name in resumed)
     sent = Events.parse((runs / "events").read_text().splitlines()).sent_bytes()
-    assert any(name == "send" for name, _ in sent), "the stages did not talk over NCCL"
+    hidden_state_bytes = 2 * LENGTH * 768 * 2
+    assert sum(size for (name, _), size in sent.items() if name == "send") >= STEPS * 2 * hidden_state_bytes
     loaded, report = AutoModelForCausalLM.from_pretrained(output / "model", output_loading_info=True)
     assert not any(report.values())
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert AutoTokenizer.from_pretrained(output / "model")("a b")["input_ids"] == [64, 275]
     actual = harness.Result(harness.read_result(output).losses, loaded.state_dict())
     print(actual.losses, expected.losses, harness.update_error(actual, expected), sent)
-    assert actual.losses == pytest.approx(expected.losses, rel=0.02)
-    assert harness.update_error(actual, expected) < 0.15
+    assert actual.losses == pytest.approx(expected.losses, rel=0.01)
+    assert harness.update_error(actual, expected) < 0.05

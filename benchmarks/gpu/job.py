@@ -1,0 +1,33 @@
+"""The model, data, loss and optimizer that both contenders train."""
+
+from typing import Any
+
+import torch
+import transformers
+
+from autostage.runtime import Training
+from benchmarks.gpu.cases import Case
+from benchmarks.gpu.turns import take_turns
+
+
+def job(case: list[Any], batch: int, referee: str) -> Training:
+    """`case` is a `Case`, as it comes out of a job's params."""
+    architecture, settings, length, *_ = Case(*case)
+    kind = getattr(transformers, architecture)
+    config, samples = kind.config_class(**settings), 4 * batch
+    if kind.main_input_name == "input_ids":
+        inputs = labels = torch.randint(config.vocab_size, (samples, length))
+    else:
+        inputs = torch.randint(256, (samples, 3, length, length), dtype=torch.uint8)
+        labels = torch.randint(config.num_labels, (samples,))
+
+    def loss(model: torch.nn.Module, batch: list[torch.Tensor]) -> torch.Tensor:
+        inputs, labels = batch
+        return model(inputs / 255 if inputs.dtype == torch.uint8 else inputs, labels=labels).loss
+
+    return Training(
+        model=lambda: kind(config),
+        dataset=torch.utils.data.TensorDataset(inputs, labels),
+        optimizer=lambda named, **options: take_turns(torch.optim.AdamW(named, 1e-5, **options), referee),
+        loss=loss,
+    )
