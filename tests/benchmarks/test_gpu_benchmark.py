@@ -29,7 +29,7 @@ def lean_environment(tmp_path):
 @pytest.mark.parametrize("models", ["llama", pytest.param("vit resnet", marks=pytest.mark.slow)])
 def test_a_failed_test_is_reported_and_the_comparison_goes_on(models, tmp_path, lean_environment):
     (tests := tmp_path / "test_two.py").write_text(
-        "import pytest\n@pytest.mark.gpu\n@pytest.mark.parametrize('good', [0, 1])\ndef test(good): assert good"
+        "import pytest\n@pytest.mark.gpu\n@pytest.mark.parametrize('ok', [0, 1])\ndef test(ok): assert ok"
     )
     options = f"GPU_ARGS=--stand-in --output {tmp_path} --tests {tests} --models {models}"
     command = ["make", "test-gpu", f"PYTHON={sys.executable}", options]

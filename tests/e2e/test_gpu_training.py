@@ -92,6 +92,5 @@ def test_distilgpt2_is_fine_tuned_in_bf16_on_two_gpu_pods_and_survives_a_killed_
     assert loaded.lm_head.weight is loaded.transformer.wte.weight
     assert AutoTokenizer.from_pretrained(output / "model")("a b")["input_ids"] == [64, 275]
     actual = harness.Result(harness.read_result(output).losses, loaded.state_dict())
-    print(actual.losses, expected.losses, harness.update_error(actual, expected), sent)
     assert actual.losses == pytest.approx(expected.losses, rel=0.01)
     assert harness.update_error(actual, expected) < 0.05
