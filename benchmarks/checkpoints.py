@@ -85,9 +85,9 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
 
         def measured(*arguments: Any) -> Any:
             Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-            held, read, began = _memory_bytes("VmRSS"), _read_bytes(), time.monotonic()
+            held, read, began = _memory_bytes("VmRSS"), read_bytes(), time.monotonic()
             result = original(*arguments)
-            counts[f"{phase} read"] += _read_bytes() - read
+            counts[f"{phase} read"] += read_bytes() - read
             counts[f"{phase} milliseconds"] += int(1000 * (time.monotonic() - began))
             counts[f"{phase} memory"] += _memory_bytes("VmHWM") - held
             (records / f"{dist.get_rank()}.json").write_text(json.dumps(counts))
@@ -95,7 +95,17 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
 
         setattr(owner, name, measured)
 
-    os.write = counted_write  # type: ignore[assignment]
+    def fill(initial: InitialState, share: Any, original: Any = InitialState.fill) -> None:
+        plan = share.groups.plan
+        # Tensor shards are held as plain local tensors.
+        sizes = (
+            t.numel() * t.itemsize * (plan.tensor if n in share.splits else 1)
+            for n, t in share.tensors.items()
+        )
+        counts["share"] = sum(sizes) // (plan.replicas * plan.tensor)
+        original(initial, share)
+
+    os.write, InitialState.fill = counted_write, fill  # type: ignore[assignment,method-assign]
     measure(RunStorage, "__init__", "load")
     measure(InitialState, "__init__", "build")
     measure(InitialState, "allocate", "build")
@@ -106,7 +116,7 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
     measure(RunStorage, "write_model", "model")
 
 
-def _read_bytes() -> int:
+def read_bytes() -> int:
     return psutil.Process().io_counters().read_chars
 
 
@@ -144,6 +154,11 @@ def most(counts: list[Counter[str]], *names: str) -> int:
     return max(sum(rank[name] for name in names) for rank in counts)
 
 
+def over_share(counts: list[Counter[str]], name: str, copies: int = 1) -> float:
+    """A share is a stage's weights over its ranks. With AdamW's moments a checkpoint has three copies."""
+    return max(rank[name] / (copies * rank["share"]) for rank in counts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--width", type=int, default=768)
@@ -156,9 +171,8 @@ def main() -> None:
         trials = Trials(folder, width=options.width, layers=options.layers)
         save_model(built, weights)
         sizes = [parameter.nbytes for parameter in built.parameters()]
-        model_share, share = sum(sizes) / RANKS, 3 * sum(sizes) / RANKS  # AdamW has two moments.
         print(f"Weights {sum(sizes) / 1e6:.0f} MB, the largest {max(sizes) / 1e6:.0f} MB.")
-        print("The rank that does most, over a quarter of the bytes; memory is its growth in MB.\n")
+        print("The rank that does most, over its share; memory is its growth in MB.\n")
         print(
             "| Plan | Reads weights | Writes checkpoint | Resumes | Resumes the row above | Writes model ",
             end="",
@@ -173,11 +187,11 @@ def main() -> None:
             shutil.rmtree(output)
             drawn = trials.run(pins, output, {})
             ratios = [
-                most(from_files, "load read") / model_share,
-                most(drawn, "checkpoint written") / share,
-                most(same, "load read") / share,
-                most(changed, "load read") / share,
-                most(drawn, "model written") / model_share,
+                over_share(from_files, "load read"),
+                over_share(drawn, "checkpoint written", 3),
+                over_share(same, "load read", 3),
+                over_share(changed, "load read", 3),
+                over_share(drawn, "model written"),
             ]
             memory = [most(counts, "build memory", "load memory") for counts in (drawn, from_files)]
             memory += [most(drawn, "save memory"), most(drawn, "model memory")]
@@ -186,7 +200,10 @@ def main() -> None:
         shutil.rmtree(output)
         limit = options.peer_timeout_seconds
         slow = trials.run(
-            PLANS["DDP"], output, {"peerTimeoutSeconds": limit}, bytes_per_second=share / 5 / limit
+            PLANS["DDP"],
+            output,
+            {"peerTimeoutSeconds": limit},
+            bytes_per_second=3 * sum(sizes) / RANKS / (5 * limit),
         )
         seconds, committed = most(slow, "wait milliseconds") / 1000, list(output.glob("checkpoints/step-*"))
         print(f"\nWith peerTimeoutSeconds {limit}, a save took {seconds:.0f} s. Committed: {len(committed)}.")

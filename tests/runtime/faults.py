@@ -63,6 +63,13 @@ def _limit_file_size():
     resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
 
 
+def hanging_while_saving(rank):
+    def hang(_):
+        os.fsync = lambda descriptor: time.sleep(600)
+
+    return _at_step(language_models.language_model(), 1, rank, hang)
+
+
 def killed_while_saving(moment):
     """Dies at one of the file operations of the save of step 4."""
     owner, name, rank = {

@@ -59,6 +59,7 @@ def part_of(name, tensor, part):
 @pytest.mark.parametrize("factory", [*initialisers.BY_PIECES, *initialisers.WHOLE], ids=lambda f: f.__name__)
 def test_pieces_have_the_values_of_the_whole(factory):
     whole, skeleton = state_tensors(seeded(factory)), build_skeleton(factory, 5)
+    assert skeleton.exact_elsewhere or factory in initialisers.WHOLE
     for name, tensor in state_tensors(skeleton.model).items():
         assert name in skeleton.unfinished or tensor.equal(whole[name])
     for part in ("rows", "columns", "all"):
@@ -92,7 +93,22 @@ def test_random_values_outside_the_weights_are_exact_too(keep):
         return model
 
     assert build_skeleton(Wide, 5).exact_elsewhere and not build_skeleton(factory, 5).exact_elsewhere
-    assert build_exact_skeleton(factory, 5, lambda: None).model.closure() == seeded(factory).closure()
+    exact = build_exact_skeleton(factory, 5, lambda: None)
+    assert exact.model.closure() == seeded(factory).closure() and "layers.1.weight" in exact.unfinished
+
+
+@pytest.mark.parametrize(
+    "keep", [lambda w: w.detach().clone(), lambda w: w.data[5], lambda w: nn.Linear(200, 200).weight]
+)
+def test_weights_that_only_a_closure_holds_have_their_values(keep):
+    def factory():
+        model = Wide()
+        kept = keep(model.layers[1].weight)
+        model.closure = lambda: kept
+        return model
+
+    assert not build_skeleton(factory, 5).exact_elsewhere
+    assert build_exact_skeleton(factory, 5, lambda: None).model.closure().equal(seeded(factory).closure())
 
 
 def test_weights_made_outside_the_factory_are_left_alone():

@@ -18,12 +18,12 @@ from autostage.runtime.model.deferred_ops import DeferredOp
 from autostage.runtime.model.hollow import (
     Pages,
     Skeleton,
+    any_alive,
     build,
     build_whole,
     cached_model_error,
     hollow_out,
     is_large,
-    plain_tensors,
     reads_values,
     state_tensors,
     storage_of,
@@ -97,7 +97,7 @@ class _Drawing(TorchDispatchMode):
         super().__init__()
         self._pieces, self._advance = iter(pieces), advance
         self._pieces_of: dict[int, list[Piece]] = {}
-        self.made: list[nn.Parameter] = []
+        self._made: list[nn.Parameter] = []
         self._weights: dict[StorageWeakRef | None, _Weight] = {}
         self._made_from: dict[StorageWeakRef | None, list[tuple[range, _Weight]]] = defaultdict(list)
         self._active: list[_Weight] = []
@@ -107,9 +107,15 @@ class _Drawing(TorchDispatchMode):
         with watching_parameters(self._constructed, self._assigned, self._exported), self:
             model = build(factory, seed)
         self._turn_to([])
-        if any(map(self.weight_of, [*model.buffers(), *plain_tensors(model)])):
-            raise _ValueNeeded
         return model
+
+    def skeleton(self, model: nn.Module) -> tuple[Skeleton, list[StorageWeakRef | None]]:
+        """Ends the drawing. Also returns the storages that it used, which hold no values."""
+        hollow_out(filter(self.weight_of, model.parameters()))
+        result = Skeleton.of(model, self._made), list(self._weights)
+        for records in (self._made, self._weights, self._made_from):
+            records.clear()
+        return result
 
     def weight_of(self, value: Any) -> _Weight | None:
         return self._weights.get(storage_of(value))
@@ -164,7 +170,7 @@ class _Drawing(TorchDispatchMode):
 
     def _constructed(self, parameter: nn.Parameter) -> None:
         if is_large(parameter):
-            self.made.append(parameter)
+            self._made.append(parameter)
             self._pieces_of[id(parameter)] = next(self._pieces, [])
             with self._unwatched():
                 parameter.data = self._adopt(parameter.data, self._pieces_of[id(parameter)])
@@ -231,7 +237,7 @@ def draw(
     """
     held_by_name, needed_by_name = _by_key(held), _by_key(needed)
     with suppress(_ValueNeeded):
-        drawing = _Drawing([held_by_name.get(name, []) for name in skeleton.made], advance)
+        drawing = _Drawing([held_by_name.get(name or "", []) for name in skeleton.made], advance)
         tensors = _checked(drawing.run(factory, seed), skeleton)
         for name, pieces in needed_by_name.items():
             if not (weight := drawing.weight_of(tensors[name])):
@@ -255,9 +261,9 @@ def build_exact_skeleton(
     """One in which all but the hollow parameters is as `build_whole` makes it, random attributes too."""
     with suppress(_ValueNeeded):
         drawing = _Drawing([], advance)
-        model = drawing.run(factory, seed)
-        hollow_out(parameter for parameter in model.parameters() if drawing.weight_of(parameter))
-        return Skeleton.of(model, drawing.made)
+        skeleton, emptied = drawing.skeleton(drawing.run(factory, seed))
+        if not any_alive(emptied):  # Else a buffer, an attribute or a closure holds a weight's values.
+            return skeleton
     return Skeleton.of(build_whole(factory, seed, advance), [])
 
 
@@ -273,8 +279,8 @@ def _copy(whole: torch.Tensor, pieces: list[Piece]) -> None:
         piece.values.copy_(piece.within(whole.detach()))
 
 
-def _by_key(pieces: Iterable[Piece]) -> dict[str | None, list[Piece]]:
-    by_key: dict[str | None, list[Piece]] = defaultdict(list)
+def _by_key(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
+    by_key: dict[str, list[Piece]] = defaultdict(list)
     for piece in pieces:
         by_key[piece.key].append(piece)
     return by_key

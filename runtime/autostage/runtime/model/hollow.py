@@ -5,10 +5,11 @@ hollow parameters share. Unlike a meta tensor it takes the same paths through th
 real one, so buffers get their values.
 """
 
+import gc
 import mmap
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -97,10 +98,13 @@ def state_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
-def plain_tensors(model: nn.Module) -> Iterator[torch.Tensor]:
-    """Attributes that are neither parameters nor buffers."""
-    values = (value for module in model.modules() for value in vars(module).values())
-    return (value for value in values if type(value) is torch.Tensor)
+def any_alive(storages: Collection[StorageWeakRef | None]) -> bool:
+    def alive() -> bool:
+        return any(storage and not storage.expired() for storage in storages)
+
+    if alive():
+        gc.collect()  # It takes a while, so only when it could change the answer.
+    return alive()
 
 
 @dataclass
@@ -131,7 +135,7 @@ class _SkipInitialisers(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.wrong: set[StorageWeakRef] = set()
+        self.wrong: set[StorageWeakRef | None] = set()
         self.lost_track = self._skipped_draws = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,6 +143,7 @@ class _SkipInitialisers(TorchDispatchMode):
         draws = torch.Tag.nondeterministic_seeded in func.tags
         if (skipped := self._skip(func, args, kwargs)) is not None:
             self._skipped_draws |= draws
+            self.wrong.add(storage_of(skipped))
             return skipped
         result = func(*args, **kwargs)
         if (draws and self._skipped_draws) or (
@@ -152,7 +157,7 @@ class _SkipInitialisers(TorchDispatchMode):
         return result
 
     def is_wrong(self, value: Any) -> bool:
-        return is_hollow(value) or storage_of(value) in self.wrong
+        return (storage := storage_of(value)) is not None and (storage in self.wrong or is_hollow(value))
 
     def exported(self, tensor: torch.Tensor) -> None:
         self.lost_track |= self.is_wrong(tensor)
@@ -217,11 +222,14 @@ def build_skeleton(
         advance()
         constructed.add(id(parameter))
         if is_large(parameter):
-            hollow_out([parameter])
             made[id(parameter)] = parameter
+            parameter.data = on_assignment(parameter, parameter.data)
 
     def on_assignment(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        return _scratch.like(value) if id(tensor) in made and is_large(value) else value
+        if id(tensor) in made and is_large(value) and not is_hollow(value):
+            value = _scratch.like(value)
+            mode.wrong.add(storage_of(value))
+        return value
 
     with watching_parameters(on_construction, on_assignment, mode.exported), mode:
         model = build(factory, seed)
@@ -229,12 +237,11 @@ def build_skeleton(
     skeleton.unfinished = {
         name for name, tensor in tensors.items() if mode.lost_track or mode.is_wrong(tensor)
     }
+    # With the model's own tensors moved off it, hollow memory that is still in use is held by something else.
+    made.clear()
+    hollow_out(filter(is_hollow, tensors.values()))
     elsewhere = mode.wrong - set(map(storage_of, tensors.values()))
-    skeleton.exact_elsewhere = not (
-        mode.lost_track
-        or any(not storage.expired() for storage in elsewhere)
-        or any(map(is_hollow, plain_tensors(model)))
-    )
+    skeleton.exact_elsewhere = not (mode.lost_track or any_alive(elsewhere))
     skeleton.can_draw_again = all(
         id(parameter) in constructed
         for name, parameter in model.named_parameters()
