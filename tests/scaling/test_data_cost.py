@@ -11,7 +11,9 @@ from autostage.runtime.data.loader import training_batches
 from autostage.runtime.data.samples import Samples
 from autostage.runtime.data.timing import time_data
 
-PLAN = Plan.model_construct(replicas=4, microbatches=2, micro_batch_size=2, step_seconds=1.0)
+PLAN = Plan.model_construct(
+    device_type="cpu", replicas=4, microbatches=2, micro_batch_size=2, step_seconds=1.0
+)
 
 
 class Counted:

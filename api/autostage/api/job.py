@@ -91,7 +91,7 @@ class TrainingSettings(Section):
     eval_every_steps: Count | None = None
     """Steps between passes over eval_dataset. One always follows the last step."""
     loader_workers: Annotated[int, Field(strict=True, ge=0, le=256), BeforeValidator(_whole)] = 0
-    """Processes that prepare batches for each rank that reads data. 0 reads in the rank itself."""
+    """Processes that prepare each reading rank's batches. With 0, a GPU rank has one and a CPU rank none."""
     peer_timeout_seconds: Count = 600
     """How long a rank may wait on a stuck peer before the attempt ends and names it."""
     stall_timeout_seconds: Count | None = None

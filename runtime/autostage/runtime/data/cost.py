@@ -27,8 +27,9 @@ class DataCost:
     def wait_seconds(self, settings: TrainingSettings, plan: Plan, cores: float) -> float:
         """What loading adds to a step. A rank's loader workers share its `cores`, and load as it trains."""
         count = self.samples_read(settings, plan)
-        if not settings.loader_workers:
+        workers = settings.loader_workers or int(plan.device_type == "gpu")
+        if not workers:
             return count * self.sample_seconds
-        workers = 1 if self.samples is None else settings.loader_workers
+        workers = 1 if self.samples is None else workers
         loading = count * max(self.sample_seconds / workers, self.sample_cpu_seconds / cores)
         return max(loading - plan.step_seconds, 0)

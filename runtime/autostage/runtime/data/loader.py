@@ -1,75 +1,86 @@
 """Serves one replica's micro-batches, step after step."""
 
-import signal
-from collections.abc import Iterator
-from dataclasses import dataclass
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
+from functools import partial
 from itertools import accumulate, islice
 
-from torch.utils.data import DataLoader, Dataset
-
-from autostage.api.errors import UserError
 from autostage.api.job import TrainingSettings
 from autostage.api.plan import Plan
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.packing import PackedBatches
 from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.workers import Workers
+from autostage.runtime.user_code import summary
 
-
-@dataclass
-class _Steps(Dataset):
-    layout: Layout
-    settings: TrainingSettings
-    plan: Plan
-    replica: int
-
-    def __getitem__(self, start: int) -> list[Batch] | UserError:
-        try:
-            return self._microbatches(start)
-        except UserError as error:
-            return error  # Raised in a worker, it would arrive as the text of a traceback.
-
-    def _microbatches(self, start: int) -> list[Batch]:
-        samples, plan = self.layout.samples, self.plan
-        sizes, first = plan.pass_sizes, self.replica * plan.microbatches
-        own = range(first, first + plan.microbatches)
-        if samples.collate_fn is not None and self.layout.sliceable and not self.settings.micro_batch_size:
-            # A collate_fn may pad to the longest sample or mix samples, so it sees the batch that
-            # plain PyTorch would give it.
-            whole = samples.collate(samples.take(start, self.settings.global_batch_size), start)
-            parts = self.layout.split(whole, sizes)
-            return [parts[index] for index in own]
-        starts = list(accumulate(sizes, initial=start))
-        return [samples.collate(samples.take(starts[i], sizes[i]), starts[i]) for i in own]
-
-
-def _outlive_stop_signals(_worker: int) -> None:
-    """The rank needs batches until the gang has agreed on a step to stop at."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+_PATIENCE_SHARE = 0.25
+"""Of `peerTimeoutSeconds`, which leaves the rank time to read a late batch itself."""
 
 
 def training_batches(
     layout: Layout, settings: TrainingSettings, plan: Plan, replica: int, starts: range
 ) -> Iterator[list[Batch]]:
     """`starts` gives each step's position in the stream of samples."""
-    steps = _Steps(layout, settings, plan, replica)
-    loaded: Iterator[list[Batch] | UserError] = map(steps.__getitem__, starts)
+    load = partial(_microbatches, layout, settings, plan, replica)
+    indexed, on_gpu = layout.samples.indexed, plan.device_type == "gpu"
+    # An allocation in another thread would break the capture of a CUDA graph.
+    start_workers = partial(Workers, load, starts, pin_ahead=on_gpu and not plan.streams)
+
+    def unpack(packed: PackedBatches) -> list[Batch]:
+        return (packed.pin_memory() if on_gpu else packed).unpack()
+
     if settings.loader_workers:
-        loader = DataLoader(
-            steps,
-            batch_size=None,
-            sampler=starts,
-            # An iterable has one order only if one process reads it.
-            num_workers=settings.loader_workers if layout.samples.indexed else 1,
-            collate_fn=lambda item: item,
-            multiprocessing_context="fork",
-            worker_init_fn=_outlive_stop_signals,
-        )
-        loaded = iter(loader)
-    for item in loaded:
-        if isinstance(item, UserError):
-            raise item
-        yield item
+        # An iterable has one order only if one process reads it.
+        with closing(start_workers(count=settings.loader_workers if indexed else 1)) as workers:
+            yield from map(unpack, iter(workers.take, None))
+        return
+    served = 0
+    if on_gpu:
+        seconds = _PATIENCE_SHARE * settings.peer_timeout_seconds
+        for packed in _while_it_works(partial(start_workers, count=1, timeout_seconds=seconds), indexed):
+            served += 1
+            yield unpack(packed)
+    yield from map(load, starts[served:])
+
+
+def _while_it_works(start_worker: Callable[[], Workers], indexed: bool) -> Iterator[PackedBatches]:
+    """Nobody asked for this worker, so a data set must not fail for it, as one with threads or CUDA would.
+
+    A real error or hang comes again in the rank, where the user's line can be named.
+    """
+    with ExitStack() as stack:
+        try:
+            worker = stack.enter_context(closing(start_worker()))
+            packed, problem = worker.take(), "was too slow"
+        except Exception as error:
+            packed, problem = None, f"failed ({summary(error)})"
+        while packed is not None:
+            yield packed
+            try:
+                packed = worker.take()
+                # The rank would have to read an iterable again from its start.
+                while packed is None and not indexed:
+                    packed = worker.take()
+            except StopIteration:
+                return
+    print(f"This rank now reads its batches between steps: the loader's process {problem}.", file=sys.stderr)
+
+
+def _microbatches(
+    layout: Layout, settings: TrainingSettings, plan: Plan, replica: int, start: int
+) -> list[Batch]:
+    samples, sizes, first = layout.samples, plan.pass_sizes, replica * plan.microbatches
+    own = range(first, first + plan.microbatches)
+    if samples.collate_fn is not None and layout.sliceable and not settings.micro_batch_size:
+        # A collate_fn may pad to the longest sample or mix samples, so it sees the batch that
+        # plain PyTorch would give it.
+        whole = samples.collate(samples.take(start, settings.global_batch_size), start)
+        parts = layout.split(whole, sizes)
+        return [parts[index] for index in own]
+    starts = list(accumulate(sizes, initial=start))
+    return [samples.collate(samples.take(starts[i], sizes[i]), starts[i]) for i in own]
 
 
 def evaluation_batches(
