@@ -100,22 +100,18 @@ GANGS = {
 }
 
 
-def assert_reports(case, assignment_of, train):
-    acts, reason, words = GANGS[case]
-    with pytest.raises(UserError, match=words) as raised:
-        train(assignment_of("gpu_errors:failing", {"acts": acts}, replicas=2))
-    assert raised.value.reason == reason
-
-
 @pytest.mark.parametrize(
-    "case",
+    ("case", "device"),
     [
-        "echoes",
-        "aborts",
-        "a send",
-        *(pytest.param(case, marks=pytest.mark.slow) for case in ("a link", "the user's")),
+        pytest.param("echoes", "gpu", marks=pytest.mark.gpu),
+        pytest.param("aborts", "gpu", marks=pytest.mark.gpu),
+        ("a send", "cpu"),
+        pytest.param("a link", "cpu", marks=pytest.mark.slow),
+        pytest.param("the user's", "cpu", marks=pytest.mark.slow),
     ],
 )
-@pytest.mark.usefixtures("shared_trace")
-def test_a_gang_reports_the_cause_and_not_its_echo(case, tmp_path):
-    assert_reports(case, harness.job, lambda assignment: harness.train(assignment, tmp_path))
+def test_a_gang_reports_the_cause_and_not_its_echo(case, device, tmp_path):
+    acts, reason, words = GANGS[case]
+    with pytest.raises(UserError, match=words) as raised:
+        harness.train(harness.job("gpu_errors:failing", {"acts": acts}, replicas=2, device=device), tmp_path)
+    assert raised.value.reason == reason

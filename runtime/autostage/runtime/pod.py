@@ -30,6 +30,7 @@ from autostage.api.reports import (
 )
 from autostage.runtime.pod_metrics import PodMetrics
 from autostage.runtime.process import launcher
+from autostage.runtime.process.interfaces import use_interface_of
 from autostage.runtime.reporter import ProgressReporter, Reporter
 
 _LOG_SECONDS = 5.0
@@ -123,6 +124,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         assignment = _read(arguments.assignment)
+        use_interface_of(os.environ.get(POD_IP_VARIABLE, ""))
         launcher.warm_up()
         if arguments.task == "trace":
             trace(assignment)

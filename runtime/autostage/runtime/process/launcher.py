@@ -48,6 +48,10 @@ _AFTERMATH_SECONDS = 3.0
 _LIKELY_EFFECTS = {NCCL_ERROR: 1, STOPPED: 2, PEER_LOST: 3}
 """The higher, the more likely that a failure only follows from another rank's."""
 _OF_A_DEVICE = (BAD_NODE, BAD_SETUP, CUDA_ERROR, NCCL_ERROR, OUT_OF_MEMORY)
+_ALLOCATOR_VARIABLES = (
+    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",  # NCCL cannot register a segment that grows.
+)
 _Task = tuple[str, tuple[Any, ...]]
 
 
@@ -94,6 +98,9 @@ def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     # Some CUDA ops would otherwise be compiled with Triton on first use, which needs a C compiler.
     os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
+    # Segments of fixed sizes strand memory that the plan counts on.
+    if os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
     base = "autostage.runtime.process.preload" if for_jobs else "autostage.runtime.process.child"
     _CONTEXT.set_forkserver_preload([base, *extra_modules])
     multiprocessing.forkserver.ensure_running()

@@ -16,6 +16,7 @@ from autostage.api.errors import UserError
 from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST
 from autostage.runtime.gradients.routes import summation_for
 from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.process.communicators import ConnectedGroups
 from autostage.runtime.process.launcher import RankTask, describe_member
 
 # torch's own timeouts name nobody, so they come after the watchdog's.
@@ -97,6 +98,8 @@ def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> Groups
     assert plan
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=task.rank, world_size=plan.devices, timeout=timeout)
-    groups = Groups(plan, device, timeout)
+    groups = (ConnectedGroups if device.type == "cuda" else Groups)(plan, device, timeout)
     groups.summation = summation_for(groups, store, timeout)
+    if isinstance(groups, ConnectedGroups):
+        groups.connect_tiers()
     return groups
