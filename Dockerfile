@@ -20,12 +20,17 @@ RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/
 USER 65532:65532
 CMD ["python", "-m", "autostage.operator"]
 
-# PyPI's torch for Linux brings CUDA and NCCL with it; the node supplies the driver.
+# torch brings CUDA and NCCL with it; the node supplies the driver.
 FROM base AS runtime
 # NCCL loads the verbs libraries for InfiniBand and RoCE, and falls back to TCP without them.
 # torch.compile builds its CPU kernels, and Triton its launchers, with g++ and gcc.
 RUN apt-get update && apt-get install -y --no-install-recommends g++ libibverbs1 ibverbs-providers \
     && rm -rf /var/lib/apt/lists/*
+# CUDA 13 needs driver 580 or newer, and Turing or a later GPU. 12.6 needs driver 525, and lacks Blackwell.
+ARG CUDA_VERSION=13.0
+ARG TORCH_INDEX_URL=https://download.pytorch.org/whl
+RUN --mount=from=requirements,source=/requirements,target=/requirements \
+    pip install -r /requirements/torch.txt --index-url "${TORCH_INDEX_URL}/cu$(echo "${CUDA_VERSION}" | tr -d .)"
 RUN --mount=from=requirements,source=/requirements,target=/requirements pip install -r /requirements/runtime.txt
 RUN --mount=from=wheel,source=/wheel,target=/wheel pip install --no-deps /wheel/*.whl
 # Some clusters mount the driver under /usr/local/nvidia. NVIDIA_VISIBLE_DEVICES is left to the device

@@ -15,10 +15,11 @@ def main(folder: Path) -> None:
     extras = project["optional-dependencies"]
     without_torch = [entry for entry in project["dependencies"] if not is_torch(entry)]
     tested_torch = list(filter(is_torch, extras["dev"]))
-    images = {"operator": without_torch, "runtime": [*tested_torch, *without_torch, *extras["transformers"]]}
+    runtime = [*tested_torch, *without_torch, *extras["transformers"]]
+    files = {"operator": without_torch, "torch": tested_torch, "runtime": runtime}
     folder.mkdir(parents=True, exist_ok=True)
-    for image, requirements in images.items():
-        (folder / f"{image}.txt").write_text("".join(f"{entry}\n" for entry in requirements))
+    for name, requirements in files.items():
+        (folder / f"{name}.txt").write_text("".join(f"{entry}\n" for entry in requirements))
 
 
 if __name__ == "__main__":

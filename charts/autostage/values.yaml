@@ -32,8 +32,9 @@ operator:
   minRunSeconds: 300
   # After waiting this long, a job no longer lends the devices that are kept for it to short jobs.
   patienceSeconds: 3600
-  # The longest grace period of the stage pods of a job in a queue.
-  maxStopSeconds: 900
+  # The longest grace period of the stage pods of a job in a queue. Unset, it is 900, or what the job's
+  # checkpoint needs if that is more.
+  # maxStopSeconds: 900
   # A running job is moved once one of its nodes has not been ready for this long.
   lostNodeSeconds: 60
   # Gives each job a NetworkPolicy that keeps other pods from its ranks.

@@ -38,6 +38,8 @@ class Gpu(Contract):
     cpu_affinity: Text | None = None
     """Such as `0-15,32-47`."""
     numa_node: Annotated[int, Field(ge=0)] | None = None
+    compute_capability: Text | None = None
+    """Such as `9.0`."""
     mig: bool = False
     """It is cut into MIG slices. The other fields describe the whole card."""
 
@@ -61,6 +63,9 @@ class NodeGpus(Versioned):
     """Whether the NVLinks go through switches, so that `NV12` is all that a GPU has, to any peer."""
     unreadable_gpus: Annotated[int, Field(ge=0)] = 0
     """How many more the driver counts but cannot reach."""
+    driver_version: Text | None = None
+    cuda_version: Text | None = None
+    """The newest that the driver knows, such as `13.0`."""
 
     @model_validator(mode="after")
     def _check_square(self) -> Self:

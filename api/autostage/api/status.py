@@ -103,6 +103,8 @@ class PlanSummary(Contract):
     """The pods that add them up."""
     step_seconds_without_slots: float | None = None
     """Predicted time of a step without the aggregators or the switches. Slots are shared by this."""
+    stop_seconds: int | None = None
+    """How long its pods may take to finish a step and save it."""
     memory_share: float | None = None
     """The part of its fullest device's usable memory that it is predicted to take."""
     config_map: str

@@ -171,8 +171,8 @@ spec:
                     description: Steps between passes over eval_dataset. One always follows the last step.
                   loaderWorkers:
                     default: 0
-                    description: Processes that prepare batches for each rank that reads data. 0 reads in the rank
-                      itself.
+                    description: Processes that prepare each reading rank's batches. With 0, a GPU rank has one
+                      and a CPU rank none.
                     maximum: 256
                     minimum: 0
                     type: integer
@@ -735,6 +735,9 @@ spec:
                     type: number
                     description: Predicted time of a step without the aggregators or the switches. Slots are shared
                       by this.
+                  stopSeconds:
+                    type: integer
+                    description: How long its pods may take to finish a step and save it.
                   memoryShare:
                     type: number
                     description: The part of its fullest device's usable memory that it is predicted to take.

@@ -1,9 +1,10 @@
 """Turns nodes and pods into the `Topology` that one job could have. `autostage plan` uses it too."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 from autostage.api.cluster_settings import ClusterSettings
+from autostage.api.cuda_build import CudaBuild
 from autostage.api.job import TRAINER_CONTAINER, JobSpec
 from autostage.api.topology import Network, Node, Topology
 from autostage.operator.capacity.claims import Claim
@@ -20,6 +21,7 @@ from autostage.operator.capacity.requests import (
     usage_by_node,
 )
 from autostage.operator.capacity.slots import with_free_slots
+from autostage.operator.hardware.drivers import build_problem, unfit_cause
 from autostage.operator.hardware.gpus import GpuFacts, gpus_of, is_divided
 from autostage.operator.hardware.links import with_stored_links
 from autostage.operator.hardware.location import ZONE_LABEL, switches_of
@@ -35,6 +37,7 @@ def topology_for(
     usage: Mapping[str, Resources] | None = None,
     settings: ClusterSettings | None = None,
     slots: bool = True,
+    build: CudaBuild | None = None,
 ) -> Topology:
     """A caller with many jobs passes `usage`, the result of `usage_by_node(pods)`, to add it up once."""
     usage = usage_by_node(pods) if usage is None else usage
@@ -44,6 +47,7 @@ def topology_for(
     usable: list[Node] = []
     capacity: dict[str, int] = {}
     excluded: Counter[str] = Counter()
+    unfit = defaultdict[str, list[str]](list)
     for node in sorted(nodes, key=name_of):
         free = free_on(node, usage)
         capacity[name_of(node)] = gpus = free_on(node, {}).get(GPU, 0) // UNIT
@@ -55,8 +59,11 @@ def topology_for(
         ]
         if cause := next(filter(None, causes), None):
             excluded[cause] += 1
+        elif build and (problem := build_problem(build, node)):
+            unfit[problem].append(name_of(node))
         else:
             usable.append(demand.offer(node, free))
+    excluded.update({unfit_cause(names, problem): len(names) for problem, names in unfit.items()})
     topology = Topology(
         device_type=spec.devices.type,
         nodes=_one_share_each(usable, spec, capacity),

@@ -9,7 +9,9 @@ from pydantic import BaseModel, BeforeValidator, NonNegativeInt, PositiveFloat, 
 from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.errors import UserError
 from autostage.api.validation import validate
+from autostage.operator.objects import Object, dig
 
+_USUAL_STOP_LIMIT_SECONDS = 900
 _AS_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 
 
@@ -18,8 +20,17 @@ class Sharing(BaseModel, frozen=True):
 
     min_run_seconds: NonNegativeInt = 300
     patience_seconds: NonNegativeInt = 3600
-    max_stop_seconds: PositiveInt = 900
+    max_stop_seconds: PositiveInt | None = None
     watch_namespaces: Annotated[list[str], _AS_JSON] = []
+
+    def stop_limit_seconds(self, needed_seconds: int) -> int:
+        """The longest grace period of a job in a queue, whose checkpoint needs that long."""
+        return self.max_stop_seconds or max(_USUAL_STOP_LIMIT_SECONDS, needed_seconds)
+
+    def stop_wait_seconds(self, job: Object | None) -> int:
+        """How long others reckon with the job's pods stopping."""
+        granted: int = dig(job, "status", "plan", "stopSeconds") or 0
+        return max(self.stop_limit_seconds(0), granted)
 
     def watches(self, namespace: str) -> bool:
         return not self.watch_namespaces or namespace in self.watch_namespaces

@@ -38,6 +38,11 @@ int nvmlInitWithFlags(unsigned flags) {
     return OK;
 }
 int nvmlShutdown(void) { fake_open--; return OK; }
+int nvmlSystemGetDriverVersion(char *out, unsigned size) { snprintf(out, size, "550.144.03"); return OK; }
+int nvmlSystemGetCudaDriverVersion(int *out) { *out = 12040; return OK; }
+int nvmlDeviceGetCudaComputeCapability(Handle handle, int *major, int *minor) {
+    OPTIONAL; *major = 7, *minor = 0; return OK;
+}
 int nvmlDeviceGetCount_v2(unsigned *out) { *out = count - hidden; return OK; }
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, Handle *out) { *out = index + 1; return OK; }
 int nvmlDeviceGetUUID(Handle handle, char *out, unsigned size) {

@@ -32,7 +32,9 @@ def test_each_gpu_is_described(driver):
         memory_bytes=16 * 2**30,
         cpu_affinity="20-39,60-79",
         numa_node=1,
+        compute_capability="7.0",
     )
+    assert (node.driver_version, node.cuda_version) == ("550.144.03", "12.4")
     assert node.pcie_bytes_per_second == 8e9  # GPU 1 has eight lanes of the third generation.
 
 

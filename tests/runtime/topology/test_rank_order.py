@@ -83,7 +83,10 @@ def test_the_launchers_children_see_the_gpus_in_that_order(driver, monkeypatch):
 
 
 def test_a_local_run_plans_for_the_links_of_the_visible_gpus(driver, monkeypatch):
-    cards = [SimpleNamespace(name="Tesla V100", total_memory=9, uuid=name) for name in as_cuda_names(2, 0)()]
+    cards = [
+        SimpleNamespace(major=7, minor=0, name="Tesla V100", total_memory=9, uuid=name)
+        for name in as_cuda_names(2, 0)()
+    ]
     monkeypatch.setattr(torch.cuda, "device_count", cards.__len__)
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (7 + index, 9))

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
+from autostage.api.cuda_build import CudaBuild
 from autostage.api.topology import Topology
 from autostage.operator.admission.planner import Answer, Evidence, Question
 from autostage.operator.admission.pool import Pool
@@ -15,7 +16,7 @@ from autostage.operator.capacity.requests import node_of
 from autostage.operator.capacity.slots import Place, offering, places_of
 from autostage.operator.outlook.reach import Reach
 from autostage.operator.outlook.shortlist import anonymous, renamed, shortlist
-from autostage.operator.outlook.survey import Outlook, Speed, for_a_start, survey
+from autostage.operator.outlook.survey import Outlook, Speed, for_a_start, for_planner, survey
 from autostage.operator.turns import Turns
 
 _TRACE = Speed(devices=1, step_seconds=1, product=None, host_bytes=2**29, grain=1)
@@ -34,11 +35,12 @@ class Adviser:
 
     async def outlook(self, ticket: Ticket) -> Outlook:
         request, job, old = ticket.request, ticket.job, None if ticket.outlook_is_stale else ticket.outlook
-        idle = partial(self._books.topology, job, request.claims or (), idle=True)
-        if (reach := self._reaches.get(self.basis(ticket))) is None:
+        ticket.build = build = await self._build(ticket)
+        idle = partial(self._books.topology, job, request.claims or (), idle=True, build=build)
+        if (reach := self._reaches.get((self.basis(ticket), repr(build)))) is None:
             await self._reading_nodes.take(job.namespace)
             try:
-                basis = self.basis(ticket)
+                basis = self.basis(ticket), repr(build)
                 reach = self._reaches[basis] = self._reaches.get(basis) or Reach(idle(), job.spec.max_devices)
                 await asyncio.sleep(0)
             finally:
@@ -79,6 +81,17 @@ class Adviser:
         question = self._question(ticket, topology, sum(seats.values()))
         return await self._pool.ask(ticket.job.namespace, question.model_copy(update={"evidence": evidence}))
 
+    async def _build(self, ticket: Ticket) -> CudaBuild | None:
+        """Only a planner's process may unpack a tenant's graph. If it cannot, the survey says why."""
+        job, graph = ticket.job, ticket.request.packed_graph
+        if job.spec.devices.type != "gpu" or not graph:
+            return None
+        if not ticket.outlook_is_stale and ticket.outlook and ticket.outlook.speeds:
+            return ticket.build
+        nowhere, spec = Topology(device_type="gpu", nodes=[]), for_planner(job.spec, job.spec.max_devices)
+        question = Question(packed_graph=graph, topology=nowhere, spec=spec, hurried=True, build_only=True)
+        return (await self._pool.ask(job.namespace, question)).build
+
     async def _ask_anonymously(self, ticket: Ticket, topology: Topology, devices: int) -> Answer:
         topology, names = anonymous(topology, devices)
         answer = await self._pool.ask(ticket.job.namespace, self._question(ticket, topology, devices))
@@ -92,7 +105,7 @@ class Adviser:
         places: Sequence[Place] | None = None,
     ) -> Topology:
         """Its nodes are in the offer's order, which decides between equals."""
-        topology = self._books.topology(ticket.job, ticket.request.claims or (), offer, idle)
+        topology = self._books.topology(ticket.job, ticket.request.claims or (), offer, idle, ticket.build)
         nodes = {node.name: node for node in topology.nodes}
         topology.nodes = [nodes[name] for name in offer if name in nodes]
         for node in topology.nodes:

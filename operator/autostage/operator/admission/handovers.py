@@ -44,7 +44,7 @@ class _Bid:
 class Handovers:
     def __init__(self, desk: Desk, books: Books, slots: Slots, adviser: Adviser, sharing: Sharing) -> None:
         self._desk, self._books, self._slots, self._adviser = desk, books, slots, adviser
-        self._keep_seconds = sharing.max_stop_seconds + _PLANNING_SECONDS
+        self._sharing = sharing
         self._asking: Ticket | None = None
         self._all_known = desk.clock()
 
@@ -82,7 +82,10 @@ class Handovers:
         if verdict.cause == "evict":
             ticket.earmark = None
         elif verdict.cause in ("grow", "shrink", "rebalance") and places_of(plan):
-            ticket.earmark = Earmark(places_of(plan), self._desk.clock() + self._keep_seconds)
+            ticket.earmark = Earmark(places_of(plan), self._kept_until(ticket))
+
+    def _kept_until(self, stopping: Ticket) -> float:
+        return self._desk.clock() + self._sharing.stop_wait_seconds(stopping.job.raw) + _PLANNING_SECONDS
 
     def _bids(self, gang: Gang, ticket: Ticket, takers: Takers, holders: dict[Gang, float]) -> Iterator[_Bid]:
         """On the free slots, and on those together with the ones that it might take."""
@@ -134,7 +137,8 @@ class Handovers:
 
     def _award(self, scene: Scene, bid: _Bid) -> None:
         ticket, now = scene.tickets[bid.gang], self._desk.clock()
-        ticket.earmark = Earmark(places_of(bid.plan), now + self._keep_seconds, bid.plan.step_seconds)
+        until = max(self._kept_until(one) for one in (ticket, *(scene.tickets[g] for g in bid.losers)))
+        ticket.earmark = Earmark(places_of(bid.plan), until, bid.plan.step_seconds)
         ticket.next_bid = now + _RETRY_SECONDS
         for loser in bid.losers:
             message = "it gives its slots for aggregation to a job that gains far more from them"
@@ -147,7 +151,7 @@ class Handovers:
         if earmark.step_seconds and set(earmark.places) <= {
             *self._slots.free_for(ticket, plan.seats, takers)
         }:
-            ticket.earmark = earmark._replace(until=self._desk.clock() + self._keep_seconds)
+            ticket.earmark = earmark._replace(until=self._kept_until(ticket))
             message = f"it can have slots for aggregation, at {format_seconds(earmark.step_seconds)} a step"
             self._restart(ticket, Interruption("take_slots", message))
 

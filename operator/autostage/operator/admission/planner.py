@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from autostage.api.base import Contract
 from autostage.api.corrections import Corrections, Pace
+from autostage.api.cuda_build import CudaBuild
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
 from autostage.api.topology import Topology
@@ -39,6 +40,8 @@ class Question(Contract):
     corrections: Corrections = Corrections()
     evidence: Evidence | None = None
     """It replaces the paces of the corrections."""
+    build_only: bool = False
+    """No plan is wanted, only the graph's `build`, which decides the nodes to plan on."""
 
 
 class Answer(Contract):
@@ -49,6 +52,8 @@ class Answer(Contract):
     message: str = ""
     final: bool = False
     memory_share: float | None = None
+    build: CudaBuild | None = None
+    checkpoint_bytes: float = 0
     paces: list[Pace] = []
     present_step_seconds: float = 0
     """With the paces, both from the evidence: the prediction for the plan that is running."""

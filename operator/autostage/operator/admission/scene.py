@@ -15,7 +15,7 @@ from autostage.operator.capacity.requests import GPU, UNIT, device_requests
 from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle
-from autostage.operator.objects import Key, dig
+from autostage.operator.objects import Key, Object, dig
 from autostage.operator.outlook.survey import SHORTEST_STEP_SECONDS
 from autostage.operator.scheduling.picture import Amounts, Gang, Lot, Picture
 from autostage.operator.settings import Sharing
@@ -176,14 +176,14 @@ class Scene:
             books.floor.nowhere,
             draws=dict(books.quotas.draws(key[0], ticket.job.spec).items()) if ticket else {},
             lot=self._lot(seats, 1, entries.values()),
-            leaving=all(self._is_leaving(entry, ticket) for entry in entries.values()),
+            leaving=all(self._is_leaving(entry, ticket, raw) for entry in entries.values()),
         )
 
-    def _is_leaving(self, entry: Entry, ticket: Ticket | None) -> bool:
+    def _is_leaving(self, entry: Entry, ticket: Ticket | None, job: Object | None) -> bool:
         if (due := dig(entry.pod, "metadata", "deletionTimestamp")) is None:
             return ticket is not None
         seconds = datetime.fromisoformat(due).timestamp() - self._now
-        return -_OVERDUE_SECONDS < seconds <= self._sharing.max_stop_seconds + _OVERDUE_SECONDS
+        return -_OVERDUE_SECONDS < seconds <= self._sharing.stop_wait_seconds(job) + _OVERDUE_SECONDS
 
     def _lot(self, seats: Mapping[str, int], step_seconds: float, entries: Collection[Entry]) -> Lot:
         floor, taken = self._books.floor, dict[int, Amounts]()

@@ -65,8 +65,8 @@ class Starts:
 
     def _grant(self, ticket: Ticket, proposal: Proposal, scene: Scene, misfit: Misfit) -> None:
         def check(plan: Plan) -> Grant | Obstacle | Overdraft:
-            queue, seconds = scene.queues[ticket], self._sharing.max_stop_seconds
-            return grant(ticket, proposal._replace(plan=plan), queue, self._books, self._image, seconds)
+            queue = scene.queues[ticket]
+            return grant(ticket, proposal._replace(plan=plan), queue, self._books, self._image, self._sharing)
 
         self._desk.changed.set()
         wanted, workers = proposal.plan, {pod.node for pod in proposal.plan.pods}
@@ -109,7 +109,8 @@ class Starts:
     ) -> None:
         answer = await self._adviser.plan_to_start(ticket, seats, offer)
         if answer.plan:
-            ticket.turn.proposal = Proposal(answer.plan, answer.memory_share, self._desk.clock())
+            now = self._desk.clock()
+            ticket.turn.proposal = Proposal(answer.plan, answer.memory_share, now, answer.checkpoint_bytes)
         elif answer.final:
             self._desk.decide(ticket, Obstacle(answer.reason, answer.message, final=True))
         else:

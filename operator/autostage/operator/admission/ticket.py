@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from autostage.api.corrections import Corrections
+from autostage.api.cuda_build import CudaBuild
 from autostage.api.plan import Plan
 from autostage.operator.books.floor import Floor
 from autostage.operator.books.quotas import Account
@@ -46,6 +47,7 @@ class Proposal(NamedTuple):
     plan: Plan
     memory_share: float | None
     made: float = 0
+    checkpoint_bytes: float = 0
 
 
 class Earmark(NamedTuple):
@@ -110,6 +112,8 @@ class Ticket:
     turn: Turn = field(default_factory=Turn)
     needs: str = ""
     """See `needs_of`."""
+    build: CudaBuild | None = None
+    """Of the image's torch. It is read from the graph before the survey."""
     outlook: Outlook | None = None
     outlook_is_stale: bool = False
     """It is from before the job's latest corrections, and only keeps its place."""

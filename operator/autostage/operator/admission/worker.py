@@ -11,10 +11,12 @@ import sys
 from functools import lru_cache
 
 from autostage.api.assignment import Assignment
+from autostage.api.cuda_build import CudaBuild
 from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.plan import Plan
 from autostage.operator.admission.planner import MORE_MEMORY, Answer, Question
+from autostage.operator.specs.grace import checkpoint_bytes
 from autostage.placement import DoesNotFit, plan
 from autostage.placement.corrections import memory_share, paced, paces_from, with_headroom
 from autostage.placement.search.problem import Problem
@@ -27,6 +29,9 @@ _unpacked = lru_cache(maxsize=1)(Graph.unpack)
 def answer(question: Question) -> Answer:
     try:
         graph = _unpacked(question.packed_graph)
+        if question.build_only:
+            build = CudaBuild(version=graph.cuda_version, architectures=graph.cuda_architectures)
+            return Answer(build=None if build == CudaBuild() else build)
         # An image that runs none of our formats must not wait for devices first.
         if set(graph.plan_versions).isdisjoint(Plan.READS):
             raise _mismatch(graph, max(Plan.READS))
@@ -37,6 +42,7 @@ def answer(question: Question) -> Answer:
         if found.version not in graph.plan_versions:
             raise _mismatch(graph, found.version)
         reply.memory_share = memory_share(found, question.topology, precision)
+        reply.checkpoint_bytes = checkpoint_bytes(graph)
         return reply
     except UserError as error:
         return Answer(reason=error.reason, message=error.message, final=not isinstance(error, DoesNotFit))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from autostage.api.cluster_settings import ClusterSettings
+from autostage.api.cuda_build import CudaBuild
 from autostage.api.topology import Topology
 from autostage.operator.books.floor import Floor
 from autostage.operator.books.ledger import Ledger
@@ -54,7 +55,12 @@ class Books:
         return [pod for name in names for pod in self.ledger.users(job.namespace, name) if not job.owns(pod)]
 
     def topology(
-        self, job: Job, claims: Sequence[Claim], names: Collection[str] | None = None, idle: bool = False
+        self,
+        job: Job,
+        claims: Sequence[Claim],
+        names: Collection[str] | None = None,
+        idle: bool = False,
+        build: CudaBuild | None = None,
     ) -> Topology:
         """Of the named nodes, or of all. It has no slots, so that outlooks hold while those change hands."""
         store = self._cache.nodes
@@ -63,7 +69,7 @@ class Books:
         )
         usage: Mapping[str, Resources] = {} if idle else self.ledger.usage
         users = self.claim_users(job, claims)
-        return topology_for(job.spec, nodes, users, claims, usage, self.settings, slots=False)
+        return topology_for(job.spec, nodes, users, claims, usage, self.settings, slots=False, build=build)
 
     def node(self, name: str) -> Object | None:
         return self._cache.nodes.get(("", name))

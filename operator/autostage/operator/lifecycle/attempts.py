@@ -83,6 +83,7 @@ def _summary(job: Job, grant: Grant) -> PlanSummary:
         aggregators=[AggregatorSummary(name=name_of(pod), node=node) for pod, node in aggregators] or None,
         step_seconds_without_slots=_rounded(fallback.step_seconds) if fallback else None,
         memory_share=grant.memory_share and _rounded(grant.memory_share),
+        stop_seconds=grant.stop_seconds,
         devices=plan.devices,
         stages=len(plan.stages),
         config_map=job.attempt_name(grant.attempt),

@@ -30,5 +30,5 @@ def interrupt(seen: Observation, decision: Decision, order: Interruption) -> Non
 
 
 def keep_place(seen: Observation, decision: Decision) -> None:
-    seconds = seen.settings.max_stop_seconds + _PLANNING_SECONDS
+    seconds = seen.settings.stop_wait_seconds(seen.job.raw) + _PLANNING_SECONDS
     decision.status.scheduling.place_kept_until = decision.timestamp + timedelta(seconds=seconds)

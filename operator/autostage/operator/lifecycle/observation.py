@@ -34,6 +34,8 @@ class Grant:
     memory_share: float | None = None
     aggregators: Sequence[Object] = ()
     """Their pods."""
+    stop_seconds: int | None = None
+    """What its checkpoint needs of the grace period."""
     without_slots: str | None = None
     """Why it has none, if it might have used some."""
 

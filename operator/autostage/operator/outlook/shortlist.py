@@ -20,7 +20,7 @@ class Site(NamedTuple):
 
 
 def site_of(node: Node) -> Site:
-    kind = hash(node.model_dump_json(include=_KIND))
+    kind = hash(node.model_dump_json(include=_KIND, exclude={"gpus": {"driver_version", "cuda_version"}}))
     return Site(node.free_devices, node.product or "", kind, tuple(node.switches))
 
 

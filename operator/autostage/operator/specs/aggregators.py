@@ -2,12 +2,13 @@
 
 import copy
 
-from autostage.api.assignment import POD_COMMAND
+from autostage.api.assignment import POD_COMMAND, POD_IP_VARIABLE
 from autostage.api.cluster_settings import AGGREGATOR_LABEL
 from autostage.api.plan import Plan
 from autostage.operator.capacity.slots import AGGREGATOR_REQUESTS, aggregator_tolerations
 from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, Job
 from autostage.operator.objects import Object, dig
+from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS
 from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, keep, pin
 from autostage.operator.specs.security import restrict
 
@@ -22,11 +23,14 @@ _OF_CONTEXT = ("runAsUser", "runAsGroup", "runAsNonRoot", "readOnlyRootFilesyste
 _LIMITS = {"cpu": "2", "memory": "2Gi"}
 
 
-def aggregator_pods(job: Job, image: str, attempt: int, plan: Plan) -> list[Object]:
-    return [_pod(job, image, attempt, index, node) for index, node in enumerate(plan.exchange.aggregators)]
+def aggregator_pods(
+    job: Job, image: str, attempt: int, plan: Plan, grace_seconds: int = SHORTEST_GRACE_SECONDS
+) -> list[Object]:
+    nodes = enumerate(plan.exchange.aggregators)
+    return [_pod(job, image, attempt, index, node, grace_seconds) for index, node in nodes]
 
 
-def _pod(job: Job, image: str, attempt: int, index: int, node: str) -> Object:
+def _pod(job: Job, image: str, attempt: int, index: int, node: str, grace_seconds: int) -> Object:
     name, assignment = job.aggregator_pod_name(attempt, index), job.attempt_name(attempt)
     labels = {ROLE_LABEL: "aggregate", ATTEMPT_LABEL: str(attempt), AGGREGATOR_LABEL: str(index)}
     pod, trainer = from_template(job, name, labels, image, assignment, writes=False)
@@ -35,7 +39,7 @@ def _pod(job: Job, image: str, attempt: int, index: int, node: str) -> Object:
     limited = dig(trainer, "resources", "limits") or {}
     container = _pick(trainer, _OF_CONTAINER) | {
         "command": [*POD_COMMAND, "aggregate", ASSIGNMENT, "--pod", str(index)],
-        "env": [variable for variable in trainer["env"] if "valueFrom" not in variable],
+        "env": [v for v in trainer["env"] if "valueFrom" not in v or v["name"] == POD_IP_VARIABLE],
         "resources": {"requests": dict(AGGREGATOR_REQUESTS), "limits": _pick(_LIMITS, tuple(limited))},
         "securityContext": _pick(trainer["securityContext"], _OF_CONTEXT),
         "volumeMounts": [mount, {"name": "tmp", "mountPath": "/tmp"}],
@@ -54,7 +58,7 @@ def _pod(job: Job, image: str, attempt: int, index: int, node: str) -> Object:
     annotations = pod["metadata"]["annotations"].items()
     pod["metadata"]["annotations"] = {k: v for k, v in annotations if not k.startswith("prometheus.io/")}
     restrict(spec)
-    keep(pod)
+    keep(pod, grace_seconds)
     pin(spec, [node])
     return pod
 

@@ -12,12 +12,12 @@ from autostage.operator.capacity.eligibility import REQUIRED, tolerations_of
 from autostage.operator.capacity.requests import GPU, UNIT, Resources, device_requests, parse_resources
 from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, Job
 from autostage.operator.objects import Object, dig
+from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS
 from autostage.operator.specs.network import join_network, profile_requests, set_switch_reduction
 from autostage.operator.specs.security import restrict
 from autostage.operator.specs.support import ASSIGNMENT_FILE, service_account_name
 from autostage.operator.specs.template import ASSIGNMENT_DIR, CODE_DIR, OUTPUT_DIR
 
-GRACE_SECONDS = 300  # to finish a step and write a checkpoint
 # A quota on cpu or memory refuses a pod that does not ask for it.
 _TRACE_REQUESTS = {"cpu": "250m", "memory": "512Mi"}
 ASSIGNMENT = f"{ASSIGNMENT_DIR}/{ASSIGNMENT_FILE}"
@@ -57,7 +57,12 @@ def trace_pod(job: Job, image: str, nodes: Sequence[str] = ()) -> Object:
 
 
 def stage_pods(
-    job: Job, image: str, attempt: int, plan: Plan, profile: NetworkProfile | None = None
+    job: Job,
+    image: str,
+    attempt: int,
+    plan: Plan,
+    profile: NetworkProfile | None = None,
+    grace_seconds: int = SHORTEST_GRACE_SECONDS,
 ) -> list[Object]:
     """`profile` is the one that the plan names."""
     pods = []
@@ -65,7 +70,7 @@ def stage_pods(
         labels = {ROLE_LABEL: "train", ATTEMPT_LABEL: str(attempt), STAGE_LABEL: str(planned.stage)}
         pod, trainer = from_template(job, name, labels, image, job.attempt_name(attempt), writes=True)
         pod["spec"] |= {"hostname": name, "subdomain": job.prefix}
-        keep(pod)
+        keep(pod, grace_seconds)
         trainer["command"] = [*POD_COMMAND, "train", ASSIGNMENT, "--pod", str(index)]
         trainer["resources"] = trainer.get("resources", {}) | _resources(job.spec, planned, profile)
         if profile:
@@ -79,9 +84,9 @@ def stage_pods(
     return pods
 
 
-def keep(pod: Object) -> None:
+def keep(pod: Object, grace_seconds: int) -> None:
     """For the pods of an attempt, all of which are needed until the ranks have saved."""
-    pod["spec"].setdefault("terminationGracePeriodSeconds", GRACE_SECONDS)
+    pod["spec"].setdefault("terminationGracePeriodSeconds", grace_seconds)
     # The cluster autoscaler would otherwise stop the whole gang to tidy one node away.
     pod["metadata"]["annotations"].setdefault("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
 

@@ -7,6 +7,7 @@ import torch
 from autostage.api.errors import UserError
 from autostage.api.topology import Node
 from autostage.runtime.process.child import Launcher
+from autostage.runtime.process.cuda_build import require_usable_gpu
 from autostage.runtime.topology.nvml import read_gpus
 from autostage.runtime.topology.visible import among
 
@@ -18,6 +19,8 @@ def cuda_uuids(_launcher: Launcher) -> list[str]:
 
 def local_gpus(launcher: Launcher, host: Node) -> Node:
     """This machine as a GPU node. With mixed cards, each counts as the smallest."""
+    for index in range(torch.cuda.device_count()):
+        require_usable_gpu(index)
     cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     if not cards:
         return host.model_copy(update={"free_devices": 0})

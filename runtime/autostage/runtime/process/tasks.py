@@ -14,6 +14,7 @@ from autostage.runtime.entrypoint import load_training
 from autostage.runtime.loop import Hooks, Trainer
 from autostage.runtime.process.child import Launcher, explain
 from autostage.runtime.process.cores import take_cores
+from autostage.runtime.process.cuda_build import require_usable_gpu, this_build
 from autostage.runtime.process.launcher import RankTask, Saved
 from autostage.runtime.process.rendezvous import join_gang, open_store
 from autostage.runtime.process.stall import Alive
@@ -23,7 +24,11 @@ from autostage.runtime.profiling.request import Request
 
 
 def trace_job(_launcher: Launcher, assignment: Assignment) -> Graph:
-    return trace(load_training(assignment), assignment.spec)
+    graph = trace(load_training(assignment), assignment.spec)
+    if assignment.spec.devices.type == "gpu":
+        build = this_build()
+        graph.cuda_version, graph.cuda_architectures = build.version, build.architectures
+    return graph
 
 
 def measure_job(
@@ -74,5 +79,6 @@ def _device(task: RankTask) -> torch.device:
             f"{torch.cuda.device_count()}; use a CUDA build of torch, or set devices.type to cpu",
             "NoGPU",
         )
+    require_usable_gpu(task.local_rank)
     torch.cuda.set_device(task.local_rank)
     return torch.device("cuda", task.local_rank)

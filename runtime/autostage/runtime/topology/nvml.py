@@ -65,6 +65,7 @@ def _read() -> NodeGpus:
         for j, other in enumerate(cards[:i]):
             links[i][j] = links[j][i] = _link_class(card, other)
     linked = [card for card in cards if card.direct_links or card.switch_links]
+    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
     return NodeGpus(
         gpus=[card.gpu for card in cards],
         links=links,
@@ -72,6 +73,8 @@ def _read() -> NodeGpus:
         pcie_bytes_per_second=_slowest(_pcie_rate(card.handle) for card in cards),
         nvswitch=any(card.switch_links for card in cards),
         unreadable_gpus=count - len(cards),
+        driver_version=_ask(pynvml.nvmlSystemGetDriverVersion) or None,
+        cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
     )
 
 
@@ -96,12 +99,14 @@ def _card(handle: Any) -> _Card:
         _ask(pynvml.nvmlDeviceGetMemoryAffinity, handle, _MASK_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE)
     )
     mig_modes = _ask(pynvml.nvmlDeviceGetMigMode, handle)
+    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     gpu = Gpu(
         product=_ask(pynvml.nvmlDeviceGetName, handle) or None,
         uuid=uuid,
         memory_bytes=memory_bytes or None,
         cpu_affinity=_ranges(cores),
         numa_node=numa_nodes[0] if len(numa_nodes) == 1 else None,
+        compute_capability=capability and ".".join(map(str, capability)),
         mig=bool(mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
     )
     return _Card(handle, gpu, _address(_ask(pynvml.nvmlDeviceGetPciInfo, handle)), *_nvlinks(handle))
