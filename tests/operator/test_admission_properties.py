@@ -128,6 +128,7 @@ TestTenants.settings = settings(
 )
 
 
+@pytest.mark.slow
 def test_the_starvation_check_fails_without_reservations(monkeypatch):
     def run():
         machine = Tenants()

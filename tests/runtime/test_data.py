@@ -47,7 +47,9 @@ def test_an_unusable_data_set_is_refused(dataset, words):
         Samples(dataset, None, seed=0)
 
 
-@pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}], ids=str)
+@pytest.mark.parametrize(
+    "pins", [pytest.param({"stages": 2}, marks=pytest.mark.slow), {"replicas": 2}], ids=str
+)
 @pytest.mark.usefixtures("shared_trace")
 def test_an_iterable_that_would_shard_itself_resumes_with_loader_workers(pins, tmp_path):
     for steps in (2, 4):
@@ -69,7 +71,11 @@ def test_shuffling_and_augmentation_do_not_depend_on_the_plan_or_the_workers(tmp
     assert losses("reseeded", seed=1) != pytest.approx(alone, rel=1e-3)
 
 
-@pytest.mark.parametrize("pins", [{"replicas": 2}, {"stages": 3}, {"stages": 2, "replicas": 2}], ids=str)
+@pytest.mark.parametrize(
+    "pins",
+    [{"replicas": 2}, pytest.param({"stages": 3}, marks=pytest.mark.slow), {"stages": 2, "replicas": 2}],
+    ids=str,
+)
 def test_batches_of_varying_length(pins, tmp_path):
     check(job("language_models:ragged", training={"steps": 5}, microbatches=2, **pins), tmp_path)
 
@@ -99,9 +105,14 @@ def test_a_batch_may_be_a_dataclass_with_names_in_it(tmp_path):
     ("entrypoint", "params", "pins"),
     [
         ("language_model", {"dropout": 0.5}, {"replicas": 2, "sharded": True}),
-        ("language_model", {"dropout": 0.5}, {"stages": 2, "schedule": "interleaved"}),
+        pytest.param(
+            "language_model",
+            {"dropout": 0.5},
+            {"stages": 2, "schedule": "interleaved"},
+            marks=pytest.mark.slow,
+        ),
         ("language_model", {"dropout": 0.5}, {"stages": 2, "replicas": 2, "sharded": True}),
-        ("language_model", {"dropout": 0.5}, {"stages": 2, "tensor": 2}),
+        pytest.param("language_model", {"dropout": 0.5}, {"stages": 2, "tensor": 2}, marks=pytest.mark.slow),
         ("ragged", {}, {"stages": 3}),
     ],
     ids=str,

@@ -24,7 +24,9 @@ def misbehaving(how, rank=1, stages=3):
         ("raise", 1, r"optimizer step failed at faults.py:\d+ .*KeyError: 'no such shard'"),
         ("die", 1, r"rank 1 \(stage 1, on local\) was killed by SIGKILL"),
         ("freeze", 2, r"rank 2 \(stage 2, on local\) has not answered for 4 s"),
-        ("freeze", 0, r"rank 0 \(stage 0, on local\) has not answered for 4 s"),
+        pytest.param(
+            "freeze", 0, r"rank 0 \(stage 0, on local\) has not answered for 4 s", marks=pytest.mark.slow
+        ),
         ("hang", 1, r"rank 1 \(stage 1, on local\) is stuck at faults.py:\d+ .*time.sleep"),
     ],
 )
