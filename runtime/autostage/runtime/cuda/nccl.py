@@ -14,6 +14,15 @@ def sendable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.dtype in _DTYPES else tensor.view(-1).view(torch.uint8)
 
 
+def copy_from_first(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
+    """A broadcast, of any dtype and strides. A sparse or an expanded tensor stays as it is."""
+    if tensor.layout == torch.strided and tensor.numel() and 0 not in tensor.stride():
+        dense = tensor.data.contiguous()
+        dist.broadcast(sendable(dense), group=group, group_src=0)
+        if not tensor.is_contiguous():
+            tensor.data.copy_(dense)
+
+
 def sparse_sum(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
     """Every rank gets all ranks' entries."""
     own = tensor.coalesce()

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.gradients.hooks import attach
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.torch_private import rebuild_buckets
@@ -31,6 +32,9 @@ class Replicated(DistributedDataParallel):
         sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
         dense = [weight for weight in module.parameters() if weight.requires_grad and weight not in sparse]
         accumulating = dense if groups.plan.microbatches > 1 else []
+        # They start equal even if the factory drew from a generator that nothing seeds.
+        for tensor in (*module.parameters(), *module.buffers()):
+            copy_from_first(tensor, groups.replicas)
         _give_placeholders(accumulating)
         bucket_bytes = groups.plan.exchange.bucket_bytes
         super().__init__(
@@ -38,6 +42,7 @@ class Replicated(DistributedDataParallel):
             process_group=groups.replicas,
             bucket_cap_mb=bucket_bytes and max(bucket_bytes >> 20, 1),
             gradient_as_bucket_view=True,
+            init_sync=False,  # It would send each dtype as it is.
             find_unused_parameters=may_leave_weights_unused,
             **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
         )

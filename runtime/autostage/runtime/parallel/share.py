@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from autostage.runtime.capture.tensor_blocks import Split
 from autostage.runtime.cuda.devices import send_to
-from autostage.runtime.cuda.nccl import sendable
+from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.timeline import GRADIENT_SUMS
 from autostage.runtime.parallel.groups import Groups
@@ -55,8 +55,8 @@ class Share:
     def copy_buffers_from_first_replica(self) -> None:
         if self.groups.plan.replicas > 1:
             for tensor in self.tensors.values():
-                if not isinstance(tensor, nn.Parameter) and tensor.is_contiguous():
-                    dist.broadcast(sendable(tensor), group=self.groups.replicas, group_src=0)
+                if not isinstance(tensor, nn.Parameter):
+                    copy_from_first(tensor, self.groups.replicas)
 
 
 def local_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,7 +83,7 @@ class GradientSums:
                 self._sums += [(share.tensors[name], group) for name in held]
         # The copies start equal even if the factory drew from a generator that nothing seeds.
         for parameter, group in self._sums:
-            dist.broadcast(parameter.data, group=group, group_src=0)
+            copy_from_first(parameter, group)
         own = by_holders[(groups.stage,)] if groups.summation else []
         self._routed = {id(share.tensors[name]) for name in own}
 

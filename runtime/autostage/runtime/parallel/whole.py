@@ -8,30 +8,26 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.autograd.graph import get_gradient_edge
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
-from autostage.runtime.capture.export import autocast, checked_loss
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.capture.trace import evaluating
 from autostage.runtime.compiling.modules import compile_blocks
-from autostage.runtime.cuda.own_device import OwnDevice
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.masked_means import MeanTerms
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.model.weights import state_tensors
-from autostage.runtime.parallel.blocks import (
-    recompute_blocks,
-)
+from autostage.runtime.parallel.blocks import recompute_blocks
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.mean_weights import weights_ahead, weights_on_the_way
+from autostage.runtime.parallel.module_loss import ModuleLoss
 from autostage.runtime.parallel.recompute import unchanged
 from autostage.runtime.parallel.replicas import Replicated
 from autostage.runtime.parallel.sharded_module import shard_module
@@ -42,31 +38,6 @@ from autostage.runtime.parallel.weight_copies import WeightCopies
 from autostage.runtime.seeding import HostRandomState
 from autostage.runtime.torch_private import MODULE_REGISTRIES
 from autostage.runtime.user_code import blame_user
-
-
-class _Loss(nn.Module):
-    """DDP and FSDP hook into a forward call, and the user's loss may call any part of the model."""
-
-    def __init__(self, model: nn.Module, setup: Setup) -> None:
-        super().__init__()
-        self.model, self._setup = model, setup
-        self.traced: TracedLoss | None = None
-        device = setup.groups.device
-        self.own_device = OwnDevice(device) if device.type == "cuda" else None
-        self.needs_own_device = True
-
-    def forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
-        if self.traced and torch.is_grad_enabled() and (loss := self.traced(batch, terms)) is not None:
-            return loss
-        setup, device = self._setup, self._setup.groups.device
-        means = MaskedMeans(terms) if terms is not None else nullcontext()
-        inputs = batch.to(device).rebuild()
-        with autocast(setup.spec.training.precision, device.type), self.placing(), means:
-            return checked_loss(setup.training.compute_loss(self.model, inputs)).to(device)
-
-    def placing(self) -> AbstractContextManager[Any]:
-        is_on = self.needs_own_device or not torch.is_grad_enabled()
-        return self.own_device if self.own_device and is_on else nullcontext()
 
 
 class WholeEngine:
@@ -91,19 +62,8 @@ class WholeEngine:
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
         initial.fill(self.share)
         self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
-        whole = [
-            n for n, p in self.share.parameters.items() if p.requires_grad and not isinstance(p, DTensor)
-        ]
-        if self._dataflow is not None:
-            trained = {self._dataflow.program.state.get(node) for node in self._dataflow.needs_grad}
-            whole = [name for name in whole if name in trained]
-        self._sums = GradientSums(self.share, whole if plan.sharded else ())
-        copies = self._dataflow and plan.microbatches > 1 and not (plan.sharded or setup.speedups)
-        self._copies = WeightCopies(
-            replaceable_by_bf16(self._dataflow) & self.share.parameters.keys()
-            if self._dataflow and copies
-            else ()
-        )
+        self._sums = GradientSums(self.share, self._weights_to_sum())
+        self._copies = WeightCopies(self._weights_to_copy())
         if self._has_means and not self._traced:
             self._has_means = self._finds_means_over_the_batch()
         if plan.replicas > 1 and not plan.sharded:
@@ -113,10 +73,9 @@ class WholeEngine:
         assert microbatches
         if self._traced_loss:
             self._traced_loss.rehearse(microbatches[0])
-        elif self._has_means or self._root.own_device:
-            # The blocks are compiled in the first step, except those found to hold a mean.
+        elif self._has_means or self._groups.device.type == "cuda":
+            # The first step compiles the blocks. This finds those with a mean, and any tensor on the host.
             self._count_by_running(microbatches[0])
-            self._settle_own_device()
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         assert microbatches
@@ -132,9 +91,8 @@ class WholeEngine:
                         blame_user("the forward pass"),
                     ):
                         loss = self._loss(batch, terms) / (len(microbatches) / self._weight)
-                    self._settle_own_device()
                     with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
-                        self._backward(loss)
+                        self._root.backward(loss)
                 losses.append(loss.detach().float())
         self._sums.run()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
@@ -151,20 +109,21 @@ class WholeEngine:
                 yield loss, float(terms.counts[0]) if samples and terms.counts else samples
         self._reshard()
 
-    def _backward(self, loss: torch.Tensor) -> None:
-        """A recomputed pass needs the mode too, and a call that is given a tensor runs outside of it."""
-        if self._root.own_device is None or not self._root.needs_own_device or not loss.requires_grad:
-            loss.backward()
-            return
-        edge, seed = get_gradient_edge(loss), torch.ones_like(loss)
-        with self._root.placing():
-            torch.autograd.backward([edge], [seed])
+    def _weights_to_sum(self) -> list[str]:
+        """Those that FSDP leaves whole on every replica."""
+        weights = self.share.parameters if self._plan.sharded else {}
+        whole = [name for name, w in weights.items() if w.requires_grad and not isinstance(w, DTensor)]
+        if self._dataflow is None:
+            return whole
+        trained = {self._dataflow.program.state.get(node) for node in self._dataflow.needs_grad}
+        return [name for name in whole if name in trained]
 
-    def _settle_own_device(self) -> None:
-        """The mode costs time at each op, and a model with a graph does the same in every pass."""
-        root = self._root
-        if self._traced and root.own_device and not self._traced_loss:
-            root.needs_own_device = root.own_device.is_needed
+    def _weights_to_copy(self) -> set[str]:
+        """FSDP's gathers are such copies, compiled code fuses its casts, and one pass casts once anyway."""
+        plan = self._plan
+        if self._dataflow is None or plan.sharded or self._setup.speedups or plan.microbatches == 1:
+            return set()
+        return replaceable_by_bf16(self._dataflow) & self.share.parameters.keys()
 
     def _graph_to_run(self) -> Dataflow | None:
         """FSDP gathers weights as the module calls its blocks, and a trace may hold for one size only."""
@@ -181,13 +140,13 @@ class WholeEngine:
             speedups.note("it runs on one stream, since its traced graph does not cover this plan")
         return None
 
-    def _build(self, initial: InitialState, compile_modules: bool) -> _Loss:
+    def _build(self, initial: InitialState, compile_modules: bool) -> ModuleLoss:
         setup, plan = self._setup, self._plan
         if compile_modules and setup.speedups and setup.speedups.compiler:
             compile_blocks(setup.speedups.compiler, self.model, lambda: self._has_means)
         if plan.stages[0].recompute:
             recompute_blocks(self.model)
-        root = _Loss(self.model, setup)
+        root = ModuleLoss(self.model, setup, self._traced)
         if plan.sharded:
             shard_module(root, self.model, sharding_units(self.model, self._dataflow), initial, self._groups)
         else:
