@@ -27,7 +27,7 @@ from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 
 _FILE_BYTES = 2 * 2**30
-_SMALLEST_FILE_BYTES = 2**20
+_SMALLEST_FILE_BYTES = 2**18
 _LONGEST_WAIT = timedelta(days=1)
 """For a rank that is still writing. The watchdog ends the gang if it hangs."""
 
