@@ -40,7 +40,7 @@ async def _serve() -> None:
             plan = renamed(plans[load.gpus_of(number)], {"gpu-0": f"gpu-{number // _JOBS_ON_A_NODE}"})
             tracer = trace_pod(job, "runtime")
             for item in (
-                *report_channel(job),
+                *report_channel(job, "runtime"),
                 trace_assignment(job),
                 tracer,
                 service(job),

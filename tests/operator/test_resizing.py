@@ -1,7 +1,9 @@
 """When a running job is planned again, and when it is left alone."""
 
+from autostage.api.assignment import Assignment
 from autostage.api.reports import OUT_OF_MEMORY
 from autostage.operator.admission.planner import Answer
+from autostage.operator.cluster.client import CONFIG_MAPS
 from tests.operator.fixtures import GIB, exited, graph
 from tests.operator.miniature import InProcess
 
@@ -142,3 +144,23 @@ def test_a_planner_that_fails_while_a_job_runs_does_not_fail_it_later(miniature,
     world.terminate(world.pods_of("a/job")[0])
     world.advance(40, ticks=4)
     assert (world.sizes(), world.job("a/job").status.attempt) == ({"job": 4}, 2)
+
+
+def test_a_graph_from_before_an_upgrade_is_traced_again_before_the_next_attempt(miniature):
+    world = miniature(A4, A4, min_run_seconds=0)
+    world.submit("a/other", 4)
+    world.submit("a/job", 4, 8)
+    report = world.objects[CONFIG_MAPS, ("a", world.job("a/job").report_name)]
+    del report["metadata"]["annotations"]  # as the first release made it
+    retraced = graph().model_copy(update={"fingerprint": "of the new release"})
+    world.models["a", "job"] = retraced.pack()
+    world.restart()
+    world.advance(60)
+    assert (world.job("a/job").status.attempt, world.sizes()["job"]) == (1, 4)
+
+    world.delete("a/other")
+    world.advance(300, ticks=10)
+    job = world.job("a/job")
+    assignment = world.objects[CONFIG_MAPS, ("a", job.status.plan.config_map)]["data"]["assignment.json"]
+    assert Assignment.from_json(assignment).plan.fingerprint == retraced.fingerprint
+    assert (world.sizes()["job"], job.status.failures) == (8, 0)

@@ -4,7 +4,7 @@ import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
@@ -28,17 +28,14 @@ def load_training(assignment: Assignment) -> Training:
     serve_gpu_job(spec.entrypoint)
     with on_host():
         training = call_entrypoint(spec.entrypoint, spec.params)
-    training.model = _kept_on_host(training.model)
-    training.collate_fn = training.collate_fn and _kept_on_host(training.collate_fn)
-    return training
+    factory = training.model
 
-
-def _kept_on_host(function: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
+    def model() -> torch.nn.Module:
         with on_host():
-            return function(*arguments)
+            return factory()
 
-    return call
+    training.model = model
+    return training
 
 
 def call_entrypoint(entrypoint: str, params: dict[str, Any]) -> Training:

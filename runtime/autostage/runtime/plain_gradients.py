@@ -12,6 +12,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from autostage.api.assignment import Assignment
+from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.samples import Samples
 from autostage.runtime.entrypoint import call_entrypoint, load_training
@@ -113,7 +114,7 @@ def compare(_launcher: object, assignment: Assignment, sizes: list[int], output:
     starts = zip(accumulate(sizes, initial=0), sizes, strict=False)
     batches = [samples.collate(samples.take(start, size), start) for start, size in starts]
     before = torch.get_rng_state()
-    with blame_user("the plain model"):
+    with blame_user("the plain model"), on_host():
         loss = _loss(training, model, batches, sizes)
         loss.backward()
     draws_noise = not torch.get_rng_state().equal(before)

@@ -48,7 +48,8 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
     policies = [network_policy(job, settings.metrics_peers)] if settings.network_policies else []
     policies += [aggregators_policy(job)] if policies and grant.aggregators else []
     pods = map(scraped, grant.pods) if settings.scrape_annotations else grant.pods
-    decision.create += [*report_channel(job), service(job), *policies, assignment, *pods, *grant.aggregators]
+    decision.create += report_channel(job, seen.image)
+    decision.create += [service(job), *policies, assignment, *pods, *grant.aggregators]
     decision.status.queue = grant.queue
     decision.status.scheduling.training_since = decision.status.scheduling.place_kept_until = None
     decision.status.attempt, decision.status.plan = grant.attempt, _summary(job, grant)

@@ -75,6 +75,14 @@ class Observation:
     def pod(self, name: str) -> Object | None:
         return next((pod for pod in self.pods if name_of(pod) == name and self.job.owns(pod)), None)
 
+    @property
+    def image(self) -> str:
+        """Of the pods that would be made now."""
+        return self.job.spec.trainer.get("image") or self.settings.runtime_image
+
+    @property
+    def report_config_map(self) -> Object | None:
+        return next((item for item in self.config_maps if name_of(item) == self.job.report_name), None)
+
     def report(self, key: str) -> str | None:
-        found = (item for item in self.config_maps if name_of(item) == self.job.report_name)
-        return dig(next(found, None), "data", key)
+        return dig(self.report_config_map, "data", key)

@@ -3,23 +3,31 @@
 from dataclasses import replace
 
 from autostage.api.reports import GRAPH_KEY
-from autostage.operator.lifecycle.decision import Decision
+from autostage.operator.lifecycle.cleanup import earlier_pods_gone
+from autostage.operator.lifecycle.decision import Decision, Deletion
 from autostage.operator.lifecycle.failure_policy import record_ending
 from autostage.operator.lifecycle.lost_nodes import is_stranded
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import Blame, ending_of, has_started, has_succeeded, obstacle_of
-from autostage.operator.objects import Object, is_deleted, name_of
+from autostage.operator.objects import Object, dig, is_deleted, name_of
 from autostage.operator.specs.pods import trace_pod
-from autostage.operator.specs.support import report_channel, trace_assignment
+from autostage.operator.specs.support import IMAGE_ANNOTATION, report_channel, trace_assignment
 
 
 def is_traced(seen: Observation) -> bool:
-    return bool(seen.report(GRAPH_KEY))
+    """By the image that the next attempt runs. Another release's ranks may trace other ops."""
+    traced_by = dig(seen.report_config_map, "metadata", "annotations", IMAGE_ANNOTATION)
+    return bool(seen.report(GRAPH_KEY)) and traced_by == seen.image
 
 
 def trace(seen: Observation, decision: Decision) -> None:
     job = seen.job
     pod = seen.pod(job.trace_pod_name)
+    if seen.report_config_map and seen.report(GRAPH_KEY):
+        decision.enter("Pending", "the model is to be traced again, since its image may have changed")
+        if pod is None and earlier_pods_gone(seen, decision):
+            decision.delete.append(Deletion(seen.report_config_map))
+        return
     if pod is None and not seen.may_trace:
         most = seen.settings.max_traces_per_namespace
         decision.enter("Pending", f"waiting its turn, since a namespace may trace {most} jobs at once")
@@ -27,7 +35,7 @@ def trace(seen: Observation, decision: Decision) -> None:
         return
     if pod is None:
         made = trace_pod(job, seen.settings.runtime_image, seen.trace_nodes)
-        decision.create += [*report_channel(job), trace_assignment(job), made]
+        decision.create += [*report_channel(job, seen.image), trace_assignment(job), made]
         decision.tell("Tracing", f"tracing the model in pod {name_of(made)}")
         _show(decision, made)
     elif is_stranded(seen, decision, pod):

@@ -4,6 +4,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from autostage.api.assignment import METRICS_PORT, RENDEZVOUS_PORT, Assignment, ReportTarget
+from autostage.api.job import GROUP
 from autostage.api.plan import Plan
 from autostage.operator.capacity.requests import UNIT, device_requests
 from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, UID_LABEL, Job
@@ -11,6 +12,8 @@ from autostage.operator.objects import Object, dig
 from autostage.operator.specs.template import CODE_DIR, OUTPUT_DIR
 
 ASSIGNMENT_FILE = "assignment.json"
+IMAGE_ANNOTATION = f"{GROUP}/traced-by"
+"""On the report: the image that the graph is from."""
 _RBAC = "rbac.authorization.k8s.io"
 
 
@@ -19,7 +22,7 @@ def service_account_name(job: Job) -> str:
     return dig(pod, "serviceAccountName") or dig(pod, "serviceAccount") or job.prefix
 
 
-def report_channel(job: Job) -> list[Object]:
+def report_channel(job: Job, image: str) -> list[Object]:
     """The report ConfigMap, and the right of the job's pods to write that one object."""
     account = service_account_name(job)
     rule = {
@@ -28,8 +31,10 @@ def report_channel(job: Job) -> list[Object]:
         "resourceNames": [job.report_name],
         "verbs": ["get", "patch"],
     }
+    report = _child(job, "v1", "ConfigMap", job.report_name)
+    report["metadata"].setdefault("annotations", {})[IMAGE_ANNOTATION] = image
     return [
-        _child(job, "v1", "ConfigMap", job.report_name),
+        report,
         *([_child(job, "v1", "ServiceAccount", account)] if account == job.prefix else []),
         _child(job, f"{_RBAC}/v1", "Role", job.report_name, rules=[rule]),
         _child(

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from autostage.api.errors import UserError
+from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.seeding import HostRandomState, derive, seed_host
 from autostage.runtime.user_code import as_user_error, blame_user, is_user_file
@@ -53,7 +54,7 @@ class Samples:
         self._random: HostRandomState | None = None
 
     def take(self, start: int, size: int) -> list[Any]:
-        with blame_user("reading the data set"):
+        with blame_user("reading the data set"), on_host():
             if self.indexed:
                 return [self._at(position) for position in range(start, start + size)]
             with _as_one_process():
@@ -71,10 +72,10 @@ class Samples:
         with blame_user("reading the data set"):
             if not self.indexed:
                 seed_host(derive(self.seed, "stream"))
-                with _as_one_process():
+                with _as_one_process(), on_host():
                     samples = islice(self.dataset, limit)
                 while True:
-                    with _as_one_process():
+                    with _as_one_process(), on_host():
                         taken = list(islice(samples, 1))
                     if not taken:
                         return
@@ -83,12 +84,14 @@ class Samples:
             wanted = min(length, limit or length)
             for index in (i * length // wanted for i in range(wanted)):
                 seed_host(derive(self.seed, "sample", index))
-                yield self.dataset[index]
+                with on_host():
+                    sample = self.dataset[index]
+                yield sample
 
     def collate(self, samples: list[Any], position: int = 0) -> Batch:
         if self.collate_fn is not None:
             seed_host(derive(self.seed, "collate", position))
-            with blame_user("Training.collate_fn"):
+            with blame_user("Training.collate_fn"), on_host():
                 return Batch.of(self.collate_fn(samples))
         try:
             return Batch.of(default_collate(samples))
