@@ -36,7 +36,7 @@ def longest_way(split):
     """The step, by recursion over what each pass waits for."""
     chunks, stages = split.seconds
     order, stage_of = split.candidate.order.of_stages, split.candidate.stage_of
-    seconds = dict(zip(split._sent, split._transfers, strict=True))
+    seconds = dict(zip(split.edges, split._transfers, strict=True))
     at = {
         (one.chunk, one.kind.replace("I", "B"), one.microbatch): i
         for own in order

@@ -154,7 +154,17 @@ def test_a_baked_in_batch_size_binds_only_plans_that_run_the_graph():
 )
 def test_a_guessed_gpu_gets_one_note(product, note):
     notes = plan(SMALL, gpus(node("a", 1, product), node("b", 1, product)), job(2)).notes
-    assert [note in text for text in notes] == ([True] if note else [])
+    assert [note in text for text in notes if "fp32" not in text] == ([True] if note else [])
+
+
+@pytest.mark.parametrize(
+    ("product", "precision", "gain"), [(H100, "fp32", 15), (H100, "bf16", None), ("Tesla-T4", "fp32", None)]
+)
+def test_a_plan_in_fp32_says_how_much_faster_its_card_is_in_bf16(product, precision, gain):
+    spec = job(1)
+    spec.training.precision = precision
+    notes = [note for note in plan(SMALL, gpus(node("a", 1, product)), spec).notes if "fp32" in note]
+    assert [f"{gain} times as fast" in note for note in notes] == ([True] if gain else [])
 
 
 def test_a_thousand_mixed_nodes():

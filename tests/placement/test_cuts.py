@@ -6,6 +6,7 @@ from itertools import combinations, pairwise, product
 import numpy as np
 import pytest
 
+from autostage.placement.costs.activations import Backward
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.pace import load_seconds
 from autostage.placement.costs.ranges import Spans
@@ -42,8 +43,8 @@ def test_a_share_is_what_its_ops_add_up_to(seed):
         assert share.weight_bytes == size(read(start, stop))
         assert share.trainable_bytes == size(read(start, stop), True)
         assert share.tied_bytes == size(read(start, stop) & (read(0, start) | read(stop, None)), True)
-        assert share.saved_bytes == sum(3 * op.saved_bytes[1] for op in inside)
-        assert 0 <= share.largest_output_bytes - max(outputs[op.name] * op.needs_grad for op in inside) < 100
+        activations = chain.activations.at(3, Backward.AUTOGRAD).of(first, last)
+        assert activations.kept_bytes == sum(3 * op.saved_bytes[1] for op in inside)
         assert share.exit.output_bytes == sum(outputs[op.name] for op in live)
         assert share.exit.gradient_bytes == sum(outputs[op.name] for op in live if op.needs_grad)
 
@@ -81,7 +82,7 @@ def _candidate(graph, stages, nodes):
 def _heaviest(split):
     chain, shape, sites = split.candidate.chain, split.candidate.shape, split.candidate.sites
     return max(
-        load_seconds(chain.share(*ends, site.device, shape.micro_batch_size), shape, site, recompute)
+        load_seconds(chain, chain.share(*ends, site.device, shape.micro_batch_size), shape, site, recompute)
         for ends, site, recompute in zip(pairwise(split.positions), sites, split.recompute, strict=True)
     )
 

@@ -26,6 +26,10 @@ class Parameter(Contract):
     """False for frozen parameters and for buffers."""
     tensor_sharded: bool = False
     """Tensor parallelism divides it between devices."""
+    bf16_copy: bool = False
+    """Ops read a bf16 copy of it, which is made once in a step."""
+    only_in_bf16: bool = False
+    """No op reads it in any other way, so a sharded plan gathers just that copy."""
 
 
 class Op(Contract):
@@ -50,9 +54,20 @@ class Op(Contract):
     backward_flops: Scaled = (0, 0)
     backward_bytes_moved: Scaled = (0, 0)
     output_bytes: Scaled = (0, 0)
-    """Sent over every cut between this op and its last reader."""
+    sent_bytes: Scaled | None = None
+    """What crosses each cut between this op and its last reader, where that is less than its output."""
     saved_bytes: Scaled = (0, 0)
     """Activations kept for the backward pass. Each is counted at one op only."""
+    undivided_saved_bytes: Scaled = (0, 0)
+    """The part of them that every device of a tensor group keeps whole, though the op is in a block."""
+    forward_scratch_bytes: Scaled = (0, 0)
+    """The most that its forward pass allocates beside its output."""
+    backward_scratch_bytes: Scaled = (0, 0)
+    """The most that its backward pass allocates beside the gradients of its inputs and parameters."""
+    deferred_input_bytes: Scaled | None = None
+    """If its weight's gradient can be computed apart, the input that is kept for that. Each counts once."""
+    fp32_product: bool = False
+    """It multiplies matrices in fp32, whatever the job's precision."""
     needs_grad: bool = False
     """A gradient as large as the output comes back."""
     cut_after: bool = False
@@ -62,12 +77,29 @@ class Op(Contract):
     timing: Size | None = None
     """Index into each profile's timings; ops with the same kind and shapes share one."""
 
+    @property
+    def cut_bytes(self) -> Scaled:
+        return self.sent_bytes or self.output_bytes
+
 
 class TensorBlock(Contract):
     """An attention or MLP block. With tensor parallelism no cut falls between its first and last op."""
 
     reduced_bytes: Scaled
-    """All-reduced once in the forward pass and once in the backward pass."""
+    """All-reduced in the forward pass."""
+    returned_bytes: Scaled | None = None
+    """All-reduced in the backward pass, if that is another amount."""
+
+
+class ShardingUnit(Contract):
+    """Weights that FSDP gathers together, while a module runs."""
+
+    path: Text
+    """Of the module; empty for the whole model."""
+    parameters: Annotated[list[Size], Field(max_length=MAX_OPS)]
+    in_bf16: bool = False
+    stays_gathered: bool = False
+    """From the forward pass to the backward pass."""
 
 
 class Graph(Versioned):
@@ -79,8 +111,14 @@ class Graph(Versioned):
     parameters: Annotated[list[Parameter], Field(max_length=MAX_OPS)]
     optimizer_state_factor: Annotated[float, Field(ge=0, le=1000)] = 2.0
     """Bytes of optimizer state for each byte of trainable parameters."""
+    fused_update: bool = False
+    """The optimizer's step is one kernel, which needs no temporaries."""
     whole_weights_reason: Text | None = None
     """Why no weight may be divided between devices, which rules out tensor parallelism and sharding."""
+    sharding_units: Annotated[list[ShardingUnit], Field(max_length=MAX_OPS)] = []
+    """For a plan of one stage. A weight that none of them lists stays whole on every replica."""
+    cached_bytes: Scaled = (0, 0)
+    """What the module's key-value cache holds until its forward pass ends, and no op saves."""
     tensor_blocks: Annotated[list[TensorBlock], Field(max_length=MAX_OPS)] = []
     tensor_limit: Annotated[int, Field(ge=1)] = 1
     """A tensor degree must divide this."""
@@ -124,6 +162,8 @@ class Graph(Versioned):
                 raise ValueError(f"op {index} reads a parameter that does not exist")
             if op.tensor_block is not None and op.tensor_block >= len(self.tensor_blocks):
                 raise ValueError(f"op {index} is in a tensor block that does not exist")
+        if any(index >= len(self.parameters) for unit in self.sharding_units for index in unit.parameters):
+            raise ValueError("a sharding unit has a parameter that does not exist")
         return self
 
     def pack(self) -> str:

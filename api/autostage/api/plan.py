@@ -56,6 +56,8 @@ class Stage(Contract):
     """Elements, before any sharding."""
     peak_memory_bytes: int
     """Predicted, for the tensors on its fullest device."""
+    required_memory_bytes: int | None = None
+    """What had to fit that device: NCCL's buffers too, and transfers that come as early as they can."""
     sent_bytes: int | None = None
     """Predicted, for one of its ranks in one step. A collective counts as what a ring would send."""
     busy_seconds: float

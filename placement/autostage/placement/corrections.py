@@ -34,7 +34,8 @@ def memory_share(plan: Plan, topology: Topology, precision: Precision) -> float 
     """Of its fullest device. None if no device's size is known."""
     nodes = {node.name: node for node in topology.nodes}
     shares = (
-        stage.peak_memory_bytes / usable_bytes(device_of(nodes[name], topology, precision))
+        (stage.required_memory_bytes or stage.peak_memory_bytes)
+        / usable_bytes(device_of(nodes[name], topology, precision))
         for stage in plan.stages
         for name in stage.nodes
     )

@@ -32,6 +32,8 @@ class Tables(NamedTuple):
     weight_part: float
     """The part of a backward pass that may wait."""
     microbatches: int
+    buffers: int
+    """About how many micro-batches' values and gradients are received before they are done with."""
     forward_first: bool
     fewest_devices: int
     most_chunks: int
@@ -157,8 +159,8 @@ def cost(tables: Tables, chunks: Chunks, count: int) -> None:
             if sender != device:
                 chunks.transfer[edge, 0] += values[value, 0] * tables.seconds_per_byte[sender, device]
                 chunks.transfer[edge, 1] += values[value, 1] * tables.seconds_per_byte[device, sender]
-                held[device, RESIDENT] += tables.microbatches * values[value, 0]
-                held[sender, RESIDENT] += tables.microbatches * values[value, 1]
+                held[device, RESIDENT] += tables.buffers * values[value, 0]
+                held[sender, RESIDENT] += tables.buffers * values[value, 1]
                 held[sender, KEPT] += values[value, 0]
                 for kind in range(2):
                     seconds[chunk, kind] += values[value, 2 + kind]

@@ -29,7 +29,7 @@ class Values:
             rows += [(index, holder.get(read, read), read) for read in {*op.inputs, *op.overwrites}]
             holder.update(dict.fromkeys(op.overwrites, index))
         self._reads = np.array(rows, dtype=np.int64).reshape(-1, 3)
-        self._bytes = np.array([op.output_bytes for op in ops], dtype=float)
+        self._bytes = np.array([op.cut_bytes for op in ops], dtype=float)
         self._needs_grad = np.array([op.needs_grad for op in ops])
 
     def between(self, positions: Sequence[int] | Indices) -> Indices:

@@ -13,10 +13,12 @@ from autostage.placement.branched.list_schedule import Rule
 from autostage.placement.branched.task import Task
 from autostage.placement.costs.chain import Cut, Share
 from autostage.placement.costs.memory import (
+    GRADIENTS_UNDER_WAY,
     Demand,
     Footprint,
     communicator_bytes,
     demand_of,
+    loading_bytes,
     pair_communicator_bytes,
     process_bytes,
 )
@@ -50,24 +52,36 @@ class BranchedSplit(Split):
     values: Values = field(kw_only=True)
 
     @cached_property
-    def _sent(self) -> dict[tuple[int, int], Cut]:
-        """From a source to a reader. Nothing is sent within a stage."""
-        reads, stage_of = self.values.between(self.positions), self.candidate.stage_of
-        sizes = self.values.sizes(reads[:, 2], self.candidate.shape.micro_batch_size)
-        sent: dict[tuple[int, int], list[Cut]] = {}
-        for index, (reader, source, _) in enumerate(reads.tolist()):
-            one = Cut(float(sizes.output_bytes[index]), float(sizes.gradient_bytes[index]), 1.0)
-            sent.setdefault((source, reader), []).extend([one] * (stage_of[source] != stage_of[reader]))
-        return {pair: _total(cuts) for pair, cuts in sent.items()}
+    def edges(self) -> dict[tuple[int, int], Cut]:
+        stage_of = self.candidate.stage_of
+        return {
+            (source, reader): cut if stage_of[source] != stage_of[reader] else _total([])
+            for (source, reader), cut in self._read.items()
+        }
 
     @cached_property
-    def _shares(self) -> list[Share]:
+    def handed(self) -> dict[tuple[int, int], Cut]:
+        stage_of = self.candidate.stage_of
+        return {edge: cut for edge, cut in self._read.items() if stage_of[edge[0]] == stage_of[edge[1]]}
+
+    @cached_property
+    def _read(self) -> dict[tuple[int, int], Cut]:
+        reads = self.values.between(self.positions)
+        sizes = self.values.sizes(reads[:, 2], self.candidate.shape.micro_batch_size)
+        read: dict[tuple[int, int], list[Cut]] = {}
+        for index, (reader, source, _) in enumerate(reads.tolist()):
+            one = Cut(float(sizes.output_bytes[index]), float(sizes.gradient_bytes[index]), 1.0)
+            read.setdefault((source, reader), []).append(one)
+        return {pair: _total(cuts) for pair, cuts in read.items()}
+
+    @cached_property
+    def shares(self) -> list[Share]:
         candidate, shares = self.candidate, []
         for chunk, (start, stop) in enumerate(pairwise(self.positions)):
             device = candidate.sites[candidate.stage_of[chunk]].device
             share = candidate.chain.share_of_one(start, stop, device, candidate.shape.micro_batch_size)
             exit, entry = (
-                _total([cut for pair, cut in self._sent.items() if pair[end] == chunk]) for end in (0, 1)
+                _total([cut for pair, cut in self.edges.items() if pair[end] == chunk]) for end in (0, 1)
             )
             shares.append(replace(share, entry=entry, exit=exit))
         return shares
@@ -76,37 +90,58 @@ class BranchedSplit(Split):
     def _costs(self) -> list[ChunkCost]:
         """Memory is not a sum over chunks here; see `footprints`."""
         candidate, costs = self.candidate, []
-        for stage, share in zip(candidate.stage_of, self._shares, strict=True):
-            passes, step = seconds_of(share, candidate.shape, candidate.sites[stage], self.recompute[stage])
+        for stage, share in zip(candidate.stage_of, self.shares, strict=True):
+            passes, step = seconds_of(
+                candidate.chain, share, candidate.shape, candidate.sites[stage], self.recompute[stage]
+            )
             passes = passes._replace(output_transfer=0.0, gradient_transfer=0.0)
             costs.append(ChunkCost(passes, step, Footprint(0.0, 0.0)))
         return costs
 
     @cached_property
     def footprints(self) -> list[Footprint]:
-        candidate, footprints = self.candidate, []
+        candidate, footprints, in_flight = self.candidate, [], self.candidate.order.in_flight
         demands = [
             demand_of(
                 candidate.chain, share, candidate.shape, candidate.sites[stage].device, self.recompute[stage]
             )
-            for stage, share in zip(candidate.stage_of, self._shares, strict=True)
+            for stage, share in zip(candidate.stage_of, self.shares, strict=True)
         ]
+        kept = [demand.kept_bytes for demand in demands]
+        for (source, _), cut in self.handed.items():
+            kept[source] += cut.output_bytes + cut.gradient_bytes
         pairs = {
             frozenset(candidate.stage_of[end] for end in edge)
-            for edge, cut in self._sent.items()
+            for edge, cut in self.edges.items()
             if cut.output_bytes
         }
         for stage, site in enumerate(candidate.sites):
             own = [demand for demand, at in zip(demands, candidate.stage_of, strict=True) if at == stage]
             buffers = communicator_bytes(candidate.shape, site.device)
+            loading = loading_bytes(candidate.chain, candidate.shape)
+            early = sum(
+                cut.output_bytes * max(in_flight[source] - in_flight[reader], 0)
+                for (source, reader), cut in self.edges.items()
+                if candidate.stage_of[reader] == stage and not site.device.is_cpu
+            )
+            sending = [
+                GRADIENTS_UNDER_WAY * share.entry.gradient_bytes
+                for share, at in zip(self.shares, candidate.stage_of, strict=True)
+                if at == stage
+            ]
             together = Demand(
                 resident_bytes=sum(one.resident_bytes - buffers for one in own)
+                + early
+                + sum(sending)
                 + buffers * candidate.shape.chunks / candidate.shape.stages
                 + pair_communicator_bytes(sum(stage in pair for pair in pairs), site.device),
-                kept_bytes=candidate.order.most_held(stage, [demand.kept_bytes for demand in demands]),
-                passing_bytes=max(one.passing_bytes for one in own),
+                kept_bytes=candidate.order.most_held(stage, kept),
+                passing_bytes=max(one.passing_bytes - sent for one, sent in zip(own, sending, strict=True)),
                 update_bytes=sum(one.update_bytes for one in own),
-                staged_bytes=None if site.device.is_cpu else sum(one.staged_bytes or 0 for one in own),
+                staged_bytes=None
+                if site.device.is_cpu
+                else sum((one.staged_bytes or 0) - loading for one in own)
+                + loading * candidate.shape.chunks / candidate.shape.stages,
             )
             device_bytes, host_bytes = map(float, together.footprint(1))
             footprints.append(Footprint(device_bytes, host_bytes + process_bytes(site.device)))
@@ -115,7 +150,7 @@ class BranchedSplit(Split):
     @cached_property
     def _transfers(self) -> list[EdgeSeconds]:
         candidate, transfers = self.candidate, []
-        for (source, reader), cut in self._sent.items():
+        for (source, reader), cut in self.edges.items():
             one, other = candidate.stage_of[source], candidate.stage_of[reader]
             if one == other:
                 transfers.append(EdgeSeconds(0.0, 0.0, 0.0, 0.0))
@@ -130,14 +165,14 @@ class BranchedSplit(Split):
     @cached_property
     def sources(self) -> list[list[Source]]:
         sources: list[list[Source]] = [[] for _ in self.candidate.stage_of]
-        for (source, reader), seconds in zip(self._sent, self._transfers, strict=True):
+        for (source, reader), seconds in zip(self.edges, self._transfers, strict=True):
             sources[reader].append(Source(chunk=source, **seconds._asdict()))
         return sources
 
     @cached_property
     def step_seconds(self) -> float:
         layout = self.candidate.layout
-        edges, channels = branching(self.candidate.stage_of, list(self._sent))
+        edges, channels = branching(self.candidate.stage_of, list(self.edges))
         ports = [layout.hop(one, other).ports if one != other else {} for one, other in channels]
         contention = Contention(ports, [], [offer.route.ports for offer in self.candidate.exchange.offers])
         return simulate_graph(self.candidate.order, *self.seconds, edges, self._transfers, contention)

@@ -118,6 +118,9 @@ class Task:
             *self._links(),
             weight_part=WEIGHT_GRADIENT_PART * splits,
             microbatches=shape.microbatches,
+            buffers=shape.microbatches
+            if device.is_cpu or shape.schedule == "gpipe"
+            else min(shape.microbatches, self.devices + 1),
             forward_first=shape.schedule == "gpipe",
             fewest_devices=self.fewest_devices,
             most_chunks=min(_MOST_CHUNKS, max(MAX_ACTIONS // ((2 + splits) * shape.microbatches), 1)),
@@ -134,12 +137,13 @@ class Task:
 
         starts, stops = np.append(positions[:-1], 0), np.append(positions[1:], 0)
         each = share(starts, stops)
-        passes, step = seconds_of(each, shape, site, self.recompute)
+        passes, step = seconds_of(chain, each, shape, site, self.recompute)
         demand = demand_of(chain, each, shape, site.device, False)
         # What recomputation saves depends on a chunk's length, so take it to be a device's even part.
         borders = np.linspace(0, chain.atoms, self.devices + 1).astype(np.int64)
         parts = share(borders[:-1], borders[1:])
         typical = demand_of(chain, parts, shape, site.device, self.recompute)
+        plain = demand_of(chain, parts, shape, site.device, False)
         buffers = communicator_bytes(shape, site.device)
         columns = np.broadcast_arrays(
             passes.forward,
@@ -147,7 +151,7 @@ class Task:
             step.after + step.overlapped,
             step.update,
             demand.resident_bytes - buffers,
-            demand.kept_bytes * typical.kept_bytes.sum() / max(parts.saved_bytes.sum(), 1),
+            demand.kept_bytes * typical.kept_bytes.sum() / max(plain.kept_bytes.sum(), 1),
             demand.update_bytes,
             (chain.holding[stops] > chain.holding[starts]) & np.append(self.groups.follows[-1], False),
             chain.training[stops] - chain.training[starts],

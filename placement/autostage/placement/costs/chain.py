@@ -3,8 +3,6 @@
 Position i is the cut before atom i. A chunk is the atoms between two positions.
 """
 
-import re
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
@@ -16,6 +14,8 @@ from numpy.typing import NDArray
 
 from autostage.api.graph import Graph, Op
 from autostage.api.profile import Profile
+from autostage.placement.costs.activations import ChunkTables, OpTables
+from autostage.placement.costs.module_memory import ModuleMemory
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, Spans, running_total
 from autostage.placement.dag.reorder import reordered
@@ -33,26 +33,31 @@ class Cut:
 
 @dataclass(slots=True)
 class Share:
-    """A chunk as one rank sees it. Times and activations are for one micro-batch."""
+    """A chunk as one rank sees it. Times and traffic are for one micro-batch."""
 
+    start: Index
+    stop: Index
+    samples: int
     forward_seconds: Amount
     backward_seconds: Amount
     update_seconds: Amount
     """The optimizer's step, before any sharding."""
     ops: Amount
-    atoms: Amount
     weight_bytes: Amount
     trainable_bytes: Amount
     tied_bytes: Amount
     """Trainable, and read by another chunk too."""
-    saved_bytes: Amount
-    largest_output_bytes: Amount
-    inner_cut_bytes: Amount
-    """The mean over its positions: what recomputation keeps at each border."""
+    copy_bytes: Amount
+    """Of the weights' bf16 copies."""
+    only_in_bf16_bytes: Amount
+    """Of those copies that serve all readers."""
     reductions: Amount
     reduced_bytes: Amount
+    returned_bytes: Amount
     entry: Cut
     exit: Cut
+    part: float = 1.0
+    """Below 1, it stands for that part of the atoms from `start` to `stop`."""
 
 
 _Amounts = TypeVar("_Amounts", Cut, Share)
@@ -72,6 +77,7 @@ class ParameterBytes:
                 repeats += [(first, second, size) for first, second in pairwise(at)]
                 lifetimes.append((at[0], at[-1], size))
         self.largest_atom = float(read.max())
+        self._largest = RangeMax(read)
         self._read = running_total(read)
         self._read_by_several = running_total(read_by_several)
         self._repeats = Spans(repeats, atoms)
@@ -79,6 +85,15 @@ class ParameterBytes:
 
     def within(self, start: Index, stop: Index) -> Amount:
         return self._read[stop] - self._read[start] - self._repeats.within(start, stop)
+
+    def largest(self, start: Index, stop: Index) -> Amount:
+        """Of one atom."""
+        return self._largest.within(start, stop)
+
+    def read_again(self, start: Index, stop: Index) -> Amount:
+        """At least those that two atoms of the range read."""
+        repeats = self._repeats.within(start, stop)
+        return np.minimum(repeats, self._read_by_several[stop] - self._read_by_several[start] - repeats)
 
     def also_outside(self, start: Index, stop: Index) -> Amount:
         several = self._read_by_several[stop] - self._read_by_several[start]
@@ -114,6 +129,15 @@ class Chain:
         self.weights = ParameterBytes(readers, sizes, self.atoms)
         self.trainable = ParameterBytes(readers, trainable, self.atoms)
         self.trainable_bytes = float(sum(trainable))
+        self.largest_parameter_bytes = max((p.size_bytes for p in graph.parameters), default=0)
+        self._copies, self._only_in_bf16 = (
+            ParameterBytes(
+                readers,
+                [size / 2 * getattr(p, flag) for size, p in zip(sizes, graph.parameters, strict=True)],
+                self.atoms,
+            )
+            for flag in ("bf16_copy", "only_in_bf16")
+        )
 
         trains = [any(graph.parameters[index].trainable for index in op.parameters) for op in ops]
         self.working = self._count_atoms([_works(op) or train for op, train in zip(ops, trains, strict=True)])
@@ -124,17 +148,14 @@ class Chain:
         """How many read any parameter."""
 
         self.op_times = OpTimes(graph, tensor, profiles)
-        self._saved = self._totals(self._column("saved_bytes") * self._part)
-        self._outputs = self._column("output_bytes")
+        self._outputs = self._column("cut_bytes")
         self._needs_grad = np.array([op.needs_grad for op in ops], dtype=float)
-        largest = np.maximum.reduceat(
-            self._outputs * self._part * self._needs_grad[:, None], self.op_index[:-1]
-        )
-        self._largest = [RangeMax(column) for column in largest.T]
+        self._batch = self._outputs[[op.kind == "input" for op in ops]].sum(axis=0)
         self._find_crossings()
-        reduced = np.zeros((len(ops), 3))
-        for block, (_, last) in self._block_ends.items():
-            reduced[last] += (*graph.tensor_blocks[block].reduced_bytes, 1)
+        reduced = np.zeros((len(ops), 5))
+        for index, (_, last) in self._block_ends.items():
+            block = graph.tensor_blocks[index]
+            reduced[last] += (*block.reduced_bytes, 1, *(block.returned_bytes or block.reduced_bytes))
         self._reduced = self._totals(reduced)
         self._seconds: dict[tuple[Device, int], NDArray[np.float64]] = {}
         self._shares: dict[tuple[int, int, Device, int], Share] = {}
@@ -146,13 +167,35 @@ class Chain:
         return max(int(self.working[-1]), 1)
 
     @cached_property
-    def gathered_bytes(self) -> float:
-        """Weights that are whole at once under per-block sharding: two blocks, and all outside blocks."""
-        blocks: Counter[str] = Counter()
-        for parameter in self.graph.parameters:
-            block = re.match(r"(.*?\.)??\d+\.", parameter.name)
-            blocks[block[0] if block else ""] += parameter.size_bytes
-        return blocks.pop("", 0) + sum(size for _, size in blocks.most_common(2))
+    def activations(self) -> ChunkTables:
+        return ChunkTables(OpTables(self.graph, self._tensor), self.op_index)
+
+    @cached_property
+    def module(self) -> ModuleMemory:
+        return ModuleMemory(self.graph)
+
+    def batch_bytes(self, samples: int) -> float:
+        return float(self._batch[0] + samples * self._batch[1])
+
+    def segment_starts(self, start: int, stop: int) -> list[int]:
+        """The ops between two positions from which a chunk recomputes."""
+        first, last = self.op_index[start], self.op_index[stop]
+        return [index for index in self.activations.segment_starts if first < index < last]
+
+    def reduced_again(self, start: int, stop: int, samples: int) -> float:
+        """A segment is recomputed only as far as its last op that saves something."""
+        borders, ops = (
+            [self.op_index[start], *self.segment_starts(start, stop), self.op_index[stop]],
+            self.graph.ops,
+        )
+        total = 0.0
+        for first, last in pairwise(borders):
+            saving = (i for i in range(first, last) if any(ops[i].saved_bytes) or ops[i].parameters)
+            final = max(saving, default=first)
+            for block, (_, end) in self._block_ends.items():
+                fixed, per_sample = self.graph.tensor_blocks[block].reduced_bytes
+                total += (fixed + samples * per_sample) * (first <= end < final)
+        return total
 
     @cached_property
     def cheap_position(self) -> int:
@@ -182,7 +225,7 @@ class Chain:
         """In plain floats, which are faster to work with than numpy's, and remembered."""
         key = (start, stop, device, samples)
         if key not in self._shares:
-            share = self.share(start, stop, device, samples)
+            share = self.share(int(start), int(stop), device, samples)
             share.entry, share.exit = _in_floats(share.entry), _in_floats(share.exit)
             self._shares[key] = _in_floats(share)
         return self._shares[key]
@@ -201,23 +244,23 @@ class Chain:
             return _scale(table, stop, samples) - _scale(table, start, samples)
 
         seconds = self.seconds(device, samples)
-        atoms = np.maximum(stop - start, 1)
         trainable_bytes = self.trainable.within(start, stop)
         return Share(
+            start=start,
+            stop=stop,
+            samples=samples,
             forward_seconds=seconds[stop, 0] - seconds[start, 0],
             backward_seconds=seconds[stop, 1] - seconds[start, 1],
             update_seconds=trainable_bytes * self.op_times.update_seconds_per_byte(device),
             ops=self.op_index[stop] - self.op_index[start],
-            atoms=atoms,
             weight_bytes=self.weights.within(start, stop),
             trainable_bytes=trainable_bytes,
             tied_bytes=self.trainable.also_outside(start, stop),
-            saved_bytes=total(self._saved),
-            largest_output_bytes=self._largest[0].within(start, stop)
-            + samples * self._largest[1].within(start, stop),
-            inner_cut_bytes=total(self._crossing_totals) / atoms,
+            copy_bytes=self._copies.within(start, stop),
+            only_in_bf16_bytes=self._only_in_bf16.within(start, stop),
             reductions=self._reduced[stop, 2] - self._reduced[start, 2],
             reduced_bytes=total(self._reduced),
+            returned_bytes=total(self._reduced[:, 3:]),
             entry=self.cut(start, samples),
             exit=self.cut(stop, samples),
         )
@@ -275,7 +318,6 @@ class Chain:
         self._crossing = live(self._outputs)
         self._returning = live(self._outputs * self._needs_grad[:, None])
         self._crossing_tensors = live(np.ones(len(ops)))
-        self._crossing_totals = running_total(self._crossing)
 
     def _column(self, name: str) -> NDArray[np.float64]:
         return np.array([getattr(op, name) for op in self.graph.ops], dtype=float)
@@ -289,7 +331,9 @@ class Chain:
 
 def _in_floats(amounts: _Amounts) -> _Amounts:
     values = {field.name: getattr(amounts, field.name) for field in fields(amounts)}
-    return replace(amounts, **{name: float(v) for name, v in values.items() if not isinstance(v, Cut)})  # type: ignore[arg-type]
+    return replace(
+        amounts, **{name: float(v) for name, v in values.items() if isinstance(v, np.generic | np.ndarray)}
+    )  # type: ignore[arg-type]
 
 
 def _scale(table: NDArray[np.float64], rows: Index, samples: int) -> Amount:

@@ -1,24 +1,40 @@
-"""The memory that a chunk takes on its device and on the host."""
+"""The memory that a chunk takes on its device and on the host.
+
+The search uses these bounds. `peaks.py` follows the chosen plan pass by pass, and never finds more.
+"""
 
 from typing import NamedTuple
 
 import numpy as np
 
+from autostage.placement.costs.activations import Backward
 from autostage.placement.costs.chain import Chain, Share
+from autostage.placement.costs.module_memory import Gradients
 from autostage.placement.costs.ranges import Amount
 from autostage.placement.hardware.catalogue import GIB
 from autostage.placement.hardware.device import Device
 from autostage.placement.search.shapes import Shape
+from autostage.placement.simulation.schedules import TRAITS
+
+GRADIENTS_UNDER_WAY = 2
+"""A rank holds so many of the gradients that it has sent over a cut."""
+MARGIN = 1.01
+"""For what is too small to count: the allocator's rounding, losses, step counts, padded shards."""
 
 _CPU_PROCESS_BYTES = 400 * 2**20
 _GPU_PROCESS_BYTES = 2 * GIB
 """Host memory of a rank with the CUDA libraries loaded."""
 _GPU_RESERVE_BYTES = GIB
-"""The CUDA context and cuBLAS's workspace."""
+"""The CUDA context and the workspaces of cuBLAS and cuDNN."""
 _COMMUNICATOR_BYTES = GIB / 2
 """NCCL's buffers, for each of a rank's tensor group, replicas and pipeline."""
 _GPU_USABLE = 0.93
 """The rest is lost to fragmentation."""
+_UPDATE_BATCH_BYTES = 2**27
+"""An optimizer without a fused kernel updates so much at a time, or one larger weight."""
+_UPDATE_TEMPORARIES = 2
+_STEPS_OF_BATCHES = 4
+"""The one that is running, those that wait in pinned memory, and the one that is being made."""
 
 
 class Footprint(NamedTuple):
@@ -29,24 +45,38 @@ class Footprint(NamedTuple):
     """Beside `process_bytes`."""
 
 
+class Weights(NamedTuple):
+    """What a chunk's weights take on one rank."""
+
+    lasting_bytes: Amount
+    """Themselves, the optimizer's state, and the buffers of the gradient exchange."""
+    copy_bytes: Amount
+    """Their bf16 copies and their gathered forms, while the passes run."""
+    gradient_bytes: Amount
+    """From the first backward pass on."""
+    update_bytes: Amount
+    """The gradients and the optimizer's temporaries, once the copies are gone."""
+
+
 class Demand(NamedTuple):
     """A chunk's memory on one rank, whatever the schedule."""
 
     resident_bytes: Amount
-    """Weights, gradients, optimizer state and receive buffers."""
+    """Weights, their copies and gradients, optimizer state, and buffers whose number is fixed."""
     kept_bytes: Amount
     """For each micro-batch between its forward and its backward pass."""
     passing_bytes: Amount
     """Needed while a pass runs."""
     update_bytes: Amount
-    """The optimizer's scratch space. The activations are gone by then."""
+    """What the optimizer's step needs beyond `resident_bytes`. The activations are gone by then."""
     staged_bytes: Amount | None
-    """A GPU rank builds its weights on the host, and copies each checkpoint there."""
+    """A GPU rank's checkpoint and batches on the host."""
+    early_bytes: Amount = 0.0
+    """For each micro-batch that has arrived before its forward pass."""
 
-    def footprint(self, in_flight: float) -> Footprint:
-        peak = self.resident_bytes + np.maximum(
-            in_flight * self.kept_bytes + self.passing_bytes, self.update_bytes
-        )
+    def footprint(self, in_flight: float, early: float = 1) -> Footprint:
+        passes = in_flight * self.kept_bytes + early * self.early_bytes + self.passing_bytes
+        peak = MARGIN * (self.resident_bytes + np.maximum(passes, self.update_bytes))
         return Footprint(peak, peak if self.staged_bytes is None else self.staged_bytes)
 
 
@@ -55,7 +85,7 @@ def process_bytes(device: Device) -> int:
 
 
 def usable_bytes(device: Device) -> float:
-    """What tensors may take of a device."""
+    """What tensors and NCCL's buffers may take of a device."""
     if device.memory_bytes is None:
         return np.inf
     if device.is_cpu:
@@ -81,41 +111,88 @@ def pair_communicator_bytes(peers: int, device: Device) -> float:
     return 0.0 if device.is_cpu else _COMMUNICATOR_BYTES / 2 * max(peers - 2, 0)
 
 
+def loading_bytes(chain: Chain, shape: Shape) -> float:
+    """The part of a GPU rank's host memory for reading or drawing whole weights, for each chunk."""
+    return 2 * chain.largest_parameter_bytes * shape.stages / shape.chunks
+
+
+def backward_of(shape: Shape, recompute: bool) -> Backward:
+    if recompute:
+        return Backward.RECOMPUTED
+    if TRAITS[shape.schedule].splits_backward:
+        return Backward.SPLIT
+    return Backward.AUTOGRAD if shape.under_ddp or shape.runs_module else Backward.DIRECT
+
+
 def least_bytes(chain: Chain, whole: Share, shape: Shape, device: Device, recompute: bool) -> float:
     """What one rank of each stage takes together, however the model is cut."""
-    demand = demand_of(chain, whole, shape, device, recompute)
     if shape.chunks == 1:
-        return float(demand.footprint(1).device_bytes)
-    passing = 2 * whole.largest_output_bytes + shape.sharded * (whole.weight_bytes + whole.trainable_bytes)
-    kept = whole.saved_bytes if shape.recompute is False else 0
-    return float(demand.resident_bytes + max(kept + passing, demand.update_bytes))
+        return float(demand_of(chain, whole, shape, device, recompute).footprint(1).device_bytes)
+    weights = weights_of(chain, whole, shape)
+    kept = chain.activations.at(whole.samples, Backward.DIRECT).of(0, chain.atoms).kept_bytes
+    passes = weights.copy_bytes + weights.gradient_bytes + kept * (shape.recompute is False)
+    return float(weights.lasting_bytes + passes)
+
+
+def weights_of(chain: Chain, share: Share, shape: Shape) -> Weights:
+    graph, spread = chain.graph, shape.replicas if shape.sharded else 1
+    whole, whole_trainable = chain.module.replicated_bytes if shape.runs_module else (share.tied_bytes,) * 2
+    own = whole + (share.weight_bytes - whole) / spread
+    gradients = whole_trainable + (share.trainable_bytes - whole_trainable) / spread
+    lasting = own + gradients * (graph.optimizer_state_factor + shape.exchange.copies + shape.under_ddp)
+    copies = share.copy_bytes
+    if shape.sharded:  # A weight that is gathered in bf16 needs no other copy.
+        copies = copies + np.maximum(share.weight_bytes - whole - 2 * share.only_in_bf16_bytes, 0)
+
+    scratch = gradients
+    if graph.fused_update:
+        scratch = 0.0
+    elif not graph.whole_weights_reason:
+        largest = np.minimum(chain.trainable.largest(share.start, share.stop), chain.largest_parameter_bytes)
+        largest = np.maximum(largest / spread, _UPDATE_BATCH_BYTES)
+        scratch = _UPDATE_TEMPORARIES * np.minimum(largest, gradients)
+    if shape.under_ddp:
+        return Weights(lasting, copies, 0.0, scratch)
+    return Weights(lasting, copies, share.trainable_bytes, gradients + scratch)
+
+
+def waiting_gradient_bytes(chain: Chain, share: Share, backward: Backward) -> Amount:
+    """Autograd holds a weight's gradient until the last of its readers in the chunk has added to it."""
+    if backward in (Backward.DIRECT, Backward.SPLIT):
+        return 0.0
+    return chain.trainable.read_again(share.start, share.stop) * share.part**2
 
 
 def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recompute: bool) -> Demand:
-    spread = shape.replicas if shape.sharded else 1
-    checkpointed = (share.weight_bytes + share.trainable_bytes * chain.graph.optimizer_state_factor) / spread
-    gradients = share.trainable_bytes / spread
+    weights, buffers = weights_of(chain, share, shape), communicator_bytes(shape, device)
+    staged = None if device.is_cpu else _staged_bytes(chain, share, shape)
+    if shape.runs_module:
+        gradients = Gradients(shape.replicas if shape.sharded else 1, shape.microbatches > 1, shape.under_ddp)
+        passes = chain.module.peak_bytes(share.samples, gradients, recompute)
+        return Demand(weights.lasting_bytes + buffers, 0.0, passes, weights.update_bytes, staged)
 
-    kept, rebuilt = share.saved_bytes, 0.0
-    if recompute:
-        segments = np.sqrt(share.atoms)
-        kept = np.minimum(kept, share.entry.output_bytes + (segments - 1) * share.inner_cut_bytes)
-        # Segments are never quite even.
-        rebuilt = np.minimum(share.saved_bytes - kept, 1.5 * share.saved_bytes / segments)
-    # An op's backward pass holds the gradient that it reads and the one that it writes.
-    passing = rebuilt + 2 * share.largest_output_bytes
-    if shape.shards_blocks:
-        passing = passing + chain.gathered_bytes * (1 + share.trainable_bytes / max(share.weight_bytes, 1))
-    elif shape.sharded:
-        passing = passing + share.weight_bytes + share.trainable_bytes
-    received = shape.microbatches * (share.entry.output_bytes + share.exit.gradient_bytes)
+    backward, entry, exit = backward_of(shape, recompute), share.entry, share.exit
+    activations = chain.activations.at(share.samples, backward).of(share.start, share.stop)
+    kept = activations.kept_bytes * share.part + exit.output_bytes
+    passing = (activations.peak_bytes - activations.kept_bytes) * share.part
+    passing = passing + waiting_gradient_bytes(chain, share, backward)
+    in_step = weights.copy_bytes + weights.gradient_bytes
+    if device.is_cpu:  # It posts all of a step's receives at once.
+        buffers, early = shape.microbatches * (entry.output_bytes + exit.gradient_bytes), 0.0
+    else:
+        kept, early = kept + entry.output_bytes + exit.gradient_bytes, entry.output_bytes
     return Demand(
-        resident_bytes=checkpointed
-        + gradients * (1 + shape.exchange.copies)
-        + received
-        + communicator_bytes(shape, device),
-        kept_bytes=kept + share.exit.output_bytes,
-        passing_bytes=passing,
-        update_bytes=gradients,
-        staged_bytes=None if device.is_cpu else share.weight_bytes + checkpointed,
+        resident_bytes=weights.lasting_bytes + in_step + buffers,
+        kept_bytes=np.maximum(kept, activations.deferred_bytes * share.part + exit.gradient_bytes),
+        passing_bytes=passing + GRADIENTS_UNDER_WAY * entry.gradient_bytes,
+        update_bytes=np.maximum(weights.update_bytes - in_step, 0),
+        staged_bytes=staged,
+        early_bytes=early,
     )
+
+
+def _staged_bytes(chain: Chain, share: Share, shape: Shape) -> Amount:
+    """The replicas divide the writing of a checkpoint between them."""
+    state = share.weight_bytes + share.trainable_bytes * chain.graph.optimizer_state_factor
+    batches = _STEPS_OF_BATCHES * shape.microbatches * chain.batch_bytes(share.samples) * (share.start == 0)
+    return state / shape.replicas + batches + loading_bytes(chain, shape)

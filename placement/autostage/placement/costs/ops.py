@@ -21,6 +21,7 @@ class OpTimes:
         self._flops, self._bytes = (
             np.array([[getattr(op, name) for name in names] for op in ops], dtype=float) for names in _AMOUNTS
         )
+        self._fp32_products = np.array([[op.fp32_product] for op in ops])
         self._dispatched = np.array([(op.kind != "input", op.needs_grad) for op in ops], dtype=float)
         self._profiles = {(p.device, p.cores): p for p in profiles if p.fingerprint == graph.fingerprint}
         self._members: dict[int, list[int]] = {}
@@ -55,7 +56,9 @@ class OpTimes:
         return [(self._members[key], timing) for key, timing in timings.items() if key in self._members]
 
     def _roofline(self, device: Device, samples: int, ops: int | slice) -> NDArray[np.float64]:
-        compute = self._flops[ops] @ (1, samples) / device.flops_per_second
+        fp32_rate = min(device.fp32_flops_per_second, device.flops_per_second)
+        rates = np.where(self._fp32_products[ops], fp32_rate, device.flops_per_second)
+        compute = self._flops[ops] @ (1, samples) / rates
         traffic = self._bytes[ops] @ (1, samples) / device.bytes_per_second
         # A core packs a matrix and then multiplies it; a GPU hides one behind the other.
         roofline = compute + traffic if device.is_cpu else np.maximum(compute, traffic)

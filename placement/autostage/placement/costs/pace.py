@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autostage.placement.costs.chain import Share
+from autostage.placement.costs.chain import Chain, Share
 from autostage.placement.costs.ranges import Amount
 from autostage.placement.costs.timing import Site, seconds_of, wire_seconds
 from autostage.placement.search.shapes import Shape
@@ -24,10 +24,10 @@ def waiting(passes: Amount, round_trip: Amount, slack: float) -> Amount:
 
 
 def load_seconds(
-    share: Share, shape: Shape, site: Site, recompute: bool, slack: tuple[int, int] = (0, 0)
+    chain: Chain, share: Share, shape: Shape, site: Site, recompute: bool, slack: tuple[int, int] = (0, 0)
 ) -> Amount:
     """A chunk's part of a step, which the cuts balance. `slack` is that of its entry and its exit."""
-    chunk, stage = seconds_of(share, shape, site, recompute)
+    chunk, stage = seconds_of(chain, share, shape, site, recompute)
     passes, built_in = chunk.forward + chunk.backward, TRAITS[shape.schedule].slack
     entry = wire_seconds(site.device, site.entry_link, share.entry.output_bytes) + chunk.gradient_transfer
     exit = wire_seconds(site.device, site.exit_link, share.exit.gradient_bytes) + chunk.output_transfer

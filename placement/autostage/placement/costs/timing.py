@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autostage.placement.costs.chain import Cut, Share
+from autostage.placement.costs.activations import Backward
+from autostage.placement.costs.chain import Chain, Cut, Share
 from autostage.placement.costs.collectives import all_gather, transfer
+from autostage.placement.costs.memory import backward_of
 from autostage.placement.costs.ranges import Amount
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
@@ -19,9 +21,9 @@ _PASS_OVERHEAD_OPS = 20
 """The schedule's own Python for each pass, in units of an op's overhead."""
 _ACCUMULATION_TRAFFIC = 3
 _DIRECT_ACCUMULATION_TRAFFIC = 1
-"""A chunk that neither DDP nor FSDP wraps adds its products straight into the gradients."""
-_UNFUSED_UPDATE = 3
-"""Sharded parameters do not get the optimizer's one-pass kernel."""
+"""A chunk that is not under DDP adds its products straight into the gradients."""
+_WIDENING_TRAFFIC = _COPYING_TRAFFIC = 3
+"""For each byte of a bf16 copy: it is read and its gradient written in fp32, or the other way round."""
 _CROWDING = 1.15
 """Ranks on CPUs share the memory channels, and wait for whichever is slower at the moment."""
 _SPLIT_REREADING = 1.05
@@ -79,21 +81,28 @@ def wire_seconds(device: Device, link: Link, size_bytes: Amount) -> Amount:
     return size_bytes * max(1 / link.bytes_per_second - copied, 0.0)
 
 
-def seconds_of(share: Share, shape: Shape, site: Site, recompute: bool) -> tuple[ChunkSeconds, StageSeconds]:
+def seconds_of(
+    chain: Chain, share: Share, shape: Shape, site: Site, recompute: bool
+) -> tuple[ChunkSeconds, StageSeconds]:
     device = site.device
     crowding = _CROWDING if device.is_cpu and shape.devices > 1 else 1
     forward, backward = crowding * share.forward_seconds, crowding * share.backward_seconds
     if shape.tensor > 1:
-        reducing = 2 * _collective(
-            device, site.tensor_link, shape.tensor, share.reduced_bytes, share.reductions
+        forward, backward = (
+            seconds + 2 * _collective(device, site.tensor_link, shape.tensor, size_bytes, share.reductions)
+            for seconds, size_bytes in ((forward, share.reduced_bytes), (backward, share.returned_bytes))
         )
-        forward, backward = forward + reducing, backward + reducing
     if recompute:
         backward = backward + forward
     splits_backward = TRAITS[shape.schedule].splits_backward
-    direct = shape.stages * shape.tensor > 1 and not recompute and (shape.replicas == 1 or splits_backward)
+    direct = backward_of(shape, recompute) in (Backward.DIRECT, Backward.SPLIT)
     traffic = (_DIRECT_ACCUMULATION_TRAFFIC if direct else _ACCUMULATION_TRAFFIC) * share.trainable_bytes
-    backward = backward + traffic * ((1 - 1 / shape.microbatches) / device.bytes_per_second)
+    traffic = traffic * (1 - 1 / shape.microbatches) / (shape.replicas if shape.shards_blocks else 1)
+    copy_bytes = share.copy_bytes - share.only_in_bf16_bytes * shape.sharded
+    if not direct:
+        cast_bytes = copy_bytes if shape.shards_blocks else share.copy_bytes
+        traffic = traffic + _WIDENING_TRAFFIC * np.minimum(cast_bytes, share.trainable_bytes / 2)
+    backward = backward + traffic / device.bytes_per_second
 
     weight_gradients = 0.0
     if splits_backward:
@@ -110,25 +119,33 @@ def seconds_of(share: Share, shape: Shape, site: Site, recompute: bool) -> tuple
             shape.exchange.passes_over_gradients / device.bytes_per_second
         )
         if shape.sharded:
-            update = update * (_UNFUSED_UPDATE / shape.replicas)
+            update = update / shape.replicas
+            gathered_bytes = share.weight_bytes - share.only_in_bf16_bytes
+            if shape.shards_blocks:
+                gathered_bytes, gathered_again_bytes = chain.module.gathered_bytes
             rounds = np.sqrt(share.ops) if shape.shards_blocks else 1
-            gather = _collective(device, site.replica_link, shape.replicas, share.weight_bytes, rounds)
+            gather = _collective(device, site.replica_link, shape.replicas, gathered_bytes, rounds)
             if device.is_cpu:  # gloo takes as long for either as for a whole all-reduce.
                 gather = 2 * gather
                 scatter = 2 * _collective(
                     device, site.replica_link, shape.replicas, share.trainable_bytes, rounds
                 )
-            # FSDP copies into and out of one flat buffer around every collective.
-            packing = 4 * share.weight_bytes / device.bytes_per_second
             if shape.shards_blocks:
-                forward = forward + _unhidden(device, gather, forward) + packing
-                backward = backward + _unhidden(device, gather + scatter, backward) + 2 * packing
+                again = gathered_again_bytes / max(gathered_bytes, 1)
+                # FSDP copies into and out of one flat buffer around every collective.
+                unpacking = 4 * gathered_bytes / device.bytes_per_second
+                packing = 4 * share.trainable_bytes / device.bytes_per_second
+                forward = forward + _unhidden(device, gather, forward) + unpacking
+                backward = backward + _unhidden(device, again * gather + scatter, backward)
+                backward = backward + again * unpacking + packing
             else:
-                before, after = gather + packing, scatter + packing
+                before, after = gather, scatter
         elif device.is_cpu or splits_backward:
             after = 2 * scatter
         else:
             overlapped, after = (1 - _UNHIDDEN) * 2 * scatter, _UNHIDDEN * 2 * scatter
+
+    update = update + _COPYING_TRAFFIC * copy_bytes / device.bytes_per_second
 
     output_transfer = gradient_transfer = 0.0
     if shape.stages > 1:

@@ -81,7 +81,7 @@ class Atoms:
         times = op_times or OpTimes(graph, tensor)
         seconds = {d: np.bincount(self.of_op, times.seconds(d, samples).sum(axis=1)) for d in set(devices)}
         self._seconds = np.column_stack([seconds[device] for device in devices]).astype(float)
-        sent = [(op.output_bytes[0] + samples * op.output_bytes[1]) * (1 + op.needs_grad) for op in ops]
+        sent = [(op.cut_bytes[0] + samples * op.cut_bytes[1]) * (1 + op.needs_grad) for op in ops]
         self._send_seconds = np.array(sent, dtype=float) / link_bytes_per_second
         self._reads = _pairs([(source, index) for index, op in enumerate(ops) for source in op.inputs])
         waits = _pairs([(source, index) for index, op in enumerate(ops) for source in op.after])

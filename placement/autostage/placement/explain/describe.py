@@ -8,13 +8,20 @@ from autostage.api.gradient_exchange import ALL_REDUCE_BECAUSE, Fallback
 from autostage.api.graph import Graph, Op
 from autostage.api.job import JobSpec
 from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Stage
+from autostage.api.transfer_order import with_transfers
+from autostage.placement.costs.chain import Share
+from autostage.placement.costs.memory import MARGIN, communicator_bytes
+from autostage.placement.costs.peaks import peak_bytes
+from autostage.placement.costs.traffic import sent_bytes
 from autostage.placement.explain.bottleneck import bottleneck, step_parts
 from autostage.placement.explain.surroundings import links_of, nodes_of
 from autostage.placement.gradients.settle import exchange_of, without_slots
-from autostage.placement.hardware.catalogue import caveat_of, peak_flops_per_second
+from autostage.placement.hardware.catalogue import caveat_of, device_of, peak_flops_per_second
 from autostage.placement.search.candidate import Split
+from autostage.placement.seating.layouts import Layout
 
 _MAX_NAME_LENGTH, _MAX_RUNS = 80, 4
+_NOTABLE_GAIN = 1.5
 
 
 def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
@@ -29,6 +36,9 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     ]
     for chunk, sources in zip(chunks, split.sources, strict=False):
         chunk.sources = sources
+    for chunk, ends in zip(chunks, pairwise(split.positions), strict=True):
+        if split.recompute[chunk.stage] and not shape.runs_module:
+            chunk.segment_starts = candidate.chain.segment_starts(*ends)
     unread = set(range(len(graph.parameters))).difference(*(op.parameters for op in graph.ops))
     orders, busy_seconds, parts = candidate.order.actions, split.busy_seconds, step_parts(split)
     exchange_seconds = _exchange_seconds(split)
@@ -45,7 +55,13 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 device=" and ".join(dict.fromkeys(seat.machine.device.name for seat in group.seats)),
                 layers=_listed(runs) if shape.stages > 1 else "whole model",
                 parameters=sum(graph.parameters[parameter].elements for parameter in held),
-                peak_memory_bytes=ceil(footprint.device_bytes),
+                peak_memory_bytes=0,
+                required_memory_bytes=ceil(footprint.device_bytes),
+                sent_bytes=round(
+                    sent_bytes(
+                        candidate.chain, shape, _shares_of(split, index), split.edges, split.recompute[index]
+                    )
+                ),
                 busy_seconds=busy_seconds[index],
                 compute_seconds=parts.compute_seconds[index],
                 gather_seconds=collectives.before,
@@ -85,6 +101,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         link_seconds=max(sum(parts.traffic_seconds.values()), 0),
         bottleneck=bottleneck(parts),
     )
+    for stage, peak in zip(plan.stages, _peaks(split, plan), strict=True):
+        stage.peak_memory_bytes = ceil(peak)
     if plan.exchange.method in ("aggregator", "switch"):
         other = without_slots(split)
         plan.exchange.fallback = Fallback(
@@ -98,6 +116,28 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     plan.notes = list(dict.fromkeys(_notes(graph, split, spec, plan.sizes_in_words)))
     plan.notes += _unmet_exchange(plan, spec)
     return plan
+
+
+def _shares_of(split: Split, stage: int) -> dict[int, Share]:
+    return {
+        chunk: share for chunk, share in enumerate(split.shares) if split.candidate.stage_of[chunk] == stage
+    }
+
+
+def _peaks(split: Split, plan: Plan) -> list[float]:
+    """Of each stage's tensors."""
+    chain, shape, device = split.candidate.chain, split.candidate.shape, split.candidate.sites[0].device
+    if shape.runs_module or device.is_cpu:  # A CPU posts all its receives first.
+        return [
+            footprint.device_bytes - MARGIN * communicator_bytes(shape, device)
+            for footprint in split.footprints
+        ]
+    return [
+        peak_bytes(
+            chain, shape, _shares_of(split, stage), split.edges, split.handed, steps, split.recompute[stage]
+        )
+        for stage, steps in enumerate(with_transfers(plan))
+    ]
 
 
 def _exchange_seconds(split: Split) -> list[float]:
@@ -166,6 +206,21 @@ def _notes(graph: Graph, split: Split, spec: JobSpec, sizes: str) -> list[str]:
         notes.append(f"The {spec.parallelism.schedule} schedule does not apply, because there is one stage.")
     for seat in (seat for group in layout.groups for seat in group.seats):
         notes += filter(None, [caveat_of(seat.machine.node, layout.cluster.topology, seat.pod_ranks)])
+    if spec.devices.type == "gpu" and spec.training.precision == "fp32":
+        notes += _bf16_gain(layout)
     if layout.profile is None and len(layout.ranks_on) > 1 and any(m.profile for m in layout.ranks_on):
         notes.append("Its nodes do not all have the same network profile, so they talk over TCP.")
     return notes
+
+
+def _bf16_gain(layout: Layout) -> list[str]:
+    """Of the card that gains least."""
+    devices = (device_of(machine.node, layout.cluster.topology, "bf16") for machine in layout.ranks_on)
+    gain, name = min(
+        (device.flops_per_second / device.fp32_flops_per_second, device.name) for device in devices
+    )
+    note = (
+        f"The job trains in fp32. In bf16, {name} multiplies matrices {gain:.0f} times as fast; "
+        "training.precision chooses that."
+    )
+    return [note] * (gain >= _NOTABLE_GAIN)

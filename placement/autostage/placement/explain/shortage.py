@@ -73,21 +73,21 @@ def _worst_gap(split: Split) -> _Gap:
 
 
 def _devices_that_would_fit(first: Search, spec: JobSpec, like: Node, tried: int) -> int | None:
-    """Doubles the devices, on more nodes like this one, until some plan fits."""
+    """Doubles the devices, on more nodes like this one, until the search finds a plan."""
     problem = first.problem
     for doublings in range(1, _MAX_DOUBLINGS + 1):
         if (count := tried << doublings) > MAX_DEVICES or first.deadline.has_passed():
             break
-        nodes = [like.model_copy(update={"name": str(index)}) for index in range(count)]
+        nodes = [like.model_copy(update={"name": str(at)}) for at in range(-(-count // like.free_devices))]
         larger = problem.on(problem.topology.model_copy(update={"nodes": nodes}))
-        wider = spec.model_copy(update={"devices": Devices(type=spec.devices.type, min=count, max=count)})
+        wider = spec.model_copy(
+            update={"devices": Devices(type=spec.devices.type, min=spec.devices.min, max=count)}
+        )
         try:
             shapes = legal_shapes(problem.chains, wider)
         except UserError:
             continue
-        search = Search(larger, wider, first.deadline)
-        leads = [lead for lead in search.every_lead(shapes) if lead.pressure <= 1]
-        if any(split.fits for split in search.lean_splits(leads)):
+        if Search(larger, wider, first.deadline).best(shapes):
             return count
     return None
 

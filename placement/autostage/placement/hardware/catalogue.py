@@ -111,6 +111,7 @@ def _device(card: Card, precision: Precision) -> Device:
         memory_bytes=card.memory_bytes,
         is_cpu=False,
         name=card.product or "GPU",
+        fp32_flops_per_second=card.sheet.fp32_teraflops * 1e12 * reached,
     )
 
 

@@ -1,5 +1,6 @@
 """How fast one device is."""
 
+import math
 from dataclasses import dataclass, replace
 
 from autostage.placement.hardware.link import GLOO_MESSAGE, GLOO_RING, Link
@@ -24,6 +25,8 @@ class Device:
     """Of a CPU device, as are the two below. All CPU devices of one topology have the same two."""
     gloo_ring: Link = GLOO_RING
     gloo_message: Link = GLOO_MESSAGE
+    fp32_flops_per_second: float = math.inf
+    """Of a GPU, for the products that stay in fp32 whatever the job's precision."""
 
 
 def slowest(devices: set[Device]) -> Device:
@@ -33,6 +36,7 @@ def slowest(devices: set[Device]) -> Device:
     return replace(
         min(devices, key=lambda device: (device.flops_per_second, device.bytes_per_second, device.name)),
         bytes_per_second=min(device.bytes_per_second for device in devices),
+        fp32_flops_per_second=min(device.fp32_flops_per_second for device in devices),
         op_seconds=max(device.op_seconds for device in devices),
         update_seconds_per_byte=max(device.update_seconds_per_byte for device in devices),
         memory_bytes=min((d.memory_bytes for d in devices if d.memory_bytes is not None), default=None),

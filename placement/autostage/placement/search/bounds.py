@@ -70,6 +70,8 @@ class Bounds:
             # However the gradients are exchanged, a node sends one copy, as each of two in a ring does.
             ranks = shape.replicas if shape.exchange.methods == ("ring",) else 2
             sent_bytes = whole.trainable_bytes / shape.stages * shape.exchange.sent_part
+            if shape.sharded:  # Half of the ring gathers the weights, at best in bf16.
+                sent_bytes = (sent_bytes + max(sent_bytes - whole.only_in_bf16_bytes / shape.stages, 0)) / 2
             seconds = max(seconds, all_reduce(link, ranks, sent_bytes))
         update_seconds = whole.trainable_bytes * self._update_rate(shape.tensor) / shape.stages
         return float(seconds + update_seconds / (shape.replicas if shape.sharded else 1))
@@ -98,8 +100,9 @@ class Bounds:
         speeds = 1 / np.maximum(times.sum(axis=1), 1e-12)
         work = (times * speeds[:, None]).min(axis=0).sum()
         if tensor > 1:
-            reduced = self._whole(tensor, samples).reduced_bytes
-            work += speeds.min() * 2 * all_reduce(self._peer_link(tensor), tensor, reduced)
+            whole = self._whole(tensor, samples)
+            reduced = whole.reduced_bytes + whole.returned_bytes
+            work += speeds.min() * all_reduce(self._peer_link(tensor), tensor, reduced)
         counts = np.minimum(list(self._free.values()), MAX_DEVICES)
         return float(work), np.sort(np.repeat(speeds, counts))[::-1]
 

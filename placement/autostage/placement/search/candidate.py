@@ -9,7 +9,7 @@ from operator import add
 from typing import NamedTuple
 
 from autostage.api.plan import Source
-from autostage.placement.costs.chain import Chain, Share
+from autostage.placement.costs.chain import Chain, Cut, Share
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.timing import Site, seconds_of
 from autostage.placement.gradients.choice import Choice
@@ -82,13 +82,15 @@ class Candidate:
         if key not in self._costs:
             site, shape = self.sites[self.stage_of[chunk]], self.shape
             share = self.chain.share_of_one(start, stop, site.device, shape.micro_batch_size)
-            self._costs[key] = self.cost_at(site, share, recompute, self.order.in_flight[chunk])
+            self._costs[key] = self.cost_at(site, share, recompute, chunk)
         return self._costs[key]
 
-    def cost_at(self, site: Site, share: Share, recompute: bool, in_flight: int) -> ChunkCost:
+    def cost_at(self, site: Site, share: Share, recompute: bool, chunk: int) -> ChunkCost:
         demand = demand_of(self.chain, share, self.shape, site.device, recompute)
-        footprint = Footprint(*map(float, demand.footprint(in_flight)))
-        return ChunkCost(*seconds_of(share, self.shape, site, recompute), footprint)
+        footprint = Footprint(
+            *map(float, demand.footprint(self.order.in_flight[chunk], self.order.early[chunk]))
+        )
+        return ChunkCost(*seconds_of(self.chain, share, self.shape, site, recompute), footprint)
 
     def fitted(self, positions: Sequence[int]) -> "Split | None":
         """With recomputation only where memory calls for it. None if these cuts cannot fit."""
@@ -128,6 +130,27 @@ class Split:
     def sources(self) -> list[list[Source]]:
         """For each chunk, unless they form a chain; see `BranchedSplit`."""
         return []
+
+    @cached_property
+    def shares(self) -> list[Share]:
+        """For each chunk."""
+        candidate = self.candidate
+        return [
+            candidate.chain.share_of_one(
+                start, stop, candidate.sites[stage].device, candidate.shape.micro_batch_size
+            )
+            for stage, (start, stop) in zip(candidate.stage_of, pairwise(self.positions), strict=True)
+        ]
+
+    @cached_property
+    def edges(self) -> dict[tuple[int, int], Cut]:
+        """What is sent from a chunk to one that reads it."""
+        return {(chunk, chunk + 1): share.exit for chunk, share in enumerate(self.shares[:-1])}
+
+    @cached_property
+    def handed(self) -> dict[tuple[int, int], Cut]:
+        """What a chunk hands to another of its own stage, which is not sent."""
+        return {}
 
     def on_links(self, **links: Link) -> "Split":
         return replace(self, candidate=replace(self.candidate, links=links))

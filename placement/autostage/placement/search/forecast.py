@@ -72,7 +72,7 @@ class Forecaster:
 
         # Only some of a pipeline's stages may have to recompute.
         site = self._sites[shape.exchange]
-        chunk, stage = seconds_of(share, shape, site, recompute)
+        chunk, stage = seconds_of(self._chain, share, shape, site, recompute)
         spared = share.forward_seconds / 2 if recompute and not shape.recompute and shape.stages > 1 else 0
         one_pass = chunk.forward + chunk.backward - spared
         round_trip = chunk.output_transfer + chunk.gradient_transfer
@@ -129,13 +129,14 @@ class Forecaster:
                 backward_seconds=whole.backward_seconds / speed,
                 update_seconds=whole.update_seconds / speed,
                 ops=whole.ops / stages,
-                atoms=whole.atoms / stages,
                 weight_bytes=whole.weight_bytes / stages,
                 trainable_bytes=whole.trainable_bytes / stages,
-                saved_bytes=whole.saved_bytes / stages,
-                largest_output_bytes=whole.largest_output_bytes / stages,
+                copy_bytes=whole.copy_bytes / stages,
+                only_in_bf16_bytes=whole.only_in_bf16_bytes / stages,
+                part=1 / stages,
                 reductions=whole.reductions / stages,
                 reduced_bytes=whole.reduced_bytes / stages,
+                returned_bytes=whole.returned_bytes / stages,
                 # The stages at the ends have one cut each.
                 entry=cut if stages > 2 else _NO_CUT,
                 exit=cut,

@@ -42,9 +42,18 @@ class Shape(NamedTuple):
         return self.chunks * self.microbatches * (3 if TRAITS[self.schedule].splits_backward else 2)
 
     @property
+    def runs_module(self) -> bool:
+        """The ranks run the user's own module, and not its graph."""
+        return self.stages == self.tensor == 1
+
+    @property
     def shards_blocks(self) -> bool:
         """Weights are gathered one block at a time, not for the whole step."""
-        return self.sharded and self.stages == self.tensor == 1
+        return self.sharded and self.runs_module
+
+    @property
+    def under_ddp(self) -> bool:
+        return self.replicas > 1 and not self.sharded and not TRAITS[self.schedule].splits_backward
 
 
 def legal_shapes(chains: Chains, spec: JobSpec) -> list[Shape]:

@@ -38,7 +38,7 @@ class UnevenSplit(Split):
         for device, size in dict.fromkeys(zip(_devices(candidate.layout), self.replica_sizes, strict=True)):
             site = replace(candidate.sites[0], device=device)
             share = chain.share_of_one(0, chain.atoms, device, size)
-            costs[device, size] = candidate.cost_at(site, share, self.recompute[0], in_flight=1)
+            costs[device, size] = candidate.cost_at(site, share, self.recompute[0], chunk=0)
         return costs
 
     @cached_property

@@ -131,6 +131,11 @@ class Order:
                 most[chunk] = int(change[chunks == chunk].cumsum().max())
         return [most[chunk] for chunk in sorted(most)]
 
+    @cached_property
+    def early(self) -> list[int]:
+        """For each chunk of a chain, the most micro-batches that may arrive beyond those in flight."""
+        return [0, *(max(before - own, 0) for before, own in pairwise(self.in_flight))]
+
     @property
     def of_stages(self) -> list[list[Pass]]:
         return [

@@ -2,19 +2,24 @@
 
 import math
 from dataclasses import asdict
+from typing import Any
 
+import torch
 from torch import nn
 
-from autostage.api.graph import Graph, Op, Parameter, TensorBlock
+from autostage.api.graph import Graph, Op, Parameter, Scaled, ShardingUnit, TensorBlock
+from autostage.api.job import Precision
 from autostage.runtime.capture.coupling import find_coupling
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.op_costs import CostCounter
+from autostage.runtime.capture.op_memory import MemoryCounter
 from autostage.runtime.capture.ordering import has_unseen_effects, hidden_dependencies
 from autostage.runtime.capture.program import Program, arguments, kind, module_path, value
-from autostage.runtime.capture.tensor_blocks import find_blocks
+from autostage.runtime.capture.tensor_blocks import Block, find_blocks
 from autostage.runtime.compiling.toolchain import missing_tool
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.parallel.sharding_units import sharding_units
 from autostage.runtime.profiling.classes import timing_classes
 
 WHOLE_FINGERPRINT = "whole"
@@ -31,9 +36,19 @@ def describe(
         program.sizes.values_at(size, zip(layout.lengths, longest, strict=True)) for size in _MEASURED_AT
     ]
     counters = [CostCounter(dataflow, values, on_cpu) for values in points]
+    memories = [
+        MemoryCounter(dataflow, blocks, values, counter.shape, on_cpu)
+        for values, counter in zip(points, counters, strict=True)
+    ]
     divided = {program.state[weight] for block in blocks for weight in block.weights}
     parameters = _parameters(model, divided)
     position = {parameter.name: index for index, parameter in enumerate(parameters)}
+    for weight, name in program.state.items():
+        parameter = parameters[position[name]]
+        parameter.bf16_copy = any(
+            dataflow.reads_copy(op, weight) for op in weight.users if op in program.index
+        )
+        parameter.only_in_bf16 = weight in dataflow.only_in_bf16
     block_of = {op: index for index, block in enumerate(blocks) for op in block.ops}
     cuts, after, timings = set(dataflow.legal_cuts), hidden_dependencies(dataflow), timing_classes(program)
     ops = [
@@ -49,11 +64,11 @@ def describe(
             cut_after=index + 1 in cuts,
             tensor_block=block_of.get(op),
             timing=timings[index],
-            **costs,
+            fp32_product=counters[0].is_fp32_product(op),
+            **_scaled([asdict(counter.cost(op)) for counter in counters], fixed_batch_size),
+            **_scaled([asdict(counter.memory(op)) for counter in memories], fixed_batch_size),
         )
-        for index, (op, costs) in enumerate(
-            zip(program.ops, _costs(program, counters, fixed_batch_size), strict=True)
-        )
+        for index, op in enumerate(program.ops)
     ]
     norms = [op for op in program.ops if kind(op) == "batch_norm" and arguments(op)["training"]]
     # Alone in a batch, a sample loses its batch dimension to squeeze(), and has no variance.
@@ -65,7 +80,9 @@ def describe(
         fingerprint=program.fingerprint,
         ops=ops,
         parameters=parameters,
-        tensor_blocks=[TensorBlock(reduced_bytes=ops[program.index[b.rows[0]]].output_bytes) for b in blocks],
+        sharding_units=_sharding_units(model, dataflow, parameters),
+        **_scaled([{"cached_bytes": counter.cached_bytes} for counter in memories], fixed_batch_size),
+        tensor_blocks=[_tensor_block(dataflow, block, ops) for block in blocks],
         tensor_limit=math.gcd(*(block.limit for block in blocks)) or 1,
         min_micro_batch_size=2 if needs_two else 1,
         fixed_micro_batch_size=fixed_batch_size,
@@ -85,9 +102,11 @@ def describe(
     )
 
 
-def describe_whole(model: nn.Module, layout: Layout, reason: str) -> Graph:
+def describe_whole(model: nn.Module, layout: Layout, reason: str, precision: Precision = "fp32") -> Graph:
     """One op with rough costs: each weight is taken to be used once for each token of a sample."""
     parameters = _parameters(model, set())
+    for parameter, weight in zip(parameters, state_tensors(model).values(), strict=True):
+        parameter.bf16_copy = precision == "bf16" and weight.ndim > 1 and weight.dtype == torch.float32
     example = layout.example(2).tensors
     tokens = max((t.numel() // 2 for t in example if not t.is_floating_point()), default=1)
     weight_bytes = sum(parameter.size_bytes for parameter in parameters)
@@ -110,6 +129,7 @@ def describe_whole(model: nn.Module, layout: Layout, reason: str) -> Graph:
         fingerprint=WHOLE_FINGERPRINT,
         ops=[op],
         parameters=parameters,
+        sharding_units=_sharding_units(model, None, parameters),
         whole_reason=reason[:2000],
         batch_statistics=any("BatchNorm" in type(module).__name__ for module in model.modules()),
         notes=["Without a graph, the predicted time and memory are rough."],
@@ -129,17 +149,44 @@ def _parameters(model: nn.Module, divided: set[str]) -> list[Parameter]:
     ]
 
 
-def _costs(
-    program: Program, counters: list[CostCounter], fixed_batch_size: int | None
-) -> list[dict[str, tuple[int, int]]]:
-    """Each op's amounts as (fixed, per sample), from the line through two batch sizes."""
-    first, second = _MEASURED_AT
-    result = []
-    for op in program.ops:
-        small, large = (asdict(counter.cost(op)) for counter in counters)
-        if fixed_batch_size:
-            result.append({key: (0, amount // fixed_batch_size) for key, amount in small.items()})
+def _sharding_units(
+    model: nn.Module, dataflow: Dataflow | None, parameters: list[Parameter]
+) -> list[ShardingUnit]:
+    position = {parameter.name: index for index, parameter in enumerate(parameters)}
+    return [
+        ShardingUnit(
+            path=unit.path[:500],
+            parameters=[position[name] for name in unit.weights],
+            in_bf16=unit.in_bf16,
+            stays_gathered=unit.stays_gathered,
+        )
+        for unit in sharding_units(model, dataflow)
+    ]
+
+
+def _tensor_block(dataflow: Dataflow, block: Block, ops: list[Op]) -> TensorBlock:
+    """The rows' outputs are added up, and the gradients of what every shard reads whole."""
+    index = dataflow.program.index
+    read = {source for op in block.values for source in op.all_input_nodes if source not in block.values}
+    entering = [node for node in read if node in dataflow.needs_grad and node in index]
+    return TensorBlock(
+        reduced_bytes=_total([ops[index[row]].output_bytes for row in block.rows]),
+        returned_bytes=_total([ops[index[node]].cut_bytes for node in entering]),
+    )
+
+
+def _total(amounts: list[Scaled]) -> Scaled:
+    return sum(fixed for fixed, _ in amounts), sum(per_sample for _, per_sample in amounts)
+
+
+def _scaled(measured: list[dict[str, int | None]], fixed_batch_size: int | None) -> dict[str, Any]:
+    """An op's amounts as (fixed, per sample), from the line through two batch sizes."""
+    (first, second), scaled = _MEASURED_AT, dict[str, Scaled]()
+    for key, small in measured[0].items():
+        if small is None:
             continue
-        slopes = {key: max(0, large[key] - small[key]) // (second - first) for key in small}
-        result.append({key: (max(0, small[key] - first * slope), slope) for key, slope in slopes.items()})
-    return result
+        slope = max(0, (measured[1][key] or 0) - small) // (second - first)
+        scaled[key] = (
+            (0, small // fixed_batch_size) if fixed_batch_size else (max(0, small - first * slope), slope)
+        )
+    return scaled

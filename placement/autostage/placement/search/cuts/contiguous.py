@@ -128,7 +128,9 @@ class _Options:
         slack = (padded[chunk], padded[chunk + 1]) if self._candidate.slack else (0, 0)
         key = (id(share), site, recompute, slack)
         if key not in self._loads:
-            self._loads[key] = load_seconds(share, self._candidate.shape, site, recompute, slack)
+            self._loads[key] = load_seconds(
+                self._candidate.chain, share, self._candidate.shape, site, recompute, slack
+            )
         return self._loads[key]
 
     def _pressure(self, chunk: int, recompute: bool, limit: Footprint) -> Loads:
@@ -139,7 +141,7 @@ class _Options:
             self._demands[key] = demand_of(
                 candidate.chain, share, candidate.shape, self._sites[chunk].device, recompute
             )
-        need = self._demands[key].footprint(candidate.order.in_flight[chunk])
+        need = self._demands[key].footprint(candidate.order.in_flight[chunk], candidate.order.early[chunk])
         return np.maximum(need.device_bytes / limit.device_bytes, need.host_bytes / limit.host_bytes)
 
     def _limits(self, even: bool) -> list[Footprint]:

@@ -22,7 +22,7 @@ def promising_cuts(candidate: Candidate, limit_seconds: Callable[[], float]) -> 
     for chunk, stage in enumerate(candidate.stage_of):
         site, starts, stops = candidate.sites[stage], borders[chunk][:, None], borders[chunk + 1]
         share = chain.share_table(chunk == 0, chunk == shape.chunks - 1, site.device, shape.micro_batch_size)
-        passes, step = seconds_of(share, shape, site, bool(shape.recompute))
+        passes, step = seconds_of(chain, share, shape, site, bool(shape.recompute))
         own = shape.microbatches * (passes.forward + passes.backward) + step.update
         # Outputs leave one at a time, and the stage's gradient exchange may outlast the pipeline.
         sending = shape.microbatches * np.maximum(passes.output_transfer, passes.gradient_transfer)

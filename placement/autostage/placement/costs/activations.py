@@ -1,0 +1,286 @@
+"""The activations and gradients that are live at each op of one micro-batch's passes, on one rank.
+
+A table has a row for each op, and a column each for the fixed bytes and for those of a sample.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from autostage.api.graph import Graph, Op
+from autostage.placement.costs.ranges import Amount, Index, RangeMax, running_total
+
+Table = NDArray[np.float64]
+Segment = tuple[int, int]
+"""The ops from the first up to, not including, the second. They are recomputed together."""
+
+_ADDS_IN_PLACE = ("linear", "addmm")
+_SURVEYED_STRETCHES = 8
+
+
+class Backward(Enum):
+    """How a chunk's backward pass is run."""
+
+    AUTOGRAD = auto()
+    DIRECT = auto()
+    """Linear layers add their weights' gradients in place."""
+    SPLIT = auto()
+    """As `DIRECT`, in a pass of its own."""
+    RECOMPUTED = auto()
+
+
+class Levels(NamedTuple):
+    """For each op, with all the ops before it in the same chunk."""
+
+    kept: Table
+    """Once the forward pass has gone past it."""
+    forward: Table
+    backward: Table
+
+
+class OpTables:
+    def __init__(self, graph: Graph, tensor: int) -> None:
+        self.graph, ops = graph, graph.ops
+        self._reads = np.array([(s, i) for i, op in enumerate(ops) for s in op.inputs], int).reshape(-1, 2)
+        sources, readers = self._reads.T
+        blocks = np.array([-1 if op.tensor_block is None or tensor == 1 else op.tensor_block for op in ops])
+        self._part = np.where(blocks < 0, 1, 1 / tensor)[:, None]
+        # A block's rows give whole outputs, and its columns read whole inputs.
+        is_row = (blocks >= 0) & ~np.isin(np.arange(len(ops)), sources[blocks[sources] == blocks[readers]])
+        has_weights = np.array([bool(op.parameters) for op in ops])
+        is_column = (blocks >= 0) & has_weights & ~is_row
+        self._is_view = np.array(list(map(_is_view, ops)))
+        self._needs_grad = np.array([op.needs_grad for op in ops])[:, None]
+        self.outputs = self._column("output_bytes") * np.where(is_row[:, None], 1, self._part)
+        self._last_reader = np.arange(len(ops))
+        np.maximum.at(self._last_reader, sources, readers)
+
+        is_first = ~self._shares_a_cast(is_column)[:, None]
+        whole = self._column("undivided_saved_bytes")
+        self.saved = (self._column("saved_bytes") - whole).clip(0) * self._part + whole * is_first
+        deferred_inputs = np.array([op.deferred_input_bytes or (0, 0) for op in ops], dtype=float)
+        defers = np.array([op.deferred_input_bytes is not None for op in ops])[:, None]
+        self.deferred = (
+            deferred_inputs * np.where(is_column[:, None], is_first, self._part) + self.outputs
+        ) * defers
+        """What waits for the weights' gradients. Where a graph does not say, it is all that is saved."""
+        self.deferred = self.deferred if defers.any() else self.saved
+
+        # An all-reduce works on a copy.
+        self._forward_scratch = self._column("forward_scratch_bytes") * np.where(
+            is_column[:, None], 1, self._part
+        )
+        self._forward_scratch += self.outputs * is_row[:, None]
+        self._backward_scratch = self._column("backward_scratch_bytes") * np.where(
+            is_column[:, None], 2, self._part
+        )
+        self.parameter_bytes = np.array(
+            [p.size_bytes / (tensor if p.tensor_sharded else 1) for p in graph.parameters]
+        )
+
+    @cached_property
+    def gradients_after(self) -> Table:
+        """Of the values that are live after each op."""
+        return self._live(self.outputs * self._needs_grad, self._last_reader)
+
+    @cached_property
+    def backward(self) -> Table:
+        """What an op's backward pass needs beside what is saved, and beside its weights' gradients."""
+        sources, readers = self._reads.T
+        made = np.zeros_like(self.outputs)
+        np.add.at(made, readers, (self.outputs * self._needs_grad)[sources])
+        return (self.gradients_after + made + self._backward_scratch) * self._needs_grad
+
+    def forward(self, held_from: int | None = None) -> Table:
+        """Likewise for its forward pass. The values of the ops from `held_from` on live to the end."""
+        owner, last = list(range(len(self.outputs))), self._last_reader.copy()
+        for index in np.flatnonzero(self._is_view).tolist():
+            owner[index] = owner[(self.graph.ops[index].inputs or [index])[0]]
+        np.maximum.at(last, owner, self._last_reader)
+        if held_from is not None:
+            last[held_from:] = len(last) - 1
+        return self._live(self.outputs * ~self._is_view[:, None], last + 1) + self._forward_scratch
+
+    def weight_gradients(self, factors: NDArray[np.float64], in_place: bool = False) -> NDArray[np.float64]:
+        """For each op, its parameters' gradients before they are added up, as `factors` of their bytes."""
+        sizes = (self.parameter_bytes * factors * [p.trainable for p in self.graph.parameters]).tolist()
+        made = np.zeros(len(self.outputs))
+        for index, op in enumerate(self.graph.ops):
+            if op.parameters and op.needs_grad:
+                made[index] = sum(sizes[parameter] for parameter in op.parameters)
+                if in_place and op.kind in _ADDS_IN_PLACE and op.deferred_input_bytes is not None:
+                    made[index] -= max(sizes[parameter] for parameter in op.parameters)
+        return made
+
+    def levels(self, saved: Table, forward: Table, segments: Sequence[Segment] = ()) -> tuple[Levels, Table]:
+        """With the forward pass's levels as the segments are recomputed."""
+        kept, rebuilt, waiting = saved.copy(), np.zeros_like(saved), np.zeros_like(saved)
+        for start, stop in segments:
+            kept[start:stop], rebuilt[start:stop] = 0, saved[start:stop].cumsum(axis=0)
+            waiting[start:stop] = self.gradients_after[stop - 1]
+        total = (kept + self.borders(segments)).cumsum(axis=0)
+        again = total + rebuilt - saved + forward + waiting
+        return Levels(total, total - kept + forward, total + rebuilt + self.backward), again
+
+    def borders(self, segments: Sequence[Segment]) -> Table:
+        """At each segment's first op, the live values that no earlier segment has kept."""
+        starts = np.array([*(start for start, _ in segments), len(self.outputs)])
+        following = starts[np.searchsorted(starts, np.arange(len(self.outputs)), side="right")]
+        crosses, borders = self._last_reader >= following, np.zeros_like(self.outputs)
+        np.add.at(borders, following[crosses], self.outputs[crosses])
+        return borders
+
+    def narrow_cuts(self, cuts: NDArray[np.intp]) -> list[int]:
+        """Where to recompute from: the narrowest cut in each of some stretches that save equally much.
+
+        Their number is the one at which the borders together take as much as one stretch.
+        """
+        if not len(cuts) or not (total := self.saved.sum()):
+            return []
+        widths = self._live(self.outputs, self._last_reader).sum(axis=1)[cuts - 1] + 1
+        progress = self.saved.sum(axis=1).cumsum()[cuts - 1] / total
+
+        def narrowest(count: int) -> NDArray[np.intp]:
+            stretch = np.round(progress * count)
+            ranked = np.lexsort((widths * (1 + abs(progress * count - stretch) / 10), stretch))
+            best = ranked[np.unique(stretch[ranked], return_index=True)[1]]
+            return best[(stretch[best] > 0) & (stretch[best] < count)]
+
+        if not len(surveyed := narrowest(_SURVEYED_STRETCHES)):
+            return []
+        typical = np.median(widths[surveyed])
+        count = max(round(np.sqrt(total / typical)), 2)
+        chosen = narrowest(count)
+        return cuts[chosen[widths[chosen] <= max(total / count / 2, 2 * typical)]].tolist()
+
+    def _live(self, values: Table, last: NDArray[np.intp]) -> Table:
+        """For each op, the values made by it or before it whose `last` is after it."""
+        change = np.concatenate([values, np.zeros((1, 2))])
+        np.subtract.at(change, last, values)
+        return change[:-1].cumsum(axis=0).clip(0)
+
+    def _shares_a_cast(self, is_column: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """A block rounds its input to bf16 once, for all its columns."""
+        ops, seen, shares = self.graph.ops, set[tuple[int | None, int]](), np.zeros_like(is_column)
+        for index in np.flatnonzero(is_column).tolist():
+            for source in (source for source in ops[index].inputs if ops[source].sent_bytes):
+                shares[index] = (ops[index].tensor_block, source) in seen
+                seen.add((ops[index].tensor_block, source))
+        return shares
+
+    def _column(self, name: str) -> Table:
+        return np.array([getattr(op, name) for op in self.graph.ops], dtype=float)
+
+
+class Activations(NamedTuple):
+    """Of one micro-batch in a chunk, apart from what crosses its two ends."""
+
+    kept_bytes: Amount
+    """From its forward to its backward pass."""
+    deferred_bytes: Amount
+    """From the first half of a split backward pass to the second."""
+    peak_bytes: Amount
+
+
+class ChunkActivations:
+    """For any range of a chain's atoms, at one micro-batch size."""
+
+    def __init__(self, tables: "ChunkTables", samples: int, backward: Backward) -> None:
+        self._op_index, scale = tables.op_index, (1, samples)
+        levels, again = tables.recomputed if backward is Backward.RECOMPUTED else tables.plain
+        self._kept = np.append(0, levels.kept @ scale)
+        # A chunk's inputs are counted with its ends.
+        self._before = self._kept + np.append(tables.borders @ scale * (backward is Backward.RECOMPUTED), 0)
+        self._deferred = running_total(tables.ops.deferred @ scale * (backward is Backward.SPLIT))
+        passing = tables.weight_gradients[backward in (Backward.DIRECT, Backward.SPLIT)]
+        self._forward = levels.forward @ scale
+        self._backward = levels.backward @ scale + passing - self._deferred[1:]
+        if backward is Backward.RECOMPUTED:
+            self._backward = np.maximum(self._backward, again @ scale)
+        self._peaks = [
+            RangeMax(np.maximum.reduceat(level, self._op_index[:-1]))
+            for level in (
+                (self._forward, self._backward)
+                if backward is Backward.SPLIT
+                else (np.maximum(self._forward, self._backward),)
+            )
+        ]
+        self._known: dict[tuple[int, int], Activations] = {}
+
+    def of(self, start: Index, stop: Index) -> Activations:
+        if not (isinstance(start, int) and isinstance(stop, int)):
+            return self._of(start, stop)
+        if (start, stop) not in self._known:
+            self._known[start, stop] = Activations(*map(float, self._of(start, stop)))
+        return self._known[start, stop]
+
+    def at_each_op(self, start: int, stop: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        """The levels of the forward and of the backward pass, between two positions."""
+        first, last = self._op_index[start], self._op_index[stop]
+        before = self._before[first]
+        return self._forward[first:last] - before, self._backward[first:last] + self._deferred[last] - before
+
+    def _of(self, start: Index, stop: Index) -> Activations:
+        first, last = self._op_index[start], self._op_index[stop]
+        kept = np.maximum(self._kept[last] - self._before[first], 0)
+        peak = self._peaks[0].within(start, stop)
+        if len(self._peaks) > 1:
+            peak = np.maximum(peak, self._peaks[1].within(start, stop) + self._deferred[last])
+        peak = np.maximum(peak - self._before[first], kept) * (stop > start)
+        return Activations(kept, self._deferred[last] - self._deferred[first], peak)
+
+
+class ChunkTables:
+    """For the plans that run the graph: pipelines and tensor parallelism."""
+
+    def __init__(self, ops: OpTables, op_index: NDArray[np.intp]) -> None:
+        self.ops, self.op_index = ops, op_index
+        self.segment_starts = ops.narrow_cuts(op_index[1:-1])
+        segments = list(
+            zip([0, *self.segment_starts], [*self.segment_starts, int(op_index[-1])], strict=True)
+        )
+        forward = ops.forward()
+        self.plain, self.recomputed = (ops.levels(ops.saved, forward, parts) for parts in ((), segments))
+        self.borders = ops.borders(segments)
+        factors = gradient_factors(ops.graph, [p.bf16_copy for p in ops.graph.parameters])
+        self.weight_gradients = [ops.weight_gradients(factors, in_place) for in_place in (False, True)]
+        self._sized: dict[tuple[int, Backward], ChunkActivations] = {}
+
+    def at(self, samples: int, backward: Backward) -> ChunkActivations:
+        if (samples, backward) not in self._sized:
+            self._sized[samples, backward] = ChunkActivations(self, samples, backward)
+        return self._sized[samples, backward]
+
+    def gradients_made(self, start: int, stop: int, apart: bool) -> NDArray[np.float64]:
+        """For each op between two positions, the weights' gradients that exist at its first backward pass.
+
+        Those that are computed `apart` come later.
+        """
+        graph, first, last = self.ops.graph, self.op_index[start], self.op_index[stop]
+        made, seen = np.zeros(last - first), set[int]()
+        for index in reversed(range(first, last)):
+            op = graph.ops[index]
+            if op.parameters and not (apart and op.deferred_input_bytes is not None):
+                new = [p for p in set(op.parameters) - seen if graph.parameters[p].trainable]
+                made[index - first] = self.ops.parameter_bytes[new].sum()
+                seen.update(new)
+        # An op's own are among its temporaries, unless it adds them in place.
+        passing = self.weight_gradients[True][first:last]
+        return made[::-1].cumsum()[::-1] - np.minimum(made, passing)
+
+
+def gradient_factors(graph: Graph, is_cast: Sequence[bool]) -> NDArray[np.float64]:
+    """A cast weight's gradient comes in bf16 and is then widened. That of a view is the view's own."""
+    factors = np.where(is_cast, 1.5, 1.0)
+    viewed = {parameter for op in graph.ops if _is_view(op) for parameter in op.parameters}
+    for parameter in viewed:
+        factors[parameter] -= 1
+    return factors
+
+
+def _is_view(op: Op) -> bool:
+    return op.kind != "input" and not any(op.bytes_moved) and not any(op.flops)
