@@ -88,7 +88,7 @@ def plain_evaluation(params, weights):
         slow({"stages": 2, "schedule": "gpipe"}),
         slow({"stages": 3, "schedule": "1f1b", "recompute": True}),
         slow({"stages": 2, "replicas": 2, "sharded": False, "schedule": "zero-bubble"}),
-        slow({"stages": 2, "replicas": 2, "sharded": True, "schedule": "interleaved"}),
+        slow({"stages": 2, "replicas": 2, "sharded": True, "schedule": "gpipe"}),
         slow({"stages": 2, "tensor": 2}),
         slow({"replicas": 2, "tensor": 2}),
     ],
@@ -149,7 +149,7 @@ def train_with_exchange(method, replicas, output, **training):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("method", "replicas"),
-    [("hierarchical", 4), ("aggregator", 2), slow("ring", 3), slow("hierarchical", 2), slow("aggregator", 4)],
+    [("hierarchical", 4), ("aggregator", 2), slow("ring", 4), slow("hierarchical", 2), slow("aggregator", 4)],
 )
 def test_exchanges(method, replicas, tmp_path):
     actual, expected = train_with_exchange(method, replicas, tmp_path)

@@ -50,8 +50,8 @@ def install(driver: Driver) -> None:
         "memoryStats": _C._accelerator_getDeviceStats,
         "resetPeakMemoryStats": _C._accelerator_resetPeakStats,
         "resetAccumulatedMemoryStats": _C._accelerator_resetAccumulatedStats,
-        "emptyCache": lambda: None,
-        "clearCublasWorkspaces": lambda: None,
+        **dict.fromkeys(["emptyCache", "clearCublasWorkspaces", "ipc_collect", "sleep"], lambda *_: None),
+        "hasPrimaryContext": lambda index: torch.cuda.is_initialized(),
         "getAllocatorBackend": lambda: "native",
         "getArchFlags": lambda: "sm_90",
         "canDeviceAccessPeer": lambda first, second: first != second,
@@ -75,6 +75,8 @@ def install(driver: Driver) -> None:
     for module in (torch.cuda, torch.cuda.graphs):
         vars(module).update(CUDAGraph=CUDAGraph, graph_pool_handle=CUDAGraph)
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
+    torch.cuda.nvtx._nvtx = SimpleNamespace(**dict.fromkeys(["rangePushA", "rangePop", "markA"], lambda *_: 0))
+    _C._is_flash_attention_available = lambda: True
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # It would warn of each recurrent layer.
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)
     torch.UntypedStorage.resize_ = _resize_storage

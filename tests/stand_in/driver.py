@@ -27,6 +27,14 @@ class Properties:
     regs_per_multiprocessor: int = 65536
     warp_size: int = 32
     L2_cache_size: int = 50 * 2**20
+    clock_rate: int = 1_980_000
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
+    shared_memory_per_block: int = 48 * 2**10
+    shared_memory_per_block_optin: int = 227 * 2**10
+    shared_memory_per_multiprocessor: int = 228 * 2**10
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
     gcnArchName: str = name
 
 

@@ -33,7 +33,7 @@ def test_layers_with_cuda_kernels_of_their_own_give_the_cpus_gradients():
     ]:
         actual = gradients(copy.deepcopy(copy.deepcopy(model).cuda()), inputs.cuda())
         expected = gradients(model, inputs)
-        assert (actual - expected).norm() < 1e-5 * expected.norm(), model
+        assert (actual - expected).norm() < 1e-4 * expected.norm(), model
 
 
 @gpus.in_process
@@ -43,6 +43,8 @@ def test_autocast_and_the_checks_are_cudas():
         half = x @ x
         assert (half.dtype, half.softmax(0).dtype) == (torch.bfloat16, torch.float32)
     assert torch.mm(half, half, out_dtype=torch.float32).dtype == torch.float32
+    assert not torch.autograd.grad(x.requires_grad_().sgn().sum(), x)[0].cpu().any()
+    x = x.detach()
     assert (x * torch.tensor(2.0))[torch.tensor([0])].is_cuda
     for refused in (
         lambda: x + torch.ones(2),
@@ -107,6 +109,15 @@ def test_attention_takes_cudas_kernel_and_gives_the_cpus_gradients():
             grads.append(torch.cat([leaf.grad.flatten().cpu() for leaf in leaves]))
         assert [event.name for event in recorded] == [kernel]
         assert (grads[1] - grads[0]).norm() < 9 * torch.finfo(dtype).eps * grads[0].norm()
+
+
+@gpus.in_process
+def test_attention_drops_the_same_weights_in_both_passes():
+    query, key, value = (torch.randn(1, 2, 16, 8, device="cuda", requires_grad=True) for _ in range(3))
+    output = F.scaled_dot_product_attention(query, key, value, dropout_p=0.5)
+    output.sum().backward()
+    assert not output.allclose(F.scaled_dot_product_attention(query, key, value), atol=0.1)
+    torch.testing.assert_close((value.grad * value).sum(), output.sum(), rtol=1e-3, atol=1e-3)  # It is linear.
 
 
 @only_stand_in

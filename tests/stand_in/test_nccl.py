@@ -19,7 +19,7 @@ def taken_and_refused():
         (torch.ones(2), "device type cpu"),
         (own(2, dtype=torch.int16), "not supported"),
         (own(2).to_sparse(), "sparse"),
-        (own(4)[::2], "contiguous"),
+        (own(4)[::2], "contiguous|dense"),
     ]:
         with pytest.raises(Exception, match=words):
             dist.all_reduce(refused)

@@ -16,7 +16,9 @@ void copy_layout(const at::Tensor& from, const at::Tensor& to) {
 }
 
 at::Tensor dense_like(const at::Tensor& model, c10::Storage storage, c10::DispatchKey key) {
-  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), c10::DispatchKeySet(key), model.dtype());
+  c10::DispatchKeySet keys(key);
+  if (model._is_zerotensor()) keys = keys.add(c10::DispatchKey::ZeroTensor);
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys, model.dtype());
   copy_layout(model, tensor);
   tensor._set_conj(model.is_conj());
   tensor._set_neg(model.is_neg());

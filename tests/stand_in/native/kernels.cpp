@@ -97,7 +97,8 @@ class OnHost : public c10::OperatorKernel {
       const auto& value = arguments[index];
       if (value.isDevice() && !common) common = value.toDevice();
       for_each_tensor(value, [&](const at::Tensor& tensor) {
-        bool freed = tensor.is_cuda() && tensor.has_storage() && tensor.numel() && !tensor.storage().data();
+        bool freed = tensor.is_cuda() && tensor.has_storage() && tensor.numel() && !tensor.storage().data() &&
+                     !tensor._is_zerotensor();
         TORCH_CHECK(!freed, "CUDA error: an illegal memory access was encountered (", name_, " on freed memory)");
         if (tensor.is_cpu() ? !may_be_on_host(index, value) : !(copies_ && common)) meet(tensor.device());
       });
