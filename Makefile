@@ -15,7 +15,9 @@ TORCH := $(shell grep -o 'torch==[0-9.]*' pyproject.toml)
 PYTEST = $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup
 SOURCES = $(shell for folder in */autostage; do printf '%s:' "$$PWD/$${folder%/*}"; done)$(CURDIR)
 HAS_TORCH = $(PYTHON) -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec("torch"))'
-WITH_TORCH = $(shell $(HAS_TORCH) || ! test -x $(BIN)/python && echo $(PYTHON) || echo $(BIN)/python)
+# .venv serves only where no PYTHON was named and python3 has no torch.
+FALLBACK = $(if $(filter file,$(origin PYTHON)),$(wildcard $(BIN)/python))
+WITH_TORCH = $(or $(if $(FALLBACK),$(shell $(HAS_TORCH) || echo $(FALLBACK))),$(PYTHON))
 
 .PHONY: help demo test test-all test-gpu lint crds dashboards images kind
 .NOTPARALLEL:

@@ -5,6 +5,7 @@ import math
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from autostage import placement
 from autostage.api.errors import UserError
@@ -12,7 +13,11 @@ from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
 from autostage.cli.run import run
 from autostage.runtime import local
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.program import kind
+from autostage.runtime.capture.trace import trace_program
 from autostage.runtime.profiling import trials
+from autostage.runtime.profiling.operands import Pool, operands
 from autostage.runtime.profiling.request import Request, has_choices, read_stored
 from tests.runtime import harness
 from tests.runtime.harness import job
@@ -50,6 +55,17 @@ def test_every_op_runs_on_cuda(precision):
     assert placement.plan(
         graph, local.this_machine(assignment.spec), assignment.spec, profiles=[profile]
     ).measured
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_a_layer_is_timed_with_the_weight_that_a_step_gives_it(precision, dtype):
+    assignment = job("stacked_layers:stack", {"widths": [8, 8]}, training={"precision": precision})
+    _, program = trace_program(harness.training_of(assignment), assignment.spec)
+    linear = next(op for op in program.ops if kind(op) == "linear")
+    arguments, _, _ = operands(
+        Dataflow(program), linear, program.sizes.values_at(2), Pool(torch.device("cpu"))
+    )
+    assert arguments[1].dtype == dtype
 
 
 def test_equal_layers_share_a_class_and_one_larger_than_memory_is_left_out():

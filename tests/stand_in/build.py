@@ -34,7 +34,8 @@ def device_library() -> Path:
             "the stand-in needs a CPU-only build of torch, and this one has CUDA's own kernels; "
             "install torch from https://download.pytorch.org/whl/cpu"
         )
-    return _library("device", sorted(file.name for file in _NATIVE.iterdir() if file.name != "guard.cpp"))
+    sources = [file.name for file in [*_NATIVE.glob("*.h"), *_NATIVE.glob("*.cpp")]]
+    return _library("device", sorted(set(sources) - {"guard.cpp"}))
 
 
 def _library(name: str, sources: list[str]) -> Path:

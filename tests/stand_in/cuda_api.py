@@ -75,7 +75,9 @@ def install(driver: Driver) -> None:
     for module in (torch.cuda, torch.cuda.graphs):
         vars(module).update(CUDAGraph=CUDAGraph, graph_pool_handle=CUDAGraph)
     torch.cuda.graphs._cuda_isCurrentStreamCapturing = _C._cuda_isCurrentStreamCapturing
-    torch.cuda.nvtx._nvtx = SimpleNamespace(**dict.fromkeys(["rangePushA", "rangePop", "markA"], lambda *_: 0))
+    torch.cuda.nvtx._nvtx = SimpleNamespace(
+        **dict.fromkeys(["rangePushA", "rangePop", "markA"], lambda *_: 0)
+    )
     _C._is_flash_attention_available = lambda: True
     torch.backends.cudnn.is_acceptable = lambda tensor: False  # It would warn of each recurrent layer.
     torch.UntypedStorage.__new__ = staticmethod(_new_storage)

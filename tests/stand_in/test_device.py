@@ -117,7 +117,9 @@ def test_attention_drops_the_same_weights_in_both_passes():
     output = F.scaled_dot_product_attention(query, key, value, dropout_p=0.5)
     output.sum().backward()
     assert not output.allclose(F.scaled_dot_product_attention(query, key, value), atol=0.1)
-    torch.testing.assert_close((value.grad * value).sum(), output.sum(), rtol=1e-3, atol=1e-3)  # It is linear.
+    torch.testing.assert_close(
+        (value.grad * value).sum(), output.sum(), rtol=1e-3, atol=1e-3
+    )  # It is linear.
 
 
 @only_stand_in

@@ -37,14 +37,16 @@ c10::Storage Aliases::on_host(const c10::Storage& storage) {
     if (pair.device.is_alias_of(storage)) return pair.host;
   auto release = [](void* owner) { delete static_cast<c10::Storage*>(owner); };
   c10::DataPtr data(const_cast<void*>(storage.data()), new c10::Storage(storage), release, c10::kCPU);
-  storages_.push_back({storage, storage_of(std::move(data), storage.nbytes(), c10::GetDefaultCPUAllocator())});
+  storages_.push_back(
+      {storage, storage_of(std::move(data), storage.nbytes(), c10::GetDefaultCPUAllocator())});
   return storages_.back().host;
 }
 
 c10::Storage Aliases::on_device(const c10::Storage& host) {
   auto known = std::ranges::find_if(storages_, [&](const auto& pair) { return pair.host.is_alias_of(host); });
   if (known != storages_.end() && known->device.data() == host.data()) return known->device;
-  // The kernel has made or resized this storage. The device takes the memory, and the host keeps a loan of it.
+  // The kernel has made or resized this storage. The device takes the memory, and the host keeps a loan of
+  // it.
   void* address = const_cast<void*>(host.data());
   auto data = adopt(host.set_data_ptr(c10::DataPtr(address, c10::kCPU)), host.nbytes());
   if (known == storages_.end()) {
@@ -60,8 +62,9 @@ at::Tensor Aliases::on_host(const at::Tensor& tensor) {
   if (!tensor.defined() || !tensor.is_cuda()) return tensor;
   for (const auto& pair : tensors_)
     if (pair.device.is_same(tensor)) return pair.host;
-  at::Tensor host = tensor.is_sparse() ? sparse_like(tensor, on_host(tensor._indices()), on_host(tensor._values()))
-                                       : dense_like(tensor, on_host(tensor.storage()), c10::DispatchKey::CPU);
+  at::Tensor host = tensor.is_sparse()
+                        ? sparse_like(tensor, on_host(tensor._indices()), on_host(tensor._values()))
+                        : dense_like(tensor, on_host(tensor.storage()), c10::DispatchKey::CPU);
   tensors_.push_back({tensor, host});
   return host;
 }
@@ -71,7 +74,8 @@ at::Tensor Aliases::on_device(const at::Tensor& host) {
   for (const auto& pair : tensors_)
     if (pair.host.is_same(host)) return pair.device;
   if (host.is_sparse()) return sparse_like(host, on_device(host._indices()), on_device(host._values()));
-  TORCH_CHECK(host.layout() == c10::kStrided && !host.is_nested(), "the stand-in has dense and COO tensors only");
+  TORCH_CHECK(host.layout() == c10::kStrided && !host.is_nested(),
+              "the stand-in has dense and COO tensors only");
   return dense_like(host, on_device(host.storage()), c10::DispatchKey::CUDA);
 }
 

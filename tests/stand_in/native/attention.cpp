@@ -1,4 +1,5 @@
-// Chooses attention's kernel by CUDA's rules, for a card without cuDNN's attention. attention.py has the kernels.
+// Chooses attention's kernel by CUDA's rules, for a card without cuDNN's attention. attention.py has the
+// kernels.
 #include <ATen/Context.h>
 #include <ATen/SDPBackend.h>
 #include <ATen/native/transformers/attention.h>
@@ -13,7 +14,8 @@ bool equal(const c10::SymInt& a, const c10::SymInt& b) { return TORCH_GUARD_OR_F
 at::SDPBackend choose(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value, bool masked,
                       bool causal, bool grouped) {
   auto suits = [&](const at::Tensor& tensor) {
-    return tensor.dim() == 4 && equal(tensor.sym_stride(3), 1) && equal(tensor.sym_size(0), query.sym_size(0));
+    return tensor.dim() == 4 && equal(tensor.sym_stride(3), 1) &&
+           equal(tensor.sym_size(0), query.sym_size(0));
   };
   if (!suits(query) || !suits(key) || !suits(value)) return at::SDPBackend::math;
   bool half = c10::isReducedFloatingType(query.scalar_type());
@@ -30,14 +32,18 @@ at::SDPBackend choose(const at::Tensor& query, const at::Tensor& key, const at::
 }
 
 int64_t choice(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-               const std::optional<at::Tensor>& mask, double, bool causal, std::optional<double>, bool grouped) {
+               const std::optional<at::Tensor>& mask, double, bool causal, std::optional<double>,
+               bool grouped) {
   // CUDA reads the card's properties here, for fake tensors too.
   TORCH_CHECK(driver->device_count(), "No CUDA GPUs are available");
   auto backend = choose(query, key, value, mask && mask->defined(), causal, grouped);
   bool math = backend == at::SDPBackend::math;
   TORCH_CHECK(!math || at::globalContext().userEnabledMathSDP(), "No available kernel. Aborting execution.");
   if (!query.key_set().has(c10::DispatchKey::Python))
-    report("attention", math ? "math" : backend == at::SDPBackend::flash_attention ? "flash" : "efficient",
+    report("attention",
+           math                                         ? "math"
+           : backend == at::SDPBackend::flash_attention ? "flash"
+                                                        : "efficient",
            query.device().index());
   return static_cast<int64_t>(backend);
 }

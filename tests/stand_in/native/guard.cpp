@@ -1,4 +1,5 @@
-// Each thread's current device and streams, and events. Work is done when it is issued, so nothing ever waits.
+// Each thread's current device and streams, and events. Work is done when it is issued, so nothing ever
+// waits.
 #include "guard.h"
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -39,7 +40,9 @@ struct Guard : c10::impl::DeviceGuardImplInterface {
     return Device(c10::kCUDA, std::exchange(thread_device, index_of(device)));
   }
 
-  Stream getStream(Device device) const override { return stream_on(device, thread_streams[index_of(device)]); }
+  Stream getStream(Device device) const override {
+    return stream_on(device, thread_streams[index_of(device)]);
+  }
   Stream getDefaultStream(Device device) const override { return stream_on(device, 0); }
   Stream getStreamFromGlobalPool(Device device, bool) const override { return getNewStream(device, 0); }
   Stream getNewStream(Device device, int) const override {

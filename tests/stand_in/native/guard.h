@@ -6,7 +6,8 @@ namespace stand_in {
 
 constexpr c10::DeviceIndex kMaxDevices = 8;
 
-// What the rest of the stand-in changes about the guard. By default there are eight devices and nobody watches.
+// What the rest of the stand-in changes about the guard. By default there are eight devices and nobody
+// watches.
 struct Driver {
   virtual ~Driver() = default;
   virtual c10::DeviceIndex device_count() const { return kMaxDevices; }
@@ -25,8 +26,8 @@ struct Hooks : at::CUDAHooksInterface {
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
 };
 
-// torch makes its hooks once, while it is imported, and hands out that object from then on. Hooks have no data,
-// so building ours in its place works whichever was loaded first.
+// torch makes its hooks once, while it is imported, and hands out that object from then on. Hooks have no
+// data, so building ours in its place works whichever was loaded first.
 template <class T>
 void replace_hooks() {
   static_assert(sizeof(T) == sizeof(at::CUDAHooksInterface));

@@ -1,4 +1,5 @@
-// Gives each op a CUDA kernel that makes CUDA's checks, reports CUDA's syncs, and then calls the CPU's kernel.
+// Gives each op a CUDA kernel that makes CUDA's checks, reports CUDA's syncs, and then calls the CPU's
+// kernel.
 #include <ATen/EmptyTensor.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -16,17 +17,42 @@ namespace {
 using Arguments = std::span<c10::IValue>;
 using Names = std::set<std::string_view>;
 
-// These have one kernel for all devices, which picks the device's code in ways that the dispatcher does not see.
-const Names kWithoutCpuKernel = {"copy_", "convolution", "_convolution", "convolution_backward", "_grouped_mm"};
+// These have one kernel for all devices, which picks the device's code in ways that the dispatcher does not
+// see.
+const Names kWithoutCpuKernel = {"copy_", "convolution", "_convolution", "convolution_backward",
+                                 "_grouped_mm"};
 // As for views, the CPU's kernels of these touch no data themselves.
 const Names kDeviceBlind = {"_reshape_alias", "set_", "is_set_to", "resize_", "native_dropout"};
-const Names kDeviceBlindIfSparse = {
-    "_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors", "_nnz", "_dimI", "_dimV",
-    "sparse_dim", "dense_dim", "is_coalesced", "_coalesced_", "empty", "empty_like", "copy_", "clone", "zero_",
-    "copy_sparse_to_sparse_", "resize_as_sparse_", "sparse_resize_", "sparse_resize_and_clear_"};
+const Names kDeviceBlindIfSparse = {"_sparse_coo_tensor_with_dims",
+                                    "_sparse_coo_tensor_with_dims_and_tensors",
+                                    "_nnz",
+                                    "_dimI",
+                                    "_dimV",
+                                    "sparse_dim",
+                                    "dense_dim",
+                                    "is_coalesced",
+                                    "_coalesced_",
+                                    "empty",
+                                    "empty_like",
+                                    "copy_",
+                                    "clone",
+                                    "zero_",
+                                    "copy_sparse_to_sparse_",
+                                    "resize_as_sparse_",
+                                    "sparse_resize_",
+                                    "sparse_resize_and_clear_"};
 const Names kIndexing = {"index", "_index_put_impl_"};
-const Names kReadByHost = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "bincount", "_unique",
-                           "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive", "_coalesce"};
+const Names kReadByHost = {"_local_scalar_dense",
+                           "equal",
+                           "nonzero",
+                           "masked_select",
+                           "bincount",
+                           "_unique",
+                           "_unique2",
+                           "unique_dim",
+                           "unique_consecutive",
+                           "unique_dim_consecutive",
+                           "_coalesce"};
 // CUDA adds these up in fp32 and has no integer kernels. Most CPUs are also far faster in fp32 than in bf16.
 const Names kProducts = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"};
 const Names kOneDtype = {"native_layer_norm", "native_group_norm"};
@@ -52,7 +78,9 @@ void replace_tensors(Arguments values, Change change) {
   }
 }
 
-Arguments last(torch::jit::Stack& stack, size_t count) { return {stack.data() + stack.size() - count, count}; }
+Arguments last(torch::jit::Stack& stack, size_t count) {
+  return {stack.data() + stack.size() - count, count};
+}
 
 class OnHost : public c10::OperatorKernel {
  public:
@@ -81,7 +109,8 @@ class OnHost : public c10::OperatorKernel {
     op.callBoxed(stack);
     aliases.write_back();
     replace_tensors(last(*stack, schema_.returns().size()), [&](const at::Tensor& result) {
-      return copies_ ? destination.toTensor() : aliases.on_device(result_dtype ? result.to(*result_dtype) : result);
+      return copies_ ? destination.toTensor()
+                     : aliases.on_device(result_dtype ? result.to(*result_dtype) : result);
     });
   }
 
@@ -89,8 +118,9 @@ class OnHost : public c10::OperatorKernel {
   c10::Device common_device(Arguments arguments) const {
     std::optional<c10::Device> common;
     auto meet = [&](c10::Device device) {
-      TORCH_CHECK(!common || device == *common, "Expected all tensors to be on the same device, but found at least ",
-                  "two devices, ", *common, " and ", device, "! (in ", schema_.name(), ")");
+      TORCH_CHECK(!common || device == *common,
+                  "Expected all tensors to be on the same device, but found at least ", "two devices, ",
+                  *common, " and ", device, "! (in ", schema_.name(), ")");
       common = device;
     };
     for (size_t index = 0; index < arguments.size(); ++index) {
@@ -99,7 +129,8 @@ class OnHost : public c10::OperatorKernel {
       for_each_tensor(value, [&](const at::Tensor& tensor) {
         bool freed = tensor.is_cuda() && tensor.has_storage() && tensor.numel() && !tensor.storage().data() &&
                      !tensor._is_zerotensor();
-        TORCH_CHECK(!freed, "CUDA error: an illegal memory access was encountered (", name_, " on freed memory)");
+        TORCH_CHECK(!freed, "CUDA error: an illegal memory access was encountered (", name_,
+                    " on freed memory)");
         if (tensor.is_cpu() ? !may_be_on_host(index, value) : !(copies_ && common)) meet(tensor.device());
       });
     }
@@ -115,7 +146,8 @@ class OnHost : public c10::OperatorKernel {
   }
 
   const char* sync_cause(Arguments arguments) const {
-    if (copies_) return copy_sync_cause(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
+    if (copies_)
+      return copy_sync_cause(arguments[0].toTensor(), arguments[1].toTensor(), arguments[2].toBool());
     bool syncs = read_by_host_ || (indexes_ && indexing_syncs(arguments));
     if (name_ == "repeat_interleave") syncs = arguments[1].isNone();
     if (name_ == "histc") syncs = arguments[2].toScalar().toDouble() == arguments[3].toScalar().toDouble();
@@ -172,7 +204,8 @@ class OnHost : public c10::OperatorKernel {
     if (schema_.is_mutable()) return std::nullopt;
     if (product_ && c10::isReducedFloatingType(dtype)) return convert(c10::kFloat, dtype);
     if (name_ == "histc" && c10::isIntegralType(dtype, false)) return convert(c10::kDouble, dtype);
-    if (name_.ends_with("softmax") && arguments.back().isBool() && arguments.back().toBool()) {  // half_to_float
+    if (name_.ends_with("softmax") && arguments.back().isBool() &&
+        arguments.back().toBool()) {  // half_to_float
       arguments.back() = false;
       return convert(c10::kFloat, c10::kFloat);
     }
@@ -195,7 +228,8 @@ void as_it_is(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 at::Tensor empty(c10::IntArrayRef size, std::optional<c10::ScalarType> dtype, std::optional<c10::Layout>,
-                 std::optional<c10::Device> device, std::optional<bool> pinned, std::optional<c10::MemoryFormat> format) {
+                 std::optional<c10::Device> device, std::optional<bool> pinned,
+                 std::optional<c10::MemoryFormat> format) {
   TORCH_CHECK(!pinned.value_or(false), "Only dense CPU tensors can be pinned");
   c10::DeviceGuard guard(device.value_or(c10::kCUDA));
   c10::DispatchKeySet keys(c10::DispatchKey::CUDA);
@@ -217,19 +251,24 @@ void register_kernels() {
   using c10::DispatchKey;
   using torch::CppFunction;
   auto& dense = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::CUDA, __FILE__, __LINE__);
-  auto& sparse = *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::SparseCUDA, __FILE__, __LINE__);
+  auto& sparse =
+      *new torch::Library(torch::Library::IMPL, "aten", DispatchKey::SparseCUDA, __FILE__, __LINE__);
   dense.impl("empty.memory_format", empty);
   for (const auto& id : c10::Dispatcher::singleton().getAllOpNames()) {
     auto op = c10::Dispatcher::singleton().findSchema(id);
-    if (!op || id.getNamespace() != "aten" || op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))
+    if (!op || id.getNamespace() != "aten" ||
+        op->hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd))
       continue;
     const std::string name = id.name.substr(std::strlen("aten::")), full_name = toString(id);
-    auto on_host = [&] { return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op->schema(), name)); };
+    auto on_host = [&] {
+      return CppFunction::makeFromBoxedFunctor(std::make_unique<OnHost>(op->schema(), name));
+    };
     bool on_cpu = op->hasKernelForDispatchKey(DispatchKey::CPU) || kWithoutCpuKernel.contains(name);
     if (on_cpu && !is_cpu_only(name) && !op->hasKernelForDispatchKey(DispatchKey::CUDA)) {
       // Without an argument, set_ makes a storage.
       bool blind = (is_view(op->schema()) || kDeviceBlind.contains(name)) && full_name != "aten::set_";
-      dense.impl(full_name.c_str(), blind ? CppFunction::makeFromBoxedFunction<as_it_is<DispatchKey::CPU>>() : on_host());
+      dense.impl(full_name.c_str(),
+                 blind ? CppFunction::makeFromBoxedFunction<as_it_is<DispatchKey::CPU>>() : on_host());
     }
     if (op->hasKernelForDispatchKey(DispatchKey::SparseCPU)) {
       bool blind = is_view(op->schema()) || kDeviceBlindIfSparse.contains(name);

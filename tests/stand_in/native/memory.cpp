@@ -39,15 +39,20 @@ struct DeviceMemory : c10::DeviceAllocator {
     check_room(bytes);
     return adopt(c10::GetDefaultCPUAllocator()->allocate(bytes), bytes);
   }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
   void resetAccumulatedStats(c10::DeviceIndex) override {}
-  void resetPeakStats(c10::DeviceIndex index) override { usage[index].peak_bytes = usage[index].bytes.load(); }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    usage[index].peak_bytes = usage[index].bytes.load();
+  }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
-    for (auto* stat : {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes}) {
+    for (auto* stat :
+         {&stats.allocated_bytes, &stats.reserved_bytes, &stats.active_bytes, &stats.requested_bytes}) {
       stat->front().current = usage[index].bytes;
       stat->front().peak = usage[index].peak_bytes;
     }
@@ -68,7 +73,9 @@ struct PinnedMemory : c10::Allocator {
     starts[data + bytes] = data;
     return {data, data, release, c10::kCPU};
   }
-  void copy_data(void* to, const void* from, size_t bytes) const override { default_copy_data(to, from, bytes); }
+  void copy_data(void* to, const void* from, size_t bytes) const override {
+    default_copy_data(to, from, bytes);
+  }
 
   static void release(void* data) {
     std::lock_guard lock(mutex);

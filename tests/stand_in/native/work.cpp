@@ -1,7 +1,7 @@
 // The handle of a collective. It is C++ because DDP's reducer keeps it without any Python object.
+#include <torch/library.h>
 #include <torch/csrc/distributed/c10d/Types.hpp>
 #include <torch/csrc/distributed/c10d/Work.hpp>
-#include <torch/library.h>
 
 #include "device.h"
 
@@ -52,9 +52,12 @@ using Handle = c10::intrusive_ptr<c10d::Work>;
 
 TORCH_LIBRARY_FRAGMENT(stand_in, library) {
   library.def("begin_work(Tensor[] results) -> __torch__.torch.classes.c10d.Work",
-              [](std::vector<at::Tensor> results) -> Handle { return c10::make_intrusive<Work>(std::move(results)); });
-  library.def("end_work(__torch__.torch.classes.c10d.Work work, str? error) -> ()",
-              [](const Handle& work, std::optional<std::string> error) { static_cast<Work&>(*work).end(error); });
+              [](std::vector<at::Tensor> results) -> Handle {
+                return c10::make_intrusive<Work>(std::move(results));
+              });
+  library.def(
+      "end_work(__torch__.torch.classes.c10d.Work work, str? error) -> ()",
+      [](const Handle& work, std::optional<std::string> error) { static_cast<Work&>(*work).end(error); });
   library.def("premul_factor(__torch__.torch.classes.c10d.ReduceOp op) -> float",
               [](const c10::intrusive_ptr<c10d::ReduceOp>& op) {
                 return static_cast<c10d::NCCLPreMulSumSupplement&>(*op->supplement_).double_factor;

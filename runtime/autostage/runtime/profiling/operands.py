@@ -58,7 +58,8 @@ def operands(dataflow: Dataflow, op: fx.Node, values: Values, pool: Pool) -> tup
             if traced.dtype == torch.bool:
                 return flat.fill_(True).as_strided(shape, strides)
             return flat.random_(_index_limit(dataflow, op, values)).as_strided(shape, strides)
-        tensor = pool.take(shape, strides, traced.dtype)
+        # A weight's copy is made once in a step, so autocast's rounding is no part of the op's time.
+        tensor = pool.take(shape, strides, torch.bfloat16 if dataflow.reads_copy(op, node) else traced.dtype)
         if kind(op).startswith(_NEED_FRACTIONS):
             tensor = tensor.abs().add_(0.1)
         if op in dataflow.needs_grad and node in dataflow.needs_grad:
