@@ -67,7 +67,7 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
     from autostage.runtime.model.initial_state import InitialState
     from autostage.runtime.storage.run_storage import RunStorage
 
-    counts, write = Counter[str](), os.write
+    counts, held, write = Counter[str](), dict[str, int](), os.write
 
     def counted_write(descriptor: int, data: Any) -> int:
         path = str(Path(f"/proc/self/fd/{descriptor}").readlink())
@@ -84,12 +84,16 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
         original = getattr(owner, name)
 
         def measured(*arguments: Any) -> Any:
-            Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
-            held, read, began = _memory_bytes("VmRSS"), read_bytes(), time.monotonic()
+            if phase != "load":
+                Path("/proc/self/clear_refs").write_text("5")  # resets the high-water mark
+                held[phase] = _memory_bytes("VmRSS")
+            read, began = read_bytes(), time.monotonic()
             result = original(*arguments)
             counts[f"{phase} read"] += read_bytes() - read
             counts[f"{phase} milliseconds"] += int(1000 * (time.monotonic() - began))
-            counts[f"{phase} memory"] += _memory_bytes("VmHWM") - held
+            if phase in held or name == "fill":
+                grown = "start" if name == "fill" else phase
+                counts[f"{grown} memory"] = _memory_bytes("VmHWM") - held[grown]
             (records / f"{dist.get_rank()}.json").write_text(json.dumps(counts))
             return result
 
@@ -107,8 +111,7 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
 
     os.write, InitialState.fill = counted_write, fill  # type: ignore[assignment,method-assign]
     measure(RunStorage, "__init__", "load")
-    measure(InitialState, "__init__", "build")
-    measure(InitialState, "allocate", "build")
+    measure(InitialState, "__init__", "start")
     measure(InitialState, "fill", "load")
     measure(RunStorage, "resume", "load")
     measure(RunStorage, "save", "save")
@@ -150,8 +153,8 @@ class Trials:
         return Assignment(name="checkpoints", spec=JobSpec.model_validate(spec), code_dirs=[root])
 
 
-def most(counts: list[Counter[str]], *names: str) -> int:
-    return max(sum(rank[name] for name in names) for rank in counts)
+def most(counts: list[Counter[str]], name: str) -> int:
+    return max(rank[name] for rank in counts)
 
 
 def over_share(counts: list[Counter[str]], name: str, copies: int = 1) -> float:
@@ -193,7 +196,7 @@ def main() -> None:
                 over_share(changed, "load read", 3),
                 over_share(drawn, "model written"),
             ]
-            memory = [most(counts, "build memory", "load memory") for counts in (drawn, from_files)]
+            memory = [most(counts, "start memory") for counts in (drawn, from_files)]
             memory += [most(drawn, "save memory"), most(drawn, "model memory")]
             cells = [name, *(f"{ratio:.3f}" for ratio in ratios), *(f"{size / 1e6:.0f}" for size in memory)]
             print(f"| {' | '.join(cells)} |", flush=True)

@@ -108,6 +108,8 @@ def test_sharded_and_divided_tensors_are_saved_and_resumed(device, tmp_path):
     for steps, pins in enumerate(plans, 1):
         assignment = job("uneven_weights:uneven", training={"steps": steps}, device=device, **pins)
         actual, expected = check(assignment, tmp_path)
+        # A new thread's device is the pod's first GPU, where a CUDA call would open another context.
+        assert {event.thread for event in actual.events or () if event.kind != "transfer"} <= {"MainThread"}
     assert actual.weights["noise"].equal(expected.weights["noise"])
     dcp_to_torch_save(tmp_path / "checkpoints" / "step-00000003", tmp_path / "all.pt")
     assert torch.load(tmp_path / "all.pt")["model/embedding.weight"].equal(actual.weights["head.weight"])

@@ -68,7 +68,7 @@ def test_a_checkpoint_passes_through_every_kind_of_plan(tmp_path):
     ("moment", "pins"),
     [
         ("data half written", {"stages": 3}),
-        ("before the manifest", {"replicas": 2}),
+        pytest.param("before the manifest", {"replicas": 2}, marks=pytest.mark.slow),
         ("before the rename", {"stages": 2}),
     ],
 )
@@ -81,6 +81,7 @@ def test_a_kill_in_the_middle_of_a_save(moment, pins, tmp_path):
     assert_resumes(tmp_path, 2, **pins)
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_under_changing_plans(tmp_path):
     draw, settings = random.Random(0), {"steps": 60, "checkpointEverySteps": 1, "maxGradNorm": 1.0}
     for pins in [{"stages": 2}, {"stages": 3}, {"replicas": 2}] * 2:

@@ -5,7 +5,8 @@ import copy
 import psutil
 import pytest
 import torch
-from safetensors.torch import save_file
+import transformers
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from autostage.api.errors import UserError
@@ -14,6 +15,7 @@ from autostage.runtime.model.drawing import build_exact_skeleton, draw
 from autostage.runtime.model.hollow import build_skeleton, build_whole, state_tensors
 from autostage.runtime.model.weights import WeightFiles
 from autostage.runtime.shards.pieces import Piece
+from benchmarks.checkpoints import read_bytes
 from tests.runtime import harness, initialisers
 from tests.runtime.harness import check, job
 from tests.runtime.regressions import Wide
@@ -154,6 +156,21 @@ def test_weights_load_stage_by_stage_and_the_rest_is_initialised(pins, left_out,
     assignment = job("regressions:wide", {"weights": str(tmp_path / "start.safetensors")}, **pins)
     assert any("layers.3.weight" in note for note in harness.graph_of(assignment).notes) == bool(left_out)
     check(assignment, tmp_path / "out")
+
+
+@pytest.mark.parametrize(("family", "joined_only"), [("Mixtral", True), ("NomicBert", False)])
+def test_weights_that_transformers_converts_are_read_by_pieces(family, joined_only, tmp_path):
+    sizes = {"hidden_size": 128, "intermediate_size": 192, "num_attention_heads": 8, "num_hidden_layers": 1}
+    configuration = getattr(transformers, f"{family}Config")(vocab_size=64, **sizes)
+    saved = transformers.AutoModel.from_config(configuration)
+    saved.save_pretrained(tmp_path)
+    whole, files = dict(saved.named_parameters()), WeightFiles(tmp_path, saved)
+    assert whole.keys() - load_file(tmp_path / "model.safetensors").keys() and not files.missing
+    for part in ("rows", "columns"):
+        pieces, before = [part_of(name, tensor, part) for name, tensor in whole.items()], read_bytes()
+        files.read_into(pieces)
+        assert not joined_only or read_bytes() - before < 1.05 * sum(piece.values.nbytes for piece in pieces)
+        assert all(piece.values.equal(piece.within(whole[piece.key])) for piece in pieces)
 
 
 @pytest.mark.parametrize(

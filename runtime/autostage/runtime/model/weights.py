@@ -12,7 +12,7 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.model.hollow import state_tensors
-from autostage.runtime.model.pretrained import Converter
+from autostage.runtime.model.pretrained import ConvertedTensor, can_convert, convert, forget_converted_values
 from autostage.runtime.shards.files import StoredTensor
 from autostage.runtime.shards.pieces import Piece
 from autostage.runtime.shards.safetensors_header import read_header
@@ -49,7 +49,7 @@ class WeightFiles:
         self._advance = advance
         stored = {key: tensor for file in _files(Path(path)) for key, tensor in _header(file).items()}
         tensors, prefix = state_tensors(model), getattr(model, "base_model_prefix", "")
-        self._sources: dict[str, StoredTensor] = {}
+        self._sources: dict[str, StoredTensor | ConvertedTensor] = {}
         self.missing: list[str] = []
         matched = set()
         for name, keys in state_names(model).items():
@@ -67,12 +67,11 @@ class WeightFiles:
             self._sources[name] = stored[found[0]]
             matched.update(found)
         self.unused = sorted(stored.keys() - matched)
-        self._converted: set[str] = set()
-        if self.missing and self.unused and Converter.applies(Path(path), model):
+        if self.missing and self.unused and can_convert(Path(path), model):
             with blame_user("reading Training.weights"):
-                self._converter = converter = Converter(Path(path), model, advance)
-                found = [name for name in self.missing if converter.shapes.get(name) == tensors[name].shape]
-            self._converted.update(found)
+                converted = convert(stored, model)
+            found = [n for n in self.missing if n in converted and converted[n].shape == tensors[n].shape]
+            self._sources.update((name, converted[name]) for name in found)
             self.missing = [name for name in self.missing if name not in found]
             if found:
                 self.unused = []
@@ -88,7 +87,7 @@ class WeightFiles:
             )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._sources or name in self._converted
+        return name in self._sources
 
     def read(self, name: str) -> torch.Tensor:
         stored = self._sources[name]
@@ -104,9 +103,7 @@ class WeightFiles:
                     self._sources[piece.key].read(piece.offsets, piece.values, self._advance)
         except OSError as error:
             raise UserError(f"Training.weights cannot be read: {error}", "InvalidWeights") from error
-        if converted := [piece for piece in pieces if piece.key in self._converted]:
-            with blame_user("reading Training.weights"):
-                self._converter.read(converted, self._advance)
+        forget_converted_values()
 
     def notes(self) -> list[str]:
         notes = []
