@@ -71,6 +71,17 @@ def test_pieces_have_the_values_of_the_whole(factory):
         assert part == "all" or len(builds) == (2 if factory in initialisers.WHOLE else 1)
 
 
+@pytest.mark.parametrize("stored", [torch.float32, torch.bfloat16], ids=str)
+def test_a_factory_that_loads_its_own_weights_is_kept_by_pieces(stored, tmp_path):
+    initialisers.llama().to(stored).save_pretrained(tmp_path)
+
+    def factory():
+        kind = transformers.LlamaForSequenceClassification
+        return kind.from_pretrained(tmp_path, num_labels=200, dtype=torch.float32)
+
+    test_pieces_have_the_values_of_the_whole(factory)
+
+
 def test_a_rank_draws_only_its_own_numbers():
     def factory():
         model = nn.Sequential(*(nn.Linear(2**15, 2**15, bias=False) for _ in range(16)), nn.Linear(2, 2))

@@ -7,6 +7,7 @@ real one, so buffers get their values.
 
 import gc
 import mmap
+import os
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -299,5 +300,7 @@ def watching_parameters(
                 exported(args[0])
             return func(*args, **(kwargs or {}))
 
+    # from_pretrained's threads would else load weights faster than they are let go.
+    os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with patch.object(nn.Parameter, "__new__", staticmethod(construct_and_report)), Watch():
         yield

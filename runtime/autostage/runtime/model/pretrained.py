@@ -18,6 +18,7 @@ from autostage.runtime.shards.files import StoredTensor
 from autostage.runtime.shards.pieces import narrowed
 from autostage.runtime.torch_private import named_arguments, tree_leaves, tree_map_only, written_arguments
 
+_CPU = torch.device("cpu")
 _SAME_VALUES = {"alias", "clone", "detach", "_to_copy"}
 
 
@@ -27,12 +28,12 @@ class ConvertedTensor(torch.Tensor):
     origin: "StoredTensor | _Op"
 
     def __new__(cls, like: torch.Tensor, origin: "StoredTensor | _Op") -> "ConvertedTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_CPU)
         tensor.origin = origin
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         written = written_arguments(func, args, kwargs)
         if any(isinstance(tensor, cls) for tensor in written):
@@ -91,7 +92,7 @@ forget_converted_values = _whole.cache_clear
 
 def _run(func: Any, args: Any, kwargs: Any, advance: Callable[[], None]) -> Any:
     def values(tensor: ConvertedTensor) -> torch.Tensor:
-        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
+        whole = torch.empty(tensor.shape, dtype=tensor.dtype, device=_CPU)
         tensor.read([0] * tensor.ndim, whole, advance)
         return whole
 
