@@ -29,3 +29,12 @@ def uneven():
         [(row,) for row in torch.randint(1001, (32, 4))],
         lambda named: torch.optim.SGD(named, 0.1, 0.9),
     )
+
+
+def with_statistics():
+    return Training(
+        lambda: nn.Sequential(nn.Linear(4, 2000), nn.BatchNorm1d(2000)),
+        torch.randn(16, 4),
+        lambda named: torch.optim.SGD(named, 0.1),
+        loss=lambda net, batch: net(batch).sin().mean(),
+    )
