@@ -4,7 +4,9 @@ import fcntl
 import hashlib
 import importlib.util
 import os
+import runpy
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -29,7 +31,7 @@ def guard_library() -> Path:
 
 def device_library() -> Path:
     """It needs the guard's symbols."""
-    if (_torch_folder() / "lib" / "libtorch_cuda.so").exists():
+    if runpy.run_path(str(_torch_folder() / "version.py"))["cuda"]:
         raise NoStandIn(
             "the stand-in needs a CPU-only build of torch, and this one has CUDA's own kernels; "
             "install torch from https://download.pytorch.org/whl/cpu"
@@ -64,9 +66,10 @@ def _build(units: list[Path], target: Path) -> None:
         whole, linked = Path(scratch, "whole.cpp"), Path(scratch, target.name)
         whole.write_text("".join(f'#include "{unit}"\n' for unit in units))
         # No run path: the library binds to the torch that is loaded, so environments can share it.
-        libraries = [f"-L{torch}/lib", "-ltorch_cpu", "-lc10"]
+        roots = (torch, sys.prefix)  # conda keeps torch's headers and libraries under the latter.
+        paths = [flag for root in roots for flag in (f"-I{root}/include", f"-L{root}/lib")]
         _compiler(
-            "-std=c++20", "-O1", "-fPIC", "-shared", f"-I{torch}/include", whole, "-o", linked, *libraries
+            "-std=c++20", "-O1", "-fPIC", "-shared", *paths, whole, "-o", linked, "-ltorch_cpu", "-lc10"
         )
         linked.rename(target)
 
