@@ -15,14 +15,16 @@ from torch.utils.flop_counter import flop_registry
 from autostage.runtime.torch_private import named_arguments, written_arguments
 from tests.stand_in.rehearsal.host_memory import HostMemory
 
-_LARGE_FLOATS, _LARGE_OTHERS = 2**14, 2**20
+_LARGE_MATRIX, _LARGE_OTHER = 2**14, 2**20
 _libc = ctypes.CDLL(None)
 _TOUCH_NO_VALUES = {"empty", "resize_", "set_", "is_set_to", "record_stream", "_reshape_alias"}
 _DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
 def is_large(tensor: torch.Tensor) -> bool:
-    return tensor.numel() >= (_LARGE_FLOATS if tensor.is_floating_point() else _LARGE_OTHERS)
+    """Integers and vectors are cheap to compute, and may be counts or indices."""
+    is_matrix = tensor.is_floating_point() and tensor.ndim > 1
+    return tensor.numel() >= (_LARGE_MATRIX if is_matrix else _LARGE_OTHER)
 
 
 class Kernels:
@@ -57,6 +59,8 @@ class Kernels:
             result = kernel.call_boxed(keys, *_numbers_as_tensors(op, args, tensors), **kwargs)
         if op.overloadpacket in flop_registry:
             self.flops += _flops(op, args, kwargs, result)
+        elif op is torch.ops.aten._grouped_mm.default:  # Each row meets one group's matrix.
+            self.flops += 2 * args[0].numel() * args[1].shape[-1]
         return result
 
     def _skip(self, op, args, kwargs, leaves, tensors):
