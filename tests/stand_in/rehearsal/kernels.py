@@ -18,6 +18,8 @@ from tests.stand_in.rehearsal.host_memory import HostMemory
 _LARGE_MATRIX, _LARGE_OTHER = 2**14, 2**20
 _libc = ctypes.CDLL(None)
 _TOUCH_NO_VALUES = {"empty", "resize_", "set_", "is_set_to", "record_stream", "_reshape_alias"}
+_FUSED_ON_CUDA = (torch.ops.aten.silu_backward.default, torch.ops.aten.mish_backward.default)
+"""The stand-in takes these apart, which needs temporaries."""
 _DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
@@ -38,6 +40,10 @@ class Kernels:
                 op = getattr(getattr(torch.ops.aten, packet), overload or "default")
                 if not op.is_view and packet not in _TOUCH_NO_VALUES:
                     self._replace(op, "CUDA", partial(self._run, op))
+        for op in _FUSED_ON_CUDA:
+            self._replace(op, "CUDA", partial(self._run, op))
+        for op, kernel in _RMS_NORM.items():
+            self._library.impl(op, kernel, "CUDA")
         for op in _DRAWS:
             self._replace(op, "CPU", _draw)
 
@@ -146,6 +152,21 @@ def _on_meta(op, args, kwargs):
         (r.shape, r.stride(), r.dtype, place.get(id(r))) if isinstance(r, torch.Tensor) else r
         for r in results
     ], structure
+
+
+def _rms_norm(input, shape, weight, eps):
+    deviations = input.new_empty(*input.shape[: -len(shape)], *[1] * len(shape), dtype=torch.float32)
+    return _cleared(input.new_empty(input.shape)), deviations
+
+
+def _rms_norm_backward(gradient, input, shape, deviations, weight, wanted):
+    return tuple(
+        _cleared(like.new_empty(like.shape)) if is_wanted else None
+        for like, is_wanted in zip((input, weight), wanted, strict=True)
+    )
+
+
+_RMS_NORM = {"_fused_rms_norm": _rms_norm, "_fused_rms_norm_backward": _rms_norm_backward}
 
 
 def _grouped_mm(first, second, offs=None, bias=None, out_dtype=None):

@@ -174,8 +174,9 @@ class Chain:
     def module(self) -> ModuleMemory:
         return ModuleMemory(self.graph)
 
-    def batch_bytes(self, samples: int) -> float:
-        return float(self._batch[0] + samples * self._batch[1])
+    def batch_bytes(self, share: Share) -> Amount:
+        """Of one micro-batch, which the first chunk holds."""
+        return (self._batch[0] + share.samples * self._batch[1]) * (share.start == 0)
 
     def segment_starts(self, start: int, stop: int) -> list[int]:
         """The ops between two positions from which a chunk recomputes."""

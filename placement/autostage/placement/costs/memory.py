@@ -168,12 +168,12 @@ def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recomput
     staged = None if device.is_cpu else _staged_bytes(chain, share, shape)
     if shape.runs_module:
         gradients = Gradients(shape.replicas if shape.sharded else 1, shape.microbatches > 1, shape.under_ddp)
-        passes = chain.module.peak_bytes(share.samples, gradients, recompute)
+        passes = chain.module.peak_bytes(share.samples, gradients, recompute) + chain.batch_bytes(share)
         return Demand(weights.lasting_bytes + buffers, 0.0, passes, weights.update_bytes, staged)
 
     backward, entry, exit = backward_of(shape, recompute), share.entry, share.exit
     activations = chain.activations.at(share.samples, backward).of(share.start, share.stop)
-    kept = activations.kept_bytes * share.part + exit.output_bytes
+    kept = (activations.kept_bytes + chain.batch_bytes(share)) * share.part + exit.output_bytes
     passing = (activations.peak_bytes - activations.kept_bytes) * share.part
     passing = passing + waiting_gradient_bytes(chain, share, backward)
     in_step = weights.copy_bytes + weights.gradient_bytes
@@ -194,5 +194,5 @@ def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recomput
 def _staged_bytes(chain: Chain, share: Share, shape: Shape) -> Amount:
     """The replicas divide the writing of a checkpoint between them."""
     state = share.weight_bytes + share.trainable_bytes * chain.graph.optimizer_state_factor
-    batches = _STEPS_OF_BATCHES * shape.microbatches * chain.batch_bytes(share.samples) * (share.start == 0)
+    batches = _STEPS_OF_BATCHES * shape.microbatches * chain.batch_bytes(share)
     return state / shape.replicas + batches + loading_bytes(chain, shape)

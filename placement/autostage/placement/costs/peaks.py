@@ -98,4 +98,5 @@ def _passes(chain: Chain, share: Share, weights: Weights, backward: Backward) ->
     back = back + waiting_gradient_bytes(chain, share, backward)
     made = chain.activations.gradients_made(share.start, share.stop, apart=backward is Backward.SPLIT)
     first = back + np.minimum(made, weights.gradient_bytes)
-    return _Passes(kept, deferred, forward.max(), back.max(), first.max())
+    batch = chain.batch_bytes(share)
+    return _Passes(kept + batch, deferred, *(batch + levels.max() for levels in (forward, back, first)))

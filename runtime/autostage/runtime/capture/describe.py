@@ -102,7 +102,7 @@ def describe(
     )
 
 
-def describe_whole(model: nn.Module, layout: Layout, reason: str, precision: Precision = "fp32") -> Graph:
+def describe_whole(model: nn.Module, layout: Layout, reason: str, precision: Precision) -> Graph:
     """One op with rough costs: each weight is taken to be used once for each token of a sample."""
     parameters = _parameters(model, set())
     for parameter, weight in zip(parameters, state_tensors(model).values(), strict=True):

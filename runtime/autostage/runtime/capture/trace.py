@@ -13,6 +13,7 @@ from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import ForwardFailed, Tracer
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trial import Inconclusive, check_forward, is_small, measure_coupling
+from autostage.runtime.capture.update_costs import is_fused
 from autostage.runtime.data.layout import Layout, probe
 from autostage.runtime.data.samples import HOW_TO_PAD, Samples
 from autostage.runtime.model.hollow import build_skeleton
@@ -61,6 +62,7 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
     except Uncapturable as reason:
         graph = _uncaptured(training, spec, layout, reason)
     graph.optimizer_state_factor = optimizer.state_factor
+    graph.fused_update = is_fused(training, model)
     if not optimizer.elementwise:
         graph.whole_weights_reason = f"{optimizer.name} may read each one whole"
     if hooked := [name for name, parameter in model.named_parameters() if has_gradient_hooks(parameter)]:
@@ -137,7 +139,7 @@ def _captured(
 
 def _uncaptured(training: Training, spec: JobSpec, layout: Layout, reason: Uncapturable) -> Graph:
     model = build_skeleton(training.model, spec.training.seed).model  # anew, as tracing left marks on it
-    graph = describe_whole(model, layout, str(reason))
+    graph = describe_whole(model, layout, str(reason), spec.training.precision)
     if isinstance(reason, ForwardFailed) and is_small(model):
         check_forward(training, spec, model, layout)
     if not spec.training.micro_batch_size:

@@ -1,0 +1,62 @@
+"""Rehearses the planner's first choice for each model, and exits with 1 if a prediction misses."""
+
+import argparse
+import sys
+
+from autostage.api.plan import Plan
+from benchmarks.rehearsal.jobs import ENTRIES, case_of
+from benchmarks.rehearsal.verdict import host_request_bytes, misses
+from tests.stand_in.rehearsal import Rehearsal, rehearse
+
+_GIB = 2**30
+_COLUMNS = (
+    *("Model", "Plan", "Stage", "Predicted GiB", "Live GiB", "Above"),
+    *("Host GiB (requested)", "Sent GiB (planned)", "PFLOP", "Misses"),
+)
+
+
+def _in_words(plan: Plan) -> str:
+    words = [f"{len(plan.stages)} stages x {plan.replicas} replicas x tensor {plan.tensor}"]
+    words += [plan.schedule] * (len(plan.stages) > 1) + ["sharded"] * plan.sharded
+    return ", ".join([*words, f"{plan.microbatches} x {plan.sizes_in_words} samples"])
+
+
+def _rows(name: str, rehearsal: Rehearsal) -> list[list[str]]:
+    plan, rows = rehearsal.plan, []
+    for rank in rehearsal.ranks:
+        stage = plan.stages[rank.stage]
+        rows.append(
+            [
+                *(("", "") if rows else (f"{name} on {plan.devices}", _in_words(plan))),
+                f"{rank.stage}{', recomputes' * stage.recompute}",
+                f"{stage.peak_memory_bytes / _GIB:.1f}",
+                f"{rank.peak_bytes / _GIB:.1f}",
+                f"{stage.peak_memory_bytes / rank.peak_bytes - 1:+.1%}",
+                f"{rank.host_bytes / _GIB:.1f} ({host_request_bytes(plan, rank.stage) / _GIB:.1f})",
+                f"{rank.sent_bytes / _GIB:.1f} ({stage.sent_bytes / _GIB:.1f})",
+                f"{rank.flops / 1e15:.2f}",
+                ", ".join(misses(plan, rank)),
+            ]
+        )
+    return rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=ENTRIES, default=list(ENTRIES))
+    parser.add_argument("--every-microbatch", action="store_true", help="also those after the peak")
+    options, missed = parser.parse_args(), False
+    print("| " + " | ".join(_COLUMNS) + " |\n" + "|---" * len(_COLUMNS) + "|")
+    for name in options.models:
+        case = case_of(*ENTRIES[name])
+        case.shorten = not options.every_microbatch
+        # A process for each, so that one model's trace does not count as the next one's host memory.
+        (rehearsal,) = rehearse([case])
+        for row in _rows(name, rehearsal):
+            print("| " + " | ".join(row) + " |", flush=True)
+            missed |= bool(row[-1])
+    sys.exit(int(missed))
+
+
+if __name__ == "__main__":
+    main()
