@@ -7,9 +7,11 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from autostage.runtime.compiling import compiler, toolchain
 from autostage.runtime.streams import replay, runner
 from autostage.runtime.streams.schedule import schedule
-from tests.runtime import harness, stand_in_streams
+from tests import gpus
+from tests.runtime import compiled_jobs, harness, stand_in_streams
 from tests.runtime.one_chunk import check_gradients
 
 
@@ -66,16 +68,16 @@ def test_cheap_ops_stay_with_the_op_that_feeds_them():
     assert sum(len(task.waits) for task in tasks) <= 3
 
 
-@pytest.fixture
-def every_other_op_is_costly(monkeypatch):
-    """Those of the tests' models are all too cheap for a stream."""
+def random_costs():
+    """A `CostCounter` under which every other op of a small model is worth a stream."""
     draw = random.Random(0)
     counter = SimpleNamespace(cost=lambda op: SimpleNamespace(flops=draw.choice([0, 10**9]), bytes_moved=0))
-    monkeypatch.setattr(runner, "CostCounter", lambda *_: counter)
+    return lambda *_: counter
 
 
 @pytest.fixture
-def cuda(monkeypatch, every_other_op_is_costly):
+def cuda(monkeypatch):
+    monkeypatch.setattr(runner, "CostCounter", random_costs())
     stand_in = stand_in_streams.Cuda()
     monkeypatch.setattr(runner, "cuda", stand_in)
     monkeypatch.setattr(replay, "cuda", stand_in)
@@ -132,30 +134,44 @@ def test_replays_add_up_their_gradients_and_make_way_for_a_second_pass(cuda):
     assert cuda.replays == 1 + 3
 
 
-@pytest.mark.gpu
-@pytest.mark.real_gpu
-@pytest.mark.usefixtures("every_other_op_is_costly")
-@pytest.mark.parametrize("speedup", [on_streams, replayed])
+@pytest.mark.parametrize("speedup", [on_streams, pytest.param(replayed, marks=pytest.mark.real_gpu)])
 @pytest.mark.parametrize(("entrypoint", "params"), MODELS, ids=str)
+@gpus.in_process
 def test_gradients_on_cuda(entrypoint, params, speedup):
+    runner.CostCounter = random_costs()
     check_gradients(entrypoint, params, speedup, "cuda", together=2)
 
 
+def wide_branches():
+    if torch.version.cuda is None:  # The stand-in has no Triton, and runs the compiler's graphs op by op.
+        compiler.BACKEND, toolchain.find_spec = "aot_eager", lambda _: True
+    return compiled_jobs.branches(width=512)
+
+
 @pytest.mark.gpu
-@pytest.mark.real_gpu
-@pytest.mark.parametrize(("compiled", "streams"), [(False, True), (True, False), (True, True)])
-@pytest.mark.parametrize("pins", [{}, {"replicas": 2}, {"stages": 2, "schedule": "1f1b"}], ids=str)
+@pytest.mark.parametrize(
+    ("pins", "compiled", "streams"),
+    [
+        ({}, True, True),
+        ({"stages": 2, "schedule": "1f1b"}, True, False),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                ({}, False, True),
+                ({}, True, False),
+                ({"replicas": 2}, True, False),
+                ({"replicas": 2}, True, True),
+                ({"stages": 2, "schedule": "1f1b"}, False, True),
+                ({"stages": 2, "schedule": "1f1b"}, True, True),
+            ]
+        ),
+    ],
+    ids=str,
+)
 def test_training_on_gpus(pins, compiled, streams, tmp_path):
     settings = {"compile": compiled, "globalBatchSize": 32}
-    params = {"width": 512}
     assignment = harness.job(
-        "compiled_jobs:branches",
-        params,
-        training=settings,
-        device="gpu",
-        microbatches=2,
-        streams=streams,
-        **pins,
+        "test_streams:wide_branches", training=settings, device="gpu", microbatches=2, streams=streams, **pins
     )
     plan = harness.plan_of(assignment)
     assert (plan.compiled, plan.streams) == (compiled, streams)
