@@ -70,19 +70,14 @@ def slow_sends():
 
 
 def slow_all_reduce():
-    from autostage.runtime.parallel import whole
+    from autostage.runtime.parallel import replicas
 
     def late(group, bucket):
         done = torch.futures.Future()
         threading.Timer(DELAY, done.set_result, [bucket.buffer()]).start()
         return done
 
-    def hooked(*arguments, replicated=whole.replicated):
-        module = replicated(*arguments)
-        module.register_comm_hook(None, late)
-        return module
-
-    whole.replicated = hooked
+    replicas.attach = lambda module, *_: module.register_comm_hook(None, late)
     return quick()
 
 

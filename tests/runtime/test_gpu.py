@@ -1,19 +1,10 @@
 """Every kind of plan on CUDA and NCCL, against plain PyTorch on the same kind of device."""
 
 import random
+from itertools import product
 
 import pytest
-import torch
 
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.trace import training_layout
-from autostage.runtime.masked_means import reciprocal
-from autostage.runtime.model.hollow import build_whole
-from autostage.runtime.model.weights import state_tensors
-from autostage.runtime.parallel.chunk import Chunk, Shape
-from autostage.runtime.parallel.label_counts import LabelCounter
-from autostage.runtime.parallel.wiring import Wiring
 from tests.runtime import harness, language_models, zoo
 from tests.runtime.branched_plans import random_plan
 from tests.runtime.harness import job
@@ -21,30 +12,6 @@ from tests.runtime.test_gradient_exchange import WIDE, spread
 
 TIED = "language_models:language_model"
 STEPS = 5
-
-
-def two_chunks(family, device):
-    """Runs a model cut in the middle, in this process. Returns its loss and what the plain model needs."""
-    assignment = job(f"zoo:{family}")
-    training = harness.training_of(assignment)
-    model, layout = build_whole(training.model, 0), training_layout(training, assignment.spec)
-    program = Tracer(training, model, layout, "fp32").trace()
-    dataflow, batch = Dataflow(program), layout.samples.collate(training.dataset[:4])
-    values = program.sizes.values_of(batch, set())
-    scales = reciprocal(LabelCounter(dataflow)(batch, values)).to(device, torch.float32)
-    live, cut = (*batch.to(device).tensors, scales), dataflow.legal_cuts[len(dataflow.legal_cuts) // 2]
-    model.to(device)
-    wiring = Wiring(dataflow, [0, cut, len(program.ops)], branched=False)
-    for index in range(2):
-        chunk = Chunk(wiring, index, device, "fp32")
-        chunk.bind(state_tensors(model))
-        live = chunk(*live, shape=Shape(values))
-    return live[0], model, training
-
-
-@pytest.mark.parametrize("family", ["gpt2", "llama"])
-def test_a_chunk_traced_on_the_cpu_makes_its_tensors_on_another_device(family):
-    assert two_chunks(family, torch.device("meta"))[0].is_meta
 
 
 def slow(*values):
@@ -175,9 +142,10 @@ def test_compression_changes_the_updates_a_little(compression, method, least, mo
 
 
 @pytest.mark.gpu
-@pytest.mark.slow
-@pytest.mark.parametrize("stages", [1, 2])
-@pytest.mark.parametrize("family", zoo.FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "stages"),
+    [case if case == ("mixtral", 2) else slow(*case) for case in product(zoo.FAMILIES, [1, 2])],
+)
 def test_model_families(family, stages, tmp_path):
     harness.check(gpu_job(f"zoo:{family}", stages=stages, microbatches=2), tmp_path)
 

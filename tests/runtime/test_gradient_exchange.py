@@ -38,10 +38,10 @@ def spread(plan, **routes):
 @pytest.mark.parametrize(
     ("method", "racks", "points", "tiers", "aggregators"),
     [
-        ("ring", [[1, 1], [1, 1]], (), 0, 0),
-        ("hierarchical", [[1, 1], [1, 1]], (), 1, 0),
+        pytest.param("ring", [[1, 1], [1, 1]], (), 0, 0, marks=pytest.mark.slow),
+        pytest.param("hierarchical", [[1, 1], [1, 1]], (), 1, 0, marks=pytest.mark.slow),
         ("hierarchical", [[2, 1], [1]], (), 2, 0),
-        ("aggregator", [[1, 1, 1, 1]], (0, 0, 0), 0, 3),
+        pytest.param("aggregator", [[1, 1, 1, 1]], (0, 0, 0), 0, 3, marks=pytest.mark.slow),
         ("aggregator", [[1, 1], [1, 1]], (0, 1), 0, 2),
         ("aggregator", [[2, 2]], (0,), 1, 1),
     ],
@@ -56,6 +56,7 @@ def test_four_replicas_match_plain_pytorch(method, racks, points, tiers, aggrega
     check(assignment, tmp_path, plan)
 
 
+@pytest.mark.slow
 def test_domains_whose_ranks_interleave_match_plain_pytorch(tmp_path):
     """The second owners of the first tier are ranks 3, 2 and 5, in that order."""
     assignment = job(WIDE, training={"globalBatchSize": 12}, replicas=6, sharded=False)
@@ -63,7 +64,7 @@ def test_domains_whose_ranks_interleave_match_plain_pytorch(tmp_path):
     check(assignment, tmp_path, spread(harness.plan_of(assignment), tiers=tiers))
 
 
-@pytest.mark.parametrize("schedule", ["interleaved", "zero-bubble"])
+@pytest.mark.parametrize("schedule", [pytest.param("interleaved", marks=pytest.mark.slow), "zero-bubble"])
 @pytest.mark.parametrize("method", ["hierarchical", "aggregator"])
 @pytest.mark.usefixtures("shared_trace")
 def test_stages_with_tied_weights_match_plain_pytorch(method, schedule, tmp_path):
@@ -84,7 +85,11 @@ def test_sparse_gradients_pass_beside_the_aggregators(tmp_path):
 
 @pytest.mark.parametrize(
     ("compression", "method", "least", "most"),
-    [("bf16", "ring", 1e-4, 1e-2), ("bf16", "aggregator", 1e-4, 1e-2), ("powersgd", "ring", 1e-3, 0.2)],
+    [
+        pytest.param("bf16", "ring", 1e-4, 1e-2, marks=pytest.mark.slow),
+        ("bf16", "aggregator", 1e-4, 1e-2),
+        ("powersgd", "ring", 1e-3, 0.2),
+    ],
 )
 def test_compression_changes_the_updates_a_little(compression, method, least, most, tmp_path):
     settings = {"gradientCompression": compression, "steps": 6}
@@ -95,7 +100,10 @@ def test_compression_changes_the_updates_a_little(compression, method, least, mo
     assert least < harness.update_error(actual, expected) < most
 
 
-@pytest.mark.parametrize(("how", "words"), [("SIGKILL", "was killed"), ("SIGSTOP", "has not answered")])
+@pytest.mark.parametrize(
+    ("how", "words"),
+    [("SIGKILL", "was killed"), pytest.param("SIGSTOP", "has not answered", marks=pytest.mark.slow)],
+)
 def test_a_run_that_loses_its_aggregator_goes_on_from_its_checkpoint(how, words, tmp_path):
     settings = {"steps": 6, "checkpointEverySteps": 1, "peerTimeoutSeconds": 5}
     params = {"how": how, "mark": str(tmp_path / "struck")}

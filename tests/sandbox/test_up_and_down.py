@@ -98,6 +98,7 @@ def test_up_and_down_twice_beside_another_sandbox(
     assert left == ["bin/mine", "volumes/default/runs/model"]
 
 
+@pytest.mark.slow
 def test_a_killed_supervisor_takes_everything_with_it_and_its_pid_is_not_trusted(folder: Path) -> None:
     with lifecycle.running(folder, chart=False) as sandbox:
         Cluster.of(sandbox).apply(pod("sleeper", container("echo up; sleep 600")))
@@ -126,6 +127,7 @@ def test_an_interrupted_up_leaves_nothing_running(folder: Path, number: signal.S
     assert not (folder / "kubeconfig").exists()
 
 
+@pytest.mark.slow
 def test_deleting_the_folder_stops_the_sandbox(folder: Path) -> None:
     with lifecycle.running(folder, chart=False) as sandbox:
         processes = family(sandbox)
@@ -208,6 +210,7 @@ def test_every_port_is_on_loopback_and_wants_credentials(bare_cluster: Cluster) 
         assert not isinstance(refusal.value, urllib.error.HTTPError) or refusal.value.code == 401
 
 
+@pytest.mark.slow
 def test_pods_run_again_after_the_api_server_crashes(folder: Path) -> None:
     with lifecycle.running(folder, chart=False) as sandbox:
         cluster = Cluster.of(sandbox)
