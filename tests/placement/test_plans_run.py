@@ -104,6 +104,7 @@ def check_pods(found, topology, pod_layout):
     assert found.pods[0].ranks[0] == 0
     assert max(Counter((pod.node, pod.stage) for pod in found.pods).values()) == 1
     assert not topology.single_node or len({pod.node for pod in found.pods}) == 1
+    assert all(0 < stage.peak_memory_bytes <= stage.required_memory_bytes for stage in found.stages)
     for machine in topology.nodes:
         pods = [pod for pod in found.pods if pod.node == machine.name]
         assert sum(len(pod.ranks) for pod in pods) <= machine.free_devices

@@ -85,7 +85,7 @@ def test_what_is_said_to_fit_does_fit():
         plan(graph, gpus(2), job(2))
     needed = re.search(r"needs ([\d.]+) GiB on a device that has 80.0 GiB", refusal.value.message)
     count = re.search(r"raise devices.max \(it would fit on (\d+) GPUs", refusal.value.message)
-    plan(graph, gpus(*[2] * 32), job((2, int(count[1]))))
+    plan(graph, gpus(*[2] * (int(count[1]) // 2)), job((2, int(count[1]))))
     plan(graph, gpus(node("a", 2, device_memory_bytes=int((float(needed[1]) + 0.1) * GIB))), job(2))
     with pytest.raises(DoesNotFit):
         plan(graph, gpus(node("a", 2, device_memory_bytes=int(float(needed[1]) * 0.99 * GIB))), job(2))

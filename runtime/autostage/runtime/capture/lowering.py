@@ -14,11 +14,12 @@ from autostage.runtime.capture.aliases import Aliases, written_inputs
 from autostage.runtime.capture.attention_masks import localise_masks
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.program import Program, ancestors, kind, value
+from autostage.runtime.capture.shared_biases import share_biases
 from autostage.runtime.capture.sizes import Sizes
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Dimension
 from autostage.runtime.masked_means import MAX_MEANS
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.torch_private import FakeTensor
 
 MEAN_MARKER = "masked_mean"
@@ -51,6 +52,7 @@ def lower(
     trainable = {n for n, name in state.items() if name in parameters and parameters[name].requires_grad}
     program = Program([], inputs, state, constants, paths, trainable, loss, [], sizes)
     _scale_masked_means(graph, program)
+    share_biases(graph)
     localise_masks(graph, program, example, on_gpu)
     program.ops = inputs + needed_ops(graph, program, [program.loss], effects=True)
     _refuse_lost_updates(graph, program)
