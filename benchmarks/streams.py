@@ -19,7 +19,7 @@ from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.compiling.pieces import InOrder, Piece, Speedup
 from autostage.runtime.masked_means import reciprocal
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.wiring import Wiring

@@ -8,8 +8,7 @@ from autostage.api.plan import Chunk
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import training_layout
-from autostage.runtime.model.hollow import build_whole
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import build_whole, state_tensors
 from autostage.runtime.parallel.traced_loss import TracedLoss
 from tests.runtime import harness
 

@@ -14,8 +14,7 @@ from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import trace, training_layout
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
 from autostage.runtime.masked_means import reciprocal
-from autostage.runtime.model.hollow import build_whole
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import build_whole, state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.wiring import Wiring

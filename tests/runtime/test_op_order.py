@@ -14,8 +14,7 @@ from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.ordering import fault_in
 from autostage.runtime.capture.trace import capture, trace, training_layout
-from autostage.runtime.model.hollow import build_skeleton
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import build_skeleton, state_tensors
 from autostage.runtime.parallel.fragments import Fragment
 from tests.runtime import harness
 from tests.runtime.branched_plans import random_order

@@ -17,8 +17,8 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.samples import Samples
 from autostage.runtime.entrypoint import call_entrypoint, load_training
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
-from autostage.runtime.model.hollow import build_whole
-from autostage.runtime.model.weights import WeightFiles, state_tensors
+from autostage.runtime.model.hollow import build_whole, state_tensors
+from autostage.runtime.model.weights import WeightFiles
 from autostage.runtime.parallel.label_counts import count_vector
 from autostage.runtime.parallel.recompute import unchanged
 from autostage.runtime.shards.pieces import Piece

@@ -18,7 +18,7 @@ from autostage.runtime.capture.program import Program, arguments, kind, module_p
 from autostage.runtime.capture.tensor_blocks import Block, find_blocks
 from autostage.runtime.compiling.toolchain import missing_tool
 from autostage.runtime.data.layout import Layout
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.parallel.sharding_units import sharding_units
 from autostage.runtime.profiling.classes import timing_classes
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from autostage.runtime.model.weights import state_tensors
+from autostage.runtime.model.hollow import state_tensors
 
 _QUESTIONS = {torch.Tensor.dtype.__get__, torch.Tensor.element_size, torch.Tensor.type}  # type: ignore[attr-defined]
 

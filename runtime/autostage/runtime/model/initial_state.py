@@ -16,8 +16,9 @@ from autostage.runtime.model.hollow import (
     build_whole,
     hollow_out,
     is_hollow,
+    state_tensors,
 )
-from autostage.runtime.model.weights import WeightFiles, model_identity, state_tensors
+from autostage.runtime.model.weights import WeightFiles, model_identity
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.shards.copies import Holdings

@@ -14,8 +14,8 @@ from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.measuring.clock import Activity
+from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape, segment_starts
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.fragments import Rewrite

@@ -7,8 +7,8 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
+from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.blocks import require_same_order
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.sharding_units import Unit

@@ -20,9 +20,8 @@ from autostage.runtime.compiling.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MeanTerms
 from autostage.runtime.measuring.clock import Activity
-from autostage.runtime.model.hollow import build_skeleton
+from autostage.runtime.model.hollow import build_skeleton, state_tensors
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.model.weights import state_tensors
 from autostage.runtime.parallel.blocks import recompute_blocks
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.label_counts import LabelCounter

@@ -11,6 +11,7 @@ from autostage.api.errors import UserError
 from autostage.api.probe import ProbeAssignment
 from autostage.api.reports import MAX_MESSAGE_LENGTH, TERMINATION_LOG, Failure
 from autostage.runtime.probing.launch import probe_pod, warm_up
+from autostage.runtime.process.interfaces import use_interface_of
 
 
 def _read(path: Path, pod: int) -> ProbeAssignment:
@@ -30,6 +31,7 @@ def main() -> int:
     arguments = parser.parse_args()
     try:
         assignment = _read(arguments.assignment, arguments.pod)
+        use_interface_of(os.environ.get(POD_IP_VARIABLE, ""))
         warm_up()
         address = os.environ.get(POD_IP_VARIABLE, "127.0.0.1")
         result = probe_pod(assignment, arguments.pod, address, lambda text: print(text, file=sys.stderr))
