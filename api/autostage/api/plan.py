@@ -149,6 +149,8 @@ class Plan(Versioned):
     """The smallest, if they differ."""
     replica_sizes: list[int] = []
     """Each replica's micro-batch size, if they differ. Only a graph with `uneven_replicas` gets them."""
+    evaluation_batch_size: int | None = None
+    """Set where the evaluation loss depends on it. Else it is `micro_batch_size`."""
     schedule: Schedule = "1f1b"
     op_order: list[int] = []
     """The `Graph`'s ops in the order in which they run; empty for the traced order. Chunks index this list.
@@ -188,6 +190,11 @@ class Plan(Versioned):
     @property
     def devices(self) -> int:
         return len(self.stages) * self.replicas * self.tensor
+
+    @property
+    def runs_module(self) -> bool:
+        """The ranks run the user's own module, and not its graph."""
+        return len(self.stages) == self.tensor == 1
 
     @property
     def ranks_by_node(self) -> Counter[str]:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
@@ -16,13 +15,12 @@ from autostage.api.reports import STOPPED, Progress
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.loader import evaluation_batches, training_batches
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.loader import training_batches
+from autostage.runtime.evaluation import evaluate
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.meter import Meter
 from autostage.runtime.measuring.stage_times import StageTimes
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.model.optimizer import build_optimizer, build_scheduler, prefer_fused
 from autostage.runtime.parallel.engine import Engine, Setup
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.pipeline import PipelineEngine
@@ -36,7 +34,7 @@ from autostage.runtime.storage.run_storage import RunStorage
 from autostage.runtime.storage.state import TrainingState
 from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import blame_user
+from autostage.runtime.update import Update
 
 _SAVE_SECONDS = 600
 """Between checkpoints, where the job does not set their interval."""
@@ -68,22 +66,17 @@ class Trainer:
         self._clock, self._stage_times = groups.clock, StageTimes(groups)
         if plan.sharded:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
-        whole = len(plan.stages) == plan.tensor == 1
         self._storage, self._folder, saved = None, None, None
         if assignment.output_dir is not None:
             self._storage = RunStorage(assignment, groups, hooks.tick, hooks.say, hooks.saved)
             self._folder, saved = self._storage.folder, self._storage.newest
         initial = InitialState(training, self._settings.seed, groups, hooks.tick, saved)
-        self._engine: Engine = WholeEngine(setup, initial) if whole else PipelineEngine(setup, initial)
+        self._engine: Engine = (WholeEngine if plan.runs_module else PipelineEngine)(setup, initial)
         model, self._share = self._engine.model, self._engine.share
-        own = self._share.parameters
-        optimizer = build_optimizer(training, {**dict(model.named_parameters()), **own}, own)
-        prefer_fused(optimizer)
-        self._scheduler = build_scheduler(training, optimizer)
+        self._update = Update(training, self._settings, model, self._share)
+        optimizer, scheduler = self._update.optimizer, self._update.scheduler
         stateful = model if plan.fingerprint == WHOLE_FINGERPRINT else None
-        self._state = TrainingState(
-            self._share, optimizer, PythonValues(stateful, optimizer, self._scheduler)
-        )
+        self._state = TrainingState(self._share, optimizer, PythonValues(stateful, optimizer, scheduler))
         self._at = Checkpoint(
             step=0,
             samples=0,
@@ -182,7 +175,11 @@ class Trainer:
                 f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {at.step + 1} is"
             )
         self._meter.add(segments, at.step + 1, loss, bool(due or stopping) or at.step + 1 == settings.steps)
-        self._update(loss, squared_norm**0.5)
+        if self._storage:
+            with self._clock.doing(Activity.CHECKPOINT):
+                self._storage.before_update()
+        with self._clock.doing(Activity.COMPUTE, UPDATE):
+            self._update.apply(at.step + 1, loss, squared_norm**0.5)
         at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began
@@ -190,24 +187,6 @@ class Trainer:
             self._folder.log({"step": at.step, "loss": loss, "seconds": seconds})
         self._report(seconds)
         return stopping > 0, overdue > 0
-
-    def _update(self, loss: float, norm: float) -> None:
-        limit, scheduler = self._settings.max_grad_norm, self._scheduler
-        if limit and (factor := limit / (norm + 1e-6)) < 1:
-            self._share.scale_gradients(factor)
-        if self._storage:
-            with self._clock.doing(Activity.CHECKPOINT):
-                self._storage.before_update()
-        with blame_user("the optimizer step"), self._clock.doing(Activity.COMPUTE, UPDATE):
-            self._state.optimizer.step()
-        for parameter in self._share.parameters.values():
-            parameter.grad = None
-        with blame_user("the scheduler step"):
-            if isinstance(scheduler, ReduceLROnPlateau):
-                if self._training.eval_dataset is None:
-                    scheduler.step(loss)
-            elif scheduler is not None:
-                scheduler.step()
 
     def _report(self, seconds: float = 0.0, eval_loss: float | None = None) -> None:
         """Without `seconds`, it is no new step."""
@@ -235,11 +214,9 @@ class Trainer:
             step == settings.steps or _due(step, settings.eval_every_steps)
         ):
             return
-        seed_device(derive(settings.seed, "evaluation"), self._groups.device)
         with self._clock.doing(Activity.EVALUATION):
-            loss = self._evaluate()
-        if isinstance(self._scheduler, ReduceLROnPlateau):
-            self._scheduler.step(loss)
+            loss = evaluate(self._engine, self._training, settings, self._groups, self._hooks.tick)
+        self._update.after_evaluation(step, loss)
         if math.isfinite(loss):
             if self._folder and self._groups.rank == 0:
                 self._folder.add_to_last_record(eval_loss=loss)
@@ -247,19 +224,6 @@ class Trainer:
         else:
             self._hooks.say(f"The evaluation loss of step {step} is {loss}.")
         self._step_began = time.perf_counter()
-
-    def _evaluate(self) -> float:
-        groups, plan, batches = self._groups, self._groups.plan, None
-        self._share.copy_buffers_from_first_replica()
-        if groups.stage == 0:
-            samples = Samples(self._training.eval_dataset, self._training.collate_fn, self._settings.seed)
-            batches = evaluation_batches(samples, plan.micro_batch_size, groups.replica, plan.replicas)
-        total = weights = 0.0
-        for loss, weight in self._engine.evaluate(batches):
-            total, weights = total + (loss * weight if weight else 0.0), weights + weight
-            self._hooks.tick()
-        total, weights = self._sum(total, weights)
-        return total / weights if weights else math.nan
 
     def _checkpoint(self) -> None:
         if self._storage:

@@ -50,7 +50,7 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
 
     def is_for_each_microbatch(collective: str, group: str) -> bool:
         if group == groups.replicas.group_name:
-            return plan.sharded and len(plan.stages) == plan.tensor == 1 and collective != "all_reduce"
+            return plan.sharded and plan.runs_module and collective != "all_reduce"
         return collective == "send" or group == groups.tensor.group_name
 
     sent = sum(size * scale ** is_for_each_microbatch(*key) for key, size in sent_bytes.items())

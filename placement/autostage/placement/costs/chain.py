@@ -332,9 +332,10 @@ class Chain:
 
 def _in_floats(amounts: _Amounts) -> _Amounts:
     values = {field.name: getattr(amounts, field.name) for field in fields(amounts)}
-    return replace(
-        amounts, **{name: float(v) for name, v in values.items() if isinstance(v, np.generic | np.ndarray)}
-    )  # type: ignore[arg-type]
+    floats: dict[str, Any] = {
+        k: float(v) for k, v in values.items() if isinstance(v, np.generic | np.ndarray)
+    }
+    return replace(amounts, **floats)
 
 
 def _scale(table: NDArray[np.float64], rows: Index, samples: int) -> Amount:

@@ -189,7 +189,7 @@ class ModuleMemory:
         return self._while(np.ones(len(starts)), starts, stops - 1)
 
     def _by_unit(self, sizes: Floats) -> Floats:
-        return np.bincount(self._unit_of + 1, sizes, len(self._units) + 1)[1:]
+        return np.bincount(self._unit_of + 1, sizes, len(self._units) + 1)[1:].astype(float)
 
     def _while(self, sizes: Floats, first: NDArray[np.intp], last: NDArray[np.intp]) -> Floats:
         """For each op, the sum of the sizes whose range of ops holds it."""

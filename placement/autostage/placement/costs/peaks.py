@@ -64,11 +64,11 @@ def peak_bytes(
     for step in steps:
         if isinstance(step, Transfer):
             sender, receiver, _ = step
-            if receiver in shares and (cut := edges.get((min(sender, receiver), max(sender, receiver)))):
-                level += cut.output_bytes if sender < receiver else cut.gradient_bytes
-            elif cut := edges.get((receiver, sender)):
+            if receiver in shares and (edge := edges.get((min(sender, receiver), max(sender, receiver)))):
+                level += edge.output_bytes if sender < receiver else edge.gradient_bytes
+            elif edge := edges.get((receiver, sender)):
                 sent[sender, receiver] += 1
-                level += cut.gradient_bytes * (sent[sender, receiver] <= GRADIENTS_UNDER_WAY)
+                level += edge.gradient_bytes * (sent[sender, receiver] <= GRADIENTS_UNDER_WAY)
             peak = max(peak, level)
             continue
         chunk, own = step.chunk, passes[step.chunk]

@@ -11,24 +11,23 @@ from autostage.api.job import JobSpec
 from autostage.runtime.capture.describe import describe, describe_whole
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import ForwardFailed, Tracer
+from autostage.runtime.capture.limits import add_limits
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trial import Inconclusive, check_forward, is_small, measure_coupling
-from autostage.runtime.capture.update_costs import is_fused
 from autostage.runtime.data.layout import Layout, probe
-from autostage.runtime.data.samples import HOW_TO_PAD, Samples
+from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
 from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.optimizer import inspect_optimizer
 from autostage.runtime.model.weights import WeightFiles
-from autostage.runtime.torch_private import has_gradient_hooks
 from autostage.runtime.training import Training
 
 
 def training_layout(training: Training, spec: JobSpec) -> Layout:
-    return probe(Samples(training.dataset, training.collate_fn, spec.training.seed, spec.training.shuffle))
+    return probe(training_samples(training, spec.training))
 
 
 def evaluation_layout(training: Training, spec: JobSpec) -> Layout:
-    return probe(Samples(training.eval_dataset, training.collate_fn, spec.training.seed))
+    return probe(evaluation_samples(training, spec.training))
 
 
 @contextmanager
@@ -50,26 +49,20 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
     """With the program that the graph describes, unless the model trains whole."""
     layout = training_layout(training, spec)
     model = build_skeleton(training.model, spec.training.seed).model
-    optimizer = inspect_optimizer(training, model)
+    optimizer = inspect_optimizer(training, spec, model)
     notes = WeightFiles(training.weights, model).notes() if training.weights is not None else []
     if spec.training.eval_every_steps and training.eval_dataset is None:
         raise UserError("training.evalEverySteps is set, but the entrypoint gives no Training.eval_dataset")
     program = None
     try:
-        if optimizer.spans_parameters:
-            raise Uncapturable(f"{optimizer.name} updates each weight from the others too")
         graph, program = _captured(training, spec, model, layout)
     except Uncapturable as reason:
         graph = _uncaptured(training, spec, layout, reason)
     graph.optimizer_state_factor = optimizer.state_factor
-    graph.fused_update = is_fused(training, model)
-    if not optimizer.elementwise:
-        graph.whole_weights_reason = f"{optimizer.name} may read each one whole"
-    if hooked := [name for name, parameter in model.named_parameters() if has_gradient_hooks(parameter)]:
-        graph.whole_weights_reason = f"{hooked[0]} has a gradient hook"
-        notes.append(f"The hook on {hooked[0]} sees each micro-batch's gradient, not the step's.")
-    if resting := [name for name, module in model.named_modules() if not module.training]:
-        notes.append(f"{resting[0]} is in eval mode, as Training.model left it, and stays so.")
+    graph.fused_update = optimizer.fused
+    graph.whole_reason = graph.whole_reason or optimizer.one_stage_reason
+    graph.whole_weights_reason = optimizer.whole_weights_reason
+    add_limits(graph, model, program)
     graph.notes += notes
     return graph, program
 

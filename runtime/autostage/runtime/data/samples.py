@@ -14,9 +14,11 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from autostage.api.errors import UserError
+from autostage.api.job import TrainingSettings
 from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.seeding import HostRandomState, derive, seed_host
+from autostage.runtime.training import Training
 from autostage.runtime.user_code import as_user_error, blame_user, is_user_file
 
 HOW_TO_PAD = (
@@ -148,3 +150,11 @@ def _as_one_process() -> Iterator[None]:
 @lru_cache(maxsize=2)
 def _permutation(length: int, seed: int) -> torch.Tensor:
     return torch.randperm(length, generator=torch.Generator().manual_seed(seed))
+
+
+def training_samples(training: Training, settings: TrainingSettings) -> Samples:
+    return Samples(training.dataset, training.collate_fn, settings.seed, settings.shuffle)
+
+
+def evaluation_samples(training: Training, settings: TrainingSettings) -> Samples:
+    return Samples(training.eval_dataset, training.collate_fn, settings.seed)

@@ -51,7 +51,7 @@ class InitialState:
     ) -> None:
         self._training, self._seed, self._groups, self._checkpoint = training, seed, groups, checkpoint
         self._progress = SharedProgress(groups, tick)
-        self._runs_the_module = len(groups.plan.stages) == groups.plan.tensor == 1
+        self._runs_the_module = groups.plan.runs_module
         with self._progress.shared():
             self._skeleton = self._build()
             self.model, self.identity = self._skeleton.model, model_identity(self._skeleton.model)

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
+from autostage.api.job import JobSpec
 from autostage.runtime.model.local_update import LocalUpdate
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
@@ -73,14 +74,16 @@ def build_scheduler(
 
 @dataclass
 class OptimizerFacts:
-    name: str
-    elementwise: bool
+    fused: bool
+    """The ranks will take a kernel that needs no temporaries."""
     state_factor: float = 2.0  # Adam's two moments
-    spans_parameters: bool = False
-    """One parameter's update depends on the others, so they must all be on one stage."""
+    whole_weights_reason: str | None = None
+    """Why no weight may be divided between devices."""
+    one_stage_reason: str | None = None
+    """Why all weights must be on one stage."""
 
 
-def inspect_optimizer(training: Training, model: nn.Module) -> OptimizerFacts:
+def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> OptimizerFacts:
     """Takes steps on small stand-ins, which also finds mistakes before any device is taken."""
     real = dict(model.named_parameters())
     trained = [name for name, parameter in real.items() if parameter.requires_grad]
@@ -89,16 +92,21 @@ def inspect_optimizer(training: Training, model: nn.Module) -> OptimizerFacts:
     small = stand_ins(real)
     optimizer = build_optimizer(training, small, small)
     build_scheduler(training, optimizer)
-    facts = OptimizerFacts(type(optimizer).__name__, _is_elementwise(optimizer))
+    prefer_fused(optimizer)
+    facts = OptimizerFacts(all(group.get("fused") for group in optimizer.param_groups))
+    kind = type(optimizer).__name__
+    if not _is_elementwise(optimizer):
+        facts.whole_weights_reason = f"{kind} may read each one whole"
     try:
         before = torch.get_rng_state()
         optimizer.step()
-        if not facts.elementwise and torch.get_rng_state().equal(before):
+        if facts.whole_weights_reason and torch.get_rng_state().equal(before):
             again, half = stand_ins(real), trained[: len(trained) // 2]
             partial = build_optimizer(training, again, half)
             build_scheduler(training, partial)
             partial.step()
-            facts.spans_parameters = not all(again[name].equal(small[name]) for name in half)
+            if not all(again[name].equal(small[name]) for name in half):
+                facts.one_stage_reason = f"{kind} updates each weight from the others too"
     except Exception:  # It may need a GPU, or sparse gradients.
         return facts
     state_bytes = 0.0

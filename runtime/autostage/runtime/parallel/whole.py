@@ -1,17 +1,14 @@
 """The engine for one-stage plans. It runs the user's module itself, alone or under DDP or FSDP."""
 
-import copy
-from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
-from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.capture.program import value as traced_value
@@ -22,20 +19,16 @@ from autostage.runtime.masked_means import MeanTerms
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.model.hollow import build_skeleton, state_tensors
 from autostage.runtime.model.initial_state import InitialState
+from autostage.runtime.parallel.batch_division import BatchDivision
 from autostage.runtime.parallel.blocks import recompute_blocks
 from autostage.runtime.parallel.engine import Setup
-from autostage.runtime.parallel.label_counts import LabelCounter
-from autostage.runtime.parallel.mean_weights import weights_ahead, weights_on_the_way
 from autostage.runtime.parallel.module_loss import ModuleLoss
-from autostage.runtime.parallel.recompute import unchanged
 from autostage.runtime.parallel.replicas import Replicated
 from autostage.runtime.parallel.sharded_module import shard_module
 from autostage.runtime.parallel.sharding_units import replaceable_by_bf16, sharding_units
 from autostage.runtime.parallel.share import GradientSums, Share
 from autostage.runtime.parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.weight_copies import WeightCopies
-from autostage.runtime.seeding import HostRandomState
-from autostage.runtime.torch_private import MODULE_REGISTRIES
 from autostage.runtime.user_code import blame_user
 
 
@@ -44,15 +37,10 @@ class WholeEngine:
         self.model, self.identity = initial.model, initial.identity
         self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
         plan, seed = self._plan, setup.spec.training.seed
-        sizes = plan.replica_sizes or [1] * plan.replicas
-        self._weight = sizes[self._groups.replica] * plan.replicas / sum(sizes)
-        """This replica's samples over an even share of them. DDP and FSDP average the replicas alike."""
-        self._has_means = plan.replicas * plan.microbatches > 1
         self._dataflow, self._traced = None, plan.fingerprint != WHOLE_FINGERPRINT
-        if self._traced and (self._has_means or setup.speedups):
+        if self._traced and (plan.replicas * plan.microbatches > 1 or setup.speedups):
             self._dataflow = Dataflow(setup.trace(build_skeleton(setup.training.model, seed).model))
-            self._counter = LabelCounter(self._dataflow)
-            self._has_means &= self._counter.means > 0
+        self._division = BatchDivision(setup, self.model, self._dataflow, self._forward_only)
         graph = self._graph_to_run()
         root = self._build(initial, compile_modules=graph is None)
         self._root = root
@@ -63,8 +51,7 @@ class WholeEngine:
         self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
         self._sums = GradientSums(self.share, self._weights_to_sum())
         self._copies = WeightCopies(self._weights_to_copy())
-        if self._has_means and not self._traced:
-            self._has_means = self._finds_means_over_the_batch()
+        self._division.start()
         if plan.replicas > 1 and not plan.sharded:
             self._loss = Replicated(self._loss, self._groups, self._may_leave_weights_unused())
 
@@ -72,13 +59,13 @@ class WholeEngine:
         assert microbatches
         if self._traced_loss:
             self._traced_loss.rehearse(microbatches[0])
-        elif self._has_means or self._groups.device.type == "cuda":
+        elif self._division.has_means or self._groups.device.type == "cuda":
             # The first step compiles the blocks. This finds those with a mean, and any tensor on the host.
-            self._count_by_running(microbatches[0])
+            self._division.count_by_running(microbatches[0])
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         assert microbatches
-        losses, clock, weightings = [], self._groups.clock, self._weightings(microbatches)
+        losses, clock, weightings = [], self._groups.clock, self._division.weightings(microbatches)
         if isinstance(self._loss, Replicated):
             self._loss.begin_step()
         with self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model):
@@ -89,11 +76,12 @@ class WholeEngine:
                         weighting as terms,
                         blame_user("the forward pass"),
                     ):
-                        loss = self._loss(batch, terms) / (len(microbatches) / self._weight)
+                        loss = self._loss(batch, terms) * self._division.loss_factor
                     with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
                         self._root.backward(loss)
                 losses.append(loss.detach().float())
         self._sums.run()
+        self._division.end_step()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
             self.share.tensors.update(self.model.named_buffers())
         return torch.stack(losses).sum() / self._plan.replicas
@@ -142,7 +130,7 @@ class WholeEngine:
     def _build(self, initial: InitialState, compile_modules: bool) -> ModuleLoss:
         setup, plan = self._setup, self._plan
         if compile_modules and setup.speedups and setup.speedups.compiler:
-            compile_blocks(setup.speedups.compiler, self.model, lambda: self._has_means)
+            compile_blocks(setup.speedups.compiler, self.model, lambda: self._division.has_means)
         if plan.stages[0].recompute:
             recompute_blocks(self.model)
         root = ModuleLoss(self.model, setup, self._traced)
@@ -165,68 +153,12 @@ class WholeEngine:
         exchanges = isinstance(self._loss, Replicated) and self._loss.require_backward_grad_sync
         return self._groups.clock.exchanging_gradients(loss) if exchanges else nullcontext()
 
-    def _weightings(self, microbatches: list[Batch]) -> list[AbstractContextManager[MeanTerms | None]]:
-        if not self._has_means:
-            return [nullcontext()] * len(microbatches)
-        if self._dataflow is None and len(microbatches) == 1:
-            return [weights_on_the_way(self._groups)]
-        counts = self._counts_ahead(microbatches)
-        return list(map(nullcontext, weights_ahead(counts, self._groups, self._weight)))
-
-    def _finds_means_over_the_batch(self) -> bool:
-        """A loss with a mean for each sample has more of them in a larger batch, and needs no weights."""
-        sizes = (2, 3)
+    def _forward_only(self, batch: Batch, terms: MeanTerms) -> None:
         try:
-            few, more = (len(self._count_by_running(self._setup.layout.example(size))) for size in sizes)
-        except UserError:  # It takes only its own batch size.
-            return True
-        return few == more > 0
-
-    def _counts_ahead(self, microbatches: list[Batch]) -> list[Sequence[torch.Tensor | float]]:
-        counts: list[Sequence[torch.Tensor | float]] = []
-        if self._dataflow is not None:
-            layout, sizes = self._setup.layout, self._dataflow.program.sizes
-            # The trace may not cover a batch that the module itself takes.
-            with suppress(UserError):
-                values = [sizes.values_of(batch, layout.varying_extras) for batch in microbatches]
-                pairs = zip(microbatches, values, strict=True)
-                counts = [self._counter.of_every_mean(*pair, self._weight) for pair in pairs]
-            if layout.lengths and self._plan.replicas > 1:
-                # A sharded forward pass needs every replica, and their counts must be of one kind.
-                covered = torch.tensor(len(counts))
-                with self._groups.clock.doing(Activity.IDLE):
-                    dist.all_reduce(covered, dist.ReduceOp.MIN, self._groups.host)
-                counts = counts if covered else []
-        return counts or [self._count_by_running(batch) for batch in microbatches]
-
-    def _count_by_running(self, batch: Batch) -> list[torch.Tensor]:
-        """A forward pass that leaves no mark on the model's attributes, buffers or random state."""
-        device, terms = self._groups.device, MeanTerms()
-        attributes = [
-            (vars(module), name, copy.copy(value) if isinstance(value, list | dict) else value)
-            for module in self.model.modules()
-            for name, value in vars(module).items()
-            if name not in MODULE_REGISTRIES
-        ]
-        buffers = [
-            (module, *named)
-            for module in self.model.modules()
-            for named in module.named_buffers(recurse=False)
-        ]
-        try:
-            with ExitStack() as stack:
-                stack.callback(HostRandomState.current().restore)
-                stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
-                stack.enter_context(unchanged([buffer for _, _, buffer in buffers]))
-                with torch.no_grad(), blame_user("the forward pass"):
-                    self._loss(batch, terms)
+            with torch.no_grad(), blame_user("the forward pass"):
+                self._loss(batch, terms)
         finally:
-            for owner, name, value in attributes:
-                owner[name] = value
-            for module, name, buffer in buffers:
-                setattr(module, name, buffer)
             self._reshard()
-        return terms.counts
 
     def _reshard(self) -> None:
         """FSDP keeps the root's weights whole after a forward pass, expecting a backward pass."""

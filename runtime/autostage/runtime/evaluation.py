@@ -1,0 +1,37 @@
+"""One pass over the evaluation set."""
+
+import math
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.job import TrainingSettings
+from autostage.runtime.data.loader import evaluation_batches
+from autostage.runtime.data.samples import evaluation_samples
+from autostage.runtime.parallel.engine import Engine
+from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.seeding import derive, seed_device
+from autostage.runtime.training import Training
+
+
+def evaluate(
+    engine: Engine, training: Training, settings: TrainingSettings, groups: Groups, tick: Callable[[], None]
+) -> float:
+    """Returns the mean loss, on every rank."""
+    plan, batches = groups.plan, None
+    seed_device(derive(settings.seed, "evaluation"), groups.device)
+    engine.share.copy_buffers_from_first_replica()
+    if groups.stage == 0:
+        samples = evaluation_samples(training, settings)
+        size = plan.evaluation_batch_size or plan.micro_batch_size
+        batches = evaluation_batches(samples, size, groups.replica, plan.replicas)
+    total = weights = 0.0
+    for loss, weight in engine.evaluate(batches):
+        total, weights = total + (loss * weight if weight else 0.0), weights + weight
+        tick()
+    sums = torch.tensor([total, weights], dtype=torch.float64)
+    if plan.devices > 1:
+        dist.all_reduce(sums, group=groups.host)
+    total, weights = sums.tolist()
+    return total / weights if weights else math.nan
