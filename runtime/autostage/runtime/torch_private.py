@@ -129,6 +129,11 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
+    """The module's own tables."""
+    return module._forward_pre_hooks, module._forward_hooks
+
+
 def has_backward_hooks(module: nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 

@@ -5,7 +5,7 @@ import logging
 import operator
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,7 +25,7 @@ from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.lowering import MEAN_MARKER, lower
 from autostage.runtime.capture.opaque import OpaqueCalls
 from autostage.runtime.capture.program import Program
-from autostage.runtime.capture.python_state import StateChanged, forbid_state, line_that_changes, user_modules
+from autostage.runtime.capture.python_state import PassRecord, StateChanged, line_that_changes, user_modules
 from autostage.runtime.capture.regions import inline_regions
 from autostage.runtime.cuda.attention import FusedAttention
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
@@ -38,6 +38,8 @@ from autostage.runtime.user_code import summary, user_line
 
 # Unlike any usual width or length, so that no other size is mistaken for the batch.
 TRACED_BATCH_SIZE = 11
+
+_Exported = tuple[ExportedProgram, OpaqueCalls]
 
 
 class ForwardFailed(Uncapturable):
@@ -109,20 +111,37 @@ class Tracer:
         groups = self.layout.lengths + ([] if fixed_batch_size else [self.layout.batch_dimensions])
         on_gpu, dtype_reads = self.device_type == "gpu", DtypeReads(self.model)
         export = partial(self._export, example, groups, view, dtype_reads)
-        try:
-            exported, opaque = export(lambda: forbid_state(self.model, self.training.loss))
-        except StateChanged as change:
-            export(partial(line_that_changes, change, self.model, self.training.loss))
-            raise
+        exported, opaque = self._without_state(export)
         inline_regions(exported.graph_module, on_gpu)
         opaque.restore(exported.graph)
         program = lower(exported, self.model, example, self.layout.batch_dimensions, on_gpu)
         program.inspected = dtype_reads.names
         return program
 
+    def _without_state(self, export: Callable[[Any], _Exported]) -> _Exported:
+        """A pass that changes something in Python is traced again, to see whether the next one differs."""
+
+        def watched() -> tuple[PassRecord, _Exported]:
+            record = PassRecord(self.model, self.training.loss)
+            with record.around_export():
+                return record, export(record.watching)
+
+        first, result = watched()
+        if first.change is None:
+            return result
+        try:
+            second, again = watched()
+        except ForwardFailed:
+            raise first.change from None
+        if isinstance(second.change, StateChanged):
+            export(partial(line_that_changes, second.change, self.model, self.training.loss))
+        if second.change or first.calls != second.calls or not _are_alike(result, again):
+            raise second.change or first.change
+        return again
+
     def _export(
         self, example: Batch, groups: list[Any], view: HostView, dtype_reads: DtypeReads, watch: Any
-    ) -> tuple[ExportedProgram, OpaqueCalls]:
+    ) -> _Exported:
         opaque = OpaqueCalls()
 
         def loss(model: nn.Module, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -171,6 +190,20 @@ class Tracer:
                 if not hasattr(module, "len"):
                     stack.enter_context(patch.object(module, "len", symbolic_len, create=True))
             yield
+
+
+def _are_alike(first: _Exported, second: _Exported) -> bool:
+    (one, its_calls), (other, other_calls) = first, second
+
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or (type(a) is type(b) is torch.Tensor and a.dtype == b.dtype and a.equal(b))
+
+    return (
+        str(one.graph) == str(other.graph)
+        and its_calls.settings == other_calls.settings
+        and one.constants.keys() == other.constants.keys()
+        and all(is_same(value, other.constants[name]) for name, value in one.constants.items())
+    )
 
 
 class _Root(nn.Module):

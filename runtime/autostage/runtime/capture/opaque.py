@@ -39,6 +39,8 @@ fx.node.has_side_effect(torch.ops.autostage.opaque.default)  # A hook's marker h
 
 @dataclass
 class OpaqueCalls:
+    settings: list[list[Any]] = field(default_factory=list)
+    """Each call's arguments that are plain numbers or text, which its marker does not show."""
     _calls: list[Callable[..., list[torch.Tensor]]] = field(default_factory=list)
     _inside: bool = False
 
@@ -131,6 +133,7 @@ class OpaqueCalls:
                 if versions != [private.version_of(tensor) for tensor in tensors[writes:]]:
                     raise Uncapturable(f"a custom function changes its input in place{current_user_line()}")
             _traced_results[:] = [result for result in results if isinstance(result, torch.Tensor)]
+            self.settings.append([leaf for leaf in leaves if isinstance(leaf, int | float | str)])
             self._calls.append(_replayer(kind, run, leaves, structure, writes))
             _traced_results[:] = _traced_results or [tensors[0]]  # An op must return something.
             marked = iter(_marker(len(self._calls) - 1, tensors, sizes))

@@ -1,0 +1,57 @@
+"""A flag that a pass restores or sets only once is no state, unless the first pass differs from the rest."""
+
+import pytest
+import torch
+from torch import nn
+
+from autostage.api.job import JobSpec
+from autostage.runtime import Training
+from autostage.runtime.capture.errors import Uncapturable
+from autostage.runtime.capture.export import Tracer
+from autostage.runtime.capture.trace import training_layout
+
+
+class Flagged(nn.Module):
+    def __init__(self, habit):
+        super().__init__()
+        self.habit, self.layer, self.flag, self.seen = habit, nn.Linear(4, 4), False, {}
+
+    def forward(self, x):
+        match self.habit:
+            case "restored":
+                before, self.flag = self.flag, True
+                x = x * (2 if self.flag else 3)
+                self.flag = before
+            case "installs a hook" if not getattr(self, "installed", False):
+                self.layer.register_forward_hook(lambda _, inputs, output: output.tanh())
+                self.installed = True
+            case "noted in a dict":
+                self.seen.setdefault("warned", True)
+            case "scales the first pass":
+                x = x * (2.0 if self.flag else 3.0)
+                self.flag = True
+            case "initialises from data" if not self.flag:
+                self.layer.bias.data = -x.mean(0)
+                self.flag = True
+            case "toggled":
+                self.flag = not self.flag
+        return self.layer(x).square().mean()
+
+
+def tracer_of(habit):
+    training = Training(lambda: Flagged(habit), [(torch.ones(4),)] * 8, torch.optim.SGD)
+    spec = JobSpec(entrypoint="a:b", training={"steps": 1, "globalBatchSize": 4}, devices={"type": "cpu"})
+    return Tracer.of_job(training, training.model(), training_layout(training, spec), spec)
+
+
+@pytest.mark.parametrize("habit", ["restored", "installs a hook", "noted in a dict"])
+def test_a_flag_is_no_state(habit):
+    tracer = tracer_of(habit)
+    for program in (tracer.trace(), tracer.trace()):
+        assert sum("tanh" in op.name for op in program.ops) == (habit == "installs a hook")
+
+
+@pytest.mark.parametrize("habit", ["scales the first pass", "initialises from data", "toggled"])
+def test_a_flag_that_tells_passes_apart_is_state(habit):
+    with pytest.raises(Uncapturable, match=r"Flagged\.flag carries state.*test_python_state\.py:\d+"):
+        tracer_of(habit).trace()
