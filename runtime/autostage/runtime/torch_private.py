@@ -129,6 +129,20 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
+def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The tensor's own tables, of those before and those after its gradient is accumulated."""
+    return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
+
+
+def leave_out_of_ddp(module: nn.Module, names: list[str]) -> None:
+    module._ddp_params_and_buffers_to_ignore = names  # type: ignore[assignment]
+
+
+def own_buffers(module: nn.Module) -> dict[str, Any]:
+    """The module's own table."""
+    return module._buffers
+
+
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
     """The module's own tables."""
     return module._forward_pre_hooks, module._forward_hooks
@@ -152,6 +166,43 @@ def wrap_fsdp_exchanges(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     for name in ("unshard", "wait_for_unshard", "post_backward", "finalize_backward"):
         if method := getattr(FSDPParamGroup, name, None):
             setattr(FSDPParamGroup, name, wrap(method))
+
+
+def before_fsdp_backward(unit: Any, gather: Callable[[], None], reduce: Callable[[], None]) -> None:
+    """The two are called before FSDP gathers the unit for a backward pass, and before it reduces it."""
+
+    def preceded(first: Callable[[], None], method: Callable[..., None]) -> Callable[..., None]:
+        def both(*args: Any, **kwargs: Any) -> None:
+            first()
+            method(*args, **kwargs)
+
+        return torch.compiler.disable(both)
+
+    if group := unit._get_fsdp_state()._fsdp_param_group:
+        group.pre_backward = preceded(gather, group.pre_backward)
+        group.post_backward = preceded(reduce, group.post_backward)
+
+
+def allow_repeated_recomputation(unit: Any) -> None:
+    """Once a unit's backward pass has begun, FSDP takes each call of it for the recomputation of that one.
+
+    A unit that two reentrant checkpoints call would keep the second one's gradients, and its old weights.
+    """
+    state = unit._get_fsdp_state()
+    if group := state._fsdp_param_group:
+        reduce = group.post_backward
+
+        def reduce_and_rest(*args: Any) -> None:
+            reduce(*args)
+            state._training_state = type(state._training_state).IDLE
+
+        group.post_backward = torch.compiler.disable(reduce_and_rest)
+
+
+def gathered_weights(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each of an FSDP unit's shards with its whole weight, while the unit is gathered."""
+    group = unit._get_fsdp_state()._fsdp_param_group
+    return [(p.sharded_param, p.unsharded_param) for p in group.fsdp_params] if group.is_unsharded else []
 
 
 def configure_compiler(began: Callable[[], None], ended: Callable[[], None]) -> None:

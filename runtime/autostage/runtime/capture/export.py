@@ -20,6 +20,7 @@ from torch.export import Dim, ExportedProgram
 from autostage.api.errors import UserError
 from autostage.api.job import DeviceType, JobSpec, Precision
 from autostage.runtime import torch_private as private
+from autostage.runtime.capture.autograd_uses import AutogradUses
 from autostage.runtime.capture.dtype_reads import DtypeReads
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.lowering import MEAN_MARKER, lower
@@ -154,6 +155,7 @@ class Tracer:
                 opaque.recording(model),
                 private.trust_causal_hints(),
                 self._symbolic_len(),
+                AutogradUses(model),
                 watch(),
                 means,
                 dtype_reads.watching(),

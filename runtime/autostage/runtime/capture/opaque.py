@@ -72,7 +72,10 @@ class OpaqueCalls:
 
     def _autograd_function(self, cls: Any, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if cls is CheckpointFunction:  # (function, whether to keep the random state, *inputs)
-            return args[0](*args[2:])
+            if not torch.is_grad_enabled() or any(getattr(a, "requires_grad", False) for a in args[2:]):
+                return args[0](*args[2:])
+            with torch.no_grad():  # No backward pass reaches it, so its weights get no gradient.
+                return args[0](*args[2:])
         # torch's own custom ops go through a generated Function, and are traced as themselves.
         if self._inside or cls.__module__.startswith(("torch._library", "torch.autograd")):
             return apply(*args, **kwargs)

@@ -22,8 +22,6 @@ from autostage.runtime.user_code import current_user_line, is_installed, is_user
 
 Probe = Callable[[], Any]
 
-DIFFERENTIATES = "its loss calls autograd itself"
-_DIFFERENTIATIONS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 _PLAIN = bool | int | float | str
 _MISSING = object()
 
@@ -108,10 +106,6 @@ class _CallLog(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if any(
-            func is known for known in _DIFFERENTIATIONS
-        ):  # Export would record none of the backward pass's ops.
-            raise Uncapturable(f"{DIFFERENTIATES}{current_user_line()}")
         if name != "__get__":
             self._calls.append((name, *(repr(v) for v in (*args, *kwargs.values()) if isinstance(v, _PLAIN))))
         return func(*args, **kwargs)

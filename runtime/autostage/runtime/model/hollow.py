@@ -22,6 +22,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 
 from autostage.api.errors import UserError
+from autostage.runtime.model.modes import recording_mode_calls, settle_modes
 from autostage.runtime.seeding import seed_host
 from autostage.runtime.torch_private import TorchDispatchMode, tree_leaves, written_arguments
 from autostage.runtime.user_code import blame_user
@@ -253,7 +254,7 @@ def build_skeleton(
 
 def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
     seed_host(seed)
-    with blame_user("building the model"):
+    with blame_user("building the model"), recording_mode_calls() as mode_calls:
         model = factory()
     if not isinstance(model, nn.Module):
         raise UserError(
@@ -264,18 +265,33 @@ def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
             "the model has lazy modules; give them their sizes, or call the model once inside the factory",
             "InvalidEntrypoint",
         )
-    if not model.training or type(model).train is not nn.Module.train:
-        model.train()
-    # from_pretrained returns a model in eval mode. Any other part in eval mode is so on purpose.
-    for part in filter(is_pretrained, model.modules()):
-        if not part.training and any(parameter.requires_grad for parameter in part.parameters()):
-            part.train()
+    with blame_user("building the model"):
+        settle_modes(model, filter(is_pretrained, model.modules()), mode_calls)
     return model
 
 
 def is_pretrained(module: nn.Module) -> bool:
     """A Hugging Face model."""
     return hasattr(module, "from_pretrained") and hasattr(getattr(module, "config", None), "save_pretrained")
+
+
+@contextmanager
+def standing_for(model: nn.Module, factory: Callable[[], nn.Module]) -> Iterator[Callable[[], nn.Module]]:
+    """The factory, for further models that serve `model`. Afterwards each is one more name for that.
+
+    A factory may remember the model that it built last, as for an optimizer's hook that averages its weights.
+    """
+    built: list[nn.Module] = []
+
+    def remembered() -> nn.Module:
+        built[:] = [factory()]
+        return built[0]
+
+    yield remembered
+    modules = dict(model.named_modules())
+    for path, module in list(built.pop().named_modules()) if built else ():
+        if path in modules:
+            module.__dict__ = vars(modules[path])
 
 
 @contextmanager

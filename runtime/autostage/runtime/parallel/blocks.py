@@ -2,18 +2,16 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 
-from autostage.api.errors import UserError
 from autostage.runtime.capture.program import Program, module_paths
-from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.recompute import recomputed
+from autostage.runtime.torch_private import own_buffers
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
@@ -41,32 +39,30 @@ def self_contained(paths: Iterable[str], program: Program) -> list[str]:
     return [path for path in paths if path not in exposed]
 
 
-def require_same_order(blocks: list[nn.Module], root: nn.Module, groups: Groups) -> None:
-    """Replicas that entered different blocks would gather parts of different weights, with no error."""
-
-    def agree(index: int, *_: Any) -> None:
-        extremes = torch.tensor([index, -index])
-        dist.all_reduce(extremes, dist.ReduceOp.MAX, groups.host)
-        if extremes.sum():
-            raise UserError(
-                "the replicas run different layers of the model, which sharding cannot follow; "
-                "pin parallelism.sharded to false",
-                "CannotShard",
-            )
-
-    for index, block in enumerate(blocks):
-        block.register_forward_pre_hook(partial(agree, index), prepend=True)
-    root.register_forward_hook(partial(agree, len(blocks)))
-
-
 def recompute_blocks(model: Any) -> None:
     # A Hugging Face model must also switch its key-value cache off, which only it knows how to do.
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        for module in model.modules():
+            if "_gradient_checkpointing_func" in vars(module) and any(True for _ in module.buffers()):
+                vars(module)["_gradient_checkpointing_func"] = partial(_recomputed_forward, module)
         return
     for block in find_blocks(model).values():
         block.forward = partial(_recomputed_forward, block, block.forward)
 
 
-def _recomputed_forward(block: nn.Module, forward: Any, *args: Any, **kwargs: Any) -> Any:
-    return recomputed(forward, list(block.buffers()), *args, **kwargs)
+def _recomputed_forward(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pass may also replace a buffer. Its second run starts from the same ones, and replaces none."""
+    tables = [table for table in map(own_buffers, block.modules()) if table]
+    found, has_run = [dict(table) for table in tables], False
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_run
+        with ExitStack() as stack:
+            for table, buffers in zip(tables, found, strict=True) if has_run else ():
+                stack.callback(table.update, dict(table))
+                table.update(buffers)
+            has_run = True
+            return forward(*args, **kwargs)
+
+    return recomputed(run, list(block.buffers()), *args, **kwargs)

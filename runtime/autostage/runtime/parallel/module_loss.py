@@ -14,6 +14,8 @@ from autostage.runtime.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.traced_loss import TracedLoss
 
+_NO_AUTOGRAD = "does not require grad"
+
 
 class ModuleLoss(nn.Module):
     def __init__(self, model: nn.Module, setup: Setup, has_graph: bool) -> None:
@@ -24,10 +26,29 @@ class ModuleLoss(nn.Module):
         self._device = setup.groups.device
         self._own_device = OwnDevice(self._device) if self._device.type == "cuda" else None
         self._has_run = False
+        self._needs_autograd = False
+        """The loss calls `autograd.grad`, so evaluation cannot do without."""
 
     def forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         if self.traced and torch.is_grad_enabled() and (loss := self.traced(batch, terms)) is not None:
             return loss
+        if torch.is_grad_enabled():
+            loss = self._run(batch, terms)
+            # This part of the batch may reach no weight, and the other replicas still wait for its exchanges.
+            return loss if loss.requires_grad or self._has_graph else loss.detach().requires_grad_().clone()
+        if not self._needs_autograd:
+            try:
+                return self._run(batch, terms)
+            except RuntimeError as error:
+                if self._has_graph or _NO_AUTOGRAD not in str(error):
+                    raise
+            if terms is not None:
+                terms.counts.clear()
+            self._needs_autograd = True
+        with torch.enable_grad():
+            return self._run(batch, terms).detach()
+
+    def _run(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         setup, inputs = self._setup, batch.to(self._device).rebuild()
         means = MaskedMeans(terms) if terms is not None else nullcontext()
         with autocast(setup.spec.training.precision, self._device.type), self._placing(), means:

@@ -1,7 +1,7 @@
 """DDP, as both engines use it."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import partial
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.gradients.hooks import attach
 from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.torch_private import rebuild_buckets
+from autostage.runtime.torch_private import leave_out_of_ddp, rebuild_buckets
 
 _SYNC_BUFFERS = next(
     name
@@ -27,15 +27,20 @@ class Replicated(DistributedDataParallel):
     set of tensors. A weight that no pass reaches still has no gradient.
     """
 
-    def __init__(self, module: nn.Module, groups: Groups, may_leave_weights_unused: bool = False) -> None:
-        embeddings = (m for m in module.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag))
-        sparse = {embedding.weight for embedding in embeddings if embedding.sparse}
-        dense = [weight for weight in module.parameters() if weight.requires_grad and weight not in sparse]
-        accumulating = dense if groups.plan.microbatches > 1 else []
+    def __init__(
+        self,
+        module: nn.Module,
+        groups: Groups,
+        may_leave_weights_unused: bool = False,
+        apart: Collection[torch.Tensor] = frozenset(),
+    ) -> None:
+        named = module.named_parameters(remove_duplicate=False)
+        leave_out_of_ddp(module, [name for name, weight in named if weight in apart])
+        exchanged = [weight for weight in module.parameters() if weight.requires_grad and weight not in apart]
         # They start equal even if the factory drew from a generator that nothing seeds.
         for tensor in (*module.parameters(), *module.buffers()):
             copy_from_first(tensor, groups.replicas)
-        _give_placeholders(accumulating)
+        _give_placeholders(exchanged)
         bucket_bytes = groups.plan.exchange.bucket_bytes
         super().__init__(
             module,
@@ -46,15 +51,21 @@ class Replicated(DistributedDataParallel):
             find_unused_parameters=may_leave_weights_unused,
             **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
         )
-        attach(self, groups, bool(sparse))
-        self._bucket_views, self._steps = _take_gradients(accumulating), 0
-        for weight in accumulating:
+        attach(self, groups, False)
+        self.exchanged, self.steps = exchanged, 0
+        self._bucket_views, self._accumulates_in_buckets = _take_gradients(exchanged), False
+        if groups.plan.microbatches > 1:
+            self.accumulate_in_buckets()
+
+    def accumulate_in_buckets(self) -> None:
+        for weight in () if self._accumulates_in_buckets else self.exchanged:
             weight.register_hook(partial(self._before_accumulating, weight))
+        self._accumulates_in_buckets = True
 
     def begin_step(self) -> None:
         """After one step DDP makes new buckets, in the order in which the gradients came."""
-        self._steps += 1
-        if self._steps == 2 and self._bucket_views and not self.find_unused_parameters:
+        self.steps += 1
+        if self.steps == 2 and self._bucket_views and not self.find_unused_parameters:
             weights, self._bucket_views = list(self._bucket_views), {}
             _give_placeholders(weights)
             rebuilt, views = rebuild_buckets(self), _take_gradients(weights)

@@ -9,17 +9,17 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.initial_state import InitialState
-from autostage.runtime.parallel.blocks import require_same_order
 from autostage.runtime.parallel.groups import Groups
+from autostage.runtime.parallel.sharded_branches import ShardedBranches
 from autostage.runtime.parallel.sharding_units import Unit
-from autostage.runtime.torch_private import without_views
+from autostage.runtime.torch_private import allow_repeated_recomputation, without_views
 
 _BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 def shard_module(
     root: nn.Module, model: nn.Module, units: Sequence[Unit], initial: InitialState, groups: Groups
-) -> None:
+) -> ShardedBranches | None:
     """`root` holds the model and computes its loss. One unit at a time is whole on the device."""
     weights = dict(model.named_parameters())
     # FSDP makes new parameters, and an optimizer factory may read what the user set on the old.
@@ -39,7 +39,7 @@ def shard_module(
             mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
             ignored_params=replicated,
         )
-    if groups.plan.fingerprint == WHOLE_FINGERPRINT:
-        require_same_order(modules[:-1], root, groups)
+        allow_repeated_recomputation(module)
     for name, weight in model.named_parameters():
         vars(weight).update(marks[name])
+    return ShardedBranches(modules, groups) if groups.plan.fingerprint == WHOLE_FINGERPRINT else None

@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor, Shard
 from autostage.runtime.cuda.nccl import sendable
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.parallel.share import Share, local_values
+from autostage.runtime.parallel.share import Share, local_values, real_view
 
 
 class ShardedStage:
@@ -56,7 +56,9 @@ class ShardedStage:
                 if missing := rows * replicas - len(weight):
                     whole = F.pad(whole, [0, 0] * (weight.ndim - 1) + [0, missing])
                 part = own.new_empty(rows, *own.shape[1:])
-                dist.reduce_scatter_tensor(part, whole.contiguous(), group=groups.replicas)
+                dist.reduce_scatter_tensor(
+                    real_view(part), real_view(whole.resolve_conj().contiguous()), group=groups.replicas
+                )
                 weight.grad = self._as_dtensor(part[: len(own)].div_(replicas), weight.shape)
 
     def gradients_in(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor | None]:

@@ -1,13 +1,17 @@
 """Which modules FSDP gathers as one, and in which dtype, where a stage runs the user's module."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.trial import is_small
+from autostage.runtime.capture.program import Program, arguments, kind
 from autostage.runtime.parallel.blocks import find_blocks, self_contained
+
+_SMALL_BYTES = 2**29
 
 
 @dataclass
@@ -26,6 +30,28 @@ def replaceable_by_bf16(dataflow: Dataflow) -> set[str]:
     return {name for node, name in program.state.items() if node in dataflow.only_in_bf16} - program.inspected
 
 
+def gathers_blocks_without_graph(model: nn.Module) -> bool:
+    """Nothing says that every replica calls every block, so only size justifies it."""
+    return sum(parameter.nbytes for parameter in model.parameters()) > _SMALL_BYTES
+
+
+def sparse_weights(model: nn.Module, program: Program | None) -> set[str]:
+    """Those that may get sparse gradients. Neither DDP nor sharding takes them; `GradientSums` does."""
+    embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
+    sparse = {embedding.weight for embedding in embeddings}
+    names = {name for name, weight in model.named_parameters() if weight in sparse and weight.requires_grad}
+    for op in program.ops if program else ():
+        if (
+            program
+            and kind(op) in ("embedding", "embedding_bag", "gather")
+            and op.args[0] in program.trainable
+        ):
+            given = arguments(op)
+            if given.get("sparse") or given.get("sparse_grad"):
+                names.add(program.state[op.args[0]])  # type: ignore[index]
+    return names
+
+
 def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
     """Inner ones first, and the root last. A weight that none of them lists stays whole on every replica.
 
@@ -35,9 +61,10 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
     blocks = find_blocks(model)
     if dataflow is not None:
         paths = self_contained(blocks, dataflow.program)
-    else:  # Nothing says that every replica calls every block, so only size justifies it.
-        paths = [] if is_small(model) else list(blocks)
-    left = {name: weight for name, weight in model.named_parameters() if weight.ndim}
+    else:
+        paths = list(blocks) if gathers_blocks_without_graph(model) else []
+    sparse = sparse_weights(model, dataflow and dataflow.program)
+    left = {n: w for n, w in model.named_parameters() if w.ndim and not w.is_complex() and n not in sparse}
     rounded = replaceable_by_bf16(dataflow) if dataflow else set()
     units = []
     for path in [*paths, ""]:
@@ -51,11 +78,20 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
         )
         for owner in sorted(owners, reverse=True) if in_bf16 else ():
             inner = _within(owner, own)
-            units.append(Unit(owner, inner, in_bf16=False, stays_gathered=not path))
+            units.append(Unit(owner, _of_one_dtype(inner, own), in_bf16=False, stays_gathered=not path))
             own = {name: weight for name, weight in own.items() if name not in inner}
         weights = [name for name in own if name in rounded or not in_bf16]
-        units.append(Unit(path, weights, in_bf16, stays_gathered=not path))
+        units.append(Unit(path, _of_one_dtype(weights, own), in_bf16, stays_gathered=not path))
     return units
+
+
+def _of_one_dtype(names: list[str], weights: Mapping[str, nn.Parameter]) -> list[str]:
+    """FSDP reduces a unit's gradients as one tensor. The dtype that has most of their bytes is sharded."""
+    trained_bytes: Counter[torch.dtype] = Counter()
+    for weight in map(weights.__getitem__, names):
+        trained_bytes[weight.dtype] += weight.nbytes * weight.requires_grad
+    main = max(trained_bytes, key=trained_bytes.__getitem__, default=None)
+    return [name for name in names if not weights[name].requires_grad or weights[name].dtype == main]
 
 
 def _within(path: str, names: Collection[str]) -> list[str]:

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from autostage.runtime.capture.tensor_blocks import Split
 from autostage.runtime.cuda.devices import send_to
-from autostage.runtime.cuda.nccl import copy_from_first
+from autostage.runtime.cuda.nccl import copy_from_first, sparse_sum
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.timeline import GRADIENT_SUMS
 from autostage.runtime.parallel.groups import Groups
@@ -19,6 +19,8 @@ from autostage.runtime.torch_private import foreach_mul_, foreach_norm
 
 _SMALL_BYTES = 2**16
 """Gradients below this, such as norms', are added up together."""
+_NO_GRADIENT, _DENSE = -1, 100
+"""A gradient's layout. Between the two it is the number of sparse dimensions."""
 
 
 @dataclass
@@ -68,14 +70,17 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor:
 class GradientSums:
     """Adds up, after the step, the gradients that DDP and FSDP do not: above all of tied weights."""
 
-    def __init__(self, share: Share, names: Collection[str]) -> None:
-        """`names` must be the same on every rank."""
+    def __init__(self, share: Share, names: Collection[str], may_branch: bool = False) -> None:
+        """`names` must be the same on every rank. If the model `may_branch`, steps reach other weights."""
         groups = share.groups
         by_holders: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name in sorted(names):
             if len(share.stages[name]) * groups.plan.replicas > 1:
                 by_holders[tuple(share.stages[name])].append(name)
-        self._groups = groups
+        self._groups, self._may_branch = groups, may_branch
+        self._all = [share.tensors.get(name) for _, held in sorted(by_holders.items()) for name in held]
+        self._layouts: dict[int, int] = {}
+        self._is_settled = not self._all
         self._sums: list[tuple[torch.Tensor, dist.ProcessGroup]] = []
         for stages, held in sorted(by_holders.items()):
             group = groups.holders(stages)
@@ -90,9 +95,19 @@ class GradientSums:
     def run(self) -> None:
         groups, replicas = self._groups, self._groups.plan.replicas
         routed, bundles, waits = [], defaultdict(list), []
+        self._agree_on_layouts()
         for parameter, group in self._sums:
-            gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = gradient = gradient.to_dense().contiguous()
+            layout, gradient = self._layouts[id(parameter)], parameter.grad
+            if layout == _NO_GRADIENT:
+                continue
+            if layout != _DENSE:
+                gradient = _empty_sparse(parameter, layout) if gradient is None else gradient
+                with groups.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
+                    parameter.grad = sparse_sum(gradient / replicas, group)
+                continue
+            gradient = torch.zeros_like(parameter) if gradient is None else gradient
+            parameter.grad = gradient = gradient.to_dense().resolve_conj().contiguous()
+            gradient = real_view(gradient)
             if replicas > 1:
                 gradient /= replicas
             if id(parameter) in self._routed:
@@ -110,3 +125,29 @@ class GradientSums:
                     torch.split_with_sizes_copy(bundle, [len(part) for part in parts], out=parts)
                 for wait in waits:
                     wait()
+
+    def _agree_on_layouts(self) -> None:
+        """As in one process, a sum is dense if any term is, and is None if all are."""
+        if self._is_settled:
+            return
+        layouts = torch.tensor([_layout(None if weight is None else weight.grad) for weight in self._all])
+        with self._groups.clock.doing(Activity.IDLE):
+            dist.all_reduce(layouts, dist.ReduceOp.MAX, self._groups.host)
+        self._layouts = dict(zip(map(id, self._all), layouts.tolist(), strict=True))
+        self._is_settled = not self._may_branch and _NO_GRADIENT not in layouts
+
+
+def real_view(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _layout(gradient: torch.Tensor | None) -> int:
+    if gradient is None:
+        return _NO_GRADIENT
+    return gradient.sparse_dim() if gradient.is_sparse else _DENSE
+
+
+def _empty_sparse(weight: torch.Tensor, sparse_dimensions: int) -> torch.Tensor:
+    indices = torch.empty(sparse_dimensions, 0, dtype=torch.long, device=weight.device)
+    values = weight.new_empty(0, *weight.shape[sparse_dimensions:])
+    return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)

@@ -16,7 +16,6 @@ from torch.nn.grad import conv2d_weight
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import arguments, kind, value
 from autostage.runtime.parallel.weight_copies import original
-from autostage.runtime.torch_private import has_gradient_hooks
 
 # The positions of the input and of the weight among each op's arguments.
 _OPERANDS = {"linear": (0, 1), "addmm": (1, 2), "conv2d": (0, 1)}
@@ -50,7 +49,7 @@ class WeightGradients:
         def with_weight_gradient(*args: Any) -> torch.Tensor:
             inputs, weight = args[input_at], args[weight_at]
             owner = original(weight)
-            if not (inputs.requires_grad and torch.is_grad_enabled()) or has_gradient_hooks(owner):
+            if not (inputs.requires_grad and torch.is_grad_enabled()):
                 return target(*args)
             inputs = inputs.to(dtype)  # As autocast would, so that what is kept is no larger.
             output = target(*args[:input_at], inputs, weight.detach(), *args[weight_at + 1 :])

@@ -1,7 +1,8 @@
 """The engine for one-stage plans. It runs the user's module itself, alone or under DDP or FSDP."""
 
+import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -9,38 +10,43 @@ from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
+from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
+from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.capture.trace import evaluating
 from autostage.runtime.compiling.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MeanTerms
 from autostage.runtime.measuring.clock import Activity
-from autostage.runtime.model.hollow import build_skeleton, state_tensors
+from autostage.runtime.model.hollow import build_skeleton, standing_for, state_tensors
 from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.parallel.batch_division import BatchDivision
 from autostage.runtime.parallel.blocks import recompute_blocks
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.module_loss import ModuleLoss
-from autostage.runtime.parallel.replicas import Replicated
+from autostage.runtime.parallel.replicated_loss import ReplicatedLoss
+from autostage.runtime.parallel.sharded_branches import ShardedBranches, cannot_shard
 from autostage.runtime.parallel.sharded_module import shard_module
-from autostage.runtime.parallel.sharding_units import replaceable_by_bf16, sharding_units
+from autostage.runtime.parallel.sharding_units import replaceable_by_bf16, sharding_units, sparse_weights
 from autostage.runtime.parallel.share import GradientSums, Share
 from autostage.runtime.parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.weight_copies import WeightCopies
-from autostage.runtime.user_code import blame_user
+from autostage.runtime.parallel.weight_hooks import WeightHooks
+from autostage.runtime.user_code import blame_user, user_line
 
 
 class WholeEngine:
     def __init__(self, setup: Setup, initial: InitialState) -> None:
         self.model, self.identity = initial.model, initial.identity
         self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
-        plan, seed = self._plan, setup.spec.training.seed
+        plan = self._plan
         self._dataflow, self._traced = None, plan.fingerprint != WHOLE_FINGERPRINT
         if self._traced and (plan.replicas * plan.microbatches > 1 or setup.speedups):
-            self._dataflow = Dataflow(setup.trace(build_skeleton(setup.training.model, seed).model))
+            self._dataflow = Dataflow(self._trace())
         self._division = BatchDivision(setup, self.model, self._dataflow, self._forward_only)
+        self._branches: ShardedBranches | None = None
         graph = self._graph_to_run()
         root = self._build(initial, compile_modules=graph is None)
         self._root = root
@@ -49,11 +55,18 @@ class WholeEngine:
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
         initial.fill(self.share)
         self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
-        self._sums = GradientSums(self.share, self._weights_to_sum())
+        summed = self._weights_to_sum()
+        self._sums = GradientSums(self.share, summed, may_branch=not self._traced)
+        self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
         self._copies = WeightCopies(self._weights_to_copy())
         self._division.start()
-        if plan.replicas > 1 and not plan.sharded:
-            self._loss = Replicated(self._loss, self._groups, self._may_leave_weights_unused())
+        apart = {tensors[name] for name in summed}
+        if (
+            plan.replicas > 1
+            and not plan.sharded
+            and {w for w in root.parameters() if w.requires_grad} - apart
+        ):
+            self._loss = ReplicatedLoss(root, self._groups, self._may_leave_weights_unused(), apart)
 
     def rehearse(self, microbatches: list[Batch] | None) -> None:
         assert microbatches
@@ -65,8 +78,12 @@ class WholeEngine:
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         assert microbatches
+        with self._hooks.step(), self._explaining_failures():
+            return self._accumulate(microbatches)
+
+    def _accumulate(self, microbatches: list[Batch]) -> torch.Tensor:
         losses, clock, weightings = [], self._groups.clock, self._division.weightings(microbatches)
-        if isinstance(self._loss, Replicated):
+        if isinstance(self._loss, ReplicatedLoss):
             self._loss.begin_step()
         with self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model):
             for index, (batch, weighting) in enumerate(zip(microbatches, weightings, strict=True)):
@@ -80,7 +97,7 @@ class WholeEngine:
                     with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
                         self._root.backward(loss)
                 losses.append(loss.detach().float())
-        self._sums.run()
+        self._finish_exchanges()
         self._division.end_step()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
             self.share.tensors.update(self.model.named_buffers())
@@ -91,14 +108,56 @@ class WholeEngine:
         with evaluating(self.model), torch.no_grad():
             for batch, samples in batches:
                 terms = MeanTerms()
-                with blame_user("evaluation"):
+                with self._explaining_failures(), blame_user("evaluation"):
                     loss = float(self._loss(batch, terms))
                 yield loss, float(terms.counts[0]) if samples and terms.counts else samples
         self._reshard()
 
+    def _trace(self) -> Program:
+        setup = self._setup
+        with suppress(UserError):
+            return setup.trace(self.model)
+        # The plan's trace is of a skeleton, whose attributes may differ from those of the finished model.
+        with standing_for(self.model, setup.training.model) as factory:
+            return setup.trace(build_skeleton(factory, setup.spec.training.seed).model)
+
+    def _finish_exchanges(self) -> None:
+        with self._groups.clock.doing(Activity.COMMUNICATION) if self._plan.replicas > 1 else nullcontext():
+            if isinstance(self._loss, ReplicatedLoss):
+                self._loss.end_step()
+            if self._branches:
+                self._branches.end_step()
+        self._sums.run()
+        if not self._traced and all(weight.grad is None for weight in self._root.parameters()):
+            raise UserError(
+                "no weight got a gradient in this step; compute the loss from the model's outputs, without "
+                "detach(), item() or no_grad",
+                "InvalidLoss",
+            )
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        """Where torch's error would blame the user's code for what the plan cannot do."""
+        try:
+            yield
+        except (UserError, RuntimeError) as error:
+            text = str(error.__cause__ or error)
+            if self._plan.sharded and "mixed torch.Tensor and DTensor" in text:
+                line = user_line(traceback.extract_tb((error.__cause__ or error).__traceback__))
+                raise cannot_shard(f"the model reads a block's weight outside of that block{line}") from error
+            if "mark a variable ready only once" in text:
+                raise UserError(
+                    "a custom function runs a backward pass of its own, and did not in the first step; use "
+                    "torch.utils.checkpoint, or pin parallelism.replicas to 1",
+                    "CannotSplit",
+                ) from error
+            raise
+
     def _weights_to_sum(self) -> list[str]:
-        """Those that FSDP leaves whole on every replica."""
-        weights = self.share.parameters if self._plan.sharded else {}
+        """Those that FSDP leaves whole on every replica, and those that DDP does not take."""
+        if not self._plan.sharded:
+            return sorted(sparse_weights(self.model, self._dataflow and self._dataflow.program))
+        weights = self.share.parameters
         whole = [name for name, w in weights.items() if w.requires_grad and not isinstance(w, DTensor)]
         if self._dataflow is None:
             return whole
@@ -135,7 +194,8 @@ class WholeEngine:
             recompute_blocks(self.model)
         root = ModuleLoss(self.model, setup, self._traced)
         if plan.sharded:
-            shard_module(root, self.model, sharding_units(self.model, self._dataflow), initial, self._groups)
+            units = sharding_units(self.model, self._dataflow)
+            self._branches = shard_module(root, self.model, units, initial, self._groups)
         else:
             initial.allocate(state_tensors(self.model).values())
         return root
@@ -147,10 +207,10 @@ class WholeEngine:
 
     def _exchanging(self, last: bool) -> AbstractContextManager[Any]:
         """DDP exchanges gradients once, during the last micro-batch's backward pass."""
-        return self._loss.no_sync() if isinstance(self._loss, Replicated) and not last else nullcontext()
+        return self._loss.no_sync() if isinstance(self._loss, ReplicatedLoss) and not last else nullcontext()
 
     def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:
-        exchanges = isinstance(self._loss, Replicated) and self._loss.require_backward_grad_sync
+        exchanges = isinstance(self._loss, ReplicatedLoss) and self._loss.require_backward_grad_sync
         return self._groups.clock.exchanging_gradients(loss) if exchanges else nullcontext()
 
     def _forward_only(self, batch: Batch, terms: MeanTerms) -> None:
