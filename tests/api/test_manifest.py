@@ -3,6 +3,7 @@ import json
 import pytest
 import yaml
 
+from autostage.api.documents import read_objects
 from autostage.api.errors import UserError
 from autostage.api.manifest import read_manifest, read_nodes
 
@@ -204,3 +205,30 @@ def test_a_config_map_needs_a_name_that_the_cluster_takes(tmp_path, name, messag
     path.write_text(f"{JOB}---\n{CODE.replace('name: code', f'name: {name}')}", encoding="utf-8")
     with pytest.raises(UserError, match=message):
         read_manifest(path)
+
+
+def nested_aliases(levels, first="[x, x]"):
+    return f"a0: &a0 {first}\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(levels))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        (nested_aliases(60), "too many values"),
+        (nested_aliases(12, first="x" * 10_000), "too many values"),
+        ("---\n".join([nested_aliases(13)] * 50), "too many values"),
+        ("a: &a [*a]", "inside its own anchor"),
+    ],
+    ids=["nested", "long text", "many documents", "a loop"],
+)
+def test_aliases_may_not_blow_a_file_up(saved, text, words):
+    with pytest.raises(UserError, match=rf"line \d+: .*{words}"):
+        read_objects(saved(text))
+
+
+def test_many_nodes_may_share_one_anchor(saved):
+    shared = {f"key{number}": number for number in range(30)}
+    items = [{"metadata": {"name": f"n{number}"}, "status": shared} for number in range(3000)]
+    assert (
+        len(read_objects(saved(yaml.dump({"kind": "NodeList", "items": items}, Dumper=yaml.CDumper)))) == 3000
+    )

@@ -35,6 +35,12 @@ _PASTED = {
     rb"^(//|/\*)": "line {} is a comment that neither YAML nor JSON allows; remove it",
 }
 
+_ALIAS_ALLOWANCE = 200_000
+_ALIAS_GROWTH = 20
+"""With its aliases written out, a file may hold this many times its own values, and the allowance."""
+_CHARACTERS_PER_VALUE = 16
+_TOO_MANY_ALIASES = "its aliases (*name) expand to too many values; use fewer, or do not nest them"
+
 log = logging.getLogger(__name__)
 
 
@@ -50,6 +56,33 @@ class _Loader(yaml.CSafeLoader):
     yaml_implicit_resolvers: ClassVar[dict[Any, Any]] = {  # type: ignore[misc]
         None: [(_TAG + tag, re.compile(f"(?:{pattern})$")) for tag, pattern in _PLAIN_SCALARS.items()]
     }
+
+    _room = _ALIAS_ALLOWANCE
+
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases of aliases grow exponentially in whatever reads the result, so they are counted first."""
+        sizes: dict[int, int | None] = {}
+
+        def size_of(part: yaml.Node) -> int:
+            if id(part) not in sizes:
+                sizes[id(part)] = None
+                if isinstance(part, yaml.ScalarNode):
+                    own, inner = 1 + len(part.value) // _CHARACTERS_PER_VALUE, []
+                else:
+                    pairs = isinstance(part, yaml.MappingNode)
+                    own, inner = 1, [each for pair in part.value for each in pair] if pairs else part.value
+                self._room += _ALIAS_GROWTH * own
+                sizes[id(part)] = size = own + sum(map(size_of, inner))
+                if size > self._room:
+                    raise ConstructorError(None, None, _TOO_MANY_ALIASES, part.start_mark)
+            if (known := sizes[id(part)]) is None:
+                problem = "an alias stands inside its own anchor; write the value out"
+                raise ConstructorError(None, None, problem, part.start_mark)
+            return known
+
+        size = size_of(node)
+        self._room -= size
+        return super().construct_document(node)
 
     def read_bool(self, node: yaml.ScalarNode) -> bool:
         return re.fullmatch(_TRUE, self.construct_scalar(node)) is not None
