@@ -5,6 +5,7 @@ import pytest
 from autostage.api.gpus import Gpu, NodeGpus
 from autostage.api.topology import Fabric, Network
 from autostage.placement import plan
+from autostage.placement.explain.bottleneck import StepParts, bottleneck
 from autostage.placement.search.problem import Problem
 from autostage.placement.search.shapes import Shape
 from tests.placement.builders import A100, GIB, gpus, job, node, transformer
@@ -106,6 +107,11 @@ def test_stages_before_a_slow_link_run_further_ahead():
 def test_the_bottleneck_is_named_first(topology, pins, words):
     devices = sum(one.free_devices for one in topology.nodes)
     assert plan(MODEL, topology, job(devices, 16, **pins)).bottleneck.startswith(words)
+
+
+def test_one_stage_has_no_pipeline_to_fill():
+    parts = StepParts(1.0, {"gradient exchange between replicas": 0.1}, [0.2])
+    assert bottleneck(parts) == "gradient exchange between replicas (80% of the step); then compute (20%)"
 
 
 def test_the_alternatives_are_what_their_pins_would_give():

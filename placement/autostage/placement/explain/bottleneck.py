@@ -7,8 +7,9 @@ from autostage.placement.search.candidate import Split
 
 _FREE = Link(float("inf"), 0.0)
 _WORTH_NAMING = 0.02
+_EXCHANGE = "gradient exchange between replicas"
 _TRAFFIC = {
-    "gradient exchange between replicas": ("replica_link",),
+    _EXCHANGE: ("replica_link",),
     "transfers between stages": ("entry_link", "exit_link", "tied_link"),
     "tensor-parallel sums": ("tensor_link",),
 }
@@ -35,7 +36,9 @@ def bottleneck(step: StepParts) -> str:
     parts, busy = dict(step.traffic_seconds), step.compute_seconds
     busiest = busy.index(max(busy))
     parts["compute" if len(busy) == 1 else f"compute on stage {busiest}"] = busy[busiest]
-    parts["filling and draining the pipeline"] = step.step_seconds - sum(parts.values())
+    # One stage has no pipeline. What is left there is the part of the exchange that needs no link.
+    remainder = _EXCHANGE if len(busy) == 1 else "filling and draining the pipeline"
+    parts[remainder] = parts.get(remainder, 0) + step.step_seconds - sum(parts.values())
     whole = max(step.step_seconds, 1e-12)
     first, *rest = sorted(parts, key=parts.__getitem__, reverse=True)
     then = ", ".join(
