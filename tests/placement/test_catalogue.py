@@ -4,7 +4,7 @@ import pytest
 
 from autostage.api.gpus import Gpu, NodeGpus
 from autostage.api.topology import DataSheet, Node, Topology
-from autostage.placement.hardware.catalogue import GIB, REACHED, caveat_of, device_of
+from autostage.placement.hardware.catalogue import GIB, REACHED, caveat_of, device_of, passed_over
 from tests.runtime.topology.boards import matrix
 
 A100, H100 = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3"
@@ -30,6 +30,11 @@ def judge(product=None, catalogue=None, free_devices=1, **fields):
         ("NVIDIA-H100-PCIe", 756, 79),
         (H100, 989, 79),
         ("NVIDIA-H20", 148, 95),
+        ("NVIDIA-H20-3e", 148, 139),
+        ("NVIDIA-B300-SXM6-AC", 2250, 268),
+        ("NVIDIA-GB300", 2500, 277),
+        ("NVIDIA-RTX-PRO-6000-Blackwell-Server-Edition", 480, 95),
+        ("NVIDIA-RTX-PRO-6000-Blackwell-Max-Q-Workstation-Edition", 439, 95),
         ("NVIDIA-GH200-480GB", 989, 95),
         ("NVIDIA-L4", 121, 22),
         ("NVIDIA-L40S", 362, 45),
@@ -48,7 +53,7 @@ def test_names_find_their_sheet(product, teraflops, gib):
     [
         ({"product": "Quadro-RTX-6000"}, 8.1, 15, "not in the catalogue"),
         ({"product": "NVIDIA GeForce RTX 4090 Laptop GPU"}, 8.1, 15, "not in the catalogue"),
-        ({"gpus": recorded(Gpu(product="Z9", memory_bytes=9 * GIB))}, 8.1, 9, "as a T4."),
+        ({"gpus": recorded(Gpu(product="Z9", memory_bytes=9 * GIB))}, 8.1, 9, "as the T4."),
         ({"product": f"{A100}-MIG-3g.40gb"}, 133.7, 38, "3/7"),
         ({"product": f"{A100} MIG 1c.3g.40gb"}, 44.6, 38, "1/7"),
         ({"product": "Z9-MIG-0g.0gb"}, 1.2, 1.8, "T4, and is a MIG slice"),
@@ -64,6 +69,35 @@ def test_a_guess_is_cautious_and_noted(fields, teraflops, gib, note):
     *figures, caveat = judge(**fields)
     assert figures == [teraflops, gib]
     assert note in caveat
+
+
+@pytest.mark.parametrize(
+    ("labels", "gib", "teraflops", "kin"),
+    [
+        ({"family": "blackwell", "compute_capability": "10"}, 280, 2250, "the B300"),
+        ({"compute_capability": "14.0"}, 500, 2250, "the B300"),
+        ({"family": "blackwell"}, 96, 480, "the RTX PRO 6000"),
+        ({"family": "ada-lovelace", "compute_capability": "8"}, 11, 60.5, "50% of the L4"),
+        ({"gpus": recorded(Gpu(product="Z9", compute_capability="9.0"))}, 80, 756, "the H100 PCIE"),
+        ({}, 80, 312, "the A100 PCIE 80GB"),
+        ({"compute_capability": "6.1"}, 24, 8.1, "the T4"),
+    ],
+)
+def test_an_unknown_gpu_is_estimated_from_its_labels(labels, gib, teraflops, kin):
+    *figures, caveat = judge("Z9", device_memory_bytes=gib * GIB, **labels)
+    assert figures == [teraflops, gib]
+    assert f"not in the catalogue, so it is costed as {kin}." in caveat
+
+
+def test_an_unknown_gpu_is_named_when_it_is_passed_over():
+    nodes = [
+        Node(name=name, product=product, free_devices=1, free_memory_bytes=0)
+        for name, product in {"a": H100, "b": A100, "c": "Z9", "d": "Z9"}.items()
+    ]
+    topology = Topology(device_type="gpu", nodes=nodes)
+    (note,) = passed_over(topology, {"a"})
+    assert "GPU Z9 was passed over" in note
+    assert passed_over(topology, {"c"}) == []
 
 
 def test_the_record_stands_in_for_labels():

@@ -85,6 +85,10 @@ class Node(Contract):
     """Host memory that nothing has requested."""
     product: str | None = None
     """The GPU's model, as GPU Feature Discovery spells it."""
+    family: str | None = None
+    """Of the GPU, such as `hopper`."""
+    compute_capability: str | None = None
+    """Such as `9.0`, or `9` where only that is labelled. With the family, it places an unknown GPU."""
     cores_per_device: float = 1.0
     free_pods: int | None = None
     """How many more pods of this job the node can take, where that is a limit."""

@@ -22,7 +22,7 @@ from autostage.operator.capacity.requests import (
 )
 from autostage.operator.capacity.slots import with_free_slots
 from autostage.operator.hardware.drivers import build_problem, unfit_cause
-from autostage.operator.hardware.gpus import GpuFacts, gpus_of, is_divided
+from autostage.operator.hardware.gpus import GpuFacts, gpus_of, is_divided, labelled_capability
 from autostage.operator.hardware.links import with_stored_links
 from autostage.operator.hardware.location import ZONE_LABEL, switches_of
 from autostage.operator.objects import Object, dig, name_of
@@ -126,6 +126,8 @@ class _Demand:
             else self.per_device.get("memory", 0) // UNIT or None,
             free_memory_bytes=free.get("memory", 0) // UNIT,
             product=gpus.product,
+            family=labels.get(f"{GPU}.family") if on_gpus else None,
+            compute_capability=labelled_capability(labels) if on_gpus else None,
             cores_per_device=self.per_device["cpu"] / UNIT,
             free_pods=pods if pods < taken else None,
             pod_memory_bytes=self.per_pod.get("memory", 0) // UNIT,

@@ -51,6 +51,11 @@ def gpus_of(node: Object) -> GpuFacts:
     return GpuFacts(product, memory_bytes // shared_by or None, shared_by, record)
 
 
+def labelled_capability(labels: Mapping[str, str]) -> str | None:
+    major, minor = (labels.get(f"{GPU}.compute.{part}") for part in ("major", "minor"))
+    return f"{major}.{minor}" if major and minor else major or None
+
+
 def is_divided(node: Node) -> bool:
     """Whether its devices are MIG slices or shares, so that two of them may be of one GPU."""
     all_sliced = node.gpus is not None and all(card.mig for card in node.gpus.gpus)

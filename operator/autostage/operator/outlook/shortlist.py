@@ -7,7 +7,16 @@ from typing import NamedTuple
 from autostage.api.plan import Plan
 from autostage.api.topology import AggregationPoint, Node, Topology
 
-_KIND = {"product", "device_memory_bytes", "gpus", "shared_by", "network", "zone"}
+_KIND = {
+    "product",
+    "family",
+    "compute_capability",
+    "device_memory_bytes",
+    "gpus",
+    "shared_by",
+    "network",
+    "zone",
+}
 _MEMORY_BITS = 4
 
 

@@ -1,6 +1,7 @@
 """What one device of a node can do, from its labels, the agent's record and the data sheets."""
 
 import re
+from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -8,10 +9,11 @@ from autostage.api.gpus import Gpu
 from autostage.api.job import Precision
 from autostage.api.topology import DataSheet, Node, Topology
 from autostage.placement.hardware.cpu import cpu_device
-from autostage.placement.hardware.data_sheets import UNKNOWN_GPU, sheet_of
+from autostage.placement.hardware.data_sheets import sheet_of
 from autostage.placement.hardware.device import Device, slowest
+from autostage.placement.hardware.estimate import estimate
 
-__all__ = ["GIB", "REACHED", "Card", "Device", "cards_of", "caveat_of", "device_of", "slowest"]
+__all__ = ["GIB", "REACHED", "Card", "Device", "cards_of", "caveat_of", "device_of", "passed_over", "slowest"]
 
 GIB = 2**30
 REACHED = 0.7
@@ -20,6 +22,7 @@ REACHED = 0.7
 _GPU_OP_SECONDS = 8e-6
 _ADAMW_TRAFFIC = 7
 """Bytes that the fused update reads and writes for each byte of parameters."""
+_MOST_PASSED_OVER = 3
 _MIG_SLICES = 7
 _MIG_USABLE = 0.95
 _MIG = re.compile(r"\bMIG\b\W*(?:(?:([1-7])C\.)?([1-7])G\.([1-9]\d{0,3})GB)?", re.IGNORECASE)
@@ -33,7 +36,8 @@ class Card(NamedTuple):
     product: str
     """Empty if nothing names it."""
     sheet: DataSheet
-    known: bool
+    costed_as: str | None
+    """For one that is not in the catalogue, the entry that it is estimated from."""
     memory_bytes: int
     mig_slices: int | None
     shared_by: int
@@ -81,15 +85,19 @@ def cards_of(node: Node, topology: Topology) -> list[Card]:
     recorded = min((gpu.memory_bytes for gpu in gpus if gpu.memory_bytes), default=None)
     cards = []
     for product in products:
-        found = sheet_of(_read_label(product).model, overrides)
-        sheet = found or UNKNOWN_GPU
+        sheet, costed_as = sheet_of(_read_label(product).model, overrides), None
+        if sheet is None:
+            own = next((gpu for gpu in gpus if (gpu.product or "").replace(" ", "-") == product), None)
+            capability = (own or (gpus[0] if gpus else Gpu())).compute_capability or node.compute_capability
+            labelled = None if mig_slices else (node.device_memory_bytes or 0) * node.shared_by
+            costed_as, sheet = estimate(product, node.family, capability, recorded or labelled or None)
         card_bytes = recorded or int(sheet.memory_gib * GIB)
         if mig_slices:  # Memory is cut into eighths.
             card_bytes = label.mig_bytes or int(card_bytes * mig_slices / 8 * _MIG_USABLE)
         memory_bytes = card_bytes // shared_by
         if published := node.device_memory_bytes:
             memory_bytes = min(published, memory_bytes) if recorded and not label.mig_slices else published
-        cards.append(Card(product, sheet, found is not None, memory_bytes, mig_slices, shared_by))
+        cards.append(Card(product, sheet, costed_as, memory_bytes, mig_slices, shared_by))
     return cards
 
 
@@ -120,6 +128,29 @@ def peak_flops_per_second(device: Device) -> float:
     return device.flops_per_second / (1 if device.is_cpu else REACHED)
 
 
+def _not_known(card: Card) -> str:
+    lack = "is not in the catalogue" if card.product else "has no product label"
+    return f"{lack}, so it is costed as {card.costed_as}"
+
+
+def passed_over(topology: Topology, taken: Collection[str]) -> list[str]:
+    """A guess may be why a plan leaves a GPU alone. `taken` names the plan's nodes."""
+    unknown: dict[str, Card] = {}
+    used = set()
+    for node in topology.nodes if topology.device_type == "gpu" else ():
+        for card in cards_of(node, topology):
+            if node.name in taken:
+                used.add(card.product)
+            elif card.costed_as and node.free_devices:
+                unknown.setdefault(card.product, card)
+    return [
+        f"{f'GPU {product}' if product else 'A GPU'} was passed over. It {_not_known(card)}; "
+        "the chart's catalogue can give its figures."
+        for product, card in sorted(unknown.items())
+        if product not in used
+    ][:_MOST_PASSED_OVER]
+
+
 def caveat_of(node: Node, topology: Topology, ranks: int | None = None) -> str | None:
     """What the user should know about the figures for this node's GPUs. Like nodes get the same words.
 
@@ -128,12 +159,11 @@ def caveat_of(node: Node, topology: Topology, ranks: int | None = None) -> str |
     if topology.device_type == "cpu":
         return None
     cards = cards_of(node, topology)
-    card = min(cards, key=lambda card: (card.known, card.memory_bytes))
+    card = min(cards, key=lambda card: (card.costed_as is None, card.memory_bytes))
     name = f"GPU {card.product}" if card.product else "A GPU"
     guesses = []
-    if not card.known:
-        lack = "is not in the catalogue" if card.product else "has no product label"
-        guesses.append(f"{lack}, so it is costed as a T4")
+    if card.costed_as:
+        guesses.append(_not_known(card))
     if card.mig_slices:
         guesses.append(f"is a MIG slice, costed as {card.mig_slices}/{_MIG_SLICES} of the whole")
     if card.shared_by > 1:

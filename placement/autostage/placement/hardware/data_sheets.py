@@ -9,6 +9,8 @@ from autostage.api.topology import DataSheet
 # Usable GiB; fp32 and bf16 TFLOP/s; then GB/s of memory, and one way of PCIe and NVLink.
 # Of the names whose words are all in the product, the longest wins, and then the first.
 _TABLE = {
+    "GB300": (277, 80, 2500, 8000, 64, 900),
+    "B300": (268, 75, 2250, 7700, 64, 900),
     "B200": (179, 75, 2250, 7700, 64, 900),
     "GB200": (185, 80, 2500, 8000, 64, 900),
     "GH200 144G": (140, 67, 989, 4900, 64, 0),
@@ -20,6 +22,7 @@ _TABLE = {
     "H100": (79, 67, 989, 3350, 64, 450),
     "H800 PCIE": (79, 51, 756, 2000, 64, 0),
     "H800": (79, 67, 989, 3350, 64, 200),
+    "H20 3E": (139, 44, 148, 4800, 64, 450),
     "H20": (95, 44, 148, 4000, 64, 450),
     "A100 PCIE 80GB": (80, 19.5, 312, 1935, 32, 0),
     "A100 PCIE": (40, 19.5, 312, 1555, 32, 0),
@@ -35,9 +38,17 @@ _TABLE = {
     "A30": (24, 10.3, 165, 933, 32, 0),
     "A10G": (22, 31.2, 70, 600, 32, 0),
     "A10": (22, 31.2, 125, 600, 32, 0),
+    "RTX PRO 6000 MAX Q": (95, 110, 439, 1792, 64, 0),
+    "RTX PRO 6000 WORKSTATION": (95, 126, 504, 1792, 64, 0),
+    "RTX PRO 6000": (95, 120, 480, 1597, 64, 0),
+    "RTX PRO 5000": (47, 65, 260, 1344, 64, 0),
+    "RTX PRO 4500": (31, 54.9, 219, 896, 64, 0),
     "RTX 6000 ADA": (45, 91.1, 364, 960, 32, 0),
     "RTX A6000": (45, 38.7, 155, 768, 32, 0),
+    "RTX A5000": (22, 27.8, 111, 768, 32, 0),
+    "RTX A4000": (15, 19.2, 77, 448, 32, 0),
     "RTX 5090": (31, 104.8, 209.5, 1792, 64, 0),
+    "RTX 5080": (15, 56.3, 112.6, 960, 64, 0),
     "RTX 4090": (24, 82.6, 165, 1008, 32, 0),
     "RTX 4080": (16, 48.7, 97, 717, 32, 0),
     "RTX 3090": (24, 35.6, 71, 936, 32, 0),
@@ -57,10 +68,14 @@ GPUS = {
     name: DataSheet.model_validate(dict(zip(DataSheet.model_fields, figures, strict=True)))
     for name, figures in _TABLE.items()
 }
-UNKNOWN_GPU = GPUS["T4"]
 _NAMES = tuple(GPUS)
 
-_NVLINK_GIGABYTES_PER_SECOND = {"B200": 50, "GB200": 50, "A40": 14, "RTX A6000": 14, "RTX 3090": 14}
+_NVLINK_GIGABYTES_PER_SECOND = {
+    **dict.fromkeys(("B200", "GB200", "B300", "GB300"), 50),
+    "A40": 14,
+    "RTX A6000": 14,
+    "RTX 3090": 14,
+}
 
 
 def sheet_of(product: str, overrides: Mapping[str, DataSheet]) -> DataSheet | None:
