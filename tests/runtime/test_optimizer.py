@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from autostage.runtime.model import local_update
-from autostage.runtime.model.optimizer import build_optimizer, prefer_fused
+from autostage.runtime.model.optimizer_factory import build_optimizer, prefer_fused
 
 # The second of two ranks holds an uneven part of `odd`, and nothing of `row`.
 SHAPES = {"odd": (5, 3), "row": (1, 4), "tied": (4, 2), "scalar": (), "unused": (2,)}
@@ -55,7 +55,7 @@ def test_a_mixed_group_steps_as_the_whole_tensors_do(kind, place, monkeypatch):
         return optimizer
 
     expected = OPTIMIZERS[kind](whole.values())
-    actual = build_optimizer(SimpleNamespace(optimizer=factory), own, own)
+    actual = build_optimizer(SimpleNamespace(optimizer=factory, scheduler=None), own, own).optimizer
     prefer_fused(actual)
     schedulers = [optim.lr_scheduler.ExponentialLR(each, 0.5) for each in (expected, actual)]
     for _ in range(3):

@@ -13,7 +13,10 @@ import torch
 from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host, serve_gpu_job
-from autostage.runtime.seeding import seed_host
+from autostage.runtime.data.single_process import hide_launcher_variables
+from autostage.runtime.model.stale_models import remember
+from autostage.runtime.references import name_job_package
+from autostage.runtime.seeding import seed_host, seeded_entropy
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import as_user_error, blame_user
 
@@ -23,16 +26,17 @@ def load_training(assignment: Assignment) -> Training:
     spec = assignment.spec
     # Every process must build the same data set, also when the entrypoint splits it at random.
     seed_host(spec.training.seed)
-    if spec.devices.type == "cpu":
-        return call_entrypoint(spec.entrypoint, spec.params)
-    serve_gpu_job(spec.entrypoint)
-    with on_host():
+    name_job_package(spec.entrypoint)
+    hide_launcher_variables()
+    if spec.devices.type == "gpu":
+        serve_gpu_job(spec.entrypoint)
+    with on_host(), seeded_entropy():
         training = call_entrypoint(spec.entrypoint, spec.params)
     factory = training.model
 
     def model() -> torch.nn.Module:
-        with on_host():
-            return factory()
+        with on_host(), seeded_entropy():
+            return remember(factory())
 
     training.model = model
     return training

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from functools import lru_cache
 
 import torch
 import torch.distributed as dist
 
 from autostage.api.job import TrainingSettings
+from autostage.runtime.data.layout import Layout, probe
 from autostage.runtime.data.loader import evaluation_batches
-from autostage.runtime.data.samples import evaluation_samples
+from autostage.runtime.data.samples import Samples, evaluation_samples
 from autostage.runtime.parallel.engine import Engine
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.seeding import derive, seed_device
@@ -20,12 +22,13 @@ def evaluate(
 ) -> float:
     """Returns the mean loss, on every rank."""
     plan, batches = groups.plan, None
-    seed_device(derive(settings.seed, "evaluation"), groups.device)
+    seed_device(derive(settings.seed, "evaluation", groups.stage, groups.replica), groups.device)
     engine.share.copy_buffers_from_first_replica()
     if groups.stage == 0:
         samples = evaluation_samples(training, settings)
         size = plan.evaluation_batch_size or plan.micro_batch_size
-        batches = evaluation_batches(samples, size, groups.replica, plan.replicas)
+        layout = _sliceable_layout(samples)
+        batches = evaluation_batches(samples, layout, size, groups.replica, plan.replicas)
     total = weights = 0.0
     for loss, weight in engine.evaluate(batches):
         total, weights = total + (loss * weight if weight else 0.0), weights + weight
@@ -35,3 +38,9 @@ def evaluate(
         dist.all_reduce(sums, group=groups.host)
     total, weights = sums.tolist()
     return total / weights if weights else math.nan
+
+
+@lru_cache(maxsize=1)
+def _sliceable_layout(samples: Samples) -> Layout | None:
+    layout = probe(samples) if samples.collate_fn is not None else None
+    return layout if layout and layout.sliceable else None

@@ -1,41 +1,100 @@
 """One rank's optimizer and scheduler."""
 
+from collections.abc import Callable
+from itertools import count
+
+import torch
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autostage.api.job import TrainingSettings
-from autostage.runtime.model.optimizer import build_optimizer, build_scheduler, prefer_fused
+from autostage.runtime.model.known_optimizers import code_of
+from autostage.runtime.model.optimizer_factory import (
+    build_optimizer,
+    needs_closure,
+    prefer_fused,
+    watching_values,
+)
+from autostage.runtime.model.plateau import Plateau
+from autostage.runtime.model.stale_models import relink
 from autostage.runtime.parallel.share import Share
+from autostage.runtime.seeding import derive, seed_device, seeded_entropy
+from autostage.runtime.shards.pieces import whole_shape
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
+
+Gradients = Callable[[], tuple[float, float]]
+"""Computes the step's gradients at the weights as they are now. Returns the loss and their norm."""
 
 
 class Update:
     def __init__(
         self, training: Training, settings: TrainingSettings, model: nn.Module, share: Share
     ) -> None:
-        self._training, self._settings, self._share = training, settings, share
-        own = share.parameters
-        self.optimizer = build_optimizer(training, {**dict(model.named_parameters()), **own}, own)
+        self._settings, self._share, own = settings, share, share.parameters
+        relink([training.optimizer, training.scheduler, training.loss, training.on_save], model)
+        self._seed("optimizer")
+        shapes = {name: whole_shape(share, name) for name in own if name in share.splits}
+        with watching_values(own.values()) as reads:
+            self.optimizer, self.scheduler = build_optimizer(
+                training, dict(model.named_parameters()), own, shapes
+            )
+        self.reads_weights = bool(reads)
+        """The factories may have taken settings from the weights' values."""
+        relink([*code_of(self.optimizer), self.scheduler], model)
         prefer_fused(self.optimizer)
-        self.scheduler = build_scheduler(training, self.optimizer)
+        self._needs_closure = needs_closure(self.optimizer)
+        self._plateau = Plateau.of(self.scheduler, training, settings)
 
-    def apply(self, step: int, loss: float, norm: float) -> None:
+    def apply(self, step: int, loss: float, norm: float, again: Gradients | None = None) -> None:
         """Takes step number `step`, counted from 1, with the gradients that the weights hold."""
+        self._clip(norm)
+        self._seed("update", step)
+        with blame_user("the optimizer step"), seeded_entropy():
+            if self._needs_closure:
+                assert again
+                self.optimizer.step(self._closure(step, loss, again))
+            else:
+                self.optimizer.step()
+        with blame_user("the scheduler step"), seeded_entropy():
+            if self._plateau:
+                self._plateau.after_step(step, loss)
+            elif self.scheduler is not None:
+                self.scheduler.step()
+        self._drop_gradients()
+
+    def wants_evaluation(self, step: int) -> bool:
+        return self._plateau is not None and self._plateau.evaluates and self._plateau.is_due(step)
+
+    def after_evaluation(self, step: int, loss: float) -> None:
+        if self._plateau:
+            with blame_user("the scheduler step"):
+                self._plateau.after_evaluation(step, loss)
+
+    def _closure(self, step: int, loss: float, again: Gradients) -> Callable[[], torch.Tensor]:
+        # L-BFGS first asks for what the step has computed already. Another may have moved the weights.
+        known, calls = [loss] if isinstance(self.optimizer, torch.optim.LBFGS) else [], count()
+
+        def closure() -> torch.Tensor:
+            if known:
+                return torch.tensor(known.pop())
+            self._drop_gradients()
+            with torch.enable_grad():
+                loss, norm = again()
+            self._clip(norm)
+            self._seed("update", step, next(calls))
+            return torch.tensor(loss)
+
+        return closure
+
+    def _seed(self, *position: object) -> None:
+        """The same on every rank, so that replicas stay equal if the update draws random numbers."""
+        seed_device(derive(self._settings.seed, *position), self._share.groups.device)
+
+    def _clip(self, norm: float) -> None:
         limit = self._settings.max_grad_norm
         if limit and (factor := limit / (norm + 1e-6)) < 1:
             self._share.scale_gradients(factor)
-        with blame_user("the optimizer step"):
-            self.optimizer.step()
+
+    def _drop_gradients(self) -> None:
         for parameter in self._share.parameters.values():
             parameter.grad = None
-        with blame_user("the scheduler step"):
-            if isinstance(self.scheduler, ReduceLROnPlateau):
-                if self._training.eval_dataset is None:
-                    self.scheduler.step(loss)
-            elif self.scheduler is not None:
-                self.scheduler.step()
-
-    def after_evaluation(self, step: int, loss: float) -> None:
-        if isinstance(self.scheduler, ReduceLROnPlateau):
-            self.scheduler.step(loss)

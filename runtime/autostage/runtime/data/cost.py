@@ -14,7 +14,7 @@ class DataCost:
     """The part of that which needs a core. The rest is waiting, as for a disk."""
     sample_bytes: int
     samples: int | None
-    """None for an iterable."""
+    """None for a set that is read in order, as an iterable is."""
     collated_whole: bool
     """A collate_fn sees the global batch, unless training.microBatchSize is set."""
 

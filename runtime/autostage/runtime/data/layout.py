@@ -8,9 +8,8 @@ from typing import Any
 
 from autostage.api.errors import UserError
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.samples import PROBED_SAMPLES, Samples
 
-_PROBED_SAMPLES = 256
 _SCAN_SECONDS = 30.0
 
 Dimension = tuple[int, int]
@@ -49,7 +48,7 @@ class Layout:
         """The greatest size of each of `lengths` in the data set, and whether all of it was read."""
         greatest, deadline = [1] * len(self.lengths), time.monotonic() + _SCAN_SECONDS
         # An iterable may be endless.
-        limit = None if self.samples.indexed else 20_000
+        limit = None if self.samples.map_style else 20_000
         for seen, sample in enumerate(self.samples.one_pass(limit) if self.lengths else (), 1):
             tensors = self.samples.collate([sample] * 2).tensors
             for group, ((index, dimension), *_) in enumerate(self.lengths):
@@ -62,7 +61,7 @@ class Layout:
 def probe(samples: Samples) -> Layout:
     """Deterministic, so that every process traces with the same example."""
     # Without a collate_fn nothing pads, so two samples show all that there is to see.
-    limit = 2 if samples.collate_fn is None else _PROBED_SAMPLES
+    limit = 2 if samples.collate_fn is None else PROBED_SAMPLES
     shapes: list[list[tuple[int, ...]]] = []
     varying_extras: set[str] = set()
     first, longest, most, regular = None, None, -1, True

@@ -1,5 +1,6 @@
 """Serves one replica's micro-batches, step after step."""
 
+import copy
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
@@ -24,7 +25,7 @@ def training_batches(
 ) -> Iterator[list[Batch]]:
     """`starts` gives each step's position in the stream of samples."""
     load = partial(_microbatches, layout, settings, plan, replica)
-    indexed, on_gpu = layout.samples.indexed, plan.device_type == "gpu"
+    indexed, on_gpu = not layout.samples.sequential, plan.device_type == "gpu"
     # An allocation in another thread would break the capture of a CUDA graph.
     start_workers = partial(Workers, load, starts, pin_ahead=on_gpu and not plan.streams)
 
@@ -32,7 +33,7 @@ def training_batches(
         return (packed.pin_memory() if on_gpu else packed).unpack()
 
     if settings.loader_workers:
-        # An iterable has one order only if one process reads it.
+        # A sequential set has one order only if one process reads it.
         with closing(start_workers(count=settings.loader_workers if indexed else 1)) as workers:
             yield from map(unpack, iter(workers.take, None))
         return
@@ -60,7 +61,7 @@ def _while_it_works(start_worker: Callable[[], Workers], indexed: bool) -> Itera
             yield packed
             try:
                 packed = worker.take()
-                # The rank would have to read an iterable again from its start.
+                # The rank would have to read a sequential set again from its start.
                 while packed is None and not indexed:
                     packed = worker.take()
             except StopIteration:
@@ -76,19 +77,36 @@ def _microbatches(
     if samples.collate_fn is not None and layout.sliceable and not settings.micro_batch_size:
         # A collate_fn may pad to the longest sample or mix samples, so it sees the batch that
         # plain PyTorch would give it.
-        whole = samples.collate(samples.take(start, settings.global_batch_size), start)
+        whole = samples.batch(start, settings.global_batch_size)
         parts = layout.split(whole, sizes)
         return [parts[index] for index in own]
     starts = list(accumulate(sizes, initial=start))
-    return [samples.collate(samples.take(starts[i], sizes[i]), starts[i]) for i in own]
+    return [samples.batch(starts[i], sizes[i]) for i in own]
 
 
 def evaluation_batches(
-    samples: Samples, size: int, replica: int, replicas: int
+    samples: Samples, layout: Layout | None, size: int, replica: int, replicas: int
 ) -> Iterator[tuple[Batch, int]]:
-    """One pass, as (batch, samples in it). A replica left without a batch repeats one as (batch, 0)."""
+    """One pass, as (batch, samples in it). A replica left without a batch repeats one as (batch, 0).
+
+    With a `layout`, samples are collated in training's groups and then sliced, so that neither padding nor
+    what a collate_fn draws depends on `size`.
+    """
+    pieces = _evaluation_pieces(samples, layout, size)
+    while dealt := list(islice(pieces, replicas)):
+        make, length = dealt[replica] if replica < len(dealt) else (dealt[0][0], 0)
+        yield make(), length
+
+
+def _evaluation_pieces(
+    samples: Samples, layout: Layout | None, size: int
+) -> Iterator[tuple[Callable[[], Batch], int]]:
     stream, position = samples.one_pass(), 0
-    while taken := list(islice(stream, size * replicas)):
-        own = taken[replica * size : (replica + 1) * size]
-        yield samples.collate(own or taken[:size], position + replica * size), len(own)
+    while taken := list(islice(stream, (layout and samples.group_size) or size)):
+        if layout:
+            lengths = [min(size, len(taken) - first) for first in range(0, len(taken), size)]
+            parts = layout.split(samples.collate(taken, position), lengths)
+            yield from ((partial(copy.copy, part), n) for part, n in zip(parts, lengths, strict=True))
+        else:
+            yield partial(samples.collate, taken, position), len(taken)
         position += len(taken)

@@ -1,40 +1,59 @@
 """One endless, seeded order of samples for map-style and iterable data sets alike."""
 
-import sys
+import copy
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import count, islice
 from typing import Any
-from unittest.mock import patch
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from autostage.api.errors import UserError
 from autostage.api.job import TrainingSettings
 from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.seeding import HostRandomState, derive, seed_host
+from autostage.runtime.data.owned_state import OwnedState, same_sample
+from autostage.runtime.data.single_process import as_one_process
+from autostage.runtime.seeding import HostRandomState, derive, seed_host, seeded_entropy
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import as_user_error, blame_user, is_user_file
+from autostage.runtime.user_code import as_user_error, blame_user
 
 HOW_TO_PAD = (
     "pad every sample to one length, in the data set or in Training.collate_fn "
     "(with a tokenizer: padding='max_length', truncation=True)"
 )
-_DRAW_NOTHING = (list, tuple, TensorDataset)
+PROBED_SAMPLES = 256
+_DRAW_NOTHING = (list, tuple, range, TensorDataset)
+_SEED_STRIDE = 0x9E3779B1
+"""Odd, so that no two of 2**32 positions share a seed."""
 
 
 class Samples:
-    """Position p of the stream is the same sample in every process and under every plan."""
+    """Position p of the stream is the same sample in every process and under every plan.
 
-    def __init__(self, dataset: Any, collate_fn: Any, seed: int, shuffle: bool = False) -> None:
+    Most map-style sets are read at any position, with every generator seeded for it. The others, and
+    iterables, are *sequential*: they are read from their start, as a plain loop would read them.
+    """
+
+    def __init__(
+        self,
+        dataset: Any,
+        collate_fn: Any,
+        seed: int,
+        shuffle: bool = False,
+        group_size: int | None = None,
+        apart_from: "Samples | None" = None,
+    ) -> None:
+        """`group_size` is how many samples a plain loop collates at once.
+
+        An evaluation set gets the training set as `apart_from`.
+        """
         self.dataset, self.collate_fn, self.seed, self.shuffle = dataset, collate_fn, seed, shuffle
         # Hugging Face's streaming data sets have __getitem__ too, but no length.
-        self.indexed = (
+        self.map_style = (
             not isinstance(dataset, IterableDataset)
             and hasattr(dataset, "__getitem__")
             and hasattr(dataset, "__len__")
@@ -43,57 +62,117 @@ class Samples:
             raise UserError(
                 "Training takes the data set, not a DataLoader; pass loader.dataset", "InvalidData"
             )
-        if not self.indexed and (isinstance(dataset, Iterator) or not hasattr(dataset, "__iter__")):
+        if not self.map_style and (isinstance(dataset, Iterator) or not hasattr(dataset, "__iter__")):
             raise UserError(
                 f"a data set needs __getitem__ and __len__, or an __iter__ that can start again; "
                 f"{type(dataset).__name__} has neither",
                 "InvalidData",
             )
-        if self.indexed and len(dataset) == 0:
+        if self.map_style and self.length == 0:
             raise UserError("the data set is empty", "InvalidData")
+        self.group_size, self._apart_from = group_size, apart_from
+        self._origin = self._drawing = self._state(only_generators=True)
+        self._collating = OwnedState(collate_fn, only_generators=True)
+        self._at_start: OwnedState | None = None
+        self._epoch_length: int | None = None
         self._iterator: Iterator[Any] | None = None
-        self._position = 0
+        self._position = self._collated = 0
         self._random: HostRandomState | None = None
+        self._head: list[Any] = []
+        """The first samples of a stream that cannot be rewound."""
+
+    @cached_property
+    def length(self) -> int | None:
+        """Of an epoch."""
+        with _calling("the data set's __len__"):
+            try:
+                return len(self.dataset)
+            except (TypeError, NotImplementedError):
+                if self.map_style:
+                    raise
+                return None
+
+    @cached_property
+    def sequential(self) -> bool:
+        """Shuffled, a plain loop has no one result to match, so generators may be seeded for each sample."""
+        if (
+            not self.map_style
+            or not self._origin.only_files
+            or (self._origin.generators and not self.shuffle)
+        ):
+            return True
+        if type(self.dataset) in _DRAW_NOTHING:
+            return False
+        before = self._state()
+        with _calling("reading the data set"):
+            sequential = self._reads_depend_on_each_other()
+        if sequential:
+            before.restore()
+        return sequential
 
     def take(self, start: int, size: int) -> list[Any]:
-        with blame_user("reading the data set"), on_host():
-            if self.indexed:
-                return [self._at(position) for position in range(start, start + size)]
-            with _as_one_process():
-                return self._stream(start, size)
+        if self.sequential:
+            return self._stream(start, size)
+        if type(self.dataset) in _DRAW_NOTHING:  # Seeding takes several times as long as such a look-up.
+            return [self.dataset[self._index(position)] for position in range(start, start + size)]
+        with _calling("reading the data set"):
+            return [self._read(self._index(p), p) for p in range(start, start + size)]
+
+    def batch(self, start: int, size: int) -> Batch:
+        """For training. Unlike `collate`, it lets a collate_fn's generators run on from batch to batch."""
+        if not (self._collates_in_order and size == self.group_size):
+            return self.collate(self.take(start, size), start)
+        self._forget_uncollated()
+        samples, self._collated = self.take(start, size), start + size
+        return self._collate(samples, start)
 
     def skip_toward(self, position: int, seconds: float) -> bool:
-        """Reads an iterable on for about that long. Returns whether it has got to `position`."""
-        deadline = time.monotonic() + seconds
-        while not self.indexed and self._position < position and time.monotonic() < deadline:
-            self.take(self._position, min(64, position - self._position))
-        return self.indexed or self._position >= position
+        """Reads a sequential set on for about that long. Returns whether it has got to `position`."""
+        deadline, size = time.monotonic() + seconds, self.group_size or 64
+        self._forget_uncollated()
+        while self.sequential and self._position < position and time.monotonic() < deadline:
+            self._stream(min(self._position + size, position), 0)
+        return not self.sequential or self._position >= position
 
     def one_pass(self, limit: int | None = None) -> Iterator[Any]:
-        """Each sample once, in order; with a limit, a map-style set is sampled at even distances."""
-        with blame_user("reading the data set"):
-            if not self.indexed:
-                seed_host(derive(self.seed, "stream"))
-                with _as_one_process(), on_host():
-                    samples = islice(self.dataset, limit)
-                while True:
-                    with _as_one_process(), on_host():
-                        taken = list(islice(samples, 1))
-                    if not taken:
-                        return
-                    yield taken[0]
-            length = len(self.dataset)
-            wanted = min(length, limit or length)
-            for index in (i * length // wanted for i in range(wanted)):
-                seed_host(derive(self.seed, "sample", index))
-                with on_host():
-                    sample = self.dataset[index]
-                yield sample
+        """Each sample once, in order; with a limit, a map-style set is sampled at even distances.
+
+        It gives the same samples each time, and training reads on as if it had not happened.
+        """
+        if self._origin.has_iterator and self._apart_from is None and self.sequential:
+            for position in islice(count(), min(filter(None, (limit, self.length)), default=None)):
+                taken = self._stream(position, 1)
+                if position == self._epoch_length:
+                    return
+                yield taken[0]
+            return
+        with self._aside():
+            samples = self._pass(limit)
+            seed_host(derive(self.seed, "stream", *self._purpose))
+            state = None
+            while True:
+                with _calling("reading the data set"):
+                    if state:
+                        state.restore()
+                    taken = list(islice(samples, 1))
+                    state = None if self.map_style else HostRandomState.current()
+                if not taken:
+                    return
+                yield taken[0]
 
     def collate(self, samples: list[Any], position: int = 0) -> Batch:
+        """What it draws depends on `position` alone."""
+        put_back = self._collating.keep_generators()
+        self._collating.reseed(derive(self.seed, "collate", position, *self._purpose))
+        try:
+            return self._collate(samples, position)
+        finally:
+            put_back()
+
+    def _collate(self, samples: list[Any], position: int) -> Batch:
         if self.collate_fn is not None:
-            seed_host(derive(self.seed, "collate", position))
-            with blame_user("Training.collate_fn"), on_host():
+            seed_host(derive(self.seed, "collate", position, *self._purpose))
+            with _calling("Training.collate_fn"):
                 return Batch.of(self.collate_fn(samples))
         try:
             return Batch.of(default_collate(samples))
@@ -102,48 +181,133 @@ class Samples:
             remedy = HOW_TO_PAD if "size" in str(error) else "return tensors, or set Training.collate_fn"
             raise UserError(f"{problem}; {remedy}", "InvalidData") from error
 
-    def _at(self, position: int) -> Any:
-        epoch, index = divmod(position, len(self.dataset))
+    @property
+    def _purpose(self) -> tuple[str, ...]:
+        return () if self._apart_from is None else ("evaluation",)
+
+    @property
+    def _collates_in_order(self) -> bool:
+        return bool(self._collating.generators) and self.sequential
+
+    def _forget_uncollated(self) -> None:
+        """What a trial took has not moved a collate_fn's generators, so the stream starts again."""
+        if self._collates_in_order and self._position != self._collated and not self._origin.has_iterator:
+            self._iterator, self._position = None, 0
+
+    def _replays_batch(self, position: int) -> bool:
+        size = self.group_size
+        whole = size is not None and self._position % size == 0 and self._position + size <= position
+        return whole and self._collates_in_order
+
+    def _index(self, position: int) -> int:
+        assert self.length
+        epoch, index = divmod(position, self.length)
         if self.shuffle:
-            index = int(_permutation(len(self.dataset), derive(self.seed, "epoch", epoch))[index])
-        if type(self.dataset) not in _DRAW_NOTHING:  # Seeding takes several times as long as such a look-up.
-            seed_host(derive(self.seed, "sample", position))
+            return int(_permutation(self.length, derive(self.seed, "epoch", epoch))[index])
+        return index
+
+    def _seed_sample(self, position: int) -> int:
+        """Evaluation counts down from where training counts up, so that they never meet."""
+        place = position if self._apart_from is None else -1 - position
+        seed_host(seed := (derive(self.seed, "sample") + place * _SEED_STRIDE) % 2**32)
+        return seed
+
+    def _read(self, index: int, position: int) -> Any:
+        seed = self._seed_sample(position)
+        if not self.sequential:
+            self._drawing.reseed(seed)
         return self.dataset[index]
 
+    def _state(self, only_generators: bool = False) -> OwnedState:
+        dataset = None if type(self.dataset) in _DRAW_NOTHING else self.dataset
+        return OwnedState(dataset, self.collate_fn, only_generators=only_generators)
+
+    def _reads_depend_on_each_other(self) -> bool:
+        def read() -> Any:
+            self._drawing.reseed(self._seed_sample(0))
+            return self.dataset[0]
+
+        first = read()
+        self._drawing = self._state(only_generators=True)  # The first read may have made one.
+        if self._drawing.generators:
+            if not self.shuffle:
+                return True
+            first = read()
+        if same_sample(first, read()):
+            return False
+        # A cursor or a counter can be replayed. Noise from elsewhere cannot, and needs no order.
+        state, first = self._state(), read()
+        state.restore()
+        return self._origin.has_iterator or same_sample(first, read())
+
+    @contextmanager
+    def _aside(self) -> Iterator[None]:
+        """With the generators as the entrypoint left them, and then back to the present state."""
+        if not self.sequential:
+            yield
+            return
+        present = self._state()
+        self._origin.restore()
+        if self._apart_from:  # A generator that they share would else draw training's first samples again.
+            shared = self._apart_from._state(only_generators=True).generators
+            self._origin.reseed(derive(self.seed, "evaluation"), only=shared)
+        try:
+            yield
+        finally:
+            present.restore()
+
+    def _pass(self, limit: int | None) -> Iterator[Any]:
+        if not self.map_style:
+            yield from islice(self.dataset, limit)
+            return
+        length = len(self.dataset)
+        wanted = min(length, limit or length)
+        for index in (i * length // wanted for i in range(wanted)):
+            yield self._read(index, index)
+
     def _stream(self, start: int, size: int) -> list[Any]:
-        """An iterable keeps a random state of its own, so skipping to `start` replays it exactly."""
-        if self._iterator is None or self._random is None or start < self._position:
-            self._iterator, self._position = self._epochs(), 0
+        """It keeps a random state of its own, so skipping to `start` replays it exactly."""
+        if self._iterator and start < self._position == len(self._head):
+            kept = copy.deepcopy(self._head[start : start + size])
+            return kept + self._stream(self._position, size - len(kept))
+        if self._iterator is None or start < self._position:
+            if self._at_start:
+                self._at_start.restore()
+            self._at_start = self._at_start or self._state()
             seed_host(derive(self.seed, "stream"))
-        else:
+            self._iterator, self._position, self._random = self._epochs(), 0, HostRandomState.current()
+            self._head, self._collated = [], 0
+        while self._replays_batch(start):
+            assert self.group_size
+            self.batch(self._position, self.group_size)
+        assert self._random
+        with _calling("reading the data set"):
             self._random.restore()
-        skip = start - self._position
-        samples = list(islice(self._iterator, skip, skip + size))
+            skip = start - self._position
+            samples = list(islice(self._iterator, skip, skip + size))
+        if self._origin.has_iterator and start == len(self._head) and start + size <= PROBED_SAMPLES:
+            self._head += copy.deepcopy(samples)
         self._position, self._random = start + size, HostRandomState.current()
         return samples
 
     def _epochs(self) -> Iterator[Any]:
+        if self.map_style:
+            yield from (self._read(self._index(position), position) for position in count())
         for epoch in count():
             if hasattr(self.dataset, "set_epoch"):
                 self.dataset.set_epoch(epoch)
-            empty = True
+            served = 0
             for sample in self.dataset:
-                empty = False
+                served += 1
                 yield sample
-            if empty:
+            self._epoch_length = self._epoch_length or served
+            if not served:
                 raise UserError(f"the data set gave no samples in epoch {epoch + 1}", "InvalidData")
 
 
 @contextmanager
-def _as_one_process() -> Iterator[None]:
-    """An iterable that shards itself by rank would be sharded a second time here, and lose samples."""
-
-    def for_user_code(real: Callable[..., Any], answer: Any) -> Callable[..., Any]:
-        # torch itself may be saving a checkpoint in another thread, and needs the truth.
-        return lambda *a, **k: answer if is_user_file(sys._getframe(1).f_code.co_filename) else real(*a, **k)
-
-    answers = {"is_initialized": False, "get_rank": 0, "get_world_size": 1}
-    with patch.multiple(dist, **{n: for_user_code(getattr(dist, n), a) for n, a in answers.items()}):  # type: ignore[call-overload]
+def _calling(doing: str) -> Iterator[None]:
+    with blame_user(doing), on_host(), as_one_process(), seeded_entropy():
         yield
 
 
@@ -152,9 +316,25 @@ def _permutation(length: int, seed: int) -> torch.Tensor:
     return torch.randperm(length, generator=torch.Generator().manual_seed(seed))
 
 
+def _samples_of(training: Training, settings: TrainingSettings) -> tuple[Samples, Samples | None]:
+    """Made once, and both before either is read: they hold the generators' first states."""
+    collate_fn, seed = training.collate_fn, settings.seed
+    size = settings.micro_batch_size or settings.global_batch_size
+    key = (id(training.dataset), id(training.eval_dataset), id(collate_fn), seed, settings.shuffle, size)
+    made = vars(training).setdefault("_samples", {})
+    if key not in made:
+        trained, evaluated = Samples(training.dataset, collate_fn, seed, settings.shuffle, size), None
+        if training.eval_dataset is not None:
+            evaluated = Samples(training.eval_dataset, collate_fn, seed, False, size, apart_from=trained)
+        made[key] = trained, evaluated
+    return made[key]
+
+
 def training_samples(training: Training, settings: TrainingSettings) -> Samples:
-    return Samples(training.dataset, training.collate_fn, settings.seed, settings.shuffle)
+    return _samples_of(training, settings)[0]
 
 
 def evaluation_samples(training: Training, settings: TrainingSettings) -> Samples:
-    return Samples(training.eval_dataset, training.collate_fn, settings.seed)
+    samples = _samples_of(training, settings)[1]
+    assert samples
+    return samples

@@ -36,6 +36,6 @@ def time_data(layout: Layout) -> DataCost:
         sample_seconds=(time.perf_counter() - began) / count,
         sample_cpu_seconds=(time.process_time() - cpu_began) / count,
         sample_bytes=size_bytes // count,
-        samples=len(samples.dataset) if samples.indexed else None,
+        samples=None if samples.sequential else samples.length,
         collated_whole=samples.collate_fn is not None and layout.sliceable,
     )

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader, Dataset
 from autostage.api.errors import UserError
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.packing import PackedBatches
+from autostage.runtime.data.single_process import hide_worker
 
 _PR_SET_PDEATHSIG = 1
 
@@ -83,6 +84,7 @@ class Workers:
 
 
 def _prepare(_worker: int) -> None:
+    hide_worker()
     # The rank needs batches until the gang has agreed on a step to stop at.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -1,75 +1,34 @@
-"""Builds the user's optimizer and scheduler for one rank's parameters."""
+"""Decides how far a plan may divide the weights without changing what the optimizer does."""
 
-from collections.abc import Collection
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
 from autostage.api.job import JobSpec
-from autostage.runtime.model.local_update import LocalUpdate
+from autostage.runtime.model.known_optimizers import (
+    code_of,
+    is_elementwise,
+    is_per_weight,
+    may_read_weights,
+    reaches_model,
+    step_hooks,
+)
+from autostage.runtime.model.optimizer_factory import (
+    Built,
+    NoLargeFills,
+    ValuesRead,
+    call_factories,
+    needs_closure,
+    prefer_fused,
+    watching_values,
+)
+from autostage.runtime.model.optimizer_trial import stand_ins, step_with, steps_parts_alike
+from autostage.runtime.model.plateau import Plateau
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import blame_user
-
-# These update each element from its own history, so a shard of a matrix is updated as the whole is.
-_ELEMENTWISE = {"SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta", "ASGD"}
-
-
-def build_optimizer(
-    training: Training, named: dict[str, nn.Parameter], own: Collection[str]
-) -> torch.optim.Optimizer:
-    """The factory sees every parameter, so groups and schedulers are the same on all ranks."""
-    with blame_user("Training.optimizer"):
-        optimizer = training.optimizer(list(named.items()))
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UserError(
-            f"Training.optimizer returned {type(optimizer).__name__}, not a torch.optim.Optimizer",
-            "InvalidEntrypoint",
-        )
-    if isinstance(optimizer, torch.optim.LBFGS):
-        raise UserError("L-BFGS evaluates the loss many times in a step, which is not supported")
-    known, kept = {id(p) for p in named.values()}, {id(named[name]) for name in own}
-    for group in optimizer.param_groups:
-        if any(id(parameter) not in known for parameter in group["params"]):
-            raise UserError(
-                "Training.optimizer holds a parameter that it was not given; make every trained "
-                "parameter a part of the model, and build the optimizer from its argument",
-                "InvalidEntrypoint",
-            )
-        keep = [id(parameter) in kept for parameter in group["params"]]
-        for key in {"params", "param_names"} & group.keys():
-            group[key] = [item for item, wanted in zip(group[key], keep, strict=True) if wanted]
-    for parameter in [p for p in optimizer.state if id(p) not in kept]:
-        del optimizer.state[parameter]
-    if _is_elementwise(optimizer) and any(isinstance(named[n], DTensor) or named[n].is_cuda for n in own):
-        LocalUpdate(optimizer)
-    return optimizer
-
-
-def _is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
-    kind = type(optimizer)
-    return kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.")
-
-
-def prefer_fused(optimizer: torch.optim.Optimizer) -> None:
-    """Takes Adam's one-pass kernel unless the user chose one: the same update, without temporaries."""
-    for group in optimizer.param_groups if type(optimizer) in (torch.optim.Adam, torch.optim.AdamW) else ():
-        chosen = group["fused"] is not None or group["foreach"] is not None
-        plain = all(
-            type(p) in (nn.Parameter, DTensor) and p.dtype == torch.float32 and p.is_contiguous()
-            for p in group["params"]
-        )
-        if plain and not (chosen or group["differentiable"] or group["capturable"]):
-            group["fused"] = True
-
-
-def build_scheduler(
-    training: Training, optimizer: torch.optim.Optimizer
-) -> torch.optim.lr_scheduler.LRScheduler | None:
-    with blame_user("Training.scheduler"):
-        return training.scheduler(optimizer) if training.scheduler else None
+from autostage.runtime.user_code import summary
 
 
 @dataclass
@@ -84,45 +43,91 @@ class OptimizerFacts:
 
 
 def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> OptimizerFacts:
-    """Takes steps on small stand-ins, which also finds mistakes before any device is taken."""
+    """Also finds mistakes before any device is taken."""
     real = dict(model.named_parameters())
-    trained = [name for name, parameter in real.items() if parameter.requires_grad]
-    if not trained:
+    if not any(parameter.requires_grad for parameter in real.values()):
         raise UserError("the model has no parameter that requires a gradient", "InvalidEntrypoint")
     small = stand_ins(real)
-    optimizer = build_optimizer(training, small, small)
-    build_scheduler(training, optimizer)
-    prefer_fused(optimizer)
-    facts = OptimizerFacts(all(group.get("fused") for group in optimizer.param_groups))
-    kind = type(optimizer).__name__
-    if not _is_elementwise(optimizer):
-        facts.whole_weights_reason = f"{kind} may read each one whole"
+    at_full_size, reads_values = _at_full_size(training, real)
     try:
-        before = torch.get_rng_state()
-        optimizer.step()
-        if facts.whole_weights_reason and torch.get_rng_state().equal(before):
-            again, half = stand_ins(real), trained[: len(trained) // 2]
-            partial = build_optimizer(training, again, half)
-            build_scheduler(training, partial)
-            partial.step()
-            if not all(again[name].equal(small[name]) for name in half):
-                facts.one_stage_reason = f"{kind} updates each weight from the others too"
-    except Exception:  # It may need a GPU, or sparse gradients.
-        return facts
-    state_bytes = 0.0
-    for name in trained:
-        state = [v for v in optimizer.state[small[name]].values() if isinstance(v, torch.Tensor) and v.ndim]
-        state_bytes += sum(tensor.nbytes for tensor in state) / max(small[name].nbytes, 1) * real[name].nbytes
-    facts.state_factor = state_bytes / max(sum(real[name].nbytes for name in trained), 1)
+        tried = call_factories(training, small)
+    except UserError:
+        if at_full_size is None:
+            raise
+        tried = None  # It may check the shapes, or take the weights from a closure.
+    built = at_full_size or tried
+    assert built
+    Plateau.of(built.scheduler, training, spec.training)
+    prefer_fused(built.optimizer)
+    facts = OptimizerFacts(all(group.get("fused") for group in built.optimizer.param_groups))
+
+    kind, doubt = type(built.optimizer).__name__, None
+    if reads_values:
+        doubt = "Training.optimizer reads the weights' values"
+    elif may_read_weights(built.scheduler):
+        doubt = "the scheduler may read weights or gradients"
+    facts.one_stage_reason = _reaches_beyond(built, tried, model)
+    if not facts.one_stage_reason and (doubt or not is_per_weight(built.optimizer)):
+        facts.one_stage_reason = _fails_trial(training, real, built, tried, doubt)
+    if not is_elementwise(built.optimizer):
+        doubt = f"{kind} may read each one whole"
+    facts.whole_weights_reason = facts.one_stage_reason or doubt
+    if tried:
+        with suppress(Exception):  # It may need a GPU, or sparse gradients.
+            facts.state_factor = _state_factor(tried, small, real)
     return facts
 
 
-def stand_ins(real: dict[str, nn.Parameter]) -> dict[str, nn.Parameter]:
-    generator, small = torch.Generator().manual_seed(0), {}
-    for name, parameter in real.items():
-        values = torch.randn([2, *(min(size, 16) for size in parameter.shape)], generator=generator)
-        value, gradient = values.to(parameter.dtype)
-        small[name] = nn.Parameter(value.clone(), parameter.requires_grad)
-        small[name].grad = gradient.clone() if parameter.requires_grad else None
-        vars(small[name]).update(vars(parameter))
-    return small
+def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[Built | None, bool]:
+    """What the factories make of the real shapes, and whether they want values, which a skeleton lacks."""
+    trained = [parameter.requires_grad for parameter in real.values()]
+    try:
+        with watching_values(real.values(), stop=True), NoLargeFills():
+            return call_factories(training, real), False
+    except (ValuesRead, UserError):  # A real mistake comes again on the stand-ins.
+        return None, True
+    finally:  # A rank traces before it calls them.
+        for parameter, flag in zip(real.values(), trained, strict=True):
+            parameter.requires_grad_(flag)
+
+
+def _reaches_beyond(built: Built, tried: Built | None, model: nn.Module) -> str | None:
+    optimizer = built.optimizer
+    kind = type(optimizer).__name__
+    if hooks := step_hooks(optimizer):
+        name = getattr(hooks[0], "__name__", type(hooks[0]).__name__)
+        return f"the optimizer's step hook `{name}` may read or change any weight"
+    if needs_closure(optimizer):
+        return f"{kind} evaluates the loss again within a step"
+    # Built on the stand-ins, it holds nothing of the model by right.
+    if tried and reaches_model(code_of(tried.optimizer), model):
+        return f"{kind} reaches the model other than through its own parameters"
+    if reaches_model([(tried or built).scheduler], model):
+        return "the scheduler reaches the model"
+    return None
+
+
+def _fails_trial(
+    training: Training, real: dict[str, nn.Parameter], built: Built, tried: Built | None, doubt: str | None
+) -> str | None:
+    kind = type(built.optimizer).__name__
+    if tried is None or type(tried.optimizer) is not type(built.optimizer):
+        return f"{kind} could not be tried on small weights"
+    try:
+        if steps_parts_alike(training, real):
+            return None
+    except Exception as error:
+        return f"{kind} could not be tried on a part of the weights ({summary(error):.200})"
+    return doubt or f"{kind} updates each weight from the others too, or draws random numbers"
+
+
+def _state_factor(tried: Built, small: dict[str, nn.Parameter], real: dict[str, nn.Parameter]) -> float:
+    trained = {name: weight for name, weight in small.items() if weight.requires_grad}
+    optimizer, state_bytes = tried.optimizer, 0.0
+    if isinstance(optimizer, torch.optim.LBFGS):
+        return 2 * optimizer.param_groups[0]["history_size"] + 4
+    step_with(tried, trained)
+    for name, weight in trained.items():
+        state = [v for v in optimizer.state[weight].values() if isinstance(v, torch.Tensor) and v.ndim]
+        state_bytes += sum(tensor.nbytes for tensor in state) / max(weight.nbytes, 1) * real[name].nbytes
+    return state_bytes / max(sum(real[name].nbytes for name in trained), 1)

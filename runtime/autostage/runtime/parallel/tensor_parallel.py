@@ -1,6 +1,7 @@
 """Rewrites the blocks that `tensor_blocks` found to work on one device's shard."""
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ import torch.distributed as dist
 from torch import fx
 
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.program import kind, value
+from autostage.runtime.capture.program import arguments, kind, value
 from autostage.runtime.capture.tensor_blocks import Split, as_linear, find_blocks
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
@@ -46,6 +47,34 @@ class _Leave(torch.autograd.Function):
         return gradients[0], None
 
 
+def _draws(op: fx.Node) -> bool:
+    given = arguments(op)
+    resting = given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
+    return torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and not resting
+
+
+def _with_own_draws(target: Any, groups: Groups) -> Callable[..., Any]:
+    """Shards share a generator for the values that they all hold, so each would drop the same units.
+
+    The op's seed is drawn from that generator, which keeps them in step and which recomputation replays.
+    """
+    device = groups.device
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
+
+    def on_own_shard(*args: Any, **kwargs: Any) -> Any:
+        seeds = torch.randint(2**62, (groups.plan.tensor,), device="cpu")
+        shared = generator.get_state()
+        generator.manual_seed(int(seeds[groups.shard]))
+        try:
+            return target(*args, **kwargs)
+        finally:
+            generator.set_state(shared)
+
+    return on_own_shard
+
+
 class TensorParallel:
     """A `Rewrite`."""
 
@@ -70,6 +99,8 @@ class TensorParallel:
                 if source in self._needs_grad and source not in block.values and source not in block.weights:
                     copied.replace_input_with(local, self._enter(local, source in self._only_in_bf16))
             self._shrink_sizes(op, copied, block.values[op])
+        if _draws(op):
+            copied.target = _with_own_draws(copied.target, self._groups)
         return copied
 
     def _enter(self, node: fx.Node, in_bf16: bool) -> fx.Node:

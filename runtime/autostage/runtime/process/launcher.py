@@ -94,6 +94,7 @@ class _Child:
 
 def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     """Starts importing torch in the background. Children get the environment as it is now."""
+    _hash_alike()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     os.environ.setdefault("NCCL_DEBUG", "WARN")
     # Some CUDA ops would otherwise be compiled with Triton on first use, which needs a C compiler.
@@ -104,6 +105,12 @@ def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     base = "autostage.runtime.process.preload" if for_jobs else "autostage.runtime.process.child"
     _CONTEXT.set_forkserver_preload([base, *extra_modules])
     multiprocessing.forkserver.ensure_running()
+
+
+def _hash_alike() -> None:
+    """The order of a set of strings follows the hash seed, which the fork server takes when it starts."""
+    if not os.environ.get("PYTHONHASHSEED", "").isdecimal():
+        os.environ["PYTHONHASHSEED"] = "0"
 
 
 def call(function: str, *arguments: Any) -> Any:
@@ -181,6 +188,7 @@ def describe_member(assignment: Assignment, rank: int) -> str:
 def _start(name: str, task: _Task, environment: Mapping[str, str]) -> _Child:
     (ours, theirs), (read, written) = _CONTEXT.Pipe(), _CONTEXT.Pipe(duplex=False)
     process = _CONTEXT.Process(target=_child, args=(theirs, written, task, environment))
+    _hash_alike()
     process.start()
     theirs.close()
     written.close()

@@ -5,7 +5,9 @@ from statistics import median
 import torch
 from torch import nn
 
-from autostage.runtime.model.optimizer import build_optimizer, prefer_fused, stand_ins
+from autostage.runtime.model.known_optimizers import without_hooks
+from autostage.runtime.model.optimizer_factory import build_optimizer, prefer_fused
+from autostage.runtime.model.optimizer_trial import stand_ins
 from autostage.runtime.profiling.stopwatch import spare_bytes, timed
 from autostage.runtime.training import Training
 
@@ -43,7 +45,8 @@ def _rate(
     # A few biases say nothing about the large matrices that were left out.
     if limit - room < min(limit / 4, sum(p.nbytes for p in named.values() if p.requires_grad)) or not sample:
         return None
-    optimizer = build_optimizer(training, {**stand_ins(named), **sample}, sample)
+    optimizer = build_optimizer(training, stand_ins(named), sample).optimizer
     prefer_fused(optimizer)
-    optimizer.step()
-    return median(timed(device, optimizer.step)[0] for _ in range(_STEPS)) / (limit - room)
+    with without_hooks(optimizer):
+        optimizer.step()
+        return median(timed(device, optimizer.step)[0] for _ in range(_STEPS)) / (limit - room)

@@ -1,0 +1,155 @@
+"""The generators and other state that a data set or a collate_fn keeps between calls."""
+
+import copy
+import hashlib
+import io
+import pickle
+import random
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import partial
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+import torch
+
+from autostage.runtime.references import Reached, codes_in, global_names, is_own, namespace_of, reachable
+from autostage.runtime.seeding import derive, seed_if_unseeded
+
+_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
+_LARGEST_ORDER_BYTES = 2**28
+_Restore = Callable[[], object]
+
+
+class OwnedState:
+    """A snapshot of what the roots can reach: any generator, and what the job's own code holds."""
+
+    def __init__(self, *roots: Any, only_generators: bool = False) -> None:
+        found = list(reachable(roots, stop=lambda value: issubclass(type(value), _GENERATORS)))
+        self.generators = [value for value, _ in found if is_owned_generator(value)]
+        seed_if_unseeded(self.generators)
+        self._states = list(map(_state_of, self.generators))
+        self._restores = (
+            [] if only_generators else [restore for each in found for restore in _snapshots(each)]
+        )
+        iterators = [value for value, own in found if own and issubclass(type(value), Iterator)]
+        self.has_iterator = bool(iterators)
+        """Such as an open file or a running generator function, which cannot be put back."""
+        self.only_files = all(isinstance(iterator, io.IOBase) for iterator in iterators)
+        self._salt = hashlib.blake2b(repr(list(map(_plain, self._states))).encode()).hexdigest()
+
+    def restore(self) -> None:
+        for restore in self._restores:
+            restore()
+        for generator, state in zip(self.generators, self._states, strict=True):
+            _set_state(generator, state)
+
+    def reseed(self, seed: int, only: Sequence[Any] | None = None) -> None:
+        """The seeds that the user gave still count: others give other draws."""
+        for index, generator in enumerate(self.generators):
+            if only is None or any(generator is other for other in only):
+                _seed(generator, (seed + derive(self._salt, index)) % 2**32)
+
+    def keep_generators(self) -> _Restore:
+        """Returns a function that puts them back as they are now."""
+        states = list(map(_state_of, self.generators))
+        return lambda: list(map(_set_state, self.generators, states))
+
+
+def is_owned_generator(value: Any) -> bool:
+    """The global ones are seeded for each sample anyway."""
+    shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
+    kind = type(value)
+    has_state = issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+    return has_state and not any(value is other for other in shared)
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def _set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
+
+
+def _plain(state: Any) -> Any:
+    return state.tolist() if isinstance(state, torch.Tensor) else state
+
+
+def _seed(generator: Any, seed: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    else:
+        generator.seed(seed)
+
+
+def _snapshots(reached: Reached) -> Iterator[_Restore]:
+    """Shallow, so that the samples themselves are not copied."""
+    value, own = reached
+    kind = type(value)
+    if kind is FunctionType and is_own(namespace := value.__globals__):
+        names = {name for code in codes_in(value.__code__) for name in global_names(code, "STORE_GLOBAL")}
+        yield partial(namespace.update, {name: namespace[name] for name in names & namespace.keys()})
+    elif is_own(namespace_of(kind)) and not issubclass(kind, type):
+        with suppress(TypeError):
+            yield partial(_refill, vars(value), dict(vars(value)))
+    elif own and kind is CellType:
+        with suppress(ValueError):
+            yield partial(setattr, value, "cell_contents", value.cell_contents)
+    elif own and kind in (list, dict, set, deque):
+        yield partial(_refill, value, copy.copy(value))
+    elif own and _may_be_an_order(value):
+        yield partial(_refill_array, value, np.asarray(value).copy())
+
+
+def _may_be_an_order(value: Any) -> bool:
+    """Indices, which an epoch may shuffle in place. A memory map is of another type."""
+    if type(value) is torch.Tensor:
+        whole = value.dtype in (torch.int32, torch.int64) and value.layout == torch.strided and value.is_cpu
+    else:
+        whole = type(value) is np.ndarray and value.dtype.kind == "i" and value.flags.writeable
+    return whole and value.ndim == 1 and value.nbytes <= _LARGEST_ORDER_BYTES
+
+
+def _refill_array(array: Any, saved: np.ndarray) -> None:
+    if not np.array_equal(live := np.asarray(array), saved):
+        live[...] = saved
+
+
+def _refill(container: Any, saved: Any) -> None:
+    container.clear()
+    (container.update if isinstance(container, dict | set) else container.extend)(saved)
+
+
+def same_sample(one: Any, other: Any) -> bool:
+    """What cannot be compared counts as equal."""
+
+    def content(sample: Any) -> bytes:
+        pickler = _ByValue(file := io.BytesIO())
+        pickler.fast = True
+        pickler.dump(sample)
+        return file.getvalue()
+
+    try:
+        return content(one) == content(other)
+    except Exception:
+        return True
+
+
+class _ByValue(pickle.Pickler):
+    def persistent_id(self, value: Any) -> Any:
+        """A tensor's own pickle holds its address, and all of the storage that it views."""
+        if isinstance(value, torch.Tensor):
+            return value.detach().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return None
