@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 import psutil
-import torch
 import torch.distributed as dist
 
+from autostage.runtime.storage.formats import version_2
 from tests.runtime import language_models, zoo
 
 
@@ -73,15 +73,15 @@ def hanging_while_saving(rank):
 def killed_while_saving(moment):
     """Dies at one of the file operations of the save of step 4."""
     owner, name, rank = {
-        "data half written": (torch, "save", 1),
+        "data half written": (version_2, "checksum", 1),
         "before the manifest": (Path, "iterdir", 0),
         "before the rename": (Path, "rename", 0),
     }[moment]
     original = getattr(owner, name)
 
     def dying(*args, **kwargs):
-        if name == "save":
-            paths = [file.path for file in psutil.Process().open_files() if file.position]
+        if name == "checksum":
+            paths = [file.path for file in psutil.Process().open_files()]
         else:
             paths = [str(args[0])]
         if any("step-00000004" in path for path in paths):

@@ -7,12 +7,12 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_model
-from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from autostage.api.errors import UserError
 from autostage.runtime.shards.copies import divide
 from autostage.runtime.shards.pieces import Piece
-from autostage.runtime.storage.dcp_format import Reader
+from autostage.runtime.storage.formats.opening import read_checkpoint
+from autostage.runtime.storage.formats.version_1 import Version1Reader
 from benchmarks import checkpoints
 from benchmarks.checkpoints import PLANS, RANKS, most, over_share
 from tests.runtime import harness
@@ -81,8 +81,8 @@ def test_any_part_of_what_torch_saved_is_read_without_the_rest(tmp_path):
         "scalar": torch.tensor(3),
     }
     dcp.save({**tensors, "object": ([1, 2],)}, checkpoint_id=tmp_path, no_dist=True)
-    reader, draw = Reader(tmp_path), random.Random(0)
-    assert reader.read_object("object", torch.device("cpu")) == ([1, 2],)
+    reader, draw = Version1Reader(tmp_path), random.Random(0)
+    assert reader.read_object("object", torch.device("cpu")) == [1, 2]
     for key, tensor in list(tensors.items()) * 5:
         piece = Piece.whole(key, torch.zeros_like(tensor, memory_format=torch.contiguous_format))
         for dimension, size in enumerate(tensor.shape):
@@ -111,8 +111,8 @@ def test_sharded_and_divided_tensors_are_saved_and_resumed(device, tmp_path):
         # A new thread's device is the pod's first GPU, where a CUDA call would open another context.
         assert {event.thread for event in actual.events or () if event.kind != "transfer"} <= {"MainThread"}
     assert actual.weights["noise"].equal(expected.weights["noise"])
-    dcp_to_torch_save(tmp_path / "checkpoints" / "step-00000003", tmp_path / "all.pt")
-    assert torch.load(tmp_path / "all.pt")["model/embedding.weight"].equal(actual.weights["head.weight"])
+    saved = read_checkpoint(tmp_path / "checkpoints" / "step-00000003")
+    assert saved["model/embedding.weight"].equal(actual.weights["head.weight"])
 
 
 def test_the_buffers_that_other_replicas_write_are_the_first_replicas(tmp_path):
@@ -122,7 +122,6 @@ def test_the_buffers_that_other_replicas_write_are_the_first_replicas(tmp_path):
     torch.manual_seed(0)
     first = training.model()
     first(training.dataset[:4])
-    dcp_to_torch_save(tmp_path / "checkpoints" / "step-00000001", tmp_path / "all.pt")
-    saved = torch.load(tmp_path / "all.pt")
+    saved = read_checkpoint(tmp_path / "checkpoints" / "step-00000001")
     for name, buffer in first.named_buffers():
         torch.testing.assert_close([saved[f"model/{name}"], result.weights[name]], [buffer, buffer])

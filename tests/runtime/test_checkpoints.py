@@ -26,9 +26,14 @@ def saved_steps(output):
     return sorted(int(path.name[5:]) for path in (output / "checkpoints").glob("step-*"))
 
 
+def resuming(assignment):
+    """A fault is brought in through the entrypoint, which makes the job another."""
+    return assignment.model_copy(update={"on_change": "Resume"})
+
+
 def assert_resumes(output, after, **pins):
     said = []
-    assignment = job(MODEL, training=SETTINGS, **pins)
+    assignment = resuming(job(MODEL, training=SETTINGS, **pins))
     harness.assert_matches(harness.train(assignment, output, observe=said.append), harness.plain(assignment))
     assert any(str(event).startswith(f"Resuming after step {after},") for event in said)
     assert [record["step"] for record in harness.read_metrics(output)] == list(range(1, 8))
@@ -119,9 +124,8 @@ def test_under_the_same_plan_resuming_is_exact_with_dropout(pins, tmp_path):
     assert all(resumed.weights[name].equal(weight) for name, weight in straight.weights.items())
 
 
-@pytest.mark.parametrize("damaged", ["__1_0.distcp", ".metadata", "checkpoint.json"])
-def test_a_truncated_checkpoint_falls_back_to_the_one_before(damaged, output):
-    file = output / "checkpoints" / "step-00000004" / damaged
+def test_a_truncated_checkpoint_falls_back_to_the_one_before(output):
+    file = output / "checkpoints" / "step-00000004" / "rank-00001.tensors"
     os.truncate(file, file.stat().st_size // 2)
     said = assert_resumes(output, 2, stages=3)
     assert any("Skipping the damaged checkpoint" in str(event) for event in said)
@@ -130,7 +134,9 @@ def test_a_truncated_checkpoint_falls_back_to_the_one_before(damaged, output):
 def test_a_full_disk_loses_nothing_already_saved(output):
     with pytest.raises(UserError, match=r"step 6 could not be written.*earlier ones are intact"):
         harness.train(
-            job("faults:misbehaving", {"how": "fill the disk", "step": 1}, training=SETTINGS, stages=2),
+            resuming(
+                job("faults:misbehaving", {"how": "fill the disk", "step": 1}, training=SETTINGS, stages=2)
+            ),
             output,
         )
     assert saved_steps(output) == [2, 4]
@@ -143,7 +149,8 @@ def test_a_full_disk_loses_nothing_already_saved(output):
 def test_non_finite_values_never_reach_a_checkpoint(step, words, output):
     with pytest.raises(UserError, match=words):
         harness.train(
-            job("faults:misbehaving", {"how": "poison", "step": step}, training=SETTINGS, stages=2), output
+            resuming(job("faults:misbehaving", {"how": "poison", "step": step}, training=SETTINGS, stages=2)),
+            output,
         )
     assert saved_steps(output) == [2, 4]
 
@@ -160,21 +167,20 @@ def test_sigterm_to_one_rank_makes_all_save_at_one_step(tmp_path):
     [
         ({"layers": 3}, {}, "is of a different model"),
         ({"optimizer": "adamw"}, {}, "state of SGD, not of AdamW"),
-        ({}, {"seed": 1}, "seed 0, not 1"),
         ({}, {"steps": 3}, "already past"),
     ],
 )
-def test_another_runs_checkpoint_is_refused_and_left_as_it_was(params, settings, words, output):
+def test_a_checkpoint_that_cannot_be_resumed_is_refused_and_left_as_it_was(params, settings, words, output):
     before = {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
     with pytest.raises(UserError, match=words):
-        harness.train(job(MODEL, params, training={**SETTINGS, **settings}, stages=2), output)
+        harness.train(resuming(job(MODEL, params, training={**SETTINGS, **settings}, stages=2)), output)
     assert before == {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
 
 
 def test_a_checkpoint_of_a_later_format_is_refused_not_skipped(output):
     manifest = output / "checkpoints" / "step-00000004" / "checkpoint.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(UserError, match="format version 2"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
+    with pytest.raises(UserError, match="format version 3"):
         harness.train(job(MODEL, training=SETTINGS), output)
 
 
@@ -213,12 +219,14 @@ def test_state_outside_the_weights_is_resumed_too(entrypoint, params, tmp_path):
 
 def test_a_longer_run_follows_its_own_schedule(tmp_path):
     harness.train(job("odd_habits:scheduled", {"total": 4}, training={"steps": 4}), tmp_path)
-    longer = harness.train(job("odd_habits:scheduled", {"total": 9}, training={"steps": 9}), tmp_path)
+    longer = harness.train(
+        resuming(job("odd_habits:scheduled", {"total": 9}, training={"steps": 9})), tmp_path
+    )
     assert len(longer.losses) == 9  # The first schedule raises at its fifth step.
 
 
 def test_a_failure_in_the_last_evaluation_does_not_lose_the_run(tmp_path):
     with pytest.raises(UserError, match=r"language_models.py:\d+.*index out of range"):
         harness.train(job("language_models:bad_evaluation", stages=2), tmp_path)
-    check(job(MODEL, {"evaluate": True}), tmp_path)
+    check(resuming(job(MODEL, {"evaluate": True})), tmp_path)
     assert "eval_loss" in harness.read_metrics(tmp_path)[-1]

@@ -1,13 +1,17 @@
 """Plans made for nodes and racks, run on this machine against plain PyTorch."""
 
+import shutil
+
 import pytest
+import torch
 
 from autostage import placement
 from autostage.api.errors import UserError
 from autostage.api.reports import Progress
 from autostage.api.topology import AggregationPoint, Topology
+from autostage.runtime.storage.formats.opening import read_checkpoint
 from tests.placement.builders import node
-from tests.runtime import harness
+from tests.runtime import harness, small_runs
 from tests.runtime.harness import check, job
 
 MODEL = "language_models:language_model"
@@ -120,3 +124,26 @@ def test_a_dead_rank_is_not_blamed_on_its_aggregator(tmp_path):
     pins = {"replicas": 2, "gradientExchange": "aggregator"}
     with pytest.raises(UserError, match=r"rank 1 .* was killed"):
         harness.train(job("faults:misbehaving", {"how": "die"}, training={"steps": 9}, **pins), tmp_path)
+
+
+def test_powersgd_resumes_with_its_error(tmp_path):
+    def run(name, steps, **pins):
+        settings = {"gradientCompression": "powersgd", "compressionRank": 1, "checkpointEverySteps": 4}
+        assignment = job("small_runs:plain", training={**settings, "steps": steps}, **pins)
+        return harness.train(assignment, tmp_path / name).weights
+
+    straight, fourth = run("straight", 6, replicas=2), "checkpoints/step-00000004"
+    for name in ("resumed", "alone"):
+        shutil.copytree(tmp_path / "straight" / fourth, tmp_path / name / fourth)
+    resumed = run("resumed", 6, replicas=2)
+    assert all(resumed[name].equal(weight) for name, weight in straight.items())
+
+    # One replica compresses nothing, so its next step has the gradient and all of the error.
+    saved, training = read_checkpoint(tmp_path / "straight" / fourth), small_runs.plain()
+    model = training.model()
+    model.load_state_dict({name: saved[f"model/{name}"] for name in straight})
+    training.loss(model, training.dataset[:8]).backward()
+    error, weight = saved["powersgd/0.weight/error"], model[0].weight
+    momentum = 0.9 * saved["optimizer/0.weight/momentum_buffer"] + weight.grad + error
+    assert error.norm() > 0.05 * weight.grad.norm()
+    torch.testing.assert_close(run("alone", 5)["0.weight"], weight - 0.05 * momentum, rtol=0, atol=1e-6)

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import field_serializer
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.job import JobSpec
+from autostage.api.job import JobSpec, OnChange
 from autostage.api.plan import Plan
 
 POD_COMMAND = ("python", "-m", "autostage.runtime.pod")
@@ -33,14 +33,16 @@ class Assignment(Versioned):
     code_dirs: list[str] = []
     """Put first on the import path. The first is also the working directory."""
     report: ReportTarget | None = None
+    run_id: str = ""
+    """The job's UID. Attempts are ordered within one run."""
+    output_dir: str | None = None
+    """Shared by all ranks. Without it nothing is written. The tracer only reads it."""
+    on_change: OnChange | None = None
+    """What `autostage run --on-change` says."""
 
     # The rest is for training only.
     plan: Plan | None = None
-    run_id: str = ""
-    """The job's UID. Attempts are ordered within one run."""
     attempt: int = 1
-    output_dir: str | None = None
-    """Shared by all ranks. Without it nothing is written."""
     rendezvous_host: str = "127.0.0.1"
     """Resolves to the pod that holds rank 0."""
     rendezvous_port: int = RENDEZVOUS_PORT
@@ -48,6 +50,10 @@ class Assignment(Versioned):
     """The plan's aggregators have no pods, and run beside the ranks."""
     cores_per_device: float | None = None
     """None divides all the cores that the launcher may use between its ranks."""
+
+    @property
+    def when_changed(self) -> OnChange:
+        return self.on_change or (self.spec.output.on_change if self.spec.output else "Refuse")
 
     @field_serializer("spec")
     def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:

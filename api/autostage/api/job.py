@@ -28,6 +28,7 @@ Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
 PodLayout = Literal["Auto", "PerStage", "PerNode"]
 ExchangePin = Literal["auto", "ring", "hierarchical", "aggregator"]
 Compression = Literal["none", "bf16", "powersgd"]
+OnChange = Literal["Refuse", "Resume", "Restart"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 
 
@@ -139,6 +140,8 @@ class Output(Section):
     """A PersistentVolumeClaim in the job's namespace. ReadWriteOnce confines the job to one node."""
     path: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Folder inside the claim. Defaults to the job's name."""
+    on_change: Annotated[OnChange, _UNSTORED] = "Refuse"
+    """If the folder holds another run, Resume goes on from it and Restart moves it aside. Unset refuses."""
 
 
 class JobSpec(Section):

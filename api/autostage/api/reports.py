@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from autostage.api.base import Versioned
+from autostage.api.units import format_count
 
 GRAPH_KEY = "graph"
 """Key of the report ConfigMap that the trace pod sets to `Graph.pack()`."""
@@ -36,11 +37,21 @@ AGGREGATOR_LOST = "AggregatorLost"
 class Progress(Versioned):
     attempt: Annotated[int, Field(ge=0, lt=2**31)]
     step: Annotated[int, Field(ge=0, lt=2**31)]
+    first_step: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """The step that the output folder had reached when the job began."""
     loss: float
     step_seconds: Annotated[float, Field(ge=0)]
     eval_loss: float | None = None
     stage_seconds: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], Field(max_length=MAX_STAGES)] = []
     """How long each stage of a pipeline computes in a step, without its waits."""
+
+
+def steps_trained(first_step: int, step: int) -> str:
+    """What a job has done, after "the job"."""
+    if first_step >= step:
+        return f"trained no step, since its output folder was already at step {step}"
+    trained = f"trained {format_count(step - first_step, 'step')}"
+    return f"{trained}, from the checkpoint of step {first_step} to step {step}" if first_step else trained
 
 
 class Failure(Versioned):

@@ -36,6 +36,8 @@ class Condition(Contract):
 class JobProgress(Contract):
     step: int
     """The last optimizer step that was reported."""
+    first_step: int | None = None
+    """The step that the output folder had reached when the job began, if it held a run."""
     loss: float
     """Training loss at that step."""
     eval_loss: float | None = None

@@ -307,6 +307,14 @@ spec:
                     minLength: 1
                     type: string
                     description: Folder inside the claim. Defaults to the job's name.
+                  onChange:
+                    description: If the folder holds another run, Resume goes on from it and Restart moves it aside.
+                      Unset refuses.
+                    enum:
+                    - Refuse
+                    - Resume
+                    - Restart
+                    type: string
                 required:
                 - claimName
                 type: object
@@ -653,6 +661,9 @@ spec:
                   step:
                     description: The last optimizer step that was reported.
                     type: integer
+                  firstStep:
+                    type: integer
+                    description: The step that the output folder had reached when the job began, if it held a run.
                   loss:
                     description: Training loss at that step.
                     type: number

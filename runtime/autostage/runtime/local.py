@@ -22,6 +22,7 @@ from autostage.api.topology import AggregationPoint, Node, Topology
 from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import usable_cores
 from autostage.runtime.profiling.request import Request
+from autostage.runtime.storage.early_check import check_early
 
 
 def start(spec: JobSpec, preload: Sequence[str] = ()) -> None:
@@ -99,6 +100,11 @@ def exclusive(output: Path) -> Iterator[None]:
         os.close(descriptor)
 
 
+def check_output(assignment: Assignment, output: Path) -> None:
+    """Refuses a job that may not have the folder, before it is traced."""
+    check_early(assignment.model_copy(update={"output_dir": str(output.resolve())}))
+
+
 def train(
     assignment: Assignment,
     plan: Plan,
@@ -107,13 +113,15 @@ def train(
     measured: launcher.MeasurementObserver = lambda _: None,
 ) -> None:
     """`observe` gets progress and sentences, and `measured` the `Measurements` and each save."""
+    assignment = assignment.model_copy(update={"run_id": uuid.uuid4().hex})
     try:
         _attempt(assignment, plan, output, observe, measured)
     except UserError as error:
         if error.reason != AGGREGATOR_LOST or plan.exchange.fallback is None:
             raise
         observe(f"Going on without aggregators, from the newest checkpoint: {error.message}.")
-        _attempt(assignment, plan.without_slots(), output, observe, measured)
+        again = assignment.model_copy(update={"attempt": assignment.attempt + 1})
+        _attempt(again, plan.without_slots(), output, observe, measured)
 
 
 def _attempt(
@@ -131,7 +139,6 @@ def _attempt(
         update = {
             "plan": plan.model_copy(update={"pods": [merged]}),
             "aggregates_here": True,
-            "run_id": uuid.uuid4().hex,
             "output_dir": str(output.resolve()),
             "rendezvous_port": listener.getsockname()[1],
         }

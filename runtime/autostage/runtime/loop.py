@@ -12,11 +12,12 @@ from autostage.api.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.api.measurements import DATA, UPDATE, Measurements
 from autostage.api.reports import STOPPED, Progress
-from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.loader import training_batches
 from autostage.runtime.evaluation import evaluate
+from autostage.runtime.gradients import power_sgd
+from autostage.runtime.identity.job import Job
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.measuring.meter import Meter
 from autostage.runtime.measuring.stage_times import StageTimes
@@ -68,15 +69,17 @@ class Trainer:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
         self._storage, self._folder, saved = None, None, None
         if assignment.output_dir is not None:
-            self._storage = RunStorage(assignment, groups, hooks.tick, hooks.say, hooks.saved)
+            job = None if groups.rank else Job(assignment, training)
+            self._storage = RunStorage(assignment, job, groups, hooks.tick, hooks.say, hooks.saved)
             self._folder, saved = self._storage.folder, self._storage.newest
         initial = InitialState(training, self._settings.seed, groups, hooks.tick, saved)
         self._engine: Engine = (WholeEngine if plan.runs_module else PipelineEngine)(setup, initial)
         model, self._share = self._engine.model, self._engine.share
         self._update = Update(training, self._settings, model, self._share)
         optimizer, scheduler = self._update.optimizer, self._update.scheduler
-        stateful = model if plan.fingerprint == WHOLE_FINGERPRINT else None
-        self._state = TrainingState(self._share, optimizer, PythonValues(stateful, optimizer, scheduler))
+        values = PythonValues(model, plan, optimizer, scheduler)
+        self._state = TrainingState(model, self._share, optimizer, values)
+        self._compression = power_sgd.state_of(groups)
         self._at = Checkpoint(
             step=0,
             samples=0,
@@ -158,7 +161,9 @@ class Trainer:
         settings, groups, at = self._settings, self._groups, self._at
         # Tensor shards must draw the same dropout masks for the values that they all hold.
         seed_device(derive(settings.seed, "step", at.step, groups.stage, groups.replica), groups.device)
+        self._compression.step = at.step
         terms = [self._engine.accumulate(microbatches).double()]
+        self._compression.release_restored()
         terms.append(self._share.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
         own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
@@ -196,6 +201,7 @@ class Trainer:
             Progress(
                 attempt=at.attempt,
                 step=at.step,
+                first_step=self._storage.first_step if self._storage else 0,
                 loss=at.loss,
                 step_seconds=seconds,
                 eval_loss=eval_loss,
@@ -219,7 +225,7 @@ class Trainer:
         self._update.after_evaluation(step, loss)
         if math.isfinite(loss):
             if self._folder and self._groups.rank == 0:
-                self._folder.add_to_last_record(eval_loss=loss)
+                self._folder.add_to_record(step, eval_loss=loss)
             self._report(eval_loss=loss)
         else:
             self._hooks.say(f"The evaluation loss of step {step} is {loss}.")

@@ -27,11 +27,13 @@ from autostage.api.reports import (
     TERMINATION_LOG,
     Failure,
     Progress,
+    steps_trained,
 )
 from autostage.runtime.pod_metrics import PodMetrics
 from autostage.runtime.process import launcher
 from autostage.runtime.process.interfaces import use_interface_of
 from autostage.runtime.reporter import ProgressReporter, Reporter
+from autostage.runtime.storage.early_check import check_early
 
 _LOG_SECONDS = 5.0
 # Any other failure follows from the job itself, and another attempt would repeat it.
@@ -49,11 +51,13 @@ class StageObserver:
         self._settings, self._reporter, self._logged = assignment.spec.training, reporter, 0.0
         self._metrics = PodMetrics(assignment, pod)
         self.registry = self._metrics.registry
+        self.latest: Progress | None = None
 
     def __call__(self, event: Progress | str) -> None:
         if isinstance(event, str):
             print(event, flush=True)
             return
+        self.latest = event
         self._metrics.progressed(event)
         if self._reporter:
             self._reporter.update(event)
@@ -73,6 +77,7 @@ class StageObserver:
 
 
 def trace(assignment: Assignment) -> None:
+    check_early(assignment)
     graph = launcher.trace(assignment)
     if assignment.report:
         Reporter(assignment.report).put(GRAPH_KEY, graph.pack())
@@ -95,6 +100,8 @@ def train(assignment: Assignment, pod: int) -> None:
     finally:
         if reporter:
             reporter.close()
+    if pod == 0 and observer.latest:
+        print(f"The job {steps_trained(observer.latest.first_step, observer.latest.step)}.")
     if assignment.output_dir:
         print(f"The model is in {assignment.output_dir}/model.")
 

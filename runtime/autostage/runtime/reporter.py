@@ -9,10 +9,11 @@ from pathlib import Path
 from autostage.api.assignment import ReportTarget
 from autostage.api.errors import UserError
 from autostage.api.measurements import Measurements
+from autostage.api.output_files import GRAPH_FILE
 from autostage.api.packing import unpack
 from autostage.api.reports import GRAPH_KEY, MEASUREMENTS_KEY, PROGRESS_KEY, Progress
 from autostage.runtime import api_server
-from autostage.runtime.storage.folder import store_graph
+from autostage.runtime.storage.folder import store_report
 
 _REPORT_SECONDS = 2.0
 
@@ -25,7 +26,7 @@ class Reporter:
     def copy_graph(self, folder: Path) -> None:
         """So that the output folder makes a whole report after the job is gone."""
         with suppress(OSError, KeyError, ValueError):
-            store_graph(folder, unpack(api_server.get_data(self._path)[GRAPH_KEY]).decode())
+            store_report(folder, GRAPH_FILE, unpack(api_server.get_data(self._path)[GRAPH_KEY]).decode())
 
     def put(self, key: str, text: str, patience_seconds: float = 60) -> None:
         self.put_all({key: text}, patience_seconds)

@@ -40,6 +40,8 @@ foreach_mul_ = torch._foreach_mul_
 
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 """The attributes that every module has."""
+NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
+"""The one of those that names the buffers which a `state_dict` leaves out."""
 
 
 def is_aten_op(target: Any) -> bool:

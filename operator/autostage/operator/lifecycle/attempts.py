@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import timedelta
 
 from autostage.api.plan import Plan, Pod
-from autostage.api.reports import AGGREGATOR_LOST
+from autostage.api.reports import AGGREGATOR_LOST, steps_trained
 from autostage.api.status import AggregatorSummary, PlanSummary, PodSummary
 from autostage.api.units import format_count, format_seconds
 from autostage.operator.capacity.requests import node_of
@@ -127,7 +127,12 @@ def complete_if_done(seen: Observation, decision: Decision) -> bool:
         if job.spec.output
         else "the model was not kept, because spec.output is not set"
     )
-    decision.complete(f"trained {format_count(job.spec.training.steps, 'step')}; {model}")
+    steps, progress = job.spec.training.steps, decision.status.progress
+    if progress or not job.spec.output:
+        done = steps_trained((progress and progress.first_step) or 0, steps)
+    else:  # Only a report says how many of them the folder already held.
+        done = f"reached step {steps}"
+    decision.complete(f"{done}; {model}")
     return True
 
 

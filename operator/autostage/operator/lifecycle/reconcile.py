@@ -134,6 +134,7 @@ def _read_progress(seen: Observation, decision: Decision) -> None:
         if report.attempt == decision.status.attempt:
             decision.status.progress = JobProgress(
                 step=report.step,
+                first_step=report.first_step or None,
                 loss=_readable(report.loss),
                 eval_loss=None if report.eval_loss is None else _readable(report.eval_loss),
                 step_seconds=_readable(report.step_seconds),

@@ -64,14 +64,11 @@ def trace_assignment(job: Job) -> Object:
 
 
 def attempt_assignment(job: Job, attempt: int, plan: Plan) -> Object:
-    folder = output_folder(job)
     config_map = _assignment(
         job,
         job.attempt_name(attempt),
         plan=plan,
-        run_id=job.uid,
         attempt=attempt,
-        output_dir=None if folder is None else str(PurePosixPath(OUTPUT_DIR, folder)),
         rendezvous_host=f"{job.stage_pod_names(attempt, plan)[0]}.{job.prefix}.{job.namespace}.svc",
         cores_per_device=device_requests(job.spec)["cpu"] / UNIT,
     )
@@ -85,11 +82,14 @@ def output_folder(job: Job) -> str | None:
 
 
 def _assignment(job: Job, name: str, **training: Any) -> Object:
+    folder = output_folder(job)
     assignment = Assignment(
         name=job.name,
         spec=job.spec,
         code_dirs=[CODE_DIR] if job.spec.code else [],
         report=ReportTarget(namespace=job.namespace, name=job.report_name),
+        run_id=job.uid,
+        output_dir=None if folder is None else str(PurePosixPath(OUTPUT_DIR, folder)),
         **training,
     )
     data = {ASSIGNMENT_FILE: assignment.model_dump_json()}

@@ -2,21 +2,18 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.cuda.nccl import sparse_sum
+from autostage.runtime.gradients import power_sgd
 from autostage.runtime.gradients.summation import Summation
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
-
-_EXACT_STEPS = 2
-"""PowerSGD keeps an error for each bucket, so it starts once DDP has settled on its buckets."""
 
 
 class _Hook:
@@ -53,35 +50,29 @@ class _Summed(_Hook):
             self._promises.pop()()
 
 
-class _WithoutScalars:
-    """A bucket for torch's PowerSGD, which needs each gradient to have rows."""
-
-    def __init__(self, bucket: dist.GradBucket) -> None:
-        self._bucket = bucket
-
-    def gradients(self) -> list[torch.Tensor]:
-        return [torch.atleast_1d(gradient) for gradient in self._bucket.gradients() if gradient.numel()]
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._bucket, name)
-
-
 class _PowerSgd(_Hook):
-    def __init__(self, groups: Groups, rank: int) -> None:
+    def __init__(self, groups: Groups) -> None:
         super().__init__(groups)
-        self._state = powerSGD_hook.PowerSGDState(groups.replicas, rank, start_powerSGD_iter=_EXACT_STEPS)
+        self._state = power_sgd.state_of(groups)
+        self._started: list[tuple[power_sgd.Exchange, Callable[[], None]]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        future = powerSGD_hook.powerSGD_hook(self._state, cast(dist.GradBucket, _WithoutScalars(bucket)))
-        if self.groups.device.type == "cpu":
-            # Its later all-reduces start from gloo's threads, so two buckets' could swap places on one rank.
-            with self.groups.clock.doing(Activity.COMMUNICATION):
-                future.wait()
+        if self._state.sends_exactly:
+            return super().average(bucket)
+        gradients = bucket.buffer()
+        future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
+        exchange = power_sgd.Exchange(self._state, self.groups, bucket.parameters(), bucket.gradients())
+        self._started.append((exchange, partial(future.set_result, gradients)))
         return future
 
     def conclude(self, last: dist.GradBucket) -> None:
-        if last.buffer().is_sparse:
-            self._state.maybe_increase_iter(last)
+        started, self._started = self._started, []
+        with self.groups.clock.doing(Activity.COMMUNICATION):
+            for exchange, _ in started:
+                exchange.send_right_factors()
+            for exchange, promise in started:
+                exchange.finish()
+                promise()
 
 
 def _average_sparse(gradient: torch.Tensor, groups: Groups) -> Future[torch.Tensor]:
@@ -94,7 +85,7 @@ def _average_sparse(gradient: torch.Tensor, groups: Groups) -> Future[torch.Tens
 def attach(module: DistributedDataParallel, groups: Groups, has_sparse_gradients: bool) -> None:
     exchange = groups.plan.exchange
     if exchange.compression == "powersgd":
-        hook: _Hook = _PowerSgd(groups, exchange.compression_rank or 1)
+        hook: _Hook = _PowerSgd(groups)
     elif groups.summation:
         hook = _Summed(groups, groups.summation)
     elif exchange.compression == "bf16" or has_sparse_gradients:

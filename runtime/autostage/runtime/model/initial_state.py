@@ -32,6 +32,8 @@ class SavedWeights(Protocol):
 
     def check_model(self, identity: str) -> None: ...
 
+    def load_extra_state(self, model: nn.Module) -> None: ...
+
     def load_weights(self, share: Share) -> None: ...
 
 
@@ -57,6 +59,7 @@ class InitialState:
             self.model, self.identity = self._skeleton.model, model_identity(self._skeleton.model)
             if checkpoint is not None:
                 checkpoint.check_model(self.identity)
+                checkpoint.load_extra_state(self.model)  # before the trace, whose constants it may change
             self._unsaved = [
                 n for n in state_tensors(self.model) if checkpoint is None or n not in checkpoint
             ]

@@ -2,19 +2,17 @@
 
 import hashlib
 import math
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
+from autostage.api.output_files import PROFILE_FILE
 from autostage.api.profile import Profile
 from autostage.api.rules import divisors
 from autostage.api.topology import Node
-from autostage.runtime.storage.folder import write_atomically
-
-FILE_NAME = "profile.json"
+from autostage.runtime.storage.folder import store_report
 
 
 @dataclass
@@ -70,11 +68,10 @@ def still_holds(stored: Profile, blank: Profile) -> bool:
 def read_stored(folder: Path) -> Profile | None:
     """None if it is missing, damaged or of another release."""
     try:
-        return Profile.from_json((folder / FILE_NAME).read_bytes())
+        return Profile.from_json((folder / PROFILE_FILE).read_bytes())
     except (OSError, ValueError, RecursionError, UserError):
         return None
 
 
 def store(profile: Profile, folder: Path) -> None:
-    with suppress(OSError):  # On a full disk, the checkpoint is the failure worth reporting.
-        write_atomically(folder / FILE_NAME, profile.model_dump_json() + "\n")
+    store_report(folder, PROFILE_FILE, profile.model_dump_json() + "\n")

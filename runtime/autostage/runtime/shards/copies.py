@@ -17,7 +17,7 @@ from autostage.runtime.shards.progress import SharedProgress
 PIECE_BYTES = 2**24
 """The most that is copied, sent or read at a time."""
 _HEADER_BYTES = 1600
-"""What a piece takes in a checkpoint besides its values."""
+"""What handling a piece costs, as so many bytes of values."""
 
 
 class Copies(NamedTuple):
@@ -50,6 +50,10 @@ class Holdings:
     def add_whole(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """A tensor that every holder of the named one has whole, such as its count of steps."""
         self._pieces[Copies(self._stages_of(name))].append(Piece.whole(key, tensor))
+
+    def add_of_shard(self, name: str, key: str, tensor: torch.Tensor) -> None:
+        """A tensor that only the replicas of this tensor shard have in common. `key` must name the shard."""
+        self._pieces[Copies(self._stages_of(name), across_shards=False)].append(Piece.whole(key, tensor))
 
     def _stages_of(self, name: str) -> tuple[int, ...]:
         """A stage that only evaluates with a weight has it apart from the stages that train it."""

@@ -1,31 +1,30 @@
-"""Writes checkpoints in the background, commits them atomically and finds the one to resume."""
+"""The checkpoints in an output folder: which are ours, their manifests, and removing them."""
 
+import hashlib
+import itertools
+import json
 import re
-import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import torch.distributed as dist
+from typing import Any, ClassVar
 
 from autostage.api.base import Versioned
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
-from autostage.api.reports import PEER_LOST
-from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.shards.progress import ROUND_SECONDS, SharedProgress
-from autostage.runtime.storage.dcp_format import Chunk, Items, write_items, write_metadata
-from autostage.runtime.storage.folder import OutputFolder, remove_folder, sync, write_atomically
-from autostage.runtime.user_code import summary
+from autostage.runtime.identity.record import Identity
+from autostage.runtime.storage.folder import OutputFolder, partials, remove_folder, write_atomically
 
 _MANIFEST = "checkpoint.json"
-_NAME = re.compile(r"step-(\d+)")
+_NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
+_OUR_FILE = re.compile(r"checkpoint\.json|index\.json|rank-\d+\.tensors|\.metadata|__\d+_0\.distcp")
 
 
 class Checkpoint(Versioned):
-    """`checkpoint.json`, written last."""
+    """`checkpoint.json`, written last. From version 2 on it also has the `sha256` of its other fields."""
 
+    READS: ClassVar[tuple[int, ...]] = (1, 2)
+
+    version: int = 2
     step: int
     samples: int
     """Position in the stream of samples."""
@@ -37,146 +36,110 @@ class Checkpoint(Versioned):
     model_class: str
     optimizer_class: str
     attempt: int
+    identity: Identity | None = None
+    """Of the job that saved it. Version 1 has none."""
     files: dict[str, int] = {}
     """Sizes in bytes."""
+    index_sha256: str | None = None
 
 
-def find_newest(folder: OutputFolder, warn: Callable[[str], None]) -> tuple[Path, Checkpoint] | None:
-    """The newest whole checkpoint. Nothing is changed on disk."""
-    paths = _committed(folder)
-    for path in reversed(paths):
-        try:
-            checkpoint = Checkpoint.from_json((path / _MANIFEST).read_text())
-            for name, size in checkpoint.files.items():
-                if (path / name).stat().st_size != size:
-                    raise ValueError(f"{name} is not {size} bytes long")
-            return path, checkpoint
-        except (OSError, ValueError) as error:
-            warn(f"Skipping the damaged checkpoint {path}: {summary(error)}")
-    if paths:
-        raise UserError(
-            f"every checkpoint in {folder.checkpoints} is damaged; remove that folder to start over",
-            "CheckpointDamaged",
-        )
+def name_of(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def committed(folder: OutputFolder) -> list[Path]:
+    """Ours, damaged or not, with the newest last."""
+    return sorted(filter(_is_ours, _named_like_ours(folder)), key=step_of)
+
+
+def in_the_way(folder: OutputFolder) -> list[Path]:
+    """The user's own folders that have a checkpoint's name."""
+    return [p for p in _named_like_ours(folder) if not _is_ours(p) and (p.is_file() or any(p.iterdir()))]
+
+
+def write_manifest(path: Path, checkpoint: Checkpoint) -> None:
+    document = checkpoint.model_dump(mode="json")
+    write_atomically(path / _MANIFEST, json.dumps({**document, "sha256": _digest(document)}, indent=2))
+
+
+def read_manifest(path: Path) -> Checkpoint:
+    """Raises ValueError or OSError if it is damaged, or if a file that it lists is missing or cut short."""
+    text = (path / _MANIFEST).read_bytes()
+    try:
+        document = json.loads(text)
+        if not isinstance(document, dict) or not isinstance(document.get("version"), int):
+            raise ValueError
+        checkpoint = Checkpoint.from_json(text)
+    except ValueError:
+        raise ValueError(f"{_MANIFEST} is not a checkpoint's manifest") from None
+    if checkpoint.version > 1 and document.pop("sha256", None) != _digest(document):
+        raise ValueError(f"{_MANIFEST} does not match its checksum")
+    for name, size in checkpoint.files.items():
+        if (path / name).stat().st_size != size:
+            raise ValueError(f"{name} is not {size} bytes long")
+    return checkpoint
+
+
+def newest_manifest(folder: OutputFolder) -> Checkpoint | None:
+    for path in reversed(committed(folder)):
+        with suppress(OSError, ValueError):
+            return read_manifest(path)
     return None
+
+
+def all_damaged(folder: OutputFolder, causes: dict[Path, str]) -> UserError:
+    listed = "; ".join(f"{path.name}: {cause}" for path, cause in list(causes.items())[-3:])
+    return UserError(
+        f"every checkpoint in {folder.checkpoints} is damaged ({listed}), so nothing was trained or "
+        "replaced; restore one from a backup, or choose another output folder",
+        "CheckpointDamaged",
+    )
+
+
+def remove_checkpoint(folder: OutputFolder, path: Path, advance: Callable[[], None]) -> None:
+    """Whatever the user has put into it stays where it is."""
+    ours = [file for file in path.iterdir() if _OUR_FILE.fullmatch(file.name)]
+    if path.is_symlink():
+        return
+    if len(ours) == len(list(path.iterdir())):
+        # Renamed first, so that a kill cannot leave half a checkpoint under a committed name.
+        remove_folder(path.rename(folder.partial(folder.checkpoints, path.name)), advance)
+        return
+    for file in sorted(ours, key=lambda file: file.name == _MANIFEST):
+        file.unlink()
+        advance()
 
 
 def tidy(folder: OutputFolder, step: int, advance: Callable[[], None]) -> None:
     """Removes what killed attempts left half written, and sets damaged checkpoints after `step` aside."""
-    for path in [*folder.checkpoints.glob(".step-*.partial"), *folder.root.glob(".model.*.partial")]:
+    for path in partials(folder.checkpoints, r"step-\d+"):
         remove_folder(path, advance)
-    for path in _committed(folder):
-        if _step(path) > step:
-            aside = path.with_name(f"damaged-{path.name}")
-            remove_folder(aside, advance)
-            path.rename(aside)
+    for path in committed(folder):
+        if step_of(path) > step:
+            names = (f"damaged-{path.name}" + f"-{number}" * (number > 1) for number in itertools.count(1))
+            path.rename(next(aside for aside in map(path.with_name, names) if not aside.exists()))
 
 
-class CheckpointWriter:
-    """Its thread handles only host memory: a CUDA call there would open a context on the pod's first GPU."""
+def _named_like_ours(folder: OutputFolder) -> list[Path]:
+    return [path for path in folder.checkpoints.glob("step-*") if _NAME.fullmatch(path.name)]
 
-    def __init__(
-        self,
-        folder: OutputFolder,
-        groups: Groups,
-        settings: TrainingSettings,
-        progress: SharedProgress,
-        saved: Callable[[int], None],
-    ) -> None:
-        self._folder, self._groups, self._settings = folder, groups, settings
-        self._progress, self._saved = progress, saved
-        self._thread = ThreadPoolExecutor(1)
-        self._pending: Future[None] | None = None
-        self._reads_live_tensors = False
 
-    def start(self, items: Items, checkpoint: Checkpoint, reads_live_tensors: bool) -> None:
-        """Every rank calls this at the same step, after `finish`."""
-        self._reads_live_tensors = reads_live_tensors
-        self._pending = self._thread.submit(self._write, items, checkpoint)
-
-    def before_update(self) -> None:
-        """Holds the optimizer back while a save still reads the weights, and raises a failed save."""
-        if self._pending and (self._reads_live_tensors or self._pending.done()):
-            self.finish()
-
-    def finish(self) -> None:
-        """Waits for as long as any rank goes on writing."""
-        pending, self._pending = self._pending, None
-        if pending is None:
-            return
-        progress, limit, began = self._progress, self._settings.peer_timeout_seconds, time.monotonic()
-        while wait([pending], ROUND_SECONDS).not_done:
-            # The watchdog sees only main threads, so it could not tell which rank's writer hangs.
-            if progress.working and time.monotonic() - max(began, progress.advanced_at) > limit:
-                raise UserError(
-                    f"rank {progress.working[0]} is stuck writing a checkpoint: nothing has reached "
-                    f"{self._folder.checkpoints} for {limit} s; check that volume, or raise "
-                    "training.peerTimeoutSeconds if it only pauses",
-                    PEER_LOST,
-                )
-        pending.result()
-
-    def _write(self, items: Items, checkpoint: Checkpoint) -> None:
-        folder, groups, progress = self._folder, self._groups, self._progress
-        name = f"step-{checkpoint.step:08d}"
-        partial = folder.partial(folder.checkpoints, name)
-        written: list[Chunk] | UserError
-        with progress.shared():
-            try:
-                partial.mkdir(exist_ok=True)
-                written = write_items(partial, groups.rank, items, progress.advance)
-            except Exception as error:
-                written = self._explain(error, checkpoint)
-        results: list[Any] = [None] * groups.plan.devices
-        dist.gather_object(written, results if groups.rank == 0 else None, group=groups.storage, group_dst=0)
-        failure: list[UserError | None] = [None]
-        with progress.shared():
-            if groups.rank == 0:
-                try:
-                    self._commit(results, partial, folder.checkpoints / name, checkpoint)
-                except Exception as error:
-                    failure = [self._explain(error, checkpoint)]
-                    remove_folder(partial, progress.advance)
-        dist.broadcast_object_list(failure, group=groups.storage, group_src=0)
-        if failure[0]:
-            raise failure[0]
-        self._saved(checkpoint.step)
-
-    def _commit(self, results: list[Any], partial: Path, final: Path, checkpoint: Checkpoint) -> None:
-        folder, advance = self._folder, self._progress.advance
-        for result in results:
-            if isinstance(result, UserError):
-                raise result
-        write_metadata(partial, (chunk for chunks in results for chunk in chunks), advance)
-        checkpoint.files = {path.name: path.stat().st_size for path in partial.iterdir()}
-        write_atomically(partial / _MANIFEST, checkpoint.model_dump_json(indent=2))
-        sync(partial)
-        folder.sync_metrics()
-        folder.check_owner()
-        partial.rename(final)
-        sync(folder.checkpoints)
-        for path in _committed(folder)[: -self._settings.keep_checkpoints]:
-            # Renamed first, so that a kill cannot leave half a checkpoint under a committed name.
-            remove_folder(path.rename(folder.partial(folder.checkpoints, path.name)), advance)
-
-    def _explain(self, error: BaseException, checkpoint: Checkpoint) -> UserError:
-        if isinstance(error, UserError):
-            return error
-        while not isinstance(error, OSError) and error.__context__:  # torch.save hides the cause.
-            error = error.__context__
-        remedy = ", so free some space and run again" if isinstance(error, OSError) else ""
-        return UserError(
-            f"the checkpoint of step {checkpoint.step} could not be written to {self._folder.checkpoints}: "
-            f"{summary(error)}; earlier ones are intact{remedy}",
-            "CheckpointFailed",
+def _is_ours(path: Path) -> bool:
+    """Other programs write `.distcp` files too, and some a `checkpoint.json`, but not the two together."""
+    has_manifest = (path / _MANIFEST).exists()
+    if any(path.glob("rank-*.tensors")) or (has_manifest and any(path.glob("__*_0.distcp"))):
+        return True
+    try:
+        return (
+            has_manifest and {"modelClass", "samples"} <= json.loads((path / _MANIFEST).read_bytes()).keys()
         )
+    except (OSError, ValueError, AttributeError):
+        return False
 
 
-def _step(path: Path) -> int:
-    return int(path.name.removeprefix("step-"))
-
-
-def _committed(folder: OutputFolder) -> list[Path]:
-    return sorted(
-        (path for path in folder.checkpoints.glob("step-*") if _NAME.fullmatch(path.name)), key=_step
-    )
+def _digest(document: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(document, sort_keys=True).encode()).hexdigest()

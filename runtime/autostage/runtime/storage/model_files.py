@@ -14,15 +14,19 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from autostage.runtime.model.hollow import is_pretrained
-from autostage.runtime.model.weights import INDEX_FILE, state_names
+from autostage.runtime.model import extra_state
+from autostage.runtime.model.extra_state import EXTRA_STATE_FILE, is_dense
+from autostage.runtime.model.hollow import build_whole, is_pretrained, state_tensors
+from autostage.runtime.model.weights import INDEX_FILE, computed_keys, read_state_dict, state_names
 from autostage.runtime.parallel.share import Share
+from autostage.runtime.shards import plain_values
 from autostage.runtime.shards.copies import as_bytes
 from autostage.runtime.shards.files import writing
-from autostage.runtime.shards.pieces import narrowed, pieces_of
+from autostage.runtime.shards.pieces import Piece, narrowed, pieces_of
 from autostage.runtime.shards.progress import SharedProgress
 from autostage.runtime.shards.safetensors_header import header_for
-from autostage.runtime.storage.folder import OutputFolder, remove_folder, sync
+from autostage.runtime.storage.folder import OutputFolder
+from autostage.runtime.storage.model_folder import replace_model
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import blame_user
 
@@ -55,41 +59,73 @@ def write_model(
     folder: OutputFolder, model: nn.Module, share: Share, training: Training, progress: SharedProgress
 ) -> None:
     """Every rank calls this. `model/` appears only once it is complete."""
-    partial = folder.partial(folder.root, "model")
-    writer = _Writer(model, share)
+    partial, entries = folder.partial(folder.root, "model"), extra_state.gather(model, share)
+    has_hooks = bool(computed_keys(model))
+    if has_hooks:
+        writer = _Writer(
+            {n: [n] for n, tensor in state_tensors(model).items() if is_dense(tensor)}, {}, share
+        )
+    else:
+        writer = _Writer(state_names(model), {k: v for k, v in entries.items() if is_dense(v)}, share)
     with progress.shared():
         partial.mkdir(exist_ok=True)
         writer.write(partial, progress.advance)
     with progress.shared():
         if share.groups.rank == 0:
             writer.write_index(partial)
+            if has_hooks:
+                entries = _through_hooks(partial, training, entries, progress.advance)
+                _write_whole(partial, {k: v for k, v in entries.items() if is_dense(v)}, progress.advance)
+            if others := {k: plain_values.to_json(v) for k, v in entries.items() if not is_dense(v)}:
+                (partial / EXTRA_STATE_FILE).write_text(json.dumps({"version": 1, "entries": others}))
             _write_configuration(partial, model)
             if training.on_save:
                 with blame_user("Training.on_save"):
                     training.on_save(partial)
-            for path in partial.iterdir():
-                sync(path)
-                progress.advance()
-            folder.check_owner()
-            replaced = folder.partial(folder.root, "model.old")
-            if folder.model.exists():
-                folder.model.rename(replaced)
-            partial.rename(folder.model)
-            remove_folder(replaced, progress.advance)
+            replace_model(folder, partial, progress.advance)
+
+
+def _through_hooks(
+    folder: Path, training: Training, entries: dict[str, Any], advance: Callable[[], None]
+) -> dict[str, Any]:
+    """The `state_dict` of a whole model with the tensors in `folder`, which it takes out of there."""
+    model = build_whole(training.model, 0, advance)
+    tensors = state_tensors(model)
+    for name, values in read_state_dict(folder).items():
+        if name in tensors:
+            tensors[name].data = values
+        else:
+            path, _, leaf = name.rpartition(".")
+            model.get_submodule(path).register_buffer(leaf, values)
+    extra_state.restore(model, plain_values.loads(plain_values.dumps(entries)))
+    for file in list(folder.iterdir()):
+        file.unlink()
+    with blame_user("the model's state_dict"):
+        return model.state_dict()
+
+
+def _write_whole(folder: Path, tensors: dict[str, torch.Tensor], advance: Callable[[], None]) -> None:
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    with writing(folder / "model.safetensors", advance) as file:
+        file.write(header_for({key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}))
+        for tensor in tensors.values():
+            file.write(as_bytes(tensor.detach().cpu()).numpy().data)
 
 
 class _Writer:
     """A tensor cannot span files, nor can nodes safely share one, so each tensor goes to one rank."""
 
-    def __init__(self, model: nn.Module, share: Share) -> None:
+    def __init__(self, keys: dict[str, list[str]], extra: dict[str, torch.Tensor], share: Share) -> None:
+        """`keys` are those of the share's tensors. Only rank 0 has the `extra` ones."""
         self._groups = groups = share.groups
-        keys = state_names(model)
         self._pieces = {
             (name, (piece.offsets, tuple(piece.values.shape))): piece
             for name, tensor in share.tensors.items()
             if name in keys and _speaks_for(share, name)
             for piece in pieces_of(share, name, name, tensor)
         }
+        for key, tensor in extra.items():
+            self._pieces[key, ((0,) * tensor.ndim, tuple(tensor.shape))] = Piece.whole(key, tensor)
         self._queues = self._assign(self._survey(keys), share)
         self._files = _name_files(self._queues)
         sends = any(
@@ -133,7 +169,9 @@ class _Writer:
                 tensor = tensors.setdefault(name, _Tensor(name, name, shape, dtype, defaultdict(list)))
                 tensor.holders[box].append(rank)
         # A tied weight goes under each of its names, so that a strict load_state_dict takes the files.
-        return [tensor._replace(key=key) for name, tensor in tensors.items() for key in keys[name]]
+        return [
+            tensor._replace(key=key) for name, tensor in tensors.items() for key in keys.get(name, [name])
+        ]
 
     def _assign(self, tensors: list[_Tensor], share: Share) -> list[list[_Tensor]]:
         """Largest first, each to the rank of its stages that has least to write so far."""
@@ -141,7 +179,7 @@ class _Writer:
         queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
         loads, stages = [0] * plan.devices, [plan.position(rank)[0] for rank in range(plan.devices)]
         for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
-            ranks = (rank for rank, stage in enumerate(stages) if stage in share.stages[tensor.name])
+            ranks = (rank for rank, stage in enumerate(stages) if stage in share.stages.get(tensor.name, [0]))
             writer = min(ranks, key=lambda rank: loads[rank] if loads[rank] >= _SMALLEST_FILE_BYTES else 0)
             queues[writer].append(tensor)
             loads[writer] += tensor.nbytes
@@ -176,7 +214,7 @@ class _Writer:
 
 def _speaks_for(share: Share, name: str) -> bool:
     """Copies of a weight are equal. A buffer is taken from the first replica."""
-    groups, stages = share.groups, share.stages[name]
+    groups, stages = share.groups, share.stages.get(name, [0])
     if isinstance(share.tensors[name], nn.Parameter):
         return groups.stage in stages
     return (groups.stage, groups.replica) == (stages[0], 0)

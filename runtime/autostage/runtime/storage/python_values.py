@@ -1,90 +1,137 @@
-"""The part of a checkpoint that is not tensors: the scheduler, and what training has changed in the
-optimizer's groups and the model's attributes.
+"""The part of a checkpoint that is not tensors: the scheduler, the model's extra state, and what training
+has changed in the optimizer and in the model's attributes.
 
-Only changes are restored, so a setting that the user has since edited takes effect.
+Of the last two only changes are restored, so a setting that the user has since edited takes effect.
 """
 
-import pickle
+import hashlib
+import random
 import warnings
+from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from autostage.runtime.torch_private import MODULE_REGISTRIES
+from autostage.api.plan import Plan
+from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
+from autostage.runtime.model import extra_state
+from autostage.runtime.parallel.share import Share
+from autostage.runtime.shards import plain_values
+from autostage.runtime.storage.schedule_state import load_schedule, plain_schedule
+from autostage.runtime.torch_private import MODULE_REGISTRIES, NON_PERSISTENT_BUFFERS, tree_leaves
+
+_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+_Key = tuple[int | str | None, str]
+"""A group's index, a module's path or None for the optimizer, and a name in it."""
 
 
 class PythonValues:
     def __init__(
-        self, model: nn.Module | None, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None
+        self, model: nn.Module, plan: Plan, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None
     ) -> None:
-        """Call it before the first step. `model` is None for a traced one, which has no such state."""
-        self._modules = dict(model.named_modules()) if model else {}
+        """Call it before the first step."""
+        traced = plan.fingerprint != WHOLE_FINGERPRINT  # Then it has no attribute that training changes.
+        self._holds_all_weights = plan.runs_module and not plan.sharded
+        self.follows_weights = False
+        """The optimizer's factory looks at the weights, so on a resume it chooses other settings."""
+        self._model, self._modules = model, {} if traced else dict(model.named_modules())
         self._optimizer, self._scheduler = optimizer, scheduler
-        self._initial = dict(self._values())
-        self._initial_schedule = self._schedule()
+        self._initial = {key: digest for key, _, digest in self._values()}
+        self._initial_schedule = plain_values.dumps(self._schedule())
 
-    def dump(self) -> torch.Tensor:
-        changed = {key: value for key, value in self._values() if value != self._initial.get(key)}
-        pickled = pickle.dumps((self._initial_schedule, self._schedule(), changed))
-        return torch.frombuffer(bytearray(pickled), dtype=torch.uint8)
+    def dump(self, share: Share) -> bytes | None:
+        """Every rank calls this, and rank 0 gets the result."""
+        extra = extra_state.gather(self._model, share)
+        if share.groups.rank:
+            return None
+        changed = {
+            key: value
+            for key, value, digest in self._values()
+            if digest != self._initial.get(key) or (self.follows_weights and isinstance(key[0], int))
+        }
+        schedules = {
+            "initial_schedule": plain_values.loads(self._initial_schedule),
+            "schedule": self._schedule(),
+        }
+        return plain_values.dumps({**schedules, "changed": changed, "extra": extra})
 
-    def load(self, stored: torch.Tensor, step: int) -> None:
-        initial_schedule, schedule, changed = pickle.loads(stored.numpy().tobytes())
-        same_schedule, groups = initial_schedule == self._initial_schedule, self._optimizer.param_groups
-        for (owner, name), pickled in changed.items():
-            value = pickle.loads(pickled)
-            if isinstance(value, torch.Tensor) and value.is_cuda:
-                value = value.cuda()  # this rank's GPU, not rank 0's
+    def load(self, stored: dict[str, Any], step: int) -> None:
+        same_schedule = _on_host(stored["initial_schedule"]) == _on_host(
+            plain_values.loads(self._initial_schedule)
+        )
+        same_schedule |= self.follows_weights
+        groups = self._optimizer.param_groups
+        for (owner, name), value in stored["changed"].items():
             if isinstance(owner, int):
                 if owner < len(groups) and (same_schedule or name not in ("lr", "momentum", "betas")):
                     groups[owner][name] = value
-            elif module := self._modules.get(owner):
-                module.set_extra_state(value) if name is None else setattr(module, name, value)
+            elif owner is None:
+                setattr(self._optimizer, name, _in_place(getattr(self._optimizer, name, None), value))
+            elif owner in self._modules:
+                setattr(self._modules[owner], name, value)
+        extra_state.restore(self._model, stored["extra"])
         if self._scheduler is None:
             return
         if same_schedule:
-            self._scheduler.load_state_dict(pickle.loads(schedule))
+            load_schedule(self._scheduler, stored["schedule"])
         elif not isinstance(self._scheduler, ReduceLROnPlateau):
             # Such as a cosine over more steps than before: go to where the new schedule would be.
             with warnings.catch_warnings(action="ignore"):
                 for _ in range(step):
                     self._scheduler.step()
 
-    def _schedule(self) -> bytes:
-        return pickle.dumps(_without_functions(self._scheduler.state_dict()) if self._scheduler else None)
+    def _schedule(self) -> Any:
+        return plain_schedule(self._scheduler.state_dict()) if self._scheduler else None
 
-    def _values(self) -> Iterator[tuple[tuple[int | str, str | None], bytes]]:
+    def _values(self) -> Iterator[tuple[_Key, Any, bytes]]:
+        """Each with its digest."""
+        for key, value in self._candidates():
+            with suppress(plain_values.NotPlain):
+                if _is_data(value):
+                    yield key, value, hashlib.sha256(plain_values.dumps(value)).digest()
+
+    def _candidates(self) -> Iterator[tuple[_Key, Any]]:
         for index, group in enumerate(self._optimizer.param_groups):
             for name, value in group.items():
-                if name not in ("params", "param_names", "fused") and _is_data(value):
-                    yield (index, name), pickle.dumps(value)
+                if name not in ("params", "param_names", "fused"):
+                    yield (index, name), value
+        for name, value in vars(self._optimizer).items():
+            # Its own tensors are of this rank's weights, which other ranks must not be given.
+            own = self._holds_all_weights or not any(
+                isinstance(leaf, torch.Tensor) and leaf.ndim for leaf in tree_leaves(value)
+            )
+            if name not in ("state", "param_groups", "defaults") and own:
+                yield (None, name), value
         for path, module in self._modules.items():
             for name, value in vars(module).items():
-                if name not in MODULE_REGISTRIES and _is_data(value):
-                    yield (path, name), pickle.dumps(value)
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
-                yield (path, None), pickle.dumps(module.get_extra_state())
+                if name not in MODULE_REGISTRIES or name == NON_PERSISTENT_BUFFERS:
+                    yield (path, name), value
+
+
+def _in_place(live: Any, stored: Any) -> Any:
+    """An optimizer's tensors may be views, of the weights or of each other."""
+    if isinstance(live, torch.Tensor) and isinstance(stored, torch.Tensor) and live.shape == stored.shape:
+        return live.copy_(stored)
+    if type(live) is type(stored) is list and len(live) == len(stored):
+        return list(map(_in_place, live, stored))
+    return stored
+
+
+def _on_host(value: Any) -> bytes:
+    """So that two values compare equal wherever their tensors are."""
+    return plain_values.dumps(plain_values.loads(plain_values.dumps(value)))
 
 
 def _is_data(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_is_data, value.items()))
-    if isinstance(value, list | tuple):
+    if isinstance(value, list | tuple | set | deque):
         return all(map(_is_data, value))
     if type(value) is torch.Tensor:
         return not value.requires_grad
-    return value is None or isinstance(value, bool | int | float | str)
-
-
-def _without_functions(state: Any) -> Any:
-    """A lambda cannot be pickled. The entrypoint makes it again, and loading leaves it in place."""
-    if type(state) is dict:
-        return {key: _without_functions(value) for key, value in state.items() if not _holds_function(value)}
-    return [_without_functions(item) for item in state] if type(state) is list else state
-
-
-def _holds_function(value: Any) -> bool:
-    return callable(value) or (isinstance(value, list | tuple) and any(map(callable, value)))
+    return value is None or isinstance(value, bool | int | float | str | np.ndarray | np.generic | _Generator)

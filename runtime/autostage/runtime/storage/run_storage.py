@@ -1,19 +1,22 @@
 """Resumes and saves a run, and writes its model. Every rank makes the same calls."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from torch import nn
 
 from autostage.api.assignment import Assignment
+from autostage.runtime.identity.job import Job
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.shards.progress import SharedProgress
-from autostage.runtime.storage.checkpoints import Checkpoint, CheckpointWriter, find_newest, tidy
-from autostage.runtime.storage.folder import OutputFolder, Owner
+from autostage.runtime.storage.checkpoint_writer import CheckpointWriter
+from autostage.runtime.storage.checkpoints import Checkpoint, tidy
+from autostage.runtime.storage.folder import OutputFolder
 from autostage.runtime.storage.model_files import write_model
+from autostage.runtime.storage.model_folder import finish_replacing
 from autostage.runtime.storage.resuming import SavedRun
 from autostage.runtime.storage.state import TrainingState
+from autostage.runtime.storage.takeover import take_over
 from autostage.runtime.training import Training
 
 
@@ -21,37 +24,44 @@ class RunStorage:
     def __init__(
         self,
         assignment: Assignment,
+        job: Job | None,
         groups: Groups,
         tick: Callable[[], None],
         say: Callable[[str], None],
         saved: Callable[[int], None],
     ) -> None:
-        assert assignment.output_dir is not None
+        """Only rank 0 has the `job`."""
         self._settings, self._groups, self._say, self._saved = assignment.spec.training, groups, say, saved
-        owner = Owner(run_id=assignment.run_id, attempt=assignment.attempt)
-        self.folder = OutputFolder(assignment.output_dir, owner)
+        self.folder, self._identity = OutputFolder.of(assignment), job.identity if job else None
         self._progress = SharedProgress(groups, tick)
         self._writer = CheckpointWriter(self.folder, groups, self._settings, self._progress, saved)
-        self.newest = SavedRun.open(lambda: find_newest(self.folder, say), groups, self._progress)
+        with self._progress.shared():
+            if job and (aside := take_over(self.folder, job)):
+                say(f"The run that was in {self.folder.root} is now in {aside}.")
+        self._run = SavedRun(self.folder, groups, self._progress, say)
+        self.first_step = 0
+        """On rank 0, the step after which this job began, in whichever attempt."""
+
+    @property
+    def newest(self) -> SavedRun | None:
         """Where the model's weights come from, if there is a checkpoint."""
+        return self._run if self._run.exists else None
 
     def resume(self, state: TrainingState, fresh: Checkpoint) -> Checkpoint | None:
         """Takes the folder over. `fresh` describes the run at step 0. A refusal changes nothing."""
         # A superseded attempt may have saved once more while this one built its model.
-        later = SavedRun.open(self._find_later, self._groups, self._progress)
-        saved, self.newest = later or self.newest, None
+        has_later, saved = self._run.open_newest(), self.newest
         if saved:
-            saved.check_run(fresh, self._settings)
+            saved.check_run(fresh, self._settings.steps)
+            if has_later:
+                saved.load_weights(state.share)
+            state.load(saved)
         step = saved.checkpoint.step if saved else 0
         with self._progress.shared():
             if self._groups.rank == 0:
-                self.folder.claim(self._groups.plan, step)
-                tidy(self.folder, step, self._progress.advance)
+                self._claim(step)
         if saved is None:
             return None
-        if later:
-            later.load_weights(state.share)
-        state.load(saved)
         self._say(f"Resuming after step {step}, from {saved.path}.")
         self._saved(step)
         return saved.checkpoint
@@ -59,7 +69,7 @@ class RunStorage:
     def save(self, state: TrainingState, at: Checkpoint) -> None:
         """Returns once the rank's part is in host memory. Call `finish` first."""
         items, live = state.to_save()
-        self._writer.start(items, at.model_copy(), live)
+        self._writer.start(items, at.model_copy(update={"identity": self._identity}), live)
 
     def before_update(self) -> None:
         self._writer.before_update()
@@ -70,6 +80,12 @@ class RunStorage:
     def write_model(self, model: nn.Module, share: Share, training: Training) -> None:
         write_model(self.folder, model, share, training, self._progress)
 
-    def _find_later(self) -> tuple[Path, Checkpoint] | None:
-        found = find_newest(self.folder, lambda _: None)
-        return None if found and self.newest and found[0] == self.newest.path else found
+    def _claim(self, step: int) -> None:
+        folder, advance = self.folder, self._progress.advance
+        folder.check_not_superseded()
+        finish_replacing(folder, advance)
+        record = folder.claim(self._groups.plan, step, self._identity)
+        tidy(folder, step, advance)
+        self.first_step = record.first_step
+        for name in record.foreign:
+            self._say(f"{folder.root / name} is yours, so it is left as it is and this run writes none.")

@@ -2,10 +2,11 @@
 
 model/<name>              a parameter or buffer, whole
 optimizer/<name>/<key>    the optimizer's state for that parameter
+powersgd/<name>/error     what PowerSGD has not yet sent of that parameter's gradients, as the replicas' mean
+powersgd/<name>/factor    where its next iteration starts
 values                    see `PythonValues`
 """
 
-import io
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -13,12 +14,17 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from autostage.api.errors import UserError
+from autostage.runtime.gradients import power_sgd
+from autostage.runtime.model.extra_state import is_dense
 from autostage.runtime.parallel.share import Share, local_values
+from autostage.runtime.shards import plain_values
 from autostage.runtime.shards.copies import Holdings, copy_from_first_replica, in_batches
 from autostage.runtime.shards.pieces import Piece, local_tensor, whole_shape
-from autostage.runtime.storage.dcp_format import Items
+from autostage.runtime.storage.formats.reader import VALUES
+from autostage.runtime.storage.formats.version_2 import Items
 from autostage.runtime.storage.python_values import PythonValues
-from autostage.runtime.storage.resuming import SavedRun
+from autostage.runtime.storage.resuming import Damaged, SavedRun
 
 # Above this a CPU rank saves its live tensors, as a copy could nearly double its memory.
 _LARGEST_COPY_BYTES = 2**27
@@ -26,6 +32,7 @@ _LARGEST_COPY_BYTES = 2**27
 
 @dataclass
 class TrainingState:
+    model: nn.Module
     share: Share
     optimizer: torch.optim.Optimizer
     values: PythonValues
@@ -43,7 +50,7 @@ class TrainingState:
                 key = f"optimizer/{name}/{slot}"
                 if not isinstance(value, torch.Tensor):
                     if groups.rank == groups.plan.rank(share.stages[name][0], 0, 0):
-                        items.objects[key] = _serialised((value,))
+                        items.objects[key] = _serialised(key, value)
                 elif local_tensor(value).shape == local_tensor(parameter).shape:
                     holdings.add(name, key, value.to_dense() if value.is_sparse else value)
                 else:
@@ -51,8 +58,9 @@ class TrainingState:
         own = weights.own_part() + holdings.own_part()
         live = groups.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
         items.pieces += own if live else map(_on_host, own)
-        if groups.rank == 0:
-            items.pieces.append(Piece.whole("values", self.values.dump()))
+        items.pieces += map(_on_host, self._compression_to_save().own_part())  # A backward pass writes to it.
+        if values := self.values.dump(share):
+            items.objects[VALUES] = values
         return items, live
 
     def weights_are_finite(self) -> bool:
@@ -62,7 +70,32 @@ class TrainingState:
         return not ends or bool(torch.stack([end.double() for pair in ends for end in pair]).isfinite().all())
 
     def load(self, saved: SavedRun) -> None:
-        """All but the weights and buffers, which a rank gets before its optimizer is built."""
+        """All but the weights and buffers, which a rank gets before its optimizer is built.
+
+        Where the rest proves damaged, the weights too are replaced by those of the checkpoint before.
+        """
+        fresh = {weight: dict(state) for weight, state in self.optimizer.state.items()}
+        while True:
+            try:
+                self._load_optimizer(saved)
+                buffers = self._read_new_buffers(saved)
+                self._load_compression(saved)
+                break
+            except Damaged as damage:
+                self.optimizer.state.clear()
+                self.optimizer.state.update({weight: dict(state) for weight, state in fresh.items()})
+                saved.pass_over(damage)
+                saved.load_weights(self.share)
+        for name, buffer in buffers.items():
+            path, _, leaf = name.rpartition(".")
+            module = self.model.get_submodule(path)
+            vars(module).pop(leaf, None)
+            # A name that was registered with None keeps its persistence.
+            setattr(module, leaf, buffer) if hasattr(module, leaf) else module.register_buffer(leaf, buffer)
+            self.share.tensors[name], self.share.stages[name] = buffer, [0]
+        self.values.load(saved.values(), saved.checkpoint.step)
+
+    def _load_optimizer(self, saved: SavedRun) -> None:
         share, holdings = self.share, Holdings(self.share)
         settings = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
         objects = {}
@@ -90,10 +123,54 @@ class TrainingState:
                 state[slot] = torch.empty(shape, dtype=dtype, device=device)
                 holdings.add_whole(name, key, state[slot])
         saved.load(holdings)
-        for key, (value,) in saved.read_objects(objects).items():
+        for key, value in saved.read_objects(objects).items():
             state, slot = objects[key]
             state[slot] = value
-        self.values.load(saved.read_everywhere("values"), saved.checkpoint.step)
+
+    def _read_new_buffers(self, saved: SavedRun) -> dict[str, torch.Tensor]:
+        """Those that a pass has made. Only a model without a graph can, and that has one stage."""
+        share, buffers = self.share, {}
+        for key, (dtype, shape, _) in saved.reader.entries.items():
+            if key.startswith("model/") and (name := key.removeprefix("model/")) not in share.stages:
+                buffers[name] = torch.empty(shape, dtype=dtype, device=share.groups.device)
+        if not buffers or not share.groups.plan.runs_module:
+            return {}
+        holdings = Holdings(replace(share, tensors=buffers, stages={name: [0] for name in buffers}))
+        for name, buffer in buffers.items():
+            holdings.add(name, f"model/{name}", buffer)
+        saved.load(holdings)
+        return buffers
+
+    def _compression_to_save(self) -> Holdings:
+        share, holdings, state = self.share, Holdings(self.share), power_sgd.state_of(self.share.groups)
+        state.average_errors(list(share.parameters.values()), share.groups)
+        for name, weight in share.parameters.items():
+            if weight in state.errors:
+                holdings.add(name, f"powersgd/{name}/error", state.errors[weight])
+                holdings.add_of_shard(name, self._factor_key(name), state.right_factors[weight])
+        return holdings
+
+    def _load_compression(self, saved: SavedRun) -> None:
+        share, holdings, entries = self.share, Holdings(self.share), saved.reader.entries
+        errors, factors = {}, {}
+        for name, weight in share.parameters.items():
+            if (key := f"powersgd/{name}/error") in entries and share.groups.stage in share.stages[name]:
+                errors[weight] = torch.empty_like(weight)
+                holdings.add(name, key, errors[weight])
+                if (key := self._factor_key(name)) in entries:
+                    factors[weight] = torch.empty(
+                        entries[key].shape, dtype=weight.dtype, device=weight.device
+                    )
+                    holdings.add_of_shard(name, key, factors[weight])
+        saved.load(holdings)
+        state = power_sgd.state_of(share.groups)
+        state.restored, state.right_factors = errors, factors
+
+    def _factor_key(self, name: str) -> str:
+        """Each tensor shard compresses its own part, so under another degree the factors start afresh."""
+        groups = self.share.groups
+        shard = f"-{groups.shard}-of-{groups.plan.tensor}" if groups.plan.tensor > 1 else ""
+        return f"powersgd/{name}/factor{shard}"
 
     def _buffers_to_save(self) -> list[Piece]:
         """The first replica's, which it hands to the others so that they can write their parts.
@@ -102,9 +179,11 @@ class TrainingState:
         """
         share, groups = self.share, self.share.groups
         buffers = {
-            name: tensor.detach().to_dense()
+            name: tensor.detach()
             for name, tensor in share.tensors.items()
-            if not isinstance(tensor, nn.Parameter) and share.stages[name][0] == groups.stage
+            if not isinstance(tensor, nn.Parameter)
+            and is_dense(tensor)
+            and share.stages.setdefault(name, [0])[0] == groups.stage  # A pass may have made it.
         }
         # A buffer may be a cache that has grown, and on each replica to another size.
         outlines: list[Any] = [None] * groups.plan.devices
@@ -138,7 +217,12 @@ def _slot_name(item: tuple[Any, Any]) -> str:
     return str(item[0])
 
 
-def _serialised(value: Any) -> bytes:
-    file = io.BytesIO()
-    torch.save(value, file)
-    return file.getvalue()
+def _serialised(key: str, value: Any) -> bytes:
+    try:
+        return plain_values.dumps(value)
+    except plain_values.NotPlain as error:
+        raise UserError(
+            f"{key} cannot be saved: {error}; keep only tensors, numbers, strings, and containers or "
+            "plain objects of them in the optimizer's state",
+            "InvalidEntrypoint",
+        ) from None

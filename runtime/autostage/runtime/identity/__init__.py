@@ -1,0 +1,1 @@
+"""What makes two jobs the same run."""

@@ -1,0 +1,90 @@
+"""A run's identity as it is stored, and the differences between two. It imports no torch."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from autostage.api.base import Contract
+from autostage.api.job import JobSpec, TrainingSettings
+
+_SAME_RESULT = {
+    *("steps", "compile", "checkpoint_every_steps", "keep_checkpoints", "eval_every_steps"),
+    *("loader_workers", "peer_timeout_seconds", "stall_timeout_seconds"),
+}
+"""Settings that leave each step's result as it is. Any other counts, a new one too."""
+_TOLERANCE = 1e-4
+"""Another CPU rounds the same preprocessing differently."""
+
+
+class DataProbe(Contract):
+    """A few samples of a data set."""
+
+    length: int | None
+    digest: str
+    """Of their structure, shapes, integers and text."""
+    floats: dict[str, list[float]]
+    """For each field, the norm of its values and then some projections of them."""
+
+    def has_samples_of(self, other: "DataProbe") -> bool:
+        return (self.digest, self.floats.keys()) == (other.digest, other.floats.keys()) and all(
+            abs(one - two) <= _TOLERANCE * own[0]
+            for field, own in self.floats.items()
+            for one, two in zip(own, other.floats[field], strict=True)
+        )
+
+
+class Identity(Contract):
+    entrypoint: str
+    params: dict[str, Any]
+    settings: dict[str, Any]
+    """Those of `spec.training` that change the result, unless they have their defaults."""
+    code: dict[str, str]
+    """A digest of each of the user's modules."""
+    data: dict[str, DataProbe]
+    """By the field of `Training`."""
+    weights: str | None
+    """A probe of `Training.weights`."""
+    optimizer: dict[str, str]
+    """Its class and settings, which may come from a file or the environment. Empty if they are unknown."""
+
+    def differences(self, now: "Identity") -> list[str]:
+        """All but those in the values of samples, which may be noise; see `changed_samples`."""
+        found = _changed("", {"entrypoint": self.entrypoint}, {"entrypoint": now.entrypoint})
+        found += _changed("params.", self.params, now.params)
+        defaults = {field.alias or "": field.default for field in TrainingSettings.model_fields.values()}
+        found += _changed("training.", defaults | self.settings, defaults | now.settings)
+        # A module that only one of them has was brought in by a change to another, or to a parameter.
+        if edited := sorted(name for name, code in now.code.items() if self.code.get(name, code) != code):
+            found.append(f"the code of {', '.join(edited[:5])} has changed")
+        for name, value in now.optimizer.items():
+            if self.optimizer.get(name, value) != value:
+                found.append(f"the optimizer's {name} was {self.optimizer[name]} and is {value}")
+        if self.weights != now.weights:
+            found.append("Training.weights has changed")
+        for name, probe in now.data.items():
+            if (length := self.data.get(name, probe).length) != probe.length:
+                found.append(f"the length of Training.{name} was {length} and is {probe.length}")
+        return found
+
+    def changed_samples(self, now: "Identity") -> list[str]:
+        """The data sets of the same length that hold something else."""
+        both = ((name, self.data[name], probe) for name, probe in now.data.items() if name in self.data)
+        return [name for name, old, new in both if old.length == new.length and not old.has_samples_of(new)]
+
+
+def settings_of(spec: JobSpec, follows_evaluation: bool) -> dict[str, Any]:
+    ignored = _SAME_RESULT - {"eval_every_steps"} if follows_evaluation else _SAME_RESULT
+    return spec.training.model_dump(mode="json", exclude=ignored, exclude_defaults=True)
+
+
+def _changed(prefix: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{prefix}{key} was {_shown(old, key)} and is {_shown(new, key)}"
+        for key in sorted({*old, *new})
+        if (key in old, old.get(key)) != (key in new, new.get(key))
+    ]
+
+
+def _shown(values: Mapping[str, Any], key: str) -> str:
+    text = "unset" if values.get(key) is None else json.dumps(values[key])
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -1,0 +1,90 @@
+"""Sums up a few samples of a data set."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence, Sized
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+
+from autostage.runtime.data.samples import Samples
+from autostage.runtime.identity.record import DataProbe
+
+_SAMPLES = 32
+_DEEPEST = 6
+_MOST_FIELDS = 16
+_MOST_VALUES = 2**16
+"""Of one tensor, taken at even distances."""
+
+
+def probe(samples: Samples, dataset: Any, code_dirs: Sequence[str]) -> DataProbe:
+    summary, length = _Summary(code_dirs), None
+    for sample in samples.one_pass(_SAMPLES):
+        summary.add(sample, "sample", _DEEPEST)
+    with suppress(TypeError, NotImplementedError):  # A stream may have a __len__ that only raises.
+        length = len(dataset) if isinstance(dataset, Sized) else None
+    floats = {field: [float(np.sqrt(sums[0])), *sums[1:].tolist()] for field, sums in summary.sums.items()}
+    return DataProbe(length=length, digest=summary.digest.hexdigest()[:32], floats=floats)
+
+
+class _Summary:
+    def __init__(self, code_dirs: Sequence[str]) -> None:
+        self._code_dirs, self._position = code_dirs, 0
+        self.digest = hashlib.sha256()
+        self.sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+
+    def add(self, value: Any, field: str, depth: int) -> None:
+        if isinstance(value, torch.Tensor):
+            self._note(tuple(value.shape))
+            flat = (
+                value.to_sparse().coalesce().values() if value.layout != torch.strided else value
+            ).detach()
+            flat = (torch.view_as_real(flat) if flat.is_complex() else flat).flatten()
+            flat = flat[:: len(flat) // _MOST_VALUES + 1].cpu()
+            self._add_numbers((flat.double() if flat.is_floating_point() else flat).numpy(), field)
+        elif isinstance(value, str):
+            for folder in self._code_dirs:  # It is another in each local run of a ConfigMap's code.
+                value = value.replace(folder, "")
+            self._note(value)
+        elif value is None or isinstance(value, int | bytes):
+            self._note(value)
+        elif isinstance(value, float) or hasattr(value, "__array_interface__") or _are_numbers(value):
+            array = np.asarray(value)
+            self._note(array.shape)
+            flat_array = array.reshape(-1)[:: array.size // _MOST_VALUES + 1]
+            if array.dtype.kind in "biuf":
+                self._add_numbers(flat_array, field)
+            elif depth:
+                self._add_each(flat_array.tolist(), field, depth)
+        elif depth and isinstance(value, Mapping):
+            for key in sorted(value, key=str):
+                self._note(str(key))
+                self.add(value[key], f"{field}.{key}", depth - 1)
+        elif depth and isinstance(value, list | tuple):
+            self._add_each(value, field, depth)
+        elif depth and hasattr(value, "__dict__"):
+            self.add(vars(value), field, depth - 1)
+
+    def _add_each(self, items: Sequence[Any], field: str, depth: int) -> None:
+        self._note(len(items))
+        for index, item in enumerate(items):
+            self.add(item, f"{field}[{min(index, 3)}]", depth - 1)
+
+    def _add_numbers(self, values: np.ndarray, field: str) -> None:
+        if values.dtype.kind != "f":
+            self.digest.update(values.astype("<i8").tobytes())
+            return
+        values = np.nan_to_num(values.astype(np.float64), nan=0, posinf=1, neginf=-1).clip(-1e100, 1e100)
+        angles = np.arange(self._position, self._position + len(values), dtype=np.uint64) ** 2 % 1_000_003
+        self._position += len(values)
+        field = field if field in self.sums or len(self.sums) < _MOST_FIELDS else "others"
+        self.sums[field] += [(values * other).sum() for other in (values, np.cos(angles), np.sin(angles))]
+
+    def _note(self, value: object) -> None:
+        self.digest.update(repr(value).encode(errors="replace"))
+
+
+def _are_numbers(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and set(map(type, value)) in ({int}, {float})
