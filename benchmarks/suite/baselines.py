@@ -149,7 +149,7 @@ class Tuner:
                 by_kinds[tuple(frozenset(self._devices[n] for n, _ in s) for s in seats)].append(seats)
             chain, samples = self._problem.chains[tensor], self._batch // replicas
             # As in the planner, batch statistics are not taken over a single sample.
-            smallest = max(self._graph.min_micro_batch_size, 1 + self._graph.batch_statistics)
+            smallest = self._graph.min_micro_batch_size
             sizes = [size for size in range(smallest, samples + 1) if samples % size == 0]
             schedules: list[Schedule] = ["1f1b", "interleaved"] if stages > 1 else ["1f1b"]
             if stages > 1 and replicas == tensor == 1:

@@ -59,7 +59,7 @@ def test_small_jobs_on_mixed_clusters_match_brute_force(seed):
         for name, count in zip("abc", rng.choice([(1, 1, 1), (2, 1), (2, 1, 1)]), strict=False)
     ]
     graph, topology, spec = random_graph(rng, 7), gpus(*nodes), job((rng.choice([1, 2, 3]), 3), 6)
-    problem, preference = Problem(graph, topology, "fp32"), Preference(False, "Auto")
+    problem, preference = Problem(graph, topology, "fp32"), Preference("Auto")
     splits, bounds = list(every_split(problem, spec)), Bounds(problem)
     if not splits:
         with pytest.raises(DoesNotFit):
@@ -83,7 +83,7 @@ def test_forecasts_hide_no_candidate_that_is_much_better(seed, monkeypatch):
 
     def score():
         split = Problem(graph, topology, "fp32").split_of(plan(graph, topology, spec))
-        return Preference(False, "Auto").score(split)
+        return Preference("Auto").score(split)
 
     pruned = score()
     for module, limit in ((joint, "_FORECAST_ERROR"), (joint, "_EFFORT"), (leads, "_HOPELESS")):

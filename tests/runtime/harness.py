@@ -33,6 +33,8 @@ class Result:
     initial: dict[str, torch.Tensor] | None = None
     """The parameters before training; only the plain loop knows them."""
     model: torch.nn.Module | None = None
+    tied: frozenset[str] = frozenset()
+    """Further names of the parameters."""
     events: Events | None = None
     """The ranks' syncs and transfers; only the stand-in counts them."""
 
@@ -133,7 +135,9 @@ def plain(assignment, micro_batch_size=None, spoil=None, training=None):
 
 def _plain_on_gpu(*arguments):
     result = _plain(*arguments, "cuda")
-    return Result(result.losses, _moved_to_host(result.weights), _moved_to_host(result.initial))
+    return Result(
+        result.losses, _moved_to_host(result.weights), _moved_to_host(result.initial), tied=result.tied
+    )
 
 
 def _moved_to_host(tensors):
@@ -169,7 +173,8 @@ def _plain(assignment, micro_batch_size, spoil, training, device):
         model.zero_grad()
         if scheduler:
             scheduler.step()
-    return Result(losses, model.state_dict(), initial, model)
+    tied = frozenset(dict(model.named_parameters(remove_duplicate=False)).keys() - initial.keys())
+    return Result(losses, model.state_dict(), initial, model, tied)
 
 
 def update_error(actual, expected):
@@ -183,14 +188,16 @@ def assert_matches(actual, expected, tolerance=TOLERANCE):
     assert actual.weights.keys() == expected.weights.keys()
     torch.testing.assert_close(actual.losses, expected.losses, rtol=tolerance, atol=0)
     assert update_error(actual, expected) < tolerance
+    for name in expected.weights.keys() - expected.initial.keys() - expected.tied:
+        buffer = expected.weights[name].double()
+        assert (actual.weights[name] - buffer).norm() <= tolerance * buffer.norm(), name
 
 
 def check(assignment, output, plan=None):
     """Trains under a plan, and compares with the plain loop as the design defines a match."""
     plan = plan or plan_of(assignment)
-    by_microbatch = graph_of(assignment).batch_statistics or assignment.spec.training.micro_batch_size
     actual = train(assignment, output, plan)
-    expected = plain(assignment, plan.micro_batch_size if by_microbatch else None)
+    expected = plain(assignment, assignment.spec.training.micro_batch_size)
     assert_matches(actual, expected)
     return actual, expected
 

@@ -5,6 +5,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from autostage.api.base import Contract, Versioned
+from autostage.api.division import Division
 from autostage.api.errors import UserError
 from autostage.api.packing import pack, unpack
 
@@ -74,6 +75,10 @@ class Op(Contract):
     """A chunk may end after this op."""
     tensor_block: Size | None = None
     """Index into `Graph.tensor_blocks`, if tensor parallelism divides this op's work."""
+    exchanges: Size = 0
+    """How many values coupled replicas exchange for it. Its other amounts may be for the whole batch."""
+    exchanged_bytes: Size = 0
+    """Of those values, for the whole batch."""
     timing: Size | None = None
     """Index into each profile's timings; ops with the same kind and shapes share one."""
 
@@ -128,9 +133,12 @@ class Graph(Versioned):
     whole_reason: Text | None = None
     """Why the model cannot be split, with the user's line. It then trains on one stage, tensor 1."""
     coupling_reason: Text | None = None
-    """Why the loss is not a mean over samples, so that the micro-batch size changes the result."""
-    batch_statistics: bool = False
-    """The model normalises over the batch, as BatchNorm does."""
+    """Why a batch cannot be taken in micro-batches, unless `training.microBatchSize` asks for them."""
+    sequence_reason: Text | None = None
+    """Why the groups of `training.microBatchSize` must follow each other on one replica."""
+    division: Division = Division()
+    evaluation_batch_size: Annotated[int, Field(ge=1)] | None = None
+    """Set where the evaluation loss depends on it, so that it is the same under every plan."""
     reorderable: bool = False
     """`Op.after` is complete, and the tracer's release follows `Plan.op_order`. The runs of ops between
     legal cuts may then come in any order that keeps `inputs`, `after`, and the first and last run."""

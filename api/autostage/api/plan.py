@@ -6,6 +6,7 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from autostage.api.base import Contract, Versioned
+from autostage.api.division import Division
 from autostage.api.gradient_exchange import GradientExchange
 from autostage.api.job import DeviceType, Schedule
 
@@ -149,6 +150,8 @@ class Plan(Versioned):
     """The smallest, if they differ."""
     replica_sizes: list[int] = []
     """Each replica's micro-batch size, if they differ. Only a graph with `uneven_replicas` gets them."""
+    division: Division = Division()
+    """The graph's, if the plan divides a batch that `training.microBatchSize` does not."""
     evaluation_batch_size: int | None = None
     """Set where the evaluation loss depends on it. Else it is `micro_batch_size`."""
     schedule: Schedule = "1f1b"
@@ -194,7 +197,7 @@ class Plan(Versioned):
     @property
     def runs_module(self) -> bool:
         """The ranks run the user's own module, and not its graph."""
-        return len(self.stages) == self.tensor == 1
+        return len(self.stages) == self.tensor == 1 and not self.division.rewritten
 
     @property
     def ranks_by_node(self) -> Counter[str]:

@@ -25,7 +25,7 @@ def verify(manifest: ManifestArgument) -> None:
         print_plan(plan, progress_console)
         events: list[object] = []
         local.train(probe, plan, Path(folder), events.append)
-        by_microbatch = graph.batch_statistics or probe.spec.training.micro_batch_size is not None
+        by_microbatch = probe.spec.training.micro_batch_size is not None
         result: Comparison = launcher.call(
             "autostage.runtime.plain_gradients:compare",
             probe,

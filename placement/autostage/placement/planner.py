@@ -13,6 +13,7 @@ from autostage.api.profile import Profile
 from autostage.api.rules import check_spec
 from autostage.api.topology import Topology
 from autostage.placement.explain.alternatives import alternatives
+from autostage.placement.explain.coupling import coupling_notes
 from autostage.placement.explain.describe import plan_of
 from autostage.placement.explain.shortage import shortage
 from autostage.placement.gradients.settle import settled
@@ -73,6 +74,7 @@ def plan(
     chosen.lower_bound_seconds = min(split.step_seconds, *bounds)
     chosen.alternatives = [alternative for alternative, _ in usual]
     chosen.notes += brief.notes + [CUT_SHORT] * deadline.was_hit
+    chosen.notes += coupling_notes(chosen, search, spec)
     choose_speedups(chosen, split, graph, spec)
     return chosen
 

@@ -99,6 +99,8 @@ def _against_streams(plan: Plan, graph: Graph) -> str | None:
         return "CPU devices have no streams"
     if graph.whole_reason:
         return "the model has no graph"
+    if plan.division.exchanges:
+        return "coupled replicas must issue their exchanges in one order"
     if plan.tensor > 1:
         return "tensor parallelism must issue its collectives in one order"
     if any(stage.recompute for stage in plan.stages):

@@ -7,13 +7,23 @@ The same code runs under the tracer and around a model that trains whole.
 
 import inspect
 import math
+import sys
+import traceback
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from autostage.runtime.seeding import derive
+from autostage.runtime.training import Training
+from autostage.runtime.user_code import is_user_file
 
 MAX_MEANS = 128
 
@@ -33,6 +43,7 @@ _SUMS = {"sum", "count_nonzero"}
 _CASTS = {"to", "float", "double", "type_as", "detach"}
 _FLOORS = {"clamp", "clamp_min", "clip"}
 _ADDS = {"add", "__add__", "__radd__"}
+_READS = {"item", "__int__", "__float__", "tolist"}
 _DIVIDES = {"div", "divide", "true_divide", "__truediv__", "__div__"}
 
 
@@ -42,6 +53,7 @@ class MaskedMeans(TorchFunctionMode):
     def __init__(self, divide: Divide) -> None:
         super().__init__()
         self._divide = divide
+        self._watcher = divide if isinstance(divide, MeanTerms) and divide.by_site else None
         self._counts = WeakTensorKeyDictionary()  # a scalar -> the sum that it was made from
         self._selections = WeakTensorKeyDictionary()  # a tensor -> the mask that chose its rows
         self.findings = 0
@@ -55,8 +67,14 @@ class MaskedMeans(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if parts := self._total_and_count(func, name, args, kwargs):
             self.findings += 1
+            if self._watcher:
+                return self._watcher(*parts, func not in _CLASS_LOSSES or any(map(self.follows, args)))
             return self._divide(*parts)
         result = func(*args, **kwargs)
+        if self._watcher and name == "__bool__":
+            self._watcher.note_branch(result)
+        elif self._watcher and name in _READS and _tagged(self._counts, args[0]):
+            return self._watcher.note_count_read(result)
         if args and isinstance(result, torch.Tensor):
             self._track(name, args, kwargs, result)
             self.findings += bool(self._counts or self._selections) and self.follows(result)
@@ -96,21 +114,83 @@ class MaskedMeans(TorchFunctionMode):
                     self._selections[result] = self._selections[source]
 
 
+@dataclass
+class MeanCall:
+    """One mean over labels, in one pass."""
+
+    place: int
+    """In the order of the calls."""
+    count: torch.Tensor
+    lines: tuple[int, ...] = ()
+    """Of the user's frames, from the outermost. It sorts as the calls would run, loops aside."""
+    repeat: int = 0
+    """How often the pass had called that site before."""
+    branches: int = 0
+    """For a mean over selected rows, a digest of the branches that loops took on tensors before it."""
+    where: str = ""
+
+    @property
+    def site(self) -> int:
+        return derive(self.lines)
+
+    @property
+    def key(self) -> tuple[tuple[int, ...], int]:
+        return self.lines, self.repeat
+
+
 class MeanTerms:
-    """A `Divide` that records one forward pass's counts, and may weight each mean."""
+    """A `Divide` that records one forward pass's means, and may weight each."""
 
-    def __init__(self, weigh: Callable[[int, torch.Tensor], float] | None = None) -> None:
-        """`weigh` gets a mean's place in the order of calls, and its count."""
-        self.counts: list[torch.Tensor] = []
-        self._weigh = weigh
+    def __init__(
+        self, weigh: Callable[[MeanCall], float] | None = None, by_site: bool = False, miscounts: bool = False
+    ) -> None:
+        """Without a graph, passes may differ, and their means are told apart `by_site`.
 
-    def __call__(self, total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
-        weight = self.weight(len(self.counts), count)
-        self.counts.append(count)
-        return total * (reciprocal(count) * weight)
+        With `miscounts`, a count that Python reads is one too high, to see if that matters.
+        """
+        self.calls: list[MeanCall] = []
+        self.counts_read: list[str] = []
+        self.by_site, self.miscounts, self._weigh = by_site, miscounts, weigh
+        self._repeats = Counter[tuple[int, ...]]()
+        self._branches: dict[tuple[int, ...], list[bool]] = {}
+
+    @property
+    def counts(self) -> list[torch.Tensor]:
+        return [call.count for call in self.calls]
+
+    def __call__(self, total: torch.Tensor, count: torch.Tensor, is_selection: bool = False) -> torch.Tensor:
+        call = MeanCall(len(self.calls), count)
+        if self.by_site:
+            call.lines, call.where = user_lines()
+            call.repeat = self._repeats[call.lines]
+            self._repeats[call.lines] += 1
+            looped = [taken for taken in self._branches.values() if len(taken) > 1 and any(taken)]
+            call.branches = derive(looped) if is_selection else 0
+        self.calls.append(call)
+        return total * (reciprocal(count) * (self._weigh(call) if self._weigh else 1.0))
+
+    def clear(self) -> None:
+        for record in (self.calls, self.counts_read, self._repeats, self._branches):
+            record.clear()
 
     def weight(self, place: int, count: torch.Tensor) -> float:
-        return self._weigh(place, count) if self._weigh else 1.0
+        return self._weigh(MeanCall(place, count)) if self._weigh else 1.0
+
+    def note_branch(self, taken: bool) -> None:
+        self._branches.setdefault(user_lines()[0], []).append(taken)
+
+    def note_count_read(self, count: Any) -> Any:
+        self.counts_read.append(user_lines()[1])
+        return count + 1 if self.miscounts else count
+
+
+def user_lines() -> tuple[tuple[int, ...], str]:
+    """The line numbers of the user's frames within the loss, and the innermost one for a message."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    inside = takewhile(lambda frame: frame.f_code is not Training.compute_loss.__code__, frames)
+    theirs = [frame for frame in inside if is_user_file(frame.f_code.co_filename)]
+    where = f" at {Path(theirs[0].f_code.co_filename).name}:{theirs[0].f_lineno}" if theirs else ""
+    return tuple(frame.f_lineno for frame in reversed(theirs)), where
 
 
 def _tagged(tags: WeakTensorKeyDictionary, value: Any) -> bool:

@@ -118,6 +118,16 @@ def own_parameters(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The owner and the attribute of each buffer that is in the `state_dict`."""
+    return {
+        f"{path}.{name}".lstrip("."): (module, name)
+        for path, module in model.named_modules()
+        for name, _ in module.named_buffers(recurse=False)
+        if name not in module._non_persistent_buffers_set
+    }
+
+
 def rebuild_buckets(module: DistributedDataParallel) -> bool:
     """What DDP does once, at the start of its second step. Returns whether it has."""
     return bool(module.reducer._rebuild_buckets())

@@ -56,6 +56,9 @@ class Share:
     returned_bytes: Amount
     entry: Cut
     exit: Cut
+    exchanges: Amount = 0.0
+    exchanged_bytes: Amount = 0.0
+    """Between replicas whose samples are coupled."""
     part: float = 1.0
     """Below 1, it stands for that part of the atoms from `start` to `stop`."""
 
@@ -157,6 +160,9 @@ class Chain:
             block = graph.tensor_blocks[index]
             reduced[last] += (*block.reduced_bytes, 1, *(block.returned_bytes or block.reduced_bytes))
         self._reduced = self._totals(reduced)
+        self._exchanged = self._totals(
+            np.array([(op.exchanges, op.exchanged_bytes) for op in ops], dtype=float)
+        )
         self._seconds: dict[tuple[Device, int], NDArray[np.float64]] = {}
         self._shares: dict[tuple[int, int, Device, int], Share] = {}
         self._share_tables: dict[tuple[bool, bool, Device, int], Share] = {}
@@ -264,6 +270,8 @@ class Chain:
             returned_bytes=total(self._reduced[:, 3:]),
             entry=self.cut(start, samples),
             exit=self.cut(stop, samples),
+            exchanges=self._exchanged[stop, 0] - self._exchanged[start, 0],
+            exchanged_bytes=self._exchanged[stop, 1] - self._exchanged[start, 1],
         )
 
     def seconds(self, device: Device, samples: int) -> NDArray[np.float64]:

@@ -102,7 +102,11 @@ def nominal_bytes(device: Device, tensor_bytes: float) -> float:
 
 def communicator_bytes(shape: Shape, device: Device) -> float:
     """The part of a rank's that `demand_of` counts for each chunk."""
-    communicators = 0 if device.is_cpu else (shape.tensor > 1) + (shape.replicas > 1) + (shape.stages > 1)
+    communicators = (
+        0
+        if device.is_cpu
+        else (shape.tensor > 1) + (shape.replicas > 1) + (shape.stages > 1) + shape.exchanges_values
+    )
     return _COMMUNICATOR_BYTES * communicators * shape.stages / shape.chunks
 
 

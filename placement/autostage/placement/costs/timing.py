@@ -92,6 +92,11 @@ def seconds_of(
             seconds + 2 * _collective(device, site.tensor_link, shape.tensor, size_bytes, share.reductions)
             for seconds, size_bytes in ((forward, share.reduced_bytes), (backward, share.returned_bytes))
         )
+    if shape.exchanges_values:  # A gather forwards, and an all-reduce backwards.
+        gather = _collective(
+            device, site.replica_link, shape.replicas, share.exchanged_bytes, share.exchanges
+        )
+        forward, backward = forward + gather, backward + 2 * gather
     if recompute:
         backward = backward + forward
     splits_backward = TRAITS[shape.schedule].splits_backward

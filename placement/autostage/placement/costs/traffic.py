@@ -21,6 +21,8 @@ def sent_bytes(
             chain.reduced_again(share.start, share.stop, share.samples) for share in shares.values()
         )
     each_pass = between_stages + 2 * _part(shape.tensor) * reduced
+    if shape.exchanges_values:
+        each_pass += (3 + recompute) * _part(shape.replicas) * sum(s.exchanged_bytes for s in shares.values())
     return float(shape.microbatches * each_pass + _between_replicas(chain, shape, list(shares.values())))
 
 

@@ -9,7 +9,7 @@ from autostage.api.plan import Alternative
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.cuts.equal_layers import layer_starts
 from autostage.placement.search.joint import Search
-from autostage.placement.search.shapes import Shape, legal_shapes
+from autostage.placement.search.shapes import Shape, is_coupled, legal_shapes
 
 _PIPELINE = "Equal-layer pipeline"
 _WAYS: dict[str, dict[str, Any]] = {
@@ -60,7 +60,7 @@ def _why_not(search: Search, spec: JobSpec, name: str, shapes: list[Shape]) -> s
         return "does not fit in memory"
     if name != "DDP" and min(usable, spec.max_devices) < 2:
         return "needs two devices"
-    if problem.graph.coupling_reason and not spec.training.micro_batch_size:
+    if name != _PIPELINE and is_coupled(problem.graph, spec) and not problem.graph.division.over_replicas:
         return "the loss couples samples"
     if name == _PIPELINE:
         return "the model cannot be split" if problem.graph.whole_reason else "more devices than layers"

@@ -18,6 +18,7 @@ from autostage.placement.explain.surroundings import links_of, nodes_of
 from autostage.placement.gradients.settle import exchange_of, without_slots
 from autostage.placement.hardware.catalogue import caveat_of, device_of, peak_flops_per_second
 from autostage.placement.search.candidate import Split
+from autostage.placement.search.shapes import division_of
 from autostage.placement.seating.layouts import Layout
 
 _MAX_NAME_LENGTH, _MAX_RUNS = 80, 4
@@ -83,6 +84,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         microbatches=shape.microbatches,
         micro_batch_size=shape.micro_batch_size,
         replica_sizes=list(split.replica_sizes),
+        division=division_of(graph, spec, shape.micro_batch_size),
+        evaluation_batch_size=graph.evaluation_batch_size,
         schedule=shape.schedule,
         branched=bool(split.sources),
         exchange=exchange_of(split, spec),
@@ -113,7 +116,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     fixed, per_sample = (sum(op.flops[i] + op.backward_flops[i] for op in graph.ops) for i in (0, 1))
     plan.step_flops = float(fixed * len(plan.pass_sizes) + per_sample * sum(plan.pass_sizes))
     plan.links = links_of(plan, candidate.layout)
-    plan.notes = list(dict.fromkeys(_notes(graph, split, spec, plan.sizes_in_words)))
+    plan.notes = list(dict.fromkeys(_notes(graph, split, spec)))
     plan.notes += _unmet_exchange(plan, spec)
     return plan
 
@@ -192,16 +195,11 @@ def _layers(ops: list[Op]) -> str:
     return " to ".join(dict.fromkeys(ends))
 
 
-def _notes(graph: Graph, split: Split, spec: JobSpec, sizes: str) -> list[str]:
+def _notes(graph: Graph, split: Split, spec: JobSpec) -> list[str]:
     shape, layout = split.candidate.shape, split.candidate.layout
     notes = [*graph.notes, *layout.cluster.topology.notes]
     if graph.whole_reason:
         notes.append(f"The model trains whole, because it cannot be split: {graph.whole_reason}")
-    if graph.batch_statistics and shape.micro_batch_size < spec.training.global_batch_size:
-        notes.append(
-            f"BatchNorm normalises over micro-batches of {sizes} samples, not over the "
-            f"batch of {spec.training.global_batch_size}; training.microBatchSize pins that size."
-        )
     if spec.parallelism.schedule not in (None, shape.schedule):
         notes.append(f"The {spec.parallelism.schedule} schedule does not apply, because there is one stage.")
     for seat in (seat for group in layout.groups for seat in group.seats):

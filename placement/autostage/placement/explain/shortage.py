@@ -10,7 +10,7 @@ from autostage.placement.costs.memory import nominal_bytes
 from autostage.placement.errors import DoesNotFit
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.joint import Search
-from autostage.placement.search.shapes import Shape, legal_shapes
+from autostage.placement.search.shapes import Shape, is_coupled, legal_shapes
 
 _MAX_DOUBLINGS = 6
 
@@ -116,8 +116,11 @@ def shortage(search: Search, shapes: list[Shape], spec: JobSpec) -> DoesNotFit:
     else:
         remedies = ["use GPUs with more memory"]
     remedies += _looser_settings(spec)
-    if chains.graph.batch_statistics and not spec.training.micro_batch_size:
-        remedies.append("set training.microBatchSize to 1, if its BatchNorm layers can do with one sample")
+    if is_coupled(chains.graph, spec):
+        remedies.append(
+            "set training.microBatchSize to the number of samples that one pass should see, since the batch "
+            f"cannot be taken in micro-batches otherwise: {chains.graph.coupling_reason}"
+        )
 
     # More ranks on the only machine would draw on the same memory.
     if gap.on_device or len(topology.nodes) > 1:

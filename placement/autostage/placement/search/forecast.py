@@ -134,6 +134,8 @@ class Forecaster:
                 copy_bytes=whole.copy_bytes / stages,
                 only_in_bf16_bytes=whole.only_in_bf16_bytes / stages,
                 part=1 / stages,
+                exchanges=whole.exchanges / stages,
+                exchanged_bytes=whole.exchanged_bytes / stages,
                 reductions=whole.reductions / stages,
                 reduced_bytes=whole.reduced_bytes / stages,
                 returned_bytes=whole.returned_bytes / stages,

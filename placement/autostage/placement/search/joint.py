@@ -44,7 +44,7 @@ class Search:
         """The deadline is overrun only to find a first plan."""
         self.problem, self.deadline = problem, deadline
         self._spec, pod_layout = spec, spec.parallelism.pod_layout
-        self.preference = Preference(problem.graph.batch_statistics, pod_layout)
+        self.preference = Preference(pod_layout)
         self._pools = pools_of(problem.cluster, pod_layout) if problem.cluster.machines else []
         self._scout = Scout(problem, self._pools, self.preference)
 

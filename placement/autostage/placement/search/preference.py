@@ -21,7 +21,6 @@ _TECHNIQUE = 1.02
 BRANCHING = 1.03
 _SHARED_POD = 1.05
 _NODE_EXPONENT = 0.002
-SMALL_BATCH_STATISTICS = 8
 
 
 def of_cuts(candidate: Candidate, positions: Sequence[int]) -> float:
@@ -34,12 +33,11 @@ def of_cuts(candidate: Candidate, positions: Sequence[int]) -> float:
 
 @dataclass(frozen=True)
 class Preference:
-    batch_statistics: bool
     pod_layout: PodLayout
 
     def of_shape(self, shape: Shape) -> float:
         techniques = (shape.stages > 1) + (shape.tensor > 1) + shape.sharded + (shape.schedule != "1f1b")
-        return float(shape.devices**DEVICE_EXPONENT * _TECHNIQUE**techniques * self._of_statistics(shape))
+        return float(shape.devices**DEVICE_EXPONENT * _TECHNIQUE**techniques)
 
     def of_layout(self, layout: Layout) -> float:
         return float(len(layout.ranks_on) ** _NODE_EXPONENT * self._of_pods(layout))
@@ -53,7 +51,7 @@ class Preference:
     def rival_score(self, split: Split) -> float:
         """For splits by hand, whose author minds neither their techniques nor, much, their devices."""
         shape = split.candidate.shape
-        factor = shape.devices**RIVAL_DEVICE_EXPONENT * self._of_statistics(shape)
+        factor = shape.devices**RIVAL_DEVICE_EXPONENT
         factor *= self._of_pods(split.candidate.layout) * of_cuts(split.candidate, split.positions)
         return float(split.step_seconds * factor)
 
@@ -62,10 +60,6 @@ class Preference:
         pace = min(by_hand, key=self.rival_score).step_seconds if by_hand else float("inf")
         fast_enough = (split for split in (*splits, *by_hand) if split.step_seconds <= pace)
         return min(fast_enough, key=self.score, default=None)
-
-    def _of_statistics(self, shape: Shape) -> float:
-        small = max(SMALL_BATCH_STATISTICS / shape.micro_batch_size, 1)
-        return float(small**0.5) if self.batch_statistics else 1.0
 
     def _of_pods(self, layout: Layout) -> float:
         return _SHARED_POD if layout.shares_pods and self.pod_layout == "Auto" else 1.0

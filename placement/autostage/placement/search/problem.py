@@ -68,7 +68,15 @@ class Problem:
             seats[plan.position(rank).stage][node] += 1
         actions = [stage.actions for stage in plan.stages]
         split = self.split(
-            Shape(*degrees, plan.schedule, plan.sharded, None, Rules.of_plan(plan.exchange)),
+            Shape(
+                *degrees,
+                plan.schedule,
+                plan.sharded,
+                None,
+                Rules.of_plan(plan.exchange),
+                plan.division.rewritten,
+                plan.division.exchanges,
+            ),
             [list(stage.items()) for stage in seats],
             [chunk.start for chunk in plan.chunks[1:]],
             [stage.recompute for stage in plan.stages],

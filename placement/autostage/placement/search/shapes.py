@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from autostage.api.division import Division
 from autostage.api.errors import UserError
+from autostage.api.graph import Graph
 from autostage.api.job import JobSpec, Schedule
 from autostage.api.rules import divisors
 from autostage.placement.costs.chain import Chains
@@ -28,6 +30,9 @@ class Shape(NamedTuple):
     recompute: bool | None
     """None leaves it to each stage."""
     exchange: Rules = RING
+    rewritten: bool = False
+    exchanges_values: bool = False
+    """These two are as in its `Division`."""
 
     @property
     def devices(self) -> int:
@@ -44,7 +49,7 @@ class Shape(NamedTuple):
     @property
     def runs_module(self) -> bool:
         """The ranks run the user's own module, and not its graph."""
-        return self.stages == self.tensor == 1
+        return self.stages == self.tensor == 1 and not self.rewritten
 
     @property
     def shards_blocks(self) -> bool:
@@ -61,14 +66,31 @@ def legal_shapes(chains: Chains, spec: JobSpec) -> list[Shape]:
     _check_pins(chains, spec)
     shapes = list(_shapes(chains, spec, spec.devices.min, spec.max_devices))
     if not shapes:
+        _refuse_if_coupled(chains, spec)
         raise UserError(_why_none(chains, spec), "NoLegalPlan")
     if spec.parallelism.schedule:
         shapes = [shape for shape in shapes if shape.schedule == spec.parallelism.schedule] or shapes
     if spec.parallelism.gradient_exchange in ("hierarchical", "aggregator"):
         shapes = [shape for shape in shapes if shape.replicas > 1] or shapes
-    if chains.graph.batch_statistics:
-        shapes = [shape for shape in shapes if shape.micro_batch_size > 1] or shapes
-    return shapes
+    return [
+        shape for shape in shapes if shape.micro_batch_size >= chains.graph.min_micro_batch_size
+    ] or shapes
+
+
+def division_of(graph: Graph, spec: JobSpec, micro_batch_size: int) -> Division:
+    is_divided = micro_batch_size < spec.training.global_batch_size and not spec.training.micro_batch_size
+    return graph.division if is_divided else Division()
+
+
+def is_coupled(graph: Graph, spec: JobSpec) -> bool:
+    """Then each replica must take its share of the batch in one pass."""
+    return bool(graph.coupling_reason) and not spec.training.micro_batch_size
+
+
+def _why_one_replica(graph: Graph, spec: JobSpec) -> str | None:
+    if spec.training.micro_batch_size:
+        return graph.sequence_reason
+    return None if graph.division.over_replicas else graph.coupling_reason
 
 
 def _check_pins(chains: Chains, spec: JobSpec) -> None:
@@ -102,16 +124,27 @@ def _check_pins(chains: Chains, spec: JobSpec) -> None:
             f"use {most} or fewer",
             "CannotSplit",
         )
-    one_pass = (spec.max_devices == 1 and pins.microbatches in (None, 1)) or (
-        pins.replicas == pins.microbatches == 1
-    )
-    if graph.coupling_reason and spec.training.micro_batch_size is None and not one_pass:
-        raise UserError(
-            f"the loss couples samples, so splitting the batch would change it: "
-            f"{graph.coupling_reason.rstrip('.')}; set training.microBatchSize to the number of samples that "
-            f"the loss should see together ({spec.training.global_batch_size} for the whole batch)",
-            "CoupledLoss",
+
+
+def _refuse_if_coupled(chains: Chains, spec: JobSpec) -> None:
+    """For a job without a shape, if it would have one but for that."""
+    graph, training = chains.graph, spec.training
+    reason = graph.sequence_reason if training.micro_batch_size else graph.coupling_reason
+    free = graph.model_copy(update={"coupling_reason": None, "sequence_reason": None})
+    if not reason or not any(_shapes(chains, spec, spec.devices.min, spec.max_devices, free)):
+        return
+    pins = [name for name in ("replicas", "microbatches") if (getattr(spec.parallelism, name) or 1) > 1]
+    loosen = f"remove the pin on parallelism.{' and '.join(pins)}" if pins else "set devices.min to 1"
+    if training.micro_batch_size:
+        message = (
+            f"the groups of training.microBatchSize must run on one replica: {reason.rstrip('.')}; {loosen}"
         )
+    else:
+        message = (
+            f"dividing the batch as this job must would change its result: {reason.rstrip('.')}; {loosen}, "
+            "or set training.microBatchSize to the number of samples that one pass should see"
+        )
+    raise UserError(message, "CoupledLoss")
 
 
 def _tensor_degrees(chains: Chains) -> list[int]:
@@ -138,12 +171,16 @@ def _grids(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[tu
             yield from ((stages, replicas, tensor) for stages in sorted(counts) if low <= stages <= high)
 
 
-def _shapes(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[Shape]:
-    graph, pins, batch = chains.graph, spec.parallelism, spec.training.global_batch_size
-    required_size = spec.training.micro_batch_size or (batch if graph.coupling_reason else None)
+def _shapes(
+    chains: Chains, spec: JobSpec, fewest: int, most: int, graph: Graph | None = None
+) -> Iterator[Shape]:
+    graph, pins, batch = graph or chains.graph, spec.parallelism, spec.training.global_batch_size
     batch_divisors, rules = divisors(batch), Rules.of_job(spec, graph)
     for stages, replicas, tensor in _grids(chains, spec, fewest, most):
+        if replicas > 1 and _why_one_replica(graph, spec):
+            continue
         samples = batch // replicas
+        required_size = samples if is_coupled(graph, spec) else spec.training.micro_batch_size
         sizes = [
             size
             for size in batch_divisors
@@ -172,7 +209,17 @@ def _shapes(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[S
                     continue
                 ways = schedule, sharded, recompute, rules if replicas > 1 and not sharded else RING
                 for size in sizes:
-                    shape = Shape(stages, replicas, tensor, samples // size, size, *ways)
+                    division = division_of(graph, spec, size)
+                    shape = Shape(
+                        stages,
+                        replicas,
+                        tensor,
+                        samples // size,
+                        size,
+                        *ways,
+                        division.rewritten,
+                        division.exchanges,
+                    )
                     if shape.actions <= MAX_ACTIONS:
                         yield shape
 

@@ -16,7 +16,7 @@ from autostage.placement.gradients.rules import RING, Rules
 from autostage.placement.hardware.device import Device
 from autostage.placement.search.budget import Budget
 from autostage.placement.search.candidate import Candidate, ChunkCost, Split
-from autostage.placement.search.preference import SMALL_BATCH_STATISTICS, Preference
+from autostage.placement.search.preference import Preference
 from autostage.placement.search.shapes import Shape
 from autostage.placement.seating.layouts import Layout
 from autostage.placement.seating.pools import Pool
@@ -61,7 +61,7 @@ class UnevenSearch:
         self._batch = spec.training.global_batch_size
         graph = chain.graph
         self._rules = Rules.of_job(spec, graph)
-        self._smallest = max(graph.min_micro_batch_size, SMALL_BATCH_STATISTICS * graph.batch_statistics)
+        self._smallest = graph.min_micro_batch_size
         self._largest = cache(self._largest_that_fits)
         self._ideals: list[tuple[int, float]] = []
 
@@ -96,7 +96,7 @@ class UnevenSearch:
         graph, pins = self._chain.graph, self._spec.parallelism
         sized = self._spec.training.micro_batch_size or graph.coupling_reason or pins.replicas
         split = (pins.stages or 1) * (pins.tensor or 1) > 1 or pins.schedule not in (None, "1f1b")
-        return graph.uneven_replicas and not sized and not split
+        return graph.uneven_replicas and not (sized or split or graph.division.rewritten)
 
     def _seconds(self, device: Device, size: int) -> float:
         return max(float(self._chain.seconds(device, size)[-1].sum()), 1e-12)

@@ -9,15 +9,17 @@ from torch import nn
 
 from autostage.api.graph import Graph, Op, Parameter, Scaled, ShardingUnit, TensorBlock
 from autostage.api.job import Precision
-from autostage.runtime.capture.coupling import find_coupling
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.op_costs import CostCounter
 from autostage.runtime.capture.op_memory import MemoryCounter
 from autostage.runtime.capture.ordering import has_unseen_effects, hidden_dependencies
-from autostage.runtime.capture.program import Program, arguments, kind, module_path, value
+from autostage.runtime.capture.program import Program, arguments, kind, module_path, tensors
 from autostage.runtime.capture.tensor_blocks import Block, find_blocks
 from autostage.runtime.compiling.toolchain import missing_tool
 from autostage.runtime.data.layout import Layout
+from autostage.runtime.division.axes import Axes
+from autostage.runtime.division.propagation import Flow
+from autostage.runtime.division.traffic import exchanges_of
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.parallel.sharding_units import sharding_units
 from autostage.runtime.profiling.classes import timing_classes
@@ -28,13 +30,22 @@ _MEASURED_AT = (8, 16)
 
 
 def describe(
-    program: Program, model: nn.Module, layout: Layout, fixed_batch_size: int | None, on_cpu: bool
+    program: Program,
+    model: nn.Module,
+    layout: Layout,
+    fixed_batch_size: int | None,
+    on_cpu: bool,
+    flow: Flow,
+    batch_size: int,
 ) -> Graph:
+    """The ops that `flow` runs on the whole batch are costed for `batch_size`, whatever the micro-batch."""
     dataflow, blocks = Dataflow(program), find_blocks(program)
     longest, scanned_all = layout.scan_lengths()
-    points = [
-        program.sizes.values_at(size, zip(layout.lengths, longest, strict=True)) for size in _MEASURED_AT
-    ]
+    *points, whole_batch = (
+        program.sizes.values_at(size, zip(layout.lengths, longest, strict=True))
+        for size in (*_MEASURED_AT, batch_size)
+    )
+    points += [whole_batch] * bool(flow.whole)
     counters = [CostCounter(dataflow, values, on_cpu) for values in points]
     memories = [
         MemoryCounter(dataflow, blocks, values, counter.shape, on_cpu)
@@ -51,6 +62,9 @@ def describe(
         parameter.only_in_bf16 = weight in dataflow.only_in_bf16
     block_of = {op: index for index, block in enumerate(blocks) for op in block.ops}
     cuts, after, timings = set(dataflow.legal_cuts), hidden_dependencies(dataflow), timing_classes(program)
+    for op in flow.whole.intersection(program.ops):  # The stages at a cut expect a micro-batch's shapes.
+        if any(map(Axes(program.sizes).growing, tensors(op))):
+            cuts -= set(range(program.index[op] + 1, program.last_use.get(op, 0) + 1))
     ops = [
         Op(
             name=op.name[:200],
@@ -65,16 +79,16 @@ def describe(
             tensor_block=block_of.get(op),
             timing=timings[index],
             fp32_product=counters[0].is_fp32_product(op),
-            **_scaled([asdict(counter.cost(op)) for counter in counters], fixed_batch_size),
-            **_scaled([asdict(counter.memory(op)) for counter in memories], fixed_batch_size),
+            **_scaled([asdict(counter.cost(op)) for counter in counters], fixed_batch_size, op in flow.whole),
+            **_scaled(
+                [asdict(counter.memory(op)) for counter in memories], fixed_batch_size, op in flow.whole
+            ),
+            **exchanges_of(op, flow, program.sizes, whole_batch),
         )
         for index, op in enumerate(program.ops)
     ]
-    norms = [op for op in program.ops if kind(op) == "batch_norm" and arguments(op)["training"]]
-    # Alone in a batch, a sample loses its batch dimension to squeeze(), and has no variance.
-    needs_two = any(kind(op) == "squeeze" and "dim" not in arguments(op) for op in program.ops) or any(
-        all(str(size) == "1" for size in value(op).shape[2:]) for op in norms
-    )
+    # Alone in a batch, a sample loses its batch dimension to squeeze().
+    needs_two = any(kind(op) == "squeeze" and "dim" not in arguments(op) for op in program.ops)
     notes = [] if scanned_all else [f"Memory is planned for lengths up to {longest}; not all data was read."]
     return Graph(
         fingerprint=program.fingerprint,
@@ -86,8 +100,6 @@ def describe(
         tensor_limit=math.gcd(*(block.limit for block in blocks)) or 1,
         min_micro_batch_size=2 if needs_two else 1,
         fixed_micro_batch_size=fixed_batch_size,
-        coupling_reason=find_coupling(program),
-        batch_statistics=bool(norms),
         reorderable=True,
         branches=True,
         exchanges=True,
@@ -131,7 +143,6 @@ def describe_whole(model: nn.Module, layout: Layout, reason: str, precision: Pre
         parameters=parameters,
         sharding_units=_sharding_units(model, None, parameters),
         whole_reason=reason[:2000],
-        batch_statistics=any("BatchNorm" in type(module).__name__ for module in model.modules()),
         notes=["Without a graph, the predicted time and memory are rough."],
     )
 
@@ -179,8 +190,12 @@ def _total(amounts: list[Scaled]) -> Scaled:
     return sum(fixed for fixed, _ in amounts), sum(per_sample for _, per_sample in amounts)
 
 
-def _scaled(measured: list[dict[str, int | None]], fixed_batch_size: int | None) -> dict[str, Any]:
+def _scaled(
+    measured: list[dict[str, int | None]], fixed_batch_size: int | None, is_whole: bool = False
+) -> dict[str, Any]:
     """An op's amounts as (fixed, per sample), from the line through two batch sizes."""
+    if is_whole:
+        return {key: (amount, 0) for key, amount in measured[-1].items() if amount is not None}
     (first, second), scaled = _MEASURED_AT, dict[str, Scaled]()
     for key, small in measured[0].items():
         if small is None:

@@ -51,7 +51,7 @@ def lower(
     parameters = dict(model.named_parameters())
     trainable = {n for n, name in state.items() if name in parameters and parameters[name].requires_grad}
     program = Program([], inputs, state, constants, paths, trainable, loss, [], sizes)
-    _scale_masked_means(graph, program)
+    _scale_masked_means(graph, program, _steady_buffers(graph, program, model))
     share_biases(graph)
     localise_masks(graph, program, example, on_gpu)
     program.ops = inputs + needed_ops(graph, program, [program.loss], effects=True)
@@ -125,11 +125,20 @@ def attribute(root: Any, path: str) -> Any:
     return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
 
 
-def _scale_masked_means(graph: fx.Graph, program: Program) -> None:
+def _steady_buffers(graph: fx.Graph, program: Program, model: nn.Module) -> set[fx.Node]:
+    """Those that no pass changes, such as class weights."""
+    aliases, buffers = Aliases(graph.nodes), dict(model.named_buffers())
+    written = {aliases.group(target) for node in graph.nodes for target in written_inputs(node)}
+    return {
+        node for node, name in program.state.items() if name in buffers and aliases.group(node) not in written
+    }
+
+
+def _scale_masked_means(graph: fx.Graph, program: Program, steady: set[fx.Node]) -> None:
     used = ancestors(program.loss)
     for marker in [node for node in graph.nodes if kind(node) == MEAN_MARKER]:
         total, count = marker.args[0]
-        counted = marker in used and _follows_from_the_batch(graph, program, count)
+        counted = marker in used and _follows_from_the_batch(graph, program, count, steady)
         for result in list(marker.users):
             result.target, result.args = operator.truediv, (total, count)
             if counted:
@@ -141,10 +150,10 @@ def _scale_masked_means(graph: fx.Graph, program: Program) -> None:
         raise Uncapturable(f"its loss has more than {MAX_MEANS} means over labels")
 
 
-def _follows_from_the_batch(graph: fx.Graph, program: Program, count: fx.Node) -> bool:
+def _follows_from_the_batch(graph: fx.Graph, program: Program, count: fx.Node, steady: set[fx.Node]) -> bool:
     """Any other count cannot be known ahead of the step, or is a constant, and stays a plain divisor."""
     counting = needed_ops(graph, program, [count], effects=False)
     sources = {source for op in counting for source in op.all_input_nodes}
     draws = any(torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) for op in counting)
     varies = not sources.isdisjoint([*program.inputs, *program.sizes.expressions])
-    return varies and not draws and sources.isdisjoint(program.state)
+    return varies and not draws and sources.isdisjoint(program.state.keys() - steady)

@@ -105,6 +105,11 @@ def arguments(node: fx.Node) -> dict[str, Any]:
     return named_arguments(node.target, node.args, node.kwargs) if is_aten_op(node.target) else {}
 
 
+def is_training_norm(node: fx.Node) -> bool:
+    """BatchNorm that takes its statistics from the batch."""
+    return kind(node) == "batch_norm" and arguments(node)["training"]
+
+
 def module_paths(node: fx.Node) -> list[str]:
     """Of the modules whose forward was running, from the outermost."""
     return [path.partition(".")[2] for path, _ in (node.meta.get("nn_module_stack") or {}).values()]

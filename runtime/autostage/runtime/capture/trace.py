@@ -1,7 +1,7 @@
 """From a `Training` to its `Graph`: what the trace pod does."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import torch
 
@@ -11,11 +11,14 @@ from autostage.api.job import JobSpec
 from autostage.runtime.capture.describe import describe, describe_whole
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import ForwardFailed, Tracer
-from autostage.runtime.capture.limits import add_limits
+from autostage.runtime.capture.limits import add_group_limits, add_limits
 from autostage.runtime.capture.program import Program
-from autostage.runtime.capture.trial import Inconclusive, check_forward, is_small, measure_coupling
+from autostage.runtime.capture.trial import check_forward, is_small
 from autostage.runtime.data.layout import Layout, probe
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
+from autostage.runtime.division.experiment import Experiment
+from autostage.runtime.division.judge import evaluation_batch_size, judge
+from autostage.runtime.division.propagation import Flow
 from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.optimizer import inspect_optimizer
 from autostage.runtime.model.weights import WeightFiles
@@ -37,6 +40,7 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[model])  # It may have effects, such as taking LoRA's weights apart again.
         for module, mode in modes.items():
             module.training = mode
 
@@ -54,15 +58,19 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
     if spec.training.eval_every_steps and training.eval_dataset is None:
         raise UserError("training.evalEverySteps is set, but the entrypoint gives no Training.eval_dataset")
     program = None
+    experiment = Experiment(
+        training, spec, layout, lambda: build_skeleton(training.model, spec.training.seed).model
+    )
     try:
-        graph, program = _captured(training, spec, model, layout)
+        graph, program = _captured(training, spec, model, experiment)
     except Uncapturable as reason:
-        graph = _uncaptured(training, spec, layout, reason)
+        graph = _uncaptured(training, spec, experiment, reason)
     graph.optimizer_state_factor = optimizer.state_factor
     graph.fused_update = optimizer.fused
     graph.whole_reason = graph.whole_reason or optimizer.one_stage_reason
-    graph.whole_weights_reason = optimizer.whole_weights_reason
+    graph.whole_weights_reason = optimizer.whole_weights_reason or graph.whole_weights_reason
     add_limits(graph, model, program)
+    graph.sequence_reason = add_group_limits(graph, model, spec.training) or graph.sequence_reason
     graph.notes += notes
     return graph, program
 
@@ -113,38 +121,37 @@ def _likely_micro_batch_size(spec: JobSpec) -> int:
 
 
 def _captured(
-    training: Training, spec: JobSpec, model: torch.nn.Module, layout: Layout
+    training: Training, spec: JobSpec, model: torch.nn.Module, experiment: Experiment
 ) -> tuple[Graph, Program]:
+    layout, settings, evaluation = experiment.layout, spec.training, None
     program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
     if training.eval_dataset is not None:
-        capture_evaluation(training, spec, model, fixed_size)
+        evaluation = capture_evaluation(training, spec, model, fixed_size)
     if fixed_size and len(program.counts) >= fixed_size:
         raise Uncapturable("it fixes its batch size, and may take a mean over each sample's labels")
-    graph = describe(program, model, layout, fixed_size, on_cpu=spec.devices.type == "cpu")
-    if fixed_size and not spec.training.micro_batch_size:
+    verdict = judge(experiment, model, program)
+    flow = Flow() if settings.micro_batch_size else verdict.flow or Flow()
+    on_cpu = spec.devices.type == "cpu"
+    graph = describe(program, model, layout, fixed_size, on_cpu, flow, settings.global_batch_size)
+    verdict.write_into(graph)
+    if evaluation:
+        layout = evaluation_layout(training, spec)
+        graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, evaluation)
+    if fixed_size and not settings.micro_batch_size:
         graph.notes.append(
             f"The model fixes its batch size, so a pipeline uses micro-batches of {fixed_size}; "
             "training.microBatchSize chooses another size."
         )
-        _measure_coupling(graph, training, spec, model, layout)
     return graph, program
 
 
-def _uncaptured(training: Training, spec: JobSpec, layout: Layout, reason: Uncapturable) -> Graph:
-    model = build_skeleton(training.model, spec.training.seed).model  # anew, as tracing left marks on it
+def _uncaptured(training: Training, spec: JobSpec, experiment: Experiment, reason: Uncapturable) -> Graph:
+    model, layout = experiment.build(), experiment.layout  # anew, as tracing left marks on it
     graph = describe_whole(model, layout, str(reason), spec.training.precision)
     if isinstance(reason, ForwardFailed) and is_small(model):
         check_forward(training, spec, model, layout)
-    if not spec.training.micro_batch_size:
-        _measure_coupling(graph, training, spec, model, layout)
+    judge(experiment, model, None).write_into(graph)
+    if training.eval_dataset is not None:
+        layout = evaluation_layout(training, spec)
+        graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, None)
     return graph
-
-
-def _measure_coupling(
-    graph: Graph, training: Training, spec: JobSpec, model: torch.nn.Module, layout: Layout
-) -> None:
-    if is_small(model):
-        with suppress(Inconclusive):
-            graph.coupling_reason = graph.coupling_reason or measure_coupling(training, spec, layout)
-            return
-    graph.notes.append("The loss is taken to be a mean over samples; `autostage verify` checks that.")

@@ -67,6 +67,8 @@ class Fragment:
         self._ops: dict[str, fx.Node] = {}
         for op in ops:
             operands = {n: (in_bf16 if (op, n) in copied_reads else copies)[n] for n in op.all_input_nodes}
+            for node in _rewritten_before_backward(dataflow, op):
+                operands[node] = graph.call_function(torch.clone, (operands[node],))
             copied = graph.node_copy(op, operands.__getitem__)
             copied.meta = {}
             _move(copied, device)
@@ -107,6 +109,22 @@ class Fragment:
         ):
             return error
         return UserError(f"the forward pass failed{source_of(op)}: {summary(error)}", "UserCodeError")
+
+
+def _rewritten_before_backward(dataflow: Dataflow, op: fx.Node) -> list[fx.Node]:
+    """The buffers that autograd may save here, and that a pipeline's next forward pass changes."""
+    program, group = dataflow.program, dataflow.aliases.group
+    if op not in dataflow.needs_grad:
+        return []
+    written = (
+        n for n in op.all_input_nodes if group(n) in dataflow.last_write and n not in written_inputs(op)
+    )
+    return [
+        node
+        for node in written
+        if group(node) is not group(op)
+        and any(n in program.state and n not in program.trainable for n in dataflow.members[group(node)])
+    ]
 
 
 def _adapt_to_cuda(op: fx.Node, copied: fx.Node, device: torch.device) -> None:

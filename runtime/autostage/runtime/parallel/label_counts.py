@@ -3,25 +3,37 @@
 from collections.abc import Sequence
 
 import torch
+from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.lowering import needed_ops
+from autostage.runtime.capture.program import Program, ancestors
 from autostage.runtime.capture.sizes import Values
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MAX_MEANS
 from autostage.runtime.parallel.fragments import Fragment
 
 
+def buffers_for_counts(program: Program) -> list[str]:
+    """Such as class weights. The first stage needs them."""
+    return [program.state[node] for node in ancestors(*program.counts) if node in program.state]
+
+
 class LabelCounter:
-    def __init__(self, dataflow: Dataflow) -> None:
+    def __init__(self, dataflow: Dataflow, model: nn.Module) -> None:
+        """By the first count, the model must hold the `buffers_for_counts`."""
         program = dataflow.program
         ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
         self._count = Fragment(dataflow, ops, program.inputs[:-1], program.counts, torch.device("cpu"))
+        self._model, self._buffers = model, dict[str, torch.Tensor]()
         self.means, self._counted = len(program.counts), program.counted_means
 
     def __call__(self, batch: Batch, values: Values) -> torch.Tensor:
-        return count_vector(self._count({}, values, *(tensor.cpu() for tensor in batch.tensors)))
+        self._buffers = self._buffers or {
+            name: self._model.get_buffer(name).cpu() for name in self._count.state_names
+        }
+        return count_vector(self._count(self._buffers, values, *(tensor.cpu() for tensor in batch.tensors)))
 
     def of_every_mean(self, batch: Batch, values: Values, plain: float) -> list[float]:
         """In the order in which the model itself computes them; `plain` for a mean over samples."""

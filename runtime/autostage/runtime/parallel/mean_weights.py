@@ -1,24 +1,28 @@
-"""Weights the masked means of a model that runs whole by their share of the batch's labels."""
+"""Weights the masked means of a model that runs whole by their share of the batch's labels.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+Both ways take this replica's micro-batches' counts, for losses that are then multiplied by `weight`.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.masked_means import MeanTerms, reciprocal
+from autostage.runtime.division.lockstep import cannot_divide
+from autostage.runtime.division.mean_sites import mismatch
+from autostage.runtime.masked_means import MeanCall, MeanTerms, reciprocal
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.label_counts import count_vector
 
 
-def weights_ahead(
+def weights_by_place(
     counts: list[Sequence[torch.Tensor | float]], groups: Groups, weight: float
 ) -> list[MeanTerms | None]:
-    """From this replica's micro-batches' counts, for losses that are then multiplied by `weight`.
-
-    None where the loss is right as it is.
-    """
+    """With a graph, whose passes all take the same means. None where the loss is right already."""
     own = torch.stack([count_vector(row) for row in counts])
     totals, passes = own.sum(0), len(counts) * groups.plan.replicas / weight
     if groups.plan.replicas > 1:
@@ -27,23 +31,26 @@ def weights_ahead(
     if (own * passes == totals).all():
         return [None] * len(counts)
     rows = (own * passes * reciprocal(totals)).tolist()
-    return [MeanTerms(lambda index, _, row=row: row[index]) for row in rows]  # type: ignore[misc]
+    return [MeanTerms(lambda call, row=row: row[call.place]) for row in rows]  # type: ignore[misc]
 
 
-@contextmanager
-def weights_on_the_way(groups: Groups) -> Iterator[MeanTerms]:
-    """For one pass on each replica, which can ask the others for their counts as it gets to each mean."""
-
-    def exchange(count: float, active: bool) -> list[float]:
-        totals = torch.tensor([count, active], dtype=torch.float64)
+def weights_by_site(
+    calls: list[list[MeanCall]], groups: Groups, weight: float, plain: Collection[int]
+) -> list[MeanTerms]:
+    own = [[replace(call, count=call.count.cpu()) for call in one if call.site not in plain] for one in calls]
+    by_replica: list[Any] = [own] * groups.plan.replicas
+    if groups.plan.replicas > 1:
         with groups.clock.doing(Activity.IDLE):
-            dist.all_reduce(totals, group=groups.host)
-        return totals.tolist()
+            dist.all_gather_object(by_replica, own, group=groups.host)
+    passes = [one for replica in by_replica for one in replica]
+    if cause := mismatch(passes, plain):
+        raise cannot_divide(cause)
+    totals: dict[Any, float] = defaultdict(float)
+    for call in (call for one in passes for call in one):
+        totals[call.key] += float(call.count)
 
-    def weigh(_index: int, count: torch.Tensor) -> float:
-        return float(count) * groups.plan.replicas / (exchange(float(count), True)[0] or 1.0)
+    def terms_of(one: list[MeanCall]) -> MeanTerms:
+        weights = {c.key: float(c.count) * len(passes) / weight / (totals[c.key] or 1.0) for c in one}
+        return MeanTerms(lambda call: weights.get(call.key, 1.0), by_site=True)
 
-    yield MeanTerms(weigh)
-    # A replica may skip a mean, as when it has no labels for it.
-    while exchange(0.0, False)[1]:
-        pass
+    return list(map(terms_of, own))

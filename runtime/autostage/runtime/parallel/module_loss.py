@@ -43,7 +43,7 @@ class ModuleLoss(nn.Module):
                 if self._has_graph or _NO_AUTOGRAD not in str(error):
                     raise
             if terms is not None:
-                terms.counts.clear()
+                terms.clear()
             self._needs_autograd = True
         with torch.enable_grad():
             return self._run(batch, terms).detach()

@@ -19,17 +19,20 @@ from autostage.runtime.model.initial_state import InitialState
 from autostage.runtime.parallel.chunk import Chunk, Shape, segment_starts
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.fragments import Rewrite
-from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.label_counts import LabelCounter, buffers_for_counts
 from autostage.runtime.parallel.pipeline_evaluation import PipelineEvaluation
+from autostage.runtime.parallel.program_division import ProgramDivision
 from autostage.runtime.parallel.replicas import Replicated
 from autostage.runtime.parallel.schedule import Schedule
 from autostage.runtime.parallel.sharded_stage import ShardedStage
+from autostage.runtime.parallel.sharding_units import sparse_weights
 from autostage.runtime.parallel.share import GradientSums, Share
 from autostage.runtime.parallel.stage_weights import StageWeights
 from autostage.runtime.parallel.tensor_parallel import TensorParallel
 from autostage.runtime.parallel.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.weight_copies import WeightCopies
 from autostage.runtime.parallel.weight_gradients import WeightGradients
+from autostage.runtime.parallel.weight_hooks import WeightHooks
 from autostage.runtime.parallel.wiring import wire
 
 
@@ -48,25 +51,29 @@ class PipelineEngine:
         for chunk, names in zip(plan.chunks, reads, strict=True):
             for name in names:
                 stages[name].add(chunk.stage)
+        for name in buffers_for_counts(program):
+            stages[name].add(0)
         evaluation = None
         if setup.training.eval_dataset is not None:
             evaluation = PipelineEvaluation(setup, self.model, stages, self._tensor)
         self.share = self._allocate(initial, {n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
-        exchanged = self._exchanged_apart(trained, reads, stages)
+        exchanged = self._exchanged_apart(trained, reads, stages) - sparse_weights(self.model, program)
         sharded = None
         if plan.sharded:
             sharded = ShardedStage(self.share, [n for n in self.share.tensors if n in exchanged], trained)
         initial.fill(self.share)
         self._sums = GradientSums(self.share, trained - exchanged)
+        self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
+        self._counter = LabelCounter(dataflow, self.model)
+        self._division = ProgramDivision(setup, self.model, dataflow, self.share.tensors)
         own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
         wrapped = {i: [name for name in reads[i] if name in exchanged and not sharded] for i in own}
         chunks = {i: self._chunk(i, under_ddp=bool(wrapped[i])) for i in own}
         self._weights = self._stage_weights([chunk for chunk, _ in chunks.values()], sharded, exchanged)
         built = {i: self._stage(*chunks[i], wrapped[i]) for i in own}
         self._schedule = Schedule(steps, built, self._wiring, groups)
-        self._counter = LabelCounter(dataflow)
         self._evaluation = evaluation
 
     def rehearse(self, microbatches: list[Batch] | None) -> None:
@@ -76,9 +83,10 @@ class PipelineEngine:
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         plan, prepared = self._plan, self._prepare(microbatches)
-        with self._weights.step():
-            losses = self._schedule.run(*prepared)
-        self._sums.run()
+        with self._hooks.step():
+            with self._division.step(), self._weights.step():
+                losses = self._schedule.run(*prepared)
+            self._sums.run()
         if not losses:
             return torch.zeros((), device=self._groups.device)
         return torch.stack(losses).float().mean() / (plan.replicas * plan.tensor)
@@ -101,19 +109,20 @@ class PipelineEngine:
 
         def inputs(index: int) -> Tensors:
             assert microbatches
-            return (*microbatches[index].to(device).tensors, scales)
+            return (*microbatches[index].to(device).tensors, scales[index])
 
         return inputs, [Shape(value) for value in values]
 
     def _scales(self, microbatches: list[Batch], values: list[tuple[int, ...]]) -> torch.Tensor:
-        """What each masked total is multiplied by, given that micro-batches and replicas are averaged."""
-        counts = send_to(
-            torch.stack(list(map(self._counter, microbatches, values))).sum(0), self._groups.device
-        )
-        if self._plan.replicas > 1 and self._counter.means:
+        """What each micro-batch's masked totals are multiplied by, given that all passes are averaged."""
+        plan, own = self._plan, torch.stack(list(map(self._counter, microbatches, values)))
+        if self._setup.spec.training.micro_batch_size:
+            return send_to(reciprocal(own).float(), self._groups.device)
+        counts = send_to(own.sum(0), self._groups.device)
+        if plan.replicas > 1 and self._counter.means:
             with self._groups.clock.doing(Activity.IDLE):
                 dist.all_reduce(counts, group=self._groups.replicas)
-        return (reciprocal(counts) * (self._plan.microbatches * self._plan.replicas)).float()
+        return (reciprocal(counts) * (plan.microbatches * plan.replicas)).float().expand_as(own)
 
     def _allocate(
         self, initial: InitialState, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None
@@ -148,7 +157,7 @@ class PipelineEngine:
         recompute = plan.stages[groups.stage].recompute
         deferred = any("W" in action for action in plan.stages[groups.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
-        rewrites: list[Rewrite] = [self._tensor] if self._tensor else []
+        rewrites: list[Rewrite] = [*self._division.rewrites, *([self._tensor] if self._tensor else [])]
         # It takes the linear layers out of compiled code, which only a schedule that defers them is worth.
         if not under_ddp and not recompute and (deferred or not self._setup.speedups):
             rewrites.append(weight_gradients)

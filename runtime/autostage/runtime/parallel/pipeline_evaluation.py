@@ -16,7 +16,7 @@ from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.exchange import Exchange
-from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.label_counts import LabelCounter, buffers_for_counts
 from autostage.runtime.parallel.tensor_parallel import TensorParallel
 from autostage.runtime.parallel.wiring import Wiring
 
@@ -43,7 +43,8 @@ class PipelineEvaluation:
             for index in self._own
             for node in self.program.state_in(wiring.spans[index].start, wiring.spans[index].stop)
         }
-        self._counter = LabelCounter(dataflow)
+        self.own_names.update(buffers_for_counts(self.program) if self._groups.stage == 0 else ())
+        self._counter = LabelCounter(dataflow, model)
 
     def run(
         self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None

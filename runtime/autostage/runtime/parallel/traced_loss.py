@@ -23,7 +23,7 @@ class TracedLoss:
     def __init__(
         self, setup: Setup, dataflow: Dataflow, model: nn.Module, state: Mapping[str, torch.Tensor]
     ) -> None:
-        self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow)
+        self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow, model)
         for node, path in self._program.attribute_paths.items():
             self._program.constants[node] = attribute(model, path).detach()
         plan = setup.groups.plan

@@ -59,7 +59,6 @@ class WholeEngine:
         self._sums = GradientSums(self.share, summed, may_branch=not self._traced)
         self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
         self._copies = WeightCopies(self._weights_to_copy())
-        self._division.start()
         apart = {tensors[name] for name in summed}
         if (
             plan.replicas > 1
@@ -85,7 +84,8 @@ class WholeEngine:
         losses, clock, weightings = [], self._groups.clock, self._division.weightings(microbatches)
         if isinstance(self._loss, ReplicatedLoss):
             self._loss.begin_step()
-        with self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model):
+        weights = self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model)
+        with self._division.step(), weights:
             for index, (batch, weighting) in enumerate(zip(microbatches, weightings, strict=True)):
                 with self._exchanging(batch is microbatches[-1]):
                     with (
@@ -98,7 +98,6 @@ class WholeEngine:
                         self._root.backward(loss)
                 losses.append(loss.detach().float())
         self._finish_exchanges()
-        self._division.end_step()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
             self.share.tensors.update(self.model.named_buffers())
         return torch.stack(losses).sum() / self._plan.replicas

@@ -40,7 +40,7 @@ def sizes_to_measure(graph: Graph, spec: JobSpec, devices: int) -> list[int]:
     # A pipeline of one micro-batch would run one stage at a time.
     parts = (pins.replicas or 1) * pins.microbatches if pins.microbatches else 1
     largest = max(batch // max(parts, min(devices, spec.max_devices) // (pins.tensor or 1)), 1)
-    smallest = min(max(graph.min_micro_batch_size, 1 + graph.batch_statistics), largest)
+    smallest = min(max(graph.min_micro_batch_size, 1 + graph.division.syncs_norms), largest)
     steps = min(math.ceil(math.log(largest / smallest, 4)), 3)
     ideal = [smallest * (largest / smallest) ** (step / max(steps, 1)) for step in range(steps + 1)]
     legal = [size for size in divisors(batch) if size >= graph.min_micro_batch_size] or [batch]

@@ -1,0 +1,62 @@
+"""Decides, when a job is traced, how its batch may be divided in training and in evaluation."""
+
+import math
+from dataclasses import replace
+
+from torch import nn
+
+from autostage.api.rules import divisors
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.program import Program, tensors
+from autostage.runtime.data.layout import Layout
+from autostage.runtime.division.experiment import Experiment
+from autostage.runtime.division.verdict import Verdict, by_experiment, by_graph
+
+_CHEAP_ELEMENTS, _CHEAP_OPS = 2**22, 2000
+_EVALUATION_ELEMENTS = 2**28
+
+
+def judge(experiment: Experiment, model: nn.Module, program: Program | None) -> Verdict:
+    """`model` is the one that was traced."""
+    samples = experiment.spec.training.micro_batch_size or _affordable_samples(model, experiment.layout)
+    if program is None or program.sizes.batch_symbol is None:
+        return by_experiment(experiment, min(samples, 32) if experiment.layout.regular else min(samples, 8))
+    is_cheap = len(program.ops) <= _CHEAP_OPS and _elements_of_one_sample(program) <= _CHEAP_ELEMENTS
+    return by_graph(Dataflow(program), model, experiment, samples, is_cheap)
+
+
+def evaluation_batch_size(
+    experiment: Experiment, layout: Layout, model: nn.Module, program: Program | None
+) -> int | None:
+    """A size that is the same under every plan, if the evaluation loss depends on it."""
+    settings = experiment.spec.training
+    if settings.micro_batch_size:
+        return None
+    experiment = replace(experiment, layout=layout, trains=False)
+    if program is None:
+        verdict, elements = judge(experiment, model, None), 0
+    else:
+        verdict = by_graph(Dataflow(program), model, experiment, 4, is_cheap=False)
+        elements = _elements_of_one_sample(program)
+    if verdict.coupling:
+        return settings.global_batch_size
+    if not (verdict.division.power or verdict.division.rewritten):
+        return None
+    elements = elements or sum(weight.numel() for weight in model.parameters())
+    sizes = divisors(settings.global_batch_size)
+    return max(size for size in sizes if size == 1 or size * elements <= _EVALUATION_ELEMENTS)
+
+
+def _affordable_samples(model: nn.Module, layout: Layout) -> int:
+    weights = sum(weight.numel() for weight in model.parameters())
+    inputs = sum(tensor.numel() for tensor in layout.example(2).tensors) / 2
+    if weights * inputs <= 2**26:
+        return 32
+    return 8 if weights <= 2**28 and inputs <= 2**16 else 4
+
+
+def _elements_of_one_sample(program: Program) -> int:
+    sizes, dataflow = program.sizes, Dataflow(program)
+    values = sizes.values_at(2)
+    made = (tensor for op in program.ops if dataflow.aliases.group(op) is op for tensor in tensors(op))
+    return sum(math.prod(sizes.shape(t, values)) for t in made if all(map(sizes.is_known, t.shape))) // 2

@@ -1,0 +1,113 @@
+"""Makes a pass repeatable sample by sample: no rounding to half precision, and the same noise for all."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from autostage.runtime.torch_private import (
+    TorchDispatchMode,
+    named_arguments,
+    tree_map_only,
+    written_arguments,
+)
+
+_NUMPY_DRAWS = (
+    *("rand", "randn", "random", "random_sample", "normal", "standard_normal", "uniform", "randint"),
+    *("binomial", "beta", "exponential"),
+)
+_FILLS = {"normal", "uniform", "exponential", "random", "cauchy", "log_normal", "geometric"}
+_FACTORIES = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like"}
+
+
+class SteadyOps(TorchDispatchMode):
+    """A draw varies only along its last dimension, so a sample gets the same in any company."""
+
+    def __init__(self, dtype: torch.dtype, on_write: Callable[[torch.Tensor], bool]) -> None:
+        """All floating-point values get `dtype`. `on_write` says whether to skip a write to a tensor."""
+        super().__init__()
+        self._dtype, self._on_write = dtype, on_write
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        written = [
+            target for target in written_arguments(func, args, kwargs) if isinstance(target, torch.Tensor)
+        ]
+        if any(map(self._on_write, written)):
+            return written[0]
+        if isinstance(kwargs.get("dtype"), torch.dtype) and kwargs["dtype"].is_floating_point:
+            kwargs["dtype"] = self._dtype
+        if not (written or func.is_view):
+            args = tuple(
+                tree_map_only(torch.Tensor, self._widened, a) if type(a) is list else self._widened(a)
+                for a in args
+            )
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            return _same_for_all(func, args, kwargs)
+        return func(*args, **kwargs)
+
+    def _widened(self, value: Any) -> Any:
+        is_other = (
+            isinstance(value, torch.Tensor) and value.is_floating_point() and value.dtype != self._dtype
+        )
+        return value.to(self._dtype) if is_other else value
+
+
+def _same_for_all(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    name, given = func.overloadpacket.__name__, named_arguments(func, args, kwargs)
+    if name.removesuffix("_") == "bernoulli":
+        chance = given.get("p", given["self"])
+        # With one rate for all it is dropout, and a mask of zeros would hide what comes before it.
+        drawn = (
+            _row(torch.rand, given["self"]) < chance if isinstance(chance, torch.Tensor) else torch.tensor(1)
+        )
+        return (given["self"] if name.endswith("_") else torch.empty_like(given["self"])).copy_(drawn)
+    if name == "multinomial":
+        return (given["self"] / -_row(torch.rand, given["self"]).log()).topk(given["num_samples"]).indices
+    if name == "native_dropout":
+        return given["input"].clone(), torch.ones_like(given["input"], dtype=torch.bool)
+    if name == "randperm":
+        return func(*args, **kwargs).sort().values.roll(1)
+    result = func(*args, **kwargs)
+    if name == "normal":
+        return result.copy_(given["mean"] + given["std"] * _row(torch.randn, result))
+    if name.removesuffix("_") in _FILLS:
+        return result.copy_(_row(lambda shape: func(result.new_empty(shape), *args[1:], **kwargs), result))
+    if name in _FACTORIES:
+
+        def smaller(shape: tuple[int, ...]) -> torch.Tensor:
+            resized = (
+                result.new_empty(shape) if a is given.get("self") else shape if type(a) is list else a
+                for a in args
+            )
+            return func(*resized, **kwargs)
+
+        return result.copy_(_row(smaller, result))
+    return result
+
+
+def _row(draw: Callable[[tuple[int, ...]], torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(1)
+        return draw(tuple(like.shape[-1:]) if like.ndim > 1 else ())
+
+
+@contextmanager
+def steady_numpy() -> Iterator[None]:
+    def same_for_all(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        np.random.seed(1)
+        drawn = draw(*args, **kwargs)
+        if isinstance(drawn, np.ndarray) and drawn.size:
+            drawn[...] = drawn[(0,) * max(drawn.ndim - 1, 1)] if drawn.ndim else drawn
+        return drawn
+
+    with ExitStack() as stack:
+        for name in _NUMPY_DRAWS:
+            stack.enter_context(
+                patch.object(np.random, name, partial(same_for_all, getattr(np.random, name)))
+            )
+        yield

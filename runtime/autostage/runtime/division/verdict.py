@@ -1,0 +1,151 @@
+"""Weighs the proof from a model's graph and the experiment, and says how its batch may be divided."""
+
+from dataclasses import dataclass, field
+
+from torch import fx, nn
+
+from autostage.api.division import Division
+from autostage.api.graph import Graph
+from autostage.runtime.capture.aliases import written_inputs
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.program import USER_CODE, ancestors, is_training_norm, kind, source_of
+from autostage.runtime.division.experiment import Evidence, Experiment, Inconclusive
+from autostage.runtime.division.powers import power_of_loss
+from autostage.runtime.division.propagation import Flow, propagate
+from autostage.runtime.division.running_statistics import COUNTER, statistics_of
+
+
+@dataclass
+class Verdict:
+    division: Division = field(default_factory=Division)
+    coupling: str | None = None
+    sequence: str | None = None
+    smallest_part: int = 1
+    written_weight: str | None = None
+    flow: Flow | None = None
+    """If replicas exchange what it says."""
+
+    def write_into(self, graph: Graph) -> None:
+        graph.division = self.division
+        graph.coupling_reason = self.coupling and self.coupling[:2000]
+        graph.sequence_reason = self.sequence and self.sequence[:2000]
+        graph.min_micro_batch_size = max(graph.min_micro_batch_size, self.smallest_part)
+        if self.written_weight and not graph.whole_weights_reason:
+            graph.whole_weights_reason = f"each pass writes to {self.written_weight}"
+
+
+def by_experiment(experiment: Experiment, samples: int) -> Verdict:
+    """For a model without a graph, or with one that holds for a single batch size."""
+    try:
+        return _of_evidence(experiment.run(samples))
+    except Inconclusive as failure:
+        return Verdict(coupling=f"its samples cannot be shown to be independent, because {failure}")
+
+
+def _of_evidence(evidence: Evidence) -> Verdict:
+    state, has_norms = evidence.state_of_samples or evidence.state, evidence.norm_line is not None
+    sequence = state and f"each pass updates {state}{' from its samples' * bool(evidence.state_of_samples)}"
+    norms = f"BatchNorm normalises over the batch{evidence.norm_line}" if has_norms else None
+    coupling = evidence.coupling or sequence or norms
+    division = Division()
+    if not (evidence.coupling or evidence.state_of_samples):
+        division = Division(
+            power=evidence.power,
+            over_replicas=bool(coupling),
+            syncs_norms=has_norms,
+            exchanges=has_norms,
+            has_means=evidence.has_means,
+            plain_means=evidence.plain_means,
+        )
+    sequence = sequence or (evidence.written and f"a pass writes to {evidence.written}")
+    return Verdict(division, coupling, sequence, evidence.smallest_part, evidence.writes_weights)
+
+
+def by_graph(
+    dataflow: Dataflow, model: nn.Module, experiment: Experiment, samples: int, is_cheap: bool
+) -> Verdict:
+    """A proof is checked by experiment only if that `is_cheap`. What is not proven always is."""
+    flow = propagate(dataflow, experiment.layout.batch_dimensions)
+    verdict = _of_flow(dataflow, flow, model)
+    doubts = [coupling for coupling in flow.couplings if not coupling.is_certain]
+    is_coupled = any(c.is_certain and c.op not in flow.norms for c in flow.couplings)
+    runs_user_code = any(kind(op) in USER_CODE for op in dataflow.program.ops)
+    may_clear = bool(doubts) and not is_coupled
+    checks_proof = not (doubts or is_coupled or verdict.division.rewritten)
+    if not (may_clear or runs_user_code or (checks_proof and is_cheap)):
+        return verdict
+    try:
+        powers = (verdict.division.power,) if checks_proof else (0, 1)
+        evidence = experiment.run(samples if may_clear else 4, powers, may_clear or runs_user_code)
+    except Inconclusive as failure:
+        if (
+            runs_user_code and verdict.division.rewritten
+        ):  # Replicas would see larger gradients than one process.
+            return _one_replica(verdict, f"its own backward code cannot be checked, because {failure}")
+        return verdict
+    if not evidence.is_linear_backwards or (checks_proof and evidence.coupling):
+        return _one_replica(verdict, evidence.coupling)
+    if (may_clear or checks_proof) and not evidence.coupling and not evidence.plain_means:
+        found = _of_evidence(evidence)
+        if may_clear and not evidence.state_of_samples:
+            found.coupling = found.coupling or _first_write(dataflow, set())
+            found.division.over_replicas = bool(found.coupling)
+            found.sequence, found.flow = verdict.sequence or found.sequence, Flow(norms=flow.norms)
+            return found
+        if evidence.state and not verdict.sequence:  # No op shows it, as with a write through `.data`.
+            return found
+    return verdict
+
+
+def _one_replica(verdict: Verdict, reason: str | None) -> Verdict:
+    verdict.division, verdict.coupling, verdict.flow = Division(), reason, None
+    return verdict
+
+
+def _of_flow(dataflow: Dataflow, flow: Flow, model: nn.Module) -> Verdict:
+    couplings = sorted(flow.couplings, key=lambda c: (not c.is_certain, c.op in flow.norms))
+    coupling = str(couplings[0]) if couplings else _first_write(dataflow, set())
+    verdict = Verdict(coupling=coupling)
+    verdict.sequence = _first_write(dataflow, _plain_statistics(dataflow, model))
+    weights = dict(model.named_parameters())
+    written = (name for node, name in dataflow.program.state.items() if dataflow.is_written_from(node, 0))
+    verdict.written_weight = next((name for name in written if name in weights), None)
+    if flow.obstacle:
+        verdict.coupling = f"{coupling}; replicas cannot exchange it, because {flow.obstacle}"
+        return verdict
+    has_other_norms = flow.norms and not flow.norms.issuperset(filter(is_training_norm, dataflow.program.ops))
+    power = None if flow.conversions or has_other_norms else power_of_loss(dataflow, flow)
+    verdict.division = Division(
+        power=power or 0,
+        rewritten=power is None,
+        over_replicas=bool(coupling),
+        syncs_norms=bool(flow.norms),
+        exchanges=bool(flow.couplings),
+    )
+    verdict.flow = flow if flow.couplings else None
+    return verdict
+
+
+def _first_write(dataflow: Dataflow, ignored: set[str]) -> str | None:
+    group, program = dataflow.aliases.group, dataflow.program
+    held = {group(node): name for node, name in program.state.items() if name not in ignored}
+    held |= {group(node): path for node, path in program.attribute_paths.items()}
+    for op in program.ops:
+        for target in written_inputs(op):
+            if name := held.get(group(target)):
+                return f"each pass updates {name}{source_of(op)}"
+    return None
+
+
+def _plain_statistics(dataflow: Dataflow, model: nn.Module) -> set[str]:
+    """Those that only their own layer touches, so that `RunningStatistics` can chain the replicas'."""
+    statistics, used = statistics_of(model), ancestors(dataflow.program.loss)
+
+    def is_own(op: fx.Node, name: str) -> bool:
+        return op not in used if name.endswith(COUNTER) else is_training_norm(op)
+
+    return {
+        name
+        for node, name in dataflow.program.state.items()
+        if name in statistics and all(is_own(op, name) for op in node.users if op in dataflow.program.index)
+    }

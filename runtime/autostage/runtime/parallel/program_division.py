@@ -1,0 +1,46 @@
+"""Makes the passes of a traced program over the parts of a batch add up to one pass over all of it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+
+from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.program import is_training_norm
+from autostage.runtime.division.collectives import Replicas
+from autostage.runtime.division.propagation import propagate
+from autostage.runtime.division.rewrite import WholeBatch, scaling, syncing
+from autostage.runtime.division.running_statistics import RunningStatistics, statistics_of
+from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.fragments import Rewrite
+
+
+class ProgramDivision:
+    def __init__(
+        self, setup: Setup, model: nn.Module, dataflow: Dataflow, held: Mapping[str, torch.Tensor]
+    ) -> None:
+        """It may change the program's sizes, for the fragments that are made afterwards."""
+        groups, program = setup.groups, dataflow.program
+        plan, division = groups.plan, groups.plan.division
+        parts, norms = plan.replicas * plan.microbatches, set(filter(is_training_norm, program.ops))
+        chains = bool(setup.spec.training.micro_batch_size and statistics_of(model)) and plan.replicas > 1
+        replicas = Replicas(groups) if division.exchanges or chains else None
+        self.rewrites: list[Rewrite] = []
+        if division.rewritten:
+            flow = propagate(Dataflow(program.original or program), setup.layout.batch_dimensions)
+            self.rewrites.append(WholeBatch(dataflow, flow, plan.micro_batch_size, parts, replicas))
+            norms = flow.norms
+        elif division.power:
+            self.rewrites.append(scaling(program.loss, parts**division.power))
+        if replicas and division.syncs_norms:
+            self.rewrites.append(syncing(norms, replicas))
+        self._statistics = None
+        if replicas and chains:
+            read = (program.state.get(node, "") for op in norms for node in op.all_input_nodes)
+            calls = Counter([*read] * plan.microbatches)
+            self._statistics = RunningStatistics(model, held, replicas, calls)
+
+    def step(self) -> AbstractContextManager[None]:
+        return self._statistics.step() if self._statistics else nullcontext()
