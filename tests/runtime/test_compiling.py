@@ -16,9 +16,8 @@ from autostage.runtime.compiling.graphs import compiled_graph
 from autostage.runtime.compiling.modules import compile_blocks
 from autostage.runtime.compiling.patience import Patience
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
-from autostage.runtime.process import launcher
 from autostage.runtime.storage.folder import OutputFolder, Owner
-from autostage.runtime.verification import gradient_job
+from autostage.runtime.verification.check import verified_job, verify
 from tests.runtime import harness
 from tests.runtime.harness import job
 from tests.runtime.one_chunk import check_gradients
@@ -74,12 +73,12 @@ def test_a_model_without_a_graph_has_its_blocks_compiled(tmp_path):
     assert "Compiled" in check(job("odd_habits:odd", {"habit": "counter"}, microbatches=1), tmp_path)
 
 
-def test_verifying_switches_dropout_off_inside_compiled_blocks(tmp_path):
-    probe = gradient_job(job(LANGUAGE, {"dropout": 0.5, "layers": 1}, replicas=2, sharded=True))
-    harness.graph_of(probe).whole_weights_reason = None  # The command takes it from the real optimizer.
-    said = train(probe, tmp_path, pinned=True)[2]
+def test_verifying_switches_dropout_off_inside_compiled_blocks():
+    params, settings = {"dropout": 0.5, "layers": 1}, {"compile": True}
+    verified, events = verified_job(job(LANGUAGE, params, training=settings, replicas=2, sharded=True)), []
+    assert verify(verified, harness.plan_of(verified), events.append).matches
+    said = "\n".join(event for event in events if isinstance(event, str))
     assert said.startswith("Compiled") and "eagerly" not in said
-    assert launcher.call("autostage.runtime.plain_gradients:compare", probe, [8], tmp_path).matches
 
 
 def test_stages_compile_at_once_and_may_outlast_the_peer_timeout(tmp_path):

@@ -1,0 +1,79 @@
+"""Runs the two sides of a verification, and says what their comparison found. It imports no torch."""
+
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from autostage.api.assignment import Assignment
+from autostage.api.plan import Plan
+from autostage.runtime import local
+from autostage.runtime.process import launcher
+
+TOLERANCE = 1e-4
+STEPS = 5
+_PACKAGE = "autostage.runtime.verification"
+
+
+@dataclass
+class Difference:
+    """Between the job's tensors of one kind and the plain loop's, as relative L2 errors."""
+
+    error: float
+    unexplained: float
+    """What is left beyond the amount by which rounding moves the plain loop's own result."""
+    worst: str
+
+
+@dataclass
+class Comparison:
+    split_losses: list[float]
+    plain_losses: list[float]
+    differences: dict[str, Difference]
+    draws_noise: bool
+    """Of a kind that could not be switched off. Ranks draw other numbers than one process does."""
+    remarks: list[str] = field(default_factory=list)
+
+    @property
+    def matches(self) -> bool:
+        return all(difference.unexplained <= TOLERANCE for difference in self.differences.values())
+
+
+def verified_job(assignment: Assignment, steps: int = STEPS) -> Assignment:
+    """The job's first steps, in fp32 and without noise or compression. Plan this one."""
+    spec = assignment.spec
+    return _with(
+        assignment,
+        "without_noise",
+        {"entrypoint": spec.entrypoint, "params": spec.params},
+        steps=min(steps, spec.training.steps),
+        precision="fp32",
+        gradient_compression="none",
+        compression_rank=None,
+        eval_every_steps=None,
+        checkpoint_every_steps=None,
+    )
+
+
+def verify(job: Assignment, plan: Plan, observe: launcher.Observer) -> Comparison:
+    """`job` is a `verified_job`. It runs twice: once as it is, and once to save its first gradients."""
+    gradient_job = _with(job, "gradients_as_weights", job.spec.params, steps=1, max_grad_norm=None)
+    with tempfile.TemporaryDirectory(prefix="autostage-verify-") as folder:
+        trained, gradients = Path(folder, "trained"), Path(folder, "gradients")
+        for assignment, output, observer in (
+            (job, trained, observe),
+            (gradient_job, gradients, lambda _: None),
+        ):
+            output.mkdir()
+            local.train(assignment, plan, output, observer)
+        return launcher.call(f"{_PACKAGE}.comparison:compare", job, trained, gradients)
+
+
+def _with(assignment: Assignment, function: str, params: dict[str, Any], **settings: Any) -> Assignment:
+    spec = assignment.spec
+    update = {
+        "entrypoint": f"{_PACKAGE}.entrypoints:{function}",
+        "params": params,
+        "training": spec.training.model_copy(update=settings),
+    }
+    return assignment.model_copy(update={"spec": spec.model_copy(update=update)})

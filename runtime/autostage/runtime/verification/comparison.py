@@ -1,0 +1,122 @@
+"""Compares what the ranks saved with the plain loop."""
+
+import json
+import math
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+
+import torch
+from safetensors import safe_open
+
+from autostage.api.assignment import Assignment
+from autostage.api.errors import UserError
+from autostage.runtime.cuda.host_view import on_host
+from autostage.runtime.data.samples import training_samples
+from autostage.runtime.entrypoint import load_training
+from autostage.runtime.user_code import blame_user, summary
+from autostage.runtime.verification.check import TOLERANCE, Comparison, Difference
+from autostage.runtime.verification.plain_loop import PlainRun, Tensors, train_plainly, wide
+
+_ROUNDING_MARGIN = 10
+"""A tensor may differ this many times as much as it does between two plain runs that round differently."""
+_OUTLIER_SHARE = 0.01
+"""Of a tensor's updates, where the optimizer is not linear: a gradient near zero may have either sign."""
+
+
+def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) -> Comparison:
+    training, settings = load_training(job), job.spec.training
+    samples, batch = training_samples(training, settings), settings.global_batch_size
+    size = settings.micro_batch_size or batch
+    steps = [
+        [samples.collate(samples.take(at, size), at).rebuild() for at in range(start, start + batch, size)]
+        for start in range(0, settings.steps * batch, batch)
+    ]
+
+    @cache
+    def plain(nudged: bool) -> PlainRun:
+        with blame_user("the plain PyTorch loop"), on_host():
+            run = train_plainly(training, settings, steps, nudged)
+            if run.optimizer_error and job.spec.devices.type == "cpu":
+                raise run.optimizer_error
+        return run
+
+    run, records = plain(False), (trained / "metrics.jsonl").read_text().splitlines()
+    losses = [json.loads(record)["loss"] for record in records]
+    saved, saved_gradients = _reader(trained / "model", run), _reader(gradients / "model", run)
+    kinds: dict[str, tuple[Callable[[str], torch.Tensor], Callable[[PlainRun], Tensors]]] = {
+        "Losses": (_as_one(losses[: len(run.losses)]).__getitem__, lambda run: _as_one(run.losses)),
+        "Gradients": (saved_gradients, lambda run: run.gradients),
+        "Updates": (lambda name: saved(name) - wide(run.initial[name]), lambda run: run.updates),
+        "Buffers": (saved, lambda run: run.buffers),
+    }
+    comparison = Comparison(losses, run.losses, {}, run.draws_noise)
+    for kind, (actual, of) in kinds.items():
+        if expected := {n: tensor for n, tensor in of(run).items() if kind == "Losses" or n in run.keys}:
+            outliers = _OUTLIER_SHARE if kind == "Updates" and not run.is_linear else 0.0
+            nudged = lambda of=of: of(plain(True))  # noqa: E731
+            comparison.differences[kind] = _difference(actual, expected, nudged, outliers, kind == "Buffers")
+    if run.optimizer_error:
+        problem = summary(run.optimizer_error)
+        comparison.remarks.append(
+            f"Only the first step is compared: the optimizer fails on a CPU ({problem})."
+        )
+    return comparison
+
+
+def _as_one(losses: list[float]) -> Tensors:
+    return {"": torch.tensor(losses, dtype=torch.float64)}
+
+
+def _reader(folder: Path, run: PlainRun) -> Callable[[str], torch.Tensor]:
+    files = [safe_open(file, "pt") for file in folder.glob("*.safetensors")]
+    holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def read(name: str) -> torch.Tensor:
+        for key in filter(holders.__contains__, run.keys[name]):
+            return wide(holders[key].get_tensor(key))
+        raise UserError(f"the job's saved model lacks {name}, which plain PyTorch's has", "RuntimeFailed")
+
+    return read
+
+
+def _difference(
+    actual: Callable[[str], torch.Tensor],
+    expected: Tensors,
+    nudged: Callable[[], Tensors],
+    outliers: float,
+    one_by_one: bool,
+) -> Difference:
+    """Tensors that are judged `one_by_one` have unlike scales, as a counter and a running mean do."""
+    sizes = {name: _norm(wide(tensor).nan_to_num(0, 0, 0)) for name, tensor in expected.items()}
+    whole = math.hypot(*sizes.values()) or 1.0
+
+    def relative(errors: dict[str, float]) -> tuple[float, str]:
+        shares = {n: error / ((sizes[n] or 1.0) if one_by_one else whole) for n, error in errors.items()}
+        shares = {name: math.inf if math.isnan(share) else share for name, share in shares.items()}
+        worst = max(shares, key=shares.__getitem__)
+        return shares[worst] if one_by_one else math.hypot(*shares.values()), worst
+
+    def apart(values: torch.Tensor, name: str) -> torch.Tensor:
+        """Equal infinities, as in a mask, do not differ."""
+        return (wide(values) - wide(expected[name])).masked_fill(wide(values) == wide(expected[name]), 0)
+
+    error, worst = relative({name: _norm(apart(actual(name), name)) for name in expected})
+    if error <= TOLERANCE:
+        return Difference(error, error, worst)
+    other = nudged()
+    beyond = {
+        name: _norm(apart(actual(name), name), outliers)
+        - _ROUNDING_MARGIN * _norm(apart(other[name], name), outliers)
+        for name in expected
+    }
+    unexplained, worst_beyond = relative({name: 0.0 if left < 0 else left for name, left in beyond.items()})
+    return Difference(error, unexplained, worst_beyond if unexplained > TOLERANCE else worst)
+
+
+def _norm(tensor: torch.Tensor, outliers: float = 0.0) -> float:
+    """That share of its largest elements count only as much as the next."""
+    sizes = wide(tensor).abs().flatten()
+    if outliers and len(sizes) > 1:
+        sizes = sizes.clamp(max=sizes.kthvalue(len(sizes) - math.ceil(outliers * len(sizes))).values)
+    return float(torch.linalg.vector_norm(sizes, dtype=torch.float64))

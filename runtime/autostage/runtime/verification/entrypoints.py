@@ -1,0 +1,61 @@
+"""The user's job as `autostage verify` runs it."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
+
+from autostage.runtime.entrypoint import call_entrypoint
+from autostage.runtime.training import Training
+from autostage.runtime.verification.fixed_noise import FixedNoise, switch_off_dropout
+
+
+def without_noise(entrypoint: str, params: dict[str, Any]) -> Training:
+    """It also evaluates nothing, and so leaves out a scheduler that waits for evaluations."""
+    training = call_entrypoint(entrypoint, params)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+
+    def model() -> nn.Module:
+        built = training.model()
+        if isinstance(built, nn.Module):
+            switch_off_dropout(built)
+        return built
+
+    def loss(model: nn.Module, batch: Any) -> torch.Tensor:
+        with FixedNoise():
+            return training.compute_loss(model, batch)
+
+    def scheduler(optimizer: torch.optim.Optimizer) -> LRScheduler:
+        assert training.scheduler
+        built = training.scheduler(optimizer)
+        return LambdaLR(optimizer, lambda _: 1.0) if isinstance(built, ReduceLROnPlateau) else built
+
+    loss.__module__ = getattr(training.loss, "__module__", __name__)  # so that it traces as the real one does
+    return replace(
+        training,
+        model=model,
+        loss=loss,
+        scheduler=scheduler if training.scheduler else None,
+        eval_dataset=None,
+        on_save=None,
+    )
+
+
+def gradients_as_weights(entrypoint: str, params: dict[str, Any]) -> Training:
+    """The gradients take the same way out as trained weights, under any plan."""
+    return replace(
+        without_noise(entrypoint, params),
+        optimizer=lambda named: _KeepGradients([parameter for _, parameter in named], {}),
+        scheduler=None,
+    )
+
+
+class _KeepGradients(torch.optim.Optimizer):
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> Any:
+        for parameter in self.param_groups[0]["params"]:
+            parameter.zero_()
+            if parameter.grad is not None:
+                parameter.add_(parameter.grad)
