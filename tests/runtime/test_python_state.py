@@ -33,6 +33,8 @@ class Flagged(nn.Module):
             case "initialises from data" if not self.flag:
                 self.layer.bias.data = -x.mean(0)
                 self.flag = True
+            case 0.0 | 0.1 if torch.rand(()) < self.habit:
+                x = x.tanh()
             case "toggled":
                 self.flag = not self.flag
         return self.layer(x).square().mean()
@@ -55,3 +57,9 @@ def test_a_flag_is_no_state(habit):
 def test_a_flag_that_tells_passes_apart_is_state(habit):
     with pytest.raises(Uncapturable, match=r"Flagged\.flag carries state.*test_python_state\.py:\d+"):
         tracer_of(habit).trace()
+
+
+def test_layer_drop_is_a_branch_only_at_a_rate_above_zero():
+    assert not any("tanh" in op.name for op in tracer_of(0.0).trace().ops)
+    with pytest.raises(Uncapturable, match="control flow depends on the values"):
+        tracer_of(0.1).trace()

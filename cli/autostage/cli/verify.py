@@ -22,6 +22,7 @@ def verify(manifest: ManifestArgument, steps: StepsOption = STEPS) -> None:
         graph = real if len(real.ops) == 1 else launcher.trace(verified)
         graph.whole_reason = graph.whole_reason or real.whole_reason
         graph.whole_weights_reason = graph.whole_weights_reason or real.whole_weights_reason
+        graph.sequence_reason = graph.sequence_reason or real.sequence_reason
         plan = plan_here(graph, topology, verified.spec)
         print_plan(plan, progress_console)
         events: list[object] = []

@@ -23,6 +23,7 @@ from autostage.runtime import torch_private as private
 from autostage.runtime.capture.autograd_uses import AutogradUses
 from autostage.runtime.capture.dtype_reads import DtypeReads
 from autostage.runtime.capture.errors import Uncapturable
+from autostage.runtime.capture.idle_chances import IdleChances
 from autostage.runtime.capture.lowering import MEAN_MARKER, lower
 from autostage.runtime.capture.opaque import OpaqueCalls
 from autostage.runtime.capture.program import Program
@@ -156,6 +157,7 @@ class Tracer:
                 private.trust_causal_hints(),
                 self._symbolic_len(),
                 AutogradUses(model),
+                IdleChances(),
                 watch(),
                 means,
                 dtype_reads.watching(),

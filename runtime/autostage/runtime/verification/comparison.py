@@ -29,7 +29,7 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
     samples, batch = training_samples(training, settings), settings.global_batch_size
     size = settings.micro_batch_size or batch
     steps = [
-        [samples.collate(samples.take(at, size), at).rebuild() for at in range(start, start + batch, size)]
+        [samples.batch(at, size).rebuild() for at in range(start, start + batch, size)]
         for start in range(0, settings.steps * batch, batch)
     ]
 
