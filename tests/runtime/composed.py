@@ -133,6 +133,11 @@ def _by_task(m, out, y):
     return sum(F.cross_entropy(out[rows, 0], y[rows, 0]) for rows in tasks)
 
 
+def _over_pairs(m, out, y):
+    pairs = y[:, :1] < y[:, 0]
+    return (F.softplus(out[:, 0, :1] - out[:, 0, 0]) * pairs).sum() / pairs.sum().clamp(min=1)
+
+
 def _balanced(m, out, y):
     load = F.one_hot(out.argmax(-1), CLASSES).float().mean((0, 1))
     return F.cross_entropy(out.mT, y) + 0.02 * (load * out.softmax(-1).mean((0, 1))).sum()
@@ -163,6 +168,7 @@ COUPLED = {
     ),
     "contrastive": lambda m, out, y: F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(y))),
     "ranking": lambda m, out, y: (F.softplus(out[:, 0, :1] - out[:, 0, 0]) * (y[:, :1] < y[:, 0])).mean(),
+    "mean over pairs": _over_pairs,
     "hazard": lambda m, out, y: (out[:, 0, 0].logcumsumexp(0) - out[:, 0, 0]).mean(),
     "hardest": lambda m, out, y: _errors(out, y).mean((1, 2)).topk(1).values.mean(),
     "variance": lambda m, out, y: F.cross_entropy(out.mT, y) - 0.1 * out.var(0, correction=0).mean(),

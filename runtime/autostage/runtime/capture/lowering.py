@@ -1,6 +1,5 @@
 """Turns what `torch.export` returns into a `Program`."""
 
-import operator
 from collections.abc import Sequence
 from functools import reduce
 from typing import Any
@@ -18,7 +17,7 @@ from autostage.runtime.capture.shared_biases import share_biases
 from autostage.runtime.capture.sizes import Sizes
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Dimension
-from autostage.runtime.masked_means import MAX_MEANS
+from autostage.runtime.masked_means import MAX_MEANS, reciprocal
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.torch_private import FakeTensor
 
@@ -31,6 +30,27 @@ _CHECKS = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for
 def scaled_total(total: torch.Tensor, scales: torch.Tensor, index: int) -> torch.Tensor:
     """A micro-batch's part of a masked mean over the whole batch."""
     return total * scales[index]
+
+
+def divided_total(total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+    """A masked mean whose count is not known ahead of the step."""
+    return total * reciprocal(count)
+
+
+def count_in_the_pass(program: Program, counts: set[fx.Node]) -> None:
+    """Has these means divide by their counts as they run, and not by what was counted ahead."""
+    graph, before = program.loss.graph, program.counts
+    program.counts = [count for count in before if count not in counts]
+    for op in graph.find_nodes(op="call_function", target=scaled_total):
+        total, scales, index = op.args
+        op.args = total, scales, sum(count not in counts for count in before[:index])
+        if before[index] in counts:
+            op.target, op.args = divided_total, (total, before[index])
+    remaining = iter(before)
+    program.counted_means = [counted and next(remaining) not in counts for counted in program.counted_means]
+    program.ops = program.inputs + needed_ops(graph, program, [program.loss], effects=True)
+    for cached in ("index", "last_use", "fingerprint"):
+        vars(program).pop(cached, None)
 
 
 def lower(
@@ -140,7 +160,7 @@ def _scale_masked_means(graph: fx.Graph, program: Program, steady: set[fx.Node])
         total, count = marker.args[0]
         counted = marker in used and _follows_from_the_batch(graph, program, count, steady)
         for result in list(marker.users):
-            result.target, result.args = operator.truediv, (total, count)
+            result.target, result.args = divided_total, (total, count)
             if counted:
                 result.target, result.args = scaled_total, (total, program.inputs[-1], len(program.counts))
         program.counts += [count] * counted

@@ -12,13 +12,14 @@ from autostage.runtime.capture.describe import describe, describe_whole
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import ForwardFailed, Tracer
 from autostage.runtime.capture.limits import add_group_limits, add_limits
+from autostage.runtime.capture.lowering import count_in_the_pass
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trial import check_forward, is_small
 from autostage.runtime.data.layout import Layout, probe
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
 from autostage.runtime.division.experiment import Experiment
 from autostage.runtime.division.judge import evaluation_batch_size, judge
-from autostage.runtime.division.propagation import Flow
+from autostage.runtime.division.propagation import Flow, counts_that_do_not_add_up
 from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.optimizer import inspect_optimizer
 from autostage.runtime.model.weights import WeightFiles
@@ -94,6 +95,8 @@ def capture(tracer: Tracer, spec: JobSpec) -> tuple[Program, int | None]:
             raise Uncapturable(
                 f"{path} varies in length, but the model traces for one length only; {HOW_TO_PAD}"
             )
+    if coupled := counts_that_do_not_add_up(program, tracer.layout.batch_dimensions):
+        count_in_the_pass(program, coupled)
     return program, fixed_size
 
 

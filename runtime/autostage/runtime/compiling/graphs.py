@@ -11,7 +11,7 @@ import torch
 from torch import fx, nn
 
 from autostage.runtime.capture.aliases import written_inputs
-from autostage.runtime.capture.lowering import scaled_total
+from autostage.runtime.capture.lowering import divided_total, scaled_total
 from autostage.runtime.capture.program import (
     ATTENTION_MASK,
     RECURRENT,
@@ -74,7 +74,10 @@ def is_plain(body: Body, node: fx.Node) -> bool:
 def _is_unfit(body: Body, op: fx.Node) -> bool:
     if op.op != "call_function":
         return False
-    builtin = op.target is scaled_total or getattr(op.target, "__module__", "") in ("_operator", "math")
+    builtin = op.target in (scaled_total, divided_total) or getattr(op.target, "__module__", "") in (
+        "_operator",
+        "math",
+    )
     if not builtin and getattr(op.target, "namespace", None) not in ("aten", "prims"):
         return True
     touched = (op, *op.all_input_nodes)

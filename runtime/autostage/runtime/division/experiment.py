@@ -13,7 +13,7 @@ from autostage.api.errors import UserError
 from autostage.api.job import JobSpec
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
-from autostage.runtime.division.locating import SizeLog, first_combining_line
+from autostage.runtime.division.locating import ResultLog, first_combining_line
 from autostage.runtime.division.mean_sites import mismatch, unevenly_called
 from autostage.runtime.division.running_statistics import statistics_of
 from autostage.runtime.division.snapshot import Snapshot
@@ -192,14 +192,15 @@ class _Comparison:
         if None in differences:
             evidence.power = powers[differences.index(None)]
         else:
-            evidence.coupling = f"{differences[0]}{self._where(batches[-1], 1 / shares[-1])}"
+            evidence.coupling = f"{differences[0]}{self._where(batches)}"
 
-    def _where(self, part: Batch, ratio: float) -> str:
-        logs = SizeLog(), SizeLog()
-        for log, batch in zip(logs, (self._batches.whole(), part), strict=True):
-            with log:
+    def _where(self, parts: list[Batch]) -> str:
+        logs = []
+        for batch in (self._batches.whole(), *parts):
+            with ResultLog() as log:
                 self._run(batch)
-        line = first_combining_line(*logs, ratio)
+            logs.append(log)
+        line = first_combining_line(logs[0], logs[1:])
         return line and f"; they are first combined{line}"
 
     def _state_of_samples(self, once: Snapshot, again: Pass, is_carried: bool) -> str | None:

@@ -11,7 +11,7 @@ from autostage.runtime.torch_private import tree_leaves
 ADDING = frozenset({"add", "sub", "rsub", "cat", "stack", "copy", "fill"})
 """Affine in all their operands together."""
 MULTIPLYING = frozenset({"mul", "multiply", *PRODUCTS - {"addmm", "baddbmm"}})
-DIVIDING = frozenset({"div", "divide", "true_divide", "truediv"})
+DIVIDING = frozenset({"div", "divide", "true_divide", "truediv", "divided_total"})
 LINEAR = frozenset(
     {"neg", "sum", "mean", "select", "slice", "narrow", "split", "chunk", "unbind", "index", "index_select"}
     | {"gather", "diagonal", "trace", "flip", "roll", "repeat", "cumsum", "tril", "triu", "scaled_total"}

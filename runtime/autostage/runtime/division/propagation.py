@@ -23,6 +23,7 @@ from autostage.runtime.capture.ordering import has_unseen_effects
 from autostage.runtime.capture.program import (
     ATTENTION_MASK,
     USER_CODE,
+    Program,
     ancestors,
     arguments,
     is_training_norm,
@@ -89,22 +90,34 @@ class Flow:
 
 def propagate(dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> Flow:
     """For a program whose batch size is symbolic."""
-    return _Propagation(dataflow, batch_dimensions).flow
+    program = dataflow.program
+    ops = needed_ops(program.loss.graph, program, [program.loss, *program.counts], effects=True)
+    return _Propagation(dataflow, batch_dimensions, ops).flow
+
+
+def counts_that_do_not_add_up(program: Program, batch_dimensions: list[tuple[int, int]]) -> set[fx.Node]:
+    """Such as a count of pairs: the whole batch's is not the sum of its parts'."""
+    if not program.counts or program.sizes.batch_symbol is None:
+        return set()
+    ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
+    flow = _Propagation(Dataflow(program), batch_dimensions, ops).flow
+    coupled = {coupling.op for coupling in flow.couplings} | flow.whole
+    return {count for count in program.counts if not coupled.isdisjoint(ancestors(count))}
 
 
 class _Propagation:
-    def __init__(self, dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> None:
+    def __init__(
+        self, dataflow: Dataflow, batch_dimensions: list[tuple[int, int]], ops: list[fx.Node]
+    ) -> None:
         self._dataflow, self._program = dataflow, dataflow.program
         self._axes, self.flow = Axes(self._program.sizes), Flow()
         self._positions: set[fx.Node] = set()
         self._held = {dataflow.aliases.group(node): name for node, name in self._program.state.items()}
         for index, dim in batch_dimensions:
             self.flow.rows[self._program.inputs[index]] = Axis(dim, 1, 1)
-        program = self._program
-        for op in needed_ops(program.loss.graph, program, [program.loss, *program.counts], effects=True):
+        for op in ops:
             self._follow(op)
             self._follow_writes(op)
-        self._check_counts()
 
     def _follow(self, op: fx.Node) -> None:
         flow, axes, name = self.flow, self._axes, base_name(op)
@@ -128,7 +141,7 @@ class _Propagation:
         elif rows or (spanning and self._reads_weights(op)):
             self._follow_rows(op, rows, partial, spanning)
         elif spanning or (partial and any(map(axes.growing, tensors(op)))):
-            self._share(op, _STATISTIC, True)
+            self._share(op, _STATISTIC if partial else _PLACE, bool(partial))
         elif partial and is_affine_in(op, partial):
             flow.partial.add(op)
         elif partial:
@@ -278,11 +291,6 @@ class _Propagation:
         program, at = self._program, self._program.index.get(op, 0)
         members = self._dataflow.members[self._dataflow.aliases.group(target)]
         return [n for n in members if program.index.get(n, at) < at < program.last_use.get(n, 0)]
-
-    def _check_counts(self) -> None:
-        """The labels of each part are counted ahead of the step, without any exchange."""
-        for op in ancestors(*self._program.counts).intersection(self.flow.conversions):
-            self._obstruct(op, "a mean divides by a count that is not a sum over the samples")
 
     def _obstruct(self, op: fx.Node, why: str) -> None:
         self.flow.obstacle = self.flow.obstacle or f"{why}{source_of(op)}"
