@@ -78,7 +78,7 @@ def losses(model: nn.Module, size: int, pixels: int, device: torch.device) -> di
     program = Tracer(training, model, layout, "fp32").trace()
     dataflow, batch = Dataflow(program), layout.samples.collate(samples[:size])
     shape = Shape(program.sizes.values_of(batch, set()))
-    scales = reciprocal(LabelCounter(dataflow)(batch, shape.values)).to(device, torch.float32)
+    scales = reciprocal(LabelCounter(dataflow, model)(batch, shape.values)).to(device, torch.float32)
     batch, wiring = batch.to(device), Wiring(dataflow, [0, len(program.ops)], branched=False)
     model.to(device)
 

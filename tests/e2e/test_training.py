@@ -135,7 +135,7 @@ def test_a_branched_model_trains_under_the_learned_placer(namespace):
             "entrypoint": "zoo:job",
             "params": {"family": "unet"},
             "code": {"configMap": "code"},
-            "training": {"steps": 3, "globalBatchSize": 128, "shuffle": False},
+            "training": {"steps": 3, "globalBatchSize": 128, "microBatchSize": 64, "shuffle": False},
             "devices": {"type": "cpu", "min": 2},
             "parallelism": {"stages": 2, "replicas": 1, "microbatches": 2, "placer": "learned"},
             "output": {"claimName": "runs"},
@@ -148,5 +148,5 @@ def test_a_branched_model_trains_under_the_learned_placer(namespace):
     finished(namespace, "unet")
     plan = Plan.from_json((output / "plan.json").read_text())
     assert plan.placer == "learned" and plan.branched
-    expected = harness.plain(as_assignment(manifest), plan.micro_batch_size, training=zoo.unet())
+    expected = harness.plain(as_assignment(manifest), 64, training=zoo.unet())
     harness.assert_matches(harness.read_result(output), expected)

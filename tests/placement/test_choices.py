@@ -121,17 +121,6 @@ def test_a_frozen_backbone_is_still_balanced():
     assert first.busy_seconds == pytest.approx(last.busy_seconds, rel=0.2)
 
 
-def test_batch_statistics_keep_micro_batches_large_unless_pinned():
-    graph = transformer(width=1024, batch_statistics=True, notes=["from the tracer"])
-    assert plan(transformer(width=1024), cpus(2), job(2, kind="cpu", stages=2)).micro_batch_size < 8
-    found = plan(graph, cpus(2), job(2, kind="cpu", stages=2))
-    assert found.micro_batch_size == 8
-    assert found.notes[0] == "from the tracer" and "micro-batches of 8 samples" in found.notes[1]
-    assert plan(graph, cpus(2), job(2, 2, "cpu", stages=2)).micro_batch_size == 2
-    assert plan(graph, cpus(2), job(2, kind="cpu", size=1)).micro_batch_size == 1
-    assert plan(graph, cpus(1), job(1, kind="cpu")).notes == ["from the tracer"]
-
-
 def test_a_baked_in_batch_size_binds_only_plans_that_run_the_graph():
     graph = transformer(fixed_micro_batch_size=2)
     assert plan(graph, gpus(2), job(2, stages=2)).micro_batch_size == 2

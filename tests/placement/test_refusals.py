@@ -26,8 +26,14 @@ COUPLED = {"coupling_reason": "samples are compared with each other"}
         ({}, job(1, 2**30, size=1), "at most 70,000 passes"),
         (WHOLE, job(2, stages=2), "cannot be split: train.py:7 branches on data; remove the pin"),
         (WHOLE, job(3), "divides into 1 or 2 replicas; the model cannot be split .train.py:7"),
-        (COUPLED, job(2), "compared with each other; set training.microBatchSize"),
-        (COUPLED, job(1, microbatches=2), "set training.microBatchSize"),
+        (COUPLED | WHOLE, job(2), "each other; set devices.min to 1, or set training.microBatchSize"),
+        (COUPLED, job(1, microbatches=2), "pin on parallelism.microbatches, or set training.microBatchSize"),
+        (COUPLED, job(2, replicas=2), "pin on parallelism.replicas"),
+        (
+            {"sequence_reason": "each pass updates x"},
+            job(2, size=4, replicas=2),
+            "one replica: each pass updates x",
+        ),
     ],
 )
 def test_a_job_that_no_devices_could_run_is_refused_not_kept_waiting(fields, spec, message):
@@ -37,7 +43,8 @@ def test_a_job_that_no_devices_could_run_is_refused_not_kept_waiting(fields, spe
 
 
 @pytest.mark.parametrize(
-    ("spec", "size"), [(job(1), 32), (job(2, replicas=1, microbatches=1), 32), (job(2, size=4), 4)]
+    ("spec", "size"),
+    [(job(1), 32), (job(2), 32), (job(2, replicas=1, microbatches=1), 32), (job(2, size=4), 4)],
 )
 def test_a_coupled_loss_sees_exactly_the_samples_that_were_asked_for(spec, size):
     assert plan(transformer(**COUPLED), gpus(2), spec).micro_batch_size == size

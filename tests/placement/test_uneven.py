@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 
+from autostage.api.division import Division
 from autostage.placement import plan
 from autostage.placement.search.problem import Problem
 from tests.placement.builders import GIB, gpus, job, node, transformer
@@ -39,7 +40,7 @@ def test_the_shares_match_brute_force(fast_gib):
         (MODEL, job((1, 7), 64, replicas=4)),
         (MODEL, job((1, 7), 64, stages=2)),
         (MODEL.model_copy(update={"uneven_replicas": False}), job((1, 7), 64)),
-        (MODEL.model_copy(update={"batch_statistics": True}), job((5, 7), 32)),
+        (MODEL.model_copy(update={"division": Division(rewritten=True)}), job((1, 7), 64)),
     ],
 )
 def test_shares_stay_even_where_pins_or_the_model_ask_for_it(graph, spec):

@@ -23,6 +23,8 @@ from tests.stand_in.events import Events
 
 ROOT = Path(__file__).parents[2]
 TOLERANCE = 1e-4
+_WITH_BATCH_NORM = {"zoo:resnet", "zoo:unet", "zoo:inception"}
+"""They take micro-batches only as groups that the job asks for."""
 _UNSEEN_BY_THE_TRACE = {"steps", "checkpoint_every_steps", "max_grad_norm", "loader_workers"}
 
 
@@ -42,6 +44,9 @@ class Result:
 def job(entrypoint, params=None, *, training=None, device="cpu", **pins):
     """`entrypoint` is relative to this folder. Unpinned degrees are 1. Too few GPUs skip the test."""
     pins = {"stages": 1, "replicas": 1, "tensor": 1, **pins}
+    if entrypoint in _WITH_BATCH_NORM and (passes := pins.get("microbatches", 1)) > 1:
+        batch = (training or {}).get("globalBatchSize", 8)
+        training = {"microBatchSize": batch // passes // pins["replicas"], **(training or {})}
     spec = JobSpec(
         entrypoint=f"tests.runtime.{entrypoint}",
         params=params or {},

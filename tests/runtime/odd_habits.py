@@ -151,28 +151,19 @@ def scheduled(total=None):
     return replace(odd(None), scheduler=one_cycle if total else Shrink)
 
 
-def coupled(how, habit=None):
+def uncoupled(how):
     def loss(model, batch):
         left, right = model(batch[0]), batch[1]
         return {
-            "contrastive": lambda: F.cross_entropy(left @ right.T, torch.arange(len(left))),
-            "centred": lambda: F.mse_loss(left - left.mean(0), right),
-            "root": lambda: F.mse_loss(left, right).sqrt(),
-            "dice": lambda: 1 - 2 * (left * right).sum() / (left.square().sum() + right.square().sum()),
-            "rolled": lambda: F.mse_loss(left, left.roll(1, 0) + right),
-            "indexed": lambda: F.mse_loss(left, left[(torch.arange(len(left)) + 1) % len(left)] + right),
-            "none: constant weights": lambda: (
-                ((left - right).square().mean(0) * WEIGHTS).sum() / WEIGHTS.sum()
-            ),
-            "none: own row": lambda: left[torch.arange(len(left)), right.argmax(1)].mean(),
-            "sum": lambda: F.mse_loss(left, right, reduction="sum"),
-            "none: sum over batch size": lambda: (left - right).square().sum() / left.shape[0],
-            "none: weighted terms": lambda: F.l1_loss(left, right) + 0.1 * model.first[0].weight.norm(),
-            "none: batchmean": lambda: F.kl_div(left.log_softmax(1), right.softmax(1), reduction="batchmean"),
-            "none: norm of each": lambda: (left - right).norm(dim=1).mean(),
+            "constant weights": lambda: ((left - right).square().mean(0) * WEIGHTS).sum() / WEIGHTS.sum(),
+            "own row": lambda: left[torch.arange(len(left)), right.argmax(1)].mean(),
+            "sum over batch size": lambda: (left - right).square().sum() / left.shape[0],
+            "weighted terms": lambda: F.l1_loss(left, right) + 0.1 * model.first[0].weight.norm(),
+            "batchmean": lambda: F.kl_div(left.log_softmax(1), right.softmax(1), reduction="batchmean"),
+            "norm of each": lambda: (left - right).norm(dim=1).mean(),
         }[how]()
 
-    return replace(regression(lambda: Odd(habit)), loss=loss)
+    return replace(odd(None), loss=loss)
 
 
 @dataclass

@@ -115,13 +115,14 @@ def test_sharded_and_divided_tensors_are_saved_and_resumed(device, tmp_path):
     assert saved["model/embedding.weight"].equal(actual.weights["head.weight"])
 
 
-def test_the_buffers_that_other_replicas_write_are_the_first_replicas(tmp_path):
+def test_the_buffers_that_other_replicas_write_are_those_of_one_process(tmp_path):
     assignment = job("uneven_weights:with_statistics", training={"steps": 1, "microBatchSize": 4}, replicas=2)
     result = harness.train(assignment, tmp_path)
     training = harness.training_of(assignment)
     torch.manual_seed(0)
     first = training.model()
     first(training.dataset[:4])
+    first(training.dataset[4:8])
     saved = read_checkpoint(tmp_path / "checkpoints" / "step-00000001")
     for name, buffer in first.named_buffers():
         torch.testing.assert_close([saved[f"model/{name}"], result.weights[name]], [buffer, buffer])

@@ -39,8 +39,7 @@ def train(assignment, output, backend=None, environment=None, pinned=None):
 
 def check(assignment, output, *how):
     actual, plan, said = train(assignment, output, *how)
-    by_microbatch = harness.graph_of(assignment).batch_statistics
-    expected = harness.plain(assignment, plan.micro_batch_size if by_microbatch else None)
+    expected = harness.plain(assignment, assignment.spec.training.micro_batch_size)
     harness.assert_matches(actual, expected)
     torch.testing.assert_close(actual.weights, dict(expected.weights), rtol=1e-3, atol=1e-5)
     return said

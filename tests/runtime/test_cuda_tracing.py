@@ -7,16 +7,20 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
 
 from autostage.api.errors import UserError
+from autostage.runtime import Training
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import trace, training_layout
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
+from autostage.runtime.cuda.host_view import HostView
 from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.model.hollow import build_whole, state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
+from autostage.runtime.parallel.sharding_units import replaceable_by_bf16
 from autostage.runtime.parallel.wiring import Wiring
 from autostage.runtime.torch_private import TorchDispatchMode, ops_with_kernel, tree_leaves
 from tests import gpus
@@ -100,7 +104,7 @@ def _check_cuts(entrypoint, every):
     own_error = (plain[True] - plain[False]).norm()
     batch = layout.samples.collate(samples)
     values = program.sizes.values_of(batch, set())
-    scales = reciprocal(LabelCounter(dataflow)(batch, values)).to(device, torch.float32)
+    scales = reciprocal(LabelCounter(dataflow, model)(batch, values)).to(device, torch.float32)
     borders = [0, *dataflow.legal_cuts[::every], len(program.ops)]
     wiring, live = Wiring(dataflow, borders, branched=False), (*batch.to(device).tensors, scales)
     for index in range(len(borders) - 1):
@@ -195,3 +199,41 @@ def test_a_loss_that_cudas_autocast_refuses_is_refused_by_the_tracer():
     training.loss = lambda net, batch: F.binary_cross_entropy(net(batch[0]).sigmoid()[:, 0], batch[1] / 5)
     with pytest.raises(UserError, match="binary_cross_entropy_with_logits"):
         trace(training, assignment.spec)
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [
+        lambda x, weight: x.to(weight),
+        lambda x, weight: x.to(weight.data.dtype),
+        lambda x, weight: x * weight.new_tensor(1.001),
+    ],
+    ids=["to", "data", "new_tensor"],
+)
+def test_a_weight_that_lends_its_dtype_is_not_replaced_by_its_bf16_copy(cast):
+    def replaceable(cast):
+        def loss(model, batch):
+            return model(cast(batch[0], model.weight)).float().mean()
+
+        training = Training(lambda: torch.nn.Linear(4, 4), [(torch.ones(4),)] * 8, None, loss)
+        layout = training_layout(training, job("none:none").spec)
+        return replaceable_by_bf16(
+            Dataflow(Tracer(training, training.model(), layout, "bf16", "gpu").trace())
+        )
+
+    assert "weight" in replaceable(lambda x, weight: x)
+    assert "weight" not in replaceable(cast)
+
+
+def test_a_gpu_jobs_files_load_to_the_host(tmp_path):
+    torch.save(torch.ones(2), tmp_path / "one.pt")
+    save_file({"two": torch.ones(2)}, tmp_path / "two.safetensors")
+    with HostView().entered():
+        loaded = [
+            torch.load(tmp_path / "one.pt", map_location="cuda"),
+            torch.load(tmp_path / "one.pt", map_location=torch.device("cuda:0")),
+            load_file(tmp_path / "two.safetensors", device="cuda")["two"],
+            torch.ones(2, pin_memory=True),
+            torch.ones(2, dtype=torch.int64).type(torch.cuda.FloatTensor),
+        ]
+    assert all(tensor.is_cpu and tensor.equal(torch.ones(2)) for tensor in loaded)

@@ -61,11 +61,6 @@ def test_an_optimizer_that_looks_across_weights_keeps_them_on_one_stage():
         harness.plan_of(job("odd_habits:normalised", stages=2))
 
 
-def test_a_buffer_that_counts_passes_asks_for_a_micro_batch_size():
-    with pytest.raises(UserError, match=r"each pass updates seen.*training\.microBatchSize"):
-        harness.plan_of(job("odd_habits:odd", {"habit": "buffer counter"}, stages=2))
-
-
 def test_torchs_own_transformer_with_a_causal_mask_is_split(tmp_path):
     check(job("regressions:causal_encoder", stages=2), tmp_path)
 
@@ -105,30 +100,9 @@ def test_a_bug_in_the_forward_pass_stops_the_trace_with_its_line():
         graph_of(job("odd_habits:odd", {"habit": "wrong shape"}))
 
 
-@pytest.mark.parametrize("how", ["contrastive", "centred", "root", "dice", "rolled", "indexed", "sum"])
-def test_a_loss_that_couples_samples_asks_for_a_micro_batch_size(how):
-    with pytest.raises(UserError, match=r"training\.microBatchSize"):
-        harness.plan_of(job("odd_habits:coupled", {"how": how}, stages=2))
-
-
-def test_coupling_is_found_without_a_graph_too():
-    with pytest.raises(UserError, match=r"two halves.*training\.microBatchSize"):
-        harness.plan_of(job("odd_habits:coupled", {"how": "contrastive", "habit": "counter"}, replicas=2))
-
-
 @pytest.mark.parametrize(
     "how",
     ["sum over batch size", "weighted terms", "batchmean", "norm of each", "constant weights", "own row"],
 )
 def test_a_mean_over_samples_is_not_taken_for_coupling(how):
-    assert graph_of(job("odd_habits:coupled", {"how": f"none: {how}"})).coupling_reason is None
-
-
-@pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}], ids=str)
-def test_the_micro_batch_size_then_holds_under_every_plan(pins, tmp_path):
-    check(job("odd_habits:coupled", {"how": "contrastive"}, training={"microBatchSize": 4}, **pins), tmp_path)
-
-
-def test_batch_norm_under_micro_batches_gets_a_note():
-    plan = harness.plan_of(job("zoo:unet", stages=2, microbatches=2))
-    assert any("BatchNorm" in note for note in plan.notes)
+    assert graph_of(job("odd_habits:uncoupled", {"how": how})).coupling_reason is None

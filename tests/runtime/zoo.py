@@ -77,12 +77,13 @@ def llama():
     return Training(lambda: LlamaForCausalLM(config), padded_text(), sgd)
 
 
-def mixtral():
+def mixtral(balanced=False):
     from transformers import MixtralConfig, MixtralForCausalLM
 
     config = MixtralConfig(
         vocab_size=VOCABULARY, num_key_value_heads=2, num_local_experts=4, **_encoder_sizes()
     )
+    config.output_router_logits, config.router_aux_loss_coef = balanced, 0.1
     return Training(lambda: MixtralForCausalLM(config), padded_text(), sgd)
 
 

@@ -107,8 +107,8 @@ def _against_streams(plan: Plan, graph: Graph) -> str | None:
         return "a recomputed pass runs inside the backward pass, on whichever stream that is"
     if _defers_weight_gradients(plan):
         return "the zero-bubble schedule computes weight gradients outside autograd"
-    if plan.sharded and len(plan.stages) == 1:
-        return "a sharded stage of the whole model runs the module, and not its graph"
+    if plan.sharded:
+        return "sharded weights are gathered to a new address in each step"
     return None
 
 

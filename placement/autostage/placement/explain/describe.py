@@ -16,7 +16,7 @@ from autostage.placement.costs.traffic import sent_bytes
 from autostage.placement.explain.bottleneck import bottleneck, step_parts
 from autostage.placement.explain.surroundings import links_of, nodes_of
 from autostage.placement.gradients.settle import exchange_of, without_slots
-from autostage.placement.hardware.catalogue import caveat_of, device_of, peak_flops_per_second
+from autostage.placement.hardware.catalogue import caveat_of, device_of, passed_over, peak_flops_per_second
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.shapes import division_of
 from autostage.placement.seating.layouts import Layout
@@ -204,6 +204,7 @@ def _notes(graph: Graph, split: Split, spec: JobSpec) -> list[str]:
         notes.append(f"The {spec.parallelism.schedule} schedule does not apply, because there is one stage.")
     for seat in (seat for group in layout.groups for seat in group.seats):
         notes += filter(None, [caveat_of(seat.machine.node, layout.cluster.topology, seat.pod_ranks)])
+    notes += passed_over(layout.cluster.topology, {machine.node.name for machine in layout.ranks_on})
     if spec.devices.type == "gpu" and spec.training.precision == "fp32":
         notes += _bf16_gain(layout)
     if layout.profile is None and len(layout.ranks_on) > 1 and any(m.profile for m in layout.ranks_on):

@@ -152,12 +152,18 @@ def _parameters(model: nn.Module, divided: set[str]) -> list[Parameter]:
         Parameter(
             name=name,
             elements=tensor.numel(),
-            size_bytes=tensor.nbytes,
+            size_bytes=_stored_bytes(tensor),
             trainable=tensor.requires_grad,
             tensor_sharded=name in divided,
         )
         for name, tensor in state_tensors(model).items()
     ]
+
+
+def _stored_bytes(tensor: torch.Tensor) -> int:
+    if tensor.layout == torch.strided:
+        return tensor.nbytes
+    return tensor.to_sparse().coalesce().values().numel() * (tensor.itemsize + 8 * tensor.ndim)
 
 
 def _sharding_units(

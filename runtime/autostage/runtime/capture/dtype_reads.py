@@ -9,8 +9,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from autostage.runtime.model.hollow import state_tensors
+from autostage.runtime.torch_private import tree_leaves
 
-_QUESTIONS = {torch.Tensor.dtype.__get__, torch.Tensor.element_size, torch.Tensor.type}  # type: ignore[attr-defined]
+_QUESTIONS = {
+    *(getattr(torch.Tensor, name).__get__ for name in ("dtype", "data", "itemsize", "nbytes")),
+    *(torch.Tensor.element_size, torch.Tensor.type),
+}
 
 
 class DtypeReads(TorchFunctionMode):
@@ -28,6 +32,10 @@ class DtypeReads(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _QUESTIONS and id(args[0]) in self._name_of:
-            self.names.add(self._name_of[id(args[0])])
+        name, asked = getattr(func, "__name__", ""), list[Any]()
+        if func in _QUESTIONS or name.startswith("new") or name == "detach":
+            asked = args[:1]
+        elif name == "to":
+            asked = tree_leaves((args[1:], kwargs))
+        self.names.update(self._name_of[id(tensor)] for tensor in asked if id(tensor) in self._name_of)
         return func(*args, **(kwargs or {}))

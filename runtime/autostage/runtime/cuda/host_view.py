@@ -13,6 +13,7 @@ from types import FrameType, SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import safetensors.torch
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -25,6 +26,7 @@ _TENSOR_FACTS = {
     torch.Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
     torch.Tensor.is_cpu.__get__: False,  # type: ignore[attr-defined]
 }
+_RESTORE = torch.serialization.default_restore_location
 _MEMORY_BYTES = 80 * 2**30
 _ANSWERS = {"is_available": True, "device_count": 1, "current_device": 0, "set_device": None}
 """Of `torch.cuda`. A job is written for one device, and the launcher says which that is."""
@@ -67,6 +69,10 @@ class HostView(TorchFunctionMode):
                 stack.enter_context(
                     patch.object(torch.cuda, name, _answering(getattr(torch.cuda, name), answer))
                 )
+            stack.enter_context(
+                patch.object(torch.serialization, "default_restore_location", _restore_on_host)
+            )
+            stack.enter_context(patch.object(safetensors.torch, "safe_open", _open_on_host))
             stack.enter_context(self)
             yield
 
@@ -79,7 +85,20 @@ class HostView(TorchFunctionMode):
             return args[0]
         elif func is not torch.device and names_gpu(func, args, kwargs or {}):
             args, kwargs = with_gpus_replaced(func, args, kwargs or {}, _CPU)
+        elif func is torch.Tensor.type and len(args) > 1 and getattr(args[1], "is_cuda", False):
+            args = args[0], args[1].dtype
+        if kwargs and kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
         return func(*args, **(kwargs or {}))
+
+
+def _restore_on_host(storage: Any, location: str) -> Any:
+    """For `torch.load`."""
+    return _RESTORE(storage, "cpu" if location.startswith("cuda") else location)
+
+
+def _open_on_host(file: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
+    return safetensors.safe_open(file, framework, "cpu", **options)
 
 
 def _answering(function: Callable[..., Any], answer: Any) -> Callable[..., Any]:
