@@ -6,6 +6,7 @@ from typing import Any
 
 import pytest
 
+from autostage.api.reports import PROGRESS_KEY, Progress
 from autostage.operator.inventory import topology_for
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.decision import Decision
@@ -216,3 +217,15 @@ def test_the_deadline_counts_from_the_last_resume_and_ends_a_wait_too() -> None:
         world.step(90)
     assert world.step(99).wants_devices
     assert world.step(1).status.condition("Failed").reason == "DeadlineExceeded"
+
+
+@pytest.mark.parametrize(
+    ("first_step", "words"),
+    [(0, "trained 9 steps;"), (6, "trained 3 steps, from the checkpoint of step 6"), (9, "trained no step")],
+)
+def test_a_finished_job_gives_the_steps_that_it_trained(first_step: int, words: str) -> None:
+    world = World(training={"steps": 9, "globalBatchSize": 8}, output={"claimName": "runs"})
+    world.launch(*[exited(0) | {"phase": "Succeeded"}] * 2)
+    progress = Progress(attempt=1, step=9, first_step=first_step, loss=1.0, step_seconds=0)
+    world.seen.report_config_map["data"][PROGRESS_KEY] = progress.model_dump_json()
+    assert world.step().status.message.startswith(words)

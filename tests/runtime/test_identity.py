@@ -103,6 +103,12 @@ def test_evaluation_counts_where_the_scheduler_follows_it():
     assert found == ["training.evalEverySteps was unset and is 2"]
 
 
+def test_looking_at_the_optimizer_leaves_no_trace():
+    given = []
+    job = described(optimizer=lambda named: given.append(named) or torch.optim.Adam(named, 0.25))
+    assert (job.identity.optimizer["lr"], given) == ("0.25", [])
+
+
 def test_a_rate_and_weights_from_outside_the_code_count(tmp_path):
     save_file({"weight": torch.zeros(3)}, tmp_path / "start.safetensors")
     stored = described(weights=tmp_path).identity

@@ -77,7 +77,7 @@ class Trainer:
         model, self._share = self._engine.model, self._engine.share
         self._update = Update(training, self._settings, model, self._share)
         optimizer, scheduler = self._update.optimizer, self._update.scheduler
-        values = PythonValues(model, plan, optimizer, scheduler)
+        values = PythonValues(model, plan, optimizer, scheduler, self._update.reads_weights)
         self._state = TrainingState(model, self._share, optimizer, values)
         self._compression = power_sgd.state_of(groups)
         self._at = Checkpoint(
@@ -159,11 +159,7 @@ class Trainer:
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
         """Returns whether the gang has agreed to stop, and whether it has gone too long without saving."""
         settings, groups, at = self._settings, self._groups, self._at
-        # Tensor shards must draw the same dropout masks for the values that they all hold.
-        seed_device(derive(settings.seed, "step", at.step, groups.stage, groups.replica), groups.device)
-        self._compression.step = at.step
-        terms = [self._engine.accumulate(microbatches).double()]
-        self._compression.release_restored()
+        terms = [self._accumulate(microbatches).double()]
         terms.append(self._share.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
         own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
@@ -184,7 +180,7 @@ class Trainer:
             with self._clock.doing(Activity.CHECKPOINT):
                 self._storage.before_update()
         with self._clock.doing(Activity.COMPUTE, UPDATE):
-            self._update.apply(at.step + 1, loss, squared_norm**0.5)
+            self._update.apply(at.step + 1, loss, squared_norm**0.5, lambda: self._recompute(microbatches))
         at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began
@@ -192,6 +188,22 @@ class Trainer:
             self._folder.log({"step": at.step, "loss": loss, "seconds": seconds})
         self._report(seconds)
         return stopping > 0, overdue > 0
+
+    def _accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
+        groups, step = self._groups, self._at.step
+        # Tensor shards must draw the same dropout masks for the values that they all hold.
+        seed_device(derive(self._settings.seed, "step", step, groups.stage, groups.replica), groups.device)
+        self._compression.step = step
+        loss = self._engine.accumulate(microbatches)
+        self._compression.release_restored()
+        return loss
+
+    def _recompute(self, microbatches: list[Batch] | None) -> tuple[float, float]:
+        """The loss and the gradients' norm at the weights as they are now, for an optimizer's closure."""
+        own_loss = self._accumulate(microbatches)
+        loss, squared_norm = self._sum(float(own_loss), float(self._share.squared_norm()))
+        self._hooks.tick()
+        return loss, squared_norm**0.5
 
     def _report(self, seconds: float = 0.0, eval_loss: float | None = None) -> None:
         """Without `seconds`, it is no new step."""
@@ -217,7 +229,9 @@ class Trainer:
     def _evaluate_if_due(self) -> None:
         step, settings = self._at.step, self._settings
         if self._training.eval_dataset is None or not (
-            step == settings.steps or _due(step, settings.eval_every_steps)
+            step == settings.steps
+            or _due(step, settings.eval_every_steps)
+            or self._update.wants_evaluation(step)
         ):
             return
         with self._clock.doing(Activity.EVALUATION):

@@ -9,7 +9,6 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from autostage.runtime.cuda.nccl import sparse_sum
 from autostage.runtime.gradients import power_sgd
 from autostage.runtime.gradients.summation import Summation
 from autostage.runtime.measuring.clock import Activity
@@ -25,7 +24,7 @@ class _Hook:
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         return default_hooks.allreduce_hook(self.groups.replicas, bucket)
 
-    def conclude(self, last: dist.GradBucket) -> None:
+    def conclude(self) -> None:
         """After a pass's last bucket."""
 
 
@@ -42,7 +41,7 @@ class _Summed(_Hook):
         self._promises.append(partial(future.set_result, gradients))
         return future
 
-    def conclude(self, last: dist.GradBucket) -> None:
+    def conclude(self) -> None:
         """DDP would wait now anyway, and from here an error reaches the training loop as it is."""
         with self.groups.clock.doing(Activity.COMMUNICATION):
             self._summation.finish()
@@ -65,7 +64,7 @@ class _PowerSgd(_Hook):
         self._started.append((exchange, partial(future.set_result, gradients)))
         return future
 
-    def conclude(self, last: dist.GradBucket) -> None:
+    def conclude(self) -> None:
         started, self._started = self._started, []
         with self.groups.clock.doing(Activity.COMMUNICATION):
             for exchange, _ in started:
@@ -75,20 +74,13 @@ class _PowerSgd(_Hook):
                 promise()
 
 
-def _average_sparse(gradient: torch.Tensor, groups: Groups) -> Future[torch.Tensor]:
-    future: Future[torch.Tensor] = Future(devices=[gradient.device] if gradient.is_cuda else None)
-    with groups.clock.doing(Activity.COMMUNICATION):
-        future.set_result(sparse_sum(gradient / groups.plan.replicas, groups.replicas))
-    return future
-
-
-def attach(module: DistributedDataParallel, groups: Groups, has_sparse_gradients: bool) -> None:
+def attach(module: DistributedDataParallel, groups: Groups) -> None:
     exchange = groups.plan.exchange
     if exchange.compression == "powersgd":
         hook: _Hook = _PowerSgd(groups)
     elif groups.summation:
         hook = _Summed(groups, groups.summation)
-    elif exchange.compression == "bf16" or has_sparse_gradients:
+    elif exchange.compression == "bf16":
         hook = _Hook(groups)
     else:
         return  # DDP's own hook does the same without Python.
@@ -99,9 +91,9 @@ def attach(module: DistributedDataParallel, groups: Groups, has_sparse_gradients
     real = default_hooks.bf16_compress_wrapper(dense) if exchange.compression == "bf16" else dense
 
     def exchange_bucket(_: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        future = _average_sparse(bucket.buffer(), groups) if bucket.buffer().is_sparse else real(None, bucket)
+        future = real(None, bucket)
         if bucket.is_last():
-            hook.conclude(bucket)
+            hook.conclude()
         return future
 
     module.register_comm_hook(None, exchange_bucket)

@@ -15,7 +15,8 @@ from autostage.runtime.user_code import is_installed, is_user_file
 
 _MOST_FOLLOWED = 500
 """Modules that are not loaded yet. A checkout of a large library would else be read whole."""
-_NOT_THEIRS = ("autostage", "__main__", "__mp_main__")
+_NOT_THEIRS = ("autostage", "__main__", "__mp_main__", "sitecustomize", "_remote_module_non_scriptable")
+"""The last is a module that torch writes."""
 
 
 def module_digests(entrypoint: str) -> dict[str, str]:

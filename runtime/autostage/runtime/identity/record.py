@@ -52,7 +52,9 @@ class Identity(Contract):
         found = _changed("", {"entrypoint": self.entrypoint}, {"entrypoint": now.entrypoint})
         found += _changed("params.", self.params, now.params)
         defaults = {field.alias or "": field.default for field in TrainingSettings.model_fields.values()}
-        found += _changed("training.", defaults | self.settings, defaults | now.settings)
+        # Evaluation counts only where both are known to have a scheduler that follows it.
+        ignored = {} if "eval_dataset" in self.data.keys() & now.data.keys() else {"evalEverySteps": None}
+        found += _changed("training.", defaults | self.settings | ignored, defaults | now.settings | ignored)
         # A module that only one of them has was brought in by a change to another, or to a parameter.
         if edited := sorted(name for name, code in now.code.items() if self.code.get(name, code) != code):
             found.append(f"the code of {', '.join(edited[:5])} has changed")

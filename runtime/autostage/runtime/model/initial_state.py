@@ -16,6 +16,7 @@ from autostage.runtime.model.hollow import (
     build_whole,
     hollow_out,
     is_hollow,
+    standing_for,
     state_tensors,
 )
 from autostage.runtime.model.weights import WeightFiles, model_identity
@@ -107,7 +108,8 @@ class InitialState:
         def draw_own_part(pieces: list[Piece]) -> None:
             if pieces:
                 advance = self._progress.advance
-                draw(self._training.model, self._seed, self._skeleton, drawn.pieces(), pieces, advance)
+                with standing_for(self.model, self._training.model) as factory:
+                    draw(factory, self._seed, self._skeleton, drawn.pieces(), pieces, advance)
 
         drawn.load(draw_own_part, self._progress)
         if files:
@@ -122,14 +124,20 @@ class InitialState:
     def _build(self) -> Skeleton:
         factory, seed, advance = self._training.model, self._seed, self._progress.advance
         skeleton = build_skeleton(factory, seed, advance)
-        if not skeleton.can_draw_again:
-            exact = Skeleton.of(build_whole(factory, seed, advance), [])
-        elif not skeleton.exact_elsewhere:
-            exact = build_exact_skeleton(factory, seed, advance)
-        else:
+        if skeleton.can_draw_again and skeleton.exact_elsewhere:
             return skeleton
         if self._runs_the_module:
-            return exact
+            return self._build_exact(factory, skeleton)
+        with standing_for(skeleton.model, factory) as remembered:
+            return self._with_tensors_of(self._build_exact(remembered, skeleton), skeleton)
+
+    def _build_exact(self, factory: Callable[[], nn.Module], skeleton: Skeleton) -> Skeleton:
+        if skeleton.can_draw_again:
+            return build_exact_skeleton(factory, self._seed, self._progress.advance)
+        return Skeleton.of(build_whole(factory, self._seed, self._progress.advance), [])
+
+    @staticmethod
+    def _with_tensors_of(exact: Skeleton, skeleton: Skeleton) -> Skeleton:
         # The plan's trace is of a skeleton, so only tensors may differ from it.
         for module, source in zip(skeleton.model.modules(), exact.model.modules(), strict=True):
             vars(module).update(

@@ -51,7 +51,7 @@ class Replicated(DistributedDataParallel):
             find_unused_parameters=may_leave_weights_unused,
             **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
         )
-        attach(self, groups, False)
+        attach(self, groups)
         self.exchanged, self.steps = exchanged, 0
         self._bucket_views, self._accumulates_in_buckets = _take_gradients(exchanged), False
         if groups.plan.microbatches > 1:

@@ -16,7 +16,7 @@ from torch import nn
 
 from autostage.runtime.model import extra_state
 from autostage.runtime.model.extra_state import EXTRA_STATE_FILE, is_dense
-from autostage.runtime.model.hollow import build_whole, is_pretrained, state_tensors
+from autostage.runtime.model.hollow import build_whole, is_pretrained, standing_for, state_tensors
 from autostage.runtime.model.weights import INDEX_FILE, computed_keys, read_state_dict, state_names
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.shards import plain_values
@@ -74,7 +74,8 @@ def write_model(
         if share.groups.rank == 0:
             writer.write_index(partial)
             if has_hooks:
-                entries = _through_hooks(partial, training, entries, progress.advance)
+                with standing_for(model, training.model) as factory:
+                    entries = _through_hooks(partial, factory, entries, progress.advance)
                 _write_whole(partial, {k: v for k, v in entries.items() if is_dense(v)}, progress.advance)
             if others := {k: plain_values.to_json(v) for k, v in entries.items() if not is_dense(v)}:
                 (partial / EXTRA_STATE_FILE).write_text(json.dumps({"version": 1, "entries": others}))
@@ -86,10 +87,10 @@ def write_model(
 
 
 def _through_hooks(
-    folder: Path, training: Training, entries: dict[str, Any], advance: Callable[[], None]
+    folder: Path, factory: Callable[[], nn.Module], entries: dict[str, Any], advance: Callable[[], None]
 ) -> dict[str, Any]:
     """The `state_dict` of a whole model with the tensors in `folder`, which it takes out of there."""
-    model = build_whole(training.model, 0, advance)
+    model = build_whole(factory, 0, advance)
     tensors = state_tensors(model)
     for name, values in read_state_dict(folder).items():
         if name in tensors:

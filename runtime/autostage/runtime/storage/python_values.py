@@ -32,12 +32,17 @@ _Key = tuple[int | str | None, str]
 
 class PythonValues:
     def __init__(
-        self, model: nn.Module, plan: Plan, optimizer: torch.optim.Optimizer, scheduler: LRScheduler | None
+        self,
+        model: nn.Module,
+        plan: Plan,
+        optimizer: torch.optim.Optimizer,
+        scheduler: LRScheduler | None,
+        reads_weights: bool,
     ) -> None:
         """Call it before the first step."""
         traced = plan.fingerprint != WHOLE_FINGERPRINT  # Then it has no attribute that training changes.
         self._holds_all_weights = plan.runs_module and not plan.sharded
-        self.follows_weights = False
+        self._reads_weights = reads_weights
         """The optimizer's factory looks at the weights, so on a resume it chooses other settings."""
         self._model, self._modules = model, {} if traced else dict(model.named_modules())
         self._optimizer, self._scheduler = optimizer, scheduler
@@ -52,7 +57,7 @@ class PythonValues:
         changed = {
             key: value
             for key, value, digest in self._values()
-            if digest != self._initial.get(key) or (self.follows_weights and isinstance(key[0], int))
+            if digest != self._initial.get(key) or (self._reads_weights and isinstance(key[0], int))
         }
         schedules = {
             "initial_schedule": plain_values.loads(self._initial_schedule),
@@ -64,7 +69,7 @@ class PythonValues:
         same_schedule = _on_host(stored["initial_schedule"]) == _on_host(
             plain_values.loads(self._initial_schedule)
         )
-        same_schedule |= self.follows_weights
+        same_schedule |= self._reads_weights
         groups = self._optimizer.param_groups
         for (owner, name), value in stored["changed"].items():
             if isinstance(owner, int):
