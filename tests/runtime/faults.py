@@ -11,6 +11,7 @@ import psutil
 import torch.distributed as dist
 
 from autostage.runtime.storage.formats import version_2
+from autostage.runtime.update import Update
 from tests.runtime import language_models, zoo
 
 
@@ -22,18 +23,22 @@ def gpt2_without_tied_sums():
 
 
 def _at_step(training, step, rank, act):
-    """Calls `act(optimizer)` on one rank just after its optimizer's given step in this process."""
+    """Calls `act(optimizer)` on one rank just after its optimizer's given step in this process.
+
+    It is no hook of the optimizer's, since that would keep the model on one stage.
+    """
+    apply, steps = Update.apply, []
+
+    def applying(update, *arguments):
+        apply(update, *arguments)
+        steps.append(None)
+        if len(steps) == step:
+            act(update.optimizer)
 
     def optimizer(named):
-        built, steps = training.optimizer(named), []
-
-        def after(*_):
-            steps.append(None)
-            if len(steps) == step and dist.is_initialized() and dist.get_rank() == rank:
-                act(built)
-
-        built.register_step_post_hook(after)
-        return built
+        if dist.is_initialized() and dist.get_rank() == rank:
+            Update.apply = applying
+        return training.optimizer(named)
 
     return replace(training, optimizer=optimizer)
 
@@ -92,13 +97,14 @@ def killed_while_saving(moment):
 
 
 def slow_on_rank(rank):
-    training = language_models.language_model()
+    apply = Update.apply
 
-    def optimizer(named):
-        built = training.optimizer(named)
-        built.register_step_post_hook(
-            lambda *_: time.sleep(0.2 * (dist.is_initialized() and dist.get_rank() == rank))
-        )
-        return built
+    def slowly(*arguments):
+        apply(*arguments)
+        time.sleep(0.2)
 
-    return replace(training, optimizer=optimizer)
+    def slow_down(_):
+        Update.apply = slowly
+        time.sleep(0.2)
+
+    return _at_step(language_models.language_model(), 1, rank, slow_down)

@@ -29,9 +29,9 @@ _PROBED_TENSORS, _PROBED_BYTES = 256, 256
 def state_names(model: nn.Module) -> dict[str, list[str]]:
     """The `state_dict` keys of each dense parameter and persistent buffer, under our name for it."""
     names = {id(tensor): name for name, tensor in (*model.named_parameters(), *model.named_buffers())}
-    keys: dict[str, list[str]] = {}
+    keys, extra = dict[str, list[str]](), extra_state.modules_with_extra_state(model)
     for key, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) in names and is_dense(tensor):
+        if id(tensor) in names and is_dense(tensor) and key not in extra:
             keys.setdefault(names[id(tensor)], []).append(key)
     return keys
 

@@ -6,6 +6,7 @@ from torch import nn
 
 from autostage.api.assignment import Assignment
 from autostage.runtime.identity.job import Job
+from autostage.runtime.model import extra_state
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.shards.progress import SharedProgress
@@ -49,6 +50,7 @@ class RunStorage:
 
     def resume(self, state: TrainingState, fresh: Checkpoint) -> Checkpoint | None:
         """Takes the folder over. `fresh` describes the run at step 0. A refusal changes nothing."""
+        extra_state.gather(state.model, state.share)  # If it cannot be saved, that shows before any step.
         # A superseded attempt may have saved once more while this one built its model.
         has_later, saved = self._run.open_newest(), self.newest
         if saved:
