@@ -89,6 +89,19 @@ def test_a_closure_over_the_model_counts():
     assert verdict(lambda _: sgd(model.parameters()), model=model) == ANY
 
 
+def test_a_scheduler_that_anneals_the_loss_keeps_the_model_whole():
+    shared = {"weight": 1.0, "steps": 100}
+
+    def reason(factor):
+        training = parts.training(sgd, lambda built: LambdaLR(built, factor))
+        training.loss = lambda model, batch: shared["weight"] * model(batch[0]).mean()
+        return inspect_optimizer(training, job("unused:job").spec, parts.network()).one_stage_reason
+
+    assert reason(lambda step: 1 - step / shared["steps"]) is None
+    assert "that the loss reads" in reason(lambda step: shared.update(weight=0.5 if step > 50 else 1.0) or 1)
+    assert shared["weight"] == 1
+
+
 def test_the_factory_sees_whole_shapes_under_tensor_parallelism(tmp_path):
     check(job("optimizers:rates_by_width", training={"steps": 5}, tensor=2), tmp_path)
 
@@ -181,10 +194,19 @@ def test_a_plateau_that_could_never_act_is_refused(settings, fields, words):
         plateau_of(settings, **fields)
 
 
-@pytest.mark.parametrize("attention", [True, pytest.param(False, marks=pytest.mark.slow)])
-def test_tensor_shards_drop_units_of_their_own_also_when_recomputed(attention, tmp_path):
+@pytest.mark.parametrize(
+    ("attention", "device"),
+    [
+        (True, "cpu"),
+        pytest.param(False, "cpu", marks=pytest.mark.slow),
+        pytest.param(False, "gpu", marks=[pytest.mark.slow, pytest.mark.gpu]),
+    ],
+)
+def test_tensor_shards_drop_units_of_their_own_also_when_recomputed(attention, device, tmp_path):
     def weights(recompute):
-        assignment = job("optimizers:dropped_units", {"attention": attention}, tensor=2, recompute=recompute)
+        assignment = job(
+            "optimizers:dropped_units", {"attention": attention}, device=device, tensor=2, recompute=recompute
+        )
         return harness.train(assignment, tmp_path / str(recompute)).weights
 
     kept = weights(False)

@@ -15,6 +15,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host, serve_gpu_job
 from autostage.runtime.data.single_process import hide_launcher_variables
 from autostage.runtime.model.stale_models import remember
+from autostage.runtime.model.weights import with_stored_state
 from autostage.runtime.references import name_job_package
 from autostage.runtime.seeding import seed_host, seeded_entropy
 from autostage.runtime.training import Training
@@ -55,6 +56,8 @@ def call_entrypoint(entrypoint: str, params: dict[str, Any]) -> Training:
     with blame_user(f"the entrypoint {entrypoint}"):
         training = function(**params)
     _check(training, entrypoint)
+    if training.weights is not None:
+        training.model = with_stored_state(training.model, training.weights)
     return training
 
 

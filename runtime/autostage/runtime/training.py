@@ -24,7 +24,7 @@ class Training:
     """(model, batch) -> mean loss. Without it the model is called on the batch."""
     collate_fn: Callable[[list[Any]], Any] | None = None
     scheduler: "Callable[[torch.optim.Optimizer], torch.optim.lr_scheduler.LRScheduler] | None" = None
-    """Stepped after every optimizer step."""
+    """Stepped after every optimizer step; ReduceLROnPlateau after each evaluation or epoch."""
     eval_dataset: Any = None
     weights: str | os.PathLike[str] | None = None
     """A safetensors file, or a folder of them, to start from."""

@@ -1,6 +1,6 @@
 """Decides how far a plan may divide the weights without changing what the optimizer does."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -25,7 +25,13 @@ from autostage.runtime.model.optimizer_factory import (
     prefer_fused,
     watching_values,
 )
-from autostage.runtime.model.optimizer_trial import stand_ins, step_with, steps_parts_alike
+from autostage.runtime.model.optimizer_trial import (
+    stand_ins,
+    step_scheduler,
+    step_with,
+    steps_parts_alike,
+    watching_settings,
+)
 from autostage.runtime.model.plateau import Plateau
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import summary
@@ -66,15 +72,25 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
         doubt = "Training.optimizer reads the weights' values"
     elif may_read_weights(built.scheduler):
         doubt = "the scheduler may read weights or gradients"
-    facts.one_stage_reason = _reaches_beyond(built, tried, model)
-    if not facts.one_stage_reason and (doubt or not is_per_weight(built.optimizer)):
-        facts.one_stage_reason = _fails_trial(training, real, built, tried, doubt)
+    reason = _reaches_beyond(built, tried, model)
+    is_listed = is_per_weight(built.optimizer) and not doubt
+    with (
+        nullcontext([])
+        if is_listed and not built.scheduler
+        else watching_settings(training, model) as changed
+    ):
+        if not reason and not is_listed:
+            reason = _fails_trial(training, real, built, tried, doubt)
+        if tried:
+            with suppress(Exception):  # It may need a GPU, or sparse gradients.
+                facts.state_factor = _state_factor(tried, small, real)
+            with suppress(Exception):  # It may refuse to run past its last step.
+                step_scheduler(tried)
+    if changed:
+        reason = reason or "the optimizer or the scheduler changes a number that the loss reads"
     if not is_elementwise(built.optimizer):
         doubt = f"{kind} may read each one whole"
-    facts.whole_weights_reason = facts.one_stage_reason or doubt
-    if tried:
-        with suppress(Exception):  # It may need a GPU, or sparse gradients.
-            facts.state_factor = _state_factor(tried, small, real)
+    facts.one_stage_reason, facts.whole_weights_reason = reason, reason or doubt
     return facts
 
 

@@ -6,9 +6,11 @@ optimizer's settings and code name, since a warm-up may hide what it does later.
 
 import random
 import re
+import warnings
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from types import CellType, FunctionType, ModuleType
+from contextlib import contextmanager
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autostage.runtime.model.known_optimizers import without_hooks
 from autostage.runtime.model.optimizer_factory import Built, build_optimizer, call_factories, needs_closure
+from autostage.runtime.model.plain_numbers import numbers_in
 from autostage.runtime.references import codes_in, reachable
 from autostage.runtime.seeding import seed_host
 from autostage.runtime.training import Training
@@ -101,27 +104,27 @@ def _history(
 
     for _ in range(_FIRST_STEPS):
         step(1)
-    before = {(id(holder), key): value for holder, key, value in _numbers(built)}
+    before = {number.place: number.value for number in numbers_in(built)}
     step(1)
-    counters = [(h, key, now) for h, key, now in _numbers(built) if now - before.get((id(h), key), now) == 1]
+    counters = [n for n in numbers_in(built) if n.value - before.get(n.place, n.value) == 1]
     for scale in _GRADIENT_SCALES:
         step(scale)
     for landmark in landmarks:
-        for holder, key, _ in counters:
-            _set(holder, key, landmark - 2)
+        for counter in counters:
+            counter.set(landmark - 2)
         # Huge gradients have left their mark on the weights, beside which a small step would not show.
         for name, weight in weights.items():
             weight.data.copy_(history[0][name])
         for scale in (1, 1, 1e3, 1):
             step(scale)
-    for holder, key, now in counters:  # One in a closure outlasts this optimizer.
-        _set(holder, key, int(now) - _FIRST_STEPS - 1)
+    for counter in counters:  # One in a closure outlasts this optimizer.
+        counter.set(counter.value - _FIRST_STEPS - 1)
     return history
 
 
 def _landmarks(built: Built) -> list[int]:
     """The whole numbers in its settings and code, any of which may be a step."""
-    numbers = {value for _, _, value in _numbers(built)}
+    numbers = {number.value for number in numbers_in(built)}
     for value, _ in reachable(built):
         if type(value) is FunctionType and is_user_file(value.__code__.co_filename):
             constants = [constant for code in codes_in(value.__code__) for constant in code.co_consts]
@@ -130,28 +133,26 @@ def _landmarks(built: Built) -> list[int]:
     return [*steps[-_MOST_JUMPS:], _LATE_STEP]
 
 
-def _numbers(built: Built) -> Iterator[tuple[Any, Any, float]]:
-    """(a dict or a cell, the key, the number there)"""
-    for value, _ in reachable(built):
-        holder = value if isinstance(value, dict | CellType) else getattr(value, "__dict__", None)
-        if isinstance(value, type | FunctionType | ModuleType) or holder is None:
-            continue
-        for key, item in _items(holder):
-            if type(item) in (int, float) or (type(item) is torch.Tensor and not item.ndim):
-                yield holder, key, float(item)
+@contextmanager
+def watching_settings(training: Training, model: nn.Module) -> Iterator[list[Any]]:
+    """Lists the numbers of the loss and the model that change meanwhile, and puts them back.
+
+    A scheduler may anneal a term of the loss in this way. A graph would keep the first value.
+    """
+    before, changed = list(numbers_in([training.loss, model])), list[Any]()
+    yield changed
+    for number in before:
+        if number.now() != number.value:
+            changed.append(number.key)
+            number.set(number.value)
 
 
-def _items(holder: Any) -> list[tuple[Any, Any]]:
-    try:
-        return [(None, holder.cell_contents)] if isinstance(holder, CellType) else list(holder.items())
-    except ValueError:  # an empty cell
-        return []
-
-
-def _set(holder: Any, key: Any, count: int) -> None:
-    value = holder.cell_contents if isinstance(holder, CellType) else holder[key]
-    value = value.fill_(count) if isinstance(value, torch.Tensor) else type(value)(count)
-    if isinstance(holder, CellType):
-        holder.cell_contents = value
-    else:
-        holder[key] = value
+def step_scheduler(built: Built) -> None:
+    """At the start, and long after any warm-up."""
+    scheduler = built.scheduler
+    if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):
+        return
+    with warnings.catch_warnings(action="ignore"):
+        scheduler.step()
+        scheduler.last_epoch = _LATE_STEP
+        scheduler.step()

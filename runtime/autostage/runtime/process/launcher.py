@@ -166,12 +166,7 @@ def _aggregator(assignment: Assignment, index: int) -> dict[str, _Task]:
 def _gpu_environment(assignment: Assignment, ranks: int) -> dict[str, str]:
     """Local rank i takes CUDA device i, so renumbering the devices places the ranks."""
     if assignment.spec.devices.type != "gpu":
-        # torch's PowerSGD takes its tensors to be on a GPU if it sees one.
-        return (
-            {"CUDA_VISIBLE_DEVICES": ""}
-            if assignment.spec.training.gradient_compression == "powersgd"
-            else {}
-        )
+        return {}
     order = ordered_gpus(ranks, lambda: call("autostage.runtime.process.local_gpus:cuda_uuids"))
     return {"CUDA_VISIBLE_DEVICES": order} if order else {}
 
