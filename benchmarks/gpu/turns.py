@@ -18,8 +18,7 @@ def take_turns(optimizer: torch.optim.Optimizer, referee: str) -> torch.optim.Op
     turns = _turns(optimizer, referee)
 
     def after_step(*_: Any) -> None:
-        if optimizer.param_groups[0]["params"][0].is_cuda:  # The tracer steps an optimizer too.
-            next(turns)
+        next(turns)
 
     optimizer.register_step_post_hook(after_step)
     return optimizer

@@ -109,3 +109,21 @@ def unseeded():
     offset = [*{str(number) for number in range(100)}].index("7") / 100
     generator = np.random.default_rng()
     return _job(Calls(lambda: generator.random() + offset))
+
+
+def curriculum():
+    data = Calls(None)
+    data.level, data.draw = 0, lambda: data.level
+    training = _job(data)
+    plain_optimizer = training.optimizer
+
+    def harder(*_):
+        data.level += 1
+
+    def optimizer(named):
+        built = plain_optimizer(named)
+        built.register_step_post_hook(harder)
+        return built
+
+    training.optimizer = optimizer
+    return training

@@ -22,9 +22,9 @@ def sgd(named):
     return optim.SGD(named, lr=0.1)
 
 
-def hooked(named):
+def hooked(named, hook=parts.clip):
     optimizer = sgd(named)
-    optimizer.register_step_pre_hook(parts.clip)
+    optimizer.register_step_pre_hook(hook)
     return optimizer
 
 
@@ -57,6 +57,11 @@ CASES = {
     "rates by own values": (rates_by(lambda w, _: w.norm().item()), None, STAGES),
     "rates by another's values": (rates_by(lambda _, named: named["0.bias"].norm().item()), None, WHOLE),
     "a hook": (hooked, None, WHOLE),
+    "a hook that logs": (
+        lambda named: hooked(named, lambda o, *_: print(o.param_groups[0]["lr"])),
+        None,
+        ANY,
+    ),
     "a patched step": (patched, None, WHOLE),
     "clips from step 3": (lambda named: parts.ClipsWhen(named, lambda n: n >= 3), None, WHOLE),
     "clips after a warm-up": (lambda named: parts.ClipsWhen(named, lambda n: n > 5000), None, WHOLE),
@@ -77,9 +82,20 @@ def test_an_optimizer_is_divided_only_as_far_as_is_shown_safe(case):
 
 def test_a_global_hook_counts_and_is_not_run():
     calls = []
-    with register_optimizer_step_pre_hook(lambda *_: calls.append(1)):
+    with register_optimizer_step_pre_hook(lambda built, *_: calls.append(parts.weights_of(built))):
         assert verdict(sgd) == WHOLE
     assert not calls
+
+
+def test_a_hook_that_anneals_the_loss_keeps_the_model_whole():
+    shared = {"weight": 1.0}
+
+    def anneal(*_):
+        shared["weight"] *= 0.9
+
+    training = parts.training(lambda named: hooked(named, anneal))
+    training.loss = lambda model, batch: shared["weight"] * model(batch[0]).mean()
+    assert "the loss reads" in inspect_optimizer(training, job("u:j").spec, parts.network()).one_stage_reason
 
 
 def test_a_closure_over_the_model_counts():

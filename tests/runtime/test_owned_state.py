@@ -129,6 +129,16 @@ def test_ranks_with_workers_train_on_a_plain_loops_batches_across_a_resume(tmp_p
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
+def test_a_gpu_ranks_batches_follow_a_hooks_curriculum(tmp_path):
+    assignment = job("drawing_data:curriculum", device="gpu")
+    levels = iter(torch.arange(3.0)[:, None].expand(3, 8))
+    served = replace(drawing_data.curriculum(), dataset=[0], collate_fn=lambda _: next(levels))
+    expected = harness.plain(job("drawing_data:curriculum"), training=served)
+    harness.assert_matches(harness.train(assignment, tmp_path), expected)
+
+
+@pytest.mark.slow
 def test_two_launches_hash_and_draw_alike(tmp_path):
     script = (
         "import pathlib, sys; from tests.runtime import harness\n"

@@ -87,6 +87,23 @@ def test_a_data_set_that_fails_in_a_fork_is_read_by_the_rank():
     assert values(batches(Indexed(lambda index: index / (os.getpid() == rank)))) == list(range(16))
 
 
+def test_the_rank_takes_over_from_a_loader_that_fails_later():
+    rank = os.getpid()
+    dataset = Indexed(lambda index: index / (index < 9 or os.getpid() == rank))
+    assert values(batches(dataset)) == list(range(16))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resumed_iterator_is_not_forked(workers):
+    samples = Samples(Streamed(lambda index: index + 100 * os.getpid()), None, 0)
+    layout = probe(samples)
+    assert samples.skip_toward(4, seconds=60)
+    plan = SimpleNamespace(device_type="gpu", streams=False, microbatches=1, pass_sizes=[4])
+    settings = TrainingSettings(steps=2, global_batch_size=4, loader_workers=workers)
+    read = values(training_batches(layout, settings, plan, 0, range(4, 8, 4)))
+    assert read == [index + 100 * os.getpid() for index in range(4, 8)]
+
+
 @pytest.mark.slow
 def test_a_data_set_whose_threads_a_fork_lacks_is_read_by_the_rank():
     with ThreadPoolExecutor(1) as pool:

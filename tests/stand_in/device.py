@@ -4,7 +4,6 @@ import warnings
 from functools import cache
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tests.stand_in import attention, collectives, cuda_api, cuda_only_ops, events
 from tests.stand_in.driver import Driver
@@ -19,5 +18,6 @@ def install() -> list[torch.library.Library]:
         for name, kernel in (cuda_only_ops.KERNELS | attention.KERNELS).items():
             aten.impl(name, kernel, "CUDA", allow_override=True)
         collectives.install(c10d)
-    register_optimizer_step_post_hook(events.after_optimizer_step)
+    # torch calls it after every step. A global hook would be taken for one of the job's.
+    torch.optim.Optimizer._optimizer_step_code = lambda _: events.after_optimizer_step()
     return [aten, c10d]

@@ -114,8 +114,9 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
     for code in codes_in(function.__code__):
         for name in global_names(code):
             yield (value := function.__globals__.get(name))
-            if isinstance(value, ModuleType) and is_own(vars(value)):
-                yield from map(vars(value).get, code.co_names)
+            if isinstance(value, ModuleType) and is_user_file(vars(value).get("__file__") or "<"):
+                named = map(vars(value).get, code.co_names)
+                yield from (each for each in named if is_own(vars(value)) or type(each) is FunctionType)
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:

@@ -7,7 +7,8 @@ import torch
 from torch import nn
 
 from autostage.api.job import TrainingSettings
-from autostage.runtime.model.known_optimizers import code_of
+from autostage.runtime.data.samples import training_samples
+from autostage.runtime.model.known_optimizers import code_of, may_change_settings, step_hooks
 from autostage.runtime.model.optimizer_factory import (
     build_optimizer,
     needs_closure,
@@ -43,6 +44,10 @@ class Update:
         relink([*code_of(self.optimizer), self.scheduler], model)
         prefer_fused(self.optimizer)
         self._needs_closure = needs_closure(self.optimizer)
+        if share.groups.device.type == "cuda":
+            running = [*step_hooks(self.optimizer), self.scheduler, training.loss]
+            samples = training_samples(training, settings)
+            samples.changed_by_training = may_change_settings(running, [samples.dataset, samples.collate_fn])
         self._plateau = Plateau.of(self.scheduler, training, settings)
 
     def apply(self, step: int, loss: float, norm: float, again: Gradients | None = None) -> None:

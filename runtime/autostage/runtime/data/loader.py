@@ -32,13 +32,15 @@ def training_batches(
     def unpack(packed: PackedBatches) -> list[Batch]:
         return (packed.pin_memory() if on_gpu else packed).unpack()
 
-    if settings.loader_workers:
+    # A fork would have neither the threads nor its own place in the sockets of an iterator that is under way.
+    may_fork = not layout.samples.is_under_way
+    if settings.loader_workers and may_fork:
         # A sequential set has one order only if one process reads it.
         with closing(start_workers(count=settings.loader_workers if indexed else 1)) as workers:
             yield from map(unpack, iter(workers.take, None))
         return
     served = 0
-    if on_gpu:
+    if on_gpu and may_fork and not layout.samples.changed_by_training:
         seconds = _PATIENCE_SHARE * settings.peer_timeout_seconds
         for packed in _while_it_works(partial(start_workers, count=1, timeout_seconds=seconds), indexed):
             served += 1
@@ -66,6 +68,10 @@ def _while_it_works(start_worker: Callable[[], Workers], indexed: bool) -> Itera
                     packed = worker.take()
             except StopIteration:
                 return
+            except Exception as error:
+                if not indexed:
+                    raise
+                packed, problem = None, f"failed ({summary(error)})"
     print(f"This rank now reads its batches between steps: the loader's process {problem}.", file=sys.stderr)
 
 

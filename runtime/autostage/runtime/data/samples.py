@@ -78,6 +78,8 @@ class Samples:
         self._iterator: Iterator[Any] | None = None
         self._position = self._collated = 0
         self._random: HostRandomState | None = None
+        self.changed_by_training = False
+        """As by a curriculum in a hook, which a copy in another process would not follow."""
         self._head: list[Any] = []
         """The first samples of a stream that cannot be rewound."""
 
@@ -109,6 +111,11 @@ class Samples:
         if sequential:
             before.restore()
         return sequential
+
+    @property
+    def is_under_way(self) -> bool:
+        """This process has started an iterable's iterator."""
+        return not self.map_style and self._iterator is not None
 
     def take(self, start: int, size: int) -> list[Any]:
         if self.sequential:

@@ -1,14 +1,17 @@
 """What is known about an optimizer or a scheduler without trying it."""
 
+import dis
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from types import FunctionType
+from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
 import torch
 from torch import nn
 
+from autostage.runtime.model.plain_numbers import numbers_in
 from autostage.runtime.references import codes_in, reachable
 from autostage.runtime.user_code import is_user_file
 
@@ -33,6 +36,9 @@ _PER_WEIGHT = {
     "deepspeed": {"FusedAdam", "FusedLion"},
     "transformer_engine": {"FusedAdam", "FusedSGD"},
 }
+_WEIGHT_NAMES = {"grad", "state"}
+_STORES = {"STORE_ATTR", "STORE_SUBSCR", "STORE_DEREF", "STORE_GLOBAL"}
+_WRITER = re.compile(r"update|__set\w+|\w*[^_]_")
 _torch_optimizer = import_module("torch.optim.optimizer")
 
 
@@ -108,15 +114,28 @@ def reaches_model(roots: list[Any], model: nn.Module) -> bool:
     return any(id(value) in parts for value, _ in found)
 
 
-def may_read_weights(scheduler: Any) -> bool:
-    """A scheduler gets at weights, gradients and their state only by these names."""
-    functions = (value for value, _ in reachable([scheduler], _is_optimizer) if type(value) is FunctionType)
-    codes = (code for function in functions for code in codes_in(function.__code__))
-    return any(
-        "params" in code.co_consts or {"grad", "state"} & set(code.co_names)
-        for code in codes
-        if is_user_file(code.co_filename)
+def may_read_weights(root: Any) -> bool:
+    """Given an optimizer, code gets at weights, gradients and their state only by these names."""
+    return any("params" in code.co_consts or _WEIGHT_NAMES & set(code.co_names) for code in _codes(root))
+
+
+def may_change_settings(running: Any, others: list[Any]) -> bool:
+    """Whether that code writes to anything, and shares a number with the `others`."""
+    writes = any(
+        op.opname in _STORES or (op.opname in ("LOAD_ATTR", "LOAD_METHOD") and _WRITER.fullmatch(op.argval))
+        for code in _codes(running)
+        for op in dis.get_instructions(code)
     )
+    places = {number.place for number in numbers_in([running], _is_optimizer)} if writes else set()
+    return bool(places) and any(number.place in places for number in numbers_in(others))
+
+
+def _codes(root: Any) -> Iterator[CodeType]:
+    for value, _ in reachable([root], _is_optimizer):
+        code = value.__code__ if type(value) is FunctionType else None
+        code = value.gi_code if type(value) is GeneratorType else code
+        if code and is_user_file(code.co_filename):
+            yield from codes_in(code)
 
 
 def _is_optimizer(value: Any) -> bool:

@@ -12,6 +12,7 @@ from autostage.runtime.model.known_optimizers import (
     code_of,
     is_elementwise,
     is_per_weight,
+    may_change_settings,
     may_read_weights,
     reaches_model,
     step_hooks,
@@ -72,7 +73,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
         doubt = "Training.optimizer reads the weights' values"
     elif may_read_weights(built.scheduler):
         doubt = "the scheduler may read weights or gradients"
-    reason = _reaches_beyond(built, tried, model)
+    reason = _reaches_beyond(training, built, tried, model)
     is_listed = is_per_weight(built.optimizer) and not doubt
     with (
         nullcontext([])
@@ -107,12 +108,15 @@ def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[Bu
             parameter.requires_grad_(flag)
 
 
-def _reaches_beyond(built: Built, tried: Built | None, model: nn.Module) -> str | None:
+def _reaches_beyond(training: Training, built: Built, tried: Built | None, model: nn.Module) -> str | None:
     optimizer = built.optimizer
     kind = type(optimizer).__name__
-    if hooks := step_hooks(optimizer):
-        name = getattr(hooks[0], "__name__", type(hooks[0]).__name__)
-        return f"the optimizer's step hook `{name}` may read or change any weight"
+    for hook in step_hooks(optimizer):
+        name = f"the optimizer's step hook `{getattr(hook, '__name__', type(hook).__name__)}`"
+        if may_read_weights(hook) or reaches_model([hook], model):
+            return f"{name} may read or change any weight"
+        if may_change_settings(hook, [training.loss, model]):
+            return f"{name} may change a number that the loss reads"
     if needs_closure(optimizer):
         return f"{kind} evaluates the loss again within a step"
     # Built on the stand-ins, it holds nothing of the model by right.

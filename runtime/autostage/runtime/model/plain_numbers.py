@@ -1,6 +1,6 @@
 """Finds the Python numbers that a piece of the user's code holds, such as its counters and settings."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CellType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -34,9 +34,9 @@ class Number(NamedTuple):
             self.holder[self.key] = value
 
 
-def numbers_in(roots: Iterable[Any]) -> Iterator[Number]:
+def numbers_in(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Number]:
     """With tensors of no dimensions, as which optimizers keep their steps."""
-    for value, _ in reachable(roots):
+    for value, _ in reachable(roots, stop):
         for holder, key in _places(value):
             held = Number(holder, key, 0).now()
             if type(held) is torch.Tensor and not held.ndim and held.is_cpu and not held.is_complex():
@@ -52,7 +52,10 @@ def _places(value: Any) -> list[tuple[Any, Any]]:
     if kind is list:
         return [(value, index) for index in range(min(len(value), 64))]
     if kind is FunctionType:
-        names = (name for code in codes_in(value.__code__) for name in global_names(code))
+        codes = codes_in(value.__code__)
+        names = (
+            name for code in codes for name in (*global_names(code), *global_names(code, "STORE_GLOBAL"))
+        )
         return [(value.__globals__, name) for name in names] if is_own(value.__globals__) else []
     if issubclass(kind, type | ModuleType):
         return []
