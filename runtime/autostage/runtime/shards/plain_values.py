@@ -153,6 +153,7 @@ def _encode(value: Any, store: Callable[[bytes], Any]) -> Any:
             return {"Generator": each([value.device.type != "cpu", value.get_state()])}
     if plain_class(kind.__module__, kind.__qualname__) is not kind:
         raise NotPlain(f"{kind.__qualname__} cannot be found by its name")
+    content: Any
     if isinstance(value, enum.Enum | tuple):
         content = value.name if isinstance(value, enum.Enum) else list(value)
     elif hasattr(value, "__dict__") and not any(vars(base).get("__slots__") for base in kind.__mro__):

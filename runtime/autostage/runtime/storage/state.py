@@ -152,7 +152,7 @@ class TrainingState:
 
     def _load_compression(self, saved: SavedRun) -> None:
         share, holdings, entries = self.share, Holdings(self.share), saved.reader.entries
-        errors, factors = {}, {}
+        errors, factors = dict[torch.Tensor, torch.Tensor](), dict[torch.Tensor, torch.Tensor]()
         for name, weight in share.parameters.items():
             if (key := f"powersgd/{name}/error") in entries and share.groups.stage in share.stages[name]:
                 errors[weight] = torch.empty_like(weight)

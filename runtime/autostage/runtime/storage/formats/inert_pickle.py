@@ -101,7 +101,8 @@ def to_value(
                 made.append(convert(item))
             return made
         if name in ("torch._utils._rebuild_tensor_v2", "torch._utils._rebuild_tensor_v3"):
-            return tensor(*arguments[:4], convert(arguments[6]) if name.endswith("3") else None)
+            held, offset, shape, strides = arguments[:4]
+            return tensor(held, offset, shape, strides, convert(arguments[6]) if name.endswith("3") else None)
         if call.module.startswith("numpy") and call.name in ("scalar", "_frombuffer", "_reconstruct"):
             return array(call)
         try:
