@@ -1,5 +1,6 @@
 """Wires the commands together, and shows a user's mistake as a message without a traceback."""
 
+import io
 import sys
 from importlib.metadata import version
 from typing import Annotated
@@ -46,6 +47,8 @@ def _root(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may not fit the locale's encoding.
     try:
         app(prog_name="autostage")
     except UserError as error:
