@@ -38,7 +38,7 @@ def train(assignment, output, backend=None, environment=None, pinned=None):
 
 
 def check(assignment, output, *how):
-    actual, plan, said = train(assignment, output, *how)
+    actual, _, said = train(assignment, output, *how)
     expected = harness.plain(assignment, assignment.spec.training.micro_batch_size)
     harness.assert_matches(actual, expected)
     torch.testing.assert_close(actual.weights, dict(expected.weights), rtol=1e-3, atol=1e-5)
