@@ -140,6 +140,7 @@ def _over_pairs(m, out, y):
 
 def _balanced(m, out, y):
     load = F.one_hot(out.argmax(-1), CLASSES).float().mean((0, 1))
+    load = load + torch.histc(out.argmin(-1).float(), CLASSES, 0, CLASSES) / y.numel()
     return F.cross_entropy(out.mT, y) + 0.02 * (load * out.softmax(-1).mean((0, 1))).sum()
 
 
@@ -166,7 +167,9 @@ COUPLED = {
     "dice": lambda m, out, y: (
         1 - 2 * (out.sigmoid()[..., 0] * (y > 1)).sum() / (out.sigmoid().sum() + y.sum())
     ),
-    "contrastive": lambda m, out, y: F.cross_entropy(out[:, 0] @ out[:, 1].T, torch.arange(len(y))),
+    "contrastive": lambda m, out, y: F.cross_entropy(
+        out[:, 0] @ out[:, 1].T, torch.arange(len(y), device=y.device)
+    ),
     "ranking": lambda m, out, y: (F.softplus(out[:, 0, :1] - out[:, 0, 0]) * (y[:, :1] < y[:, 0])).mean(),
     "mean over pairs": _over_pairs,
     "hazard": lambda m, out, y: (out[:, 0, 0].logcumsumexp(0) - out[:, 0, 0]).mean(),

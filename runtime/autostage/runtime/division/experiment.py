@@ -197,9 +197,10 @@ class _Comparison:
     def _where(self, parts: list[Batch]) -> str:
         logs = []
         for batch in (self._batches.whole(), *parts):
-            with ResultLog() as log:
-                self._run(batch)
+            self._passes.log = log = ResultLog()
+            self._run(batch)
             logs.append(log)
+        self._passes.log = None
         line = first_combining_line(logs[0], logs[1:])
         return line and f"; they are first combined{line}"
 

@@ -10,6 +10,8 @@ from torch.overrides import TorchFunctionMode
 from autostage.runtime.torch_private import tree_leaves
 from autostage.runtime.user_code import current_user_line
 
+_LARGEST = 2**24
+
 
 class _Result(NamedTuple):
     read: int
@@ -26,15 +28,16 @@ class ResultLog(TorchFunctionMode):
         self._repeats = Counter[tuple[str, str]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and result.is_floating_point():
+        results = func(*args, **(kwargs or {}))
+        result = results[0] if isinstance(results, tuple) and results else results
+        if isinstance(result, torch.Tensor) and result.is_floating_point() and result.numel() <= _LARGEST:
             call = current_user_line(), getattr(func, "__name__", "")
             read = sum(leaf.numel() for leaf in tree_leaves(args) if isinstance(leaf, torch.Tensor))
             if not (call[1].startswith("new_") or "empty" in call[1] or call[1] in ("to", "type_as")):
                 total = float(result.detach().to_dense().abs().sum())
                 self.results[*call, self._repeats[call]] = _Result(read, result.numel(), total)
             self._repeats[call] += 1
-        return result
+        return results
 
 
 def first_combining_line(whole: ResultLog, parts: list[ResultLog]) -> str:

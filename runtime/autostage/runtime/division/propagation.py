@@ -35,7 +35,7 @@ from autostage.runtime.capture.program import (
 from autostage.runtime.division.axes import SAMPLES, Axes, Axis
 from autostage.runtime.division.linear_ops import is_affine_in
 from autostage.runtime.division.op_dims import CASTS, RESHAPES, VIEWS, base_name
-from autostage.runtime.division.row_rules import Effect, Kept, effect_on_rows
+from autostage.runtime.division.row_rules import Effect, Kept, effect_on_rows, is_histogram
 
 _UNIFORM = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "expand", "broadcast_to"}
 """They make rows that are all alike, or drawn alike."""
@@ -112,6 +112,8 @@ class _Propagation:
         self._dataflow, self._program = dataflow, dataflow.program
         self._axes, self.flow = Axes(self._program.sizes), Flow()
         self._positions: set[fx.Node] = set()
+        self._histograms: set[fx.Node] = set()
+        """Partial values that may only say how many of a part's tokens go to each expert."""
         self._held = {dataflow.aliases.group(node): name for node, name in self._program.state.items()}
         for index, dim in batch_dimensions:
             self.flow.rows[self._program.inputs[index]] = Axis(dim, 1, 1)
@@ -128,6 +130,7 @@ class _Propagation:
         updated = [
             self._held[g] for g in map(self._dataflow.aliases.group, written_inputs(op)) if g in self._held
         ]
+        is_certain = not self._histograms.issuperset(partial)
         if name == "getitem" and operands[0] in flow.rows:
             self._keep(op, flow.rows[operands[0]].inner)
         elif is_training_norm(op) and self._is_synced(op, rows, partial):
@@ -141,11 +144,12 @@ class _Propagation:
         elif rows or (spanning and self._reads_weights(op)):
             self._follow_rows(op, rows, partial, spanning)
         elif spanning or (partial and any(map(axes.growing, tensors(op)))):
-            self._share(op, _STATISTIC if partial else _PLACE, bool(partial))
+            self._share(op, _STATISTIC if partial else _PLACE, is_certain)
         elif partial and is_affine_in(op, partial):
             flow.partial.add(op)
+            self._histograms.update([op] * self._histograms.issuperset(partial))
         elif partial:
-            self._share(op, f"{name} is applied to a sum or mean over the batch", True)
+            self._share(op, f"{name} is applied to a sum or mean over the batch", is_certain)
         elif not self._starts_rows(op) and any(map(axes.growing, tensors(op))):
             flow.whole.add(op)
 
@@ -198,7 +202,7 @@ class _Propagation:
             return
         for node in partial:
             self._convert(op, node, Conversion(Move.AVERAGE))
-            flow.couplings.append(Coupling(op, _STATISTIC, True))
+            flow.couplings.append(Coupling(op, _STATISTIC, node not in self._histograms))
         for node, axis in sliced.items():
             self._convert(op, node, Conversion(Move.OWN_ROWS, axis))
             flow.couplings.append(Coupling(op, _PLACE, False))
@@ -206,6 +210,7 @@ class _Propagation:
             self._keep(op, effect.inner)
         else:
             flow.partial.add(op)
+            self._histograms.update([op] * is_histogram(op))
             flow.sums.update([op] * (effect is Effect.SUM))
         numbered = self._positions.intersection(rows)
         if name in VIEWS | CASTS | RESHAPES | {"slice"} and op.args[0] in numbered:

@@ -50,6 +50,8 @@ def effect_on_rows(
         return _reshaped(op, rows[op.args[0]], axes)  # type: ignore[index]
     if name in ("index", "index_put", "masked_select"):
         return _indexed(op, rows, positions, axes)
+    if is_histogram(op) and op.args[0 if name == "histc" else 2] in rows:
+        return _reduced(op, rows, axes, is_mean=False)
     if (combined := _operands_combined_along_rows(op, rows)) is None:
         return Effect.UNKNOWN
     if name in ("repeat", "tile"):
@@ -66,6 +68,18 @@ def effect_on_rows(
     if kept := _whole_copies(op, rows, axes):
         return kept
     return Effect.UNKNOWN if name in _REORDERING or name.startswith(("index_", "scatter")) else Effect.MIXES
+
+
+def is_histogram(op: fx.Node) -> bool:
+    """It counts, or adds up by index, into a fixed number of empty bins."""
+    name, given = base_name(op), arguments(op)
+    if name == "histc":
+        return given["min"] != given["max"]
+    if name not in ("scatter_add", "index_add") or value(op).ndim != 1:
+        return False
+    bins = given["self"]
+    is_fixed = isinstance(value(op).shape[0], int)
+    return is_fixed and base_name(bins) in ("zeros", "new_zeros") and len(bins.users) == 1
 
 
 def _operands_combined_along_rows(op: fx.Node, rows: Mapping[fx.Node, Axis]) -> set[fx.Node] | None:
@@ -150,8 +164,9 @@ def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes) -> Kept
     inner = kept.inner or source.per_sample
     if inner is None or any(axis is None or axis.per_sample is None for axis in results):
         return None
-    if name == "repeat_interleave" and isinstance(given["repeats"], int) and given.get("dim") is not None:
-        return Kept(inner * given["repeats"])
+    if name == "repeat_interleave" and isinstance(given["repeats"], int):
+        keeps_shape = given["dim"] is not None or value(given["self"]).ndim == 1
+        return Kept(inner * given["repeats"]) if keeps_shape else None
     if name not in ("slice", "narrow", "split", "split_with_sizes", "chunk") or given.get("step", 1) != 1:
         return None
     start = axes.number(given.get("start") or 0)

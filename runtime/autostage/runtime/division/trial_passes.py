@@ -1,7 +1,7 @@
 """Runs forward and backward passes of the user's model on the host, each from the same state."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +15,7 @@ from autostage.runtime.cuda.host_view import HostView
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.batch_norm import replacing_batch_norm
 from autostage.runtime.division.cheap_model import CheapModel
+from autostage.runtime.division.locating import ResultLog
 from autostage.runtime.division.noise import SteadyOps, steady_numpy
 from autostage.runtime.division.snapshot import Snapshot
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
@@ -39,6 +40,8 @@ class TrialPasses:
         """The model is spoilt for any other use."""
         self._training, self._device_type, self._dtype = training, device_type, dtype
         self._trains = trains
+        self.log: ResultLog | None = None
+        """Gets the results of the next forward pass."""
         self.cheap = CheapModel(model, dtype)
         self.start = self.snapshot()
         self.norm_line: str | None = None
@@ -64,6 +67,7 @@ class TrialPasses:
             with (
                 self.cheap,
                 MaskedMeans(terms),
+                self.log or nullcontext(),
                 gpu_calls(self._device_type, HostView(tensors_claim_gpu=False)),
             ):
                 loss = checked_loss(self._training.compute_loss(model, batch.with_tensors(inputs).rebuild()))
