@@ -1,6 +1,6 @@
 """Jobs that train in a moment, for tests of what a run stores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
@@ -104,3 +104,23 @@ class Growing(nn.Linear):
 
 def growing():
     return _training(Growing)
+
+
+class Counting(torch.optim.SGD):
+    """It keeps a count outside its `state`."""
+
+    count = 0
+
+    def step(self):
+        self.count += 1
+        for weight in self.param_groups[0]["params"]:
+            weight.grad /= self.count
+        super().step()
+
+
+def odd_optimizer(kind):
+    optimizers = {
+        "counting": lambda named: Counting(named, lr=0.5 * named[0][1].std().item()),
+        "lbfgs": lambda named: torch.optim.LBFGS([weight for _, weight in named], lr=0.1, max_iter=2),
+    }
+    return replace(plain(), optimizer=optimizers[kind])

@@ -230,3 +230,12 @@ def test_a_failure_in_the_last_evaluation_does_not_lose_the_run(tmp_path):
         harness.train(job("language_models:bad_evaluation", stages=2), tmp_path)
     check(resuming(job(MODEL, {"evaluate": True})), tmp_path)
     assert "eval_loss" in harness.read_metrics(tmp_path)[-1]
+
+
+@pytest.mark.parametrize("kind", ["counting", pytest.param("lbfgs", marks=pytest.mark.slow)])
+def test_an_optimizers_attributes_lists_and_settings_from_the_weights_are_resumed(kind, tmp_path):
+    assignment = job("small_runs:odd_optimizer", {"kind": kind}, training={**SETTINGS, "steps": 4})
+    straight = harness.train(assignment, tmp_path).weights
+    shutil.rmtree(tmp_path / "checkpoints" / "step-00000004")
+    resumed = harness.train(assignment, tmp_path).weights
+    assert all(resumed[name].equal(weight) for name, weight in straight.items())

@@ -147,3 +147,23 @@ def test_powersgd_resumes_with_its_error(tmp_path):
     momentum = 0.9 * saved["optimizer/0.weight/momentum_buffer"] + weight.grad + error
     assert error.norm() > 0.05 * weight.grad.norm()
     torch.testing.assert_close(run("alone", 5)["0.weight"], weight - 0.05 * momentum, rtol=0, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("device", "pins"),
+    [("cpu", {"stages": 2}), ("cpu", {"tensor": 2}), pytest.param("gpu", {}, marks=pytest.mark.gpu)],
+    ids=str,
+)
+def test_powersgd_resumes_exactly_under_other_plans_too(device, pins, tmp_path):
+    settings = {
+        "gradientCompression": "powersgd",
+        "compressionRank": 1,
+        "checkpointEverySteps": 4,
+        "steps": 6,
+    }
+    assignment = job("small_runs:plain", training=settings, device=device, replicas=2, **pins)
+    straight = harness.train(assignment, tmp_path).weights
+    shutil.rmtree(tmp_path / "checkpoints" / "step-00000006")
+    resumed = harness.train(assignment, tmp_path).weights
+    assert all(resumed[name].equal(weight) for name, weight in straight.items())
