@@ -78,3 +78,10 @@ def evaluated(how):
         loss,
         eval_dataset=pairs,
     )
+
+
+def doubled_alone():
+    def loss(model, batch):
+        return (1 + (batch[0].shape[0] == 1 or 0)) * F.mse_loss(model(batch[0]), batch[1])
+
+    return Training(lambda: nn.Linear(4, 4), list(zip(*torch.randn(2, 20, 4), strict=True)), sgd, loss)

@@ -129,3 +129,11 @@ def test_experts_with_a_balance_loss_exchange_only_its_few_values(tmp_path):
     assignment = job("zoo:mixtral", {"balanced": True}, replicas=2)
     assert sum(op.exchanged_bytes for op in harness.graph_of(assignment).ops) < 1000
     check(assignment, tmp_path)
+
+
+def test_a_branch_for_a_single_sample_is_never_taken(tmp_path):
+    assignment = job("late_coupling:doubled_alone", replicas=2)
+    assignment.spec.training.global_batch_size = 4
+    assert check(assignment, tmp_path) and harness.plan_of(assignment).micro_batch_size == 2
+    with pytest.raises(UserError):
+        harness.plan_of(job("late_coupling:doubled_alone", replicas=2, microbatches=4))

@@ -55,8 +55,8 @@ class Rules(NamedTuple):
 
     @property
     def copies(self) -> float:
-        """What compression keeps beside the gradients: PowerSGD its errors, and a copy of its input."""
-        return {"none": 0.0, "bf16": 0.5, "powersgd": 2.0}[self.compression]
+        """What compression keeps beside the gradients: PowerSGD its errors."""
+        return {"none": 0.0, "bf16": 0.5, "powersgd": 1.0}[self.compression]
 
     @property
     def passes_over_gradients(self) -> float:

@@ -72,9 +72,7 @@ def legal_shapes(chains: Chains, spec: JobSpec) -> list[Shape]:
         shapes = [shape for shape in shapes if shape.schedule == spec.parallelism.schedule] or shapes
     if spec.parallelism.gradient_exchange in ("hierarchical", "aggregator"):
         shapes = [shape for shape in shapes if shape.replicas > 1] or shapes
-    return [
-        shape for shape in shapes if shape.micro_batch_size >= chains.graph.min_micro_batch_size
-    ] or shapes
+    return shapes
 
 
 def division_of(graph: Graph, spec: JobSpec, micro_batch_size: int) -> Division:
@@ -194,6 +192,8 @@ def _shapes(
                 for size in sizes
                 if size >= graph.min_micro_batch_size and graph.fixed_micro_batch_size in (None, size)
             ]
+        if not spec.training.micro_batch_size:
+            sizes = [size for size in sizes if size >= min(graph.min_micro_batch_size, batch)]
         sizes = _thinned([size for size in sizes if 2 * stages * samples // size <= MAX_ACTIONS])
         for schedule, traits in TRAITS.items():
             if schedule != "1f1b" if stages == 1 else pins.schedule not in (None, schedule):

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx, nn
@@ -30,6 +30,11 @@ _CHECKS = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for
 def scaled_total(total: torch.Tensor, scales: torch.Tensor, index: int) -> torch.Tensor:
     """A micro-batch's part of a masked mean over the whole batch."""
     return total * scales[index]
+
+
+def count_of(mean: fx.Node, program: Program) -> fx.Node:
+    """For a `scaled_total`."""
+    return program.counts[cast(int, mean.args[2])]
 
 
 def divided_total(total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:

@@ -62,12 +62,15 @@ class Experiment:
     """Makes a new skeleton."""
     trains: bool = True
     """False to try evaluation."""
+    smallest_part: int = 1
 
     def run(self, samples: int, powers: Sequence[float] = (0, 1), may_run_long: bool = True) -> Evidence:
         """`powers` are the candidates for `Division.power`. Raises `Inconclusive`."""
         before = HostRandomState.current()
         try:
-            batches = _Batches(self.layout, min(samples, self.spec.training.global_batch_size))
+            batches = _Batches(
+                self.layout, min(samples, self.spec.training.global_batch_size), self.smallest_part
+            )
             evidence = self._first_that_runs(batches, powers, may_run_long)
             if evidence.coupling:  # Rounding can flip a ReLU or a router's choice.
                 evidence = self._in_double(batches, powers) or evidence
@@ -104,7 +107,8 @@ class Experiment:
 class _Batches:
     """Samples from all over the data set, collated as the loader would."""
 
-    def __init__(self, layout: Layout, count: int) -> None:
+    def __init__(self, layout: Layout, count: int, smallest_part: int) -> None:
+        self.smallest_part = smallest_part
         self._layout, taken = layout, list(layout.samples.one_pass(count))
         self._samples = [taken[index % len(taken)] for index in range(count)]
         self.count, self.thins, self.is_thinned = count, True, False
@@ -166,7 +170,7 @@ class _Comparison:
     def _divide(
         self, whole: Pass, again: Pass, once: Snapshot, powers: Sequence[float], evidence: Evidence
     ) -> None:
-        for evidence.smallest_part in (1, 2):
+        for evidence.smallest_part in range(self._batches.smallest_part, 3):
             sizes = _ladder(self._batches.count, evidence.smallest_part)
             try:
                 batches = self._batches.parts(sizes)
@@ -300,7 +304,8 @@ class _Comparison:
             return type(first) is not type(second) or bool(first != second and first == first)
         if first.shape != second.shape or first.dtype != second.dtype:
             return True
-        if first.to_dense().equal(second.to_dense()):
+        first, second = first.to_dense(), second.to_dense()
+        if first.equal(second):
             return False
         return not (first.is_floating_point() and first.allclose(second, self._tolerance / 10, 0, True))
 

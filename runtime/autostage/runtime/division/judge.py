@@ -10,7 +10,7 @@ from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.division.experiment import Experiment
-from autostage.runtime.division.verdict import Verdict, by_experiment, by_graph
+from autostage.runtime.division.verdict import Verdict, by_experiment, by_graph, counts_in_the_pass
 
 _CHEAP_ELEMENTS, _CHEAP_OPS = 2**22, 2000
 _EVALUATION_ELEMENTS = 2**28
@@ -19,6 +19,8 @@ _EVALUATION_ELEMENTS = 2**28
 def judge(experiment: Experiment, model: nn.Module, program: Program | None) -> Verdict:
     """`model` is the one that was traced."""
     samples = experiment.spec.training.micro_batch_size or _affordable_samples(model, experiment.layout)
+    if program and program.sizes.batch_symbol is None and counts_in_the_pass(program):
+        return Verdict(coupling="it fixes its batch size, and divides by a count that depends on its weights")
     if program is None or program.sizes.batch_symbol is None:
         return by_experiment(experiment, min(samples, 32) if experiment.layout.regular else min(samples, 8))
     is_cheap = len(program.ops) <= _CHEAP_OPS and _elements_of_one_sample(program) <= _CHEAP_ELEMENTS

@@ -36,7 +36,7 @@ class Lockstep:
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        self._calls = calls = [[] for _ in range(self._groups.plan.replicas)]
+        self._calls = calls = [list[MeanCall]() for _ in range(self._groups.plan.replicas)]
         try:
             yield
             self._wait_at(_END, MeanCall(0, torch.zeros(())))

@@ -7,6 +7,7 @@ from torch import fx
 
 from autostage.runtime.capture.aliases import written_inputs
 from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.lowering import count_of
 from autostage.runtime.capture.program import ATTENTION_MASK, arguments
 from autostage.runtime.division.axes import Axes
 from autostage.runtime.division.linear_ops import ADDING, DIVIDING, LINEAR, MULTIPLYING
@@ -44,7 +45,7 @@ def power_of_loss(dataflow: Dataflow, flow: Flow) -> float | None:
             is_scaled = any(powers.get(node) for node in _values_read(op, axes))
             power = (_power_of_op(op, powers, axes) if is_scaled else 0.0) + (op in flow.sums)
             if base_name(op) == "scaled_total":
-                power -= program.counts[op.args[2]] in flow.partial  # type: ignore[call-overload]
+                power -= count_of(op, program) in flow.partial
             needs_whole = op in flow.whole and any(map(axes.holds_batch_size, op.all_input_nodes))
             if needs_whole or (power and any(_outlives(dataflow, op, n) for n in written_inputs(op))):
                 return None

@@ -270,6 +270,8 @@ class _Propagation:
         axis = conversion.axis
         if not isinstance(value(node), torch.Tensor) or kind(node) == ATTENTION_MASK:
             self._obstruct(op, "what it reads is not a tensor")
+        elif kind(op) == "gradient_hook":
+            self._obstruct(op, "it has a gradient hook")
         elif axis and axis.per_sample is None:
             self._obstruct(op, "the number of its rows depends on the data")
         elif axis and axis.inner != axis.per_sample and self._axes.has_lengths:

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.lowering import count_of
 from autostage.runtime.capture.program import arguments, kind
 from autostage.runtime.division.axes import Axes
 from autostage.runtime.division.batch_norm import synced_batch_norm
@@ -70,20 +71,20 @@ class WholeBatch:
                 copied.replace_input_with(local[source], converted)
         if op in flow.sums:
             return _times(copied, self._parts)
-        if kind(op) == "scaled_total" and self._program.counts[op.args[2]] in flow.partial:  # type: ignore[call-overload]
+        if kind(op) == "scaled_total" and count_of(op, self._program) in flow.partial:
             return _times(copied, 1 / self._parts)  # Its scale expects a total that was not multiplied.
         return copied
 
     def _converter(self, conversion: Conversion) -> Callable[[torch.Tensor], torch.Tensor]:
         replicas = self._replicas
         assert replicas
-        moves: dict[Move, Callable[..., torch.Tensor]] = {
-            Move.GATHER: partial(replicas.gather, axis=conversion.axis),
-            Move.OWN_ROWS: partial(replicas.own_rows, axis=conversion.axis),
-            Move.AVERAGE: replicas.average,
-            Move.OFFSET: lambda positions: positions + replicas.index * self._size,
-        }
-        return _named(conversion.move.name.lower(), moves[conversion.move])
+        move, axis = conversion.move, conversion.axis
+        function: Callable[..., torch.Tensor] = replicas.average
+        if axis:
+            function = partial(replicas.gather if move is Move.GATHER else replicas.own_rows, axis=axis)
+        elif move is Move.OFFSET:
+            function = partial(torch.add, other=replicas.index * self._size)
+        return _named(move.name.lower(), function)
 
 
 def _times(node: fx.Node, factor: float) -> fx.Node:

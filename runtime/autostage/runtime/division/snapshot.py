@@ -78,7 +78,7 @@ def _refill(container: Any, items: Any, refill: Callable[[Any], object]) -> None
 
 def _rewinder(generator: Any) -> Callable[[], object]:
     if isinstance(generator, np.random.Generator):
-        state = generator.bit_generator.state
+        state: Any = generator.bit_generator.state
         return lambda: setattr(generator.bit_generator, "state", state)
     if isinstance(generator, random.Random):
         state = generator.getstate()

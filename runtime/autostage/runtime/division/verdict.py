@@ -1,6 +1,7 @@
 """Weighs the proof from a model's graph and the experiment, and says how its batch may be divided."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from torch import fx, nn
 
@@ -8,7 +9,8 @@ from autostage.api.division import Division
 from autostage.api.graph import Graph
 from autostage.runtime.capture.aliases import written_inputs
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.program import USER_CODE, ancestors, is_training_norm, kind, source_of
+from autostage.runtime.capture.lowering import divided_total
+from autostage.runtime.capture.program import USER_CODE, Program, ancestors, is_training_norm, kind, source_of
 from autostage.runtime.division.experiment import Evidence, Experiment, Inconclusive
 from autostage.runtime.division.powers import power_of_loss
 from autostage.runtime.division.propagation import Flow, propagate
@@ -65,36 +67,59 @@ def by_graph(
     dataflow: Dataflow, model: nn.Module, experiment: Experiment, samples: int, is_cheap: bool
 ) -> Verdict:
     """A proof is checked by experiment only if that `is_cheap`. What is not proven always is."""
-    flow = propagate(dataflow, experiment.layout.batch_dimensions)
+    program, layout = dataflow.program, experiment.layout
+    flow = propagate(dataflow, layout.batch_dimensions)
     verdict = _of_flow(dataflow, flow, model)
-    doubts = [coupling for coupling in flow.couplings if not coupling.is_certain]
-    is_coupled = any(c.is_certain and c.op not in flow.norms for c in flow.couplings)
-    runs_user_code = any(kind(op) in USER_CODE for op in dataflow.program.ops)
-    may_clear = bool(doubts) and not is_coupled
-    checks_proof = not (doubts or is_coupled or verdict.division.rewritten)
-    if not (may_clear or runs_user_code or (checks_proof and is_cheap)):
-        return verdict
-    try:
-        powers = (verdict.division.power,) if checks_proof else (0, 1)
-        evidence = experiment.run(samples if may_clear else 4, powers, may_clear or runs_user_code)
-    except Inconclusive as failure:
-        if (
-            runs_user_code and verdict.division.rewritten
-        ):  # Replicas would see larger gradients than one process.
-            return _one_replica(verdict, f"its own backward code cannot be checked, because {failure}")
-        return verdict
-    if not evidence.is_linear_backwards or (checks_proof and evidence.coupling):
-        return _one_replica(verdict, evidence.coupling)
-    if (may_clear or checks_proof) and not evidence.coupling and not evidence.plain_means:
-        found = _of_evidence(evidence)
-        if may_clear and not evidence.state_of_samples:
-            found.coupling = found.coupling or _first_write(dataflow, set())
-            found.division.over_replicas = bool(found.coupling)
-            found.sequence, found.flow = verdict.sequence or found.sequence, Flow(norms=flow.norms)
-            return found
-        if evidence.state and not verdict.sequence:  # No op shows it, as with a write through `.data`.
-            return found
+    is_coupled = any(coupling.is_certain and coupling.op not in flow.norms for coupling in flow.couplings)
+    has_doubts = any(not coupling.is_certain for coupling in flow.couplings)
+    collates_parts = layout.samples.collate_fn is not None and not layout.sliceable
+    if not verdict.division.rewritten and not flow.obstacle:
+        return _checked(verdict, experiment) if is_cheap or collates_parts else verdict
+    evidence = None
+    may_clear = has_doubts and not is_coupled and not counts_in_the_pass(program)
+    runs_user_code = any(kind(op) in USER_CODE for op in program.ops)
+    if may_clear or runs_user_code:
+        with suppress(Inconclusive):
+            evidence = experiment.run(samples)
+    if (
+        evidence
+        and may_clear
+        and not (evidence.coupling or evidence.state_of_samples or evidence.plain_means)
+    ):
+        cleared = _of_evidence(evidence)
+        cleared.coupling = cleared.coupling or _first_write(dataflow, set())
+        cleared.division.over_replicas = bool(cleared.coupling)
+        cleared.sequence, cleared.flow = verdict.sequence or cleared.sequence, Flow(norms=flow.norms)
+        return cleared
+    # A part's gradients are larger than the whole batch's until they are averaged.
+    if runs_user_code and not (evidence and evidence.is_linear_backwards):
+        return _one_replica(verdict, evidence.coupling if evidence else verdict.coupling)
+    if collates_parts and (layout.lengths or not layout.varying_extras):
+        return _one_replica(
+            verdict, verdict.coupling or "Training.collate_fn's result cannot be sliced by sample"
+        )
     return verdict
+
+
+def counts_in_the_pass(program: Program) -> bool:
+    """Whether a mean divides by a count that varies and is not known ahead, so that no rank can weight it."""
+    counts = (op.all_input_nodes[-1] for op in program.ops if op.target is divided_total)
+    return not ancestors(*counts).isdisjoint(program.inputs)
+
+
+def _checked(proof: Verdict, experiment: Experiment) -> Verdict:
+    """The graph does not show a write through `.data`, a collate_fn, or a branch for a batch of one."""
+    powers = (proof.division.power,)
+    try:
+        evidence = experiment.run(4, powers, may_run_long=False)
+        if evidence.coupling and experiment.spec.training.global_batch_size >= 4:
+            evidence = replace(experiment, smallest_part=2).run(4, powers, may_run_long=False)
+    except Inconclusive:
+        return proof
+    if evidence.coupling or (evidence.state and not proof.sequence):
+        return _of_evidence(evidence)
+    proof.smallest_part = evidence.smallest_part
+    return proof
 
 
 def _one_replica(verdict: Verdict, reason: str | None) -> Verdict:
@@ -111,9 +136,12 @@ def _of_flow(dataflow: Dataflow, flow: Flow, model: nn.Module) -> Verdict:
     written = (name for node, name in dataflow.program.state.items() if dataflow.is_written_from(node, 0))
     verdict.written_weight = next((name for name in written if name in weights), None)
     if flow.obstacle:
-        verdict.coupling = f"{coupling}; replicas cannot exchange it, because {flow.obstacle}"
+        verdict.coupling = (
+            f"{coupling or 'its samples are coupled'}; replicas cannot exchange it, because {flow.obstacle}"
+        )
         return verdict
-    has_other_norms = flow.norms and not flow.norms.issuperset(filter(is_training_norm, dataflow.program.ops))
+    norms = {op for op in dataflow.program.ops if is_training_norm(op)}
+    has_other_norms = flow.norms and norms != flow.norms
     power = None if flow.conversions or has_other_norms else power_of_loss(dataflow, flow)
     verdict.division = Division(
         power=power or 0,

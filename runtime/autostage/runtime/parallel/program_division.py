@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 
 import torch
 from torch import nn
 
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import is_training_norm
+from autostage.runtime.division.batch_norm import replacing_batch_norm, synced_batch_norm
 from autostage.runtime.division.collectives import Replicas
 from autostage.runtime.division.propagation import propagate
 from autostage.runtime.division.rewrite import WholeBatch, scaling, syncing
@@ -36,6 +38,8 @@ class ProgramDivision:
             self.rewrites.append(scaling(program.loss, parts**division.power))
         if replicas and division.syncs_norms:
             self.rewrites.append(syncing(norms, replicas))
+        # Some may be inside the user's own code, which the graph calls as one op.
+        self._syncing = replicas if division.syncs_norms and not division.rewritten else None
         self._statistics = None
         if replicas and chains:
             read = (program.state.get(node, "") for op in norms for node in op.all_input_nodes)
@@ -43,4 +47,6 @@ class ProgramDivision:
             self._statistics = RunningStatistics(model, held, replicas, calls)
 
     def step(self) -> AbstractContextManager[None]:
+        if self._syncing:
+            return replacing_batch_norm(partial(synced_batch_norm, self._syncing))
         return self._statistics.step() if self._statistics else nullcontext()
