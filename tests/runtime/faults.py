@@ -47,17 +47,8 @@ def misbehaving(how, step=2, rank=1, **params):
     def raise_error(_):
         raise KeyError("no such shard")
 
-    def poison(_):
-        """From inside the update, since a hook that touched a weight would rule stages out."""
-        from autostage.runtime.update import Update
-
-        drop = Update._drop_gradients
-
-        def poisoning(self):
-            next(iter(self._share.parameters.values())).data.fill_(float("nan"))
-            drop(self)
-
-        Update._drop_gradients = poisoning
+    def poison(optimizer):
+        optimizer.param_groups[0]["params"][0].data.fill_(float("nan"))
 
     acts = {
         "raise": raise_error,

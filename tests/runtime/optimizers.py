@@ -101,12 +101,13 @@ def noisy():
     return training(lambda named: Noisy(named, lr=0.1))
 
 
-def plateau():
+def plateau(evaluates=False):
     """No epoch is ever good enough, so each after the first halves the rate."""
     return training(
         lambda named: optim.SGD(named, lr=0.1),
         lambda optimizer: ReduceLROnPlateau(optimizer, factor=0.5, patience=0, threshold=0.9),
         samples=16,
+        eval_dataset=[(torch.ones(6), torch.ones(3))] if evaluates else None,
     )
 
 

@@ -179,6 +179,17 @@ def test_a_plateau_is_judged_by_epochs_also_across_a_resume(tmp_path):
     harness.assert_matches(actual, plain_loop(assignment, by_epoch))
 
 
+@pytest.mark.slow
+def test_with_an_evaluation_set_a_plateau_has_each_epoch_evaluated(tmp_path):
+    for steps in (3, 4, 7):
+        assignment = job("optimizers:plateau", {"evaluates": True}, training={"steps": steps}, stages=2)
+        actual = harness.train(assignment, tmp_path)
+    evaluated = {record["step"] for record in harness.read_metrics(tmp_path) if "eval_loss" in record}
+    assert evaluated >= {2, 4, 6, 7} and 5 not in evaluated
+    expected = plain_loop(assignment, lambda scheduler, losses: len(losses) % 2 or scheduler.step(1.0))
+    harness.assert_matches(actual, expected)
+
+
 def plateau_of(settings, mode="min", **fields):
     training = parts.training(sgd)
     vars(training).update(fields)

@@ -66,11 +66,13 @@ class _Loader(yaml.CSafeLoader):
         def size_of(part: yaml.Node) -> int:
             if id(part) not in sizes:
                 sizes[id(part)] = None
+                own, inner = 1, list[yaml.Node]()
                 if isinstance(part, yaml.ScalarNode):
-                    own, inner = 1 + len(part.value) // _CHARACTERS_PER_VALUE, []
+                    own += len(part.value) // _CHARACTERS_PER_VALUE
+                elif isinstance(part, yaml.MappingNode):
+                    inner = [each for pair in part.value for each in pair]
                 else:
-                    pairs = isinstance(part, yaml.MappingNode)
-                    own, inner = 1, [each for pair in part.value for each in pair] if pairs else part.value
+                    inner = part.value
                 self._room += _ALIAS_GROWTH * own
                 sizes[id(part)] = size = own + sum(map(size_of, inner))
                 if size > self._room:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
+from typing import Any
 
 import torch
 from torch import nn
@@ -50,13 +51,12 @@ class Update:
             samples.changed_by_training = may_change_settings(running, [samples.dataset, samples.collate_fn])
         self._plateau = Plateau.of(self.scheduler, training, settings)
 
-    def apply(self, step: int, loss: float, norm: float, again: Gradients | None = None) -> None:
+    def apply(self, step: int, loss: float, norm: float, again: Gradients) -> None:
         """Takes step number `step`, counted from 1, with the gradients that the weights hold."""
         self._clip(norm)
         self._seed("update", step)
         with blame_user("the optimizer step"), seeded_entropy():
             if self._needs_closure:
-                assert again
                 self.optimizer.step(self._closure(step, loss, again))
             else:
                 self.optimizer.step()
@@ -75,7 +75,7 @@ class Update:
             with blame_user("the scheduler step"):
                 self._plateau.after_evaluation(step, loss)
 
-    def _closure(self, step: int, loss: float, again: Gradients) -> Callable[[], torch.Tensor]:
+    def _closure(self, step: int, loss: float, again: Gradients) -> Callable[[], Any]:
         # L-BFGS first asks for what the step has computed already. Another may have moved the weights.
         known, calls = [loss] if isinstance(self.optimizer, torch.optim.LBFGS) else [], count()
 

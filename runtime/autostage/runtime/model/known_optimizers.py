@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from autostage.runtime.model.plain_numbers import numbers_in
+from autostage.runtime.model.stale_models import built_modules
 from autostage.runtime.references import codes_in, reachable
 from autostage.runtime.user_code import is_user_file
 
@@ -70,6 +71,7 @@ def code_of(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 def _steps(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
     """`step`, and the functions that it wraps."""
+    step: Any
     for step in (optimizer.step, type(optimizer).step):
         while step is not None:
             yield (step := getattr(step, "__func__", step))
@@ -109,7 +111,7 @@ def without_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 def reaches_model(roots: list[Any], model: nn.Module) -> bool:
     """Other than through an optimizer's groups, as by a closure."""
-    parts = {id(part) for part in (*model.modules(), *model.parameters(), *model.buffers())}
+    parts = {id(part) for part in (*built_modules(), *model.modules(), *model.parameters(), *model.buffers())}
     found = reachable(roots, stop=lambda value: _is_optimizer(value) and value is not roots[0])
     return any(id(value) in parts for value, _ in found)
 

@@ -1,6 +1,6 @@
 """Decides how far a plan may divide the weights without changing what the optimizer does."""
 
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
@@ -75,11 +75,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
         doubt = "the scheduler may read weights or gradients"
     reason = _reaches_beyond(training, built, tried, model)
     is_listed = is_per_weight(built.optimizer) and not doubt
-    with (
-        nullcontext([])
-        if is_listed and not built.scheduler
-        else watching_settings(training, model) as changed
-    ):
+    with watching_settings([] if is_listed and not built.scheduler else [training.loss, model]) as changed:
         if not reason and not is_listed:
             reason = _fails_trial(training, real, built, tried, doubt)
         if tried:

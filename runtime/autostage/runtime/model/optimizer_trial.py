@@ -94,7 +94,7 @@ def _history(
         small[name].data.zero_()
     weights = {name: small[name] for name in own}
     seed_host(0)
-    built, history = build_optimizer(training, small, weights), []
+    built, history = build_optimizer(training, small, weights), list[dict[str, torch.Tensor]]()
 
     def step(scale: float) -> None:
         step_with(built, weights, len(history), scale)
@@ -134,12 +134,12 @@ def _landmarks(built: Built) -> list[int]:
 
 
 @contextmanager
-def watching_settings(training: Training, model: nn.Module) -> Iterator[list[Any]]:
+def watching_settings(roots: list[Any]) -> Iterator[list[Any]]:
     """Lists the numbers of the loss and the model that change meanwhile, and puts them back.
 
     A scheduler may anneal a term of the loss in this way. A graph would keep the first value.
     """
-    before, changed = list(numbers_in([training.loss, model])), list[Any]()
+    before, changed = list(numbers_in(roots)), list[Any]()
     yield changed
     for number in before:
         if number.now() != number.value:

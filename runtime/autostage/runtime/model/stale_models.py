@@ -28,6 +28,11 @@ def remember(model: Any) -> Any:
     return model
 
 
+def built_modules() -> list[nn.Module]:
+    """Of every model that the factory has built here, and that something still holds."""
+    return [module for _, reference in _modules if (module := reference()) is not None]
+
+
 def relink(roots: Iterable[Any], model: nn.Module) -> None:
     """A stale module gets to share the attributes of its counterpart, and a stale parameter is replaced."""
     modules, parameters = dict(model.named_modules()), dict(model.named_parameters())
