@@ -217,7 +217,7 @@ class Part(nn.Module):
         super().__init__()
         self.name, self.linear, self.after = name, nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
         if "norm" in name:
-            self.norm = nn.BatchNorm1d(WIDTH, momentum=0.3)
+            self.norm = (nn.SyncBatchNorm if "tokens" in name else nn.BatchNorm1d)(WIDTH, momentum=0.3)
         self.register_buffer("centre", torch.zeros(WIDTH))
 
     def forward(self, h):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 from autostage.runtime.division.collectives import Replicas
 
@@ -41,6 +42,11 @@ def replacing_batch_norm(norm: Norm) -> Iterator[None]:
 
     with patch.object(torch, "batch_norm", low_level), patch.object(F, "batch_norm", functional):
         yield
+
+
+def make_sync_batch_norm_plain() -> None:
+    """On a rank it would exchange with all others, whatever their stage. The plan says who exchanges."""
+    nn.SyncBatchNorm.forward = nn.BatchNorm1d.forward  # type: ignore[method-assign]
 
 
 def synced_batch_norm(

@@ -9,6 +9,7 @@ from autostage.api.division import Division
 from autostage.api.graph import Graph
 from autostage.runtime.capture.aliases import written_inputs
 from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.lowering import divided_total
 from autostage.runtime.capture.program import USER_CODE, Program, ancestors, is_training_norm, kind, source_of
 from autostage.runtime.division.experiment import Evidence, Experiment, Inconclusive
@@ -108,7 +109,7 @@ def counts_in_the_pass(program: Program) -> bool:
 
 
 def _checked(proof: Verdict, experiment: Experiment) -> Verdict:
-    """The graph does not show a write through `.data`, a collate_fn, or a branch for a batch of one."""
+    """The graph does not show a collate_fn, a branch for a batch of one, or a write that the tracer lost."""
     powers = (proof.division.power,)
     try:
         evidence = experiment.run(4, powers, may_run_long=False)
@@ -116,7 +117,9 @@ def _checked(proof: Verdict, experiment: Experiment) -> Verdict:
             evidence = replace(experiment, smallest_part=2).run(4, powers, may_run_long=False)
     except Inconclusive:
         return proof
-    if evidence.coupling or (evidence.state and not proof.sequence):
+    if (state := evidence.state_of_samples or evidence.state) and not proof.sequence:
+        raise Uncapturable(f"each pass updates {state} in a way that no op shows")
+    if evidence.coupling:
         return _of_evidence(evidence)
     proof.smallest_part = evidence.smallest_part
     return proof
@@ -136,9 +139,8 @@ def _of_flow(dataflow: Dataflow, flow: Flow, model: nn.Module) -> Verdict:
     written = (name for node, name in dataflow.program.state.items() if dataflow.is_written_from(node, 0))
     verdict.written_weight = next((name for name in written if name in weights), None)
     if flow.obstacle:
-        verdict.coupling = (
-            f"{coupling or 'its samples are coupled'}; replicas cannot exchange it, because {flow.obstacle}"
-        )
+        cause = coupling or "its samples are coupled"
+        verdict.coupling = f"{cause}; replicas cannot exchange it, because {flow.obstacle}"
         return verdict
     norms = {op for op in dataflow.program.ops if is_training_norm(op)}
     has_other_norms = flow.norms and norms != flow.norms

@@ -16,6 +16,7 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trace import capture
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
+from autostage.runtime.division.batch_norm import make_sync_batch_norm_plain
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.speedups import Speedups
@@ -29,6 +30,9 @@ class Setup:
     layout: Layout
     groups: Groups
     speedups: Speedups | None = None
+
+    def __post_init__(self) -> None:
+        make_sync_batch_norm_plain()
 
     def trace(self, model: nn.Module) -> Program:
         """The program that the plan was made for."""
