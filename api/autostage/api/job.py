@@ -70,7 +70,7 @@ class TrainingSettings(Section):
     global_batch_size: Count
     """Samples in one optimizer step, over all devices."""
     micro_batch_size: Count | None = None
-    """Samples in one forward pass, under every plan. Needed when the loss couples samples."""
+    """Makes the loss the mean over groups of this many samples, as gradient accumulation does."""
     seed: CountOrZero = 0
     """Seeds the initial weights, the shuffling and dropout."""
     shuffle: StrictBool = True

@@ -110,7 +110,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Samples in one forward pass, under every plan. Needed when the loss couples samples.
+                    description: Makes the loss the mean over groups of this many samples, as gradient accumulation
+                      does.
                   seed:
                     default: 0
                     description: Seeds the initial weights, the shuffling and dropout.
