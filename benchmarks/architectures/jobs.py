@@ -56,7 +56,7 @@ def _samples(task: str, config: Any, generator: torch.Generator) -> list[dict[st
     """Text is padded, so that the parts of a batch have different numbers of labels."""
     if task == "image":
         vision = getattr(config, "vision_config", config)
-        size = getattr(vision, "image_size", None) or 2 * IMAGE_SIZE
+        size = getattr(vision, "image_size", None) or IMAGE_SIZE
         shape = (
             getattr(vision, "num_channels", 3),
             *(size if isinstance(size, list | tuple) else (size, size)),

@@ -4,13 +4,15 @@ import inspect
 import re
 from typing import Any
 
-VOCABULARY, IMAGE_SIZE, LAYERS = 128, 32, 2
+VOCABULARY, IMAGE_SIZE, LAYERS = 128, 64, 2
 
-_LAYERS = r"(num|n)_(hidden_|encoder_|decoder_)?(layers?|blocks)|(en|de)coder_layers"
+_LAYERS = r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(num|n)_blocks|(en|de)coder_layers"
 _SIZES = {
     _LAYERS: LAYERS,
     r".*vocab_size.*": VOCABULARY,
-    r"qk_(rope|nope)_head_dim|rotary_dim|.*(state_size|d_state|state_dim)|.*chunk_size|patch_size": 8,
+    r"qk_(rope|nope)_head_dim|rotary_dim|.*(state_size|d_state|state_dim)|.*chunk_size": 8,
+    r"(sliding|attention)_window|local_radius": 8,
+    r"patch_size": 16,
     r".*head_(dim|size)|d_kv|d_head|dim_head|kv_channels|.*lora_rank": 16,
     r"(n|num)_(group|groups)|topk_group|mamba_n_groups|first_k_dense_replace|num_dense_layers": 1,
     r".*heads?|num_experts_per_tok(en)?|moe_(top_?)?k|top_k_experts": 2,
@@ -72,7 +74,9 @@ def _is_free(name: str) -> bool:
 
 
 def _listed(name: str, values: list[Any], depths: set[int], keeps_widths: bool) -> list[Any]:
-    if re.search("depths|block_repeats|num_blocks", name) and all(type(value) is int for value in values):
+    if re.search("depths?$|block_(repeats|sizes)|num_blocks", name) and all(
+        type(value) is int for value in values
+    ):
         return [min(value, 1) for value in values]
     if (
         len(values) in depths

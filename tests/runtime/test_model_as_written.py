@@ -114,6 +114,21 @@ def test_the_model_that_the_factory_remembers_is_the_one_that_trains(tmp_path):
     check(harness.job("written_models:remembering", **DDP), tmp_path)
 
 
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_a_sharded_stage_is_never_whole_in_fp32(tmp_path):
+    params, settings = {"folder": str(tmp_path)}, {"steps": 1, "precision": "bf16"}
+    pins = {**FSDP, "stages": 2, "device": "gpu"}
+    assignment = harness.job("written_models:measured_at_start", params, training=settings, **pins)
+    result = harness.train(assignment, tmp_path / "run")
+    peaks = [int(file.read_text()) for file in tmp_path.glob("peak-*")]
+    # Each replica has half of the 16 MiB, and each of the four ranks one whole layer for a moment.
+    assert len(peaks) == 4 and sum(peaks) <= 21 * 2**20
+    if result.events is not None:
+        gathers = [e for e in result.events.where(name="all_gather") if "sharded_stage" in e.caller]
+        assert len(gathers) == 2 * 2 * 16 and {event.dtype for event in gathers} == {"bfloat16"}
+
+
 def test_a_recomputed_block_finds_its_buffers_as_the_first_pass_did():
     batch = torch.utils.data.default_collate(written([]).dataset[:8])
     plain, recomputing = (build_whole(lambda: Written(["counter"]), 0) for _ in range(2))

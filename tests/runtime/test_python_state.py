@@ -31,10 +31,13 @@ class Flagged(nn.Module):
                 x = x * (2.0 if self.flag else 3.0)
                 self.flag = True
             case "initialises from data" if not self.flag:
-                self.layer.bias.data = -x.mean(0)
+                with torch.no_grad():
+                    self.layer.bias.copy_(-x.mean(0))
                 self.flag = True
             case 0.0 | 0.1 if torch.rand(()) < self.habit:
                 x = x.tanh()
+            case "assigns data":
+                self.layer.bias.data = x.mean(0)
             case "toggled":
                 self.flag = not self.flag
         return self.layer(x).square().mean()
@@ -63,3 +66,8 @@ def test_layer_drop_is_a_branch_only_at_a_rate_above_zero():
     assert not any("tanh" in op.name for op in tracer_of(0.0).trace().ops)
     with pytest.raises(Uncapturable, match="control flow depends on the values"):
         tracer_of(0.1).trace()
+
+
+def test_an_assignment_to_data_is_not_lost():
+    with pytest.raises(Uncapturable, match=r"assigns to a tensor's data at test_python_state\.py:\d+"):
+        tracer_of("assigns data").trace()

@@ -1,5 +1,7 @@
 """Models that use what DDP, FSDP or a trace would change or refuse, each as a user would write it."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -112,13 +114,13 @@ def normalise(weight):
 
 
 class LazySGD(torch.optim.SGD):
-    """Like SparseAdam, it insists that sparse gradients stay so."""
+    """Like SparseAdam, it insists on a rank that sparse gradients stay so."""
 
     def step(self):
         for group in self.param_groups:
             for name, weight in zip(group["param_names"], group["params"], strict=True):
                 if name.startswith("tables") and weight.grad is not None:
-                    assert weight.grad.is_sparse
+                    assert weight.grad.is_sparse or not torch.distributed.is_initialized()
                     weight.grad = weight.grad.to_dense()
         super().step()
 
@@ -158,3 +160,20 @@ def remembering():
 
     data = [sample[:2] for sample in written([]).dataset]
     return Training(model, data, optimizer, loss=lambda net, batch: F.mse_loss(net(batch[0]), batch[1]))
+
+
+def measured_at_start(folder):
+    """Sixteen layers of 1 MiB. Each rank writes down its GPU's peak, once it has its weights."""
+
+    def optimizer(named):
+        if torch.distributed.is_initialized():
+            Path(folder, f"peak-{torch.distributed.get_rank()}").write_text(
+                str(torch.cuda.max_memory_allocated())
+            )
+        return torch.optim.SGD(named, lr=0.1)
+
+    def model():
+        return nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(16)))
+
+    data = torch.randn(8, 512)
+    return Training(model, data, optimizer, lambda net, x: net(x).square().mean(), eval_dataset=data)

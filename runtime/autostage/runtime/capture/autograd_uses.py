@@ -14,6 +14,7 @@ from autostage.runtime.user_code import current_user_line
 
 DIFFERENTIATES = "its loss calls autograd itself"
 _DIFFERENTIATIONS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class AutogradUses(TorchFunctionMode):
@@ -25,6 +26,8 @@ class AutogradUses(TorchFunctionMode):
         kwargs = kwargs or {}
         if any(func is known for known in _DIFFERENTIATIONS):
             raise Uncapturable(f"{DIFFERENTIATES}{current_user_line()}")
+        if func == _SET_DATA:
+            raise Uncapturable(f"it assigns to a tensor's data{current_user_line()}")
         name = self._buffers.get(id(_written(func, args, kwargs)))
         if name and any(
             frame.f_code.co_filename == checkpoint.__file__ for frame, _ in traceback.walk_stack(None)

@@ -97,7 +97,7 @@ class PassRecord:
 
 
 class _CallLog(TorchFunctionMode):
-    """Sees what no graph holds too, such as `weight.data = ...` and `requires_grad_`."""
+    """Sees what no graph holds too, such as `requires_grad_`."""
 
     def __init__(self, calls: list[tuple[Any, ...]]) -> None:
         super().__init__()

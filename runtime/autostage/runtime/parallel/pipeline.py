@@ -56,13 +56,17 @@ class PipelineEngine:
         evaluation = None
         if setup.training.eval_dataset is not None:
             evaluation = PipelineEvaluation(setup, self.model, stages, self._tensor)
-        self.share = self._allocate(initial, {n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
+        self.share = self._share({n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
         exchanged = self._exchanged_apart(trained, reads, stages) - sparse_weights(self.model, program)
-        sharded = None
+        sharded, splits = None, self.share.splits
+        to_shard = [name for name in self.share.tensors if name in exchanged] if plan.sharded else []
+        initial.allocate([t for name, t in self.share.tensors.items() if name not in to_shard], splits)
         if plan.sharded:
-            sharded = ShardedStage(self.share, [n for n in self.share.tensors if n in exchanged], trained)
+            sharded = ShardedStage(self.share, to_shard, trained, lambda t: initial.allocate([t], splits))
+        for traced in (program, *([evaluation.program] if evaluation else [])):
+            self._refresh_constants(traced)
         initial.fill(self.share)
         self._sums = GradientSums(self.share, trained - exchanged)
         self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
@@ -93,7 +97,7 @@ class PipelineEngine:
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
-        return self._evaluation.run(self._weights.for_evaluation(), batches)
+        return self._evaluation.run(self._weights.for_evaluation(self._evaluation.only_in_bf16), batches)
 
     def _prepare(self, microbatches: list[Batch] | None) -> tuple[Callable[[int], Tensors], list[Shape]]:
         plan, sizes, device = self._plan, self._program.sizes, self._groups.device
@@ -124,16 +128,11 @@ class PipelineEngine:
                 dist.all_reduce(counts, group=self._groups.replicas)
         return (reciprocal(counts) * (plan.microbatches * plan.replicas)).float().expand_as(own)
 
-    def _allocate(
-        self, initial: InitialState, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None
-    ) -> Share:
+    def _share(self, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None) -> Share:
         groups, tensors = self._groups, state_tensors(self.model)
         extra = evaluation.own_names if evaluation else set()
         own = [name for name in tensors if groups.stage in stages[name] or name in extra]
         splits = self._tensor.splits if self._tensor else {}
-        initial.allocate([tensors[name] for name in own], splits)
-        for program in (self._program, *([evaluation.program] if evaluation else [])):
-            self._refresh_constants(program)
         return Share(groups, {name: tensors[name] for name in own}, stages, splits)
 
     def _refresh_constants(self, program: Program) -> None:

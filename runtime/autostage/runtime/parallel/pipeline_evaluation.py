@@ -30,6 +30,9 @@ class PipelineEvaluation:
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
         dataflow = Dataflow(self.program)
+        self.only_in_bf16 = {
+            name for node, name in self.program.state.items() if node in dataflow.only_in_bf16
+        }
         self._tensor = TensorParallel(dataflow, self._groups) if trained else None
         if trained and self._tensor and trained.splits != self._tensor.splits:
             raise _cannot_follow("divides other weights")

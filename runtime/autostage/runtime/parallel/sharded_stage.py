@@ -4,7 +4,7 @@ FSDP2 would hold the stage's gradients three times over, in bf16, in fp32 and in
 one dtype for all its weights. The parameters here are DTensors like its own.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import torch
 import torch.distributed as dist
@@ -17,13 +17,29 @@ from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share, local_values, real_view
 
+# Renamed after torch 2.11.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 class ShardedStage:
-    def __init__(self, share: Share, names: Collection[str], trained: Collection[str]) -> None:
-        """Replaces the named tensors of `share`. Those that are `trained` get a gradient in each step."""
+    def __init__(
+        self,
+        share: Share,
+        names: Collection[str],
+        trained: Collection[str],
+        allocate: Callable[[torch.Tensor], None],
+    ) -> None:
+        """Replaces the named tensors of `share`. Those that are `trained` get a gradient in each step.
+
+        `allocate` puts a weight on the device. Only one is whole there at a time.
+        """
         self._groups, self._trained = share.groups, trained
         self._mesh = share.groups.replica_mesh()
-        self._weights = {name: self._sharded(share.tensors[name]) for name in names}
+        self._weights: dict[str, nn.Parameter] = {}
+        for name in names:
+            allocate(share.tensors[name])
+            self._weights[name] = self._sharded(share.tensors[name])
         share.tensors.update(self._weights)
 
     def gather(self, in_bf16: Collection[str] = ()) -> dict[str, torch.Tensor]:
@@ -37,7 +53,7 @@ class ShardedStage:
                 )
                 shards[groups.replica, : len(own)] = own
                 whole, part = (sendable(tensor.view(-1)) for tensor in (shards, shards[groups.replica]))
-                works.append(dist.all_gather_into_tensor(whole, part, groups.replicas, async_op=True))
+                works.append(_all_gather(whole, part, groups.replicas, async_op=True))
                 gathered[name] = shards.flatten(0, 1)[: len(weight)].detach()
                 if name in self._trained:
                     gathered[name].requires_grad_().grad_dtype = weight.dtype
@@ -56,7 +72,7 @@ class ShardedStage:
                 if missing := rows * replicas - len(weight):
                     whole = F.pad(whole, [0, 0] * (weight.ndim - 1) + [0, missing])
                 part = own.new_empty(rows, *own.shape[1:])
-                dist.reduce_scatter_tensor(
+                _reduce_scatter(
                     real_view(part), real_view(whole.resolve_conj().contiguous()), group=groups.replicas
                 )
                 weight.grad = self._as_dtensor(part[: len(own)].div_(replicas), weight.shape)

@@ -40,15 +40,12 @@ def sparse_weights(model: nn.Module, program: Program | None) -> set[str]:
     embeddings = (m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.sparse)
     sparse = {embedding.weight for embedding in embeddings}
     names = {name for name, weight in model.named_parameters() if weight in sparse and weight.requires_grad}
-    for op in program.ops if program else ():
-        if (
-            program
-            and kind(op) in ("embedding", "embedding_bag", "gather")
-            and op.args[0] in program.trainable
-        ):
-            given = arguments(op)
-            if given.get("sparse") or given.get("sparse_grad"):
-                names.add(program.state[op.args[0]])  # type: ignore[index]
+    if program is None:
+        return names
+    for op in (op for op in program.ops if kind(op) in ("embedding", "embedding_bag", "gather")):
+        table, given = op.all_input_nodes[0], arguments(op)
+        if table in program.trainable and (given.get("sparse") or given.get("sparse_grad")):
+            names.add(program.state[table])
     return names
 
 
@@ -63,7 +60,7 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
         paths = self_contained(blocks, dataflow.program)
     else:
         paths = list(blocks) if gathers_blocks_without_graph(model) else []
-    sparse = sparse_weights(model, dataflow and dataflow.program)
+    sparse = sparse_weights(model, dataflow.program if dataflow else None)
     left = {n: w for n, w in model.named_parameters() if w.ndim and not w.is_complex() and n not in sparse}
     rounded = replaceable_by_bf16(dataflow) if dataflow else set()
     units = []

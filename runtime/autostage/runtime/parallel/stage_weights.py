@@ -34,5 +34,5 @@ class StageWeights:
         if sharded and reduces:
             sharded.reduce(gradients)
 
-    def for_evaluation(self) -> dict[str, torch.Tensor]:
-        return {**self._held, **(self._sharded.gather() if self._sharded else {})}
+    def for_evaluation(self, in_bf16: Collection[str]) -> dict[str, torch.Tensor]:
+        return {**self._held, **(self._sharded.gather(in_bf16) if self._sharded else {})}

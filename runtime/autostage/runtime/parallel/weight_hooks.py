@@ -110,6 +110,14 @@ class WeightHooks:
                     hook(weight)
 
 
+def drop_weight_hooks(model: nn.Module) -> nn.Module:
+    """For a trial of how a batch may be divided. They see the same gradients under every plan."""
+    for weight in model.parameters():
+        for table in gradient_hooks(weight):
+            table.clear()
+    return model
+
+
 def _is_ours(hook: Any) -> bool:
     return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("autostage.runtime.")
 

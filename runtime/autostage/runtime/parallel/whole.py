@@ -155,7 +155,7 @@ class WholeEngine:
     def _weights_to_sum(self) -> list[str]:
         """Those that FSDP leaves whole on every replica, and those that DDP does not take."""
         if not self._plan.sharded:
-            return sorted(sparse_weights(self.model, self._dataflow and self._dataflow.program))
+            return sorted(sparse_weights(self.model, self._dataflow.program if self._dataflow else None))
         weights = self.share.parameters
         whole = [name for name, w in weights.items() if w.requires_grad and not isinstance(w, DTensor)]
         if self._dataflow is None:

@@ -61,7 +61,7 @@ def _in_place_of(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
         values = (_uniform(tensor) < chance).to(tensor.dtype)
         return values if name == "bernoulli" else tensor.copy_(values)
     keys = ("from", "to") if name == "uniform_" else ("mean", "std")
-    first, second = (*given, *(kwargs.get(keys[i], i) for i in range(len(given), 2)))
+    first, second = given + [kwargs.get(keys[i], i) for i in range(len(given), 2)]
     if name == "uniform_":
         return tensor.copy_(first + (second - first) * _uniform(tensor))
     return tensor.copy_(first + second * _normal(tensor))

@@ -61,7 +61,7 @@ def train_plainly(
             _clip(list(weights.values()), settings.max_grad_norm)
         return total
 
-    optimizer = training.optimizer(list(weights.items()))
+    optimizer: Any = training.optimizer(list(weights.items()))
     scheduler = training.scheduler(optimizer) if training.scheduler else None
     run.is_linear = type(optimizer) is torch.optim.SGD
     closure = inspect.signature(optimizer.step).parameters.get("closure")
