@@ -163,6 +163,8 @@ class Watched(nn.Linear):
     def _note(self, weight):
         self.outside_buckets += weight.grad.untyped_storage().nbytes() == weight.nbytes
 
+    _note.__module__ = "autostage.runtime.parallel"  # A user's hook would wait for the end of the step.
+
 
 def watched_gradients(skips=False):
     class Net(nn.Module):

@@ -85,6 +85,7 @@ def test_micro_batches_add_their_gradients_up_in_ddps_buckets(skips, pins, tmp_p
         microbatches=2,
         **pins,
     )
-    actual, expected = harness.check(assignment, tmp_path)
+    actual, expected = harness.train(assignment, tmp_path), harness.plain(assignment)
+    assert harness.update_error(actual, expected) < harness.TOLERANCE
     assert expected.weights["head.outside_buckets"] == 5
     assert actual.weights["head.outside_buckets"] == 0
