@@ -36,7 +36,7 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.masked_means import MAX_MEANS, MaskedMeans
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import summary, user_line
+from autostage.runtime.user_code import is_user_file, summary, user_line
 
 # Unlike any usual width or length, so that no other size is mistaken for the batch.
 TRACED_BATCH_SIZE = 11
@@ -177,7 +177,10 @@ class Tracer:
         except UserError:
             raise
         except Exception as error:
-            where = user_line(traceback.extract_tb(error.__traceback__))
+            frames = traceback.extract_tb(error.__traceback__)
+            innermost = [frame for frame in frames if is_user_file(frame.filename)][-1:]
+            # The user's line may only call a library's model, whose own line then says more.
+            where = ",".join(dict.fromkeys([user_line(frames), user_line(innermost)]))
             if "DataDependent" in type(error).__name__:
                 raise Uncapturable(f"its control flow depends on the values in a tensor{where}") from error
             raise ForwardFailed(f"it cannot be traced{where}: {summary(error)}") from error
