@@ -30,6 +30,7 @@ os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 
 _LONGEST_FIRST = (
     *(
+        "runtime.test_composed",
         "cluster",
         "gpu",
         "runtime.test_model_families",

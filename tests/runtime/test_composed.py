@@ -45,6 +45,7 @@ def test_a_few(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_many(tmp_path):
     found = outcomes(range(6, 6 + _CASES), tmp_path)
     kept = [found[seed] == "as pinned" for seed in found if composed.draw(seed).is_per_sample]

@@ -19,6 +19,7 @@ from autostage.runtime.division.running_statistics import statistics_of
 from autostage.runtime.division.snapshot import Snapshot
 from autostage.runtime.division.trial_passes import Pass, TrialPasses
 from autostage.runtime.masked_means import MeanCall, MeanTerms
+from autostage.runtime.parallel.weight_hooks import drop_weight_hooks
 from autostage.runtime.seeding import HostRandomState
 from autostage.runtime.torch_private import saved_buffers
 from autostage.runtime.training import Training
@@ -100,7 +101,7 @@ class Experiment:
             passes.start.restore()
 
     def _passes(self, dtype: torch.dtype) -> TrialPasses:
-        model = self.build() if self.trains else self.build().eval()
+        model = drop_weight_hooks(self.build() if self.trains else self.build().eval())
         return TrialPasses(self.training, model, self.spec.devices.type, dtype, self.trains)
 
 

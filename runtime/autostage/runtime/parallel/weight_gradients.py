@@ -6,7 +6,7 @@ memory for each micro-batch.
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -85,6 +85,12 @@ class WeightGradients:
         return partial(_add_convolution, [given[key] for key in ("stride", "padding", "dilation", "groups")])
 
 
+@cache
+def _can_widen(device: torch.device) -> bool:
+    """Before Ampere, torch has no product of bf16 matrices with a result in fp32."""
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
 @torch.no_grad()
 def _add_product(
     weight: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor | None, transposed: bool
@@ -95,6 +101,7 @@ def _add_product(
     gradient = gradient.reshape(-1, gradient.shape[-1])
     left, right = (inputs.T, gradient) if transposed else (gradient.T, inputs)
     total, widens = weight.grad, gradient.is_cuda and weight.grad_dtype == torch.float32 != gradient.dtype
+    widens = widens and _can_widen(gradient.device)
     if total is None and widens:
         weight.grad = torch.mm(left, right, out_dtype=torch.float32)
     elif total is None or total.is_sparse or not (widens or total.dtype == gradient.dtype):
