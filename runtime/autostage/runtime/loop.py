@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 import torch
@@ -98,7 +99,8 @@ class Trainer:
         if self._groups.device.type == "cpu":
             keep_freed_memory()
         try:
-            self._train()
+            with ExitStack() as stack:
+                self._train(stack)
         finally:
             if self._speedups:
                 self._speedups.close()
@@ -108,11 +110,13 @@ class Trainer:
         if self._storage:
             self._storage.write_model(self._engine.model, self._share, self._training)
 
-    def _train(self) -> None:
+    def _train(self, stack: ExitStack) -> None:
         settings, at = self._settings, self._at
         if at.step:  # The checkpoint was taken just before this evaluation.
             self._evaluate_if_due()
         batches, cold = self._batches(), self._speedups
+        if batches:
+            stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
         while at.step < settings.steps:
             microbatches = None
             if batches:
@@ -135,7 +139,7 @@ class Trainer:
                 self._storage.finish()
             self._evaluate_if_due()
 
-    def _batches(self) -> Iterator[list[Batch]] | None:
+    def _batches(self) -> Generator[list[Batch], None, None] | None:
         """Only the first stage reads data."""
         groups, at, size = self._groups, self._at, self._settings.global_batch_size
         starts = range(at.samples, at.samples + (self._settings.steps - at.step) * size, size)

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
 from itertools import accumulate, islice
@@ -22,7 +22,7 @@ _PATIENCE_SHARE = 0.25
 
 def training_batches(
     layout: Layout, settings: TrainingSettings, plan: Plan, replica: int, starts: range
-) -> Iterator[list[Batch]]:
+) -> Generator[list[Batch], None, None]:
     """`starts` gives each step's position in the stream of samples."""
     load = partial(_microbatches, layout, settings, plan, replica)
     indexed, on_gpu = not layout.samples.sequential, plan.device_type == "gpu"
