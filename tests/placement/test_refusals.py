@@ -96,3 +96,11 @@ def test_what_is_said_to_fit_does_fit():
     plan(graph, gpus(node("a", 2, device_memory_bytes=int((float(needed[1]) + 0.1) * GIB))), job(2))
     with pytest.raises(DoesNotFit):
         plan(graph, gpus(node("a", 2, device_memory_bytes=int(float(needed[1]) * 0.99 * GIB))), job(2))
+
+
+def test_weights_are_not_sharded_where_padding_would_multiply_them():
+    graph = transformer()
+    graph.parameters[1].shape, graph.parameters[1].size_bytes = [8, 4096, 4096], GIB
+    assert plan(graph, gpus(8, 8), job(16, 48, replicas=16, sharded=True)).sharded
+    with pytest.raises(UserError, match="no dimension that 12 shards divide"):
+        plan(graph, gpus(8, 8), job(12, 48, replicas=12, sharded=True))

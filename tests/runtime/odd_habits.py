@@ -166,6 +166,23 @@ def uncoupled(how):
     return replace(odd(None), loss=loss)
 
 
+class Stacked(nn.Module):
+    """Three experts in one weight, which two replicas cannot divide along its first dimension."""
+
+    def __init__(self):
+        super().__init__()
+        self.experts = nn.Parameter(torch.randn(3, 512, WIDTH) / 20)
+
+    def forward(self, x):
+        return (
+            torch.einsum("bw,ehw->beh", x, self.experts).tanh().flatten(1) @ self.experts.flatten(0, 1)
+        ).tanh()
+
+
+def stacked():
+    return regression(lambda: nn.Sequential(Stacked(), layer(), Stacked()))
+
+
 @dataclass
 class Record:
     inputs: torch.Tensor

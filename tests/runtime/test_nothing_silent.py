@@ -106,3 +106,9 @@ def test_a_bug_in_the_forward_pass_stops_the_trace_with_its_line():
 )
 def test_a_mean_over_samples_is_not_taken_for_coupling(how):
     assert graph_of(job("odd_habits:uncoupled", {"how": how})).coupling_reason is None
+
+
+def test_weights_that_are_sharded_along_a_later_dimension_train_and_resume(tmp_path):
+    pins = {"replicas": 2, "sharded": True}
+    harness.train(job("odd_habits:stacked", training={"steps": 2}, **pins), tmp_path)
+    check(job("odd_habits:stacked", training={"steps": 4}, stages=2, **pins), tmp_path)

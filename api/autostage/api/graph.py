@@ -23,6 +23,7 @@ class Parameter(Contract):
     name: Text
     elements: Size
     size_bytes: Size
+    shape: Annotated[list[Size], Field(max_length=64)] = []
     trainable: bool = True
     """False for frozen parameters and for buffers."""
     tensor_sharded: bool = False

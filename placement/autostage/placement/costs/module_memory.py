@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.api.graph import Graph, ShardingUnit
+from autostage.api.sharding import shard_dimension
 from autostage.placement.costs.activations import Levels, OpTables, Segment, Table, gradient_factors
 
 Floats = NDArray[np.float64]
@@ -72,8 +73,15 @@ class ModuleMemory:
         has_copies = gradients.accumulate and not sharded
         levels, again = self._levels_with(sharded, has_copies, recompute)
         forward, backward = levels.forward @ scale, levels.backward @ scale + self._passing_gradients[sharded]
+        rebuilding = again @ scale
+        if sharded:  # A weight that is not divided along its first dimension is copied once more on its way.
+            dimensions = (shard_dimension(p.shape, gradients.shards) for p in self._ops.graph.parameters)
+            turned = self._by_unit(self._gathered * [dimension > 0 for dimension in dimensions])
+            on_entry, last = self._while(turned, self._starts, self._starts), self._stops - 1
+            forward, rebuilding = forward + on_entry, rebuilding + on_entry
+            backward = backward + self._while(turned, last, last) * (not recompute)
         if recompute:
-            backward = np.maximum(backward, again @ scale)
+            backward = np.maximum(backward, rebuilding)
         if sharded:
             forward, backward = forward + self._fsdp[0], backward + self._fsdp[1]
 

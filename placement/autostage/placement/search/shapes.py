@@ -1,6 +1,8 @@
 """Every way to run a job that its pins, its model and the runtime allow, whatever devices are free."""
 
+from collections import Counter
 from collections.abc import Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from autostage.api.division import Division
@@ -8,6 +10,7 @@ from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec, Schedule
 from autostage.api.rules import divisors
+from autostage.api.sharding import padding, shard_dimension
 from autostage.placement.costs.chain import Chains
 from autostage.placement.gradients.rules import RING, Rules
 from autostage.placement.simulation.schedules import TRAITS
@@ -83,6 +86,15 @@ def division_of(graph: Graph, spec: JobSpec, micro_batch_size: int) -> Division:
 def is_coupled(graph: Graph, spec: JobSpec) -> bool:
     """Then each replica must take its share of the batch in one pass."""
     return bool(graph.coupling_reason) and not spec.training.micro_batch_size
+
+
+def shards_evenly(graph: Graph, replicas: int) -> bool:
+    """Else the shards' padding would take more than the memory model's allowance for small things."""
+    sizes = Counter[tuple[int, ...]]()
+    for parameter in graph.parameters:
+        sizes[tuple(parameter.shape)] += parameter.size_bytes
+    padded = sum(size * padding(s, replicas, shard_dimension(s, replicas)) for s, size in sizes.items())
+    return padded <= max(0.02 * sizes.total(), 2**27)
 
 
 def _why_one_replica(graph: Graph, spec: JobSpec) -> str | None:
@@ -174,6 +186,7 @@ def _shapes(
 ) -> Iterator[Shape]:
     graph, pins, batch = graph or chains.graph, spec.parallelism, spec.training.global_batch_size
     batch_divisors, rules = divisors(batch), Rules.of_job(spec, graph)
+    divides_evenly = cache(partial(shards_evenly, graph))
     for stages, replicas, tensor in _grids(chains, spec, fewest, most):
         if replicas > 1 and _why_one_replica(graph, spec):
             continue
@@ -204,7 +217,7 @@ def _shapes(
                 continue
             recompute = False if traits.splits_backward else pins.recompute
             can_shard = replicas > 1 and traits.shards and not graph.whole_weights_reason and rules.may_shard
-            for sharded in (False, True) if can_shard else (False,):
+            for sharded in (False, True) if can_shard and divides_evenly(replicas) else (False,):
                 if pins.sharded not in (None, sharded):
                     continue
                 ways = schedule, sharded, recompute, rules if replicas > 1 and not sharded else RING
@@ -243,6 +256,8 @@ def _why_none(chains: Chains, spec: JobSpec) -> str:
     unit = (training.micro_batch_size or 1) * (pins.microbatches or 1)
     if not Rules.of_job(spec, graph).may_shard:
         facts.append("its gradient exchange rules out sharded weights")
+    if pins.sharded and pins.replicas and not shards_evenly(graph, pins.replicas):
+        facts.append(f"its weights have no dimension that {pins.replicas} shards divide")
     if training.micro_batch_size:
         facts.append(f"training.microBatchSize is {training.micro_batch_size}")
     if not pins.replicas:

@@ -17,7 +17,7 @@ from autostage.placement.hardware.device import Device
 from autostage.placement.search.budget import Budget
 from autostage.placement.search.candidate import Candidate, ChunkCost, Split
 from autostage.placement.search.preference import Preference
-from autostage.placement.search.shapes import Shape
+from autostage.placement.search.shapes import Shape, shards_evenly
 from autostage.placement.seating.layouts import Layout
 from autostage.placement.seating.pools import Pool
 from autostage.placement.simulation.simulator import StageSeconds
@@ -107,6 +107,7 @@ class UnevenSearch:
     def _splits(self, layout: Layout, replicas: int, budget: Budget) -> Iterator[Split]:
         pins, devices = self._spec.parallelism, _devices(layout)
         can_shard = not self._chain.graph.whole_weights_reason and self._rules.may_shard
+        can_shard = can_shard and shards_evenly(self._chain.graph, replicas)
         counts = [
             m for m in divisors(self._batch) if pins.microbatches in (None, m) and m <= _MAX_MICROBATCHES
         ]

@@ -153,6 +153,7 @@ def _parameters(model: nn.Module, divided: set[str]) -> list[Parameter]:
             name=name,
             elements=tensor.numel(),
             size_bytes=_stored_bytes(tensor),
+            shape=list(tensor.shape),
             trainable=tensor.requires_grad,
             tensor_sharded=name in divided,
         )

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
+from autostage.api.sharding import shard_dimension
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.initial_state import InitialState
@@ -37,6 +39,7 @@ def shard_module(
             mesh=groups.replica_mesh(),
             reshard_after_forward=not unit.stays_gathered,
             mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
+            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, groups.plan.replicas)),
             ignored_params=replicated,
         )
         allow_repeated_recomputation(module)

@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
+from autostage.api.sharding import shard_dimension
 from autostage.runtime.cuda.nccl import sendable
 from autostage.runtime.measuring.clock import Activity
-from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.share import Share, local_values, real_view
 
 # Renamed after torch 2.11.
@@ -47,18 +47,19 @@ class ShardedStage:
         groups, gathered, works = self._groups, {}, []
         with groups.clock.doing(Activity.COMMUNICATION):
             for name, weight in self._weights.items():
-                own, dtype = local_values(weight), torch.bfloat16 if name in in_bf16 else weight.dtype
-                shards = own.new_empty(
-                    groups.plan.replicas, _rows(weight, groups), *own.shape[1:], dtype=dtype
-                )
+                dimension, rows = self._division(weight)
+                own = local_values(weight).movedim(dimension, 0)
+                dtype = torch.bfloat16 if name in in_bf16 else weight.dtype
+                shards = own.new_empty(groups.plan.replicas, rows, *own.shape[1:], dtype=dtype)
                 shards[groups.replica, : len(own)] = own
                 whole, part = (sendable(tensor.view(-1)) for tensor in (shards, shards[groups.replica]))
                 works.append(_all_gather(whole, part, groups.replicas, async_op=True))
-                gathered[name] = shards.flatten(0, 1)[: len(weight)].detach()
+                gathered[name] = shards.flatten(0, 1)[: weight.shape[dimension]].movedim(0, dimension)
+            for name, weight in self._weights.items():
+                works.pop(0).wait()
+                gathered[name] = gathered[name].contiguous().detach()
                 if name in self._trained:
                     gathered[name].requires_grad_().grad_dtype = weight.dtype
-            for work in works:
-                work.wait()
         return gathered
 
     def reduce(self, gradients: dict[str, torch.Tensor | None]) -> None:
@@ -67,34 +68,41 @@ class ShardedStage:
         with groups.clock.doing(Activity.COMMUNICATION):
             for name in [name for name in self._weights if name in self._trained]:
                 weight, whole = self._weights[name], gradients.pop(name)
-                own, rows = local_values(weight), _rows(weight, groups)
-                whole = own.new_zeros(weight.shape) if whole is None else whole.to_dense()
-                if missing := rows * replicas - len(weight):
+                dimension, rows = self._division(weight)
+                own = local_values(weight).movedim(dimension, 0)
+                whole = (own.new_zeros(weight.shape) if whole is None else whole.to_dense()).movedim(
+                    dimension, 0
+                )
+                if missing := rows * replicas - len(whole):
                     whole = F.pad(whole, [0, 0] * (weight.ndim - 1) + [0, missing])
                 part = own.new_empty(rows, *own.shape[1:])
                 _reduce_scatter(
                     real_view(part), real_view(whole.resolve_conj().contiguous()), group=groups.replicas
                 )
-                weight.grad = self._as_dtensor(part[: len(own)].div_(replicas), weight.shape)
+                mean = part[: len(own)].div_(replicas).movedim(0, dimension).contiguous()
+                weight.grad = self._as_dtensor(mean, weight)
 
     def gradients_in(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor | None]:
         return {name: state[name].grad for name in self._weights}
 
     def _sharded(self, whole: torch.Tensor) -> nn.Parameter:
-        rows, replica = _rows(whole, self._groups), self._groups.replica
-        own = whole.detach()[rows * replica : rows * (replica + 1)]
+        (dimension, rows), replica = self._division(whole), self._groups.replica
+        own = (
+            whole.detach().movedim(dimension, 0)[rows * replica : rows * (replica + 1)].movedim(0, dimension)
+        )
         own = own.to(self._groups.device, memory_format=torch.contiguous_format, copy=True)
-        sharded = nn.Parameter(self._as_dtensor(own, whole.shape), whole.requires_grad)
+        sharded = nn.Parameter(self._as_dtensor(own, whole), whole.requires_grad)
         vars(sharded).update(vars(whole))  # An optimizer factory may read these.
         # The model still has the parameter, and its shape is asked for.
         whole.data = whole.new_zeros(()).expand_as(whole)
         return sharded
 
-    def _as_dtensor(self, own: torch.Tensor, shape: torch.Size) -> DTensor:
-        strides = torch.empty(shape, device="meta").stride()
-        return DTensor.from_local(own, self._mesh, [Shard(0)], shape=shape, stride=strides)
+    def _as_dtensor(self, own: torch.Tensor, whole: torch.Tensor) -> DTensor:
+        strides, placement = torch.empty(whole.shape, device="meta").stride(), Shard(self._division(whole)[0])
+        return DTensor.from_local(own, self._mesh, [placement], shape=whole.shape, stride=strides)
 
-
-def _rows(weight: torch.Tensor, groups: Groups) -> int:
-    """Of each replica's shard. The last ones may have fewer."""
-    return -(-len(weight) // groups.plan.replicas)
+    def _division(self, weight: torch.Tensor) -> tuple[int, int]:
+        """The dimension that is divided, and each replica's part of it. The last ones may have less."""
+        replicas = self._groups.plan.replicas
+        dimension = shard_dimension(weight.shape, replicas)
+        return dimension, -(-weight.shape[dimension] // replicas)
