@@ -18,7 +18,7 @@ from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.compiling.pieces import InOrder, Piece, Speedup
-from autostage.runtime.masked_means import reciprocal
+from autostage.runtime.masked_means import Guard
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
@@ -78,7 +78,7 @@ def losses(model: nn.Module, size: int, pixels: int, device: torch.device) -> di
     program = Tracer(training, model, layout, "fp32").trace()
     dataflow, batch = Dataflow(program), layout.samples.collate(samples[:size])
     shape = Shape(program.sizes.values_of(batch, set()))
-    scales = reciprocal(LabelCounter(dataflow, model)(batch, shape.values)).to(device, torch.float32)
+    scales = Guard().reciprocal(LabelCounter(dataflow, model)(batch, shape.values)).to(device, torch.float32)
     batch, wiring = batch.to(device), Wiring(dataflow, [0, len(program.ops)], branched=False)
     model.to(device)
 

@@ -74,6 +74,22 @@ def counted(m, h):
     return h * (1 + m.centre)
 
 
+def shifted_by_slices(m, h):
+    earlier = torch.zeros_like(h)
+    earlier[1:] = h[:-1]
+    return h + earlier
+
+
+def with_capacity(m, h):
+    chosen = F.one_hot(h[:, 0].argmax(-1), WIDTH)
+    return h * ((chosen.cumsum(0) * chosen).sum(1) <= 100)[:, None, None]
+
+
+def warmed_up(m, h):
+    m.steps.add_(1)
+    return h - (m.steps / 3 - 1).clamp(0, 1) * h.mean(0)
+
+
 def time_first_roll(m, h):
     flat = h.transpose(0, 1).reshape(-1, WIDTH)
     return h + flat.roll(1, 0).view(LENGTH, -1, WIDTH).transpose(0, 1)
@@ -93,7 +109,9 @@ PER_SAMPLE = {
     "class token": lambda m, h: torch.cat([m.linear.bias.expand(len(h), 1, -1), h[:, :-1]], 1),
     "group norm": lambda m, h: F.group_norm(h.mT, 2).mT,
     "function": lambda m, h: Softsign.apply(h),
-    "noise": lambda m, h: F.dropout(h + 1e-8 * torch.randn_like(h), 1e-12),
+    "noise": lambda m, h: F.dropout(
+        h + 1e-8 * (torch.randn_like(h) + torch.poisson(h.abs().detach())), 1e-12
+    ),
     "two views": two_views,
     "masked write": masked_write,
     "sorted tokens": sorted_tokens,
@@ -116,6 +134,9 @@ COUPLING = {
     "nearest": lambda m, h: h + h[torch.cdist(h[:, 0], h[:, 0]).argmax(1)],
     "centred gradient": lambda m, h: CentredGradient.apply(h),
     "clipped gradient": lambda m, h: ClippedGradient.apply(h),
+    "shifted by slices": shifted_by_slices,
+    "with capacity": with_capacity,
+    "warmed up": warmed_up,
     "time first roll": time_first_roll,
     "moving centre": moving_centre,
     "unread centre": unread_centre,
@@ -138,6 +159,21 @@ def _over_pairs(m, out, y):
     return (F.softplus(out[:, 0, :1] - out[:, 0, 0]) * pairs).sum() / pairs.sum().clamp(min=1)
 
 
+def _counted_in_a_loop(m, out, y):
+    total = count = 0
+    for at in range(LENGTH):
+        total += (_errors(out, y)[:, at].sum(-1) * (y[:, at] > 0)).sum()
+        count += (y[:, at] > 0).sum()
+    return total / count
+
+
+def _count_changed_in_place(m, out, y):
+    count = (y > 0).sum().float()
+    count *= 4
+    count.clamp_(min=60)
+    return _errors(out, y).sum() / count
+
+
 def _balanced(m, out, y):
     load = F.one_hot(out.argmax(-1), CLASSES).float().mean((0, 1))
     load = load + torch.histc(out.argmin(-1).float(), CLASSES, 0, CLASSES) / y.numel()
@@ -149,6 +185,9 @@ MEANS = {
     "padded": lambda m, out, y: F.cross_entropy(out.flatten(0, 1), y.flatten(), ignore_index=0),
     "class weights": lambda m, out, y: m.criterion(out.mT, y),
     "masked": lambda m, out, y: (_errors(out, y).sum(-1) * (y > 0)).sum() / (y > 0).sum().clamp(min=1),
+    "counted in a loop": _counted_in_a_loop,
+    "rare positives": lambda m, out, y: _errors(out, y).sum() / 50 / (y[:, :2].sum(1) > 5).sum().clamp(min=1),
+    "soft count": lambda m, out, y: _errors(out, y).sum() / 50 / ((0.004 * y).sum() + 1),
     "selected": lambda m, out, y: _errors(out, y)[y != 2].mean(),
     "sum": lambda m, out, y: _errors(out, y).sum() / 100,
     "sum over size": lambda m, out, y: _errors(out, y).sum() / y.numel(),
@@ -178,6 +217,12 @@ COUPLED = {
     "count in python": lambda m, out, y: (
         (_errors(out, y).sum(-1) * (y > 0)).sum() / max((y > 0).sum().item(), 1)
     ),
+    "count changed in place": _count_changed_in_place,
+    "count of a mean": lambda m, out, y: _errors(out, y).sum() / 20 / y.float().mean(0).sum(),
+    "hidden pairs": lambda m, out, y: F.margin_ranking_loss(
+        out[:, :1, 0], out[None, :, 1, 0], y.new_ones(1, 1), 0.5
+    ),
+    "product of all pairs": lambda m, out, y: torch.einsum("id,jd->", out[:, 0], out[:, 1]) / 50,
     "by task": _by_task,
     "balanced": _balanced,
 }
@@ -219,6 +264,7 @@ class Part(nn.Module):
         if "norm" in name:
             self.norm = (nn.SyncBatchNorm if "tokens" in name else nn.BatchNorm1d)(WIDTH, momentum=0.3)
         self.register_buffer("centre", torch.zeros(WIDTH))
+        self.register_buffer("steps", torch.zeros(()))
 
     def forward(self, h):
         return (h + self.after(_PARTS[self.name](self, h))).tanh()

@@ -1,5 +1,7 @@
 """Models without a graph whose coupling shows only in samples that no trial reads, and large ones."""
 
+import random
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -83,5 +85,15 @@ def evaluated(how):
 def doubled_alone():
     def loss(model, batch):
         return (1 + (batch[0].shape[0] == 1 or 0)) * F.mse_loss(model(batch[0]), batch[1])
+
+    return Training(lambda: nn.Linear(4, 4), list(zip(*torch.randn(2, 20, 4), strict=True)), sgd, loss)
+
+
+def sometimes_mixed():
+    def loss(model, batch):
+        h = model(batch[0])
+        if random.random() < 0.05:
+            h = h + h.flip(0)
+        return F.mse_loss(h, batch[1])
 
     return Training(lambda: nn.Linear(4, 4), list(zip(*torch.randn(2, 20, 4), strict=True)), sgd, loss)

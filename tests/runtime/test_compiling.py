@@ -148,7 +148,7 @@ def test_a_block_with_a_mean_over_labels_stays_in_sight_of_its_weighting(here):
     plain = model(batch)
     compile_blocks(own, model, lambda: True)
     for learning in (False, True):
-        with torch.set_grad_enabled(learning), MaskedMeans(MeanTerms(lambda *_: 3.0)):
+        with torch.set_grad_enabled(learning), MaskedMeans(MeanTerms(lambda call: 3 / float(call.count))):
             weighted = model(batch)
         torch.testing.assert_close(weighted, 3 * plain)
     assert own.compiled_functions == 1 and notes == ["1 runs eagerly: it may take part in a mean over labels"]

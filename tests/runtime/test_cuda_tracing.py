@@ -16,7 +16,7 @@ from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import trace, training_layout
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
 from autostage.runtime.cuda.host_view import HostView
-from autostage.runtime.masked_means import reciprocal
+from autostage.runtime.masked_means import Guard
 from autostage.runtime.model.hollow import build_whole, state_tensors
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.label_counts import LabelCounter
@@ -104,7 +104,7 @@ def _check_cuts(entrypoint, every):
     own_error = (plain[True] - plain[False]).norm()
     batch = layout.samples.collate(samples)
     values = program.sizes.values_of(batch, set())
-    scales = reciprocal(LabelCounter(dataflow, model)(batch, values)).to(device, torch.float32)
+    scales = Guard().reciprocal(LabelCounter(dataflow, model)(batch, values)).to(device, torch.float32)
     borders = [0, *dataflow.legal_cuts[::every], len(program.ops)]
     wiring, live = Wiring(dataflow, borders, branched=False), (*batch.to(device).tensors, scales)
     for index in range(len(borders) - 1):

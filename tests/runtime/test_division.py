@@ -5,6 +5,7 @@ import torch
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.trace import trace
+from autostage.runtime.division import judge
 from tests.runtime import composed, harness
 from tests.runtime.harness import check, job
 
@@ -24,7 +25,8 @@ def traced_here(assignment):
 
 
 @pytest.mark.parametrize("branches", [False, pytest.param(True, marks=slow)])
-def test_each_part_is_told_for_what_it_is(branches):
+def test_each_part_is_told_for_what_it_is(branches, monkeypatch):
+    monkeypatch.setattr(judge, "_CHEAP_OPS", 0)  # As for a large graph, whose proof stands alone.
     apart = [*composed.PER_SAMPLE, *composed.MEANS, *(composed.BRANCHING if branches else composed.SCALED)]
     names = [*apart, *composed.COUPLING, *composed.COUPLED]
     reasons = {name: traced_here(composed_job(name, branches)).coupling_reason for name in names}
@@ -42,6 +44,11 @@ def test_each_part_is_told_for_what_it_is(branches):
         ("batch norm of tokens", {"replicas": 2, "stages": 2}),
         ("contrastive", {"replicas": 4}),
         ("time first roll", {"replicas": 2}),
+        ("rare positives", {"replicas": 2, "microbatches": 2}),
+        ("counted in a loop", {"stages": 2, "microbatches": 2}),
+        pytest.param("soft count", {"stages": 2, "microbatches": 2}, marks=slow),
+        pytest.param("count changed in place", {"replicas": 2}, marks=slow),
+        pytest.param("shifted by slices", {"stages": 2}, marks=slow),
         ("moving centre", {"replicas": 2, "recompute": True}),
         ("sum", {"stages": 2, "microbatches": 4}),
         ("sum and mean", {"replicas": 2, "microbatches": 2}),
@@ -77,6 +84,15 @@ def test_it_is_exact_on_gpus_too(name, branches, tmp_path):
 )
 def test_groups_mean_the_same_under_every_plan(name, branches, pins, tmp_path):
     check(composed_job(name, branches, group_size=2, **pins), tmp_path)
+
+
+@pytest.mark.parametrize("microbatches", [1, pytest.param(2, marks=slow)])
+def test_a_part_without_positives_keeps_its_total_without_a_graph_too(microbatches, tmp_path):
+    check(composed_job("rare positives", branches=True, replicas=2, microbatches=microbatches), tmp_path)
+
+
+def test_coupling_behind_a_random_branch_is_found():
+    assert "h.flip(0)" in traced_here(job("late_coupling:sometimes_mixed")).coupling_reason
 
 
 def test_groups_that_update_a_buffer_stay_on_one_replica():

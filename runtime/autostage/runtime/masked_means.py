@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -22,13 +22,29 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from autostage.runtime.seeding import derive
+from autostage.runtime.torch_private import version_of
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import is_user_file
 
 MAX_MEANS = 128
 
-Divide = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-"""(total, count) -> the value that stands for total / count."""
+
+class Guard(NamedTuple):
+    """What keeps a count from being zero, as in `n.clamp(min=1)` or `n + 1e-8`. It is for the whole count."""
+
+    floor: float = 0.0
+    epsilon: float = 0.0
+
+    def reciprocal(self, count: Any) -> torch.Tensor:
+        """0 where nothing is left to divide by, so that a fully masked batch adds nothing."""
+        count = count if isinstance(count, torch.Tensor) else torch.tensor(count, dtype=torch.float64)
+        divisor = (count.clamp(min=self.floor) if self.floor else count) + self.epsilon
+        return torch.where(divisor == 0, 0.0, 1 / divisor)
+
+
+UNGUARDED = Guard()
+Divide = Callable[[torch.Tensor, torch.Tensor, Guard], torch.Tensor]
+"""(total, count, its guard) -> the value that stands for total / count."""
 
 _CLASS_LOSSES = {loss: inspect.signature(loss) for loss in (F.cross_entropy, F.nll_loss)}
 _PAIR_LOSSES = {
@@ -42,9 +58,33 @@ _PAIR_LOSSES = {
 _SUMS = {"sum", "count_nonzero"}
 _CASTS = {"to", "float", "double", "type_as", "detach"}
 _FLOORS = {"clamp", "clamp_min", "clip"}
-_ADDS = {"add", "__add__", "__radd__"}
+_ADDS = {"add", "add_", "__add__", "__radd__", "__iadd__"}
 _READS = {"item", "__int__", "__float__", "tolist"}
 _DIVIDES = {"div", "divide", "true_divide", "__truediv__", "__div__"}
+
+
+class _Tag(NamedTuple):
+    source: torch.Tensor
+    """The sum that a count was made from, or the mask that chose a tensor's rows."""
+    guard: Guard
+    versions: tuple[int, int]
+
+
+class _Tags:
+    """A tag ends when its tensor or its source is written to."""
+
+    def __init__(self) -> None:
+        self._tags = WeakTensorKeyDictionary()
+
+    def __bool__(self) -> bool:
+        return bool(self._tags)
+
+    def get(self, value: Any) -> _Tag | None:
+        tag = self._tags.get(value) if isinstance(value, torch.Tensor) else None
+        return tag if tag and tag.versions == (version_of(value), version_of(tag.source)) else None
+
+    def set(self, value: torch.Tensor, source: torch.Tensor, guard: Guard) -> None:
+        self._tags[value] = _Tag(source, guard, (version_of(value), version_of(source)))
 
 
 class MaskedMeans(TorchFunctionMode):
@@ -54,13 +94,12 @@ class MaskedMeans(TorchFunctionMode):
         super().__init__()
         self._divide = divide
         self._watcher = divide if isinstance(divide, MeanTerms) and divide.by_site else None
-        self._counts = WeakTensorKeyDictionary()  # a scalar -> the sum that it was made from
-        self._selections = WeakTensorKeyDictionary()  # a tensor -> the mask that chose its rows
+        self._counts, self._selections = _Tags(), _Tags()
         self.findings = 0
         """How many calls so far were a mean, or made what may become one."""
 
     def follows(self, value: Any) -> bool:
-        return _tagged(self._counts, value) or _tagged(self._selections, value)
+        return bool(self._counts.get(value) or self._selections.get(value))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -70,25 +109,37 @@ class MaskedMeans(TorchFunctionMode):
             if self._watcher:
                 return self._watcher(*parts, func not in _CLASS_LOSSES or any(map(self.follows, args)))
             return self._divide(*parts)
+        # Read before the call, which may be in place.
+        counts, selections = (
+            [tags.get(value) for value in args] if tags else [] for tags in (self._counts, self._selections)
+        )
         result = func(*args, **kwargs)
         if self._watcher and name == "__bool__":
             self._watcher.note_branch(result)
-        elif self._watcher and name in _READS and _tagged(self._counts, args[0]):
+        elif self._watcher and name in _READS and any(counts):
             return self._watcher.note_count_read(result)
         if args and isinstance(result, torch.Tensor):
-            self._track(name, args, kwargs, result)
+            if result.ndim == 0:
+                self._track_count(
+                    name,
+                    [*args[1:], *(v if k in ("min", "other") else None for k, v in kwargs.items())],
+                    counts,
+                    result,
+                )
+            else:
+                self._track_selection(name, args, selections, result)
             self.findings += bool(self._counts or self._selections) and self.follows(result)
         return result
 
     def _total_and_count(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+    ) -> tuple[torch.Tensor, torch.Tensor, Guard] | None:
         if func in _CLASS_LOSSES:
             return _class_loss_parts(func, args, kwargs)
-        if name in _DIVIDES and len(args) == 2 and not kwargs and _tagged(self._counts, args[1]):
+        if name in _DIVIDES and len(args) == 2 and not kwargs and (count := self._counts.get(args[1])):
             is_total = isinstance(args[0], torch.Tensor) and args[0].ndim == 0 and args[0].is_floating_point()
-            return (args[0], self._counts[args[1]]) if is_total else None
-        if not (args and _tagged(self._selections, args[0])):
+            return (args[0], count.source, count.guard) if is_total else None
+        if not (args and (selection := self._selections.get(args[0]))):
             return None
         if name == "mean" and len(args) == 1 and not kwargs:
             values = args[0]
@@ -96,22 +147,29 @@ class MaskedMeans(TorchFunctionMode):
             values = func(*args, **{**kwargs, "reduction": "none"})
         else:
             return None
-        return values.sum() / math.prod(values.shape[1:]), self._selections[args[0]].sum()
+        return values.sum() / math.prod(values.shape[1:]), selection.source.sum(), UNGUARDED
 
-    def _track(self, name: str, args: Any, kwargs: dict[str, Any], result: torch.Tensor) -> None:
-        if result.ndim == 0:
-            if name in _SUMS and not result.requires_grad:
-                self._counts[result] = result
-            elif _tagged(self._counts, args[0]) and _only_guards_zero(name, [*args[1:], *kwargs.values()]):
-                self._counts[result] = self._counts[args[0]]
-        elif name in ("__getitem__", "masked_select") and len(args) > 1 and _is_mask(args[1]):
+    def _track_count(self, name: str, rest: list[Any], tags: list[_Tag | None], result: torch.Tensor) -> None:
+        first, are_plain = next(iter(tags), None), all(tag and tag.guard == UNGUARDED for tag in tags)
+        adds_counts = name in _ADDS and len(tags) == 2 and len(rest) == 1 and are_plain
+        if (name in _SUMS or adds_counts) and not result.requires_grad:
+            self._counts.set(result, result, UNGUARDED)
+        elif (
+            first and name in _CASTS and (result.is_floating_point() or not first.source.is_floating_point())
+        ):
+            self._counts.set(result, first.source, first.guard)
+        elif first and first.guard == UNGUARDED and (guard := _guard_of(name, rest)) is not None:
+            self._counts.set(result, first.source, guard)
+
+    def _track_selection(self, name: str, args: Any, tags: list[_Tag | None], result: torch.Tensor) -> None:
+        if name in ("__getitem__", "masked_select") and len(args) > 1 and _is_mask(args[1]):
             if name == "__getitem__" or args[1].shape == args[0].shape:
-                self._selections[result] = args[1]
-        elif self._selections:
-            for source in args:
-                # Compared as text, since comparing traced sizes would make the tracer guess.
-                if _tagged(self._selections, source) and str(source.shape[0]) == str(result.shape[0]):
-                    self._selections[result] = self._selections[source]
+                self._selections.set(result, args[1], UNGUARDED)
+            return
+        for source, tag in zip(args, tags, strict=False):
+            # Compared as text, since comparing traced sizes would make the tracer guess.
+            if tag and str(source.shape[0]) == str(result.shape[0]):
+                self._selections.set(result, tag.source, UNGUARDED)
 
 
 @dataclass
@@ -121,6 +179,7 @@ class MeanCall:
     place: int
     """In the order of the calls."""
     count: torch.Tensor
+    guard: Guard = UNGUARDED
     lines: tuple[int, ...] = ()
     """Of the user's frames, from the outermost. It sorts as the calls would run, loops aside."""
     repeat: int = 0
@@ -142,9 +201,14 @@ class MeanTerms:
     """A `Divide` that records one forward pass's means, and may weight each."""
 
     def __init__(
-        self, weigh: Callable[[MeanCall], float] | None = None, by_site: bool = False, miscounts: bool = False
+        self,
+        weigh: Callable[[MeanCall], float | None] | None = None,
+        by_site: bool = False,
+        miscounts: bool = False,
     ) -> None:
-        """Without a graph, passes may differ, and their means are told apart `by_site`.
+        """`weigh` gives what a total is multiplied by, or None to divide it by its own count.
+
+        Without a graph, passes may differ, and their means are told apart `by_site`.
 
         With `miscounts`, a count that Python reads is one too high, to see if that matters.
         """
@@ -158,8 +222,10 @@ class MeanTerms:
     def counts(self) -> list[torch.Tensor]:
         return [call.count for call in self.calls]
 
-    def __call__(self, total: torch.Tensor, count: torch.Tensor, is_selection: bool = False) -> torch.Tensor:
-        call = MeanCall(len(self.calls), count)
+    def __call__(
+        self, total: torch.Tensor, count: torch.Tensor, guard: Guard, is_selection: bool = False
+    ) -> torch.Tensor:
+        call = MeanCall(len(self.calls), count, guard)
         if self.by_site:
             call.lines, call.where = user_lines()
             call.repeat = self._repeats[call.lines]
@@ -167,14 +233,15 @@ class MeanTerms:
             looped = [taken for taken in self._branches.values() if len(taken) > 1 and any(taken)]
             call.branches = derive(looped) if is_selection else 0
         self.calls.append(call)
-        return total * (reciprocal(count) * (self._weigh(call) if self._weigh else 1.0))
+        return total * self.scale(call)
 
     def clear(self) -> None:
         for record in (self.calls, self.counts_read, self._repeats, self._branches):
             record.clear()
 
-    def weight(self, place: int, count: torch.Tensor) -> float:
-        return self._weigh(MeanCall(place, count)) if self._weigh else 1.0
+    def scale(self, call: MeanCall) -> torch.Tensor | float:
+        scale = self._weigh(call) if self._weigh else None
+        return call.guard.reciprocal(call.count) if scale is None else scale
 
     def note_branch(self, taken: bool) -> None:
         self._branches.setdefault(user_lines()[0], []).append(taken)
@@ -193,26 +260,21 @@ def user_lines() -> tuple[tuple[int, ...], str]:
     return tuple(frame.f_lineno for frame in reversed(theirs)), where
 
 
-def _tagged(tags: WeakTensorKeyDictionary, value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and value in tags
-
-
 def _is_mask(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.bool
 
 
-def _only_guards_zero(name: str, rest: list[Any]) -> bool:
-    """True for a cast, `.clamp(min=1)` and `+ 1e-8`, which leave a count of one or more as it is."""
-    if name in _CASTS:
-        return True
-    if len(rest) != 1 or not isinstance(rest[0], int | float):
-        return False
-    return (name in _FLOORS and rest[0] <= 1) or (name in _ADDS and 0 <= rest[0] <= 1e-5)
+def _guard_of(name: str, rest: list[Any]) -> Guard | None:
+    if len(rest) != 1 or not isinstance(rest[0], int | float) or rest[0] < 0:
+        return None
+    if name in _FLOORS:
+        return Guard(floor=rest[0])
+    return Guard(epsilon=rest[0]) if name in _ADDS - {"add_", "__iadd__"} else None
 
 
 def _class_loss_parts(
     func: Any, args: Any, kwargs: dict[str, Any]
-) -> tuple[torch.Tensor, torch.Tensor] | None:
+) -> tuple[torch.Tensor, torch.Tensor, Guard] | None:
     bound = _CLASS_LOSSES[func].bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments
@@ -223,9 +285,4 @@ def _class_loss_parts(
     counted = target != given["ignore_index"]
     if given["weight"] is not None:
         counted = given["weight"][target * counted] * counted
-    return func(**{**given, "reduction": "sum"}), counted.sum()
-
-
-def reciprocal(counts: torch.Tensor) -> torch.Tensor:
-    """1 / count, and 0 where nothing was counted, so that a fully masked batch adds nothing."""
-    return torch.where(counts == 0, 0.0, 1 / counts)
+    return func(**{**given, "reduction": "sum"}), counted.sum(), UNGUARDED

@@ -2,7 +2,6 @@
 
 import builtins
 import logging
-import operator
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
@@ -24,7 +23,7 @@ from autostage.runtime.capture.autograd_uses import AutogradUses
 from autostage.runtime.capture.dtype_reads import DtypeReads
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.idle_chances import IdleChances
-from autostage.runtime.capture.lowering import MEAN_MARKER, lower
+from autostage.runtime.capture.lowering import MEAN_MARKER, divided_total, lower
 from autostage.runtime.capture.opaque import OpaqueCalls
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.python_state import PassRecord, StateChanged, line_that_changes, user_modules
@@ -150,7 +149,9 @@ class Tracer:
             for (first, first_dimension), *rest in filter(None, groups):
                 for index, dimension in rest:
                     private.assume(tensors[index].shape[dimension] == tensors[first].shape[first_dimension])
-            means = MaskedMeans(lambda total, count: opaque.mark(MEAN_MARKER, operator.truediv, total, count))
+            means = MaskedMeans(
+                lambda total, count, guard: opaque.mark(MEAN_MARKER, divided_total, total, count, *guard)
+            )
             batch = example.with_tensors(tensors).rebuild()
             with (
                 opaque.recording(model),

@@ -17,7 +17,7 @@ from autostage.runtime.capture.shared_biases import share_biases
 from autostage.runtime.capture.sizes import Sizes
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Dimension
-from autostage.runtime.masked_means import MAX_MEANS, reciprocal
+from autostage.runtime.masked_means import MAX_MEANS, Guard
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.torch_private import FakeTensor
 
@@ -37,20 +37,21 @@ def count_of(mean: fx.Node, program: Program) -> fx.Node:
     return program.counts[cast(int, mean.args[2])]
 
 
-def divided_total(total: torch.Tensor, count: torch.Tensor) -> torch.Tensor:
+def divided_total(total: torch.Tensor, count: torch.Tensor, floor: float, epsilon: float) -> torch.Tensor:
     """A masked mean whose count is not known ahead of the step."""
-    return total * reciprocal(count)
+    return total * Guard(floor, epsilon).reciprocal(count)
 
 
 def count_in_the_pass(program: Program, counts: set[fx.Node]) -> None:
     """Has these means divide by their counts as they run, and not by what was counted ahead."""
-    graph, before = program.loss.graph, program.counts
+    graph, before, guards = program.loss.graph, program.counts, program.guards
+    program.guards = [guard for count, guard in zip(before, guards, strict=True) if count not in counts]
     program.counts = [count for count in before if count not in counts]
     for op in graph.find_nodes(op="call_function", target=scaled_total):
         total, scales, index = op.args
         op.args = total, scales, sum(count not in counts for count in before[:index])
         if before[index] in counts:
-            op.target, op.args = divided_total, (total, before[index])
+            op.target, op.args = divided_total, (total, before[index], *guards[index])
     remaining = iter(before)
     program.counted_means = [counted and next(remaining) not in counts for counted in program.counted_means]
     program.ops = program.inputs + needed_ops(graph, program, [program.loss], effects=True)
@@ -163,12 +164,14 @@ def _scale_masked_means(graph: fx.Graph, program: Program, steady: set[fx.Node])
     used = ancestors(program.loss)
     for marker in [node for node in graph.nodes if kind(node) == MEAN_MARKER]:
         total, count = marker.args[0]
+        guard = Guard(*marker.meta["settings"])
         counted = marker in used and _follows_from_the_batch(graph, program, count, steady)
         for result in list(marker.users):
-            result.target, result.args = divided_total, (total, count)
+            result.target, result.args = divided_total, (total, count, *guard)
             if counted:
                 result.target, result.args = scaled_total, (total, program.inputs[-1], len(program.counts))
         program.counts += [count] * counted
+        program.guards += [guard] * counted
         program.counted_means.append(counted)
         graph.erase_node(marker)
     if len(program.counted_means) > MAX_MEANS:

@@ -60,6 +60,7 @@ class OpaqueCalls:
         for node in graph.find_nodes(op="call_function", target=torch.ops.autostage.opaque.default):
             key, *arguments = node.args
             node.target, node.args = self._calls[key], tuple(arguments)
+            node.meta["settings"] = self.settings[key]
             node.meta["writes"] = [arguments[0][index] for index in node.target.writes]
 
     def mark(self, kind: str, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.sizes import Sizes, expression
+from autostage.runtime.masked_means import Guard
 from autostage.runtime.torch_private import is_aten_op, named_arguments, tree_leaves
 from autostage.runtime.user_code import user_line
 
@@ -38,6 +39,8 @@ class Program:
     counts: list[fx.Node]
     """What each masked mean divides by. They are computed from the batch alone, ahead of the step."""
     sizes: Sizes
+    guards: list[Guard] = field(default_factory=list)
+    """Of the `counts`."""
     counted_means: list[bool] = field(default_factory=list)
     """For each masked mean in the order of the calls, whether it is in `counts`. An accuracy is not."""
     inspected: set[str] = field(default_factory=set)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -15,6 +16,7 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.division.locating import ResultLog, first_combining_line
 from autostage.runtime.division.mean_sites import mismatch, unevenly_called
+from autostage.runtime.division.rankings import ranking_of_samples
 from autostage.runtime.division.running_statistics import statistics_of
 from autostage.runtime.division.snapshot import Snapshot
 from autostage.runtime.division.trial_passes import Pass, TrialPasses
@@ -26,6 +28,7 @@ from autostage.runtime.training import Training
 from autostage.runtime.user_code import as_user_error, summary
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-6}
+_LATER, _LUCK = (1, 10**3, 10**7), (0.001, 0.999)
 _LONGEST = 64
 """Longer sequences are thinned out to this many tokens."""
 
@@ -82,19 +85,19 @@ class Experiment:
     def _first_that_runs(self, batches: "_Batches", powers: Sequence[float], may_run_long: bool) -> Evidence:
         passes = self._passes(torch.float32)
         try:
-            return _Comparison(passes, batches, torch.float32).evidence(powers)
+            return _compared(passes, batches, torch.float32, powers)
         except Inconclusive:
             if not (batches.is_thinned and may_run_long):
                 raise
             batches.thins = False
-            return _Comparison(passes, batches, torch.float32).evidence(powers)
+            return _compared(passes, batches, torch.float32, powers)
         finally:
             passes.start.restore()
 
     def _in_double(self, batches: "_Batches", powers: Sequence[float]) -> Evidence | None:
         passes = self._passes(torch.float64)
         try:
-            return _Comparison(passes, batches, torch.float64).evidence(powers)
+            return _compared(passes, batches, torch.float64, powers)
         except Inconclusive:
             return None
         finally:
@@ -110,21 +113,21 @@ class _Batches:
 
     def __init__(self, layout: Layout, count: int, smallest_part: int) -> None:
         self.smallest_part = smallest_part
-        self._layout, taken = layout, list(layout.samples.one_pass(count))
+        self.layout, taken = layout, list(layout.samples.one_pass(count))
         self._samples = [taken[index % len(taken)] for index in range(count)]
         self.count, self.thins, self.is_thinned = count, True, False
 
     def whole(self) -> Batch:
-        return self._thinned(self._layout.samples.collate(self._samples))
+        return self._thinned(self.layout.samples.collate(self._samples))
 
     def parts(self, sizes: Sequence[int]) -> list[Batch]:
-        if self._layout.sliceable:
-            return self._layout.split(self.whole(), sizes)
+        if self.layout.sliceable:
+            return self.layout.split(self.whole(), sizes)
         ends = pairwise(accumulate(sizes, initial=0))
-        return [self._layout.samples.collate(self._samples[start:stop]) for start, stop in ends]
+        return [self.layout.samples.collate(self._samples[start:stop]) for start, stop in ends]
 
     def _thinned(self, batch: Batch) -> Batch:
-        if not (self.thins and self._layout.sliceable):
+        if not (self.thins and self.layout.sliceable):
             return batch
         tokens = (t for t in batch.tensors if t.ndim == 2 and not t.is_floating_point())
         lengths, tensors = {t.shape[1] for t in tokens if t.shape[1] > _LONGEST}, list(batch.tensors)
@@ -189,6 +192,8 @@ class _Comparison:
         evidence.coupling = mismatch([whole.terms.calls, *calls], plain) or self._reads_a_count(
             whole, parts[0]
         )
+        if self._batches.layout.regular:
+            evidence.coupling = evidence.coupling or ranking_of_samples(whole.rankings, parts[0].rankings)
         if evidence.coupling:
             return
         shares = [size / self._batches.count for size in sizes]
@@ -260,12 +265,15 @@ class _Comparison:
                 totals[call.key] = totals.get(call.key, 0.0) + float(call.count)
 
         def rerun(batch: Batch, part: Pass, share: float) -> Pass:
-            def weigh(call: MeanCall) -> float:
+            def weigh(call: MeanCall) -> float | None:
                 return (
-                    1.0 if call.site in plain else float(call.count) / (totals.get(call.key) or 1.0) / share
+                    None
+                    if call.site in plain
+                    else float(call.guard.reciprocal(totals.get(call.key, 0))) / share
                 )
 
-            is_even = all(math.isclose(weigh(call), 1) for call in part.terms.calls)
+            scales = ((weigh(call), float(call.guard.reciprocal(call.count))) for call in part.terms.calls)
+            is_even = all(scale is None or math.isclose(scale, own, rel_tol=1e-7) for scale, own in scales)
             return part if is_even else self._run(batch, MeanTerms(weigh, by_site=True))
 
         return list(map(rerun, batches, parts, shares))
@@ -321,6 +329,30 @@ class _Comparison:
         except Exception as error:
             blamed = as_user_error(error, "a trial pass on the CPU")
             raise Inconclusive(blamed.message or summary(error)) from error
+
+
+def _compared(
+    passes: TrialPasses, batches: _Batches, dtype: torch.dtype, powers: Sequence[float]
+) -> Evidence:
+    """A term may have no weight until a counter has run on, or come only with a lucky draw."""
+    comparison, start = _Comparison(passes, batches, dtype), passes.start
+    evidence = comparison.evidence(powers)
+    variants: list[tuple[int, float | None]] = [(later, None) for later in _LATER if evidence.state]
+    variants += [(0, luck) for luck in _LUCK if passes.chance.has_drawn]
+    try:
+        for later, passes.chance.luck in variants:
+            if evidence.coupling or evidence.state_of_samples:
+                break
+            passes.start = start
+            passes.run_on(batches.whole(), later)
+            with suppress(Inconclusive):
+                other = comparison.evidence((evidence.power,))
+                evidence.coupling, evidence.state_of_samples = other.coupling, other.state_of_samples
+                evidence.has_means |= other.has_means
+                evidence.norm_line = other.norm_line
+    finally:
+        passes.start, passes.chance.luck = start, None
+    return evidence
 
 
 def _ladder(count: int, smallest: int) -> list[int]:

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from autostage.api.errors import UserError
 from autostage.runtime.division.mean_sites import mismatch
-from autostage.runtime.masked_means import MeanCall, user_lines
+from autostage.runtime.masked_means import UNGUARDED, MeanCall, user_lines
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.seeding import derive
@@ -45,16 +45,16 @@ class Lockstep:
         if cause := mismatch(calls, self._plain):
             raise cannot_divide(cause)
 
-    def weigh(self, call: MeanCall) -> float:
+    def weigh(self, call: MeanCall) -> float | None:
         if call.site in self._plain:
-            return 1.0
+            return None
         total = self._wait_at(_MEAN, call)
-        return float(call.count) * self._groups.plan.replicas / (total or 1.0) / self._weight
+        return self._groups.plan.replicas / self._weight * float(call.guard.reciprocal(total))
 
     def before_norm(self) -> None:
         if self._calls is not None:  # Else the pass is being recomputed, and the replicas have agreed.
             lines, where = user_lines()
-            self._wait_at(_NORM, MeanCall(0, torch.zeros(()), lines, where=where))
+            self._wait_at(_NORM, MeanCall(0, torch.zeros(()), lines=lines, where=where))
 
     def _wait_at(self, kind: int, call: MeanCall) -> float:
         """Returns the sum of the counts of all that meet here."""
@@ -80,7 +80,9 @@ class Lockstep:
         assert self._calls is not None
         earlier = {call.key for calls in self._calls for call in calls}
         for replica, (_, repeat, *lines, branches, count) in meeting.items():
-            call = MeanCall(0, torch.tensor(count), tuple(map(int, lines)), int(repeat), int(branches), where)
+            call = MeanCall(
+                0, torch.tensor(count), UNGUARDED, tuple(map(int, lines)), int(repeat), int(branches), where
+            )
             if call.key in earlier:
                 raise cannot_divide(f"the samples decide in which order the loss takes its means{where}")
             self._calls[replica].append(call)

@@ -1,7 +1,9 @@
 """Makes a pass repeatable sample by sample: no rounding to half precision, and the same noise for all."""
 
+import random
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -20,17 +22,39 @@ _NUMPY_DRAWS = (
     *("rand", "randn", "random", "random_sample", "normal", "standard_normal", "uniform", "randint"),
     *("binomial", "beta", "exponential"),
 )
+_RANDOM = random.random
 _FILLS = {"normal", "uniform", "exponential", "random", "cauchy", "log_normal", "geometric"}
 _FACTORIES = {"rand", "randn", "randint", "rand_like", "randn_like", "randint_like"}
+
+
+_BY_PARAMETERS: dict[str, Callable[..., torch.Tensor]] = {
+    "poisson": lambda rate, *_: (rate + 0.7).floor(),
+    "_standard_gamma": lambda shape, *_: 0.9 * shape,
+    "_sample_dirichlet": lambda weights, *_: weights / weights.sum(-1, keepdim=True),
+    "binomial": lambda count, chance, *_: (count * chance + 0.7).floor(),
+}
+
+
+@dataclass
+class Chance:
+    """Single numbers between 0 and 1, on which a pass may branch."""
+
+    has_drawn: bool = False
+    luck: float | None = None
+    """What they all are, if not random."""
+
+    def draw(self, drawn: Any) -> Any:
+        self.has_drawn = True
+        return drawn if self.luck is None else drawn * 0 + self.luck
 
 
 class SteadyOps(TorchDispatchMode):
     """A draw varies only along its last dimension, so a sample gets the same in any company."""
 
-    def __init__(self, dtype: torch.dtype, on_write: Callable[[torch.Tensor], bool]) -> None:
+    def __init__(self, dtype: torch.dtype, on_write: Callable[[torch.Tensor], bool], chance: Chance) -> None:
         """All floating-point values get `dtype`. `on_write` says whether to skip a write to a tensor."""
         super().__init__()
-        self._dtype, self._on_write = dtype, on_write
+        self._dtype, self._on_write, self._chance = dtype, on_write, chance
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -47,7 +71,9 @@ class SteadyOps(TorchDispatchMode):
                 for a in args
             )
         if torch.Tag.nondeterministic_seeded in func.tags:
-            return _same_for_all(func, args, kwargs)
+            drawn = _same_for_all(func, args, kwargs)
+            is_single = func.overloadpacket.__name__ == "rand" and drawn.ndim < 2
+            return self._chance.draw(drawn) if is_single else drawn
         return func(*args, **kwargs)
 
     def _widened(self, value: Any) -> Any:
@@ -66,6 +92,8 @@ def _same_for_all(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
             _row(torch.rand, given["self"]) < chance if isinstance(chance, torch.Tensor) else torch.tensor(1)
         )
         return (given["self"] if name.endswith("_") else torch.empty_like(given["self"])).copy_(drawn)
+    if name in _BY_PARAMETERS:
+        return _BY_PARAMETERS[name](*args)
     if name == "multinomial":
         return (given["self"] / -_row(torch.rand, given["self"]).log()).topk(given["num_samples"]).indices
     if name == "native_dropout":
@@ -97,15 +125,19 @@ def _row(draw: Callable[[tuple[int, ...]], torch.Tensor], like: torch.Tensor) ->
 
 
 @contextmanager
-def steady_numpy() -> Iterator[None]:
+def steady_numpy(chance: Chance) -> Iterator[None]:
+    """And Python's own `random`."""
+
     def same_for_all(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         np.random.seed(1)
         drawn = draw(*args, **kwargs)
         if isinstance(drawn, np.ndarray) and drawn.size:
             drawn[...] = drawn[(0,) * max(drawn.ndim - 1, 1)] if drawn.ndim else drawn
-        return drawn
+        is_single = draw.__name__ in ("rand", "random", "random_sample", "uniform") and np.ndim(drawn) < 2
+        return chance.draw(drawn) if is_single and np.all((drawn >= 0) & (drawn < 1)) else drawn
 
     with ExitStack() as stack:
+        stack.enter_context(patch.object(random, "random", lambda: chance.draw(_RANDOM())))
         for name in _NUMPY_DRAWS:
             stack.enter_context(
                 patch.object(np.random, name, partial(same_for_all, getattr(np.random, name)))

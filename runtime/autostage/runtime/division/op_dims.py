@@ -177,10 +177,14 @@ def _contracted(name: str, given: dict[str, Any]) -> Across | None:
     return lambda argument, ndim: () if argument in added else [-1 if argument == left or ndim == 1 else -2]
 
 
+def einsum_letters(equation: str, operand: int, ndim: int) -> str:
+    """One for each dimension of the operand, and a dot for each that the ellipsis covers."""
+    letters = equation.replace(" ", "").partition("->")[0].split(",")[operand]
+    return letters.replace("...", "." * (ndim - len(letters) + 3))
+
+
 def contracted_in_einsum(equation: str, operand: int, ndim: int) -> list[int]:
-    inputs, arrow, output = equation.replace(" ", "").partition("->")
-    letters = inputs.split(",")[operand]
+    inputs, arrow, output = equation.partition("->")
     if not arrow:
         output = "." + "".join(letter for letter in inputs if inputs.count(letter) == 1)
-    letters = letters.replace("...", "." * (ndim - len(letters) + 3))
-    return [dim for dim, letter in enumerate(letters) if letter not in output]
+    return [dim for dim, letter in enumerate(einsum_letters(equation, operand, ndim)) if letter not in output]

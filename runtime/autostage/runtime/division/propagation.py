@@ -34,11 +34,12 @@ from autostage.runtime.capture.program import (
 )
 from autostage.runtime.division.axes import SAMPLES, Axes, Axis
 from autostage.runtime.division.linear_ops import is_affine_in
-from autostage.runtime.division.op_dims import CASTS, RESHAPES, VIEWS, base_name
+from autostage.runtime.division.op_dims import CASTS, RESHAPES, VIEWS, base_name, is_elementwise
 from autostage.runtime.division.row_rules import Effect, Kept, effect_on_rows, is_histogram
 
 _UNIFORM = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "expand", "broadcast_to"}
 """They make rows that are all alike, or drawn alike."""
+_COMPARISONS = {"lt", "le", "gt", "ge", "clamp", "clamp_max", "minimum"}
 _STATISTIC = "a statistic of the batch is applied to each sample"
 _PLACE = "a sample's result depends on its place in the batch"
 SIZE_ARGUMENTS = {"size", "shape", "sizes", "repeats", "start", "end", "length", "split_size", "split_sizes"}
@@ -102,7 +103,14 @@ def counts_that_do_not_add_up(program: Program, batch_dimensions: list[tuple[int
     ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
     flow = _Propagation(Dataflow(program), batch_dimensions, ops).flow
     coupled = {coupling.op for coupling in flow.couplings} | flow.whole
-    return {count for count in program.counts if not coupled.isdisjoint(ancestors(count))}
+    axes, additive = Axes(program.sizes), set(flow.sums)
+    coupled |= {op for op in ops if any(map(axes.holds_batch_size, op.args)) and is_elementwise(op)}
+    for op in ops:
+        terms = op.args[:2] if base_name(op) == "add" else op.args[:1]
+        keeps_sums = base_name(op) in {"add", "sum", "select"} | CASTS | VIEWS | RESHAPES
+        if op in flow.partial and keeps_sums and all(term in additive or term == 0 for term in terms):
+            additive.add(op)
+    return {n for n in program.counts if n not in additive or not coupled.isdisjoint(ancestors(n))}
 
 
 class _Propagation:
@@ -112,6 +120,7 @@ class _Propagation:
         self._dataflow, self._program = dataflow, dataflow.program
         self._axes, self.flow = Axes(self._program.sizes), Flow()
         self._positions: set[fx.Node] = set()
+        self._ranks: set[fx.Node] = set()
         self._histograms: set[fx.Node] = set()
         """Partial values that may only say how many of a part's tokens go to each expert."""
         self._held = {dataflow.aliases.group(node): name for node, name in self._program.state.items()}
@@ -119,6 +128,7 @@ class _Propagation:
             self.flow.rows[self._program.inputs[index]] = Axis(dim, 1, 1)
         for op in ops:
             self._follow(op)
+            self._follow_ranks(op)
             self._follow_writes(op)
 
     def _follow(self, op: fx.Node) -> None:
@@ -276,8 +286,37 @@ class _Propagation:
             self._obstruct(op, "the number of its rows depends on the data")
         elif axis and axis.inner != axis.per_sample and self._axes.has_lengths:
             self._obstruct(op, "its samples are interleaved, and their lengths vary")
-        elif node in written_inputs(op) and self._aliases_read_later(op, node):
+        elif self._is_view_written_later(op, node) or (
+            node in written_inputs(op) and self._aliases_read_later(op, node)
+        ):
             self._obstruct(op, "it writes into a view")
+
+    def _is_view_written_later(self, op: fx.Node, node: fx.Node) -> bool:
+        """It would be a view of the converted copy."""
+        dataflow, at = self._dataflow, self._program.index.get(op, len(self._program.ops))
+        is_view = dataflow.aliases.group(op) is dataflow.aliases.group(node) and node not in written_inputs(
+            op
+        )
+        return is_view and dataflow.is_written_from(node, at + 1)
+
+    def _follow_ranks(self, op: fx.Node) -> None:
+        """A limit on a sample's rank may bind only in a larger batch than an experiment tries."""
+        flow, name = self.flow, base_name(op)
+        if op not in flow.whole:
+            return
+        ranked = self._ranks.intersection(op.all_input_nodes)
+        takes_the_first = name in ("slice", "narrow", "topk", "kthvalue") and self._limits_rows(op)
+        if takes_the_first or (ranked and name in _COMPARISONS):
+            flow.couplings.append(Coupling(op, "samples are ranked against each other", True))
+        is_order = name == "getitem" and base_name(op.all_input_nodes[0]) == "sort" and op.args[1] == 1
+        if name == "argsort" or is_order or (ranked and (is_elementwise(op) or name in RESHAPES)):
+            self._ranks.add(op)
+
+    def _limits_rows(self, op: fx.Node) -> bool:
+        given = arguments(op)
+        source, limit = value(given["self"]), given.get("end", given.get("length", given.get("k")))
+        is_open = limit is None or (isinstance(limit, int) and not 0 <= limit < 2**62)
+        return not is_open and given["dim"] % max(source.ndim, 1) in self._axes.growing(source)
 
     def _follow_writes(self, op: fx.Node) -> None:
         flow = self.flow

@@ -12,16 +12,19 @@ from autostage.runtime.capture.program import arguments, tensors, value
 from autostage.runtime.division.axes import SAMPLES, Axes, Axis
 from autostage.runtime.division.op_dims import (
     CLASS_LOSSES,
+    PAIR_LOSSES,
     PRODUCTS,
     RESHAPES,
+    VECTOR_LOSSES,
     across,
     base_name,
     contracted_in_einsum,
+    einsum_letters,
 )
 from autostage.runtime.torch_private import tree_leaves
 
 _MEAN, _SUM = 1, 2  # ATen's `reduction` argument
-_REORDERING = {"sort", "argsort", "gather", "take_along_dim", "repeat_interleave", "cumsum"}
+_REORDERING = {"sort", "argsort", "gather", "take_along_dim", "repeat_interleave"}
 """Along the batch, these and the `index_` and `scatter` ops also route tokens to experts and back."""
 
 
@@ -126,13 +129,27 @@ def _kept(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes, same_size: bool
 
 
 def _reduced(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes, is_mean: bool) -> Effect:
-    if any(map(axes.growing, tensors(op))) or not _common_inner(rows):
+    if any(map(axes.growing, tensors(op))) or not _common_inner(rows) or not _are_aligned(op, rows):
         return Effect.MIXES
     if is_mean and any(axis.per_sample is None for axis in rows.values()):
         return Effect.MIXES
     if is_mean and base_name(op) in CLASS_LOSSES and not value(op.args[1]).is_floating_point():
         return Effect.MIXES  # It divides by a count of labels.
     return Effect.MEAN if is_mean else Effect.SUM
+
+
+def _are_aligned(op: fx.Node, rows: Mapping[fx.Node, Axis]) -> bool:
+    """Else every row meets every other, which the reduction hides from the result's shape."""
+    name, given = base_name(op), arguments(op)
+    if name == "einsum":
+        inputs = enumerate(given["tensors"])
+        letters = {
+            einsum_letters(given["equation"], at, value(n).ndim)[rows[n].dim] for at, n in inputs if n in rows
+        }
+        return len(letters) == 1 and letters != {"."}
+    if name in VECTOR_LOSSES:
+        return {axis.dim for axis in rows.values()} == {0} and all(value(node).ndim <= 2 for node in rows)
+    return name not in PAIR_LOSSES or len({axis.dim - value(node).ndim for node, axis in rows.items()}) == 1
 
 
 def _reshaped(op: fx.Node, source: Axis, axes: Axes) -> Kept | Effect:

@@ -23,6 +23,7 @@ class Snapshot:
         """Tensors for which `skips` holds are not copied."""
         self._skips = skips
         self._undo: list[Callable[[], object]] = []
+        self._places: dict[str, tuple[MutableMapping[str, Any], str]] = {}
         self.tensors: dict[str, torch.Tensor] = {}
         """Copies of the weights and buffers, which are part of the result."""
         self.attributes: dict[str, Any] = {}
@@ -31,6 +32,8 @@ class Snapshot:
             prefix = f"{path}.".lstrip(".")
             held = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
             self.tensors |= {prefix + name: self._keep(tensor) for name, tensor in held if not skips(tensor)}
+            buffers = dict(module.named_buffers(recurse=False))
+            self._places |= {prefix + name: (buffers, name) for name in buffers}
             self._keep_all(prefix, vars(module))
         for name, namespace in _namespaces(model, loss):
             self._keep_all(name, namespace)
@@ -39,12 +42,23 @@ class Snapshot:
         for undo in self._undo:
             undo()
 
+    def extrapolate(self, earlier: "Snapshot", times: int) -> None:
+        """Multiplies the change of each single number since then, in the model itself."""
+        for name, (namespace, key) in self._places.items():
+            old, new = earlier.tensors.get(name, earlier.attributes.get(name)), namespace[key]
+            if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):
+                if new.numel() == old.numel() == 1 and new.dtype != torch.bool and not new.requires_grad:
+                    new.data = old + (new - old) * times
+            elif type(new) in (int, float) and isinstance(old, int | float):
+                namespace[key] = old + (new - old) * times
+
     def _keep_all(self, prefix: str, namespace: MutableMapping[str, Any]) -> None:
         self._keep(namespace)
         for name, value in namespace.items():
             kept = None if name.startswith("__") else self._keep(value)
             if kept is not None and name not in MODULE_REGISTRIES:
                 self.attributes[prefix + name] = kept
+                self._places[prefix + name] = namespace, name
 
     def _keep(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor) and not self._skips(value):

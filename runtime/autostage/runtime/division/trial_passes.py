@@ -16,7 +16,8 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.batch_norm import replacing_batch_norm
 from autostage.runtime.division.cheap_model import CheapModel
 from autostage.runtime.division.locating import ResultLog
-from autostage.runtime.division.noise import SteadyOps, steady_numpy
+from autostage.runtime.division.noise import Chance, SteadyOps, steady_numpy
+from autostage.runtime.division.rankings import Rankings
 from autostage.runtime.division.snapshot import Snapshot
 from autostage.runtime.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.seeding import seed_host
@@ -29,6 +30,7 @@ class Pass:
     loss: float
     gradients: dict[str, torch.Tensor]
     terms: MeanTerms
+    rankings: Rankings
 
 
 class TrialPasses:
@@ -39,7 +41,7 @@ class TrialPasses:
     ) -> None:
         """The model is spoilt for any other use."""
         self._training, self._device_type, self._dtype = training, device_type, dtype
-        self._trains = trains
+        self._trains, self.chance = trains, Chance()
         self.log: ResultLog | None = None
         """Gets the results of the next forward pass."""
         self.cheap = CheapModel(model, dtype)
@@ -67,6 +69,7 @@ class TrialPasses:
             with (
                 self.cheap,
                 MaskedMeans(terms),
+                Rankings() as rankings,
                 self.log or nullcontext(),
                 gpu_calls(self._device_type, HostView(tensors_claim_gpu=False)),
             ):
@@ -76,7 +79,14 @@ class TrialPasses:
                     edge = torch.autograd.graph.get_gradient_edge(loss)
                     torch.autograd.backward([edge], [torch.full_like(loss, scale)])
         gradients = {name: gradient / scale for name, gradient in self.cheap.take_gradients().items()}
-        return Pass(float(loss.detach()), gradients, terms)
+        return Pass(float(loss.detach()), gradients, terms, rankings)
+
+    def run_on(self, batch: Batch, passes: int) -> None:
+        """Moves the start to the state after one pass, with each counter as after so many."""
+        if passes:
+            self.run(batch)
+            self.snapshot().extrapolate(self.start, passes)
+            self.start = self.snapshot()
 
     def _is_too_large(self, tensor: torch.Tensor) -> bool:
         return self.cheap.is_view(tensor) or tensor.numel() > 2**24
@@ -86,9 +96,9 @@ class TrialPasses:
         with ExitStack() as stack:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
-            stack.enter_context(steady_numpy())
+            stack.enter_context(steady_numpy(self.chance))
             stack.enter_context(replacing_batch_norm(self._norm_of_each_sample))
-            stack.enter_context(SteadyOps(self._dtype, self.cheap.note_write))
+            stack.enter_context(SteadyOps(self._dtype, self.cheap.note_write, self.chance))
             yield
 
     def _norm_of_each_sample(

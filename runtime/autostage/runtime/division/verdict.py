@@ -77,7 +77,7 @@ def by_graph(
     if not verdict.division.rewritten and not flow.obstacle:
         return _checked(verdict, experiment) if is_cheap or collates_parts else verdict
     evidence = None
-    may_clear = has_doubts and not is_coupled and not counts_in_the_pass(program)
+    may_clear = has_doubts and not is_coupled and not (counts_in_the_pass(program) or verdict.sequence)
     runs_user_code = any(kind(op) in USER_CODE for op in program.ops)
     if may_clear or runs_user_code:
         with suppress(Inconclusive):

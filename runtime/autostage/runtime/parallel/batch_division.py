@@ -90,17 +90,19 @@ class BatchDivision:
             return [MeanTerms(self._lockstep.weigh, by_site=True)]
         if self._dataflow:
             return weights_by_place(
-                self._counts_ahead(self._dataflow, microbatches), self._groups, self._weight
+                self._counts_ahead(self._dataflow, microbatches),
+                self._groups,
+                self._weight,
+                any(map(any, self._counter.guards)),
             )
         if not self._division.has_means:
             return [MeanTerms(self._refuse_mean, by_site=True) for _ in microbatches]
         calls = [self.count_by_running(batch).calls for batch in microbatches]
         return weights_by_site(calls, self._groups, self._weight, self._division.plain_means)
 
-    def _refuse_mean(self, call: MeanCall) -> float:
-        if call.site in self._division.plain_means:
-            return 1.0
-        raise cannot_divide(f"only some samples make the loss take a mean over labels{call.where}")
+    def _refuse_mean(self, call: MeanCall) -> None:
+        if call.site not in self._division.plain_means:
+            raise cannot_divide(f"only some samples make the loss take a mean over labels{call.where}")
 
     def _synced_norm(self, *arguments: Any) -> torch.Tensor:
         assert self._replicas
@@ -117,7 +119,7 @@ class BatchDivision:
         with suppress(UserError):
             values = [sizes.values_of(batch, layout.varying_extras) for batch in microbatches]
             pairs = zip(microbatches, values, strict=True)
-            counts = [self._counter.of_every_mean(*pair, self._weight) for pair in pairs]
+            counts = [self._counter.of_every_mean(*pair) for pair in pairs]
         if layout.lengths and self._plan.replicas > 1:
             # A sharded forward pass needs every replica, and their counts must be of one kind.
             covered = torch.tensor(len(counts))

@@ -1,5 +1,6 @@
 """Counts the unmasked labels of micro-batches before they run, from the traced program."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -11,7 +12,7 @@ from autostage.runtime.capture.lowering import needed_ops
 from autostage.runtime.capture.program import Program, ancestors
 from autostage.runtime.capture.sizes import Values
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.masked_means import MAX_MEANS
+from autostage.runtime.masked_means import MAX_MEANS, UNGUARDED
 from autostage.runtime.parallel.fragments import Fragment
 
 
@@ -27,6 +28,7 @@ class LabelCounter:
         ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
         self._count = Fragment(dataflow, ops, program.inputs[:-1], program.counts, torch.device("cpu"))
         self._model, self._buffers = model, dict[str, torch.Tensor]()
+        self.guards = program.guards
         self.means, self._counted = len(program.counts), program.counted_means
 
     def __call__(self, batch: Batch, values: Values) -> torch.Tensor:
@@ -35,10 +37,18 @@ class LabelCounter:
         }
         return count_vector(self._count(self._buffers, values, *(tensor.cpu() for tensor in batch.tensors)))
 
-    def of_every_mean(self, batch: Batch, values: Values, plain: float) -> list[float]:
-        """In the order in which the model itself computes them; `plain` for a mean over samples."""
+    def reciprocals(self, counts: torch.Tensor) -> torch.Tensor:
+        """Of count vectors, each with its guard."""
+        scales = UNGUARDED.reciprocal(counts)
+        for index, guard in enumerate(self.guards):
+            if guard != UNGUARDED:
+                scales[..., index] = guard.reciprocal(counts[..., index])
+        return scales
+
+    def of_every_mean(self, batch: Batch, values: Values) -> list[float]:
+        """In the order in which the model itself computes them; NaN for one that needs no weight."""
         counts = iter(self(batch, values).tolist())
-        return [next(counts) if counted else plain for counted in self._counted]
+        return [next(counts) if counted else math.nan for counted in self._counted]
 
 
 def count_vector(counts: Sequence[torch.Tensor | float]) -> torch.Tensor:

@@ -13,14 +13,14 @@ import torch.distributed as dist
 
 from autostage.runtime.division.lockstep import cannot_divide
 from autostage.runtime.division.mean_sites import mismatch
-from autostage.runtime.masked_means import MeanCall, MeanTerms, reciprocal
+from autostage.runtime.masked_means import MeanCall, MeanTerms
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.parallel.label_counts import count_vector
 
 
 def weights_by_place(
-    counts: list[Sequence[torch.Tensor | float]], groups: Groups, weight: float
+    counts: list[Sequence[torch.Tensor | float]], groups: Groups, weight: float, has_guards: bool
 ) -> list[MeanTerms | None]:
     """With a graph, whose passes all take the same means. None where the loss is right already."""
     own = torch.stack([count_vector(row) for row in counts])
@@ -28,10 +28,14 @@ def weights_by_place(
     if groups.plan.replicas > 1:
         with groups.clock.doing(Activity.IDLE):
             dist.all_reduce(totals, group=groups.host)
-    if (own * passes == totals).all():
+    if not has_guards and ((own * passes == totals) | totals.isnan()).all():
         return [None] * len(counts)
-    rows = (own * passes * reciprocal(totals)).tolist()
-    return [MeanTerms(lambda call, row=row: row[call.place]) for row in rows]  # type: ignore[misc]
+
+    def weigh(call: MeanCall) -> float | None:
+        total = totals[call.place]
+        return None if total.isnan() else passes * float(call.guard.reciprocal(total))
+
+    return [MeanTerms(weigh) for _ in counts]
 
 
 def weights_by_site(
@@ -49,8 +53,8 @@ def weights_by_site(
     for call in (call for one in passes for call in one):
         totals[call.key] += float(call.count)
 
-    def terms_of(one: list[MeanCall]) -> MeanTerms:
-        weights = {c.key: float(c.count) * len(passes) / weight / (totals[c.key] or 1.0) for c in one}
-        return MeanTerms(lambda call: weights.get(call.key, 1.0), by_site=True)
+    def weigh(call: MeanCall) -> float | None:
+        whole = totals.get(call.key)
+        return None if whole is None else len(passes) / weight * float(call.guard.reciprocal(whole))
 
-    return list(map(terms_of, own))
+    return [MeanTerms(weigh, by_site=True) for _ in own]

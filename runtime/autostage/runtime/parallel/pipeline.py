@@ -12,7 +12,6 @@ from autostage.runtime.capture.lowering import attribute
 from autostage.runtime.capture.program import Program
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.initial_state import InitialState
@@ -121,12 +120,14 @@ class PipelineEngine:
         """What each micro-batch's masked totals are multiplied by, given that all passes are averaged."""
         plan, own = self._plan, torch.stack(list(map(self._counter, microbatches, values)))
         if self._setup.spec.training.micro_batch_size:
-            return send_to(reciprocal(own).float(), self._groups.device)
+            return send_to(self._counter.reciprocals(own).float(), self._groups.device)
         counts = send_to(own.sum(0), self._groups.device)
         if plan.replicas > 1 and self._counter.means:
             with self._groups.clock.doing(Activity.IDLE):
                 dist.all_reduce(counts, group=self._groups.replicas)
-        return (reciprocal(counts) * (plan.microbatches * plan.replicas)).float().expand_as(own)
+        return (
+            (self._counter.reciprocals(counts) * (plan.microbatches * plan.replicas)).float().expand_as(own)
+        )
 
     def _share(self, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None) -> Share:
         groups, tensors = self._groups, state_tensors(self.model)

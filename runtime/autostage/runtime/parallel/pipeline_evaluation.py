@@ -12,7 +12,6 @@ from autostage.api.transfer_order import Transfer
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.trace import capture_evaluation, evaluating, evaluation_layout
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.masked_means import reciprocal
 from autostage.runtime.parallel.chunk import Chunk, Shape
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.exchange import Exchange
@@ -73,7 +72,7 @@ class PipelineEvaluation:
             batch, samples = item
             values = sizes.values_of(batch, self._varying_extras)
             counts = self._counter(batch, values)
-            inputs = [*batch.to(device).tensors, reciprocal(counts).to(device, torch.float32)]
+            inputs = [*batch.to(device).tensors, self._counter.reciprocals(counts).to(device, torch.float32)]
             header[:] = torch.tensor(
                 [float(counts[0]) if samples and self._counter.means else samples, *values]
             )

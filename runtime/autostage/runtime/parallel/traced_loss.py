@@ -10,7 +10,7 @@ from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.lowering import attribute
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.masked_means import MeanTerms, reciprocal
+from autostage.runtime.masked_means import MeanCall, MeanTerms
 from autostage.runtime.parallel.chunk import Chunk, Shape, segment_starts
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.label_counts import LabelCounter
@@ -62,8 +62,9 @@ class TracedLoss:
             self._has_missed = True
             return None
         counts = self._counter(batch, values)
-        scales = reciprocal(counts)
+        scales = self._counter.reciprocals(counts)
         places = (place for place, counted in enumerate(self._program.counted_means) if counted)
         for index, place in enumerate(places):
-            scales[index] *= terms.weight(place, counts[index]) if terms else 1.0
+            if terms:
+                scales[index] = terms.scale(MeanCall(place, counts[index], self._program.guards[index]))
         return (*batch.to(device).tensors, send_to(scales.float(), device)), Shape(values)
