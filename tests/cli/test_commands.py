@@ -26,19 +26,19 @@ class Net(nn.Sequential):
     def forward(self, x):
         return super().forward(x).square().mean()
 
-class Centre(torch.autograd.Function):
+class DoubledOnRanks(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
-    backward = staticmethod(lambda ctx, gradient: gradient - gradient.mean(0))
+    backward = staticmethod(lambda ctx, gradient: gradient * (1 + torch.distributed.is_initialized()))
 
-def centred_loss(net, x):
-    return Centre.apply(nn.Sequential.forward(net, x)).square().mean()
+def faulty_loss(net, x):
+    return DoubledOnRanks.apply(nn.Sequential.forward(net, x)).square().mean()
 
-def job(width=8, lr=0.1, centred=False):
+def job(width=8, lr=0.1, faulty=False):
     return Training(
         lambda: Net(nn.Linear(4, width), nn.Dropout(0.5), nn.Linear(width, width), nn.Linear(width, 4)),
         torch.randn(32, 4),
         lambda named: torch.optim.SGD(named, lr),
-        loss=centred_loss if centred else None,
+        loss=faulty_loss if faulty else None,
     )
 
 def broken():
@@ -126,11 +126,11 @@ def test_a_mistake_gives_one_clear_message(changes, words, manifest, tmp_path):
     assert "/autostage/" not in result.stderr
 
 
-@pytest.mark.parametrize(("centred", "verdict"), [(False, "matches"), (True, "DOES NOT match")])
-def test_verify_tells_a_faithful_split_from_one_that_is_not(centred, verdict, manifest):
-    result = autostage("verify", manifest(params={"centred": centred}))
+@pytest.mark.parametrize(("faulty", "verdict"), [(False, "matches"), (True, "DOES NOT match")])
+def test_verify_tells_a_faithful_split_from_one_that_is_not(faulty, verdict, manifest):
+    result = autostage("verify", manifest(params={"faulty": faulty}))
     assert f"The split {verdict} plain PyTorch" in result.stdout, result.stderr
-    assert result.returncode == centred
+    assert result.returncode == faulty
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])

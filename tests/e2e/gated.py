@@ -30,7 +30,7 @@ class Gated(list):
         self.slow, self.fault = (Path("/output", f"{name}.{word}") for word in ("slow", "fault"))
 
     def __getitem__(self, index):
-        if torch.distributed.is_initialized():
+        if torch.distributed.get_pg_count():  # Only on a rank. To a data set, is_initialized() is false.
             if self.fault.exists():
                 act = _FAULTS[self.fault.read_text()]
                 self.fault.unlink()

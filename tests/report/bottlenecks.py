@@ -12,7 +12,7 @@ from tests.runtime import regressions
 
 class _SlowPairs(list):
     def __getitem__(self, index):
-        time.sleep(0.05 * dist.is_initialized())
+        time.sleep(0.05 * bool(dist.get_pg_count()))
         return super().__getitem__(index)
 
 

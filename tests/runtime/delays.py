@@ -31,7 +31,7 @@ class _SlowPairs(torch.utils.data.Dataset):
         return len(self._pairs)
 
     def __getitem__(self, index):
-        time.sleep(DELAY * (dist.is_initialized() and index % (2 * BATCH_SIZE) in (0, 2 * BATCH_SIZE - 1)))
+        time.sleep(DELAY * (dist.get_pg_count() > 0 and index % (2 * BATCH_SIZE) in (0, 2 * BATCH_SIZE - 1)))
         return self._pairs[index]
 
 
