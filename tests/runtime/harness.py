@@ -23,7 +23,13 @@ from tests.stand_in.events import Events
 
 ROOT = Path(__file__).parents[2]
 TOLERANCE = 1e-4
-_WITH_BATCH_NORM = {"zoo:resnet", "zoo:unet", "zoo:inception"}
+_WITH_BATCH_NORM = {
+    "zoo:resnet",
+    "zoo:unet",
+    "zoo:inception",
+    "compiled_jobs:normalised",
+    "test_op_order:entangled",
+}
 """They take micro-batches only as groups that the job asks for."""
 _UNSEEN_BY_THE_TRACE = {"steps", "checkpoint_every_steps", "max_grad_norm", "loader_workers"}
 
@@ -44,7 +50,8 @@ class Result:
 def job(entrypoint, params=None, *, training=None, device="cpu", **pins):
     """`entrypoint` is relative to this folder. Unpinned degrees are 1. Too few GPUs skip the test."""
     pins = {"stages": 1, "replicas": 1, "tensor": 1, **pins}
-    if entrypoint in _WITH_BATCH_NORM and (passes := pins.get("microbatches", 1)) > 1:
+    named = f"zoo:{params['family']}" if entrypoint == "zoo:job" else entrypoint
+    if named in _WITH_BATCH_NORM and (passes := pins.get("microbatches", 1)) > 1:
         batch = (training or {}).get("globalBatchSize", 8)
         training = {"microBatchSize": batch // passes // pins["replicas"], **(training or {})}
     spec = JobSpec(

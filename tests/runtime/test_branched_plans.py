@@ -85,7 +85,7 @@ def test_replicas_clip_evaluate_and_swap_checkpoints_with_a_chain(tmp_path):
     for steps, replicas, chunks in [(1, 1, 9), (2, 1, None), (4, 2, 14)]:
         assignment = job(
             "language_models:language_model",
-            {"evaluate": steps == 4},
+            {"evaluate": True},
             training={"steps": steps, "maxGradNorm": 0.3},
             stages=2,
             replicas=replicas,

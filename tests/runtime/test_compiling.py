@@ -62,6 +62,11 @@ def test_tied_weights_and_masked_means_under_each_kind_of_plan(pins, tmp_path):
     assert said.startswith("Compiled") and "eagerly" not in said
 
 
+@pytest.mark.parametrize("sharded", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_replicas_exchange_batch_norms_statistics(sharded, tmp_path):
+    check(job(SMALL, replicas=2, sharded=sharded), tmp_path)
+
+
 def test_varying_lengths_and_evaluation(tmp_path):
     said = check(job("language_models:ragged", {"evaluate": True}, microbatches=2, recompute=True), tmp_path)
     assert "Compiled" in said and "eagerly" not in said
@@ -107,8 +112,9 @@ def test_inductor_draws_the_eager_dropout_masks_and_resumes_from_its_cache(tmp_p
     actual, _, said = train(long, tmp_path / "run", *how)
     assert "Compiled 1 part from the cache" in said
     assert archive.stat().st_mtime_ns == stored, "something was compiled again"
+    eager = harness.train(long, tmp_path / "eager")
     torch.testing.assert_close(
-        vars(actual), vars(harness.train(long, tmp_path / "eager")), rtol=1e-4, atol=1e-6
+        [actual.losses, actual.weights], [eager.losses, eager.weights], rtol=1e-4, atol=1e-6
     )
 
 

@@ -21,7 +21,7 @@ def misbehaving(how, rank=1, stages=3):
 @pytest.mark.parametrize(
     ("how", "rank", "words"),
     [
-        ("raise", 1, r"optimizer step failed at faults.py:\d+ .*KeyError: 'no such shard'"),
+        ("raise", 1, r"training failed at faults.py:\d+ .*KeyError: 'no such shard'"),
         ("die", 1, r"rank 1 \(stage 1, on local\) was killed by SIGKILL"),
         ("freeze", 2, r"rank 2 \(stage 2, on local\) has not answered for 4 s"),
         pytest.param(

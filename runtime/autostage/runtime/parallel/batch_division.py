@@ -12,15 +12,18 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.program import is_training_norm
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.batch_norm import replacing_batch_norm, synced_batch_norm
 from autostage.runtime.division.buffer_watch import BufferWatch
 from autostage.runtime.division.collectives import Replicas
 from autostage.runtime.division.lockstep import Lockstep, cannot_divide
+from autostage.runtime.division.rewrite import syncing
 from autostage.runtime.division.running_statistics import RunningStatistics, statistics_of
 from autostage.runtime.masked_means import MeanCall, MeanTerms
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.fragments import Rewrite
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.mean_weights import weights_by_place, weights_by_site
 from autostage.runtime.parallel.recompute import unchanged
@@ -71,6 +74,13 @@ class BatchDivision:
             elif self._replicas:
                 stack.enter_context(replacing_batch_norm(self._synced_norm))
             yield
+
+    @property
+    def rewrites(self) -> list[Rewrite]:
+        """For the traced graph, where it runs in the module's place."""
+        if not (self._dataflow and self._replicas and self._division.syncs_norms):
+            return []
+        return [syncing({op for op in self._dataflow.program.ops if is_training_norm(op)}, self._replicas)]
 
     def weightings(self, microbatches: list[Batch]) -> list[Weighting]:
         """One for each forward pass to run in."""

@@ -13,6 +13,7 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.masked_means import MeanCall, MeanTerms
 from autostage.runtime.parallel.chunk import Chunk, Shape, segment_starts
 from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.fragments import Rewrite
 from autostage.runtime.parallel.label_counts import LabelCounter
 from autostage.runtime.parallel.stage_weights import StageWeights
 from autostage.runtime.parallel.weight_copies import WeightCopies
@@ -21,7 +22,12 @@ from autostage.runtime.parallel.wiring import Wiring
 
 class TracedLoss:
     def __init__(
-        self, setup: Setup, dataflow: Dataflow, model: nn.Module, state: Mapping[str, torch.Tensor]
+        self,
+        setup: Setup,
+        dataflow: Dataflow,
+        model: nn.Module,
+        state: Mapping[str, torch.Tensor],
+        rewrites: Sequence[Rewrite],
     ) -> None:
         self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow, model)
         for node, path in self._program.attribute_paths.items():
@@ -32,6 +38,7 @@ class TracedLoss:
             0,
             setup.groups.device,
             setup.spec.training.precision,
+            rewrites,
             segment_cuts=segment_starts(plan.chunks[0], dataflow.legal_cuts)
             if plan.stages[0].recompute
             else None,

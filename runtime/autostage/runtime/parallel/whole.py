@@ -54,7 +54,8 @@ class WholeEngine:
         tensors = state_tensors(self.model)
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
         initial.fill(self.share)
-        self._traced_loss = root.traced = TracedLoss(setup, graph, self.model, tensors) if graph else None
+        rewrites = self._division.rewrites
+        self._traced_loss = root.traced = graph and TracedLoss(setup, graph, self.model, tensors, rewrites)
         summed = self._weights_to_sum()
         self._sums = GradientSums(self.share, summed, may_branch=not self._traced)
         self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
