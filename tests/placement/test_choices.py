@@ -134,7 +134,7 @@ def test_a_baked_in_batch_size_binds_only_plans_that_run_the_graph():
         ("Tesla-V100-SXM2-16GB", None),
         (
             "NVIDIA-Z9000",
-            "NVIDIA-Z9000 is not in the catalogue, so it is costed as a T4; its memory is taken as 15 GiB",
+            "NVIDIA-Z9000 is not in the catalogue, so it is costed as the T4; its memory is taken as 15 GiB",
         ),
         (None, "no product label"),
         ("NVIDIA-A100-SXM4-40GB-MIG-1g.5gb", "1/7 of the whole; its memory is taken as 5 GiB"),

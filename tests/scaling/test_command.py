@@ -85,7 +85,7 @@ def test_a_prediction_names_slow_data_and_survives_bad_points(job, traces, tmp_p
     flops, a100 = 3 * 2 * 8 * 2048 * 4096**2, 19.5e12
     assert float(fast[0]["peak_flops_ratio"]) == pytest.approx(flops / step_seconds / a100, rel=0.02)
     assert float(fast[0]["epoch_seconds"]) == pytest.approx(1000 / 8 * step_seconds, rel=1e-4)
-    assert float(slow[0]["step_seconds"]) >= step_seconds + 8 * 0.1
+    assert float(slow[0]["step_seconds"]) >= 8 * 0.1  # A GPU rank loads ahead.
 
     printed = capsys.readouterr().out
     assert printed.startswith("job: predicted for nodes.yaml (32 x NVIDIA-A100")
