@@ -117,6 +117,7 @@ def test_plan_for_a_saved_cluster_prints_json_alone(manifest, tmp_path):
     ],
     ids=["misspelt", "bad value", "indivisible", "no module", "bad params", "exception", "cannot fit"],
 )
+@pytest.mark.quick_cases(4)
 def test_a_mistake_gives_one_clear_message(changes, words, manifest, tmp_path):
     result = autostage("run", manifest(**changes), "--output", tmp_path / "out")
     assert (result.returncode, result.stdout) == (1, "")
@@ -134,6 +135,7 @@ def test_verify_tells_a_faithful_split_from_one_that_is_not(faulty, verdict, man
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["Ctrl-C", "SIGKILL"])
+@pytest.mark.quick_cases(1)
 def test_a_signal_leaves_no_process_and_a_second_run_is_kept_out(number, manifest, tmp_path):
     arguments = [
         "run",

@@ -51,6 +51,7 @@ def test_the_commands_for_this_machine(folder):
     assert "<svg" in (folder / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_the_commands_for_a_cluster(cluster, folder):
     """`sandbox up` is given the shared sandbox, which it finds running, and `down` a folder without one."""
     sandbox, script = cluster.need_sandbox(), block_with("autostage sandbox up")

@@ -73,6 +73,7 @@ def inside(cluster: Cluster) -> Iterator[Cluster]:
     ("name", "words"),
     [("no-module", "trian"), ("raises", "no such preset"), ("bad-sample", "sample 100 is corrupt")],
 )
+@pytest.mark.quick_cases(1)
 def test_the_job_fails_with_the_cause(inside: Cluster, name: str, words: str) -> None:
     job = await_phase(inside, name, "Failed", "Succeeded", timeout=SECONDS)
     assert words in condition(job, "Failed").get("message", "")

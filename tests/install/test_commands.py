@@ -10,6 +10,7 @@ import subprocess
 from pathlib import Path
 
 import psutil
+import pytest
 import yaml
 
 from autostage.sandbox.binaries import Binaries
@@ -59,6 +60,7 @@ def test_the_demo_trains_on_two_pods_and_cleans_up(
     assert not processes_under(tmp_path)
 
 
+@pytest.mark.slow
 def test_without_cluster_binaries_the_demo_says_why_and_uses_run(from_git: Path, tmp_path: Path) -> None:
     shorten_demo(from_git)
     (tmp_path / "runs/demo").mkdir(parents=True)
@@ -72,6 +74,7 @@ def test_without_cluster_binaries_the_demo_says_why_and_uses_run(from_git: Path,
     assert [path.name for path in (tmp_path / "runs/demo").iterdir()] == ["mine"]
 
 
+@pytest.mark.slow
 def test_sandbox_up_returns_with_the_operator_ready(
     from_git: Path, binaries: Binaries, tmp_path: Path
 ) -> None:

@@ -163,6 +163,7 @@ def test_a_thousand_mixed_nodes():
     assert [products[name] for name in {pod.node for pod in found.pods}] == [H100, H100]
 
 
+@pytest.mark.slow
 def test_a_very_long_pipeline_on_mixed_gpus_is_balanced():
     topology = gpus(*(node(f"n{i}", 8, [A100, H100][i % 2]) for i in range(8)))
     found = plan(

@@ -4,6 +4,8 @@ import random
 from collections import Counter
 from itertools import pairwise
 
+import pytest
+
 from autostage.api.errors import UserError
 from autostage.api.job import SCHEDULES
 from autostage.api.plan import Plan
@@ -120,9 +122,10 @@ def check_pods(found, topology, pod_layout):
             assert peak_bytes < (machine.device_memory_bytes or 100 * GIB)
 
 
-def test_random_jobs():
+@pytest.mark.parametrize("count", [40, pytest.param(120, marks=pytest.mark.slow)])
+def test_random_jobs(count):
     outcomes = Counter()
-    for seed in range(120):
+    for seed in range(count):
         graph, topology, spec = random_case(random.Random(seed))
         try:
             found = plan(graph, topology, spec)
@@ -138,4 +141,5 @@ def test_random_jobs():
         if seed % 5 == 0:
             topology.nodes.reverse()
             assert plan(graph, topology, spec) == Plan.from_json(found.model_dump_json())
-    assert all(outcomes[outcome] >= 1 for outcome in (*SCHEDULES, UserError, DoesNotFit)), outcomes
+    expected = (*SCHEDULES, UserError, DoesNotFit) if count > 100 else ("1f1b", UserError)
+    assert all(outcomes[outcome] >= 1 for outcome in expected), outcomes

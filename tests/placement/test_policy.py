@@ -102,7 +102,8 @@ def test_a_search_repeats_itself_and_is_no_slower_than_its_start_however_short()
         assert found.tolist() == again.tolist()
         for allowance in (Allowance(0.05, Deadline()), Allowance(1, Deadline(at=0))):
             after = best_placement(task, policy, [found], allowance)
-            assert split_of(task, after).step_seconds <= split_of(task, found).step_seconds
+            new, old = split_of(task, after), split_of(task, found)
+            assert (not new.fits, new.step_seconds) <= (not old.fits, old.step_seconds)
 
 
 def test_a_training_that_is_resumed_ends_with_the_same_weights(tmp_path, monkeypatch):

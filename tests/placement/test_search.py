@@ -45,6 +45,7 @@ def every_split(problem, spec):
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.quick_cases(6)
 def test_small_jobs_on_mixed_clusters_match_brute_force(seed):
     rng = random.Random(seed)
     nodes = [

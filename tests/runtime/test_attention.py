@@ -102,6 +102,7 @@ def test_the_hosts_verdict_on_a_mask_is_never_wrong(name):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_fp32_is_exact_and_never_takes_the_math_kernel(params, pins, tmp_path):
     assignment = job("gpu_habits:llama", params, training={"steps": 5}, device="gpu", **pins)
     actual, _ = harness.check(assignment, tmp_path)

@@ -60,6 +60,7 @@ def test_a_plan_that_misses_a_source_is_refused(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_random_chunks_on_random_stages(entrypoint, pins, tmp_path):
     assignment = job(entrypoint, microbatches=2, **pins)
     actual, expected = check(assignment, tmp_path, at_random(assignment, chunks=12))

@@ -50,6 +50,7 @@ def test_a_save_that_takes_five_peer_timeouts_commits(trials, tmp_path):
     assert (tmp_path / "checkpoints" / "step-00000001").exists() and (tmp_path / "model").exists()
 
 
+@pytest.mark.slow
 def test_a_write_that_hangs_is_caught_and_its_rank_named(tmp_path):
     settings = {"steps": 1, "peerTimeoutSeconds": 4}
     with pytest.raises(UserError, match="rank 1 is stuck writing a checkpoint"):
@@ -99,6 +100,7 @@ def test_any_part_of_what_torch_saved_is_read_without_the_rest(tmp_path):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.quick_cases(1)
 def test_sharded_and_divided_tensors_are_saved_and_resumed(device, tmp_path):
     plans = [
         {"replicas": 2, "tensor": 2, "sharded": True},

@@ -77,6 +77,7 @@ def test_a_checkpoint_passes_through_every_kind_of_plan(tmp_path):
         ("before the rename", {"stages": 2}),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_kill_in_the_middle_of_a_save(moment, pins, tmp_path):
     with pytest.raises(UserError, match="killed by SIGKILL"):
         harness.train(
@@ -146,6 +147,7 @@ def test_a_full_disk_loses_nothing_already_saved(output):
 @pytest.mark.parametrize(
     ("step", "words"), [(1, "loss of step 6 is not"), (2, "weights after step 6 are not")]
 )
+@pytest.mark.quick_cases(1)
 def test_non_finite_values_never_reach_a_checkpoint(step, words, output):
     with pytest.raises(UserError, match=words):
         harness.train(
@@ -170,6 +172,7 @@ def test_sigterm_to_one_rank_makes_all_save_at_one_step(tmp_path):
         ({}, {"steps": 3}, "already past"),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_checkpoint_that_cannot_be_resumed_is_refused_and_left_as_it_was(params, settings, words, output):
     before = {path: path.read_bytes() for path in output.rglob("*") if path.is_file()}
     with pytest.raises(UserError, match=words):
@@ -225,6 +228,7 @@ def test_a_longer_run_follows_its_own_schedule(tmp_path):
     assert len(longer.losses) == 9  # The first schedule raises at its fifth step.
 
 
+@pytest.mark.slow
 def test_a_failure_in_the_last_evaluation_does_not_lose_the_run(tmp_path):
     with pytest.raises(UserError, match=r"language_models.py:\d+.*index out of range"):
         harness.train(job("language_models:bad_evaluation", stages=2), tmp_path)

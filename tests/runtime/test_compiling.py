@@ -57,6 +57,7 @@ def check(assignment, output, *how):
     ids=str,
 )
 @pytest.mark.usefixtures("shared_trace")
+@pytest.mark.quick_cases(2)
 def test_tied_weights_and_masked_means_under_each_kind_of_plan(pins, tmp_path):
     said = check(job(LANGUAGE, microbatches=2, **pins), tmp_path)
     assert said.startswith("Compiled") and "eagerly" not in said
@@ -67,6 +68,7 @@ def test_replicas_exchange_batch_norms_statistics(sharded, tmp_path):
     check(job(SMALL, replicas=2, sharded=sharded), tmp_path)
 
 
+@pytest.mark.slow
 def test_varying_lengths_and_evaluation(tmp_path):
     said = check(job("language_models:ragged", {"evaluate": True}, microbatches=2, recompute=True), tmp_path)
     assert "Compiled" in said and "eagerly" not in said
@@ -77,6 +79,7 @@ def test_a_model_without_a_graph_has_its_blocks_compiled(tmp_path):
     assert "Compiled" in check(job("odd_habits:odd", {"habit": "counter"}, microbatches=1), tmp_path)
 
 
+@pytest.mark.slow
 def test_verifying_switches_dropout_off_inside_compiled_blocks():
     params, settings = {"dropout": 0.5, "layers": 1}, {"compile": True}
     verified, events = verified_job(job(LANGUAGE, params, training=settings, replicas=2, sharded=True)), []

@@ -40,14 +40,14 @@ def outcomes(seeds, folder):
 
 
 def test_a_few(tmp_path):
-    found = outcomes(range(6), tmp_path)
+    found = outcomes(range(3), tmp_path)
     assert all(found[seed] == "as pinned" for seed in found if composed.draw(seed).is_per_sample)
 
 
 @pytest.mark.slow
 @pytest.mark.timeout(3600)
 def test_many(tmp_path):
-    found = outcomes(range(6, 6 + _CASES), tmp_path)
+    found = outcomes(range(3, 3 + _CASES), tmp_path)
     kept = [found[seed] == "as pinned" for seed in found if composed.draw(seed).is_per_sample]
     print(f"{sum(kept)} of {len(kept)} per-sample jobs kept their pins;", *sorted(set(found.values())))
     assert len(kept) > _CASES / 4

@@ -186,6 +186,7 @@ def test_a_tracer_without_a_gpu_gets_the_graph_of_one_with():
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(3)
 def test_code_that_places_some_tensors_and_not_others_works_under_every_plan(habit, pins, tmp_path):
     settings = {"training": {"steps": 5}, "device": "gpu"}
     actual = harness.train(job(f"gpu_habits:{habit}", **settings, **pins), tmp_path)

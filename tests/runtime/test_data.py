@@ -117,6 +117,7 @@ def test_a_batch_may_be_a_dataclass_with_names_in_it(tmp_path):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_evaluation_is_the_plain_models_loss_with_dropout_off(entrypoint, params, pins, tmp_path):
     settings = {"evalEverySteps": 2}
     assignment = job(

@@ -58,6 +58,7 @@ def test_each_part_is_told_for_what_it_is(branches, monkeypatch):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(7)
 def test_a_coupled_or_scaled_job_is_exact(name, pins, tmp_path):
     check(composed_job(name, **pins), tmp_path)
 
@@ -124,6 +125,7 @@ def test_a_mean_that_only_some_samples_have_is_exact(microbatches, tmp_path):
 
 
 @pytest.mark.parametrize("centres", [True, pytest.param(False, marks=slow)])
+@pytest.mark.slow
 def test_a_model_too_large_to_build_is_tried_too(centres):
     graph = traced_here(job("late_coupling:large", {"centres": centres}))
     assert graph.whole_reason and bool(graph.coupling_reason) == centres

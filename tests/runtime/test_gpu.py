@@ -61,6 +61,7 @@ def plain_evaluation(params, weights):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(5)
 def test_training_and_evaluation_with_tied_weights(pins, tmp_path):
     params = {"evaluate": True}
     actual, expected = harness.check(gpu_job(TIED, params, **pins), tmp_path)

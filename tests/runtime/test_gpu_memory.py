@@ -37,6 +37,7 @@ def sent(result, collective):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_a_plan_in_bf16_is_as_close_to_fp32_as_plain_autocast_is(family, pins, tmp_path):
     assignment = job(f"zoo:{family}", training=BF16, device="gpu", **pins)
     actual, exact = (

@@ -31,6 +31,7 @@ CODE = {
         ("my_plots.py", "COLOUR = 'blue'\n", set()),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_code_is_what_the_entrypoint_imports(name, text, changed, tmp_path, monkeypatch):
     (tmp_path / "my_parts").mkdir()
     for file, source in CODE.items():
@@ -68,6 +69,7 @@ def rows(label=1, text="a", scale=1.0):
         (rows()[:8], "length of Training.dataset was 9 and is 8"),
     ],
 )
+@pytest.mark.quick_cases(2)
 def test_other_data_shows_but_rounding_does_not(other, words):
     found = described(dataset=other).differences_from(described(dataset=rows()).identity)
     assert [words in difference for difference in found] == ([True] if words else [])

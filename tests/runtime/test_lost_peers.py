@@ -31,11 +31,13 @@ def misbehaving(how, rank=1, stages=3):
     ],
 )
 @pytest.mark.usefixtures("shared_trace")
+@pytest.mark.quick_cases(3)
 def test_the_launcher_reports_the_cause(how, rank, words, tmp_path):
     with pytest.raises(UserError, match=words):
         harness.train(misbehaving(how, rank), tmp_path)
 
 
+@pytest.mark.slow
 def test_a_pod_names_its_dead_peer_in_another_pod(tmp_path):
     assignment = misbehaving("die", stages=2)
     assignment.spec.training.peer_timeout_seconds = 120  # Two interpreters must start within it.

@@ -13,6 +13,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("family", zoo.FAMILIES)
+@pytest.mark.quick_cases(3)
 def test_a_model_that_each_rank_traces_matches_plain_pytorch(family, tmp_path):
     check(job(f"zoo:{family}", stages=2, microbatches=4, schedule="1f1b"), tmp_path)
 
@@ -20,6 +21,7 @@ def test_a_model_that_each_rank_traces_matches_plain_pytorch(family, tmp_path):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", zoo.FAMILIES)
 @pytest.mark.usefixtures("shared_trace")
+@pytest.mark.quick_cases(10)
 def test_a_split_model_matches_plain_pytorch(family, layout, tmp_path):
     check(job(f"zoo:{family}", **LAYOUTS[layout]), tmp_path)
 

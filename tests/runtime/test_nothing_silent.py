@@ -14,6 +14,7 @@ MASKS = [
 
 @pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}], ids=str)
 @pytest.mark.parametrize("style", MASKS)
+@pytest.mark.quick_cases(5)
 def test_masked_means_are_weighted_by_their_labels(style, pins, tmp_path):
     check(job("language_models:masked_loss", {"style": style}, microbatches=4, **pins), tmp_path)
 
@@ -42,6 +43,7 @@ def test_masked_means_are_weighted_without_a_graph_too(style, replicas, microbat
         *("reentrant checkpoint", "function in a region"),
     ],
 )
+@pytest.mark.quick_cases(6)
 def test_a_habit_keeps_its_effect_in_a_pipeline(habit, tmp_path):
     check(job("odd_habits:odd", {"habit": habit}, stages=3, microbatches=2), tmp_path)
 

@@ -76,6 +76,7 @@ def shuffled_plan(assignment, seed):
     [{"stages": 3, "schedule": "zero-bubble"}, {"stages": 2, "tensor": 2, "recompute": True}],
     ids=str,
 )
+@pytest.mark.quick_cases(1)
 def test_towers_side_by_side_train_and_evaluate(pins, tmp_path):
     assignment = job("test_op_order:towers", microbatches=4, placer="dp", **pins)
     _, expected = harness.check(assignment, tmp_path, shuffled_plan(assignment, seed=0))

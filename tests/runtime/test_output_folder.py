@@ -127,6 +127,7 @@ def killed_at(moment, monkeypatch, act):
     return False
 
 
+@pytest.mark.slow
 def test_a_restart_survives_a_kill_at_any_moment(finished, tmp_path, monkeypatch):
     other = job(on_change="Restart", rate=0.1)
     for moment in range(99):
@@ -172,6 +173,7 @@ def test_the_users_files_stay(output):
 
 
 @pytest.mark.parametrize("name", ["run.json", "metrics.jsonl", "model/a", "checkpoints/step-00000003/a"])
+@pytest.mark.quick_cases(2)
 def test_a_users_file_that_a_run_could_not_do_without_is_refused(name, tmp_path):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / name).write_text("mine")

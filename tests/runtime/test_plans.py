@@ -35,6 +35,7 @@ CLIPPED = {"maxGradNorm": 0.3, "steps": 4}
     ids=str,
 )
 @pytest.mark.usefixtures("shared_trace")
+@pytest.mark.quick_cases(9)
 def test_tied_weights_padding_groups_clipping_and_a_scheduler(pins, tmp_path):
     check(job("language_models:language_model", DEEP, training=CLIPPED, **pins), tmp_path)
 
@@ -50,6 +51,7 @@ def test_the_clipping_in_these_tests_has_an_effect():
 
 
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.quick_cases(4)
 def test_random_graphs_at_random_legal_cuts(seed, tmp_path):
     draw = random.Random(seed)
     schedule = draw.choice(["gpipe", "1f1b", "interleaved", "zero-bubble"])
@@ -60,6 +62,7 @@ def test_random_graphs_at_random_legal_cuts(seed, tmp_path):
 
 
 @pytest.mark.parametrize("pins", [{"stages": 3}, {"stages": 2, "replicas": 2}, {"tensor": 2}], ids=str)
+@pytest.mark.quick_cases(1)
 def test_frozen_weights_and_lora(pins, tmp_path):
     assignment = job("language_models:lora", microbatches=2, **pins)
     plan = harness.plan_of(assignment)

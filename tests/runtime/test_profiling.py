@@ -48,6 +48,7 @@ def test_every_op_runs_on_made_up_inputs(model):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.quick_cases(1)
 def test_every_op_runs_on_cuda(precision):
     assignment = job("zoo:llama", training={"precision": precision}, device="gpu")
     graph, profile = measure(assignment)

@@ -161,6 +161,7 @@ def test_a_mistake_is_refused_before_any_trace(job, monkeypatch, arguments, word
 
 
 @pytest.mark.parametrize(("name", "size", "growth"), [("gpt", "context=31,63", 2), ("cnn3d", "edge=8,16", 8)])
+@pytest.mark.quick_cases(1)
 def test_the_examples_scale_their_samples(traces, no_plots, tmp_path, name, size, growth):
     large, small = (EXAMPLES / f"{name}{ending}.yaml" for ending in ("", "-cpu"))
     assert read_manifest(large).job.spec.params.keys() == read_manifest(small).job.spec.params.keys()
