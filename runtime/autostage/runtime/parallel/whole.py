@@ -55,7 +55,9 @@ class WholeEngine:
         self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
         initial.fill(self.share)
         rewrites = self._division.rewrites
-        self._traced_loss = root.traced = graph and TracedLoss(setup, graph, self.model, tensors, rewrites)
+        self._traced_loss = root.traced = (
+            TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
+        )
         summed = self._weights_to_sum()
         self._sums = GradientSums(self.share, summed, may_branch=not self._traced)
         self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
