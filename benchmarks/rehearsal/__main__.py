@@ -5,13 +5,13 @@ import sys
 
 from autostage.api.plan import Plan
 from benchmarks.rehearsal.jobs import ENTRIES, case_of
-from benchmarks.rehearsal.verdict import host_request_bytes, misses
+from benchmarks.rehearsal.verdict import host_bytes, misses
 from tests.stand_in.rehearsal import Rehearsal, rehearse
 
 _GIB = 2**30
 _COLUMNS = (
     *("Model", "Plan", "Stage", "Predicted GiB", "Live GiB", "Above"),
-    *("Host GiB (requested)", "Sent GiB (planned)", "PFLOP", "Misses"),
+    *("Pod's host GiB (requested)", "Sent GiB (planned)", "PFLOP", "Misses"),
 )
 
 
@@ -24,7 +24,7 @@ def _in_words(plan: Plan) -> str:
 def _rows(name: str, rehearsal: Rehearsal) -> list[list[str]]:
     plan, rows = rehearsal.plan, []
     for rank in rehearsal.ranks:
-        stage = plan.stages[rank.stage]
+        stage, (taken, requested) = plan.stages[rank.stage], host_bytes(rehearsal, rank.stage)
         rows.append(
             [
                 *(("", "") if rows else (f"{name} on {plan.devices}", _in_words(plan))),
@@ -32,10 +32,10 @@ def _rows(name: str, rehearsal: Rehearsal) -> list[list[str]]:
                 f"{stage.peak_memory_bytes / _GIB:.1f}",
                 f"{rank.peak_bytes / _GIB:.1f}",
                 f"{stage.peak_memory_bytes / rank.peak_bytes - 1:+.1%}",
-                f"{rank.host_bytes / _GIB:.1f} ({host_request_bytes(plan, rank.stage) / _GIB:.1f})",
+                f"{taken / _GIB:.1f} ({requested / _GIB:.1f})",
                 f"{rank.sent_bytes / _GIB:.1f} ({stage.sent_bytes / _GIB:.1f})",
                 f"{rank.flops / 1e15:.2f}",
-                ", ".join(misses(plan, rank)),
+                ", ".join(misses(rehearsal, rank)),
             ]
         )
     return rows

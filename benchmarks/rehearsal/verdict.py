@@ -1,24 +1,26 @@
 """How near a plan's predictions must come to a rehearsed rank."""
 
-from autostage.api.plan import Plan
-from tests.stand_in.rehearsal import Rank
+from tests.stand_in.rehearsal import Rank, Rehearsal
 
 _MEMORY_ABOVE, _SENT_ERROR = 0.10, 0.05
 _UNCOUNTED_BYTES = 2**16
 """A rank also sends label counts and such, which no plan lists."""
 
 
-def host_request_bytes(plan: Plan, stage: int) -> float:
-    """A rank's even part of what its pod requests."""
+def host_bytes(rehearsal: Rehearsal, stage: int) -> tuple[int, float]:
+    """What the rehearsed ranks of its pod take together at their peaks, and their part of its request."""
+    plan, peaks = rehearsal.plan, {rank.stage: rank.host_bytes for rank in rehearsal.ranks}
     pod = next(pod for pod in plan.pods if plan.rank(stage) in pod.ranks)
-    return pod.memory_bytes / len(pod.ranks)
+    known = [peaks[own] for rank in pod.ranks if (own := plan.position(rank).stage) in peaks]
+    return sum(known), pod.memory_bytes * len(known) / len(pod.ranks)
 
 
-def misses(plan: Plan, rank: Rank) -> list[str]:
+def misses(rehearsal: Rehearsal, rank: Rank) -> list[str]:
+    plan, (taken, requested) = rehearsal.plan, host_bytes(rehearsal, rank.stage)
     stage = plan.stages[rank.stage]
     holds = {
         "memory": rank.peak_bytes <= stage.peak_memory_bytes <= (1 + _MEMORY_ABOVE) * rank.peak_bytes,
-        "host memory": rank.host_bytes <= host_request_bytes(plan, rank.stage),
+        "host memory": taken <= requested,
         "bytes sent": abs(rank.sent_bytes - stage.sent_bytes)
         <= _SENT_ERROR * stage.sent_bytes + _UNCOUNTED_BYTES,
     }

@@ -27,7 +27,7 @@ def check(cases):
         (case.assignment.spec.parallelism, miss, rank, one.plan.stages[rank.stage].peak_memory_bytes)
         for case, one in zip(cases, rehearsals, strict=True)
         for rank in one.ranks
-        for miss in misses(one.plan, rank)
+        for miss in misses(one, rank)
     ]
     assert not missed
     return rehearsals
@@ -76,10 +76,10 @@ def test_predictions_hold_and_a_shortened_pipeline_stands_for_the_whole():
         assert getattr(short.ranks[1], figure) == pytest.approx(getattr(whole.ranks[0], figure), rel=1e-4)
     assert 4 * sharded.ranks[0].flops == pytest.approx(sharded.plan.step_flops, rel=0.05)
 
-    plan, rank = sharded.plan, sharded.ranks[0]
+    rank = sharded.ranks[0]
     for factor in (0.85, 1.15):
         wrong = {"peak_bytes": factor * rank.peak_bytes, "sent_bytes": factor * rank.sent_bytes}
-        assert misses(plan, rank.model_copy(update=wrong)) == ["memory", "bytes sent"]
+        assert misses(sharded, rank.model_copy(update=wrong)) == ["memory", "bytes sent"]
 
 
 @pytest.mark.slow

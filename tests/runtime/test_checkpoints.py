@@ -102,7 +102,7 @@ def test_kills_at_random_moments_under_changing_plans(tmp_path):
                     for child in psutil.Process().children()
                     if "forkserver" in " ".join(child.cmdline())
                 ]
-                for rank in servers[0].children():
+                for rank in (rank for server in servers for rank in server.children()):
                     rank.send_signal(signal.SIGKILL)
                 seen.append(None)
 
