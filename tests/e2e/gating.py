@@ -15,7 +15,7 @@ from tests.operator.driving import POOL_LABEL, await_phase, holding
 from tests.operator.fixtures import manifest, template
 from tests.runtime import harness
 
-DEVICE_MILLICORES = 100
+DEVICE_MILLICORES = 50
 """So little that the planner finds this small model worth a second device."""
 
 
