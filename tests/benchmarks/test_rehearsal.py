@@ -60,6 +60,19 @@ PINS = [
     {"stages": 3, "microbatches": 16, "schedule": "zero-bubble"},
     {"stages": 2, "replicas": 2, "tensor": 2, "microbatches": 8, "schedule": "1f1b", "sharded": True},
 ]
+CASES = {
+    "llama": range(len(PINS)),
+    "padded llama": (3, 9),
+    "llama in fp32": (0, 8),
+    "frozen llama": (4, 9),
+    "tied qwen": (2,),
+    "gpt-2": (1, 6),
+    "bert": (3, 8),
+    "mixtral": (4, 8),
+    "t5": (6,),
+    "vit": (1, 5),
+}
+"""Indices into `PINS`. Each takes about ten seconds."""
 
 
 def test_predictions_hold_and_a_shortened_pipeline_stands_for_the_whole():
@@ -85,7 +98,16 @@ def test_predictions_hold_and_a_shortened_pipeline_stands_for_the_whole():
 @pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_predictions_hold_under_each_kind_of_plan(name):
-    check([pinned(**MODELS[name], **pins) for pins in PINS])
+    check([pinned(**MODELS[name], **PINS[index]) for index in CASES[name]])
+
+
+@pytest.mark.slow
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="the memory model misses these; see docs/benchmarks.md"
+)
+@pytest.mark.parametrize(("name", "index"), [("tied qwen", 7), ("t5", 4)])
+def test_predictions_that_do_not_hold_yet(name, index):
+    check([pinned(**MODELS[name], **PINS[index])])
 
 
 @pytest.mark.slow

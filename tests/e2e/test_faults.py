@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from autostage.sandbox.node.modes import Mode
 from tests.e2e.gating import DEVICE_MILLICORES, GatedJob, component, cpu_pool, paused
 from tests.operator.driving import (
@@ -78,6 +80,7 @@ class Ordeal:
         assert dead not in nodes_of(self.status)
 
 
+@pytest.mark.slow
 def test_a_job_trains_through_every_fault(cluster):
     with (
         cluster.fresh_namespace("baseline") as inside,

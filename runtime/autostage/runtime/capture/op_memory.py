@@ -4,6 +4,7 @@ Each distinct op runs once on meta tensors, with the kernel that its device woul
 on with their strides, since those decide where a later op copies and which kernel it gets.
 """
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -91,12 +92,24 @@ class MemoryCounter:
         memory = Memory(0, 0, outcome.forward_scratch_bytes, outcome.backward_scratch_bytes)
         for number in outcome.saved:
             operand = outcome.casts.get(number, number)
-            self._keep(memory, op, storages[number], sources[operand] if operand < len(sources) else None)
+            source = sources[operand] if operand < len(sources) else self._mask_behind(op, storages[number])
+            self._keep(memory, op, storages[number], source)
         if (source := self._deferred_input(op)) is not None:
             at = sources.index(source)
             kept = storages[next((cast for cast, of in outcome.casts.items() if of == at), at)]
             memory.deferred_input_bytes, kept.is_deferred = kept.size_bytes * (not kept.is_deferred), True
         return memory
+
+    def _mask_behind(self, op: fx.Node, storage: _Storage) -> fx.Node | None:
+        """Attention saves its mask as a new tensor of numbers, which serves all heads."""
+        mask = arguments(op).get("attn_mask")
+        if mask is None:
+            return None
+        return (
+            mask
+            if storage.size_bytes == math.prod(self._shape_of(value(mask))) * value(op).itemsize
+            else None
+        )
 
     def _deferred_input(self, op: fx.Node) -> fx.Node | None:
         """Of an op whose weight's gradient a pipeline computes outside autograd."""
