@@ -71,6 +71,7 @@ def manifest(tmp_path):
     return write
 
 
+@pytest.mark.slow
 def test_run_trains_the_example_whose_code_is_in_its_config_map(tmp_path):
     result = autostage("run", OWN_MODEL, "--output", tmp_path / "my run")
     assert result.stdout == f"The model is in {tmp_path}/my run/model\n", result.stderr
@@ -128,6 +129,7 @@ def test_a_mistake_gives_one_clear_message(changes, words, manifest, tmp_path):
 
 
 @pytest.mark.parametrize(("faulty", "verdict"), [(False, "matches"), (True, "DOES NOT match")])
+@pytest.mark.quick_cases(1)
 def test_verify_tells_a_faithful_split_from_one_that_is_not(faulty, verdict, manifest):
     result = autostage("verify", manifest(params={"faulty": faulty}))
     assert f"The split {verdict} plain PyTorch" in result.stdout, result.stderr

@@ -3,6 +3,7 @@
 from contextlib import suppress
 
 import psutil
+import pytest
 from typer.testing import CliRunner
 
 from autostage.api.cluster_settings import AGGREGATOR_LABEL, SLOTS_LABEL
@@ -41,6 +42,7 @@ def aggregator_process(cluster, pod):
     raise AssertionError(f"pod {pod} has no process")
 
 
+@pytest.mark.slow
 def test_more_jobs_than_slots_and_a_killed_aggregator_lose_nothing(cluster):
     taint = {"key": SLOTS_LABEL, "effect": "NoSchedule"}
     with (

@@ -30,6 +30,7 @@ def is_tidy(namespace):
     return not namespace.kubectl("get", kinds, "-l", PROBE_LABEL, "-o", "name")
 
 
+@pytest.mark.slow
 def test_stored_figures_reach_the_operators_plans(namespace, monkeypatch):
     monkeypatch.setenv("KUBECONFIG", namespace.env["KUBECONFIG"])
     labels, chosen = {POOL_LABEL: "probed"}, ("-l", f"{POOL_LABEL}=probed")

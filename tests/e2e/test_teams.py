@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from autostage.api.assignment import METRICS_PORT, RENDEZVOUS_PORT
 from autostage.api.job import JOB_LABEL
 from tests.e2e.gating import GatedJob, cpu_pool
@@ -9,6 +11,7 @@ from tests.operator.driving import Pool, await_reason, gpu_pool, holding, queues
 from tests.operator.fixtures import GPU, exited
 
 
+@pytest.mark.slow
 def test_a_borrower_shrinks_for_the_owner_and_grows_back_without_losing_a_step(cluster):
     with (
         cluster.fresh_namespace() as a,
@@ -82,6 +85,7 @@ def test_a_users_text_stays_text(namespace):
         )
 
 
+@pytest.mark.slow
 def test_two_jobs_never_take_half_of_a_quota_each_and_nothing_holds_up_their_namespace(namespace):
     with gpu_pool(namespace, nodes=2, gpus=2) as pool:
         namespace.kubectl("create", "quota", "gpus", f"--hard=requests.{GPU}=3")

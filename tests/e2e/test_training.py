@@ -73,6 +73,7 @@ def test_distilgpt2_is_fine_tuned_on_two_stage_pods(namespace):
     harness.assert_matches(harness.Result(harness.read_result(output).losses, loaded.state_dict()), expected)
 
 
+@pytest.mark.slow
 def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
     manifest = {
         "apiVersion": "autostage.dev/v1alpha1",

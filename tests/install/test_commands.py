@@ -45,6 +45,7 @@ def processes_under(folder: Path) -> list[psutil.Process]:
     return [p for p in psutil.process_iter(["cwd"]) if (p.info["cwd"] or "").startswith(str(folder))]
 
 
+@pytest.mark.slow
 def test_the_demo_trains_on_two_pods_and_cleans_up(
     from_wheel: Path, binaries: Binaries, tmp_path: Path
 ) -> None:
@@ -60,7 +61,6 @@ def test_the_demo_trains_on_two_pods_and_cleans_up(
     assert not processes_under(tmp_path)
 
 
-@pytest.mark.slow
 def test_without_cluster_binaries_the_demo_says_why_and_uses_run(from_git: Path, tmp_path: Path) -> None:
     shorten_demo(from_git)
     (tmp_path / "runs/demo").mkdir(parents=True)

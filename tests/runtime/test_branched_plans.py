@@ -81,6 +81,7 @@ def test_a_weights_gradient_shares_no_memory_with_one_that_waits(tmp_path):
 
 
 @pytest.mark.usefixtures("shared_trace")
+@pytest.mark.slow
 def test_replicas_clip_evaluate_and_swap_checkpoints_with_a_chain(tmp_path):
     """The model has tied weights and padded labels."""
     for steps, replicas, chunks in [(1, 1, 9), (2, 1, None), (4, 2, 14)]:

@@ -42,6 +42,7 @@ def test_each_rank_reads_and_writes_its_share_under_changing_plans(trials, tmp_p
         checkpoints.model(**SIZES).load_state_dict(state, strict=True)
 
 
+@pytest.mark.slow
 def test_a_save_that_takes_five_peer_timeouts_commits(trials, tmp_path):
     seconds = 3
     rate = 3 * WEIGHT_BYTES / RANKS / (5 * seconds)

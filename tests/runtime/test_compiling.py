@@ -104,6 +104,7 @@ def test_a_missing_compiler_is_refused_only_if_compiling_was_asked_for(tmp_path)
     assert "Training runs eagerly" in check(assignment, tmp_path, *how)
 
 
+@pytest.mark.slow
 def test_inductor_draws_the_eager_dropout_masks_and_resumes_from_its_cache(tmp_path):
     short, long = (job("compiled_jobs:noisy", training={"steps": steps}, microbatches=2) for steps in (2, 4))
     # Trying out vector instructions takes most of a cold start.

@@ -141,6 +141,7 @@ def test_a_restart_survives_a_kill_at_any_moment(finished, tmp_path, monkeypatch
     assert moment > 5
 
 
+@pytest.mark.slow
 def test_a_model_without_checkpoints_is_not_replaced(output):
     shutil.rmtree(output / "checkpoints")
     before = files(output)

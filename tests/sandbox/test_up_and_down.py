@@ -68,6 +68,7 @@ def programs_on_path(folder: Path, programs: Binaries, monkeypatch: pytest.Monke
     monkeypatch.setenv("PATH", str(folder))
 
 
+@pytest.mark.slow
 def test_up_and_down_twice_beside_another_sandbox(
     folder: Path, bare_cluster: Cluster, monkeypatch: pytest.MonkeyPatch
 ) -> None:

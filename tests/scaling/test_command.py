@@ -95,6 +95,7 @@ def test_a_prediction_names_slow_data_and_survives_bad_points(job, traces, tmp_p
         assert imread(tmp_path / name).std() > 0
 
 
+@pytest.mark.slow
 def test_a_measurement_names_slow_data(job, traces, no_plots, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(hardware, "usable_cores", lambda: [0])
     arguments = ["--measure", "--steps", 4, "--devices", "1,2", "--no-weak", "--param", "delay=0,0.25"]

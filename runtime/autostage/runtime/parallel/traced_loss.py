@@ -27,7 +27,7 @@ class TracedLoss:
         dataflow: Dataflow,
         model: nn.Module,
         state: Mapping[str, torch.Tensor],
-        rewrites: Sequence[Rewrite],
+        rewrites: Sequence[Rewrite] = (),
     ) -> None:
         self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow, model)
         for node, path in self._program.attribute_paths.items():
