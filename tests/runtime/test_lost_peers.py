@@ -101,4 +101,4 @@ def test_stage_times_show_the_slow_stage_and_not_the_one_that_waits(tmp_path):
         observe=events.append,
     )
     first, second = [event for event in events if not isinstance(event, str)][-1].stage_seconds
-    assert 0 < first < 0.2 <= second
+    assert 0 < first < 0.15 and second >= 0.2

@@ -111,7 +111,9 @@ class Exchange:
             # Not in place: a reader on this stage may have given one tensor for two of its inputs.
             sums[node] = sums[node] + gradient if node in sums else gradient
         for reader in self.readers[chunk]:
-            self._finish_send(Transfer(chunk, reader, microbatch))
+            # Like the receive, it waits for the other stage, and is no part of this one's time.
+            for work in self._sends.pop(Transfer(chunk, reader, microbatch), ()):
+                work.wait()
         return list(map(sums.get, self._wiring.outputs[chunk]))
 
     def _finish_send(self, transfer: Transfer) -> None:
