@@ -155,3 +155,8 @@ def test_a_branch_for_a_single_sample_is_never_taken(tmp_path):
     assert check(assignment, tmp_path) and harness.plan_of(assignment).micro_batch_size == 2
     with pytest.raises(UserError):
         harness.plan_of(job("late_coupling:doubled_alone", replicas=2, microbatches=4))
+
+
+def test_pairs_are_found_while_their_hinge_is_still_straight():
+    params = {"parts": ["sorted tokens", "time first"], "loss": "hidden pairs", "branches": True}
+    assert "compared" in traced_here(job("composed:training", params)).coupling_reason

@@ -16,7 +16,7 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.division.locating import ResultLog, first_combining_line
 from autostage.runtime.division.mean_sites import mismatch, unevenly_called
-from autostage.runtime.division.rankings import ranking_of_samples
+from autostage.runtime.division.rankings import pairing_of_samples, ranking_of_samples
 from autostage.runtime.division.running_statistics import statistics_of
 from autostage.runtime.division.snapshot import Snapshot
 from autostage.runtime.division.trial_passes import Pass, TrialPasses
@@ -194,6 +194,10 @@ class _Comparison:
         )
         if self._batches.layout.regular:
             evidence.coupling = evidence.coupling or ranking_of_samples(whole.rankings, parts[0].rankings)
+            counts = self._batches.count, sizes[-1]
+            evidence.coupling = evidence.coupling or pairing_of_samples(
+                whole.rankings, parts[-1].rankings, counts
+            )
         if evidence.coupling:
             return
         shares = [size / self._batches.count for size in sizes]
