@@ -113,6 +113,10 @@ def is_training_norm(node: fx.Node) -> bool:
     return kind(node) == "batch_norm" and arguments(node)["training"]
 
 
+def training_norms(program: Program) -> set[fx.Node]:
+    return {op for op in program.ops if is_training_norm(op)}
+
+
 def module_paths(node: fx.Node) -> list[str]:
     """Of the modules whose forward was running, from the outermost."""
     return [path.partition(".")[2] for path, _ in (node.meta.get("nn_module_stack") or {}).values()]

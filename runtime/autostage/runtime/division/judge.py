@@ -23,8 +23,9 @@ def judge(experiment: Experiment, model: nn.Module, program: Program | None) -> 
         return Verdict(coupling="it fixes its batch size, and divides by a count that depends on its weights")
     if program is None or program.sizes.batch_symbol is None:
         return by_experiment(experiment, min(samples, 32) if experiment.layout.regular else min(samples, 8))
-    is_cheap = len(program.ops) <= _CHEAP_OPS and _elements_of_one_sample(program) <= _CHEAP_ELEMENTS
-    return by_graph(Dataflow(program), model, experiment, samples, is_cheap)
+    dataflow = Dataflow(program)
+    is_cheap = len(program.ops) <= _CHEAP_OPS and _elements_of_one_sample(dataflow) <= _CHEAP_ELEMENTS
+    return by_graph(dataflow, model, experiment, samples, is_cheap)
 
 
 def evaluation_batch_size(
@@ -38,8 +39,9 @@ def evaluation_batch_size(
     if program is None:
         verdict, elements = judge(experiment, model, None), 0
     else:
-        verdict = by_graph(Dataflow(program), model, experiment, 4, is_cheap=False)
-        elements = _elements_of_one_sample(program)
+        dataflow = Dataflow(program)
+        verdict = by_graph(dataflow, model, experiment, 4, is_cheap=False)
+        elements = _elements_of_one_sample(dataflow)
     if verdict.coupling:
         return settings.global_batch_size
     if not (verdict.division.power or verdict.division.rewritten):
@@ -57,8 +59,8 @@ def _affordable_samples(model: nn.Module, layout: Layout) -> int:
     return 8 if weights <= 2**28 and inputs <= 2**16 else 4
 
 
-def _elements_of_one_sample(program: Program) -> int:
-    sizes, dataflow = program.sizes, Dataflow(program)
+def _elements_of_one_sample(dataflow: Dataflow) -> int:
+    program, sizes = dataflow.program, dataflow.program.sizes
     values = sizes.values_at(2)
     made = (tensor for op in program.ops if dataflow.aliases.group(op) is op for tensor in tensors(op))
     return sum(math.prod(sizes.shape(t, values)) for t in made if all(map(sizes.is_known, t.shape))) // 2

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from autostage.api.job import TrainingSettings
+from autostage.api.plan import Plan
 from autostage.runtime.division.collectives import Replicas
 
 COUNTER = "num_batches_tracked"
@@ -25,6 +27,11 @@ def tracking_norms(model: nn.Module) -> dict[str, nn.Module]:
 
 def statistics_of(model: nn.Module) -> set[str]:
     return {prefix + name for prefix in tracking_norms(model) for name in (*_STATISTICS, COUNTER)}
+
+
+def needs_chaining(model: nn.Module, settings: TrainingSettings, plan: Plan) -> bool:
+    """Whether groups that update running statistics are spread over replicas."""
+    return bool(settings.micro_batch_size) and plan.replicas > 1 and bool(statistics_of(model))
 
 
 class RunningStatistics:

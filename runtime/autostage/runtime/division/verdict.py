@@ -11,7 +11,15 @@ from autostage.runtime.capture.aliases import written_inputs
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.lowering import divided_total
-from autostage.runtime.capture.program import USER_CODE, Program, ancestors, is_training_norm, kind, source_of
+from autostage.runtime.capture.program import (
+    USER_CODE,
+    Program,
+    ancestors,
+    is_training_norm,
+    kind,
+    source_of,
+    training_norms,
+)
 from autostage.runtime.division.experiment import Evidence, Experiment, Inconclusive
 from autostage.runtime.division.powers import power_of_loss
 from autostage.runtime.division.propagation import Flow, propagate
@@ -142,8 +150,7 @@ def _of_flow(dataflow: Dataflow, flow: Flow, model: nn.Module) -> Verdict:
         cause = coupling or "its samples are coupled"
         verdict.coupling = f"{cause}; replicas cannot exchange it, because {flow.obstacle}"
         return verdict
-    norms = {op for op in dataflow.program.ops if is_training_norm(op)}
-    has_other_norms = flow.norms and norms != flow.norms
+    has_other_norms = flow.norms and training_norms(dataflow.program) != flow.norms
     power = None if flow.conversions or has_other_norms else power_of_loss(dataflow, flow)
     verdict.division = Division(
         power=power or 0,

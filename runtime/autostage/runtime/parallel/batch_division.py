@@ -12,14 +12,14 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.program import is_training_norm
+from autostage.runtime.capture.program import training_norms
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.batch_norm import replacing_batch_norm, synced_batch_norm
 from autostage.runtime.division.buffer_watch import BufferWatch
 from autostage.runtime.division.collectives import Replicas
 from autostage.runtime.division.lockstep import Lockstep, cannot_divide
 from autostage.runtime.division.rewrite import syncing
-from autostage.runtime.division.running_statistics import RunningStatistics, statistics_of
+from autostage.runtime.division.running_statistics import RunningStatistics, needs_chaining
 from autostage.runtime.masked_means import MeanCall, MeanTerms
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.engine import Setup
@@ -54,7 +54,7 @@ class BatchDivision:
         if dataflow:
             self._counter = LabelCounter(dataflow, model)
             self.has_means &= self._counter.means > 0
-        self._chains_statistics = in_groups and plan.replicas > 1 and bool(statistics_of(model))
+        self._chains_statistics = needs_chaining(model, setup.spec.training, plan)
         self._replicas = Replicas(groups) if self._division.syncs_norms or self._chains_statistics else None
         self._lockstep = self._watch = None
         if dataflow is None and self.has_means and plan.microbatches == 1:
@@ -80,7 +80,7 @@ class BatchDivision:
         """For the traced graph, where it runs in the module's place."""
         if not (self._dataflow and self._replicas and self._division.syncs_norms):
             return []
-        return [syncing({op for op in self._dataflow.program.ops if is_training_norm(op)}, self._replicas)]
+        return [syncing(training_norms(self._dataflow.program), self._replicas)]
 
     def weightings(self, microbatches: list[Batch]) -> list[Weighting]:
         """One for each forward pass to run in."""

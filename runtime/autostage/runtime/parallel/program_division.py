@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.program import is_training_norm
+from autostage.runtime.capture.program import training_norms
 from autostage.runtime.division.batch_norm import replacing_batch_norm, synced_batch_norm
 from autostage.runtime.division.collectives import Replicas
 from autostage.runtime.division.propagation import propagate
 from autostage.runtime.division.rewrite import WholeBatch, scaling, syncing
-from autostage.runtime.division.running_statistics import RunningStatistics, statistics_of
+from autostage.runtime.division.running_statistics import RunningStatistics, needs_chaining
 from autostage.runtime.parallel.engine import Setup
 from autostage.runtime.parallel.fragments import Rewrite
 
@@ -26,8 +26,8 @@ class ProgramDivision:
         """It may change the program's sizes, for the fragments that are made afterwards."""
         groups, program = setup.groups, dataflow.program
         plan, division = groups.plan, groups.plan.division
-        parts, norms = plan.replicas * plan.microbatches, set(filter(is_training_norm, program.ops))
-        chains = bool(setup.spec.training.micro_batch_size and statistics_of(model)) and plan.replicas > 1
+        parts, norms = plan.replicas * plan.microbatches, training_norms(program)
+        chains = needs_chaining(model, setup.spec.training, plan)
         replicas = Replicas(groups) if division.exchanges or chains else None
         self.rewrites: list[Rewrite] = []
         if division.rewritten:
