@@ -49,7 +49,12 @@ _CHECKS: list[tuple[str, Any, str, Callable[..., Any]]] = [
     ("data", samples, "seeded_entropy", _no_context),
     ("run's identity", loop, "Job", _nothing),
     ("run's identity", run_storage, "take_over", _nothing),
-    ("variables", python_values, "Variables", lambda *_: SimpleNamespace(values=tuple)),
+    (
+        "variables",
+        python_values,
+        "Variables",
+        lambda *_: SimpleNamespace(values=tuple, flags=dict, after_step=_nothing),
+    ),
     ("batch against the trace", Sizes, "values_of", _sizes_unchecked),
     ("hooks on weights", WeightHooks, "step", _no_context),
     ("checkpoints", version_2, "checksum", lambda *_: 0),

@@ -1,6 +1,7 @@
 """Jobs that count their steps outside the model."""
 
 import io
+from enum import Enum
 from types import SimpleNamespace
 
 import torch
@@ -88,3 +89,32 @@ def beside_a_cursor():
 
     training.dataset, training.optimizer = data, optimizer
     return training
+
+
+class Phase(Enum):
+    EARLY, LATE = 1.0, 0.5
+
+
+def in_phases():
+    """One flag guards what each process must do; the others, and the enum, are state."""
+    steps, is_late, is_odd, phase = 0, False, False, Phase.EARLY
+    log, is_open = None, False
+
+    def advance(*_):
+        nonlocal steps, is_late, is_odd, phase, log, is_open
+        if not is_open:
+            log, is_open = io.StringIO(), True
+        log.write("step")
+        steps, is_odd = steps + 1, not is_odd
+        if steps == 4:
+            is_late, phase = True, Phase.LATE
+
+    def optimizer(named):
+        built = torch.optim.SGD(named, lr=0.1)
+        built.register_step_post_hook(advance)
+        built.register_step_pre_hook(
+            lambda *_: built.param_groups[0].update(lr=0.1 * phase.value / (1 + is_late + is_odd))
+        )
+        return built
+
+    return optimizers.training(optimizer)

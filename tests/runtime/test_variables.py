@@ -31,3 +31,9 @@ def test_a_curriculum_reaches_loader_workers_and_outlasts_a_resume(tmp_path):
     levels = iter(torch.arange(5.0)[:, None].expand(5, 8))
     served = replace(drawing_data.curriculum(), dataset=[0], collate_fn=lambda _: next(levels))
     harness.assert_matches(actual, harness.plain(assignment, training=served))
+
+
+def test_flags_that_are_state_outlast_resumes_and_one_that_opens_a_log_does_not(tmp_path):
+    """The phase begins in the first step of the second process, and the fourth must still be in it."""
+    for steps in (3, 4, 5, 6):
+        check(job("annealing:in_phases", training={"steps": steps}), tmp_path)

@@ -202,6 +202,7 @@ class Trainer:
                 self._storage.before_update()
         with self._clock.doing(Activity.COMPUTE, UPDATE):
             self._update.apply(at.step + 1, loss, squared_norm**0.5, lambda: self._recompute(microbatches))
+        self._state.values.after_step()
         at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began

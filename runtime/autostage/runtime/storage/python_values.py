@@ -55,6 +55,9 @@ class PythonValues:
         self._initial = {key: digest for key, _, digest in self._values()}
         self._initial_schedule = plain_values.dumps(self._schedule())
 
+    def after_step(self) -> None:
+        self._variables.after_step()
+
     def dump(self, share: Share) -> bytes | None:
         """Every rank calls this, and rank 0 gets the result."""
         extra = extra_state.gather(self._model, share)
@@ -69,7 +72,8 @@ class PythonValues:
             "initial_schedule": plain_values.loads(self._initial_schedule),
             "schedule": self._schedule(),
         }
-        return plain_values.dumps({**schedules, "changed": changed, "extra": extra})
+        flags = self._variables.flags()
+        return plain_values.dumps({**schedules, "changed": changed, "flags": flags, "extra": extra})
 
     def load(self, stored: dict[str, Any], step: int) -> None:
         same_schedule = _on_host(stored["initial_schedule"]) == _on_host(
@@ -90,8 +94,8 @@ class PythonValues:
         extra_state.restore(self._model, stored["extra"])
         if self._scheduler:
             self._load_schedule(self._scheduler, stored["schedule"] if same_schedule else None, step)
-        changed = stored["changed"].items()
-        self._variables.restore({name: value for (owner, name), value in changed if owner == _VARIABLES})
+        variables = {name: value for (owner, name), value in stored["changed"].items() if owner == _VARIABLES}
+        self._variables.restore(variables, stored.get("flags", {}))
 
     def _load_schedule(self, scheduler: LRScheduler, stored: Any, step: int) -> None:
         if stored is not None:

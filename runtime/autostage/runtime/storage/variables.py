@@ -4,6 +4,7 @@ import random
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -14,11 +15,15 @@ from autostage.runtime.data.samples import Samples
 from autostage.runtime.model.plain_numbers import numbers_in
 from autostage.runtime.model.stale_models import built_modules
 from autostage.runtime.references import reachable
+from autostage.runtime.shards import plain_values
 from autostage.runtime.storage.scopes import Scope, scopes
 from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks
 
 _Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
 _NUMBER = bool | int | float
+_CONSTANT = str | bytes | complex | range | torch.dtype
+_Place = tuple[str, Any]
+"""A scope's name, and a key in it."""
 
 
 class Variables:
@@ -26,6 +31,9 @@ class Variables:
 
     What the data reaches is left out, since reading it again restores that. Only the numbers of a data set
     that is not read again, such as a curriculum's level, are kept.
+
+    A flag that the run's first step set, and that has stayed so, is left out too: what it guards, such as
+    opening a log, the next process has yet to do.
     """
 
     def __init__(self, roots: dict[str, Any], saved_apart: Sequence[Any], data: Sequence[Samples]) -> None:
@@ -38,29 +46,64 @@ class Variables:
             self._data |= {id(value): value for value in reached}
             if samples.sequential:
                 self._replayed |= {*map(id, reached), *(number.place for number in numbers_in(sources))}
+        self._initial_flags = {(scope.name, key): flag for scope, key, flag in self._flags()}
+        self._earlier_flags: dict[_Place, bool] | None = None
+        self._set_once: dict[_Place, tuple[Scope, bool]] | None = None
 
-    def values(self) -> Iterator[tuple[tuple[str, Any], Any]]:
-        for scope in self._scopes():
-            for key in scope.keys:
-                value = scope.get(key)
-                if self._is_value(value) and self._is_kept(scope, key, value):
-                    yield (scope.name, key), value
+    def values(self) -> Iterator[tuple[_Place, Any]]:
+        for scope, key, value in self._kept():
+            if (scope.name, key) not in (self._set_once or ()):
+                yield (scope.name, key), value
 
-    def restore(self, stored: dict[tuple[str, Any], Any]) -> None:
+    def flags(self) -> dict[_Place, bool]:
+        """For each, whether every process sets it for itself."""
+        return {
+            place: place in (self._set_once or ())
+            for place in (*self._initial_flags, *(self._set_once or ()))
+        }
+
+    def after_step(self) -> None:
+        if self._set_once is None:
+            self._set_once = {
+                (scope.name, key): (scope, flag)
+                for scope, key, flag in self._flags()
+                if flag is not self._initial_flags.get((scope.name, key))
+                and self._may_guard((scope.name, key))
+            }
+        for place, (scope, flag) in list(self._set_once.items()):
+            if scope.get(place[1]) is not flag:
+                del self._set_once[place]
+
+    def restore(self, stored: dict[_Place, Any], flags: dict[_Place, bool]) -> None:
+        self._earlier_flags = flags
         found = {scope.name: scope for scope in self._scopes()} if stored else {}
         for (name, key), value in stored.items():
             if name in found:
                 found[name].restore(key, value)
 
+    def _may_guard(self, place: _Place) -> bool:
+        """A phase may begin in the first step after a resume, so only a flag that is new is judged by it."""
+        if self._earlier_flags is None:
+            return True
+        return self._earlier_flags.get(place, place in self._initial_flags)
+
+    def _flags(self) -> Iterator[tuple[Scope, Any, bool]]:
+        return (each for each in self._kept() if isinstance(each[2], bool))
+
+    def _kept(self) -> Iterator[tuple[Scope, Any, Any]]:
+        for scope in self._scopes():
+            for key in scope.keys:
+                value = scope.get(key)
+                if self._is_value(value) and self._is_kept(scope, key, value):
+                    yield scope, key, value
+
     def _scopes(self) -> Iterator[Scope]:
         return scopes(self._roots, self._closed, self._is_value)
 
     def _is_value(self, value: Any) -> bool:
-        return id(value) not in self._data and is_data(value)
+        return (isinstance(value, Enum) or id(value) not in self._data) and is_data(value)
 
     def _is_kept(self, scope: Scope, key: Any, value: Any) -> bool:
-        if isinstance(value, bool):  # What a flag guards, such as opening a log, this process has yet to do.
-            return False
         if isinstance(value, _NUMBER):
             return self._replayed.isdisjoint([id(scope.holder), (id(scope.holder), key)])
         return id(scope.holder) not in self._data
@@ -87,8 +130,12 @@ def code_in(model: nn.Module) -> dict[str, Any]:
 def is_data(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(is_data, value.items()))
-    if isinstance(value, list | tuple | set | deque):
+    if isinstance(value, list | tuple | set | frozenset | deque):
         return all(map(is_data, value))
     if type(value) is torch.Tensor:
         return not value.requires_grad
-    return value is None or isinstance(value, _NUMBER | str | np.ndarray | np.generic | _Generator)
+    if isinstance(value, Enum):
+        with suppress(plain_values.NotPlain):
+            return plain_values.loads(plain_values.dumps(value)) is value
+        return False
+    return value is None or isinstance(value, _NUMBER | _CONSTANT | np.ndarray | np.generic | _Generator)
