@@ -10,8 +10,9 @@ from tests.runtime.unrepeatable_data import SAMPLES
     ("kind", "pins", "is_shared"),
     [
         ("streamed", {"replicas": 2, "microbatches": 2}, True),
+        ("listed and noisy", {"replicas": 2}, True),
         ("listed", {"replicas": 2}, True),
-        ("noisy", {"replicas": 2}, False),
+        ("fixed", {"replicas": 2}, False),
         ("noisy", {"tensor": 2}, True),
         ("fixed", {"tensor": 2}, False),
         ("streamed", {"stages": 2, "replicas": 2}, True),

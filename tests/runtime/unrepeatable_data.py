@@ -28,11 +28,14 @@ class Reshuffled:
 class Noisy:
     """Its noise is too small to change the result."""
 
+    def __init__(self, samples=SAMPLES):
+        self.samples = samples
+
     def __len__(self):
         return len(SAMPLES)
 
     def __getitem__(self, index):
-        return *SAMPLES[index], int.from_bytes(os.urandom(4))
+        return *self.samples[index], int.from_bytes(os.urandom(4))
 
 
 def job(kind):
@@ -40,6 +43,7 @@ def job(kind):
         "listed": lambda: random.SystemRandom().sample(SAMPLES, len(SAMPLES)),
         "streamed": lambda: Reshuffled(fixed_epochs=1),
         "noisy": Noisy,
+        "listed and noisy": lambda: Noisy(random.SystemRandom().sample(SAMPLES, len(SAMPLES))),
         "fixed": lambda: SAMPLES,
     }[kind]
     training = optimizers.training(lambda named: torch.optim.SGD(named, lr=0.1), eval_dataset=data())

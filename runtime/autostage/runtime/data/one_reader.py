@@ -11,17 +11,14 @@ import torch
 import torch.distributed as dist
 
 from autostage.runtime.data.batch import Batch
+from autostage.runtime.data.outside_seeds import may_seed_from_outside
 from autostage.runtime.data.samples import Samples
 from autostage.runtime.identity.samples import probe
 from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.references import own_codes
 
 Part = TypeVar("Part")
 
 _HOST = torch.device("cpu")
-_ENTROPY = {"SystemRandom", "secrets", "urandom", "getrandom", "uuid1", "uuid4"}
-_VARYING = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "utcnow", "getpid"}
-_SEEDING = {"seed", "manual_seed", "Random", "RandomState", "default_rng", "SeedSequence", "shuffle"}
 
 
 class OneReader:
@@ -57,31 +54,17 @@ def detached(batch: Batch) -> Batch:
 
 
 def _may_differ(samples: Samples, groups: Groups) -> bool:
-    def gathered(own: Any) -> list[Any]:
-        everyone: list[Any] = [None] * groups.plan.devices
-        dist.all_gather_object(everyone, own, groups.host)
-        return [each for each in everyone if each is not None]
-
-    def look() -> tuple[Any, ...]:
+    """Noise within the samples counts too, since it could hide another order."""
+    own = None
+    if not groups.stage:
         found = probe(samples, samples.dataset, ())
-        if groups.plan.tensor == 1 and not samples.sequential:
-            return found, None, False  # A replica's noise is its own business.
-        return found, samples.generator_digest, _may_seed_from_outside(samples)
-
-    own = None if groups.stage else look()
-    (first, generators, _), *_ = looks = gathered(own)
-    if any(
-        is_suspect or digest != generators or found.length != first.length
+        own = found, "", False  # Read by position, a replica's generators only make its own noise.
+        if groups.plan.tensor > 1 or samples.sequential:
+            own = found, samples.generator_digest, may_seed_from_outside(samples)
+    everyone: list[Any] = [None] * groups.plan.devices
+    dist.all_gather_object(everyone, own, groups.host)
+    (first, generators, _), *_ = looks = [each for each in everyone if each is not None]
+    return any(
+        is_suspect or digest != generators or found.length != first.length or not first.has_samples_of(found)
         for found, digest, is_suspect in looks
-    ):
-        return True
-    if all(first.has_samples_of(found) for found, _, _ in looks):
-        return False
-    # If a second reading differs too, that is noise within the samples, and not another order.
-    return generators is not None or any(gathered(own and own[0].has_samples_of(look()[0])))
-
-
-def _may_seed_from_outside(samples: Samples) -> bool:
-    """Such a seed may show only in a later epoch, or happen to be equal in the same second."""
-    names = {name for code in own_codes([samples.dataset, samples.collate_fn]) for name in code.co_names}
-    return bool(names & _ENTROPY or (names & _VARYING and names & _SEEDING))
+    )
