@@ -1,16 +1,21 @@
 """What makes a job another run, and what does not."""
 
 import importlib
+import os
+import random
 import sys
+import time
 
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
+from autostage.api.errors import UserError
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.job import Job
 from tests.runtime import harness, small_runs
+from tests.runtime.unrepeatable_data import Reshuffled
 
 CODE = {
     "my_job.py": "import my_data\ndef job():\n    from my_parts import net\n",
@@ -75,12 +80,80 @@ def test_other_data_shows_but_rounding_does_not(other, words):
     assert [words in difference for difference in found] == ([True] if words else [])
 
 
-def test_samples_that_are_new_each_time_are_not_compared():
-    class Live:
-        def __iter__(self):
-            return iter(np.random.default_rng().random((40, 3)))
+class Stream:
+    def __init__(self, read):
+        self.read = read
 
-    assert described(dataset=Live()).differences_from(described(dataset=Live()).identity) == []
+    def __iter__(self):
+        return iter(self.read())
+
+
+class Augmented:
+    """No seed reaches its noise."""
+
+    def __init__(self, order, scale, labelled):
+        self.order, self.scale, self.labelled = order, scale, labelled
+
+    def __len__(self):
+        return len(self.order)
+
+    def __getitem__(self, index):
+        row = self.order[index]
+        noise = np.random.default_rng(time.time_ns()).normal(size=20) * self.scale
+        return np.random.default_rng(row).normal(size=20) + noise, row % 5 if self.labelled else 0
+
+
+def reordered():
+    return sorted(range(100), key=lambda _: os.urandom(4))
+
+
+def by_pid():
+    random.seed(os.getpid())
+    random.shuffle(order := list(range(100)))
+    return order
+
+
+def timed_and_noisy():
+    began = time.time()
+    noise = random.Random(time.time_ns())
+    for row in random.Random(0).sample(range(100), 100):
+        yield row, noise.random(), time.time() - began
+
+
+@pytest.mark.parametrize(
+    ("make", "is_refused"),
+    [
+        pytest.param(lambda: Stream(reordered), True, id="reordered at each reading"),
+        pytest.param(lambda: Stream(by_pid), True, id="by a pid that happens to be the same"),
+        pytest.param(lambda: Reshuffled(fixed_epochs=1), True, id="from the second epoch on"),
+        pytest.param(lambda: Augmented(reordered(), 0.1, False), True, id="reordered under noise"),
+        pytest.param(lambda: Augmented(reordered(), 10, True), True, id="reordered, as labels show"),
+        pytest.param(lambda: Augmented(range(100), 10, False), True, id="nothing shows the order"),
+        pytest.param(lambda: Augmented(range(100), 0.1, False), False, id="slight noise"),
+        pytest.param(lambda: Augmented(range(100), 10, True), False, id="labels show the order"),
+        pytest.param(lambda: Stream(timed_and_noisy), False, id="the clock has no part in the order"),
+    ],
+)
+def test_an_order_that_cannot_be_repeated_shows_but_noise_does_not(make, is_refused):
+    found = described(dataset=make()).differences_from(described(dataset=make()).identity)
+    assert ["order" in difference for difference in found] == [True] * is_refused
+
+
+def test_noisy_data_goes_on_from_a_record_without_marks():
+    stored = described(dataset=Augmented(range(100), 0.1, True)).identity
+    stored.data["dataset"].marks.clear()
+    assert described(dataset=Augmented(range(100), 0.1, True)).differences_from(stored) == []
+
+
+def test_a_stream_in_a_new_order_resumes_only_on_request(tmp_path):
+    def job(steps):
+        return harness.job("unrepeatable_data:job", {"kind": "streamed"}, training={"steps": steps})
+
+    harness.train(job(2), tmp_path)
+    with pytest.raises(UserError, match=r"order.*fixed seed.*Resume"):
+        harness.train(job(3), tmp_path)
+    harness.train(job(3).model_copy(update={"on_change": "Resume"}), tmp_path)
+    assert len(harness.read_metrics(tmp_path)) == 3
 
 
 def test_only_settings_that_change_the_result_count():

@@ -4,7 +4,8 @@ import json
 from functools import cached_property
 
 from autostage.api.assignment import Assignment
-from autostage.runtime.data.samples import evaluation_samples, training_samples
+from autostage.runtime.data.outside_seeds import shuffles_from_outside
+from autostage.runtime.data.samples import Samples, evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
 from autostage.runtime.identity.record import DataProbe, Identity, settings_of
@@ -12,6 +13,13 @@ from autostage.runtime.identity.samples import probe
 from autostage.runtime.model.hollow import build_skeleton
 from autostage.runtime.model.weights import model_identity, probe_files
 from autostage.runtime.training import Training
+
+_SLIGHT_NOISE, _MOST_NOISE = 0.3, 0.6
+"""Against the distance between samples. The gap keeps a field near one limit from failing by chance."""
+_NEW_ORDER = (
+    "Training.dataset may come in another order, which would repeat some samples and lose others (give its "
+    "shuffle and its noise a fixed seed, not one from the clock, the process id or the system)"
+)
 
 
 class Job:
@@ -37,14 +45,32 @@ class Job:
 
     def differences_from(self, stored: Identity) -> list[str]:
         found = stored.differences(self.identity)
+        if shuffles_from_outside(self._samples("dataset")):
+            found.append(_NEW_ORDER)
         for name in stored.changed_samples(self.identity):
-            # A data set that gives other samples each time, as a live stream does, has none to compare.
-            if self._probe(name).has_samples_of(self.identity.data[name]):
+            now, again = self.identity.data[name], self._probe(name)
+            if again.has_samples_of(now):
                 found.append(f"the samples of Training.{name} have changed")
+            # Each evaluation reads all of its samples, so their order does not count.
+            elif (
+                name == "dataset"
+                and _NEW_ORDER not in found
+                and not _keeps_order(stored.data[name], now, again)
+            ):
+                found.append(_NEW_ORDER)
         return found
 
     def _probe(self, name: str) -> DataProbe:
+        return probe(self._samples(name), getattr(self.training, name), self.assignment.code_dirs)
+
+    def _samples(self, name: str) -> Samples:
         """With one seed for all jobs, so that another `training.seed` is not taken for other data."""
         settings = self.assignment.spec.training.model_copy(update={"seed": 0})
-        samples = (training_samples if name == "dataset" else evaluation_samples)(self.training, settings)
-        return probe(samples, getattr(self.training, name), self.assignment.code_dirs)
+        return (training_samples if name == "dataset" else evaluation_samples)(self.training, settings)
+
+
+def _keeps_order(stored: DataProbe, now: DataProbe, again: DataProbe) -> bool:
+    """Of samples that differ at each reading. It takes a field that tells them apart through the noise."""
+    telling = now.fields_in_order_of(again, _SLIGHT_NOISE)
+    # A record from before there were marks leaves only this process's readings to go by.
+    return bool(telling) and (not stored.marks or telling <= now.fields_in_order_of(stored, _MOST_NOISE))

@@ -1,7 +1,9 @@
 """A run's identity as it is stored, and the differences between two. It imports no torch."""
 
 import json
+import math
 from collections.abc import Mapping
+from itertools import pairwise
 from typing import Any
 
 from autostage.api.base import Contract
@@ -24,6 +26,18 @@ class DataProbe(Contract):
     """Of their structure, shapes, integers and text."""
     floats: dict[str, list[float]]
     """For each field, the norm of its values and then some projections of them."""
+    marks: dict[str, list[tuple[float, float]]] = {}
+    """For each field, two projections of each sample's values. They show the order in spite of noise."""
+
+    def fields_in_order_of(self, other: "DataProbe", noise: float) -> set[str]:
+        """Those in which a sample is nearer to its like in `other` than to the next one, by that factor."""
+        return {
+            field
+            for field, own in self.marks.items()
+            if len(theirs := other.marks.get(field, [])) == len(own)
+            and math.hypot(*map(math.dist, own, theirs))
+            < noise * math.hypot(*(math.dist(*pair) for pair in pairwise(own)))
+        }
 
     def has_samples_of(self, other: "DataProbe") -> bool:
         return (self.digest, self.floats.keys()) == (other.digest, other.floats.keys()) and all(

@@ -1,9 +1,11 @@
 """Sums up a few samples of a data set."""
 
 import hashlib
+import zlib
 from collections import defaultdict
 from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,10 +25,15 @@ def probe(samples: Samples, dataset: Any, code_dirs: Sequence[str]) -> DataProbe
     summary, length = _Summary(code_dirs), None
     for sample in samples.one_pass(_SAMPLES):
         summary.add(sample, "sample", _DEEPEST)
+        summary.count += 1
     with suppress(TypeError, NotImplementedError):  # A stream may have a __len__ that only raises.
         length = len(dataset) if isinstance(dataset, Sized) else None
     floats = {field: [float(np.sqrt(sums[0])), *sums[1:].tolist()] for field, sums in summary.sums.items()}
-    return DataProbe(length=length, digest=summary.digest.hexdigest()[:32], floats=floats)
+    marks = {
+        field: [(mark.real, mark.imag) for mark in each[: summary.count].tolist()]
+        for field, each in summary.marks.items()
+    }
+    return DataProbe(length=length, digest=summary.digest.hexdigest()[:32], floats=floats, marks=marks)
 
 
 class _Summary:
@@ -34,6 +41,8 @@ class _Summary:
         self._code_dirs, self._position = code_dirs, 0
         self.digest = hashlib.sha256()
         self.sums: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(3))
+        self.marks: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(_SAMPLES, complex))
+        self.count = 0
 
     def add(self, value: Any, field: str, depth: int) -> None:
         if isinstance(value, torch.Tensor):
@@ -47,9 +56,9 @@ class _Summary:
         elif isinstance(value, str):
             for folder in self._code_dirs:  # It is another in each local run of a ConfigMap's code.
                 value = value.replace(folder, "")
-            self._note(value)
+            self._add_exact(value, field)
         elif value is None or isinstance(value, int | bytes):
-            self._note(value)
+            self._add_exact(value, field)
         elif isinstance(value, float) or hasattr(value, "__array_interface__") or _are_numbers(value):
             array = np.asarray(value)
             self._note(array.shape)
@@ -72,11 +81,21 @@ class _Summary:
         for index, item in enumerate(items):
             self.add(item, f"{field}[{min(index, 3)}]", depth - 1)
 
+    def _add_exact(self, value: object, field: str) -> None:
+        self._note(value)
+        self._mark(np.exp(1j * zlib.crc32(repr(value).encode(errors="replace"))), field)
+
+    def _mark(self, mark: complex, field: str) -> None:
+        field = field if field in self.marks or len(self.marks) < _MOST_FIELDS else "others"
+        self.marks[field][self.count] += mark
+
     def _add_numbers(self, values: np.ndarray, field: str) -> None:
+        finite = np.nan_to_num(values.astype(np.float64), nan=0, posinf=1, neginf=-1).clip(-1e100, 1e100)
+        self._mark((finite * _directions()[: len(finite)]).sum(), field)
         if values.dtype.kind != "f":
             self.digest.update(values.astype("<i8").tobytes())
             return
-        values = np.nan_to_num(values.astype(np.float64), nan=0, posinf=1, neginf=-1).clip(-1e100, 1e100)
+        values = finite
         angles = np.arange(self._position, self._position + len(values), dtype=np.uint64) ** 2 % 1_000_003
         self._position += len(values)
         field = field if field in self.sums or len(self.sums) < _MOST_FIELDS else "others"
@@ -84,6 +103,11 @@ class _Summary:
 
     def _note(self, value: object) -> None:
         self.digest.update(repr(value).encode(errors="replace"))
+
+
+@cache
+def _directions() -> np.ndarray:
+    return np.exp(1j * (np.arange(_MOST_VALUES, dtype=np.int64) ** 2 % 1_000_003))
 
 
 def _are_numbers(value: Any) -> bool:
