@@ -1,1 +1,1 @@
-"""Speed and memory targets, measured as ratios. See docs/benchmarks.md."""
+"""Speed and memory targets, measured as ratios. See docs/reference/benchmarks.md."""

@@ -84,8 +84,8 @@ operator:
   resyncSeconds: 300
 
 # Fast networks, and what pods need to use them. Without one, links between pods are costed as TCP.
-# examples/ has InfiniBand, RoCE and EFA, and docs/networks.md has every field.
-# A profile's switchReduction declares switches that add up gradients; see docs/aggregation.md.
+# examples/ has InfiniBand, RoCE and EFA, and docs/cluster/networks.md has every field.
+# A profile's switchReduction declares switches that add up gradients; see docs/cluster/aggregation.md.
 networkProfiles: []
 
 # What lies between the nodes.
@@ -132,7 +132,7 @@ topologyAgent:
     limits:
       memory: 256Mi
 
-# docs/monitoring.md has the metrics, the alerts and the dashboards.
+# docs/cluster/monitoring.md has the metrics, the alerts and the dashboards.
 metrics:
   # Serves /metrics, /healthz and /readyz.
   port: 8080

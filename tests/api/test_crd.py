@@ -28,7 +28,7 @@ def test_kubectl_explain_and_the_reference_have_words_for_every_field(resource) 
     schema = resource()["spec"]["versions"][0]["schema"]["openAPIV3Schema"]
     bare = [path for path, field in fields(schema) if not field.get("description")]
     assert bare == [".apiVersion", ".kind", ".metadata"]
-    page = bundled("docs/fields.md").read_text(encoding="utf-8").replace("[]", "")
+    page = bundled("docs/reference/fields.md").read_text(encoding="utf-8").replace("[]", "")
     kind = resource()["spec"]["names"]["kind"]
     for part in ("spec", "status"):
         table = page.partition(f"### {kind} {part}\n")[2].partition("\n#")[0]

@@ -103,7 +103,9 @@ def test_predictions_hold_under_each_kind_of_plan(name):
 
 @pytest.mark.slow
 @pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="the memory model misses these; see docs/benchmarks.md"
+    strict=True,
+    raises=AssertionError,
+    reason="the memory model misses these; see docs/reference/benchmarks.md",
 )
 @pytest.mark.parametrize(("name", "index"), [("tied qwen", 7), ("t5", 4)])
 def test_predictions_that_do_not_hold_yet(name, index):

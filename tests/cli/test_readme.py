@@ -83,7 +83,7 @@ def test_links_between_pages_resolve():
 
     links = [
         (page, *link)
-        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
         for link in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8"))
     ]
     assert links

@@ -73,7 +73,7 @@ def test_kinds_workers_mount_the_folder_that_the_tests_claims_use():
 def test_the_manuals_yaml_is_accepted(namespace, tmp_path):
     """A block is whole objects, a part of a job's spec, or values of the chart."""
     objects, values = [], []
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]:
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]:
         for index, text in enumerate(re.findall(r"```yaml\n(.*?)```", page.read_text("utf-8"), re.DOTALL)):
             (path := tmp_path / f"{page.stem}-{index}.yaml").write_text(text, encoding="utf-8")
             for item in read_objects(path):

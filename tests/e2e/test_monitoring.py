@@ -149,7 +149,7 @@ def test_every_dashboard_query_and_alert_has_data_from_a_running_job(namespace, 
             "GET", f"http://{pods[0]['status']['podIP']}:{METRICS_PORT}/metrics"
         ).data.decode()
         assert_pod_monitor_fits(chart["PodMonitor", "autostage-stages"]["spec"], pods[0], served)
-        manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+        manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
         names = {name for name in re.findall(r"# TYPE (\w+)", served) if not name.endswith("_created")}
         assert names <= set(re.findall(r"autostage_\w+", manual))
 

@@ -132,7 +132,7 @@ def test_the_metrics_keep_the_conventions_are_documented_and_come_from_the_leade
     text = generate_latest(REGISTRY).decode() + exposition(world)
     assert not re.search(r"[{,](namespace|job|pod|instance|service|container|endpoint)=", text)
     names = {name for name in re.findall(r"# TYPE (autostage_\w+)", text) if not name.endswith("_created")}
-    manual = (Path(__file__).parents[2] / "docs/monitoring.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/metrics.md").read_text()
     assert names and names <= set(re.findall(r"autostage_\w+", manual))
     assert exposition(world, leading=False) == ""
     promtool("check", "metrics", stdin=text)

@@ -1,4 +1,6 @@
-"""A "cuda" device for a CPU-only torch: real numbers, CUDA's checks and a strict NCCL. See docs/gpus.md.
+"""A "cuda" device for a CPU-only torch: real numbers, CUDA's checks and a strict NCCL.
+
+See docs/internals/gpu-tests.md.
 
 - `python -m tests.stand_in run JOB.yaml` is the CLI on eight of them. STAND_IN_LOG=FILE logs their events.
 - In a test marked `gpu`, `harness.job(..., device="gpu")` goes to `harness.check`, `train` and `plain`.

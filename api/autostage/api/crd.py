@@ -213,7 +213,7 @@ def generated_files() -> dict[Path, str]:
         + yaml.safe_dump(one, sort_keys=False, width=110)
         for one in definitions
         for folder in folders
-    } | {bundled("docs/fields.md"): field_reference(definitions)}
+    } | {bundled("docs/reference/fields.md"): field_reference(definitions)}
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ that section is given. `[]` stands for each entry of a list.
 
 Fields that contradict each other are refused when you apply them, such as pins that do not fit `devices`, a
 `globalBatchSize` that they do not divide, or a guarantee above its limit. A queue can be edited at any time,
-and so can [four fields of a job](operator.md#editing-suspending-and-deleting)."""
+and so can [four fields of a job](../train/jobs.md#editing-suspending-and-deleting)."""
 
 _INT32_MAX = 2**31 - 1
 

@@ -1,4 +1,4 @@
-"""GPUs' nominal figures, and how a product name finds them. docs/topology.md gives the sources."""
+"""GPUs' nominal figures, and how a product name finds them. Sources: docs/reference/gpu-catalogue.md."""
 
 from collections.abc import Mapping
 from functools import lru_cache
