@@ -8,7 +8,7 @@ from statistics import geometric_mean, mean
 import numpy as np
 
 from autostage.api.errors import UserError
-from autostage.cli.train_policy import traced_examples
+from autostage.cli.commands.train_policy import traced_examples
 from autostage.placement.branched.groups import Indices
 from autostage.placement.branched.split import split_of
 from autostage.placement.learned.policy import SHIPPED, Policy, Variant

@@ -13,8 +13,8 @@ from typing import Any
 from autostage.api.errors import UserError
 from autostage.api.graph import Graph
 from autostage.api.plan import Plan
-from autostage.cli.local_job import open_job
-from autostage.cli.run import run
+from autostage.cli.commands.run import run
+from autostage.cli.local.job import open_job
 from autostage.placement.search.problem import Problem
 from benchmarks.training.turns import RANKS, Contender
 

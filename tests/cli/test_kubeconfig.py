@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 from autostage.api.errors import UserError
-from autostage.cli.jobs import connection
-from autostage.cli.jobs.cluster import open_cluster_job
+from autostage.cli.cluster import connection
+from autostage.cli.cluster.job import open_cluster_job
 
 
 @pytest.fixture

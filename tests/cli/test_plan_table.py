@@ -3,7 +3,7 @@ import io
 from rich.console import Console
 
 from autostage.api.plan import Chunk, Plan, Source, Stage
-from autostage.cli.plan_table import print_plan
+from autostage.cli.terminal.plan_table import print_plan
 
 
 def printed(layers="embed to h.3.mlp", nodes=("gpu-a",), chunks=(), **fields):

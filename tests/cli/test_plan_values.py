@@ -6,8 +6,8 @@ import pytest
 
 from autostage.api.bundled import bundled
 from autostage.api.errors import UserError
-from autostage.cli.local_job import LocalJob
-from autostage.cli.plan import Format, plan
+from autostage.cli.commands.plan import Format, plan
+from autostage.cli.local.job import LocalJob
 from autostage.runtime import local
 from tests.operator.fixtures import graph, manifest, node
 

@@ -12,11 +12,11 @@ from autostage.api.cluster_settings import PROFILE_ANNOTATION
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbePod
 from autostage.api.reports import PEER_LOST, Failure
-from autostage.cli.local_job import LocalJob
+from autostage.cli.local import links
+from autostage.cli.local.job import LocalJob
 from autostage.cli.main import app
-from autostage.cli.probing import stored
 from autostage.cli.probing.cluster import Survey, Wishes
-from autostage.cli.probing.session import obstacle
+from autostage.cli.probing.runner import obstacle
 from autostage.runtime import local
 from autostage.runtime.probing.sampling import trials_of
 from tests.operator.fixtures import GPU, graph, manifest, node
@@ -32,7 +32,7 @@ def autostage(*arguments):
 @pytest.fixture
 def planned(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.delenv(stored.LINKS_VARIABLE)
+    monkeypatch.delenv(links.LINKS_VARIABLE)
     monkeypatch.setattr(local, "start", lambda spec: None)
     monkeypatch.setattr(LocalJob, "trace", lambda self: graph(layer_bytes=2**24))
     job = tmp_path / "job.yaml"
@@ -67,7 +67,7 @@ def test_a_named_result_is_used_and_a_bad_one_explained(planned, tmp_path):
         path.write_text(text)
         with pytest.raises(UserError, match=advice):
             planned("--links", path)
-    stored.store(probed(pods)).write_text("{")
+    links.store(probed(pods)).write_text("{")
     assert "stored probe is ignored" in planned()["notes"][0]
 
 

@@ -13,11 +13,11 @@ from typer.testing import CliRunner
 
 from autostage.api.assignment import METRICS_PORT
 from autostage.api.node_faults import FAULTS_ANNOTATION, Closure, NodeFaults
-from autostage.cli.sandbox import app
+from autostage.cli.commands.sandbox import app
+from autostage.sandbox.addons.prometheus import SELECTOR
 from autostage.sandbox.binaries import Unavailable
 from autostage.sandbox.layout import OPERATOR_NAMESPACE
 from autostage.sandbox.lifecycle import up
-from autostage.sandbox.prometheus import SELECTOR
 from tests.monitoring import EVERYTHING, need_prometheus, promtool, render
 from tests.operator.driving import gpu_pool, operator_pod, queues, stage_pods
 from tests.operator.fixtures import manifest

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 from autostage.api.errors import UserError
 from autostage.api.measurements import Measurements, StageMeasurement
 from autostage.api.reports import Progress
-from autostage.cli.jobs.cluster import open_cluster_job
+from autostage.cli.cluster.job import open_cluster_job
 from autostage.cli.main import app
 from tests.operator.driving import Pool, await_phase
 from tests.operator.fixtures import graph, manifest, template

@@ -18,7 +18,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from autostage.api.bundled import bundled
 from autostage.api.graph import Graph
 from autostage.api.job import API_VERSION, JOB_LABEL, STAGE_LABEL
-from autostage.sandbox.chart import DEFAULT_OUTPUT
+from autostage.sandbox.addons.chart import DEFAULT_OUTPUT
 from autostage.sandbox.layout import OPERATOR_NAMESPACE, RELEASE
 from autostage.sandbox.node.modes import Mode
 from tests.cluster import Cluster

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from autostage.api.errors import UserError
 from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
-from autostage.cli.jobs import cluster
+from autostage.cli.cluster import job as cluster
 from autostage.cli.main import app
 from autostage.report.figures.loss import loss_figure
 from autostage.report.figures.verdict import verdict

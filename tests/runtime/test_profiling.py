@@ -11,7 +11,7 @@ from autostage import placement
 from autostage.api.errors import UserError
 from autostage.api.job import JobSpec
 from autostage.api.plan import Plan
-from autostage.cli.run import run
+from autostage.cli.commands.run import run
 from autostage.runtime import local
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import kind

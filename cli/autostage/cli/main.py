@@ -11,10 +11,20 @@ from rich.text import Text
 
 from autostage.api.errors import UserError
 from autostage.api.reports import STOPPED
-from autostage.cli import demo, plan, report, run, sandbox, topology, train_policy, verify
-from autostage.cli.jobs import logs, status
-from autostage.cli.probing.command import probe
-from autostage.cli.scaling.command import scale
+from autostage.cli.commands import (
+    demo,
+    logs,
+    plan,
+    report,
+    run,
+    sandbox,
+    status,
+    topology,
+    train_policy,
+    verify,
+)
+from autostage.cli.commands.probe import probe
+from autostage.cli.commands.scale import scale
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)

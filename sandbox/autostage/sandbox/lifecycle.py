@@ -15,12 +15,12 @@ from pathlib import Path
 import psutil
 
 from autostage.api.errors import UserError
+from autostage.sandbox.addons.chart import ensure_operator
+from autostage.sandbox.addons.prometheus import ensure_prometheus
 from autostage.sandbox.binaries import Unavailable, find_binaries, find_prometheus
-from autostage.sandbox.chart import ensure_operator
 from autostage.sandbox.folders import remove_tree
 from autostage.sandbox.layout import Sandbox, is_ours
 from autostage.sandbox.node.gpus import GpuDriver
-from autostage.sandbox.prometheus import ensure_prometheus
 
 logger = logging.getLogger(__name__)
 

@@ -16,13 +16,13 @@ from typing import TextIO
 
 from autostage.api.errors import UserError
 from autostage.sandbox.binaries import Binaries
-from autostage.sandbox.claims import Provisioner
 from autostage.sandbox.client import Client, core_path
 from autostage.sandbox.control_plane import ControlPlane, write_credentials
 from autostage.sandbox.layout import NODES, Sandbox
 from autostage.sandbox.lifecycle import DETACH, remove_state
 from autostage.sandbox.network import Network
-from autostage.sandbox.node.agent import Agent
+from autostage.sandbox.node.kubelet import Agent
+from autostage.sandbox.provisioner import Provisioner
 
 logger = logging.getLogger(__name__)
 

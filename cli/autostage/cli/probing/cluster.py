@@ -14,11 +14,11 @@ from autostage.api.links import links_annotation, links_annotations
 from autostage.api.probe import ProbeAssignment, ProbeResult
 from autostage.api.topology import Node, Topology
 from autostage.api.units import format_count
-from autostage.cli.jobs.connection import FORBIDDEN, NOT_FOUND, Connection
+from autostage.cli.cluster.connection import FORBIDDEN, NOT_FOUND, Connection
 from autostage.cli.probing.installation import Installation, read_installation
 from autostage.cli.probing.manifests import ClusterProbe
-from autostage.cli.probing.seats import commonest_profile, pods_on, sample
-from autostage.cli.probing.session import Say, conduct
+from autostage.cli.probing.node_selection import commonest_profile, pods_on, sample
+from autostage.cli.probing.runner import Say, conduct
 from autostage.operator.capacity.requests import GPU, free_on
 from autostage.operator.inventory import topology_for
 from autostage.operator.objects import Object, dig, name_of

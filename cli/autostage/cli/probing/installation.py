@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.errors import UserError
-from autostage.cli.jobs.connection import FORBIDDEN, Connection
+from autostage.cli.cluster.connection import FORBIDDEN, Connection
 from autostage.operator.objects import Object, dig
 from autostage.operator.settings import Settings
 

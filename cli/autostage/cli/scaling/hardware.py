@@ -10,7 +10,7 @@ from autostage.api.link_costs import MEASURED
 from autostage.api.manifest import read_nodes
 from autostage.api.topology import Topology
 from autostage.api.units import format_count
-from autostage.cli.probing.stored import with_named_links
+from autostage.cli.local.links import with_named_links
 from autostage.operator.inventory import topology_for
 from autostage.runtime.process.cores import usable_cores
 

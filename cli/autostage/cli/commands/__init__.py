@@ -1,0 +1,1 @@
+"""One module for each subcommand: its options, their checks, and what it prints."""

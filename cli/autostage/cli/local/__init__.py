@@ -1,0 +1,1 @@
+"""Traces and plans a manifest on this machine, without Kubernetes."""

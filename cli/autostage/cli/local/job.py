@@ -1,0 +1,129 @@
+"""A manifest on disk, made ready to trace, plan and train on this machine."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.console import Console
+
+from autostage import placement
+from autostage.api.assignment import Assignment
+from autostage.api.errors import UserError
+from autostage.api.graph import Graph
+from autostage.api.job import JobSpec
+from autostage.api.manifest import Manifest, read_manifest
+from autostage.api.plan import Plan
+from autostage.api.profile import Profile
+from autostage.api.quantity import parse_quantity
+from autostage.api.topology import Topology
+from autostage.cli.local.links import with_local_links
+from autostage.operator.specs.template import check_template
+from autostage.runtime import local
+from autostage.runtime.process import launcher
+from autostage.runtime.profiling.request import Request
+
+ManifestArgument = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="An AutoParallelJob manifest.")]
+ValuesOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="VALUES.yaml",
+        help="With --cluster: the chart's values, for its networks, GPUs and default template. Repeatable.",
+    ),
+]
+
+progress_console = Console(stderr=True)
+
+
+@dataclass
+class LocalJob:
+    assignment: Assignment
+    profile: Profile | None = None
+    """What the latest plan was made from. The next one uses it again if it still holds."""
+    graph: Graph | None = None
+    """Of the latest trace."""
+    links: str | None = None
+    """What `--links` says."""
+
+    def this_machine(self) -> Topology:
+        resources = self.assignment.spec.trainer.get("resources") or {}
+        memory = (resources.get("requests") or {}).get("memory") or (resources.get("limits") or {}).get(
+            "memory"
+        )
+        machine = local.this_machine(self.assignment.spec, int(parse_quantity(memory)) if memory else None)
+        return with_local_links(machine, self.links)
+
+    def trace(self) -> Graph:
+        self._announce("Tracing")
+        self.graph = graph = launcher.trace(self.assignment)
+        return graph
+
+    def plan(self, topology: Topology | None = None, *, measure: bool = False) -> Plan:
+        """With `measure`, the ops are timed here, and those times hold for all devices of the same kind."""
+        spec = self.assignment.spec
+        if topology and not measure:
+            return placement.plan(self.trace(), topology, spec)
+        here = self.this_machine()
+        if not measure:
+            return plan_here(self.trace(), here, spec)
+        fewest = local.with_fewest_devices(here, spec)
+        self._announce("Tracing and timing")
+        request = Request(here.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
+        graph, self.profile = local.trace_and_measure(self.assignment, request)
+        self.graph = graph
+        profiles = list(filter(None, [self.profile, self.profile and self.profile.on_more_cores]))
+        if topology:
+            return placement.plan(graph, topology, spec, profiles=profiles)
+        return plan_here(graph, here, spec, profiles)
+
+    def _announce(self, doing: str) -> None:
+        progress_console.print(
+            f"{doing} {self.assignment.spec.entrypoint} ...", markup=False, highlight=False
+        )
+
+
+def plan_here(graph: Graph, here: Topology, spec: JobSpec, profiles: Sequence[Profile] = ()) -> Plan:
+    """On this machine's devices, or on fewer with more cores each."""
+    plan = placement.plan(graph, here, spec, profiles=profiles)
+    if fewest := local.with_fewest_devices(here, spec):
+        with suppress(UserError):  # The model may need more devices than the fewest.
+            lean = placement.plan(graph, fewest, spec, profiles=profiles)
+            if lean.measured == plan.measured and lean.step_seconds < plan.step_seconds:
+                return lean
+    return plan
+
+
+@contextmanager
+def open_job(path: Path, links: str | None = None) -> Iterator[LocalJob]:
+    """Checks the manifest as the cluster would."""
+    manifest = read_manifest(path)
+    spec = manifest.job.spec
+    check_template(spec)
+    with _code_from_config_map(manifest) as unpacked:
+        local.start(spec)
+        code_dirs = [*unpacked, str(path.resolve().parent)]
+        yield LocalJob(
+            Assignment(name=manifest.job.metadata.name, spec=spec, code_dirs=code_dirs), links=links
+        )
+
+
+@contextmanager
+def _code_from_config_map(manifest: Manifest) -> Iterator[list[str]]:
+    """Where the job's ConfigMap is in the same file, its files are the code, as in a pod."""
+    code = manifest.job.spec.code
+    if code is None or code.config_map not in manifest.config_maps:
+        yield []
+        return
+    folder = Path(tempfile.mkdtemp(prefix="autostage-code-"))
+    try:
+        for name, text in manifest.config_maps[code.config_map].items():
+            (folder / name).write_text(text, encoding="utf-8")
+        for name, content in manifest.binary_files[code.config_map].items():
+            (folder / name).write_bytes(content)
+        yield [str(folder)]
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,95 @@
+"""Takes a study from point to point, and publishes what it has however it ends."""
+
+import os
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from autostage.api.errors import UserError
+from autostage.api.reports import STOPPED
+from autostage.api.units import format_seconds
+from autostage.cli.local.job import progress_console
+from autostage.cli.scaling.evaluator import Survey
+from autostage.cli.scaling.table import print_study
+from autostage.report.scaling.csv_file import write_csv
+from autostage.report.scaling.study import Failure, Result, Study
+
+_CSV_NAME = "scaling.csv"
+
+
+def conduct(study: Study, survey: Survey, output: Path | None) -> None:
+    if output:
+        with _writing(output):
+            output.mkdir(parents=True, exist_ok=True)
+            (output / _CSV_NAME).touch()
+    try:
+        _visit_all(study, survey, output)
+    except (KeyboardInterrupt, UserError) as error:
+        if isinstance(error, UserError) and error.reason != STOPPED:
+            raise
+        message = f"Stopped after {len(study.points)} of {len(study.sweep.settings)} points."
+        raise UserError(message, STOPPED) from None
+    finally:
+        if study.points:
+            _publish(study, output)
+    if not study.results:
+        raise UserError("no point could run; the lines under each table say why")
+
+
+def _visit_all(study: Study, survey: Survey, output: Path | None) -> None:
+    settings = study.sweep.settings
+    with _noting_stop_signals() as was_signalled:
+        for number, setting in enumerate(settings, 1):
+            if was_signalled():
+                raise KeyboardInterrupt
+            _say(f"[{number}/{len(settings)}] {study.sweep.describe(setting)} ...")
+            study.points[setting] = point = survey.visit(setting)
+            _say(f"  {_outcome(study, point)}")
+            if output:  # after each point, so that not even a kill loses them
+                with _writing(output):
+                    write_csv(study, output / _CSV_NAME)
+
+
+@contextmanager
+def _noting_stop_signals() -> Iterator[Callable[[], bool]]:
+    """The launcher takes the signals while its children run, and forgets one that comes as they finish."""
+    readable, writable = os.pipe()
+    os.set_blocking(readable, False)
+    os.set_blocking(writable, False)
+    with os.fdopen(readable, "rb", buffering=0) as signals, os.fdopen(writable, "wb"):
+        previous = signal.set_wakeup_fd(writable)
+        try:
+            yield lambda: not {signal.SIGINT, signal.SIGTERM}.isdisjoint(signals.read() or b"")
+        finally:
+            signal.set_wakeup_fd(previous)
+
+
+def _outcome(study: Study, point: Result | Failure) -> str:
+    if isinstance(point, Failure):
+        return point.label
+    return f"{study.mode}: {format_seconds(point.step_seconds)} a step, limited by {point.diagnosis.cause}"
+
+
+def _publish(study: Study, output: Path | None) -> None:
+    print_study(study)
+    if output is None:
+        return
+    from autostage.report.scaling.plots import write_plots
+
+    with _writing(output):
+        files = [output / _CSV_NAME, *write_plots(study, output)]
+    _say(f"Wrote {', '.join(map(str, files))}")
+
+
+@contextmanager
+def _writing(output: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        problem = f"--output {output} cannot be written: {error.strerror}"
+        raise UserError(f"{problem}; choose another folder") from None
+
+
+def _say(text: str) -> None:
+    progress_console.print(text, markup=False, highlight=False, soft_wrap=True)

@@ -1,0 +1,1 @@
+"""What is installed into a sandbox once its control plane is ready."""
