@@ -126,14 +126,7 @@ def _graph(name: str, layers: dict[int, _Layer], sources: dict[int, set[int]]) -
         ops.append(op)
     unread = set(range(len(ops))).difference(*(op.inputs for op in ops))
     ops.append(Op(name="loss", kind="loss", inputs=sorted(unread), output_bytes=(4, 0), needs_grad=True))
-    return Graph(
-        fingerprint=name,
-        ops=ops,
-        parameters=parameters,
-        fixed_micro_batch_size=1,
-        reorderable=True,
-        branches=True,
-    )
+    return Graph(fingerprint=name, ops=ops, parameters=parameters, fixed_micro_batch_size=1)
 
 
 def _work(layer: _Layer, seconds: float) -> tuple[Scaled, Scaled]:

@@ -18,8 +18,8 @@ from tests.operator.miniature import PRODUCTS, STOP_SECONDS, Miniature
 POINTS = 4
 REPLICAS = {"placer": "dp", "stages": 1, "tensor": 1, "sharded": False, "replicas": 4}
 PINNED = REPLICAS | {"gradientExchange": "aggregator"}
-TALKATIVE = graph(4, 2**27).model_copy(update={"exchanges": True})
-QUIET = graph(4, 2**12).model_copy(update={"exchanges": True})
+TALKATIVE = graph(4, 2**27)
+QUIET = graph(4, 2**12)
 """It gains nothing from aggregators."""
 ETHERNET = ClusterSettings.model_validate({"fabric": {"tcp": {"gigabitsPerSecond": 5}}})
 SHARP = {
@@ -271,7 +271,7 @@ def test_a_quota_without_room_for_aggregators_does_not_hold_the_job_up(make):
 
 def test_a_job_keeps_its_slots_when_it_grows(make):
     cluster = make(nodes=4, points=8)
-    busy = graph(4, 2**26).model_copy(update={"exchanges": True})
+    busy = graph(4, 2**26)
     shape = {key: value for key, value in PINNED.items() if key != "replicas"}
     training = {"steps": 10**6, "globalBatchSize": 9600}
     cluster.submit("a/job", 4, 8, model=busy, parallelism=shape, training=training)

@@ -168,7 +168,7 @@ def towers(layers: int = 4, count: int = 2, saved_bytes: int = 2**20, scale: int
         for index in range(layers):
             ends[-1] = layer(f"tower{tower}.{index}", ends[-1:], 10**10)
     layer("loss", [layer("join", ends, 10**9)], 10**8)
-    defaults = {"fingerprint": "towers", "reorderable": True, "branches": True}
+    defaults = {"fingerprint": "towers"}
     return Graph(ops=ops, parameters=parameters, **(defaults | fields))
 
 

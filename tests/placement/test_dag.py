@@ -122,7 +122,7 @@ def towers(first, second, **fields):
             )
         tops.append(len(ops) - 1)
     ops.append(Op(name="loss", kind="add", inputs=tops))
-    return Graph(**{"fingerprint": "towers", "ops": ops, "parameters": [], "reorderable": True, **fields})
+    return Graph(**{"fingerprint": "towers", "ops": ops, "parameters": [], **fields})
 
 
 def heaviest_half(graph, speeds=(1, 1)):
@@ -148,7 +148,7 @@ def test_the_traced_order_stays_if_it_is_as_good_or_nothing_may_move():
         return better_order(graph, tensor, Chain(graph, tensor).op_index, [device(1)] * 2, 1, 1e9)
 
     assert order(towers([4, 4], [4, 4])) is None
-    assert order(towers([6, 6], [2, 2], reorderable=False)) is None
+    assert order(towers([6, 6], [2, 2], whole_reason="it branches on values")) is None
     bound = towers([6, 6], [2, 2])
     bound.ops[4].after = [3]
     assert order(bound) is None

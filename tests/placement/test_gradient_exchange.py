@@ -13,7 +13,7 @@ from autostage.placement.gradients.trees import trees_for
 from autostage.placement.search.problem import Problem
 from tests.placement.builders import gpus, job, node, transformer
 
-MODEL = transformer(layers=4, width=2048, tokens=8, exchanges=True)
+MODEL = transformer(layers=4, width=2048, tokens=8)
 GRADIENT_BYTES = sum(parameter.size_bytes for parameter in MODEL.parameters)
 GIGABIT = 0.9e9 / 8
 
@@ -69,7 +69,7 @@ def test_a_ring_crosses_between_racks_only_twice():
 
 
 def test_slots_are_left_alone_where_they_gain_nothing():
-    busy = transformer(layers=4, width=64, tokens=2**22, exchanges=True)
+    busy = transformer(layers=4, width=64, tokens=2**22)
     roomy = cluster("aaaa", "aaaa", device_memory_bytes=2**42)
     assert replicated(roomy, busy).exchange.method == "ring"
     assert (
@@ -95,11 +95,6 @@ def test_a_fabric_that_reduces_is_used(reduces, method):
     network = Network(profile="ib", gigabits_per_second=10, reduces_in_switch=reduces)
     exchange = replicated(cluster("aaaa", network=network)).exchange
     assert (exchange.method, exchange.routes, bool(exchange.fallback)) == (method, [], reduces)
-
-
-def test_an_older_image_gets_the_ring():
-    old = MODEL.model_copy(update={"exchanges": False})
-    assert replicated(cluster("aabb", "aabb", uplink=0.1), old).exchange.method == "ring"
 
 
 @pytest.mark.parametrize(

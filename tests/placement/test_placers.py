@@ -36,7 +36,7 @@ def test_towers_go_side_by_side_and_the_plan_names_the_winner():
     ],
 )
 def test_pins_hold_under_the_learned_placer_and_auto_is_no_slower_than_dp(topology, devices, pins):
-    graph = transformer(layers=3, width=1024, branches=True)
+    graph = transformer(layers=3, width=1024)
     dp, learned, auto = (
         plan(graph, topology, job(devices, 16, topology.device_type, placer=placer, **pins))
         for placer in ("dp", "learned", "auto")
@@ -59,7 +59,6 @@ def test_a_learned_plan_fits_where_the_model_needs_all_the_devices():
 @pytest.mark.parametrize(
     ("graph", "devices", "cause"),
     [
-        (towers(branches=False), 2, "allows only chains"),
         (towers(), 1, "needs 2 to 32 stages"),
         (towers(whole_reason="it branches on values"), 2, "cannot be split"),
     ],

@@ -58,7 +58,7 @@ def inception(blocks=3, branches=4, depth=2):
                 )
         value = add("cat", f"mixed{block}", ends)
     add("cross_entropy_loss", "", [add("linear", "head", [value], 1000), 0])
-    return Graph(fingerprint="inception", ops=ops, parameters=parameters, reorderable=True, branches=True)
+    return Graph(fingerprint="inception", ops=ops, parameters=parameters)
 
 
 def measurements_of(plan, data_wait_seconds=0.0, **fields):

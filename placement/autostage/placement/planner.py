@@ -45,7 +45,7 @@ def plan(
     problem = Problem(graph, topology, spec.training.precision, profiles)
     placers = [PLACERS[name] for name in PLACERS if spec.parallelism.placer in ("auto", name)]
     legal = legal_shapes(problem.chains, spec)
-    shapes = placers[0].shapes(graph, spec, legal) if len(placers) == 1 else legal
+    shapes = placers[0].shapes(spec, legal) if len(placers) == 1 else legal
     search = Search(problem, spec, deadline)
     usual = list(alternatives(search, spec))
 

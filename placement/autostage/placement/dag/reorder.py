@@ -31,7 +31,7 @@ def better_order(
     `positions` are the legal cuts, as in `Chain.op_index`, and `samples` is the micro-batch size. Within a
     chunk of the split that was found, ops keep their order.
     """
-    if not graph.reorderable or graph.whole_reason or len(device_per_chunk) < 2:
+    if graph.whole_reason or len(device_per_chunk) < 2:
         return None
     atoms = Atoms(graph, tensor, positions, device_per_chunk, samples, link_bytes_per_second, op_times)
     if atoms.count <= len(device_per_chunk) or atoms.have_one_order():
@@ -57,7 +57,7 @@ def reordered(graph: Graph, order: Sequence[int]) -> Graph:
         op.model_copy(update={name: [position[i] for i in getattr(op, name)] for name in _REFERENCES})
         for op in map(graph.ops.__getitem__, order)
     ]
-    return graph.model_copy(update={"ops": ops, "reorderable": False})
+    return graph.model_copy(update={"ops": ops})
 
 
 class Atoms:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from autostage.api.gradient_exchange import GradientExchange, Method
-from autostage.api.graph import Graph
 from autostage.api.job import Compression, JobSpec
 
 _POWER_SGD_RANK = 4
@@ -21,13 +20,13 @@ class Rules(NamedTuple):
     most_aggregators: int | None = None
 
     @classmethod
-    def of_job(cls, spec: JobSpec, graph: Graph) -> "Rules":
+    def of_job(cls, spec: JobSpec) -> "Rules":
         pin, compression = spec.parallelism.gradient_exchange, spec.training.gradient_compression
         if compression == "powersgd":
             return cls(
                 compression=compression, compression_rank=spec.training.compression_rank or _POWER_SGD_RANK
             )
-        if not graph.exchanges or pin == "ring":
+        if pin == "ring":
             return cls(compression=compression)
         return cls(_METHODS[pin], pin != "auto", compression)
 

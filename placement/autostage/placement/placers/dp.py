@@ -1,6 +1,5 @@
 """Chains, cut by dynamic programming. They are what the joint search itself finds."""
 
-from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.placement.placers.interface import Brief
 from autostage.placement.search.candidate import Split
@@ -10,7 +9,7 @@ from autostage.placement.search.shapes import Shape
 class Dp:
     name = "dp"
 
-    def shapes(self, graph: Graph, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
+    def shapes(self, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
         return legal
 
     def splits(self, brief: Brief) -> list[Split]:

@@ -2,7 +2,6 @@
 
 from typing import NamedTuple, Protocol
 
-from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.joint import Findings, Search
@@ -22,7 +21,7 @@ class Brief(NamedTuple):
 class Placer(Protocol):
     name: str
 
-    def shapes(self, graph: Graph, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
+    def shapes(self, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
         """Those to search if it is pinned. Raises a `UserError` if it goes against another pin."""
 
     def splits(self, brief: Brief) -> list[Split]:

@@ -8,7 +8,6 @@ from dataclasses import replace
 import numpy as np
 
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
 from autostage.placement.branched.groups import Indices, atoms_of
 from autostage.placement.branched.split import split_of
@@ -37,14 +36,14 @@ _REFINEMENT = 0.98
 class Learned:
     name = "learned"
 
-    def shapes(self, graph: Graph, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
+    def shapes(self, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
         if spec.parallelism.sharded:
             raise UserError(
                 "parallelism.placer is learned, whose stages cannot be sharded; remove parallelism.sharded, "
                 "or set the placer to auto",
                 "NoLegalPlan",
             )
-        return [shape for shape in legal if _can_branch(graph, shape)] or legal
+        return [shape for shape in legal if _can_branch(shape)] or legal
 
     def splits(self, brief: Brief) -> list[Split]:
         if not _is_wanted(brief.spec):
@@ -65,11 +64,10 @@ class Learned:
         return splits
 
     def bound_seconds(self, brief: Brief, devices: int) -> float:
-        graph, bounds = brief.search.problem.graph, brief.search.bounds
         if not _is_wanted(brief.spec):
             return math.inf
-        shapes = (shape for shape in brief.shapes if shape.devices <= devices and _can_branch(graph, shape))
-        return min((bounds.of(shape, branched=True) for shape in shapes), default=math.inf)
+        shapes = (shape for shape in brief.shapes if shape.devices <= devices and _can_branch(shape))
+        return min((brief.search.bounds.of(shape, branched=True) for shape in shapes), default=math.inf)
 
 
 def _is_wanted(spec: JobSpec) -> bool:
@@ -78,24 +76,21 @@ def _is_wanted(spec: JobSpec) -> bool:
     return pins.placer == "learned" or (pins.placer == "auto" and pins.schedule is None)
 
 
-def _can_branch(graph: Graph, shape: Shape) -> bool:
-    return graph.branches and 1 < shape.stages <= _MOST_STAGES and not shape.sharded
+def _can_branch(shape: Shape) -> bool:
+    return 1 < shape.stages <= _MOST_STAGES and not shape.sharded
 
 
 def _why_not(brief: Brief) -> str:
-    graph = brief.search.problem.graph
-    if graph.whole_reason:
+    if brief.search.problem.graph.whole_reason:
         return "the model cannot be split"
-    if not graph.branches:
-        return "the autostage in the job's image, or the model's graph, allows only chains"
     return f"the learned one needs 2 to {_MOST_STAGES} stages that are not sharded"
 
 
 def _seeds(brief: Brief) -> list[Split]:
     """The best chain of each of the best few grids of devices."""
-    graph, chains, seeds = brief.search.problem.graph, brief.chains, dict[tuple[int, ...], Split]()
+    chains, seeds = brief.chains, dict[tuple[int, ...], Split]()
     for split in sorted(chains.found + chains.by_hand, key=brief.search.preference.score):
-        if _can_branch(graph, split.candidate.shape):
+        if _can_branch(split.candidate.shape):
             seeds.setdefault(split.candidate.shape[:3], split)
     return list(seeds.values())[:_SEEDS]
 

@@ -53,7 +53,7 @@ def reordered(split: Split, score: Score, budget: Budget) -> Split:
     """Where the graph branches, another order of its ops may have better cuts."""
     candidate = split.candidate
     chain, shape = candidate.chain, candidate.shape
-    if shape.chunks == 1 or not chain.graph.reorderable or budget.deadline.has_passed():
+    if shape.chunks == 1 or chain.op_order or budget.deadline.has_passed():
         return split
     devices = [candidate.sites[stage].device for stage in candidate.stage_of]
     rate = min(site.exit_link.bytes_per_second for site in candidate.sites[:-1])

@@ -185,7 +185,7 @@ def _shapes(
     chains: Chains, spec: JobSpec, fewest: int, most: int, graph: Graph | None = None
 ) -> Iterator[Shape]:
     graph, pins, batch = graph or chains.graph, spec.parallelism, spec.training.global_batch_size
-    batch_divisors, rules = divisors(batch), Rules.of_job(spec, graph)
+    batch_divisors, rules = divisors(batch), Rules.of_job(spec)
     divides_evenly = cache(partial(shards_evenly, graph))
     for stages, replicas, tensor in _grids(chains, spec, fewest, most):
         if replicas > 1 and _why_one_replica(graph, spec):
@@ -254,7 +254,7 @@ def _why_none(chains: Chains, spec: JobSpec) -> str:
         if value is not None and name not in _NO_OBSTACLE
     ]
     unit = (training.micro_batch_size or 1) * (pins.microbatches or 1)
-    if not Rules.of_job(spec, graph).may_shard:
+    if not Rules.of_job(spec).may_shard:
         facts.append("its gradient exchange rules out sharded weights")
     if pins.sharded and pins.replicas and not shards_evenly(graph, pins.replicas):
         facts.append(f"its weights have no dimension that {pins.replicas} shards divide")

@@ -60,7 +60,7 @@ class UnevenSearch:
         self._chain, self._spec, self._preference = chain, spec, preference
         self._batch = spec.training.global_batch_size
         graph = chain.graph
-        self._rules = Rules.of_job(spec, graph)
+        self._rules = Rules.of_job(spec)
         self._smallest = graph.min_micro_batch_size
         self._largest = cache(self._largest_that_fits)
         self._ideals: list[tuple[int, float]] = []

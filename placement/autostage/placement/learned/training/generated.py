@@ -107,4 +107,4 @@ class _Builder:
 def generated_graph(rng: random.Random) -> Graph:
     builder = _Builder(rng)
     builder.model()
-    return Graph(fingerprint="generated", ops=builder.ops, parameters=builder.parameters, branches=True)
+    return Graph(fingerprint="generated", ops=builder.ops, parameters=builder.parameters)
