@@ -63,6 +63,21 @@ def adam_gpt2():
     return replace(zoo.gpt2(), optimizer=partial(torch.optim.AdamW, lr=1e-3))
 
 
+def hiera(fault=0.0):
+    """Its two stages and the plain loop take different sides of a near tie."""
+    from benchmarks.architectures import jobs  # It imports transformers, which the other jobs do without.
+
+    training = jobs.job("image/hiera", keeps_widths=False, lr=0.0022133481611622944)
+    optimizer = training.optimizer
+
+    def mistuned(named):
+        built = optimizer(named)
+        built.param_groups[0]["momentum"] += fault * dist.is_initialized()
+        return built
+
+    return replace(training, optimizer=mistuned)
+
+
 def verify(entrypoint="noisy", params=None, training=None, **pins):
     settings = {"steps": 100, "shuffle": True, **(training or {})}
     job = check.verified_job(harness.job(f"test_verify:{entrypoint}", params, training=settings, **pins))
@@ -86,6 +101,14 @@ def test_a_faithful_run_matches_in_spite_of_noise_and_adam(tmp_path):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_a_transformer_under_adam_matches_on_two_stages(device):
     assert verify("adam_gpt2", stages=2, device=device).matches
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", [0.0, 0.001])
+def test_a_near_tie_is_no_fault_and_hides_no_smaller_one(fault):
+    settings = {"shuffle": False, "globalBatchSize": 8}
+    comparison = verify("hiera", {"fault": fault}, settings, stages=2, microbatches=2)
+    assert comparison.matches == (not fault)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from autostage.runtime.verification.plain_loop import PlainRun, Tensors, train_p
 
 _ROUNDING_MARGIN = 10
 """A tensor may differ this many times as much as it does between two plain runs that round differently."""
+_MOST_NUDGES = 12
+"""Rounding decides a near tie, as in max pooling, so only some plain runs take the side that the job took."""
 _OUTLIER_SHARE = 0.01
 """Of a tensor's updates, where the optimizer is not linear: a gradient near zero may have either sign."""
 
@@ -33,15 +36,15 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
         for start in range(0, settings.steps * batch, batch)
     ]
 
-    @cache
-    def plain(nudged: bool) -> PlainRun:
+    def plain(nudge: int) -> PlainRun:
         with blame_user("the plain PyTorch loop"), on_host():
-            run = train_plainly(training, settings, steps, nudged)
+            run = train_plainly(training, settings, steps, nudge)
             if run.optimizer_error and job.spec.devices.type == "cpu":
                 raise run.optimizer_error
         return run
 
-    run, records = plain(False), (trained / "metrics.jsonl").read_text().splitlines()
+    nudged = cache(lambda: plain(1))
+    run, records = plain(0), (trained / "metrics.jsonl").read_text().splitlines()
     losses = [json.loads(record)["loss"] for record in records]
     saved, saved_gradients = _reader(trained / "model", run), _reader(gradients / "model", run)
     kinds: dict[str, tuple[Callable[[str], torch.Tensor], Callable[[PlainRun], Tensors]]] = {
@@ -50,12 +53,38 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
         "Updates": (lambda name: saved(name) - wide(run.initial[name]), lambda run: run.updates),
         "Buffers": (saved, lambda run: run.buffers),
     }
-    comparison = Comparison(losses, run.losses, {}, run.draws_noise)
-    for kind, (actual, of) in kinds.items():
-        if expected := {n: tensor for n, tensor in of(run).items() if kind == "Losses" or n in run.keys}:
-            outliers = _OUTLIER_SHARE if kind == "Updates" and not run.is_linear else 0.0
-            nudged = lambda of=of: of(plain(True))  # noqa: E731
-            comparison.differences[kind] = _difference(actual, expected, nudged, outliers, kind == "Buffers")
+
+    def differences(reference: PlainRun, other: PlainRun | None = None) -> dict[str, Difference]:
+        """Of the job, or of an `other` plain run."""
+        found = {}
+        for kind, (actual, of) in kinds.items():
+            if expected := {
+                n: tensor for n, tensor in of(reference).items() if kind == "Losses" or n in run.keys
+            }:
+                outliers = _OUTLIER_SHARE if kind == "Updates" and not run.is_linear else 0.0
+                rounding = lambda of=of: (of(run), of(nudged()))  # noqa: E731
+                values = of(other).__getitem__ if other else actual
+                found[kind] = _difference(values, expected, rounding, outliers, kind == "Buffers")
+        return found
+
+    comparison, spread = Comparison(losses, run.losses, differences(run), run.draws_noise), 0.0
+    for nudge in () if comparison.matches or run.draws_noise else range(1, _MOST_NUDGES + 1):
+        other = nudged() if nudge == 1 else plain(nudge)
+        # It is a reference of its own. As a margin, its distance would let a fault of that size pass.
+        if (found := replace(comparison, differences=differences(other))).matches:
+            for kind, difference in comparison.differences.items():
+                difference.unexplained = min(difference.unexplained, found.differences[kind].unexplained)
+            comparison.remarks.append(
+                "The model is sensitive to rounding: plain PyTorch gives the split's result when its weights "
+                "start a rounding error away."
+            )
+            break
+        spread = max(spread, *(difference.unexplained for difference in differences(run, other).values()))
+    if not comparison.matches and spread > TOLERANCE:
+        comparison.remarks.append(
+            f"Rounding alone moves plain PyTorch's own result by {spread:.1e}, so a difference of that size "
+            "may be rounding or a fault; compare fewer --steps, or with another training.seed."
+        )
     if run.optimizer_error:
         problem = summary(run.optimizer_error)
         comparison.remarks.append(
@@ -83,7 +112,7 @@ def _reader(folder: Path, run: PlainRun) -> Callable[[str], torch.Tensor]:
 def _difference(
     actual: Callable[[str], torch.Tensor],
     expected: Tensors,
-    nudged: Callable[[], Tensors],
+    rounding: Callable[[], tuple[Tensors, Tensors]],
     outliers: float,
     one_by_one: bool,
 ) -> Difference:
@@ -97,21 +126,22 @@ def _difference(
         worst = max(shares, key=shares.__getitem__)
         return shares[worst] if one_by_one else math.hypot(*shares.values()), worst
 
-    def apart(values: torch.Tensor, name: str) -> torch.Tensor:
-        """Equal infinities, as in a mask, do not differ."""
-        return (wide(values) - wide(expected[name])).masked_fill(wide(values) == wide(expected[name]), 0)
-
-    error, worst = relative({name: _norm(apart(actual(name), name)) for name in expected})
+    error, worst = relative({name: _norm(_apart(actual(name), expected[name])) for name in expected})
     if error <= TOLERANCE:
         return Difference(error, error, worst)
-    other = nudged()
+    one, other = rounding()
     beyond = {
-        name: _norm(apart(actual(name), name), outliers)
-        - _ROUNDING_MARGIN * _norm(apart(other[name], name), outliers)
+        name: _norm(_apart(actual(name), expected[name]), outliers)
+        - _ROUNDING_MARGIN * _norm(_apart(other[name], one[name]), outliers)
         for name in expected
     }
     unexplained, worst_beyond = relative({name: 0.0 if left < 0 else left for name, left in beyond.items()})
     return Difference(error, unexplained, worst_beyond if unexplained > TOLERANCE else worst)
+
+
+def _apart(values: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """Equal infinities, as in a mask, do not differ."""
+    return (wide(values) - wide(expected)).masked_fill(wide(values) == wide(expected), 0)
 
 
 def _norm(tensor: torch.Tensor, outliers: float = 0.0) -> float:
