@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
 
-from autostage.cli.local.job import progress_console
+from autostage.cli.terminal.console import progress_console
 from autostage.runtime import Training
 from benchmarks.prediction.entries import Entry, enter, take_rounds
 from benchmarks.training.models import LENGTH, WIDTH, Embedding, GPTBlock, optimizer

@@ -20,7 +20,7 @@ from rich.console import Console
 from rich.table import Table
 
 from autostage.api.plan import Plan
-from autostage.cli.local.job import progress_console
+from autostage.cli.terminal.console import progress_console
 from benchmarks.prediction.entries import Entry, enter, estimate, take_rounds
 from benchmarks.training.models import CASES
 

@@ -3,7 +3,7 @@
 import pytest
 
 from autostage.api.job import JobSpec
-from autostage.cli.local.job import plan_here
+from autostage.cli.local.job import plan_for_this_machine
 from autostage.runtime import local
 from benchmarks.operator.load import graph
 
@@ -17,7 +17,7 @@ def planned(**devices):
             "parallelism": {"placer": "dp"},
         }
     )
-    return plan_here(graph(0), local.this_machine(spec), spec)
+    return plan_for_this_machine(graph(0), local.this_machine(spec), spec)
 
 
 @pytest.fixture(autouse=True)

@@ -6,8 +6,9 @@ import pytest
 
 from autostage.api.bundled import bundled
 from autostage.api.errors import UserError
-from autostage.cli.commands.plan import Format, plan
+from autostage.cli.commands.plan import plan
 from autostage.cli.local.job import LocalJob
+from autostage.cli.options import OutputFormat
 from autostage.runtime import local
 from tests.operator.fixtures import graph, manifest, node
 
@@ -25,7 +26,7 @@ def test_values_put_a_saved_cluster_on_its_fast_network(tmp_path, monkeypatch, c
     cluster.write_text(json.dumps({"kind": "List", "items": nodes}))
 
     def planned(*values):
-        plan(job, cluster, list(values), output=Format.JSON)
+        plan(job, cluster, list(values), output=OutputFormat.JSON)
         return json.loads(capsys.readouterr().out)
 
     tcp, efa = planned(), planned(EFA)

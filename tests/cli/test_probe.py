@@ -15,8 +15,9 @@ from autostage.api.reports import PEER_LOST, Failure
 from autostage.cli.local import links
 from autostage.cli.local.job import LocalJob
 from autostage.cli.main import app
-from autostage.cli.probing.cluster import Survey, Wishes
-from autostage.cli.probing.runner import obstacle
+from autostage.cli.probing.cluster import ClusterProbe, ProbeOptions
+from autostage.cli.probing.manifests import PROBE_LABEL
+from autostage.cli.probing.runner import failure_message
 from autostage.runtime import local
 from autostage.runtime.probing.sampling import trials_of
 from tests.operator.fixtures import GPU, graph, manifest, node
@@ -86,9 +87,9 @@ class Listing:
         return {"items": self._items.get(path, [])}
 
 
-def probe_of(nodes, pods=(), **wishes):
-    wishes = Wishes(Listing.namespace, image="runtime", **wishes)
-    return Survey(Listing(nodes, pods), wishes, lambda _: None).probe
+def probe_of(nodes, pods=(), **options):
+    options = ProbeOptions(Listing.namespace, image="runtime", **options)
+    return ClusterProbe(Listing(nodes, pods), options, lambda _: None).manifests
 
 
 def test_a_large_cluster_gets_few_pods_that_cover_every_span():
@@ -117,6 +118,21 @@ def test_pods_get_their_nodes_network_profile():
     assert over_tcp.network_profile is None and len({pod.node for pod in over_tcp.pods}) == 3
     with pytest.raises(UserError, match="one of: efa-p5, none"):
         probe_of(nodes, values=[EFA], network="ib")
+
+
+def test_pods_have_a_jobs_security_defaults_and_neither_its_rights_nor_its_labels():
+    probe = probe_of([node(name, 1) for name in "ab"])
+    for pod in probe.dependents("uid")[2:]:
+        spec, (container,) = pod["spec"], pod["spec"]["containers"]
+        assert spec["securityContext"]["runAsNonRoot"]
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
+        assert not spec["automountServiceAccountToken"] and "serviceAccountName" not in spec
+        assert pod["metadata"]["labels"] == {PROBE_LABEL: probe.name}
+        (volume,) = (volume for volume in spec["volumes"] if "configMap" in volume)
+        (mount,) = (mount for mount in container["volumeMounts"] if mount["name"] == volume["name"])
+        (file,) = probe.config_map()["data"]
+        assert volume["configMap"]["name"] == probe.name
+        assert f"{mount['mountPath']}/{file}" in container["command"]
 
 
 def test_busy_nodes_are_left_out_unless_they_were_named():
@@ -153,5 +169,5 @@ def test_the_pod_at_fault_is_named_before_its_peers(status, advice):
     probe = probe_of([node(name, 1) for name in "ab"])
     bereft = ended(Failure(reason=PEER_LOST, message="b has gone").model_dump_json())
     pods = {name: {"status": s} for name, s in zip(probe.pod_names, (bereft, status), strict=True)}
-    problem = obstacle(probe, pods, 30)
+    problem = failure_message(probe, pods, 30)
     assert "pod on b" in problem and advice in problem

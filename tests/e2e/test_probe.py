@@ -15,6 +15,7 @@ from autostage.api.probe import ProbeResult
 from autostage.cli.main import app
 from autostage.cli.probing.manifests import PROBE_LABEL
 from autostage.sandbox.node.modes import Mode
+from tests.e2e.admission_chain import policy
 from tests.operator.driving import POOL_LABEL, Pool, await_phase
 
 TAINT = {"key": "example.com/probed", "effect": "NoSchedule"}
@@ -64,6 +65,19 @@ def test_an_interrupted_probe_leaves_nothing(namespace):
                 process.send_signal(signal.SIGINT)
             assert "The probe was stopped." in process.communicate(timeout=30)[1]
         namespace.wait(lambda: is_tidy(namespace), "the probe's objects to go")
+
+
+@pytest.mark.slow
+def test_a_probe_runs_where_user_ids_must_be_in_a_projects_range(namespace, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", namespace.env["KUBECONFIG"])
+    fields = (f"object.spec.securityContext.?{name}.orValue(1000650000)" for name in ("runAsUser", "fsGroup"))
+    in_range = " && ".join(f"{field} >= 1000650000" for field in fields)
+    options = ("-n", namespace.namespace, "--node", "ranged", "--tolerate", TAINT["key"], "--seconds", "0.05")
+    with (
+        namespace.node("ranged", {}, ROOM | {"cpu": "2"}, [TAINT]),
+        policy(namespace, in_range, "not in range", reason="Forbidden"),
+    ):
+        assert ProbeResult.from_json(probe(*options, "-o", "json")).findings
 
 
 def test_a_tenant_cannot_change_the_figures(namespace, tmp_path, monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 from autostage.api.errors import UserError
 from autostage.api.plan import Plan
 from autostage.cli.scaling import axes
-from autostage.cli.scaling.hardware import doublings
+from autostage.cli.scaling.hardware import default_device_counts
 from autostage.report.scaling.study import Failure, Result, Study
 from autostage.report.scaling.sweep import Setting, Sweep
 from tests.operator.fixtures import spec_of
@@ -72,7 +72,7 @@ def test_a_point_of_several_series_is_visited_once():
     ],
 )
 def test_device_counts_double_within_the_pins(pins, free, counts):
-    assert doublings(spec_of(parallelism=pins), free) == counts
+    assert default_device_counts(spec_of(parallelism=pins), free) == counts
 
 
 def test_values_are_read_as_in_a_manifest():

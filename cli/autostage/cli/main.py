@@ -15,27 +15,27 @@ from autostage.cli.commands import (
     demo,
     logs,
     plan,
+    probe,
     report,
     run,
     sandbox,
+    scale,
     status,
     topology,
     train_policy,
     verify,
 )
-from autostage.cli.commands.probe import probe
-from autostage.cli.commands.scale import scale
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(verify.verify)
 app.command()(report.report)
-app.command()(scale)
+app.command()(scale.scale)
 app.command()(status.status)
 app.command()(logs.logs)
 app.command()(topology.topology)
-app.command()(probe)
+app.command()(probe.probe)
 app.command()(demo.demo)
 app.command()(train_policy.train_policy)
 app.add_typer(sandbox.app, name="sandbox")

@@ -1,1 +1,1 @@
-"""A local cluster: a real control plane on loopback, and a stand-in that runs pods as processes."""
+"""A local cluster: a real control plane on loopback, and a kubelet that runs pods as processes."""

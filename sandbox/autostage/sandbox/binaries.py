@@ -31,7 +31,7 @@ Binaries = dict[str, Path]
 
 
 class Unavailable(UserError):
-    """This machine cannot run a sandbox."""
+    """Raised when this machine cannot run a sandbox."""
 
     def __init__(self, message: str) -> None:
         super().__init__(message, "SandboxUnavailable")
@@ -46,7 +46,7 @@ class _Bundle(NamedTuple):
 
     @property
     def folder(self) -> Path:
-        """Named for the pins, so that a release with other pins gets its own."""
+        """The folder to fetch into. Its name follows the pinned versions, so other pins get their own."""
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
         digest = hashlib.sha256(" ".join(self.packages).encode()).hexdigest()
         return cache / "autostage" / f"tools-{digest[:8]}"
@@ -63,19 +63,19 @@ _PROMETHEUS = _Bundle("Prometheus", ("prometheus>=2.34",), ("prometheus",))
 def find_binaries() -> Binaries:
     if sys.platform != "linux":
         raise Unavailable("the sandbox needs Linux, because its pods run under bubblewrap")
-    with _explaining(_CLUSTER):
-        found = _completed(_CLUSTER, _cluster_on_path())
+    with _reporting_errors(_CLUSTER):
+        found = _fetch_missing(_CLUSTER, _cluster_on_path())
         _check_bubblewrap(found["bwrap"])
     return found
 
 
 def find_prometheus() -> Path:
-    with _explaining(_PROMETHEUS):
-        return _completed(_PROMETHEUS, _on_path(_PROMETHEUS))["prometheus"]
+    with _reporting_errors(_PROMETHEUS):
+        return _fetch_missing(_PROMETHEUS, _on_path(_PROMETHEUS))["prometheus"]
 
 
 @contextmanager
-def _explaining(bundle: _Bundle) -> Iterator[None]:
+def _reporting_errors(bundle: _Bundle) -> Iterator[None]:
     try:
         yield
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -99,7 +99,7 @@ def _cluster_on_path() -> Binaries:
     return found
 
 
-def _completed(bundle: _Bundle, found: Binaries) -> Binaries:
+def _fetch_missing(bundle: _Bundle, found: Binaries) -> Binaries:
     missing = [name for name in bundle.programs if name not in found]
     if missing and not bundle.is_fetched():
         _fetch(bundle, missing)

@@ -1,4 +1,7 @@
-"""The API server as raw JSON: typed models would cost several times the CPU with thousands of pods."""
+"""A client for the API server, on raw JSON.
+
+Typed models would cost several times the CPU with thousands of pods.
+"""
 
 import asyncio
 import datetime
@@ -26,15 +29,17 @@ def core_path(plural: str, name: str = "", namespace: str = "") -> str:
     return "/".join(filter(None, ["/api/v1", namespace and f"namespaces/{namespace}", plural, name]))
 
 
-class Refused(Exception):
-    """The API server's own answer, which a retry would not change."""
+class RequestRefused(Exception):
+    """An error from the API server that a retry would not change."""
 
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
 
 
-class Client:
+class SandboxClient:
+    """An asynchronous client with the administrator's certificate."""
+
     def __init__(self, url: str, pki: Path) -> None:
         context = ssl.create_default_context(cafile=pki / "ca.crt")
         context.load_cert_chain(pki / "admin.crt", pki / "admin.key")
@@ -43,7 +48,7 @@ class Client:
         )
 
     async def request(self, method: str, path: str, body: Object | None = None) -> Object:
-        """Waits out an outage, as a kubelet does."""
+        """Sends a request, and retries through an outage as a kubelet does."""
         kind = "application/strategic-merge-patch+json" if method == "PATCH" else "application/json"
         data = None if body is None else json.dumps(body)
         while True:
@@ -54,22 +59,23 @@ class Client:
                     if reply.ok:
                         return await reply.json()
                     if reply.status < 500 and reply.status != 429:
-                        raise Refused(reply.status, (await reply.json())["message"])
+                        raise RequestRefused(reply.status, (await reply.json())["message"])
             except (aiohttp.ClientError, TimeoutError) as error:
                 logger.debug("%s %s: %s", method, path, error)
             await asyncio.sleep(0.5)
 
     async def write(self, method: str, path: str, body: Object | None = None) -> bool:
-        """False if refused, which is routine when the object has just come or gone."""
+        """Returns False if the write is refused, which is routine when the object has just come or gone."""
         try:
             await self.request(method, path, body)
-        except Refused as error:
+        except RequestRefused as error:
             if error.status not in (404, 409):
                 logger.warning("%s %s: %s", method, path, error)
             return False
         return True
 
     async def ready(self) -> None:
+        """Waits until the API server is ready."""
         while True:
             try:
                 async with self.session.get("/readyz") as reply:
@@ -80,11 +86,11 @@ class Client:
             await asyncio.sleep(0.2)
 
 
-class Mirror:
-    """Every object of one kind, by UID, kept current by a watch."""
+class Informer:
+    """A cache of every object of one kind, by UID, that a watch keeps current."""
 
-    def __init__(self, client: Client, plural: str, changed: Callable[[Object, bool], None]) -> None:
-        """`changed` gets the object, and whether it is gone."""
+    def __init__(self, client: SandboxClient, plural: str, changed: Callable[[Object, bool], None]) -> None:
+        """`changed` is called with each object that changes, and with whether it was deleted."""
         self._client = client
         self._path = core_path(plural)
         self._changed = changed
@@ -100,7 +106,7 @@ class Mirror:
                 for item in current.values():
                     self._record(item, gone=False)
                 await self._watch(listing["metadata"]["resourceVersion"])
-            except (aiohttp.ClientError, TimeoutError, Refused, json.JSONDecodeError) as error:
+            except (aiohttp.ClientError, TimeoutError, RequestRefused, json.JSONDecodeError) as error:
                 logger.info("the watch of %s ended: %s", self._path, error)
             await asyncio.sleep(0.2)
 

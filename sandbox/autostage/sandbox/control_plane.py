@@ -11,7 +11,7 @@ from typing import NoReturn
 from autostage.api.errors import UserError
 from autostage.sandbox.binaries import Binaries
 from autostage.sandbox.layout import Sandbox
-from autostage.sandbox.network import API_ADDRESS, Network, free_ports
+from autostage.sandbox.network import API_ADDRESS, LoopbackNetwork, free_ports
 from autostage.sandbox.pki import API_NAMES, Authority, write_key, write_kubeconfig
 
 logger = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _PR_SET_PDEATHSIG = 1
 _libc = ctypes.CDLL(None)
 
 
-def write_credentials(sandbox: Sandbox, network: Network) -> None:
+def write_credentials(sandbox: Sandbox, network: LoopbackNetwork) -> None:
     folder = sandbox.state / "pki"
     folder.mkdir()
     users = Authority(folder, "ca")
@@ -37,8 +37,11 @@ def write_credentials(sandbox: Sandbox, network: Network) -> None:
     write_key(folder / "service-account.key")
 
 
-def component_flags(network: Network) -> dict[str, Flags]:
-    """Paths are relative to the state folder, whose own name may hold a comma or a space."""
+def component_flags(network: LoopbackNetwork) -> dict[str, Flags]:
+    """Returns each component's flags.
+
+    Paths are relative to the state folder, whose own name may hold a comma or a space.
+    """
     client, peer = (f"https://{network.node_ip}:{port}" for port in free_ports(network.node_ip, 2))
     ca, certificate, key = "pki/backend-ca.crt", "pki/backend.crt", "pki/backend.key"
     etcd_tls = {"cert-file": certificate, "key-file": key, "trusted-ca-file": ca, "client-cert-auth": "true"}
@@ -96,12 +99,14 @@ def component_flags(network: Network) -> dict[str, Flags]:
 
 
 class ControlPlane:
-    def __init__(self, sandbox: Sandbox, binaries: Binaries, network: Network) -> None:
+    """The processes of the control plane, which end with this one."""
+
+    def __init__(self, sandbox: Sandbox, binaries: Binaries, network: LoopbackNetwork) -> None:
         self._sandbox = sandbox
         self._binaries = binaries
         self._flags = component_flags(network)
         self.started = False
-        """From then on a component that exits is started again, as a static pod would be."""
+        """Once set, a component that exits is started again, as a static pod would be."""
 
     async def run(self, name: str) -> NoReturn:
         log = self._sandbox.logs / f"{name}.log"

@@ -1,4 +1,4 @@
-"""What a sandbox keeps in its folder, which may hold the user's own files too."""
+"""The files in a sandbox's folder, which may hold the user's own files too."""
 
 import os
 import shlex
@@ -18,6 +18,8 @@ _CLIENTS = ("kubectl", "helm")
 
 @dataclass(frozen=True)
 class Sandbox:
+    """A sandbox's folder: the paths in it, and kubectl and helm set up for its cluster."""
+
     root: Path
 
     @classmethod
@@ -34,7 +36,7 @@ class Sandbox:
 
     @property
     def volumes(self) -> Path:
-        """Holds `NAMESPACE/CLAIM` for each claim. It outlives the sandbox."""
+        """Holds a folder `NAMESPACE/CLAIM` for each claim, and outlives the sandbox."""
         return self.root / "volumes"
 
     @property
@@ -47,7 +49,7 @@ class Sandbox:
 
     @property
     def state(self) -> Path:
-        """Keys, etcd's data and the pods' files. It goes when the sandbox stops."""
+        """Holds keys, etcd's data and the pods' files, and is deleted when the sandbox stops."""
         return self.private / "state"
 
     @property
@@ -67,13 +69,16 @@ class Sandbox:
         return {name: str(path) for name, path in paths.items()}
 
     def environment(self) -> dict[str, str]:
-        """This process's environment, with kubectl and helm pointed at the sandbox and nowhere else."""
+        """Returns this process's environment, with kubectl and helm pointed only at the sandbox."""
         kept = {name: value for name, value in os.environ.items() if not name.startswith(("HELM_", "KUBE"))}
         path = f"{self.bin}{os.pathsep}{os.environ.get('PATH', os.defpath)}"
         return kept | self._client_variables() | {"PATH": path, "KUBERC": "off"}
 
     def write_client(self, name: str, program: Path) -> None:
-        """A script and not a link, so that it falls back on the sandbox rather than on ~/.kube."""
+        """Writes a script that runs kubectl or helm.
+
+        Unlike a link, it defaults to the sandbox, not ~/.kube.
+        """
         defaults = [
             f'[ -n "${variable}" ] || export {variable}={shlex.quote(value)}'
             for variable, value in self._client_variables().items()
@@ -86,7 +91,7 @@ class Sandbox:
         script.chmod(0o755)
 
     def run(self, client: str, *args: object, stdin: str = "") -> str:
-        """The output of kubectl or helm."""
+        """Runs kubectl or helm, and returns its output."""
         command = [str(self.bin / client), *map(str, args)]
         result = subprocess.run(command, input=stdin, env=self.environment(), text=True, capture_output=True)
         if result.returncode:
@@ -95,6 +100,7 @@ class Sandbox:
 
 
 def is_ours(path: Path) -> bool:
+    """Returns whether a sandbox wrote this file, and so may replace it."""
     if path.is_symlink() or not path.is_file():
         return False
     with path.open("rb") as file:

@@ -30,12 +30,12 @@ _STOP_SECONDS = 20
 
 
 def up(folder: Path, chart: bool = True, prometheus: bool = False) -> Sandbox:
-    """Start a sandbox that runs until `down`. One that already runs is kept, and gets what it lacks."""
+    """Starts a sandbox that runs until `down`. One that already runs only gets its missing add-ons."""
     sandbox = Sandbox.at(folder)
-    with _exclusively(sandbox):
+    with _locked(sandbox):
         if _supervisor(sandbox):
             logger.info("The sandbox in %s is already running", sandbox.root)
-            _furnish(sandbox, chart, prometheus)
+            _install_addons(sandbox, chart, prometheus)
             return sandbox
         process = _start(sandbox, chart, prometheus)
         assert process.stdin
@@ -46,9 +46,9 @@ def up(folder: Path, chart: bool = True, prometheus: bool = False) -> Sandbox:
 
 @contextmanager
 def running(folder: Path, chart: bool = True) -> Iterator[Sandbox]:
-    """A sandbox that ends with the block, or with this process, however that ends."""
+    """Runs a sandbox until the block ends, or this process does, however that happens."""
     sandbox = Sandbox.at(folder)
-    with _exclusively(sandbox):
+    with _locked(sandbox):
         if _supervisor(sandbox):
             raise UserError(f"a sandbox already runs in {sandbox.root}; use another folder")
         process = _start(sandbox, chart)
@@ -59,11 +59,11 @@ def running(folder: Path, chart: bool = True) -> Iterator[Sandbox]:
 
 
 def down(folder: Path) -> bool:
-    """Stop the sandbox and remove all but its claims' files. False if none was running."""
+    """Stops the sandbox and removes all but its claims' files. Returns False if none was running."""
     sandbox = Sandbox.at(folder)
     if not os.path.isdir(sandbox.private):  # noqa: PTH112 - Path.is_dir raises on a folder we may not enter
         return False
-    with _exclusively(sandbox):
+    with _locked(sandbox):
         stopped = _stop(sandbox)
         remove_tree(sandbox.private)
     return stopped
@@ -78,7 +78,7 @@ def remove_state(sandbox: Sandbox) -> None:
 
 
 @contextmanager
-def _exclusively(sandbox: Sandbox) -> Iterator[None]:
+def _locked(sandbox: Sandbox) -> Iterator[None]:
     if os.pathsep in str(sandbox.root):
         raise UserError(
             f"{sandbox.root} has a '{os.pathsep}', which PATH and KUBECONFIG cannot hold; rename it"
@@ -101,10 +101,10 @@ def _start(sandbox: Sandbox, chart: bool, prometheus: bool = False) -> "subproce
             raise UserError(
                 f"{path} exists and the sandbox did not write it; move it, or choose another folder"
             )
-    GpuDriver.default()  # so that a malformed one is told here, and not by each pod
+    GpuDriver.default()  # Reports a malformed driver once, and not in each pod.
     binaries = find_binaries()
     if prometheus:
-        find_prometheus()  # so that a lack of it is told before anything starts
+        find_prometheus()  # Reports that it is missing before anything starts.
     logger.info("Starting the control plane")
     remove_state(sandbox)
     remove_tree(sandbox.private)
@@ -124,14 +124,14 @@ def _start(sandbox: Sandbox, chart: bool, prometheus: bool = False) -> "subproce
         for name in ("kubectl", "helm"):
             sandbox.write_client(name, binaries[name])
         _await_ready(sandbox, process)
-        _furnish(sandbox, chart, prometheus)
+        _install_addons(sandbox, chart, prometheus)
     except BaseException:
         _end(sandbox, process)
         raise
     return process
 
 
-def _furnish(sandbox: Sandbox, chart: bool, prometheus: bool) -> None:
+def _install_addons(sandbox: Sandbox, chart: bool, prometheus: bool) -> None:
     if chart:
         ensure_operator(sandbox)
     if prometheus:
@@ -188,7 +188,7 @@ def _stop(sandbox: Sandbox) -> bool:
 
 
 def _await_exit(processes: list[psutil.Process]) -> bool:
-    """Unlike psutil's own wait, this does not depend on an init process that reaps orphans."""
+    """Returns whether all ended in time. Unlike psutil's wait, it needs no init that reaps orphans."""
     deadline = time.monotonic() + _STOP_SECONDS
     for process in processes:
         with suppress(psutil.NoSuchProcess):

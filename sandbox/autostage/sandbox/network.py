@@ -1,4 +1,4 @@
-"""A sandbox's share of 127.0.0.0/8. Linux routes all of it to loopback without any set-up."""
+"""Gives each sandbox a part of 127.0.0.0/8, all of which Linux routes to loopback without set-up."""
 
 import errno
 import ipaddress
@@ -23,7 +23,9 @@ def free_ports(address: str, count: int) -> list[int]:
 
 
 @dataclass
-class Network:
+class LoopbackNetwork:
+    """One sandbox's subnet, with the addresses of its API server, nodes and pods."""
+
     subnet: ipaddress.IPv4Network
     listener: socket.socket
     """Serves pod logs. While it is bound, no other sandbox can take the subnet."""
@@ -31,7 +33,7 @@ class Network:
     _last_index: int = field(default=0, init=False)
 
     @classmethod
-    def claim(cls) -> "Network":
+    def claim(cls) -> "LoopbackNetwork":
         for octet in range(100, 255):
             subnet = ipaddress.IPv4Network(f"127.{octet}.0.0/16")
             try:
@@ -52,7 +54,7 @@ class Network:
         return f"https://{API_ADDRESS}:{self.api_port}"
 
     def next_pod_ip(self, taken: Container[str]) -> str:
-        """Addresses are reused as late as possible, so that a stale peer finds nobody there."""
+        """Returns a free address. Each is reused as late as possible, so that a stale peer finds nobody."""
         while True:
             self._last_index = self._last_index % (self.subnet.num_addresses - 258) + 1
             if (address := str(self.subnet[256 + self._last_index])) not in taken:

@@ -1,4 +1,7 @@
-"""Keys and certificates. Other users of the machine share loopback, so every port asks for one."""
+"""Writes keys and certificates.
+
+Other users of the machine share loopback, so every port asks for a client certificate.
+"""
 
 import base64
 import datetime
@@ -35,7 +38,7 @@ def write_key(path: Path) -> ec.EllipticCurvePrivateKey:
 
 
 class Authority:
-    """Writes `NAME.crt` and `NAME.key` into a folder, for itself and for whoever it vouches for."""
+    """A certificate authority. It writes `NAME.crt` and `NAME.key` for itself and for each subject."""
 
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder

@@ -6,7 +6,7 @@ from typing import NoReturn
 
 from kubernetes.utils.quantity import parse_quantity
 
-from autostage.sandbox.client import Client, Mirror, Object, core_path
+from autostage.sandbox.client import Informer, Object, SandboxClient, core_path
 from autostage.sandbox.folders import remove_tree
 
 PROVISIONER = "sandbox.autostage.dev/folder"
@@ -14,8 +14,10 @@ STORAGE_CLASS = "standard"
 _PROVISIONED_BY = "pv.kubernetes.io/provisioned-by"
 
 
-class Provisioner:
-    def __init__(self, client: Client, root: Path) -> None:
+class FolderProvisioner:
+    """Makes a folder and a PersistentVolume for each claim, and deletes them when it is released."""
+
+    def __init__(self, client: SandboxClient, root: Path) -> None:
         self._client = client
         self._root = root
         self._changed = asyncio.Event()
@@ -25,7 +27,7 @@ class Provisioner:
         storage_class = {"metadata": {"name": STORAGE_CLASS}, "provisioner": PROVISIONER}
         await self._client.write("POST", "/apis/storage.k8s.io/v1/storageclasses", storage_class)
         claims, volumes = (
-            Mirror(self._client, plural, lambda *_: self._changed.set())
+            Informer(self._client, plural, lambda *_: self._changed.set())
             for plural in ("persistentvolumeclaims", "persistentvolumes")
         )
         async with asyncio.TaskGroup() as tasks:
@@ -81,7 +83,7 @@ def _wants_folder(claim: Object) -> bool:
 
 
 def _is_for(volume: Object, claim: Object) -> bool:
-    """Whether the volume is tied to the claim's name, or is one that Kubernetes will bind it to."""
+    """Returns whether the volume is reserved for the claim's name, or Kubernetes will bind it to it."""
     offer, need = volume["spec"], claim["spec"]
     if reference := offer.get("claimRef"):
         return all(reference.get(key) == claim["metadata"][key] for key in ("namespace", "name"))

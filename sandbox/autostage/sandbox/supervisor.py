@@ -16,22 +16,22 @@ from typing import TextIO
 
 from autostage.api.errors import UserError
 from autostage.sandbox.binaries import Binaries
-from autostage.sandbox.client import Client, core_path
+from autostage.sandbox.client import SandboxClient, core_path
 from autostage.sandbox.control_plane import ControlPlane, write_credentials
 from autostage.sandbox.layout import NODES, Sandbox
 from autostage.sandbox.lifecycle import DETACH, remove_state
-from autostage.sandbox.network import Network
-from autostage.sandbox.node.kubelet import Agent
-from autostage.sandbox.provisioner import Provisioner
+from autostage.sandbox.network import LoopbackNetwork
+from autostage.sandbox.node.kubelet import SandboxKubelet
+from autostage.sandbox.provisioner import FolderProvisioner
 
 logger = logging.getLogger(__name__)
 
 
 async def _serve(sandbox: Sandbox, binaries: Binaries) -> None:
-    network = Network.claim()
+    network = LoopbackNetwork.claim()
     write_credentials(sandbox, network)
     plane = ControlPlane(sandbox, binaries, network)
-    client = Client(network.api_url, sandbox.state / "pki")
+    client = SandboxClient(network.api_url, sandbox.state / "pki")
     async with client.session, asyncio.TaskGroup() as tasks:
         tasks.create_task(plane.run("etcd"))
         tasks.create_task(plane.run("kube-apiserver"))
@@ -40,15 +40,15 @@ async def _serve(sandbox: Sandbox, binaries: Binaries) -> None:
         tasks.create_task(plane.run("kube-scheduler"))
         for name in NODES:
             await client.request("POST", core_path("nodes"), {"metadata": {"name": name}})
-        tasks.create_task(Agent(client, sandbox, network, binaries["bwrap"]).run())
-        tasks.create_task(Provisioner(client, sandbox.volumes).run())
-        while not await _takes_pods(client):
+        tasks.create_task(SandboxKubelet(client, sandbox, network, binaries["bwrap"]).run())
+        tasks.create_task(FolderProvisioner(client, sandbox.volumes).run())
+        while not await _accepts_pods(client):
             await asyncio.sleep(0.2)
         plane.started = True
         print(json.dumps({"error": None}), flush=True)
 
 
-async def _takes_pods(client: Client) -> bool:
+async def _accepts_pods(client: SandboxClient) -> bool:
     nodes = await client.request("GET", core_path("nodes"))
     accounts = await client.request("GET", core_path("serviceaccounts", namespace="default"))
     return bool(accounts["items"]) and not any(node["spec"].get("taints") for node in nodes["items"])

@@ -1,4 +1,4 @@
-"""Talks to the API server that kubectl would use. Whatever goes wrong on the way is a `UserError`."""
+"""A client for the API server that kubectl would use. Every failure becomes a `UserError`."""
 
 import json
 import os
@@ -32,16 +32,18 @@ Query = Mapping[str, str | int]
 
 
 class Connection:
+    """A blocking connection to one cluster, with the namespace that commands work in."""
+
     def __init__(self, namespace: str | None = None, context: str | None = None) -> None:
         configuration = Configuration()
-        usual_namespace = _configure(configuration, context)
+        default_namespace = _configure(configuration, context)
         configuration.retries = False
-        self.namespace: str = namespace or usual_namespace
+        self.namespace: str = namespace or default_namespace
         self.server: str = configuration.host
         self._client = ApiClient(configuration)
 
     def get(self, path: str, query: Query | None = None) -> Object | None:
-        """None if there is no such object."""
+        """Returns the object or list, or None if there is none."""
         try:
             with self._request(path, query or {}, READ_SECONDS) as response:
                 return json.loads(response.data)
@@ -62,13 +64,13 @@ class Connection:
         query: Query | None = None,
         forbidden: str = "",
     ) -> Object:
-        """`forbidden` is the remedy for a refusal. A PATCH is a merge patch."""
+        """Sends a write. A PATCH is a merge patch, and `forbidden` is the remedy to give for a 403."""
         with self._request(path, query or {}, READ_SECONDS, method, body, forbidden) as response:
             return json.loads(response.data)
 
-    def lines(self, path: str, query: Query, patience_seconds: float = READ_SECONDS) -> Iterator[str]:
-        """Each as soon as it has come."""
-        with self._request(path, query, patience_seconds) as response:
+    def lines(self, path: str, query: Query, timeout_seconds: float = READ_SECONDS) -> Iterator[str]:
+        """Yields the response's lines as they arrive."""
+        with self._request(path, query, timeout_seconds) as response:
             for line in response:
                 yield line.decode(errors="replace").rstrip("\r\n")
 
@@ -122,7 +124,7 @@ def _refusal(response: urllib3.HTTPResponse, forbidden: str | None) -> UserError
 
 
 def _configure(configuration: Configuration, context: str | None) -> str:
-    """Returns the namespace that kubectl would use."""
+    """Loads the kubeconfig into `configuration`, and returns the namespace that kubectl would use."""
     paths = os.environ.get("KUBECONFIG") or "~/.kube/config"
     try:
         merger = KubeConfigMerger(paths)

@@ -1,4 +1,4 @@
-"""The logs that a job's pods have, each read on from where it was left."""
+"""Reads the logs of a job's containers, and resumes each where it was left."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,7 +17,9 @@ _QUIET_SECONDS = 300
 """A followed log that says nothing for this long is asked for again, in case its connection is dead."""
 
 
-class Line(NamedTuple):
+class LogLine(NamedTuple):
+    """One line of a log, with its time and the label of its source."""
+
     time: datetime
     label: str
     text: str
@@ -25,47 +27,48 @@ class Line(NamedTuple):
 
 @dataclass
 class ContainerLog:
+    """One container's log, and how far it has been read."""
+
     job: ClusterJob
     pod: str
     container: str
     label: str
     ended: bool
-    """The container had, when its pod was listed."""
+    """Whether the container had ended when its pod was listed."""
     created: datetime
     latest: datetime | None = None
-    """Of the lines that have been read."""
+    """The time of the newest line that has been read."""
 
-    def so_far(self, tail: int | None) -> list[Line]:
+    def read(self, tail: int | None) -> list[LogLine]:
+        """Returns the lines that exist now, or the last `tail` of them."""
         if tail is None:
             return list(self._read({}, READ_SECONDS))
-        # Even for none, one line is needed to know where following starts.
+        # Even with a tail of 0, one line is needed to know where following starts.
         lines = list(self._read({"tailLines": max(tail, 1)}, READ_SECONDS))
         return lines if tail else []
 
-    def follow(self) -> Iterator[Line]:
+    def follow(self) -> Iterator[LogLine]:
         query = {"follow": "true"}
         if (latest := self.latest) is None:
             return self._read(query, _QUIET_SECONDS)
         query["sinceTime"] = f"{latest.astimezone(UTC):%Y-%m-%dT%H:%M:%SZ}"  # It takes whole seconds.
         return dropwhile(lambda line: line.time <= latest, self._read(query, _QUIET_SECONDS))
 
-    def _read(self, query: Query, patience_seconds: float) -> Iterator[Line]:
+    def _read(self, query: Query, timeout_seconds: float) -> Iterator[LogLine]:
         query = {**query, "container": self.container, "timestamps": "true"}
-        for line in self.job.connection.lines(
-            self.job.path("pods", self.pod, "log"), query, patience_seconds
-        ):
+        for line in self.job.connection.lines(self.job.path("pods", self.pod, "log"), query, timeout_seconds):
             stamp, _, text = line.partition(" ")
             try:
                 time = datetime.fromisoformat(stamp).astimezone(UTC)
-            except ValueError:  # A kubelet's own remark, such as that the log has been removed.
+            except ValueError:  # A kubelet's own message, such as that the log has been removed.
                 time, text = self.latest or self.created, line
             self.latest = max(time, self.latest or time)
-            # Of a progress bar, this leaves what a terminal would show.
-            yield Line(time, self.label, text.rpartition("\r")[2])
+            # Keeps only the last state of a progress bar, as a terminal would.
+            yield LogLine(time, self.label, text.rpartition("\r")[2])
 
 
 def logs_of(job: ClusterJob, pod: Object) -> Iterator[ContainerLog]:
-    """The trainer's once it has started, and that of an init container which kept it from starting."""
+    """Yields the trainer's log once it has started, and that of an init container that failed."""
     name = name_of(pod)
     label = name.removeprefix(f"{Job(job.raw).prefix}-")
     sidecars = {c["name"] for c in pod["spec"].get("initContainers", []) if c.get("restartPolicy")}

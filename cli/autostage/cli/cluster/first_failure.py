@@ -1,4 +1,4 @@
-"""Which pod a job's latest failure began in."""
+"""Finds the pod that a job's latest failure began in."""
 
 from collections.abc import Sequence
 
@@ -8,7 +8,7 @@ from autostage.operator.objects import Object, name_of
 
 
 def first_failure(status: JobStatus, pods: Sequence[Object]) -> FailureSummary | None:
-    """The operator's verdict. Until it has one on the present attempt, the pods are judged as it would."""
+    """Returns the failure in the status, or a newer one that the pods show and the status does not yet."""
     if status.plan and status.holds("Admitted"):
         gang = {member.name for member in status.plan.pods}
         causes = [
@@ -16,7 +16,7 @@ def first_failure(status: JobStatus, pods: Sequence[Object]) -> FailureSummary |
             for pod in pods
             if name_of(pod) in gang
             and (ending := ending_of(name_of(pod), pod))
-            # The operator may have deleted a pod since the status was read, and a peer's loss is no cause.
+            # The operator may have deleted a pod since the status was read, and losing a peer is an effect.
             and ending.blame in (Blame.FINAL, Blame.JOB)
         ]
         if causes:

@@ -23,15 +23,17 @@ from autostage.operator.job import Job
 from autostage.operator.objects import UID_LABEL, Object, dig, name_of
 from autostage.operator.specs.support import ASSIGNMENT_FILE
 
-_MOST_NAMES = 8
+_MAX_NAMES = 8
 
 
 def open_cluster_job(name: str, namespace: str | None = None, context: str | None = None) -> "ClusterJob":
-    """The cluster and the namespace default to kubectl's. `name` may be as in `apj/NAME`."""
+    """Reads a job. The cluster and the namespace default to kubectl's, and `name` may be `apj/NAME`."""
     return _read(Connection(namespace, context), name.rpartition("/")[2])
 
 
-class Event(NamedTuple):
+class JobEvent(NamedTuple):
+    """A Kubernetes Event about the job."""
+
     time: datetime
     reason: str
     message: str
@@ -39,7 +41,7 @@ class Event(NamedTuple):
 
 @dataclass(frozen=True)
 class ClusterJob:
-    """The job as it was when it was read."""
+    """A job in a cluster, as it was when it was read."""
 
     connection: Connection
     raw: Object
@@ -66,13 +68,13 @@ class ClusterJob:
                 "VersionMismatch",
             ) from error
 
-    def again(self) -> "ClusterJob | None":
-        """The job as it is now, or None if it has been deleted."""
+    def reread(self) -> "ClusterJob | None":
+        """Returns the job as it is now, or None if it has been deleted."""
         raw = self.connection.get(_jobs_path(self.namespace, self.name))
         return ClusterJob(self.connection, raw) if raw and Job(raw).uid == Job(self.raw).uid else None
 
     def plan(self) -> Plan | None:
-        """That of the newest attempt."""
+        """Returns the plan of the newest attempt."""
         return self._plan
 
     def graph(self) -> Graph | None:
@@ -80,7 +82,7 @@ class ClusterJob:
         return Graph.unpack(packed) if packed else None
 
     def measurements(self) -> Measurements | None:
-        """Only those that were taken under `plan()`."""
+        """Returns the latest measurements, unless they are of another plan or attempt than `plan()`."""
         packed = dig(self._report, "data", MEASUREMENTS_KEY)
         if not packed or (plan := self.plan()) is None:
             return None
@@ -89,17 +91,17 @@ class ClusterJob:
         return found if (found.attempt, found.fingerprint, len(found.stages)) == planned else None
 
     def reported_at(self) -> datetime | None:
-        """When the pods last wrote anything new, by the API server's clock."""
+        """Returns when the pods last changed their report, by the API server's clock."""
         writes = dig(self._report, "metadata", "managedFields") or []
         return max((datetime.fromisoformat(one["time"]) for one in writes if one.get("time")), default=None)
 
-    def events(self) -> list[Event]:
-        """Oldest first. A cluster usually keeps them for an hour."""
+    def events(self) -> list[JobEvent]:
+        """Returns the Events, oldest first. A cluster usually keeps them for an hour."""
         selector = {"fieldSelector": f"involvedObject.uid={Job(self.raw).uid}"}
         items = dig(self.connection.get(self.path("events"), selector), "items") or []
         items.sort(key=lambda item: item["metadata"]["resourceVersion"].zfill(20))  # Times are in seconds.
         return [
-            Event(
+            JobEvent(
                 datetime.fromisoformat(item["metadata"]["creationTimestamp"]),
                 item.get("reason", ""),
                 item.get("message", ""),
@@ -112,7 +114,7 @@ class ClusterJob:
         return dig(self.connection.get(self.path("pods"), selector), "items") or []
 
     def path(self, *parts: str) -> str:
-        """Of a core resource in the job's namespace."""
+        """Returns the URL path of a core resource in the job's namespace."""
         return "/api/v1/namespaces/" + "/".join(quote(part, safe="") for part in (self.namespace, *parts))
 
     @cached_property
@@ -153,7 +155,7 @@ def _read(connection: Connection, name: str) -> ClusterJob:
     namespace = connection.namespace
     if name and (raw := connection.get(_jobs_path(namespace, name))):
         return ClusterJob(connection, raw)
-    listing = connection.get(_jobs_path(namespace), {"limit": _MOST_NAMES})
+    listing = connection.get(_jobs_path(namespace), {"limit": _MAX_NAMES})
     if listing is None:
         raise UserError(
             f"Autostage is not installed in the cluster at {connection.server}; "

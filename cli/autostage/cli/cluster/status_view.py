@@ -1,4 +1,7 @@
-"""A job in a cluster, laid out for the terminal. A tenant's words are printable `Text`, never markup."""
+"""Lays out a job's status for the terminal.
+
+Text from a tenant is escaped and passed as `Text`, so that it is never read as markup.
+"""
 
 from collections.abc import Iterator, Sequence
 from datetime import datetime
@@ -20,7 +23,7 @@ from autostage.operator.lifecycle.pod_states import ending_of, has_started, has_
 from autostage.operator.objects import Object, dig, is_deleted, name_of
 from autostage.report import diagnosis
 
-Fact = tuple[str, str]
+_Row = tuple[str, str]
 
 _COLOURS = {"Running": "green", "Succeeded": "green", "Failed": "red"}
 _SILENT_SECONDS = 60
@@ -56,7 +59,7 @@ def status_view(job: ClusterJob, now: datetime) -> Group:
     return Group(*parts)
 
 
-def _state(status: JobStatus, now: datetime) -> Iterator[Fact]:
+def _state(status: JobStatus, now: datetime) -> Iterator[_Row]:
     message, admitted = status.message or "", status.condition("Admitted")
     if status.phase is None:
         yield "Waits for", "the operator; if that lasts, check that it runs and watches this namespace"
@@ -76,7 +79,7 @@ def _state(status: JobStatus, now: datetime) -> Iterator[Fact]:
         yield "Queue", status.queue
 
 
-def _progress(job: ClusterJob, measurements: Measurements | None, now: datetime) -> Iterator[Fact]:
+def _progress(job: ClusterJob, measurements: Measurements | None, now: datetime) -> Iterator[_Row]:
     # Read raw, because a job that failed for its spec has a status too.
     status, steps = job.status, job.raw["spec"]["training"]["steps"]
     progress = status.progress
@@ -120,7 +123,7 @@ def _rates(measurements: Measurements | None) -> str:
     return f", {samples} samples/s, {'under 0.1%' if ratio < 0.001 else f'{ratio:.1%}'} of peak FLOP/s"
 
 
-def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | None) -> Iterator[Fact]:
+def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | None) -> Iterator[_Row]:
     if (summary := status.plan) is None:
         return
     degrees = [format_count(summary.stages, "stage") + f" ({summary.schedule})" * (summary.stages > 1)]
@@ -142,7 +145,7 @@ def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | Non
     yield from (("Note", note) for note in summary.notes or [])
 
 
-def _history(job: ClusterJob, pods: Sequence[Object], now: datetime) -> Iterator[Fact]:
+def _history(job: ClusterJob, pods: Sequence[Object], now: datetime) -> Iterator[_Row]:
     status, scheduling = job.status, job.status.scheduling
     if status.attempt or status.restarts:
         limit = job.raw["spec"].get("backoffLimit")
@@ -220,7 +223,7 @@ def _ago(moment: datetime, now: datetime) -> str:
 
 
 def _duration(seconds: float) -> str:
-    """Its two largest units."""
+    """Formats a duration in its two largest units."""
     minutes, seconds = divmod(round(min(max(seconds, 0), 1e10)), 60)
     hours, minutes = divmod(minutes, 60)
     days, hours = divmod(hours, 24)

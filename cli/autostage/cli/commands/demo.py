@@ -67,7 +67,7 @@ def _say(text: str) -> None:
 
 
 def _new_output_folder(parent: Path) -> Path:
-    """`demo`, else `demo-2` and so on: an earlier run, or anything else of that name, is the user's."""
+    """Creates `demo`, or else `demo-2` and so on, so that nothing existing is overwritten."""
     try:
         parent.mkdir(exist_ok=True)
         for number in itertools.count(1):

@@ -1,4 +1,4 @@
-"""`autostage logs`."""
+"""`autostage logs`, which prints the logs of a job's pods."""
 
 from typing import Annotated
 
@@ -21,9 +21,9 @@ def logs(
 ) -> None:
     """Print the logs of all of a job's pods in order of time, after that of the pod that failed first."""
     from autostage.cli.cluster.job import open_cluster_job
-    from autostage.cli.cluster.log_printer import LogSession
+    from autostage.cli.cluster.log_printer import LogPrinter
 
-    session = LogSession(open_cluster_job(job, namespace, context), timestamps)
-    session.print_so_far(None if tail < 0 else tail)
+    printer = LogPrinter(open_cluster_job(job, namespace, context), timestamps)
+    printer.print_existing(None if tail < 0 else tail)
     if follow:
-        session.follow()
+        printer.follow()

@@ -1,6 +1,5 @@
-"""`autostage plan`."""
+"""`autostage plan`, which shows how a job would be split."""
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
@@ -10,15 +9,17 @@ from rich.console import Console
 from autostage.api.errors import UserError
 from autostage.api.helm_values import read_settings, with_default_template
 from autostage.api.manifest import read_nodes
-from autostage.cli.local.job import ManifestArgument, ValuesOption, open_job
-from autostage.cli.local.links import LinksOption, with_named_links
+from autostage.cli.local.job import open_job
+from autostage.cli.local.links import with_named_links
+from autostage.cli.options import (
+    LinksOption,
+    ManifestArgument,
+    OutputFormat,
+    ValuesOption,
+    check_values_have_cluster,
+)
 from autostage.cli.terminal.plan_table import print_plan
 from autostage.operator.inventory import topology_for
-
-
-class Format(StrEnum):
-    TABLE = "table"
-    JSON = "json"
 
 
 def plan(
@@ -31,12 +32,13 @@ def plan(
     measure: Annotated[
         bool, typer.Option("--measure", help="Time the model's ops on this machine, as `autostage run` does.")
     ] = False,
-    output: Annotated[Format, typer.Option("--output", "-o", help="How to print the plan.")] = Format.TABLE,
+    output: Annotated[
+        OutputFormat, typer.Option("--output", "-o", help="How to print the plan.")
+    ] = OutputFormat.TABLE,
     links: LinksOption = None,
 ) -> None:
     """Show how a job would be split, on this machine or on a cluster, without training it."""
-    if values and not cluster:
-        raise UserError("--values describes a cluster's hardware; add --cluster NODES.yaml, or leave it out")
+    check_values_have_cluster(values, cluster)
     if measure and cluster:
         raise UserError(
             "--measure times this machine's devices, not those in --cluster; leave one of them out"
@@ -46,7 +48,7 @@ def plan(
         spec = with_default_template(job.assignment.spec, values or [])
         topology = topology_for(spec, *read_nodes(cluster), settings=settings) if cluster else None
         chosen = job.plan(topology and with_named_links(topology, links), measure=measure)
-    if output == Format.JSON:
+    if output == OutputFormat.JSON:
         print(chosen.model_dump_json(indent=2))
     else:
         print_plan(chosen, Console())

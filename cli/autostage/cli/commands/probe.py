@@ -1,4 +1,4 @@
-"""`autostage probe`."""
+"""`autostage probe`, which measures the links between ranks."""
 
 import sys
 from enum import StrEnum
@@ -12,21 +12,20 @@ from autostage.api.gpus import MAX_GPUS
 from autostage.api.job import DeviceType
 from autostage.api.probe import ProbeResult
 from autostage.api.units import format_count
-from autostage.cli.commands.plan import Format
 from autostage.cli.local import links
-from autostage.cli.options import Context
+from autostage.cli.options import Context, OutputFormat
 from autostage.cli.probing.table import result_lines
-from autostage.cli.probing.this_machine import is_busy, probe_here
+from autostage.cli.probing.this_machine import is_busy, probe_this_machine
 
 _OPERATOR_NAMESPACE = "autostage-system"
 
 
-class Devices(StrEnum):
+class _DeviceChoice(StrEnum):
     CPU = "cpu"
     GPU = "gpu"
 
 
-_TYPES: dict[Devices | None, DeviceType] = {Devices.CPU: "cpu", Devices.GPU: "gpu"}
+_TYPES: dict[_DeviceChoice | None, DeviceType] = {_DeviceChoice.CPU: "cpu", _DeviceChoice.GPU: "gpu"}
 
 
 def _for_cluster(*names: str, **settings: Any) -> Any:
@@ -37,7 +36,9 @@ def probe(
     cluster: Annotated[
         bool, typer.Option("--cluster", help="Measure with pods in kubectl's cluster, not on this machine.")
     ] = False,
-    devices: Annotated[Devices | None, typer.Option(help="Unset, GPUs where there are any to link.")] = None,
+    devices: Annotated[
+        _DeviceChoice | None, typer.Option(help="Unset, GPUs where there are any to link.")
+    ] = None,
     ranks: Annotated[
         int | None,
         typer.Option(min=2, max=MAX_GPUS, help="In the fullest pod. Unset, all GPUs or a few cores."),
@@ -50,7 +51,9 @@ def probe(
     forget: Annotated[
         bool, typer.Option("--forget", help="Remove stored figures, and measure nothing.")
     ] = False,
-    output: Annotated[Format, typer.Option("--output", "-o", help="How to print the result.")] = Format.TABLE,
+    output: Annotated[
+        OutputFormat, typer.Option("--output", "-o", help="How to print the result.")
+    ] = OutputFormat.TABLE,
     node: Annotated[list[str] | None, _for_cluster(metavar="NAME", help="Use this node. Repeatable.")] = None,
     selector: Annotated[
         str | None,
@@ -102,7 +105,7 @@ def probe(
             return
         if busy := is_busy():
             _say("This machine is busy, so its links will seem slower than they are.")
-        result = probe_here(device_type, ranks, seconds, _say)
+        result = probe_this_machine(device_type, ranks, seconds, _say)
         _print(result, output)
         if store is None and busy:
             _say("Nothing was stored. Try again when the machine is idle, or pass --store.")
@@ -114,11 +117,11 @@ def probe(
     from autostage.cli.cluster.connection import Connection
     from autostage.cli.probing import cluster as in_cluster
 
-    wishes = in_cluster.Wishes(
+    options = in_cluster.ProbeOptions(
         operator_namespace=operator_namespace or _OPERATOR_NAMESPACE,
         names=node or (),
         selector=selector,
-        max_nodes=max_nodes or in_cluster.Wishes.max_nodes,
+        max_nodes=max_nodes or in_cluster.ProbeOptions.max_nodes,
         device_type=device_type,
         ranks=ranks,
         network=network,
@@ -126,25 +129,25 @@ def probe(
         image=image,
         values=values or (),
         trial_seconds=seconds,
-        start_seconds=timeout or in_cluster.Wishes.start_seconds,
+        start_seconds=timeout or in_cluster.ProbeOptions.start_seconds,
     )
-    connection = Connection(namespace or wishes.operator_namespace, context)
+    connection = Connection(namespace or options.operator_namespace, context)
     if forget:
-        _say(f"Removed the figures from {format_count(in_cluster.forget(connection, wishes), 'node')}.")
+        _say(f"Removed the figures from {format_count(in_cluster.forget(connection, options), 'node')}.")
         return
-    survey = in_cluster.Survey(connection, wishes, _say)
+    cluster_probe = in_cluster.ClusterProbe(connection, options, _say)
     if store:
-        survey.check_may_store()
-    result = survey.run()
+        cluster_probe.check_may_store()
+    result = cluster_probe.run()
     _print(result, output)
     if store:
-        _say(f"Stored on {format_count(survey.store(result), 'node')}. New plans use these figures.")
+        _say(f"Stored on {format_count(cluster_probe.store(result), 'node')}. New plans use these figures.")
     else:
         _say("Nothing was stored. With --store, the operator plans by these figures.")
 
 
-def _print(result: ProbeResult, output: Format) -> None:
-    lines = [result.model_dump_json(indent=2)] if output == Format.JSON else result_lines(result)
+def _print(result: ProbeResult, output: OutputFormat) -> None:
+    lines = [result.model_dump_json(indent=2)] if output == OutputFormat.JSON else result_lines(result)
     print(*lines, sep="\n", flush=True)
 
 

@@ -1,4 +1,4 @@
-"""`autostage report`."""
+"""`autostage report`, which writes a plan and its run as an HTML page."""
 
 import json
 from pathlib import Path
@@ -10,7 +10,7 @@ from autostage.api.errors import UserError
 from autostage.api.helm_values import read_settings, with_default_template
 from autostage.api.manifest import read_nodes
 from autostage.cli.local.job import open_job
-from autostage.cli.options import Context, Namespace
+from autostage.cli.options import Context, Namespace, check_values_have_cluster
 from autostage.operator.inventory import topology_for
 from autostage.report.destination import PAGE, TRACE, check_destination, write
 from autostage.report.files import read_folder, read_plan_file
@@ -47,8 +47,7 @@ def report(
         raise UserError(
             "--namespace and --context find a job in a cluster; add --job NAME, or leave them out"
         )
-    if values and not cluster:
-        raise UserError("--values describes a cluster's hardware; add --cluster NODES.yaml, or leave it out")
+    check_values_have_cluster(values, cluster)
     if source and not source.exists():
         raise UserError(f"{source}: no such file or folder; for a job in a cluster, use --job NAME")
     is_manifest = source is not None and _is_manifest(source)
@@ -70,7 +69,7 @@ def report(
 
 
 def _is_manifest(path: Path) -> bool:
-    """A manifest may be JSON too. A plan has no `kind`."""
+    """Tells a manifest from a plan. Both may be JSON, but only a manifest has `kind`."""
     try:
         return not path.is_dir() and "kind" in json.loads(path.read_bytes())
     except (OSError, ValueError, TypeError, RecursionError):

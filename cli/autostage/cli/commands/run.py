@@ -1,4 +1,4 @@
-"""`autostage run`."""
+"""`autostage run`, which trains a job on this machine."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -13,8 +13,9 @@ from autostage.api.measurements import Measurements
 from autostage.api.output_files import GRAPH_FILE
 from autostage.api.reports import Progress, steps_trained
 from autostage.api.units import format_seconds
-from autostage.cli.local.job import ManifestArgument, open_job, progress_console
-from autostage.cli.local.links import LinksOption
+from autostage.cli.local.job import open_job
+from autostage.cli.options import LinksOption, ManifestArgument
+from autostage.cli.terminal.console import progress_console
 from autostage.cli.terminal.plan_table import print_plan
 from autostage.report import diagnosis
 from autostage.runtime import local
@@ -74,7 +75,7 @@ def run(
 
         print_plan(plan, progress_console)
         progress_console.print()
-        with _Display(job.assignment.spec.training.steps) as display:
+        with _ProgressDisplay(job.assignment.spec.training.steps) as display:
             local.train(job.assignment, plan, output, observe, measured)
             if latest:
                 found = diagnosis.measured(plan, latest)
@@ -84,8 +85,8 @@ def run(
     print(f"The model is in {output / 'model'}")
 
 
-class _Display(Bar):
-    """A bar on a terminal, under a line for each tenth of the run; in a log, the lines alone."""
+class _ProgressDisplay(Bar):
+    """Prints a line for each tenth of the run, and on a terminal a progress bar too."""
 
     def __init__(self, steps: int) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())

@@ -1,4 +1,4 @@
-"""`autostage sandbox up` and `down`."""
+"""`autostage sandbox up` and `down`, which start and stop a local cluster."""
 
 import logging
 import shlex

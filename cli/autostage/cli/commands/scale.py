@@ -1,4 +1,4 @@
-"""`autostage scale`."""
+"""`autostage scale`, which runs a scaling study."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,8 +7,8 @@ import typer
 
 from autostage.api.errors import UserError
 from autostage.api.job import MAX_DEVICES
-from autostage.cli.local.job import ManifestArgument, ValuesOption, open_job
-from autostage.cli.local.links import LinksOption
+from autostage.cli.local.job import open_job
+from autostage.cli.options import LinksOption, ManifestArgument, ValuesOption, check_values_have_cluster
 from autostage.cli.scaling import axes
 
 
@@ -55,8 +55,7 @@ def scale(
     links: LinksOption = None,
 ) -> None:
     """Show how a job's speed moves with its model, data, batch and devices, and how many to ask for."""
-    if values and not cluster:
-        raise UserError("--values describes a cluster's hardware; add --cluster NODES.yaml, or leave it out")
+    check_values_have_cluster(values, cluster)
     if measure and cluster:
         raise UserError("--measure trains on this machine, not on --cluster; leave one of them out")
     if steps and not measure:
@@ -67,9 +66,9 @@ def scale(
     counts, batches = axes.counts("--devices", devices, MAX_DEVICES), axes.counts("--batch", batch, 2**31 - 1)
     epoch_samples = axes.counts("--samples", samples, 10**15)
 
-    from autostage.cli.scaling.evaluator import Survey, check_some_point_is_legal
-    from autostage.cli.scaling.hardware import Hardware, SavedCluster, ThisMachine, doublings
-    from autostage.cli.scaling.runner import conduct
+    from autostage.cli.scaling.evaluator import PointEvaluator, check_some_point_is_legal
+    from autostage.cli.scaling.hardware import Hardware, SavedCluster, ThisMachine, default_device_counts
+    from autostage.cli.scaling.runner import run_study
     from autostage.report.scaling.study import Study
     from autostage.report.scaling.sweep import Sweep
 
@@ -77,9 +76,9 @@ def scale(
     with open_job(manifest, links) as job:
         spec = job.assignment.spec
         hardware: Hardware = saved or ThisMachine(job.this_machine())
-        counts = counts or doublings(spec, hardware.capacity(spec))
+        counts = counts or default_device_counts(spec, hardware.capacity(spec))
         if isinstance(hardware, ThisMachine):
-            hardware.most_devices = counts[-1]
+            hardware.max_devices = counts[-1]
         sweep = Sweep(
             variants, batches or [spec.training.global_batch_size], counts, weak and len(counts) > 1
         )
@@ -93,4 +92,4 @@ def scale(
             min_efficiency,
             epoch_samples,
         )
-        conduct(study, Survey(job.assignment, hardware, study, steps), output)
+        run_study(study, PointEvaluator(job.assignment, hardware, study, steps), output)

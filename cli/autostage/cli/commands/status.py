@@ -1,4 +1,4 @@
-"""`autostage status`."""
+"""`autostage status`, which shows a job in a cluster."""
 
 from datetime import UTC, datetime
 

@@ -1,4 +1,4 @@
-"""`autostage topology`."""
+"""`autostage topology`, which shows a node's GPUs and their links."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +8,7 @@ import typer
 
 from autostage.api.gpus import NodeGpus, is_uniform, rank_order
 from autostage.api.units import format_bytes
-from autostage.cli.commands.plan import Format
+from autostage.cli.options import OutputFormat
 from autostage.runtime.topology.nvml import read_gpus
 from autostage.runtime.topology.smi_matrix import read_matrix
 
@@ -27,18 +27,20 @@ def topology(
         Path | None,
         typer.Option(metavar="TOPO.txt", help="Read saved `nvidia-smi topo -m` output, not this machine."),
     ] = None,
-    output: Annotated[Format, typer.Option("--output", "-o", help="How to print the GPUs.")] = Format.TABLE,
+    output: Annotated[
+        OutputFormat, typer.Option("--output", "-o", help="How to print the GPUs.")
+    ] = OutputFormat.TABLE,
 ) -> None:
     """Show one node's GPUs and the links between them."""
     node = read_matrix(from_file) if from_file else read_gpus()
-    if output == Format.JSON:
+    if output == OutputFormat.JSON:
         print(node.model_dump_json(indent=2))
     else:
         print(*_table(node), "", *_remarks(node), sep="\n")
 
 
 def _table(node: NodeGpus) -> Iterator[str]:
-    """Plain columns, because a matrix that is wrapped or cropped to the terminal is unreadable."""
+    """Yields plain columns, because a matrix that is wrapped or cropped to the terminal is unreadable."""
     names = [f"GPU{index}" for index in range(len(node.gpus))]
     details = {
         "Product": [f"{gpu.product or 'GPU'} (MIG)" if gpu.mig else gpu.product for gpu in node.gpus],

@@ -1,4 +1,4 @@
-"""`autostage train-policy`."""
+"""`autostage train-policy`, which trains the learned placer's policy."""
 
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +8,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from autostage.api.graph import Graph
 from autostage.api.job import JobSpec
-from autostage.cli.local.job import progress_console
+from autostage.cli.terminal.console import progress_console
 from autostage.placement.learned.policy import SHIPPED, Variant
 from autostage.runtime import Training, local
 
@@ -49,6 +49,7 @@ def train_policy(
 
 
 def traced_examples() -> list[Graph]:
+    """Returns the graphs of the small models that the policy trains on."""
     from torch.optim import AdamW
 
     from autostage.placement.learned.training.models import examples

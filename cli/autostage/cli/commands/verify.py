@@ -1,10 +1,12 @@
-"""`autostage verify`."""
+"""`autostage verify`, which compares a split with plain PyTorch."""
 
 from typing import Annotated
 
 import typer
 
-from autostage.cli.local.job import ManifestArgument, open_job, plan_here, progress_console
+from autostage.cli.local.job import open_job, plan_for_this_machine
+from autostage.cli.options import ManifestArgument
+from autostage.cli.terminal.console import progress_console
 from autostage.cli.terminal.plan_table import print_plan
 from autostage.runtime.process import launcher
 from autostage.runtime.verification import check
@@ -18,12 +20,12 @@ def verify(manifest: ManifestArgument, steps: StepsOption = STEPS) -> None:
     with open_job(manifest) as job:
         topology, real = job.this_machine(), job.trace()
         verified = check.verified_job(job.assignment, steps)
-        # Without its noise a model may have a graph that the real one lacks.
+        # With its randomness off, a model may trace further than the real one, whose limits must still hold.
         graph = real if len(real.ops) == 1 else launcher.trace(verified)
         graph.whole_reason = graph.whole_reason or real.whole_reason
         graph.whole_weights_reason = graph.whole_weights_reason or real.whole_weights_reason
         graph.sequence_reason = graph.sequence_reason or real.sequence_reason
-        plan = plan_here(graph, topology, verified.spec)
+        plan = plan_for_this_machine(graph, topology, verified.spec)
         print_plan(plan, progress_console)
         events: list[object] = []
         result = check.verify(verified, plan, events.append)

@@ -6,10 +6,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
-
-import typer
-from rich.console import Console
 
 from autostage import placement
 from autostage.api.assignment import Assignment
@@ -22,32 +18,24 @@ from autostage.api.profile import Profile
 from autostage.api.quantity import parse_quantity
 from autostage.api.topology import Topology
 from autostage.cli.local.links import with_local_links
+from autostage.cli.terminal.console import progress_console
 from autostage.operator.specs.template import check_template
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 from autostage.runtime.profiling.request import Request
 
-ManifestArgument = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="An AutoParallelJob manifest.")]
-ValuesOption = Annotated[
-    list[Path] | None,
-    typer.Option(
-        metavar="VALUES.yaml",
-        help="With --cluster: the chart's values, for its networks, GPUs and default template. Repeatable.",
-    ),
-]
-
-progress_console = Console(stderr=True)
-
 
 @dataclass
 class LocalJob:
+    """A job from a manifest, which can be traced and planned on this machine."""
+
     assignment: Assignment
     profile: Profile | None = None
-    """What the latest plan was made from. The next one uses it again if it still holds."""
+    """The op times behind the latest plan. The next plan reuses them if they are still valid."""
     graph: Graph | None = None
-    """Of the latest trace."""
+    """The latest trace."""
     links: str | None = None
-    """What `--links` says."""
+    """The value of `--links`."""
 
     def this_machine(self) -> Topology:
         resources = self.assignment.spec.trainer.get("resources") or {}
@@ -63,22 +51,25 @@ class LocalJob:
         return graph
 
     def plan(self, topology: Topology | None = None, *, measure: bool = False) -> Plan:
-        """With `measure`, the ops are timed here, and those times hold for all devices of the same kind."""
+        """Plans for `topology`, or else for this machine.
+
+        With `measure`, the ops are timed here, and those times hold for all devices of the same kind.
+        """
         spec = self.assignment.spec
         if topology and not measure:
             return placement.plan(self.trace(), topology, spec)
-        here = self.this_machine()
+        machine = self.this_machine()
         if not measure:
-            return plan_here(self.trace(), here, spec)
-        fewest = local.with_fewest_devices(here, spec)
+            return plan_for_this_machine(self.trace(), machine, spec)
+        fewest = local.with_fewest_devices(machine, spec)
         self._announce("Tracing and timing")
-        request = Request(here.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
+        request = Request(machine.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
         graph, self.profile = local.trace_and_measure(self.assignment, request)
         self.graph = graph
         profiles = list(filter(None, [self.profile, self.profile and self.profile.on_more_cores]))
         if topology:
             return placement.plan(graph, topology, spec, profiles=profiles)
-        return plan_here(graph, here, spec, profiles)
+        return plan_for_this_machine(graph, machine, spec, profiles)
 
     def _announce(self, doing: str) -> None:
         progress_console.print(
@@ -86,20 +77,22 @@ class LocalJob:
         )
 
 
-def plan_here(graph: Graph, here: Topology, spec: JobSpec, profiles: Sequence[Profile] = ()) -> Plan:
-    """On this machine's devices, or on fewer with more cores each."""
-    plan = placement.plan(graph, here, spec, profiles=profiles)
-    if fewest := local.with_fewest_devices(here, spec):
+def plan_for_this_machine(
+    graph: Graph, machine: Topology, spec: JobSpec, profiles: Sequence[Profile] = ()
+) -> Plan:
+    """Returns the faster of two plans: on all devices, and on the fewest with more cores each."""
+    plan = placement.plan(graph, machine, spec, profiles=profiles)
+    if fewest := local.with_fewest_devices(machine, spec):
         with suppress(UserError):  # The model may need more devices than the fewest.
-            lean = placement.plan(graph, fewest, spec, profiles=profiles)
-            if lean.measured == plan.measured and lean.step_seconds < plan.step_seconds:
-                return lean
+            on_fewest = placement.plan(graph, fewest, spec, profiles=profiles)
+            if on_fewest.measured == plan.measured and on_fewest.step_seconds < plan.step_seconds:
+                return on_fewest
     return plan
 
 
 @contextmanager
 def open_job(path: Path, links: str | None = None) -> Iterator[LocalJob]:
-    """Checks the manifest as the cluster would."""
+    """Reads a manifest, checks it as the cluster would, and makes its code importable."""
     manifest = read_manifest(path)
     spec = manifest.job.spec
     check_template(spec)
@@ -113,7 +106,7 @@ def open_job(path: Path, links: str | None = None) -> Iterator[LocalJob]:
 
 @contextmanager
 def _code_from_config_map(manifest: Manifest) -> Iterator[list[str]]:
-    """Where the job's ConfigMap is in the same file, its files are the code, as in a pod."""
+    """Unpacks the job's code into a folder, as in a pod, if its ConfigMap is in the same file."""
     code = manifest.job.spec.code
     if code is None or code.config_map not in manifest.config_maps:
         yield []

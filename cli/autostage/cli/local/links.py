@@ -1,4 +1,4 @@
-"""The probe's result that plans for this machine use: the one that is named, or the one that was stored."""
+"""Stores this machine's probe result, and applies it or the one that `--links` names to a topology."""
 
 import hashlib
 import os
@@ -6,9 +6,8 @@ import platform
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, get_args
+from typing import get_args
 
-import typer
 from pydantic import ValidationError
 
 from autostage.api.errors import UserError
@@ -20,18 +19,9 @@ from autostage.runtime.process.cores import usable_cores
 
 LINKS_VARIABLE, NO_LINKS = "AUTOSTAGE_LINKS", "none"
 
-LinksOption = Annotated[
-    str | None,
-    typer.Option(
-        metavar="FILE",
-        help="Cost links by what `autostage probe -o json` printed. "
-        f"`{NO_LINKS}` ignores the figures that are stored for this machine.",
-    ),
-]
-
 
 def stored_path(device_type: DeviceType) -> Path:
-    """Machines may share a home folder, and other cores or another torch give other figures."""
+    """Returns a path named for the machine, its cores and its torch, since machines may share a home."""
     machine = repr((platform.node(), platform.machine(), len(usable_cores()), version("torch")))
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return (
@@ -55,7 +45,7 @@ def store(result: ProbeResult) -> Path:
 
 
 def forget(device_type: DeviceType | None) -> bool:
-    """Returns whether there was anything to remove."""
+    """Removes the stored results, and returns whether there were any."""
     paths = [stored_path(kind) for kind in get_args(DeviceType) if device_type in (None, kind)]
     found = [path for path in paths if os.access(path, os.F_OK)]
     for path in found:
@@ -67,6 +57,7 @@ def forget(device_type: DeviceType | None) -> bool:
 
 
 def with_local_links(machine: Topology, choice: str | None) -> Topology:
+    """Applies the result that `choice` or the environment names, or else the stored one."""
     if choice := choice or os.environ.get(LINKS_VARIABLE):
         return with_named_links(machine, choice)
     path = stored_path(machine.device_type)
@@ -81,6 +72,7 @@ def with_local_links(machine: Topology, choice: str | None) -> Topology:
 
 
 def with_named_links(topology: Topology, choice: str | None) -> Topology:
+    """Applies the result in the file `choice`, if it names one."""
     if choice is None or choice == NO_LINKS:
         return topology
     result = read_result(Path(choice))

@@ -1,1 +1,1 @@
-"""`autostage probe`, and the figures that it leaves for other commands."""
+"""Measures the links between ranks for `autostage probe`, on this machine or with pods in a cluster."""

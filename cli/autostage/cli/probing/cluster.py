@@ -1,4 +1,4 @@
-"""A probe in a cluster: from the nodes that were asked for to the figures on them."""
+"""A probe in a cluster: chooses the nodes, runs pods on them, and stores the result on the Nodes."""
 
 import secrets
 from collections import Counter
@@ -16,21 +16,23 @@ from autostage.api.topology import Node, Topology
 from autostage.api.units import format_count
 from autostage.cli.cluster.connection import FORBIDDEN, NOT_FOUND, Connection
 from autostage.cli.probing.installation import Installation, read_installation
-from autostage.cli.probing.manifests import ClusterProbe
-from autostage.cli.probing.node_selection import commonest_profile, pods_on, sample
-from autostage.cli.probing.runner import Say, conduct
+from autostage.cli.probing.manifests import ProbeManifests
+from autostage.cli.probing.node_selection import assign_pods, most_common_profile, sample_nodes
+from autostage.cli.probing.runner import Say, run_probe
 from autostage.operator.capacity.requests import GPU, free_on
 from autostage.operator.inventory import topology_for
 from autostage.operator.objects import Object, dig, name_of
 from autostage.placement.hardware.measured import links_of
 
 _RANK_MEMORY = {"cpu": "512Mi", "gpu": "2Gi"}
-_USUAL_RANKS = {"cpu": 2, "gpu": MAX_DEVICES}
+_DEFAULT_RANKS = {"cpu": 2, "gpu": MAX_DEVICES}
 _ONLY_ADMINISTRATORS = "; the figures hold for every team, so changing them takes the right to patch nodes"
 
 
 @dataclass(frozen=True)
-class Wishes:
+class ProbeOptions:
+    """The options of `autostage probe --cluster`."""
+
     operator_namespace: str
     names: Sequence[str] = ()
     selector: str | None = None
@@ -45,25 +47,25 @@ class Wishes:
     start_seconds: float = 600
 
 
-class Survey:
-    """Reads the cluster, and settles on the pods."""
+class ClusterProbe:
+    """One probe of a cluster. Creating it reads the nodes and decides which of them get pods."""
 
-    def __init__(self, connection: Connection, wishes: Wishes, say: Say) -> None:
-        self._connection, self._wishes, self._say = connection, wishes, say
-        nodes, installation = _nodes(connection, wishes), self._installation()
+    def __init__(self, connection: Connection, options: ProbeOptions, say: Say) -> None:
+        self._connection, self._options, self._say = connection, options, say
+        nodes, installation = _nodes(connection, options), self._installation()
         has_gpus = any(free_on(node, {}).get(GPU) for node in nodes)
-        spec = _spec(wishes.device_type or ("gpu" if has_gpus else "cpu"), wishes.tolerate)
-        settings = _with_network(installation.settings, wishes.network, spec.devices.type)
+        spec = _job_spec(options.device_type or ("gpu" if has_gpus else "cpu"), options.tolerate)
+        settings = _with_network(installation.settings, options.network, spec.devices.type)
         idle = topology_for(spec, nodes, (), settings=settings)
-        profile = commonest_profile(idle.nodes)
-        if wishes.network not in (None, NO_PROFILE, profile):
-            raise UserError(f"none of these nodes has network profile {wishes.network} and its resources")
-        self._alike = [node.name for node in idle.nodes if _profile_of(node) == profile]
+        profile = most_common_profile(idle.nodes)
+        if options.network not in (None, NO_PROFILE, profile):
+            raise UserError(f"none of these nodes has network profile {options.network} and its resources")
+        self._represented_nodes = [node.name for node in idle.nodes if _profile_of(node) == profile]
         now = topology_for(spec, nodes, self._pods(), settings=settings)
         free = [node for node in now.nodes if node.free_devices and _profile_of(node) == profile]
         left_out = _left_out(now, profile)
-        if sum(node.free_devices for node in free) < 2 or (wishes.names and len(free) < len(nodes)):
-            missing = sorted(set(wishes.names) - {node.name for node in free})
+        if sum(node.free_devices for node in free) < 2 or (options.names and len(free) < len(nodes)):
+            missing = sorted(set(options.names) - {node.name for node in free})
             need = f"cannot use {', '.join(missing)}" if missing else "needs two free devices"
             raise UserError(
                 f"the probe {need} ({left_out or 'there is only one'}); wait, or choose others with --node, "
@@ -72,48 +74,52 @@ class Survey:
             )
         if left_out:
             say(f"Left out: {left_out}.")
-        chosen = sample(free, len(wishes.names) or wishes.max_nodes)
+        chosen = sample_nodes(free, len(options.names) or options.max_nodes)
         name = f"autostage-probe-{secrets.token_hex(3)}"
         assignment = ProbeAssignment(
             device_type=spec.devices.type,
             network_profile=profile,
-            pods=pods_on(chosen, wishes.ranks or _USUAL_RANKS[spec.devices.type], profile is not None),
+            pods=assign_pods(chosen, options.ranks or _DEFAULT_RANKS[spec.devices.type], profile is not None),
             rendezvous_host=f"{name}-0.{name}.{connection.namespace}.svc",
-            join_seconds=wishes.start_seconds,
-            trial_seconds=wishes.trial_seconds,
+            join_seconds=options.start_seconds,
+            trial_seconds=options.trial_seconds,
             cores_per_device=1,
         )
-        self.probe = ClusterProbe(name, assignment, spec, installation)
+        self.manifests = ProbeManifests(name, assignment, spec, installation)
         self._annotation = links_annotation(spec.devices.type, profile is not None)
 
     def run(self) -> ProbeResult:
-        pods = self.probe.assignment.pods
+        pods = self.manifests.assignment.pods
         nodes = format_count(len({pod.node for pod in pods}), "node")
         self._say(
             f"Starting {format_count(len(pods), 'pod')} on {nodes}, in {self._connection.namespace} ..."
         )
-        return conduct(self._connection, self.probe, self._say)
+        return run_probe(self._connection, self.manifests, self._say)
 
     def check_may_store(self) -> None:
-        _annotate(self._connection, self._alike[0], {self._annotation: ""}, dry_run=True)
+        """Raises UserError if the user may not patch nodes, so that this is known before measuring."""
+        _annotate(self._connection, self._represented_nodes[0], {self._annotation: ""}, dry_run=True)
 
     def store(self, result: ProbeResult) -> int:
-        """On every node that the sample stands for, busy or not, so that none keeps older figures."""
+        """Annotates every node that the sample represents, and returns how many.
+
+        Busy nodes are included, so that none keeps older figures.
+        """
         text = links_of(result).model_dump_json(exclude_none=True)
-        for name in self._alike:
+        for name in self._represented_nodes:
             _annotate(self._connection, name, {self._annotation: text})
-        return len(self._alike)
+        return len(self._represented_nodes)
 
     def _installation(self) -> Installation:
-        wishes = self._wishes
+        options = self._options
         try:
-            found = read_installation(self._connection, wishes.operator_namespace)
+            found = read_installation(self._connection, options.operator_namespace)
         except UserError as error:
-            if not wishes.image or error.reason not in (FORBIDDEN, "NoOperator"):
+            if not options.image or error.reason not in (FORBIDDEN, "NoOperator"):
                 raise
-            found = Installation(wishes.image, ClusterSettings())
-        settings = read_settings(wishes.values) if wishes.values else found.settings
-        return found._replace(image=wishes.image or found.image, settings=settings)
+            found = Installation(options.image, ClusterSettings())
+        settings = read_settings(options.values) if options.values else found.settings
+        return found._replace(image=options.image or found.image, settings=settings)
 
     def _pods(self) -> list[Object]:
         running = {"fieldSelector": "status.phase!=Succeeded,status.phase!=Failed"}
@@ -126,11 +132,11 @@ class Survey:
         return []
 
 
-def forget(connection: Connection, wishes: Wishes) -> int:
-    """Returns how many nodes had figures."""
-    keys = links_annotations(wishes.device_type)
+def forget(connection: Connection, options: ProbeOptions) -> int:
+    """Removes the stored figures from the nodes, and returns how many had any."""
+    keys = links_annotations(options.device_type)
     marked = [
-        n for n in _nodes(connection, wishes) if any(dig(n, "metadata", "annotations", k) for k in keys)
+        n for n in _nodes(connection, options) if any(dig(n, "metadata", "annotations", k) for k in keys)
     ]
     for node in marked:
         _annotate(connection, name_of(node), dict.fromkeys(keys))
@@ -146,9 +152,9 @@ def _annotate(connection: Connection, node: str, values: Object, dry_run: bool =
             raise
 
 
-def _nodes(connection: Connection, wishes: Wishes) -> list[Object]:
+def _nodes(connection: Connection, options: ProbeOptions) -> list[Object]:
     try:
-        listed = connection.get("/api/v1/nodes", {"labelSelector": wishes.selector or ""})
+        listed = connection.get("/api/v1/nodes", {"labelSelector": options.selector or ""})
     except UserError as error:
         if error.reason != FORBIDDEN:
             raise
@@ -156,17 +162,17 @@ def _nodes(connection: Connection, wishes: Wishes) -> list[Object]:
             "you may not list nodes, which the probe needs; ask an administrator", FORBIDDEN
         ) from None
     nodes = {name_of(node): node for node in dig(listed, "items") or []}
-    among = f" with the labels {wishes.selector}" if wishes.selector else ""
-    for name in wishes.names:
+    among = f" with the labels {options.selector}" if options.selector else ""
+    for name in options.names:
         if name not in nodes:
             raise UserError(f"there is no node {name}{among}; see `kubectl get nodes`")
     if not nodes:
         raise UserError(f"there is no node{among}; see `kubectl get nodes --show-labels`")
-    return [nodes[name] for name in dict.fromkeys(wishes.names or nodes)]
+    return [nodes[name] for name in dict.fromkeys(options.names or nodes)]
 
 
-def _spec(device_type: DeviceType, tolerate: Sequence[str]) -> JobSpec:
-    """The probe takes nodes by the rules for a job."""
+def _job_spec(device_type: DeviceType, tolerate: Sequence[str]) -> JobSpec:
+    """Returns the spec of a made-up job, so that the probe gets nodes and pods by the rules for jobs."""
     trainer = {"name": TRAINER_CONTAINER, "resources": {"requests": {"memory": _RANK_MEMORY[device_type]}}}
     tolerations = [{"key": key, "operator": "Exists"} for key in tolerate]
     return JobSpec.model_validate(
@@ -196,6 +202,7 @@ def _profile_of(node: Node) -> str | None:
 
 
 def _left_out(topology: Topology, profile: str | None) -> str:
+    """Returns how many nodes cannot be used for each cause, in words."""
     causes = Counter(topology.excluded)
     for node in topology.nodes:
         if not node.free_devices:

@@ -1,4 +1,4 @@
-"""What the chart was installed with, as the operator's Deployment shows it."""
+"""Reads the chart's settings from the operator's Deployment."""
 
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ _OPERATOR = "app.kubernetes.io/name=autostage,app.kubernetes.io/component=operat
 
 
 class Installation(NamedTuple):
+    """The installed chart's settings that a probe's pods need."""
+
     image: str
     settings: ClusterSettings
     network_policies: bool = True
@@ -19,7 +21,7 @@ class Installation(NamedTuple):
 
 
 def read_installation(connection: Connection, namespace: str) -> Installation:
-    """From one namespace only, since any tenant can give a Deployment the operator's labels."""
+    """Looks in one namespace only, since any tenant can give a Deployment the operator's labels."""
     remedy = "pass --image, and --values if the cluster has network profiles"
     try:
         found = connection.get(

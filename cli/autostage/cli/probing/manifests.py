@@ -1,38 +1,40 @@
-"""The objects of one probe in a cluster. They need no rights of their own: the result is in a pod's log."""
+"""The Kubernetes objects of one probe.
+
+Its pods start from the same defaults as a job's. They need no rights, since the result is in a pod's log.
+"""
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
-from autostage.api.assignment import POD_IP_VARIABLE, RENDEZVOUS_PORT
-from autostage.api.job import GROUP, JobSpec
+from autostage.api.assignment import RENDEZVOUS_PORT
+from autostage.api.cluster_settings import NetworkProfile
+from autostage.api.job import API_VERSION, GROUP, KIND, JobSpec
 from autostage.api.probe import PROBE_COMMAND, ProbeAssignment
 from autostage.cli.probing.installation import Installation
-from autostage.operator.capacity.eligibility import tolerations_of
 from autostage.operator.capacity.requests import UNIT, device_requests
+from autostage.operator.job import Job
 from autostage.operator.objects import Object
 from autostage.operator.specs.network import join_network, profile_requests
-from autostage.operator.specs.pods import pin
-from autostage.operator.specs.security import restrict
+from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, pin
+from autostage.operator.specs.support import ASSIGNMENT_FILE
 from autostage.runtime.probing.sampling import trials_of
 
 PROBE_LABEL = f"{GROUP}/probe"
 
-_FOLDER, _FILE = "/etc/autostage", "probe.json"
-_ENVIRONMENT = {"HOME": "/tmp", "USER": "autostage", "PYTHONUNBUFFERED": "1"}
-_DEVICE_ENVIRONMENT = {
-    "cpu": {"NVIDIA_VISIBLE_DEVICES": "void"},
-    "gpu": {"NCCL_DEBUG": "WARN", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"},
-}
+_DEVICE_ENVIRONMENT = {"cpu": WITHOUT_GPUS, "gpu": {"NCCL_DEBUG": "WARN", "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}}
 _SETUP_SECONDS = 15
-"""For each trial's connections."""
+"""Allowed for each trial to open its connections."""
 
 
 @dataclass(frozen=True)
-class ClusterProbe:
+class ProbeManifests:
+    """Builds a probe's ConfigMap, Service, NetworkPolicy and pods."""
+
     name: str
     assignment: ProbeAssignment
     spec: JobSpec
-    """Of a job that would ask as much of a node for each device."""
+    """A job with the probe's tolerations and its requests for each device."""
     installation: Installation
 
     @property
@@ -45,10 +47,14 @@ class ClusterProbe:
         return math.ceil(self.assignment.join_seconds + each * len(trials_of(self.assignment)))
 
     def config_map(self) -> Object:
-        return self._object("v1", "ConfigMap", self.name, data={_FILE: self.assignment.model_dump_json()})
+        data = {ASSIGNMENT_FILE: self.assignment.model_dump_json()}
+        return self._object("v1", "ConfigMap", self.name, data=data)
 
     def dependents(self, config_map_uid: str) -> list[Object]:
-        """The ConfigMap owns them, so that one deletion tidies up after a command that was killed."""
+        """Returns the other objects.
+
+        The ConfigMap owns them, so that one deletion removes them all even after the command was killed.
+        """
         own = {PROBE_LABEL: self.name}
         service = {
             "clusterIP": "None",
@@ -67,54 +73,49 @@ class ClusterProbe:
             item["metadata"]["ownerReferences"] = [owner]
         return objects
 
+    @cached_property
+    def _job(self) -> Job:
+        """The job that the operator's builder makes the pods for. It is never sent to the cluster."""
+        metadata = {"name": self.name, "namespace": "default", "uid": self.name}
+        spec = self.spec.model_dump(mode="json", by_alias=True, exclude_unset=True)
+        return Job({"apiVersion": API_VERSION, "kind": KIND, "metadata": metadata, "spec": spec})
+
     def _pod(self, index: int) -> Object:
-        seat, name = self.assignment.pods[index], self.pod_names[index]
+        planned, name = self.assignment.pods[index], self.pod_names[index]
         profile = self.installation.settings.profile(self.assignment.network_profile)
-        amounts = {resource: each * seat.ranks for resource, each in device_requests(self.spec).items()}
-        amounts |= profile_requests(self.spec, profile).for_pod(seat.ranks) if profile else {}
-        requests = {resource: str(amount // UNIT) for resource, amount in amounts.items()}
-        variables = _ENVIRONMENT | _DEVICE_ENVIRONMENT[self.assignment.device_type]
-        variables |= profile.env if profile else {}
-        volumes = {
-            _FOLDER: {"name": "assignment", "configMap": {"name": self.name}},
-            "/tmp": {"name": "tmp", "emptyDir": {}},
-            "/dev/shm": {"name": "shm", "emptyDir": {"medium": "Memory"}},
-        }
-        container = {
-            "name": "probe",
-            "image": self.installation.image,
-            "command": [*PROBE_COMMAND, f"{_FOLDER}/{_FILE}", "--pod", str(index)],
-            "env": [
-                {"name": POD_IP_VARIABLE, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}},
-                *({"name": key, "value": value} for key, value in variables.items()),
-            ],
-            # A limit on cores would throttle the ranks, and be measured as the link.
-            "resources": {
-                "requests": requests,
-                "limits": {key: amount for key, amount in requests.items() if key not in ("cpu", "memory")},
-            },
-            "volumeMounts": [{"name": volume["name"], "mountPath": path} for path, volume in volumes.items()],
-            "terminationMessagePolicy": "FallbackToLogsOnError",
-        }
-        spec = {
-            "containers": [container],
-            "volumes": list(volumes.values()),
+        of_job, container = from_template(
+            self._job, name, {}, self.installation.image, self.name, writes=False
+        )
+        # Without a job's labels and owner, the operator leaves the pod alone.
+        pod = self._object("v1", "Pod", name, spec=of_job["spec"])
+        del pod["spec"]["serviceAccountName"]
+        pod["spec"] |= {
             "hostname": name,
             "subdomain": self.name,
-            "restartPolicy": "Never",
             "activeDeadlineSeconds": self.deadline_seconds,
             "terminationGracePeriodSeconds": 2,
             "automountServiceAccountToken": False,
-            "enableServiceLinks": False,
-            "tolerations": tolerations_of(self.spec),
             "imagePullSecrets": list(self.installation.pull_secrets),
         }
-        restrict(spec)
-        pin(spec, [seat.node])
-        pod = self._object("v1", "Pod", name, spec=spec)
+        container |= {
+            "name": "probe",
+            "command": [*PROBE_COMMAND, ASSIGNMENT, "--pod", str(index)],
+            "resources": self._resources(planned.ranks, profile),
+        }
         if profile:
             join_network(pod, container, profile)
+            add_environment(container, profile.env)
+        add_environment(container, _DEVICE_ENVIRONMENT[self.assignment.device_type])
+        pin(pod["spec"], [planned.node])
         return pod
+
+    def _resources(self, ranks: int, profile: NetworkProfile | None) -> Object:
+        amounts = {resource: each * ranks for resource, each in device_requests(self.spec).items()}
+        amounts |= profile_requests(self.spec, profile).for_pod(ranks) if profile else {}
+        requests = {resource: str(amount // UNIT) for resource, amount in amounts.items()}
+        # A limit on cores would throttle the ranks, and be measured as the link.
+        limits = {key: amount for key, amount in requests.items() if key not in ("cpu", "memory")}
+        return {"requests": requests, "limits": limits}
 
     def _object(self, api_version: str, kind: str, name: str, **fields: Object) -> Object:
         metadata = {"name": name, "labels": {PROBE_LABEL: self.name}, "annotations": {}}

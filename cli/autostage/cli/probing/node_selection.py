@@ -1,4 +1,4 @@
-"""Which nodes get a probe's pods: a few that show every kind of link, out of any number."""
+"""Chooses a few nodes that cover every kind of link in a cluster, and the probe's pods on them."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -8,38 +8,38 @@ from autostage.api.probe import ProbePod
 from autostage.api.topology import Node
 from autostage.runtime.probing.sampling import grouped
 
-_OTHERS = 3
+_OTHER_DOMAINS = 3
 """Further racks, and further zones, that get one pod each."""
 
 
-def commonest_profile(nodes: Sequence[Node]) -> str | None:
+def most_common_profile(nodes: Sequence[Node]) -> str | None:
     names = Counter(node.network.profile for node in nodes if node.network)
     return names.most_common(1)[0][0] if names else None
 
 
-def sample(nodes: Sequence[Node], most: int) -> list[Node]:
-    """Most are from two racks, since it takes many of a rack's nodes to fill its uplink."""
+def sample_nodes(nodes: Sequence[Node], max_nodes: int) -> list[Node]:
+    """Takes most of the nodes from two racks, since it needs many of a rack's nodes to fill its uplink."""
     nodes = sorted(nodes, key=lambda node: -node.free_devices)
     zones = grouped(nodes, lambda node: node.zone)
     racks = grouped(zones[0], lambda node: tuple(node.switches))
     wanted = [
         *(node for rack in racks[:2] for node in rack[:2]),
-        *(zone[0] for zone in zones[1:][:_OTHERS]),
+        *(zone[0] for zone in zones[1:][:_OTHER_DOMAINS]),
         *(kind[0] for kind in grouped(nodes, lambda node: node.product)),
-        *(rack[0] for rack in racks[2:][:_OTHERS]),
+        *(rack[0] for rack in racks[2:][:_OTHER_DOMAINS]),
         *filter(None, chain.from_iterable(zip_longest(*racks[:2]))),
         *nodes,
     ]
-    chosen = list({node.name: node for node in wanted}.values())[:most]
+    chosen = list({node.name: node for node in wanted}.values())[:max_nodes]
     return sorted(chosen, key=lambda node: (node.zone or "", node.switches, node.name))
 
 
-def pods_on(nodes: Sequence[Node], most_ranks: int, with_profile: bool) -> list[ProbePod]:
-    """One rank on each node. Of each product, one node has a full pod, and one has two pods."""
+def assign_pods(nodes: Sequence[Node], max_ranks: int, with_profile: bool) -> list[ProbePod]:
+    """Gives each node one rank. For each GPU product, one node gets a full pod and one gets two pods."""
     sizes = {node.name: [1] for node in nodes}
     for kind in grouped(nodes, lambda node: node.product):
         kind.sort(key=lambda node: -node.free_devices)
-        sizes[kind[0].name] = [min(kind[0].free_devices, most_ranks)]
+        sizes[kind[0].name] = [min(kind[0].free_devices, max_ranks)]
         # With a profile, a node's pods are costed through its network interfaces.
         for node in [] if with_profile else reversed(kind):
             if node.free_devices > sizes[node.name][0] and node.free_pods != 1:

@@ -1,4 +1,4 @@
-"""Makes a probe's objects, waits for its result, and removes them however it ends."""
+"""Creates a probe's objects, waits for its result, and deletes them however it ends."""
 
 import signal
 import time
@@ -9,10 +9,11 @@ from typing import Any
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeResult
 from autostage.api.reports import PEER_LOST, STOPPED, Failure
-from autostage.cli.cluster.connection import NOT_FOUND, SERVER_ERROR, UNREACHABLE, Connection
-from autostage.cli.probing.manifests import PROBE_LABEL, ClusterProbe
+from autostage.cli.cluster.connection import FORBIDDEN, NOT_FOUND, SERVER_ERROR, UNREACHABLE, Connection
+from autostage.cli.probing.manifests import PROBE_LABEL, ProbeManifests
 from autostage.cli.terminal.escaping import printable
 from autostage.operator.objects import Object, condition_of, dig, is_deleted, name_of
+from autostage.operator.specs.security import without_default_ids
 
 _PLURALS = {
     "ConfigMap": "configmaps",
@@ -20,7 +21,9 @@ _PLURALS = {
     "NetworkPolicy": "networkpolicies",
     "Pod": "pods",
 }
-_RIGHTS = "; the probe needs the `edit` role in a namespace that admits its pods; choose one with --namespace"
+_FORBIDDEN_REMEDY = (
+    "; the probe needs the `edit` role in a namespace that admits its pods; choose one with --namespace"
+)
 _CANNOT_START = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 _UNSCHEDULABLE_SECONDS = 20
 _POLL_SECONDS = 0.5
@@ -29,18 +32,18 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 Say = Callable[[str], None]
 
 
-def conduct(connection: Connection, probe: ClusterProbe, say: Say) -> ProbeResult:
-    made: list[str] = []
+def run_probe(connection: Connection, probe: ProbeManifests, say: Say) -> ProbeResult:
+    created: list[str] = []
 
     def create(item: Object) -> Object:
         collection = _collection(connection.namespace, item["apiVersion"], item["kind"])
         # Before the request, which may succeed although its answer never comes.
-        made.append(f"{collection}/{name_of(item)}")
+        created.append(f"{collection}/{name_of(item)}")
         try:
-            return connection.send("POST", collection, item, forbidden=_RIGHTS)
+            return _post(connection, collection, item)
         except UserError as error:
             if error.reason not in (UNREACHABLE, SERVER_ERROR, STOPPED):
-                made.pop()
+                created.pop()
             raise
 
     try:
@@ -51,7 +54,17 @@ def conduct(connection: Connection, probe: ClusterProbe, say: Say) -> ProbeResul
             return _result(connection, probe)
     finally:
         with _on_stop_signals(signal.SIG_IGN):
-            _remove(connection, probe, made, say)
+            _remove(connection, probe, created, say)
+
+
+def _post(connection: Connection, collection: str, item: Object) -> Object:
+    """Tries a refused pod again without our user and group IDs, since OpenShift accepts only its own."""
+    try:
+        return connection.send("POST", collection, item, forbidden=_FORBIDDEN_REMEDY)
+    except UserError as error:
+        if error.reason != FORBIDDEN or item["kind"] != "Pod" or not (other := without_default_ids(item)):
+            raise
+    return connection.send("POST", collection, other, forbidden=_FORBIDDEN_REMEDY)
 
 
 def _stop(*_: object) -> None:
@@ -72,7 +85,7 @@ def _collection(namespace: str, api_version: str = "v1", kind: str = "Pod") -> s
     return f"/{'apis' if '/' in api_version else 'api'}/{api_version}/namespaces/{namespace}/{_PLURALS[kind]}"
 
 
-def _remove(connection: Connection, probe: ClusterProbe, paths: list[str], say: Say) -> None:
+def _remove(connection: Connection, probe: ProbeManifests, paths: list[str], say: Say) -> None:
     for path in reversed(paths):
         try:
             connection.send("DELETE", path)
@@ -83,7 +96,7 @@ def _remove(connection: Connection, probe: ClusterProbe, paths: list[str], say: 
                 return
 
 
-def _wait(connection: Connection, probe: ClusterProbe, say: Say) -> None:
+def _wait(connection: Connection, probe: ProbeManifests, say: Say) -> None:
     start, measuring = time.monotonic(), False
     while True:
         listed = connection.get(
@@ -92,7 +105,7 @@ def _wait(connection: Connection, probe: ClusterProbe, say: Say) -> None:
         pods = {name_of(pod): pod for pod in dig(listed, "items") or []}
         if dig(pods.get(probe.pod_names[0]), "status", "phase") == "Succeeded":
             return
-        if problem := obstacle(probe, pods, time.monotonic() - start):
+        if problem := failure_message(probe, pods, time.monotonic() - start):
             raise UserError(printable(problem), "ProbeFailed")
         if not measuring and all(dig(pod, "status", "phase") != "Pending" for pod in pods.values()):
             measuring = True
@@ -100,11 +113,14 @@ def _wait(connection: Connection, probe: ClusterProbe, say: Say) -> None:
         time.sleep(_POLL_SECONDS)
 
 
-def obstacle(probe: ClusterProbe, pods: Mapping[str, Object], waited_seconds: float) -> str | None:
-    """A pod that only lost its peer is the last to be blamed."""
+def failure_message(probe: ProbeManifests, pods: Mapping[str, Object], waited_seconds: float) -> str | None:
+    """Returns why the probe cannot finish, or None while it can.
+
+    A pod that only lost its peer is named only if no other pod has a problem.
+    """
     found = [
-        (problem.reason == PEER_LOST, f"the probe's pod on {seat.node} {problem.message}")
-        for name, seat in zip(probe.pod_names, probe.assignment.pods, strict=True)
+        (problem.reason == PEER_LOST, f"the probe's pod on {planned.node} {problem.message}")
+        for name, planned in zip(probe.pod_names, probe.assignment.pods, strict=True)
         if (problem := _problem(pods.get(name), waited_seconds, probe.assignment.join_seconds))
     ]
     if not found and waited_seconds > probe.deadline_seconds:
@@ -146,7 +162,7 @@ def _failure(ending: Object) -> UserError:
     return UserError(f"failed: {text[-400:] or ending.get('reason') or 'it left no message'}")
 
 
-def _result(connection: Connection, probe: ClusterProbe) -> ProbeResult:
+def _result(connection: Connection, probe: ProbeManifests) -> ProbeResult:
     for line in connection.lines(f"{_collection(connection.namespace)}/{probe.pod_names[0]}/log", {}):
         with suppress(ValueError):  # Progress and the libraries' warnings are in the same log.
             if line.startswith("{"):

@@ -1,4 +1,4 @@
-"""A probe's result, for people."""
+"""A probe's result as a table for the terminal."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ _SPANS = {
 
 
 def result_lines(result: ProbeResult) -> Iterator[str]:
-    """Plain columns, so that no terminal crops a figure."""
+    """Yields plain columns, so that no terminal crops a figure."""
     library = "NCCL" if result.device_type == "gpu" else "gloo"
     over = f", over network profile {result.network_profile}" if result.network_profile else ""
     nodes = format_count(len({pod.node for pod in result.pods}), "node")

@@ -14,17 +14,17 @@ from autostage.runtime.probing.launch import INTERFACE_VARIABLES, probe_pod, war
 from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import usable_cores
 
-_MOST_CPU_RANKS = 4
+_MAX_CPU_RANKS = 4
 _BUSY_PERCENT = 50
 
 
 def is_busy() -> bool:
-    """Only the cores that the ranks would get count."""
+    """Returns whether the cores that the ranks would get are mostly in use."""
     percents, ours = psutil.cpu_percent(0.2, percpu=True), usable_cores()
     return fmean([percents[core] for core in ours if core < len(percents)] or percents) > _BUSY_PERCENT
 
 
-def probe_here(
+def probe_this_machine(
     device_type: DeviceType | None, ranks: int | None, trial_seconds: float, say: Callable[[str], None]
 ) -> ProbeResult:
     for name in INTERFACE_VARIABLES:  # A local run stays on loopback, whatever these say.
@@ -35,7 +35,7 @@ def probe_here(
         gpus = launcher.call("autostage.runtime.process.local_gpus:local_gpus", gpus)
     device_type = device_type or ("gpu" if gpus.free_devices > 1 else "cpu")
     if device_type == "cpu":
-        pod = ProbePod(node=gpus.name, ranks=ranks or max(min(len(usable_cores()), _MOST_CPU_RANKS), 2))
+        pod = ProbePod(node=gpus.name, ranks=ranks or max(min(len(usable_cores()), _MAX_CPU_RANKS), 2))
     elif gpus.free_devices >= (ranks or 2):
         pod = ProbePod(node=gpus.name, ranks=ranks or gpus.free_devices, product=gpus.product)
     else:

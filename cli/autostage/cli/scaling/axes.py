@@ -1,4 +1,4 @@
-"""Reads a sweep's lists of values from the command line, as a manifest would read them."""
+"""Parses a sweep's lists of values from the command line, by the YAML rules of a manifest."""
 
 import re
 from itertools import product
@@ -14,7 +14,7 @@ MAX_POINTS = 1000
 
 
 def counts(flag: str, text: str | None, most: int) -> list[int]:
-    """In rising order, and empty without the flag."""
+    """Returns the whole numbers in `text` in rising order, or none if the flag is unset."""
     values = [] if text is None else _values(flag, text)
     for value in values:
         if type(value) is not int or not 1 <= value <= most:
@@ -26,7 +26,7 @@ def counts(flag: str, text: str | None, most: int) -> list[int]:
 
 
 def variants(params: list[str]) -> list[dict[str, Any]]:
-    """Every combination of the --param flags."""
+    """Returns every combination of the --param flags' values."""
     axes = [_axis(text) for text in params]
     names = [name for axis in axes for name in axis[0]]
     if twice := next((name for name in names if names.count(name) > 1), None):

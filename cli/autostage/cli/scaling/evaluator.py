@@ -1,4 +1,4 @@
-"""Visits a study's points. Each variant is traced once, and a point that cannot run becomes a row."""
+"""Predicts or measures one point of a scaling study."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ _SHORT_OF_MEMORY = (OUT_OF_MEMORY, "InsufficientMemory")
 
 
 def spec_at(job: JobSpec, sweep: Sweep, setting: Setting) -> JobSpec:
-    """Raises a UserError if the job's pins rule the setting out."""
+    """Returns the job's spec at one point. Raises UserError if the job's pins rule that point out."""
     if setting.devices % job.pinned_devices:
         raise UserError(
             f"the pins in spec.parallelism need a multiple of {job.pinned_devices} devices; "
@@ -63,14 +63,16 @@ class _Traced:
     data: DataCost
 
 
-class Survey:
+class PointEvaluator:
+    """Plans each point and gives its result, or why it cannot run. Each variant is traced once."""
+
     def __init__(self, job: Assignment, hardware: Hardware, study: Study, steps: int | None) -> None:
         """`steps` is the length of each run, if the study is measured."""
         self._job, self._hardware, self._study, self._steps = job, hardware, study, steps
         self._latest: dict[int, _Traced | UserError] = {}
         """By variant. It holds one, since a variant's points come together."""
 
-    def visit(self, setting: Setting) -> Result | Failure:
+    def evaluate(self, setting: Setting) -> Result | Failure:
         kind: FailureKind = "no plan"
         try:
             spec = spec_at(self._job.spec, self._study.sweep, setting)
@@ -91,13 +93,13 @@ class Survey:
         if isinstance(known, UserError):
             raise known
         if known is None:
-            return self._first_look(variant, assignment)
+            return self._trace_variant(variant, assignment)
         if known.graph.fixed_micro_batch_size and not assignment.spec.training.micro_batch_size:
             # The tracer chose that size from the batch and the devices, so the graph holds for one point.
             return _Traced(*self._trace(assignment), known.data)
         return known
 
-    def _first_look(self, variant: int, assignment: Assignment) -> _Traced:
+    def _trace_variant(self, variant: int, assignment: Assignment) -> _Traced:
         try:
             graph, profiles = self._trace(assignment)
             data = launcher.call("autostage.runtime.data.timing:time_job_data", assignment)

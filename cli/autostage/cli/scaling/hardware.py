@@ -16,6 +16,8 @@ from autostage.runtime.process.cores import usable_cores
 
 
 class SavedCluster:
+    """The nodes in a file that kubectl printed, as the hardware of a study."""
+
     def __init__(self, path: Path, values: list[Path], links: str | None = None) -> None:
         self._name, self._settings, self._links = path.name, read_settings(values), links
         self._values = values
@@ -42,22 +44,26 @@ class SavedCluster:
 
 @dataclass
 class ThisMachine:
-    """A CPU device has the same cores at every point. Were they all divided, no point would add hardware."""
+    """This machine as the hardware of a study.
+
+    A CPU device has the same number of cores at every point. If each point divided all cores among its
+    devices, more devices would add no hardware.
+    """
 
     whole: Topology
-    most_devices: int = 1
-    """In the sweep."""
+    max_devices: int = 1
+    """The largest device count in the sweep."""
 
     @property
     def cores_per_device(self) -> int:
-        return max(len(usable_cores()) // self.most_devices, 1)
+        return max(len(usable_cores()) // self.max_devices, 1)
 
     def topology(self, spec: JobSpec) -> Topology:
         if spec.devices.type == "gpu":
             return self.whole
         cores = min(self.cores_per_device, len(usable_cores()) / spec.max_devices)
         node = self.whole.nodes[0].model_copy(
-            update={"free_devices": self.most_devices, "cores_per_device": cores}
+            update={"free_devices": self.max_devices, "cores_per_device": cores}
         )
         return self.whole.model_copy(update={"nodes": [node]})
 
@@ -80,8 +86,8 @@ class ThisMachine:
 Hardware = SavedCluster | ThisMachine
 
 
-def doublings(spec: JobSpec, capacity: int) -> list[int]:
-    """From the fewest devices that the job's pins allow, up to all that there are."""
+def default_device_counts(spec: JobSpec, capacity: int) -> list[int]:
+    """Returns counts that double, from the fewest devices that the job's pins allow to `capacity`."""
     pins, fewest = spec.parallelism, spec.pinned_devices
     if None not in (pins.stages, pins.replicas, pins.tensor):
         return [fewest]
@@ -90,7 +96,7 @@ def doublings(spec: JobSpec, capacity: int) -> list[int]:
 
 
 def _probed(topology: Topology) -> str:
-    """A study shows no plan's notes."""
+    """Says that the links were probed, which a study would not show since it omits the plans' notes."""
     return ", probed links" if any(note.startswith(MEASURED) for note in topology.notes) else ""
 
 

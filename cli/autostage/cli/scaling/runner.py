@@ -1,4 +1,4 @@
-"""Takes a study from point to point, and publishes what it has however it ends."""
+"""Evaluates a study's points in order, and prints and writes the finished ones however it ends."""
 
 import os
 import signal
@@ -9,22 +9,22 @@ from pathlib import Path
 from autostage.api.errors import UserError
 from autostage.api.reports import STOPPED
 from autostage.api.units import format_seconds
-from autostage.cli.local.job import progress_console
-from autostage.cli.scaling.evaluator import Survey
+from autostage.cli.scaling.evaluator import PointEvaluator
 from autostage.cli.scaling.table import print_study
+from autostage.cli.terminal.console import progress_console
 from autostage.report.scaling.csv_file import write_csv
 from autostage.report.scaling.study import Failure, Result, Study
 
 _CSV_NAME = "scaling.csv"
 
 
-def conduct(study: Study, survey: Survey, output: Path | None) -> None:
+def run_study(study: Study, evaluator: PointEvaluator, output: Path | None) -> None:
     if output:
         with _writing(output):
             output.mkdir(parents=True, exist_ok=True)
             (output / _CSV_NAME).touch()
     try:
-        _visit_all(study, survey, output)
+        _evaluate_all(study, evaluator, output)
     except (KeyboardInterrupt, UserError) as error:
         if isinstance(error, UserError) and error.reason != STOPPED:
             raise
@@ -37,14 +37,14 @@ def conduct(study: Study, survey: Survey, output: Path | None) -> None:
         raise UserError("no point could run; the lines under each table say why")
 
 
-def _visit_all(study: Study, survey: Survey, output: Path | None) -> None:
+def _evaluate_all(study: Study, evaluator: PointEvaluator, output: Path | None) -> None:
     settings = study.sweep.settings
-    with _noting_stop_signals() as was_signalled:
+    with _recording_stop_signals() as was_signalled:
         for number, setting in enumerate(settings, 1):
             if was_signalled():
                 raise KeyboardInterrupt
             _say(f"[{number}/{len(settings)}] {study.sweep.describe(setting)} ...")
-            study.points[setting] = point = survey.visit(setting)
+            study.points[setting] = point = evaluator.evaluate(setting)
             _say(f"  {_outcome(study, point)}")
             if output:  # after each point, so that not even a kill loses them
                 with _writing(output):
@@ -52,8 +52,11 @@ def _visit_all(study: Study, survey: Survey, output: Path | None) -> None:
 
 
 @contextmanager
-def _noting_stop_signals() -> Iterator[Callable[[], bool]]:
-    """The launcher takes the signals while its children run, and forgets one that comes as they finish."""
+def _recording_stop_signals() -> Iterator[Callable[[], bool]]:
+    """Yields a function that says whether SIGINT or SIGTERM has arrived.
+
+    The launcher handles these signals while its children run, and loses one that arrives as they finish.
+    """
     readable, writable = os.pipe()
     os.set_blocking(readable, False)
     os.set_blocking(writable, False)

@@ -16,7 +16,7 @@ _LOG_WIDTH = 200
 
 
 def print_study(study: Study) -> None:
-    """The user's words go in as `Text`, so that brackets in them are never read as markup."""
+    """Prints the user's text as `Text`, so that brackets in it are never read as markup."""
     console = Console()
     if not console.is_terminal:
         console.width = _LOG_WIDTH
@@ -75,7 +75,7 @@ def _table(study: Study, settings: list[Setting]) -> Table:
 
 
 def _failures(study: Study, settings: list[Setting]) -> Iterator[str]:
-    """Each cause once. Of the points that do not fit, the largest speaks for all."""
+    """Yields each cause once. Of the points that lack memory, only the largest is shown."""
     failed = {s: point for s in settings if isinstance(point := study.points[s], Failure)}
     short = [setting for setting, point in failed.items() if point.kind == "memory"]
     largest = max(short, key=lambda setting: setting.devices, default=None)

@@ -8,14 +8,14 @@ from autostage.api.measurements import Measurements
 from autostage.api.plan import Plan
 from autostage.runtime import local
 
-_USUAL_STEPS = 20
+_DEFAULT_STEPS = 20
 _STEPS_PER_WORKER = 6
 """Each loader worker reads two batches ahead, which would hide a slow data set in a shorter run."""
 
 
 def run_trial(assignment: Assignment, plan: Plan, steps: int | None) -> Measurements:
     spec = assignment.spec
-    steps = steps or max(_USUAL_STEPS, _STEPS_PER_WORKER * spec.training.loader_workers)
+    steps = steps or max(_DEFAULT_STEPS, _STEPS_PER_WORKER * spec.training.loader_workers)
     brief = {"steps": steps, "checkpoint_every_steps": None, "eval_every_steps": None}
     short = spec.model_copy(
         update={

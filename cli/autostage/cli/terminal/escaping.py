@@ -8,5 +8,5 @@ _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud
 
 
 def printable(text: str) -> str:
-    """Colours are dropped, and any other control character is spelt out, as in `\\x1b`."""
+    """Drops colours, and spells out any other control character, as in `\\x1b`."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], _COLOUR.sub("", text))

@@ -15,7 +15,7 @@ _MAX_CHUNKS = 12
 
 
 def print_plan(plan: Plan, console: Console) -> None:
-    """Names and notes go in as `Text`, so that brackets in them are never read as markup."""
+    """Prints names and notes as `Text`, so that brackets in them are never read as markup."""
     console.print(Text(_summary(plan), style="bold"))
     console.print(Text(_step(plan)))
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False, collapse_padding=True)

@@ -20,7 +20,7 @@ _OPERATOR = "--selector=app.kubernetes.io/component=operator"
 
 
 def ensure_operator(sandbox: Sandbox) -> None:
-    """A release that is already there keeps the values that the user gave it."""
+    """Installs the chart unless it is there, and waits for the operator. A release keeps its values."""
     where = ("--namespace", OPERATOR_NAMESPACE)
     if RELEASE not in sandbox.run("helm", "list", "--short", *where).split():
         logger.info("Installing the operator's chart with Helm")

@@ -27,7 +27,7 @@ _WHERE = ("--namespace", OPERATOR_NAMESPACE)
 
 
 def ensure_prometheus(sandbox: Sandbox) -> None:
-    """One that runs already is kept, unless the release's values now give other rules."""
+    """Starts Prometheus. A running one is kept, unless the release's values now give other rules."""
     program = find_prometheus().resolve()
     logger.info("Starting Prometheus")
     files = _files(sandbox)
@@ -48,7 +48,7 @@ def prometheus_url(sandbox: Sandbox) -> str:
 
 
 def _files(sandbox: Sandbox) -> dict[str, str]:
-    """The rules are rendered beside the release, which stays as the user left it."""
+    """Returns the configuration and the rules. They are rendered, so that the release stays unchanged."""
     chart = bundled("charts/autostage")
     values = sandbox.run("helm", "get", "values", RELEASE, "--all", "--output=json", *_WHERE)
     if not json.loads(values)["metrics"].get("scrapeAnnotations"):

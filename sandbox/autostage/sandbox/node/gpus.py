@@ -1,4 +1,4 @@
-"""A node's GPU driver: the variables that give its pods something that acts as CUDA, such as an emulator."""
+"""Gives pods an emulated GPU, through environment variables that a Node names."""
 
 import json
 import os
@@ -24,6 +24,8 @@ def has_driver(node: Mapping[str, Any]) -> bool:
 
 @dataclass(frozen=True)
 class GpuDriver:
+    """The environment variables that give a node's pods something that acts as CUDA."""
+
     variables: dict[str, str]
 
     @classmethod
@@ -50,7 +52,7 @@ class GpuDriver:
         return cls(variables)
 
     def add_to(self, environment: Mapping[str, str], container: Mapping[str, Any]) -> dict[str, str]:
-        """As under the device plugin, a container sees only the GPUs that it requests, numbered from 0."""
+        """Adds the variables. As under the device plugin, a container sees only its own GPUs, from 0."""
         count = int(container.get("resources", {}).get("limits", {}).get(GPU, 0))
         result = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(count))), **self.variables, **environment}
         for name, value in self.variables.items():

@@ -1,4 +1,4 @@
-"""Container logs: lines that start with their time, and the endpoint behind `kubectl logs`."""
+"""Stores containers' logs, and serves the endpoint behind `kubectl logs`."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,13 @@ from pathlib import Path
 from aiohttp import web
 
 from autostage.sandbox.client import timestamp
-from autostage.sandbox.network import Network
+from autostage.sandbox.network import LoopbackNetwork
 
 _MAX_LINE_BYTES = 2**16
 
 
-class Log:
-    """The output of one run of a container."""
+class LogFile:
+    """The output of one run of a container. Each line starts with its time."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -62,12 +62,12 @@ class Log:
                 yield b"".join(map(shown, file))
 
 
-FindLog = Callable[[str, str, str, bool], Log]
-"""From namespace, pod, container and whether the previous run is meant. Raises LookupError."""
+FindLog = Callable[[str, str, str, bool], LogFile]
+"""Takes the namespace, pod, container and whether the previous run is meant. Raises LookupError."""
 
 
 @contextlib.asynccontextmanager
-async def log_server(network: Network, pki: Path, find: FindLog) -> AsyncIterator[None]:
+async def log_server(network: LoopbackNetwork, pki: Path, find: FindLog) -> AsyncIterator[None]:
     async def serve(request: web.Request) -> web.StreamResponse:
         names = request.match_info
         try:

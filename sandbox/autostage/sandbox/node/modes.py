@@ -1,4 +1,4 @@
-"""How a user tells the stand-in to pretend, for tests of GPUs, scale and faults."""
+"""The annotation that makes a node or a pod only pretend to run, for tests of GPUs, scale and faults."""
 
 from collections.abc import Mapping
 from enum import StrEnum
@@ -10,6 +10,8 @@ MODE_ANNOTATION = "sandbox.autostage.dev/mode"
 
 
 class Mode(StrEnum):
+    """How the sandbox treats a node or a pod."""
+
     RUN = "run"
     HOLD = "hold"
     """Pods are reported as running and ready, and no process starts."""
@@ -23,7 +25,7 @@ def mode_of(item: Mapping[str, Any]) -> Mode:
 
 
 def is_held(pod: Mapping[str, Any], node: Mapping[str, Any]) -> bool:
-    """A pod is held too if it asks for devices that the node cannot give."""
+    """Returns whether the pod only pretends to run: by annotation, or for devices that the node lacks."""
     limits = {name for c in pod["spec"]["containers"] for name in c.get("resources", {}).get("limits", {})}
     if has_driver(node):
         limits.discard(GPU)
@@ -31,5 +33,5 @@ def is_held(pod: Mapping[str, Any], node: Mapping[str, Any]) -> bool:
 
 
 def is_unpullable(image: str) -> bool:
-    """`.invalid` is reserved for hosts that never exist, so a real node fails on these too."""
+    """Returns whether the image's registry ends in `.invalid`, which a real node could not reach either."""
     return "/" in image and image.split("/")[0].split(":")[0].endswith(".invalid")

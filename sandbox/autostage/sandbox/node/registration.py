@@ -1,4 +1,4 @@
-"""Makes any Node object look alive, whoever created it."""
+"""Keeps any Node object Ready, whoever created it."""
 
 import asyncio
 import platform
@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import psutil
 
-from autostage.sandbox.client import Client, Object, core_path, timestamp
+from autostage.sandbox.client import Object, SandboxClient, core_path, timestamp
 from autostage.sandbox.network import NODE_PORT
 
 _CPUS = 16
@@ -16,8 +16,10 @@ _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 _RENEW_SECONDS = 10
 
 
-class Registration:
-    def __init__(self, client: Client, node: Object, address: str) -> None:
+class NodeHeartbeat:
+    """Renews one Node's Lease, and fills in the labels and the status that it lacks."""
+
+    def __init__(self, client: SandboxClient, node: Object, address: str) -> None:
         self._client = client
         self._address = address
         self._changed = asyncio.Event()
@@ -64,7 +66,7 @@ class Registration:
             await self._client.write("POST", _LEASES, lease)
 
     def _missing_status(self) -> Object:
-        """What the user stated stands, be it a capacity or `Ready=False`."""
+        """Returns a patch with what is unset. What the user set is kept, even `Ready=False`."""
         status = self.node.get("status", {})
         patch: Object = {}
         defaults = {

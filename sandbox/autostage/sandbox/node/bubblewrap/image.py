@@ -1,4 +1,4 @@
-"""What stands in for every image: this Python environment and a few of the user's variables."""
+"""Replaces every container image with this Python environment and a few of the user's variables."""
 
 import os
 import shlex
@@ -17,15 +17,17 @@ _CACHES = ("HF_HOME", "HF_HUB_CACHE")
 
 
 @dataclass(frozen=True)
-class Image:
+class HostImage:
+    """The variables and paths of this machine that every container gets."""
+
     environment: dict[str, str]
     paths: tuple[Path, ...]
     """These stay visible when a volume is mounted above them."""
     writable_paths: tuple[Path, ...]
 
     @classmethod
-    def build(cls, folder: Path) -> "Image":
-        """Scripts in `folder` supply the two commands, which the environment itself need not have on PATH."""
+    def build(cls, folder: Path) -> "HostImage":
+        """Writes scripts for `python` and `autostage` into `folder`, since PATH may have neither."""
         folder.mkdir()
         python = shlex.quote(sys.executable)
         for name, command in {

@@ -10,7 +10,7 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import NamedTuple
 
-from autostage.sandbox.node.bubblewrap.image import Image
+from autostage.sandbox.node.bubblewrap.image import HostImage
 
 _ROOT = Path("/")
 _TMP = Path("/tmp")
@@ -18,16 +18,18 @@ _PRIVATE = (Path("/dev"), Path("/proc"), Path("/run"))
 """/run would show the sockets of the machine's daemons, and its ServiceAccount if it is a pod itself."""
 
 
-class Mount(NamedTuple):
+class BindMount(NamedTuple):
+    """A path of this machine, and where a container sees it."""
+
     source: Path
     target: Path
     read_only: bool = False
 
 
 def mount_arguments(
-    mounts: Iterable[Mount], image: Image, working_dir: Path, read_only_root: bool
+    mounts: Iterable[BindMount], image: HostImage, working_dir: Path, read_only_root: bool
 ) -> list[str]:
-    """Of two mounts at one path the later is used."""
+    """Returns bubblewrap's arguments for the mounts. Of two at one path the later is used."""
     by_target = {_resolved(mount.target): mount for mount in mounts}
     hidden = [*by_target, *_PRIVATE]
     needed = [*image.paths, Path("/etc/resolv.conf").resolve()]
@@ -35,8 +37,8 @@ def mount_arguments(
         # Under /tmp the whole top folder is kept: it holds the user's data beside the sandbox or checkout.
         path = Path(*path.parts[:3]) if path.is_relative_to(_TMP) else path
         if any(parent in hidden for parent in path.parents):
-            by_target.setdefault(path, Mount(path, path, read_only=True))
-    by_target |= {path: Mount(path, path) for path in image.writable_paths}
+            by_target.setdefault(path, BindMount(path, path, read_only=True))
+    by_target |= {path: BindMount(path, path) for path in image.writable_paths}
 
     working_dir = _resolved(working_dir)
     absent = filterfalse(os.path.exists, [*by_target, working_dir])
@@ -55,7 +57,7 @@ def mount_arguments(
 
 
 def _resolved(target: Path) -> Path:
-    """bubblewrap cannot mount through an absolute link, such as /var/run."""
+    """Resolves links, since bubblewrap cannot mount through an absolute one such as /var/run."""
     target = Path(os.path.normpath(_ROOT / target))
     return target if target.is_relative_to("/dev") else Path(os.path.realpath(target))
 

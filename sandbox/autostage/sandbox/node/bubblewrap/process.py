@@ -1,4 +1,4 @@
-"""One command under bubblewrap."""
+"""Starts and signals commands under bubblewrap."""
 
 import asyncio
 import contextlib
@@ -9,8 +9,8 @@ import psutil
 
 
 @dataclass(frozen=True)
-class Enclosure:
-    """bubblewrap's command line for a container, and the environment inside it."""
+class ContainerLauncher:
+    """Starts commands in a container: bubblewrap's command line, and the environment inside it."""
 
     arguments: list[str]
     environment: dict[str, str]
@@ -27,8 +27,8 @@ class Enclosure:
         )
 
 
-def send(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
-    """Signal the command itself, as bubblewrap passes nothing on. Its other processes end when it does."""
+def send_signal(process: asyncio.subprocess.Process, number: signal.Signals) -> None:
+    """Signals the command itself, since bubblewrap forwards no signal. Its children end when it does."""
     if process.returncode is not None:
         return
     with contextlib.suppress(psutil.NoSuchProcess, ProcessLookupError):

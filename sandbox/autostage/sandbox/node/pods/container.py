@@ -1,4 +1,4 @@
-"""One container of a pod, through its restarts."""
+"""Runs one container of a pod, through its restarts."""
 
 import asyncio
 import contextlib
@@ -9,26 +9,30 @@ from pathlib import Path
 from autostage.api.errors import UserError
 from autostage.sandbox.client import Object, timestamp
 from autostage.sandbox.folders import remove_tree
-from autostage.sandbox.node.bubblewrap.process import Enclosure, send
-from autostage.sandbox.node.logs import Log
+from autostage.sandbox.node.bubblewrap.process import ContainerLauncher, send_signal
+from autostage.sandbox.node.logs import LogFile
 from autostage.sandbox.node.modes import is_unpullable
 from autostage.sandbox.node.pods.context import PodContext
 from autostage.sandbox.node.pods.probes import Prober
-from autostage.sandbox.node.pods.sources import Missing
+from autostage.sandbox.node.pods.sources import SetupError
 
 RETRY_SECONDS = 1
 _MAX_BACK_OFF_SECONDS = 30
 _START_ERROR = 128
 
 
-class Role(Enum):
+class ContainerRole(Enum):
+    """Whether a container is an init container, a sidecar or a main one."""
+
     INIT = auto()
     SIDECAR = auto()
     MAIN = auto()
 
 
-class Container:
-    def __init__(self, spec: Object, role: Role, context: PodContext) -> None:
+class ContainerWorker:
+    """Starts, probes and restarts one container, and keeps its status."""
+
+    def __init__(self, spec: Object, role: ContainerRole, context: PodContext) -> None:
         self.spec = spec
         self.role = role
         self._context = context
@@ -43,8 +47,8 @@ class Container:
         self.ready = False
         self.started = asyncio.Event()
         """Set while it runs, once its startup probe has passed."""
-        self.log: Log | None = None
-        self.previous_log: Log | None = None
+        self.log: LogFile | None = None
+        self.previous_log: LogFile | None = None
 
     @property
     def succeeded(self) -> bool:
@@ -57,7 +61,7 @@ class Container:
             "imageID": "",
             "state": self.state,
             "lastState": self._last_state,
-            "ready": self.succeeded if self.role is Role.INIT else self.ready,
+            "ready": self.succeeded if self.role is ContainerRole.INIT else self.ready,
             "started": self.started.is_set(),
             "restartCount": self._restarts,
         }
@@ -67,7 +71,7 @@ class Container:
         while not self._stopping.is_set():
             try:
                 await self._run_once()
-            except (Missing, OSError, UserError) as error:
+            except (SetupError, OSError, UserError) as error:
                 await self._wait("CreateContainerConfigError", str(error), RETRY_SECONDS)
                 continue
             if self._stopping.is_set() or not self._restartable():
@@ -82,15 +86,15 @@ class Container:
             self._enter(self._last_state)
 
     def signal(self, number: signal.Signals) -> None:
-        """Signal the command, and let it stay ended."""
+        """Signals the command, and keeps the container from being restarted."""
         self._stopping.set()
         if self._process:
-            send(self._process, number)
+            send_signal(self._process, number)
 
     def _restartable(self) -> bool:
         policy = self.spec.get("restartPolicy") or self._context.sources.pod["spec"]["restartPolicy"]
         if self.succeeded:
-            return policy == "Always" and self.role is not Role.INIT
+            return policy == "Always" and self.role is not ContainerRole.INIT
         return policy != "Never"
 
     def _enter(self, state: Object) -> None:
@@ -119,11 +123,11 @@ class Container:
         scratch = self._context.folder / "containers" / self.spec["name"]
         remove_tree(scratch)
         idle = self._context.held or "command" not in self.spec
-        launch = None if idle else await self._context.enclose(self.spec, scratch)
+        launch = None if idle else await self._context.prepare(self.spec, scratch)
         if self._stopping.is_set():
             return
         self._restarts += self.log is not None
-        log = Log(self._context.folder / f"{self.spec['name']}.{self._restarts % 2}.log")
+        log = LogFile(self._context.folder / f"{self.spec['name']}.{self._restarts % 2}.log")
         self.previous_log, self.log = self.log, log
         started_at = timestamp()
         self._enter({"running": {"startedAt": started_at}})
@@ -135,7 +139,7 @@ class Container:
             self.ready = False
         self._enter({"terminated": {**outcome, "startedAt": started_at, "finishedAt": timestamp()}})
 
-    async def _idle(self, log: Log) -> Object:
+    async def _idle(self, log: LogFile) -> Object:
         if self._context.held:
             log.append(
                 [b"sandbox: nothing runs, because this pod asks for devices or is annotated to be held"]
@@ -144,27 +148,29 @@ class Container:
             log.append(
                 [b"sandbox: nothing runs, because images are ignored and this container has no command"]
             )
-        if self.role is Role.INIT:
+        if self.role is ContainerRole.INIT:
             return {"exitCode": 0, "reason": "Completed"}
         self.started.set()
         self._set_ready(True)
         await self._stopping.wait()
         return {"exitCode": 128 + signal.SIGTERM, "reason": "Error"}
 
-    async def _execute(self, enclosure: Enclosure, command: list[str], log: Log, scratch: Path) -> Object:
+    async def _execute(
+        self, launcher: ContainerLauncher, command: list[str], log: LogFile, scratch: Path
+    ) -> Object:
         try:
-            process = self._process = await enclosure.start(command, asyncio.subprocess.PIPE)
+            process = self._process = await launcher.start(command, asyncio.subprocess.PIPE)
         except (OSError, ValueError) as error:
             return {"exitCode": _START_ERROR, "reason": "StartError", "message": str(error)}
         assert process.stdout
-        probing = asyncio.create_task(self._probe(Prober(self.spec, self._context.sources.pod_ip, enclosure)))
+        probing = asyncio.create_task(self._probe(Prober(self.spec, self._context.sources.pod_ip, launcher)))
         try:
             if not self._stopping.is_set():
                 await log.record(process.stdout)
                 await process.wait()
         finally:
             probing.cancel()
-            send(process, signal.SIGKILL)
+            send_signal(process, signal.SIGKILL)
             await process.communicate()
         code = await process.wait()
         code = 128 - code if code < 0 else code
@@ -185,7 +191,7 @@ class Container:
 
     async def _probe(self, prober: Prober) -> None:
         startup = self.spec.get("startupProbe")
-        if startup and (cause := await anext(prober.verdicts(startup, eager=True))):
+        if startup and (cause := await anext(prober.results(startup, eager=True))):
             await self._kill_unhealthy(f"Startup probe failed: {cause}")
             return
         self.started.set()
@@ -195,20 +201,20 @@ class Container:
         probe = self.spec.get("readinessProbe")
         self._set_ready(not probe)
         if probe:
-            async for cause in prober.verdicts(probe, eager=True):
+            async for cause in prober.results(probe, eager=True):
                 self._set_ready(not cause)
                 if cause:
                     await self._context.warn("Unhealthy", f"Readiness probe failed: {cause}")
 
     async def _probe_liveness(self, prober: Prober) -> None:
         if probe := self.spec.get("livenessProbe"):
-            async for cause in prober.verdicts(probe):
+            async for cause in prober.results(probe):
                 if cause:
                     await self._kill_unhealthy(f"Liveness probe failed: {cause}")
 
     async def _kill_unhealthy(self, message: str) -> None:
         assert self._process
         await self._context.warn("Unhealthy", message)
-        send(self._process, signal.SIGTERM)
+        send_signal(self._process, signal.SIGTERM)
         await asyncio.sleep(self._context.sources.pod["spec"]["terminationGracePeriodSeconds"])
-        send(self._process, signal.SIGKILL)
+        send_signal(self._process, signal.SIGKILL)

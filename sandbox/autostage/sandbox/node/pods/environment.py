@@ -1,22 +1,22 @@
-"""A container's variables."""
+"""Resolves a container's `env` and `envFrom`."""
 
 import os
 import re
 from collections.abc import Mapping
 
 from autostage.sandbox.client import Object
-from autostage.sandbox.node.pods.sources import Missing, Sources
+from autostage.sandbox.node.pods.sources import PodSources, SetupError
 
 _KINDS = {"configMap": "configmaps", "secret": "secrets"}
 
 
 def expand(text: str, variables: Mapping[str, str]) -> str:
-    """`$(NAME)` is replaced if NAME is set, and `$$` is a dollar sign."""
+    """Replaces `$(NAME)` if NAME is set, and `$$` with a dollar sign."""
     return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[1] is None else variables.get(m[1], m[0]), text)
 
 
-async def variables(container: Object, sources: Sources, services: Mapping[str, str]) -> dict[str, str]:
-    """The image's own variables are not among them, because `$(NAME)` cannot see those."""
+async def variables(container: Object, sources: PodSources, services: Mapping[str, str]) -> dict[str, str]:
+    """Returns the declared variables. The image's are left out, because `$(NAME)` cannot see those."""
     found = dict(services)
     for entry in container.get("envFrom", []):
         for kind, plural in _KINDS.items():
@@ -31,12 +31,12 @@ async def variables(container: Object, sources: Sources, services: Mapping[str, 
     return found
 
 
-async def _referenced(source: Object, container: str, sources: Sources) -> str | None:
+async def _referenced(source: Object, container: str, sources: PodSources) -> str | None:
     for kind, plural in _KINDS.items():
         if reference := source.get(f"{kind}KeyRef"):
             name, key, optional = reference["name"], reference["key"], reference.get("optional", False)
             data = await sources.data(plural, name, optional)
             if key not in data and not optional:
-                raise Missing(f"couldn't find key {key} in {kind} {name}")
+                raise SetupError(f"couldn't find key {key} in {kind} {name}")
             return os.fsdecode(data[key]) if key in data else None
     return sources.downward(source, container)

@@ -8,13 +8,17 @@ from autostage.sandbox.network import API_ADDRESS
 from autostage.sandbox.pki import API_NAMES
 
 
-class Endpoint(NamedTuple):
+class PodEndpoint(NamedTuple):
+    """A running pod that a Service may select."""
+
     pod: Object
     ip: str
     ready: bool
 
 
-class Record(NamedTuple):
+class DnsRecord(NamedTuple):
+    """One address of a name within a namespace."""
+
     ip: str
     name: str
     namespace: str
@@ -24,8 +28,8 @@ def host_name(pod: Object) -> str:
     return pod["spec"].get("hostname") or pod["metadata"]["name"][:63].rstrip("-.")
 
 
-def service_records(services: Iterable[Object], endpoints: list[Endpoint]) -> Iterator[Record]:
-    """Nothing routes cluster IPs here, so every Service resolves to its pods, as a headless one does."""
+def service_records(services: Iterable[Object], endpoints: list[PodEndpoint]) -> Iterator[DnsRecord]:
+    """Resolves every Service to its pods, as for a headless one, since nothing routes cluster IPs."""
     for service in services:
         name, namespace, spec = service["metadata"]["name"], service["metadata"]["namespace"], service["spec"]
         for pod, ip, ready in endpoints if spec.get("selector") else ():
@@ -40,11 +44,11 @@ def service_records(services: Iterable[Object], endpoints: list[Endpoint]) -> It
                     and pod["spec"].get("subdomain") == name
                     and spec.get("clusterIP") == "None"
                 ):
-                    yield Record(ip, f"{host_name(pod)}.{name}", namespace)
-                yield Record(ip, name, namespace)
+                    yield DnsRecord(ip, f"{host_name(pod)}.{name}", namespace)
+                yield DnsRecord(ip, name, namespace)
 
 
-def hosts_text(pod: Object, ip: str, records: Iterable[Record], machine_hosts: str) -> str:
+def hosts_text(pod: Object, ip: str, records: Iterable[DnsRecord], machine_hosts: str) -> str:
     namespace = pod["metadata"]["namespace"]
     own = [host_name(pod)]
     if subdomain := pod["spec"].get("subdomain"):

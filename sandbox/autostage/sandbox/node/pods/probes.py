@@ -8,19 +8,21 @@ from dataclasses import dataclass
 import aiohttp
 
 from autostage.sandbox.client import Object
-from autostage.sandbox.node.bubblewrap.process import Enclosure, send
+from autostage.sandbox.node.bubblewrap.process import ContainerLauncher, send_signal
 
 _EAGER_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
 class Prober:
+    """Runs one container's probes."""
+
     container: Object
     ip: str
-    enclosure: Enclosure
+    launcher: ContainerLauncher
 
-    async def verdicts(self, probe: Object, eager: bool = False) -> AsyncIterator[str | None]:
-        """None whenever the success threshold is met, and the cause whenever the failure threshold is.
+    async def results(self, probe: Object, eager: bool = False) -> AsyncIterator[str | None]:
+        """Yields None whenever the success threshold is met, and the cause whenever the failure one is.
 
         An eager probe is repeated quickly until it first passes, so that nobody waits out a period.
         """
@@ -52,11 +54,11 @@ class Prober:
             return str(error) or "it timed out"
 
     async def _run(self, command: list[str]) -> str | None:
-        process = await self.enclosure.start(command, asyncio.subprocess.DEVNULL)
+        process = await self.launcher.start(command, asyncio.subprocess.DEVNULL)
         try:
             code = await process.wait()
         finally:
-            send(process, signal.SIGKILL)
+            send_signal(process, signal.SIGKILL)
         return f"the command exited with status {code}" if code else None
 
     async def _get(self, action: Object) -> str | None:

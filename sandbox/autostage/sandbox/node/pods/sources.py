@@ -1,4 +1,4 @@
-"""The values that a pod's variables and volumes refer to."""
+"""Reads the ConfigMaps, Secrets and fields that a pod's variables and volumes refer to."""
 
 import base64
 import json
@@ -8,16 +8,18 @@ from dataclasses import dataclass
 
 from kubernetes.utils.quantity import parse_quantity
 
-from autostage.sandbox.client import Client, Object, Refused, core_path
+from autostage.sandbox.client import Object, RequestRefused, SandboxClient, core_path
 
 
-class Missing(Exception):
-    """The pod cannot start yet. The message goes into its status and Events."""
+class SetupError(Exception):
+    """Raised when a pod cannot start yet. The message goes into its status and Events."""
 
 
 @dataclass
-class Sources:
-    client: Client
+class PodSources:
+    """A pod and its node, with access to the objects that the pod refers to."""
+
+    client: SandboxClient
     pod: Object
     node: Object
     pod_ip: str
@@ -27,14 +29,14 @@ class Sources:
         namespace = self.pod["metadata"]["namespace"] if namespaced else ""
         try:
             return await self.client.request("GET", core_path(plural, name, namespace))
-        except Refused as error:
-            raise Missing(str(error)) from error
+        except RequestRefused as error:
+            raise SetupError(str(error)) from error
 
     async def data(self, plural: str, name: str, optional: bool) -> dict[str, bytes]:
-        """The contents of a ConfigMap or a Secret."""
+        """Returns the contents of a ConfigMap or a Secret."""
         try:
             item = await self.fetch(plural, name)
-        except Missing:
+        except SetupError:
             if optional:
                 return {}
             raise
@@ -46,11 +48,12 @@ class Sources:
         }
 
     def downward(self, source: Object, container: str = "") -> str:
+        """Returns a value of the downward API."""
         if "fieldRef" in source:
             return self._field(source["fieldRef"]["fieldPath"])
         if "resourceFieldRef" in source:
             return self._resource(source["resourceFieldRef"], container)
-        raise Missing(f"the sandbox does not support {', '.join(source)}")
+        raise SetupError(f"the sandbox does not support {', '.join(source)}")
 
     def _field(self, path: str) -> str:
         if path.startswith("status."):
@@ -70,7 +73,7 @@ class Sources:
             (c for c in spec["containers"] + spec.get("initContainers", []) if c["name"] == name), None
         )
         if owner is None:
-            raise Missing(f"resourceFieldRef names container {name}, which the pod does not have")
+            raise SetupError(f"resourceFieldRef names container {name}, which the pod does not have")
         kind, resource = reference["resource"].split(".", 1)
         unset = self.node["status"].get("allocatable", {}).get(resource, 0) if kind == "limits" else 0
         amount = owner.get("resources", {}).get(kind, {}).get(resource, unset)

@@ -4,58 +4,64 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from autostage.sandbox.client import Object, Refused, core_path
-from autostage.sandbox.node.pods.sources import Missing, Sources
+from autostage.sandbox.client import Object, RequestRefused, core_path
+from autostage.sandbox.node.pods.sources import PodSources, SetupError
 
 Files = dict[str, tuple[bytes, int | None]]
 """Content and mode, by relative path."""
 
 
-class Volume(NamedTuple):
+class HostVolume(NamedTuple):
+    """The path on this machine that backs one of a pod's volumes."""
+
     path: Path
     read_only: bool = False
 
 
-class Volumes:
-    def __init__(self, folder: Path, sources: Sources) -> None:
+class VolumeManager:
+    """Creates one pod's volumes, and keeps their files current."""
+
+    def __init__(self, folder: Path, sources: PodSources) -> None:
         self._folder = folder
         self._sources = sources
         self._tokens: dict[tuple[str, int], tuple[float, bytes]] = {}
         self._written: dict[str, Files] = {}
-        self.by_name: dict[str, Volume] = {}
+        self.by_name: dict[str, HostVolume] = {}
 
     async def sync(self) -> None:
-        """Make every volume, or bring it up to date."""
+        """Creates every volume, or brings it up to date."""
         for volume in self._sources.pod["spec"].get("volumes", []):
             try:
                 self.by_name[volume["name"]] = await self._make(volume)
-            except (Missing, OSError, Refused) as error:
-                raise Missing(f'MountVolume.SetUp failed for volume "{volume["name"]}": {error}') from error
+            except (SetupError, OSError, RequestRefused) as error:
+                raise SetupError(
+                    f'MountVolume.SetUp failed for volume "{volume["name"]}": {error}'
+                ) from error
 
-    async def _make(self, volume: Object) -> Volume:
+    async def _make(self, volume: Object) -> HostVolume:
         name = volume["name"]
         kind, source = next(item for item in volume.items() if item[0] != "name")
         if kind == "hostPath":
-            return Volume(_host_path(source))
+            return HostVolume(_host_path(source))
         if kind == "persistentVolumeClaim":
-            return Volume(await self._claim(source["claimName"]), source.get("readOnly", False))
+            return HostVolume(await self._claim(source["claimName"]), source.get("readOnly", False))
         if kind == "ephemeral":
-            return Volume(await self._claim(f"{self._sources.pod['metadata']['name']}-{name}"))
+            return HostVolume(await self._claim(f"{self._sources.pod['metadata']['name']}-{name}"))
         (self._folder / name).mkdir(parents=True, exist_ok=True)
         if kind != "emptyDir":
             files: Files = {}
             for projection in (source.get("sources") or []) if kind == "projected" else [{kind: source}]:
                 files |= await self._files(*next(iter(projection.items())))
             self._write(name, files, source.get("defaultMode", 0o644))
-        return Volume(self._folder / name, read_only=kind != "emptyDir")
+        return HostVolume(self._folder / name, read_only=kind != "emptyDir")
 
     async def _claim(self, name: str) -> Path:
         claim = await self._sources.fetch("persistentvolumeclaims", name)
         if claim["status"].get("phase") != "Bound":
-            raise Missing(f"claim {name} is not bound")
+            raise SetupError(f"claim {name} is not bound")
         volume = await self._sources.fetch("persistentvolumes", claim["spec"]["volumeName"], namespaced=False)
         if not (source := volume["spec"].get("hostPath") or volume["spec"].get("local")):
-            raise Missing("the sandbox mounts only hostPath and local PersistentVolumes")
+            raise SetupError("the sandbox mounts only hostPath and local PersistentVolumes")
         return _host_path(source)
 
     async def _files(self, kind: str, source: Object) -> Files:
@@ -65,14 +71,14 @@ class Volumes:
             items = source.get("items", [])
             return {item["path"]: (self._sources.downward(item).encode(), item.get("mode")) for item in items}
         if kind not in ("configMap", "secret"):
-            raise Missing(f"the sandbox does not support {kind} volumes")
+            raise SetupError(f"the sandbox does not support {kind} volumes")
         optional = source.get("optional", False)
         data = await self._sources.data(
             f"{kind.lower()}s", source.get("name") or source["secretName"], optional
         )
         items = source.get("items") or [{"key": key, "path": key} for key in data]
         if not optional and (absent := [item["key"] for item in items if item["key"] not in data]):
-            raise Missing(f"{kind} references non-existent key: {absent[0]}")
+            raise SetupError(f"{kind} references non-existent key: {absent[0]}")
         return {item["path"]: (data[item["key"]], item.get("mode")) for item in items if item["key"] in data}
 
     async def _token(self, source: Object) -> bytes:
@@ -116,5 +122,5 @@ def _host_path(source: Object) -> Path:
         elif kind in ("", "DirectoryOrCreate"):
             path.mkdir(parents=True)
         else:
-            raise Missing(f"hostPath {path} does not exist")
+            raise SetupError(f"hostPath {path} does not exist")
     return path

@@ -1,4 +1,4 @@
-"""One pod, from its volumes to the end of its deletion."""
+"""Runs one pod, from mounting its volumes to the end of its deletion."""
 
 import asyncio
 import math
@@ -6,26 +6,32 @@ import signal
 from typing import NoReturn
 
 from autostage.sandbox.client import Object, core_path, timestamp
-from autostage.sandbox.node.pods.container import RETRY_SECONDS, Container, Role
+from autostage.sandbox.node.pods.container import RETRY_SECONDS, ContainerRole, ContainerWorker
 from autostage.sandbox.node.pods.context import PodContext
-from autostage.sandbox.node.pods.sources import Missing
+from autostage.sandbox.node.pods.sources import SetupError
 
 FINISHED = ("Succeeded", "Failed")
 _FORCED_GRACE_SECONDS = 2
 _VOLUME_SYNC_SECONDS = 30
 
 
-class Pod:
+class PodWorker:
+    """Starts and stops one pod's containers in order, and reports the pod's status."""
+
     def __init__(self, context: PodContext) -> None:
         self.context = context
         spec = self.object["spec"]
         self._init = [
-            Container(c, Role.SIDECAR if c.get("restartPolicy") == "Always" else Role.INIT, context)
+            ContainerWorker(
+                c,
+                ContainerRole.SIDECAR if c.get("restartPolicy") == "Always" else ContainerRole.INIT,
+                context,
+            )
             for c in spec.get("initContainers", [])
         ]
-        self._main = [Container(c, Role.MAIN, context) for c in spec["containers"]]
+        self._main = [ContainerWorker(c, ContainerRole.MAIN, context) for c in spec["containers"]]
         self.containers = self._init + self._main
-        self._runs: dict[Container, asyncio.Task[None]] = {}
+        self._runs: dict[ContainerWorker, asyncio.Task[None]] = {}
         self._stopping = asyncio.Event()
         self._deleted = asyncio.Event()
         self._kill_at = math.inf
@@ -42,7 +48,7 @@ class Pod:
 
     @property
     def ready(self) -> bool:
-        return all(c.ready for c in self.containers if c.role is not Role.INIT)
+        return all(c.ready for c in self.containers if c.role is not ContainerRole.INIT)
 
     def update(self, pod: Object, gone: bool = False) -> None:
         self.context.sources.pod = pod
@@ -77,7 +83,7 @@ class Pod:
         await self.context.sources.client.write("DELETE", self._path(), options)
 
     async def abandon(self, reason: str, message: str) -> None:
-        """Fail a pod whose containers are gone without an exit code."""
+        """Fails a pod whose containers are gone without an exit code."""
         lost = {
             "exitCode": 128 + signal.SIGKILL,
             "reason": "ContainerStatusUnknown",
@@ -105,7 +111,7 @@ class Pod:
         self.context.folder.mkdir(parents=True, exist_ok=True)
         while not self.context.held and not await self._sync_volumes():
             await asyncio.sleep(RETRY_SECONDS)
-        self.context.machine.publish_names()
+        self.context.runtime.publish_names()
         async with asyncio.TaskGroup() as upkeep:
             if not self.context.held:
                 upkeep.create_task(self._keep_volumes_current())
@@ -115,7 +121,7 @@ class Pod:
     async def _run_containers(self, tasks: asyncio.TaskGroup) -> None:
         for container in self._init:
             run = self._runs[container] = tasks.create_task(container.run())
-            if container.role is Role.SIDECAR:
+            if container.role is ContainerRole.SIDECAR:
                 await container.started.wait()
             else:
                 await asyncio.wait([run])
@@ -128,7 +134,7 @@ class Pod:
     async def _sync_volumes(self) -> bool:
         try:
             await self.context.volumes.sync()
-        except Missing as error:
+        except SetupError as error:
             await self.context.warn("FailedMount", str(error))
             return False
         return True
@@ -139,9 +145,9 @@ class Pod:
             await self._sync_volumes()
 
     async def _terminate(self) -> None:
-        """Sidecars outlive the other containers, and stop in reverse order."""
-        sidecars = [[c] for c in reversed(self._runs) if c.role is Role.SIDECAR]
-        for group in [[c for c in self._runs if c.role is not Role.SIDECAR], *sidecars]:
+        """Stops the containers. Sidecars stop last, in reverse order."""
+        sidecars = [[c] for c in reversed(self._runs) if c.role is ContainerRole.SIDECAR]
+        for group in [[c for c in self._runs if c.role is not ContainerRole.SIDECAR], *sidecars]:
             for container in group:
                 container.signal(signal.SIGTERM)
             # Polled, because a second deletion can shorten the grace period.
@@ -161,10 +167,10 @@ class Pod:
 
     async def _report(self) -> None:
         status = self._status()
-        # Whoever marks a pod as finished, such as a test that injects a fault, has the last word.
+        # Whoever marks a pod as finished, such as a test that injects a fault, is not overruled.
         if status != self._reported and self.object["status"].get("phase") not in FINISHED:
             if not self.context.held:
-                self.context.machine.publish_names()
+                self.context.runtime.publish_names()
             patch = {"metadata": {"uid": self.object["metadata"]["uid"]}, "status": status}
             await self.context.sources.client.write("PATCH", f"{self._path()}/status", patch)
             self._reported = status
