@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import signal
 import subprocess
 from collections import Counter
 from collections.abc import Iterator
@@ -28,6 +29,9 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ["AUTOSTAGE_LINKS"] = "none"
 # cuDNN would round convolutions and recurrent layers to TF32, which hides small errors of ours.
 os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+# A shell's background job ignores SIGINT, and so would every process that a test starts and interrupts.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _LONGEST_FIRST = (
     *(

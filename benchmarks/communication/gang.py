@@ -20,6 +20,7 @@ from autostage.api.assignment import RENDEZVOUS_PORT, Assignment
 from autostage.api.errors import UserError
 from autostage.api.reports import Progress
 from autostage.runtime.process import aggregation, tasks
+from autostage.runtime.process.allocator import keep_freed_memory
 from autostage.runtime.process.child import Launcher
 from autostage.runtime.process.cores import core_shares, take_cores
 from autostage.runtime.process.launcher import RankTask
@@ -38,6 +39,7 @@ def _stock_ddp(launcher: Launcher, referee: str, rank: int, ranks: int, store: s
     replica = torch.nn.parallel.DistributedDataParallel(training.model(), gradient_as_bucket_view=True)
     optimizer = training.optimizer(list(replica.named_parameters()))
     own = Subset(training.dataset, range(rank, len(training.dataset), ranks))  # type: ignore[arg-type]
+    keep_freed_memory()  # as Autostage's ranks do
     for step, batch in enumerate(DataLoader(own, model.BATCH_SIZE // ranks), 1):
         loss = training.compute_loss(replica, batch)
         loss.backward()

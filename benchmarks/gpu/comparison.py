@@ -19,6 +19,8 @@ from benchmarks.gpu.machine import Machine
 
 ROUNDS = 4
 _CONTEXT_BYTES = 0.7 * GB
+_ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
+"""What Autostage sets for its ranks, given to the hand-written loop too."""
 _TURNS_SHARE = 0.15
 """Of the time, kept for the turns if a contender is slow to start."""
 
@@ -97,7 +99,7 @@ def compare(
         for contender in (AUTOSTAGE, BY_HAND)
     ]
     first_card = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    environment = {**environment, "CUDA_VISIBLE_DEVICES": first_card}
+    environment = {**_ALLOCATOR, **environment, "CUDA_VISIBLE_DEVICES": first_card}
     with ExitStack() as stack:
         contenders = []
         for run in runs:

@@ -31,7 +31,7 @@ RATIOS = {
 }
 
 
-def _measure(model: str, names: list[str], rounds: int, allocator: bool) -> dict[str, list[float]]:
+def _measure(model: str, names: list[str], rounds: int) -> dict[str, list[float]]:
     """Each contender's seconds for a step, round by round."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, ExitStack() as stack:
 
@@ -48,7 +48,7 @@ def _measure(model: str, names: list[str], rounds: int, allocator: bool) -> dict
         for name in names:
             settings = baselines.BASELINES[name][1]
             best, *rest = sorted(
-                enter(f"{name} {s}", partial(baselines.start, model, name, s, allocator)) for s in settings
+                enter(f"{name} {s}", partial(baselines.start, model, name, s)) for s in settings
             )
             print(f"{model}: {best[1]}", file=sys.stderr)
             contenders[name] = best[2]
@@ -71,9 +71,6 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=list(CASES), default=list(CASES))
     parser.add_argument("--rounds", type=int, default=10)
-    parser.add_argument(
-        "--same-allocator", action="store_true", help="give the baselines Autostage's malloc settings"
-    )
     arguments = parser.parse_args()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
     multiprocessing.set_forkserver_preload(["torch._dynamo", baselines.__name__])
@@ -84,7 +81,7 @@ def main() -> None:
 
     results = {}
     for model in arguments.models:
-        results[model] = _measure(model, names, max(2, arguments.rounds), arguments.same_allocator)
+        results[model] = _measure(model, names, max(2, arguments.rounds))
         print(
             f"{model}: seconds for a step",
             {n: round(median(s), 3) for n, s in results[model].items()},

@@ -1,4 +1,7 @@
-"""Two-rank training written by hand, the way each library's documentation shows it."""
+"""Two-rank training written by hand, the way each library's documentation shows it.
+
+All get the fused AdamW and the allocator settings that Autostage uses, so that only the split is compared.
+"""
 
 import multiprocessing
 import os
@@ -144,9 +147,7 @@ BASELINES: dict[str, tuple[Callable[[Context, int], Step], tuple[int, ...]]] = {
 }
 
 
-def _rank(
-    rank: int, port: int, model: str, baseline: str, setting: int, allocator: bool, referee: str
-) -> None:
+def _rank(rank: int, port: int, model: str, baseline: str, setting: int, referee: str) -> None:
     share = core_shares(RANKS, None)[rank]
     if share.cores:
         os.sched_setaffinity(0, share.cores)
@@ -163,7 +164,9 @@ def _rank(
     torch.manual_seed(0)
     updates = setting if baseline == "independent" else 1
     context = Context(
-        case, lambda size: cycle(DataLoader(dataset, size)), lambda p: optimizer(p, referee, updates)
+        case,
+        lambda size: cycle(DataLoader(dataset, size)),
+        lambda p: optimizer(p, referee, updates, fused=True),
     )
     if baseline == "compiled ddp":
         # torch's caches, those of its headers included, are cold in a new folder and last as long as it.
@@ -172,18 +175,17 @@ def _rank(
         step = compiled_ddp(context, setting)
     else:
         step = BASELINES[baseline][0](context, setting)
-    if allocator:
-        keep_freed_memory()
+    keep_freed_memory()
     with suppress(EOFError):  # The referee has gone.
         while True:
             step()
 
 
-def start(model: str, baseline: str, setting: int, allocator: bool, referee: str) -> Callable[[], None]:
+def start(model: str, baseline: str, setting: int, referee: str) -> Callable[[], None]:
     """Returns what ends the ranks."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    arguments = (port, model, baseline, setting, allocator, referee)
+    arguments = (port, model, baseline, setting, referee)
     context = multiprocessing.get_context("forkserver")
     ranks = [context.Process(target=_rank, args=(rank, *arguments), daemon=True) for rank in range(RANKS)]
     for process in ranks:

@@ -39,7 +39,7 @@ def _ours(model: str, plan: str, compiled: bool, address: str) -> Callable[[], N
 
 
 def _by_hand(model: str, compiled: bool, address: str) -> Callable[[], None]:
-    return baselines.start(model, "compiled ddp" if compiled else "ddp", 0, True, address)
+    return baselines.start(model, "compiled ddp" if compiled else "ddp", 0, address)
 
 
 def _measure(model: str, plan: str, rounds: int) -> tuple[Seconds, Seconds]:

@@ -182,8 +182,11 @@ CASES = {
 }
 
 
-def optimizer(parameters: Iterable[Any], referee: str, updates_per_step: int = 1) -> torch.optim.Optimizer:
-    return take_turns(torch.optim.AdamW(parameters, lr=1e-4), referee, updates_per_step)
+def optimizer(
+    parameters: Iterable[Any], referee: str, updates_per_step: int = 1, fused: bool | None = None
+) -> torch.optim.Optimizer:
+    """A job leaves `fused` unset, as a user would, and Autostage then chooses the fused kernel."""
+    return take_turns(torch.optim.AdamW(parameters, lr=1e-4, fused=fused), referee, updates_per_step)
 
 
 def job(name: str, referee: str) -> Training:

@@ -22,9 +22,8 @@ from tests.cluster import Cluster
 from tests.sandbox.pods import await_log, container, output, pod, status
 
 UP = """
-import pathlib, signal, sys
+import pathlib, sys
 from autostage.sandbox.lifecycle import up
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
 up(pathlib.Path(sys.argv[1]), chart=False)
 """
 
