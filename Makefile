@@ -45,7 +45,7 @@ lint: $(INSTALLED) ## Check style, types and import layers
 	$(BIN)/lint-imports
 
 crds: $(INSTALLED) ## Regenerate the CRDs and the field reference from the models
-	$(BIN)/python -m autostage.api.crd
+	$(BIN)/python -m autostage.api.codegen.crd
 
 dashboards: $(INSTALLED) ## Regenerate the chart's Grafana dashboards
 	$(BIN)/python -m scripts.dashboards

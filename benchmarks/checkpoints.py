@@ -17,8 +17,8 @@ from safetensors.torch import save_model
 from torch import nn
 
 from autostage import placement
-from autostage.api.assignment import Assignment
-from autostage.api.job import JobSpec
+from autostage.api.documents.assignment import Assignment
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training, local
 from autostage.runtime.process import launcher
 

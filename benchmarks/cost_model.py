@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from autostage.api.graph import Graph, Op, Parameter
-from autostage.api.topology import Node, Topology
+from autostage.api.documents.graph import Graph, Op, Parameter
+from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.collectives import all_gather, all_reduce, transfer
 from autostage.placement.costs.memory import demand_of, nominal_bytes

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from autostage import placement
-from autostage.api.graph import Graph
-from autostage.api.topology import Fabric, Topology
+from autostage.api.documents.graph import Graph
+from autostage.api.hardware.topology import Fabric, Topology
 from autostage.placement.planner import CUT_SHORT
 from benchmarks.suite import clusters
 from benchmarks.suite.graphs import graph_file

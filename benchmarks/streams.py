@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.table import Table
 from torch import Tensor, nn
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer

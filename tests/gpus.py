@@ -21,7 +21,7 @@ from unittest.mock import patch
 
 import pytest
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
 from tests.stand_in import events, launch
 from tests.stand_in.build import NoStandIn as NoStandIn

@@ -2,8 +2,8 @@
 
 from datetime import UTC, datetime
 
+from autostage.api.hardware.topology import Speed
 from autostage.api.probe import Finding, ProbeGang, ProbePod, ProbeResult
-from autostage.api.topology import Speed
 from autostage.runtime.probing.sampling import trials_of
 
 

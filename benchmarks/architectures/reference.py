@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
-from autostage.api.job import JobSpec, TrainingSettings
+from autostage.api.resources.job import JobSpec, TrainingSettings
 from autostage.runtime.user_code import summary
 from autostage.runtime.verification.plain_loop import PlainRun, train_plainly
 from benchmarks.architectures.jobs import job

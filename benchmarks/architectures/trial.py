@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from autostage import placement
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
-from autostage.api.reports import STOPPED
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 from autostage.runtime.verification.check import STEPS, TOLERANCE

@@ -14,10 +14,10 @@ from rich.console import Console
 from rich.table import Table
 
 from autostage import placement
-from autostage.api.assignment import Assignment
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 from benchmarks.communication import model

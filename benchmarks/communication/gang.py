@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, Subset
 
-from autostage.api.assignment import RENDEZVOUS_PORT, Assignment
+from autostage.api.documents.assignment import RENDEZVOUS_PORT, Assignment
+from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.api.reports import Progress
 from autostage.runtime.process import aggregation, tasks
 from autostage.runtime.process.child import Launcher
 from autostage.runtime.process.cores import core_shares, take_cores

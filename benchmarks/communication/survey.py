@@ -4,10 +4,10 @@ import subprocess
 import sys
 import tempfile
 
-from autostage.api.assignment import POD_IP_VARIABLE
-from autostage.api.job import JobSpec
+from autostage.api.documents.assignment import POD_IP_VARIABLE
+from autostage.api.hardware.topology import AggregationPoint, Topology
 from autostage.api.probe import PROBE_COMMAND, ProbeAssignment, ProbePod, ProbeResult
-from autostage.api.topology import AggregationPoint, Topology
+from autostage.api.resources.job import JobSpec
 from autostage.placement.hardware.measured import with_probe
 from autostage.runtime import local
 from benchmarks.communication.network import Network

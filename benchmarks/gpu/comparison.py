@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from benchmarks.gpu import processes
 from benchmarks.gpu.cases import GB, Case
 from benchmarks.gpu.contender import AUTOSTAGE, BY_HAND

@@ -5,8 +5,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from autostage.api.assignment import Assignment
-from autostage.api.job import JobSpec
+from autostage.api.documents.assignment import Assignment
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 

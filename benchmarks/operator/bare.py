@@ -6,8 +6,8 @@ from typing import Any
 import kopf
 
 from autostage import placement
-from autostage.api.job import API_VERSION, PLURAL
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import API_VERSION, PLURAL
 from autostage.operator.cluster.client import JOBS, PODS, connect
 from autostage.operator.inventory import topology_for
 from autostage.operator.job import Job

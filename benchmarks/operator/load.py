@@ -1,7 +1,7 @@
 """The nodes and jobs. Their pods are held by the sandbox: they look alive and run nothing."""
 
-from autostage.api.graph import Graph, Op, Parameter
-from autostage.api.job import API_VERSION, KIND
+from autostage.api.documents.graph import Graph, Op, Parameter
+from autostage.api.resources.job import API_VERSION, KIND
 from autostage.operator.capacity.requests import GPU
 from autostage.operator.objects import Object
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode

@@ -18,8 +18,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from autostage.api.bundled import bundled
-from autostage.api.job import JOB_LABEL, STAGE_LABEL
-from autostage.api.reports import GRAPH_KEY
+from autostage.api.documents.reports import GRAPH_KEY
+from autostage.api.resources.job import JOB_LABEL, STAGE_LABEL
 from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, Client, Kind, connect
 from autostage.operator.job import Job
 from autostage.operator.objects import Object, key_of

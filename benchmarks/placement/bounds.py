@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.timing import WEIGHT_GRADIENT_PART
 from autostage.placement.hardware.device import Device

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.topology import Node, Topology
+from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.costs.ops import OpTimes
 from benchmarks.placement.bounds import longest_paths
 from benchmarks.placement.profiles import REFERENCE, read_profile

@@ -6,7 +6,7 @@ from itertools import product
 
 from autostage import placement
 from autostage.api.errors import UserError
-from autostage.api.job import Devices, JobSpec, Parallelism, Schedule, TrainingSettings
+from autostage.api.resources.job import Devices, JobSpec, Parallelism, Schedule, TrainingSettings
 from autostage.placement.search.candidate import Candidate, Split
 from autostage.placement.search.cuts.equal_layers import equal_layers
 from autostage.placement.search.problem import Problem

@@ -7,9 +7,9 @@ from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 from typing import NamedTuple
 
+from autostage.api.documents.graph import Graph, Op, Parameter, Scaled
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph, Op, Parameter, Scaled
-from autostage.api.topology import Node, Topology
+from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.hardware.catalogue import device_of
 
 REFERENCE = device_of(

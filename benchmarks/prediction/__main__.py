@@ -19,7 +19,7 @@ from unittest.mock import patch
 from rich.console import Console
 from rich.table import Table
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from autostage.cli.local_job import progress_console
 from benchmarks.prediction.entries import Entry, enter, estimate, take_rounds
 from benchmarks.training.models import CASES

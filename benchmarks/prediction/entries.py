@@ -10,9 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.plan import Plan
 from autostage.cli.local_job import open_job
 from autostage.cli.run import run
 from autostage.placement.search.problem import Problem

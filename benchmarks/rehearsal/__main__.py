@@ -3,7 +3,7 @@
 import argparse
 import sys
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from benchmarks.rehearsal.jobs import ENTRIES, case_of
 from benchmarks.rehearsal.verdict import host_bytes, misses
 from tests.stand_in.rehearsal import Rehearsal, rehearse

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from autostage.api.assignment import Assignment
-from autostage.api.job import JobSpec
-from autostage.api.topology import Topology
+from autostage.api.documents.assignment import Assignment
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import JobSpec
 from benchmarks.suite.clusters import DGX_H100, NDR
 from benchmarks.suite.models import Model
 from tests.stand_in.rehearsal import Case

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Collection
 from functools import cache
 
-from autostage.api.corrections import Corrections
-from autostage.api.job import Parallelism
-from autostage.api.topology import Topology
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.corrections import Corrections
+from autostage.api.resources.job import Parallelism
 from autostage.operator.admission.planner import Answer, Question
 from autostage.operator.admission.worker import answer
 from autostage.operator.books.floor import Floor

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.job import Schedule
+from autostage.api.resources.job import Schedule
 from autostage.placement.costs.memory import demand_of, usable_bytes
 from autostage.placement.hardware.device import Device
 from autostage.placement.search.candidate import Split

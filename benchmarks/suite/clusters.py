@@ -6,8 +6,8 @@ They were fixed before any result was seen. Changing one makes the figures incom
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autostage.api.gpus import Gpu, NodeGpus
-from autostage.api.topology import Fabric, Network, Node, Topology
+from autostage.api.hardware.gpus import Gpu, NodeGpus
+from autostage.api.hardware.topology import Fabric, Network, Node, Topology
 
 MIB, GIB = 2**20, 2**30
 

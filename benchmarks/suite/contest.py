@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from autostage import placement
-from autostage.api.plan import Plan
-from autostage.api.topology import Topology
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import Topology
 from autostage.placement.search.problem import Problem
 from benchmarks.suite.baselines import Tuned, Tuner, runs_of
 from benchmarks.suite.clusters import CLUSTERS

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from benchmarks.suite.models import Model
 
 

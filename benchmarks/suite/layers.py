@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from autostage.placement.costs.chain import Chain
 
 _LAYER = re.compile(r".*?\b(layers?|blocks?|h)\.\d+")

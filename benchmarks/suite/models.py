@@ -5,7 +5,7 @@ They were fixed before any result was seen. Changing one makes the figures incom
 
 from typing import Any, NamedTuple
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 
 
 class Model(NamedTuple):

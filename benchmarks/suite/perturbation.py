@@ -3,8 +3,8 @@
 import random
 import re
 
-from autostage.api.graph import Graph, Op
-from autostage.api.topology import Network, Node, Topology
+from autostage.api.documents.graph import Graph, Op
+from autostage.api.hardware.topology import Network, Node, Topology
 from autostage.placement.hardware.catalogue import cards_of
 
 ERROR = 0.2

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import combinations, groupby
 
-from autostage.api.topology import Node
+from autostage.api.hardware.topology import Node
 from autostage.placement.hardware.device import Device
 
 Seats = tuple[tuple[tuple[str, int], ...], ...]

@@ -22,9 +22,9 @@ from rich.console import Console
 from rich.table import Table
 
 from autostage import placement
-from autostage.api.assignment import Assignment
-from autostage.api.job import JobSpec
-from autostage.api.measurements import Measurements
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import Measurements
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training, local
 from autostage.runtime.loop import Trainer
 from autostage.runtime.measuring.clock import Clock

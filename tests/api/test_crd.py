@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from kubernetes.utils import parse_quantity as reference_quantity
 
 from autostage.api.bundled import bundled
-from autostage.api.crd import definition, generated_files, queue_definition
-from autostage.api.quantity import parse_quantity
+from autostage.api.codegen.crd import definition, generated_files, queue_definition
+from autostage.api.encoding.quantity import parse_quantity
 
 
 def fields(schema: dict[str, Any], path: str = "") -> Iterator[tuple[str, dict[str, Any]]]:

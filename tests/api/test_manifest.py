@@ -3,9 +3,9 @@ import json
 import pytest
 import yaml
 
-from autostage.api.documents import read_objects
 from autostage.api.errors import UserError
-from autostage.api.manifest import read_manifest, read_nodes
+from autostage.api.manifests.reading import read_manifest, read_nodes
+from autostage.api.manifests.yaml_files import read_objects
 
 JOB = """\
 apiVersion: autostage.dev/v1alpha1

@@ -6,10 +6,10 @@ from itertools import product
 
 import pytest
 
+from autostage.api.documents.plan import Source
 from autostage.api.errors import UserError
-from autostage.api.plan import Source
-from autostage.api.plan_check import check
-from autostage.api.transfer_order import Pass, Transfer, passes_of
+from autostage.api.schedule.plan_check import check
+from autostage.api.schedule.transfer_order import Pass, Transfer, passes_of
 from tests.runtime.branched_plans import plan_from
 
 

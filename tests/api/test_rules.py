@@ -5,8 +5,8 @@ import pytest
 import yaml
 
 from autostage.api.errors import UserError
-from autostage.api.job import API_VERSION, KIND, SCHEDULES, JobSpec
-from autostage.api.rules import RULES, check_spec
+from autostage.api.resources.job import API_VERSION, KIND, SCHEDULES, JobSpec
+from autostage.api.resources.rules import RULES, check_spec
 
 
 def spec(batch=32, size=None, devices=(None, None), path=None, compress=None, rank=None, **pins):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from autostage.placement.costs.chain import Chain
 from benchmarks.planning import refined
 from tests.placement.builders import transformer

@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import pytest
 
-from autostage.api.topology import Topology
+from autostage.api.hardware.topology import Topology
 from autostage.placement.hardware.catalogue import device_of
 from autostage.placement.search.problem import Problem
 from benchmarks.suite import clusters

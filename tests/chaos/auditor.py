@@ -5,7 +5,7 @@ import subprocess
 import threading
 from collections import Counter
 
-from autostage.api.job import STAGE_LABEL
+from autostage.api.resources.job import STAGE_LABEL
 from tests.operator.fixtures import GPU
 
 

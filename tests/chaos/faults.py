@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import psutil
 
-from autostage.api.node_faults import FAULTS_ANNOTATION
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
 from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, QUEUES, Kind
 from autostage.operator.objects import key_of
 from tests.chaos.auditor import gpus_of

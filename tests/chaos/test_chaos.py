@@ -13,7 +13,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from autostage.api.node_faults import FAULTS_ANNOTATION
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
 from autostage.operator.cluster.client import JOBS
 from autostage.operator.job import Job
 from autostage.sandbox.lifecycle import running

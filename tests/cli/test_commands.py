@@ -10,7 +10,7 @@ import psutil
 import pytest
 import yaml
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from tests.runtime import harness
 
 OWN_MODEL = harness.ROOT / "manifests" / "examples" / "own-model.yaml"

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.cli.local_job import plan_here
 from autostage.runtime import local
 from benchmarks.operator.load import graph

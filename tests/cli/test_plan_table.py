@@ -2,7 +2,7 @@ import io
 
 from rich.console import Console
 
-from autostage.api.plan import Chunk, Plan, Source, Stage
+from autostage.api.documents.plan import Chunk, Plan, Source, Stage
 from autostage.cli.plan_table import print_plan
 
 

@@ -8,10 +8,10 @@ import pytest
 from typer.testing import CliRunner
 
 from autostage.api.bundled import bundled
-from autostage.api.cluster_settings import PROFILE_ANNOTATION
+from autostage.api.documents.reports import PEER_LOST, Failure
 from autostage.api.errors import UserError
+from autostage.api.hardware.cluster_settings import PROFILE_ANNOTATION
 from autostage.api.probe import ProbePod
-from autostage.api.reports import PEER_LOST, Failure
 from autostage.cli.local_job import LocalJob
 from autostage.cli.main import app
 from autostage.cli.probing import stored

@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import torch
 
-from autostage.api.assignment import Assignment
-from autostage.api.manifest import parse_job
+from autostage.api.documents.assignment import Assignment
+from autostage.api.manifests.reading import parse_job
 from tests.e2e import gated
 from tests.operator.driving import POOL_LABEL, await_phase, holding
 from tests.operator.fixtures import manifest, template

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-from autostage.api.cluster_settings import AGGREGATOR_LABEL, SLOTS_LABEL
+from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL, SLOTS_LABEL
 from autostage.cli.main import app
 from tests.e2e.gating import GatedJob, cpu_pool
 from tests.operator.driving import await_phase

@@ -2,8 +2,8 @@
 
 import pytest
 
-from autostage.api.assignment import METRICS_PORT
-from autostage.api.job import JOB_LABEL
+from autostage.api.documents.assignment import METRICS_PORT
+from autostage.api.resources.job import JOB_LABEL
 from tests.operator.driving import await_phase, await_reason, gpu_pool, stage_pods
 from tests.operator.fixtures import exited, graph, manifest, trainer_status
 

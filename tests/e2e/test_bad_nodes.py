@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from autostage.api.node_faults import FAULTS_ANNOTATION
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
 from autostage.sandbox.node.modes import Mode
 from tests.operator.driving import Pool, await_phase, await_reason, gpu_pool, holding, operator_metrics
 from tests.operator.fixtures import exited

@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from autostage.api.bundled import bundled
-from autostage.api.documents import read_objects
-from autostage.api.helm_values import read_settings
-from autostage.api.job import KIND, JobSpec
-from autostage.api.manifest import parse_job, read_manifest, read_nodes
+from autostage.api.manifests.helm_values import read_settings
+from autostage.api.manifests.reading import parse_job, read_manifest, read_nodes
+from autostage.api.manifests.yaml_files import read_objects
+from autostage.api.resources.job import KIND, JobSpec
 from autostage.operator.specs.template import check_template
 from tests.cluster import KIND_VOLUMES
 from tests.operator.fixtures import manifest

@@ -10,8 +10,8 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from autostage.api.links import Links, links_annotation
-from autostage.api.topology import Speed
+from autostage.api.hardware.links import Links, links_annotation
+from autostage.api.hardware.topology import Speed
 from autostage.runtime import Training
 from autostage.sandbox.node.gpus import GPU
 from tests.e2e.test_training import EXAMPLES, as_assignment, finished

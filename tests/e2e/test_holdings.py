@@ -2,7 +2,7 @@
 
 import pytest
 
-from autostage.api.job import JOB_LABEL
+from autostage.api.resources.job import JOB_LABEL
 from autostage.operator.objects import FINALIZER
 from tests.e2e.admission_chain import applied
 from tests.e2e.gating import paused

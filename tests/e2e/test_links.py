@@ -10,10 +10,10 @@ import pytest
 import yaml
 
 from autostage.api.bundled import bundled
-from autostage.api.cluster_settings import PROFILE_ANNOTATION
-from autostage.api.gpus import GPUS_ANNOTATION
-from autostage.api.helm_values import read_settings
-from autostage.api.job import JOB_LABEL
+from autostage.api.hardware.cluster_settings import PROFILE_ANNOTATION
+from autostage.api.hardware.gpus import GPUS_ANNOTATION
+from autostage.api.manifests.helm_values import read_settings
+from autostage.api.resources.job import JOB_LABEL
 from autostage.operator.settings import Settings
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
 from tests.cluster import Cluster, Object

@@ -11,8 +11,8 @@ import pytest
 import urllib3
 from typer.testing import CliRunner
 
-from autostage.api.assignment import METRICS_PORT
-from autostage.api.node_faults import FAULTS_ANNOTATION, Closure, NodeFaults
+from autostage.api.documents.assignment import METRICS_PORT
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION, Closure, NodeFaults
 from autostage.cli.sandbox import app
 from autostage.sandbox.binaries import Unavailable
 from autostage.sandbox.layout import OPERATOR_NAMESPACE

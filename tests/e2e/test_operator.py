@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import pytest
 
-from autostage.api.assignment import Assignment
-from autostage.api.job import JOB_LABEL, STAGE_LABEL
+from autostage.api.documents.assignment import Assignment
+from autostage.api.resources.job import JOB_LABEL, STAGE_LABEL
 from tests.cluster import Cluster
 from tests.operator.driving import Pool, await_phase, await_reason, condition, gpu_pool, holding, stage_pods
 from tests.operator.fixtures import GPU, exited, trainer_status

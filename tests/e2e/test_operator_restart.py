@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from autostage.api.job import STAGE_LABEL
+from autostage.api.resources.job import STAGE_LABEL
 from tests.cluster import Cluster
 from tests.operator.driving import await_phase, gpu_pool, operator_metrics, operator_pod, operator_process
 from tests.operator.fixtures import exited, graph

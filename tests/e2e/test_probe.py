@@ -10,7 +10,7 @@ import yaml
 from typer.testing import CliRunner
 
 from autostage.api.errors import UserError
-from autostage.api.links import links_annotation
+from autostage.api.hardware.links import links_annotation
 from autostage.api.probe import ProbeResult
 from autostage.cli.main import app
 from autostage.cli.probing.manifests import PROBE_LABEL

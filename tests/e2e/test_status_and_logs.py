@@ -8,9 +8,9 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from autostage.api.documents.measurements import Measurements, StageMeasurement
+from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.api.measurements import Measurements, StageMeasurement
-from autostage.api.reports import Progress
 from autostage.cli.jobs.cluster import open_cluster_job
 from autostage.cli.main import app
 from tests.operator.driving import Pool, await_phase

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from autostage.api.assignment import METRICS_PORT, RENDEZVOUS_PORT
-from autostage.api.job import JOB_LABEL
+from autostage.api.documents.assignment import METRICS_PORT, RENDEZVOUS_PORT
+from autostage.api.resources.job import JOB_LABEL
 from tests.e2e.gating import GatedJob, cpu_pool
 from tests.operator.driving import Pool, await_reason, gpu_pool, holding, queues, stage_pods
 from tests.operator.fixtures import GPU, exited

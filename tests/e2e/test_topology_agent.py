@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from autostage.api.gpus import GPUS_ANNOTATION, NodeGpus
+from autostage.api.hardware.gpus import GPUS_ANNOTATION, NodeGpus
 from autostage.sandbox.layout import OPERATOR_NAMESPACE
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
 from tests.cluster import Cluster, Object

@@ -9,9 +9,9 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from autostage.api.assignment import METRICS_PORT, Assignment
-from autostage.api.manifest import parse_job
-from autostage.api.plan import Plan
+from autostage.api.documents.assignment import METRICS_PORT, Assignment
+from autostage.api.documents.plan import Plan
+from autostage.api.manifests.reading import parse_job
 from autostage.runtime import Training
 from tests.e2e import monitored
 from tests.operator.driving import await_phase, condition, holding, stage_pods

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import pytest
 
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
-from autostage.api.manifest import parse_job
-from autostage.api.rules import RULES
+from autostage.api.manifests.reading import parse_job
+from autostage.api.resources.job import JobSpec
+from autostage.api.resources.rules import RULES
 from tests.cluster import Cluster
 from tests.operator.fixtures import Object, manifest, template
 

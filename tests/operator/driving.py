@@ -16,8 +16,8 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from autostage.api.bundled import bundled
-from autostage.api.graph import Graph
-from autostage.api.job import API_VERSION, JOB_LABEL, STAGE_LABEL
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import API_VERSION, JOB_LABEL, STAGE_LABEL
 from autostage.sandbox.chart import DEFAULT_OUTPUT
 from autostage.sandbox.layout import OPERATOR_NAMESPACE, RELEASE
 from autostage.sandbox.node.modes import Mode

@@ -4,9 +4,9 @@ import json
 from datetime import UTC, datetime
 from typing import Any
 
-from autostage.api.gpus import Gpu, NodeGpus
-from autostage.api.graph import Graph, Op, Parameter
-from autostage.api.job import API_VERSION, KIND, JobSpec
+from autostage.api.documents.graph import Graph, Op, Parameter
+from autostage.api.hardware.gpus import Gpu, NodeGpus
+from autostage.api.resources.job import API_VERSION, KIND, JobSpec
 from autostage.operator.job import Job
 
 Object = dict[str, Any]

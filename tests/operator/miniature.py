@@ -11,9 +11,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from itertools import count
 
-from autostage.api.assignment import Assignment
-from autostage.api.cluster_settings import AGGREGATOR_LABEL
-from autostage.api.job import API_VERSION, JOB_LABEL, STAGE_LABEL
+from autostage.api.documents.assignment import Assignment
+from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL
+from autostage.api.resources.job import API_VERSION, JOB_LABEL, STAGE_LABEL
 from autostage.operator.admission.loop import Admission
 from autostage.operator.admission.planner import Planner
 from autostage.operator.admission.worker import answer

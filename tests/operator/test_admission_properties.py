@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from autostage.api.job import JOB_LABEL
+from autostage.api.resources.job import JOB_LABEL
 from autostage.operator.scheduling import policy
 from tests.operator.miniature import Miniature
 

@@ -6,9 +6,14 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from autostage.api.assignment import Assignment
-from autostage.api.cluster_settings import AGGREGATOR_LABEL, SLOTS_LABEL, SWITCH_SLOT_LABEL, ClusterSettings
-from autostage.api.job import STAGE_LABEL
+from autostage.api.documents.assignment import Assignment
+from autostage.api.hardware.cluster_settings import (
+    AGGREGATOR_LABEL,
+    SLOTS_LABEL,
+    SWITCH_SLOT_LABEL,
+    ClusterSettings,
+)
+from autostage.api.resources.job import STAGE_LABEL
 from autostage.operator.cluster.client import CONFIG_MAPS, ApiError
 from autostage.operator.inventory import topology_for
 from autostage.operator.objects import name_of

@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from autostage.api.node_faults import Fault, NodeFaults
+from autostage.api.hardware.node_faults import Fault, NodeFaults
 from autostage.operator.capacity.quarantine import with_fault
 from autostage.operator.cluster.client import NODES
 from autostage.operator.lifecycle.bad_nodes import FREE_FAULTS, FREE_LINK_FAULTS

@@ -9,11 +9,11 @@ import pytest
 import yaml
 from lupa import lua51
 
-from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.errors import UserError
-from autostage.api.helm_values import read_settings
-from autostage.api.job import GROUP, KIND
-from autostage.api.status import PHASES
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.manifests.helm_values import read_settings
+from autostage.api.resources.job import GROUP, KIND
+from autostage.api.resources.status import PHASES
 from autostage.operator.capacity.eligibility import REQUIRED, meets, selects
 from autostage.operator.settings import Settings
 from autostage.sandbox.binaries import Binaries

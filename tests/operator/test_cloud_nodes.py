@@ -2,7 +2,7 @@
 
 import pytest
 
-from autostage.api.gpus import GPUS_ANNOTATION
+from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.operator.inventory import topology_for
 from autostage.placement import plan
 from autostage.placement.hardware.catalogue import REACHED, device_of

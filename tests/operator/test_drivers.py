@@ -2,8 +2,8 @@
 
 import pytest
 
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.gpus import GPUS_ANNOTATION, Gpu, NodeGpus
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.gpus import GPUS_ANNOTATION, Gpu, NodeGpus
 from autostage.operator.hardware.drivers import build_problem
 from tests.operator.fixtures import GPU, node
 from tests.operator.miniature import MODEL

@@ -7,7 +7,7 @@ import tracemalloc
 import pytest
 
 from autostage.api.errors import UserError
-from autostage.api.manifest import parse_job
+from autostage.api.manifests.reading import parse_job
 from autostage.operator import controller
 from autostage.operator.admission import loop, scene
 from autostage.operator.books import floor

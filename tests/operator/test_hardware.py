@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from autostage.api.gpus import GPUS_ANNOTATION
-from autostage.api.topology import Node
+from autostage.api.hardware.gpus import GPUS_ANNOTATION
+from autostage.api.hardware.topology import Node
 from autostage.operator.inventory import topology_for
 from autostage.placement import DoesNotFit, plan
 from tests.operator.fixtures import GIB, GPU, Object, graph, node, record, spec_of

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from autostage.api.topology import Node
+from autostage.api.hardware.topology import Node
 from autostage.operator.capacity.claims import Claim, modes_in_use, trace_nodes
 from autostage.operator.capacity.eligibility import REQUIRED
 from autostage.operator.inventory import topology_for

@@ -3,9 +3,9 @@
 import pytest
 
 from autostage.api.errors import UserError
-from autostage.api.helm_values import with_default_template
-from autostage.api.job_defaults import JobDefaults, merged
-from autostage.api.status import OutputPlace
+from autostage.api.manifests.helm_values import with_default_template
+from autostage.api.manifests.job_defaults import JobDefaults, merged
+from autostage.api.resources.status import OutputPlace
 from autostage.operator.cluster.client import JOBS
 from autostage.operator.inventory import topology_for
 from autostage.operator.job import Job

@@ -7,7 +7,7 @@ import aiohttp
 import psutil
 import pytest
 
-from autostage.api.gpus import GPUS_ANNOTATION
+from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.operator import server
 from autostage.operator.admission.loop import Admission, Request
 from autostage.operator.admission.planner import Answer, Planner, Question

@@ -7,7 +7,7 @@ import pytest
 from prometheus_client import REGISTRY, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
-from autostage.api.assignment import METRICS_PORT
+from autostage.api.documents.assignment import METRICS_PORT
 from autostage.operator.cluster.client import QUEUES
 from autostage.operator.monitoring.gpus import LINGER_SECONDS
 from autostage.operator.monitoring.leader import WhileLeading

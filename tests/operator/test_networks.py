@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from autostage.api.bundled import bundled
-from autostage.api.cluster_settings import PROFILE_ANNOTATION, ClusterSettings
 from autostage.api.errors import UserError
-from autostage.api.helm_values import read_settings
-from autostage.api.topology import Fabric, Network, Topology
+from autostage.api.hardware.cluster_settings import PROFILE_ANNOTATION, ClusterSettings
+from autostage.api.hardware.topology import Fabric, Network, Topology
+from autostage.api.manifests.helm_values import read_settings
 from autostage.operator.inventory import topology_for
 from autostage.operator.settings import Settings
 from autostage.operator.specs.pods import stage_pods

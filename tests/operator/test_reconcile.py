@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from autostage.api.reports import PROGRESS_KEY, Progress
+from autostage.api.documents.reports import PROGRESS_KEY, Progress
 from autostage.operator.inventory import topology_for
 from autostage.operator.job import Job
 from autostage.operator.lifecycle.decision import Decision

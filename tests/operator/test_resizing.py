@@ -1,7 +1,7 @@
 """When a running job is planned again, and when it is left alone."""
 
-from autostage.api.assignment import Assignment
-from autostage.api.reports import OUT_OF_MEMORY
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.reports import OUT_OF_MEMORY
 from autostage.operator.admission.planner import Answer
 from autostage.operator.cluster.client import CONFIG_MAPS
 from tests.operator.fixtures import GIB, exited, graph

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autostage.api.job import STAGE_LABEL
+from autostage.api.resources.job import STAGE_LABEL
 from autostage.operator.cluster.client import PODS, ApiError
 from tests.operator.fixtures import GPU, template
 from tests.operator.miniature import PRODUCTS

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from autostage.api.cluster_settings import ClusterSettings
-from autostage.api.links import links_annotation
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.hardware.links import links_annotation
+from autostage.api.hardware.topology import Node, Topology
 from autostage.api.probe import ProbePod
-from autostage.api.topology import Node, Topology
 from autostage.operator.inventory import topology_for
 from autostage.placement.hardware.catalogue import device_of
 from autostage.placement.hardware.link import GLOO_RING

@@ -3,9 +3,9 @@
 import random
 from typing import Any
 
-from autostage.api.graph import Graph, Op, Parameter, TensorBlock
-from autostage.api.job import JobSpec
-from autostage.api.topology import Node, Topology
+from autostage.api.documents.graph import Graph, Op, Parameter, TensorBlock
+from autostage.api.hardware.topology import Node, Topology
+from autostage.api.resources.job import JobSpec
 from autostage.placement.branched.groups import atoms_of
 from autostage.placement.branched.task import Task
 from autostage.placement.search.problem import Problem

@@ -6,8 +6,8 @@ from functools import cache
 import numpy as np
 import pytest
 
-from autostage.api.graph import Op
-from autostage.api.plan_check import check
+from autostage.api.documents.graph import Op
+from autostage.api.schedule.plan_check import check
 from autostage.placement.branched import levelling, moves
 from autostage.placement.branched.chunking import BACKWARD, FORWARD
 from autostage.placement.branched.groups import atoms_of

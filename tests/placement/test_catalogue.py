@@ -2,8 +2,8 @@
 
 import pytest
 
-from autostage.api.gpus import Gpu, NodeGpus
-from autostage.api.topology import DataSheet, Node, Topology
+from autostage.api.hardware.gpus import Gpu, NodeGpus
+from autostage.api.hardware.topology import DataSheet, Node, Topology
 from autostage.placement.hardware.catalogue import GIB, REACHED, caveat_of, device_of, passed_over
 from tests.runtime.topology.boards import matrix
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from autostage.api.division import Division
+from autostage.api.documents.division import Division
 from autostage.placement import plan
 from autostage.placement.errors import DoesNotFit
 from tests.placement.builders import GIB, gpus, job, node, transformer

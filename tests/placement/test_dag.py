@@ -7,7 +7,7 @@ from itertools import product
 import numpy as np
 import pytest
 
-from autostage.api.graph import Graph, Op, TensorBlock
+from autostage.api.documents.graph import Graph, Op, TensorBlock
 from autostage.placement.costs.chain import Chain
 from autostage.placement.dag.problem import Dag, sum_transfers
 from autostage.placement.dag.reorder import better_order, reordered

@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from autostage.api.gradient_exchange import Routes
-from autostage.api.plan import Plan
-from autostage.api.topology import AggregationPoint, Network
+from autostage.api.documents.gradient_exchange import Routes
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import AggregationPoint, Network
 from autostage.placement import plan
 from autostage.placement.gradients.trees import trees_for
 from autostage.placement.search.problem import Problem

@@ -2,8 +2,8 @@
 
 import pytest
 
-from autostage.api.gpus import Gpu, NodeGpus
-from autostage.api.topology import Fabric, Network
+from autostage.api.hardware.gpus import Gpu, NodeGpus
+from autostage.api.hardware.topology import Fabric, Network
 from autostage.placement import plan
 from autostage.placement.explain.bottleneck import StepParts, bottleneck
 from autostage.placement.search.problem import Problem

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from autostage import placement
-from autostage.api.job import JobSpec
-from autostage.api.profile import Profile, Timing
-from autostage.api.topology import Node, Topology
+from autostage.api.documents.profile import Profile, Timing
+from autostage.api.hardware.topology import Node, Topology
+from autostage.api.resources.job import JobSpec
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.hardware.cpu import cpu_device
 from tests.placement.builders import transformer

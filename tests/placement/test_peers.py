@@ -5,8 +5,8 @@ from itertools import combinations, pairwise, permutations
 
 import pytest
 
-from autostage.api.gpus import Gpu, NodeGpus
-from autostage.api.topology import Node, Topology
+from autostage.api.hardware.gpus import Gpu, NodeGpus
+from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.hardware import peers
 from autostage.placement.hardware.catalogue import REACHED
 from autostage.placement.hardware.link import LOOPBACK

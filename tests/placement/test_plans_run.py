@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.job import SCHEDULES
-from autostage.api.plan import Plan
+from autostage.api.resources.job import SCHEDULES
 from autostage.placement import DoesNotFit, plan
 from autostage.placement.search.problem import Problem
 from autostage.placement.simulation.schedules import chunk_stages, order, slack_in

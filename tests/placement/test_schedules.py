@@ -5,8 +5,8 @@ from itertools import pairwise, product
 import numpy as np
 import pytest
 
-from autostage.api.job import SCHEDULES
-from autostage.api.transfer_order import Pass
+from autostage.api.resources.job import SCHEDULES
+from autostage.api.schedule.transfer_order import Pass
 from autostage.placement.simulation import events
 from autostage.placement.simulation.schedules import Order, chunk_stages, order, slack_in
 from autostage.placement.simulation.simulator import ChunkSeconds, Contention, StageSeconds, simulate

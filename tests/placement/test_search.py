@@ -8,7 +8,7 @@ from itertools import combinations, pairwise, permutations, product
 
 import pytest
 
-from autostage.api.topology import Network
+from autostage.api.hardware.topology import Network
 from autostage.placement import DoesNotFit, plan
 from autostage.placement.planner import CUT_SHORT
 from autostage.placement.search import joint, leads

@@ -2,7 +2,7 @@
 
 import pytest
 
-from autostage.api.graph import Graph, Op, Parameter
+from autostage.api.documents.graph import Graph, Op, Parameter
 from autostage.placement import plan
 from tests.placement.builders import cpus, gpus, job, transformer
 

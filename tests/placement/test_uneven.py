@@ -4,7 +4,7 @@ from itertools import product
 
 import pytest
 
-from autostage.api.division import Division
+from autostage.api.documents.division import Division
 from autostage.placement import plan
 from autostage.placement.search.problem import Problem
 from tests.placement.builders import GIB, gpus, job, node, transformer

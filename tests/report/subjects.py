@@ -4,9 +4,9 @@ import json
 from functools import cache
 
 from autostage import placement
-from autostage.api.graph import Graph, Op, Parameter
-from autostage.api.measurements import DATA, Measurements, Span, StageMeasurement
-from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
+from autostage.api.documents.graph import Graph, Op, Parameter
+from autostage.api.documents.measurements import DATA, Measurements, Span, StageMeasurement
+from autostage.api.documents.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
 from autostage.report.replay import predicted_timelines
 from tests.placement.builders import gpus, job, node, transformer
 

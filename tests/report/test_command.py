@@ -9,8 +9,8 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from autostage.api.documents.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
 from autostage.api.errors import UserError
-from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
 from autostage.cli.jobs import cluster
 from autostage.cli.main import app
 from autostage.report.figures.loss import loss_figure

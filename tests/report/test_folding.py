@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from autostage.api.plan import Chunk
+from autostage.api.documents.plan import Chunk
 from autostage.report.figures.boxes import boxes_of
 from autostage.report.figures.folding import Fold, Folding
 from autostage.report.figures.model import model_figure

@@ -4,7 +4,7 @@ from math import nan
 
 import pytest
 
-from autostage.api.gradient_exchange import GradientExchange
+from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.report.files import read_folder
 from autostage.report.page import render_page
 from autostage.report.subject import Subject

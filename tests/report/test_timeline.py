@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import pytest
 
-from autostage.api.measurements import COMMUNICATION, UPDATE, Span
+from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
 from autostage.report.replay import predicted_timelines, unplaced_seconds
 from autostage.report.subject import Subject
 from autostage.report.trace import render_trace

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from itertools import pairwise
 
-from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Source, Stage
+from autostage.api.documents.plan import Chunk, PassSeconds, Plan, Pod, Source, Stage
 from autostage.placement.dag.reorder import reordered
 
 

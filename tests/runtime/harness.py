@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import default_collate
 
 from autostage import placement
-from autostage.api.assignment import Assignment
-from autostage.api.job import JobSpec
+from autostage.api.documents.assignment import Assignment
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 from tests import gpus

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import torch
 
-from autostage.api.plan import Chunk
+from autostage.api.documents.plan import Chunk
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import training_layout

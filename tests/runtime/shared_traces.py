@@ -10,7 +10,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.trace import capture, training_layout
 from autostage.runtime.model.hollow import build_skeleton

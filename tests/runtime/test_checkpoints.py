@@ -10,8 +10,8 @@ import time
 import psutil
 import pytest
 
+from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.api.reports import Progress
 from autostage.runtime.storage.folder import OutputFolder, Owner
 from tests.runtime import harness
 from tests.runtime.harness import check, job

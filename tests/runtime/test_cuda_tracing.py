@@ -154,7 +154,7 @@ def test_a_cut_refuses_to_round_a_value_that_is_wider_than_traced():
 def _graph_without_a_gpu(assignment):
     """As in a trace pod."""
     script = (
-        "import sys; from autostage.api.assignment import Assignment\n"
+        "import sys; from autostage.api.documents.assignment import Assignment\n"
         "from autostage.runtime.capture.trace import trace; from autostage.runtime.entrypoint import *\n"
         "job = Assignment.from_json(sys.argv[1]); print(trace(load_training(job), job.spec).fingerprint)"
     )

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from autostage.api.documents.reports import MAX_MESSAGE_LENGTH
 from autostage.api.errors import UserError
-from autostage.api.reports import MAX_MESSAGE_LENGTH
 from autostage.runtime.process.child import explain
 from autostage.runtime.user_code import blame_user, summary
 from tests.runtime import harness

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from autostage import placement
+from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.api.reports import Progress
-from autostage.api.topology import AggregationPoint, Topology
+from autostage.api.hardware.topology import AggregationPoint, Topology
 from autostage.runtime.storage.formats.opening import read_checkpoint
 from tests.placement.builders import node
 from tests.runtime import harness, small_runs

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from autostage.api.assignment import POD_IP_VARIABLE
+from autostage.api.documents.assignment import POD_IP_VARIABLE
 from autostage.api.errors import UserError
 from autostage.runtime.process.cores import CoreShare, core_shares
 from tests.runtime import harness

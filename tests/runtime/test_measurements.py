@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autostage.api.measurements import Measurements
-from autostage.api.output_files import MEASUREMENTS_FILE
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.output_files import MEASUREMENTS_FILE
 from autostage.report import diagnosis
 from autostage.runtime import local
 from autostage.runtime.measuring.clock import Activity, Clock

@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import LambdaLR, ReduceLROnPlateau
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autostage.api.errors import UserError
-from autostage.api.job import Output
+from autostage.api.resources.job import Output
 from autostage.runtime.model.optimizer import inspect_optimizer
 from autostage.runtime.model.plateau import Plateau
 from tests.runtime import harness

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from autostage.api.documents.reports import Progress, steps_trained
 from autostage.api.errors import UserError
-from autostage.api.reports import Progress, steps_trained
 from autostage.runtime import local
 from autostage.runtime.identity.job import Job
 from autostage.runtime.storage.folder import OutputFolder, Owner

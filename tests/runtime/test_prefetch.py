@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import probe
 from autostage.runtime.data.loader import training_batches

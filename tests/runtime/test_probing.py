@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from autostage.api.assignment import POD_IP_VARIABLE
+from autostage.api.documents.assignment import POD_IP_VARIABLE
 from autostage.api.probe import ProbeAssignment, ProbeGang, ProbePod, ProbeResult
 from autostage.runtime.probing.sampling import trials_of
 from autostage.runtime.probing.sizing import read

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from autostage import placement
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
+from autostage.api.resources.job import JobSpec
 from autostage.cli.run import run
 from autostage.runtime import local
 from autostage.runtime.capture.dataflow import Dataflow

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import Tracer

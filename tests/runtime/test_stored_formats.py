@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.plan import Plan
 from autostage.runtime import local
 from autostage.runtime.storage.formats.opening import read_checkpoint
 from tests.runtime import harness

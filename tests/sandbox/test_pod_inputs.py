@@ -84,7 +84,7 @@ def test_the_environment_survives_volumes_mounted_above_it(space: Cluster, tmp_p
     (tmp_path / "beside").write_text("beside the sandbox")
     tops = sorted({"/tmp", str(Path(*Path(sys.prefix).parts[:2]))} - {"/usr"})
     code = f"""
-import os, sys, autostage.api.job
+import os, sys, autostage.api.resources.job
 open('/tmp/scratch', 'w').close()
 print(sys.prefix, open({str(tmp_path / "beside")!r}).read(), os.access('/', os.W_OK), sep='\\n')
 """

@@ -11,7 +11,7 @@ from matplotlib.image import imread
 from typer.main import get_command
 
 from autostage.api.errors import UserError
-from autostage.api.manifest import read_manifest
+from autostage.api.manifests.reading import read_manifest
 from autostage.cli.main import app
 from autostage.cli.scaling import hardware
 from autostage.runtime import local

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from autostage.api.job import TrainingSettings
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.cost import DataCost
 from autostage.runtime.data.layout import probe
 from autostage.runtime.data.loader import training_batches

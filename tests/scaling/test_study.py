@@ -2,8 +2,8 @@
 
 import pytest
 
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.plan import Plan
 from autostage.cli.scaling import axes
 from autostage.cli.scaling.hardware import doublings
 from autostage.report.scaling.study import Failure, Result, Study

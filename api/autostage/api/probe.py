@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AwareDatetime, Field, model_validator
 
-from autostage.api.assignment import RENDEZVOUS_PORT
 from autostage.api.base import Contract, Versioned
-from autostage.api.cluster_settings import ProfileName
-from autostage.api.job import DeviceType
-from autostage.api.topology import Speed
+from autostage.api.documents.assignment import RENDEZVOUS_PORT
+from autostage.api.hardware.cluster_settings import ProfileName
+from autostage.api.hardware.topology import Speed
+from autostage.api.resources.job import DeviceType
 
 PROBE_COMMAND = ("python", "-m", "autostage.runtime.probing")
 """Followed by `FILE --pod INDEX`, where FILE holds a `ProbeAssignment`."""

@@ -118,7 +118,7 @@ def _submit(sandbox: "Sandbox") -> None:
 
 def _follow(sandbox: "Sandbox") -> None:
     """Show each phase, the plan and the loss as the job's status reports them, until it succeeds."""
-    from autostage.api.status import JobStatus
+    from autostage.api.resources.status import JobStatus
 
     _say("")
     shown = JobStatus()
@@ -141,7 +141,7 @@ def _follow(sandbox: "Sandbox") -> None:
 
 
 def _show_plan(sandbox: "Sandbox", config_map: str) -> None:
-    from autostage.api.assignment import Assignment
+    from autostage.api.documents.assignment import Assignment
     from autostage.cli.plan_table import print_plan
 
     (text,) = _get(sandbox, "configmap", config_map)["data"].values()

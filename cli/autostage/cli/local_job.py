@@ -12,15 +12,15 @@ import typer
 from rich.console import Console
 
 from autostage import placement
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
+from autostage.api.encoding.quantity import parse_quantity
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.manifest import Manifest, read_manifest
-from autostage.api.plan import Plan
-from autostage.api.profile import Profile
-from autostage.api.quantity import parse_quantity
-from autostage.api.topology import Topology
+from autostage.api.hardware.topology import Topology
+from autostage.api.manifests.reading import Manifest, read_manifest
+from autostage.api.resources.job import JobSpec
 from autostage.cli.probing.stored import with_local_links
 from autostage.operator.specs.template import check_template
 from autostage.runtime import local

@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
-from autostage.api.reports import STOPPED
 from autostage.cli import demo, plan, report, run, sandbox, topology, train_policy, verify
 from autostage.cli.jobs import logs, status
 from autostage.cli.probing.command import probe

@@ -8,8 +8,8 @@ import typer
 from rich.console import Console
 
 from autostage.api.errors import UserError
-from autostage.api.helm_values import read_settings, with_default_template
-from autostage.api.manifest import read_nodes
+from autostage.api.manifests.helm_values import read_settings, with_default_template
+from autostage.api.manifests.reading import read_nodes
 from autostage.cli.local_job import ManifestArgument, ValuesOption, open_job
 from autostage.cli.plan_table import print_plan
 from autostage.cli.probing.stored import LinksOption, with_named_links

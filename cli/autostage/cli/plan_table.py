@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from autostage.api.plan import Plan, Stage
-from autostage.api.units import format_bytes, format_seconds
+from autostage.api.documents.plan import Plan, Stage
+from autostage.api.encoding.units import format_bytes, format_seconds
 
 _MAX_NODES = 3
 _MAX_CHUNKS = 12

@@ -7,8 +7,8 @@ from typing import Annotated
 import typer
 
 from autostage.api.errors import UserError
-from autostage.api.helm_values import read_settings, with_default_template
-from autostage.api.manifest import read_nodes
+from autostage.api.manifests.helm_values import read_settings, with_default_template
+from autostage.api.manifests.reading import read_nodes
 from autostage.cli.jobs.options import Context, Namespace
 from autostage.cli.local_job import open_job
 from autostage.operator.inventory import topology_for

@@ -8,11 +8,11 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
-from autostage.api.job import OnChange
-from autostage.api.measurements import Measurements
-from autostage.api.output_files import GRAPH_FILE
-from autostage.api.reports import Progress, steps_trained
-from autostage.api.units import format_seconds
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.output_files import GRAPH_FILE
+from autostage.api.documents.reports import Progress, steps_trained
+from autostage.api.encoding.units import format_seconds
+from autostage.api.resources.job import OnChange
 from autostage.cli.local_job import ManifestArgument, open_job, progress_console
 from autostage.cli.plan_table import print_plan
 from autostage.cli.probing.stored import LinksOption

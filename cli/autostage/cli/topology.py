@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from autostage.api.gpus import NodeGpus, is_uniform, rank_order
-from autostage.api.units import format_bytes
+from autostage.api.encoding.units import format_bytes
+from autostage.api.hardware.gpus import NodeGpus, is_uniform, rank_order
 from autostage.cli.plan import Format
 from autostage.runtime.topology.nvml import read_gpus
 from autostage.runtime.topology.smi_matrix import read_matrix

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import JobSpec
 from autostage.cli.local_job import progress_console
 from autostage.placement.learned.policy import SHIPPED, Variant
 from autostage.runtime import Training, local

@@ -8,9 +8,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import NoReturn
 
-from autostage.api.node_faults import Fault
-from autostage.api.reports import GRAPH_KEY
-from autostage.api.status import Applied
+from autostage.api.documents.reports import GRAPH_KEY
+from autostage.api.hardware.node_faults import Fault
+from autostage.api.resources.status import Applied
 from autostage.operator import metrics
 from autostage.operator.admission.loop import Admission, Request
 from autostage.operator.cluster.cache import Cache

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from pathlib import PurePosixPath
 
-from autostage.api.status import TERMINAL_PHASES, OutputPlace
+from autostage.api.resources.status import TERMINAL_PHASES, OutputPlace
 from autostage.operator.capacity.claims import Claim
 from autostage.operator.cluster.cache import Cache
 from autostage.operator.cluster.mounts import POLL_INTERVAL

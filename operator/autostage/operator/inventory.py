@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
-from autostage.api.cluster_settings import ClusterSettings
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.job import MAX_DEVICES, TRAINER_CONTAINER, JobSpec
-from autostage.api.topology import Network, Node, Topology
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.topology import Network, Node, Topology
+from autostage.api.resources.job import MAX_DEVICES, TRAINER_CONTAINER, JobSpec
 from autostage.operator.capacity.claims import Claim
 from autostage.operator.capacity.eligibility import exclusion
 from autostage.operator.capacity.requests import (

@@ -6,12 +6,12 @@ from datetime import datetime
 from functools import cached_property
 from pathlib import PurePosixPath
 
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.job import API_VERSION, GROUP, JOB_LABEL, KIND, JobSpec, Output
-from autostage.api.job_defaults import JobDefaults, merged
-from autostage.api.manifest import parse_job
-from autostage.api.plan import Plan
-from autostage.api.status import Applied, ConditionType, JobStatus, OutputPlace
+from autostage.api.manifests.job_defaults import JobDefaults, merged
+from autostage.api.manifests.reading import parse_job
+from autostage.api.resources.job import API_VERSION, GROUP, JOB_LABEL, KIND, JobSpec, Output
+from autostage.api.resources.status import Applied, ConditionType, JobStatus, OutputPlace
 from autostage.operator.objects import UID_LABEL, Key, Object, dig, key_of, owning_job
 from autostage.operator.specs.template import check_template
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from autostage.api.job import GROUP, JOB_LABEL, KIND
+from autostage.api.resources.job import GROUP, JOB_LABEL, KIND
 
 Object = dict[str, Any]
 Key = tuple[str, str]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime, timedelta
 
-from autostage.api.reports import AGGREGATOR_LOST
+from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.cluster.refusals import Refused
 from autostage.operator.job import Job

@@ -9,7 +9,7 @@ from typing import NoReturn
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from autostage.api.status import PHASES
+from autostage.api.resources.status import PHASES
 from autostage.operator import metrics
 from autostage.operator.admission.loop import Admission
 from autostage.operator.cluster.cache import Cache

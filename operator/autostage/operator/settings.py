@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, NonNegativeInt, PositiveFloat, PositiveInt
 
-from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.errors import UserError
-from autostage.api.job_defaults import JobDefaults
-from autostage.api.validation import validate
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.manifests.job_defaults import JobDefaults
+from autostage.api.manifests.validation import validate
 from autostage.operator.objects import Object, dig
 from autostage.operator.specs.template import check_default_template
 

@@ -5,11 +5,11 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
-from autostage.api.corrections import MAX_PACES, Corrections, Pace
-from autostage.api.graph import Graph
-from autostage.api.job import Precision
-from autostage.api.plan import Plan
-from autostage.api.topology import Node, Topology
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import Node, Topology
+from autostage.api.resources.corrections import MAX_PACES, Corrections, Pace
+from autostage.api.resources.job import Precision
 from autostage.placement.costs.memory import nominal_bytes, usable_bytes
 from autostage.placement.hardware.catalogue import device_of
 from autostage.placement.search.problem import Problem

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
-from autostage.api.plan_check import check
-from autostage.api.profile import Profile
-from autostage.api.rules import check_spec
-from autostage.api.topology import Topology
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import JobSpec
+from autostage.api.resources.rules import check_spec
+from autostage.api.schedule.plan_check import check
 from autostage.placement.explain.alternatives import alternatives
 from autostage.placement.explain.coupling import coupling_notes
 from autostage.placement.explain.describe import plan_of

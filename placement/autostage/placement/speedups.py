@@ -5,10 +5,10 @@ Neither changes the split, and the plan's times stay those of eager execution.
 
 import numpy as np
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
-from autostage.api.units import format_seconds
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_seconds
+from autostage.api.resources.job import JobSpec
 from autostage.placement.costs.memory import usable_bytes
 from autostage.placement.search.candidate import Split
 

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Literal
 
-from autostage.api.measurements import Measurements
-from autostage.api.plan import Plan
-from autostage.api.units import format_seconds
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_seconds
 
 Cause = Literal["compute", "links", "idle stages", "memory", "input", "checkpoints"]
 

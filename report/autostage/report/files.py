@@ -6,12 +6,12 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from autostage.api.base import Versioned
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.measurements import Measurements
-from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
-from autostage.api.plan import Plan
-from autostage.api.units import format_count
 from autostage.report.history import History
 from autostage.report.subject import Subject
 

@@ -2,7 +2,7 @@
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from autostage.api.units import format_bytes, format_count, format_seconds
+from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.report.destination import PAGE
 from autostage.report.figures import flow, loss, timeline
 from autostage.report.figures.memory import memory_figure

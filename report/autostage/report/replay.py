@@ -7,9 +7,9 @@ except where transfers slow each other down on a shared port. That wait then lie
 from collections import defaultdict
 from collections.abc import Iterator
 
-from autostage.api.measurements import COMMUNICATION, UPDATE, Span
-from autostage.api.plan import PassSeconds, Plan
-from autostage.api.transfer_order import passes_of, sources_of
+from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
+from autostage.api.documents.plan import PassSeconds, Plan
+from autostage.api.schedule.transfer_order import passes_of, sources_of
 
 _LEAST_SECONDS = 1e-9
 

@@ -1,7 +1,7 @@
 """What the spans of a timeline are called."""
 
-from autostage.api.measurements import COMMUNICATION, DATA, UPDATE
-from autostage.api.transfer_order import Pass
+from autostage.api.documents.measurements import COMMUNICATION, DATA, UPDATE
+from autostage.api.schedule.transfer_order import Pass
 
 KINDS = {
     "F": "forward",

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from autostage.api import plan_check
-from autostage.api.graph import Graph
-from autostage.api.measurements import COMMUNICATION, DATA, UPDATE, Measurements
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import refusal
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.measurements import COMMUNICATION, DATA, UPDATE, Measurements
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule import plan_check
+from autostage.api.schedule.transfer_order import refusal
 from autostage.report.history import History
 
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
-from autostage.api.measurements import COMMUNICATION, Span
+from autostage.api.documents.measurements import COMMUNICATION, Span
 from autostage.report.destination import TRACE
 from autostage.report.replay import predicted_timelines
 from autostage.report.spans import KINDS, kind_of, pass_of

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host, serve_gpu_job
 from autostage.runtime.data.single_process import hide_launcher_variables

@@ -7,7 +7,7 @@ from functools import lru_cache
 import torch
 import torch.distributed as dist
 
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.layout import Layout, probe
 from autostage.runtime.data.loader import evaluation_batches, shared_evaluation_batches
 from autostage.runtime.data.one_reader import OneReader

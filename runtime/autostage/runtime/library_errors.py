@@ -5,8 +5,15 @@ It imports no torch, since the launcher also reads what a process printed as it 
 
 import re
 
+from autostage.api.documents.reports import (
+    BAD_NODE,
+    BAD_SETUP,
+    CUDA_ERROR,
+    NCCL_ERROR,
+    OUT_OF_MEMORY,
+    PEER_LOST,
+)
 from autostage.api.errors import UserError
-from autostage.api.reports import BAD_NODE, BAD_SETUP, CUDA_ERROR, NCCL_ERROR, OUT_OF_MEMORY, PEER_LOST
 
 _MAX_TEXT_LENGTH = 480
 _NCCL = r"NCCL [Ee]rror|NCCL communicator|nccl[A-Z]\w+(Error|Usage):|WorkNCCL\("

@@ -11,14 +11,14 @@ from pathlib import Path
 
 import psutil
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
+from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
-from autostage.api.profile import Profile
-from autostage.api.reports import AGGREGATOR_LOST
-from autostage.api.topology import AggregationPoint, Node, Topology
+from autostage.api.hardware.topology import AggregationPoint, Node, Topology
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import usable_cores
 from autostage.runtime.profiling.request import Request

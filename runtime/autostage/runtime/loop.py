@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import DATA, UPDATE, Measurements
+from autostage.api.documents.reports import STOPPED, Progress
 from autostage.api.errors import UserError
-from autostage.api.measurements import DATA, UPDATE, Measurements
-from autostage.api.reports import STOPPED, Progress
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.loader import shared_training_batches, training_batches

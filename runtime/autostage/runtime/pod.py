@@ -11,10 +11,9 @@ from pathlib import Path
 from prometheus_client import start_http_server
 from pydantic import ValidationError
 
-from autostage.api.assignment import METRICS_PORT, POD_IP_VARIABLE, Assignment
-from autostage.api.errors import UserError
-from autostage.api.measurements import Measurements
-from autostage.api.reports import (
+from autostage.api.documents.assignment import METRICS_PORT, POD_IP_VARIABLE, Assignment
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.reports import (
     AGGREGATOR_LOST,
     BAD_NODE,
     CUDA_ERROR,
@@ -30,6 +29,7 @@ from autostage.api.reports import (
     Progress,
     steps_trained,
 )
+from autostage.api.errors import UserError
 from autostage.runtime.pod_metrics import PodMetrics
 from autostage.runtime.process import launcher
 from autostage.runtime.process.interfaces import use_interface_of

@@ -5,9 +5,9 @@ from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from autostage.api.assignment import Assignment
-from autostage.api.measurements import Measurements
-from autostage.api.reports import Progress
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.reports import Progress
 from autostage.runtime.process.launcher import Saved
 
 _HELP = {

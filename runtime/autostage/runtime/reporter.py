@@ -6,12 +6,12 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from autostage.api.assignment import ReportTarget
+from autostage.api.documents.assignment import ReportTarget
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.output_files import GRAPH_FILE
+from autostage.api.documents.reports import GRAPH_KEY, MEASUREMENTS_KEY, PROGRESS_KEY, Progress
+from autostage.api.encoding.packing import unpack
 from autostage.api.errors import UserError
-from autostage.api.measurements import Measurements
-from autostage.api.output_files import GRAPH_FILE
-from autostage.api.packing import unpack
-from autostage.api.reports import GRAPH_KEY, MEASUREMENTS_KEY, PROGRESS_KEY, Progress
 from autostage.runtime import api_server
 from autostage.runtime.storage.folder import store_report
 

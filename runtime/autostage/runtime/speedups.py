@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autostage.api.encoding.units import format_seconds
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
-from autostage.api.units import format_seconds
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.compiling.cache import CodeCache
 from autostage.runtime.compiling.compiler import Compiler
 from autostage.runtime.compiling.graphs import compile_pieces, compiled_graph

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.model.known_optimizers import code_of, settings_within_reach, step_hooks
 from autostage.runtime.model.optimizer_factory import (

@@ -6,8 +6,8 @@ import time
 
 from autostage.api.bundled import bundled
 from autostage.api.errors import UserError
-from autostage.api.job import GROUP, PLURAL
-from autostage.api.queue import QUEUE_PLURAL
+from autostage.api.resources.job import GROUP, PLURAL
+from autostage.api.resources.queue import QUEUE_PLURAL
 from autostage.sandbox.layout import OPERATOR_NAMESPACE, RELEASE, Sandbox
 
 logger = logging.getLogger(__name__)

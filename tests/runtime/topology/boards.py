@@ -2,7 +2,7 @@
 
 import os
 
-from autostage.api.gpus import Gpu, NodeGpus
+from autostage.api.hardware.gpus import Gpu, NodeGpus
 
 
 def matrix(count, link):

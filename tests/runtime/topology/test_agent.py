@@ -10,7 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from autostage.api.gpus import GPUS_ANNOTATION, NodeGpus
+from autostage.api.hardware.gpus import GPUS_ANNOTATION, NodeGpus
 from autostage.sandbox.pki import Authority
 from tests.runtime.topology.boards import CROSSED_PAIRS, CUBE_MESH, printed
 

@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from autostage.api.errors import UserError
-from autostage.api.gpus import Gpu, NodeGpus
+from autostage.api.hardware.gpus import Gpu, NodeGpus
 from autostage.cli.main import app
 from autostage.runtime.topology.nvml import read_gpus
 from autostage.runtime.topology.smi_matrix import read_matrix

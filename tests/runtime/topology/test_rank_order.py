@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
-from autostage.api.gpus import Gpu, NodeGpus, rank_order
-from autostage.api.reports import STOPPED
-from autostage.api.topology import Node
+from autostage.api.hardware.gpus import Gpu, NodeGpus, rank_order
+from autostage.api.hardware.topology import Node
 from autostage.runtime.process import launcher
 from autostage.runtime.process.local_gpus import local_gpus
 from autostage.runtime.topology.visible import ordered_gpus

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Iterator, Sequence
 from tempfile import NamedTemporaryFile
 
-from autostage.api.assignment import Assignment
 from autostage.api.base import Contract
-from autostage.api.plan import Plan
-from autostage.api.topology import Topology
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import Topology
 from tests.stand_in.launch import environment
 
 

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 
 from autostage import placement
-from autostage.api.assignment import Assignment
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture import trace
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import Tracer

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from autostage.api.assignment import Assignment
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import passes_of
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import passes_of
 from autostage.runtime.data.one_reader import OneReader
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.loop import Hooks, Trainer

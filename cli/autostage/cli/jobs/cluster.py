@@ -9,14 +9,14 @@ from urllib.parse import quote
 
 from pydantic import ValidationError
 
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.reports import GRAPH_KEY, MEASUREMENTS_KEY
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import API_VERSION, PLURAL, JobSpec
-from autostage.api.manifest import parse_job
-from autostage.api.measurements import Measurements
-from autostage.api.plan import Plan
-from autostage.api.reports import GRAPH_KEY, MEASUREMENTS_KEY
-from autostage.api.status import JobStatus
+from autostage.api.manifests.reading import parse_job
+from autostage.api.resources.job import API_VERSION, PLURAL, JobSpec
+from autostage.api.resources.status import JobStatus
 from autostage.cli.jobs.connection import NOT_FOUND, Connection
 from autostage.cli.jobs.terminal import printable
 from autostage.operator.job import Job

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import dropwhile
 from typing import NamedTuple
 
-from autostage.api.job import TRAINER_CONTAINER
+from autostage.api.resources.job import TRAINER_CONTAINER
 from autostage.cli.jobs.cluster import ClusterJob
 from autostage.cli.jobs.connection import READ_SECONDS, Query
 from autostage.operator.job import Job

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from autostage.api.status import FailureSummary, JobStatus
+from autostage.api.resources.status import FailureSummary, JobStatus
 from autostage.operator.lifecycle.pod_states import Blame, created_at, ending_of
 from autostage.operator.objects import Object, name_of
 

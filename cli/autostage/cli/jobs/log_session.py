@@ -12,7 +12,7 @@ from threading import Thread
 import typer
 
 from autostage.api.errors import UserError
-from autostage.api.status import FailureSummary
+from autostage.api.resources.status import FailureSummary
 from autostage.cli.jobs.cluster import ClusterJob
 from autostage.cli.jobs.connection import FORBIDDEN, SERVER_ERROR, UNREACHABLE
 from autostage.cli.jobs.container_logs import ContainerLog, Line, logs_of

@@ -8,11 +8,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.api.errors import UserError
-from autostage.api.measurements import Measurements
-from autostage.api.plan import Plan
-from autostage.api.status import JobStatus, PlanSummary
-from autostage.api.units import format_bytes, format_count, format_seconds
+from autostage.api.resources.status import JobStatus, PlanSummary
 from autostage.cli.jobs.cluster import ClusterJob
 from autostage.cli.jobs.first_failure import first_failure
 from autostage.cli.jobs.terminal import printable

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from autostage.api.cluster_settings import NO_PROFILE, ClusterSettings
+from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
-from autostage.api.helm_values import read_settings
-from autostage.api.job import MAX_DEVICES, TRAINER_CONTAINER, DeviceType, JobSpec
-from autostage.api.links import links_annotation, links_annotations
+from autostage.api.hardware.cluster_settings import NO_PROFILE, ClusterSettings
+from autostage.api.hardware.links import links_annotation, links_annotations
+from autostage.api.hardware.topology import Node, Topology
+from autostage.api.manifests.helm_values import read_settings
 from autostage.api.probe import ProbeAssignment, ProbeResult
-from autostage.api.topology import Node, Topology
-from autostage.api.units import format_count
+from autostage.api.resources.job import MAX_DEVICES, TRAINER_CONTAINER, DeviceType, JobSpec
 from autostage.cli.jobs.connection import FORBIDDEN, NOT_FOUND, Connection
 from autostage.cli.probing.installation import Installation, read_installation
 from autostage.cli.probing.manifests import ClusterProbe

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
+from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
-from autostage.api.gpus import MAX_GPUS
-from autostage.api.job import DeviceType
+from autostage.api.hardware.gpus import MAX_GPUS
 from autostage.api.probe import ProbeResult
-from autostage.api.units import format_count
+from autostage.api.resources.job import DeviceType
 from autostage.cli.jobs.options import Context
 from autostage.cli.plan import Format
 from autostage.cli.probing import stored

@@ -7,9 +7,9 @@ from statistics import fmean
 import psutil
 
 from autostage.api.errors import UserError
-from autostage.api.job import DeviceType
+from autostage.api.hardware.topology import Node
 from autostage.api.probe import ProbeAssignment, ProbePod, ProbeResult
-from autostage.api.topology import Node
+from autostage.api.resources.job import DeviceType
 from autostage.runtime.probing.launch import INTERFACE_VARIABLES, probe_pod, warm_up
 from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import usable_cores

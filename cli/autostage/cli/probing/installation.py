@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from autostage.api.cluster_settings import ClusterSettings
 from autostage.api.errors import UserError
+from autostage.api.hardware.cluster_settings import ClusterSettings
 from autostage.cli.jobs.connection import FORBIDDEN, Connection
 from autostage.operator.objects import Object, dig
 from autostage.operator.settings import Settings

@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from autostage.api.assignment import POD_IP_VARIABLE, RENDEZVOUS_PORT
-from autostage.api.job import GROUP, JobSpec
+from autostage.api.documents.assignment import POD_IP_VARIABLE, RENDEZVOUS_PORT
 from autostage.api.probe import PROBE_COMMAND, ProbeAssignment
+from autostage.api.resources.job import GROUP, JobSpec
 from autostage.cli.probing.installation import Installation
 from autostage.operator.capacity.eligibility import tolerations_of
 from autostage.operator.capacity.requests import UNIT, device_requests

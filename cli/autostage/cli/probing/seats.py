@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
+from autostage.api.hardware.topology import Node
 from autostage.api.probe import ProbePod
-from autostage.api.topology import Node
 from autostage.runtime.probing.sampling import grouped
 
 _OTHERS = 3

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from autostage.api.documents.reports import PEER_LOST, STOPPED, Failure
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeResult
-from autostage.api.reports import PEER_LOST, STOPPED, Failure
 from autostage.cli.jobs.connection import NOT_FOUND, SERVER_ERROR, UNREACHABLE, Connection
 from autostage.cli.jobs.terminal import printable
 from autostage.cli.probing.manifests import PROBE_LABEL, ClusterProbe

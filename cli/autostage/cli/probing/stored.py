@@ -12,9 +12,9 @@ import typer
 from pydantic import ValidationError
 
 from autostage.api.errors import UserError
-from autostage.api.job import DeviceType
+from autostage.api.hardware.topology import Topology
 from autostage.api.probe import ProbeResult
-from autostage.api.topology import Topology
+from autostage.api.resources.job import DeviceType
 from autostage.placement.hardware.measured import with_probe
 from autostage.runtime.process.cores import usable_cores
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from autostage.api.links import Links
+from autostage.api.encoding.units import format_bytes, format_count, format_seconds
+from autostage.api.hardware.links import Links
 from autostage.api.probe import Finding, ProbeResult
-from autostage.api.units import format_bytes, format_count, format_seconds
 from autostage.cli.jobs.terminal import printable
 from autostage.placement.hardware.measured import links_of
 

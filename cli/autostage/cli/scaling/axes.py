@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from autostage.api.documents import parse_value
 from autostage.api.errors import UserError
+from autostage.api.manifests.yaml_files import parse_value
 
 MAX_POINTS = 1000
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from autostage.api.errors import UserError
-from autostage.api.job import MAX_DEVICES
+from autostage.api.resources.job import MAX_DEVICES
 from autostage.cli.local_job import ManifestArgument, ValuesOption, open_job
 from autostage.cli.probing.stored import LinksOption
 from autostage.cli.scaling import axes

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from autostage.api.documents.reports import STOPPED
+from autostage.api.encoding.units import format_seconds
 from autostage.api.errors import UserError
-from autostage.api.reports import STOPPED
-from autostage.api.units import format_seconds
 from autostage.cli.local_job import progress_console
 from autostage.cli.scaling.survey import Survey
 from autostage.cli.scaling.table import print_study

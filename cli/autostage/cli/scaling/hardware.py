@@ -4,12 +4,12 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from autostage.api.helm_values import read_settings, with_default_template
-from autostage.api.job import MAX_DEVICES, JobSpec
-from autostage.api.link_costs import MEASURED
-from autostage.api.manifest import read_nodes
-from autostage.api.topology import Topology
-from autostage.api.units import format_count
+from autostage.api.encoding.units import format_count
+from autostage.api.hardware.link_costs import MEASURED
+from autostage.api.hardware.topology import Topology
+from autostage.api.manifests.helm_values import read_settings, with_default_template
+from autostage.api.manifests.reading import read_nodes
+from autostage.api.resources.job import MAX_DEVICES, JobSpec
 from autostage.cli.probing.stored import with_named_links
 from autostage.operator.inventory import topology_for
 from autostage.runtime.process.cores import usable_cores

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from autostage import placement
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
+from autostage.api.documents.reports import OUT_OF_MEMORY, STOPPED
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import Devices, JobSpec
-from autostage.api.plan import Plan
-from autostage.api.profile import Profile
-from autostage.api.reports import OUT_OF_MEMORY, STOPPED
-from autostage.api.rules import check_spec
+from autostage.api.resources.job import Devices, JobSpec
+from autostage.api.resources.rules import check_spec
 from autostage.cli.scaling.hardware import Hardware, ThisMachine
 from autostage.cli.scaling.trial import run_trial
 from autostage.report import diagnosis

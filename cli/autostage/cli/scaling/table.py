@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from autostage.api.plan import Plan
-from autostage.api.units import format_bytes, format_count, format_seconds
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.report.scaling.study import Failure, Result, Study
 from autostage.report.scaling.sweep import Setting
 

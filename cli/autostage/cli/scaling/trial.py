@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from autostage.api.assignment import Assignment
-from autostage.api.measurements import Measurements
-from autostage.api.plan import Plan
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.plan import Plan
 from autostage.runtime import local
 
 _USUAL_STEPS = 20

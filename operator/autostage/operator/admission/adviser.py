@@ -5,8 +5,8 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from weakref import WeakValueDictionary
 
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.topology import Topology
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.topology import Topology
 from autostage.operator.admission.planner import Answer, Evidence, Question
 from autostage.operator.admission.pool import Pool, StoredGraph
 from autostage.operator.admission.slots import Slots

@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.ceilings import Ceilings
 from autostage.operator.admission.desk import Desk

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
-from autostage.api.job import STAGE_LABEL
+from autostage.api.resources.job import STAGE_LABEL
 from autostage.operator.admission.mutations import Mutations, mutations_of
 from autostage.operator.books.snapshot import Books
 from autostage.operator.capacity.requests import UNIT, device_requests, node_of

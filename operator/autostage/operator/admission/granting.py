@@ -1,6 +1,6 @@
 """The last check before devices are given out: the plan's real pods against the books."""
 
-from autostage.api.units import format_count
+from autostage.api.encoding.units import format_count
 from autostage.operator.admission.ticket import Overdraft, Proposal, Ticket
 from autostage.operator.admission.waiting import over_quota
 from autostage.operator.books.queues import Queue

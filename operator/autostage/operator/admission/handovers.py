@@ -7,8 +7,8 @@ whoever asks next gets them, and no step is lost.
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from autostage.api.plan import Plan
-from autostage.api.units import format_seconds
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_seconds
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 
-from autostage.api.units import format_count, format_seconds
+from autostage.api.encoding.units import format_count, format_seconds
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk

@@ -15,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from typing import NoReturn
 
-from autostage.api.queue import QueueStatus
+from autostage.api.resources.queue import QueueStatus
 from autostage.operator import metrics
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance

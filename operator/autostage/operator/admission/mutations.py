@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from autostage.api.job import TRAINER_CONTAINER, JobSpec
+from autostage.api.resources.job import TRAINER_CONTAINER, JobSpec
 from autostage.operator.capacity.requests import node_of
 from autostage.operator.objects import Object, dig, pick
 

@@ -7,11 +7,11 @@ from asyncio.subprocess import PIPE, Process
 from contextlib import suppress
 
 from autostage.api.base import Contract
-from autostage.api.corrections import Corrections, Pace
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
-from autostage.api.topology import Topology
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.corrections import Corrections, Pace
+from autostage.api.resources.job import JobSpec
 
 MORE_MEMORY = "if its graph is huge, raise the chart's operator.plannerMemoryMib and memory limit"
 

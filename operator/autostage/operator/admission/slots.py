@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from autostage.api.plan import Plan
-from autostage.api.status import PlanSummary
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.status import PlanSummary
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.ticket import Ticket
 from autostage.operator.books.snapshot import Books

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from autostage.api.gradient_exchange import ALL_REDUCE_BECAUSE
-from autostage.api.plan import Plan
+from autostage.api.documents.gradient_exchange import ALL_REDUCE_BECAUSE
+from autostage.api.documents.plan import Plan
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk

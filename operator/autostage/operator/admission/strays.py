@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from datetime import datetime
 
-from autostage.api.job import DeviceType
+from autostage.api.resources.job import DeviceType
 from autostage.operator.admission.ticket import Ticket
 from autostage.operator.books.floor import Floor, amounts_of
 from autostage.operator.books.ledger import Entry

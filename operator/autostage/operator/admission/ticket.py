@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autostage.api.corrections import Corrections
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.resources.corrections import Corrections
+from autostage.api.resources.job import JobSpec
 from autostage.operator.admission.mutations import Mutations
 from autostage.operator.admission.remaining import Remaining
 from autostage.operator.books.floor import Floor

@@ -1,6 +1,6 @@
 """Words what a job waits for. The words stay the same while other jobs come and go."""
 
-from autostage.api.units import format_count
+from autostage.api.encoding.units import format_count
 from autostage.operator.admission.ticket import Ticket
 from autostage.operator.books.queues import Queue
 from autostage.operator.books.quotas import Account, Quotas

@@ -10,11 +10,11 @@ import resource
 import sys
 from functools import lru_cache
 
-from autostage.api.assignment import Assignment
-from autostage.api.cuda_build import CudaBuild
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.plan import Plan
+from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.operator.admission.planner import MORE_MEMORY, Answer, Question
 from autostage.operator.specs.grace import checkpoint_bytes
 from autostage.placement import DoesNotFit, plan

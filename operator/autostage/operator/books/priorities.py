@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.operator.objects import Object, dig, name_of
 
 

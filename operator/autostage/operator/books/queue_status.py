@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from autostage.api.queue import QueueStatus, TypeUse, Use
+from autostage.api.resources.queue import QueueStatus, TypeUse, Use
 from autostage.operator.books.floor import Floor
 from autostage.operator.books.queues import Queue, Queues
 from autostage.operator.scheduling.picture import Picture

@@ -8,9 +8,9 @@ from fnmatch import fnmatchcase
 import numpy as np
 from pydantic import ValidationError
 
-from autostage.api.gpus import product_words
-from autostage.api.job import DeviceType
-from autostage.api.queue import QueueSpec, Quota
+from autostage.api.hardware.gpus import product_words
+from autostage.api.resources.job import DeviceType
+from autostage.api.resources.queue import QueueSpec, Quota
 from autostage.operator.books.floor import Floor
 from autostage.operator.lifecycle.observation import Obstacle
 from autostage.operator.objects import Object, name_of

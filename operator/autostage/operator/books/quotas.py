@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.operator.books.ledger import Ledger
 from autostage.operator.capacity.eligibility import meets
 from autostage.operator.capacity.requests import (

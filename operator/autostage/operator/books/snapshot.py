@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from autostage.api.cluster_settings import ClusterSettings
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.job import JobSpec
-from autostage.api.topology import Topology
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import JobSpec
 from autostage.operator.books.floor import Floor
 from autostage.operator.books.ledger import Ledger
 from autostage.operator.books.priorities import Priorities

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.operator.capacity.eligibility import exclusion, selects
 from autostage.operator.capacity.requests import free_on, gpu_resource, node_of
 from autostage.operator.objects import Object, dig, has_ended, key_of, name_of

@@ -1,6 +1,6 @@
 """The scheduler's rules on which nodes a pod may go to, apart from room."""
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.operator.capacity.requests import GPU, gpu_resource
 from autostage.operator.objects import Object, dig, is_deleted, is_ready, name_of
 

@@ -6,7 +6,7 @@ A fault is a pod's own word. So one tenant's jobs can close a node only to that 
 from datetime import timedelta
 
 from autostage.api.errors import UserError
-from autostage.api.node_faults import FAULTS_ANNOTATION, Closure, Fault, NodeFaults
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION, Closure, Fault, NodeFaults
 from autostage.operator.objects import Object, dig
 
 _MEMORY = timedelta(hours=24)

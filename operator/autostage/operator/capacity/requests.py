@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 
-from autostage.api.cluster_settings import AGGREGATOR_LABEL
-from autostage.api.job import MAX_DEVICES, STAGE_LABEL, JobSpec
-from autostage.api.quantity import parse_quantity
+from autostage.api.encoding.quantity import parse_quantity
+from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL
+from autostage.api.resources.job import MAX_DEVICES, STAGE_LABEL, JobSpec
 from autostage.operator.objects import Object, dig, has_ended
 
 GPU = "nvidia.com/gpu"

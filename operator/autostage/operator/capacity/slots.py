@@ -3,11 +3,16 @@
 from collections.abc import Collection, Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from autostage.api.cluster_settings import AGGREGATOR_LABEL, SLOTS_LABEL, SWITCH_SLOT_LABEL, ClusterSettings
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
-from autostage.api.status import PlanSummary
-from autostage.api.topology import AggregationPoint, Topology
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.cluster_settings import (
+    AGGREGATOR_LABEL,
+    SLOTS_LABEL,
+    SWITCH_SLOT_LABEL,
+    ClusterSettings,
+)
+from autostage.api.hardware.topology import AggregationPoint, Topology
+from autostage.api.resources.job import JobSpec
+from autostage.api.resources.status import PlanSummary
 from autostage.operator.capacity.eligibility import closed_to, tolerations_of
 from autostage.operator.capacity.requests import Resources, free_on, lacking, node_of, pod_requests
 from autostage.operator.hardware.location import ZONE_LABEL, switches_of

@@ -16,8 +16,8 @@ import aiohttp
 import kubernetes.client
 import kubernetes.config
 
-from autostage.api.job import API_VERSION, GROUP, KIND
-from autostage.api.queue import QUEUE_KIND
+from autostage.api.resources.job import API_VERSION, GROUP, KIND
+from autostage.api.resources.queue import QUEUE_KIND
 from autostage.operator.cluster.json_stream import lines, list_parts
 from autostage.operator.objects import Key, Object
 

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from autostage.api.reports import GRAPH_KEY
+from autostage.api.documents.reports import GRAPH_KEY
 from autostage.operator.cluster.client import CONFIG_MAPS, Client
 from autostage.operator.objects import Key, dig
 

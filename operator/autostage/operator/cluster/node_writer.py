@@ -2,7 +2,7 @@
 
 import logging
 
-from autostage.api.node_faults import FAULTS_ANNOTATION, Fault
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION, Fault
 from autostage.operator.capacity.quarantine import faults_of, with_fault
 from autostage.operator.cluster.cache import Cache
 from autostage.operator.cluster.client import FAILURES, NODES, ApiError, Client

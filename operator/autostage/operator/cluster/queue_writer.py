@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from autostage.api.queue import QueueStatus
+from autostage.api.resources.queue import QueueStatus
 from autostage.operator.cluster.cache import Cache
 from autostage.operator.cluster.client import FAILURES, QUEUES, Client
 

@@ -3,7 +3,7 @@
 import copy
 import re
 
-from autostage.api.quantity import parse_quantity
+from autostage.api.encoding.quantity import parse_quantity
 from autostage.operator.cluster.client import ApiError, Client
 from autostage.operator.cluster.refusals import Refused
 from autostage.operator.job import ROLE_LABEL

@@ -2,12 +2,12 @@
 
 import json
 
-from autostage.api.gpus import GPUS_ANNOTATION
-from autostage.api.job import GROUP, JOB_LABEL
-from autostage.api.links import links_annotations
-from autostage.api.node_faults import FAULTS_ANNOTATION
-from autostage.api.reports import GRAPH_KEY, MAX_PROGRESS_LENGTH, PROGRESS_KEY
-from autostage.api.status import TERMINAL_PHASES
+from autostage.api.documents.reports import GRAPH_KEY, MAX_PROGRESS_LENGTH, PROGRESS_KEY
+from autostage.api.hardware.gpus import GPUS_ANNOTATION
+from autostage.api.hardware.links import links_annotations
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
+from autostage.api.resources.job import GROUP, JOB_LABEL
+from autostage.api.resources.status import TERMINAL_PHASES
 from autostage.operator.capacity.eligibility import REQUIRED
 from autostage.operator.cluster.graphs import Graphs
 from autostage.operator.job import IMAGE_ANNOTATION, MAX_SPEC_BYTES, OUTPUT_ANNOTATION, TOO_LARGE

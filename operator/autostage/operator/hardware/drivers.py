@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from autostage.api.cuda_build import CudaBuild
-from autostage.api.gpus import product_words
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.gpus import product_words
 from autostage.operator.capacity.requests import GPU
 from autostage.operator.hardware.gpus import gpus_of
 from autostage.operator.hardware.records import record_of

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from autostage.api.gpus import NodeGpus
-from autostage.api.topology import Node
+from autostage.api.hardware.gpus import NodeGpus
+from autostage.api.hardware.topology import Node
 from autostage.operator.capacity.requests import GPU, UNIT, free_on, is_accelerator
 from autostage.operator.hardware.records import record_of
 from autostage.operator.objects import Object, dig

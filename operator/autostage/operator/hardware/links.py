@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from functools import lru_cache
 
 from autostage.api.errors import UserError
-from autostage.api.link_costs import slowest, with_links
-from autostage.api.links import Links, links_annotation
-from autostage.api.topology import Topology
+from autostage.api.hardware.link_costs import slowest, with_links
+from autostage.api.hardware.links import Links, links_annotation
+from autostage.api.hardware.topology import Topology
 from autostage.operator.objects import Object, dig, name_of
 
 logger = logging.getLogger(__name__)

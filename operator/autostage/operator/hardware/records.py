@@ -5,7 +5,7 @@ import logging
 from pydantic import ValidationError
 
 from autostage.api.errors import UserError
-from autostage.api.gpus import GPUS_ANNOTATION, NodeGpus
+from autostage.api.hardware.gpus import GPUS_ANNOTATION, NodeGpus
 from autostage.operator.objects import Object, dig, name_of
 
 logger = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 
-from autostage.api.reports import AGGREGATOR_LOST
+from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import Blame, Ending

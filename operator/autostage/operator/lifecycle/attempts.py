@@ -3,10 +3,10 @@
 from dataclasses import replace
 from datetime import timedelta
 
-from autostage.api.plan import Plan, Pod
-from autostage.api.reports import AGGREGATOR_LOST, steps_trained
-from autostage.api.status import AggregatorSummary, PlanSummary, PodSummary
-from autostage.api.units import format_count, format_seconds
+from autostage.api.documents.plan import Plan, Pod
+from autostage.api.documents.reports import AGGREGATOR_LOST, steps_trained
+from autostage.api.encoding.units import format_count, format_seconds
+from autostage.api.resources.status import AggregatorSummary, PlanSummary, PodSummary
 from autostage.operator.capacity.requests import node_of
 from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import Job

@@ -7,8 +7,8 @@ from collections.abc import Collection
 from dataclasses import replace
 from datetime import timedelta
 
-from autostage.api.reports import PEER_LOST
-from autostage.api.status import AvoidedNode
+from autostage.api.documents.reports import PEER_LOST
+from autostage.api.resources.status import AvoidedNode
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.pod_states import Blame, Ending
 

@@ -2,8 +2,8 @@
 
 from datetime import datetime, timedelta
 
-from autostage.api.job import TRAINER_CONTAINER
-from autostage.api.reports import GRAPH_KEY
+from autostage.api.documents.reports import GRAPH_KEY
+from autostage.api.resources.job import TRAINER_CONTAINER
 from autostage.operator.capacity.slots import is_aggregator
 from autostage.operator.job import attempt_of
 from autostage.operator.lifecycle.decision import Decision, Deletion

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import NamedTuple
 
-from autostage.api.status import Applied, Condition, ConditionType, JobStatus, Phase
+from autostage.api.resources.status import Applied, Condition, ConditionType, JobStatus, Phase
 from autostage.operator.cluster.client import Kind
 from autostage.operator.cluster.events import Event
 from autostage.operator.lifecycle.observation import Obstacle

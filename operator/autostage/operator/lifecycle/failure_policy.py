@@ -2,10 +2,10 @@
 
 from datetime import timedelta
 
-from autostage.api.corrections import Corrections
-from autostage.api.job import JobSpec
-from autostage.api.reports import OUT_OF_MEMORY
-from autostage.api.status import FailureSummary, JobStatus
+from autostage.api.documents.reports import OUT_OF_MEMORY
+from autostage.api.resources.corrections import Corrections
+from autostage.api.resources.job import JobSpec
+from autostage.api.resources.status import FailureSummary, JobStatus
 from autostage.operator.lifecycle.decision import MAX_MESSAGE_LENGTH, Decision
 from autostage.operator.lifecycle.pod_states import Blame, Ending
 

@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from autostage.api.corrections import Corrections
+from autostage.api.resources.corrections import Corrections
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.observation import Interruption, Observation
 

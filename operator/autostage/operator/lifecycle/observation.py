@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal
 
-from autostage.api.corrections import Pace
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.corrections import Pace
 from autostage.operator.job import Job
 from autostage.operator.objects import Object, dig, name_of
 from autostage.operator.settings import Settings

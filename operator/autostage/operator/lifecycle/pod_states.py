@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import IntEnum
 
+from autostage.api.documents.reports import BAD_NODE, NO_GPU, PEER_LOST, STOPPED, Failure
 from autostage.api.errors import UserError
-from autostage.api.job import TRAINER_CONTAINER
-from autostage.api.reports import BAD_NODE, NO_GPU, PEER_LOST, STOPPED, Failure
+from autostage.api.resources.job import TRAINER_CONTAINER
 from autostage.operator.capacity.requests import node_of
 from autostage.operator.lifecycle.observation import Obstacle
 from autostage.operator.objects import Object, condition_of, dig, has_ended, is_deleted, name_of

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from datetime import timedelta
 
+from autostage.api.documents.reports import AGGREGATOR_LOST, MAX_PROGRESS_LENGTH, PROGRESS_KEY, Progress
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
-from autostage.api.reports import AGGREGATOR_LOST, MAX_PROGRESS_LENGTH, PROGRESS_KEY, Progress
-from autostage.api.status import JobProgress
+from autostage.api.resources.job import JobSpec
+from autostage.api.resources.status import JobProgress
 from autostage.operator.job import attempt_of
 from autostage.operator.lifecycle.aggregators import do_without_aggregators
 from autostage.operator.lifecycle.applied import (

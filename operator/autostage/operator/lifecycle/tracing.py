@@ -3,7 +3,7 @@
 from dataclasses import replace
 from datetime import datetime, timedelta
 
-from autostage.api.reports import GRAPH_KEY
+from autostage.api.documents.reports import GRAPH_KEY
 from autostage.operator.job import IMAGE_ANNOTATION
 from autostage.operator.lifecycle.applied import traced_image
 from autostage.operator.lifecycle.cleanup import earlier_pods_gone

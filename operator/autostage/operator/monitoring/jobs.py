@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from autostage.api.status import TERMINAL_PHASES
+from autostage.api.resources.status import TERMINAL_PHASES
 from autostage.operator.cluster.cache import Store
 from autostage.operator.objects import condition_of, dig, key_of
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from autostage.api.queue import QueueStatus, Quota
+from autostage.api.resources.queue import QueueStatus, Quota
 from autostage.operator.books.snapshot import Books
 
 

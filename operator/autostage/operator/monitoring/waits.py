@@ -7,7 +7,7 @@ from typing import get_args
 from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from autostage.api.job import DeviceType
+from autostage.api.resources.job import DeviceType
 from autostage.operator.admission.desk import Desk
 from autostage.operator.books.queues import Queue
 from autostage.operator.books.snapshot import Books

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.cluster_settings import PROFILE_ANNOTATION
-from autostage.api.job import TRAINER_CONTAINER, JobSpec
-from autostage.api.topology import Topology
+from autostage.api.hardware.cluster_settings import PROFILE_ANNOTATION
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import TRAINER_CONTAINER, JobSpec
 from autostage.operator.books.floor import Floor
 from autostage.operator.capacity.claims import Claim
 from autostage.operator.objects import Object, dig

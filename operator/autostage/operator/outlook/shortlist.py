@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from autostage.api.plan import Plan
-from autostage.api.topology import AggregationPoint, Node, Topology
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import AggregationPoint, Node, Topology
 
 _KIND = {
     "product",

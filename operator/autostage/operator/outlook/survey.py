@@ -5,10 +5,10 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from autostage.api.corrections import Corrections
-from autostage.api.job import Devices, JobSpec
-from autostage.api.plan import Plan
-from autostage.api.topology import Topology
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.corrections import Corrections
+from autostage.api.resources.job import Devices, JobSpec
 from autostage.operator.admission.planner import Answer, Question
 from autostage.operator.books.floor import Floor
 from autostage.operator.lifecycle.observation import Obstacle

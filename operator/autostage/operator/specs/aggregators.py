@@ -2,9 +2,9 @@
 
 import copy
 
-from autostage.api.assignment import POD_COMMAND, POD_IP_VARIABLE
-from autostage.api.cluster_settings import AGGREGATOR_LABEL
-from autostage.api.plan import Plan
+from autostage.api.documents.assignment import POD_COMMAND, POD_IP_VARIABLE
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL
 from autostage.operator.capacity.slots import AGGREGATOR_REQUESTS, aggregator_tolerations
 from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, Job
 from autostage.operator.objects import Object, dig, pick

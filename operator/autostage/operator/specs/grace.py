@@ -2,9 +2,9 @@
 
 import math
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.plan import Plan
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import JobSpec
 
 SHORTEST_GRACE_SECONDS = 300
 _LONGEST_SECONDS = 24 * 3600

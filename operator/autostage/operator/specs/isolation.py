@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from ipaddress import ip_network
 from typing import NamedTuple
 
-from autostage.api.assignment import METRICS_PORT, RENDEZVOUS_PORT
+from autostage.api.documents.assignment import METRICS_PORT, RENDEZVOUS_PORT
 from autostage.operator.job import ROLE_LABEL, Job
 from autostage.operator.objects import UID_LABEL, Object, dig
 

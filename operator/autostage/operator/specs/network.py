@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autostage.api.cluster_settings import (
+from autostage.api.hardware.cluster_settings import (
     NO_PROFILE,
     PROFILE_ANNOTATION,
     SWITCH_SLOT_LABEL,
     ClusterSettings,
     NetworkProfile,
 )
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.operator.capacity.requests import Resources, container_requests, parse_resources, total
 from autostage.operator.objects import Object, dig
 

@@ -4,10 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import Any
 
-from autostage.api.assignment import METRICS_PORT, POD_COMMAND, POD_IP_VARIABLE, RENDEZVOUS_PORT
-from autostage.api.cluster_settings import AGGREGATOR_LABEL, SWITCH_SLOT_LABEL, NetworkProfile
-from autostage.api.job import STAGE_LABEL, TRAINER_CONTAINER, JobSpec
-from autostage.api.plan import Plan, Pod
+from autostage.api.documents.assignment import METRICS_PORT, POD_COMMAND, POD_IP_VARIABLE, RENDEZVOUS_PORT
+from autostage.api.documents.plan import Plan, Pod
+from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL, SWITCH_SLOT_LABEL, NetworkProfile
+from autostage.api.resources.job import STAGE_LABEL, TRAINER_CONTAINER, JobSpec
 from autostage.operator.capacity.eligibility import REQUIRED, tolerations_of
 from autostage.operator.capacity.requests import (
     UNIT,

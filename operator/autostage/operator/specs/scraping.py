@@ -1,6 +1,6 @@
 """The annotations by which a Prometheus without Prometheus Operator finds stage pods."""
 
-from autostage.api.assignment import METRICS_PORT
+from autostage.api.documents.assignment import METRICS_PORT
 from autostage.operator.objects import Object
 
 _PREFIX = "prometheus.io/"

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from autostage.api.validation import closest
+from autostage.api.manifests.validation import closest
 
 
 def unknown_fields(value: Any, kind: str, path: str) -> Iterator[str]:

@@ -5,8 +5,8 @@ import json
 from pathlib import PurePosixPath
 from typing import Any
 
-from autostage.api.assignment import METRICS_PORT, RENDEZVOUS_PORT, Assignment, ReportTarget
-from autostage.api.plan import Plan
+from autostage.api.documents.assignment import METRICS_PORT, RENDEZVOUS_PORT, Assignment, ReportTarget
+from autostage.api.documents.plan import Plan
 from autostage.operator.capacity.requests import UNIT, device_requests
 from autostage.operator.cluster.client import POLICIES, Kind
 from autostage.operator.job import ATTEMPT_LABEL, CODE_LABEL, ROLE_LABEL, Job

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from autostage.api.cluster_settings import NO_PROFILE, PROFILE_ANNOTATION
 from autostage.api.errors import UserError
-from autostage.api.job import TRAINER_CONTAINER, JobSpec
+from autostage.api.hardware.cluster_settings import NO_PROFILE, PROFILE_ANNOTATION
+from autostage.api.resources.job import TRAINER_CONTAINER, JobSpec
 from autostage.operator.capacity.requests import (
     accelerators_in,
     container_requests,

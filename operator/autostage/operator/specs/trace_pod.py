@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from autostage.api.assignment import POD_COMMAND
-from autostage.api.quantity import parse_quantity
+from autostage.api.documents.assignment import POD_COMMAND
+from autostage.api.encoding.quantity import parse_quantity
 from autostage.operator.job import IMAGE_ANNOTATION, ROLE_LABEL, Job
 from autostage.operator.objects import Object
 from autostage.operator.settings import Settings

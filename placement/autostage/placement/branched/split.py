@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from autostage.api.plan import Source
+from autostage.api.documents.plan import Source
 from autostage.placement.branched.groups import Indices, Values
 from autostage.placement.branched.list_schedule import Rule
 from autostage.placement.branched.task import Task

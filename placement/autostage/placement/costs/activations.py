@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.graph import Graph, Op
+from autostage.api.documents.graph import Graph, Op
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, running_total
 
 Table = NDArray[np.float64]

@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.graph import Graph, Op
-from autostage.api.profile import Profile
+from autostage.api.documents.graph import Graph, Op
+from autostage.api.documents.profile import Profile
 from autostage.placement.costs.activations import ChunkTables, OpTables
 from autostage.placement.costs.module_memory import ModuleMemory
 from autostage.placement.costs.ops import OpTimes

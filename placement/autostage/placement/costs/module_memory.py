@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.graph import Graph, ShardingUnit
-from autostage.api.sharding import shard_dimension
+from autostage.api.documents.graph import Graph, ShardingUnit
+from autostage.api.documents.sharding import shard_dimension
 from autostage.placement.costs.activations import Levels, OpTables, Segment, Table, gradient_factors
 
 Floats = NDArray[np.float64]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.graph import Graph
-from autostage.api.profile import Profile, Timing
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.profile import Profile, Timing
 from autostage.placement.hardware.catalogue import Device
 
 _AMOUNTS = (("flops", "backward_flops"), ("bytes_moved", "backward_bytes_moved"))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autostage.api.transfer_order import Pass, Transfer
+from autostage.api.schedule.transfer_order import Pass, Transfer
 from autostage.placement.costs.activations import Backward
 from autostage.placement.costs.chain import Chain, Cut, Share
 from autostage.placement.costs.memory import (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.ranges import running_total
 from autostage.placement.dag.problem import Dag, Indices, sum_transfers

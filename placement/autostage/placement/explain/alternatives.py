@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
+from autostage.api.documents.plan import Alternative
 from autostage.api.errors import UserError
-from autostage.api.job import Devices, JobSpec, Parallelism
-from autostage.api.plan import Alternative
+from autostage.api.resources.job import Devices, JobSpec, Parallelism
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.cuts.equal_layers import layer_starts
 from autostage.placement.search.joint import Search

@@ -4,11 +4,11 @@ import re
 from itertools import count, islice, pairwise
 from math import ceil
 
-from autostage.api.gradient_exchange import ALL_REDUCE_BECAUSE, Fallback
-from autostage.api.graph import Graph, Op
-from autostage.api.job import JobSpec
-from autostage.api.plan import Chunk, PassSeconds, Plan, Pod, Stage
-from autostage.api.transfer_order import with_transfers
+from autostage.api.documents.gradient_exchange import ALL_REDUCE_BECAUSE, Fallback
+from autostage.api.documents.graph import Graph, Op
+from autostage.api.documents.plan import Chunk, PassSeconds, Plan, Pod, Stage
+from autostage.api.resources.job import JobSpec
+from autostage.api.schedule.transfer_order import with_transfers
 from autostage.placement.costs.chain import Share
 from autostage.placement.costs.memory import MARGIN, communicator_bytes
 from autostage.placement.costs.peaks import peak_bytes

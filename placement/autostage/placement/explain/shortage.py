@@ -2,10 +2,10 @@
 
 from typing import NamedTuple
 
+from autostage.api.encoding.units import format_bytes
 from autostage.api.errors import UserError
-from autostage.api.job import MAX_DEVICES, Devices, JobSpec
-from autostage.api.topology import Node, Topology
-from autostage.api.units import format_bytes
+from autostage.api.hardware.topology import Node, Topology
+from autostage.api.resources.job import MAX_DEVICES, Devices, JobSpec
 from autostage.placement.costs.memory import nominal_bytes
 from autostage.placement.errors import DoesNotFit
 from autostage.placement.search.candidate import Split

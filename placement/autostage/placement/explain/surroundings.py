@@ -1,7 +1,7 @@
 """The part of the cluster that a plan uses, so that it can be drawn once the cluster is out of reach."""
 
-from autostage.api.plan import Plan, PlannedNode, StageLink
-from autostage.api.transfer_order import sources_of
+from autostage.api.documents.plan import Plan, PlannedNode, StageLink
+from autostage.api.schedule.transfer_order import sources_of
 from autostage.placement.seating.layouts import Layout
 
 

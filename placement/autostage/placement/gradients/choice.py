@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autostage.api.gradient_exchange import Method
-from autostage.api.topology import AggregationPoint, Topology
+from autostage.api.documents.gradient_exchange import Method
+from autostage.api.hardware.topology import AggregationPoint, Topology
 from autostage.placement.costs.collectives import all_reduce
 from autostage.placement.gradients.methods import METHODS, Offer, Replicas
 from autostage.placement.gradients.rules import Rules

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from autostage.api.gradient_exchange import Method, Routes
-from autostage.api.topology import AggregationPoint, Node
+from autostage.api.documents.gradient_exchange import Method, Routes
+from autostage.api.hardware.topology import AggregationPoint, Node
 from autostage.placement.gradients.tiers import network_tiers, node_tier, phases, place_of, replica_machines
 from autostage.placement.gradients.trees import trees_for
 from autostage.placement.hardware.link import LOOPBACK, Link

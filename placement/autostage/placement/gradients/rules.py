@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from autostage.api.gradient_exchange import GradientExchange, Method
-from autostage.api.graph import Graph
-from autostage.api.job import Compression, JobSpec
+from autostage.api.documents.gradient_exchange import GradientExchange, Method
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import Compression, JobSpec
 
 _POWER_SGD_RANK = 4
 _POWER_SGD_WIDTH = 256

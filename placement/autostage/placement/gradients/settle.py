@@ -3,8 +3,8 @@
 import math
 from dataclasses import replace
 
-from autostage.api.gradient_exchange import GradientExchange, Routes, Tree
-from autostage.api.job import JobSpec
+from autostage.api.documents.gradient_exchange import GradientExchange, Routes, Tree
+from autostage.api.resources.job import JobSpec
 from autostage.placement.costs.timing import ring_in_effect
 from autostage.placement.gradients.rules import Rules
 from autostage.placement.search.candidate import Split

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterator
 from itertools import pairwise
 
-from autostage.api.gradient_exchange import Routes
-from autostage.api.topology import AggregationPoint, Node
+from autostage.api.documents.gradient_exchange import Routes
+from autostage.api.hardware.topology import AggregationPoint, Node
 from autostage.placement.hardware.network import Flows, Machine, Seats
 
 Place = tuple[str, ...]

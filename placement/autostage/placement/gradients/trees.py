@@ -4,8 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from autostage.api.gradient_exchange import Tree
-from autostage.api.topology import AggregationPoint, Node
+from autostage.api.documents.gradient_exchange import Tree
+from autostage.api.hardware.topology import AggregationPoint, Node
 from autostage.placement.gradients.tiers import Place, place_of
 
 MAX_AGGREGATORS = 16

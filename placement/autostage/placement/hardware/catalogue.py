@@ -5,9 +5,9 @@ from collections.abc import Collection
 from functools import lru_cache
 from typing import NamedTuple
 
-from autostage.api.gpus import Gpu
-from autostage.api.job import Precision
-from autostage.api.topology import DataSheet, Node, Topology
+from autostage.api.hardware.gpus import Gpu
+from autostage.api.hardware.topology import DataSheet, Node, Topology
+from autostage.api.resources.job import Precision
 from autostage.placement.hardware.cpu import cpu_device
 from autostage.placement.hardware.data_sheets import sheet_of
 from autostage.placement.hardware.device import Device, slowest

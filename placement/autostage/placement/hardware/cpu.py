@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from autostage.api.topology import InnerLinks, Node, Speed
+from autostage.api.hardware.topology import InnerLinks, Node, Speed
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link, link_of
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from functools import lru_cache
 
-from autostage.api.gpus import product_words
-from autostage.api.topology import DataSheet
+from autostage.api.hardware.gpus import product_words
+from autostage.api.hardware.topology import DataSheet
 
 # Usable GiB; fp32 and bf16 TFLOP/s; then GB/s of memory, and one way of PCIe and NVLink.
 # Of the names whose words are all in the product, the longest wins, and then the first.

@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
-from autostage.api.cuda_build import Version, parse_version
-from autostage.api.gpus import product_words
-from autostage.api.topology import DataSheet
+from autostage.api.hardware.cuda_build import Version, parse_version
+from autostage.api.hardware.gpus import product_words
+from autostage.api.hardware.topology import DataSheet
 from autostage.placement.hardware.data_sheets import GPUS
 
 # By compute capability: the modest cards of each generation, from the smallest memory up.

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from autostage.api.topology import Speed
+from autostage.api.hardware.topology import Speed
 
 
 class Link(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from statistics import median_high, median_low
 
-from autostage.api.link_costs import with_links
-from autostage.api.links import MAX_PRODUCTS, Links
+from autostage.api.hardware.link_costs import with_links
+from autostage.api.hardware.links import MAX_PRODUCTS, Links
+from autostage.api.hardware.topology import InnerLinks, Speed, Topology
 from autostage.api.probe import Finding, ProbeResult, Span
-from autostage.api.topology import InnerLinks, Speed, Topology
 
 _SHARED_BELOW = 0.85
 """Pairs that together get less than this part of what each gets alone are on one link."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise, zip_longest
 from typing import NamedTuple
 
-from autostage.api.topology import BYTES_PER_GIGABIT, Network, Node, Topology
+from autostage.api.hardware.topology import BYTES_PER_GIGABIT, Network, Node, Topology
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import LOOPBACK, Link, link_of
 from autostage.placement.hardware.peers import peer_link

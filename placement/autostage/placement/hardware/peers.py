@@ -6,8 +6,8 @@ from itertools import combinations, pairwise
 from math import comb
 from typing import NamedTuple
 
-from autostage.api.gpus import GRADES, Grades, Locality, grade_links, is_uniform, rank_order
-from autostage.api.topology import Node, Topology
+from autostage.api.hardware.gpus import GRADES, Grades, Locality, grade_links, is_uniform, rank_order
+from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.hardware.catalogue import REACHED, cards_of
 from autostage.placement.hardware.data_sheets import nvlink_bytes_per_second
 from autostage.placement.hardware.link import LOOPBACK, Link, link_of

@@ -1,7 +1,7 @@
 """Chains, cut by dynamic programming. They are what the joint search itself finds."""
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import JobSpec
 from autostage.placement.placers.interface import Brief
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.shapes import Shape

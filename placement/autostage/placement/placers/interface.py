@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, Protocol
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import JobSpec
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.joint import Findings, Search
 from autostage.placement.search.shapes import Shape

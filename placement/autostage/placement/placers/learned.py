@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.placement.branched.groups import Indices, atoms_of
 from autostage.placement.branched.split import split_of
 from autostage.placement.branched.task import Task

@@ -11,8 +11,8 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.gpus import MAX_GPUS, NodeGpus
-from autostage.api.job import MAX_DEVICES
+from autostage.api.hardware.gpus import MAX_GPUS, NodeGpus
+from autostage.api.resources.job import MAX_DEVICES
 from autostage.placement.costs.chain import Share
 from autostage.placement.costs.collectives import all_reduce
 from autostage.placement.costs.memory import least_bytes, usable_bytes

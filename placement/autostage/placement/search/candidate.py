@@ -8,7 +8,7 @@ from itertools import pairwise, product
 from operator import add
 from typing import NamedTuple
 
-from autostage.api.plan import Source
+from autostage.api.documents.plan import Source
 from autostage.placement.costs.chain import Chain, Cut, Share
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.timing import Site, seconds_of

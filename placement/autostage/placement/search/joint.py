@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.placement.search import polish
 from autostage.placement.search.bounds import Bounds
 from autostage.placement.search.budget import Budget, Deadline

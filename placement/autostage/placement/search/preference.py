@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from autostage.api.job import PodLayout
+from autostage.api.resources.job import PodLayout
 from autostage.placement.search.candidate import Candidate, Split
 from autostage.placement.search.shapes import Shape
 from autostage.placement.seating.layouts import Layout

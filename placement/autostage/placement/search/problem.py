@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
-from autostage.api.graph import Graph
-from autostage.api.job import Precision
-from autostage.api.plan import Plan
-from autostage.api.profile import Profile
-from autostage.api.topology import Topology
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import Precision
 from autostage.placement.branched.split import split_with
 from autostage.placement.costs.chain import Chain, Chains
 from autostage.placement.gradients.rules import Rules

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import combinations_with_replacement, islice
 
-from autostage.api.job import PodLayout
+from autostage.api.resources.job import PodLayout
 from autostage.placement.hardware.network import Machine
 from autostage.placement.search.shapes import Shape
 from autostage.placement.seating.layouts import Cluster, Layout, Seating

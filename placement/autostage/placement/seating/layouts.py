@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from autostage.api.job import Precision
-from autostage.api.topology import Topology
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import Precision
 from autostage.placement.gradients.choice import Choice, Chooser
 from autostage.placement.gradients.rules import Rules
 from autostage.placement.hardware.catalogue import device_of

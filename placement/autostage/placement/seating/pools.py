@@ -7,7 +7,7 @@ from itertools import groupby
 
 import numpy as np
 
-from autostage.api.job import MAX_DEVICES, PodLayout
+from autostage.api.resources.job import MAX_DEVICES, PodLayout
 from autostage.placement.gradients.tiers import place_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.network import Machine

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.job import Schedule
-from autostage.api.transfer_order import Pass
+from autostage.api.resources.job import Schedule
+from autostage.api.schedule.transfer_order import Pass
 
 KINDS = "FBIW"
 F, B, I, W = range(4)  # noqa: E741

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import sources_of
-from autostage.api.units import format_count, format_seconds
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_count, format_seconds
+from autostage.api.schedule.transfer_order import sources_of
 from autostage.report.figures.folding import Fold, Folding
 from autostage.report.figures.modules import Modules, Path
 from autostage.report.figures.words import format_amount, format_share

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from autostage.api.graph import Graph
-from autostage.api.plan import Plan
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
 
 Path = tuple[str, ...]
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from autostage.api.plan import Plan, PlannedNode
-from autostage.api.transfer_order import sources_of
+from autostage.api.documents.plan import Plan, PlannedNode
+from autostage.api.schedule.transfer_order import sources_of
 
 _MOST_SINGLE_NODES = 24
 _REACHES = ("same pod", "same node", "same rack", "other node", "other rack", "other zone")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from autostage.api.measurements import COMMUNICATION, Span
-from autostage.api.units import format_seconds
+from autostage.api.documents.measurements import COMMUNICATION, Span
+from autostage.api.encoding.units import format_seconds
 from autostage.report.figures.axes import Tick, round_values
 from autostage.report.replay import predicted_timelines, unplaced_seconds
 from autostage.report.spans import KINDS, kind_of, pass_of

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple, get_args
 
-from autostage.api.plan import Alternative, Plan
-from autostage.api.units import format_seconds
+from autostage.api.documents.plan import Alternative, Plan
+from autostage.api.encoding.units import format_seconds
 from autostage.report import diagnosis
 from autostage.report.diagnosis import Cause, Diagnosis
 from autostage.report.figures.words import format_share

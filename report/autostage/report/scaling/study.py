@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from autostage.api.plan import Plan
-from autostage.api.units import format_count
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_count
 from autostage.report.diagnosis import Diagnosis
 from autostage.report.scaling.sweep import Setting, Sweep
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from autostage.api.units import format_count
+from autostage.api.encoding.units import format_count
 
 
 class Setting(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autostage.api.graph import Graph, Op, Parameter, Scaled, ShardingUnit, TensorBlock
-from autostage.api.job import Precision
+from autostage.api.documents.graph import Graph, Op, Parameter, Scaled, ShardingUnit, TensorBlock
+from autostage.api.resources.job import Precision
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.op_costs import CostCounter
 from autostage.runtime.capture.op_memory import MemoryCounter

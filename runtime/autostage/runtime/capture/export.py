@@ -17,7 +17,7 @@ from torch import fx, nn
 from torch.export import Dim, ExportedProgram
 
 from autostage.api.errors import UserError
-from autostage.api.job import DeviceType, JobSpec, Precision
+from autostage.api.resources.job import DeviceType, JobSpec, Precision
 from autostage.runtime import torch_private as private
 from autostage.runtime.capture.autograd_uses import AutogradUses
 from autostage.runtime.capture.dtype_reads import DtypeReads

@@ -2,8 +2,8 @@
 
 from torch import nn
 
-from autostage.api.graph import Graph
-from autostage.api.job import TrainingSettings
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.capture.autograd_uses import DIFFERENTIATES
 from autostage.runtime.capture.program import Program
 from autostage.runtime.parallel.sharding_units import gathers_blocks_without_graph

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 import torch
 
+from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.describe import describe, describe_whole
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import ForwardFailed, Tracer

@@ -5,7 +5,7 @@ import re
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.export import checked_loss, gpu_calls, host_autocast
 from autostage.runtime.cuda.host_view import HostView
 from autostage.runtime.data.layout import Layout

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from autostage.api.job import TrainingSettings
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import TrainingSettings
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from typing import cast
 
 import torch
 
-from autostage.api.job import TrainingSettings
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.data.one_reader import OneReader, detached

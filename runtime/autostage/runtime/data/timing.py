@@ -4,7 +4,7 @@ import time
 
 import torch
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.runtime.capture.trace import training_layout
 from autostage.runtime.data.cost import DataCost
 from autostage.runtime.data.layout import Layout

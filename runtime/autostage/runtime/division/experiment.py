@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.division.locating import ResultLog, first_combining_line

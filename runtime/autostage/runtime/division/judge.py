@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from autostage.api.rules import divisors
+from autostage.api.resources.rules import divisors
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
 from autostage.runtime.data.layout import Layout

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from autostage.api.job import TrainingSettings
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.division.collectives import Replicas
 
 COUNTER = "num_batches_tracked"

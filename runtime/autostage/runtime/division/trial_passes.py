@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autostage.api.job import DeviceType
+from autostage.api.resources.job import DeviceType
 from autostage.runtime.capture.export import checked_loss, gpu_calls
 from autostage.runtime.cuda.host_view import HostView
 from autostage.runtime.data.batch import Batch

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 
 from torch import fx, nn
 
-from autostage.api.division import Division
-from autostage.api.graph import Graph
+from autostage.api.documents.division import Division
+from autostage.api.documents.graph import Graph
 from autostage.runtime.capture.aliases import written_inputs
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.errors import Uncapturable

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 
 LINKING = "aggregation/linking"
 """The ranks set this key of the store once they are ready for their `Links`."""

@@ -5,8 +5,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
+from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.api.errors import UserError
-from autostage.api.reports import AGGREGATOR_LOST
 from autostage.runtime.gradients.lanes import LINKING, Links, lanes_of
 from autostage.runtime.gradients.summation import Across, AllReduce, Summation
 from autostage.runtime.gradients.tiers import Tier

@@ -3,7 +3,7 @@
 import json
 from functools import cached_property
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.runtime.data.samples import evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings

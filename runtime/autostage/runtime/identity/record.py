@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from autostage.api.base import Contract
-from autostage.api.job import JobSpec, TrainingSettings
+from autostage.api.resources.job import JobSpec, TrainingSettings
 
 _SAME_RESULT = {
     *("steps", "compile", "checkpoint_every_steps", "keep_checkpoints", "eval_every_steps"),

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import psutil
 import torch
 
-from autostage.api.job import Precision
+from autostage.api.resources.job import Precision
 from autostage.runtime.parallel.share import local_values
 from autostage.runtime.profiling.stopwatch import timed
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from autostage.api.assignment import Assignment
-from autostage.api.measurements import Measurements, StageMeasurement
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import Measurements, StageMeasurement
 from autostage.runtime.measuring.clock import Activity, Segment
 from autostage.runtime.measuring.device import PeakMemory, cpu_flops_per_second
 from autostage.runtime.measuring.loss_curve import LossCurve

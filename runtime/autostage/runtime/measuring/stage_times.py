@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from statistics import median
 
-from autostage.api.reports import MAX_STAGES
+from autostage.api.documents.reports import MAX_STAGES
 from autostage.runtime.measuring.clock import Activity, Segment
 from autostage.runtime.parallel.groups import Groups
 

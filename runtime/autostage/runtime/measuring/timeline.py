@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from autostage.api.measurements import COMMUNICATION, UPDATE, Span
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import Pass, passes_of, sources_of
+from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import Pass, passes_of, sources_of
 from autostage.runtime.measuring.clock import Activity, Segment
 
 GRADIENT_SUMS = "gradient sums"

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.model.known_optimizers import (
     code_of,
     is_elementwise,

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.training import Training
 

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autostage.api.job import Precision
-from autostage.api.plan import Chunk as PlannedChunk
+from autostage.api.documents.plan import Chunk as PlannedChunk
+from autostage.api.resources.job import Precision
 from autostage.runtime.capture.export import autocast
 from autostage.runtime.capture.program import kind
 from autostage.runtime.capture.sizes import Values

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export import Tracer
 from autostage.runtime.capture.ordering import fault_in

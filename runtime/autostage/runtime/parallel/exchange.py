@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import fx
 
-from autostage.api.transfer_order import Transfer
+from autostage.api.schedule.transfer_order import Transfer
 from autostage.runtime.cuda.nccl import sendable
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.boundary import Boundary

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from autostage.runtime.gradients.lanes import Links
 from autostage.runtime.gradients.summation import Summation
 from autostage.runtime.measuring.clock import Clock

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
-from autostage.api.plan_check import check
+from autostage.api.schedule.plan_check import check
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.lowering import attribute
 from autostage.runtime.capture.program import Program

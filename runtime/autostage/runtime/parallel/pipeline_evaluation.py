@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.api.transfer_order import Transfer
+from autostage.api.schedule.transfer_order import Transfer
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.trace import capture_evaluation, evaluating, evaluation_layout
 from autostage.runtime.data.batch import Batch

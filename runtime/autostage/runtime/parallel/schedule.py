@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from autostage.api.transfer_order import Pass, Transfer
+from autostage.api.schedule.transfer_order import Pass, Transfer
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.chunk import Shape
 from autostage.runtime.parallel.exchange import Exchange

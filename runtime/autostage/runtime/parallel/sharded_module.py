@@ -7,7 +7,7 @@ from torch import nn
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
-from autostage.api.sharding import shard_dimension
+from autostage.api.documents.sharding import shard_dimension
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.model.hollow import state_tensors
 from autostage.runtime.model.initial_state import InitialState

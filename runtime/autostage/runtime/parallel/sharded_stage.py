@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from autostage.api.sharding import shard_dimension
+from autostage.api.documents.sharding import shard_dimension
 from autostage.runtime.cuda.nccl import sendable
 from autostage.runtime.measuring.clock import Activity
 from autostage.runtime.parallel.share import Share, local_values, real_view

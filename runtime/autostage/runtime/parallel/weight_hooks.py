@@ -16,7 +16,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.parallel.share import Share
 from autostage.runtime.seeding import derive, seed_device
 from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from torch import fx
 
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import refusal, sources_of
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import refusal, sources_of
 from autostage.runtime.capture.dataflow import Dataflow
 
 

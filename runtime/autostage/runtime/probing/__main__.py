@@ -6,10 +6,10 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from autostage.api.assignment import POD_IP_VARIABLE
+from autostage.api.documents.assignment import POD_IP_VARIABLE
+from autostage.api.documents.reports import MAX_MESSAGE_LENGTH, TERMINATION_LOG, Failure
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeAssignment
-from autostage.api.reports import MAX_MESSAGE_LENGTH, TERMINATION_LOG, Failure
 from autostage.runtime.probing.launch import probe_pod, warm_up
 from autostage.runtime.process.interfaces import use_interface_of
 

@@ -7,9 +7,9 @@ from ipaddress import ip_address
 
 import psutil
 
+from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeAssignment, ProbeResult
-from autostage.api.reports import STOPPED
 from autostage.runtime.process import launcher
 from autostage.runtime.process.cores import core_shares
 from autostage.runtime.topology.visible import ordered_gpus

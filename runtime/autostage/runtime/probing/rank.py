@@ -8,9 +8,9 @@ from datetime import UTC, datetime, timedelta
 import torch
 import torch.distributed as dist
 
+from autostage.api.documents.reports import PEER_LOST
 from autostage.api.errors import UserError
 from autostage.api.probe import Finding, ProbeAssignment, ProbeResult, Trial
-from autostage.api.reports import PEER_LOST
 from autostage.runtime.probing.sampling import trials_of
 from autostage.runtime.probing.timing import run_trial
 from autostage.runtime.process.allocator import keep_freed_memory

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from autostage.api.hardware.topology import Speed
 from autostage.api.probe import Finding, Trial
-from autostage.api.topology import Speed
 from autostage.runtime.probing.sizing import read
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}

@@ -9,9 +9,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.api.errors import UserError
-from autostage.api.reports import AGGREGATOR_LOST
 from autostage.runtime.gradients.aggregator import Junction
 from autostage.runtime.gradients.lanes import LINKING, Links, lanes_of
 from autostage.runtime.library_errors import is_lost_link

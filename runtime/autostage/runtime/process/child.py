@@ -15,8 +15,8 @@ from typing import Any, NoReturn
 import psutil
 import torch
 
+from autostage.api.documents.reports import OUT_OF_MEMORY, PEER_LOST
 from autostage.api.errors import UserError
-from autostage.api.reports import OUT_OF_MEMORY, PEER_LOST
 from autostage.runtime.library_errors import LESS_MEMORY, diagnose
 from autostage.runtime.process.launcher import Finished
 from autostage.runtime.user_code import as_user_error, is_user_file, summary, user_line

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import torch
 
-from autostage.api.cuda_build import CudaBuild
+from autostage.api.documents.reports import BAD_SETUP, NO_GPU
 from autostage.api.errors import UserError
-from autostage.api.reports import BAD_SETUP, NO_GPU
+from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.runtime.topology.nvml import read_gpus
 
 _COMPATIBILITY_FOLDER = "/usr/local/cuda/compat"

@@ -16,11 +16,10 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from autostage.api.assignment import Assignment
-from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.measurements import Measurements
-from autostage.api.reports import (
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.reports import (
     AGGREGATOR_LOST,
     BAD_NODE,
     BAD_SETUP,
@@ -31,6 +30,7 @@ from autostage.api.reports import (
     STOPPED,
     Progress,
 )
+from autostage.api.errors import UserError
 from autostage.runtime.process.cores import CoreShare, core_shares
 from autostage.runtime.process.native_output import NativeOutput, redirect_native_output
 from autostage.runtime.process.stall import Alive, StallClock

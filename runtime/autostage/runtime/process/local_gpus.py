@@ -5,7 +5,7 @@ from contextlib import suppress
 import torch
 
 from autostage.api.errors import UserError
-from autostage.api.topology import Node
+from autostage.api.hardware.topology import Node
 from autostage.runtime.process.child import Launcher
 from autostage.runtime.process.cuda_build import require_usable_gpu
 from autostage.runtime.topology.nvml import read_gpus

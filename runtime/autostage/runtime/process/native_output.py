@@ -9,8 +9,8 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from autostage.api.documents.reports import NCCL_ERROR, PEER_LOST
 from autostage.api.errors import UserError
-from autostage.api.reports import NCCL_ERROR, PEER_LOST
 from autostage.runtime.library_errors import diagnose_text
 
 _KEPT_BYTES = 2**16

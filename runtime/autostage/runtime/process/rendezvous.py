@@ -11,9 +11,9 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.reports import AGGREGATOR_LOST, PEER_LOST
 from autostage.api.errors import UserError
-from autostage.api.reports import AGGREGATOR_LOST, PEER_LOST
 from autostage.runtime.gradients.routes import summation_for
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.process.communicators import ConnectedGroups

@@ -3,7 +3,7 @@
 import time
 
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 
 _USUAL_SECONDS, _SLOW_STEPS = 1800, 20
 _START_FACTOR = 4

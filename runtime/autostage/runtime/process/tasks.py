@@ -5,9 +5,9 @@ import warnings
 
 import torch
 
-from autostage.api.assignment import Assignment
-from autostage.api.graph import Graph
-from autostage.api.profile import Profile
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.profile import Profile
 from autostage.runtime.capture.trace import trace
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.loop import Hooks, Trainer

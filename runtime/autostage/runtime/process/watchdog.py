@@ -13,8 +13,8 @@ from contextlib import suppress
 
 import torch.distributed as dist
 
+from autostage.api.documents.reports import AGGREGATOR_LOST, NCCL_ERROR, PEER_LOST, STOPPED
 from autostage.api.errors import UserError
-from autostage.api.reports import AGGREGATOR_LOST, NCCL_ERROR, PEER_LOST, STOPPED
 from autostage.runtime.process.launcher import AGGREGATOR, RankTask, describe_member
 from autostage.runtime.process.rendezvous import connect
 from autostage.runtime.process.stack import main_thread_stack

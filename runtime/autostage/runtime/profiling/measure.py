@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
-from autostage.api.profile import Profile
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.profile import Profile
+from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.trace import trace_program
 from autostage.runtime.model.hollow import build_skeleton

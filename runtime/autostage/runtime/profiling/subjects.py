@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import fx
 
-from autostage.api.graph import Graph, Op, Scaled
-from autostage.api.job import JobSpec, Precision
+from autostage.api.documents.graph import Graph, Op, Scaled
+from autostage.api.resources.job import JobSpec, Precision
 from autostage.runtime.capture.dataflow import Dataflow
 from autostage.runtime.capture.export import autocast, checked_loss
 from autostage.runtime.capture.program import Program

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
-from autostage.api.profile import Timing
+from autostage.api.documents.profile import Timing
 
 _MOST_ROUNDS = 7
 _FEWEST_ROUNDS = 3

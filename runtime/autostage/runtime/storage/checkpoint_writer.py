@@ -8,9 +8,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from autostage.api.documents.reports import PEER_LOST
 from autostage.api.errors import UserError
-from autostage.api.job import TrainingSettings
-from autostage.api.reports import PEER_LOST
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.parallel.groups import Groups
 from autostage.runtime.shards.progress import ROUND_SECONDS, SharedProgress
 from autostage.runtime.storage.checkpoints import (

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.runtime.process import launcher
 from autostage.runtime.storage.folder import may_refuse
 

@@ -9,14 +9,20 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from autostage.api.assignment import Assignment
 from autostage.api.base import Versioned
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.output_files import (
+    GRAPH_FILE,
+    MEASUREMENTS_FILE,
+    METRICS_FILE,
+    PLAN_FILE,
+    PROFILE_FILE,
+)
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.measurements import Measurements
-from autostage.api.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE, PROFILE_FILE
-from autostage.api.plan import Plan
-from autostage.api.profile import Profile
 from autostage.runtime.identity.record import Identity
 
 RUN_FILE = "run.json"

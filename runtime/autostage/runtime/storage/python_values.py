@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
 from autostage.runtime.capture.describe import WHOLE_FINGERPRINT
 from autostage.runtime.data.samples import Samples
 from autostage.runtime.model import extra_state

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.runtime.identity.job import Job
 from autostage.runtime.model import extra_state
 from autostage.runtime.parallel.groups import Groups

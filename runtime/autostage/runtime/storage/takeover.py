@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.output_files import METRICS_FILE
 from autostage.api.errors import UserError
-from autostage.api.output_files import METRICS_FILE
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.identity.job import Job
 from autostage.runtime.storage.checkpoints import Checkpoint, committed, in_the_way, newest_manifest, step_of

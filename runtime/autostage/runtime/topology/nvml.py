@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import pynvml
 
 from autostage.api.errors import UserError
-from autostage.api.gpus import MAX_GPUS, Gpu, NodeGpus, cpu_list
+from autostage.api.hardware.gpus import MAX_GPUS, Gpu, NodeGpus, cpu_list
 
 _ANCESTORS = {
     pynvml.NVML_TOPOLOGY_INTERNAL: "PIX",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from autostage.api.errors import UserError
-from autostage.api.gpus import GRADES, MAX_GPUS, Gpu, NodeGpus, cpu_list
+from autostage.api.hardware.gpus import GRADES, MAX_GPUS, Gpu, NodeGpus, cpu_list
 
 _MAX_BYTES = 2**20
 # Pasting often drops or replaces the escape character, and leaves the rest of the sequence.

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 
+from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
-from autostage.api.gpus import NodeGpus, is_uniform, rank_order
-from autostage.api.reports import STOPPED
+from autostage.api.hardware.gpus import NodeGpus, is_uniform, rank_order
 from autostage.runtime.topology.nvml import read_gpus
 
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from autostage.api.assignment import Assignment
-from autostage.api.plan import Plan
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.plan import Plan
 from autostage.runtime import local
 from autostage.runtime.process import launcher
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.samples import training_samples

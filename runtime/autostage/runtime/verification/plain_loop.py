@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from autostage.api.job import TrainingSettings
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.training import Training
 from autostage.runtime.verification.plain_model import plain_model, seed_everything
 

@@ -3,7 +3,7 @@
 import math
 import random
 
-from autostage.api.graph import Graph, Op, Parameter
+from autostage.api.documents.graph import Graph, Op, Parameter
 
 _MOST_OPS = 500
 

@@ -6,7 +6,7 @@ from functools import cache
 
 import numpy as np
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from autostage.placement.branched.list_schedule import UNFIT
 from autostage.placement.learned.search import coarse
 from autostage.placement.learned.training.experience import Exercise, Experience

@@ -3,9 +3,9 @@
 import random
 from dataclasses import replace
 
-from autostage.api.graph import Graph
-from autostage.api.job import Schedule
-from autostage.api.topology import DataSheet, Fabric, Network, Node, Topology
+from autostage.api.documents.graph import Graph
+from autostage.api.hardware.topology import DataSheet, Fabric, Network, Node, Topology
+from autostage.api.resources.job import Schedule
 from autostage.placement.branched.chunking import KEPT, RESIDENT
 from autostage.placement.branched.groups import atoms_of
 from autostage.placement.branched.task import Task

@@ -5,8 +5,8 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.graph import MAX_OPS, Text
-from autostage.api.job import Precision
+from autostage.api.documents.graph import MAX_OPS, Text
+from autostage.api.resources.job import Precision
 
 Seconds = Annotated[float, Field(ge=0, le=1e6)]
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, StrictBool
 
 from autostage.api.base import Contract
-from autostage.api.job import CountOrZero, Section
+from autostage.api.resources.job import CountOrZero, Section
 
 QUEUE_KIND = "AutoParallelQueue"
 QUEUE_PLURAL = "autoparallelqueues"

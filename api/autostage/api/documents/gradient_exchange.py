@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from autostage.api.base import Contract
-from autostage.api.job import Compression
+from autostage.api.resources.job import Compression
 
 Method = Literal["ring", "hierarchical", "aggregator", "switch"]
 """`switch` is the library's all-reduce, on a fabric that reduces in its switches."""

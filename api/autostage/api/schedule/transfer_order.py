@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from itertools import count, pairwise
 from typing import NamedTuple
 
+from autostage.api.documents.plan import PassSeconds, Plan, Source
 from autostage.api.errors import UserError
-from autostage.api.plan import PassSeconds, Plan, Source
 
 _ACTION = re.compile(r"(\d+)(.)(\d+)")
 

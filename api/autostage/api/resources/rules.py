@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import isqrt, prod
 
 from autostage.api.errors import UserError
-from autostage.api.job import MAX_DEVICES, JobSpec
+from autostage.api.resources.job import MAX_DEVICES, JobSpec
 
 
 @dataclass(frozen=True)

@@ -4,10 +4,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from autostage.api.core_objects import PodTemplate, check_quantity
 from autostage.api.errors import UserError
-from autostage.api.job import CountOrZero, Section
-from autostage.api.validation import validate
+from autostage.api.manifests.validation import validate
+from autostage.api.resources.core_objects import PodTemplate, check_quantity
+from autostage.api.resources.job import CountOrZero, Section
 
 _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 _NAMED = ("containers", "initContainers", "volumes", "env", "imagePullSecrets")

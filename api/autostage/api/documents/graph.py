@@ -5,9 +5,9 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.division import Division
+from autostage.api.documents.division import Division
+from autostage.api.encoding.packing import pack, unpack
 from autostage.api.errors import UserError
-from autostage.api.packing import pack, unpack
 
 MAX_OPS = 100_000
 MAX_PACKED_BYTES = 900_000  # a ConfigMap holds 1 MiB

@@ -5,8 +5,8 @@ from typing import Annotated
 from pydantic import Field
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.gpus import NodeGpus
-from autostage.api.job import DeviceType
+from autostage.api.hardware.gpus import NodeGpus
+from autostage.api.resources.job import DeviceType
 
 BYTES_PER_GIGABIT = 0.9 * 1e9 / 8
 """Headers take the rest."""

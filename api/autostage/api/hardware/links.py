@@ -5,9 +5,9 @@ from typing import Annotated
 from pydantic import AwareDatetime, Field
 
 from autostage.api.base import Versioned
-from autostage.api.cluster_settings import ProfileName
-from autostage.api.job import GROUP, DeviceType
-from autostage.api.topology import InnerLinks, Rate, Speed
+from autostage.api.hardware.cluster_settings import ProfileName
+from autostage.api.hardware.topology import InnerLinks, Rate, Speed
+from autostage.api.resources.job import GROUP, DeviceType
 
 MAX_PRODUCTS = 16
 

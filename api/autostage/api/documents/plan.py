@@ -6,9 +6,9 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.division import Division
-from autostage.api.gradient_exchange import GradientExchange
-from autostage.api.job import DeviceType, Schedule
+from autostage.api.documents.division import Division
+from autostage.api.documents.gradient_exchange import GradientExchange
+from autostage.api.resources.job import DeviceType, Schedule
 
 Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
 """Chunk, pass and micro-batch, as in `1F3`. The passes are Forward and Backward, or in place of

@@ -8,7 +8,7 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.job import GROUP
+from autostage.api.resources.job import GROUP
 
 GPUS_ANNOTATION = f"{GROUP}/gpus"
 """On a Node. It holds a `NodeGpus` as JSON."""

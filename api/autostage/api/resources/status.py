@@ -7,7 +7,7 @@ from typing import Literal, get_args
 from pydantic import Field
 
 from autostage.api.base import Contract
-from autostage.api.corrections import Corrections
+from autostage.api.resources.corrections import Corrections
 
 Phase = Literal[
     "Pending", "Tracing", "Waiting", "Starting", "Running", "Restarting", "Suspended", "Succeeded", "Failed"

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from autostage.api.core_objects import ConfigMap, Node, Pod, PodTemplate
-from autostage.api.documents import read_objects
 from autostage.api.errors import UserError
-from autostage.api.job import GROUP, KIND, AutoParallelJob
-from autostage.api.queue import QUEUE_KIND
-from autostage.api.rules import check_spec
-from autostage.api.validation import closest, validate
+from autostage.api.manifests.validation import closest, validate
+from autostage.api.manifests.yaml_files import read_objects
+from autostage.api.resources.core_objects import ConfigMap, Node, Pod, PodTemplate
+from autostage.api.resources.job import GROUP, KIND, AutoParallelJob
+from autostage.api.resources.queue import QUEUE_KIND
+from autostage.api.resources.rules import check_spec
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from typing import Annotated, NamedTuple
 from pydantic import Field
 
 from autostage.api.base import Contract, Versioned
+from autostage.api.encoding.packing import pack, unpack
 from autostage.api.errors import UserError
-from autostage.api.packing import pack, unpack
 
 MAX_PACKED_BYTES = 120_000  # what a graph leaves of the report ConfigMap
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Any
 
-from autostage.api.links import MAX_PRODUCTS, Links
-from autostage.api.topology import BYTES_PER_GIGABIT, Fabric, InnerLinks, Network, Speed, Topology
+from autostage.api.hardware.links import MAX_PRODUCTS, Links
+from autostage.api.hardware.topology import BYTES_PER_GIGABIT, Fabric, InnerLinks, Network, Speed, Topology
 
 MEASURED = "Links are costed as `autostage probe` measured them"
 

@@ -8,8 +8,8 @@ Collectives add none either: they join ranks of one stage, which all take the sa
 
 from collections import defaultdict
 
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import (
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import (
     Order,
     Pass,
     Transfer,

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, Base64Bytes, ConfigDict, StrictBool, StrictInt
 
-from autostage.api.job import ObjectName, Section
-from autostage.api.quantity import parse_quantity
+from autostage.api.encoding.quantity import parse_quantity
+from autostage.api.resources.job import ObjectName, Section
 
 
 def check_quantity(value: Any) -> Any:

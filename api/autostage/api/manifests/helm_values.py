@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 from autostage.api.bundled import bundled
-from autostage.api.cluster_settings import ClusterSettings
-from autostage.api.documents import read_objects
 from autostage.api.errors import UserError
-from autostage.api.job import JobSpec
-from autostage.api.job_defaults import JobDefaults, merged
-from autostage.api.validation import Location, Model, closest, validate
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.manifests.job_defaults import JobDefaults, merged
+from autostage.api.manifests.validation import Location, Model, closest, validate
+from autostage.api.manifests.yaml_files import read_objects
+from autostage.api.resources.job import JobSpec
 
 _OURS = [field.alias for field in ClusterSettings.model_fields.values()]
 # Helm allows the first in any chart, and `helm get values` prints one of the others as its first line.

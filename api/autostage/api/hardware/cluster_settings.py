@@ -7,10 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, field_validator
 
-from autostage.api.core_objects import Quantities
-from autostage.api.job import GROUP, Section
-from autostage.api.quantity import parse_quantity
-from autostage.api.topology import DataSheet, Fabric, Network, Positive
+from autostage.api.encoding.quantity import parse_quantity
+from autostage.api.hardware.topology import DataSheet, Fabric, Network, Positive
+from autostage.api.resources.core_objects import Quantities
+from autostage.api.resources.job import GROUP, Section
 
 PROFILE_ANNOTATION = f"{GROUP}/network-profile"
 """On a stage pod, the profile that it got. In a job's template, `NO_PROFILE` keeps the job on TCP."""

@@ -3,7 +3,7 @@
 from pydantic import AwareDatetime
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.job import GROUP
+from autostage.api.resources.job import GROUP
 
 FAULTS_ANNOTATION = f"{GROUP}/faults"
 

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field
 
 from autostage.api.base import Versioned
-from autostage.api.units import format_count
+from autostage.api.encoding.units import format_count
 
 GRAPH_KEY = "graph"
 """Key of the report ConfigMap that the trace pod sets to `Graph.pack()`."""

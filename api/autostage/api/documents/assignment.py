@@ -5,8 +5,8 @@ from typing import Any
 from pydantic import field_serializer
 
 from autostage.api.base import Contract, Versioned
-from autostage.api.job import JobSpec, OnChange
-from autostage.api.plan import Plan
+from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import JobSpec, OnChange
 
 POD_COMMAND = ("python", "-m", "autostage.runtime.pod")
 """Followed by `trace FILE`, `train FILE --pod INDEX` or `aggregate FILE --pod INDEX`, where FILE holds an

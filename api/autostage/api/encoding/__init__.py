@@ -1,0 +1,1 @@
+"""Values as text: Kubernetes quantities, sizes and times for people, and compressed JSON."""

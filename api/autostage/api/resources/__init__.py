@@ -1,0 +1,1 @@
+"""The Kubernetes resources: Autostage's own two, their validation rules, and parts of the core ones."""
