@@ -10,8 +10,8 @@ _UNCOUNTED_BYTES = 2**16
 def host_bytes(rehearsal: Rehearsal, stage: int) -> tuple[int, float]:
     """What the rehearsed ranks of its pod take together at their peaks, and their part of its request."""
     plan, peaks = rehearsal.plan, {rank.stage: rank.host_bytes for rank in rehearsal.ranks}
-    pod = next(pod for pod in plan.pods if plan.rank(stage) in pod.ranks)
-    known = [peaks[own] for rank in pod.ranks if (own := plan.position(rank).stage) in peaks]
+    pod = next(pod for pod in plan.pods if plan.dims.rank(stage) in pod.ranks)
+    known = [peaks[own] for rank in pod.ranks if (own := plan.dims.position(rank).stage) in peaks]
     return sum(known), pod.memory_bytes * len(known) / len(pod.ranks)
 
 

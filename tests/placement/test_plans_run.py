@@ -113,7 +113,7 @@ def check_pods(found, topology, pod_layout):
         assert sum(pod.memory_bytes + machine.pod_memory_bytes for pod in pods) <= machine.free_memory_bytes
         assert machine.free_pods is None or len(pods) <= machine.free_pods
         for pod in pods:
-            stages = {found.position(rank).stage for rank in pod.ranks}
+            stages = {found.dims.position(rank).stage for rank in pod.ranks}
             assert min(stages) == pod.stage and (len(stages) == 1 or len(pods) == 1)
             assert len(stages) == 1 or pod_layout != "PerStage"
             assert len(pods) == 1 or pod_layout != "PerNode"

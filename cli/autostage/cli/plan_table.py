@@ -106,7 +106,7 @@ def _verdicts(plan: Plan) -> Iterator[str]:
     if bound := plan.lower_bound_seconds:
         gap = plan.step_seconds / bound - 1
         yield f"Lower bound on {_counted(plan.devices, 'device')}: {format_seconds(bound)} (gap {gap:.0%})"
-    if any(plan.position(pod.ranks[-1]).stage != pod.stage for pod in plan.pods):
+    if any(plan.dims.position(pod.ranks[-1]).stage != pod.stage for pod in plan.pods):
         yield "Pods: one for each node, which its stages share"
     if plan.replicas > 1 and not plan.sharded:
         yield f"Gradients: {plan.exchange.in_words}"

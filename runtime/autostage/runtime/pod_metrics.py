@@ -37,7 +37,7 @@ class PodMetrics:
         self._gauge = cache(self._new_gauge)  # A figure has no series until it has a value.
         plan, settings = self._plan, assignment.spec.training
         self._batch_size = settings.global_batch_size
-        self._stages = sorted({plan.position(rank).stage for rank in plan.pods[pod].ranks})
+        self._stages = sorted({plan.dims.position(rank).stage for rank in plan.pods[pod].ranks})
         self._samples = Counter(
             "autostage_training_samples", "Samples in this attempt.", registry=self.registry
         )
@@ -67,7 +67,7 @@ class PodMetrics:
             return
         self._set(samples_per_second=event.samples_per_second, peak_flops_ratio=event.peak_flops_ratio)
         for index in self._stages:
-            ranks = slice(self._plan.rank(index), self._plan.rank(index + 1))
+            ranks = slice(self._plan.dims.rank(index), self._plan.dims.rank(index + 1))
             self._set_stage(index, memory_bytes=max(event.memory_bytes[ranks]))
             for activity in _ACTIVITIES:
                 seconds = getattr(event.stages[index], f"{activity}_seconds")

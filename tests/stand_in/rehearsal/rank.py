@@ -39,7 +39,7 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
             peers.sent_bytes.clear()
 
     training = load_training(assignment)
-    task = SimpleNamespace(assignment=assignment, rank=plan.rank(stage))
+    task = SimpleNamespace(assignment=assignment, rank=plan.dims.rank(stage))
     groups = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
     Meter.add = lambda *_: None  # It needs the other stages' times.
     OneReader.if_needed = lambda *_: None  # It needs the first stage's samples.

@@ -1,11 +1,12 @@
 """How one attempt of a job runs: which ops are on which devices, and in what order."""
 
 from collections import Counter
-from typing import Annotated, NamedTuple
+from typing import Annotated
 
 from pydantic import Field
 
 from autostage.api.base import Contract, Versioned
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.division import Division
 from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.api.resources.job import DeviceType, Schedule
@@ -127,13 +128,6 @@ class Alternative(Contract):
     """Its settings, or why it cannot run."""
 
 
-class Position(NamedTuple):
-    stage: int
-    replica: int
-    shard: int
-    """Index in the tensor-parallel group."""
-
-
 class Plan(Versioned):
     fingerprint: str
     """Of the `Graph` that the chunks index."""
@@ -191,13 +185,17 @@ class Plan(Versioned):
     notes: list[str] = []
 
     @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims(len(self.stages), self.replicas, self.tensor)
+
+    @property
     def devices(self) -> int:
-        return len(self.stages) * self.replicas * self.tensor
+        return self.dims.devices
 
     @property
     def runs_module(self) -> bool:
         """The ranks run the user's own module, and not its graph."""
-        return len(self.stages) == self.tensor == 1 and not self.division.rewritten
+        return not self.dims.splits_model and not self.division.rewritten
 
     @property
     def ranks_by_node(self) -> Counter[str]:
@@ -230,10 +228,3 @@ class Plan(Versioned):
             "stages": stages,
         }
         return self.model_copy(update=update)
-
-    def rank(self, stage: int, replica: int = 0, shard: int = 0) -> int:
-        return (stage * self.replicas + replica) * self.tensor + shard
-
-    def position(self, rank: int) -> Position:
-        group, shard = divmod(rank, self.tensor)
-        return Position(*divmod(group, self.replicas), shard)

@@ -168,7 +168,9 @@ def _stages(plan: Plan, measurements: Measurements | None) -> Table:
         if measurements:
             own = measurements.stages[index]
             times = [own.compute_seconds, own.communication_seconds, own.idle_seconds, own.data_wait_seconds]
-            memory = max(measurements.memory_bytes[plan.rank(index) : plan.rank(index + 1)], default=0)
+            memory = max(
+                measurements.memory_bytes[plan.dims.rank(index) : plan.dims.rank(index + 1)], default=0
+            )
         table.add_row(str(index), _text(stage.layers), *map(format_seconds, times), format_bytes(memory))
     return table
 

@@ -99,7 +99,7 @@ def _rounded(seconds: float) -> float:
 
 
 def _pod_summary(name: str, pod: Pod, plan: Plan) -> PodSummary:
-    stages = sorted({plan.position(rank).stage for rank in pod.ranks})
+    stages = sorted({plan.dims.position(rank).stage for rank in pod.ranks})
     return PodSummary(
         name=name,
         node=pod.node,

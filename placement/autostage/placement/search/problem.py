@@ -65,7 +65,7 @@ class Problem:
         degrees = (len(plan.stages), plan.replicas, plan.tensor, plan.microbatches, plan.micro_batch_size)
         seats = [Counter[str]() for _ in plan.stages]
         for rank, node in sorted((rank, pod.node) for pod in plan.pods for rank in pod.ranks):
-            seats[plan.position(rank).stage][node] += 1
+            seats[plan.dims.position(rank).stage][node] += 1
         actions = [stage.actions for stage in plan.stages]
         split = self.split(
             Shape(

@@ -30,10 +30,10 @@ def memory_figure(subject: Subject) -> MemoryFigure:
     measured = subject.measurements.memory_bytes if subject.measurements else []
     node_of = {rank: pod.node for pod in plan.pods for rank in pod.ranks}
     capacities = {node.name: node.device_memory_bytes for node in plan.nodes}
-    by_node = len({(plan.position(rank).stage, node) for rank, node in node_of.items()}) <= _MOST_ROWS
+    by_node = len({(plan.dims.position(rank).stage, node) for rank, node in node_of.items()}) <= _MOST_ROWS
 
     def figures(rank: int) -> tuple[int, int | None, int | None]:
-        stage, replica, _ = plan.position(rank)
+        stage, replica, _ = plan.dims.position(rank)
         fullest = not plan.replica_sizes or plan.replica_sizes[replica] == max(plan.replica_sizes)
         return stage, plan.stages[stage].peak_memory_bytes if fullest else None, capacities.get(node_of[rank])
 

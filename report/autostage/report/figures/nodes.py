@@ -54,7 +54,7 @@ def nodes_figure(plan: Plan) -> NodesFigure:
 def _racks(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Rack]:
     pods: dict[str, list[list[int]]] = defaultdict(list)
     for pod in plan.pods:
-        pods[pod.node].append([plan.position(rank).stage for rank in pod.ranks])
+        pods[pod.node].append([plan.dims.position(rank).stage for rank in pod.ranks])
     racks: dict[tuple[str | None, ...], Rack] = {}
     for name, own in pods.items():
         node = nodes[name]
@@ -93,6 +93,6 @@ def _hops(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Hop]:
     hops = []
     for sender, receiver in sorted(pair for pair in pairs if pair[0] != pair[1]):
         ranks = range(plan.replicas * plan.tensor)
-        farthest = max(distance(plan.rank(sender) + at, plan.rank(receiver) + at) for at in ranks)
+        farthest = max(distance(plan.dims.rank(sender) + at, plan.dims.rank(receiver) + at) for at in ranks)
         hops.append(Hop(sender, receiver, _REACHES[farthest], rates.get((sender, receiver))))
     return hops

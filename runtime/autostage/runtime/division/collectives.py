@@ -21,7 +21,7 @@ class Replicas:
         plan = groups.plan
         self.count, self.index, self._clock = plan.replicas, groups.replica, groups.clock
         self._group = groups.own(
-            [plan.rank(stage, replica, shard) for replica in range(plan.replicas)]
+            [plan.dims.rank(stage, replica, shard) for replica in range(plan.replicas)]
             for stage in range(len(plan.stages))
             for shard in range(plan.tensor)
         )

@@ -70,7 +70,7 @@ def lanes_of(plan: Plan) -> Iterator[Lane]:
     for stage, routes in enumerate(plan.exchange.routes):
         _, teams = routes.levels(plan.replicas)
         for shard, team, tree in product(range(plan.tensor), teams, routes.trees):
-            ranks = {plan.rank(stage, replica, shard): first + tree.entries[replica] for replica in team}
+            ranks = {plan.dims.rank(stage, replica, shard): first + tree.entries[replica] for replica in team}
             inner = {first + child: first + parent for child, parent in tree.parents.items()}
             yield Lane(next(tags), ranks | inner)
 

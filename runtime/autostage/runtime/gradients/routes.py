@@ -28,7 +28,9 @@ def summation_for(groups: Groups, store: dist.Store, timeout: timedelta) -> Summ
 
     def own_group(stage: int, partition: Iterable[list[int]]) -> dist.ProcessGroup | None:
         rows = [
-            [plan.rank(stage, r, shard) for r in row] for row in partition for shard in range(plan.tensor)
+            [plan.dims.rank(stage, r, shard) for r in row]
+            for row in partition
+            for shard in range(plan.tensor)
         ]
         group = groups.own(rows)
         return group if any(groups.rank in row for row in rows) else None

@@ -20,12 +20,16 @@ class Groups:
     def __init__(self, plan: Plan, device: torch.device, timeout: timedelta) -> None:
         self.plan, self.device, self._timeout = plan, device, timeout
         self.rank, self.clock = dist.get_rank(), Clock(device)
-        self.stage, self.replica, self.shard = plan.position(self.rank)
+        self.stage, self.replica, self.shard = plan.dims.position(self.rank)
         stages, replicas, shards = range(len(plan.stages)), range(plan.replicas), range(plan.tensor)
-        pipelines = [[plan.rank(s, r, t) for s in stages] for r, t in product(replicas, shards)]
+        pipelines = [[plan.dims.rank(s, r, t) for s in stages] for r, t in product(replicas, shards)]
         self.pipeline = self.own(pipelines)
-        self.replicas = self.own([plan.rank(s, r, t) for r in replicas] for s, t in product(stages, shards))
-        self.tensor = self.own([plan.rank(s, r, t) for t in shards] for s, r in product(stages, replicas))
+        self.replicas = self.own(
+            [plan.dims.rank(s, r, t) for r in replicas] for s, t in product(stages, shards)
+        )
+        self.tensor = self.own(
+            [plan.dims.rank(s, r, t) for t in shards] for s, r in product(stages, replicas)
+        )
         # Small CPU messages. Storage sends its own from other threads, so it has its own group.
         self.host_pipeline = self.own(pipelines, "gloo")
         self.host = self.own([list(range(plan.devices))], "gloo")
@@ -37,13 +41,13 @@ class Groups:
     def holders(self, stages: Iterable[int]) -> dist.ProcessGroup:
         """All replicas of the given stages at this rank's tensor shard. Only members may use it."""
         plan, members = self.plan, list(product(stages, range(self.plan.replicas)))
-        return self.own([plan.rank(s, r, t) for s, r in members] for t in range(plan.tensor))
+        return self.own([plan.dims.rank(s, r, t) for s, r in members] for t in range(plan.tensor))
 
     def replica_mesh(self) -> DeviceMesh:
         return DeviceMesh.from_group(self.replicas, self.device.type)
 
     def rank_of_stage(self, stage: int) -> int:
-        return self.plan.rank(stage, self.replica, self.shard)
+        return self.plan.dims.rank(stage, self.replica, self.shard)
 
     def own(
         self, partition: Iterable[list[int]], backend: str | None = None, timeout: timedelta | None = None

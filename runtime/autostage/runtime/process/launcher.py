@@ -177,7 +177,7 @@ def describe_member(assignment: Assignment, rank: int) -> str:
     if (index := rank - assignment.plan.devices) >= 0:
         return f"{AGGREGATOR} {index} (on {assignment.plan.exchange.aggregators[index]})"
     node = next(pod.node for pod in assignment.plan.pods if rank in pod.ranks)
-    return f"rank {rank} (stage {assignment.plan.position(rank).stage}, on {node})"
+    return f"rank {rank} (stage {assignment.plan.dims.position(rank).stage}, on {node})"
 
 
 def _start(name: str, task: _Task, environment: Mapping[str, str]) -> _Child:

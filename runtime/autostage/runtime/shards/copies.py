@@ -64,7 +64,7 @@ class Holdings:
         return [piece for pieces in self._pieces.values() for piece in pieces]
 
     def own_part(self) -> list[Piece]:
-        own = self._groups.plan.position(self._groups.rank)
+        own = self._groups.plan.dims.position(self._groups.rank)
         return [piece for _, position, part in self._parts() if position == own for piece in part]
 
     def load(self, read: Callable[[list[Piece]], None], progress: SharedProgress) -> None:
@@ -137,7 +137,7 @@ def _spread(
 ) -> None:
     """Goes along one axis of the plan at a time, as a group of its own would cost GPU memory."""
     plan, sizes = groups.plan, [tensor.nbytes for tensor in tensors]
-    (stage, replica, shard), is_source = source, groups.rank == plan.rank(*source)
+    (stage, replica, shard), is_source = source, groups.rank == plan.dims.rank(*source)
     if is_source:
         message = torch.cat([as_bytes(tensor).to(groups.device) for tensor in tensors])
     else:
@@ -148,12 +148,12 @@ def _spread(
                 dist.send(message.cpu(), groups.rank_of_stage(other), groups.host)
     elif (groups.replica, groups.shard) == (replica, shard):
         received = message if message.is_cpu else torch.empty_like(message, device="cpu")
-        dist.recv(received, plan.rank(*source), groups.host)
+        dist.recv(received, plan.dims.rank(*source), groups.host)
         message.copy_(received)
     if copies.across_shards and plan.tensor > 1 and groups.replica == replica:
-        dist.broadcast(message, plan.rank(groups.stage, replica, shard), groups.tensor)
+        dist.broadcast(message, plan.dims.rank(groups.stage, replica, shard), groups.tensor)
     if copies.across_replicas and plan.replicas > 1:
-        dist.broadcast(message, plan.rank(groups.stage, replica, groups.shard), groups.replicas)
+        dist.broadcast(message, plan.dims.rank(groups.stage, replica, groups.shard), groups.replicas)
     for tensor, part in () if is_source else zip(tensors, message.split(sizes), strict=True):
         if tensor.numel():  # The clone aligns the bytes for their dtype.
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))

@@ -178,7 +178,7 @@ class _Writer:
         """Largest first, each to the rank of its stages that has least to write so far."""
         plan = self._groups.plan
         queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
-        loads, stages = [0] * plan.devices, [plan.position(rank)[0] for rank in range(plan.devices)]
+        loads, stages = [0] * plan.devices, [plan.dims.position(rank)[0] for rank in range(plan.devices)]
         for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
             ranks = (rank for rank, stage in enumerate(stages) if stage in share.stages.get(tensor.name, [0]))
             writer = min(ranks, key=lambda rank: loads[rank] if loads[rank] >= _SMALLEST_FILE_BYTES else 0)

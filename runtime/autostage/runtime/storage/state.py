@@ -48,7 +48,7 @@ class TrainingState:
             for slot, value in OptimizerState(self.optimizer).slots(parameter):
                 key = f"optimizer/{name}/{slot}"
                 if not isinstance(value, torch.Tensor):
-                    if groups.rank == groups.plan.rank(share.stages[name][0], 0, 0):
+                    if groups.rank == groups.plan.dims.rank(share.stages[name][0], 0, 0):
                         items.objects[key] = serialised(key, value)
                 elif local_tensor(value).shape == local_tensor(parameter).shape:
                     holdings.add(name, key, value.to_dense() if value.is_sparse else value)
@@ -192,7 +192,7 @@ class TrainingState:
         outlines: list[Any] = [None] * groups.plan.devices
         own = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
         dist.all_gather_object(outlines, None if groups.replica else own, groups.host)
-        first = outlines[groups.plan.rank(groups.stage, 0, groups.shard)]
+        first = outlines[groups.plan.dims.rank(groups.stage, 0, groups.shard)]
         names, pieces = iter(first), list[Piece]()
         for batch in in_batches(
             torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in first.values()
