@@ -20,7 +20,7 @@ from autostage import placement
 from autostage.api.documents.assignment import Assignment
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training, local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 
 RANKS = 4
 PLANS: dict[str, dict[str, Any]] = {
@@ -64,8 +64,8 @@ def _memory_bytes(field: str) -> int:
 
 def _instrument(records: Path, bytes_per_second: float) -> None:
     """Reads are the kernel's count for the process. Its count of writes would include the sockets."""
-    from autostage.runtime.model.initial_state import InitialState
-    from autostage.runtime.storage.run_storage import RunStorage
+    from autostage.runtime.checkpoint.run_storage import RunStorage
+    from autostage.runtime.weights.initial_state import InitialState
 
     counts, held, write = Counter[str](), dict[str, int](), os.write
 

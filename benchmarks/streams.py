@@ -14,17 +14,17 @@ from torch import Tensor, nn
 
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.trace import training_layout
-from autostage.runtime.compiling.pieces import InOrder, Piece, Speedup
-from autostage.runtime.masked_means import Guard
-from autostage.runtime.model.hollow import state_tensors
-from autostage.runtime.parallel.chunk import Chunk, Shape
-from autostage.runtime.parallel.label_counts import LabelCounter
-from autostage.runtime.parallel.wiring import Wiring
-from autostage.runtime.streams.replay import Replayed
-from autostage.runtime.streams.runner import OnStreams, tasks_of
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.compile.pieces import InOrder, Piece, Speedup
+from autostage.runtime.compile.streams.replay import Replayed
+from autostage.runtime.compile.streams.runner import OnStreams, tasks_of
+from autostage.runtime.model.deferred_init import state_tensors
+from autostage.runtime.model.masked_means import Guard
+from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunks.label_counts import LabelCounter
+from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.tracer.trace import training_layout
 
 CLASSES, PASSES_PER_TURN = 100, 10
 

@@ -7,7 +7,7 @@ import autostage.cli.main
 import autostage.operator.__main__
 import autostage.operator.admission.worker
 import autostage.runtime.pod
-import autostage.runtime.process.tasks  # noqa: F401
+import autostage.runtime.worker.tasks  # noqa: F401
 import tests.runtime.preloaded  # noqa: F401
 from autostage.placement import compiled, plan
 from tests.placement.builders import gpus, job, towers

@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
 
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from benchmarks.architectures import trial
 from benchmarks.architectures.trial import Outcome
 

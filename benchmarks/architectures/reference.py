@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from autostage.api.resources.job import JobSpec, TrainingSettings
-from autostage.runtime.user_code import summary
+from autostage.runtime.user_code.frames import summary
 from autostage.runtime.verification.plain_loop import PlainRun, train_plainly
 from benchmarks.architectures.jobs import job
 

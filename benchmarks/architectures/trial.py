@@ -14,7 +14,7 @@ from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from autostage.runtime.verification.check import STEPS, TOLERANCE
 
 _ROOT = Path(__file__).parents[2]

@@ -8,17 +8,18 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from types import SimpleNamespace
 from typing import Any
 
-from autostage.runtime import loop
-from autostage.runtime.capture import export, trace
+from autostage.runtime.capture.export import exporter
 from autostage.runtime.capture.sizes import Sizes
+from autostage.runtime.checkpoint import python_values, run_storage
+from autostage.runtime.checkpoint.formats import version_2
+from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.data import samples
-from autostage.runtime.data.one_reader import OneReader
+from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.division.verdict import Verdict
-from autostage.runtime.model.optimizer import OptimizerFacts
-from autostage.runtime.parallel.weight_hooks import WeightHooks
-from autostage.runtime.storage import python_values, run_storage
-from autostage.runtime.storage.formats import version_2
-from autostage.runtime.storage.state import TrainingState
+from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.optim.divisibility import OptimizerFacts
+from autostage.runtime.tracer import trace
+from autostage.runtime.trainer import loop
 from benchmarks.checks.calls import LOG_VARIABLE, SKIP_VARIABLE, Call
 
 _LOG = os.open(os.environ[LOG_VARIABLE], os.O_WRONLY | os.O_APPEND | os.O_CREAT)
@@ -56,8 +57,8 @@ _CHECKS: list[tuple[str, Any, str, Callable[..., Any]]] = [
     ("checkpoints", TrainingState, "weights_are_finite", lambda _: True),
 ]
 _DURING_A_TRACE: list[tuple[Any, str, Callable[..., Any]]] = [
-    (export.Tracer, "_without_state", lambda _, traced: traced(nullcontext)),
-    (export, "AutogradUses", _no_context),
+    (exporter.Tracer, "_without_state", lambda _, traced: traced(nullcontext)),
+    (exporter, "AutogradUses", _no_context),
 ]
 """These run inside torch's export, so they can be skipped but not timed."""
 

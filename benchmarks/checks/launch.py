@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from autostage.cli.main import main
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 
 _warm_up = launcher.warm_up
 

@@ -19,7 +19,7 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from benchmarks.communication import model
 from benchmarks.communication.gang import Gang
 from benchmarks.communication.network import Network, loopback, switched

@@ -19,10 +19,10 @@ from torch.utils.data import DataLoader, Subset
 from autostage.api.documents.assignment import RENDEZVOUS_PORT, Assignment
 from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.runtime.process import aggregation, tasks
-from autostage.runtime.process.child import Launcher
-from autostage.runtime.process.cores import core_shares, take_cores
-from autostage.runtime.process.launcher import RankTask
+from autostage.runtime.host.cores import core_shares, take_cores
+from autostage.runtime.launcher.child import Launcher
+from autostage.runtime.launcher.launcher import RankTask
+from autostage.runtime.worker import aggregation, tasks
 from benchmarks.communication import model
 from benchmarks.communication.network import Host, Network
 

@@ -8,7 +8,7 @@ from typing import Any
 from autostage.api.documents.assignment import Assignment
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 
 AUTOSTAGE, BY_HAND = "autostage", "by hand"
 _FOR_EVER = 10**6

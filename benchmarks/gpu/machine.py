@@ -34,7 +34,7 @@ def inspect(environment: Mapping[str, str]) -> Machine:
 def _here() -> Machine:
     import torch
 
-    from autostage.runtime.compiling.toolchain import missing_tool
+    from autostage.runtime.compile.toolchain import missing_tool
 
     if torch.__version__ < "2.11":
         sys.exit(f"torch 2.11 or newer is needed, and {sys.executable} has {torch.__version__}")

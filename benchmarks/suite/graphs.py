@@ -32,7 +32,7 @@ def _trace(model: Model) -> Graph:
     import transformers
 
     from autostage.runtime import Training
-    from autostage.runtime.capture.trace import trace
+    from autostage.runtime.tracer.trace import trace
 
     architecture = getattr(transformers, model.architecture)
     config = architecture.config_class(**model.config)

@@ -19,8 +19,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.utils.data import DataLoader
 
-from autostage.runtime.process.allocator import keep_freed_memory
-from autostage.runtime.process.cores import core_shares
+from autostage.runtime.host.allocator import keep_freed_memory
+from autostage.runtime.host.cores import core_shares
 from benchmarks.training.models import CASES, Case, optimizer
 from benchmarks.training.turns import RANKS
 

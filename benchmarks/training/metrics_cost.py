@@ -26,12 +26,12 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.measurements import Measurements
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training, local
-from autostage.runtime.loop import Trainer
-from autostage.runtime.measuring.clock import Clock
-from autostage.runtime.measuring.meter import Meter
-from autostage.runtime.measuring.stage_times import StageTimes
+from autostage.runtime.launcher import launcher
+from autostage.runtime.metrics.meter import Meter
+from autostage.runtime.metrics.stage_times import StageTimes
 from autostage.runtime.pod import StageObserver
-from autostage.runtime.process import launcher
+from autostage.runtime.timing.clock import Clock
+from autostage.runtime.trainer.loop import Trainer
 from benchmarks.training import models
 from benchmarks.training.turns import RANKS
 

@@ -7,7 +7,7 @@ import time
 import torch
 from torch import nn
 
-from autostage.runtime.compiling import compiler
+from autostage.runtime.compile import compiler
 from tests.runtime.regressions import WIDTH, regression
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from tests.runtime.shared_traces import asked_for
 
 

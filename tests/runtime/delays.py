@@ -44,14 +44,14 @@ def slow_evaluation():
 
 
 def heavy_passes(rank):
-    from autostage.runtime.parallel.chunk import Chunk
+    from autostage.runtime.parallel.chunks.chunk import Chunk
 
     _delay(Chunk, "forward", lambda *_, **__: dist.get_rank() == rank and len(b"x" * HEAVY_BYTES))
     return quick()
 
 
 def slow_saves():
-    from autostage.runtime.storage.state import TrainingState
+    from autostage.runtime.checkpoint.state import TrainingState
 
     _delay(TrainingState, "to_save")
     return quick()
@@ -70,14 +70,14 @@ def slow_sends():
 
 
 def slow_all_reduce():
-    from autostage.runtime.parallel import replicas
+    from autostage.runtime.parallel.grad_sync import ddp
 
     def late(group, bucket):
         done = torch.futures.Future()
         threading.Timer(DELAY, done.set_result, [bucket.buffer()]).start()
         return done
 
-    replicas.attach = lambda module, *_: module.register_comm_hook(None, late)
+    ddp.attach = lambda module, *_: module.register_comm_hook(None, late)
     return quick()
 
 

@@ -10,13 +10,13 @@ from pathlib import Path
 import psutil
 import torch.distributed as dist
 
-from autostage.runtime.storage.formats import version_2
-from autostage.runtime.update import Update
+from autostage.runtime.checkpoint.formats import version_2
+from autostage.runtime.optim.update import Update
 from tests.runtime import language_models, zoo
 
 
 def gpt2_without_tied_sums():
-    from autostage.runtime.parallel.share import GradientSums
+    from autostage.runtime.distributed.local_state import GradientSums
 
     GradientSums.run = lambda self: None
     return zoo.gpt2()

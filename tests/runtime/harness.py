@@ -17,7 +17,7 @@ from autostage import placement
 from autostage.api.documents.assignment import Assignment
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from tests import gpus
 from tests.stand_in.events import Events
 

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import torch
 
 from autostage.api.documents.plan import Chunk
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.trace import training_layout
-from autostage.runtime.model.hollow import build_whole, state_tensors
-from autostage.runtime.parallel.traced_loss import TracedLoss
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.model.deferred_init import build_whole, state_tensors
+from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
+from autostage.runtime.tracer.trace import training_layout
 from tests.runtime import harness
 
 

@@ -15,8 +15,8 @@ from transformers import (  # noqa: F401
     ViTForImageClassification,
 )
 
-from autostage.runtime.capture.trace import trace
-from autostage.runtime.compiling import compiler
+from autostage.runtime.compile import compiler
+from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness, shared_traces
 
 transformers.logging.set_verbosity_error()

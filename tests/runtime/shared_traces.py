@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autostage.api.documents.assignment import Assignment
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.trace import capture, training_layout
-from autostage.runtime.model.hollow import build_skeleton
+from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.model.deferred_init import build_skeleton
 from autostage.runtime.parallel import engine
+from autostage.runtime.tracer.trace import capture, training_layout
 from tests.runtime import harness
 
 # Loading these changes nothing in the server, and their programs hold no hook or attribute of the model.

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 
 from autostage.runtime import Training
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.mask_patterns import Pattern
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.capture.export.mask_patterns import Pattern
 from autostage.runtime.capture.program import arguments, kind, shape_of
-from autostage.runtime.capture.trace import training_layout
-from autostage.runtime.parallel.fragments import Fragment
+from autostage.runtime.parallel.chunks.fragments import Fragment
+from autostage.runtime.tracer.trace import training_layout
 from tests.runtime import harness, zoo
 from tests.runtime.harness import job
 

@@ -9,10 +9,10 @@ import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_model
 
 from autostage.api.errors import UserError
-from autostage.runtime.shards.copies import divide
-from autostage.runtime.shards.pieces import Piece
-from autostage.runtime.storage.formats.opening import read_checkpoint
-from autostage.runtime.storage.formats.version_1 import Version1Reader
+from autostage.runtime.checkpoint.formats.opening import read_checkpoint
+from autostage.runtime.checkpoint.formats.version_1 import Version1Reader
+from autostage.runtime.tensor_io.copies import divide
+from autostage.runtime.tensor_io.pieces import Piece
 from benchmarks import checkpoints
 from benchmarks.checkpoints import PLANS, RANKS, most, over_share
 from tests.runtime import harness

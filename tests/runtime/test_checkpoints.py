@@ -12,7 +12,7 @@ import pytest
 
 from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.runtime.storage.folder import OutputFolder, Owner
+from autostage.runtime.output.folder import OutputFolder, Owner
 from tests.runtime import harness
 from tests.runtime.harness import check, job
 

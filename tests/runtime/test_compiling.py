@@ -10,13 +10,13 @@ import torch
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.runtime.compiling import compiler
-from autostage.runtime.compiling.cache import CodeCache
-from autostage.runtime.compiling.graphs import compiled_graph
-from autostage.runtime.compiling.modules import compile_blocks
-from autostage.runtime.compiling.patience import Patience
-from autostage.runtime.masked_means import MaskedMeans, MeanTerms
-from autostage.runtime.storage.folder import OutputFolder, Owner
+from autostage.runtime.compile import compiler
+from autostage.runtime.compile.cache import CodeCache
+from autostage.runtime.compile.graphs import compiled_graph
+from autostage.runtime.compile.modules import compile_blocks
+from autostage.runtime.compile.patience import Patience
+from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.output.folder import OutputFolder, Owner
 from autostage.runtime.verification.check import verified_job, verify
 from tests.runtime import harness
 from tests.runtime.harness import job

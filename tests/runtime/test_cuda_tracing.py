@@ -11,18 +11,18 @@ from safetensors.torch import load_file, save_file
 
 from autostage.api.errors import UserError
 from autostage.runtime import Training
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.trace import trace, training_layout
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.analysis.sharding_units import replaceable_by_bf16
+from autostage.runtime.capture.export.exporter import Tracer
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
 from autostage.runtime.cuda.host_view import HostView
-from autostage.runtime.masked_means import Guard
-from autostage.runtime.model.hollow import build_whole, state_tensors
-from autostage.runtime.parallel.chunk import Chunk, Shape
-from autostage.runtime.parallel.label_counts import LabelCounter
-from autostage.runtime.parallel.sharding_units import replaceable_by_bf16
-from autostage.runtime.parallel.wiring import Wiring
+from autostage.runtime.model.deferred_init import build_whole, state_tensors
+from autostage.runtime.model.masked_means import Guard
+from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunks.label_counts import LabelCounter
+from autostage.runtime.parallel.chunks.wiring import Wiring
 from autostage.runtime.torch_private import TorchDispatchMode, ops_with_kernel, tree_leaves
+from autostage.runtime.tracer.trace import trace, training_layout
 from tests import gpus
 from tests.runtime import harness
 from tests.runtime.harness import job
@@ -155,7 +155,7 @@ def _graph_without_a_gpu(assignment):
     """As in a trace pod."""
     script = (
         "import sys; from autostage.api.documents.assignment import Assignment\n"
-        "from autostage.runtime.capture.trace import trace; from autostage.runtime.entrypoint import *\n"
+        "from autostage.runtime.tracer.trace import trace; from autostage.runtime.entrypoint import *\n"
         "job = Assignment.from_json(sys.argv[1]); print(trace(load_training(job), job.spec).fingerprint)"
     )
     environment = {

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
-from autostage.runtime.capture.trace import trace
 from autostage.runtime.division import judge
+from autostage.runtime.tracer.trace import trace
 from tests.runtime import composed, harness, optimizers
 from tests.runtime.harness import check, job
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from autostage.runtime.model.weights import read_state_dict
-from autostage.runtime.shards import plain_values
+from autostage.runtime.user_code import plain_values
+from autostage.runtime.weights.loading import read_state_dict
 from tests.runtime import harness, small_runs
 from tests.runtime.harness import job
 

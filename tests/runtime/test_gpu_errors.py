@@ -5,8 +5,8 @@ import torch
 
 from autostage.api.documents.reports import MAX_MESSAGE_LENGTH
 from autostage.api.errors import UserError
-from autostage.runtime.process.child import explain
-from autostage.runtime.user_code import blame_user, summary
+from autostage.runtime.launcher.child import explain
+from autostage.runtime.user_code.frames import blame_user, summary
 from tests.runtime import harness
 from tests.runtime.gpu_errors import cuda, nccl
 

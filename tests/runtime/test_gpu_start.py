@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from autostage.runtime.cuda.build import missing_gpu
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.process.cuda_build import missing_gpu
-from autostage.runtime.process.interfaces import use_interface_of
+from autostage.runtime.host.interfaces import use_interface_of
 from tests.runtime import harness, language_models
 
 

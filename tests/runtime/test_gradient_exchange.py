@@ -9,7 +9,7 @@ from autostage import placement
 from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import AggregationPoint, Topology
-from autostage.runtime.storage.formats.opening import read_checkpoint
+from autostage.runtime.checkpoint.formats.opening import read_checkpoint
 from tests.placement.builders import node
 from tests.runtime import harness, small_runs
 from tests.runtime.harness import check, job

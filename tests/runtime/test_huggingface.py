@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 from autostage.api.errors import UserError
 from autostage.runtime import Training
 from autostage.runtime.huggingface import causal_lm
-from autostage.runtime.model.hollow import build_whole
+from autostage.runtime.model.deferred_init import build_whole
 from tests.runtime import harness
 
 

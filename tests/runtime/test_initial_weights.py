@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.runtime.model import mersenne
-from autostage.runtime.model.drawing import build_exact_skeleton, draw
-from autostage.runtime.model.hollow import build_skeleton, build_whole, state_tensors
-from autostage.runtime.model.weights import WeightFiles
-from autostage.runtime.shards.pieces import Piece
+from autostage.runtime.model.deferred_init import build_skeleton, build_whole, state_tensors
+from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.weights import mersenne
+from autostage.runtime.weights.loading import WeightFiles
+from autostage.runtime.weights.random_init import build_exact_skeleton, draw
 from benchmarks.checkpoints import read_bytes
 from tests.runtime import harness, initialisers
 from tests.runtime.harness import check, job

@@ -8,7 +8,7 @@ import pytest
 
 from autostage.api.documents.assignment import POD_IP_VARIABLE
 from autostage.api.errors import UserError
-from autostage.runtime.process.cores import CoreShare, core_shares
+from autostage.runtime.host.cores import CoreShare, core_shares
 from tests.runtime import harness
 from tests.runtime.harness import job
 

@@ -10,9 +10,9 @@ from autostage.api.documents.measurements import Measurements
 from autostage.api.documents.output_files import MEASUREMENTS_FILE
 from autostage.report import diagnosis
 from autostage.runtime import local
-from autostage.runtime.measuring.clock import Activity, Clock
-from autostage.runtime.measuring.loss_curve import LossCurve
-from autostage.runtime.process.launcher import Saved
+from autostage.runtime.launcher.launcher import Saved
+from autostage.runtime.metrics.loss_curve import LossCurve
+from autostage.runtime.timing.clock import Activity, Clock
 from tests import gpus
 from tests.runtime import harness
 from tests.runtime.delays import DELAY, HEAVY_BYTES

@@ -6,10 +6,10 @@ import transformers
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.runtime.capture.trace import trace
-from autostage.runtime.model.hollow import build_whole
-from autostage.runtime.parallel import sharding_units
-from autostage.runtime.parallel.blocks import recompute_blocks
+from autostage.runtime.capture.analysis import sharding_units
+from autostage.runtime.capture.analysis.blocks import recompute_blocks
+from autostage.runtime.model.deferred_init import build_whole
+from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
 from tests.runtime.written_models import Written, written
 

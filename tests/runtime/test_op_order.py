@@ -10,12 +10,12 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.placement.dag.reorder import reordered
 from autostage.runtime import Training
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.ordering import fault_in
-from autostage.runtime.capture.trace import capture, trace, training_layout
-from autostage.runtime.model.hollow import build_skeleton, state_tensors
-from autostage.runtime.parallel.fragments import Fragment
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.analysis.ordering import fault_in
+from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.model.deferred_init import build_skeleton, state_tensors
+from autostage.runtime.parallel.chunks.fragments import Fragment
+from autostage.runtime.tracer.trace import capture, trace, training_layout
 from tests.runtime import harness
 from tests.runtime.branched_plans import random_order
 from tests.runtime.harness import job

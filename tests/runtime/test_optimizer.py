@@ -12,8 +12,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from autostage.runtime.model import local_update
-from autostage.runtime.model.optimizer_factory import build_optimizer, prefer_fused
+from autostage.runtime.optim import local_update
+from autostage.runtime.optim.factory import build_optimizer, prefer_fused
 
 # The second of two ranks holds an uneven part of `odd`, and nothing of `row`.
 SHAPES = {"odd": (5, 3), "row": (1, 4), "tied": (4, 2), "scalar": (), "unused": (2,)}

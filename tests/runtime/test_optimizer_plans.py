@@ -10,8 +10,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import Output
-from autostage.runtime.model.optimizer import inspect_optimizer
-from autostage.runtime.model.plateau import Plateau
+from autostage.runtime.optim.divisibility import inspect_optimizer
+from autostage.runtime.optim.plateau import Plateau
 from tests.runtime import harness
 from tests.runtime import optimizers as parts
 from tests.runtime.harness import check, job

@@ -1,6 +1,6 @@
 import torch
 
-from autostage.runtime.model.optimizer_state import OptimizerState
+from autostage.runtime.optim.state import OptimizerState
 
 
 class LazyMomentum(torch.optim.Optimizer):

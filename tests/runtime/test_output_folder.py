@@ -11,10 +11,10 @@ import pytest
 from autostage.api.documents.reports import Progress, steps_trained
 from autostage.api.errors import UserError
 from autostage.runtime import local
+from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.identity.job import Job
-from autostage.runtime.storage.folder import OutputFolder, Owner
-from autostage.runtime.storage.model_folder import finish_replacing, replace_model
-from autostage.runtime.storage.takeover import take_over
+from autostage.runtime.output.folder import OutputFolder, Owner
+from autostage.runtime.output.model_folder import finish_replacing, replace_model
 from tests.runtime import harness
 
 NEWEST = Path("checkpoints/step-00000006")

@@ -14,10 +14,10 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 
 from autostage.runtime.data.layout import probe
-from autostage.runtime.data.loader import evaluation_batches
 from autostage.runtime.data.samples import Samples
 from autostage.runtime.data.single_process import hide_launcher_variables
-from autostage.runtime.seeding import seed_host, seeded_entropy
+from autostage.runtime.loader.loader import evaluation_batches
+from autostage.runtime.user_code.seeding import seed_host, seeded_entropy
 from tests.runtime import drawing_data, harness
 from tests.runtime.drawing_data import DATA_SETS, Calls, Jitter, ShardsItself
 from tests.runtime.harness import job

@@ -13,10 +13,10 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import probe
-from autostage.runtime.data.loader import training_batches
-from autostage.runtime.data.packing import PackedBatches
 from autostage.runtime.data.samples import Samples
-from autostage.runtime.model.plain_numbers import Number
+from autostage.runtime.loader.loader import training_batches
+from autostage.runtime.loader.packing import PackedBatches
+from autostage.runtime.user_code.plain_numbers import Number
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 

@@ -13,12 +13,12 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.cli.run import run
 from autostage.runtime import local
-from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import kind
-from autostage.runtime.capture.trace import trace_program
 from autostage.runtime.profiling import trials
 from autostage.runtime.profiling.operands import Pool, operands
 from autostage.runtime.profiling.request import Request, has_choices, read_stored
+from autostage.runtime.tracer.trace import trace_program
 from tests.runtime import harness
 from tests.runtime.harness import job
 

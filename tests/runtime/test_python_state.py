@@ -7,8 +7,8 @@ from torch import nn
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.trace import training_layout
+from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.tracer.trace import training_layout
 
 
 class Flagged(nn.Module):

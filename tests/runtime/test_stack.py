@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 
-from autostage.runtime.process.stack import main_thread_stack
+from autostage.runtime.worker.stack import main_thread_stack
 
 
 def test_the_stack_names_the_line_also_in_a_file_with_an_unusual_name():

@@ -10,7 +10,7 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.runtime import local
-from autostage.runtime.storage.formats.opening import read_checkpoint
+from autostage.runtime.checkpoint.formats.opening import read_checkpoint
 from tests.runtime import harness
 
 STORED = sorted((Path(__file__).parent / "stored").glob("v*"))

@@ -12,11 +12,11 @@ import numpy as np
 import pytest
 import torch
 
-from autostage.runtime.shards import plain_values
-from autostage.runtime.shards.checksum import MODULUS, checksum
-from autostage.runtime.shards.pieces import Piece
-from autostage.runtime.storage.formats import version_1
-from autostage.runtime.storage.schedule_state import load_schedule, plain_schedule
+from autostage.runtime.checkpoint.formats import version_1
+from autostage.runtime.checkpoint.schedule_state import load_schedule, plain_schedule
+from autostage.runtime.tensor_io.checksum import MODULUS, checksum
+from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.user_code import plain_values
 from tests.runtime.small_runs import Offset
 
 Pair = namedtuple("Pair", "left right")

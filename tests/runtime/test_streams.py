@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from autostage.runtime.compiling import compiler, toolchain
-from autostage.runtime.streams import replay, runner
-from autostage.runtime.streams.schedule import schedule
+from autostage.runtime.compile import compiler, toolchain
+from autostage.runtime.compile.streams import replay, runner
+from autostage.runtime.compile.streams.schedule import schedule
 from tests import gpus
 from tests.runtime import compiled_jobs, harness, stand_in_streams
 from tests.runtime.one_chunk import check_gradients

@@ -131,7 +131,7 @@ class LazySGD(torch.optim.SGD):
 def written(habits, evaluates=False, gathers_blocks=False, insists=False):
     """The halves of a batch have different tasks, and each step leaves one task out."""
     if gathers_blocks:
-        from autostage.runtime.parallel import sharding_units
+        from autostage.runtime.capture.analysis import sharding_units
 
         sharding_units._SMALL_BYTES = 0
     generator = torch.Generator().manual_seed(5)

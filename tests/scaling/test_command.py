@@ -15,7 +15,7 @@ from autostage.api.manifests.reading import read_manifest
 from autostage.cli.main import app
 from autostage.cli.scaling import hardware
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from tests.operator.fixtures import manifest
 from tests.runtime import harness
 

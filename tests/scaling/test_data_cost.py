@@ -7,9 +7,9 @@ from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.cost import DataCost
 from autostage.runtime.data.layout import probe
-from autostage.runtime.data.loader import training_batches
 from autostage.runtime.data.samples import Samples
-from autostage.runtime.data.timing import time_data
+from autostage.runtime.loader.loader import training_batches
+from autostage.runtime.worker.data_timing import time_data
 
 PLAN = Plan.model_construct(
     device_type="cpu", replicas=4, microbatches=2, micro_batch_size=2, step_seconds=1.0

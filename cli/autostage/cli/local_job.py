@@ -24,7 +24,7 @@ from autostage.api.resources.job import JobSpec
 from autostage.cli.probing.stored import with_local_links
 from autostage.operator.specs.template import check_template
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from autostage.runtime.profiling.request import Request
 
 ManifestArgument = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="An AutoParallelJob manifest.")]

@@ -18,9 +18,9 @@ from autostage.cli.plan_table import print_plan
 from autostage.cli.probing.stored import LinksOption
 from autostage.report import diagnosis
 from autostage.runtime import local
-from autostage.runtime.process.launcher import Saved
+from autostage.runtime.launcher.launcher import Saved
+from autostage.runtime.output.folder import store_report
 from autostage.runtime.profiling.request import has_choices, read_stored, store
-from autostage.runtime.storage.folder import store_report
 
 _LOGGED_STEPS = 10
 

@@ -52,7 +52,7 @@ def traced_examples() -> list[Graph]:
     from torch.optim import AdamW
 
     from autostage.placement.learned.training.models import examples
-    from autostage.runtime.capture.trace import trace
+    from autostage.runtime.tracer.trace import trace
 
     spec = JobSpec.model_validate(
         {"entrypoint": "models:example", "training": {"steps": 1, "globalBatchSize": 4}}

@@ -6,7 +6,7 @@ import typer
 
 from autostage.cli.local_job import ManifestArgument, open_job, plan_here, progress_console
 from autostage.cli.plan_table import print_plan
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from autostage.runtime.verification import check
 from autostage.runtime.verification.check import STEPS, TOLERANCE, Comparison
 

@@ -14,12 +14,12 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host, serve_gpu_job
 from autostage.runtime.data.single_process import hide_launcher_variables
-from autostage.runtime.model.stale_models import remember
-from autostage.runtime.model.weights import with_stored_state
-from autostage.runtime.references import name_job_package
-from autostage.runtime.seeding import seed_host, seeded_entropy
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import as_user_error, blame_user
+from autostage.runtime.user_code.frames import as_user_error, blame_user
+from autostage.runtime.user_code.references import name_job_package
+from autostage.runtime.user_code.seeding import seed_host, seeded_entropy
+from autostage.runtime.user_code.stale_models import remember
+from autostage.runtime.weights.loading import with_stored_state
 
 
 def load_training(assignment: Assignment) -> Training:

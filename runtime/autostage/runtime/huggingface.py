@@ -7,7 +7,7 @@ import torch
 
 from autostage.api.errors import UserError
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import summary
+from autostage.runtime.user_code.frames import summary
 
 _WANTED_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "model*.safetensors"]
 

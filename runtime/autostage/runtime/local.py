@@ -19,10 +19,10 @@ from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import AggregationPoint, Node, Topology
 from autostage.api.resources.job import JobSpec
-from autostage.runtime.process import launcher
-from autostage.runtime.process.cores import usable_cores
+from autostage.runtime.host.cores import usable_cores
+from autostage.runtime.launcher import launcher
+from autostage.runtime.launcher.folder_check import check_early
 from autostage.runtime.profiling.request import Request
-from autostage.runtime.storage.early_check import check_early
 
 
 def start(spec: JobSpec, preload: Sequence[str] = ()) -> None:
@@ -48,7 +48,7 @@ def this_machine(spec: JobSpec, device_memory_bytes: int | None = None) -> Topol
         device_memory_bytes=device_memory_bytes,
     )
     if spec.devices.type == "gpu":
-        node = launcher.call("autostage.runtime.process.local_gpus:local_gpus", node)
+        node = launcher.call("autostage.runtime.worker.local_gpus:local_gpus", node)
         if not node.free_devices:
             raise UserError(
                 "spec.devices.type is gpu, and torch finds no GPU on this machine; set it to cpu, "
@@ -72,7 +72,7 @@ def with_fewest_devices(machine: Topology, spec: JobSpec) -> Topology | None:
 
 def trace_and_measure(assignment: Assignment, request: Request) -> tuple[Graph, Profile | None]:
     try:
-        return launcher.call("autostage.runtime.process.tasks:measure_job", assignment, request)
+        return launcher.call("autostage.runtime.worker.tasks:measure_job", assignment, request)
     except UserError as error:
         if error.reason != "ProcessDied":
             raise

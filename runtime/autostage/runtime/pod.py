@@ -30,11 +30,11 @@ from autostage.api.documents.reports import (
     steps_trained,
 )
 from autostage.api.errors import UserError
-from autostage.runtime.pod_metrics import PodMetrics
-from autostage.runtime.process import launcher
-from autostage.runtime.process.interfaces import use_interface_of
-from autostage.runtime.reporter import ProgressReporter, Reporter
-from autostage.runtime.storage.early_check import check_early
+from autostage.runtime.host.interfaces import use_interface_of
+from autostage.runtime.launcher import launcher
+from autostage.runtime.launcher.folder_check import check_early
+from autostage.runtime.reporting.config_map import ProgressReporter, Reporter
+from autostage.runtime.reporting.prometheus import PodMetrics
 
 _LOG_SECONDS = 5.0
 # Any other failure follows from the job itself, and another attempt would repeat it.

@@ -1,4 +1,4 @@
-"""Every private torch name that the runtime uses, apart from pipelining's in `parallel/torch_stage.py`."""
+"""The private torch names that the runtime uses, apart from those of pipelining and of data loading."""
 
 import traceback
 import warnings

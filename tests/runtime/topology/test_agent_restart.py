@@ -4,7 +4,7 @@ import pytest
 
 from autostage.api.errors import UserError
 from autostage.api.hardware.gpus import Gpu, NodeGpus
-from autostage.runtime import api_server
+from autostage.runtime.host import api_server
 from autostage.runtime.topology import agent
 
 

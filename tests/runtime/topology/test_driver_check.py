@@ -4,15 +4,15 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
-from autostage.runtime.process import cuda_build
-from autostage.runtime.process.cuda_build import require_usable_gpu, this_build
+from autostage.runtime.cuda import build
+from autostage.runtime.cuda.build import require_usable_gpu, this_build
 
 
 @pytest.fixture(autouse=True)
 def cuda_13(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: "sm_75 sm_90 compute_120", raising=False)
-    monkeypatch.setattr(cuda_build, "_COMPATIBILITY_FOLDER", tmp_path)
+    monkeypatch.setattr(build, "_COMPATIBILITY_FOLDER", tmp_path)
     monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
 
 

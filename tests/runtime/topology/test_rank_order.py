@@ -11,9 +11,9 @@ from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.api.hardware.gpus import Gpu, NodeGpus, rank_order
 from autostage.api.hardware.topology import Node
-from autostage.runtime.process import launcher
-from autostage.runtime.process.local_gpus import local_gpus
+from autostage.runtime.launcher import launcher
 from autostage.runtime.topology.visible import ordered_gpus
+from autostage.runtime.worker.local_gpus import local_gpus
 from tests.runtime import harness
 from tests.runtime.topology.boards import CROSSED_PAIRS, CUBE_MESH, SWITCHED, matrix, record, uuid
 

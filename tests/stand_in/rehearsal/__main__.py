@@ -14,12 +14,12 @@ from autostage import placement
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.graph import Graph
 from autostage.api.resources.job import JobSpec
-from autostage.runtime.capture import trace
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export import Tracer
+from autostage.runtime.capture.export.exporter import Tracer
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.model.hollow import build_skeleton
+from autostage.runtime.model.deferred_init import build_skeleton
 from autostage.runtime.parallel import engine
+from autostage.runtime.tracer import trace
 from tests.stand_in.rehearsal import Case, Rehearsal
 from tests.stand_in.rehearsal.rank import run_rank
 

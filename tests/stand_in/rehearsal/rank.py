@@ -11,11 +11,11 @@ import torch.distributed as dist
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.plan import Plan
 from autostage.api.schedule.transfer_order import passes_of
-from autostage.runtime.data.one_reader import OneReader
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.loop import Hooks, Trainer
-from autostage.runtime.measuring.meter import Meter
-from autostage.runtime.process.rendezvous import join_gang
+from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.metrics.meter import Meter
+from autostage.runtime.trainer.loop import Hooks, Trainer
+from autostage.runtime.worker.rendezvous import join_gang
 from tests.stand_in.rehearsal import Case, Rank
 from tests.stand_in.rehearsal.kernels import Kernels
 from tests.stand_in.rehearsal.peers import AbsentPeers

@@ -10,9 +10,9 @@ from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node
 from autostage.api.probe import ProbeAssignment, ProbePod, ProbeResult
 from autostage.api.resources.job import DeviceType
+from autostage.runtime.host.cores import usable_cores
+from autostage.runtime.launcher import launcher
 from autostage.runtime.probing.launch import INTERFACE_VARIABLES, probe_pod, warm_up
-from autostage.runtime.process import launcher
-from autostage.runtime.process.cores import usable_cores
 
 _MOST_CPU_RANKS = 4
 _BUSY_PERCENT = 50
@@ -32,7 +32,7 @@ def probe_here(
     warm_up()
     gpus = Node(name="local", free_devices=0, free_memory_bytes=0)
     if device_type != "cpu":
-        gpus = launcher.call("autostage.runtime.process.local_gpus:local_gpus", gpus)
+        gpus = launcher.call("autostage.runtime.worker.local_gpus:local_gpus", gpus)
     device_type = device_type or ("gpu" if gpus.free_devices > 1 else "cpu")
     if device_type == "cpu":
         pod = ProbePod(node=gpus.name, ranks=ranks or max(min(len(usable_cores()), _MOST_CPU_RANKS), 2))

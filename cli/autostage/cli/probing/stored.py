@@ -16,7 +16,7 @@ from autostage.api.hardware.topology import Topology
 from autostage.api.probe import ProbeResult
 from autostage.api.resources.job import DeviceType
 from autostage.placement.hardware.measured import with_probe
-from autostage.runtime.process.cores import usable_cores
+from autostage.runtime.host.cores import usable_cores
 
 LINKS_VARIABLE, NO_LINKS = "AUTOSTAGE_LINKS", "none"
 

@@ -12,7 +12,7 @@ from autostage.api.manifests.reading import read_nodes
 from autostage.api.resources.job import MAX_DEVICES, JobSpec
 from autostage.cli.probing.stored import with_named_links
 from autostage.operator.inventory import topology_for
-from autostage.runtime.process.cores import usable_cores
+from autostage.runtime.host.cores import usable_cores
 
 
 class SavedCluster:

@@ -18,7 +18,7 @@ from autostage.report.scaling.study import Failure, FailureKind, Result, Sizes, 
 from autostage.report.scaling.sweep import Setting, Sweep
 from autostage.runtime import local
 from autostage.runtime.data.cost import DataCost
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from autostage.runtime.profiling.request import Request
 
 _ENDS_THE_STUDY = (STOPPED, "InvalidEntrypoint")
@@ -100,7 +100,7 @@ class Survey:
     def _first_look(self, variant: int, assignment: Assignment) -> _Traced:
         try:
             graph, profiles = self._trace(assignment)
-            data = launcher.call("autostage.runtime.data.timing:time_job_data", assignment)
+            data = launcher.call("autostage.runtime.worker.data_timing:time_job_data", assignment)
         except UserError as error:
             self._latest = {variant: error}
             raise

@@ -19,7 +19,7 @@ def run_trial(assignment: Assignment, plan: Plan, steps: int | None) -> Measurem
     brief = {"steps": steps, "checkpoint_every_steps": None, "eval_every_steps": None}
     short = spec.model_copy(
         update={
-            "entrypoint": "autostage.runtime.steps_only:job",
+            "entrypoint": "autostage.runtime.profiling.steps_only:job",
             "params": {"entrypoint": spec.entrypoint, "params": spec.params},
             "training": spec.training.model_copy(update=brief),
         }

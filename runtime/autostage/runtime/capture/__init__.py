@@ -1,1 +1,1 @@
-"""Traces a model into a program that can be cut, and describes it as a `Graph`."""
+"""Captures the user's loss as a `Program`, a flat list of ops, and analyses it."""

@@ -12,9 +12,9 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.sizes import Sizes, expression
-from autostage.runtime.masked_means import Guard
+from autostage.runtime.model.masked_means import Guard
 from autostage.runtime.torch_private import is_aten_op, named_arguments, tree_leaves
-from autostage.runtime.user_code import user_line
+from autostage.runtime.user_code.frames import user_line
 
 ATTENTION_MASK = "attention_mask"
 """The kind of op that builds the mask of the attention after it, or gives None if the batch needs none."""

@@ -19,7 +19,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Dimension, same_extra
 from autostage.runtime.data.samples import HOW_TO_PAD
-from autostage.runtime.user_code import is_user_file, user_line
+from autostage.runtime.user_code.frames import is_user_file, user_line
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

@@ -18,7 +18,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autostage.runtime.cuda.devices import names_gpu, with_gpus_replaced
-from autostage.runtime.user_code import is_installed, is_user_file
+from autostage.runtime.user_code.frames import is_installed, is_user_file
 
 _CPU, _GPU = torch.device("cpu"), torch.device("cuda", 0)
 _TENSOR_FACTS = {

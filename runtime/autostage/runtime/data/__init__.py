@@ -1,1 +1,1 @@
-"""From a data set to the micro-batches of each step."""
+"""The user's data as one seeded stream of samples, and the layout of its batches."""

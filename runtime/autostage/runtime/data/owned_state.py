@@ -15,8 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from autostage.runtime.references import Reached, codes_in, global_names, is_own, namespace_of, reachable
-from autostage.runtime.seeding import derive, seed_if_unseeded
+from autostage.runtime.user_code.references import (
+    Reached,
+    codes_in,
+    global_names,
+    is_own,
+    namespace_of,
+    reachable,
+)
+from autostage.runtime.user_code.seeding import derive, seed_if_unseeded
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LARGEST_ORDER_BYTES = 2**28

@@ -17,10 +17,10 @@ from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.owned_state import OwnedState, same_sample
 from autostage.runtime.data.single_process import as_one_process
-from autostage.runtime.model.plain_numbers import Number
-from autostage.runtime.seeding import HostRandomState, derive, seed_host, seeded_entropy
 from autostage.runtime.training import Training
-from autostage.runtime.user_code import as_user_error, blame_user
+from autostage.runtime.user_code.frames import as_user_error, blame_user
+from autostage.runtime.user_code.plain_numbers import Number
+from autostage.runtime.user_code.seeding import HostRandomState, derive, seed_host, seeded_entropy
 
 HOW_TO_PAD = (
     "pad every sample to one length, in the data set or in Training.collate_fn "

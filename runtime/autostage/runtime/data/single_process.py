@@ -13,8 +13,8 @@ from typing import Any
 from torch.distributed import distributed_c10d as c10d
 from torch.utils.data._utils import worker
 
-from autostage.runtime.patching import replaced
-from autostage.runtime.user_code import is_user_file
+from autostage.runtime.user_code.frames import is_user_file
+from autostage.runtime.user_code.patching import replaced
 
 _RANKS = (
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "NODE_RANK"),

@@ -6,10 +6,10 @@ from dataclasses import replace
 from torch import nn
 
 from autostage.api.resources.rules import divisors
-from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
 from autostage.runtime.data.layout import Layout
-from autostage.runtime.division.experiment import Experiment
+from autostage.runtime.division.experiment.comparison import Experiment
 from autostage.runtime.division.verdict import Verdict, by_experiment, by_graph, counts_in_the_pass
 
 _CHEAP_ELEMENTS, _CHEAP_OPS = 2**22, 2000

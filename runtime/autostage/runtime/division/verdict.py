@@ -7,10 +7,10 @@ from torch import fx, nn
 
 from autostage.api.documents.division import Division
 from autostage.api.documents.graph import Graph
-from autostage.runtime.capture.aliases import written_inputs
-from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.analysis.aliases import written_inputs
+from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.lowering import divided_total
+from autostage.runtime.capture.export.lowering import divided_total
 from autostage.runtime.capture.program import (
     USER_CODE,
     Program,
@@ -20,10 +20,10 @@ from autostage.runtime.capture.program import (
     source_of,
     training_norms,
 )
-from autostage.runtime.division.experiment import Evidence, Experiment, Inconclusive
-from autostage.runtime.division.powers import power_of_loss
-from autostage.runtime.division.propagation import Flow, propagate
-from autostage.runtime.division.running_statistics import COUNTER, statistics_of
+from autostage.runtime.division.exchange.running_statistics import COUNTER, statistics_of
+from autostage.runtime.division.experiment.comparison import Evidence, Experiment, Inconclusive
+from autostage.runtime.division.proof.powers import power_of_loss
+from autostage.runtime.division.proof.propagation import Flow, propagate
 
 
 @dataclass

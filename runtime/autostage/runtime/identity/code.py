@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from autostage.runtime.user_code import is_installed, is_user_file
+from autostage.runtime.user_code.frames import is_installed, is_user_file
 
 _MOST_FOLLOWED = 500
 """Modules that are not loaded yet. A checkout of a large library would else be read whole."""

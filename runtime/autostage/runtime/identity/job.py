@@ -7,11 +7,11 @@ from autostage.api.documents.assignment import Assignment
 from autostage.runtime.data.samples import evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
-from autostage.runtime.identity.record import DataProbe, Identity, settings_of
 from autostage.runtime.identity.samples import probe
-from autostage.runtime.model.hollow import build_skeleton
-from autostage.runtime.model.weights import model_identity, probe_files
+from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.output.identity import DataProbe, Identity, settings_of
 from autostage.runtime.training import Training
+from autostage.runtime.weights.loading import model_identity, probe_files
 
 
 class Job:

@@ -11,8 +11,8 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from autostage.runtime.seeding import seed_host
 from autostage.runtime.training import Training
+from autostage.runtime.user_code.seeding import seed_host
 
 _CHOICES_OF_KERNEL = ("foreach", "fused", "capturable")
 _PATIENCE_SECONDS = 60

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from autostage.runtime.data.samples import Samples
-from autostage.runtime.identity.record import DataProbe
+from autostage.runtime.output.identity import DataProbe
 
 _SAMPLES = 32
 _DEEPEST = 6

@@ -1,1 +1,1 @@
-"""Builds the user's model, or only one rank's share of it."""
+"""The user's model before it is divided: building it without weights, its modes and its masked means."""

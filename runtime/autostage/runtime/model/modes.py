@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from torch import nn
 
-from autostage.runtime.user_code import is_installed, is_user_file
+from autostage.runtime.user_code.frames import is_installed, is_user_file
 
 ModeCalls = list[tuple[nn.Module, bool]]
 

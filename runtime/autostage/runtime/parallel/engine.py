@@ -9,17 +9,17 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
+from autostage.runtime.capture.analysis.ordering import fault_in
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export import Tracer
-from autostage.runtime.capture.ordering import fault_in
+from autostage.runtime.capture.export.exporter import Tracer
 from autostage.runtime.capture.program import Program
-from autostage.runtime.capture.trace import capture
+from autostage.runtime.compile.speedups import Speedups
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
-from autostage.runtime.division.batch_norm import make_sync_batch_norm_plain
-from autostage.runtime.parallel.groups import Groups
-from autostage.runtime.parallel.share import Share
-from autostage.runtime.speedups import Speedups
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.division.exchange.batch_norm import make_sync_batch_norm_plain
+from autostage.runtime.tracer.trace import capture
 from autostage.runtime.training import Training
 
 

@@ -10,8 +10,8 @@ from autostage.api.documents.assignment import POD_IP_VARIABLE
 from autostage.api.documents.reports import MAX_MESSAGE_LENGTH, TERMINATION_LOG, Failure
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeAssignment
+from autostage.runtime.host.interfaces import use_interface_of
 from autostage.runtime.probing.launch import probe_pod, warm_up
-from autostage.runtime.process.interfaces import use_interface_of
 
 
 def _read(path: Path, pod: int) -> ProbeAssignment:

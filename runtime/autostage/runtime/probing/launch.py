@@ -10,8 +10,8 @@ import psutil
 from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeAssignment, ProbeResult
-from autostage.runtime.process import launcher
-from autostage.runtime.process.cores import core_shares
+from autostage.runtime.host.cores import core_shares
+from autostage.runtime.launcher import launcher
 from autostage.runtime.topology.visible import ordered_gpus
 
 INTERFACE_VARIABLES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -69,7 +69,7 @@ def _run(
 
 
 def _cuda_uuids() -> list[str]:
-    return launcher.call("autostage.runtime.process.local_gpus:cuda_uuids")
+    return launcher.call("autostage.runtime.worker.local_gpus:cuda_uuids")
 
 
 def _interfaces(address: str) -> dict[str, str]:

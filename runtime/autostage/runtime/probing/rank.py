@@ -11,12 +11,12 @@ import torch.distributed as dist
 from autostage.api.documents.reports import PEER_LOST
 from autostage.api.errors import UserError
 from autostage.api.probe import Finding, ProbeAssignment, ProbeResult, Trial
+from autostage.runtime.host.allocator import keep_freed_memory
+from autostage.runtime.host.cores import CoreShare, take_cores
+from autostage.runtime.launcher.child import Launcher
 from autostage.runtime.probing.sampling import trials_of
 from autostage.runtime.probing.timing import run_trial
-from autostage.runtime.process.allocator import keep_freed_memory
-from autostage.runtime.process.child import Launcher
-from autostage.runtime.process.cores import CoreShare, take_cores
-from autostage.runtime.user_code import summary
+from autostage.runtime.user_code.frames import summary
 
 _PATIENCE_SECONDS = 60
 

@@ -11,14 +11,14 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.profile import Profile
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.program import Program
-from autostage.runtime.capture.trace import trace_program
-from autostage.runtime.model.hollow import build_skeleton
-from autostage.runtime.process.allocator import keep_freed_memory
-from autostage.runtime.process.cores import core_shares, take_cores, usable_cores
+from autostage.runtime.host.allocator import keep_freed_memory
+from autostage.runtime.host.cores import core_shares, take_cores, usable_cores
+from autostage.runtime.model.deferred_init import build_skeleton
 from autostage.runtime.profiling.request import Request, blank_profile, sizes_to_measure, still_holds
 from autostage.runtime.profiling.subjects import op_subjects, whole_subjects
 from autostage.runtime.profiling.trials import run_trials
 from autostage.runtime.profiling.update import update_seconds_per_byte
+from autostage.runtime.tracer.trace import trace_program
 from autostage.runtime.training import Training
 
 _UPDATE_SHARE = 0.1

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autostage.runtime.capture.aliases import written_inputs
-from autostage.runtime.capture.dataflow import Dataflow
+from autostage.runtime.capture.analysis.aliases import written_inputs
+from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import arguments, kind, tensors, value
 from autostage.runtime.capture.sizes import SYMBOLIC, Values, expression
 from autostage.runtime.torch_private import tree_flatten, tree_unflatten

@@ -12,7 +12,7 @@ from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node
 from autostage.api.resources.job import JobSpec
 from autostage.api.resources.rules import divisors
-from autostage.runtime.storage.folder import store_report
+from autostage.runtime.output.folder import store_report
 
 
 @dataclass

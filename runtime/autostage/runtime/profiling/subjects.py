@@ -9,17 +9,17 @@ from torch import fx
 
 from autostage.api.documents.graph import Graph, Op, Scaled
 from autostage.api.resources.job import JobSpec, Precision
-from autostage.runtime.capture.dataflow import Dataflow
-from autostage.runtime.capture.export import autocast, checked_loss
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.costs.op_classes import gradient_counts
+from autostage.runtime.capture.export.exporter import autocast, checked_loss
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.regions import within_regions
-from autostage.runtime.capture.trace import training_layout
-from autostage.runtime.model.hollow import build_whole
-from autostage.runtime.profiling.classes import gradient_counts
+from autostage.runtime.model.deferred_init import build_whole
 from autostage.runtime.profiling.operands import Pool, operands
-from autostage.runtime.profiling.stopwatch import spare_bytes, timed
 from autostage.runtime.profiling.trials import Subject
+from autostage.runtime.timing.stopwatch import spare_bytes, timed
 from autostage.runtime.torch_private import tree_leaves
+from autostage.runtime.tracer.trace import training_layout
 from autostage.runtime.training import Training
 
 # FLOPs and bytes in a second, for a core and for a GPU. They only share the budget out.

@@ -5,10 +5,10 @@ from statistics import median
 import torch
 from torch import nn
 
-from autostage.runtime.model.known_optimizers import without_hooks
-from autostage.runtime.model.optimizer_factory import build_optimizer, prefer_fused
-from autostage.runtime.model.optimizer_trial import stand_ins
-from autostage.runtime.profiling.stopwatch import spare_bytes, timed
+from autostage.runtime.optim.factory import build_optimizer, prefer_fused
+from autostage.runtime.optim.known_optimizers import without_hooks
+from autostage.runtime.optim.trial import stand_ins
+from autostage.runtime.timing.stopwatch import spare_bytes, timed
 from autostage.runtime.training import Training
 
 # With gradients and state, the larger sample outgrows the caches.

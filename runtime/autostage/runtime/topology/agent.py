@@ -16,7 +16,7 @@ from urllib.parse import quote
 
 from autostage.api.errors import UserError
 from autostage.api.hardware.gpus import GPUS_ANNOTATION, NodeGpus
-from autostage.runtime import api_server
+from autostage.runtime.host import api_server
 from autostage.runtime.topology.nvml import read_gpus
 from autostage.runtime.topology.smi_matrix import read_matrix
 

@@ -8,7 +8,7 @@ from typing import Any
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.plan import Plan
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 
 TOLERANCE = 1e-4
 STEPS = 5

@@ -14,7 +14,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.user_code import blame_user, summary
+from autostage.runtime.user_code.frames import blame_user, summary
 from autostage.runtime.verification.check import TOLERANCE, Comparison, Difference
 from autostage.runtime.verification.plain_loop import PlainRun, Tensors, train_plainly, wide
 

@@ -1,0 +1,1 @@
+"""Facts about a traced program: aliases, gradient flow, legal cuts and the blocks that can be divided."""

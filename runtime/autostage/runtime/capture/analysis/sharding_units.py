@@ -1,0 +1,97 @@
+"""Which modules FSDP gathers as one, and in which dtype, where a stage runs the user's module."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from autostage.runtime.capture.analysis.blocks import find_blocks, self_contained
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.analysis.sparse_gradients import sparse_weights
+
+_SMALL_BYTES = 2**29
+
+
+@dataclass
+class Unit:
+    path: str
+    """Empty for the root."""
+    weights: list[str]
+    in_bf16: bool
+    stays_gathered: bool
+    """From its forward pass to its backward pass, as all that is outside the blocks does."""
+
+
+def replaceable_by_bf16(dataflow: Dataflow) -> set[str]:
+    """The weights of which the module's own code could be given a bf16 copy, and compute the same."""
+    program = dataflow.program
+    return {name for node, name in program.state.items() if node in dataflow.only_in_bf16} - program.inspected
+
+
+def gathers_blocks_without_graph(model: nn.Module) -> bool:
+    """Nothing says that every replica calls every block, so only size justifies it."""
+    return sum(parameter.nbytes for parameter in model.parameters()) > _SMALL_BYTES
+
+
+def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
+    """Inner ones first, and the root last. A weight that none of them lists stays whole on every replica.
+
+    A unit has one dtype. So that autocast's results stay as they are, a bf16 unit leaves out what is read in
+    fp32: a vector, such as a norm's, is replicated, and a matrix's module is a unit of its own.
+    """
+    blocks = find_blocks(model)
+    if dataflow is not None:
+        paths = self_contained(blocks, dataflow.program)
+    else:
+        paths = list(blocks) if gathers_blocks_without_graph(model) else []
+    sparse = sparse_weights(model, dataflow.program if dataflow else None)
+    left = {n: w for n, w in model.named_parameters() if w.ndim and not w.is_complex() and n not in sparse}
+    rounded = replaceable_by_bf16(dataflow) if dataflow else set()
+    units = []
+    for path in [*paths, ""]:
+        own = {name: left.pop(name) for name in _within(path, left)}
+        wide = [name for name, weight in own.items() if weight.ndim > 1 and name not in rounded]
+        owners = dict.fromkeys(name.rpartition(".")[0] for name in wide)
+        in_bf16 = (
+            dataflow is not None
+            and not rounded.isdisjoint(own)
+            and _can_stand_apart(model, owners, path, paths, dataflow)
+        )
+        for owner in sorted(owners, reverse=True) if in_bf16 else ():
+            inner = _within(owner, own)
+            units.append(Unit(owner, _of_one_dtype(inner, own), in_bf16=False, stays_gathered=not path))
+            own = {name: weight for name, weight in own.items() if name not in inner}
+        weights = [name for name in own if name in rounded or not in_bf16]
+        units.append(Unit(path, _of_one_dtype(weights, own), in_bf16, stays_gathered=not path))
+    return units
+
+
+def _of_one_dtype(names: list[str], weights: Mapping[str, nn.Parameter]) -> list[str]:
+    """FSDP reduces a unit's gradients as one tensor. The dtype that has most of their bytes is sharded."""
+    trained_bytes: Counter[torch.dtype] = Counter()
+    for weight in map(weights.__getitem__, names):
+        trained_bytes[weight.dtype] += weight.nbytes * weight.requires_grad
+    main = max(trained_bytes, key=trained_bytes.__getitem__, default=None)
+    return [name for name in names if not weights[name].requires_grad or weights[name].dtype == main]
+
+
+def _within(path: str, names: Collection[str]) -> list[str]:
+    return [name for name in names if not path or name.startswith(f"{path}.")]
+
+
+def _can_stand_apart(
+    model: nn.Module, owners: Collection[str], parent: str, blocks: Collection[str], dataflow: Dataflow
+) -> bool:
+    names: dict[nn.Parameter, list[str]] = {}
+    for name, weight in model.named_parameters(remove_duplicate=False) if owners else ():
+        names.setdefault(weight, []).append(name)
+    return (
+        parent not in owners
+        and not any(_within(owner, blocks) for owner in owners)
+        and all(
+            len(names[weight]) == 1 for owner in owners for weight in model.get_submodule(owner).parameters()
+        )
+        and (not owners or len(self_contained(owners, dataflow.program)) == len(owners))
+    )

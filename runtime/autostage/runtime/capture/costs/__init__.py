@@ -1,0 +1,1 @@
+"""The arithmetic and the memory of each op of a traced program."""

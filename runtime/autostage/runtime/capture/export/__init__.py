@@ -1,0 +1,1 @@
+"""Turns the user's loss into a `Program` with `torch.export`."""

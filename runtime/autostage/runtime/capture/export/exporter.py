@@ -1,0 +1,253 @@
+"""Traces the user's loss with `torch.export`, the same way in every process."""
+
+import builtins
+import logging
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
+from dataclasses import dataclass, replace
+from functools import partial
+from io import StringIO
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import fx, nn
+from torch.export import Dim, ExportedProgram
+
+from autostage.api.errors import UserError
+from autostage.api.resources.job import DeviceType, JobSpec, Precision
+from autostage.runtime import torch_private as private
+from autostage.runtime.capture.errors import Uncapturable
+from autostage.runtime.capture.export.autograd_uses import AutogradUses
+from autostage.runtime.capture.export.dtype_reads import DtypeReads
+from autostage.runtime.capture.export.lowering import MEAN_MARKER, divided_total, lower
+from autostage.runtime.capture.export.opaque import OpaqueCalls
+from autostage.runtime.capture.export.python_state import (
+    PassRecord,
+    StateChanged,
+    line_that_changes,
+    user_modules,
+)
+from autostage.runtime.capture.export.zero_probabilities import IdleChances
+from autostage.runtime.capture.program import Program
+from autostage.runtime.capture.regions import inline_regions
+from autostage.runtime.cuda.attention import FusedAttention
+from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
+from autostage.runtime.cuda.host_view import HostView
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.data.layout import Layout
+from autostage.runtime.model.masked_means import MAX_MEANS, MaskedMeans
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.frames import is_user_file, summary, user_line
+
+# Unlike any usual width or length, so that no other size is mistaken for the batch.
+TRACED_BATCH_SIZE = 11
+
+_Exported = tuple[ExportedProgram, OpaqueCalls]
+
+
+class ForwardFailed(Uncapturable):
+    """The forward pass raised under the tracer, and may do so on real tensors too."""
+
+
+def autocast(precision: Precision, device_type: str) -> AbstractContextManager[Any]:
+    return torch.autocast(device_type, torch.bfloat16) if precision == "bf16" else nullcontext()
+
+
+@contextmanager
+def host_autocast(precision: Precision, device_type: DeviceType) -> Iterator[None]:
+    """Gives tensors on the host the dtypes that they would have on the job's devices."""
+    with cuda_autocast_on_cpu() if device_type == "gpu" else nullcontext(), autocast(precision, "cpu"):
+        yield
+
+
+@contextmanager
+def gpu_calls(device_type: DeviceType, view: HostView) -> Iterator[None]:
+    """Right around a pass on the host, since the view looks at who calls it."""
+    with ExitStack() as stack:
+        if device_type == "gpu":
+            stack.enter_context(FusedAttention())
+            stack.enter_context(view.entered())
+        yield
+
+
+def checked_loss(loss: Any) -> torch.Tensor:
+    if not (isinstance(loss, torch.Tensor) and loss.ndim <= 1 and str(loss.numel()) == "1"):
+        got = "a tensor with several elements" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        raise UserError(
+            f"the loss must be one number, not {got}; put labels in the batch, or set "
+            "Training.loss, as in `lambda model, batch: F.cross_entropy(model(batch[0]), batch[1])`",
+            "InvalidLoss",
+        )
+    return loss.reshape(()) if loss.ndim else loss
+
+
+@dataclass
+class Tracer:
+    training: Training
+    model: nn.Module
+    layout: Layout
+    precision: Precision
+    device_type: DeviceType = "cpu"
+    """Where the program will run. The trace is on the host either way."""
+
+    @classmethod
+    def of_job(cls, training: Training, model: nn.Module, layout: Layout, spec: JobSpec) -> "Tracer":
+        return cls(training, model, layout, spec.training.precision, spec.devices.type)
+
+    def trace(self, fixed_batch_size: int | None = None) -> Program:
+        """The batch size stays symbolic unless it is given. Raises `Uncapturable`."""
+        view = HostView()
+        try:
+            return self._trace(fixed_batch_size, view)
+        except ForwardFailed:
+            if not view.has_claimed_gpu:
+                raise
+        # Its branch for GPUs may need a real one. The other is plain torch, which runs on any device.
+        return self._trace(fixed_batch_size, HostView(tensors_claim_gpu=False))
+
+    def _trace(self, fixed_batch_size: int | None, view: HostView) -> Program:
+        if not self.layout.regular:
+            raise Uncapturable("the batch is not made of tensors that each have one batch dimension")
+        example = self.layout.example(fixed_batch_size or TRACED_BATCH_SIZE)
+        unavailable = {path: _Unavailable(path) for path in self.layout.varying_extras}
+        example = replace(example, extras={**example.extras, **unavailable})
+        groups = self.layout.lengths + ([] if fixed_batch_size else [self.layout.batch_dimensions])
+        on_gpu, dtype_reads = self.device_type == "gpu", DtypeReads(self.model)
+        export = partial(self._export, example, groups, view, dtype_reads)
+        exported, opaque = self._without_state(export)
+        inline_regions(exported.graph_module, on_gpu)
+        opaque.restore(exported.graph)
+        program = lower(exported, self.model, example, self.layout.batch_dimensions, on_gpu)
+        program.inspected = dtype_reads.names
+        return program
+
+    def _without_state(self, export: Callable[[Any], _Exported]) -> _Exported:
+        """A pass that changes something in Python is traced again, to see whether the next one differs."""
+
+        def watched() -> tuple[PassRecord, _Exported]:
+            record = PassRecord(self.model, self.training.loss)
+            with record.around_export():
+                return record, export(record.watching)
+
+        first, result = watched()
+        if first.change is None:
+            return result
+        try:
+            second, again = watched()
+        except ForwardFailed:
+            raise first.change from None
+        if isinstance(second.change, StateChanged):
+            export(partial(line_that_changes, second.change, self.model, self.training.loss))
+        if second.change or first.calls != second.calls or not _are_alike(result, again):
+            raise second.change or first.change
+        return again
+
+    def _export(
+        self, example: Batch, groups: list[Any], view: HostView, dtype_reads: DtypeReads, watch: Any
+    ) -> _Exported:
+        opaque = OpaqueCalls()
+
+        def loss(model: nn.Module, tensors: list[torch.Tensor]) -> torch.Tensor:
+            for (first, first_dimension), *rest in filter(None, groups):
+                for index, dimension in rest:
+                    private.assume(tensors[index].shape[dimension] == tensors[first].shape[first_dimension])
+            means = MaskedMeans(
+                lambda total, count, guard: opaque.mark(MEAN_MARKER, divided_total, total, count, *guard)
+            )
+            batch = example.with_tensors(tensors).rebuild()
+            with (
+                opaque.recording(model),
+                private.trust_causal_hints(),
+                self._symbolic_len(),
+                AutogradUses(model),
+                IdleChances(),
+                watch(),
+                means,
+                dtype_reads.watching(),
+                gpu_calls(self.device_type, view),
+            ):
+                return checked_loss(self.training.compute_loss(model, batch))
+
+        dynamic: list[dict[int, Any]] = [{} for _ in example.tensors]
+        for index, dimension in (member for group in groups for member in group):
+            dynamic[index][dimension] = Dim.AUTO
+        # Cloned, as export would merge the two inputs in `labels = input_ids`.
+        inputs = ([tensor.clone() for tensor in example.tensors], torch.ones(MAX_MEANS))
+        try:
+            with _quiet(), host_autocast(self.precision, self.device_type):
+                root = _Root(self.model, loss)
+                return torch.export.export(root, inputs, dynamic_shapes=(dynamic, None), strict=False), opaque
+        except UserError:
+            raise
+        except Exception as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            innermost = [frame for frame in frames if is_user_file(frame.filename)][-1:]
+            # The user's line may only call a library's model, whose own line then says more.
+            where = ",".join(dict.fromkeys([user_line(frames), user_line(innermost)]))
+            if "DataDependent" in type(error).__name__:
+                raise Uncapturable(f"its control flow depends on the values in a tensor{where}") from error
+            raise ForwardFailed(f"it cannot be traced{where}: {summary(error)}") from error
+
+    @contextmanager
+    def _symbolic_len(self) -> Iterator[None]:
+        """The built-in `len(x)` must return an int, which would bake the batch size in."""
+
+        def symbolic_len(value: Any) -> Any:
+            return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else builtins.len(value)
+
+        with ExitStack() as stack:
+            for module in user_modules(self.model, self.training.loss):
+                if not hasattr(module, "len"):
+                    stack.enter_context(patch.object(module, "len", symbolic_len, create=True))
+            yield
+
+
+def _are_alike(first: _Exported, second: _Exported) -> bool:
+    (one, its_calls), (other, other_calls) = first, second
+
+    def is_same(a: Any, b: Any) -> bool:
+        return a is b or (type(a) is type(b) is torch.Tensor and a.dtype == b.dtype and a.equal(b))
+
+    return (
+        str(one.graph) == str(other.graph)
+        and its_calls.settings == other_calls.settings
+        and one.constants.keys() == other.constants.keys()
+        and all(is_same(value, other.constants[name]) for name, value in one.constants.items())
+    )
+
+
+class _Root(nn.Module):
+    def __init__(self, model: nn.Module, loss: Any) -> None:
+        super().__init__()
+        self.model, self.loss = model, loss
+
+    def forward(self, batch: list[torch.Tensor], scales: torch.Tensor) -> fx.Node:
+        return self.loss(self.model, batch)
+
+
+class _Unavailable:
+    """Stands in for a part of the batch that changes but is no tensor, such as a list of file names."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+
+    def _refuse(self, *_: Any) -> Any:
+        where = user_line(traceback.extract_stack())
+        raise Uncapturable(f"it reads {self._path}, which is not a tensor{where}")
+
+    __getitem__ = __iter__ = __len__ = __bool__ = __eq__ = __int__ = __float__ = __index__ = _refuse
+    __hash__ = object.__hash__
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A failed export prints the partial graph and advice that does not apply here."""
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
+            yield
+    finally:
+        logging.disable(logging.NOTSET)

@@ -1,0 +1,72 @@
+"""What reading a checkpoint is like in every format: tensors lie in rectangular chunks, in several files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from autostage.runtime.tensor_io.pieces import Piece, narrowed
+
+VALUES = "values"
+"""The key of what `PythonValues` dumps."""
+
+
+class Entry(NamedTuple):
+    dtype: torch.dtype | None
+    """None for an object."""
+    shape: tuple[int, ...]
+    chunks: np.ndarray
+    """A row for each: its file's number, its position and length there, its offsets and its sizes."""
+
+
+class Overlap(NamedTuple):
+    """The part of a chunk that lies in a piece."""
+
+    file: Path
+    position: int
+    length: int
+    chunk_shape: list[int]
+    in_chunk: list[int]
+    in_tensor: list[int]
+    into: torch.Tensor
+
+
+class Reader(ABC):
+    """Small enough to send to every rank. Its methods raise ValueError for damage."""
+
+    files: list[Path]
+    entries: dict[str, Entry]
+
+    @abstractmethod
+    def read(self, piece: Piece, advance: Callable[[], None]) -> None:
+        """Reads no byte outside the piece. The values are not to be trusted before `damage` has passed."""
+
+    @abstractmethod
+    def read_object(self, key: str, device: torch.device) -> Any:
+        """Any tensor in it that was on a GPU goes to `device`."""
+
+    @abstractmethod
+    def evidence(self, rank: int, ranks: int, advance: Callable[[], None]) -> torch.Tensor:
+        """This rank's integers about what it has read since the last call."""
+
+    @abstractmethod
+    def damage(self, evidence: torch.Tensor) -> str | None:
+        """What the sum of all ranks' evidence shows."""
+
+    def overlaps(self, piece: Piece) -> Iterator[Overlap]:
+        _, shape, chunks = self.entries[piece.key]
+        if not piece.values.numel():
+            return
+        origins, sizes = chunks[:, 3 : 3 + len(shape)], chunks[:, 3 + len(shape) :]
+        starts = np.maximum(origins, piece.offsets).astype(int)
+        lengths = np.minimum(origins + sizes, np.add(piece.offsets, piece.values.shape)).astype(int) - starts
+        for index in np.flatnonzero((lengths > 0).all(axis=1)):
+            (number, position, length), start = chunks[index, :3].tolist(), starts[index]
+            into = narrowed(piece.values, (start - piece.offsets).tolist(), lengths[index].tolist())
+            inside = (start - origins[index]).tolist()
+            yield Overlap(
+                self.files[number], position, length, sizes[index].tolist(), inside, start.tolist(), into
+            )

@@ -1,0 +1,244 @@
+"""Writes the trained model as safetensors under its own `state_dict` names, each rank some of the files."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from datetime import timedelta
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.model.deferred_init import build_whole, is_pretrained, standing_for, state_tensors
+from autostage.runtime.output.folder import OutputFolder
+from autostage.runtime.output.model_folder import replace_model
+from autostage.runtime.tensor_io.copies import as_bytes
+from autostage.runtime.tensor_io.files import writing
+from autostage.runtime.tensor_io.pieces import Piece, narrowed, pieces_of
+from autostage.runtime.tensor_io.progress import SharedProgress
+from autostage.runtime.tensor_io.safetensors_header import header_for
+from autostage.runtime.training import Training
+from autostage.runtime.user_code import plain_values
+from autostage.runtime.user_code.frames import blame_user
+from autostage.runtime.weights import extra_state
+from autostage.runtime.weights.extra_state import EXTRA_STATE_FILE, is_dense
+from autostage.runtime.weights.loading import INDEX_FILE, computed_keys, read_state_dict, state_names
+
+_FILE_BYTES = 2 * 2**30
+_SMALLEST_FILE_BYTES = 2**18
+_LONGEST_WAIT = timedelta(days=1)
+"""For a rank that is still writing. The watchdog ends the gang if it hangs."""
+
+_Box = tuple[tuple[int, ...], tuple[int, ...]]
+"""A piece's offsets and sizes."""
+
+
+class _Tensor(NamedTuple):
+    key: str
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    holders: dict[_Box, list[int]]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def senders(self, writer: int) -> list[tuple[_Box, int]]:
+        """The nearest holder of each piece, which is the writer itself where it can be."""
+        return [(box, min(ranks, key=lambda r: abs(r - writer))) for box, ranks in self.holders.items()]
+
+
+def write_model(
+    folder: OutputFolder, model: nn.Module, share: Share, training: Training, progress: SharedProgress
+) -> None:
+    """Every rank calls this. `model/` appears only once it is complete."""
+    partial, entries = folder.partial(folder.root, "model"), extra_state.gather(model, share)
+    has_hooks = bool(computed_keys(model))
+    if has_hooks:
+        writer = _Writer(
+            {n: [n] for n, tensor in state_tensors(model).items() if is_dense(tensor)}, {}, share
+        )
+    else:
+        writer = _Writer(state_names(model), {k: v for k, v in entries.items() if is_dense(v)}, share)
+    with progress.shared():
+        partial.mkdir(exist_ok=True)
+        writer.write(partial, progress.advance)
+    with progress.shared():
+        if share.groups.rank == 0:
+            writer.write_index(partial)
+            if has_hooks:
+                with standing_for(model, training.model) as factory:
+                    entries = _through_hooks(partial, factory, entries, progress.advance)
+                _write_whole(partial, {k: v for k, v in entries.items() if is_dense(v)}, progress.advance)
+            if others := {k: plain_values.to_json(v) for k, v in entries.items() if not is_dense(v)}:
+                (partial / EXTRA_STATE_FILE).write_text(json.dumps({"version": 1, "entries": others}))
+            _write_configuration(partial, model)
+            if training.on_save:
+                with blame_user("Training.on_save"):
+                    training.on_save(partial)
+            replace_model(folder, partial, progress.advance)
+
+
+def _through_hooks(
+    folder: Path, factory: Callable[[], nn.Module], entries: dict[str, Any], advance: Callable[[], None]
+) -> dict[str, Any]:
+    """The `state_dict` of a whole model with the tensors in `folder`, which it takes out of there."""
+    model = build_whole(factory, 0, advance)
+    tensors = state_tensors(model)
+    for name, values in read_state_dict(folder).items():
+        if name in tensors:
+            tensors[name].data = values
+        else:
+            path, _, leaf = name.rpartition(".")
+            model.get_submodule(path).register_buffer(leaf, values)
+    extra_state.restore(model, plain_values.loads(plain_values.dumps(entries)))
+    for file in list(folder.iterdir()):
+        file.unlink()
+    with blame_user("the model's state_dict"):
+        return model.state_dict()
+
+
+def _write_whole(folder: Path, tensors: dict[str, torch.Tensor], advance: Callable[[], None]) -> None:
+    tensors = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
+    with writing(folder / "model.safetensors", advance) as file:
+        file.write(header_for({key: (tensor.shape, tensor.dtype) for key, tensor in tensors.items()}))
+        for tensor in tensors.values():
+            file.write(as_bytes(tensor.detach().cpu()).numpy().data)
+
+
+class _Writer:
+    """A tensor cannot span files, nor can nodes safely share one, so each tensor goes to one rank."""
+
+    def __init__(self, keys: dict[str, list[str]], extra: dict[str, torch.Tensor], share: Share) -> None:
+        """`keys` are those of the share's tensors. Only rank 0 has the `extra` ones."""
+        self._groups = groups = share.groups
+        self._pieces = {
+            (name, (piece.offsets, tuple(piece.values.shape))): piece
+            for name, tensor in share.tensors.items()
+            if name in keys and _speaks_for(share, name)
+            for piece in pieces_of(share, name, name, tensor)
+        }
+        for key, tensor in extra.items():
+            self._pieces[key, ((0,) * tensor.ndim, tuple(tensor.shape))] = Piece.whole(key, tensor)
+        self._queues = self._assign(self._survey(keys), share)
+        self._files = _name_files(self._queues)
+        sends = any(
+            sender != writer
+            for writer, queue in enumerate(self._queues)
+            for tensor in queue
+            for _, sender in tensor.senders(writer)
+        )
+        self._group = groups.own([list(range(groups.plan.devices))], "gloo", _LONGEST_WAIT) if sends else None
+
+    def write(self, folder: Path, advance: Callable[[], None]) -> None:
+        """In each turn every rank collects one tensor and appends it to its file."""
+        firsts = {tensors[0].key: name for name, tensors in self._files.items()}
+        with ExitStack() as open_file:
+            for turn in zip_longest(*self._queues):
+                whole = self._collect(turn)
+                advance()
+                if whole is None:
+                    continue
+                if name := firsts.get(turn[self._groups.rank].key):
+                    open_file.close()
+                    file = open_file.enter_context(writing(folder / name, advance))
+                    file.write(header_for({t.key: (t.shape, t.dtype) for t in self._files[name]}))
+                file.write(as_bytes(whole).numpy().data)
+                del whole
+
+    def write_index(self, folder: Path) -> None:
+        if len(self._files) > 1:
+            names = {tensor.key: name for name, tensors in self._files.items() for tensor in tensors}
+            size = sum(tensor.nbytes for queue in self._queues for tensor in queue)
+            index = {"metadata": {"total_size": size}, "weight_map": names}
+            (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+    def _survey(self, keys: dict[str, list[str]]) -> list[_Tensor]:
+        held: list[Any] = [None] * self._groups.plan.devices
+        own = [(*place, piece.whole_shape, piece.values.dtype) for place, piece in self._pieces.items()]
+        dist.all_gather_object(held, own, self._groups.host)
+        tensors: dict[str, _Tensor] = {}
+        for rank, pieces in enumerate(held):
+            for name, box, shape, dtype in pieces:
+                tensor = tensors.setdefault(name, _Tensor(name, name, shape, dtype, defaultdict(list)))
+                tensor.holders[box].append(rank)
+        # A tied weight goes under each of its names, so that a strict load_state_dict takes the files.
+        return [
+            tensor._replace(key=key) for name, tensor in tensors.items() for key in keys.get(name, [name])
+        ]
+
+    def _assign(self, tensors: list[_Tensor], share: Share) -> list[list[_Tensor]]:
+        """Largest first, each to the rank of its stages that has least to write so far."""
+        plan = self._groups.plan
+        queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
+        loads, stages = [0] * plan.devices, [plan.dims.position(rank)[0] for rank in range(plan.devices)]
+        for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
+            ranks = (rank for rank, stage in enumerate(stages) if stage in share.stages.get(tensor.name, [0]))
+            writer = min(ranks, key=lambda rank: loads[rank] if loads[rank] >= _SMALLEST_FILE_BYTES else 0)
+            queues[writer].append(tensor)
+            loads[writer] += tensor.nbytes
+        # Wide dtypes first, so that every tensor is aligned in its file.
+        return [sorted(queue, key=lambda tensor: -tensor.dtype.itemsize) for queue in queues]
+
+    def _collect(self, turn: tuple[_Tensor | None, ...]) -> torch.Tensor | None:
+        """Receives are posted before any send, so no two ranks wait for each other."""
+        rank, whole, arriving = self._groups.rank, None, []
+        if own := turn[rank]:
+            whole = torch.empty(own.shape, dtype=own.dtype)
+            for tag, (box, sender) in enumerate(own.senders(rank)):
+                part = narrowed(whole, *box)
+                if sender == rank:
+                    part.copy_(self._pieces[own.name, box].values)
+                elif part.numel():
+                    staged = part if part.is_contiguous() else torch.empty(part.shape, dtype=part.dtype)
+                    arriving.append((dist.irecv(as_bytes(staged), sender, self._group, tag), staged, part))
+        for writer in [*range(rank + 1, len(turn)), *range(rank)]:
+            if (tensor := turn[writer]) and tensor.nbytes:
+                for tag, (box, sender) in enumerate(tensor.senders(writer)):
+                    if sender == rank:
+                        values = self._pieces[tensor.name, box].values
+                        dist.send(as_bytes(values.cpu()), writer, self._group, tag)
+        for work, staged, part in arriving:
+            assert work
+            work.wait()
+            if staged is not part:
+                part.copy_(staged)
+        return whole
+
+
+def _speaks_for(share: Share, name: str) -> bool:
+    """Copies of a weight are equal. A buffer is taken from the first replica."""
+    groups, stages = share.groups, share.stages.get(name, [0])
+    if isinstance(share.tensors[name], nn.Parameter):
+        return groups.stage in stages
+    return (groups.stage, groups.replica) == (stages[0], 0)
+
+
+def _name_files(queues: list[list[_Tensor]]) -> dict[str, list[_Tensor]]:
+    """The layout that `from_pretrained` reads."""
+    files: list[list[_Tensor]] = []
+    for queue in queues:
+        size = _FILE_BYTES
+        for tensor in queue:
+            if size >= _FILE_BYTES:
+                files.append([])
+                size = 0
+            files[-1].append(tensor)
+            size += tensor.nbytes
+    if len(files) == 1:
+        return {"model.safetensors": files[0]}
+    return {f"model-{n:05d}-of-{len(files):05d}.safetensors": file for n, file in enumerate(files, 1)}
+
+
+def _write_configuration(folder: Path, model: Any) -> None:
+    if is_pretrained(model):
+        model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
+        model.config.dtype = next(model.parameters()).dtype
+        model.config.save_pretrained(folder)

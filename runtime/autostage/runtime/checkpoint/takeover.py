@@ -1,0 +1,157 @@
+"""Whether a job may have its output folder: it goes on with the run there, moves it aside, or is refused."""
+
+import itertools
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.output_files import METRICS_FILE
+from autostage.api.errors import UserError
+from autostage.runtime.entrypoint import load_training
+from autostage.runtime.identity.job import Job
+from autostage.runtime.output.checkpoints import Checkpoint, committed, in_the_way, newest_manifest, step_of
+from autostage.runtime.output.folder import (
+    REPORTS,
+    RUN_FILE,
+    OutputFolder,
+    RunRecord,
+    not_ours,
+    sync,
+    write_atomically,
+)
+from autostage.runtime.output.model_folder import finish_replacing
+
+_PREVIOUS = "previous"
+_MOVING = ".previous.partial"
+"""While it exists, a run is being moved aside, and whichever job comes next completes that."""
+_LONGEST_LIST = 500
+
+
+def check_job(_launcher: Any, assignment: Assignment) -> None:
+    """A task of the launcher, so that a refusal comes before the trace. It writes nothing."""
+    folder, training = OutputFolder.of(assignment), load_training(assignment)
+    with suppress(OSError):  # A trace pod may be unable to read what the ranks can. They check again.
+        if not (folder.root / _MOVING).exists():
+            _must_restart(folder, Job(assignment, training), compare_models=True)
+
+
+def take_over(folder: OutputFolder, job: Job) -> Path | None:
+    """For rank 0, before it reads a checkpoint. Returns where it has moved an earlier run."""
+    folder.check_not_superseded()
+    # The ranks compare the model that they build anyway, but then it is too late to restart.
+    restarts = job.assignment.when_changed == "Restart"
+    if (folder.root / _MOVING).exists() or _must_restart(folder, job, compare_models=restarts):
+        return _move_aside(folder)
+    return None
+
+
+def _must_restart(folder: OutputFolder, job: Job, compare_models: bool) -> bool:
+    assignment, record, saved = job.assignment, folder.record(), committed(folder)
+    newest = newest_manifest(folder)
+    _refuse_users_files(folder, record is not None or bool(saved), assignment.spec.training.steps)
+    if not saved and not folder.holds_model():
+        return False  # No run has got far enough to lose anything.
+    same_job = record is not None and record.run_id == assignment.run_id != ""
+    changes, obstacles = [], []
+    if stored := (newest and newest.identity) or (record and record.identity):
+        changes = job.differences_from(stored)
+    elif newest and not same_job:
+        changes = _changes_from_version_1(newest, job)
+    if not saved:
+        obstacles.append("its model is finished and it has no checkpoint to go on from")
+    if newest:
+        obstacles += _obstacles(newest, job, compare_models and not same_job)
+    policy = assignment.when_changed
+    if not obstacles and (not changes or policy == "Resume"):
+        return False
+    if policy == "Restart" and not same_job:  # A job restarts once, so that it never discards its own steps.
+        _refuse_moving_weights(folder, job)
+        return True
+    raise _refusal(folder, [*obstacles, *changes], can_resume=not obstacles, same_job=same_job)
+
+
+def _changes_from_version_1(checkpoint: Checkpoint, job: Job) -> list[str]:
+    """It recorded no identity, but its checkpoints show two of the settings."""
+    settings, changes = job.assignment.spec.training, []
+    if checkpoint.seed != settings.seed:
+        changes.append(f"training.seed was {checkpoint.seed} and is {settings.seed}")
+    if checkpoint.samples != checkpoint.step * settings.global_batch_size:
+        size = checkpoint.samples / checkpoint.step
+        changes.append(f"training.globalBatchSize was {size:g} and is {settings.global_batch_size}")
+    return changes
+
+
+def _obstacles(checkpoint: Checkpoint, job: Job, compare_models: bool) -> list[str]:
+    """What no job can go on in spite of."""
+    steps, found = job.assignment.spec.training.steps, []
+    if checkpoint.step > steps:
+        found.append(
+            f"it has trained {checkpoint.step} steps, so it is already past training.steps ({steps})"
+        )
+    if compare_models and checkpoint.model != job.model:
+        found.append(f"it is of a different model (a {checkpoint.model_class} with other layers or sizes)")
+    known = checkpoint.identity.optimizer.get("class") if checkpoint.identity else checkpoint.optimizer_class
+    if (optimizer := job.identity.optimizer.get("class", known)) != known == checkpoint.optimizer_class:
+        found.append(f"it holds the state of {known}, not of {optimizer}")
+    return found
+
+
+def _refusal(folder: OutputFolder, reasons: list[str], can_resume: bool, same_job: bool) -> UserError:
+    listed = "; ".join(reasons)
+    if len(listed) > _LONGEST_LIST:  # A pod's message is cut short, and the remedy must survive.
+        listed = f"{listed[:_LONGEST_LIST]}..."
+    holds = "this job as it was when it saved" if same_job else "another run"
+    resume = "to Resume to go on from its checkpoint with these changes, or " if can_resume else ""
+    return UserError(
+        f"{folder.root} holds {holds}: {listed}. Nothing was changed; choose another output folder, or set "
+        f"output.onChange (locally --on-change) {resume}to Restart to move it aside and start again",
+        "OutputChanged",
+    )
+
+
+def _refuse_users_files(folder: OutputFolder, holds_run: bool, steps: int) -> None:
+    taken = [] if holds_run else [p for p in (folder.model, folder.root / METRICS_FILE) if p.exists()]
+    taken += [path for path in (folder.model, folder.checkpoints) if path.is_file()]
+    taken += [folder.model] if folder.model.is_symlink() else []
+    taken += [path for path in in_the_way(folder) if 0 < step_of(path) <= steps]
+    if taken:
+        raise not_ours(taken[0])
+
+
+def _refuse_moving_weights(folder: OutputFolder, job: Job) -> None:
+    if job.training.weights and Path(job.training.weights).resolve().is_relative_to(folder.model.resolve()):
+        raise UserError(
+            f"Training.weights is in {folder.model}, which Restart would move aside; copy the weights "
+            "elsewhere, or choose another output folder",
+            "OutputChanged",
+        )
+
+
+def _move_aside(folder: OutputFolder) -> Path:
+    """Each step can be repeated, so a kill at any moment leaves the rest to the next attempt."""
+    root, moving = folder.root, folder.root / _MOVING
+    if (root / _PREVIOUS).is_file():
+        raise not_ours(root / _PREVIOUS)
+    finish_replacing(folder, lambda: None)
+    foreign = folder.foreign_reports(holds_run=True)
+    (moving / "checkpoints").mkdir(parents=True, exist_ok=True)
+    if (root / RUN_FILE).exists() and not (moving / RUN_FILE).exists():
+        write_atomically(moving / RUN_FILE, (root / RUN_FILE).read_text())
+    sync(moving)
+    sync(root)
+    # From here on the old run, should it still be alive, is shut out.
+    folder.write_record(RunRecord(run_id=folder.owner.run_id, attempt=folder.owner.attempt, foreign=foreign))
+    reports = [root / name for name in REPORTS if name not in foreign]
+    for path in (folder.model, root / METRICS_FILE, *reports, *committed(folder)):
+        with suppress(FileNotFoundError):
+            path.rename(moving / path.relative_to(root))
+    for changed in filter(Path.exists, (folder.checkpoints, moving / "checkpoints", moving)):
+        sync(changed)
+    (root / _PREVIOUS).mkdir(exist_ok=True)
+    aside = next(
+        path for number in itertools.count(1) if not (path := root / _PREVIOUS / str(number)).exists()
+    )
+    moving.rename(aside)
+    sync(root)
+    return aside

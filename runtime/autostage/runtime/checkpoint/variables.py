@@ -1,0 +1,94 @@
+"""What a step may change outside the model's tensors: a counter that anneals the loss, a hook's average."""
+
+import random
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from autostage.runtime.checkpoint.scopes import Scope, scopes
+from autostage.runtime.data.samples import Samples
+from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks
+from autostage.runtime.user_code.plain_numbers import numbers_in
+from autostage.runtime.user_code.references import reachable
+from autostage.runtime.user_code.stale_models import built_modules
+
+_Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
+_NUMBER = bool | int | float
+
+
+class Variables:
+    """In the closures, globals, classes and objects that the code of a step reaches.
+
+    What the data reaches is left out, since reading it again restores that. Only the numbers of a data set
+    that is not read again, such as a curriculum's level, are kept.
+    """
+
+    def __init__(self, roots: dict[str, Any], saved_apart: Sequence[Any], data: Sequence[Samples]) -> None:
+        self._roots, self._closed = roots, {id(each) for each in (*saved_apart, *built_modules())}
+        self._data, self._replayed = dict[int, Any](), set[object]()
+        for samples in data if roots else ():
+            sources = [samples.dataset, samples.collate_fn]
+            reached = [value for value, _ in reachable(sources)]
+            reached += [held for value in reached for held in _attributes(value)]
+            self._data |= {id(value): value for value in reached}
+            if samples.sequential:
+                self._replayed |= {*map(id, reached), *(number.place for number in numbers_in(sources))}
+
+    def values(self) -> Iterator[tuple[tuple[str, Any], Any]]:
+        for scope in self._scopes():
+            for key in scope.keys:
+                value = scope.get(key)
+                if self._is_value(value) and self._is_kept(scope, key, value):
+                    yield (scope.name, key), value
+
+    def restore(self, stored: dict[tuple[str, Any], Any]) -> None:
+        found = {scope.name: scope for scope in self._scopes()} if stored else {}
+        for (name, key), value in stored.items():
+            if name in found:
+                found[name].restore(key, value)
+
+    def _scopes(self) -> Iterator[Scope]:
+        return scopes(self._roots, self._closed, self._is_value)
+
+    def _is_value(self, value: Any) -> bool:
+        return id(value) not in self._data and is_data(value)
+
+    def _is_kept(self, scope: Scope, key: Any, value: Any) -> bool:
+        if isinstance(value, bool):  # What a flag guards, such as opening a log, this process has yet to do.
+            return False
+        if isinstance(value, _NUMBER):
+            return self._replayed.isdisjoint([id(scope.holder), (id(scope.holder), key)])
+        return id(scope.holder) not in self._data
+
+
+def _attributes(value: Any) -> Iterator[Any]:
+    """Unlike `vars`, this wakes no lazy proxy."""
+    with suppress(AttributeError, TypeError):
+        yield object.__getattribute__(value, "__dict__")
+
+
+def code_in(model: nn.Module) -> dict[str, Any]:
+    """The roots that a model's modules hold: their classes, their hooks, and attributes that are objects."""
+    roots = {}
+    for path, module in model.named_modules():
+        roots[f"model/{path}/class"] = type(module)
+        hooks = [hook for table in forward_hooks(module) for hook in table.values()]
+        roots |= {f"model/{path}/hook {index}": hook for index, hook in enumerate(hooks)}
+        held = ((name, value) for name, value in vars(module).items() if name not in MODULE_REGISTRIES)
+        roots |= {f"model/{path}/{name}": value for name, value in held if not is_data(value)}
+    return roots
+
+
+def is_data(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(is_data, value.items()))
+    if isinstance(value, list | tuple | set | deque):
+        return all(map(is_data, value))
+    if type(value) is torch.Tensor:
+        return not value.requires_grad
+    return value is None or isinstance(value, _NUMBER | str | np.ndarray | np.generic | _Generator)

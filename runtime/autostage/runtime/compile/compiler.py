@@ -1,0 +1,76 @@
+"""`torch.compile`, with eager execution for whatever it fails on."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from autostage.runtime import torch_private as private
+from autostage.runtime.compile.patience import Patience
+from autostage.runtime.user_code.frames import summary
+
+BACKEND = "inductor"
+_MOST_VARIANTS = 6
+"""Of one function. More mean that it depends on something that keeps changing, such as a counter."""
+
+
+class Compiler:
+    """One for each process, since torch's settings are."""
+
+    def __init__(self, varying: bool, patience: Patience, note: Callable[[str], None]) -> None:
+        """With `varying`, the code takes any sizes from the start."""
+        self.varying, self.note = varying, note
+        self.compilations = self.compiled_functions = 0
+        self._patience = patience
+        self._shared: dict[str, Compiled] = {}
+        private.configure_compiler(self._began, patience.end)
+        # The lock of inductor's progress bars would be a semaphore, which a rank's quick exit leaks.
+        getattr(torch.hub.tqdm, "set_lock", lambda _: None)(threading.RLock())
+
+    def shared(self, key: str, name: str, function: Callable[..., Any]) -> "Compiled":
+        """Functions with one key do the same, so that repeated layers are compiled once."""
+        if key not in self._shared:
+            self._shared[key] = Compiled(self, name, function)
+        return self._shared[key]
+
+    def _began(self) -> None:
+        self.compilations += 1
+        self._patience.begin()
+
+
+class Compiled:
+    """Like arguments always get the same code, or a recomputed pass would save other tensors."""
+
+    def __init__(self, compiler: Compiler, name: str, function: Callable[..., Any]) -> None:
+        self._compiler, self._name, self._eager = compiler, name, function
+        # As one graph, so that nothing has run yet when a compilation fails.
+        self._compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=compiler.varying)
+        self._variants, self._has_run, self._closed = 0, False, False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self._closed and not self._has_run:
+            return self._eager(*args, **kwargs)
+        if self._closed:
+            with torch.compiler.set_stance("eager_on_recompile"):
+                return self._compiled(*args, **kwargs)
+        compiler, before = self._compiler, self._compiler.compilations
+        try:
+            result = self._compiled(*args, **kwargs)
+        except Exception as error:
+            if not private.is_compile_error(error):
+                raise
+            self._close(summary(error))
+        else:
+            compiler.compiled_functions += not self._has_run
+            self._has_run = True
+            self._variants += compiler.compilations > before
+            if self._variants == _MOST_VARIANTS:
+                self._close("it would be compiled again and again")
+            return result
+        return self(*args, **kwargs)
+
+    def _close(self, cause: str) -> None:
+        self._closed = True
+        extent = " for new inputs" if self._has_run else ""
+        self._compiler.note(f"{self._name} runs eagerly{extent}: {cause:.200}")

@@ -1,0 +1,65 @@
+"""Runs a fragment's graph as a few functions, which can each be compiled or put on a stream."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+from torch import fx, nn
+
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+
+
+@dataclass
+class Body:
+    """A fragment's graph, as it runs on this rank."""
+
+    graph: fx.Graph
+    origins: dict[fx.Node, fx.Node]
+    """The traced node behind each of the graph's. Those that a rewrite added have none."""
+    dataflow: Dataflow
+
+    @property
+    def calls(self) -> list[fx.Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+
+Speedup = Callable[[Body], Callable[..., Any]]
+"""Makes a faster function with the graph's arguments and results."""
+
+
+class Piece:
+    def __init__(self, nodes: Sequence[fx.Node]) -> None:
+        self.nodes, own = nodes, set(nodes)
+        read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
+        self.inputs = [source for source in read if source not in own]
+        self.outputs = [node for node in nodes if not own.issuperset(node.users)]
+        graph = fx.Graph()
+        copies = {node: graph.placeholder(node.name) for node in self.inputs}
+        for node in nodes:
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+        graph.output(tuple(copies[node] for node in self.outputs))
+        self.function: Callable[..., Any] = fx.GraphModule(nn.Module(), graph).forward
+
+
+class InOrder:
+    """Calls the pieces one after the other, and lets go of each value after its last reader."""
+
+    def __init__(self, graph: fx.Graph, pieces: Sequence[Piece]) -> None:
+        self.pieces = pieces
+        self._arguments = [node for node in graph.nodes if node.op == "placeholder"]
+        self._results = cast(Sequence[fx.Node], graph.output_node().args[0])
+        last_reader = {node: index for index, piece in enumerate(pieces) for node in piece.inputs}
+        self._spent: list[list[fx.Node]] = [[] for _ in pieces]
+        for node in last_reader.keys() - set(self._results):
+            self._spent[last_reader[node]].append(node)
+
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        values = dict(zip(self._arguments, arguments, strict=True))
+        for index, piece in enumerate(self.pieces):
+            values.update(zip(piece.outputs, self.run(index, [values[n] for n in piece.inputs]), strict=True))
+            for node in self._spent[index]:
+                del values[node]
+        return tuple(values[node] for node in self._results)
+
+    def run(self, index: int, inputs: list[Any]) -> Sequence[Any]:
+        return self.pieces[index].function(*inputs)

@@ -1,0 +1,132 @@
+"""Gives a rank's engine what its plan asks for: compiled code, streams or both."""
+
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.encoding.units import format_seconds
+from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.compile.cache import CodeCache
+from autostage.runtime.compile.compiler import Compiler
+from autostage.runtime.compile.graphs import compile_pieces, compiled_graph
+from autostage.runtime.compile.patience import Patience
+from autostage.runtime.compile.pieces import Body
+from autostage.runtime.compile.streams.replay import Replayed, can_replay
+from autostage.runtime.compile.toolchain import describe_target, missing_tool
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.output.folder import OutputFolder
+
+_LONGEST_WAIT = timedelta(days=1)
+"""For another stage's compilation. That rank's own watchdog ends the gang if it hangs."""
+_MOST_NOTES = 8
+
+
+class Speedups:
+    def __init__(
+        self,
+        groups: Groups,
+        settings: TrainingSettings,
+        varying: bool,
+        tick: Callable[[], None],
+        say: Callable[[str], None],
+    ) -> None:
+        """Every rank makes one. `varying` says that the batches differ in length."""
+        self._groups, self._plan, self._varying, self._say = groups, groups.plan, varying, say
+        self._precision = settings.precision
+        self._notes: list[str] | None = []
+        self._cache: CodeCache | None = None
+        self._restored, self._began = False, 0.0
+        self._patience = Patience(tick)
+        self._waiting_room = dist.new_group(timeout=_LONGEST_WAIT, backend="gloo")
+        self.compiler: Compiler | None = None
+        missing = missing_tool(groups.device.type == "cpu") if self._plan.compiled else None
+        if missing and settings.compile:
+            raise UserError(
+                f"training.compile is true, but torch.compile needs {missing}, which is not installed; "
+                "add it to the image, or set training.compile to false",
+                "CannotCompile",
+            )
+        # Replicas must rehearse alike, so one rank that cannot compile decides for all.
+        if lacking := next(filter(None, self._gathered(missing)), None):
+            say(f"Training runs eagerly, since torch.compile needs {lacking}.")
+        elif self._plan.compiled:
+            self.compiler = Compiler(varying, self._patience, self.note)
+
+    def __call__(self, body: Body) -> Callable[..., Any]:
+        """A `Speedup`."""
+        plan = self._plan
+        if not plan.streams:
+            assert self.compiler
+            return compiled_graph(self.compiler, body)
+        from autostage.runtime.compile.streams.runner import OnStreams, tasks_of  # scipy is slow to import.
+
+        function = OnStreams(body, tasks_of(body, plan.micro_batch_size))
+        if self.compiler:
+            compile_pieces(self.compiler, body, list(function.pieces))
+        steady = not (self._varying or plan.sharded)  # FSDP moves the weights.
+        return Replayed(body, function, self.note) if steady and can_replay(body) else function
+
+    def note(self, text: str) -> None:
+        if self._notes is None:
+            self._say(f"Stage {self._groups.stage}: {text}.")
+        else:
+            self._notes.append(text)
+
+    def warm_up(self, folder: OutputFolder | None, rehearse: Callable[[], None]) -> None:
+        """Returns once every rank is ready, so that no transfer times out on one that still compiles."""
+        self._began = time.perf_counter()
+        if folder and self.compiler:
+            self._cache = CodeCache(folder, self._groups.stage, self._cache_key(), self.note)
+            self._restored = self._cache.restore()
+        rehearse()
+        self._patience.begin(_LONGEST_WAIT.total_seconds())
+        dist.barrier(self._waiting_room)
+        self._patience.end()
+
+    def after_first_step(self) -> None:
+        """Some code is compiled only as the first step reaches it."""
+        groups, cache, seconds = self._groups, self._cache, time.perf_counter() - self._began
+        archives = self._gathered(cache and cache.archive.name)
+        if cache and archives.index(cache.archive.name) == groups.rank:
+            cache.store()
+        functions = self.compiler.compiled_functions if self.compiler else 0
+        reports = self._gathered((groups.stage, functions, self._restored, self._notes))
+        self._notes = None
+        notes = {f"Stage {stage}: {text}.": None for stage, _, _, texts in reports for text in texts}
+        for note in list(notes)[:_MOST_NOTES]:
+            self._say(note)
+        if len(notes) > _MOST_NOTES:
+            self._say(f"{len(notes) - _MOST_NOTES} more such notes are left out.")
+        if not self.compiler:
+            return
+        if count := sum({stage: functions for stage, functions, _, _ in reports}.values()):
+            source = " from the cache" if all(restored for _, _, restored, _ in reports) else ""
+            parts = f"{count} part{'s' * (count > 1)}"
+            self._say(f"Compiled {parts}{source}; with the first step it took {format_seconds(seconds)}.")
+        else:
+            self._say("Nothing was compiled.")
+
+    def close(self) -> None:
+        self._patience.close()
+        if self._cache:
+            self._cache.close()
+
+    def _gathered(self, own: Any) -> list[Any]:
+        gathered = [None] * self._plan.devices
+        dist.all_gather_object(gathered, own, self._waiting_room)
+        return gathered
+
+    def _cache_key(self) -> object:
+        plan, groups = self._plan, self._groups
+        return (
+            describe_target(groups.device),
+            torch.get_num_threads(),
+            (plan.fingerprint, self._precision, plan.tensor, plan.sharded, plan.streams, plan.op_order),
+            plan.pass_sizes[groups.replica * plan.microbatches],
+            [(chunk.start, chunk.stop) for chunk in plan.chunks if chunk.stage == groups.stage],
+        )

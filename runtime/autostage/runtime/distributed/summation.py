@@ -1,0 +1,106 @@
+"""Takes gradients up through the tiers, across, and down again, while the backward pass goes on.
+
+Every rank must issue a group's collectives in the same order. On CPUs each direction has a thread and groups
+of its own. NCCL needs one order over all groups, so on GPUs the caller issues them, on a side stream.
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Protocol
+
+import torch
+import torch.distributed as dist
+
+from autostage.runtime.distributed.tiers import Tier
+
+Wait = Callable[[], object]
+_SMALL_BYTES = 2**18
+
+
+class Across(Protocol):
+    def begin(self, part: torch.Tensor) -> Wait:
+        """After the wait, `part` holds the sum over all domains."""
+
+
+class AllReduce:
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group = group
+
+    def begin(self, part: torch.Tensor) -> Wait:
+        wait: Wait = dist.all_reduce(part, group=self._group, async_op=True).wait
+        return wait
+
+
+class Summation:
+    def __init__(
+        self,
+        tiers: Sequence[Tier],
+        across: Across | None,
+        via_host: bool,
+        piece_bytes: int,
+        device: torch.device,
+    ) -> None:
+        """A rank that owns no part in one tier has no later ones, and no `across`."""
+        self._tiers, self._across, self._piece_bytes = tiers, across, piece_bytes
+        self._via_host = via_host
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._up, self._down = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._pending: list[Wait] = []
+
+    def start(self, gradients: torch.Tensor) -> None:
+        """Of a flat tensor, which is summed in place. The caller keeps it until `finish`."""
+        for piece in gradients.tensor_split(max(round(gradients.nbytes / self._piece_bytes), 1)):
+            if self._stream is None:
+                rising = self._up.submit(self._rise, piece)
+                self._pending.append(self._down.submit(_call_result, rising).result)
+                continue
+            self._stream.wait_stream(torch.cuda.current_stream(piece.device))
+            with torch.cuda.stream(self._stream):
+                descend = self._rise(piece)
+                if self._via_host:  # The wait would stop the backward pass.
+                    self._pending.append(descend)
+                else:
+                    descend()
+
+    def finish(self) -> None:
+        pending, self._pending = self._pending, []
+        with torch.cuda.stream(self._stream):
+            for wait in pending:
+                wait()
+        if self._stream is not None:
+            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+
+    def add_up(self, gradients: Sequence[torch.Tensor]) -> None:
+        """All at once, for contiguous tensors that DDP has no bucket for. The small ones travel together."""
+        small: dict[torch.dtype, list[torch.Tensor]] = {}
+        for gradient in gradients:
+            if gradient.nbytes < _SMALL_BYTES:
+                small.setdefault(gradient.dtype, []).append(gradient.view(-1))
+            else:
+                self.start(gradient.view(-1))
+        bundles = [(torch.cat(parts), parts) for parts in small.values()]
+        for bundle, _ in bundles:
+            self.start(bundle)
+        self.finish()
+        for bundle, parts in bundles:
+            torch.split_with_sizes_copy(bundle, [len(part) for part in parts], out=parts)
+
+    def _rise(self, piece: torch.Tensor) -> Wait:
+        """Returns the way down."""
+        parts = [piece]
+        for tier in self._tiers:
+            if len(parts[-1]):
+                parts.append(tier.add_up(parts[-1]))
+        wait = self._across.begin(parts[-1]) if self._across and len(parts[-1]) else None
+        return partial(self._descend, parts[:-1], wait)
+
+    def _descend(self, wholes: list[torch.Tensor], wait: Wait | None) -> None:
+        if wait:
+            wait()
+        for tier, whole in reversed(list(zip(self._tiers, wholes, strict=False))):
+            tier.hand_out(whole)
+
+
+def _call_result(future: Future[Wait]) -> None:
+    future.result()()

@@ -1,0 +1,130 @@
+"""Runs the user's hooks on weights as plain PyTorch does, whatever the plan.
+
+Left to autograd, a hook would see the gradient of one micro-batch on one replica. So it is held back, and
+runs once on the step's whole gradient. With `training.microBatchSize` plain PyTorch has a backward pass for
+each group, and the hook stays in those.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks
+from autostage.runtime.user_code.frames import blame_user
+from autostage.runtime.user_code.seeding import derive, seed_device
+
+
+def has_groups(settings: TrainingSettings) -> bool:
+    return (settings.micro_batch_size or settings.global_batch_size) < settings.global_batch_size
+
+
+@dataclass
+class _Held:
+    """Takes a hook's place in its table, so that the user's handle still removes it."""
+
+    hook: Callable[[torch.Tensor], Any]
+
+    def __call__(self, _: torch.Tensor) -> None:
+        return None
+
+
+@dataclass
+class _OfOneGroup:
+    """Replicas are averaged later, so a pass's gradient is that many times its part of the step's."""
+
+    hook: Callable[[torch.Tensor], Any]
+    replicas: int
+
+    def __call__(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        if gradient is None:
+            return None
+        part = gradient / self.replicas
+        result = self.hook(part)
+        return (part if result is None else result) * self.replicas
+
+
+class WeightHooks:
+    def __init__(self, model: nn.Module, share: Share, settings: TrainingSettings) -> None:
+        self._share, self._groups, self._by_group = share, share.groups, has_groups(settings)
+        self._weights = {**dict(model.named_parameters()), **share.parameters}
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around a step's passes and sums. A hook may be added at any time before, as with the optimizer."""
+        plan = self._groups.plan
+        is_divided = plan.devices * plan.microbatches > 1
+        hooked = [name for name, w in self._weights.items() if has_gradient_hooks(w)] if is_divided else []
+        hooked = [name for name in hooked if self._take_over(name)]
+        yield
+        if hooked and not self._by_group:
+            self._run(hooked)
+
+    def _take_over(self, name: str) -> bool:
+        """Returns whether the weight has hooks of the user's."""
+        weight, plan, found = self._weights[name], self._groups.plan, False
+        before, after = gradient_hooks(weight)
+        for table in (before, after):
+            for key, hook in list(table.items()):
+                found |= isinstance(hook, _Held)
+                if _is_ours(hook):
+                    continue
+                if isinstance(weight, DTensor) or name in self._share.splits:
+                    raise _cannot_run(name, "whole weight", "sharded to false and tensor to 1")
+                if not self._by_group:
+                    table[key], found = _Held(hook), True
+                elif not plan.runs_module or (table is after and plan.replicas > 1):
+                    raise _cannot_run(
+                        name, "gradients of the groups in their order", "stages and replicas to 1"
+                    )
+                elif plan.replicas > 1:
+                    table[key] = _OfOneGroup(hook, plan.replicas)
+        return found
+
+    @torch.no_grad()
+    def _run(self, names: list[str]) -> None:
+        groups, seed = self._groups, torch.randint(2**31, ())
+        if groups.plan.devices > 1:  # A hook may draw noise, and a weight's copies must stay equal.
+            dist.broadcast(seed, group=groups.host, group_src=0)
+        for name in reversed(names):
+            weight = self._weights[name]
+            if name not in self._share.tensors or weight.grad is None:
+                continue
+            seed_device(derive(int(seed), name), groups.device)
+            before, after = (
+                [h.hook for h in t.values() if isinstance(h, _Held)] for t in gradient_hooks(weight)
+            )
+            with blame_user(f"a hook on {name}"):
+                for hook in before:
+                    if (result := hook(weight.grad)) is not None:
+                        weight.grad = result if result.is_sparse else weight.grad.to_dense().copy_(result)
+                for hook in after:
+                    hook(weight)
+
+
+def drop_weight_hooks(model: nn.Module) -> nn.Module:
+    """For a trial of how a batch may be divided. They see the same gradients under every plan."""
+    for weight in model.parameters():
+        for table in gradient_hooks(weight):
+            table.clear()
+    return model
+
+
+def _is_ours(hook: Any) -> bool:
+    return (getattr(getattr(hook, "func", hook), "__module__", None) or "").startswith("autostage.runtime.")
+
+
+def _cannot_run(name: str, needs: str, pins: str) -> UserError:
+    return UserError(
+        f"the hook on {name} needs the {needs}, which no device has under this plan; "
+        f"in parallelism, pin {pins}",
+        "CannotSplit",
+    )

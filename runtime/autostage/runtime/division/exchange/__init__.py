@@ -1,0 +1,1 @@
+"""What replicas exchange during a pass to stay exact where samples are coupled."""

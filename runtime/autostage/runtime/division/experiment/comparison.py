@@ -1,0 +1,377 @@
+"""Divides a few real samples as a plan would, and compares the passes with one over all of them."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from autostage.api.errors import UserError
+from autostage.api.resources.job import JobSpec
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.data.layout import Layout
+from autostage.runtime.distributed.weight_hooks import drop_weight_hooks
+from autostage.runtime.division.exchange.mean_sites import mismatch, unevenly_called
+from autostage.runtime.division.exchange.running_statistics import statistics_of
+from autostage.runtime.division.experiment.locating import ResultLog, first_combining_line
+from autostage.runtime.division.experiment.rankings import pairing_of_samples, ranking_of_samples
+from autostage.runtime.division.experiment.snapshot import Snapshot
+from autostage.runtime.division.experiment.trial_passes import Pass, TrialPasses
+from autostage.runtime.model.masked_means import MeanCall, MeanTerms
+from autostage.runtime.torch_private import saved_buffers
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.frames import as_user_error, summary
+from autostage.runtime.user_code.seeding import HostRandomState
+
+_TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-6}
+_LATER, _LUCK = (1, 10**3, 10**7), (0.001, 0.999)
+_WEIGHTS_FOR_ONE_THREAD = 2**25
+"""On a busy node, threads that share a small op wait for each other far longer than it takes."""
+_LONGEST = 64
+"""Longer sequences are thinned out to this many tokens."""
+
+
+class Inconclusive(Exception):
+    pass
+
+
+@dataclass
+class Evidence:
+    coupling: str | None = None
+    """What differed, with BatchNorm set aside."""
+    power: float = 0
+    has_means: bool = False
+    plain_means: list[int] = field(default_factory=list)
+    smallest_part: int = 1
+    norm_line: str | None = None
+    state: str | None = None
+    """What each pass changes anew, so that their number matters. BatchNorm's statistics do not count."""
+    state_of_samples: str | None = None
+    """What a pass writes that depends on its samples."""
+    written: str | None = None
+    """A saved buffer that a pass changes, if only once."""
+    writes_weights: str | None = None
+    is_linear_backwards: bool = True
+    """False if a hook or a custom function clips or normalises gradients."""
+
+
+@dataclass
+class Experiment:
+    training: Training
+    spec: JobSpec
+    layout: Layout
+    build: Callable[[], nn.Module]
+    """Makes a new skeleton."""
+    trains: bool = True
+    """False to try evaluation."""
+    smallest_part: int = 1
+    is_proven: bool = False
+    """The graph shows that no op ranks or pairs samples, so shapes that look like it are a coincidence."""
+
+    def run(self, samples: int, powers: Sequence[float] = (0, 1), may_run_long: bool = True) -> Evidence:
+        """`powers` are the candidates for `Division.power`. Raises `Inconclusive`."""
+        before, threads = HostRandomState.current(), torch.get_num_threads()
+        try:
+            batches = _Batches(
+                self.layout, min(samples, self.spec.training.global_batch_size), self.smallest_part
+            )
+            batches.shapes_tell = self.layout.regular and not self.is_proven
+            evidence = self._first_that_runs(batches, powers, may_run_long)
+            if evidence.coupling:  # Rounding can flip a ReLU or a router's choice.
+                evidence = self._in_double(batches, powers) or evidence
+            return evidence
+        finally:
+            before.restore()
+            torch.set_num_threads(threads)
+
+    def _first_that_runs(self, batches: "_Batches", powers: Sequence[float], may_run_long: bool) -> Evidence:
+        passes = self._passes(torch.float32)
+        try:
+            return _compared(passes, batches, torch.float32, powers)
+        except Inconclusive:
+            if not (batches.is_thinned and may_run_long):
+                raise
+            batches.thins = False
+            return _compared(passes, batches, torch.float32, powers)
+        finally:
+            passes.start.restore()
+
+    def _in_double(self, batches: "_Batches", powers: Sequence[float]) -> Evidence | None:
+        passes = self._passes(torch.float64)
+        try:
+            return _compared(passes, batches, torch.float64, powers)
+        except Inconclusive:
+            return None
+        finally:
+            passes.start.restore()
+
+    def _passes(self, dtype: torch.dtype) -> TrialPasses:
+        model = drop_weight_hooks(self.build() if self.trains else self.build().eval())
+        if sum(weight.numel() for weight in model.parameters()) <= _WEIGHTS_FOR_ONE_THREAD:
+            torch.set_num_threads(1)
+        return TrialPasses(self.training, model, self.spec.devices.type, dtype, self.trains)
+
+
+class _Batches:
+    """Samples from all over the data set, collated as the loader would."""
+
+    def __init__(self, layout: Layout, count: int, smallest_part: int) -> None:
+        self.smallest_part = smallest_part
+        self.layout, taken = layout, list(layout.samples.one_pass(count))
+        self._samples = [taken[index % len(taken)] for index in range(count)]
+        self.count, self.thins, self.is_thinned = count, True, False
+        self.shapes_tell = False
+        """Whether a size that follows the number of samples is evidence that they are ranked or paired."""
+
+    def whole(self) -> Batch:
+        return self._thinned(self.layout.samples.collate(self._samples))
+
+    def parts(self, sizes: Sequence[int]) -> list[Batch]:
+        if self.layout.sliceable:
+            return self.layout.split(self.whole(), sizes)
+        ends = pairwise(accumulate(sizes, initial=0))
+        return [self.layout.samples.collate(self._samples[start:stop]) for start, stop in ends]
+
+    def _thinned(self, batch: Batch) -> Batch:
+        if not (self.thins and self.layout.sliceable):
+            return batch
+        tokens = (t for t in batch.tensors if t.ndim == 2 and not t.is_floating_point())
+        lengths, tensors = {t.shape[1] for t in tokens if t.shape[1] > _LONGEST}, list(batch.tensors)
+        for index, tensor in enumerate(tensors):
+            for dim in (dim for dim, size in enumerate(tensor.shape) if dim and size in lengths):
+                kept = torch.linspace(0, tensor.shape[dim] - 1, _LONGEST).long()
+                tensors[index], self.is_thinned = tensors[index].index_select(dim, kept), True
+        return batch.with_tensors(tensors)
+
+
+class _Comparison:
+    def __init__(self, passes: TrialPasses, batches: _Batches, dtype: torch.dtype) -> None:
+        self._passes, self._batches, self._tolerance = passes, batches, _TOLERANCE[dtype]
+        self._statistics = statistics_of(passes.cheap.model)
+
+    def evidence(self, powers: Sequence[float]) -> Evidence:
+        passes, batch, evidence = self._passes, self._batches.whole(), Evidence()
+        whole = self._run(batch)
+        once = passes.snapshot()
+        if not math.isfinite(whole.loss) or not all(g.isfinite().all() for g in whole.gradients.values()):
+            raise Inconclusive("its loss or gradient on the trial's weights is not finite")
+        again = self._run(batch, scale=8.0, fresh=False)
+        evidence.norm_line = passes.norm_line
+        evidence.state = self._changed(once, passes.snapshot()) or (
+            None if self._close(whole.loss, again.loss) else "something that the next pass reads"
+        )
+        scaled = self._run(batch, scale=8.0) if evidence.state else again
+        if not self._close(whole.loss, scaled.loss):
+            raise Inconclusive("two passes over the same samples gave different losses")
+        evidence.is_linear_backwards = not self._differing(whole.gradients, [scaled.gradients], [1.0])
+        written = (
+            n for n, _ in passes.cheap.model.named_parameters() if self._differs(n, passes.start, once)
+        )
+        evidence.writes_weights = min(passes.cheap.written_views, default=None) or next(written, None)
+        saved = sorted(saved_buffers(passes.cheap.model).keys() - self._statistics)
+        evidence.written = next((name for name in saved if self._differs(name, passes.start, once)), None)
+        evidence.state = evidence.state or evidence.writes_weights
+        if not evidence.is_linear_backwards:
+            evidence.coupling = "a hook or a custom function changes gradients by their size"
+        elif self._batches.count > 1:
+            self._divide(whole, again, once, powers, evidence)
+        return evidence
+
+    def _divide(
+        self, whole: Pass, again: Pass, once: Snapshot, powers: Sequence[float], evidence: Evidence
+    ) -> None:
+        for evidence.smallest_part in range(self._batches.smallest_part, 3):
+            sizes = _ladder(self._batches.count, evidence.smallest_part)
+            try:
+                batches = self._batches.parts(sizes)
+                parts = [self._run(batch) for batch in batches]
+                break
+            except (Inconclusive, UserError) as failure:
+                if evidence.smallest_part == 2 or self._batches.count < 4:
+                    evidence.coupling = f"it does not run on a part of the batch: {failure}"
+                    return
+        evidence.state_of_samples = self._state_of_samples(once, again, evidence.state is not None)
+        calls = [part.terms.calls for part in parts]
+        plain = unevenly_called([whole.terms.calls, *calls])
+        evidence.plain_means = sorted(plain)
+        evidence.has_means = any(call.site not in plain for call in whole.terms.calls)
+        evidence.coupling = mismatch([whole.terms.calls, *calls], plain) or self._reads_a_count(
+            whole, parts[0]
+        )
+        if self._batches.shapes_tell:
+            evidence.coupling = evidence.coupling or ranking_of_samples(whole.rankings, parts[0].rankings)
+            counts = self._batches.count, sizes[-1]
+            evidence.coupling = evidence.coupling or pairing_of_samples(
+                whole.rankings, parts[-1].rankings, counts
+            )
+        if evidence.coupling:
+            return
+        shares = [size / self._batches.count for size in sizes]
+        parts = self._weighted(batches, parts, shares, plain)
+        differences = [self._difference(whole, parts, shares, power) for power in powers]
+        if None in differences:
+            evidence.power = powers[differences.index(None)]
+        else:
+            evidence.coupling = f"{differences[0]}{self._where(batches)}"
+
+    def _where(self, parts: list[Batch]) -> str:
+        logs = []
+        for batch in (self._batches.whole(), *parts):
+            self._passes.log = log = ResultLog()
+            self._run(batch)
+            logs.append(log)
+        self._passes.log = None
+        line = first_combining_line(logs[0], logs[1:])
+        return line and f"; they are first combined{line}"
+
+    def _state_of_samples(self, once: Snapshot, again: Pass, is_carried: bool) -> str | None:
+        """Right after the pass over the last part."""
+        passes = self._passes
+        after_part = passes.snapshot()
+        names = (once.tensors.keys() | after_part.tensors.keys()) - self._statistics
+        if name := min(passes.cheap.written_views, default=None) or next(
+            (name for name in sorted(names) if self._differs(name, once, after_part)), None
+        ):
+            return name
+        if not is_carried:
+            return None
+        try:
+            following = self._run(self._batches.whole(), fresh=False)
+        except Inconclusive:
+            return "something that the next pass reads"
+        counters = (name for name, value in once.attributes.items() if isinstance(value, int))
+        counted = (
+            name for name in counters if self._counts_samples(name, once, after_part, passes.snapshot())
+        )
+        return next(
+            counted, None if self._close(again.loss, following.loss) else "something that the next pass reads"
+        )
+
+    def _counts_samples(self, name: str, once: Snapshot, after_part: Snapshot, after_both: Snapshot) -> bool:
+        """Such a counter may act only much later, as at the end of a warm-up."""
+        first, part, both = (snapshot.attributes.get(name) for snapshot in (once, after_part, after_both))
+        return part != first != both
+
+    def _reads_a_count(self, whole: Pass, part: Pass) -> str | None:
+        """These few samples may all have as many labels, so the count that Python reads is falsified."""
+        reads = whole.terms.counts_read
+        if not reads or len(reads) != len(part.terms.counts_read):
+            return None
+        try:
+            falsified = self._run(self._batches.whole(), MeanTerms(by_site=True, miscounts=True))
+        except Inconclusive:
+            return None
+        return (
+            None if self._close(whole.loss, falsified.loss) else f"it uses a count over the batch{reads[0]}"
+        )
+
+    def _weighted(
+        self, batches: list[Batch], parts: list[Pass], shares: list[float], plain: set[int]
+    ) -> list[Pass]:
+        """With each mean over labels weighted as the ranks would."""
+        totals: dict[Any, float] = {}
+        for part in parts:
+            for call in part.terms.calls:
+                totals[call.key] = totals.get(call.key, 0.0) + float(call.count)
+
+        def rerun(batch: Batch, part: Pass, share: float) -> Pass:
+            def weigh(call: MeanCall) -> float | None:
+                return (
+                    None
+                    if call.site in plain
+                    else float(call.guard.reciprocal(totals.get(call.key, 0))) / share
+                )
+
+            scales = ((weigh(call), float(call.guard.reciprocal(call.count))) for call in part.terms.calls)
+            is_even = all(scale is None or math.isclose(scale, own, rel_tol=1e-7) for scale, own in scales)
+            return part if is_even else self._run(batch, MeanTerms(weigh, by_site=True))
+
+        return list(map(rerun, batches, parts, shares))
+
+    def _difference(self, whole: Pass, parts: list[Pass], shares: list[float], power: float) -> str | None:
+        factors = [share ** (1 - power) for share in shares]
+        loss = sum(part.loss * factor for part, factor in zip(parts, factors, strict=True))
+        size = sum(abs(part.loss) * factor for part, factor in zip(parts, factors, strict=True))
+        subject = f"for {self._batches.count} samples"
+        if not abs(loss - whole.loss) <= self._tolerance * size:
+            return f"{subject} the loss is {whole.loss:.6g}, but {loss:.6g} when they are divided"
+        if name := self._differing(whole.gradients, [part.gradients for part in parts], factors):
+            return f"{subject} the gradient of {name} changes when they are divided"
+        return None
+
+    def _differing(
+        self, whole: Mapping[str, torch.Tensor], parts: list[dict[str, torch.Tensor]], factors: list[float]
+    ) -> str | None:
+        """A gradient that is all rounding, such as that of a key's bias, is judged against the largest."""
+        floor = 1e-2 * max((float(gradient.norm()) for gradient in whole.values()), default=0.0)
+        for name in dict.fromkeys([*whole, *(name for part in parts for name in part)]):
+            terms = [part[name] * factor for part, factor in zip(parts, factors, strict=True) if name in part]
+            error = torch.as_tensor(sum(terms) - whole.get(name, 0)).norm()
+            if not error <= self._tolerance * (sum(float(term.norm()) for term in terms) + floor):
+                return name
+        return None
+
+    def _changed(self, before: Snapshot, after: Snapshot) -> str | None:
+        names: Iterable[str] = sorted({*after.tensors, *after.attributes} - self._statistics)
+        return next((name for name in names if self._differs(name, before, after)), None)
+
+    def _differs(self, name: str, one: Snapshot, other: Snapshot) -> bool:
+        first, second = (
+            snapshot.tensors.get(name, snapshot.attributes.get(name)) for snapshot in (one, other)
+        )
+        if not (isinstance(first, torch.Tensor) and isinstance(second, torch.Tensor)):
+            return type(first) is not type(second) or bool(first != second and first == first)
+        if first.shape != second.shape or first.dtype != second.dtype:
+            return True
+        first, second = first.to_dense(), second.to_dense()
+        if first.equal(second):
+            return False
+        return not (first.is_floating_point() and first.allclose(second, self._tolerance / 10, 0, True))
+
+    def _close(self, one: float, other: float) -> bool:
+        return math.isclose(one, other, rel_tol=self._tolerance / 10)
+
+    def _run(
+        self, batch: Batch, terms: MeanTerms | None = None, scale: float = 1.0, fresh: bool = True
+    ) -> Pass:
+        try:
+            return self._passes.run(batch, terms, scale, fresh)
+        except Exception as error:
+            blamed = as_user_error(error, "a trial pass on the CPU")
+            raise Inconclusive(blamed.message or summary(error)) from error
+
+
+def _compared(
+    passes: TrialPasses, batches: _Batches, dtype: torch.dtype, powers: Sequence[float]
+) -> Evidence:
+    """A term may have no weight until a counter has run on, or come only with a lucky draw."""
+    comparison, start = _Comparison(passes, batches, dtype), passes.start
+    evidence = comparison.evidence(powers)
+    variants: list[tuple[int, float | None]] = [(later, None) for later in _LATER if evidence.state]
+    variants += [(0, luck) for luck in _LUCK if passes.chance.has_drawn]
+    try:
+        for later, passes.chance.luck in variants:
+            if evidence.coupling or evidence.state_of_samples:
+                break
+            passes.start = start
+            passes.run_on(batches.whole(), later)
+            with suppress(Inconclusive):
+                other = comparison.evidence((evidence.power,))
+                evidence.coupling, evidence.state_of_samples = other.coupling, other.state_of_samples
+                evidence.has_means |= other.has_means
+                evidence.norm_line = other.norm_line
+    finally:
+        passes.start, passes.chance.luck = start, None
+    return evidence
+
+
+def _ladder(count: int, smallest: int) -> list[int]:
+    """Sizes that add up to `count`, such as 1, 1, 2, 4. Unequal parts show what equal ones would hide."""
+    sizes = [smallest]
+    while (left := count - sum(sizes)) >= smallest:
+        sizes.append(sum(sizes) if left - sum(sizes) >= smallest else left)
+    return sizes

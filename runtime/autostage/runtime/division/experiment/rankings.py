@@ -1,0 +1,57 @@
+"""Notices a pass that ranks or pairs its samples, which a few samples' numbers may not show.
+
+A limit on the rank may bind only in a larger batch, and a hinge on pairs only after some training.
+"""
+
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from autostage.runtime.model.masked_means import user_lines
+
+_DIMENSION_AT = {"topk": 2, "kthvalue": 2, "cumsum": 1}
+_BROADCASTING_LOSSES = {"margin_ranking_loss", "triplet_margin_loss", "huber_loss", "l1_loss"}
+
+
+class Rankings(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lengths: dict[tuple[tuple[int, ...], str], int] = {}
+        """Of the dimension that is ranked, by call site."""
+        self.squares: dict[tuple[tuple[int, ...], str, str], tuple[int, ...]] = {}
+        """The shapes with two equal dimensions, by call site and function."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in _DIMENSION_AT and args and isinstance(args[0], torch.Tensor) and args[0].ndim:
+            at = _DIMENSION_AT[name]
+            length = args[0].shape[args[at] if len(args) > at else kwargs.get("dim", -1)]
+            # A running sum of one vector gives offsets. That of a table gives each token's place in a queue.
+            if name != "cumsum" or args[0].numel() > length:
+                self.lengths[user_lines()] = length
+        result = func(*args, **kwargs)
+        if isinstance(result, torch.Tensor):
+            shape = tuple(result.shape)
+            if name in _BROADCASTING_LOSSES:
+                shape = tuple(
+                    torch.broadcast_shapes(*(arg.shape for arg in args[:2] if torch.is_tensor(arg)))
+                )
+            if any(size > 1 and shape.count(size) > 1 for size in shape):
+                self.squares[*user_lines(), name] = shape
+        return result
+
+
+def pairing_of_samples(whole: Rankings, part: Rankings, sizes: tuple[int, int]) -> str | None:
+    """`sizes` are their numbers of samples."""
+    for site, shape in whole.squares.items():
+        if list(zip(shape, part.squares.get(site, ()), strict=False)).count(sizes) > 1:
+            return f"samples are compared or mixed with each other{site[1]}"
+    return None
+
+
+def ranking_of_samples(whole: Rankings, part: Rankings) -> str | None:
+    for site, length in whole.lengths.items():
+        if part.lengths.get(site, length) != length:
+            return f"samples are ranked against each other{site[1]}"
+    return None

@@ -1,0 +1,113 @@
+"""Runs forward and backward passes of the user's model on the host, each from the same state."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from autostage.api.resources.job import DeviceType
+from autostage.runtime.capture.export.exporter import checked_loss, gpu_calls
+from autostage.runtime.cuda.host_view import HostView
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm
+from autostage.runtime.division.experiment.cheap_model import CheapModel
+from autostage.runtime.division.experiment.locating import ResultLog
+from autostage.runtime.division.experiment.noise import Chance, SteadyOps, steady_numpy
+from autostage.runtime.division.experiment.rankings import Rankings
+from autostage.runtime.division.experiment.snapshot import Snapshot
+from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.frames import current_user_line
+from autostage.runtime.user_code.seeding import seed_host
+
+
+@dataclass
+class Pass:
+    loss: float
+    gradients: dict[str, torch.Tensor]
+    terms: MeanTerms
+    rankings: Rankings
+
+
+class TrialPasses:
+    """BatchNorm is replaced by a norm over each sample, since replicas can exchange its statistics."""
+
+    def __init__(
+        self, training: Training, model: nn.Module, device_type: DeviceType, dtype: torch.dtype, trains: bool
+    ) -> None:
+        """The model is spoilt for any other use."""
+        self._training, self._device_type, self._dtype = training, device_type, dtype
+        self._trains, self.chance = trains, Chance()
+        self.log: ResultLog | None = None
+        """Gets the results of the next forward pass."""
+        self.cheap = CheapModel(model, dtype)
+        self.start = self.snapshot()
+        self.norm_line: str | None = None
+        """Where a BatchNorm was called in training mode, if any was."""
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self.cheap.model, self._training.loss, self._is_too_large)
+
+    def run(
+        self, batch: Batch, terms: MeanTerms | None = None, scale: float = 1.0, fresh: bool = True
+    ) -> Pass:
+        """The backward pass starts from `scale` times the loss."""
+        terms, model = terms or MeanTerms(by_site=True), self.cheap.model
+        if fresh:
+            self.start.restore()
+        seed_host(0)
+        self.cheap.take_gradients()
+        inputs = [t.to(self._dtype, copy=True) if t.is_floating_point() else t.clone() for t in batch.tensors]
+        with (
+            self._steady(),
+            torch.enable_grad(),
+        ):
+            with (
+                self.cheap,
+                MaskedMeans(terms),
+                Rankings() as rankings,
+                self.log or nullcontext(),
+                gpu_calls(self._device_type, HostView(tensors_claim_gpu=False)),
+            ):
+                loss = checked_loss(self._training.compute_loss(model, batch.with_tensors(inputs).rebuild()))
+            if loss.requires_grad and self._trains:
+                with self.cheap:  # Recomputed passes need it too, and a call with a tensor would leave it.
+                    edge = torch.autograd.graph.get_gradient_edge(loss)
+                    torch.autograd.backward([edge], [torch.full_like(loss, scale)])
+        gradients = {name: gradient / scale for name, gradient in self.cheap.take_gradients().items()}
+        return Pass(float(loss.detach()), gradients, terms, rankings)
+
+    def run_on(self, batch: Batch, passes: int) -> None:
+        """Moves the start to the state after one pass, with each counter as after so many."""
+        if passes:
+            self.run(batch)
+            self.snapshot().extrapolate(self.start, passes)
+            self.start = self.snapshot()
+
+    def _is_too_large(self, tensor: torch.Tensor) -> bool:
+        return self.cheap.is_view(tensor) or tensor.numel() > 2**24
+
+    @contextmanager
+    def _steady(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(self._dtype)
+            stack.enter_context(steady_numpy(self.chance))
+            stack.enter_context(replacing_batch_norm(self._norm_of_each_sample))
+            stack.enter_context(SteadyOps(self._dtype, self.cheap.note_write, self.chance))
+            yield
+
+    def _norm_of_each_sample(
+        self, x: torch.Tensor, weight: Any, bias: Any, running_mean: Any, *_: Any
+    ) -> torch.Tensor:
+        self.norm_line = current_user_line() if self.norm_line is None else self.norm_line
+        if running_mean is not None:  # A loss that reads it then changes from pass to pass.
+            running_mean.data.add_(0.1)
+        channels = (-1, *[1] * (x.ndim - 2))
+        x = F.layer_norm(x, x.shape[1:]) if x.shape[1:].numel() > 2 else x.tanh()
+        x = x if weight is None else x * weight.view(channels)
+        return x if bias is None else x + bias.view(channels)

@@ -1,0 +1,1 @@
+"""Proves from the graph which ops keep a batch's samples apart."""

@@ -1,0 +1,1 @@
+"""A process's surroundings: its cores, memory allocator, network interface and API server."""

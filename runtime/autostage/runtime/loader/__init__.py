@@ -1,0 +1,1 @@
+"""Serves each replica its micro-batches, loaded ahead where that pays."""

@@ -1,0 +1,87 @@
+"""Has one rank read for all, where each process would get other samples.
+
+An order that comes from the clock, the process id or a folder's listing would make replicas repeat some
+samples and lose others. Tensor shards need the very same values, and so the same noise too.
+"""
+
+from collections.abc import Generator, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.data.samples import Samples
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.identity.samples import probe
+from autostage.runtime.user_code.references import own_codes
+
+Part = TypeVar("Part")
+
+_HOST = torch.device("cpu")
+_ENTROPY = {"SystemRandom", "secrets", "urandom", "getrandom", "uuid1", "uuid4"}
+_VARYING = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "utcnow", "getpid"}
+_SEEDING = {"seed", "manual_seed", "Random", "RandomState", "default_rng", "SeedSequence", "shuffle"}
+
+
+class OneReader:
+    """Rank 0 reads, and hands each rank of the first stage the part of its replica."""
+
+    def __init__(self, groups: Groups) -> None:
+        plan = self._plan = groups.plan
+        self.reads = groups.rank == 0
+        self._group = groups.own([list(range(plan.replicas * plan.tensor))], "gloo")
+
+    @classmethod
+    def if_needed(cls, groups: Groups, samples: Samples) -> "OneReader | None":
+        """Every rank calls this, before it has read on to its position."""
+        plan = groups.plan
+        return cls(groups) if plan.replicas * plan.tensor > 1 and _may_differ(samples, groups) else None
+
+    def share(self, rounds: Iterator[list[Part]]) -> Generator[Part, None, None]:
+        """A round has a part for each replica. Only the rank that `reads` takes any from `rounds`."""
+        plan = self._plan
+        while True:
+            parts: Any = next(rounds, [None] * plan.replicas) if self.reads else None
+            received: list[Any] = [None]
+            sent = parts and [part for part in parts for _ in range(plan.tensor)]
+            dist.scatter_object_list(received, sent, group=self._group, group_src=0)
+            if received[0] is None:
+                return
+            yield received[0]
+
+
+def detached(batch: Batch) -> Batch:
+    """A slice would be pickled with all of the tensor that it views."""
+    return batch.to(_HOST)
+
+
+def _may_differ(samples: Samples, groups: Groups) -> bool:
+    def gathered(own: Any) -> list[Any]:
+        everyone: list[Any] = [None] * groups.plan.devices
+        dist.all_gather_object(everyone, own, groups.host)
+        return [each for each in everyone if each is not None]
+
+    def look() -> tuple[Any, ...]:
+        found = probe(samples, samples.dataset, ())
+        if groups.plan.tensor == 1 and not samples.sequential:
+            return found, None, False  # A replica's noise is its own business.
+        return found, samples.generator_digest, _may_seed_from_outside(samples)
+
+    own = None if groups.stage else look()
+    (first, generators, _), *_ = looks = gathered(own)
+    if any(
+        is_suspect or digest != generators or found.length != first.length
+        for found, digest, is_suspect in looks
+    ):
+        return True
+    if all(first.has_samples_of(found) for found, _, _ in looks):
+        return False
+    # If a second reading differs too, that is noise within the samples, and not another order.
+    return generators is not None or any(gathered(own and own[0].has_samples_of(look()[0])))
+
+
+def _may_seed_from_outside(samples: Samples) -> bool:
+    """Such a seed may show only in a later epoch, or happen to be equal in the same second."""
+    names = {name for code in own_codes([samples.dataset, samples.collate_fn]) for name in code.co_names}
+    return bool(names & _ENTROPY or (names & _VARYING and names & _SEEDING))

@@ -1,0 +1,146 @@
+"""Adds up each rank's segments, and every few seconds makes `Measurements` of the whole gang's."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import Measurements, StageMeasurement
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.metrics.device import PeakMemory, cpu_flops_per_second
+from autostage.runtime.metrics.loss_curve import LossCurve
+from autostage.runtime.timing.clock import Activity, Segment
+from autostage.runtime.timing.timeline import Lap, Timelines, lap_of
+
+_WARM_UP_STEPS = 2
+"""The second lap holds the first update, which makes the optimizer's state."""
+_PERIOD_SECONDS, _PERIODS = 5.0, 12
+_PERIOD_OVER_COST = 500
+"""A large gang or a slow volume lengthens the period, so that measuring stays this cheap."""
+_COLUMNS = [Activity.COMPUTE, Activity.COMMUNICATION, Activity.IDLE, Activity.DATA_WAIT, Activity.CHECKPOINT]
+_FIELDS = [f"{activity.name.lower()}_seconds" for activity in _COLUMNS]
+_, _COMMUNICATION, _IDLE, _DATA_WAIT, _CHECKPOINT = range(len(_COLUMNS))
+_RECEIVE = len(_COLUMNS)
+_COLUMN = {
+    activity: index for index, activity in enumerate([*_COLUMNS, Activity.RECEIVE, Activity.EVALUATION])
+}
+
+
+class _Period(NamedTuple):
+    steps: int
+    seconds: torch.Tensor
+    """By stage and field: the sum over the steps, and the mean over the stage's ranks."""
+
+
+class Meter:
+    def __init__(
+        self,
+        assignment: Assignment,
+        groups: Groups,
+        weights: Iterable[torch.Tensor],
+        publish: Callable[[Measurements], None],
+    ) -> None:
+        self._assignment, self._groups, self._publish = assignment, groups, publish
+        precision, on_cpu = assignment.spec.training.precision, groups.device.type == "cpu"
+        self._own_peak = cpu_flops_per_second(precision) if on_cpu else 0.0
+        self._memory, self._timelines = PeakMemory(groups.device, weights), Timelines(groups.plan)
+        self.losses = LossCurve()
+        self._laps, self._due_at = 0, 0.0
+        self._start_over()
+
+    @property
+    def due(self) -> bool:
+        return self._laps >= _WARM_UP_STEPS and time.perf_counter() > self._due_at
+
+    def add(self, segments: Sequence[Segment], step: int, loss: float, publish: bool) -> None:
+        """All ranks must agree on `publish`."""
+        if self._laps <= _WARM_UP_STEPS:
+            self._start_over()
+        self._laps += 1
+        self._steps.append(row := [0.0] * len(_COLUMN))
+        for activity, _, seconds in segments:
+            row[_COLUMN[activity]] += seconds
+        self.losses.add(step, loss)
+        if publish:
+            began = time.perf_counter()
+            with self._groups.clock.doing(Activity.IDLE):
+                self._publish(self._measure(self._all_laps(lap_of(segments)), step))
+            ended = time.perf_counter()
+            pause = (ended - began) * _PERIOD_OVER_COST if self._laps > _WARM_UP_STEPS + 1 else 0
+            self._due_at = ended + min(max(_PERIOD_SECONDS, pause), 60)
+
+    def _start_over(self) -> None:
+        self._steps: list[list[float]] = []
+        self._periods: deque[_Period] = deque(maxlen=_PERIODS)
+        self._all = _Period(0, torch.zeros(()))
+
+    def _all_laps(self, own: Lap) -> list[Lap]:
+        laps: list[Any] = [own] * len(self._groups.plan.stages)
+        if len(laps) > 1:
+            dist.all_gather_object(laps, own, self._groups.host_pipeline)
+        return laps
+
+    def _own_seconds(self, laps: Sequence[Lap]) -> torch.Tensor:
+        """The period's sums, with each wait put down to its cause."""
+        steps = torch.tensor(self._steps, dtype=torch.float64)
+        seconds = steps.sum(0)
+        waits = seconds[[_COMMUNICATION, _IDLE, _DATA_WAIT, _RECEIVE]].sum()
+        collectives, seconds[_DATA_WAIT] = self._shared_waits(steps)
+        in_lap = sum(stop - start for start, stop in self._timelines.transfers(laps, self._groups.stage))
+        seconds[_COMMUNICATION] = collectives + min(in_lap * len(steps), float(seconds[_RECEIVE]))
+        seconds[_IDLE] = waits - seconds[_COMMUNICATION] - seconds[_DATA_WAIT]
+        return seconds[: len(_COLUMNS)]
+
+    def _shared_waits(self, steps: torch.Tensor) -> list[float]:
+        """For collectives and for data, as far as they hold up the whole stage.
+
+        Only the rank that comes last to a collective waits for the links alone; the others also wait for
+        that rank. And a step has its data only when the slowest replica has.
+        """
+        groups, stages = self._groups, len(self._groups.plan.stages)
+        collectives = steps[:, _COMMUNICATION] + (steps[:, _IDLE] if stages == 1 else 0)
+        least = torch.full((stages, 2, len(steps)), torch.inf, dtype=torch.float64)
+        least[groups.stage] = torch.stack([collectives * (groups.plan.devices > 1), -steps[:, _DATA_WAIT]])
+        if groups.plan.devices > stages:
+            dist.all_reduce(least, dist.ReduceOp.MIN, groups.host)
+        return least[groups.stage].sum(1).abs().tolist()
+
+    def _measure(self, laps: Sequence[Lap], step: int) -> Measurements:
+        groups, plan = self._groups, self._groups.plan
+        table = torch.zeros(plan.devices, len(_FIELDS) + 2, dtype=torch.float64)
+        own = [*self._own_seconds(laps).tolist(), self._memory.bytes(), self._own_peak]
+        table[groups.rank] = torch.tensor(own, dtype=torch.float64)
+        if plan.devices > 1:
+            dist.all_reduce(table, group=groups.host)
+        means = self._means(table[:, :-2].unflatten(0, (len(plan.stages), -1)).mean(1))
+        step_seconds = float(means.sum(1).mean())
+        peak = float(table[:, -1].sum()) or plan.peak_flops_per_second
+        timelines = self._timelines.spans(laps) if groups.rank == 0 else [[] for _ in laps]
+        return Measurements(
+            fingerprint=plan.fingerprint,
+            attempt=self._assignment.attempt,
+            step=step,
+            steps=sum(period.steps for period in self._periods),
+            step_seconds=step_seconds,
+            samples_per_second=self._assignment.spec.training.global_batch_size / step_seconds,
+            peak_flops_ratio=plan.step_flops / step_seconds / peak if plan.step_flops and peak else None,
+            stages=[
+                StageMeasurement(timeline=timeline, **dict(zip(_FIELDS, row, strict=True)))
+                for row, timeline in zip(means.clamp(min=0).tolist(), timelines, strict=True)
+            ],
+            memory_bytes=table[:, -2].long().tolist(),
+            losses=self.losses.points if groups.rank == 0 else [],
+        )
+
+    def _means(self, seconds: torch.Tensor) -> torch.Tensor:
+        """Over the latest periods. Checkpoints may be rarer than that, so theirs is over the attempt."""
+        steps, self._steps = len(self._steps), []
+        self._periods.append(_Period(steps, seconds))
+        self._all = _Period(self._all.steps + steps, self._all.seconds + seconds)
+        means = torch.stack([p.seconds for p in self._periods]).sum(0) / sum(p.steps for p in self._periods)
+        means[:, _CHECKPOINT] = self._all.seconds[:, _CHECKPOINT] / self._all.steps
+        return means

@@ -1,0 +1,107 @@
+"""One rank's optimizer and scheduler."""
+
+from collections.abc import Callable
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+
+from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.data.samples import training_samples
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.optim.factory import (
+    build_optimizer,
+    needs_closure,
+    prefer_fused,
+    watching_values,
+)
+from autostage.runtime.optim.known_optimizers import code_of, settings_within_reach, step_hooks
+from autostage.runtime.optim.plateau import Plateau
+from autostage.runtime.tensor_io.pieces import whole_shape
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.frames import blame_user
+from autostage.runtime.user_code.seeding import derive, seed_device, seeded_entropy
+from autostage.runtime.user_code.stale_models import relink
+
+Gradients = Callable[[], tuple[float, float]]
+"""Computes the step's gradients at the weights as they are now. Returns the loss and their norm."""
+
+
+class Update:
+    def __init__(
+        self, training: Training, settings: TrainingSettings, model: nn.Module, share: Share
+    ) -> None:
+        self._settings, self._share, own = settings, share, share.parameters
+        relink([training.optimizer, training.scheduler, training.loss, training.on_save], model)
+        self._seed("optimizer")
+        shapes = {name: whole_shape(share, name) for name in own if name in share.splits}
+        with watching_values(own.values()) as reads:
+            self.optimizer, self.scheduler = build_optimizer(
+                training, dict(model.named_parameters()), own, shapes
+            )
+        self.reads_weights = bool(reads)
+        """The factories may have taken settings from the weights' values."""
+        relink([*code_of(self.optimizer), self.scheduler], model)
+        prefer_fused(self.optimizer)
+        self._needs_closure = needs_closure(self.optimizer)
+        if share.groups.device.type == "cuda" or settings.loader_workers:
+            running = [*step_hooks(self.optimizer), self.scheduler, training.loss]
+            samples = training_samples(training, settings)
+            samples.changed_by_training = settings_within_reach(
+                running, [samples.dataset, samples.collate_fn]
+            )
+        self._plateau = Plateau.of(self.scheduler, training, settings)
+
+    def apply(self, step: int, loss: float, norm: float, again: Gradients) -> None:
+        """Takes step number `step`, counted from 1, with the gradients that the weights hold."""
+        self._clip(norm)
+        self._seed("update", step)
+        with blame_user("the optimizer step"), seeded_entropy():
+            if self._needs_closure:
+                self.optimizer.step(self._closure(step, loss, again))
+            else:
+                self.optimizer.step()
+        with blame_user("the scheduler step"), seeded_entropy():
+            if self._plateau:
+                self._plateau.after_step(step, loss)
+            elif self.scheduler is not None:
+                self.scheduler.step()
+        self._drop_gradients()
+
+    def wants_evaluation(self, step: int) -> bool:
+        return self._plateau is not None and self._plateau.evaluates and self._plateau.is_due(step)
+
+    def after_evaluation(self, step: int, loss: float) -> None:
+        if self._plateau:
+            with blame_user("the scheduler step"):
+                self._plateau.after_evaluation(step, loss)
+
+    def _closure(self, step: int, loss: float, again: Gradients) -> Callable[[], Any]:
+        # L-BFGS first asks for what the step has computed already. Another may have moved the weights.
+        known, calls = [loss] if isinstance(self.optimizer, torch.optim.LBFGS) else [], count()
+
+        def closure() -> torch.Tensor:
+            if known:
+                return torch.tensor(known.pop())
+            self._drop_gradients()
+            with torch.enable_grad():
+                loss, norm = again()
+            self._clip(norm)
+            self._seed("update", step, next(calls))
+            return torch.tensor(loss)
+
+        return closure
+
+    def _seed(self, *position: object) -> None:
+        """The same on every rank, so that replicas stay equal if the update draws random numbers."""
+        seed_device(derive(self._settings.seed, *position), self._share.groups.device)
+
+    def _clip(self, norm: float) -> None:
+        limit = self._settings.max_grad_norm
+        if limit and (factor := limit / (norm + 1e-6)) < 1:
+            self._share.scale_gradients(factor)
+
+    def _drop_gradients(self) -> None:
+        for parameter in self._share.parameters.values():
+            parameter.grad = None

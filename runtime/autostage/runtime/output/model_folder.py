@@ -1,0 +1,80 @@
+"""Puts a new model in the place of the old one, and keeps the files there that are not ours."""
+
+import hashlib
+import itertools
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from autostage.runtime.output.folder import OutputFolder, partials, remove_folder, sync
+
+_REPLACED = ".model.replaced"
+_OF_VERSION_1 = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_END_BYTES = 2**12
+_WHOLE_BYTES = 2**20
+
+
+def replace_model(folder: OutputFolder, partial: Path, advance: Callable[[], None]) -> None:
+    """`model/` is never a mixture of two models."""
+    for path in _files(partial):
+        sync(path)
+        advance()
+    folder.check_owner()
+    record, new = folder.record(), [_signature(partial, path) for path in _files(partial)]
+    assert record
+    old = record.model_files
+    if old is None:  # Version 1 kept no list. Its files are the weights, and those that this job writes too.
+        old = [
+            _signature(folder.model, path)
+            for path in _files(folder.model)
+            if _OF_VERSION_1.fullmatch(name := str(path.relative_to(folder.model)))
+            or (partial / name).exists()
+        ]
+    folder.write_record(record.model_copy(update={"model_files": [*old, *new]}))
+    if folder.model.exists():
+        folder.model.rename(folder.root / _REPLACED)
+    partial.rename(folder.model)
+    finish_replacing(folder, advance)
+    folder.write_record(record.model_copy(update={"model_files": new}))
+
+
+def finish_replacing(folder: OutputFolder, advance: Callable[[], None]) -> None:
+    """Also for what a killed attempt left of `replace_model`."""
+    replaced, record = folder.root / _REPLACED, folder.record()
+    if replaced.exists() and not folder.model.exists():
+        replaced.rename(folder.model)
+    elif replaced.exists():
+        ours = set(record.model_files or () if record else ())
+        for path in _files(replaced):
+            if _signature(replaced, path) not in ours:
+                _carry_over(path, folder.model / path.relative_to(replaced))
+        remove_folder(replaced, advance)
+    for path in partials(folder.root, r"model(\.old)?"):
+        remove_folder(path, advance)
+
+
+def _carry_over(path: Path, target: Path) -> None:
+    """Where the new model has a file of that name, the user's is kept beside it."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    kept = (target.with_name(f"{target.name}.kept-{number}") for number in itertools.count(1))
+    path.rename(next(free for free in itertools.chain([target], kept) if not os.path.lexists(free)))
+
+
+def _files(folder: Path) -> Iterator[Path]:
+    return iter([path for path in folder.rglob("*") if path.is_symlink() or not path.is_dir()])
+
+
+def _signature(folder: Path, path: Path) -> str:
+    """A file that the user has edited is theirs. Of a large one only the size, ends and middle count."""
+    digest = hashlib.sha256()
+    if path.is_symlink():
+        digest.update(bytes(path.readlink()))
+    elif (size := path.stat().st_size) <= _WHOLE_BYTES and path.suffix != ".safetensors":
+        digest.update(path.read_bytes())
+    else:
+        digest.update(str(size).encode())
+        with path.open("rb", buffering=0) as file:
+            for position in (0, size // 2, max(size - _END_BYTES, 0)):
+                digest.update(os.pread(file.fileno(), _END_BYTES, position))
+    return f"{digest.hexdigest()[:16]} {path.relative_to(folder)}"

@@ -1,0 +1,169 @@
+"""Makes a runnable function of some of a program's ops."""
+
+import copy
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from autostage.api.errors import UserError
+from autostage.runtime.capture.analysis.aliases import written_inputs
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.program import RECURRENT, USER_CODE, kind, source_of, tensors
+from autostage.runtime.capture.regions import within_regions
+from autostage.runtime.capture.sizes import Values
+from autostage.runtime.compile.pieces import Body, Speedup
+from autostage.runtime.cuda.own_device import OwnDevice
+from autostage.runtime.parallel.chunks.weight_copies import copy_key
+from autostage.runtime.user_code.frames import is_user_file, summary
+
+Rewrite = Callable[[fx.Node, fx.Node], fx.Node]
+"""(traced op, its copy) -> the node whose value stands for the op. It may change the copy."""
+
+
+class Fragment:
+    """Weights are arguments, not attributes, since each step may bring new copies of them."""
+
+    def __init__(
+        self,
+        dataflow: Dataflow,
+        ops: Sequence[fx.Node],
+        inputs: Sequence[fx.Node],
+        outputs: Sequence[fx.Node],
+        device: torch.device,
+        rewrites: Sequence[Rewrite] = (),
+        speedup: Speedup | None = None,
+    ) -> None:
+        """The `speedup` is for training. A pass without gradients runs the ops as they are."""
+        program = dataflow.program
+        read = dict.fromkeys([*(source for op in ops for source in op.all_input_nodes), *outputs])
+        copied_reads = {(op, n) for op in ops for n in op.all_input_nodes if dataflow.reads_copy(op, n)}
+        plain_reads = {n for op in ops for n in op.all_input_nodes if (op, n) not in copied_reads}
+        state = [node for node in read if node in program.state and (node in plain_reads or node in outputs)]
+        rounded = [
+            node
+            for node in read
+            if node in program.state and any((u, node) in copied_reads for u in node.users)
+        ]
+        constants = [node for node in read if node in program.constants]
+        sizes = [node for node in read if node in program.sizes.expressions]
+        self.state_names = [program.state[node] for node in state]
+        self.copied_names = [program.state[node] for node in rounded]
+        """The weights that it reads in bf16. Where the state has no copy, autocast makes one."""
+        self._constants = [_on_device(program.constants[node], device) for node in constants]
+        self._expressions = [program.sizes.expressions[node] for node in sizes]
+        self._evaluate = program.sizes.evaluate
+
+        graph = fx.Graph()
+        in_bf16 = {node: graph.placeholder(f"{node.name}_bf16") for node in rounded}
+        copies = {node: graph.placeholder(node.name) for node in (*state, *constants, *sizes, *inputs)}
+        origins = {copied: node for node, copied in (*in_bf16.items(), *copies.items())}
+        written = {dataflow.aliases.group(target) for op in ops for target in written_inputs(op)}
+        for node in inputs:
+            if dataflow.aliases.group(node) in written:  # A received tensor is a leaf, which autograd guards.
+                copies[node] = graph.call_function(torch.clone, (copies[node],))
+        self._ops: dict[str, fx.Node] = {}
+        for op in ops:
+            operands = {n: (in_bf16 if (op, n) in copied_reads else copies)[n] for n in op.all_input_nodes}
+            for node in _rewritten_before_backward(dataflow, op):
+                operands[node] = graph.call_function(torch.clone, (operands[node],))
+            copied = graph.node_copy(op, operands.__getitem__)
+            copied.meta = {}
+            _move(copied, device)
+            self._ops[copied.name] = origins[copied] = op
+            copies[op] = copied
+            for rewrite in rewrites:
+                if (replacement := rewrite(op, copied)) is not copied:
+                    copies[op] = replacement
+            if device.type == "cuda":
+                _adapt_to_cuda(op, copied, device)
+            if "regions" in op.meta and callable(copied.target):
+                copied.target = within_regions(op, copied.target, device)
+        graph.output(tuple(copies[node] for node in outputs))
+        self._forward = fx.GraphModule(nn.Module(), graph).forward
+        self._training_forward = speedup(Body(graph, origins, dataflow)) if speedup else self._forward
+
+    def __call__(
+        self, state: Mapping[str, torch.Tensor], values: Values, *inputs: torch.Tensor
+    ) -> tuple[torch.Tensor, ...]:
+        sizes = [self._evaluate(size, values) for size in self._expressions]
+        forward = self._training_forward if torch.is_grad_enabled() else self._forward
+        weights = [state.get(copy_key(name), state[name]) for name in self.copied_names]
+        weights += [state[name] for name in self.state_names]
+        try:
+            return forward(*weights, *self._constants, *sizes, *inputs)
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise self._blamed(error) from error
+
+    def _blamed(self, error: Exception) -> Exception:
+        """The generated code has no frames of the user's, but each op knows the line that it came from."""
+        frames = traceback.extract_tb(error.__traceback__)
+        line = next((frame.line for frame in frames if "<eval_with_key>" in frame.filename), None)
+        op = self._ops.get((line or "").partition(" = ")[0])
+        if (
+            op is None
+            or isinstance(error, torch.OutOfMemoryError)
+            or any(is_user_file(f.filename) for f in frames)
+        ):
+            return error
+        return UserError(f"the forward pass failed{source_of(op)}: {summary(error)}", "UserCodeError")
+
+
+def _rewritten_before_backward(dataflow: Dataflow, op: fx.Node) -> list[fx.Node]:
+    """The buffers that autograd may save here, and that a pipeline's next forward pass changes."""
+    program, group = dataflow.program, dataflow.aliases.group
+    if op not in dataflow.needs_grad:
+        return []
+    written = (
+        n for n in op.all_input_nodes if group(n) in dataflow.last_write and n not in written_inputs(op)
+    )
+    return [
+        node
+        for node in written
+        if group(node) is not group(op)
+        and any(n in program.state and n not in program.trainable for n in dataflow.members[group(node)])
+    ]
+
+
+def _adapt_to_cuda(op: fx.Node, copied: fx.Node, device: torch.device) -> None:
+    target = copied.target
+    assert callable(target)
+
+    def on_own_device(*args: Any) -> Any:
+        with own_device:
+            return target(*args)
+
+    def with_traced_dtypes(*args: Any, **kwargs: Any) -> Any:
+        """Under autocast, cuDNN chooses its own."""
+        return tuple(result.to(dtype) for result, dtype in zip(target(*args, **kwargs), dtypes, strict=True))
+
+    if kind(op) in USER_CODE:
+        own_device, copied.target = OwnDevice(device), on_own_device
+    elif kind(op) in RECURRENT:
+        dtypes, copied.target = [tensor.dtype for tensor in tensors(op)], with_traced_dtypes
+
+
+def _on_device(constant: Any, device: torch.device) -> Any:
+    if not isinstance(constant, fx.GraphModule):
+        return constant.to(device)
+    if device.type == "cpu":
+        return constant
+    moved = fx.GraphModule(constant, copy.deepcopy(constant.graph))
+    for name, child in list(moved.named_children()):
+        setattr(moved, name, _on_device(child, device))
+    for node in moved.graph.nodes:
+        _move(node, device)
+    moved.recompile()
+    return moved
+
+
+def _move(node: fx.Node, device: torch.device) -> None:
+    """The trace ran on the CPU, and wrote that into factory calls and casts."""
+
+    def moved(argument: Any) -> Any:
+        return device if isinstance(argument, torch.device) and argument.type == "cpu" else argument
+
+    node.args = tuple(map(moved, node.args))
+    node.kwargs = {key: moved(argument) for key, argument in node.kwargs.items()}

@@ -1,0 +1,69 @@
+"""Which values go from which chunk to which."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+
+from torch import fx
+
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import refusal, sources_of
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+
+
+def wire(dataflow: Dataflow, plan: Plan) -> "Wiring":
+    """Refuses a plan whose order of passes would not wait for a value that a chunk reads."""
+    if plan.chunks[-1].stop != len(dataflow.program.ops):
+        raise refusal(f"its chunks do not end with the last of the model's {len(dataflow.program.ops)} ops")
+    wiring = Wiring(dataflow, [0, *(chunk.stop for chunk in plan.chunks)], plan.branched)
+    listed = {(source.chunk, reader) for reader, own in enumerate(sources_of(plan)) for source in own}
+    for (source, reader), nodes in wiring.edges.items():
+        if (source, reader) not in listed:
+            raise refusal(
+                f"chunk {reader} reads {nodes[0].name} from chunk {source}, which is not among its sources"
+            )
+    return wiring
+
+
+class Wiring:
+    def __init__(self, dataflow: Dataflow, borders: Sequence[int], branched: bool) -> None:
+        """`borders` has each chunk's first op, and the last one's end. A chain relays every live value."""
+        self.dataflow, program = dataflow, dataflow.program
+        self.spans = [range(*pair) for pair in pairwise(borders)]
+        self.edges: dict[tuple[int, int], list[fx.Node]] = defaultdict(list)
+        """By source and reader."""
+        if branched:
+            self.loss_chunk = self._connect(borders)
+        else:
+            self.loss_chunk = len(self.spans) - 1
+            self.edges.update({(index, index + 1): program.live(c) for index, c in enumerate(borders[1:-1])})
+        self.inputs: list[list[fx.Node]] = [list(program.inputs), *([] for _ in self.spans[1:])]
+        outputs: list[list[fx.Node]] = [[] for _ in self.spans]
+        outputs[self.loss_chunk].append(program.loss)
+        for (source, reader), nodes in self.edges.items():
+            self.inputs[reader] += nodes
+            outputs[source] += nodes
+        self.outputs = [list(dict.fromkeys(nodes)) for nodes in outputs]
+        """The loss is the first of its chunk's."""
+
+    def live(self, chunk: int, cut: int) -> list[fx.Node]:
+        """The values that a chunk has at a cut within it, or at either end, and still needs."""
+        span, ops = self.spans[chunk], self.dataflow.program.ops
+        if cut in (span.start, span.stop):
+            return self.outputs[chunk] if cut == span.stop else self.inputs[chunk]
+        needed = {*self.outputs[chunk], *(node for op in ops[cut : span.stop] for node in op.all_input_nodes)}
+        return [node for node in dict.fromkeys(self.inputs[chunk] + ops[span.start : cut]) if node in needed]
+
+    def _connect(self, borders: Sequence[int]) -> int:
+        """Returns the chunk that ends up with the loss."""
+        program, holder = self.dataflow.program, dict[fx.Node, int]()
+        taken: set[tuple[fx.Node, int]] = set()
+        for index, op in enumerate(program.ops):
+            chunk = bisect_right(borders, index) - 1
+            for node in op.all_input_nodes:
+                if holder.get(node, chunk) != chunk and (node, chunk) not in taken:
+                    taken.add((node, chunk))
+                    self.edges[holder[node], chunk].append(node)
+            holder.update(dict.fromkeys([op, *self.dataflow.overwrites[index]], chunk))
+        return holder[program.loss]

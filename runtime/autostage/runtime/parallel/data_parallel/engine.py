@@ -1,0 +1,233 @@
+"""The engine for one-stage plans. It runs the user's module itself, alone or under DDP or FSDP."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+
+from autostage.api.errors import UserError
+from autostage.runtime.capture.analysis.blocks import recompute_blocks
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.analysis.sharding_units import replaceable_by_bf16, sharding_units
+from autostage.runtime.capture.analysis.sparse_gradients import may_make_sparse_gradients, sparse_weights
+from autostage.runtime.capture.program import Program
+from autostage.runtime.capture.program import value as traced_value
+from autostage.runtime.compile.modules import compile_blocks
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.distributed.local_state import GradientSums, Share
+from autostage.runtime.distributed.weight_hooks import WeightHooks
+from autostage.runtime.model.deferred_init import build_skeleton, standing_for, state_tensors
+from autostage.runtime.model.masked_means import MeanTerms
+from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
+from autostage.runtime.parallel.data_parallel.batch_division import BatchDivision
+from autostage.runtime.parallel.data_parallel.module_loss import ModuleLoss
+from autostage.runtime.parallel.data_parallel.replicated_loss import ReplicatedLoss
+from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches, cannot_shard
+from autostage.runtime.parallel.data_parallel.sharded_module import shard_module
+from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
+from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.timing.clock import Activity
+from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
+from autostage.runtime.tracer.trace import evaluating
+from autostage.runtime.user_code.frames import blame_user, user_line
+from autostage.runtime.weights.initial_state import InitialState
+
+
+class WholeEngine:
+    def __init__(self, setup: Setup, initial: InitialState) -> None:
+        self.model, self.identity = initial.model, initial.identity
+        self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
+        plan = self._plan
+        self._dataflow, self._traced = None, plan.fingerprint != WHOLE_FINGERPRINT
+        if self._traced and (plan.replicas * plan.microbatches > 1 or setup.speedups):
+            self._dataflow = Dataflow(self._trace())
+        self._division = BatchDivision(setup, self.model, self._dataflow, self._forward_only)
+        self._branches: ShardedBranches | None = None
+        graph = self._graph_to_run()
+        root = self._build(initial, compile_modules=graph is None)
+        self._root = root
+        self._loss: nn.Module = root
+        tensors = state_tensors(self.model)
+        self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
+        initial.fill(self.share)
+        rewrites = self._division.rewrites
+        self._traced_loss = root.traced = (
+            TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
+        )
+        summed = self._weights_to_sum()
+        self._sums = GradientSums(self.share, summed, may_branch=not self._traced)
+        self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
+        self._copies = WeightCopies(self._weights_to_copy())
+        apart = {tensors[name] for name in summed}
+        if (
+            plan.replicas > 1
+            and not plan.sharded
+            and {w for w in root.parameters() if w.requires_grad} - apart
+        ):
+            self._loss = ReplicatedLoss(root, self._groups, self._may_leave_weights_unused(), apart)
+
+    def rehearse(self, microbatches: list[Batch] | None) -> None:
+        assert microbatches
+        if self._traced_loss:
+            self._traced_loss.rehearse(microbatches[0])
+        elif self._division.has_means or self._groups.device.type == "cuda":
+            # The first step compiles the blocks. This finds those with a mean, and any tensor on the host.
+            self._division.count_by_running(microbatches[0])
+
+    def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
+        assert microbatches
+        with self._hooks.step(), self._explaining_failures():
+            return self._accumulate(microbatches)
+
+    def _accumulate(self, microbatches: list[Batch]) -> torch.Tensor:
+        losses, clock, weightings = [], self._groups.clock, self._division.weightings(microbatches)
+        if isinstance(self._loss, ReplicatedLoss):
+            self._loss.begin_step()
+        weights = self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model)
+        with self._division.step(), weights:
+            for index, (batch, weighting) in enumerate(zip(microbatches, weightings, strict=True)):
+                with self._exchanging(batch is microbatches[-1]):
+                    with (
+                        clock.doing(Activity.COMPUTE, f"0F{index}"),
+                        weighting as terms,
+                        blame_user("the forward pass"),
+                    ):
+                        loss = self._loss(batch, terms) * self._division.loss_factor
+                    with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
+                        self._root.backward(loss)
+                losses.append(loss.detach().float())
+        self._finish_exchanges()
+        if not self._traced:  # It may have replaced a buffer instead of writing to it.
+            self.share.tensors.update(self.model.named_buffers())
+        return torch.stack(losses).sum() / self._plan.replicas
+
+    def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
+        assert batches is not None
+        with evaluating(self.model), torch.no_grad():
+            for batch, samples in batches:
+                terms = MeanTerms()
+                with self._explaining_failures(), blame_user("evaluation"):
+                    loss = float(self._loss(batch, terms))
+                yield loss, float(terms.counts[0]) if samples and terms.counts else samples
+        self._reshard()
+
+    def _trace(self) -> Program:
+        setup = self._setup
+        with suppress(UserError):
+            return setup.trace(self.model)
+        # The plan's trace is of a skeleton, whose attributes may differ from those of the finished model.
+        with standing_for(self.model, setup.training.model) as factory:
+            return setup.trace(build_skeleton(factory, setup.spec.training.seed).model)
+
+    def _finish_exchanges(self) -> None:
+        with self._groups.clock.doing(Activity.COMMUNICATION) if self._plan.replicas > 1 else nullcontext():
+            if isinstance(self._loss, ReplicatedLoss):
+                self._loss.end_step()
+            if self._branches:
+                self._branches.end_step()
+        self._sums.run()
+        if not self._traced and all(weight.grad is None for weight in self._root.parameters()):
+            raise UserError(
+                "no weight got a gradient in this step; compute the loss from the model's outputs, without "
+                "detach(), item() or no_grad",
+                "InvalidLoss",
+            )
+
+    @contextmanager
+    def _explaining_failures(self) -> Iterator[None]:
+        """Where torch's error would blame the user's code for what the plan cannot do."""
+        try:
+            yield
+        except (UserError, RuntimeError) as error:
+            text = str(error.__cause__ or error)
+            if self._plan.sharded and "mixed torch.Tensor and DTensor" in text:
+                line = user_line(traceback.extract_tb((error.__cause__ or error).__traceback__))
+                raise cannot_shard(f"the model reads a block's weight outside of that block{line}") from error
+            if "mark a variable ready only once" in text:
+                raise UserError(
+                    "a custom function runs a backward pass of its own, and did not in the first step; use "
+                    "torch.utils.checkpoint, or pin parallelism.replicas to 1",
+                    "CannotSplit",
+                ) from error
+            raise
+
+    def _weights_to_sum(self) -> list[str]:
+        """Those that FSDP leaves whole on every replica, and those that DDP does not take."""
+        if not self._plan.sharded:
+            is_unknown = self._plan.replicas > 1 and not self._traced
+            if is_unknown and may_make_sparse_gradients(self.model, self._setup.training.loss):
+                return [name for name, weight in self.share.parameters.items() if weight.requires_grad]
+            return sorted(sparse_weights(self.model, self._dataflow.program if self._dataflow else None))
+        weights = self.share.parameters
+        whole = [name for name, w in weights.items() if w.requires_grad and not isinstance(w, DTensor)]
+        if self._dataflow is None:
+            return whole
+        trained = {self._dataflow.program.state.get(node) for node in self._dataflow.needs_grad}
+        return [name for name in whole if name in trained]
+
+    def _weights_to_copy(self) -> set[str]:
+        """FSDP's gathers are such copies, compiled code fuses its casts, and one pass casts once anyway."""
+        plan = self._plan
+        if self._dataflow is None or plan.sharded or self._setup.speedups or plan.microbatches == 1:
+            return set()
+        return replaceable_by_bf16(self._dataflow) & self.share.parameters.keys()
+
+    def _graph_to_run(self) -> Dataflow | None:
+        """FSDP gathers weights as the module calls its blocks, and a trace may hold for one size only."""
+        speedups, dataflow, plan = self._setup.speedups, self._dataflow, self._plan
+        if not speedups:
+            return None
+        if dataflow and not plan.sharded:
+            sizes = dataflow.program.sizes
+            dimensions = self._setup.layout.batch_dimensions
+            traced = (traced_value(dataflow.program.inputs[index]).shape[at] for index, at in dimensions)
+            if sizes.batch_symbol is not None or all(size == plan.micro_batch_size for size in traced):
+                return dataflow
+        if plan.streams:
+            speedups.note("it runs on one stream, since its traced graph does not cover this plan")
+        return None
+
+    def _build(self, initial: InitialState, compile_modules: bool) -> ModuleLoss:
+        setup, plan = self._setup, self._plan
+        if compile_modules and setup.speedups and setup.speedups.compiler:
+            compile_blocks(setup.speedups.compiler, self.model, lambda: self._division.has_means)
+        if plan.stages[0].recompute:
+            recompute_blocks(self.model)
+        root = ModuleLoss(self.model, setup, self._traced)
+        if plan.sharded:
+            units = sharding_units(self.model, self._dataflow)
+            self._branches = shard_module(root, self.model, units, initial, self._groups)
+        else:
+            initial.allocate(state_tensors(self.model).values())
+        return root
+
+    def _may_leave_weights_unused(self) -> bool:
+        if self._dataflow is None:
+            return True
+        return not self._dataflow.needs_grad >= self._dataflow.program.trainable
+
+    def _exchanging(self, last: bool) -> AbstractContextManager[Any]:
+        """DDP exchanges gradients once, during the last micro-batch's backward pass."""
+        return self._loss.no_sync() if isinstance(self._loss, ReplicatedLoss) and not last else nullcontext()
+
+    def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:
+        exchanges = isinstance(self._loss, ReplicatedLoss) and self._loss.require_backward_grad_sync
+        return self._groups.clock.exchanging_gradients(loss) if exchanges else nullcontext()
+
+    def _forward_only(self, batch: Batch, terms: MeanTerms) -> None:
+        try:
+            with torch.no_grad(), blame_user("the forward pass"):
+                self._loss(batch, terms)
+        finally:
+            self._reshard()
+
+    def _reshard(self) -> None:
+        """FSDP keeps the root's weights whole after a forward pass, expecting a backward pass."""
+        for module in self._root.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()

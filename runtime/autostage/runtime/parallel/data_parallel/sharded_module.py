@@ -1,0 +1,48 @@
+"""Puts the user's module under FSDP2."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
+
+from autostage.api.documents.sharding import shard_dimension
+from autostage.runtime.capture.analysis.sharding_units import Unit
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.model.deferred_init import state_tensors
+from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches
+from autostage.runtime.torch_private import allow_repeated_recomputation, without_views
+from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
+from autostage.runtime.weights.initial_state import InitialState
+
+_BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+
+
+def shard_module(
+    root: nn.Module, model: nn.Module, units: Sequence[Unit], initial: InitialState, groups: Groups
+) -> ShardedBranches | None:
+    """`root` holds the model and computes its loss. One unit at a time is whole on the device."""
+    weights = dict(model.named_parameters())
+    # FSDP makes new parameters, and an optimizer factory may read what the user set on the old.
+    marks = {name: dict(vars(weight)) for name, weight in weights.items()}
+    listed = {name for unit in units for name in unit.weights}
+    replicated = {weight for name, weight in weights.items() if name not in listed}
+    modules = [model.get_submodule(unit.path) if unit.path else root for unit in units]
+    del weights
+    for unit, module in zip(units, modules, strict=True):
+        # FSDP hooks a unit's outputs, and a view loses its hooks when it is written to.
+        module.register_forward_hook(lambda _module, _inputs, outputs: without_views(outputs))
+        initial.allocate(state_tensors(module).values())
+        fully_shard(
+            module,
+            mesh=groups.replica_mesh(),
+            reshard_after_forward=not unit.stays_gathered,
+            mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
+            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, groups.plan.replicas)),
+            ignored_params=replicated,
+        )
+        allow_repeated_recomputation(module)
+    for name, weight in model.named_parameters():
+        vars(weight).update(marks[name])
+    return ShardedBranches(modules, groups) if groups.plan.fingerprint == WHOLE_FINGERPRINT else None

@@ -1,0 +1,89 @@
+"""DDP, as both engines use it."""
+
+import inspect
+from collections.abc import Collection, Sequence
+from functools import partial
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from autostage.runtime.cuda.nccl import copy_from_first
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.parallel.grad_sync.hooks import attach
+from autostage.runtime.torch_private import leave_out_of_ddp, rebuild_buckets
+
+_SYNC_BUFFERS = next(
+    name
+    for name in ("forward_sync_buffers", "broadcast_buffers")  # renamed after torch 2.11
+    if name in inspect.signature(DistributedDataParallel).parameters
+)
+
+
+class Replicated(DistributedDataParallel):
+    """Each replica keeps its own running statistics. The first one's are evaluated and saved.
+
+    Micro-batches add their gradients up in DDP's buckets. Left alone, all but the last would use a second
+    set of tensors. A weight that no pass reaches still has no gradient.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        groups: Groups,
+        may_leave_weights_unused: bool = False,
+        apart: Collection[torch.Tensor] = frozenset(),
+    ) -> None:
+        named = module.named_parameters(remove_duplicate=False)
+        leave_out_of_ddp(module, [name for name, weight in named if weight in apart])
+        exchanged = [weight for weight in module.parameters() if weight.requires_grad and weight not in apart]
+        # They start equal even if the factory drew from a generator that nothing seeds.
+        for tensor in (*module.parameters(), *module.buffers()):
+            copy_from_first(tensor, groups.replicas)
+        _give_placeholders(exchanged)
+        bucket_bytes = groups.plan.exchange.bucket_bytes
+        super().__init__(
+            module,
+            process_group=groups.replicas,
+            bucket_cap_mb=bucket_bytes and max(bucket_bytes >> 20, 1),
+            gradient_as_bucket_view=True,
+            init_sync=False,  # It would send each dtype as it is.
+            find_unused_parameters=may_leave_weights_unused,
+            **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
+        )
+        attach(self, groups)
+        self.exchanged, self.steps = exchanged, 0
+        self._bucket_views, self._accumulates_in_buckets = _take_gradients(exchanged), False
+        if groups.plan.microbatches > 1:
+            self.accumulate_in_buckets()
+
+    def accumulate_in_buckets(self) -> None:
+        for weight in () if self._accumulates_in_buckets else self.exchanged:
+            weight.register_hook(partial(self._before_accumulating, weight))
+        self._accumulates_in_buckets = True
+
+    def begin_step(self) -> None:
+        """After one step DDP makes new buckets, in the order in which the gradients came."""
+        self.steps += 1
+        if self.steps == 2 and self._bucket_views and not self.find_unused_parameters:
+            weights, self._bucket_views = list(self._bucket_views), {}
+            _give_placeholders(weights)
+            rebuilt, views = rebuild_buckets(self), _take_gradients(weights)
+            self._bucket_views = views if rebuilt else {}
+
+    def _before_accumulating(self, weight: torch.Tensor, gradient: torch.Tensor | None) -> None:
+        if gradient is not None and weight.grad is None and weight in self._bucket_views:
+            weight.grad = self._bucket_views[weight].zero_()
+
+
+def _give_placeholders(weights: Sequence[torch.Tensor]) -> None:
+    """As DDP makes its buckets, it replaces each gradient that exists with its view of them."""
+    for weight in weights:
+        weight.grad = weight.new_zeros(()).expand_as(weight)
+
+
+def _take_gradients(weights: Sequence[torch.Tensor]) -> dict[torch.Tensor, torch.Tensor]:
+    gradients = {weight: weight.grad for weight in weights if weight.grad is not None}
+    for weight in weights:
+        weight.grad = None
+    return gradients

@@ -1,0 +1,52 @@
+"""Makes the passes of a traced program over the parts of a batch add up to one pass over all of it."""
+
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+
+import torch
+from torch import nn
+
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.program import training_norms
+from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm, synced_batch_norm
+from autostage.runtime.division.exchange.collectives import Replicas
+from autostage.runtime.division.exchange.rewrite import WholeBatch, scaling, syncing
+from autostage.runtime.division.exchange.running_statistics import RunningStatistics, needs_chaining
+from autostage.runtime.division.proof.propagation import propagate
+from autostage.runtime.parallel.chunks.fragments import Rewrite
+from autostage.runtime.parallel.engine import Setup
+
+
+class ProgramDivision:
+    def __init__(
+        self, setup: Setup, model: nn.Module, dataflow: Dataflow, held: Mapping[str, torch.Tensor]
+    ) -> None:
+        """It may change the program's sizes, for the fragments that are made afterwards."""
+        groups, program = setup.groups, dataflow.program
+        plan, division = groups.plan, groups.plan.division
+        parts, norms = plan.replicas * plan.microbatches, training_norms(program)
+        chains = needs_chaining(model, setup.spec.training, plan)
+        replicas = Replicas(groups) if division.exchanges or chains else None
+        self.rewrites: list[Rewrite] = []
+        if division.rewritten:
+            flow = propagate(Dataflow(program.original or program), setup.layout.batch_dimensions)
+            self.rewrites.append(WholeBatch(dataflow, flow, plan.micro_batch_size, parts, replicas))
+            norms = flow.norms
+        elif division.power:
+            self.rewrites.append(scaling(program.loss, parts**division.power))
+        if replicas and division.syncs_norms:
+            self.rewrites.append(syncing(norms, replicas))
+        # Some may be inside the user's own code, which the graph calls as one op.
+        self._syncing = replicas if division.syncs_norms and not division.rewritten else None
+        self._statistics = None
+        if replicas and chains:
+            read = (program.state.get(node, "") for op in norms for node in op.all_input_nodes)
+            calls = Counter([*read] * plan.microbatches)
+            self._statistics = RunningStatistics(model, held, replicas, calls)
+
+    def step(self) -> AbstractContextManager[None]:
+        if self._syncing:
+            return replacing_batch_norm(partial(synced_batch_norm, self._syncing))
+        return self._statistics.step() if self._statistics else nullcontext()

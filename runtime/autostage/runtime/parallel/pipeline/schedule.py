@@ -1,0 +1,84 @@
+"""Takes one rank through a step's passes and transfers, in the order that the plan fixes."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+
+from autostage.api.schedule.transfer_order import Pass, Transfer
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.parallel.chunks.chunk import Shape
+from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.parallel.pipeline.torch_stage import ChunkStage, Tensors
+from autostage.runtime.parallel.pipeline.transfers import Exchange
+from autostage.runtime.timing.clock import Activity
+
+
+class Schedule:
+    def __init__(
+        self,
+        steps: Sequence[Pass | Transfer],
+        stages: Mapping[int, ChunkStage],
+        wiring: Wiring,
+        groups: Groups,
+    ) -> None:
+        self._clock = groups.clock
+        stage_of = [chunk.stage for chunk in groups.plan.chunks]
+        self._steps, self._stages, self._loss_chunk = list(steps), stages, wiring.loss_chunk
+        if groups.device.type == "cpu":
+            # gloo sends nothing until the receive is posted, and a posted receive blocks nothing.
+            self._steps.sort(key=lambda s: isinstance(s, Pass) or stage_of[s.sender] == groups.stage)
+        self._exchange = Exchange(wiring, stage_of, groups)
+        self._exchange.connect()
+
+    def run(self, batches: Callable[[int], Tensors], shapes: Sequence[Shape]) -> list[torch.Tensor]:
+        """The first stage asks for each micro-batch's tensors in its turn. One stage gets each one's loss."""
+        losses: list[torch.Tensor] = []
+        exchange = self._exchange
+        with exchange.step(shapes):
+            for stage in self._stages.values():
+                stage.begin_step()
+            for step in self._steps:
+                if isinstance(step, Transfer):
+                    exchange.post(step)
+                elif step.kind == "F":
+                    losses += self._forward(step, batches, shapes[step.microbatch])
+                else:
+                    self._backward(step, losses, 1 / len(shapes))
+        return losses
+
+    def rehearse(self, batches: Callable[[int], Tensors], shape: Shape) -> None:
+        """One micro-batch goes through eagerly. Every stage then has real inputs, and all compile at once."""
+        exchange, inputs = self._exchange, dict[int, Tensors]()
+        with exchange.step([shape]), torch.no_grad():
+            for step in (step for step in self._steps if step.microbatch == 0):
+                if isinstance(step, Transfer):
+                    if step.sender < step.receiver:
+                        exchange.post(step)
+                elif step.kind == "F":
+                    chunk = step.chunk
+                    inputs[chunk] = exchange.take_inputs(chunk, 0) if chunk else batches(0)
+                    exchange.give_outputs(chunk, 0, self._stages[chunk].rehearse(inputs[chunk], shape))
+        for chunk in list(inputs):
+            self._stages[chunk].rehearse(inputs.pop(chunk), shape)
+
+    def _forward(self, step: Pass, batches: Callable[[int], Tensors], shape: Shape) -> list[torch.Tensor]:
+        chunk, _, microbatch = step
+        with self._clock.doing(Activity.RECEIVE, str(step)):
+            inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches(microbatch)
+        with self._clock.doing(Activity.COMPUTE, str(step)):
+            outputs = self._stages[chunk].forward(microbatch, inputs, shape)
+        self._exchange.give_outputs(chunk, microbatch, outputs)
+        return [outputs[0].detach()] if chunk == self._loss_chunk else []
+
+    def _backward(self, step: Pass, losses: Tensors, weight: float) -> None:
+        chunk, kind, microbatch = step
+        if kind != "W":
+            seed = torch.full_like(losses[microbatch], weight) if chunk == self._loss_chunk else None
+            with self._clock.doing(Activity.RECEIVE, str(step)):
+                gradients = self._exchange.take_gradients(chunk, microbatch, seed)
+        with self._clock.doing(Activity.COMPUTE, str(step)):
+            if kind != "W":
+                gradients = self._stages[chunk].input_gradients(microbatch, gradients)
+                self._exchange.give_gradients(chunk, microbatch, gradients)
+            if kind != "I":
+                self._stages[chunk].weight_gradients(microbatch)

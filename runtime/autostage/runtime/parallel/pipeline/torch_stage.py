@@ -1,0 +1,65 @@
+"""All that the runtime uses of `torch.distributed.pipelining`, which is partly private.
+
+torch's stage runs the passes, and drives DDP across micro-batches. Its transfers and its schedule
+runtime are left unused: they join each chunk to the next only, through buffers of one shape for good.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+
+import torch
+from torch import nn
+from torch.distributed.pipelining import PipelineStage
+
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
+from autostage.runtime.parallel.grad_sync.ddp import Replicated
+
+Tensors = Sequence[torch.Tensor]
+Gradients = Sequence[torch.Tensor | None]
+
+
+class ChunkStage:
+    def __init__(
+        self,
+        chunk: Chunk,
+        module: nn.Module,
+        groups: Groups,
+        take_weight_work: Callable[[], Callable[[], None]],
+    ) -> None:
+        """`module` is the chunk, or DDP around it."""
+        self._chunk, self._take_weight_work = chunk, take_weight_work
+        self._clock, self._replicated = groups.clock, module if isinstance(module, Replicated) else None
+        self._last = groups.plan.microbatches - 1
+        stages = len(groups.plan.stages)
+        self._stage = PipelineStage(module, groups.stage, stages, groups.device, group=groups.pipeline)
+        self._passes: dict[int, tuple[Tensors, Tensors]] = {}
+        self._weight_work: dict[int, Callable[[], None]] = {}
+
+    def begin_step(self) -> None:
+        if self._replicated:
+            self._replicated.begin_step()
+
+    def forward(self, microbatch: int, inputs: Tensors, shape: Shape) -> Tensors:
+        outputs: Tensors = self._stage.forward_maybe_with_nosync(*inputs, shape=shape)
+        self._passes[microbatch] = inputs, outputs
+        return outputs
+
+    def rehearse(self, inputs: Tensors, shape: Shape) -> Tensors:
+        return self._chunk.rehearse(inputs, shape)
+
+    def input_gradients(self, microbatch: int, gradients: Gradients) -> Gradients:
+        """The backward pass, but for the weight gradients that it puts off."""
+        inputs, outputs = self._passes.pop(microbatch)
+        arguments = {"stage_output": outputs, "output_grads": gradients, "input_values": inputs}
+        last = microbatch == self._last
+        roots = [output for output in outputs if output.requires_grad] if last and self._replicated else []
+        with self._clock.exchanging_gradients(roots[0]) if roots else nullcontext():
+            result, _ = self._stage.backward_maybe_with_nosync("full", arguments, last)
+        if microbatch == 0:
+            self._chunk.unshare_gradients()
+        self._weight_work[microbatch] = self._take_weight_work()
+        return result
+
+    def weight_gradients(self, microbatch: int) -> None:
+        self._weight_work.pop(microbatch)()

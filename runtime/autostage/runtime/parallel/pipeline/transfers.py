@@ -1,0 +1,138 @@
+"""Carries values from chunk to chunk, and their gradients back."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from autostage.api.schedule.transfer_order import Transfer
+from autostage.runtime.cuda.nccl import sendable
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.parallel.chunks.boundary import Boundary
+from autostage.runtime.parallel.chunks.chunk import Shape
+from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.timing.clock import Activity
+
+_GRADIENTS_UNDER_WAY = 2
+"""From one chunk to another. Both ends post a transfer at the same planned moment, so older ones are done."""
+
+
+class Exchange:
+    """A message waits here from the pass that makes it until the one that takes it.
+
+    In between, both ends `post` it if they are different stages. Within a stage the reader gets the very
+    tensor, which is safe because a chunk copies each input that it writes to.
+
+    A send holds its tensors until it is waited for, so memory would else grow with the micro-batches.
+    `plan_check` has shown that no such wait can deadlock.
+    """
+
+    def __init__(self, wiring: Wiring, stage_of: Sequence[int], groups: Groups) -> None:
+        self._wiring, self._stage_of, self._groups = wiring, stage_of, groups
+        self._contents: dict[tuple[int, int], Boundary] = {}
+        self._sources: dict[int, list[int]] = defaultdict(list)
+        self.readers: dict[int, list[int]] = defaultdict(list)
+        """Of each chunk, as far as this stage is one of the two ends."""
+        dataflow = wiring.dataflow
+        for (source, reader), nodes in wiring.edges.items():
+            if groups.stage in (stage_of[source], stage_of[reader]):
+                self._sources[reader].append(source)
+                self.readers[source].append(reader)
+                self._contents[source, reader] = Boundary(dataflow, nodes)
+                learning = [node for node in nodes if node in dataflow.needs_grad]
+                self._contents[reader, source] = Boundary(dataflow, learning)
+        self._shapes: Sequence[Shape] = ()
+        self._messages: dict[Transfer, list[torch.Tensor]] = {}
+        self._receives: dict[Transfer, list[dist.Work]] = {}
+        self._sends: dict[Transfer, list[dist.Work]] = {}
+
+    def connect(self) -> None:
+        """NCCL sets up each pair and direction on first use, with memory that a step may not leave it."""
+        groups, token = self._groups, torch.zeros(1, device=self._groups.device)
+        for sender, receiver in sorted({(self._stage_of[a], self._stage_of[b]) for a, b in self._contents}):
+            if sender != groups.stage:
+                dist.recv(token, groups.rank_of_stage(sender), groups.pipeline)
+            elif receiver != groups.stage:
+                dist.send(token, groups.rank_of_stage(receiver), groups.pipeline)
+
+    @contextmanager
+    def step(self, shapes: Sequence[Shape]) -> Iterator[None]:
+        self._shapes = shapes
+        yield
+        for transfer in list(self._sends):
+            self._finish_send(transfer)
+
+    def post(self, transfer: Transfer) -> None:
+        groups, contents = self._groups, self._contents.get(transfer[:2])
+        if contents is None:  # A plan may list more sources than a chunk has.
+            return
+        if self._stage_of[transfer.sender] == groups.stage:
+            peer = groups.rank_of_stage(self._stage_of[transfer.receiver])
+            if transfer.sender > transfer.receiver:
+                self._finish_send(transfer._replace(microbatch=transfer.microbatch - _GRADIENTS_UNDER_WAY))
+            self._sends[transfer] = _started(dist.isend, self._messages.pop(transfer), peer, groups.pipeline)
+        else:
+            peer = groups.rank_of_stage(self._stage_of[transfer.sender])
+            buffers = contents.buffers(self._shapes[transfer.microbatch].values, groups.device)
+            self._messages[transfer] = buffers
+            self._receives[transfer] = _started(dist.irecv, buffers, peer, groups.pipeline)
+
+    def give_outputs(self, chunk: int, microbatch: int, outputs: Sequence[torch.Tensor]) -> None:
+        by_node = dict(zip(self._wiring.outputs[chunk], outputs, strict=True))
+        for reader in self.readers[chunk]:
+            nodes = self._contents[chunk, reader].nodes
+            self._messages[Transfer(chunk, reader, microbatch)] = [by_node[node].detach() for node in nodes]
+
+    def take_inputs(self, chunk: int, microbatch: int) -> list[torch.Tensor]:
+        by_node = dict(self._take(self._sources[chunk], chunk, microbatch))
+        learning = self._wiring.dataflow.needs_grad
+        return [by_node[node].requires_grad_(node in learning) for node in self._wiring.inputs[chunk]]
+
+    def give_gradients(self, chunk: int, microbatch: int, gradients: Sequence[torch.Tensor | None]) -> None:
+        by_node = dict(zip(self._wiring.inputs[chunk], gradients, strict=True))
+        values, device = self._shapes[microbatch].values, self._groups.device
+        for source in self._sources[chunk]:
+            contents = self._contents[chunk, source]
+            self._messages[Transfer(chunk, source, microbatch)] = [
+                contents.buffer(index, values, device).zero_() if gradient is None else gradient.contiguous()
+                for index, gradient in enumerate(map(by_node.get, contents.nodes))
+            ]
+
+    def take_gradients(
+        self, chunk: int, microbatch: int, of_loss: torch.Tensor | None
+    ) -> Sequence[torch.Tensor | None]:
+        """For each of the chunk's outputs, the sum over its readers."""
+        sums = {} if of_loss is None else {self._wiring.dataflow.program.loss: of_loss}
+        for node, gradient in self._take(self.readers[chunk], chunk, microbatch):
+            # Not in place: a reader on this stage may have given one tensor for two of its inputs.
+            sums[node] = sums[node] + gradient if node in sums else gradient
+        for reader in self.readers[chunk]:
+            # Like the receive, it waits for the other stage, and is no part of this one's time.
+            for work in self._sends.pop(Transfer(chunk, reader, microbatch), ()):
+                work.wait()
+        return list(map(sums.get, self._wiring.outputs[chunk]))
+
+    def _finish_send(self, transfer: Transfer) -> None:
+        if works := self._sends.pop(transfer, None):
+            with self._groups.clock.doing(Activity.COMMUNICATION):
+                for work in works:
+                    work.wait()
+
+    def _take(
+        self, senders: Iterable[int], chunk: int, microbatch: int
+    ) -> Iterator[tuple[fx.Node, torch.Tensor]]:
+        for sender in senders:
+            transfer = Transfer(sender, chunk, microbatch)
+            for work in self._receives.pop(transfer, ()):
+                work.wait()
+            yield from zip(self._contents[sender, chunk].nodes, self._messages.pop(transfer), strict=True)
+
+
+def _started(
+    operation: Callable[..., Any], tensors: Sequence[torch.Tensor], peer: int, group: dist.ProcessGroup
+) -> list[dist.Work]:
+    return [operation(sendable(tensor), peer, group) for tensor in tensors if tensor.numel()]

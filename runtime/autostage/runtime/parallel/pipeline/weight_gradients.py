@@ -1,0 +1,125 @@
+"""Computes the weight gradients of linear and convolution layers outside autograd.
+
+That has two uses. They can wait until a rank would be idle, which is the zero-bubble schedule. And
+they add straight into `.grad`, where autograd would allocate and add a whole weight's worth of
+memory for each micro-batch.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import fx
+from torch.nn.grad import conv2d_weight
+
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.program import arguments, kind, value
+from autostage.runtime.parallel.chunks.weight_copies import original
+
+# The positions of the input and of the weight among each op's arguments.
+_OPERANDS = {"linear": (0, 1), "addmm": (1, 2), "conv2d": (0, 1)}
+
+
+class WeightGradients:
+    """A `Rewrite`. DDP relies on autograd's hooks, so it is not for weights that DDP manages."""
+
+    def __init__(self, dataflow: Dataflow, deferred: bool) -> None:
+        self._dataflow, self._deferred = dataflow, deferred
+        self._pending: list[Callable[[], None]] = []
+
+    def take_pending(self) -> Callable[[], None]:
+        """The work that the latest backward pass put off."""
+        pending, self._pending = self._pending, []
+
+        def run() -> None:
+            while pending:
+                pending.pop()()
+
+        return run
+
+    def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
+        accumulate = self._accumulator(op)
+        if accumulate is None or copied.target is not op.target:
+            return copied
+        (input_at, weight_at), target = _OPERANDS[kind(op)], copied.target
+        assert callable(target)
+        dtype = value(op).dtype
+
+        def with_weight_gradient(*args: Any) -> torch.Tensor:
+            inputs, weight = args[input_at], args[weight_at]
+            owner = original(weight)
+            if not (inputs.requires_grad and torch.is_grad_enabled()):
+                return target(*args)
+            inputs = inputs.to(dtype)  # As autocast would, so that what is kept is no larger.
+            output = target(*args[:input_at], inputs, weight.detach(), *args[weight_at + 1 :])
+            kept = [inputs.detach()]  # A hook lives as long as the graph, and must not keep this so long.
+            output.register_hook(lambda gradient: self._do(partial(accumulate, owner, kept.pop(), gradient)))
+            return output
+
+        copied.target = with_weight_gradient
+        return copied
+
+    def _do(self, work: Callable[[], None]) -> None:
+        if self._deferred:
+            self._pending.append(work)
+        else:
+            work()
+
+    def _accumulator(self, op: fx.Node) -> Callable[..., None] | None:
+        name, dataflow = kind(op), self._dataflow
+        if name not in _OPERANDS or op.kwargs or op not in dataflow.needs_grad:
+            return None
+        inputs, weight = (op.args[position] for position in _OPERANDS[name])
+        assert isinstance(inputs, fx.Node)
+        after = dataflow.program.index[op]
+        # A later write to the output can rebase it and drop the hook.
+        written = dataflow.is_written_from(op, after) or dataflow.is_written_from(inputs, after)
+        if weight not in dataflow.program.trainable or written or not value(weight).is_floating_point():
+            return None
+        if name != "conv2d":
+            return partial(_add_product, transposed=name == "addmm") if value(weight).ndim == 2 else None
+        given = arguments(op)
+        if not self._deferred or isinstance(given["padding"], str) or value(op).ndim != 4:
+            return None
+        return partial(_add_convolution, [given[key] for key in ("stride", "padding", "dilation", "groups")])
+
+
+@cache
+def _can_widen(device: torch.device) -> bool:
+    """Before Ampere, torch has no product of bf16 matrices with a result in fp32."""
+    return torch.cuda.get_device_capability(device)[0] >= 8
+
+
+@torch.no_grad()
+def _add_product(
+    weight: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor | None, transposed: bool
+) -> None:
+    if gradient is None:
+        return
+    inputs = inputs.reshape(-1, inputs.shape[-1])
+    gradient = gradient.reshape(-1, gradient.shape[-1])
+    left, right = (inputs.T, gradient) if transposed else (gradient.T, inputs)
+    total, widens = weight.grad, gradient.is_cuda and weight.grad_dtype == torch.float32 != gradient.dtype
+    widens = widens and _can_widen(gradient.device)
+    if total is None and widens:
+        weight.grad = torch.mm(left, right, out_dtype=torch.float32)
+    elif total is None or total.is_sparse or not (widens or total.dtype == gradient.dtype):
+        _add(weight, left @ right)
+    elif widens:
+        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    else:
+        total.addmm_(left, right)
+
+
+@torch.no_grad()
+def _add_convolution(
+    geometry: list[Any], weight: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor | None
+) -> None:
+    if gradient is not None:
+        _add(weight, conv2d_weight(inputs, weight.shape, gradient, *geometry))
+
+
+def _add(weight: torch.Tensor, gradient: torch.Tensor) -> None:
+    gradient = gradient.to(weight.grad_dtype).contiguous()
+    weight.grad = gradient if weight.grad is None else gradient.add_(weight.grad)

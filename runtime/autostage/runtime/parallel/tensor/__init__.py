@@ -1,0 +1,1 @@
+"""Tensor parallelism, as a rewrite of the traced graph."""

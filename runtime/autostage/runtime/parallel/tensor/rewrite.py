@@ -1,0 +1,141 @@
+"""Rewrites the blocks that `tensor_blocks` found to work on one device's shard."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import fx
+
+from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.analysis.tensor_blocks import Split, as_linear, find_blocks
+from autostage.runtime.capture.program import arguments, kind, value
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.timing.clock import Activity
+
+
+def _summed(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    with groups.clock.doing(Activity.COMMUNICATION):
+        dist.all_reduce(total, group=groups.tensor)
+    return total
+
+
+class _Enter(torch.autograd.Function):
+    """Every shard reads the value, so its gradient is the sum of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
+        ctx.groups = groups
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return _summed(gradients[0], ctx.groups), None
+
+
+class _Leave(torch.autograd.Function):
+    """Each shard holds one term of the result."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
+        return _summed(tensor, groups)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return gradients[0], None
+
+
+def _draws(op: fx.Node) -> bool:
+    given = arguments(op)
+    resting = given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
+    return torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and not resting
+
+
+def _with_own_draws(target: Any, groups: Groups) -> Callable[..., Any]:
+    """Shards share a generator for the values that they all hold, so each would drop the same units.
+
+    The op's seed is drawn from that generator, which keeps them in step and which recomputation replays.
+    """
+    device = groups.device
+    generator = (
+        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    )
+
+    def on_own_shard(*args: Any, **kwargs: Any) -> Any:
+        seeds = torch.randint(2**62, (groups.plan.tensor,), device="cpu")
+        shared = generator.get_state()
+        generator.manual_seed(int(seeds[groups.shard]))
+        try:
+            return target(*args, **kwargs)
+        finally:
+            generator.set_state(shared)
+
+    return on_own_shard
+
+
+class TensorParallel:
+    """A `Rewrite`."""
+
+    def __init__(self, dataflow: Dataflow, groups: Groups) -> None:
+        self._program, self._needs_grad, self._groups = dataflow.program, dataflow.needs_grad, groups
+        self._only_in_bf16 = dataflow.only_in_bf16
+        blocks = find_blocks(self._program.original or self._program)  # Of two that overlap, the first wins.
+        self._block_of = {op: block for block in blocks for op in block.ops}
+        self._entered: dict[fx.Node, fx.Node] = {}
+        self.splits = {self._program.state[w]: split for b in blocks for w, split in b.weights.items()}
+        spans = [[self._program.index[op] for op in block.ops] for block in blocks]
+        self.inner_cuts = {cut for span in spans for cut in range(min(span) + 1, max(span) + 1)}
+
+    def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
+        block = self._block_of.get(op)
+        if block is None:
+            return copied
+        if op in block.rows:
+            return self._row(op, copied)
+        with copied.graph.inserting_before(copied):
+            for source, local in zip(op.all_input_nodes, copied.all_input_nodes, strict=True):
+                if source in self._needs_grad and source not in block.values and source not in block.weights:
+                    copied.replace_input_with(local, self._enter(local, source in self._only_in_bf16))
+            self._shrink_sizes(op, copied, block.values[op])
+        if _draws(op):
+            copied.target = _with_own_draws(copied.target, self._groups)
+        return copied
+
+    def _enter(self, node: fx.Node, in_bf16: bool) -> fx.Node:
+        def enter_block(tensor: torch.Tensor) -> torch.Tensor:
+            return _Enter.apply(tensor.bfloat16() if in_bf16 else tensor, self._groups)
+
+        if node not in self._entered:
+            self._entered[node] = node.graph.call_function(enter_block, (node,))
+        return self._entered[node]
+
+    def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
+        def leave_block(partial: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            total = _Leave.apply(partial, self._groups)
+            return total if bias is None else total + bias.to(total.dtype)
+
+        linear = as_linear(self._program, op)
+        assert linear
+        local = dict(zip(op.all_input_nodes, copied.all_input_nodes, strict=True))
+        copied.target = torch.ops.aten.mm.default if kind(op) == "addmm" else op.target
+        copied.args, copied.kwargs = (local[linear.input], local[linear.weight]), {}
+        return copied.graph.call_function(leave_block, (copied, local[linear.bias] if linear.bias else None))
+
+    def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: Split) -> None:
+        def shrunk(size: Any) -> Any:
+            if isinstance(size, fx.Node):
+                return copied.graph.call_function(operator.floordiv, (size, self._groups.plan.tensor))
+            return size if size == -1 else size // self._groups.plan.tensor
+
+        if kind(op) in ("view", "reshape", "expand"):
+            sizes = list(copied.args[1])  # type: ignore[arg-type]
+            sizes[split.dimension] = shrunk(sizes[split.dimension])
+            copied.update_arg(1, sizes)
+        elif kind(op) == "split" and _dimension(op) % value(op)[0].ndim == split.dimension:
+            copied.update_arg(1, shrunk(copied.args[1]))
+
+
+def _dimension(split: fx.Node) -> int:
+    return split.args[2] if len(split.args) > 2 else split.kwargs.get("dim", 0)  # type: ignore[return-value]

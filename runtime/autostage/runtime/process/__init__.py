@@ -1,1 +1,0 @@
-"""Starts ranks, joins them into a gang and notices when one is lost."""

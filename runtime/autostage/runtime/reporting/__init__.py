@@ -1,0 +1,1 @@
+"""What a pod tells the operator and Prometheus."""

@@ -1,0 +1,1 @@
+"""Reads and writes tensors whose pieces are spread over ranks."""

@@ -1,0 +1,46 @@
+"""A tensor's checksum that is the sum of its pieces', however it is cut.
+
+A CRC or a hash needs all the bytes in order, but under another plan a rank reads only some columns of what
+another wrote. Here each element's bits are multiplied by a number that depends on its place in the whole
+tensor, and all are added modulo 2**64. The ranks add up what they have read, and no byte is read twice.
+The multipliers are odd, so one changed word always shows. It is no defence against forgery.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from autostage.runtime.tensor_io.copies import as_bytes
+
+MODULUS = 2**64
+_WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32}
+_RUN = 2**18
+"""Multipliers are made this many at a time."""
+
+
+def checksum(values: torch.Tensor, offsets: Sequence[int]) -> int:
+    """Of the piece that starts at `offsets`. `values` are on the host."""
+    if not values.numel():
+        return 0
+    shape, offsets = list(values.shape), list(offsets)
+    if values.itemsize > 4:  # A change in the top bits of a wider word would too often cancel another.
+        shape, offsets = [*shape, values.itemsize // 4], [*offsets, 0]
+    terms: np.ndarray = as_bytes(values).numpy().view(_WORDS[min(values.itemsize, 4)])
+    for dimension in reversed(range(len(shape))):
+        rows, first = terms.reshape(math.prod(shape[:dimension]), shape[dimension]), offsets[dimension]
+        terms = np.zeros(len(rows), np.uint64)
+        for start in range(0, shape[dimension], _RUN):
+            run = rows[:, start : start + _RUN]
+            terms += np.einsum("ij,j->i", run, _multipliers(dimension, first + start, run.shape[1]))
+    return int(terms[0])
+
+
+def _multipliers(dimension: int, start: int, count: int) -> np.ndarray:
+    """SplitMix64 of each position."""
+    first = ((dimension + 1) << 48) + start
+    mixed = np.arange(first, first + count, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return (mixed ^ (mixed >> np.uint64(31))) | np.uint64(1)

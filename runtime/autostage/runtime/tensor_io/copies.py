@@ -1,0 +1,159 @@
+"""Divides what several ranks hold in common, so that each writes or reads only its part of it."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from itertools import product
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.tensor_io.pieces import Piece, pieces_of
+from autostage.runtime.tensor_io.progress import SharedProgress
+
+PIECE_BYTES = 2**24
+"""The most that is copied, sent or read at a time."""
+_HEADER_BYTES = 1600
+"""What handling a piece costs, as so many bytes of values."""
+
+
+class Copies(NamedTuple):
+    """The ranks that hold the same values as this one."""
+
+    stages: tuple[int, ...]
+    across_replicas: bool = True
+    across_shards: bool = True
+
+    def positions(self, groups: Groups) -> list[tuple[int, int, int]]:
+        replicas = range(groups.plan.replicas) if self.across_replicas else [groups.replica]
+        shards = range(groups.plan.tensor) if self.across_shards else [groups.shard]
+        return list(product(self.stages, replicas, shards))
+
+
+class Holdings:
+    """A rank's tensors, by who else holds them. Those ranks must add them in the same order."""
+
+    def __init__(self, share: Share) -> None:
+        self._share, self._groups = share, share.groups
+        self._pieces: dict[Copies, list[Piece]] = defaultdict(list)
+
+    def add(self, name: str, key: str, tensor: torch.Tensor) -> None:
+        """A tensor that is sharded as the share's tensor of that name is."""
+        share, held = self._share, self._share.tensors[name]
+        sharded = isinstance(held, DTensor) and any(placement.is_shard() for placement in held.placements)
+        copies = Copies(self._stages_of(name), not sharded, name not in share.splits)
+        self._pieces[copies] += pieces_of(share, name, key, tensor)
+
+    def add_whole(self, name: str, key: str, tensor: torch.Tensor) -> None:
+        """A tensor that every holder of the named one has whole, such as its count of steps."""
+        self._pieces[Copies(self._stages_of(name))].append(Piece.whole(key, tensor))
+
+    def add_of_shard(self, name: str, key: str, tensor: torch.Tensor) -> None:
+        """A tensor that only the replicas of this tensor shard have in common. `key` must name the shard."""
+        self._pieces[Copies(self._stages_of(name), across_shards=False)].append(Piece.whole(key, tensor))
+
+    def _stages_of(self, name: str) -> tuple[int, ...]:
+        """A stage that only evaluates with a weight has it apart from the stages that train it."""
+        stages, own = self._share.stages[name], self._groups.stage
+        return tuple(stages) if own in stages else (own,)
+
+    def pieces(self) -> list[Piece]:
+        return [piece for pieces in self._pieces.values() for piece in pieces]
+
+    def own_part(self) -> list[Piece]:
+        own = self._groups.plan.dims.position(self._groups.rank)
+        return [piece for _, position, part in self._parts() if position == own for piece in part]
+
+    def load(self, read: Callable[[list[Piece]], None], progress: SharedProgress) -> None:
+        """Every rank reads its own part and gets the rest from the other holders."""
+        with progress.shared():
+            read(self.own_part())
+        with progress.shared():
+            for copies, source, part in self._parts():
+                if len(copies.positions(self._groups)) > 1:
+                    for batch in in_batches(piece.values for piece in part):
+                        _spread(batch, source, copies, self._groups)
+                        progress.advance()
+
+    def _parts(self) -> Iterator[tuple[Copies, tuple[int, int, int], list[Piece]]]:
+        """In one order on all ranks, so that their exchanges cannot deadlock."""
+        for copies in sorted(self._pieces):
+            positions = copies.positions(self._groups)
+            for position, part in zip(positions, divide(self._pieces[copies], len(positions)), strict=True):
+                yield copies, position, part
+
+
+def divide(pieces: list[Piece], count: int) -> list[list[Piece]]:
+    """Parts of equal size, made of pieces of at most `PIECE_BYTES`."""
+    parts: list[list[Piece]] = [[] for _ in range(count)]
+    quota = -(-sum(piece.values.nbytes + _HEADER_BYTES for piece in pieces) // count)
+    passed = 0
+    for piece in pieces:
+        values, start = piece.values, 0
+        if values.nbytes <= _HEADER_BYTES:
+            parts[passed // quota].append(piece)
+            start, passed = values.numel(), passed + values.nbytes
+        while start < values.numel():
+            room = -(-min(quota - passed % quota, PIECE_BYTES) // values.itemsize)
+            row_size = values.numel() // len(values)
+            if row_size * values.itemsize * 64 <= min(quota, PIECE_BYTES):  # Whole rows make fewer pieces.
+                room = max(room - room % row_size, row_size)
+            stop = min(start + room, values.numel())
+            parts[passed // quota] += piece.cut(start, stop)
+            start, passed = stop, passed + (stop - start) * values.itemsize
+        passed += _HEADER_BYTES
+    return parts
+
+
+def in_batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    """Runs of at most `PIECE_BYTES`, or of one tensor."""
+    batch: list[torch.Tensor] = []
+    size = 0
+    for tensor in tensors:
+        if batch and size + tensor.nbytes > PIECE_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append(tensor)
+        size += tensor.nbytes
+    if batch:
+        yield batch
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A view where the tensor is contiguous. NCCL lacks some dtypes, and NumPy others."""
+    flat = tensor.resolve_conj().contiguous()
+    return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
+
+
+def copy_from_first_replica(tensors: list[torch.Tensor], groups: Groups) -> None:
+    _spread(tensors, (groups.stage, 0, groups.shard), Copies((groups.stage,), True, False), groups)
+
+
+def _spread(
+    tensors: list[torch.Tensor], source: tuple[int, int, int], copies: Copies, groups: Groups
+) -> None:
+    """Goes along one axis of the plan at a time, as a group of its own would cost GPU memory."""
+    plan, sizes = groups.plan, [tensor.nbytes for tensor in tensors]
+    (stage, replica, shard), is_source = source, groups.rank == plan.dims.rank(*source)
+    if is_source:
+        message = torch.cat([as_bytes(tensor).to(groups.device) for tensor in tensors])
+    else:
+        message = torch.empty(sum(sizes), dtype=torch.uint8, device=groups.device)
+    if is_source:
+        for other in copies.stages:
+            if other != stage:
+                dist.send(message.cpu(), groups.rank_of_stage(other), groups.host)
+    elif (groups.replica, groups.shard) == (replica, shard):
+        received = message if message.is_cpu else torch.empty_like(message, device="cpu")
+        dist.recv(received, plan.dims.rank(*source), groups.host)
+        message.copy_(received)
+    if copies.across_shards and plan.tensor > 1 and groups.replica == replica:
+        dist.broadcast(message, plan.dims.rank(groups.stage, replica, shard), groups.tensor)
+    if copies.across_replicas and plan.replicas > 1:
+        dist.broadcast(message, plan.dims.rank(groups.stage, replica, groups.shard), groups.replicas)
+    for tensor, part in () if is_source else zip(tensors, message.split(sizes), strict=True):
+        if tensor.numel():  # The clone aligns the bytes for their dtype.
+            tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))

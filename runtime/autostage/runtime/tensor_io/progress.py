@@ -1,0 +1,63 @@
+"""Makes one rank's reading, writing or drawing count as progress for the whole gang."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+import torch.distributed as dist
+
+from autostage.runtime.distributed.mesh import Groups
+
+ROUND_SECONDS = 0.25
+
+
+class SharedProgress:
+    """Ranks compare notes in short rounds, so no wait comes near a process group's timeout.
+
+    A round in which any rank has advanced ticks on all. Work that hangs stops the ticks.
+    """
+
+    def __init__(self, groups: Groups, tick: Callable[[], None]) -> None:
+        self._groups, self._tick = groups, tick
+        self._advances = self._reported = 0
+        self.advanced_at = time.monotonic()
+        self.working: list[int] = []
+        """The ranks that the others are waiting for."""
+
+    def advance(self) -> None:
+        self._advances += 1
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """Every rank enters this, from one thread at a time, and leaves it once all have done their work."""
+        done = threading.Event()
+        reporter = threading.Thread(target=self._report_until, args=[done], daemon=True)
+        reporter.start()
+        try:
+            yield
+        finally:
+            done.set()
+        reporter.join()
+        self._round(working=False)
+        while self.working:
+            self._round(working=False)
+
+    def _report_until(self, done: threading.Event) -> None:
+        with suppress(RuntimeError):  # A broken link fails the next round too, in the caller's thread.
+            while not done.wait(ROUND_SECONDS):
+                self._round(working=True)
+
+    def _round(self, working: bool) -> None:
+        groups, advances = self._groups, self._advances
+        notes = torch.zeros(groups.plan.devices + 1, dtype=torch.int32)
+        notes[groups.rank], notes[-1] = working, advances > self._reported
+        self._reported = advances
+        if groups.plan.devices > 1:
+            dist.all_reduce(notes, group=groups.storage)
+        *flags, advanced = notes.tolist()
+        self.working = [rank for rank, flag in enumerate(flags) if flag]
+        if advanced:
+            self.advanced_at = time.monotonic()
+            self._tick()

@@ -1,0 +1,1 @@
+"""Times work on a CPU or a GPU."""

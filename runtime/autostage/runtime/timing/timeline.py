@@ -1,0 +1,85 @@
+"""Lays one step's segments of all stages side by side.
+
+A lap runs from one step's sum of the loss to the next, which all ranks leave together. So their times
+compare without a shared clock, and a lap begins with the update of the step before.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, groupby
+from typing import NamedTuple
+
+from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import Pass, passes_of, sources_of
+from autostage.runtime.timing.clock import Activity, Segment
+
+GRADIENT_SUMS = "gradient sums"
+"""Label of the wait for the gradients of weights that several stages hold."""
+
+_MOST_COMMUNICATION_SPANS = 100
+
+
+class Lap(NamedTuple):
+    """Of one rank. The pairs are starts and stops, by label."""
+
+    work: dict[str, tuple[float, float]]
+    receives: dict[str, tuple[float, float]]
+    collectives: list[tuple[float, float]]
+    seconds: float
+
+
+def lap_of(segments: Sequence[Segment]) -> Lap:
+    stops = list(accumulate(segment.seconds for segment in segments))
+    lap, timed = Lap({}, {}, [], stops[-1]), list(zip(segments, [0.0, *stops], stops, strict=False))
+    for (activity, label, _), start, stop in timed:
+        spans = lap.receives if activity is Activity.RECEIVE else lap.work
+        if label:
+            spans[label] = spans.get(label, (start,))[0], stop
+    for communicating, run in groupby(timed, lambda item: item[0].activity is Activity.COMMUNICATION):
+        if communicating:
+            items = list(run)
+            lap.collectives.append((items[0][1], items[-1][2]))
+    lap.collectives.sort(key=lambda span: span[0] - span[1])
+    del lap.collectives[_MOST_COMMUNICATION_SPANS:]
+    return lap
+
+
+class Timelines:
+    """Its methods take the same lap of each stage of one pipeline."""
+
+    def __init__(self, plan: Plan) -> None:
+        sources = [[source.chunk for source in chunk] for chunk in sources_of(plan)]
+        readers = [[c for c, read in enumerate(sources) if chunk in read] for chunk in range(len(sources))]
+        passes = [step for stage in passes_of(plan) for step in stage]
+        senders = {(p.chunk, p.kind == "F", p.microbatch): p for p in passes if p.kind != "W"}
+        self._stage_of = [chunk.stage for chunk in plan.chunks]
+        self._awaited: dict[str, list[Pass]] = {
+            str(step): [senders[c, forward, batch] for c in (sources if forward else readers)[chunk]]
+            for (chunk, forward, batch), step in senders.items()
+        }
+
+    def transfers(self, laps: Sequence[Lap], stage: int) -> list[tuple[float, float]]:
+        """The parts of a stage's receives in which the data had been made already."""
+        found = []
+        for label, (start, stop) in laps[stage].receives.items():
+            if label == GRADIENT_SUMS:
+                made = [lap.receives[label][0] for lap in laps if label in lap.receives]
+            else:
+                made = [laps[self._stage_of[p.chunk]].work[str(p)][1] for p in self._awaited[label]]
+            if made and (ready := max(start, *made)) < stop:
+                found.append((ready, stop))
+        return found
+
+    def spans(self, laps: Sequence[Lap]) -> list[list[Span]]:
+        """For each stage, from the wait for data to the update."""
+        origin = min(start for lap in laps for label, (start, _) in lap.work.items() if label != UPDATE)
+        timelines = []
+        for stage, lap in enumerate(laps):
+            waits = [*lap.collectives, *self.transfers(laps, stage)]
+            spans = []
+            for label, (start, stop) in [*lap.work.items(), *((COMMUNICATION, wait) for wait in waits)]:
+                shift = (lap.seconds if label == UPDATE else 0) - origin
+                if (end := round(stop + shift, 6)) > (begin := round(max(start + shift, 0), 6)):
+                    spans.append(Span(label, begin, end))
+            timelines.append(sorted(spans, key=lambda span: span.start))
+        return timelines

@@ -1,0 +1,160 @@
+"""From a `Training` to its `Graph`: what the trace pod does."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from autostage.api.documents.graph import Graph
+from autostage.api.errors import UserError
+from autostage.api.resources.job import JobSpec
+from autostage.runtime.capture.errors import Uncapturable
+from autostage.runtime.capture.export.exporter import ForwardFailed, Tracer
+from autostage.runtime.capture.export.lowering import count_in_the_pass
+from autostage.runtime.capture.program import Program
+from autostage.runtime.data.layout import Layout, probe
+from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
+from autostage.runtime.division.experiment.comparison import Experiment
+from autostage.runtime.division.judge import evaluation_batch_size, judge
+from autostage.runtime.division.proof.propagation import Flow, counts_that_do_not_add_up
+from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.optim.divisibility import inspect_optimizer
+from autostage.runtime.tracer.describe import describe, describe_whole
+from autostage.runtime.tracer.eager_check import check_forward, is_small
+from autostage.runtime.tracer.limits import add_group_limits, add_limits
+from autostage.runtime.training import Training
+from autostage.runtime.weights.loading import WeightFiles
+
+
+def training_layout(training: Training, spec: JobSpec) -> Layout:
+    return probe(training_samples(training, spec.training))
+
+
+def evaluation_layout(training: Training, spec: JobSpec) -> Layout:
+    return probe(evaluation_samples(training, spec.training))
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        yield
+    finally:
+        model.train(modes[model])  # It may have effects, such as taking LoRA's weights apart again.
+        for module, mode in modes.items():
+            module.training = mode
+
+
+def trace(training: Training, spec: JobSpec) -> Graph:
+    return trace_program(training, spec)[0]
+
+
+def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | None]:
+    """With the program that the graph describes, unless the model trains whole."""
+    layout = training_layout(training, spec)
+    model = build_skeleton(training.model, spec.training.seed).model
+    optimizer = inspect_optimizer(training, spec, model)
+    notes = WeightFiles(training.weights, model).notes() if training.weights is not None else []
+    if spec.training.eval_every_steps and training.eval_dataset is None:
+        raise UserError("training.evalEverySteps is set, but the entrypoint gives no Training.eval_dataset")
+    program = None
+    experiment = Experiment(
+        training, spec, layout, lambda: build_skeleton(training.model, spec.training.seed).model
+    )
+    try:
+        graph, program = _captured(training, spec, model, experiment)
+    except Uncapturable as reason:
+        graph = _uncaptured(training, spec, experiment, reason)
+    graph.optimizer_state_factor = optimizer.state_factor
+    graph.fused_update = optimizer.fused
+    graph.whole_reason = graph.whole_reason or optimizer.one_stage_reason
+    graph.whole_weights_reason = optimizer.whole_weights_reason or graph.whole_weights_reason
+    add_limits(graph, model, program)
+    graph.sequence_reason = add_group_limits(graph, model, spec.training) or graph.sequence_reason
+    graph.notes += notes
+    return graph, program
+
+
+def capture(tracer: Tracer, spec: JobSpec) -> tuple[Program, int | None]:
+    """The program, and the one micro-batch size that it holds for if the model bakes that in."""
+    fixed_size = None
+    try:
+        program = tracer.trace()
+        symbol = program.sizes.batch_symbol
+        general = symbol is not None and program.sizes.branch_on(symbol) is None
+    except ForwardFailed:  # as with `x.view(32, -1)`
+        general = False
+    if not general:
+        fixed_size = _likely_micro_batch_size(spec)
+        program = tracer.trace(fixed_size)
+    for index, dimension in (group[0] for group in tracer.layout.lengths):
+        size = program.inputs[index].meta["val"].shape[dimension]
+        if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
+            path = tracer.layout.example(2).paths[index]
+            raise Uncapturable(
+                f"{path} varies in length, but the model traces for one length only; {HOW_TO_PAD}"
+            )
+    if coupled := counts_that_do_not_add_up(program, tracer.layout.batch_dimensions):
+        count_in_the_pass(program, coupled)
+    return program, fixed_size
+
+
+def capture_evaluation(
+    training: Training, spec: JobSpec, model: torch.nn.Module, fixed_size: int | None
+) -> Program:
+    """`.eval()` does not reach into a traced graph, so evaluation has a trace of its own."""
+    if fixed_size:
+        raise Uncapturable("it fixes its batch size, and evaluation must also take a short last batch")
+    layout = evaluation_layout(training, spec)
+    with evaluating(model):
+        program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
+    if fixed_size:
+        raise Uncapturable("it fixes its batch size in evaluation")
+    return program
+
+
+def _likely_micro_batch_size(spec: JobSpec) -> int:
+    pins, batch = spec.parallelism, spec.training.global_batch_size
+    if spec.training.micro_batch_size:
+        return spec.training.micro_batch_size
+    share = batch // (pins.replicas or 1)
+    wanted = pins.microbatches or 4 * (pins.stages or spec.max_devices)
+    return max(size for size in range(1, max(1, share // wanted) + 1) if share % size == 0)
+
+
+def _captured(
+    training: Training, spec: JobSpec, model: torch.nn.Module, experiment: Experiment
+) -> tuple[Graph, Program]:
+    layout, settings, evaluation = experiment.layout, spec.training, None
+    program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
+    if training.eval_dataset is not None:
+        evaluation = capture_evaluation(training, spec, model, fixed_size)
+    if fixed_size and len(program.counts) >= fixed_size:
+        raise Uncapturable("it fixes its batch size, and may take a mean over each sample's labels")
+    verdict = judge(experiment, model, program)
+    flow = Flow() if settings.micro_batch_size else verdict.flow or Flow()
+    on_cpu = spec.devices.type == "cpu"
+    graph = describe(program, model, layout, fixed_size, on_cpu, flow, settings.global_batch_size)
+    verdict.write_into(graph)
+    if evaluation:
+        layout = evaluation_layout(training, spec)
+        graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, evaluation)
+    if fixed_size and not settings.micro_batch_size:
+        graph.notes.append(
+            f"The model fixes its batch size, so a pipeline uses micro-batches of {fixed_size}; "
+            "training.microBatchSize chooses another size."
+        )
+    return graph, program
+
+
+def _uncaptured(training: Training, spec: JobSpec, experiment: Experiment, reason: Uncapturable) -> Graph:
+    model, layout = experiment.build(), experiment.layout  # anew, as tracing left marks on it
+    graph = describe_whole(model, layout, str(reason), spec.training.precision)
+    if isinstance(reason, ForwardFailed) and is_small(model):
+        check_forward(training, spec, model, layout)
+    judge(experiment, model, None).write_into(graph)
+    if training.eval_dataset is not None:
+        layout = evaluation_layout(training, spec)
+        graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, None)
+    return graph

@@ -1,0 +1,55 @@
+"""One pass over the evaluation set."""
+
+import math
+from collections.abc import Callable
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.data.layout import Layout, probe
+from autostage.runtime.data.samples import Samples, evaluation_samples
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.loader.loader import evaluation_batches, shared_evaluation_batches
+from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.parallel.engine import Engine
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.seeding import derive, seed_device
+
+
+def evaluate(
+    engine: Engine,
+    training: Training,
+    settings: TrainingSettings,
+    groups: Groups,
+    reader: OneReader | None,
+    tick: Callable[[], None],
+) -> float:
+    """Returns the mean loss, on every rank."""
+    plan, batches = groups.plan, None
+    seed_device(derive(settings.seed, "evaluation", groups.stage, groups.replica), groups.device)
+    engine.share.copy_buffers_from_first_replica()
+    if groups.stage == 0:
+        samples = evaluation_samples(training, settings)
+        size = plan.evaluation_batch_size or plan.micro_batch_size
+        layout = _sliceable_layout(samples)
+        if reader:
+            batches = shared_evaluation_batches(reader, samples, layout, size, plan.replicas)
+        else:
+            batches = evaluation_batches(samples, layout, size, groups.replica, plan.replicas)
+    total = weights = 0.0
+    for loss, weight in engine.evaluate(batches):
+        total, weights = total + (loss * weight if weight else 0.0), weights + weight
+        tick()
+    sums = torch.tensor([total, weights], dtype=torch.float64)
+    if plan.devices > 1:
+        dist.all_reduce(sums, group=groups.host)
+    total, weights = sums.tolist()
+    return total / weights if weights else math.nan
+
+
+@lru_cache(maxsize=1)
+def _sliceable_layout(samples: Samples) -> Layout | None:
+    layout = probe(samples) if samples.collate_fn is not None else None
+    return layout if layout and layout.sliceable else None

@@ -1,0 +1,309 @@
+"""One rank's training: resume, step, evaluate, checkpoint, and write the model."""
+
+import math
+import time
+from collections.abc import Callable, Generator
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.measurements import DATA, UPDATE, Measurements
+from autostage.api.documents.reports import STOPPED, Progress
+from autostage.api.errors import UserError
+from autostage.runtime.checkpoint.python_values import PythonValues
+from autostage.runtime.checkpoint.run_storage import RunStorage
+from autostage.runtime.checkpoint.state import TrainingState
+from autostage.runtime.compile.speedups import Speedups
+from autostage.runtime.data.batch import Batch
+from autostage.runtime.data.samples import all_samples, evaluation_samples
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.host.allocator import keep_freed_memory
+from autostage.runtime.identity.job import Job
+from autostage.runtime.loader.loader import shared_training_batches, training_batches
+from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.metrics.meter import Meter
+from autostage.runtime.metrics.stage_times import StageTimes
+from autostage.runtime.optim.update import Update
+from autostage.runtime.output.checkpoints import Checkpoint
+from autostage.runtime.parallel.data_parallel.engine import WholeEngine
+from autostage.runtime.parallel.engine import Engine, Setup
+from autostage.runtime.parallel.grad_sync import power_sgd
+from autostage.runtime.parallel.pipeline.engine import PipelineEngine
+from autostage.runtime.timing.clock import Activity
+from autostage.runtime.torch_private import wrap_fsdp_exchanges
+from autostage.runtime.tracer.trace import training_layout
+from autostage.runtime.trainer.evaluation import evaluate
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.seeding import derive, seed_device
+from autostage.runtime.weights.initial_state import InitialState
+
+_SAVE_SECONDS = 600
+"""Between checkpoints, where the job does not set their interval."""
+
+
+@dataclass
+class Hooks:
+    """How the loop talks to the process around it."""
+
+    progress: Callable[[Progress], None]
+    say: Callable[[str], None]
+    tick: Callable[[], None]
+    stop_requested: Callable[[], bool]
+    measured: Callable[[Measurements], None] = lambda _: None
+    saved: Callable[[int], None] = lambda step: None
+
+
+class Trainer:
+    def __init__(self, assignment: Assignment, training: Training, groups: Groups, hooks: Hooks) -> None:
+        self._training, self._groups, self._hooks = training, groups, hooks
+        self._settings, plan = assignment.spec.training, groups.plan
+        self._layout = training_layout(training, assignment.spec)
+        self._speedups = None
+        if plan.compiled or plan.streams:
+            varying = bool(self._layout.lengths) or not self._layout.regular
+            speedups = Speedups(groups, self._settings, varying, hooks.tick, hooks.say)
+            self._speedups = speedups if speedups.compiler or plan.streams else None
+        setup = Setup(training, assignment.spec, self._layout, groups, self._speedups)
+        self._clock, self._stage_times = groups.clock, StageTimes(groups)
+        if plan.sharded:
+            wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
+        self._storage, self._folder, saved = None, None, None
+        if assignment.output_dir is not None:
+            job = None if groups.rank else Job(assignment, training)
+            self._storage = RunStorage(assignment, job, groups, hooks.tick, hooks.say, hooks.saved)
+            self._folder, saved = self._storage.folder, self._storage.newest
+        self._reader, self._evaluation_reader = self._choose_readers()
+        initial = InitialState(training, self._settings.seed, groups, hooks.tick, saved)
+        self._engine: Engine = (WholeEngine if plan.runs_module else PipelineEngine)(setup, initial)
+        model, self._share = self._engine.model, self._engine.share
+        self._update = Update(training, self._settings, model, self._share)
+        optimizer, data = self._update.optimizer, all_samples(training, self._settings)
+        values = PythonValues(model, plan, self._update, training.loss, data)
+        self._state = TrainingState(model, self._share, optimizer, values)
+        self._compression = power_sgd.state_of(groups)
+        self._at = Checkpoint(
+            step=0,
+            samples=0,
+            loss=0.0,
+            seed=self._settings.seed,
+            model=self._engine.identity,
+            model_class=type(model).__name__.removeprefix("FSDP"),
+            optimizer_class=type(optimizer).__name__,
+            attempt=assignment.attempt,
+        )
+        self._meter = Meter(assignment, groups, self._share.tensors.values(), self._publish)
+
+    def run(self) -> None:
+        if self._storage:
+            self._resume(self._storage)
+        if self._groups.device.type == "cpu":
+            keep_freed_memory()
+        try:
+            with ExitStack() as stack:
+                self._train(stack)
+        finally:
+            if self._speedups:
+                self._speedups.close()
+            # Also after a failure: a save that is under way holds good weights from before it.
+            if self._storage:
+                self._storage.finish()
+        if self._storage:
+            self._storage.write_model(self._engine.model, self._share, self._training)
+
+    def _choose_readers(self) -> tuple[OneReader | None, OneReader | None]:
+        """For training and for evaluation."""
+        if reader := OneReader.if_needed(self._groups, self._layout.samples):
+            self._hooks.say(
+                "Rank 0 reads the data for all ranks, since each process may get other samples from it. "
+                "To read in parallel, and to resume in the same order, give its generators fixed seeds."
+            )
+        if self._training.eval_dataset is None:
+            return reader, None
+        return reader, OneReader.if_needed(self._groups, evaluation_samples(self._training, self._settings))
+
+    def _train(self, stack: ExitStack) -> None:
+        settings, at = self._settings, self._at
+        if at.step:  # The checkpoint was taken just before this evaluation.
+            self._evaluate_if_due()
+        batches, cold = self._batches(), self._speedups
+        if batches:
+            stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
+        while at.step < settings.steps:
+            microbatches = None
+            if batches:
+                with self._clock.doing(Activity.DATA_WAIT, DATA):
+                    microbatches = next(batches)
+            if cold:
+                self._warm_up(cold, microbatches)
+            stopping, overdue = self._step(microbatches)
+            if cold:
+                cold.after_first_step()
+                cold = None
+            if self._storage and at.step == 1:  # The first checkpoint may be hours away.
+                self._state.require_savable()
+            last = at.step == settings.steps
+            if last or stopping or overdue or _due(at.step, settings.checkpoint_every_steps):
+                with self._clock.doing(Activity.CHECKPOINT):
+                    self._checkpoint()
+            if stopping and not last:
+                kept = "; its checkpoint is saved" if self._folder else ""
+                raise UserError(f"stopped after step {at.step}{kept}", STOPPED)
+            if last and self._storage:  # so that a failure in evaluation cannot lose the run
+                self._storage.finish()
+            self._evaluate_if_due()
+
+    def _batches(self) -> Generator[list[Batch], None, None] | None:
+        """Only the first stage reads data."""
+        groups, at, size = self._groups, self._at, self._settings.global_batch_size
+        starts = range(at.samples, at.samples + (self._settings.steps - at.step) * size, size)
+        # In rounds, so that the stages that wait can tell a long replay from a hang.
+        reads = self._reader.reads if self._reader else not groups.stage
+        while starts and self._sum(reads and not self._layout.samples.skip_toward(at.samples, 1.0))[0]:
+            self._hooks.tick()
+        self._clock.take()
+        self._step_began = self._saved_at = time.perf_counter()
+        if groups.stage:
+            return None
+        if self._reader:
+            return shared_training_batches(self._reader, self._layout, self._settings, groups.plan, starts)
+        return training_batches(self._layout, self._settings, groups.plan, groups.replica, starts)
+
+    def _warm_up(self, speedups: Speedups, microbatches: list[Batch] | None) -> None:
+        """The step seeds every generator afresh, so what is drawn here changes nothing."""
+        speedups.warm_up(self._folder, lambda: self._engine.rehearse(microbatches))
+        self._clock.take()
+        self._step_began = time.perf_counter()
+
+    def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
+        """Returns whether the gang has agreed to stop, and whether it has gone too long without saving."""
+        settings, groups, at = self._settings, self._groups, self._at
+        terms = [self._accumulate(microbatches).double()]
+        terms.append(self._share.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
+        own = torch.stack(terms).to("cpu", non_blocking=True)
+        late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
+        segments = self._clock.take()  # The step's one wait for the GPU, by which the copy has arrived.
+        flags = self._hooks.stop_requested(), late, self._meter.due
+        with self._clock.doing(Activity.IDLE):
+            loss, squared_norm, stopping, overdue, due, *busy = self._sum(
+                *own.tolist(), *flags, *self._stage_times.own_terms(segments)
+            )
+        segments += self._clock.take()
+        self._stage_times.add(busy)
+        if not math.isfinite(loss + squared_norm):
+            raise self._diverged(
+                f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {at.step + 1} is"
+            )
+        self._meter.add(segments, at.step + 1, loss, bool(due or stopping) or at.step + 1 == settings.steps)
+        if self._storage:
+            with self._clock.doing(Activity.CHECKPOINT):
+                self._storage.before_update()
+        with self._clock.doing(Activity.COMPUTE, UPDATE):
+            self._update.apply(at.step + 1, loss, squared_norm**0.5, lambda: self._recompute(microbatches))
+        at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
+        began, self._step_began = self._step_began, time.perf_counter()
+        seconds = self._step_began - began
+        if self._folder and groups.rank == 0:
+            self._folder.log({"step": at.step, "loss": loss, "seconds": seconds})
+        self._report(seconds)
+        return stopping > 0, overdue > 0
+
+    def _accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
+        groups, step = self._groups, self._at.step
+        # Tensor shards must draw the same dropout masks for the values that they all hold.
+        seed_device(derive(self._settings.seed, "step", step, groups.stage, groups.replica), groups.device)
+        self._compression.step = step
+        loss = self._engine.accumulate(microbatches)
+        self._compression.release_restored()
+        return loss
+
+    def _recompute(self, microbatches: list[Batch] | None) -> tuple[float, float]:
+        """The loss and the gradients' norm at the weights as they are now, for an optimizer's closure."""
+        own_loss = self._accumulate(microbatches)
+        loss, squared_norm = self._sum(float(own_loss), float(self._share.squared_norm()))
+        self._hooks.tick()
+        return loss, squared_norm**0.5
+
+    def _report(self, seconds: float = 0.0, eval_loss: float | None = None) -> None:
+        """Without `seconds`, it is no new step."""
+        at = self._at
+        self._hooks.tick()
+        self._hooks.progress(
+            Progress(
+                attempt=at.attempt,
+                step=at.step,
+                first_step=self._storage.first_step if self._storage else 0,
+                loss=at.loss,
+                step_seconds=seconds,
+                eval_loss=eval_loss,
+                stage_seconds=self._stage_times.usual,
+            )
+        )
+
+    def _publish(self, measurements: Measurements) -> None:
+        if self._folder and self._groups.rank == 0:
+            self._folder.store_measurements(measurements)
+        self._hooks.measured(measurements)
+
+    def _evaluate_if_due(self) -> None:
+        step, settings = self._at.step, self._settings
+        if self._training.eval_dataset is None or not (
+            step == settings.steps
+            or _due(step, settings.eval_every_steps)
+            or self._update.wants_evaluation(step)
+        ):
+            return
+        with self._clock.doing(Activity.EVALUATION):
+            loss = evaluate(
+                self._engine,
+                self._training,
+                settings,
+                self._groups,
+                self._evaluation_reader,
+                self._hooks.tick,
+            )
+        self._update.after_evaluation(step, loss)
+        if math.isfinite(loss):
+            if self._folder and self._groups.rank == 0:
+                self._folder.add_to_record(step, eval_loss=loss)
+            self._report(eval_loss=loss)
+        else:
+            self._hooks.say(f"The evaluation loss of step {step} is {loss}.")
+        self._step_began = time.perf_counter()
+
+    def _checkpoint(self) -> None:
+        if self._storage:
+            self._storage.finish()
+        # A finite loss says nothing about the update that followed it.
+        if self._sum(not self._state.weights_are_finite())[0]:
+            raise self._diverged(f"the weights after step {self._at.step} are")
+        if self._storage:
+            self._storage.save(self._state, self._at)
+        self._saved_at = time.perf_counter()
+
+    def _resume(self, storage: RunStorage) -> None:
+        at = self._at
+        if checkpoint := storage.resume(self._state, at):
+            at.step, at.samples, at.loss = checkpoint.step, checkpoint.samples, checkpoint.loss
+            self._report()
+            for step, loss in storage.folder.losses() if self._groups.rank == 0 else ():
+                self._meter.losses.add(step, loss)
+
+    def _sum(self, *terms: float) -> list[float]:
+        totals = torch.tensor(terms, dtype=torch.float64)
+        if self._groups.plan.devices > 1:
+            dist.all_reduce(totals, group=self._groups.host)
+        return totals.tolist()
+
+    def _diverged(self, subject: str) -> UserError:
+        return UserError(
+            f"{subject} not finite, so training stopped and no checkpoint was replaced; lower the "
+            "learning rate, set training.maxGradNorm, or look for a bad sample",
+            "NonFiniteLoss",
+        )
+
+
+def _due(step: int, every: int | None) -> bool:
+    return every is not None and step % every == 0

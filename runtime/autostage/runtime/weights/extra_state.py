@@ -1,0 +1,90 @@
+"""What a model's `state_dict` holds beside dense weights and buffers: extra state and sparse buffers."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from autostage.api.errors import UserError
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.user_code import plain_values
+from autostage.runtime.user_code.frames import blame_user
+
+EXTRA_STATE_FILE = "extra_state.json"
+"""In a saved model: the entries that are not dense tensors, which safetensors cannot hold."""
+
+
+def extra_state_key(module_path: str) -> str:
+    return f"{module_path}._extra_state".removeprefix(".")
+
+
+def is_dense(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout == torch.strided
+
+
+def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """By their keys in the `state_dict`."""
+    return {
+        extra_state_key(path): module
+        for path, module in model.named_modules(remove_duplicate=False)
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def sparse_buffers(model: nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        name: buffer for name, buffer in model.named_buffers(remove_duplicate=False) if not is_dense(buffer)
+    }
+
+
+def stored_extra_state(key: str, module: nn.Module) -> bytes:
+    with blame_user(f"{type(module).__name__}.get_extra_state"):
+        state = module.get_extra_state()
+    try:
+        return plain_values.dumps(state)
+    except plain_values.NotPlain as error:
+        raise UserError(
+            f"{key} cannot be saved: {error}; have {type(module).__name__}.get_extra_state return tensors, "
+            "numbers, strings, or containers and dataclasses of them",
+            "InvalidEntrypoint",
+        ) from None
+
+
+def gather(model: nn.Module, share: Share) -> dict[str, Any]:
+    """Every rank calls this, and rank 0 gets each entry from the stage that runs its module."""
+    groups, modules, buffers = share.groups, modules_with_extra_state(model), sparse_buffers(model)
+    if not modules and not buffers:
+        return {}
+    own = {}
+    if (groups.replica, groups.shard) == (0, 0):
+        own = {k: stored_extra_state(k, m) for k, m in modules.items() if _stage(k, share) == groups.stage}
+        own |= {k: plain_values.dumps(b) for k, b in buffers.items() if _stage(k, share) == groups.stage}
+    parts: list[Any] = [{}] * groups.plan.devices
+    dist.gather_object(own, parts if groups.rank == 0 else None, group=groups.host, group_dst=0)
+    return {key: plain_values.loads(value, groups.device) for part in parts for key, value in part.items()}
+
+
+def restore(model: nn.Module, entries: Mapping[str, Any]) -> None:
+    """Those that the model has. It may keep them, and change them later."""
+    for name, buffer in sparse_buffers(model).items():
+        if name in entries:
+            stored = entries[name].to(buffer.device)
+            stored = stored.to_sparse(layout=buffer.layout) if is_dense(stored) else stored
+            (buffer.zero_() if buffer.is_sparse else buffer).resize_as_sparse_(stored).copy_(stored)
+    for key, module in modules_with_extra_state(model).items():
+        if key in entries and type(module).set_extra_state is not nn.Module.set_extra_state:
+            with blame_user(f"{type(module).__name__}.set_extra_state"):
+                module.set_extra_state(entries[key])
+
+
+def _stage(key: str, share: Share) -> int:
+    """The first that holds the tensor itself, or else one of the module's, or else of its children's."""
+    if key in share.stages:
+        return share.stages[key][0]
+    prefix = key.removesuffix("_extra_state")
+    inside = [
+        (name.count("."), stages[0]) for name, stages in share.stages.items() if name.startswith(prefix)
+    ]
+    return min(inside, default=(0, 0))[1]

@@ -1,0 +1,149 @@
+"""Builds a rank's model and gives its tensors their initial values."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Protocol
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from autostage.runtime.capture.analysis.tensor_blocks import Split
+from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.model.deferred_init import (
+    SMALLEST_HOLLOW_BYTES,
+    Skeleton,
+    build_skeleton,
+    build_whole,
+    hollow_out,
+    is_hollow,
+    standing_for,
+    state_tensors,
+)
+from autostage.runtime.tensor_io.copies import Holdings
+from autostage.runtime.tensor_io.pieces import Piece, take_shard
+from autostage.runtime.tensor_io.progress import SharedProgress
+from autostage.runtime.training import Training
+from autostage.runtime.weights.loading import WeightFiles, model_identity
+from autostage.runtime.weights.random_init import build_exact_skeleton, draw
+
+
+class SavedWeights(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def check_model(self, identity: str) -> None: ...
+
+    def load_extra_state(self, model: nn.Module) -> None: ...
+
+    def load_weights(self, share: Share) -> None: ...
+
+
+class InitialState:
+    """An engine calls `allocate` for the tensors that it holds, shards them, and then calls `fill`.
+
+    A value comes from the checkpoint, or else from `Training.weights`, or else from the seeded factory.
+    """
+
+    def __init__(
+        self,
+        training: Training,
+        seed: int,
+        groups: Groups,
+        tick: Callable[[], None] = lambda: None,
+        checkpoint: SavedWeights | None = None,
+    ) -> None:
+        self._training, self._seed, self._groups, self._checkpoint = training, seed, groups, checkpoint
+        self._progress = SharedProgress(groups, tick)
+        self._runs_the_module = groups.plan.runs_module
+        with self._progress.shared():
+            self._skeleton = self._build()
+            self.model, self.identity = self._skeleton.model, model_identity(self._skeleton.model)
+            if checkpoint is not None:
+                checkpoint.check_model(self.identity)
+                checkpoint.load_extra_state(self.model)  # before the trace, whose constants it may change
+            self._unsaved = [
+                n for n in state_tensors(self.model) if checkpoint is None or n not in checkpoint
+            ]
+            self._files = None
+            if training.weights is not None and self._unsaved:
+                self._files = WeightFiles(training.weights, self.model, self._progress.advance)
+
+    def allocate(self, tensors: Iterable[torch.Tensor], splits: Mapping[str, Split] = {}) -> None:
+        """Changes the tensors in place, so that ties, hooks and the traced program still refer to them.
+
+        The memory of a large weight is not written yet, so on the CPU it costs nothing before it is sharded.
+        """
+        groups, named = self._groups, state_tensors(self.model) if splits else {}
+        split_of = {id(named[name]): split for name, split in splits.items()}
+        layout = torch.contiguous_format if groups.plan.sharded else torch.preserve_format
+        for tensor in tensors:
+            if isinstance(tensor, DTensor):
+                continue
+            hollow = is_hollow(tensor)
+            value = torch.empty_like(tensor, device="meta") if hollow else tensor.data
+            if split := split_of.get(id(tensor)):
+                value = take_shard(value, split, groups.shard, groups.plan.tensor)
+            if hollow:
+                tensor.data = torch.empty_like(value, device=groups.device, memory_format=layout)
+            else:
+                is_expanded = value.layout == torch.strided and 0 in value.stride()  # It could not be filled.
+                tensor.data = (value.contiguous() if is_expanded else value).to(groups.device)
+
+    def fill(self, share: Share) -> None:
+        """Every rank calls this, once its tensors are sharded."""
+        # What FSDP has replaced, and what other stages hold, would else keep its memory.
+        hollow_out(
+            parameter
+            for name, parameter in self.model.named_parameters()
+            if parameter is not share.tensors.get(name)
+            and parameter.numel() * parameter.itemsize >= SMALLEST_HOLLOW_BYTES
+        )
+        files, drawn, stored = self._files, Holdings(share), Holdings(share)
+        for name in filter(share.tensors.__contains__, self._unsaved):
+            if files and name in files:
+                stored.add(name, name, share.tensors[name])
+            elif name in self._skeleton.unfinished:
+                drawn.add(name, name, share.tensors[name])
+
+        def draw_own_part(pieces: list[Piece]) -> None:
+            if pieces:
+                advance = self._progress.advance
+                with standing_for(self.model, self._training.model) as factory:
+                    draw(factory, self._seed, self._skeleton, drawn.pieces(), pieces, advance)
+
+        drawn.load(draw_own_part, self._progress)
+        if files:
+            stored.load(files.read_into, self._progress)
+        if self._checkpoint is not None:
+            self._checkpoint.load_weights(share)
+        if self._runs_the_module and not self._groups.plan.sharded:
+            nn.Sequential(self.model).to(
+                self._groups.device
+            )  # A recurrent layer packs its weights for cuDNN.
+
+    def _build(self) -> Skeleton:
+        factory, seed, advance = self._training.model, self._seed, self._progress.advance
+        skeleton = build_skeleton(factory, seed, advance)
+        if skeleton.can_draw_again and skeleton.exact_elsewhere:
+            return skeleton
+        if self._runs_the_module:
+            return self._build_exact(factory, skeleton)
+        with standing_for(skeleton.model, factory) as remembered:
+            return self._with_tensors_of(self._build_exact(remembered, skeleton), skeleton)
+
+    def _build_exact(self, factory: Callable[[], nn.Module], skeleton: Skeleton) -> Skeleton:
+        if skeleton.can_draw_again:
+            return build_exact_skeleton(factory, self._seed, self._progress.advance)
+        return Skeleton.of(build_whole(factory, self._seed, self._progress.advance), [])
+
+    @staticmethod
+    def _with_tensors_of(exact: Skeleton, skeleton: Skeleton) -> Skeleton:
+        # The plan's trace is of a skeleton, so only tensors may differ from it.
+        for module, source in zip(skeleton.model.modules(), exact.model.modules(), strict=True):
+            vars(module).update(
+                {k: v for k, v in vars(source).items() if type(v) is torch.Tensor and v.is_leaf}
+            )
+        values = state_tensors(exact.model)
+        for name, tensor in state_tensors(skeleton.model).items():
+            tensor.data = values[name].data
+        return Skeleton(skeleton.model, exact.made, exact.unfinished)

@@ -1,0 +1,1 @@
+"""What the launcher's children run, and how they find and watch each other."""

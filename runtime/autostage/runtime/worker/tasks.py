@@ -1,0 +1,79 @@
+"""What children of the launcher do."""
+
+import logging
+import warnings
+
+import torch
+
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.profile import Profile
+from autostage.runtime.cuda.build import missing_gpu, require_usable_gpu, this_build
+from autostage.runtime.entrypoint import load_training
+from autostage.runtime.host.cores import take_cores
+from autostage.runtime.launcher.child import Launcher, explain
+from autostage.runtime.launcher.launcher import RankTask, Saved
+from autostage.runtime.launcher.stall import Alive
+from autostage.runtime.profiling.measure import trace_and_measure
+from autostage.runtime.profiling.request import Request
+from autostage.runtime.tracer.trace import trace
+from autostage.runtime.trainer.loop import Hooks, Trainer
+from autostage.runtime.worker.rendezvous import join_gang, open_store
+from autostage.runtime.worker.watchdog import Watchdog
+
+
+def trace_job(_launcher: Launcher, assignment: Assignment) -> Graph:
+    graph = trace(load_training(assignment), assignment.spec)
+    if assignment.spec.devices.type == "gpu":
+        build = this_build()
+        graph.cuda_version, graph.cuda_architectures = build.version, build.architectures
+    return graph
+
+
+def measure_job(
+    _launcher: Launcher, assignment: Assignment, request: Request
+) -> tuple[Graph, Profile | None]:
+    return trace_and_measure(load_training(assignment), assignment.spec, request)
+
+
+def train_rank(launcher: Launcher, task: RankTask) -> None:
+    take_cores(task.cores)
+    if task.rank:  # Every rank would repeat the same ones.
+        warnings.simplefilter("ignore")
+        logging.disable(logging.WARNING)
+    device = _device(task)
+    store = open_store(task)
+    watchdog = Watchdog(task, launcher.exit)
+
+    def tick() -> None:
+        watchdog.tick()
+        if task.local_rank == 0:
+            launcher.send(Alive())
+
+    for_the_pod = launcher.send if task.local_rank == 0 else lambda _: None
+    hooks = Hooks(
+        progress=for_the_pod,
+        measured=for_the_pod,
+        saved=lambda step: for_the_pod(Saved(step)),
+        say=launcher.send if task.rank == 0 else lambda _: None,
+        tick=tick,
+        stop_requested=lambda: launcher.stop_requested,
+    )
+    try:
+        watchdog.start()
+        # Before the gang forms, so that the entrypoint sees one process, as it did in the tracer.
+        training = load_training(task.assignment)
+        Trainer(task.assignment, training, join_gang(task, store, device), hooks).run()
+    except Exception as error:
+        launcher.exit(watchdog.failed(explain(error)))
+    watchdog.finished()
+
+
+def _device(task: RankTask) -> torch.device:
+    if task.assignment.spec.devices.type == "cpu":
+        return torch.device("cpu")
+    if task.local_rank >= torch.cuda.device_count():
+        raise missing_gpu(task.local_rank)
+    require_usable_gpu(task.local_rank)
+    torch.cuda.set_device(task.local_rank)
+    return torch.device("cuda", task.local_rank)
