@@ -5,10 +5,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from autostage.api.assignment import Assignment
-from autostage.api.job import JobSpec
+from autostage.api.documents.assignment import Assignment
+from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 
 AUTOSTAGE, BY_HAND = "autostage", "by hand"
 _FOR_EVER = 10**6

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from autostage.api.graph import Graph
+from autostage.api.documents.graph import Graph
 from benchmarks.suite.models import Model
 
 
@@ -32,7 +32,7 @@ def _trace(model: Model) -> Graph:
     import transformers
 
     from autostage.runtime import Training
-    from autostage.runtime.capture.trace import trace
+    from autostage.runtime.tracer.trace import trace
 
     architecture = getattr(transformers, model.architecture)
     config = architecture.config_class(**model.config)

@@ -11,8 +11,8 @@ import pytest
 import urllib3
 from typer.testing import CliRunner
 
-from autostage.api.assignment import METRICS_PORT
-from autostage.api.node_faults import FAULTS_ANNOTATION, Closure, NodeFaults
+from autostage.api.documents.assignment import METRICS_PORT
+from autostage.api.hardware.node_faults import FAULTS_ANNOTATION, Closure, NodeFaults
 from autostage.cli.commands.sandbox import app
 from autostage.sandbox.addons.prometheus import SELECTOR
 from autostage.sandbox.binaries import Unavailable

@@ -6,9 +6,9 @@ from itertools import pairwise
 
 import pytest
 
+from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
-from autostage.api.job import SCHEDULES
-from autostage.api.plan import Plan
+from autostage.api.resources.job import SCHEDULES
 from autostage.placement import DoesNotFit, plan
 from autostage.placement.search.problem import Problem
 from autostage.placement.simulation.schedules import chunk_stages, order, slack_in
@@ -113,7 +113,7 @@ def check_pods(found, topology, pod_layout):
         assert sum(pod.memory_bytes + machine.pod_memory_bytes for pod in pods) <= machine.free_memory_bytes
         assert machine.free_pods is None or len(pods) <= machine.free_pods
         for pod in pods:
-            stages = {found.position(rank).stage for rank in pod.ranks}
+            stages = {found.dims.position(rank).stage for rank in pod.ranks}
             assert min(stages) == pod.stage and (len(stages) == 1 or len(pods) == 1)
             assert len(stages) == 1 or pod_layout != "PerStage"
             assert len(pods) == 1 or pod_layout != "PerNode"

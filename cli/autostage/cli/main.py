@@ -9,8 +9,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
-from autostage.api.reports import STOPPED
 from autostage.cli.commands import (
     demo,
     logs,

@@ -11,10 +11,9 @@ from pathlib import Path
 from prometheus_client import start_http_server
 from pydantic import ValidationError
 
-from autostage.api.assignment import METRICS_PORT, POD_IP_VARIABLE, Assignment
-from autostage.api.errors import UserError
-from autostage.api.measurements import Measurements
-from autostage.api.reports import (
+from autostage.api.documents.assignment import METRICS_PORT, POD_IP_VARIABLE, Assignment
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.reports import (
     AGGREGATOR_LOST,
     BAD_NODE,
     CUDA_ERROR,
@@ -30,11 +29,12 @@ from autostage.api.reports import (
     Progress,
     steps_trained,
 )
-from autostage.runtime.pod_metrics import PodMetrics
-from autostage.runtime.process import launcher
-from autostage.runtime.process.interfaces import use_interface_of
-from autostage.runtime.reporter import ProgressReporter, Reporter
-from autostage.runtime.storage.early_check import check_early
+from autostage.api.errors import UserError
+from autostage.runtime.host.interfaces import use_interface_of
+from autostage.runtime.launcher import launcher
+from autostage.runtime.launcher.folder_check import check_early
+from autostage.runtime.reporting.config_map import ProgressReporter, Reporter
+from autostage.runtime.reporting.prometheus import PodMetrics
 
 _LOG_SECONDS = 5.0
 # Any other failure follows from the job itself, and another attempt would repeat it.

@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import torch
 import torch.distributed as dist
 
-from autostage.api.assignment import Assignment
-from autostage.api.plan import Plan
-from autostage.api.transfer_order import passes_of
-from autostage.runtime.data.one_reader import OneReader
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.plan import Plan
+from autostage.api.schedule.transfer_order import passes_of
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.loop import Hooks, Trainer
-from autostage.runtime.measuring.meter import Meter
-from autostage.runtime.process.rendezvous import join_gang
+from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.metrics.meter import Meter
+from autostage.runtime.trainer.loop import Hooks, Trainer
+from autostage.runtime.worker.rendezvous import join_gang
 from tests.stand_in.rehearsal import Case, Rank
 from tests.stand_in.rehearsal.kernels import Kernels
 from tests.stand_in.rehearsal.peers import AbsentPeers
@@ -39,7 +39,7 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
             peers.sent_bytes.clear()
 
     training = load_training(assignment)
-    task = SimpleNamespace(assignment=assignment, rank=plan.rank(stage))
+    task = SimpleNamespace(assignment=assignment, rank=plan.dims.rank(stage))
     groups = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
     Meter.add = lambda *_: None  # It needs the other stages' times.
     OneReader.if_needed = lambda *_: None  # It needs the first stage's samples.

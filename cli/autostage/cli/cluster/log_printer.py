@@ -15,7 +15,7 @@ from threading import Thread
 import typer
 
 from autostage.api.errors import UserError
-from autostage.api.status import FailureSummary
+from autostage.api.resources.status import FailureSummary
 from autostage.cli.cluster.connection import FORBIDDEN, SERVER_ERROR, UNREACHABLE
 from autostage.cli.cluster.container_logs import ContainerLog, LogLine, logs_of
 from autostage.cli.cluster.first_failure import first_failure

@@ -11,11 +11,11 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.plan import Plan
+from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.api.errors import UserError
-from autostage.api.measurements import Measurements
-from autostage.api.plan import Plan
-from autostage.api.status import JobStatus, PlanSummary
-from autostage.api.units import format_bytes, format_count, format_seconds
+from autostage.api.resources.status import JobStatus, PlanSummary
 from autostage.cli.cluster.first_failure import first_failure
 from autostage.cli.cluster.job import ClusterJob
 from autostage.cli.terminal.escaping import printable
@@ -171,7 +171,9 @@ def _stages(plan: Plan, measurements: Measurements | None) -> Table:
         if measurements:
             own = measurements.stages[index]
             times = [own.compute_seconds, own.communication_seconds, own.idle_seconds, own.data_wait_seconds]
-            memory = max(measurements.memory_bytes[plan.rank(index) : plan.rank(index + 1)], default=0)
+            memory = max(
+                measurements.memory_bytes[plan.dims.rank(index) : plan.dims.rank(index + 1)], default=0
+            )
         table.add_row(str(index), _text(stage.layers), *map(format_seconds, times), format_bytes(memory))
     return table
 

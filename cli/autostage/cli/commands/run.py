@@ -8,20 +8,20 @@ import typer
 from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bar
 
-from autostage.api.job import OnChange
-from autostage.api.measurements import Measurements
-from autostage.api.output_files import GRAPH_FILE
-from autostage.api.reports import Progress, steps_trained
-from autostage.api.units import format_seconds
+from autostage.api.documents.measurements import Measurements
+from autostage.api.documents.output_files import GRAPH_FILE
+from autostage.api.documents.reports import Progress, steps_trained
+from autostage.api.encoding.units import format_seconds
+from autostage.api.resources.job import OnChange
 from autostage.cli.local.job import open_job
 from autostage.cli.options import LinksOption, ManifestArgument
 from autostage.cli.terminal.console import progress_console
 from autostage.cli.terminal.plan_table import print_plan
 from autostage.report import diagnosis
 from autostage.runtime import local
-from autostage.runtime.process.launcher import Saved
+from autostage.runtime.launcher.launcher import Saved
+from autostage.runtime.output.folder import store_report
 from autostage.runtime.profiling.request import has_choices, read_stored, store
-from autostage.runtime.storage.folder import store_report
 
 _LOGGED_STEPS = 10
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from autostage.api.errors import UserError
-from autostage.api.job import MAX_DEVICES
+from autostage.api.resources.job import MAX_DEVICES
 from autostage.cli.local.job import open_job
 from autostage.cli.options import LinksOption, ManifestArgument, ValuesOption, check_values_have_cluster
 from autostage.cli.scaling import axes

@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from autostage.api.graph import Graph
-from autostage.api.job import JobSpec
+from autostage.api.documents.graph import Graph
+from autostage.api.resources.job import JobSpec
 from autostage.cli.terminal.console import progress_console
 from autostage.placement.learned.policy import SHIPPED, Variant
 from autostage.runtime import Training, local
@@ -53,7 +53,7 @@ def traced_examples() -> list[Graph]:
     from torch.optim import AdamW
 
     from autostage.placement.learned.training.models import examples
-    from autostage.runtime.capture.trace import trace
+    from autostage.runtime.tracer.trace import trace
 
     spec = JobSpec.model_validate(
         {"entrypoint": "models:example", "training": {"steps": 1, "globalBatchSize": 4}}

@@ -8,7 +8,7 @@ from autostage.cli.local.job import open_job, plan_for_this_machine
 from autostage.cli.options import ManifestArgument
 from autostage.cli.terminal.console import progress_console
 from autostage.cli.terminal.plan_table import print_plan
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from autostage.runtime.verification import check
 from autostage.runtime.verification.check import STEPS, TOLERANCE, Comparison
 

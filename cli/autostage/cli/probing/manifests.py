@@ -7,10 +7,10 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from autostage.api.assignment import RENDEZVOUS_PORT
-from autostage.api.cluster_settings import NetworkProfile
-from autostage.api.job import API_VERSION, GROUP, KIND, JobSpec
+from autostage.api.documents.assignment import RENDEZVOUS_PORT
+from autostage.api.hardware.cluster_settings import NetworkProfile
 from autostage.api.probe import PROBE_COMMAND, ProbeAssignment
+from autostage.api.resources.job import API_VERSION, GROUP, KIND, JobSpec
 from autostage.cli.probing.installation import Installation
 from autostage.operator.capacity.requests import UNIT, device_requests
 from autostage.operator.job import Job

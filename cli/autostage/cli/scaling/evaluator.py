@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from autostage import placement
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.documents.profile import Profile
+from autostage.api.documents.reports import OUT_OF_MEMORY, STOPPED
 from autostage.api.errors import UserError
-from autostage.api.graph import Graph
-from autostage.api.job import Devices, JobSpec
-from autostage.api.plan import Plan
-from autostage.api.profile import Profile
-from autostage.api.reports import OUT_OF_MEMORY, STOPPED
-from autostage.api.rules import check_spec
+from autostage.api.resources.job import Devices, JobSpec
+from autostage.api.resources.rules import check_spec
 from autostage.cli.scaling.hardware import Hardware, ThisMachine
 from autostage.cli.scaling.trial import run_trial
 from autostage.report import diagnosis
@@ -18,7 +18,7 @@ from autostage.report.scaling.study import Failure, FailureKind, Result, Sizes, 
 from autostage.report.scaling.sweep import Setting, Sweep
 from autostage.runtime import local
 from autostage.runtime.data.cost import DataCost
-from autostage.runtime.process import launcher
+from autostage.runtime.launcher import launcher
 from autostage.runtime.profiling.request import Request
 
 _ENDS_THE_STUDY = (STOPPED, "InvalidEntrypoint")
@@ -102,7 +102,7 @@ class PointEvaluator:
     def _trace_variant(self, variant: int, assignment: Assignment) -> _Traced:
         try:
             graph, profiles = self._trace(assignment)
-            data = launcher.call("autostage.runtime.data.timing:time_job_data", assignment)
+            data = launcher.call("autostage.runtime.worker.data_timing:time_job_data", assignment)
         except UserError as error:
             self._latest = {variant: error}
             raise

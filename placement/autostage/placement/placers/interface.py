@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from autostage.api.job import JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.placement.search.candidate import Split
 from autostage.placement.search.joint import Findings, Search
 from autostage.placement.search.shapes import Shape

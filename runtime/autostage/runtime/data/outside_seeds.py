@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 
 from autostage.runtime.data.samples import Samples
-from autostage.runtime.references import own_codes
+from autostage.runtime.user_code.references import own_codes
 
 _ENTROPY = {"SystemRandom", "secrets", "urandom", "getrandom", "uuid1", "uuid4"}
 _VARYING = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "utcnow", "getpid"}

@@ -3,16 +3,16 @@
 import json
 from functools import cached_property
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.runtime.data.outside_seeds import shuffles_from_outside
 from autostage.runtime.data.samples import Samples, evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
-from autostage.runtime.identity.record import DataProbe, Identity, settings_of
 from autostage.runtime.identity.samples import probe
-from autostage.runtime.model.hollow import build_skeleton
-from autostage.runtime.model.weights import model_identity, probe_files
+from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.output.identity import DataProbe, Identity, settings_of
 from autostage.runtime.training import Training
+from autostage.runtime.weights.loading import model_identity, probe_files
 
 _SLIGHT_NOISE, _MOST_NOISE = 0.3, 0.6
 """Against the distance between samples. The gap keeps a field near one limit from failing by chance."""

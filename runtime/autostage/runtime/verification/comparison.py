@@ -10,12 +10,12 @@ from pathlib import Path
 import torch
 from safetensors import safe_open
 
-from autostage.api.assignment import Assignment
+from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.runtime.cuda.host_view import on_host
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.user_code import blame_user, summary
+from autostage.runtime.user_code.frames import blame_user, summary
 from autostage.runtime.verification.check import TOLERANCE, Comparison, Difference
 from autostage.runtime.verification.plain_loop import PlainRun, Tensors, train_plainly, wide
 

@@ -1,0 +1,230 @@
+"""How one attempt of a job runs: which ops are on which devices, and in what order."""
+
+from collections import Counter
+from typing import Annotated
+
+from pydantic import Field
+
+from autostage.api.base import Contract, Versioned
+from autostage.api.dims import ParallelDims
+from autostage.api.documents.division import Division
+from autostage.api.documents.gradient_exchange import GradientExchange
+from autostage.api.resources.job import DeviceType, Schedule
+
+Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
+"""Chunk, pass and micro-batch, as in `1F3`. The passes are Forward and Backward, or in place of
+Backward its halves: the Input gradients and the Weight gradients."""
+
+
+class PassSeconds(Contract):
+    """Predicted, for one micro-batch. Ranks work out from them when to post each receive."""
+
+    forward: float = 1
+    backward: float = 2
+    weight_gradients: float = 1
+    """The part of `backward` that is W, where the two halves run apart."""
+    output_transfer: float = 0
+    gradient_transfer: float = 0
+
+
+class Source(Contract):
+    """An earlier chunk whose values a chunk reads, with the predicted seconds for one micro-batch's."""
+
+    chunk: int
+    output_transfer: float = 0
+    gradient_transfer: float = 0
+
+
+class Chunk(Contract):
+    """The ops from `start` up to, not including, `stop`. It feeds the next, unless the plan is `branched`."""
+
+    stage: int
+    start: int
+    stop: int
+    seconds: PassSeconds = PassSeconds()
+    sources: list[Source] = []
+    """In a `branched` plan."""
+    segment_starts: list[int] | None = None
+    """If its stage recomputes: the ops, other than its first, whose inputs are kept to recompute from."""
+
+
+class Stage(Contract):
+    """A group of replicas x tensor devices that hold the same chunks."""
+
+    nodes: list[str]
+    layers: str
+    """The modules it holds, for people."""
+    parameters: int
+    """Elements, before any sharding."""
+    peak_memory_bytes: int
+    """Predicted, for the tensors on its fullest device."""
+    required_memory_bytes: int | None = None
+    """What had to fit that device: NCCL's buffers too, and transfers that come as early as they can."""
+    sent_bytes: int | None = None
+    """Predicted, for one of its ranks in one step. A collective counts as what a ring would send."""
+    busy_seconds: float
+    """Predicted compute time in one step."""
+    compute_seconds: float | None = None
+    """`busy_seconds` without the collectives that run within its passes and its update."""
+    gather_seconds: float = 0
+    """Predicted wait for sharded weights, before its first pass."""
+    exchange_seconds: float = 0
+    """Predicted wait for its replicas' gradients, after its last pass."""
+    replica_bytes_per_second: float | None = None
+    """What a rank gets of the links between its replicas, if it has several."""
+    tensor_bytes_per_second: float | None = None
+    """Likewise within a tensor-parallel group."""
+    device: str = ""
+    """What it runs on, for people."""
+    recompute: bool = False
+    actions: list[Action]
+    """What each of its ranks does in one step, in order."""
+
+
+class Pod(Contract):
+    """Ranks that share a node and one launcher."""
+
+    node: str
+    stage: int
+    """Its lowest stage."""
+    ranks: list[int]
+    """In rising order. With a pod for each node they are of several stages, and may have gaps."""
+    memory_bytes: int
+    """Predicted host memory of these ranks. It is requested unless the template says otherwise."""
+
+
+class PlannedNode(Contract):
+    """A node that holds ranks, as the planner saw it. It is for people: nothing that trains reads it."""
+
+    name: str
+    zone: str | None = None
+    switches: list[str] = []
+    """The network domains that it is in, from the widest to its rack."""
+    device: str = ""
+    device_memory_bytes: int | None = None
+    """None where ranks draw on the node's memory."""
+    free_devices: int = 0
+    """Before this plan took its own."""
+
+
+class StageLink(Contract):
+    """The way from one stage to another that reads its values, as it was costed."""
+
+    sender: int
+    receiver: int
+    bytes_per_second: float
+    """What the slowest rank gets while all ranks of the stage send."""
+    latency_seconds: float
+
+
+class Alternative(Contract):
+    """A usual way to train the same job, tuned for the same free devices."""
+
+    name: str
+    devices: int | None = None
+    step_seconds: float | None = None
+    """Predicted. None if it cannot run."""
+    remark: str = ""
+    """Its settings, or why it cannot run."""
+
+
+class Plan(Versioned):
+    fingerprint: str
+    """Of the `Graph` that the chunks index."""
+    placer: str
+    device_type: DeviceType
+    step_seconds: float
+    """Predicted."""
+    replicas: int = 1
+    tensor: int = 1
+    sharded: bool = False
+    microbatches: int
+    """For each replica."""
+    micro_batch_size: int
+    """The smallest, if they differ."""
+    replica_sizes: list[int] = []
+    """Each replica's micro-batch size, if they differ. Only a graph with `uneven_replicas` gets them."""
+    division: Division = Division()
+    """The graph's, if the plan divides a batch that `training.microBatchSize` does not."""
+    evaluation_batch_size: int | None = None
+    """Set where the evaluation loss depends on it. Else it is `micro_batch_size`."""
+    schedule: Schedule = "1f1b"
+    op_order: list[int] = []
+    """The `Graph`'s ops in the order in which they run; empty for the traced order. Chunks index this list.
+    Only a graph that is `reorderable` gets one, so no reader that would drop it ever meets it."""
+    branched: bool = False
+    """The chunks form a graph, on any stages: a value goes straight from the chunk that made or last
+    overwrote it to each that reads it. The first chunk, on stage 0, has the batch, and the last the loss.
+    Only a graph with `branches` gets such a plan."""
+    exchange: GradientExchange = GradientExchange()
+    """Only a graph with `exchanges` gets any other than the ring."""
+    compiled: bool = False
+    """Each stage runs through `torch.compile`."""
+    streams: bool = False
+    """Independent ops run on several CUDA streams."""
+    chunks: list[Chunk]
+    stages: list[Stage]
+    pods: list[Pod]
+    """The first holds rank 0."""
+    nodes: list[PlannedNode] = []
+    links: list[StageLink] = []
+    network_profile: str | None = None
+    """The profile that every pod needs, for the links that were costed."""
+    lower_bound_seconds: float | None = None
+    """The planner could make no plan on as many of the free devices that it predicts to be faster."""
+    measured: bool = False
+    """The ops' times are from a profile of these devices, not from estimates."""
+    step_flops: float | None = None
+    """The model's arithmetic in one step, without what is recomputed."""
+    peak_flops_per_second: float | None = None
+    """Of all its devices together: GPUs' data sheets at the job's precision, or the CPU cost model's rate."""
+    link_seconds: float | None = None
+    """How much shorter a step is predicted to be if all links were free."""
+    bottleneck: str = ""
+    alternatives: list[Alternative] = []
+    notes: list[str] = []
+
+    @property
+    def dims(self) -> ParallelDims:
+        return ParallelDims(len(self.stages), self.replicas, self.tensor)
+
+    @property
+    def devices(self) -> int:
+        return self.dims.devices
+
+    @property
+    def runs_module(self) -> bool:
+        """The ranks run the user's own module, and not its graph."""
+        return not self.dims.splits_model and not self.division.rewritten
+
+    @property
+    def ranks_by_node(self) -> Counter[str]:
+        return Counter(pod.node for pod in self.pods for _ in pod.ranks)
+
+    @property
+    def pass_sizes(self) -> list[int]:
+        """The samples of each micro-batch of a step, one replica after the other."""
+        sizes = self.replica_sizes or [self.micro_batch_size] * self.replicas
+        return [size for size in sizes for _ in range(self.microbatches)]
+
+    @property
+    def sizes_in_words(self) -> str:
+        largest = max(self.replica_sizes, default=self.micro_batch_size)
+        return f"{self.micro_batch_size} to {largest}" if self.replica_sizes else str(largest)
+
+    def without_slots(self) -> "Plan":
+        """On the same devices, with no aggregator and no reduction in the switches."""
+        if (fallback := self.exchange.fallback) is None:
+            return self
+        stages = [
+            stage.model_copy(update={"exchange_seconds": seconds})
+            for stage, seconds in zip(self.stages, fallback.exchange_seconds, strict=True)
+        ]
+        longer = fallback.step_seconds - self.step_seconds
+        update = {
+            "exchange": fallback.exchange,
+            "step_seconds": fallback.step_seconds,
+            "link_seconds": self.link_seconds and max(self.link_seconds + longer, 0),
+            "stages": stages,
+        }
+        return self.model_copy(update=update)

@@ -1,0 +1,65 @@
+"""What pods tell the operator. All of it is tenant input: capped, and validated when read."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from autostage.api.base import Versioned
+from autostage.api.encoding.units import format_count
+
+GRAPH_KEY = "graph"
+"""Key of the report ConfigMap that the trace pod sets to `Graph.pack()`."""
+PROGRESS_KEY = "progress"
+"""Key that the pod with rank 0 sets to a `Progress`, every few seconds and after the last step."""
+MEASUREMENTS_KEY = "measurements"
+"""Key that the same pod sets to `Measurements.pack()`, now and then. The operator never reads it."""
+
+MAX_PROGRESS_LENGTH, MAX_STAGES = 4096, 128
+MAX_MESSAGE_LENGTH = 900  # a termination message holds 4096 bytes of UTF-8
+TERMINATION_LOG = "/dev/termination-log"
+
+STOPPED = "Stopped"
+"""Reason of a pod that ended early because the gang was asked to stop."""
+OUT_OF_MEMORY = "OutOfMemory"
+"""Reason of a pod whose next plan needs more headroom."""
+PEER_LOST = "PeerLost"
+"""Reason of a pod that failed because another did; the cause is in that one's message."""
+BAD_NODE = "BadNode"
+"""Reason of a pod whose GPU, driver or network card has failed."""
+NO_GPU = "NoGPU"
+"""Reason of a pod whose torch finds fewer GPUs than it was given."""
+BAD_SETUP = "BadSetup"
+"""Reason of a pod whose image, node and settings do not work together, on any attempt."""
+CUDA_ERROR, NCCL_ERROR = "CudaError", "NcclError"
+"""Reasons for those errors of the two that no other reason covers."""
+AGGREGATOR_LOST = "AggregatorLost"
+"""Reason of a pod whose aggregator died or fell silent. The job can go on without any."""
+
+
+class Progress(Versioned):
+    attempt: Annotated[int, Field(ge=0, lt=2**31)]
+    step: Annotated[int, Field(ge=0, lt=2**31)]
+    first_step: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """The step that the output folder had reached when the job began."""
+    loss: float
+    step_seconds: Annotated[float, Field(ge=0)]
+    eval_loss: float | None = None
+    stage_seconds: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], Field(max_length=MAX_STAGES)] = []
+    """How long each stage of a pipeline computes in a step, without its waits."""
+
+
+def steps_trained(first_step: int, step: int) -> str:
+    """What a job has done, after "the job"."""
+    if first_step >= step:
+        return f"trained no step, since its output folder was already at step {step}"
+    trained = f"trained {format_count(step - first_step, 'step')}"
+    return f"{trained}, from the checkpoint of step {first_step} to step {step}" if first_step else trained
+
+
+class Failure(Versioned):
+    """The termination message of a pod that exits non-zero."""
+
+    reason: Annotated[str, Field(pattern=r"^[A-Za-z]{1,64}$")]
+    message: Annotated[str, Field(max_length=MAX_MESSAGE_LENGTH)]
+    final: bool = False
+    """Another attempt would end the same way."""
