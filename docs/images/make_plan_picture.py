@@ -8,8 +8,8 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from autostage import placement
+from autostage.report.inputs import ReportInputs
 from autostage.report.page import render_page
-from autostage.report.subject import Subject
 from benchmarks.suite.clusters import CLUSTERS
 from benchmarks.suite.graphs import graph_of
 from benchmarks.suite.models import SUITE
@@ -36,7 +36,7 @@ def main() -> None:
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"))
         page = browser.new_page(device_scale_factor=2)
-        page.set_content(render_page(Subject(MODEL, plan, graph), WIDTH))
+        page.set_content(render_page(ReportInputs(MODEL, plan, graph), WIDTH))
         page.add_style_tag(content=STYLE)
         picture = Image.open(BytesIO(page.locator("body").screenshot()))
     picture.quantize(256, Image.Quantize.FASTOCTREE).save(Path(__file__).with_name("plan.png"), optimize=True)

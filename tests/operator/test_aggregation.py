@@ -99,7 +99,7 @@ def test_a_job_that_gains_gets_aggregators_and_frees_them_when_it_ends(make):
     text = cluster.objects[CONFIG_MAPS, ("a", plan.config_map)]["data"]["assignment.json"]
     whole = Assignment.from_json(text).plan
     assert whole.exchange.aggregators == [one.node for one in plan.aggregators] == ["p0", "p1", "p2", "p3"]
-    assert {one.name for one in whole.nodes} == set(plan.seats)
+    assert {one.name for one in whole.nodes} == set(plan.devices_by_node)
     assert gauges(cluster) == {("slots", "aggregator"): POINTS, ("used_slots", "aggregator"): POINTS}
     cluster.advance(60, 4)
     assert status(cluster, "a/job").phase == "Succeeded"

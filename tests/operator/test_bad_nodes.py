@@ -38,7 +38,7 @@ def test_a_job_remembers_every_bad_node_and_waits_for_a_good_one(miniature, stat
     world.delete("a/holder")
     world.advance(20, ticks=2)
     job = world.job("b/job").status
-    assert (job.phase, job.failures) == ("Running", 0) and bad.isdisjoint(job.plan.seats)
+    assert (job.phase, job.failures) == ("Running", 0) and bad.isdisjoint(job.plan.devices_by_node)
 
 
 def test_a_job_with_one_node_tries_it_again_for_free(miniature):
@@ -150,7 +150,7 @@ def test_nodes_that_fall_silent_together_are_waited_for_and_one_that_stays_so_is
     world = miniature(A1, A1, A1, A1)
     world.submit("a/job", 3)
     world.advance(600)
-    first, *others = world.job("a/job").status.plan.seats
+    first, *others = world.job("a/job").status.plan.devices_by_node
     for name in (first, *others):
         set_silent(world, name, True)
     world.advance(1200, ticks=20)
@@ -161,4 +161,4 @@ def test_nodes_that_fall_silent_together_are_waited_for_and_one_that_stays_so_is
     world.advance(300, ticks=10)
     status = world.job("a/job").status
     assert (status.phase, status.last_failure.reason) == ("Running", "NodeLost")
-    assert first not in status.plan.seats
+    assert first not in status.plan.devices_by_node

@@ -82,7 +82,7 @@ def test_a_node_that_cannot_be_read_is_left_out(miniature, monkeypatch):
     monkeypatch.setattr(floor, "gpus_of", unreadable)
     world = miniature(A4, A4)
     world.submit("a/job", 4)
-    assert world.job("a/job").status.plan.seats == {"n1": 4}
+    assert world.job("a/job").status.plan.devices_by_node == {"n1": 4}
 
 
 def test_large_objects_take_bounded_memory():

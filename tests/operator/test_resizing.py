@@ -29,10 +29,10 @@ def test_a_job_moves_to_faster_gpus(miniature):
     world = miniature(A4, H4)
     world.submit("a/first", 4)
     world.submit("a/second", 4)
-    assert world.job("a/second").status.plan.seats == {"n0": 4}
+    assert world.job("a/second").status.plan.devices_by_node == {"n0": 4}
     world.delete("a/first")
     world.advance(120, ticks=6)
-    assert world.job("a/second").status.plan.seats == {"n1": 4}
+    assert world.job("a/second").status.plan.devices_by_node == {"n1": 4}
 
 
 def test_nothing_stops_for_devices_that_a_real_plan_cannot_use(miniature):
@@ -75,7 +75,11 @@ def test_a_lost_node_is_waited_for_and_then_planned_without(miniature):
     assert world.job("a/job").status.attempt == 1
     world.advance(40, ticks=4)
     status = world.job("a/job").status
-    assert (status.plan.seats, status.last_failure.reason, status.failures) == ({"n0": 2}, "NodeLost", 0)
+    assert (status.plan.devices_by_node, status.last_failure.reason, status.failures) == (
+        {"n0": 2},
+        "NodeLost",
+        0,
+    )
     assert [node for _, node, _ in world.pods()] == ["n0"]
 
 
@@ -88,7 +92,7 @@ def test_a_node_that_rejected_a_pod_is_avoided(miniature):
         pod | {"status": {"phase": "Failed", "reason": "UnexpectedAdmissionError", "message": "no GPU"}}
     )
     world.advance(10, ticks=2)
-    assert world.job("a/job").status.plan.seats == {"n1": 2}
+    assert world.job("a/job").status.plan.devices_by_node == {"n1": 2}
 
 
 def test_each_plan_after_running_out_of_memory_is_leaner_until_none_can_be(miniature):

@@ -74,7 +74,7 @@ def test_a_guarantee_of_one_type_takes_that_type_back(miniature):
     world.submit("a/slow", 4)
     world.submit("b/owner", 4)
     world.advance(30, ticks=3)
-    assert world.job("b/owner").status.plan.seats == {"n1": 4}
+    assert world.job("b/owner").status.plan.devices_by_node == {"n1": 4}
     assert world.job("a/slow").status.attempt == 1
 
 
@@ -83,7 +83,7 @@ def test_a_guarantee_of_any_gpus_makes_way_for_one_of_that_type(miniature):
     world.queue("a", gpus={"guaranteed": 4})
     world.queue("b", gpuTypes=[{"product": "H100", "guaranteed": 4}])
     world.submit("a/any", 4)
-    assert world.job("a/any").status.plan.seats == {"n1": 4}
+    assert world.job("a/any").status.plan.devices_by_node == {"n1": 4}
     world.submit("b/owner", 4, template={"spec": {"nodeSelector": {f"{GPU}.product": PRODUCTS["H100"]}}})
     world.advance(300, ticks=15)
     assert world.sizes() == {"any": 4, "owner": 4}

@@ -7,7 +7,7 @@ from autostage import placement
 from autostage.api.documents.graph import Graph, Op, Parameter
 from autostage.api.documents.measurements import DATA, Measurements, Span, StageMeasurement
 from autostage.api.documents.output_files import GRAPH_FILE, MEASUREMENTS_FILE, METRICS_FILE, PLAN_FILE
-from autostage.report.replay import predicted_timelines
+from autostage.report.timelines import predicted_timelines
 from tests.placement.builders import gpus, job, node, transformer
 
 DEEP = transformer(layers=80, width=2048, tokens=1024)

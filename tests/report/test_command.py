@@ -13,11 +13,11 @@ from autostage.api.documents.output_files import GRAPH_FILE, MEASUREMENTS_FILE, 
 from autostage.api.errors import UserError
 from autostage.cli.cluster import job as cluster
 from autostage.cli.main import app
+from autostage.report.figures.bottleneck import bottleneck_figure
 from autostage.report.figures.loss import loss_figure
-from autostage.report.figures.verdict import verdict
 from autostage.report.files import read_folder
 from autostage.report.history import History
-from autostage.report.subject import Subject
+from autostage.report.inputs import ReportInputs
 from tests.operator import fixtures
 from tests.placement.builders import gpus, transformer
 from tests.report.subjects import DEEP, deep_plan, measurements_of, planned, write_folder
@@ -135,11 +135,11 @@ def test_measurements_of_another_plan_are_left_out(pins, report, tmp_path):
 
 def test_devices_much_slower_than_predicted_are_pointed_out():
     plan = deep_plan()
-    subject = Subject("slow", plan, measurements=measurements_of(plan, data_wait_seconds=100))
-    assert not verdict(subject).doubt
+    subject = ReportInputs("slow", plan, measurements=measurements_of(plan, data_wait_seconds=100))
+    assert not bottleneck_figure(subject).doubt
     for stage in subject.measurements.stages:
         stage.compute_seconds *= 3
-    assert "3.0 times as long" in verdict(subject).doubt
+    assert "3.0 times as long" in bottleneck_figure(subject).doubt
 
 
 def test_damaged_files_are_left_out_with_a_notice(tmp_path):

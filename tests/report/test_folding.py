@@ -8,8 +8,8 @@ from autostage.api.documents.plan import Chunk
 from autostage.report.figures.boxes import boxes_of
 from autostage.report.figures.folding import Fold, Folding
 from autostage.report.figures.model import model_figure
-from autostage.report.figures.modules import Modules
-from autostage.report.subject import Subject
+from autostage.report.figures.modules import ModuleTree
+from autostage.report.inputs import ReportInputs
 from tests.placement.builders import gpus, random_graph, towers, transformer
 from tests.report.subjects import DEEP, deep_plan, inception, planned
 
@@ -39,7 +39,7 @@ def test_each_weight_is_in_one_box_on_its_stage_after_all_that_feed_it(seed):
     for op in graph.ops[1:]:
         op.module = ".".join(rng.choices(["0", "1", "2", "a"], k=rng.randrange(4)))
     plan, stage_of = shuffled(graph, rng)
-    modules = Modules(graph, plan)
+    modules = ModuleTree(graph, plan)
     folds = Folding(modules).folds()
 
     fold_of = {op: index for index, fold in enumerate(folds) for op in fold.ops}
@@ -56,7 +56,7 @@ def test_each_weight_is_in_one_box_on_its_stage_after_all_that_feed_it(seed):
 
 
 def test_repeated_blocks_are_one_box_for_each_stage_and_are_shown_once():
-    figure = model_figure(Subject("deep", deep_plan(), DEEP), 1080)
+    figure = model_figure(ReportInputs("deep", deep_plan(), DEEP), 1080)
     stacks = [placed.box for placed in figure.drawing.boxes if placed.box.stacked]
     assert [box.stage for box in stacks] == [0, 1, 2, 3]
     assert sum(float(box.detail[1:].split()[0]) for box in stacks) == pytest.approx(80, abs=0.2)
@@ -78,7 +78,7 @@ def test_a_residual_outside_the_blocks_does_not_keep_them_apart():
     graph = transformer(layers=30)
     for op in graph.ops:
         op.module = "" if op.module.count(".") == 1 else op.module
-    assert len(Folding(Modules(graph, planned(graph, gpus(1)))).folds()) < 8
+    assert len(Folding(ModuleTree(graph, planned(graph, gpus(1)))).folds()) < 8
 
 
 def test_only_a_numbered_module_without_parts_is_called_by_its_op():
@@ -86,7 +86,7 @@ def test_only_a_numbered_module_without_parts_is_called_by_its_op():
     graph.ops[-2].module = "1"
     for op in graph.ops[1:-2]:
         op.module = op.module.replace("mixed0", "0")
-    modules = Modules(graph, planned(graph, gpus(1)))
+    modules = ModuleTree(graph, planned(graph, gpus(1)))
     folding = Folding(modules)
     folds = [Fold("module", (name,), modules.ops_in[name,]) for name in "01"]
     assert [box.detail.split(" · ")[0] for box in boxes_of(modules, folding, folds, ())] == [
@@ -99,7 +99,7 @@ def test_towers_on_their_own_stages_do_not_follow_each_other():
     graph = towers()
     plan = planned(graph, gpus(2), batch=4, stages=2, microbatches=1, placer="auto")
     assert plan.branched
-    boxes = [placed.box for placed in model_figure(Subject("towers", plan, graph), 1080).drawing.boxes]
+    boxes = [placed.box for placed in model_figure(ReportInputs("towers", plan, graph), 1080).drawing.boxes]
     first, second = (next(box for box in boxes if box.title.startswith(f"tower{i}")) for i in (0, 1))
     assert first.sources == second.sources
     assert first.stage != second.stage
@@ -108,4 +108,4 @@ def test_towers_on_their_own_stages_do_not_follow_each_other():
 @pytest.mark.parametrize("graph", [inception(blocks=40, depth=3), inception(blocks=400, branches=2, depth=1)])
 def test_a_large_model_without_repeats_still_fits(graph):
     plan = deep_plan().model_copy(update={"chunks": [Chunk(stage=0, start=0, stop=len(graph.ops))]})
-    assert 8 < len(Folding(Modules(graph, plan)).folds()) <= 72
+    assert 8 < len(Folding(ModuleTree(graph, plan)).folds()) <= 72

@@ -6,8 +6,8 @@ import pytest
 
 from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.report.files import read_folder
+from autostage.report.inputs import ReportInputs
 from autostage.report.page import render_page
-from autostage.report.subject import Subject
 from tests.placement.builders import gpus, transformer
 from tests.report.subjects import DEEP, deep_plan, inception, measurements_of, planned, write_folder
 from tests.runtime.harness import ROOT
@@ -67,7 +67,7 @@ def test_the_header_names_the_exchange_and_the_compiler_where_they_apply(opened)
     plan.exchange = GradientExchange(method="hierarchical", compression="bf16")
     for applies in (True, False):
         plan.sharded, plan.compiled = not applies, applies
-        header = opened(render_page(Subject("deep", plan))).inner_text("header")
+        header = opened(render_page(ReportInputs("deep", plan))).inner_text("header")
         assert (f"gradients: {plan.exchange.in_words}" in header, "torch.compile" in header) == (applies,) * 2
 
 
@@ -76,19 +76,19 @@ def test_a_clearly_faster_alternative_is_named_at_the_top(ratio, named, opened):
     plan = deep_plan()
     for other, times in zip(plan.alternatives, (2, ratio, None), strict=True):
         other.step_seconds = times and times * plan.step_seconds
-    texts = opened(render_page(Subject("deep", plan))).locator("#bottleneck .faster").all_inner_texts()
+    texts = opened(render_page(ReportInputs("deep", plan))).locator("#bottleneck .faster").all_inner_texts()
     assert [text.startswith(plan.alternatives[1].name) for text in texts] == [True] * named
 
 
 @pytest.mark.parametrize("extra", ['<img src="missing.png">', '<svg><rect width="nan"/></svg>'])
 def test_a_fetch_or_a_bad_shape_would_be_noticed(extra, opened):
     with pytest.raises(AssertionError):
-        opened(render_page(Subject("deep", deep_plan())).replace("<main>", f"<main>{extra}"))
+        opened(render_page(ReportInputs("deep", deep_plan())).replace("<main>", f"<main>{extra}"))
 
 
 def test_branches_lie_side_by_side(opened):
     graph = inception(blocks=9)
-    boxes = legible_boxes(opened(render_page(Subject("net", planned(graph, gpus(2), stages=2), graph))))
+    boxes = legible_boxes(opened(render_page(ReportInputs("net", planned(graph, gpus(2), stages=2), graph))))
     joins = [index for index, box in enumerate(boxes) if box["name"] == "cat"]
     assert len(joins) == 9
     first = boxes[1 : joins[0]]
@@ -111,7 +111,7 @@ def test_names_stay_text(opened):
     plan.placer = plan.bottleneck = plan.network_profile = MARKUP
     plan.notes = [MARKUP]
     for shown in (graph, None):
-        page = opened(render_page(Subject(MARKUP, plan, shown, notices=[MARKUP])))
+        page = opened(render_page(ReportInputs(MARKUP, plan, shown, notices=[MARKUP])))
         assert page.locator("img, script, [onerror]").count() == 0
         assert page.title().startswith(MARKUP)
         assert page.inner_text("h1") == page.inner_text("#notes li") == MARKUP
@@ -144,6 +144,6 @@ def test_any_losses_are_drawn_within_the_chart(losses, opened, tmp_path):
 
 def test_thousands_of_passes_make_a_small_page(opened):
     plan = planned(transformer(), gpus(2), batch=2048, stages=2, microbatches=2048, schedule="1f1b")
-    html = render_page(Subject("many", plan, measurements=measurements_of(plan)))
+    html = render_page(ReportInputs("many", plan, measurements=measurements_of(plan)))
     assert len(html) < 100_000
     assert "drawn together" in opened(html).inner_text("#timeline")

@@ -6,8 +6,8 @@ from itertools import pairwise
 import pytest
 
 from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
-from autostage.report.replay import predicted_timelines, unplaced_seconds
-from autostage.report.subject import Subject
+from autostage.report.inputs import ReportInputs
+from autostage.report.timelines import predicted_timelines, unplaced_seconds
 from autostage.report.trace import render_trace
 from tests.placement.builders import gpus, towers, transformer
 from tests.report.subjects import deep_plan, measurements_of, planned
@@ -52,7 +52,7 @@ def test_the_trace_has_both_steps_and_no_track_overlaps_itself():
     measured = measurements_of(plan, data_wait_seconds=0.5)
     first = measured.stages[1].timeline[0]
     measured.stages[1].timeline.append(Span(COMMUNICATION, first.start - 0.001, first.start + 0.001))
-    events = json.loads(render_trace(Subject("deep", plan, measurements=measured)))["traceEvents"]
+    events = json.loads(render_trace(ReportInputs("deep", plan, measurements=measured)))["traceEvents"]
 
     sides = {event["args"]["name"]: event["pid"] for event in events if event["name"] == "process_name"}
     slices = [event for event in events if event["ph"] == "X"]

@@ -1,7 +1,7 @@
 """The degrees of parallelism, and which rank is where. No other module computes a rank from its position."""
 
 from itertools import product
-from math import prod
+from math import isqrt, prod
 from typing import Literal, NamedTuple
 
 Axis = Literal["stage", "replica", "tensor"]
@@ -66,3 +66,8 @@ class ParallelDims(NamedTuple):
         for rank, position in enumerate(product(*map(range, self))):
             groups.setdefault(tuple(position[at] for at in fixed), []).append(rank)
         return list(groups.values())
+
+
+def divisors(number: int) -> list[int]:
+    small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
+    return sorted({*small, *(number // factor for factor in small)})

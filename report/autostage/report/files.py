@@ -13,16 +13,16 @@ from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
 from autostage.report.history import History
-from autostage.report.subject import Subject
+from autostage.report.inputs import ReportInputs
 
 Document = TypeVar("Document", bound=Versioned)
 
 
-def read_plan_file(path: Path) -> Subject:
-    return Subject(path.stem, _read_plan(path))
+def read_plan_file(path: Path) -> ReportInputs:
+    return ReportInputs(path.stem, _read_plan(path))
 
 
-def read_folder(folder: Path) -> Subject:
+def read_folder(folder: Path) -> ReportInputs:
     """Only the plan must be there and be sound."""
     if not (folder / PLAN_FILE).exists():
         raise UserError(
@@ -33,7 +33,7 @@ def read_folder(folder: Path) -> Subject:
     graph = _read_if_sound(Graph, folder / GRAPH_FILE, notices)
     measurements = _read_if_sound(Measurements, folder / MEASUREMENTS_FILE, notices)
     history = _read_history(folder / METRICS_FILE, notices)
-    return Subject(folder.resolve().name, plan, graph, measurements, history, notices)
+    return ReportInputs(folder.resolve().name, plan, graph, measurements, history, notices)
 
 
 def _read_plan(path: Path) -> Plan:

@@ -5,18 +5,18 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.report.destination import PAGE
 from autostage.report.figures import flow, loss, timeline
+from autostage.report.figures.bottleneck import bottleneck_figure
+from autostage.report.figures.cluster import cluster_figure
+from autostage.report.figures.formatting import format_amount, format_rate, format_share
 from autostage.report.figures.memory import memory_figure
 from autostage.report.figures.model import model_figure
-from autostage.report.figures.nodes import nodes_figure
-from autostage.report.figures.verdict import verdict
-from autostage.report.figures.words import format_amount, format_rate, format_share
-from autostage.report.subject import Subject
+from autostage.report.inputs import ReportInputs
 
 _STAGE_COLOURS = 10
 """As many as page.css has."""
 
 
-def render_page(subject: Subject, width: int = 1080) -> str:
+def render_page(inputs: ReportInputs, width: int = 1080) -> str:
     """`width` is that of the drawings, in CSS pixels."""
     templates = Environment(
         loader=PackageLoader("autostage.report"),
@@ -38,13 +38,13 @@ def render_page(subject: Subject, width: int = 1080) -> str:
     )
     templates.globals.update(width=width, flow=flow, timeline_layout=timeline, loss_layout=loss)
     return PAGE + templates.get_template("page.html").render(
-        subject=subject,
-        plan=subject.plan,
-        measurements=subject.measurements,
-        verdict=verdict(subject),
-        model=model_figure(subject, width),
-        nodes=nodes_figure(subject.plan),
-        timeline=timeline.timeline_figure(subject, width),
-        memory=memory_figure(subject),
-        loss=loss.loss_figure(subject.history, width),
+        inputs=inputs,
+        plan=inputs.plan,
+        measurements=inputs.measurements,
+        bottleneck=bottleneck_figure(inputs),
+        model=model_figure(inputs, width),
+        cluster=cluster_figure(inputs.plan),
+        timeline=timeline.timeline_figure(inputs, width),
+        memory=memory_figure(inputs),
+        loss=loss.loss_figure(inputs.history, width),
     )

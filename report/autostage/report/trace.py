@@ -6,19 +6,19 @@ from typing import Any
 
 from autostage.api.documents.measurements import COMMUNICATION, Span
 from autostage.report.destination import TRACE
-from autostage.report.replay import predicted_timelines
+from autostage.report.inputs import ReportInputs
 from autostage.report.spans import KINDS, kind_of, pass_of
-from autostage.report.subject import Subject
+from autostage.report.timelines import predicted_timelines
 
 
-def render_trace(subject: Subject) -> str:
-    sides = {"Predicted": predicted_timelines(subject.plan)}
-    if subject.measurements and any(stage.timeline for stage in subject.measurements.stages):
-        sides["Measured"] = [stage.timeline for stage in subject.measurements.stages]
+def render_trace(inputs: ReportInputs) -> str:
+    sides = {"Predicted": predicted_timelines(inputs.plan)}
+    if inputs.measurements and any(stage.timeline for stage in inputs.measurements.stages):
+        sides["Measured"] = [stage.timeline for stage in inputs.measurements.stages]
     events, track = [], len(sides)  # Processes and threads take their ids from one range, as in Linux.
     for process, (side, timelines) in enumerate(sides.items(), start=1):
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": side}})
-        for name, spans in _tracks(subject, timelines):
+        for name, spans in _tracks(inputs, timelines):
             track += 1
             place = {"pid": process, "tid": track}
             events.append({"ph": "M", "name": "thread_name", **place, "args": {"name": name}})
@@ -26,9 +26,9 @@ def render_trace(subject: Subject) -> str:
     return f'{TRACE}, "displayTimeUnit": "ms", "traceEvents": {json.dumps(events)}}}\n'
 
 
-def _tracks(subject: Subject, timelines: list[list[Span]]) -> Iterator[tuple[str, list[Span]]]:
+def _tracks(inputs: ReportInputs, timelines: list[list[Span]]) -> Iterator[tuple[str, list[Span]]]:
     """Communication has tracks of its own, because Perfetto drops a span that only partly covers another."""
-    for index, (stage, spans) in enumerate(zip(subject.plan.stages, timelines, strict=True)):
+    for index, (stage, spans) in enumerate(zip(inputs.plan.stages, timelines, strict=True)):
         yield f"stage {index}: {stage.layers}", [span for span in spans if span.label != COMMUNICATION]
         if waits := [span for span in spans if span.label == COMMUNICATION]:
             yield f"stage {index}: {COMMUNICATION}", waits

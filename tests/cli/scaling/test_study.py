@@ -6,7 +6,7 @@ from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.cli.scaling import axes
 from autostage.cli.scaling.hardware import default_device_counts
-from autostage.report.scaling.study import Failure, Result, Study
+from autostage.report.scaling.study import PointFailure, PointResult, Study
 from autostage.report.scaling.sweep import Setting, Sweep
 from tests.operator.fixtures import spec_of
 
@@ -15,8 +15,10 @@ def amdahl(min_efficiency=0.7, fewest_that_fit=1, cores=16):
     """A step takes 10 s, and 1 s for each sample of a device."""
     study = Study("job", "predicted", "", Sweep([{}], [80], [1, 2, 4, 8, 16]), min_efficiency)
     for setting in study.sweep.settings:
-        result = Result(None, 10 + setting.batch / setting.devices, None, 0, None, setting.devices > cores)
-        study.points[setting] = result if setting.devices >= fewest_that_fit else Failure("memory", "")
+        result = PointResult(
+            None, 10 + setting.batch / setting.devices, None, 0, None, setting.devices > cores
+        )
+        study.points[setting] = result if setting.devices >= fewest_that_fit else PointFailure("memory", "")
     return study
 
 
@@ -45,15 +47,15 @@ def test_the_recommended_size_is_the_fastest_efficient_one(changes, devices):
 
 def test_a_larger_size_that_is_slower_is_not_recommended():
     study = amdahl(min_efficiency=0)
-    study.points[Setting(0, 80, 16)] = Result(None, 25, None, 0, None)
+    study.points[Setting(0, 80, 16)] = PointResult(None, 25, None, 0, None)
     assert study.recommended(0, 80).devices == 8
 
 
 def test_measured_points_on_cpus_share_the_best_peak():
     plan = Plan.model_construct(device_type="cpu", step_flops=100)
     study = Study("job", "measured", "", Sweep([{}], [8], [1, 2]), 0.7)
-    study.points[Setting(0, 8, 1)] = Result(plan, 2, 60, 0, None)
-    study.points[Setting(0, 8, 2)] = Result(plan, 1, 200, 0, None)
+    study.points[Setting(0, 8, 1)] = PointResult(plan, 2, 60, 0, None)
+    study.points[Setting(0, 8, 2)] = PointResult(plan, 1, 200, 0, None)
     assert list(map(study.peak_flops_ratio, study.points)) == [0.5, 0.5]
 
 

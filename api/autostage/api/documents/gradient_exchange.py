@@ -20,7 +20,7 @@ class Tree(Contract):
     """Where each aggregator but the root sends its sum. The total comes back the same way."""
 
 
-class Level(NamedTuple):
+class ReductionLevel(NamedTuple):
     domains: list[list[int]]
     """The replicas that add up a part between them."""
     width: int
@@ -36,13 +36,13 @@ class Routes(Contract):
     trees: list[Tree] = []
     """The aggregators do the adding across. Without any, the library's all-reduce does."""
 
-    def levels(self, replicas: int) -> tuple[list[Level], list[list[int]]]:
+    def levels(self, replicas: int) -> tuple[list[ReductionLevel], list[list[int]]]:
         """What happens in each tier, and the teams of replicas that are left with the same part."""
         levels, teams = [], [list(range(replicas))]
         for numbers in self.tiers:
             divided = [_by_domain(team, numbers) for team in teams]
             width = min(len(domain) for domains in divided for domain in domains)
-            levels.append(Level([domain for domains in divided for domain in domains], width))
+            levels.append(ReductionLevel([domain for domains in divided for domain in domains], width))
             teams = [[domain[part] for domain in domains] for domains in divided for part in range(width)]
         return levels, teams
 

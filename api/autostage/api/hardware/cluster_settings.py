@@ -23,7 +23,7 @@ SWITCH_SLOT_LABEL = f"{GROUP}/switch-slot"
 """On the stage pods of a job that reduces in the switches, the profile whose slot it holds."""
 
 
-def _spelt(pattern: str, advice: str) -> AfterValidator:
+def _matching(pattern: str, advice: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text, re.ASCII):
             raise ValueError(f"{text!r:.60} is not allowed; {advice}")
@@ -46,48 +46,50 @@ def _check_resources(resources: dict[str, Any]) -> dict[str, Any]:
 
 ProfileName = Annotated[
     str,
-    _spelt(
+    _matching(
         rf"(?!{NO_PROFILE}$)[a-z0-9]([-a-z0-9]{{0,61}}[a-z0-9])?",
         f"use up to 63 of a-z, 0-9 and -, and not the word {NO_PROFILE}",
     ),
 ]
-Capability = Annotated[str, _spelt(r"(?!CAP_)[A-Z][A-Z_]*", "write it like IPC_LOCK, without CAP_")]
-VariableName = Annotated[str, _spelt(r"[A-Za-z_]\w*", "use letters, digits and _")]
+Capability = Annotated[str, _matching(r"(?!CAP_)[A-Z][A-Z_]*", "write it like IPC_LOCK, without CAP_")]
+VariableName = Annotated[str, _matching(r"[A-Za-z_]\w*", "use letters, digits and _")]
 VariableValue = Annotated[str, BeforeValidator(lambda value: str(value) if type(value) is int else value)]
 NetworkResources = Annotated[Quantities, AfterValidator(_check_resources)]
 
 
-class Values(Section):
+class ChartValues(Section):
     """As strict as the chart's schema."""
 
     model_config = ConfigDict(strict=True)
 
 
-class Speed(Values):
+class SpeedValues(ChartValues):
     gigabits_per_second: Positive
     interfaces: Annotated[int, Field(ge=1)] = 1
     latency_microseconds: Positive
 
 
-class TcpSpeed(Speed):
+class TcpSpeedValues(SpeedValues):
     gigabits_per_second: Positive = Network().gigabits_per_second
     latency_microseconds: Positive = Network().latency_microseconds
 
 
-class FabricValues(Values, Fabric):
-    tcp: TcpSpeed = TcpSpeed()  # type: ignore[assignment]
+class FabricValues(ChartValues, Fabric):
+    tcp: TcpSpeedValues = TcpSpeedValues()  # type: ignore[assignment]
 
 
-class CatalogueEntry(Values, DataSheet):
-    product: Annotated[str, _spelt(r".*[A-Za-z0-9].*", "give words of the GPU's name, such as RTX 6000 Ada")]
+class CatalogueEntry(ChartValues, DataSheet):
+    product: Annotated[
+        str, _matching(r".*[A-Za-z0-9].*", "give words of the GPU's name, such as RTX 6000 Ada")
+    ]
 
 
-class ProfileResources(Values):
+class ProfileResources(ChartValues):
     per_pod: NetworkResources = {}
     per_gpu: NetworkResources = {}
 
 
-class SwitchReduction(Values):
+class SwitchReduction(ChartValues):
     """The fabric adds up gradients in its switches."""
 
     slots: Annotated[int, Field(ge=0)]
@@ -95,12 +97,12 @@ class SwitchReduction(Values):
     features: Annotated[list[Literal["CollNet", "NVLS"]], Field(min_length=1)]
 
 
-class NetworkProfile(Values):
+class NetworkProfile(ChartValues):
     """A fast network, and what a pod needs in order to use it."""
 
     name: ProfileName
     node_selector: dict[str, str] = {}
-    speed: Speed
+    speed: SpeedValues
     resources: ProfileResources = ProfileResources()
     switch_reduction: SwitchReduction | None = None
     annotations: dict[str, str] = {}
@@ -114,7 +116,7 @@ class NetworkProfile(Values):
         return Network(profile=self.name, **dict(self.speed))
 
 
-class ClusterSettings(Values):
+class ClusterSettings(ChartValues):
     network_profiles: list[NetworkProfile] = []
     fabric: FabricValues = FabricValues()
     gpu_catalogue: list[CatalogueEntry] = []

@@ -11,7 +11,7 @@ from typing import Any
 from autostage.api.errors import UserError
 from autostage.api.manifests.validation import closest, validate
 from autostage.api.manifests.yaml_files import read_objects
-from autostage.api.resources.core_objects import ConfigMap, Node, Pod, PodTemplate
+from autostage.api.resources.core_objects import ConfigMap, NodeObject, PodObject, PodTemplate
 from autostage.api.resources.job import GROUP, KIND, AutoParallelJob
 from autostage.api.resources.queue import QUEUE_KIND
 from autostage.api.resources.rules import check_spec
@@ -68,7 +68,7 @@ def read_nodes(path: Path | str) -> tuple[list[dict[str, Any]], list[dict[str, A
         )
     for item in nodes + pods:
         with _naming(f"{path}: {item['kind']} {_name(item)}"):
-            validate(Node if item["kind"] == "Node" else Pod, item)
+            validate(NodeObject if item["kind"] == "Node" else PodObject, item)
     name, count = Counter(map(_name, nodes)).most_common(1)[0]
     if count > 1:
         raise UserError(f"{path}: Node {name} is listed {count} times; keep one", "InvalidFile")

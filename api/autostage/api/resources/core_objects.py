@@ -29,33 +29,33 @@ Quantities = dict[str, Annotated[Any, AfterValidator(check_quantity)]]
 FileName = Annotated[str, AfterValidator(_check_file_name)]
 
 
-class Partial(Section):
+class PartialObject(Section):
     model_config = ConfigDict(extra="ignore")
 
 
-class Named(Partial):
+class Named(PartialObject):
     name: str
 
 
-class Labelled(Partial):
+class Labelled(PartialObject):
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
     finalizers: list[str] = []
 
 
-class Variable(Section):
+class EnvVar(Section):
     name: str
     value: str = ""
     value_from: dict[str, Any] = {}
 
 
-class Resources(Section):
+class ResourceRequirements(Section):
     requests: Quantities = {}
     limits: Quantities = {}
     claims: list[Named] = []
 
 
-class Mount(Named):
+class VolumeMount(Named):
     mount_path: str
 
 
@@ -64,7 +64,7 @@ class Capabilities(Section):
     drop: list[str] = []
 
 
-class SecurityContext(Partial):
+class SecurityContext(PartialObject):
     """A pod's or a container's."""
 
     run_as_user: StrictInt | None = None
@@ -75,18 +75,18 @@ class SecurityContext(Partial):
     capabilities: Capabilities | None = None
 
 
-class Port(Partial):
+class ContainerPort(PartialObject):
     container_port: StrictInt
     name: str = ""
     protocol: str = ""
 
 
-class ClaimSource(Partial):
+class ClaimSource(PartialObject):
     claim_name: str
     read_only: StrictBool = False
 
 
-class ConfigMapSource(Partial):
+class ConfigMapSource(PartialObject):
     name: str = ""
 
 
@@ -97,10 +97,10 @@ class Volume(Named):
 
 class Container(Named):
     image: str = ""
-    env: list[Variable] = []
-    resources: Resources | None = None
-    volume_mounts: list[Mount] = []
-    ports: list[Port] = []
+    env: list[EnvVar] = []
+    resources: ResourceRequirements | None = None
+    volume_mounts: list[VolumeMount] = []
+    ports: list[ContainerPort] = []
     security_context: SecurityContext | None = None
 
 
@@ -112,19 +112,19 @@ class Toleration(Section):
     toleration_seconds: int | None = None
 
 
-class Requirement(Section):
+class NodeSelectorRequirement(Section):
     key: str
     operator: str
     values: list[str] = []
 
 
-class Term(Section):
-    match_expressions: list[Requirement] = []
-    match_fields: list[Requirement] = []
+class NodeSelectorTerm(Section):
+    match_expressions: list[NodeSelectorRequirement] = []
+    match_fields: list[NodeSelectorRequirement] = []
 
 
 class NodeSelector(Section):
-    node_selector_terms: list[Term]
+    node_selector_terms: list[NodeSelectorTerm]
 
 
 class NodeAffinity(Section):
@@ -132,11 +132,11 @@ class NodeAffinity(Section):
     preferred_during_scheduling_ignored_during_execution: list[dict[str, Any]] = []
 
 
-class Affinity(Partial):
+class Affinity(PartialObject):
     node_affinity: NodeAffinity | None = None
 
 
-class PodSpec(Partial):
+class PodSpec(PartialObject):
     containers: list[Container] = []
     init_containers: list[Container] = []
     volumes: list[Volume] = []
@@ -144,7 +144,7 @@ class PodSpec(Partial):
     tolerations: list[Toleration] = []
     affinity: Affinity | None = None
     overhead: Quantities = {}
-    resources: Resources | None = None
+    resources: ResourceRequirements | None = None
     security_context: SecurityContext | None = None
     service_account_name: str = ""
     service_account: str = ""
@@ -158,7 +158,7 @@ class PodTemplate(Section):
     spec: PodSpec | None = None
 
 
-class Pod(Partial):
+class PodObject(PartialObject):
     spec: PodSpec
     status: dict[str, Any] = {}
 
@@ -167,38 +167,38 @@ class NodeMetadata(Named, Labelled):
     pass
 
 
-class Taint(Partial):
+class Taint(PartialObject):
     key: str
     value: str = ""
     effect: str
 
 
-class NodeSpec(Partial):
+class NodeSpec(PartialObject):
     unschedulable: StrictBool = False
     taints: list[Taint] = []
 
 
-class NodeCondition(Partial):
+class NodeCondition(PartialObject):
     type: str
     status: str
 
 
-class NodeStatus(Partial):
+class NodeStatus(PartialObject):
     allocatable: Quantities = {}
     conditions: list[NodeCondition] = []
 
 
-class Node(Partial):
+class NodeObject(PartialObject):
     metadata: NodeMetadata
     spec: NodeSpec | None = None
     status: NodeStatus | None = None
 
 
-class ConfigMapMetadata(Partial):
+class ConfigMapMetadata(PartialObject):
     name: ObjectName
 
 
-class ConfigMap(Partial):
+class ConfigMap(PartialObject):
     metadata: ConfigMapMetadata
     data: dict[FileName, str] = {}
     binary_data: dict[FileName, Base64Bytes] = {}

@@ -43,14 +43,14 @@ class QueueSpec(Section):
     """How long its jobs train before they may be shrunk, grown or evicted. Unset means the chart's value."""
 
 
-class Use(Contract):
+class DeviceUsage(Contract):
     used: int = 0
     """Devices that the queue's jobs hold."""
     borrowed: int = 0
     """Those of them beyond the guarantee."""
 
 
-class TypeUse(Contract):
+class GpuTypeUsage(Contract):
     product: str
     """As in spec.gpuTypes."""
     used: int
@@ -60,11 +60,11 @@ class TypeUse(Contract):
 class QueueStatus(Contract):
     observed_generation: int | None = None
     """The generation of the spec that this status describes."""
-    gpus: Use = Use()
+    gpus: DeviceUsage = DeviceUsage()
     """Of all types together."""
-    gpu_types: list[TypeUse] = []
+    gpu_types: list[GpuTypeUsage] = []
     """For each entry of spec.gpuTypes."""
-    cpu_devices: Use = Use()
+    cpu_devices: DeviceUsage = DeviceUsage()
     """Of jobs with devices.type cpu."""
     running_jobs: int = 0
     """Jobs that hold devices."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import isqrt, prod
+from math import prod
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import MAX_DEVICES, JobSpec
@@ -235,8 +235,3 @@ def check_spec(spec: JobSpec) -> None:
     for rule in RULES:
         if not rule.holds(spec):
             raise UserError(rule.explain(spec))
-
-
-def divisors(number: int) -> list[int]:
-    small = [factor for factor in range(1, isqrt(number) + 1) if number % factor == 0]
-    return sorted({*small, *(number // factor for factor in small)})

@@ -122,8 +122,7 @@ class PlanSummary(Contract):
         return {pod.name for pod in self.pods} | {pod.name for pod in self.aggregators or []}
 
     @property
-    def seats(self) -> Counter[str]:
-        """Devices on each node."""
+    def devices_by_node(self) -> Counter[str]:
         return Counter(pod.node for pod in self.pods for _ in range(pod.devices))
 
 

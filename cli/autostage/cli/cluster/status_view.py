@@ -132,7 +132,7 @@ def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | Non
     if summary.tensor > 1:
         degrees.append(f"tensor {summary.tensor}")
     devices = format_count(summary.devices, "GPU" if plan and plan.device_type == "gpu" else "device")
-    shape = f"{' x '.join(degrees)} on {devices} of {format_count(len(summary.seats), 'node')}"
+    shape = f"{' x '.join(degrees)} on {devices} of {format_count(len(summary.devices_by_node), 'node')}"
     yield "Plan" if status.holds("Admitted") or status.finished else "Last plan", shape
     if plan and summary.exchange and not summary.sharded:
         slower = summary.step_seconds_without_slots

@@ -14,7 +14,7 @@ from autostage.cli.options import Context, Namespace, check_values_have_cluster
 from autostage.operator.inventory import topology_for
 from autostage.report.destination import PAGE, TRACE, check_destination, write
 from autostage.report.files import read_folder, read_plan_file
-from autostage.report.subject import Subject
+from autostage.report.inputs import ReportInputs
 
 
 def report(
@@ -76,16 +76,16 @@ def _is_manifest(path: Path) -> bool:
         return path.suffix != ".json"
 
 
-def _from_manifest(path: Path, cluster: Path | None, values: list[Path]) -> Subject:
+def _from_manifest(path: Path, cluster: Path | None, values: list[Path]) -> ReportInputs:
     settings = read_settings(values)
     with open_job(path) as job:
         spec = with_default_template(job.assignment.spec, values)
         topology = topology_for(spec, *read_nodes(cluster), settings=settings) if cluster else None
         plan = job.plan(topology)
-    return Subject(job.assignment.name, plan, job.graph)
+    return ReportInputs(job.assignment.name, plan, job.graph)
 
 
-def _from_cluster(name: str, namespace: str | None, context: str | None) -> Subject:
+def _from_cluster(name: str, namespace: str | None, context: str | None) -> ReportInputs:
     from autostage.cli.cluster.job import open_cluster_job
 
     job = open_cluster_job(name, namespace, context)
@@ -93,18 +93,18 @@ def _from_cluster(name: str, namespace: str | None, context: str | None) -> Subj
         raise UserError(
             f"job {job.name} has no plan yet; `autostage status {job.name}` says what it waits for"
         )
-    return Subject(f"{job.namespace}/{job.name}", plan, job.graph(), job.measurements())
+    return ReportInputs(f"{job.namespace}/{job.name}", plan, job.graph(), job.measurements())
 
 
-def _show(subject: Subject, output: Path, trace: Path | None) -> None:
-    from autostage.report.figures.verdict import verdict
+def _show(subject: ReportInputs, output: Path, trace: Path | None) -> None:
+    from autostage.report.figures.bottleneck import bottleneck_figure
     from autostage.report.page import render_page
     from autostage.report.trace import render_trace
 
     write(output, render_page(subject))
     if trace:
         write(trace, render_trace(subject))
-    found = verdict(subject)
+    found = bottleneck_figure(subject)
     for notice in filter(None, [found.doubt, *subject.notices]):
         typer.echo(f"Note: {notice}", err=True)
     diagnosis, side = (found.measured, "measured") if found.measured else (found.predicted, "predicted")

@@ -14,7 +14,7 @@ from autostage.api.resources.rules import check_spec
 from autostage.cli.scaling.hardware import Hardware, ThisMachine
 from autostage.cli.scaling.trial import run_trial
 from autostage.report import diagnosis
-from autostage.report.scaling.study import Failure, FailureKind, Result, Sizes, Study
+from autostage.report.scaling.study import FailureKind, PointFailure, PointResult, Study, VariantSizes
 from autostage.report.scaling.sweep import Setting, Sweep
 from autostage.runtime import local
 from autostage.runtime.data.cost import DataCost
@@ -72,7 +72,7 @@ class PointEvaluator:
         self._latest: dict[int, _Traced | UserError] = {}
         """By variant. It holds one, since a variant's points come together."""
 
-    def evaluate(self, setting: Setting) -> Result | Failure:
+    def evaluate(self, setting: Setting) -> PointResult | PointFailure:
         kind: FailureKind = "no plan"
         try:
             spec = spec_at(self._job.spec, self._study.sweep, setting)
@@ -86,7 +86,7 @@ class PointEvaluator:
         except UserError as error:
             if error.reason in _ENDS_THE_STUDY:
                 raise
-            return Failure("memory" if error.reason in _SHORT_OF_MEMORY else kind, error.message)
+            return PointFailure("memory" if error.reason in _SHORT_OF_MEMORY else kind, error.message)
 
     def _traced(self, variant: int, assignment: Assignment) -> _Traced:
         known = self._latest.get(variant)
@@ -109,7 +109,7 @@ class PointEvaluator:
         traced = _Traced(graph, profiles, data)
         self._latest = {variant: traced}
         parameters = sum(parameter.elements for parameter in graph.parameters)
-        self._study.sizes[variant] = Sizes(parameters, data.sample_bytes, data.samples)
+        self._study.sizes[variant] = VariantSizes(parameters, data.sample_bytes, data.samples)
         return traced
 
     def _trace(self, assignment: Assignment) -> tuple[Graph, list[Profile]]:
@@ -120,9 +120,9 @@ class PointEvaluator:
         graph, profile = local.trace_and_measure(assignment, request)
         return graph, [profile] if profile else []
 
-    def _predicted(self, spec: JobSpec, plan: Plan, data: DataCost) -> Result:
+    def _predicted(self, spec: JobSpec, plan: Plan, data: DataCost) -> PointResult:
         wait_seconds = data.wait_seconds(spec.training, plan, self._hardware.loader_cores(spec))
-        return Result(
+        return PointResult(
             plan,
             plan.step_seconds + wait_seconds,
             plan.peak_flops_per_second,
@@ -131,13 +131,13 @@ class PointEvaluator:
             self._hardware.is_oversubscribed(spec),
         )
 
-    def _measured(self, assignment: Assignment, plan: Plan) -> Result:
+    def _measured(self, assignment: Assignment, plan: Plan) -> PointResult:
         assert isinstance(self._hardware, ThisMachine)
         if plan.device_type == "cpu":
             assignment = assignment.model_copy(update={"cores_per_device": self._hardware.cores_per_device})
         found = run_trial(assignment, plan, self._steps)
         flops, ratio = plan.step_flops, found.peak_flops_ratio
-        return Result(
+        return PointResult(
             plan,
             found.step_seconds,
             flops / found.step_seconds / ratio if flops and ratio else None,

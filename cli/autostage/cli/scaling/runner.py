@@ -13,7 +13,7 @@ from autostage.cli.scaling.evaluator import PointEvaluator
 from autostage.cli.scaling.table import print_study
 from autostage.cli.terminal.console import progress_console
 from autostage.report.scaling.csv_file import write_csv
-from autostage.report.scaling.study import Failure, Result, Study
+from autostage.report.scaling.study import PointFailure, PointResult, Study
 
 _CSV_NAME = "scaling.csv"
 
@@ -68,8 +68,8 @@ def _recording_stop_signals() -> Iterator[Callable[[], bool]]:
             signal.set_wakeup_fd(previous)
 
 
-def _outcome(study: Study, point: Result | Failure) -> str:
-    if isinstance(point, Failure):
+def _outcome(study: Study, point: PointResult | PointFailure) -> str:
+    if isinstance(point, PointFailure):
         return point.label
     return f"{study.mode}: {format_seconds(point.step_seconds)} a step, limited by {point.diagnosis.cause}"
 

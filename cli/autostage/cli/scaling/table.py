@@ -9,7 +9,7 @@ from rich.text import Text
 
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_bytes, format_count, format_seconds
-from autostage.report.scaling.study import Failure, Result, Study
+from autostage.report.scaling.study import PointFailure, PointResult, Study
 from autostage.report.scaling.sweep import Setting
 
 _LOG_WIDTH = 200
@@ -53,7 +53,7 @@ def _table(study: Study, settings: list[Setting]) -> Table:
         table.add_column(f" {heading}", justify="left" if left else "right", overflow="fold")
     for setting in settings:
         point = study.points[setting]
-        if isinstance(point, Failure):
+        if isinstance(point, PointFailure):
             blanks = [""] * (len(headings) - 4)
             cells = [point.label, *blanks, "memory" if point.kind == "memory" else ""]
         else:
@@ -66,7 +66,7 @@ def _table(study: Study, settings: list[Setting]) -> Table:
                 *(_percent(study.weak_efficiency(setting)) for _ in weak),
                 point.diagnosis.cause,
             ]
-        mark = "*" if isinstance(point, Result) and point.oversubscribed else ""
+        mark = "*" if isinstance(point, PointResult) and point.oversubscribed else ""
         cells = [f"{mark}{setting.devices}", str(setting.batch), *cells]
         table.add_row(
             *(f" {cell}" for cell in cells), style="bold" if study.is_recommended(setting) else None
@@ -76,7 +76,7 @@ def _table(study: Study, settings: list[Setting]) -> Table:
 
 def _failures(study: Study, settings: list[Setting]) -> Iterator[str]:
     """Yields each cause once. Of the points that lack memory, only the largest is shown."""
-    failed = {s: point for s in settings if isinstance(point := study.points[s], Failure)}
+    failed = {s: point for s in settings if isinstance(point := study.points[s], PointFailure)}
     short = [setting for setting, point in failed.items() if point.kind == "memory"]
     largest = max(short, key=lambda setting: setting.devices, default=None)
     where: dict[str, list[Setting]] = {}

@@ -93,7 +93,7 @@ class Handovers:
     def _bids(self, gang: Gang, ticket: Ticket, takers: Takers, holders: dict[Gang, float]) -> Iterator[_Bid]:
         """On the free slots, and on those together with the ones that it might take."""
         assert ticket.job.status.plan
-        seats = ticket.job.status.plan.seats
+        seats = ticket.job.status.plan.devices_by_node
         places = self._slots.open_to(ticket, seats)
         if (best := self._wish(gang, ticket, places)) is None:
             return
@@ -130,7 +130,7 @@ class Handovers:
         wishes, present, plan = ticket.turn.wishes, ticket.job.status.plan, None
         try:
             assert present
-            plan = (await self._adviser.plan_to_grow(ticket, present.seats, sorted(places))).plan
+            plan = (await self._adviser.plan_to_grow(ticket, present.devices_by_node, sorted(places))).plan
         finally:
             self._asking = None
             # The first is for all places, and is looked up in each pass.
@@ -153,20 +153,20 @@ class Handovers:
     def _collect(self, scene: Scene, ticket: Ticket, takers: Takers) -> None:
         earmark, plan = ticket.earmark, ticket.job.status.plan
         assert earmark and plan
-        free = set(earmark.places) <= set(self._slots.free_for(ticket, plan.seats, takers))
+        free = set(earmark.places) <= set(self._slots.free_for(ticket, plan.devices_by_node, takers))
         if earmark.step_seconds and free and self._may_restart(scene, ticket):
             ticket.earmark = earmark._replace(until=self._kept_until(ticket))
             message = f"it can have slots for aggregation, at {format_seconds(earmark.step_seconds)} a step"
             self._restart(ticket, Interruption("take_slots", message))
 
     def _may_restart(self, scene: Scene, *tickets: Ticket) -> bool:
-        seats = ((one, dict(plan.seats)) for one in tickets if (plan := one.job.status.plan))
+        seats = ((one, dict(plan.devices_by_node)) for one in tickets if (plan := one.job.status.plan))
         cleared = [self._clearance.to_resize(one, where, scene.queues[one]) for one, where in seats]
         return all(cleared)
 
     def _restart(self, ticket: Ticket, order: Interruption) -> None:
         assert ticket.job.status.plan
-        ticket.hint = dict(ticket.job.status.plan.seats)
+        ticket.hint = dict(ticket.job.status.plan.devices_by_node)
         self._desk.decide(ticket, order)
         self._desk.changed.set()
 

@@ -99,7 +99,7 @@ class Interruptions:
         if not (assignment := await self._read(ticket.job)):
             return
         evidence = Evidence(assignment=assignment, stage_seconds=status.progress.stage_seconds)
-        answer = await self._adviser.plan_to_rebalance(ticket, status.plan.seats, evidence)
+        answer = await self._adviser.plan_to_rebalance(ticket, status.plan.devices_by_node, evidence)
         if not (answer.plan and answer.paces and answer.present_step_seconds and ticket.holds):
             return
         # Time that no stage accounts for, such as reading data, stays under any plan.
@@ -109,7 +109,7 @@ class Interruptions:
         if not _repays(gang, part * gang.lot.step_seconds):
             return
         if await self._clearance.clear(ticket, answer.plan, queue) and ticket.holds:
-            ticket.hint = dict(status.plan.seats)
+            ticket.hint = dict(status.plan.devices_by_node)
             message = f"its measured stage times show that another plan takes {1 - part:.0%} less time"
             self._desk.decide(ticket, Interruption("rebalance", message, answer.paces))
 

@@ -126,7 +126,7 @@ class Scene:
             return gang
         if status.plan is None:
             return None
-        gang.lot = lot_of(floor, status.plan.seats, status.plan.step_seconds, entries.values())
+        gang.lot = lot_of(floor, status.plan.devices_by_node, status.plan.step_seconds, entries.values())
         gang.options = self._ceilings.below(job, gang.options, self._now, held=status.plan.devices)
         admitting = self._books.queues.admitting(job.namespace, job.spec.queue)
         if admitting is not queue or self._now < ticket.turn.next_resize:

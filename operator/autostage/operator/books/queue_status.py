@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from autostage.api.resources.queue import QueueStatus, TypeUse, Use
+from autostage.api.resources.queue import DeviceUsage, GpuTypeUsage, QueueStatus
 from autostage.operator.books.floor import Floor
 from autostage.operator.books.queues import Queue, Queues
 from autostage.operator.scheduling.picture import Picture
@@ -19,14 +19,14 @@ def queue_statuses(
     running = Counter(gang.team.name for gang in room.lots if not gang.leaving)
     promised = sum(queue.guaranteed_gpus for queue in queues.named.values())
 
-    def use(team: Team) -> Use:
-        return Use(used=sum(room.usage(team)), borrowed=int(team.borrowed(room.usage(team))))
+    def use(team: Team) -> DeviceUsage:
+        return DeviceUsage(used=sum(room.usage(team)), borrowed=int(team.borrowed(room.usage(team))))
 
     return {
         name: QueueStatus(
             gpus=use(queue.teams["gpu"]),
             gpu_types=[
-                TypeUse(product=quota.product, used=used)
+                GpuTypeUsage(product=quota.product, used=used)
                 for quota, used in zip(queue.spec.gpu_types, room.usage(queue.teams["gpu"]), strict=False)
             ],
             cpu_devices=use(queue.teams["cpu"]),

@@ -183,7 +183,7 @@ def _end(seen: Observation, decision: Decision, ending: Ending) -> Ending:
     if ending.reason == VERSION_MISMATCH and follow_runtime_image(seen, decision):
         ending = replace(ending, blame=Blame.CLUSTER)
     plan = decision.status.plan
-    ending = weigh(decision, ending, plan.seats if plan else ())
+    ending = weigh(decision, ending, plan.devices_by_node if plan else ())
     record_ending(decision, seen.job.spec, ending)
     return ending
 

@@ -1,9 +1,9 @@
 """Says what a job's coupled samples cost it."""
 
+from autostage.api.dims import divisors
 from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
-from autostage.api.resources.rules import divisors
 from autostage.placement.search.joint import Search
 from autostage.placement.search.shapes import Shape, is_coupled, legal_shapes
 

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from functools import cache, partial
 from typing import NamedTuple
 
+from autostage.api.dims import divisors
 from autostage.api.documents.division import Division
 from autostage.api.documents.graph import Graph
 from autostage.api.documents.sharding import padding, shard_dimension
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec, Schedule
-from autostage.api.resources.rules import divisors
 from autostage.placement.costs.chain import Chains
 from autostage.placement.gradients.rules import RING, Rules
 from autostage.placement.simulation.schedules import TRAITS

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import islice, product
 
+from autostage.api.dims import divisors
 from autostage.api.resources.job import JobSpec
-from autostage.api.resources.rules import divisors
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.memory import Footprint, demand_of, usable_bytes
 from autostage.placement.gradients.rules import RING, Rules

@@ -9,8 +9,8 @@ from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_count, format_seconds
 from autostage.api.schedule.transfer_order import sources_of
 from autostage.report.figures.folding import Fold, Folding
-from autostage.report.figures.modules import Modules, Path
-from autostage.report.figures.words import format_amount, format_share
+from autostage.report.figures.formatting import format_amount, format_share
+from autostage.report.figures.modules import ModuleTree, Path
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ def boxes_of_chunks(plan: Plan) -> list[Box]:
     return boxes
 
 
-def boxes_of(modules: Modules, folding: Folding, folds: list[Fold], root: Path) -> list[Box]:
+def boxes_of(modules: ModuleTree, folding: Folding, folds: list[Fold], root: Path) -> list[Box]:
     return [_box(modules, fold, root, folding.flops, last=fold is folds[-1]) for fold in folds]
 
 
-def blocks_in(modules: Modules, fold: Fold) -> Counter[Path]:
+def blocks_in(modules: ModuleTree, fold: Fold) -> Counter[Path]:
     """How many of its ops each of the repeated blocks has in this fold."""
     depth = len(fold.path)
     blocks = (modules.path_of[op][: depth + 1] for op in fold.ops)
     return Counter(block for block in blocks if block[:depth] == fold.path and block in modules.twins)
 
 
-def _box(modules: Modules, fold: Fold, root: Path, all_flops: int, last: bool) -> Box:
+def _box(modules: ModuleTree, fold: Fold, root: Path, all_flops: int, last: bool) -> Box:
     if not fold.ops:
         return Box("input", "", "what the block reads", None, frozenset())
     stage, flops = modules.stage_of[fold.ops[0]], sum(modules.flops[op] for op in fold.ops)
@@ -82,7 +82,7 @@ def _box(modules: Modules, fold: Fold, root: Path, all_flops: int, last: bool) -
     return Box(title, detail, tooltip, stage, frozenset(fold.sources), stacked=count >= 1.05)
 
 
-def _ends(modules: Modules, fold: Fold) -> tuple[Path, Path]:
+def _ends(modules: ModuleTree, fold: Fold) -> tuple[Path, Path]:
     """The first and the last of the modules that it holds, all or in part."""
     if fold.role == "repeats" and (blocks := list(blocks_in(modules, fold))):
         return blocks[0], blocks[-1]
@@ -116,7 +116,7 @@ def _short(path: Path) -> Path:
     return path[words[-1] :] if words else path
 
 
-def _main_kind(modules: Modules, ops: Sequence[int], last: bool) -> str:
+def _main_kind(modules: ModuleTree, ops: Sequence[int], last: bool) -> str:
     def weight(op: int) -> tuple[bool, int, int]:
         kind, inputs = modules.ops[op].kind, modules.ops[op].inputs
         is_loss = last and ("loss" in kind or "entropy" in kind)
@@ -125,7 +125,7 @@ def _main_kind(modules: Modules, ops: Sequence[int], last: bool) -> str:
     return modules.ops[max(reversed(ops), key=weight)].kind
 
 
-def _count(modules: Modules, fold: Fold) -> float:
+def _count(modules: ModuleTree, fold: Fold) -> float:
     """A block that a cut divides counts by the part of its arithmetic that is here."""
     own, count = set(fold.ops), 0.0
     for block, held in blocks_in(modules, fold).items():

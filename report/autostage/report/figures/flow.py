@@ -9,7 +9,7 @@ from typing import NamedTuple
 from rich.cells import cell_len
 
 from autostage.report.figures.boxes import Box
-from autostage.report.figures.words import shortened
+from autostage.report.figures.formatting import shortened
 
 HEIGHT, TAB = 36, 20
 """Of a box, and the width of the part that holds its stage's number."""
@@ -20,7 +20,7 @@ _TITLE_CELL, _DETAIL_CELL, _MOST_CELLS = 7.25, 6.35, 30
 _MOST_BYPASSES, _MOST_SLACK = 3, 2
 
 
-class Placed(NamedTuple):
+class PlacedBox(NamedTuple):
     box: Box
     title: str
     detail: str
@@ -29,7 +29,7 @@ class Placed(NamedTuple):
     width: float
 
 
-class Line(NamedTuple):
+class DrawnEdge(NamedTuple):
     path: str
     bypass: bool
     """Its value also gets there through other boxes, as with a residual."""
@@ -48,8 +48,8 @@ class Connector(NamedTuple):
 class Drawing:
     width: float
     height: float = 0
-    boxes: list[Placed] = field(default_factory=list)
-    lines: list[Line] = field(default_factory=list)
+    boxes: list[PlacedBox] = field(default_factory=list)
+    lines: list[DrawnEdge] = field(default_factory=list)
     connectors: list[Connector] = field(default_factory=list)
 
 
@@ -207,11 +207,11 @@ def _draw_row(
                 start, turn = before.y + shift, x + _GAP * 0.4
                 curve = f"C{turn:.0f} {start:.0f} {turn:.0f} {y:.0f} {x + _GAP - 6:.0f} {y:.0f}"
                 path = f"M{x:.0f} {start:.0f}{curve}H{x + _GAP + (-1 if slot.is_box else width):.0f}"
-                drawing.lines.append(Line(path, bypass, slot.is_box))
+                drawing.lines.append(DrawnEdge(path, bypass, slot.is_box))
             if slot.is_box:
                 box = boxes[slot.index]
-                drawing.boxes.append(Placed(box, *_words(box), x + _GAP, y - HEIGHT / 2, width))
+                drawing.boxes.append(PlacedBox(box, *_words(box), x + _GAP, y - HEIGHT / 2, width))
         x += _GAP + width
     for slot, letter in leaving.items():
-        drawing.lines.append(Line(f"M{x:.0f} {slot.y + shift:.0f}h{_GAP / 2:.0f}", slot.bypass, False))
+        drawing.lines.append(DrawnEdge(f"M{x:.0f} {slot.y + shift:.0f}h{_GAP / 2:.0f}", slot.bypass, False))
         drawing.connectors.append(Connector(letter, x + _GAP / 2 + _CONNECTOR, slot.y + shift))

@@ -10,7 +10,7 @@ from functools import cache
 from itertools import groupby, pairwise, takewhile
 from typing import Literal
 
-from autostage.report.figures.modules import Modules, Path
+from autostage.report.figures.modules import ModuleTree, Path
 
 Role = Literal["input", "module", "siblings", "repeats", "glue"]
 """Glue is what a module does between the calls of its children."""
@@ -35,7 +35,7 @@ class Fold:
 class Folding:
     """Of the whole model, or of one block."""
 
-    def __init__(self, modules: Modules, root: Path = ()) -> None:
+    def __init__(self, modules: ModuleTree, root: Path = ()) -> None:
         self._modules, self._root = modules, root
         self._ops = modules.ops_in[root]
         self.flops = sum(modules.flops[op] for op in self._ops)

@@ -3,12 +3,12 @@
 from itertools import groupby
 from typing import NamedTuple
 
-from autostage.report.subject import Subject
+from autostage.report.inputs import ReportInputs
 
 _MOST_SINGLE_DEVICES, _MOST_ROWS = 16, 32
 
 
-class Row(NamedTuple):
+class MemoryRow(NamedTuple):
     """One device, or neighbours of one stage."""
 
     stage: int
@@ -21,13 +21,13 @@ class Row(NamedTuple):
 
 
 class MemoryFigure(NamedTuple):
-    rows: list[Row]
+    rows: list[MemoryRow]
     most_bytes: int
 
 
-def memory_figure(subject: Subject) -> MemoryFigure:
-    plan = subject.plan
-    measured = subject.measurements.memory_bytes if subject.measurements else []
+def memory_figure(inputs: ReportInputs) -> MemoryFigure:
+    plan = inputs.plan
+    measured = inputs.measurements.memory_bytes if inputs.measurements else []
     node_of = {rank: pod.node for pod in plan.pods for rank in pod.ranks}
     capacities = {node.name: node.device_memory_bytes for node in plan.nodes}
     by_node = len({(plan.dims.position(rank).stage, node) for rank, node in node_of.items()}) <= _MOST_ROWS
@@ -47,7 +47,9 @@ def memory_figure(subject: Subject) -> MemoryFigure:
         ranks = list(group)
         stage, predicted, capacity = figures(ranks[0])
         nodes = list(dict.fromkeys(node_of[rank] for rank in ranks))
-        rows.append(Row(stage, ranks, nodes, predicted, [measured[r] for r in ranks if measured], capacity))
+        rows.append(
+            MemoryRow(stage, ranks, nodes, predicted, [measured[r] for r in ranks if measured], capacity)
+        )
     sizes = [
         size or 0 for row in rows for size in (row.predicted_bytes, row.capacity_bytes, *row.measured_bytes)
     ]

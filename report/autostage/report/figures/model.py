@@ -7,13 +7,13 @@ from typing import NamedTuple
 from autostage.report.figures.boxes import blocks_in, boxes_of, boxes_of_chunks
 from autostage.report.figures.flow import Drawing, draw
 from autostage.report.figures.folding import Fold, Folding
-from autostage.report.figures.modules import Modules, Path
-from autostage.report.subject import Subject
+from autostage.report.figures.modules import ModuleTree, Path
+from autostage.report.inputs import ReportInputs
 
 _MOST_BLOCKS, _FEWEST_BOXES = 4, 4
 
 
-class Block(NamedTuple):
+class RepeatedBlock(NamedTuple):
     name: str
     copies: int
     drawing: Drawing
@@ -21,20 +21,20 @@ class Block(NamedTuple):
 
 class ModelFigure(NamedTuple):
     drawing: Drawing
-    blocks: list[Block]
+    blocks: list[RepeatedBlock]
 
 
-def model_figure(subject: Subject, width: float) -> ModelFigure:
-    if subject.graph is None:
-        return ModelFigure(draw(boxes_of_chunks(subject.plan), width), [])
-    modules = Modules(subject.graph, subject.plan)
+def model_figure(inputs: ReportInputs, width: float) -> ModelFigure:
+    if inputs.graph is None:
+        return ModelFigure(draw(boxes_of_chunks(inputs.plan), width), [])
+    modules = ModuleTree(inputs.graph, inputs.plan)
     folding = Folding(modules)
     folds = folding.folds()
     whole = draw(boxes_of(modules, folding, folds, ()), width, from_batch=folds[0].role == "input")
     return ModelFigure(whole, list(_blocks(modules, folds, width)))
 
 
-def _blocks(modules: Modules, folds: list[Fold], width: float) -> Iterator[Block]:
+def _blocks(modules: ModuleTree, folds: list[Fold], width: float) -> Iterator[RepeatedBlock]:
     """One of each of the largest kinds: if there is a choice, one that shows a cut."""
     folded = [block for fold in folds if fold.role == "repeats" for block in blocks_in(modules, fold)]
     kinds = list(dict.fromkeys(modules.twins[block][0] for block in folded if modules.twins[block][1:]))
@@ -51,4 +51,4 @@ def _blocks(modules: Modules, folds: list[Fold], width: float) -> Iterator[Block
         folding = Folding(modules, block)
         if len(inside := folding.folds()) >= _FEWEST_BOXES:
             drawing = draw(boxes_of(modules, folding, inside, block), width)
-            yield Block(".".join(block), len(modules.twins[kind]), drawing)
+            yield RepeatedBlock(".".join(block), len(modules.twins[kind]), drawing)

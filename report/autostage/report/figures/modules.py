@@ -15,7 +15,7 @@ _FEWEST_IN_A_ROW, _FEWEST_SIDE_BY_SIDE = 3, 8
 """Like blocks side by side are branches, which are worth seeing unless there are many."""
 
 
-class Modules:
+class ModuleTree:
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.ops, self.branched = graph, graph.ops, plan.branched
         self.stage_of = [0] * len(self.ops)

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from autostage.api.documents.measurements import COMMUNICATION, Span
 from autostage.api.encoding.units import format_seconds
 from autostage.report.figures.axes import Tick, round_values
-from autostage.report.replay import predicted_timelines, unplaced_seconds
+from autostage.report.inputs import ReportInputs
 from autostage.report.spans import KINDS, kind_of, pass_of
-from autostage.report.subject import Subject
+from autostage.report.timelines import predicted_timelines, unplaced_seconds
 
 LEFT = 30
 _MOST_SINGLE_BARS = 2500
@@ -43,10 +43,10 @@ class TimelineFigure(NamedTuple):
     unplaced_seconds: float
 
 
-def timeline_figure(subject: Subject, width: float) -> TimelineFigure:
-    sides = {"Predicted": predicted_timelines(subject.plan)}
-    if subject.measurements and any(stage.timeline for stage in subject.measurements.stages):
-        sides["Measured"] = [stage.timeline for stage in subject.measurements.stages]
+def timeline_figure(inputs: ReportInputs, width: float) -> TimelineFigure:
+    sides = {"Predicted": predicted_timelines(inputs.plan)}
+    if inputs.measurements and any(stage.timeline for stage in inputs.measurements.stages):
+        sides["Measured"] = [stage.timeline for stage in inputs.measurements.stages]
     lengths = {
         side: max([1e-9, *(span.stop for spans in timelines for span in spans)])
         for side, timelines in sides.items()
@@ -67,7 +67,7 @@ def timeline_figure(subject: Subject, width: float) -> TimelineFigure:
     if {"B", "I"} <= kinds.keys():  # They look alike.
         del kinds["I"]
         kinds["B"] += ", or its input gradients"
-    row_height = 26 if len(subject.plan.stages) <= 6 else 19
+    row_height = 26 if len(inputs.plan.stages) <= 6 else 19
     return TimelineFigure(panels, row_height, kinds, one_scale, merged, unplaced_seconds(sides["Predicted"]))
 
 

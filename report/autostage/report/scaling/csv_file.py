@@ -3,8 +3,8 @@
 import csv
 from pathlib import Path
 
-from autostage.report.scaling.study import Failure, Study
-from autostage.report.scaling.sweep import Setting, spelt
+from autostage.report.scaling.study import PointFailure, Study
+from autostage.report.scaling.sweep import Setting, format_value
 
 _COLUMNS = (
     *("parameters", "sample_bytes", "samples", "global_batch_size", "devices", "status"),
@@ -22,7 +22,7 @@ def write_csv(study: Study, path: Path) -> None:
         writer = csv.DictWriter(file, ["mode", *params, *_COLUMNS], extrasaction="ignore")
         writer.writeheader()
         for setting in study.points:
-            values = map(spelt, study.sweep.variants[setting.variant].values())
+            values = map(format_value, study.sweep.variants[setting.variant].values())
             row = dict(zip(params, values, strict=True)) | _figures(study, setting)
             epochs = [
                 {"samples": samples, "epoch_seconds": study.epoch_seconds(setting, samples)}
@@ -41,7 +41,7 @@ def _figures(study: Study, setting: Setting) -> dict[str, object]:
     }
     if sizes := study.sizes.get(setting.variant):
         row |= sizes._asdict()
-    if isinstance(point, Failure):
+    if isinstance(point, PointFailure):
         cause = "memory" if point.kind == "memory" else None
         return row | {"status": point.kind, "bottleneck": cause, "remark": point.message}
     plan, diagnosis = point.plan, point.diagnosis
@@ -70,5 +70,5 @@ def _figures(study: Study, setting: Setting) -> dict[str, object]:
 
 def _cell(value: object) -> object:
     if isinstance(value, bool):
-        return spelt(value)
+        return format_value(value)
     return f"{value:.6g}" if isinstance(value, float) else value

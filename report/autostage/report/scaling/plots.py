@@ -14,7 +14,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogLocator, NullFormatter, PercentFormatter
 
 from autostage.report.diagnosis import Cause
-from autostage.report.scaling.study import Failure, Study
+from autostage.report.scaling.study import PointFailure, Study
 from autostage.report.scaling.sweep import Setting
 
 _CAUSE_COLOURS: dict[Cause, str] = {
@@ -62,26 +62,26 @@ def _mark(study: Study, setting: Setting) -> str:
 
 
 def _visited(study: Study) -> list[tuple[int, int]]:
-    return [load for load in study.sweep.workloads if study.sweep.strong_series(*load)[0] in study.points]
+    return [key for key in study.sweep.series_keys if study.sweep.strong_series(*key)[0] in study.points]
 
 
 def _curves(study: Study, figure: Figure) -> None:
-    sweep, workloads = study.sweep, _visited(study)
-    figure.set_size_inches(11, 7.5 + 0.12 * len(workloads))
+    sweep, keys = study.sweep, _visited(study)
+    figure.set_size_inches(11, 7.5 + 0.12 * len(keys))
     throughput, duration, strong, weak = figure.subplots(2, 2).flat
     duration_title, unit, durations = _durations(study)
     styles = cycle(product("osD^v", matplotlib.color_sequences["tab10"]))
     handles = []
-    for load, (marker, colour) in zip(workloads, styles, strict=False):
-        ran = any(map(study.result, sweep.strong_series(*load) + sweep.weak_series(*load)))
-        label = _label(study, *load) + ("" if ran else " (cannot run)")
+    for key, (marker, colour) in zip(keys, styles, strict=False):
+        ran = any(map(study.result, sweep.strong_series(*key) + sweep.weak_series(*key)))
+        label = _label(study, *key) + ("" if ran else " (cannot run)")
         line = Line2D([], [], color=colour, marker=marker, label=label)
         handles.append(line)
-        fixed, best = sweep.strong_series(*load), study.recommended(*load)
+        fixed, best = sweep.strong_series(*key), study.recommended(*key)
         _curve(throughput, fixed, study.samples_per_second, line, best)
         _curve(duration, fixed, durations.get, line, best)
         _curve(strong, fixed, study.strong_efficiency, line, best)
-        _curve(weak, sweep.weak_series(*load), study.weak_efficiency, line, None)
+        _curve(weak, sweep.weak_series(*key), study.weak_efficiency, line, None)
     handles.append(Line2D([], [], color="white", label="recommended size", **_STAR))  # type: ignore[arg-type]
     handles.append(
         strong.axhline(study.min_efficiency, color="grey", ls="--", label="least efficiency wanted")
@@ -144,14 +144,14 @@ def _logarithmic(axes: Axes) -> None:
 
 
 def _peak_grid(study: Study, figure: Figure) -> None:
-    workloads, counts = _visited(study), study.sweep.devices
-    labels = [_label(study, *load) for load in workloads]
-    figure.set_size_inches(max(_inches(labels) + 1.5 + 1.1 * len(counts), 7), 2 + 0.6 * len(workloads))
-    axes, grid = figure.subplots(), [[math.nan] * len(counts) for _ in workloads]
-    for row, load in enumerate(workloads):
-        for column, setting in enumerate(study.sweep.strong_series(*load)):
+    keys, counts = _visited(study), study.sweep.devices
+    labels = [_label(study, *key) for key in keys]
+    figure.set_size_inches(max(_inches(labels) + 1.5 + 1.1 * len(counts), 7), 2 + 0.6 * len(keys))
+    axes, grid = figure.subplots(), [[math.nan] * len(counts) for _ in keys]
+    for row, key in enumerate(keys):
+        for column, setting in enumerate(study.sweep.strong_series(*key)):
             point, text, ratio = study.points.get(setting), "", None
-            if isinstance(point, Failure):
+            if isinstance(point, PointFailure):
                 text = point.label
             elif point:
                 ratio = study.peak_flops_ratio(setting)
@@ -163,7 +163,7 @@ def _peak_grid(study: Study, figure: Figure) -> None:
     image = axes.imshow(grid, cmap="Blues", vmin=0, vmax=1, aspect="auto")
     figure.colorbar(image, format=PercentFormatter(1))
     axes.set_xticks(range(len(counts)), map(str, counts))
-    axes.set_yticks(range(len(workloads)), labels)
+    axes.set_yticks(range(len(keys)), labels)
     axes.set(title="Share of peak FLOP/s, and the bottleneck", xlabel="devices")
 
 
@@ -178,7 +178,7 @@ def _step_shares(study: Study, figure: Figure) -> None:
         axes.barh([rows[setting] for setting in results], shares, left=done, color=colour, label=cause)
         done = [before + share for before, share in zip(done, shares, strict=True)]
     for setting, point in study.points.items():
-        if isinstance(point, Failure):
+        if isinstance(point, PointFailure):
             axes.text(0.01, rows[setting], point.label, va="center", style="italic")
     axes.set_yticks(list(rows.values()), labels, fontsize=9)
     axes.set(title="Where a step's time goes", xlim=(0, 1), ylim=(max(rows.values()) + 0.7, -0.7))

@@ -13,7 +13,7 @@ FailureKind = Literal["memory", "no plan", "failed"]
 
 
 @dataclass(frozen=True)
-class Result:
+class PointResult:
     plan: Plan
     step_seconds: float
     """With the wait for data."""
@@ -27,7 +27,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Failure:
+class PointFailure:
     kind: FailureKind
     message: str
 
@@ -36,7 +36,7 @@ class Failure:
         return "does not fit" if self.kind == "memory" else self.kind
 
 
-class Sizes(NamedTuple):
+class VariantSizes(NamedTuple):
     """Of one variant."""
 
     parameters: int
@@ -54,8 +54,8 @@ class Study:
     min_efficiency: float
     epoch_samples: list[int] = field(default_factory=list)
     """Data set sizes to give an epoch's time for, in place of the data set's own."""
-    sizes: dict[int, Sizes] = field(default_factory=dict)
-    points: dict[Setting, Result | Failure] = field(default_factory=dict)
+    sizes: dict[int, VariantSizes] = field(default_factory=dict)
+    points: dict[Setting, PointResult | PointFailure] = field(default_factory=dict)
     """Those visited so far."""
 
     @property
@@ -63,16 +63,16 @@ class Study:
         return f"{self.job}: {'predicted for' if self.mode == 'predicted' else 'measured on'} {self.hardware}"
 
     @property
-    def results(self) -> dict[Setting, Result]:
-        return {setting: point for setting, point in self.points.items() if isinstance(point, Result)}
+    def results(self) -> dict[Setting, PointResult]:
+        return {setting: point for setting, point in self.points.items() if isinstance(point, PointResult)}
 
     @property
     def rule(self) -> str:
         return f"the fastest size with a strong scaling efficiency of at least {self.min_efficiency:.0%}"
 
-    def result(self, setting: Setting) -> Result | None:
+    def result(self, setting: Setting) -> PointResult | None:
         point = self.points.get(setting)
-        return point if isinstance(point, Result) else None
+        return point if isinstance(point, PointResult) else None
 
     def samples_per_second(self, setting: Setting) -> float | None:
         result = self.result(setting)

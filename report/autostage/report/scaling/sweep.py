@@ -33,18 +33,18 @@ class Sweep:
         return [Setting(variant, batch * count // fewest, count) for count in counts]
 
     @property
-    def workloads(self) -> list[tuple[int, int]]:
+    def series_keys(self) -> list[tuple[int, int]]:
         """The (variant, batch) of each pair of series."""
         return [(variant, batch) for variant in range(len(self.variants)) for batch in self.batches]
 
     @property
     def settings(self) -> list[Setting]:
         """Each once, a variant's together."""
-        series = (self.strong_series(*load) + self.weak_series(*load) for load in self.workloads)
+        series = (self.strong_series(*key) + self.weak_series(*key) for key in self.series_keys)
         return list(dict.fromkeys(setting for settings in series for setting in settings))
 
     def label(self, variant: int, *more: str) -> str:
-        params = (f"{name}={spelt(value)}" for name, value in self.variants[variant].items())
+        params = (f"{name}={format_value(value)}" for name, value in self.variants[variant].items())
         return ", ".join([*params, *more])
 
     def describe(self, setting: Setting) -> str:
@@ -53,5 +53,5 @@ class Sweep:
         )
 
 
-def spelt(value: Any) -> str:
+def format_value(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from autostage.api.resources.rules import divisors
+from autostage.api.dims import divisors
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
 from autostage.runtime.data.layout import Layout

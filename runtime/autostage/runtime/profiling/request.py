@@ -5,13 +5,13 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
+from autostage.api.dims import divisors
 from autostage.api.documents.graph import Graph
 from autostage.api.documents.output_files import PROFILE_FILE
 from autostage.api.documents.profile import Profile
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node
 from autostage.api.resources.job import JobSpec
-from autostage.api.resources.rules import divisors
 from autostage.runtime.output.folder import store_report
 
 

@@ -12,7 +12,7 @@ _REACHES = ("same pod", "same node", "same rack", "other node", "other rack", "o
 
 
 @dataclass
-class Card:
+class NodeCard:
     """A node, or several in one rack that look the same."""
 
     names: list[str]
@@ -29,7 +29,7 @@ class Card:
 class Rack:
     zone: str | None
     switches: list[str]
-    cards: list[Card] = field(default_factory=list)
+    cards: list[NodeCard] = field(default_factory=list)
 
 
 class Hop(NamedTuple):
@@ -40,15 +40,15 @@ class Hop(NamedTuple):
     bytes_per_second: float | None
 
 
-class NodesFigure(NamedTuple):
+class ClusterFigure(NamedTuple):
     racks: list[Rack]
     hops: list[Hop]
 
 
-def nodes_figure(plan: Plan) -> NodesFigure:
+def cluster_figure(plan: Plan) -> ClusterFigure:
     """A plan of an earlier release names its nodes, and knows no more of them."""
     nodes = {pod.node: PlannedNode(name=pod.node) for pod in plan.pods} | {n.name: n for n in plan.nodes}
-    return NodesFigure(_racks(plan, nodes), _hops(plan, nodes))
+    return ClusterFigure(_racks(plan, nodes), _hops(plan, nodes))
 
 
 def _racks(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Rack]:
@@ -66,7 +66,7 @@ def _racks(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Rack]:
         if like and len(pods) > _MOST_SINGLE_NODES:
             cards[-1].names.append(name)
         else:
-            cards.append(Card([name], node, own))
+            cards.append(NodeCard([name], node, own))
     zones = [rack.zone for rack in racks.values()]
     return sorted(racks.values(), key=lambda rack: zones.index(rack.zone))
 

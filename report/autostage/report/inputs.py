@@ -11,7 +11,7 @@ from autostage.report.history import History
 
 
 @dataclass
-class Subject:
+class ReportInputs:
     """A graph or measurements of another plan are dropped, with a notice."""
 
     name: str

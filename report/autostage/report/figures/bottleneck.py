@@ -6,8 +6,8 @@ from autostage.api.documents.plan import Alternative, Plan
 from autostage.api.encoding.units import format_seconds
 from autostage.report import diagnosis
 from autostage.report.diagnosis import Cause, Diagnosis
-from autostage.report.figures.words import format_share
-from autostage.report.subject import Subject
+from autostage.report.figures.formatting import format_share
+from autostage.report.inputs import ReportInputs
 
 _FAR_OFF = 1.5
 _CLEARLY_FASTER = 0.9
@@ -19,7 +19,7 @@ class Headline(NamedTuple):
     measured: str | None
 
 
-class Verdict(NamedTuple):
+class BottleneckFigure(NamedTuple):
     predicted: Diagnosis
     measured: Diagnosis | None
     causes: list[Cause]
@@ -31,13 +31,13 @@ class Verdict(NamedTuple):
     """The fastest, if it is predicted to beat the plan clearly."""
 
 
-def verdict(subject: Subject) -> Verdict:
-    plan, measurements = subject.plan, subject.measurements
+def bottleneck_figure(inputs: ReportInputs) -> BottleneckFigure:
+    plan, measurements = inputs.plan, inputs.measurements
     predicted = diagnosis.predicted(plan)
     measured = diagnosis.measured(plan, measurements) if measurements else None
     sides = [side for side in (predicted, measured) if side]
     causes = [cause for cause in get_args(Cause) if any(s.shares.get(cause, 0) >= 0.005 for s in sides)]
-    return Verdict(predicted, measured, causes, _headlines(subject), _doubt(subject), _faster(plan))
+    return BottleneckFigure(predicted, measured, causes, _headlines(inputs), _doubt(inputs), _faster(plan))
 
 
 def _faster(plan: Plan) -> Alternative | None:
@@ -46,8 +46,8 @@ def _faster(plan: Plan) -> Alternative | None:
     return min(found, key=lambda other: other.step_seconds or 0, default=None)
 
 
-def _headlines(subject: Subject) -> list[Headline]:
-    plan, found, seconds = subject.plan, subject.measurements, subject.measured_step_seconds
+def _headlines(inputs: ReportInputs) -> list[Headline]:
+    plan, found, seconds = inputs.plan, inputs.measurements, inputs.measured_step_seconds
     samples = sum(plan.pass_sizes)
     rate = found.samples_per_second if found else samples / seconds if seconds else None
     headlines = [
@@ -67,18 +67,18 @@ def _rate(samples: float) -> str:
     return f"{samples:,.0f}" if samples >= 99.5 else f"{samples:.3g}"
 
 
-def _doubt(subject: Subject) -> str:
-    plan = subject.plan
-    if subject.measurements:
+def _doubt(inputs: ReportInputs) -> str:
+    plan = inputs.plan
+    if inputs.measurements:
         planned = sum(stage.compute_seconds or stage.busy_seconds for stage in plan.stages)
-        ran = sum(stage.compute_seconds for stage in subject.measurements.stages)
+        ran = sum(stage.compute_seconds for stage in inputs.measurements.stages)
         if not planned or ran < _FAR_OFF * planned:
             return ""
         return (
             f"The devices compute for {ran / planned:.1f} times as long as predicted. They may be shared or "
             "throttled, or the planner's times may not suit this model."
         )
-    seconds = subject.history.step_seconds
+    seconds = inputs.history.step_seconds
     if not seconds or seconds < _FAR_OFF * plan.step_seconds:
         return ""
     return (
