@@ -34,17 +34,19 @@ if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _LONGEST_FIRST = (
-    *(
-        "runtime.test_composed",
-        "chaos.",
-        "cluster",
-        "gpu",
-        "runtime.test_model_families",
-        "install",
-        "runtime.test_nothing_silent",
-        "bare_cluster",
-    ),
-    *("cli.test_commands", "runtime.", "scaling.", "report.", "placement."),
+    "runtime.division.test_composed",
+    "chaos.",
+    "cluster",
+    "gpu",
+    "runtime.parallel.test_model_families",
+    "install",
+    "runtime.tracer.test_nothing_silent",
+    "bare_cluster",
+    "cli.test_commands",
+    "runtime.",
+    "scaling.",
+    "report.",
+    "placement.",
 )
 """How the groups' names start. The short ones come last, so that the workers end together."""
 _SANDBOXES = {"cluster": ExitStack(), "bare_cluster": ExitStack()}
@@ -98,8 +100,8 @@ def _fixtures(item: pytest.Item) -> set[str]:
 
 def _group(item: pytest.Item) -> str:
     """A group runs in order on one worker, which builds its costly fixtures once."""
-    folder = item.path.parent.name
-    own = "install" if folder == "install" else f"{folder}.{item.path.stem}"
+    module = item.nodeid.partition(".py")[0].removeprefix("tests/").replace("/", ".")
+    own = "install" if module.startswith("install.") else module
     if item.get_closest_marker("gpu"):  # They share the stand-in's fork server.
         own = "gpu"
     return next((name for name in _SANDBOXES if name in _fixtures(item)), own)

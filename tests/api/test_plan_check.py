@@ -10,7 +10,7 @@ from autostage.api.documents.plan import Source
 from autostage.api.errors import UserError
 from autostage.api.schedule.plan_check import check
 from autostage.api.schedule.transfer_order import Pass, Transfer, passes_of
-from tests.runtime.branched_plans import plan_from
+from tests.runtime.parallel.branched_plans import plan_from
 
 
 def tangle(seed):

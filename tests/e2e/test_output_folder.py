@@ -9,7 +9,9 @@ from tests.runtime import harness
 @pytest.mark.slow
 def test_a_changed_job_is_refused_in_its_trace_pod_and_restarts_when_told(namespace):
     output = namespace.claim("runs") / "run"
-    namespace.config_map("code", {"train.py": (harness.ROOT / "tests/runtime/small_runs.py").read_text()})
+    namespace.config_map(
+        "code", {"train.py": (harness.ROOT / "tests/runtime/jobs/small_runs.py").read_text()}
+    )
 
     def run(name, rate, **more):
         spec = {

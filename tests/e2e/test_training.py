@@ -16,7 +16,8 @@ from autostage.runtime import Training
 from tests.e2e import monitored
 from tests.operator.driving import await_phase, condition, holding, stage_pods
 from tests.operator.fixtures import template
-from tests.runtime import harness, zoo
+from tests.runtime import harness
+from tests.runtime.jobs import zoo
 
 EXAMPLES = harness.ROOT / "manifests" / "examples"
 
@@ -128,7 +129,7 @@ def test_a_job_survives_a_deleted_pod_and_serves_metrics(namespace):
 
 @pytest.mark.slow
 def test_a_branched_model_trains_under_the_learned_placer(namespace):
-    """tests/runtime/test_branched_plans.py has the other branched models, under the same pins."""
+    """tests/runtime/parallel/test_branched_plans.py has the other branched models, under the same pins."""
     manifest = {
         "apiVersion": "autostage.dev/v1alpha1",
         "kind": "AutoParallelJob",

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from tests.runtime import regressions
+from tests.runtime.jobs import regressions
 
 
 class _SlowPairs(list):

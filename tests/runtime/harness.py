@@ -28,7 +28,7 @@ _WITH_BATCH_NORM = {
     "zoo:unet",
     "zoo:inception",
     "compiled_jobs:normalised",
-    "test_op_order:entangled",
+    "tests.runtime.capture.test_op_order:entangled",
 }
 """They take micro-batches only as groups that the job asks for."""
 _UNSEEN_BY_THE_TRACE = {"steps", "checkpoint_every_steps", "max_grad_norm", "loader_workers"}
@@ -48,14 +48,14 @@ class Result:
 
 
 def job(entrypoint, params=None, *, training=None, device="cpu", **pins):
-    """`entrypoint` is relative to this folder. Unpinned degrees are 1. Too few GPUs skip the test."""
+    """`entrypoint` is a full name, or one in `jobs/`. Unpinned degrees are 1. Too few GPUs skip the test."""
     pins = {"stages": 1, "replicas": 1, "tensor": 1, **pins}
     named = f"zoo:{params['family']}" if entrypoint == "zoo:job" else entrypoint
     if named in _WITH_BATCH_NORM and (passes := pins.get("microbatches", 1)) > 1:
         batch = (training or {}).get("globalBatchSize", 8)
         training = {"microBatchSize": batch // passes // pins["replicas"], **(training or {})}
     spec = JobSpec(
-        entrypoint=f"tests.runtime.{entrypoint}",
+        entrypoint=entrypoint if entrypoint.startswith("tests.") else f"tests.runtime.jobs.{entrypoint}",
         params=params or {},
         training={"steps": 3, "globalBatchSize": 8, "shuffle": False, **(training or {})},
         devices={"type": device},

@@ -19,7 +19,7 @@ from tests.runtime import harness
 
 # Loading these changes nothing in the server, and their programs hold no hook or attribute of the model.
 _SHAREABLE = tuple(
-    f"tests.runtime.{prefix}"
+    f"tests.runtime.jobs.{prefix}"
     for prefix in ("zoo:", "language_models:", "faults:misbehaving", "faults:killed_while_saving")
 )
 
