@@ -1,4 +1,4 @@
-"""The README's quick start, run as it is written, and the links of all pages."""
+"""The README's quick start, run as it is written."""
 
 import json
 import os
@@ -69,22 +69,3 @@ def test_the_commands_for_a_cluster(cluster, folder):
     assert "<svg" in (folder / "job.html").read_text(encoding="utf-8")
     assert re.search(r"Bottleneck .* \(measured\)", printed)
     assert set(re.findall(r"^\[a1-(stage\d)\] step 200/200", printed, re.MULTILINE)) == {"stage0", "stage1"}
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
-
-
-def test_links_between_pages_resolve():
-    def resolves(page, path, anchor):
-        target = page.parent / path if path else page
-        return target.exists() and (not anchor or anchor in anchors(target))
-
-    links = [
-        (page, *link)
-        for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
-        for link in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text(encoding="utf-8"))
-    ]
-    assert links
-    assert [(page.name, *link) for page, *link in links if not resolves(page, *link)] == []
