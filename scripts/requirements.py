@@ -3,20 +3,28 @@
 import re
 import sys
 import tomllib
+from collections.abc import Iterator
+from itertools import filterfalse
 from pathlib import Path
+from typing import Any
 
 
 def is_torch(requirement: str) -> bool:
     return re.split(r"[^\w.-]", requirement)[0] == "torch"
 
 
+def expand(groups: dict[str, list[Any]], name: str) -> Iterator[str]:
+    """Yields the requirements of a dependency group, with those of the groups that it includes."""
+    for entry in groups[name]:
+        yield from [entry] if isinstance(entry, str) else expand(groups, entry["include-group"])
+
+
 def main(folder: Path) -> None:
-    project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
-    extras = project["optional-dependencies"]
-    without_torch = [entry for entry in project["dependencies"] if not is_torch(entry)]
+    pyproject = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
+    groups, extras = pyproject["dependency-groups"], pyproject["project"]["optional-dependencies"]
     tested_torch = list(filter(is_torch, extras["dev"]))
-    runtime = [*tested_torch, *without_torch, *extras["transformers"]]
-    files = {"operator": without_torch, "torch": tested_torch, "runtime": runtime}
+    runtime = [*tested_torch, *filterfalse(is_torch, expand(groups, "runtime")), *extras["transformers"]]
+    files = {"operator": list(expand(groups, "operator")), "torch": tested_torch, "runtime": runtime}
     folder.mkdir(parents=True, exist_ok=True)
     for name, requirements in files.items():
         (folder / f"{name}.txt").write_text("".join(f"{entry}\n" for entry in requirements))

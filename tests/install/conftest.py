@@ -1,13 +1,16 @@
 """Autostage as users get it: built from the working tree and installed outside the checkout."""
 
+import importlib.metadata
 import shutil
 import subprocess
 import sys
 import sysconfig
 import venv
+from collections.abc import Iterable
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -17,12 +20,18 @@ def _run(*command: object) -> None:
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-def _install(requirement: str, folder: Path) -> Path:
+def _install_alone(requirement: str, folder: Path) -> Path:
+    """Returns the site-packages of a new environment that holds none of the dependencies."""
     venv.create(folder, symlinks=True)
     _run(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", requirement)
+    (site_packages,) = folder.glob("lib/*/site-packages")
+    return site_packages
+
+
+def _install(requirement: str, folder: Path) -> Path:
+    site_packages = _install_alone(requirement, folder)
     # Lends the third-party packages. Python reads no .pth file in a folder added this way, so the
     # editable install of the checkout stays out of sight.
-    (site_packages,) = folder.glob("lib/*/site-packages")
     (site_packages / "third_party.pth").write_text(sysconfig.get_path("purelib"))
     return folder
 
@@ -65,3 +74,31 @@ def from_git(tmp_path_factory: pytest.TempPathFactory) -> Path:
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(file, copy)
     return env
+
+
+def _link(requirements: Iterable[str], site_packages: Path) -> None:
+    """Links this environment's copies of exactly the distributions that pip would install."""
+    waiting, seen = list(map(Requirement, requirements)), set()
+    while waiting:
+        wanted = waiting.pop()
+        if (key := (wanted.name, *sorted(wanted.extras))) in seen:
+            continue
+        seen.add(key)
+        distribution = importlib.metadata.distribution(wanted.name)
+        for name in {file.parts[0] for file in distribution.files or []} - {"..", "__pycache__"}:
+            if not (site_packages / name).is_symlink():
+                (site_packages / name).symlink_to(str(distribution.locate_file(name)))
+        for needed in map(Requirement, distribution.requires or []):
+            if not needed.marker or any(needed.marker.evaluate({"extra": e}) for e in ("", *wanted.extras)):
+                waiting.append(needed)
+
+
+@pytest.fixture(scope="session")
+def images(wheel: Path, tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
+    """By Dockerfile target, an environment with the wheel and only what that image installs."""
+    folder = tmp_path_factory.mktemp("images")
+    _run(sys.executable, CHECKOUT / "scripts/requirements.py", folder)
+    found = {target: folder / target for target in ("operator", "runtime")}
+    for target, env in found.items():
+        _link((folder / f"{target}.txt").read_text().splitlines(), _install_alone(str(wheel), env))
+    return found

@@ -1,12 +1,8 @@
 """What a wheel holds."""
 
-import importlib.metadata
 import subprocess
-import sys
 import zipfile
 from pathlib import Path
-
-from packaging.requirements import Requirement
 
 CHECKOUT = Path(__file__).parents[2]
 
@@ -45,15 +41,3 @@ print(autostage.api.bundled.bundled('crds'), *autostage.__path__, sep='\\n')
         [from_wheel / "bin/python", "-c", code], cwd=tmp_path, text=True
     ).splitlines()
     assert len(paths) == 2 and all(Path(path).is_relative_to(from_wheel) for path in paths)
-
-
-def test_the_images_get_every_requirement_but_the_operator_no_torch(wheel: Path, tmp_path: Path) -> None:
-    subprocess.run([sys.executable, CHECKOUT / "scripts/requirements.py", tmp_path], check=True)
-    (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
-    needed = {entry.name for entry in map(Requirement, distribution.requires or []) if not entry.marker}
-    operator, runtime = (
-        {Requirement(line).name for line in (tmp_path / f"{image}.txt").read_text().splitlines()}
-        for image in ("operator", "runtime")
-    )
-    assert operator == needed - {"torch"}
-    assert runtime == needed | {"transformers"}
