@@ -99,15 +99,15 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
 
         setattr(owner, name, measured)
 
-    def fill(initial: InitialState, share: Any, original: Any = InitialState.fill) -> None:
-        plan = share.groups.plan
+    def fill(initial: InitialState, local: Any, original: Any = InitialState.fill) -> None:
+        plan = local.parallel.plan
         # Tensor shards are held as plain local tensors.
         sizes = (
-            t.numel() * t.itemsize * (plan.tensor if n in share.splits else 1)
-            for n, t in share.tensors.items()
+            t.numel() * t.itemsize * (plan.tensor if n in local.splits else 1)
+            for n, t in local.tensors.items()
         )
         counts["share"] = sum(sizes) // (plan.replicas * plan.tensor)
-        original(initial, share)
+        original(initial, local)
 
     os.write, InitialState.fill = counted_write, fill  # type: ignore[assignment,method-assign]
     measure(RunStorage, "__init__", "load")

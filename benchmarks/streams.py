@@ -21,9 +21,9 @@ from autostage.runtime.compile.streams.replay import Replayed
 from autostage.runtime.compile.streams.runner import OnStreams, tasks_of
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.model.masked_means import Guard
-from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
-from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.tracer.trace import training_layout
 
 CLASSES, PASSES_PER_TURN = 100, 10
@@ -77,15 +77,15 @@ def losses(model: nn.Module, size: int, pixels: int, device: torch.device) -> di
     layout = training_layout(training, spec)
     program = Tracer(training, model, layout, "fp32").trace()
     dataflow, batch = Dataflow(program), layout.samples.collate(samples[:size])
-    shape = Shape(program.sizes.values_of(batch, set()))
+    shape = MicroBatchSizes(program.sizes.values_of(batch, set()))
     scales = Guard().reciprocal(LabelCounter(dataflow, model)(batch, shape.values)).to(device, torch.float32)
-    batch, wiring = batch.to(device), Wiring(dataflow, [0, len(program.ops)], branched=False)
+    batch, wiring = batch.to(device), ChunkWiring(dataflow, [0, len(program.ops)], branched=False)
     model.to(device)
 
     def through(speedup: Speedup) -> Callable[[], Tensor]:
-        chunk = Chunk(wiring, 0, device, "fp32", speedup=speedup)
+        chunk = ChunkModule(wiring, 0, device, "fp32", speedup=speedup)
         chunk.bind(state_tensors(model))
-        chunk.rehearse((*batch.tensors, scales), shape)
+        chunk.warm_up((*batch.tensors, scales), shape)
         return lambda: chunk(*batch.tensors, scales, shape=shape)[0]
 
     traced = {name: through(speedup) for name, speedup in ways(size).items()}

@@ -21,7 +21,7 @@ from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.host.cores import core_shares, take_cores
-from autostage.runtime.launcher.child import Launcher
+from autostage.runtime.launcher.child import LauncherPipe
 from autostage.runtime.launcher.launcher import RankTask
 from autostage.runtime.worker import aggregation, tasks
 from benchmarks.communication import model
@@ -31,7 +31,7 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _PORTS = count(RENDEZVOUS_PORT)
 
 
-def _stock_ddp(launcher: Launcher, referee: str, rank: int, ranks: int, store: str) -> None:
+def _stock_ddp(launcher: LauncherPipe, referee: str, rank: int, ranks: int, store: str) -> None:
     take_cores(core_shares(ranks, None)[rank])
     dist.init_process_group("gloo", store, rank=rank, world_size=ranks)
     training = model.job(referee)
@@ -48,7 +48,7 @@ def _stock_ddp(launcher: Launcher, referee: str, rank: int, ranks: int, store: s
         launcher.send(Progress(attempt=1, step=step, loss=loss.item(), step_seconds=0))
 
 
-def _rank(launcher: Launcher, assignment: Assignment, rank: int, ranks: int) -> None:
+def _rank(launcher: LauncherPipe, assignment: Assignment, rank: int, ranks: int) -> None:
     address = assignment.rendezvous_host, assignment.rendezvous_port
     listener = None if rank else socket.create_server(address)
     tasks.train_rank(launcher, RankTask(assignment, rank, 0, core_shares(ranks, None)[rank], listener))
@@ -57,7 +57,7 @@ def _rank(launcher: Launcher, assignment: Assignment, rank: int, ranks: int) -> 
 def _on_host(pipe: Connection, host: Host, work: Callable[..., None], arguments: tuple[Any, ...]) -> None:
     host.enter()
     with suppress(EOFError, ConnectionError):  # The referee has gone.
-        work(Launcher(pipe), *arguments)
+        work(LauncherPipe(pipe), *arguments)
 
 
 class Gang:

@@ -27,10 +27,10 @@ from autostage.api.documents.measurements import Measurements
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training, local
 from autostage.runtime.launcher import launcher
-from autostage.runtime.metrics.meter import Meter
+from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
 from autostage.runtime.pod import StageObserver
-from autostage.runtime.timing.clock import Clock
+from autostage.runtime.timing.clock import ActivityClock
 from autostage.runtime.trainer.loop import Trainer
 from benchmarks.training import models
 from benchmarks.training.turns import RANKS
@@ -63,7 +63,7 @@ class _Tally:
 def job(name: str, results: str) -> Training:
     """Also puts a switch and a stopwatch around all that measures in this process."""
     tally, steps = _Tally(), []
-    doing, step = Clock.doing, Trainer._step
+    doing, step = ActivityClock.doing, Trainer._step
 
     @contextmanager
     def timed_doing(*arguments: Any) -> Iterator[None]:
@@ -81,9 +81,9 @@ def job(name: str, results: str) -> Training:
         return result
 
     patches = [
-        (Clock, "doing", timed_doing),
-        (Clock, "take", tally.around(Clock.take, list)),
-        (Meter, "add", tally.around(Meter.add)),
+        (ActivityClock, "doing", timed_doing),
+        (ActivityClock, "take", tally.around(ActivityClock.take, list)),
+        (StepMeter, "add", tally.around(StepMeter.add)),
         (StageTimes, "own_terms", tally.around(StageTimes.own_terms, list)),
         (StageTimes, "add", tally.around(StageTimes.add)),
         (Trainer, "_step", timed_step),
@@ -109,7 +109,7 @@ def _train(model: str, pins: dict[str, Any], steps: int, folder: Path) -> float:
     plan = placement.plan(launcher.trace(assignment), local.this_machine(spec), spec)
     observer, tally = StageObserver(assignment.model_copy(update={"plan": plan}), None), _Tally()
 
-    def measured(event: Measurements | launcher.Saved) -> None:
+    def measured(event: Measurements | launcher.CheckpointSaved) -> None:
         observer.measured(event)
         generate_latest(observer.registry)
         if isinstance(event, Measurements):

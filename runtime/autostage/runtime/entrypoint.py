@@ -12,7 +12,7 @@ import torch
 
 from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
-from autostage.runtime.cuda.host_view import on_host, serve_gpu_job
+from autostage.runtime.cuda.host_only import on_host, serve_gpu_job
 from autostage.runtime.data.single_process import hide_launcher_variables
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import as_user_error, blame_user

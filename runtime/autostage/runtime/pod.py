@@ -33,7 +33,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.host.interfaces import use_interface_of
 from autostage.runtime.launcher import launcher
 from autostage.runtime.launcher.folder_check import check_early
-from autostage.runtime.reporting.config_map import ProgressReporter, Reporter
+from autostage.runtime.reporting.config_map import ProgressReporter, ReportConfigMap
 from autostage.runtime.reporting.prometheus import PodMetrics
 
 _LOG_SECONDS = 5.0
@@ -71,7 +71,7 @@ class StageObserver:
             self._logged = time.monotonic()
             print(f"{position}  loss {event.loss:.4f}  {event.step_seconds:.3f} s", flush=True)
 
-    def measured(self, event: Measurements | launcher.Saved) -> None:
+    def measured(self, event: Measurements | launcher.CheckpointSaved) -> None:
         self._metrics.measured(event)
         if self._reporter and isinstance(event, Measurements):
             self._reporter.measurements = event
@@ -81,7 +81,7 @@ def trace(assignment: Assignment) -> None:
     check_early(assignment)
     graph = launcher.trace(assignment)
     if assignment.report:
-        Reporter(assignment.report).put(GRAPH_KEY, graph.pack())
+        ReportConfigMap(assignment.report).put(GRAPH_KEY, graph.pack())
     print(f"Traced {len(graph.ops):,} ops.")
 
 
@@ -89,7 +89,7 @@ def train(assignment: Assignment, pod: int) -> None:
     address = os.environ.get(POD_IP_VARIABLE, "127.0.0.1")
     reporter, output = None, Path(assignment.output_dir) if assignment.output_dir else None
     if assignment.report and pod == 0:
-        reporter = ProgressReporter(Reporter(assignment.report), output)
+        reporter = ProgressReporter(ReportConfigMap(assignment.report), output)
     observer = StageObserver(assignment, reporter, pod)
     start_http_server(METRICS_PORT, address, observer.registry)  # It answers /healthz too.
     family = socket.AF_INET6 if ":" in address else socket.AF_INET

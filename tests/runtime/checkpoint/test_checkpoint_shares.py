@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_model
 from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.formats.opening import read_checkpoint
 from autostage.runtime.checkpoint.formats.version_1 import Version1Reader
-from autostage.runtime.tensor_io.copies import divide
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
+from autostage.runtime.tensor_io.replicated import divide
 from benchmarks import checkpoints
 from benchmarks.checkpoints import PLANS, RANKS, most, over_share
 from tests.runtime import harness
@@ -65,7 +65,7 @@ def test_a_write_that_hangs_is_caught_and_its_rank_named(tmp_path):
 def test_one_large_tensor_is_divided_evenly_and_wholly(shape):
     tensors = [torch.zeros(size) for size in ((), (0, 3), (5,), shape, (700, 3))]
     for count in (1, 3, 8):
-        parts = divide([Piece.whole(str(index), tensor) for index, tensor in enumerate(tensors)], count)
+        parts = divide([TensorPiece.whole(str(index), tensor) for index, tensor in enumerate(tensors)], count)
         sizes = [sum(piece.values.nbytes for piece in part) for part in parts]
         assert max(sizes) < 1.03 * sum(sizes) / count
         for piece in (piece for part in parts for piece in part):
@@ -86,7 +86,7 @@ def test_any_part_of_what_torch_saved_is_read_without_the_rest(tmp_path):
     reader, draw = Version1Reader(tmp_path), random.Random(0)
     assert reader.read_object("object", torch.device("cpu")) == [1, 2]
     for key, tensor in list(tensors.items()) * 5:
-        piece = Piece.whole(key, torch.zeros_like(tensor, memory_format=torch.contiguous_format))
+        piece = TensorPiece.whole(key, torch.zeros_like(tensor, memory_format=torch.contiguous_format))
         for dimension, size in enumerate(tensor.shape):
             start = draw.randrange(size) * draw.randrange(2)
             piece = piece.narrow(dimension, start, draw.choice([size - start, draw.randint(1, size - start)]))

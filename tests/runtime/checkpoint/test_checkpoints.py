@@ -12,7 +12,7 @@ import pytest
 
 from autostage.api.documents.reports import Progress
 from autostage.api.errors import UserError
-from autostage.runtime.output.folder import OutputFolder, Owner
+from autostage.runtime.output.folder import FolderOwner, OutputFolder
 from tests.runtime import harness
 from tests.runtime.harness import check, job
 
@@ -189,7 +189,7 @@ def test_a_checkpoint_of_a_later_format_is_refused_not_skipped(output):
 
 def test_a_superseded_attempt_cannot_write(tmp_path):
     plan = harness.plan_of(job(MODEL))
-    old, new = (OutputFolder(str(tmp_path), Owner(run_id="job", attempt=attempt)) for attempt in (1, 2))
+    old, new = (OutputFolder(str(tmp_path), FolderOwner(run_id="job", attempt=attempt)) for attempt in (1, 2))
     old.claim(plan, 0)
     new.claim(plan, 0)
     for write in (old.check_owner, lambda: old.log({}), lambda: old.claim(plan, 0)):

@@ -15,7 +15,7 @@ import torch
 from autostage.runtime.checkpoint.formats import version_1
 from autostage.runtime.checkpoint.schedule_state import load_schedule, plain_schedule
 from autostage.runtime.tensor_io.checksum import MODULUS, checksum
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.user_code import plain_values
 from tests.runtime.jobs.small_runs import Offset
 
@@ -110,7 +110,7 @@ def test_a_scheduler_inside_another_still_steers_the_optimizer(version):
 def test_a_checksum_is_the_sum_of_its_pieces_and_shows_any_change(shape, dtype):
     tensor, draw = torch.randn(shape).relu().to(dtype), random.Random(0)
     whole = checksum(tensor, [0] * len(shape))
-    pieces = [Piece.whole("", tensor)]
+    pieces = [TensorPiece.whole("", tensor)]
     for dimension, size in enumerate(shape):
         cut = draw.randrange(1, size)
         pieces = [p.narrow(dimension, *part) for p in pieces for part in ((0, cut), (cut, size - cut))]

@@ -27,11 +27,11 @@ def check_gradients(entrypoint, params, speedup, device="cpu", recompute=False, 
         microbatches=1,
         streams=False,
     )
-    groups = SimpleNamespace(device=device, plan=plan)
-    setup = SimpleNamespace(spec=assignment.spec, layout=layout, groups=groups, speedups=speedup)
+    parallel = SimpleNamespace(device=device, plan=plan)
+    setup = SimpleNamespace(spec=assignment.spec, layout=layout, parallel=parallel, speedups=speedup)
     loss = TracedLoss(setup, dataflow, model, state_tensors(model))
     parts = [training.dataset[start : start + 4] for start in range(0, 12 * together, 4)]
-    loss.rehearse(layout.samples.collate(parts[0]))
+    loss.warm_up(layout.samples.collate(parts[0]))
     for first in range(0, len(parts), together):
         group = parts[first : first + together]
         actual = [loss(layout.samples.collate(part), None) for part in group]

@@ -16,7 +16,7 @@ from autostage.runtime.compile.graphs import compiled_graph
 from autostage.runtime.compile.modules import compile_blocks
 from autostage.runtime.compile.patience import Patience
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
-from autostage.runtime.output.folder import OutputFolder, Owner
+from autostage.runtime.output.folder import FolderOwner, OutputFolder
 from autostage.runtime.verification.check import verified_job, verify
 from tests.runtime import harness
 from tests.runtime.compile.one_chunk import check_gradients
@@ -192,7 +192,7 @@ def caches(tmp_path):
     opened = []
 
     def open_cache(key="key", attempt=1):
-        notes, folder = [], OutputFolder(str(tmp_path), Owner(run_id="run", attempt=attempt))
+        notes, folder = [], OutputFolder(str(tmp_path), FolderOwner(run_id="run", attempt=attempt))
         opened.append(CodeCache(folder, 0, key, notes.append))
         return opened[-1], tmp_path / os.environ["TORCHINDUCTOR_CACHE_DIR"], notes
 
@@ -228,7 +228,7 @@ def test_other_plans_archives_are_not_read_and_do_not_pile_up(caches, tmp_path):
 
 
 def test_a_superseded_attempt_or_an_unwritable_folder_stores_nothing(caches, tmp_path):
-    (tmp_path / "run.json").write_text(Owner(run_id="run", attempt=2).model_dump_json())
+    (tmp_path / "run.json").write_text(FolderOwner(run_id="run", attempt=2).model_dump_json())
     archive, notes = stored(caches, attempt=1)
     assert not archive.exists() and "taken over" in notes[0]
     (tmp_path / "compiled").write_text("the user's file")

@@ -15,12 +15,12 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.sharding_units import replaceable_by_bf16
 from autostage.runtime.capture.export.exporter import Tracer
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
-from autostage.runtime.cuda.host_view import HostView
+from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.model.deferred_init import build_whole, state_tensors
 from autostage.runtime.model.masked_means import Guard
-from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
-from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.torch_private import TorchDispatchMode, ops_with_kernel, tree_leaves
 from autostage.runtime.tracer.trace import trace, training_layout
 from tests import gpus
@@ -106,11 +106,11 @@ def _check_cuts(entrypoint, every):
     values = program.sizes.values_of(batch, set())
     scales = Guard().reciprocal(LabelCounter(dataflow, model)(batch, values)).to(device, torch.float32)
     borders = [0, *dataflow.legal_cuts[::every], len(program.ops)]
-    wiring, live = Wiring(dataflow, borders, branched=False), (*batch.to(device).tensors, scales)
+    wiring, live = ChunkWiring(dataflow, borders, branched=False), (*batch.to(device).tensors, scales)
     for index in range(len(borders) - 1):
-        chunk = Chunk(wiring, index, device, "bf16")
+        chunk = ChunkModule(wiring, index, device, "bf16")
         chunk.bind(state_tensors(model))
-        live = chunk(*live, shape=Shape(values))
+        live = chunk(*live, shape=MicroBatchSizes(values))
     live[0].backward()
     return float((_flat_gradients(model) - plain[True]).norm() / own_error), float(
         own_error / plain[False].norm()
@@ -139,11 +139,15 @@ def _cuts_on_a_cpu_trace():
     program = Tracer(training, model, layout, "bf16", "cpu").trace()
     dataflow, device = Dataflow(program), torch.device("cuda")
     cut = next(at for at, op in enumerate(program.ops) if "layer_norm" in op.name) + 1
-    chunk = Chunk(Wiring(dataflow, [0, cut, len(program.ops)], branched=False), 0, device, "bf16")
+    chunk = ChunkModule(ChunkWiring(dataflow, [0, cut, len(program.ops)], branched=False), 0, device, "bf16")
     chunk.bind(state_tensors(model.to(device)))
     batch = layout.example(2)
     with pytest.raises(UserError, match="a cut would round it"):
-        chunk(*batch.to(device).tensors, torch.ones(1), shape=Shape(program.sizes.values_of(batch, set())))
+        chunk(
+            *batch.to(device).tensors,
+            torch.ones(1),
+            shape=MicroBatchSizes(program.sizes.values_of(batch, set())),
+        )
 
 
 @pytest.mark.gpu
@@ -229,7 +233,7 @@ def test_a_weight_that_lends_its_dtype_is_not_replaced_by_its_bf16_copy(cast):
 def test_a_gpu_jobs_files_load_to_the_host(tmp_path):
     torch.save(torch.ones(2), tmp_path / "one.pt")
     save_file({"two": torch.ones(2)}, tmp_path / "two.safetensors")
-    with HostView().entered():
+    with HostOnlyMode().entered():
         loaded = [
             torch.load(tmp_path / "one.pt", map_location="cuda"),
             torch.load(tmp_path / "one.pt", map_location=torch.device("cuda:0")),

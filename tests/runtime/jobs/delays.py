@@ -44,9 +44,9 @@ def slow_evaluation():
 
 
 def heavy_passes(rank):
-    from autostage.runtime.parallel.chunks.chunk import Chunk
+    from autostage.runtime.parallel.chunks.chunk import ChunkModule
 
-    _delay(Chunk, "forward", lambda *_, **__: dist.get_rank() == rank and len(b"x" * HEAVY_BYTES))
+    _delay(ChunkModule, "forward", lambda *_, **__: dist.get_rank() == rank and len(b"x" * HEAVY_BYTES))
     return quick()
 
 

@@ -16,9 +16,9 @@ from tests.runtime.jobs import language_models, zoo
 
 
 def gpt2_without_tied_sums():
-    from autostage.runtime.distributed.local_state import GradientSums
+    from autostage.runtime.distributed.local_state import PostBackwardAllReduce
 
-    GradientSums.run = lambda self: None
+    PostBackwardAllReduce.run = lambda self: None
     return zoo.gpt2()
 
 

@@ -10,9 +10,9 @@ from autostage.api.documents.measurements import Measurements
 from autostage.api.documents.output_files import MEASUREMENTS_FILE
 from autostage.report import diagnosis
 from autostage.runtime import local
-from autostage.runtime.launcher.launcher import Saved
+from autostage.runtime.launcher.launcher import CheckpointSaved
 from autostage.runtime.metrics.loss_curve import LossCurve
-from autostage.runtime.timing.clock import Activity, Clock
+from autostage.runtime.timing.clock import Activity, ActivityClock
 from tests import gpus
 from tests.runtime import harness
 from tests.runtime.jobs.delays import DELAY, HEAVY_BYTES
@@ -69,7 +69,7 @@ def test_a_pipeline_is_measured_whole_and_across_a_resume(tmp_path):
     local.train(second, plan, tmp_path, lambda _: None, events.append)
     measured, records = stored(tmp_path), harness.read_metrics(tmp_path)
 
-    assert [event.step for event in events if isinstance(event, Saved)] == [2, 7]
+    assert [event.step for event in events if isinstance(event, CheckpointSaved)] == [2, 7]
     assert measured in events
     assert (measured.step, measured.steps) == (7, 3)
     assert measured.losses == [(r["step"], pytest.approx(r["loss"], rel=1e-5)) for r in records]
@@ -134,7 +134,7 @@ def test_on_a_gpu_the_clock_waits_only_when_it_is_read(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
     monkeypatch.setattr(torch.cuda, "Event", Event)
-    clock = Clock(torch.device("cuda"))
+    clock = ActivityClock(torch.device("cuda"))
     for _ in range(2):
         for batch in range(8):
             with clock.doing(Activity.COMPUTE, f"0F{batch}"):
@@ -150,7 +150,7 @@ def test_on_a_gpu_the_clock_waits_only_when_it_is_read(monkeypatch):
 @pytest.mark.real_gpu
 @gpus.in_process
 def test_the_clock_times_kernels_and_not_their_calls():
-    clock, matrix = Clock(torch.device("cuda")), torch.ones(8192, 8192, device="cuda")
+    clock, matrix = ActivityClock(torch.device("cuda")), torch.ones(8192, 8192, device="cuda")
     matrix @ matrix
     with clock.doing(Activity.COMPUTE, "product"):
         matrix @ matrix

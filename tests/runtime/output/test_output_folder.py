@@ -13,7 +13,7 @@ from autostage.api.errors import UserError
 from autostage.runtime import local
 from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.identity.job import Job
-from autostage.runtime.output.folder import OutputFolder, Owner
+from autostage.runtime.output.folder import FolderOwner, OutputFolder
 from autostage.runtime.output.model_folder import finish_replacing, replace_model
 from tests.runtime import harness
 
@@ -189,7 +189,7 @@ def test_replacing_the_model_survives_a_kill_at_any_moment(finished, tmp_path, m
     new = {"README.md": b"mine", "config.json": b"new", "config.json.kept-1": b"mine too"}
     for moment in range(99):
         output = shutil.copytree(finished, tmp_path / str(moment))
-        folder = OutputFolder(str(output), Owner.model_validate_json((output / "run.json").read_text()))
+        folder = OutputFolder(str(output), FolderOwner.model_validate_json((output / "run.json").read_text()))
         (partial := folder.partial(output, "model")).mkdir()
         (partial / "config.json").write_text("new")
         for name, text in own.items():
@@ -261,7 +261,7 @@ def test_if_no_checkpoint_is_sound_nothing_is_changed(output):
 
 
 def test_an_evaluation_writes_only_its_own_line(output):
-    folder = OutputFolder(str(output), Owner.model_validate_json((output / "run.json").read_text()))
+    folder = OutputFolder(str(output), FolderOwner.model_validate_json((output / "run.json").read_text()))
     metrics, records = output / "metrics.jsonl", harness.read_metrics(output)
     with metrics.open("rb") as follower:  # It would not see a file that had taken this one's place.
         for step, loss in [(6, 0.123456789), (6, 0.5), (7, 0.25)]:

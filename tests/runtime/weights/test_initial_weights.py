@@ -11,7 +11,7 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.model.deferred_init import build_skeleton, build_whole, state_tensors
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.weights import mersenne
 from autostage.runtime.weights.loading import WeightFiles
 from autostage.runtime.weights.random_init import build_exact_skeleton, draw
@@ -51,7 +51,7 @@ def test_the_generator_jumps_to_where_drawing_would_leave_it():
 
 def part_of(name, tensor, part):
     """The second third of the rows, the last half of the columns, or all."""
-    piece = Piece.whole(name, torch.full_like(tensor, 7))
+    piece = TensorPiece.whole(name, torch.full_like(tensor, 7))
     if part == "rows" and tensor.ndim:
         return piece.narrow(0, len(tensor) // 3, len(tensor) // 3)
     if part == "columns" and tensor.ndim > 1:
@@ -89,7 +89,7 @@ def test_a_rank_draws_only_its_own_numbers():
         return model.apply(lambda part: isinstance(part, nn.Linear) and nn.init.normal_(part.weight))
 
     # Drawing all 34 billion would take minutes and 64 GiB.
-    rows = [Piece("9.weight", (2**15, 2**15), (500, 0), torch.empty(4, 2**15))]
+    rows = [TensorPiece("9.weight", (2**15, 2**15), (500, 0), torch.empty(4, 2**15))]
     draw(factory, 0, build_skeleton(factory, 0), rows, rows)
     generator = torch.Generator()
     earlier = 16 * 2**30 + 6 + 9 * 2**30 + 500 * 2**15

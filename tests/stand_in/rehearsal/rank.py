@@ -13,8 +13,8 @@ from autostage.api.documents.plan import Plan
 from autostage.api.schedule.transfer_order import passes_of
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.loader.one_reader import OneReader
-from autostage.runtime.metrics.meter import Meter
-from autostage.runtime.trainer.loop import Hooks, Trainer
+from autostage.runtime.metrics.meter import StepMeter
+from autostage.runtime.trainer.loop import Trainer, TrainerCallbacks
 from autostage.runtime.worker.rendezvous import join_gang
 from tests.stand_in.rehearsal import Case, Rank
 from tests.stand_in.rehearsal.kernels import Kernels
@@ -40,20 +40,23 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
 
     training = load_training(assignment)
     task = SimpleNamespace(assignment=assignment, rank=plan.dims.rank(stage))
-    groups = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
-    Meter.add = lambda *_: None  # It needs the other stages' times.
+    parallel = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
+    StepMeter.add = lambda *_: None  # It needs the other stages' times.
     OneReader.if_needed = lambda *_: None  # It needs the first stage's samples.
     trainer = Trainer(
-        assignment, training, groups, Hooks(after_step, lambda _: None, lambda: None, lambda: False)
+        assignment,
+        training,
+        parallel,
+        TrainerCallbacks(after_step, lambda _: None, lambda: None, lambda: False),
     )
     trainer.run()
     sent_bytes = dict(peers.sent_bytes)
     trainer._state.to_save()
 
     def is_for_each_microbatch(collective: str, group: str) -> bool:
-        if group == groups.replicas.group_name:
+        if group == parallel.replica_group.group_name:
             return plan.sharded and plan.runs_module and collective != "all_reduce"
-        return collective == "send" or group == groups.tensor.group_name
+        return collective == "send" or group == parallel.tensor_group.group_name
 
     sent = sum(size * scale ** is_for_each_microbatch(*key) for key, size in sent_bytes.items())
     return Rank(

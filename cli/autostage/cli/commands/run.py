@@ -19,7 +19,7 @@ from autostage.cli.terminal.console import progress_console
 from autostage.cli.terminal.plan_table import print_plan
 from autostage.report import diagnosis
 from autostage.runtime import local
-from autostage.runtime.launcher.launcher import Saved
+from autostage.runtime.launcher.launcher import CheckpointSaved
 from autostage.runtime.output.folder import store_report
 from autostage.runtime.profiling.request import has_choices, read_stored, store
 
@@ -69,7 +69,7 @@ def run(
                     store(job.profile, output)
             display.show(event)
 
-        def measured(event: Measurements | Saved) -> None:
+        def measured(event: Measurements | CheckpointSaved) -> None:
             nonlocal latest
             latest = event if isinstance(event, Measurements) else latest
 

@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.model.deferred_init import build_whole, is_pretrained, standing_for, state_tensors
 from autostage.runtime.output.folder import OutputFolder
 from autostage.runtime.output.model_folder import replace_model
-from autostage.runtime.tensor_io.copies import as_bytes
 from autostage.runtime.tensor_io.files import writing
-from autostage.runtime.tensor_io.pieces import Piece, narrowed, pieces_of
+from autostage.runtime.tensor_io.pieces import TensorPiece, narrowed, pieces_of
 from autostage.runtime.tensor_io.progress import SharedProgress
+from autostage.runtime.tensor_io.replicated import as_bytes
 from autostage.runtime.tensor_io.safetensors_header import header_for
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import plain_values
@@ -56,22 +56,22 @@ class _Tensor(NamedTuple):
 
 
 def write_model(
-    folder: OutputFolder, model: nn.Module, share: Share, training: Training, progress: SharedProgress
+    folder: OutputFolder, model: nn.Module, local: LocalState, training: Training, progress: SharedProgress
 ) -> None:
     """Every rank calls this. `model/` appears only once it is complete."""
-    partial, entries = folder.partial(folder.root, "model"), extra_state.gather(model, share)
+    partial, entries = folder.partial(folder.root, "model"), extra_state.gather(model, local)
     has_hooks = bool(computed_keys(model))
     if has_hooks:
         writer = _Writer(
-            {n: [n] for n, tensor in state_tensors(model).items() if is_dense(tensor)}, {}, share
+            {n: [n] for n, tensor in state_tensors(model).items() if is_dense(tensor)}, {}, local
         )
     else:
-        writer = _Writer(state_names(model), {k: v for k, v in entries.items() if is_dense(v)}, share)
+        writer = _Writer(state_names(model), {k: v for k, v in entries.items() if is_dense(v)}, local)
     with progress.shared():
         partial.mkdir(exist_ok=True)
         writer.write(partial, progress.advance)
     with progress.shared():
-        if share.groups.rank == 0:
+        if local.parallel.rank == 0:
             writer.write_index(partial)
             if has_hooks:
                 with standing_for(model, training.model) as factory:
@@ -116,18 +116,18 @@ def _write_whole(folder: Path, tensors: dict[str, torch.Tensor], advance: Callab
 class _Writer:
     """A tensor cannot span files, nor can nodes safely share one, so each tensor goes to one rank."""
 
-    def __init__(self, keys: dict[str, list[str]], extra: dict[str, torch.Tensor], share: Share) -> None:
+    def __init__(self, keys: dict[str, list[str]], extra: dict[str, torch.Tensor], local: LocalState) -> None:
         """`keys` are those of the share's tensors. Only rank 0 has the `extra` ones."""
-        self._groups = groups = share.groups
+        self._parallel = parallel = local.parallel
         self._pieces = {
             (name, (piece.offsets, tuple(piece.values.shape))): piece
-            for name, tensor in share.tensors.items()
-            if name in keys and _speaks_for(share, name)
-            for piece in pieces_of(share, name, name, tensor)
+            for name, tensor in local.tensors.items()
+            if name in keys and _speaks_for(local, name)
+            for piece in pieces_of(local, name, name, tensor)
         }
         for key, tensor in extra.items():
-            self._pieces[key, ((0,) * tensor.ndim, tuple(tensor.shape))] = Piece.whole(key, tensor)
-        self._queues = self._assign(self._survey(keys), share)
+            self._pieces[key, ((0,) * tensor.ndim, tuple(tensor.shape))] = TensorPiece.whole(key, tensor)
+        self._queues = self._assign(self._survey(keys), local)
         self._files = _name_files(self._queues)
         sends = any(
             sender != writer
@@ -135,7 +135,9 @@ class _Writer:
             for tensor in queue
             for _, sender in tensor.senders(writer)
         )
-        self._group = groups.own([list(range(groups.plan.devices))], "gloo", _LONGEST_WAIT) if sends else None
+        self._group = (
+            parallel.new_group([list(range(parallel.plan.devices))], "gloo", _LONGEST_WAIT) if sends else None
+        )
 
     def write(self, folder: Path, advance: Callable[[], None]) -> None:
         """In each turn every rank collects one tensor and appends it to its file."""
@@ -146,7 +148,7 @@ class _Writer:
                 advance()
                 if whole is None:
                     continue
-                if name := firsts.get(turn[self._groups.rank].key):
+                if name := firsts.get(turn[self._parallel.rank].key):
                     open_file.close()
                     file = open_file.enter_context(writing(folder / name, advance))
                     file.write(header_for({t.key: (t.shape, t.dtype) for t in self._files[name]}))
@@ -161,9 +163,9 @@ class _Writer:
             (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
     def _survey(self, keys: dict[str, list[str]]) -> list[_Tensor]:
-        held: list[Any] = [None] * self._groups.plan.devices
+        held: list[Any] = [None] * self._parallel.plan.devices
         own = [(*place, piece.whole_shape, piece.values.dtype) for place, piece in self._pieces.items()]
-        dist.all_gather_object(held, own, self._groups.host)
+        dist.all_gather_object(held, own, self._parallel.host_group)
         tensors: dict[str, _Tensor] = {}
         for rank, pieces in enumerate(held):
             for name, box, shape, dtype in pieces:
@@ -174,13 +176,13 @@ class _Writer:
             tensor._replace(key=key) for name, tensor in tensors.items() for key in keys.get(name, [name])
         ]
 
-    def _assign(self, tensors: list[_Tensor], share: Share) -> list[list[_Tensor]]:
+    def _assign(self, tensors: list[_Tensor], local: LocalState) -> list[list[_Tensor]]:
         """Largest first, each to the rank of its stages that has least to write so far."""
-        plan = self._groups.plan
+        plan = self._parallel.plan
         queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
         loads, stages = [0] * plan.devices, [plan.dims.position(rank)[0] for rank in range(plan.devices)]
         for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
-            ranks = (rank for rank, stage in enumerate(stages) if stage in share.stages.get(tensor.name, [0]))
+            ranks = (rank for rank, stage in enumerate(stages) if stage in local.stages.get(tensor.name, [0]))
             writer = min(ranks, key=lambda rank: loads[rank] if loads[rank] >= _SMALLEST_FILE_BYTES else 0)
             queues[writer].append(tensor)
             loads[writer] += tensor.nbytes
@@ -189,7 +191,7 @@ class _Writer:
 
     def _collect(self, turn: tuple[_Tensor | None, ...]) -> torch.Tensor | None:
         """Receives are posted before any send, so no two ranks wait for each other."""
-        rank, whole, arriving = self._groups.rank, None, []
+        rank, whole, arriving = self._parallel.rank, None, []
         if own := turn[rank]:
             whole = torch.empty(own.shape, dtype=own.dtype)
             for tag, (box, sender) in enumerate(own.senders(rank)):
@@ -213,12 +215,12 @@ class _Writer:
         return whole
 
 
-def _speaks_for(share: Share, name: str) -> bool:
+def _speaks_for(local: LocalState, name: str) -> bool:
     """Copies of a weight are equal. A buffer is taken from the first replica."""
-    groups, stages = share.groups, share.stages.get(name, [0])
-    if isinstance(share.tensors[name], nn.Parameter):
-        return groups.stage in stages
-    return (groups.stage, groups.replica) == (stages[0], 0)
+    parallel, stages = local.parallel, local.stages.get(name, [0])
+    if isinstance(local.tensors[name], nn.Parameter):
+        return parallel.stage in stages
+    return (parallel.stage, parallel.replica) == (stages[0], 0)
 
 
 def _name_files(queues: list[list[_Tensor]]) -> dict[str, list[_Tensor]]:

@@ -18,7 +18,7 @@ from autostage.api.documents.plan import Plan
 from autostage.runtime.checkpoint.schedule_state import load_schedule, plain_schedule
 from autostage.runtime.checkpoint.variables import Variables, code_in, is_data
 from autostage.runtime.data.samples import Samples
-from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.optim.known_optimizers import reaches_model, step_hooks
 from autostage.runtime.optim.state import holds_tensors, named_state
 from autostage.runtime.optim.update import Update
@@ -58,10 +58,10 @@ class PythonValues:
     def after_step(self) -> None:
         self._variables.after_step()
 
-    def dump(self, share: Share) -> bytes | None:
+    def dump(self, local: LocalState) -> bytes | None:
         """Every rank calls this, and rank 0 gets the result."""
-        extra = extra_state.gather(self._model, share)
-        if share.groups.rank:
+        extra = extra_state.gather(self._model, local)
+        if local.parallel.rank:
             return None
         changed = {
             key: value

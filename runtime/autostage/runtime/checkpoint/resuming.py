@@ -11,27 +11,33 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.formats.opening import open_reader
-from autostage.runtime.checkpoint.formats.reader import VALUES, Reader
-from autostage.runtime.distributed.local_state import Share
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.output.checkpoints import Checkpoint, all_damaged, committed, read_manifest, step_of
+from autostage.runtime.checkpoint.formats.reader import VALUES, CheckpointReader
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import LocalState
+from autostage.runtime.output.checkpoints import (
+    CheckpointManifest,
+    all_damaged,
+    committed,
+    read_manifest,
+    step_of,
+)
 from autostage.runtime.output.folder import OutputFolder
-from autostage.runtime.tensor_io.copies import Holdings
-from autostage.runtime.tensor_io.pieces import Piece, whole_shape
+from autostage.runtime.tensor_io.pieces import TensorPiece, whole_shape
 from autostage.runtime.tensor_io.progress import SharedProgress
+from autostage.runtime.tensor_io.replicated import ReplicatedPieces
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import summary
 from autostage.runtime.weights import extra_state
 
 
-class Damaged(Exception):
+class DamagedCheckpoint(Exception):
     """Raised on all ranks at once, before any has made use of what it read."""
 
 
 class _Opened(NamedTuple):
     path: Path
-    checkpoint: Checkpoint
-    reader: Reader
+    checkpoint: CheckpointManifest
+    reader: CheckpointReader
     values: bytes
 
 
@@ -39,9 +45,13 @@ class SavedRun:
     """Every rank makes the same calls. Only rank 0 lists the checkpoints and reads their indexes."""
 
     def __init__(
-        self, folder: OutputFolder, groups: Groups, progress: SharedProgress, say: Callable[[str], None]
+        self,
+        folder: OutputFolder,
+        parallel: ParallelContext,
+        progress: SharedProgress,
+        say: Callable[[str], None],
     ) -> None:
-        self._folder, self._groups, self._progress, self._say = folder, groups, progress, say
+        self._folder, self._parallel, self._progress, self._say = folder, parallel, progress, say
         self._damaged: dict[Path, str] = {}
         self._damage: str | None = None
         self._opened: _Opened | None = None
@@ -51,9 +61,9 @@ class SavedRun:
         """Of those not known to be damaged. Returns whether it is another than the one that was open."""
         found: list[_Opened | UserError | None] = [None]
         with self._progress.shared():
-            if self._groups.rank == 0:
+            if self._parallel.rank == 0:
                 found = [self._find()]
-        dist.broadcast_object_list(found, group=self._groups.host, group_src=0)
+        dist.broadcast_object_list(found, group=self._parallel.host_group, group_src=0)
         if isinstance(found[0], UserError):
             raise found[0]
         if found[0]:
@@ -65,7 +75,7 @@ class SavedRun:
     def exists(self) -> bool:
         return self._opened is not None
 
-    def pass_over(self, damage: Damaged) -> None:
+    def pass_over(self, damage: DamagedCheckpoint) -> None:
         self._note_damage(self.path, str(damage))
         self.open_newest()
 
@@ -77,7 +87,7 @@ class SavedRun:
             kind = self.checkpoint.model_class
             raise self._mismatch(f"is of a different model (a {kind} with other layers or sizes)")
 
-    def check_run(self, fresh: Checkpoint, steps: int) -> None:
+    def check_run(self, fresh: CheckpointManifest, steps: int) -> None:
         stored = self.checkpoint
         self.check_model(fresh.model)
         if stored.optimizer_class != fresh.optimizer_class:
@@ -89,20 +99,20 @@ class SavedRun:
 
     def values(self) -> dict[str, Any]:
         """What `PythonValues` dumped."""
-        return plain_values.loads(self._values, self._groups.device)
+        return plain_values.loads(self._values, self._parallel.device)
 
     def load_extra_state(self, model: nn.Module) -> None:
         extra_state.restore(model, plain_values.loads(self._values)["extra"])
 
-    def load_weights(self, share: Share) -> None:
+    def load_weights(self, local: LocalState) -> None:
         """Goes back through the checkpoints until one's are sound."""
         while True:
             try:
-                return self.load(self._weights_of(share))
-            except Damaged as damage:
+                return self.load(self._weights_of(local))
+            except DamagedCheckpoint as damage:
                 self.pass_over(damage)
 
-    def load(self, holdings: Holdings) -> None:
+    def load(self, holdings: ReplicatedPieces) -> None:
         holdings.load(self._read, self._progress)
         self._verify()
 
@@ -110,20 +120,20 @@ class SavedRun:
         objects = {}
         with self._progress.shared(), self._reading():
             for key in keys:
-                objects[key] = self.reader.read_object(key, self._groups.device)
+                objects[key] = self.reader.read_object(key, self._parallel.device)
                 self._progress.advance()
         self._verify()
         return objects
 
-    def _weights_of(self, share: Share) -> Holdings:
-        holdings = Holdings(share)
-        for name, tensor in share.tensors.items():
+    def _weights_of(self, local: LocalState) -> ReplicatedPieces:
+        holdings = ReplicatedPieces(local)
+        for name, tensor in local.tensors.items():
             if name not in self or not extra_state.is_dense(tensor):
                 continue
             dtype, shape, _ = self.reader.entries[f"model/{name}"]
             # A buffer may be a cache that has grown, or a view that cannot be written to.
             if not isinstance(tensor, nn.Parameter):
-                shape = tuple(tensor.shape) if shape == whole_shape(share, name) else shape
+                shape = tuple(tensor.shape) if shape == whole_shape(local, name) else shape
                 if (shape, dtype) != (tensor.shape, tensor.dtype) or not tensor.is_contiguous():
                     tensor.data = torch.empty(shape, dtype=dtype, device=tensor.device)
             holdings.add(name, f"model/{name}", tensor)
@@ -139,7 +149,7 @@ class SavedRun:
             try:
                 checkpoint = read_manifest(path)
                 reader = open_reader(path, checkpoint)
-                values = reader.read_object(VALUES, self._groups.device)
+                values = reader.read_object(VALUES, self._parallel.device)
                 return _Opened(path, checkpoint, reader, plain_values.dumps(values))
             except UserError as error:
                 return error
@@ -154,21 +164,21 @@ class SavedRun:
         self._damaged[path] = cause
         self._say(f"Skipping the damaged checkpoint {path}: {cause}.")
 
-    def _read(self, pieces: list[Piece]) -> None:
+    def _read(self, pieces: list[TensorPiece]) -> None:
         with self._reading():
             for piece in pieces:
                 self.reader.read(piece, self._progress.advance)
 
     def _verify(self) -> None:
-        groups = self._groups
+        parallel = self._parallel
         with self._progress.shared(), self._reading():
-            evidence = self.reader.evidence(groups.rank, groups.plan.devices, self._progress.advance)
-        causes: list[Any] = [None] * groups.plan.devices
-        dist.all_gather_object(causes, self._damage, groups.host)
-        dist.all_reduce(evidence, group=groups.host)
+            evidence = self.reader.evidence(parallel.rank, parallel.plan.devices, self._progress.advance)
+        causes: list[Any] = [None] * parallel.plan.devices
+        dist.all_gather_object(causes, self._damage, parallel.host_group)
+        dist.all_reduce(evidence, group=parallel.host_group)
         self._damage = None
         if cause := next(filter(None, causes), None) or self.reader.damage(evidence):
-            raise Damaged(cause)
+            raise DamagedCheckpoint(cause)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

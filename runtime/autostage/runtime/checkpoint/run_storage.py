@@ -10,10 +10,10 @@ from autostage.runtime.checkpoint.resuming import SavedRun
 from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.checkpoint.writer import CheckpointWriter
-from autostage.runtime.distributed.local_state import Share
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.identity.job import Job
-from autostage.runtime.output.checkpoints import Checkpoint, tidy
+from autostage.runtime.output.checkpoints import CheckpointManifest, clean_up
 from autostage.runtime.output.folder import OutputFolder
 from autostage.runtime.output.model_folder import finish_replacing
 from autostage.runtime.tensor_io.progress import SharedProgress
@@ -26,20 +26,25 @@ class RunStorage:
         self,
         assignment: Assignment,
         job: Job | None,
-        groups: Groups,
+        parallel: ParallelContext,
         tick: Callable[[], None],
         say: Callable[[str], None],
         saved: Callable[[int], None],
     ) -> None:
         """Only rank 0 has the `job`."""
-        self._settings, self._groups, self._say, self._saved = assignment.spec.training, groups, say, saved
+        self._settings, self._parallel, self._say, self._saved = (
+            assignment.spec.training,
+            parallel,
+            say,
+            saved,
+        )
         self.folder, self._identity = OutputFolder.of(assignment), job.identity if job else None
-        self._progress = SharedProgress(groups, tick)
-        self._writer = CheckpointWriter(self.folder, groups, self._settings, self._progress, saved)
+        self._progress = SharedProgress(parallel, tick)
+        self._writer = CheckpointWriter(self.folder, parallel, self._settings, self._progress, saved)
         with self._progress.shared():
             if job and (aside := take_over(self.folder, job)):
                 say(f"The run that was in {self.folder.root} is now in {aside}.")
-        self._run = SavedRun(self.folder, groups, self._progress, say)
+        self._run = SavedRun(self.folder, parallel, self._progress, say)
         self.first_step = 0
         """On rank 0, the step after which this job began, in whichever attempt."""
 
@@ -48,19 +53,19 @@ class RunStorage:
         """Where the model's weights come from, if there is a checkpoint."""
         return self._run if self._run.exists else None
 
-    def resume(self, state: TrainingState, fresh: Checkpoint) -> Checkpoint | None:
+    def resume(self, state: TrainingState, fresh: CheckpointManifest) -> CheckpointManifest | None:
         """Takes the folder over. `fresh` describes the run at step 0. A refusal changes nothing."""
-        extra_state.gather(state.model, state.share)  # If it cannot be saved, that shows before any step.
+        extra_state.gather(state.model, state.local)  # If it cannot be saved, that shows before any step.
         # A superseded attempt may have saved once more while this one built its model.
         has_later, saved = self._run.open_newest(), self.newest
         if saved:
             saved.check_run(fresh, self._settings.steps)
             if has_later:
-                saved.load_weights(state.share)
+                saved.load_weights(state.local)
             state.load(saved)
         step = saved.checkpoint.step if saved else 0
         with self._progress.shared():
-            if self._groups.rank == 0:
+            if self._parallel.rank == 0:
                 self._claim(step)
         if saved is None:
             return None
@@ -68,7 +73,7 @@ class RunStorage:
         self._saved(step)
         return saved.checkpoint
 
-    def save(self, state: TrainingState, at: Checkpoint) -> None:
+    def save(self, state: TrainingState, at: CheckpointManifest) -> None:
         """Returns once the rank's part is in host memory. Call `finish` first."""
         items, live = state.to_save()
         self._writer.start(items, at.model_copy(update={"identity": self._identity}), live)
@@ -79,15 +84,15 @@ class RunStorage:
     def finish(self) -> None:
         self._writer.finish()
 
-    def write_model(self, model: nn.Module, share: Share, training: Training) -> None:
-        write_model(self.folder, model, share, training, self._progress)
+    def write_model(self, model: nn.Module, local: LocalState, training: Training) -> None:
+        write_model(self.folder, model, local, training, self._progress)
 
     def _claim(self, step: int) -> None:
         folder, advance = self.folder, self._progress.advance
         folder.check_not_superseded()
         finish_replacing(folder, advance)
-        record = folder.claim(self._groups.plan, step, self._identity)
-        tidy(folder, step, advance)
+        record = folder.claim(self._parallel.plan, step, self._identity)
+        clean_up(folder, step, advance)
         self.first_step = record.first_step
         for name in record.foreign:
             self._say(f"{folder.root / name} is yours, so it is left as it is and this run writes none.")

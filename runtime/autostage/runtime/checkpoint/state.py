@@ -15,14 +15,14 @@ import torch.distributed as dist
 from torch import nn
 
 from autostage.runtime.checkpoint.formats.reader import VALUES
-from autostage.runtime.checkpoint.formats.version_2 import Items
+from autostage.runtime.checkpoint.formats.version_2 import RankItems
 from autostage.runtime.checkpoint.python_values import PythonValues
-from autostage.runtime.checkpoint.resuming import Damaged, SavedRun
-from autostage.runtime.distributed.local_state import Share, local_values
+from autostage.runtime.checkpoint.resuming import DamagedCheckpoint, SavedRun
+from autostage.runtime.distributed.local_state import LocalState, local_values
 from autostage.runtime.optim.state import OptimizerState, serialised
 from autostage.runtime.parallel.grad_sync import power_sgd
-from autostage.runtime.tensor_io.copies import Holdings, copy_from_first_replica, in_batches
-from autostage.runtime.tensor_io.pieces import Piece, local_tensor, whole_shape
+from autostage.runtime.tensor_io.pieces import TensorPiece, local_tensor, whole_shape
+from autostage.runtime.tensor_io.replicated import ReplicatedPieces, copy_from_first_replica, in_batches
 from autostage.runtime.weights.extra_state import is_dense
 
 # Above this a CPU rank saves its live tensors, as a copy could nearly double its memory.
@@ -32,42 +32,46 @@ _LARGEST_COPY_BYTES = 2**27
 @dataclass
 class TrainingState:
     model: nn.Module
-    share: Share
+    local: LocalState
     optimizer: torch.optim.Optimizer
     values: PythonValues
 
-    def to_save(self) -> tuple[Items, bool]:
+    def to_save(self) -> tuple[RankItems, bool]:
         """This rank's part in host memory, and whether that is the memory that the optimizer updates."""
-        share, groups = self.share, self.share.groups
+        local, parallel = self.local, self.local.parallel
         # Weights and their state are loaded apart, so they are divided apart: a rank reads what it wrote.
-        items, weights, holdings = Items(self._buffers_to_save()), Holdings(share), Holdings(share)
-        for name, parameter in share.parameters.items():
-            if groups.stage not in share.stages[name]:
+        items, weights, holdings = (
+            RankItems(self._buffers_to_save()),
+            ReplicatedPieces(local),
+            ReplicatedPieces(local),
+        )
+        for name, parameter in local.parameters.items():
+            if parallel.stage not in local.stages[name]:
                 continue
             weights.add(name, f"model/{name}", parameter)
             for slot, value in OptimizerState(self.optimizer).slots(parameter):
                 key = f"optimizer/{name}/{slot}"
                 if not isinstance(value, torch.Tensor):
-                    if groups.rank == groups.plan.dims.rank(share.stages[name][0], 0, 0):
+                    if parallel.rank == parallel.plan.dims.rank(local.stages[name][0], 0, 0):
                         items.objects[key] = serialised(key, value)
                 elif local_tensor(value).shape == local_tensor(parameter).shape:
                     holdings.add(name, key, value.to_dense() if value.is_sparse else value)
                 else:
                     holdings.add_whole(name, key, value)
         own = weights.own_part() + holdings.own_part()
-        live = groups.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
+        live = parallel.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
         items.pieces += own if live else map(_on_host, own)
         items.pieces += map(_on_host, self._compression_to_save().own_part())  # A backward pass writes to it.
-        if values := self.values.dump(share):
+        if values := self.values.dump(local):
             items.objects[VALUES] = values
         return items, live
 
     def require_savable(self) -> None:
         """Raises what `to_save` would about the optimizer's values."""
-        OptimizerState(self.optimizer).require_savable(self.share.parameters)
+        OptimizerState(self.optimizer).require_savable(self.local.parameters)
 
     def weights_are_finite(self) -> bool:
-        weights = (local_values(parameter) for parameter in self.share.parameters.values())
+        weights = (local_values(parameter) for parameter in self.local.parameters.values())
         # Unlike isfinite(), the extremes need no tensor as large as the weight.
         ends = [torch.aminmax(w) for w in weights if w.numel() and w.is_floating_point()]
         return not ends or bool(torch.stack([end.double() for pair in ends for end in pair]).isfinite().all())
@@ -83,27 +87,27 @@ class TrainingState:
                 buffers = self._read_new_buffers(saved)
                 self._load_compression(saved)
                 break
-            except Damaged as damage:
+            except DamagedCheckpoint as damage:
                 saved.pass_over(damage)
-                saved.load_weights(self.share)
+                saved.load_weights(self.local)
         for (name, slot), value in slots.items():
-            OptimizerState(self.optimizer).put(self.share.tensors[name], slot, value)
+            OptimizerState(self.optimizer).put(self.local.tensors[name], slot, value)
         for name, buffer in buffers.items():
             path, _, leaf = name.rpartition(".")
             module = self.model.get_submodule(path)
             vars(module).pop(leaf, None)
             # A name that was registered with None keeps its persistence.
             setattr(module, leaf, buffer) if hasattr(module, leaf) else module.register_buffer(leaf, buffer)
-            self.share.tensors[name], self.share.stages[name] = buffer, [0]
+            self.local.tensors[name], self.local.stages[name] = buffer, [0]
         self.values.load(saved.values(), saved.checkpoint.step)
 
     def _read_optimizer(self, saved: SavedRun) -> dict[tuple[str, str], Any]:
         """By weight and slot."""
-        share, holdings = self.share, Holdings(self.share)
+        local, holdings = self.local, ReplicatedPieces(self.local)
         settings = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
         objects, state = {}, dict[tuple[str, str], Any]()
         order = {
-            name: index for index, (name, held) in enumerate(share.tensors.items()) if id(held) in settings
+            name: index for index, (name, held) in enumerate(local.tensors.items()) if id(held) in settings
         }
         slots = [
             key.removeprefix("optimizer/").rpartition("/")
@@ -111,7 +115,7 @@ class TrainingState:
             if key.startswith("optimizer/")
         ]
         for _, name, slot in sorted((order[name], name, slot) for name, _, slot in slots if name in order):
-            key, held = f"optimizer/{name}/{slot}", share.tensors[name]
+            key, held = f"optimizer/{name}/{slot}", local.tensors[name]
             dtype, shape, _ = saved.reader.entries[key]
             group = settings[id(held)]
             if dtype is None:
@@ -120,8 +124,8 @@ class TrainingState:
             on_host = slot.rpartition(":")[2] == "step" and not (
                 group.get("fused") or group.get("capturable")
             )
-            device = "cpu" if on_host else share.groups.device
-            if shape == whole_shape(share, name) and not on_host:
+            device = "cpu" if on_host else local.parallel.device
+            if shape == whole_shape(local, name) and not on_host:
                 state[name, slot] = torch.empty_like(held, dtype=dtype)
                 holdings.add(name, key, state[name, slot])
             else:
@@ -132,32 +136,36 @@ class TrainingState:
 
     def _read_new_buffers(self, saved: SavedRun) -> dict[str, torch.Tensor]:
         """Those that a pass has made. Only a model without a graph can, and that has one stage."""
-        share, buffers = self.share, {}
+        local, buffers = self.local, {}
         for key, (dtype, shape, _) in saved.reader.entries.items():
-            if key.startswith("model/") and (name := key.removeprefix("model/")) not in share.stages:
-                buffers[name] = torch.empty(shape, dtype=dtype, device=share.groups.device)
-        if not buffers or not share.groups.plan.runs_module:
+            if key.startswith("model/") and (name := key.removeprefix("model/")) not in local.stages:
+                buffers[name] = torch.empty(shape, dtype=dtype, device=local.parallel.device)
+        if not buffers or not local.parallel.plan.runs_module:
             return {}
-        holdings = Holdings(replace(share, tensors=buffers, stages={name: [0] for name in buffers}))
+        holdings = ReplicatedPieces(replace(local, tensors=buffers, stages={name: [0] for name in buffers}))
         for name, buffer in buffers.items():
             holdings.add(name, f"model/{name}", buffer)
         saved.load(holdings)
         return buffers
 
-    def _compression_to_save(self) -> Holdings:
-        share, holdings, state = self.share, Holdings(self.share), power_sgd.state_of(self.share.groups)
-        state.average_errors(list(share.parameters.values()), share.groups)
-        for name, weight in share.parameters.items():
+    def _compression_to_save(self) -> ReplicatedPieces:
+        local, holdings, state = (
+            self.local,
+            ReplicatedPieces(self.local),
+            power_sgd.state_of(self.local.parallel),
+        )
+        state.average_errors(list(local.parameters.values()), local.parallel)
+        for name, weight in local.parameters.items():
             if weight in state.errors:
                 holdings.add(name, f"powersgd/{name}/error", state.errors[weight])
                 holdings.add_of_shard(name, self._factor_key(name), state.right_factors[weight])
         return holdings
 
     def _load_compression(self, saved: SavedRun) -> None:
-        share, holdings, entries = self.share, Holdings(self.share), saved.reader.entries
+        local, holdings, entries = self.local, ReplicatedPieces(self.local), saved.reader.entries
         errors, factors = dict[torch.Tensor, torch.Tensor](), dict[torch.Tensor, torch.Tensor]()
-        for name, weight in share.parameters.items():
-            if (key := f"powersgd/{name}/error") in entries and share.groups.stage in share.stages[name]:
+        for name, weight in local.parameters.items():
+            if (key := f"powersgd/{name}/error") in entries and local.parallel.stage in local.stages[name]:
                 errors[weight] = torch.empty_like(weight)
                 holdings.add(name, key, errors[weight])
                 if (key := self._factor_key(name)) in entries:
@@ -166,45 +174,45 @@ class TrainingState:
                     )
                     holdings.add_of_shard(name, key, factors[weight])
         saved.load(holdings)
-        state = power_sgd.state_of(share.groups)
+        state = power_sgd.state_of(local.parallel)
         state.restored, state.right_factors = errors, factors
 
     def _factor_key(self, name: str) -> str:
         """Each tensor shard compresses its own part, so under another degree the factors start afresh."""
-        groups = self.share.groups
-        shard = f"-{groups.shard}-of-{groups.plan.tensor}" if groups.plan.tensor > 1 else ""
+        parallel = self.local.parallel
+        shard = f"-{parallel.tensor}-of-{parallel.plan.tensor}" if parallel.plan.tensor > 1 else ""
         return f"powersgd/{name}/factor{shard}"
 
-    def _buffers_to_save(self) -> list[Piece]:
+    def _buffers_to_save(self) -> list[TensorPiece]:
         """The first replica's, which it hands to the others so that they can write their parts.
 
         They are always copied, as a forward pass may write to them while the save is under way.
         """
-        share, groups = self.share, self.share.groups
+        local, parallel = self.local, self.local.parallel
         buffers = {
             name: tensor.detach()
-            for name, tensor in share.tensors.items()
+            for name, tensor in local.tensors.items()
             if not isinstance(tensor, nn.Parameter)
             and is_dense(tensor)
-            and share.stages.setdefault(name, [0])[0] == groups.stage  # A pass may have made it.
+            and local.stages.setdefault(name, [0])[0] == parallel.stage  # A pass may have made it.
         }
         # A buffer may be a cache that has grown, and on each replica to another size.
-        outlines: list[Any] = [None] * groups.plan.devices
+        outlines: list[Any] = [None] * parallel.plan.devices
         own = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-        dist.all_gather_object(outlines, None if groups.replica else own, groups.host)
-        first = outlines[groups.plan.dims.rank(groups.stage, 0, groups.shard)]
-        names, pieces = iter(first), list[Piece]()
+        dist.all_gather_object(outlines, None if parallel.replica else own, parallel.host_group)
+        first = outlines[parallel.plan.dims.rank(parallel.stage, 0, parallel.tensor)]
+        names, pieces = iter(first), list[TensorPiece]()
         for batch in in_batches(
             torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in first.values()
         ):
             named = {
-                name: torch.empty_like(outline, device=groups.device) if groups.replica else buffers[name]
+                name: torch.empty_like(outline, device=parallel.device) if parallel.replica else buffers[name]
                 for outline, name in zip(batch, names, strict=False)
             }
-            if groups.plan.replicas > 1:
-                copy_from_first_replica(list(named.values()), groups)
-            holdings = Holdings(
-                replace(share, tensors=named, stages={name: [groups.stage] for name in named})
+            if parallel.plan.replicas > 1:
+                copy_from_first_replica(list(named.values()), parallel)
+            holdings = ReplicatedPieces(
+                replace(local, tensors=named, stages={name: [parallel.stage] for name in named})
             )
             for name, buffer in named.items():
                 holdings.add(name, f"model/{name}", buffer)
@@ -212,5 +220,5 @@ class TrainingState:
         return pieces
 
 
-def _on_host(piece: Piece) -> Piece:
+def _on_host(piece: TensorPiece) -> TensorPiece:
     return replace(piece, values=piece.values.to("cpu", copy=True, memory_format=torch.contiguous_format))

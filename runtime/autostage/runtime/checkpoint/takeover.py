@@ -10,7 +10,13 @@ from autostage.api.documents.output_files import METRICS_FILE
 from autostage.api.errors import UserError
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.identity.job import Job
-from autostage.runtime.output.checkpoints import Checkpoint, committed, in_the_way, newest_manifest, step_of
+from autostage.runtime.output.checkpoints import (
+    CheckpointManifest,
+    committed,
+    name_clashes,
+    newest_manifest,
+    step_of,
+)
 from autostage.runtime.output.folder import (
     REPORTS,
     RUN_FILE,
@@ -71,7 +77,7 @@ def _must_restart(folder: OutputFolder, job: Job, compare_models: bool) -> bool:
     raise _refusal(folder, [*obstacles, *changes], can_resume=not obstacles, same_job=same_job)
 
 
-def _changes_from_version_1(checkpoint: Checkpoint, job: Job) -> list[str]:
+def _changes_from_version_1(checkpoint: CheckpointManifest, job: Job) -> list[str]:
     """It recorded no identity, but its checkpoints show two of the settings."""
     settings, changes = job.assignment.spec.training, []
     if checkpoint.seed != settings.seed:
@@ -82,7 +88,7 @@ def _changes_from_version_1(checkpoint: Checkpoint, job: Job) -> list[str]:
     return changes
 
 
-def _obstacles(checkpoint: Checkpoint, job: Job, compare_models: bool) -> list[str]:
+def _obstacles(checkpoint: CheckpointManifest, job: Job, compare_models: bool) -> list[str]:
     """What no job can go on in spite of."""
     steps, found = job.assignment.spec.training.steps, []
     if checkpoint.step > steps:
@@ -114,7 +120,7 @@ def _refuse_users_files(folder: OutputFolder, holds_run: bool, steps: int) -> No
     taken = [] if holds_run else [p for p in (folder.model, folder.root / METRICS_FILE) if p.exists()]
     taken += [path for path in (folder.model, folder.checkpoints) if path.is_file()]
     taken += [folder.model] if folder.model.is_symlink() else []
-    taken += [path for path in in_the_way(folder) if 0 < step_of(path) <= steps]
+    taken += [path for path in name_clashes(folder) if 0 < step_of(path) <= steps]
     if taken:
         raise not_ours(taken[0])
 

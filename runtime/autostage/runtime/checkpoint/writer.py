@@ -11,10 +11,10 @@ import torch.distributed as dist
 from autostage.api.documents.reports import PEER_LOST
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.checkpoint.formats.version_2 import Chunk, Items, write_index, write_items
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.checkpoint.formats.version_2 import RankItems, StoredChunk, write_index, write_items
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.output.checkpoints import (
-    Checkpoint,
+    CheckpointManifest,
     committed,
     name_of,
     remove_checkpoint,
@@ -31,18 +31,18 @@ class CheckpointWriter:
     def __init__(
         self,
         folder: OutputFolder,
-        groups: Groups,
+        parallel: ParallelContext,
         settings: TrainingSettings,
         progress: SharedProgress,
         saved: Callable[[int], None],
     ) -> None:
-        self._folder, self._groups, self._settings = folder, groups, settings
+        self._folder, self._parallel, self._settings = folder, parallel, settings
         self._progress, self._saved = progress, saved
         self._thread = ThreadPoolExecutor(1)
         self._pending: Future[None] | None = None
         self._reads_live_tensors = False
 
-    def start(self, items: Items, checkpoint: Checkpoint, reads_live_tensors: bool) -> None:
+    def start(self, items: RankItems, checkpoint: CheckpointManifest, reads_live_tensors: bool) -> None:
         """Every rank calls this at the same step, after `finish`."""
         self._reads_live_tensors = reads_live_tensors
         self._pending = self._thread.submit(self._write, items, checkpoint)
@@ -69,33 +69,35 @@ class CheckpointWriter:
                 )
         pending.result()
 
-    def _write(self, items: Items, checkpoint: Checkpoint) -> None:
-        folder, groups, progress = self._folder, self._groups, self._progress
+    def _write(self, items: RankItems, checkpoint: CheckpointManifest) -> None:
+        folder, parallel, progress = self._folder, self._parallel, self._progress
         name = name_of(checkpoint.step)
         partial = folder.partial(folder.checkpoints, name)
-        written: list[Chunk] | UserError
+        written: list[StoredChunk] | UserError
         with progress.shared():
             try:
                 partial.mkdir(exist_ok=True)
-                written = write_items(partial, groups.rank, items, progress.advance)
+                written = write_items(partial, parallel.rank, items, progress.advance)
             except Exception as error:
                 written = self._explain(error, checkpoint)
-        results: list[Any] = [None] * groups.plan.devices
-        dist.gather_object(written, results if groups.rank == 0 else None, group=groups.storage, group_dst=0)
+        results: list[Any] = [None] * parallel.plan.devices
+        dist.gather_object(
+            written, results if parallel.rank == 0 else None, group=parallel.io_group, group_dst=0
+        )
         failure: list[UserError | None] = [None]
         with progress.shared():
-            if groups.rank == 0:
+            if parallel.rank == 0:
                 try:
                     self._commit(results, partial, folder.checkpoints / name, checkpoint)
                 except Exception as error:
                     failure = [self._explain(error, checkpoint)]
                     remove_folder(partial, progress.advance)
-        dist.broadcast_object_list(failure, group=groups.storage, group_src=0)
+        dist.broadcast_object_list(failure, group=parallel.io_group, group_src=0)
         if failure[0]:
             raise failure[0]
         self._saved(checkpoint.step)
 
-    def _commit(self, results: list[Any], partial: Path, final: Path, checkpoint: Checkpoint) -> None:
+    def _commit(self, results: list[Any], partial: Path, final: Path, checkpoint: CheckpointManifest) -> None:
         folder, advance = self._folder, self._progress.advance
         for result in results:
             if isinstance(result, UserError):
@@ -112,7 +114,7 @@ class CheckpointWriter:
         for path in committed(folder)[: -self._settings.keep_checkpoints]:
             remove_checkpoint(folder, path, advance)
 
-    def _explain(self, error: BaseException, checkpoint: Checkpoint) -> UserError:
+    def _explain(self, error: BaseException, checkpoint: CheckpointManifest) -> UserError:
         if isinstance(error, UserError):
             return error
         while not isinstance(error, OSError) and error.__context__:

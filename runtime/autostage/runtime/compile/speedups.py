@@ -18,7 +18,7 @@ from autostage.runtime.compile.patience import Patience
 from autostage.runtime.compile.pieces import Body
 from autostage.runtime.compile.streams.replay import Replayed, can_replay
 from autostage.runtime.compile.toolchain import describe_target, missing_tool
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.output.folder import OutputFolder
 
 _LONGEST_WAIT = timedelta(days=1)
@@ -29,14 +29,14 @@ _MOST_NOTES = 8
 class Speedups:
     def __init__(
         self,
-        groups: Groups,
+        parallel: ParallelContext,
         settings: TrainingSettings,
         varying: bool,
         tick: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
         """Every rank makes one. `varying` says that the batches differ in length."""
-        self._groups, self._plan, self._varying, self._say = groups, groups.plan, varying, say
+        self._parallel, self._plan, self._varying, self._say = parallel, parallel.plan, varying, say
         self._precision = settings.precision
         self._notes: list[str] | None = []
         self._cache: CodeCache | None = None
@@ -44,7 +44,7 @@ class Speedups:
         self._patience = Patience(tick)
         self._waiting_room = dist.new_group(timeout=_LONGEST_WAIT, backend="gloo")
         self.compiler: Compiler | None = None
-        missing = missing_tool(groups.device.type == "cpu") if self._plan.compiled else None
+        missing = missing_tool(parallel.device.type == "cpu") if self._plan.compiled else None
         if missing and settings.compile:
             raise UserError(
                 f"training.compile is true, but torch.compile needs {missing}, which is not installed; "
@@ -73,7 +73,7 @@ class Speedups:
 
     def note(self, text: str) -> None:
         if self._notes is None:
-            self._say(f"Stage {self._groups.stage}: {text}.")
+            self._say(f"Stage {self._parallel.stage}: {text}.")
         else:
             self._notes.append(text)
 
@@ -81,7 +81,7 @@ class Speedups:
         """Returns once every rank is ready, so that no transfer times out on one that still compiles."""
         self._began = time.perf_counter()
         if folder and self.compiler:
-            self._cache = CodeCache(folder, self._groups.stage, self._cache_key(), self.note)
+            self._cache = CodeCache(folder, self._parallel.stage, self._cache_key(), self.note)
             self._restored = self._cache.restore()
         rehearse()
         self._patience.begin(_LONGEST_WAIT.total_seconds())
@@ -90,12 +90,12 @@ class Speedups:
 
     def after_first_step(self) -> None:
         """Some code is compiled only as the first step reaches it."""
-        groups, cache, seconds = self._groups, self._cache, time.perf_counter() - self._began
+        parallel, cache, seconds = self._parallel, self._cache, time.perf_counter() - self._began
         archives = self._gathered(cache and cache.archive.name)
-        if cache and archives.index(cache.archive.name) == groups.rank:
+        if cache and archives.index(cache.archive.name) == parallel.rank:
             cache.store()
         functions = self.compiler.compiled_functions if self.compiler else 0
-        reports = self._gathered((groups.stage, functions, self._restored, self._notes))
+        reports = self._gathered((parallel.stage, functions, self._restored, self._notes))
         self._notes = None
         notes = {f"Stage {stage}: {text}.": None for stage, _, _, texts in reports for text in texts}
         for note in list(notes)[:_MOST_NOTES]:
@@ -122,11 +122,11 @@ class Speedups:
         return gathered
 
     def _cache_key(self) -> object:
-        plan, groups = self._plan, self._groups
+        plan, parallel = self._plan, self._parallel
         return (
-            describe_target(groups.device),
+            describe_target(parallel.device),
             torch.get_num_threads(),
             (plan.fingerprint, self._precision, plan.tensor, plan.sharded, plan.streams, plan.op_order),
-            plan.pass_sizes[groups.replica * plan.microbatches],
-            [(chunk.start, chunk.stop) for chunk in plan.chunks if chunk.stage == groups.stage],
+            plan.pass_sizes[parallel.replica * plan.microbatches],
+            [(chunk.start, chunk.stop) for chunk in plan.chunks if chunk.stage == parallel.stage],
         )

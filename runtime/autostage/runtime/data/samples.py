@@ -13,7 +13,7 @@ from torch.utils.data import IterableDataset, TensorDataset, default_collate
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.cuda.host_view import on_host
+from autostage.runtime.cuda.host_only import on_host
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.owned_state import OwnedState, same_sample
 from autostage.runtime.data.single_process import as_one_process

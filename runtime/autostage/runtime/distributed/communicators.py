@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 
 
-class ConnectedGroups(Groups):
+class ConnectedGroups(ParallelContext):
     """Also connects each group that is made later. A pipeline connects its own pairs."""
 
     _started = False

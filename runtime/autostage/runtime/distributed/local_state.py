@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from autostage.runtime.capture.analysis.tensor_blocks import Split
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.cuda.nccl import copy_from_first, sparse_sum
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.timing.timeline import GRADIENT_SUMS
 from autostage.runtime.torch_private import foreach_mul_, foreach_norm
@@ -24,8 +24,8 @@ _NO_GRADIENT, _DENSE = -1, 100
 
 
 @dataclass
-class Share:
-    groups: Groups
+class LocalState:
+    parallel: ParallelContext
     tensors: dict[str, torch.Tensor]
     """By the model's own names. Sharded ones are DTensors; tensor-parallel ones are plain local shards."""
     stages: dict[str, list[int]]
@@ -38,14 +38,14 @@ class Share:
 
     def squared_norm(self) -> torch.Tensor:
         """This rank's term of the squared gradient norm: over all ranks each element counts once."""
-        plan, gradients, copies = self.groups.plan, [], []
+        plan, gradients, copies = self.parallel.plan, [], []
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
                 replicas = 1 if isinstance(parameter, DTensor) else plan.replicas
                 copies.append(len(self.stages[name]) * replicas * (1 if name in self.splits else plan.tensor))
                 gradients.append(local_values(parameter.grad))
         if not gradients:
-            return torch.zeros((), dtype=torch.float64, device=self.groups.device)
+            return torch.zeros((), dtype=torch.float64, device=self.parallel.device)
         norms = torch.stack([norm.float() for norm in foreach_norm(gradients)]).double()
         return (norms.square() / send_to(torch.tensor(copies), norms.device)).sum()
 
@@ -55,10 +55,10 @@ class Share:
             foreach_mul_([g if g.is_sparse else local_values(g) for g in gradients], factor)
 
     def copy_buffers_from_first_replica(self) -> None:
-        if self.groups.plan.replicas > 1:
+        if self.parallel.plan.replicas > 1:
             for tensor in self.tensors.values():
                 if not isinstance(tensor, nn.Parameter):
-                    copy_from_first(tensor, self.groups.replicas)
+                    copy_from_first(tensor, self.parallel.replica_group)
 
 
 def local_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -67,33 +67,33 @@ def local_values(tensor: torch.Tensor) -> torch.Tensor:
     return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
 
 
-class GradientSums:
+class PostBackwardAllReduce:
     """Adds up, after the step, the gradients that DDP and FSDP do not: above all of tied weights."""
 
-    def __init__(self, share: Share, names: Collection[str], may_branch: bool = False) -> None:
+    def __init__(self, local: LocalState, names: Collection[str], may_branch: bool = False) -> None:
         """`names` must be the same on every rank. If the model `may_branch`, steps reach other weights."""
-        groups = share.groups
+        parallel = local.parallel
         by_holders: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name in sorted(names):
-            if len(share.stages[name]) * groups.plan.replicas > 1:
-                by_holders[tuple(share.stages[name])].append(name)
-        self._groups, self._may_branch = groups, may_branch
-        self._all = [share.tensors.get(name) for _, held in sorted(by_holders.items()) for name in held]
+            if len(local.stages[name]) * parallel.plan.replicas > 1:
+                by_holders[tuple(local.stages[name])].append(name)
+        self._parallel, self._may_branch = parallel, may_branch
+        self._all = [local.tensors.get(name) for _, held in sorted(by_holders.items()) for name in held]
         self._layouts: dict[int, int] = {}
         self._is_settled = not self._all
         self._sums: list[tuple[torch.Tensor, dist.ProcessGroup]] = []
         for stages, held in sorted(by_holders.items()):
-            group = groups.holders(stages)
-            if groups.stage in stages:
-                self._sums += [(share.tensors[name], group) for name in held]
+            group = parallel.holders(stages)
+            if parallel.stage in stages:
+                self._sums += [(local.tensors[name], group) for name in held]
         # The copies start equal even if the factory drew from a generator that nothing seeds.
         for parameter, group in self._sums:
             copy_from_first(parameter, group)
-        own = by_holders[(groups.stage,)] if groups.summation else []
-        self._routed = {id(share.tensors[name]) for name in own}
+        own = by_holders[(parallel.stage,)] if parallel.summation else []
+        self._routed = {id(local.tensors[name]) for name in own}
 
     def run(self) -> None:
-        groups, replicas = self._groups, self._groups.plan.replicas
+        parallel, replicas = self._parallel, self._parallel.plan.replicas
         routed, bundles, waits = [], defaultdict(list), []
         self._agree_on_layouts()
         for parameter, group in self._sums:
@@ -102,7 +102,7 @@ class GradientSums:
                 continue
             if layout != _DENSE:
                 gradient = _empty_sparse(parameter, layout) if gradient is None else gradient
-                with groups.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
+                with parallel.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
                     parameter.grad = sparse_sum(gradient / replicas, group)
                 continue
             gradient = torch.zeros_like(parameter) if gradient is None else gradient
@@ -117,9 +117,9 @@ class GradientSums:
             else:
                 waits.append(dist.all_reduce(gradient, group=group, async_op=True).wait)
         if self._sums:
-            with groups.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
-                if groups.summation and routed:
-                    groups.summation.add_up(routed)
+            with parallel.clock.doing(Activity.RECEIVE, GRADIENT_SUMS):
+                if parallel.summation and routed:
+                    parallel.summation.add_up(routed)
                 for (group, _), parts in bundles.items():
                     dist.all_reduce(bundle := torch.cat(parts), group=group)
                     torch.split_with_sizes_copy(bundle, [len(part) for part in parts], out=parts)
@@ -131,8 +131,8 @@ class GradientSums:
         if self._is_settled:
             return
         layouts = torch.tensor([_layout(None if weight is None else weight.grad) for weight in self._all])
-        with self._groups.clock.doing(Activity.IDLE):
-            dist.all_reduce(layouts, dist.ReduceOp.MAX, self._groups.host)
+        with self._parallel.clock.doing(Activity.IDLE):
+            dist.all_reduce(layouts, dist.ReduceOp.MAX, self._parallel.host_group)
         self._layouts = dict(zip(map(id, self._all), layouts.tolist(), strict=True))
         self._is_settled = not self._may_branch and _NO_GRADIENT not in layouts
 

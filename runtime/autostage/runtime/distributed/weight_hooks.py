@@ -17,13 +17,13 @@ from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks
 from autostage.runtime.user_code.frames import blame_user
 from autostage.runtime.user_code.seeding import derive, seed_device
 
 
-def has_groups(settings: TrainingSettings) -> bool:
+def accumulates_in_groups(settings: TrainingSettings) -> bool:
     return (settings.micro_batch_size or settings.global_batch_size) < settings.global_batch_size
 
 
@@ -53,14 +53,14 @@ class _OfOneGroup:
 
 
 class WeightHooks:
-    def __init__(self, model: nn.Module, share: Share, settings: TrainingSettings) -> None:
-        self._share, self._groups, self._by_group = share, share.groups, has_groups(settings)
-        self._weights = {**dict(model.named_parameters()), **share.parameters}
+    def __init__(self, model: nn.Module, local: LocalState, settings: TrainingSettings) -> None:
+        self._local, self._parallel, self._by_group = local, local.parallel, accumulates_in_groups(settings)
+        self._weights = {**dict(model.named_parameters()), **local.parameters}
 
     @contextmanager
     def step(self) -> Iterator[None]:
         """Around a step's passes and sums. A hook may be added at any time before, as with the optimizer."""
-        plan = self._groups.plan
+        plan = self._parallel.plan
         is_divided = plan.devices * plan.microbatches > 1
         hooked = [name for name, w in self._weights.items() if has_gradient_hooks(w)] if is_divided else []
         hooked = [name for name in hooked if self._take_over(name)]
@@ -70,14 +70,14 @@ class WeightHooks:
 
     def _take_over(self, name: str) -> bool:
         """Returns whether the weight has hooks of the user's."""
-        weight, plan, found = self._weights[name], self._groups.plan, False
+        weight, plan, found = self._weights[name], self._parallel.plan, False
         before, after = gradient_hooks(weight)
         for table in (before, after):
             for key, hook in list(table.items()):
                 found |= isinstance(hook, _Held)
                 if _is_ours(hook):
                     continue
-                if isinstance(weight, DTensor) or name in self._share.splits:
+                if isinstance(weight, DTensor) or name in self._local.splits:
                     raise _cannot_run(name, "whole weight", "sharded to false and tensor to 1")
                 if not self._by_group:
                     table[key], found = _Held(hook), True
@@ -91,14 +91,14 @@ class WeightHooks:
 
     @torch.no_grad()
     def _run(self, names: list[str]) -> None:
-        groups, seed = self._groups, torch.randint(2**31, ())
-        if groups.plan.devices > 1:  # A hook may draw noise, and a weight's copies must stay equal.
-            dist.broadcast(seed, group=groups.host, group_src=0)
+        parallel, seed = self._parallel, torch.randint(2**31, ())
+        if parallel.plan.devices > 1:  # A hook may draw noise, and a weight's copies must stay equal.
+            dist.broadcast(seed, group=parallel.host_group, group_src=0)
         for name in reversed(names):
             weight = self._weights[name]
-            if name not in self._share.tensors or weight.grad is None:
+            if name not in self._local.tensors or weight.grad is None:
                 continue
-            seed_device(derive(int(seed), name), groups.device)
+            seed_device(derive(int(seed), name), parallel.device)
             before, after = (
                 [h.hook for h in t.values() if isinstance(h, _Held)] for t in gradient_hooks(weight)
             )

@@ -10,7 +10,7 @@ from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
 from autostage.runtime.identity.samples import probe
 from autostage.runtime.model.deferred_init import build_skeleton
-from autostage.runtime.output.identity import DataProbe, Identity, settings_of
+from autostage.runtime.output.identity import DataProbe, RunIdentity, settings_of
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import model_identity, probe_files
 
@@ -28,7 +28,7 @@ class Job:
         optimizer = optimizer_settings(training)
         follows_evaluation = optimizer.watches_plateaus and training.eval_dataset is not None
         datasets = ["dataset", "eval_dataset"] if follows_evaluation else ["dataset"]
-        self.identity = Identity(
+        self.identity = RunIdentity(
             entrypoint=spec.entrypoint,
             params=json.loads(spec.model_dump_json(include={"params"}))["params"],
             settings=settings_of(spec, follows_evaluation),
@@ -43,7 +43,7 @@ class Job:
         """See `model_identity`. It takes a run of the factory."""
         return model_identity(build_skeleton(self.training.model, self.assignment.spec.training.seed).model)
 
-    def differences_from(self, stored: Identity) -> list[str]:
+    def differences_from(self, stored: RunIdentity) -> list[str]:
         found = stored.differences(self.identity)
         if shuffles_from_outside(self._samples("dataset")):
             found.append(_NEW_ORDER)

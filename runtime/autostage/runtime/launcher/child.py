@@ -17,12 +17,12 @@ import torch
 
 from autostage.api.documents.reports import OUT_OF_MEMORY, PEER_LOST
 from autostage.api.errors import UserError
-from autostage.runtime.launcher.launcher import Finished
+from autostage.runtime.launcher.launcher import TaskFinished
 from autostage.runtime.user_code.frames import as_user_error, is_user_file, summary, user_line
 from autostage.runtime.user_code.library_errors import LESS_MEMORY, diagnose
 
 
-class Launcher:
+class LauncherPipe:
     """The parent, as a child sees it."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -36,14 +36,14 @@ class Launcher:
         with self._lock, suppress(OSError):
             self._pipe.send(event)
 
-    def exit(self, last_word: Finished | UserError) -> NoReturn:
+    def exit(self, last_word: TaskFinished | UserError) -> NoReturn:
         """Skips the interpreter's shutdown, which can wait for good on a peer that is gone."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
         _kill_children()
         self.send(last_word)
-        os._exit(0 if isinstance(last_word, Finished) else 1)
+        os._exit(0 if isinstance(last_word, TaskFinished) else 1)
 
     def _request_stop(self, *_: Any) -> None:
         self.stop_requested = True
@@ -108,9 +108,9 @@ def run_child(pipe: Connection, function: str, arguments: tuple[Any, ...]) -> No
     # Results go to the launcher's stdout; whatever the user's code prints must not mix with them.
     os.dup2(2, 1)
     sys.stdout = sys.stderr
-    launcher = Launcher(pipe)
+    launcher = LauncherPipe(pipe)
     module, _, name = function.partition(":")
     try:
-        launcher.exit(Finished(getattr(importlib.import_module(module), name)(launcher, *arguments)))
+        launcher.exit(TaskFinished(getattr(importlib.import_module(module), name)(launcher, *arguments)))
     except BaseException as error:
         launcher.exit(explain(error))

@@ -33,7 +33,7 @@ from autostage.api.documents.reports import (
 from autostage.api.errors import UserError
 from autostage.runtime.host.cores import CoreShare, core_shares
 from autostage.runtime.launcher.native_output import NativeOutput, redirect_native_output
-from autostage.runtime.launcher.stall import Alive, StallClock
+from autostage.runtime.launcher.stall import StallClock, StillWorking
 from autostage.runtime.topology.visible import ordered_gpus
 
 Observer = Callable[[Progress | str], None]
@@ -56,22 +56,22 @@ _Task = tuple[str, tuple[Any, ...]]
 
 
 @dataclass
-class Finished:
+class TaskFinished:
     result: Any
 
 
 @dataclass
-class Saved:
+class CheckpointSaved:
     """The newest checkpoint is of this step."""
 
     step: int
 
 
-class Serving:
+class AggregatorReady:
     """An aggregator has joined its ranks."""
 
 
-MeasurementObserver = Callable[[Measurements | Saved], None]
+MeasurementObserver = Callable[[Measurements | CheckpointSaved], None]
 
 
 @dataclass
@@ -241,22 +241,22 @@ def _supervise(
                 for pipe, child in list(running.items()):
                     child.output.relay()
                     for event in _events(pipe, child.name, child.process):
-                        if isinstance(event, Measurements | Saved):
+                        if isinstance(event, Measurements | CheckpointSaved):
                             measured(event)
                             continue
-                        if isinstance(event, Serving):
+                        if isinstance(event, AggregatorReady):
                             training |= clock is None
                             continue
                         if clock:
                             clock.moved(event.step_seconds if isinstance(event, Progress) else 0)
-                        if isinstance(event, Alive):
+                        if isinstance(event, StillWorking):
                             continue
                         if isinstance(event, Progress | str):
                             training |= isinstance(event, Progress)
                             observe(event)
                             continue
                         _end(running.pop(pipe))
-                        if isinstance(event, Finished):
+                        if isinstance(event, TaskFinished):
                             results.append(event.result)
                         else:
                             event = _attributed(child.name, child.output.explain(event))
@@ -289,7 +289,7 @@ def _events(pipe: Connection, name: str, process: Any) -> Iterator[Any]:
         while pipe.poll():
             event = pipe.recv()
             yield event
-            if isinstance(event, Finished | UserError):
+            if isinstance(event, TaskFinished | UserError):
                 return
         if alive:
             return

@@ -12,7 +12,7 @@ _LONGEST_LOOK_SECONDS = 2.0
 """More time between two looks means that the launcher itself was paused."""
 
 
-class Alive:
+class StillWorking:
     """From a rank that is working, but not on a step."""
 
 

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.outside_seeds import may_seed_from_outside
 from autostage.runtime.data.samples import Samples
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.identity.samples import probe
 
 Part = TypeVar("Part")
@@ -24,16 +24,16 @@ _HOST = torch.device("cpu")
 class OneReader:
     """Rank 0 reads, and hands each rank of the first stage the part of its replica."""
 
-    def __init__(self, groups: Groups) -> None:
-        plan = self._plan = groups.plan
-        self.reads = groups.rank == 0
-        self._group = groups.own([list(range(plan.replicas * plan.tensor))], "gloo")
+    def __init__(self, parallel: ParallelContext) -> None:
+        plan = self._plan = parallel.plan
+        self.reads = parallel.rank == 0
+        self._group = parallel.new_group([list(range(plan.replicas * plan.tensor))], "gloo")
 
     @classmethod
-    def if_needed(cls, groups: Groups, samples: Samples) -> "OneReader | None":
+    def if_needed(cls, parallel: ParallelContext, samples: Samples) -> "OneReader | None":
         """Every rank calls this, before it has read on to its position."""
-        plan = groups.plan
-        return cls(groups) if plan.replicas * plan.tensor > 1 and _may_differ(samples, groups) else None
+        plan = parallel.plan
+        return cls(parallel) if plan.replicas * plan.tensor > 1 and _may_differ(samples, parallel) else None
 
     def share(self, rounds: Iterator[list[Part]]) -> Generator[Part, None, None]:
         """A round has a part for each replica. Only the rank that `reads` takes any from `rounds`."""
@@ -53,16 +53,16 @@ def detached(batch: Batch) -> Batch:
     return batch.to(_HOST)
 
 
-def _may_differ(samples: Samples, groups: Groups) -> bool:
+def _may_differ(samples: Samples, parallel: ParallelContext) -> bool:
     """Noise within the samples counts too, since it could hide another order."""
     own = None
-    if not groups.stage:
+    if not parallel.stage:
         found = probe(samples, samples.dataset, ())
         own = found, "", False  # Read by position, a replica's generators only make its own noise.
-        if groups.plan.tensor > 1 or samples.sequential:
+        if parallel.plan.tensor > 1 or samples.sequential:
             own = found, samples.generator_digest, may_seed_from_outside(samples)
-    everyone: list[Any] = [None] * groups.plan.devices
-    dist.all_gather_object(everyone, own, groups.host)
+    everyone: list[Any] = [None] * parallel.plan.devices
+    dist.all_gather_object(everyone, own, parallel.host_group)
     (first, generators, _), *_ = looks = [each for each in everyone if each is not None]
     return any(
         is_suspect or digest != generators or found.length != first.length or not first.has_samples_of(found)

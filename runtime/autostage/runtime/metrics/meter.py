@@ -10,11 +10,11 @@ import torch.distributed as dist
 
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.measurements import Measurements, StageMeasurement
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.metrics.device import PeakMemory, cpu_flops_per_second
 from autostage.runtime.metrics.loss_curve import LossCurve
-from autostage.runtime.timing.clock import Activity, Segment
-from autostage.runtime.timing.timeline import Lap, Timelines, lap_of
+from autostage.runtime.timing.clock import Activity, Interval
+from autostage.runtime.timing.timeline import PipelineTimelines, StepTimeline, timeline_of
 
 _WARM_UP_STEPS = 2
 """The second lap holds the first update, which makes the optimizer's state."""
@@ -36,41 +36,41 @@ class _Period(NamedTuple):
     """By stage and field: the sum over the steps, and the mean over the stage's ranks."""
 
 
-class Meter:
+class StepMeter:
     def __init__(
         self,
         assignment: Assignment,
-        groups: Groups,
+        parallel: ParallelContext,
         weights: Iterable[torch.Tensor],
         publish: Callable[[Measurements], None],
     ) -> None:
-        self._assignment, self._groups, self._publish = assignment, groups, publish
-        precision, on_cpu = assignment.spec.training.precision, groups.device.type == "cpu"
+        self._assignment, self._parallel, self._publish = assignment, parallel, publish
+        precision, on_cpu = assignment.spec.training.precision, parallel.device.type == "cpu"
         self._own_peak = cpu_flops_per_second(precision) if on_cpu else 0.0
-        self._memory, self._timelines = PeakMemory(groups.device, weights), Timelines(groups.plan)
+        self._memory, self._pipeline = PeakMemory(parallel.device, weights), PipelineTimelines(parallel.plan)
         self.losses = LossCurve()
-        self._laps, self._due_at = 0, 0.0
+        self._steps_seen, self._due_at = 0, 0.0
         self._start_over()
 
     @property
     def due(self) -> bool:
-        return self._laps >= _WARM_UP_STEPS and time.perf_counter() > self._due_at
+        return self._steps_seen >= _WARM_UP_STEPS and time.perf_counter() > self._due_at
 
-    def add(self, segments: Sequence[Segment], step: int, loss: float, publish: bool) -> None:
+    def add(self, intervals: Sequence[Interval], step: int, loss: float, publish: bool) -> None:
         """All ranks must agree on `publish`."""
-        if self._laps <= _WARM_UP_STEPS:
+        if self._steps_seen <= _WARM_UP_STEPS:
             self._start_over()
-        self._laps += 1
+        self._steps_seen += 1
         self._steps.append(row := [0.0] * len(_COLUMN))
-        for activity, _, seconds in segments:
+        for activity, _, seconds in intervals:
             row[_COLUMN[activity]] += seconds
         self.losses.add(step, loss)
         if publish:
             began = time.perf_counter()
-            with self._groups.clock.doing(Activity.IDLE):
-                self._publish(self._measure(self._all_laps(lap_of(segments)), step))
+            with self._parallel.clock.doing(Activity.IDLE):
+                self._publish(self._measure(self._gather_timelines(timeline_of(intervals)), step))
             ended = time.perf_counter()
-            pause = (ended - began) * _PERIOD_OVER_COST if self._laps > _WARM_UP_STEPS + 1 else 0
+            pause = (ended - began) * _PERIOD_OVER_COST if self._steps_seen > _WARM_UP_STEPS + 1 else 0
             self._due_at = ended + min(max(_PERIOD_SECONDS, pause), 60)
 
     def _start_over(self) -> None:
@@ -78,20 +78,22 @@ class Meter:
         self._periods: deque[_Period] = deque(maxlen=_PERIODS)
         self._all = _Period(0, torch.zeros(()))
 
-    def _all_laps(self, own: Lap) -> list[Lap]:
-        laps: list[Any] = [own] * len(self._groups.plan.stages)
-        if len(laps) > 1:
-            dist.all_gather_object(laps, own, self._groups.host_pipeline)
-        return laps
+    def _gather_timelines(self, own: StepTimeline) -> list[StepTimeline]:
+        timelines: list[Any] = [own] * len(self._parallel.plan.stages)
+        if len(timelines) > 1:
+            dist.all_gather_object(timelines, own, self._parallel.host_pipeline_group)
+        return timelines
 
-    def _own_seconds(self, laps: Sequence[Lap]) -> torch.Tensor:
+    def _own_seconds(self, timelines: Sequence[StepTimeline]) -> torch.Tensor:
         """The period's sums, with each wait put down to its cause."""
         steps = torch.tensor(self._steps, dtype=torch.float64)
         seconds = steps.sum(0)
         waits = seconds[[_COMMUNICATION, _IDLE, _DATA_WAIT, _RECEIVE]].sum()
         collectives, seconds[_DATA_WAIT] = self._shared_waits(steps)
-        in_lap = sum(stop - start for start, stop in self._timelines.transfers(laps, self._groups.stage))
-        seconds[_COMMUNICATION] = collectives + min(in_lap * len(steps), float(seconds[_RECEIVE]))
+        in_step = sum(
+            stop - start for start, stop in self._pipeline.transfers(timelines, self._parallel.stage)
+        )
+        seconds[_COMMUNICATION] = collectives + min(in_step * len(steps), float(seconds[_RECEIVE]))
         seconds[_IDLE] = waits - seconds[_COMMUNICATION] - seconds[_DATA_WAIT]
         return seconds[: len(_COLUMNS)]
 
@@ -101,25 +103,27 @@ class Meter:
         Only the rank that comes last to a collective waits for the links alone; the others also wait for
         that rank. And a step has its data only when the slowest replica has.
         """
-        groups, stages = self._groups, len(self._groups.plan.stages)
+        parallel, stages = self._parallel, len(self._parallel.plan.stages)
         collectives = steps[:, _COMMUNICATION] + (steps[:, _IDLE] if stages == 1 else 0)
         least = torch.full((stages, 2, len(steps)), torch.inf, dtype=torch.float64)
-        least[groups.stage] = torch.stack([collectives * (groups.plan.devices > 1), -steps[:, _DATA_WAIT]])
-        if groups.plan.devices > stages:
-            dist.all_reduce(least, dist.ReduceOp.MIN, groups.host)
-        return least[groups.stage].sum(1).abs().tolist()
+        least[parallel.stage] = torch.stack(
+            [collectives * (parallel.plan.devices > 1), -steps[:, _DATA_WAIT]]
+        )
+        if parallel.plan.devices > stages:
+            dist.all_reduce(least, dist.ReduceOp.MIN, parallel.host_group)
+        return least[parallel.stage].sum(1).abs().tolist()
 
-    def _measure(self, laps: Sequence[Lap], step: int) -> Measurements:
-        groups, plan = self._groups, self._groups.plan
+    def _measure(self, timelines: Sequence[StepTimeline], step: int) -> Measurements:
+        parallel, plan = self._parallel, self._parallel.plan
         table = torch.zeros(plan.devices, len(_FIELDS) + 2, dtype=torch.float64)
-        own = [*self._own_seconds(laps).tolist(), self._memory.bytes(), self._own_peak]
-        table[groups.rank] = torch.tensor(own, dtype=torch.float64)
+        own = [*self._own_seconds(timelines).tolist(), self._memory.bytes(), self._own_peak]
+        table[parallel.rank] = torch.tensor(own, dtype=torch.float64)
         if plan.devices > 1:
-            dist.all_reduce(table, group=groups.host)
+            dist.all_reduce(table, group=parallel.host_group)
         means = self._means(table[:, :-2].unflatten(0, (len(plan.stages), -1)).mean(1))
         step_seconds = float(means.sum(1).mean())
         peak = float(table[:, -1].sum()) or plan.peak_flops_per_second
-        timelines = self._timelines.spans(laps) if groups.rank == 0 else [[] for _ in laps]
+        spans_by_stage = self._pipeline.spans(timelines) if parallel.rank == 0 else [[] for _ in timelines]
         return Measurements(
             fingerprint=plan.fingerprint,
             attempt=self._assignment.attempt,
@@ -130,10 +134,10 @@ class Meter:
             peak_flops_ratio=plan.step_flops / step_seconds / peak if plan.step_flops and peak else None,
             stages=[
                 StageMeasurement(timeline=timeline, **dict(zip(_FIELDS, row, strict=True)))
-                for row, timeline in zip(means.clamp(min=0).tolist(), timelines, strict=True)
+                for row, timeline in zip(means.clamp(min=0).tolist(), spans_by_stage, strict=True)
             ],
             memory_bytes=table[:, -2].long().tolist(),
-            losses=self.losses.points if groups.rank == 0 else [],
+            losses=self.losses.points if parallel.rank == 0 else [],
         )
 
     def _means(self, seconds: torch.Tensor) -> torch.Tensor:

@@ -5,26 +5,26 @@ from collections.abc import Iterable, Sequence
 from statistics import median
 
 from autostage.api.documents.reports import MAX_STAGES
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.timing.clock import Activity, Segment
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.timing.clock import Activity, Interval
 
 _FEWEST_STEPS, _MOST_STEPS = 7, 15
 _BUSY = Activity.COMPUTE, Activity.COMMUNICATION
 
 
 class StageTimes:
-    def __init__(self, groups: Groups) -> None:
-        self._groups = groups
+    def __init__(self, parallel: ParallelContext) -> None:
+        self._parallel = parallel
         self._steps: deque[Sequence[float]] = deque(maxlen=_MOST_STEPS)
 
-    def own_terms(self, segments: Iterable[Segment]) -> list[float]:
+    def own_terms(self, intervals: Iterable[Interval]) -> list[float]:
         """Summed over all ranks, these are each stage's mean seconds in its passes and its update."""
-        plan = self._groups.plan
+        plan = self._parallel.plan
         if not 1 < len(plan.stages) <= MAX_STAGES:
             return []
-        seconds = sum(seconds for activity, label, seconds in segments if label and activity in _BUSY)
+        seconds = sum(seconds for activity, label, seconds in intervals if label and activity in _BUSY)
         seconds /= plan.replicas * plan.tensor
-        return [seconds * (stage == self._groups.stage) for stage in range(len(plan.stages))]
+        return [seconds * (stage == self._parallel.stage) for stage in range(len(plan.stages))]
 
     def add(self, sums: Sequence[float]) -> None:
         self._steps.append(sums)

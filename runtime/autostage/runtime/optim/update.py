@@ -9,7 +9,7 @@ from torch import nn
 
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.samples import training_samples
-from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.optim.factory import (
     build_optimizer,
     needs_closure,
@@ -30,12 +30,12 @@ Gradients = Callable[[], tuple[float, float]]
 
 class Update:
     def __init__(
-        self, training: Training, settings: TrainingSettings, model: nn.Module, share: Share
+        self, training: Training, settings: TrainingSettings, model: nn.Module, local: LocalState
     ) -> None:
-        self._settings, self._share, own = settings, share, share.parameters
+        self._settings, self._local, own = settings, local, local.parameters
         relink([training.optimizer, training.scheduler, training.loss, training.on_save], model)
         self._seed("optimizer")
-        shapes = {name: whole_shape(share, name) for name in own if name in share.splits}
+        shapes = {name: whole_shape(local, name) for name in own if name in local.splits}
         with watching_values(own.values()) as reads:
             self.optimizer, self.scheduler = build_optimizer(
                 training, dict(model.named_parameters()), own, shapes
@@ -45,7 +45,7 @@ class Update:
         relink([*code_of(self.optimizer), self.scheduler], model)
         prefer_fused(self.optimizer)
         self._needs_closure = needs_closure(self.optimizer)
-        if share.groups.device.type == "cuda" or settings.loader_workers:
+        if local.parallel.device.type == "cuda" or settings.loader_workers:
             running = [*step_hooks(self.optimizer), self.scheduler, training.loss]
             samples = training_samples(training, settings)
             samples.changed_by_training = settings_within_reach(
@@ -95,13 +95,13 @@ class Update:
 
     def _seed(self, *position: object) -> None:
         """The same on every rank, so that replicas stay equal if the update draws random numbers."""
-        seed_device(derive(self._settings.seed, *position), self._share.groups.device)
+        seed_device(derive(self._settings.seed, *position), self._local.parallel.device)
 
     def _clip(self, norm: float) -> None:
         limit = self._settings.max_grad_norm
         if limit and (factor := limit / (norm + 1e-6)) < 1:
-            self._share.scale_gradients(factor)
+            self._local.scale_gradients(factor)
 
     def _drop_gradients(self) -> None:
-        for parameter in self._share.parameters.values():
+        for parameter in self._local.parameters.values():
             parameter.grad = None

@@ -12,14 +12,14 @@ from typing import Any, ClassVar
 from autostage.api.base import Versioned
 from autostage.api.errors import UserError
 from autostage.runtime.output.folder import OutputFolder, partials, remove_folder, write_atomically
-from autostage.runtime.output.identity import Identity
+from autostage.runtime.output.identity import RunIdentity
 
 _MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _OUR_FILE = re.compile(r"checkpoint\.json|index\.json|rank-\d+\.tensors|\.metadata|__\d+_0\.distcp")
 
 
-class Checkpoint(Versioned):
+class CheckpointManifest(Versioned):
     """`checkpoint.json`, written last. From version 2 on it also has the `sha256` of its other fields."""
 
     READS: ClassVar[tuple[int, ...]] = (1, 2)
@@ -36,7 +36,7 @@ class Checkpoint(Versioned):
     model_class: str
     optimizer_class: str
     attempt: int
-    identity: Identity | None = None
+    identity: RunIdentity | None = None
     """Of the job that saved it. Version 1 has none."""
     files: dict[str, int] = {}
     """Sizes in bytes."""
@@ -56,24 +56,24 @@ def committed(folder: OutputFolder) -> list[Path]:
     return sorted(filter(_is_ours, _named_like_ours(folder)), key=step_of)
 
 
-def in_the_way(folder: OutputFolder) -> list[Path]:
+def name_clashes(folder: OutputFolder) -> list[Path]:
     """The user's own folders that have a checkpoint's name."""
     return [p for p in _named_like_ours(folder) if not _is_ours(p) and (p.is_file() or any(p.iterdir()))]
 
 
-def write_manifest(path: Path, checkpoint: Checkpoint) -> None:
+def write_manifest(path: Path, checkpoint: CheckpointManifest) -> None:
     document = checkpoint.model_dump(mode="json")
     write_atomically(path / _MANIFEST, json.dumps({**document, "sha256": _digest(document)}, indent=2))
 
 
-def read_manifest(path: Path) -> Checkpoint:
+def read_manifest(path: Path) -> CheckpointManifest:
     """Raises ValueError or OSError if it is damaged, or if a file that it lists is missing or cut short."""
     text = (path / _MANIFEST).read_bytes()
     try:
         document = json.loads(text)
         if not isinstance(document, dict) or not isinstance(document.get("version"), int):
             raise ValueError
-        checkpoint = Checkpoint.from_json(text)
+        checkpoint = CheckpointManifest.from_json(text)
     except ValueError:
         raise ValueError(f"{_MANIFEST} is not a checkpoint's manifest") from None
     if checkpoint.version > 1 and document.pop("sha256", None) != _digest(document):
@@ -84,7 +84,7 @@ def read_manifest(path: Path) -> Checkpoint:
     return checkpoint
 
 
-def newest_manifest(folder: OutputFolder) -> Checkpoint | None:
+def newest_manifest(folder: OutputFolder) -> CheckpointManifest | None:
     for path in reversed(committed(folder)):
         with suppress(OSError, ValueError):
             return read_manifest(path)
@@ -114,7 +114,7 @@ def remove_checkpoint(folder: OutputFolder, path: Path, advance: Callable[[], No
         advance()
 
 
-def tidy(folder: OutputFolder, step: int, advance: Callable[[], None]) -> None:
+def clean_up(folder: OutputFolder, step: int, advance: Callable[[], None]) -> None:
     """Removes what killed attempts left half written, and sets damaged checkpoints after `step` aside."""
     for path in partials(folder.checkpoints, r"step-\d+"):
         remove_folder(path, advance)

@@ -23,7 +23,7 @@ from autostage.api.documents.output_files import (
 from autostage.api.documents.plan import Plan
 from autostage.api.documents.profile import Profile
 from autostage.api.errors import UserError
-from autostage.runtime.output.identity import Identity
+from autostage.runtime.output.identity import RunIdentity
 
 RUN_FILE = "run.json"
 REPORTS: dict[str, type[Versioned]] = {
@@ -46,20 +46,20 @@ _SPLIT: Any = {
 """Measurements hold for any plan that agrees in these."""
 
 
-class Owner(Versioned):
+class FolderOwner(Versioned):
     """The attempt that may write to a folder."""
 
     run_id: str
     attempt: int
 
 
-class RunRecord(Owner):
+class RunRecord(FolderOwner):
     """`run.json`."""
 
     READS: ClassVar[tuple[int, ...]] = (1, 2)
 
     version: int = 2
-    identity: Identity | None = None
+    identity: RunIdentity | None = None
     first_step: int = 0
     """The step after which the job with this `run_id` began."""
     foreign: list[str] = []
@@ -123,7 +123,7 @@ def remove_folder(path: Path, advance: Callable[[], None]) -> None:
 class OutputFolder:
     """All ranks use its paths; only rank 0 calls the methods that write."""
 
-    def __init__(self, root: str, owner: Owner) -> None:
+    def __init__(self, root: str, owner: FolderOwner) -> None:
         self.root, self.owner = Path(root), owner
         self.checkpoints, self.model = self.root / "checkpoints", self.root / "model"
         self.compiled = self.root / "compiled"
@@ -132,7 +132,7 @@ class OutputFolder:
     @classmethod
     def of(cls, assignment: Assignment) -> "OutputFolder":
         assert assignment.output_dir is not None
-        return cls(assignment.output_dir, Owner(run_id=assignment.run_id, attempt=assignment.attempt))
+        return cls(assignment.output_dir, FolderOwner(run_id=assignment.run_id, attempt=assignment.attempt))
 
     def partial(self, parent: Path, name: str) -> Path:
         """Where `name` is written until it is complete. A superseded attempt cannot collide with it."""
@@ -153,7 +153,7 @@ class OutputFolder:
         there = (name for name in REPORTS if os.path.lexists(self.root / name))
         return [name for name in there if name in known or not _is_report(self.root / name)]
 
-    def claim(self, plan: Plan, step: int, identity: Identity | None = None) -> RunRecord:
+    def claim(self, plan: Plan, step: int, identity: RunIdentity | None = None) -> RunRecord:
         """Takes the folder over for a run that goes on after `step`."""
         self.check_not_superseded()
         previous, foreign = self.record(), self.foreign_reports(holds_run=step > 0)
@@ -225,10 +225,10 @@ class OutputFolder:
             return False
         return stored.model_dump(include=_SPLIT) == plan.model_dump(include=_SPLIT)
 
-    def _is_same_job(self, other: Owner) -> bool:
+    def _is_same_job(self, other: FolderOwner) -> bool:
         return other.run_id == self.owner.run_id
 
-    def _superseded(self, by: Owner) -> UserError:
+    def _superseded(self, by: FolderOwner) -> UserError:
         who = f"attempt {by.attempt} of this job" if by.run_id == self.owner.run_id else "another job"
         return UserError(f"{who} has taken over {self.root}; give each job its own output.path", "Superseded")
 

@@ -47,7 +47,7 @@ class DataProbe(Contract):
         )
 
 
-class Identity(Contract):
+class RunIdentity(Contract):
     entrypoint: str
     params: dict[str, Any]
     settings: dict[str, Any]
@@ -61,7 +61,7 @@ class Identity(Contract):
     optimizer: dict[str, str]
     """Its class and settings, which may come from a file or the environment. Empty if they are unknown."""
 
-    def differences(self, now: "Identity") -> list[str]:
+    def differences(self, now: "RunIdentity") -> list[str]:
         """All but those in the values of samples, which may be noise; see `changed_samples`."""
         found = _changed("", {"entrypoint": self.entrypoint}, {"entrypoint": now.entrypoint})
         found += _changed("params.", self.params, now.params)
@@ -82,7 +82,7 @@ class Identity(Contract):
                 found.append(f"the length of Training.{name} was {length} and is {probe.length}")
         return found
 
-    def changed_samples(self, now: "Identity") -> list[str]:
+    def changed_samples(self, now: "RunIdentity") -> list[str]:
         """The data sets of the same length that hold something else."""
         both = ((name, self.data[name], probe) for name, probe in now.data.items() if name in self.data)
         return [name for name, old, new in both if old.length == new.length and not old.has_samples_of(new)]

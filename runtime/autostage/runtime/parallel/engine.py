@@ -16,19 +16,19 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.compile.speedups import Speedups
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
-from autostage.runtime.distributed.local_state import Share
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.division.exchange.batch_norm import make_sync_batch_norm_plain
 from autostage.runtime.tracer.trace import capture
 from autostage.runtime.training import Training
 
 
 @dataclass
-class Setup:
+class EngineSetup:
     training: Training
     spec: JobSpec
     layout: Layout
-    groups: Groups
+    parallel: ParallelContext
     speedups: Speedups | None = None
 
     def __post_init__(self) -> None:
@@ -38,7 +38,7 @@ class Setup:
         """The program that the plan was made for."""
         try:
             program, _ = capture(Tracer.of_job(self.training, model, self.layout, self.spec), self.spec)
-            if program.fingerprint == self.groups.plan.fingerprint:
+            if program.fingerprint == self.parallel.plan.fingerprint:
                 return self._in_planned_order(program)
             cause = "its ops differ"
         except Uncapturable as reason:
@@ -50,7 +50,7 @@ class Setup:
         )
 
     def _in_planned_order(self, program: Program) -> Program:
-        plan = self.groups.plan
+        plan = self.parallel.plan
         if not plan.op_order and not plan.branched:
             return program
         order = plan.op_order or range(len(program.ops))
@@ -64,12 +64,12 @@ class Setup:
 
 class Engine(Protocol):
     model: nn.Module
-    """The user's model. Weights that are not in `share` may be hollow."""
+    """The user's model. Weights that are not in `local` may be hollow."""
     identity: str
     """See `model_identity`."""
-    share: Share
+    local: LocalState
 
-    def rehearse(self, microbatches: list[Batch] | None) -> None:
+    def warm_up(self, microbatches: list[Batch] | None) -> None:
         """Has the speedups' code made. It changes no weight, buffer or gradient, but draws random numbers."""
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:

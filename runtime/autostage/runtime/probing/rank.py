@@ -13,7 +13,7 @@ from autostage.api.errors import UserError
 from autostage.api.probe import Finding, ProbeAssignment, ProbeResult, Trial
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.host.cores import CoreShare, take_cores
-from autostage.runtime.launcher.child import Launcher
+from autostage.runtime.launcher.child import LauncherPipe
 from autostage.runtime.probing.sampling import trials_of
 from autostage.runtime.probing.timing import run_trial
 from autostage.runtime.user_code.frames import summary
@@ -22,7 +22,7 @@ _PATIENCE_SECONDS = 60
 
 
 def probe_rank(
-    launcher: Launcher,
+    launcher: LauncherPipe,
     assignment: ProbeAssignment,
     rank: int,
     local_rank: int,

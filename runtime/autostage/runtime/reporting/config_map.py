@@ -18,7 +18,7 @@ from autostage.runtime.output.folder import store_report
 _REPORT_SECONDS = 2.0
 
 
-class Reporter:
+class ReportConfigMap:
     def __init__(self, target: ReportTarget) -> None:
         self._target = target
         self._path = f"/api/v1/namespaces/{target.namespace}/configmaps/{target.name}"
@@ -50,7 +50,7 @@ class Reporter:
 class ProgressReporter:
     """Sends the latest progress every few seconds. Training never waits for the API server."""
 
-    def __init__(self, reporter: Reporter, output: Path | None = None) -> None:
+    def __init__(self, reporter: ReportConfigMap, output: Path | None = None) -> None:
         self._reporter, self._lacks_graph = reporter, output
         self.measurements: Measurements | None = None
         """The latest. They go with the next progress."""

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.measurements import Measurements
 from autostage.api.documents.reports import Progress
-from autostage.runtime.launcher.launcher import Saved
+from autostage.runtime.launcher.launcher import CheckpointSaved
 
 _HELP = {
     "training_step": "The latest finished step.",
@@ -45,7 +45,7 @@ class PodMetrics:
         self._set(target_steps=settings.steps, predicted_step_seconds=plan.step_seconds)
         self._gauge("training_last_step_timestamp_seconds").set_to_current_time()
         if assignment.output_dir:
-            self.measured(Saved(0))
+            self.measured(CheckpointSaved(0))
         for index in self._stages:
             stage = plan.stages[index]
             compute = stage.busy_seconds if stage.compute_seconds is None else stage.compute_seconds
@@ -60,8 +60,8 @@ class PodMetrics:
             self._set(step_seconds=progress.step_seconds)
             self._samples.inc(self._batch_size)
 
-    def measured(self, event: Measurements | Saved) -> None:
-        if isinstance(event, Saved):
+    def measured(self, event: Measurements | CheckpointSaved) -> None:
+        if isinstance(event, CheckpointSaved):
             self._set(checkpoint_step=event.step)
             self._gauge("training_checkpoint_timestamp_seconds").set_to_current_time()
             return

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from autostage.runtime.tensor_io.copies import as_bytes
+from autostage.runtime.tensor_io.replicated import as_bytes
 
 MODULUS = 2**64
 _WORDS = {1: np.uint8, 2: np.uint16, 4: np.uint32}

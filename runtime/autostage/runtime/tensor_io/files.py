@@ -14,7 +14,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import torch
 
-from autostage.runtime.tensor_io.copies import as_bytes
+from autostage.runtime.tensor_io.replicated import as_bytes
 
 _STEP_BYTES = 2**20
 _SYNC_BYTES = 2**25

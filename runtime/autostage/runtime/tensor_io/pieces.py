@@ -8,11 +8,11 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 from autostage.runtime.capture.analysis.tensor_blocks import Split
-from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.local_state import LocalState
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class TensorPiece:
     """A rectangular part of a whole tensor."""
 
     key: str
@@ -22,17 +22,17 @@ class Piece:
     """A view of the rank's own tensor, so writing to it changes that tensor."""
 
     @classmethod
-    def whole(cls, key: str, tensor: torch.Tensor) -> "Piece":
+    def whole(cls, key: str, tensor: torch.Tensor) -> "TensorPiece":
         return cls(key, tuple(tensor.shape), (0,) * tensor.ndim, tensor.detach())
 
     def within(self, whole: torch.Tensor) -> torch.Tensor:
         return narrowed(whole, self.offsets, self.values.shape)
 
-    def narrow(self, dimension: int, start: int, length: int) -> "Piece":
+    def narrow(self, dimension: int, start: int, length: int) -> "TensorPiece":
         offsets = _with(self.offsets, dimension, self.offsets[dimension] + start)
         return replace(self, offsets=offsets, values=self.values.narrow(dimension, start, length))
 
-    def cut(self, start: int, stop: int, dimension: int = 0) -> Iterator["Piece"]:
+    def cut(self, start: int, stop: int, dimension: int = 0) -> Iterator["TensorPiece"]:
         """The pieces that cover a range of this one's elements, counted in row-major order."""
         if (start, stop) == (0, self.values.numel()):
             yield self
@@ -58,40 +58,42 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def take_shard(whole: torch.Tensor, split: Split, shard: int, degree: int) -> torch.Tensor:
+def tensor_parallel_slice(whole: torch.Tensor, split: Split, shard: int, degree: int) -> torch.Tensor:
     dimension = split.dimension
     runs = whole.unflatten(dimension, (split.groups, degree, -1)).select(dimension + 1, shard)
     return runs.clone(memory_format=torch.contiguous_format).flatten(dimension, dimension + 1)
 
 
-def whole_shape(share: Share, name: str) -> tuple[int, ...]:
-    shape = tuple(share.tensors[name].shape)
-    if split := share.splits.get(name):
-        return _with(shape, split.dimension, shape[split.dimension] * share.groups.plan.tensor)
+def whole_shape(local: LocalState, name: str) -> tuple[int, ...]:
+    shape = tuple(local.tensors[name].shape)
+    if split := local.splits.get(name):
+        return _with(shape, split.dimension, shape[split.dimension] * local.parallel.plan.tensor)
     return shape
 
 
-def pieces_of(share: Share, name: str, key: str, tensor: torch.Tensor) -> list[Piece]:
+def pieces_of(local: LocalState, name: str, key: str, tensor: torch.Tensor) -> list[TensorPiece]:
     """For the share's tensor of that name, or for one that is sharded like it, such as its momentum."""
-    held, offsets = share.tensors[name], [0] * tensor.ndim
+    held, offsets = local.tensors[name], [0] * tensor.ndim
     if isinstance(held, DTensor):
         mesh = held.device_mesh
         for axis, placement in enumerate(held.placements):
             if isinstance(placement, Shard):
                 size = held.shape[placement.dim]
                 offsets[placement.dim] = min(mesh.get_local_rank(axis) * -(-size // mesh.size(axis)), size)
-    piece = Piece(key, whole_shape(share, name), tuple(offsets), local_tensor(tensor))
+    piece = TensorPiece(key, whole_shape(local, name), tuple(offsets), local_tensor(tensor))
     if not piece.values.numel():
         return [] if held.numel() else [piece]
-    if name not in share.splits:
+    if name not in local.splits:
         return [piece]
     # FSDP's shard is a part of the tensor shard, which has one run in each group of the whole.
-    (dimension, runs), pieces = share.splits[name], []
+    (dimension, runs), pieces = local.splits[name], []
     length, first = held.shape[dimension] // runs, offsets[dimension]
     for run in range(runs):
         start, stop = max(run * length, first), min((run + 1) * length, first + piece.values.shape[dimension])
         if start < stop:
-            offset = (run * share.groups.plan.tensor + share.groups.shard) * length + start - run * length
+            offset = (
+                (run * local.parallel.plan.tensor + local.parallel.tensor) * length + start - run * length
+            )
             part = piece.narrow(dimension, start - first, stop - start)
             pieces.append(replace(part, offsets=_with(part.offsets, dimension, offset)))
     return pieces

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 
 ROUND_SECONDS = 0.25
 
@@ -19,8 +19,8 @@ class SharedProgress:
     A round in which any rank has advanced ticks on all. Work that hangs stops the ticks.
     """
 
-    def __init__(self, groups: Groups, tick: Callable[[], None]) -> None:
-        self._groups, self._tick = groups, tick
+    def __init__(self, parallel: ParallelContext, tick: Callable[[], None]) -> None:
+        self._parallel, self._tick = parallel, tick
         self._advances = self._reported = 0
         self.advanced_at = time.monotonic()
         self.working: list[int] = []
@@ -50,12 +50,12 @@ class SharedProgress:
                 self._round(working=True)
 
     def _round(self, working: bool) -> None:
-        groups, advances = self._groups, self._advances
-        notes = torch.zeros(groups.plan.devices + 1, dtype=torch.int32)
-        notes[groups.rank], notes[-1] = working, advances > self._reported
+        parallel, advances = self._parallel, self._advances
+        notes = torch.zeros(parallel.plan.devices + 1, dtype=torch.int32)
+        notes[parallel.rank], notes[-1] = working, advances > self._reported
         self._reported = advances
-        if groups.plan.devices > 1:
-            dist.all_reduce(notes, group=groups.storage)
+        if parallel.plan.devices > 1:
+            dist.all_reduce(notes, group=parallel.io_group)
         *flags, advanced = notes.tolist()
         self.working = [rank for rank, flag in enumerate(flags) if flag]
         if advanced:

@@ -28,14 +28,14 @@ class Activity(IntEnum):
     """No part of a step."""
 
 
-class Segment(NamedTuple):
+class Interval(NamedTuple):
     activity: Activity
     label: str
     """The pass or the update that it is part of, or that it waits to start."""
     seconds: float
 
 
-class Clock:
+class ActivityClock:
     """Time that nothing claims is compute."""
 
     def __init__(self, device: torch.device) -> None:
@@ -66,15 +66,15 @@ class Clock:
             stack.enter_context(output.register_hook(lambda _: after_backward(begin_to_wait)))
             yield
 
-    def take(self) -> list[Segment]:
+    def take(self) -> list[Interval]:
         """All since the last call. It waits for the GPU to get there."""
         self._mark(*self._marks[-1][:2])
         marks, self._marks = self._marks, self._marks[-1:]
         if self._stream is None:
-            return [Segment(*one[:2], other[2] - one[2]) for one, other in pairwise(marks)]
+            return [Interval(*one[:2], other[2] - one[2]) for one, other in pairwise(marks)]
         marks[-1][2].synchronize()
         self._spare_events += [event for _, _, event in marks[:-1]]
-        return [Segment(*one[:2], one[2].elapsed_time(other[2]) / 1000) for one, other in pairwise(marks)]
+        return [Interval(*one[:2], one[2].elapsed_time(other[2]) / 1000) for one, other in pairwise(marks)]
 
     def _mark(self, activity: Activity, label: str) -> None:
         if self._stream is None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
 from autostage.api.documents.plan import Plan
 from autostage.api.schedule.transfer_order import Pass, passes_of, sources_of
-from autostage.runtime.timing.clock import Activity, Segment
+from autostage.runtime.timing.clock import Activity, Interval
 
 GRADIENT_SUMS = "gradient sums"
 """Label of the wait for the gradients of weights that several stages hold."""
@@ -19,7 +19,7 @@ GRADIENT_SUMS = "gradient sums"
 _MOST_COMMUNICATION_SPANS = 100
 
 
-class Lap(NamedTuple):
+class StepTimeline(NamedTuple):
     """Of one rank. The pairs are starts and stops, by label."""
 
     work: dict[str, tuple[float, float]]
@@ -28,23 +28,26 @@ class Lap(NamedTuple):
     seconds: float
 
 
-def lap_of(segments: Sequence[Segment]) -> Lap:
-    stops = list(accumulate(segment.seconds for segment in segments))
-    lap, timed = Lap({}, {}, [], stops[-1]), list(zip(segments, [0.0, *stops], stops, strict=False))
+def timeline_of(intervals: Sequence[Interval]) -> StepTimeline:
+    stops = list(accumulate(interval.seconds for interval in intervals))
+    timeline, timed = (
+        StepTimeline({}, {}, [], stops[-1]),
+        list(zip(intervals, [0.0, *stops], stops, strict=False)),
+    )
     for (activity, label, _), start, stop in timed:
-        spans = lap.receives if activity is Activity.RECEIVE else lap.work
+        spans = timeline.receives if activity is Activity.RECEIVE else timeline.work
         if label:
             spans[label] = spans.get(label, (start,))[0], stop
     for communicating, run in groupby(timed, lambda item: item[0].activity is Activity.COMMUNICATION):
         if communicating:
             items = list(run)
-            lap.collectives.append((items[0][1], items[-1][2]))
-    lap.collectives.sort(key=lambda span: span[0] - span[1])
-    del lap.collectives[_MOST_COMMUNICATION_SPANS:]
-    return lap
+            timeline.collectives.append((items[0][1], items[-1][2]))
+    timeline.collectives.sort(key=lambda span: span[0] - span[1])
+    del timeline.collectives[_MOST_COMMUNICATION_SPANS:]
+    return timeline
 
 
-class Timelines:
+class PipelineTimelines:
     """Its methods take the same lap of each stage of one pipeline."""
 
     def __init__(self, plan: Plan) -> None:
@@ -58,28 +61,30 @@ class Timelines:
             for (chunk, forward, batch), step in senders.items()
         }
 
-    def transfers(self, laps: Sequence[Lap], stage: int) -> list[tuple[float, float]]:
+    def transfers(self, timelines: Sequence[StepTimeline], stage: int) -> list[tuple[float, float]]:
         """The parts of a stage's receives in which the data had been made already."""
         found = []
-        for label, (start, stop) in laps[stage].receives.items():
+        for label, (start, stop) in timelines[stage].receives.items():
             if label == GRADIENT_SUMS:
-                made = [lap.receives[label][0] for lap in laps if label in lap.receives]
+                made = [timeline.receives[label][0] for timeline in timelines if label in timeline.receives]
             else:
-                made = [laps[self._stage_of[p.chunk]].work[str(p)][1] for p in self._awaited[label]]
+                made = [timelines[self._stage_of[p.chunk]].work[str(p)][1] for p in self._awaited[label]]
             if made and (ready := max(start, *made)) < stop:
                 found.append((ready, stop))
         return found
 
-    def spans(self, laps: Sequence[Lap]) -> list[list[Span]]:
+    def spans(self, timelines: Sequence[StepTimeline]) -> list[list[Span]]:
         """For each stage, from the wait for data to the update."""
-        origin = min(start for lap in laps for label, (start, _) in lap.work.items() if label != UPDATE)
-        timelines = []
-        for stage, lap in enumerate(laps):
-            waits = [*lap.collectives, *self.transfers(laps, stage)]
+        origin = min(
+            start for timeline in timelines for label, (start, _) in timeline.work.items() if label != UPDATE
+        )
+        spans_by_stage = []
+        for stage, timeline in enumerate(timelines):
+            waits = [*timeline.collectives, *self.transfers(timelines, stage)]
             spans = []
-            for label, (start, stop) in [*lap.work.items(), *((COMMUNICATION, wait) for wait in waits)]:
-                shift = (lap.seconds if label == UPDATE else 0) - origin
+            for label, (start, stop) in [*timeline.work.items(), *((COMMUNICATION, wait) for wait in waits)]:
+                shift = (timeline.seconds if label == UPDATE else 0) - origin
                 if (end := round(stop + shift, 6)) > (begin := round(max(start + shift, 0), 6)):
                     spans.append(Span(label, begin, end))
-            timelines.append(sorted(spans, key=lambda span: span.start))
-        return timelines
+            spans_by_stage.append(sorted(spans, key=lambda span: span.start))
+        return spans_by_stage

@@ -7,7 +7,7 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.export.exporter import checked_loss, gpu_calls, host_autocast
-from autostage.runtime.cuda.host_view import HostView
+from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import blame_user
@@ -28,7 +28,7 @@ def check_forward(training: Training, spec: JobSpec, model: nn.Module, layout: L
         with (
             blame_user("the forward pass"),
             host_autocast(spec.training.precision, spec.devices.type),
-            gpu_calls(spec.devices.type, HostView(tensors_claim_gpu=False)),
+            gpu_calls(spec.devices.type, HostOnlyMode(tensors_claim_gpu=False)),
         ):
             checked_loss(training.compute_loss(model, batch.rebuild()))
     except UserError as error:

@@ -7,7 +7,7 @@ from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.capture.analysis.sharding_units import gathers_blocks_without_graph
 from autostage.runtime.capture.export.autograd_uses import DIFFERENTIATES
 from autostage.runtime.capture.program import Program
-from autostage.runtime.distributed.weight_hooks import has_groups
+from autostage.runtime.distributed.weight_hooks import accumulates_in_groups
 from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks
 
 
@@ -28,7 +28,7 @@ def add_group_limits(graph: Graph, model: nn.Module, settings: TrainingSettings)
 
     Returns why the job may have only one replica, if so.
     """
-    weights = model.named_parameters() if has_groups(settings) else ()
+    weights = model.named_parameters() if accumulates_in_groups(settings) else ()
     hooked = {name: gradient_hooks(weight) for name, weight in weights if has_gradient_hooks(weight)}
     if hooked:
         graph.whole_reason = (

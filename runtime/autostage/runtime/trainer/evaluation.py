@@ -10,7 +10,7 @@ import torch.distributed as dist
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.layout import Layout, probe
 from autostage.runtime.data.samples import Samples, evaluation_samples
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.loader.loader import evaluation_batches, shared_evaluation_batches
 from autostage.runtime.loader.one_reader import OneReader
 from autostage.runtime.parallel.engine import Engine
@@ -22,29 +22,29 @@ def evaluate(
     engine: Engine,
     training: Training,
     settings: TrainingSettings,
-    groups: Groups,
+    parallel: ParallelContext,
     reader: OneReader | None,
     tick: Callable[[], None],
 ) -> float:
     """Returns the mean loss, on every rank."""
-    plan, batches = groups.plan, None
-    seed_device(derive(settings.seed, "evaluation", groups.stage, groups.replica), groups.device)
-    engine.share.copy_buffers_from_first_replica()
-    if groups.stage == 0:
+    plan, batches = parallel.plan, None
+    seed_device(derive(settings.seed, "evaluation", parallel.stage, parallel.replica), parallel.device)
+    engine.local.copy_buffers_from_first_replica()
+    if parallel.stage == 0:
         samples = evaluation_samples(training, settings)
         size = plan.evaluation_batch_size or plan.micro_batch_size
         layout = _sliceable_layout(samples)
         if reader:
             batches = shared_evaluation_batches(reader, samples, layout, size, plan.replicas)
         else:
-            batches = evaluation_batches(samples, layout, size, groups.replica, plan.replicas)
+            batches = evaluation_batches(samples, layout, size, parallel.replica, plan.replicas)
     total = weights = 0.0
     for loss, weight in engine.evaluate(batches):
         total, weights = total + (loss * weight if weight else 0.0), weights + weight
         tick()
     sums = torch.tensor([total, weights], dtype=torch.float64)
     if plan.devices > 1:
-        dist.all_reduce(sums, group=groups.host)
+        dist.all_reduce(sums, group=parallel.host_group)
     total, weights = sums.tolist()
     return total / weights if weights else math.nan
 

@@ -19,17 +19,17 @@ from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.compile.speedups import Speedups
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.samples import all_samples, evaluation_samples
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.identity.job import Job
 from autostage.runtime.loader.loader import shared_training_batches, training_batches
 from autostage.runtime.loader.one_reader import OneReader
-from autostage.runtime.metrics.meter import Meter
+from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
 from autostage.runtime.optim.update import Update
-from autostage.runtime.output.checkpoints import Checkpoint
-from autostage.runtime.parallel.data_parallel.engine import WholeEngine
-from autostage.runtime.parallel.engine import Engine, Setup
+from autostage.runtime.output.checkpoints import CheckpointManifest
+from autostage.runtime.parallel.data_parallel.engine import DataParallelEngine
+from autostage.runtime.parallel.engine import Engine, EngineSetup
 from autostage.runtime.parallel.grad_sync import power_sgd
 from autostage.runtime.parallel.pipeline.engine import PipelineEngine
 from autostage.runtime.timing.clock import Activity
@@ -45,7 +45,7 @@ _SAVE_SECONDS = 600
 
 
 @dataclass
-class Hooks:
+class TrainerCallbacks:
     """How the loop talks to the process around it."""
 
     progress: Callable[[Progress], None]
@@ -57,34 +57,42 @@ class Hooks:
 
 
 class Trainer:
-    def __init__(self, assignment: Assignment, training: Training, groups: Groups, hooks: Hooks) -> None:
-        self._training, self._groups, self._hooks = training, groups, hooks
-        self._settings, plan = assignment.spec.training, groups.plan
+    def __init__(
+        self,
+        assignment: Assignment,
+        training: Training,
+        parallel: ParallelContext,
+        callbacks: TrainerCallbacks,
+    ) -> None:
+        self._training, self._parallel, self._callbacks = training, parallel, callbacks
+        self._settings, plan = assignment.spec.training, parallel.plan
         self._layout = training_layout(training, assignment.spec)
         self._speedups = None
         if plan.compiled or plan.streams:
             varying = bool(self._layout.lengths) or not self._layout.regular
-            speedups = Speedups(groups, self._settings, varying, hooks.tick, hooks.say)
+            speedups = Speedups(parallel, self._settings, varying, callbacks.tick, callbacks.say)
             self._speedups = speedups if speedups.compiler or plan.streams else None
-        setup = Setup(training, assignment.spec, self._layout, groups, self._speedups)
-        self._clock, self._stage_times = groups.clock, StageTimes(groups)
+        setup = EngineSetup(training, assignment.spec, self._layout, parallel, self._speedups)
+        self._clock, self._stage_times = parallel.clock, StageTimes(parallel)
         if plan.sharded:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
         self._storage, self._folder, saved = None, None, None
         if assignment.output_dir is not None:
-            job = None if groups.rank else Job(assignment, training)
-            self._storage = RunStorage(assignment, job, groups, hooks.tick, hooks.say, hooks.saved)
+            job = None if parallel.rank else Job(assignment, training)
+            self._storage = RunStorage(
+                assignment, job, parallel, callbacks.tick, callbacks.say, callbacks.saved
+            )
             self._folder, saved = self._storage.folder, self._storage.newest
         self._reader, self._evaluation_reader = self._choose_readers()
-        initial = InitialState(training, self._settings.seed, groups, hooks.tick, saved)
-        self._engine: Engine = (WholeEngine if plan.runs_module else PipelineEngine)(setup, initial)
-        model, self._share = self._engine.model, self._engine.share
-        self._update = Update(training, self._settings, model, self._share)
+        initial = InitialState(training, self._settings.seed, parallel, callbacks.tick, saved)
+        self._engine: Engine = (DataParallelEngine if plan.runs_module else PipelineEngine)(setup, initial)
+        model, self._local = self._engine.model, self._engine.local
+        self._update = Update(training, self._settings, model, self._local)
         optimizer, data = self._update.optimizer, all_samples(training, self._settings)
         values = PythonValues(model, plan, self._update, training.loss, data)
-        self._state = TrainingState(model, self._share, optimizer, values)
-        self._compression = power_sgd.state_of(groups)
-        self._at = Checkpoint(
+        self._state = TrainingState(model, self._local, optimizer, values)
+        self._compression = power_sgd.state_of(parallel)
+        self._at = CheckpointManifest(
             step=0,
             samples=0,
             loss=0.0,
@@ -94,12 +102,12 @@ class Trainer:
             optimizer_class=type(optimizer).__name__,
             attempt=assignment.attempt,
         )
-        self._meter = Meter(assignment, groups, self._share.tensors.values(), self._publish)
+        self._meter = StepMeter(assignment, parallel, self._local.tensors.values(), self._publish)
 
     def run(self) -> None:
         if self._storage:
             self._resume(self._storage)
-        if self._groups.device.type == "cpu":
+        if self._parallel.device.type == "cpu":
             keep_freed_memory()
         try:
             with ExitStack() as stack:
@@ -111,18 +119,18 @@ class Trainer:
             if self._storage:
                 self._storage.finish()
         if self._storage:
-            self._storage.write_model(self._engine.model, self._share, self._training)
+            self._storage.write_model(self._engine.model, self._local, self._training)
 
     def _choose_readers(self) -> tuple[OneReader | None, OneReader | None]:
         """For training and for evaluation."""
-        if reader := OneReader.if_needed(self._groups, self._layout.samples):
-            self._hooks.say(
+        if reader := OneReader.if_needed(self._parallel, self._layout.samples):
+            self._callbacks.say(
                 "Rank 0 reads the data for all ranks, since each process may get other samples from it. "
                 "To read in parallel, and to resume in the same order, give its generators fixed seeds."
             )
         if self._training.eval_dataset is None:
             return reader, None
-        return reader, OneReader.if_needed(self._groups, evaluation_samples(self._training, self._settings))
+        return reader, OneReader.if_needed(self._parallel, evaluation_samples(self._training, self._settings))
 
     def _train(self, stack: ExitStack) -> None:
         settings, at = self._settings, self._at
@@ -157,46 +165,46 @@ class Trainer:
 
     def _batches(self) -> Generator[list[Batch], None, None] | None:
         """Only the first stage reads data."""
-        groups, at, size = self._groups, self._at, self._settings.global_batch_size
+        parallel, at, size = self._parallel, self._at, self._settings.global_batch_size
         starts = range(at.samples, at.samples + (self._settings.steps - at.step) * size, size)
         # In rounds, so that the stages that wait can tell a long replay from a hang.
-        reads = self._reader.reads if self._reader else not groups.stage
+        reads = self._reader.reads if self._reader else not parallel.stage
         while starts and self._sum(reads and not self._layout.samples.skip_toward(at.samples, 1.0))[0]:
-            self._hooks.tick()
+            self._callbacks.tick()
         self._clock.take()
         self._step_began = self._saved_at = time.perf_counter()
-        if groups.stage:
+        if parallel.stage:
             return None
         if self._reader:
-            return shared_training_batches(self._reader, self._layout, self._settings, groups.plan, starts)
-        return training_batches(self._layout, self._settings, groups.plan, groups.replica, starts)
+            return shared_training_batches(self._reader, self._layout, self._settings, parallel.plan, starts)
+        return training_batches(self._layout, self._settings, parallel.plan, parallel.replica, starts)
 
     def _warm_up(self, speedups: Speedups, microbatches: list[Batch] | None) -> None:
         """The step seeds every generator afresh, so what is drawn here changes nothing."""
-        speedups.warm_up(self._folder, lambda: self._engine.rehearse(microbatches))
+        speedups.warm_up(self._folder, lambda: self._engine.warm_up(microbatches))
         self._clock.take()
         self._step_began = time.perf_counter()
 
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
         """Returns whether the gang has agreed to stop, and whether it has gone too long without saving."""
-        settings, groups, at = self._settings, self._groups, self._at
+        settings, parallel, at = self._settings, self._parallel, self._at
         terms = [self._accumulate(microbatches).double()]
-        terms.append(self._share.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
+        terms.append(self._local.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
         own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
-        segments = self._clock.take()  # The step's one wait for the GPU, by which the copy has arrived.
-        flags = self._hooks.stop_requested(), late, self._meter.due
+        intervals = self._clock.take()  # The step's one wait for the GPU, by which the copy has arrived.
+        flags = self._callbacks.stop_requested(), late, self._meter.due
         with self._clock.doing(Activity.IDLE):
             loss, squared_norm, stopping, overdue, due, *busy = self._sum(
-                *own.tolist(), *flags, *self._stage_times.own_terms(segments)
+                *own.tolist(), *flags, *self._stage_times.own_terms(intervals)
             )
-        segments += self._clock.take()
+        intervals += self._clock.take()
         self._stage_times.add(busy)
         if not math.isfinite(loss + squared_norm):
             raise self._diverged(
                 f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {at.step + 1} is"
             )
-        self._meter.add(segments, at.step + 1, loss, bool(due or stopping) or at.step + 1 == settings.steps)
+        self._meter.add(intervals, at.step + 1, loss, bool(due or stopping) or at.step + 1 == settings.steps)
         if self._storage:
             with self._clock.doing(Activity.CHECKPOINT):
                 self._storage.before_update()
@@ -206,15 +214,17 @@ class Trainer:
         at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began
-        if self._folder and groups.rank == 0:
+        if self._folder and parallel.rank == 0:
             self._folder.log({"step": at.step, "loss": loss, "seconds": seconds})
         self._report(seconds)
         return stopping > 0, overdue > 0
 
     def _accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
-        groups, step = self._groups, self._at.step
+        parallel, step = self._parallel, self._at.step
         # Tensor shards must draw the same dropout masks for the values that they all hold.
-        seed_device(derive(self._settings.seed, "step", step, groups.stage, groups.replica), groups.device)
+        seed_device(
+            derive(self._settings.seed, "step", step, parallel.stage, parallel.replica), parallel.device
+        )
         self._compression.step = step
         loss = self._engine.accumulate(microbatches)
         self._compression.release_restored()
@@ -223,15 +233,15 @@ class Trainer:
     def _recompute(self, microbatches: list[Batch] | None) -> tuple[float, float]:
         """The loss and the gradients' norm at the weights as they are now, for an optimizer's closure."""
         own_loss = self._accumulate(microbatches)
-        loss, squared_norm = self._sum(float(own_loss), float(self._share.squared_norm()))
-        self._hooks.tick()
+        loss, squared_norm = self._sum(float(own_loss), float(self._local.squared_norm()))
+        self._callbacks.tick()
         return loss, squared_norm**0.5
 
     def _report(self, seconds: float = 0.0, eval_loss: float | None = None) -> None:
         """Without `seconds`, it is no new step."""
         at = self._at
-        self._hooks.tick()
-        self._hooks.progress(
+        self._callbacks.tick()
+        self._callbacks.progress(
             Progress(
                 attempt=at.attempt,
                 step=at.step,
@@ -244,9 +254,9 @@ class Trainer:
         )
 
     def _publish(self, measurements: Measurements) -> None:
-        if self._folder and self._groups.rank == 0:
+        if self._folder and self._parallel.rank == 0:
             self._folder.store_measurements(measurements)
-        self._hooks.measured(measurements)
+        self._callbacks.measured(measurements)
 
     def _evaluate_if_due(self) -> None:
         step, settings = self._at.step, self._settings
@@ -261,17 +271,17 @@ class Trainer:
                 self._engine,
                 self._training,
                 settings,
-                self._groups,
+                self._parallel,
                 self._evaluation_reader,
-                self._hooks.tick,
+                self._callbacks.tick,
             )
         self._update.after_evaluation(step, loss)
         if math.isfinite(loss):
-            if self._folder and self._groups.rank == 0:
+            if self._folder and self._parallel.rank == 0:
                 self._folder.add_to_record(step, eval_loss=loss)
             self._report(eval_loss=loss)
         else:
-            self._hooks.say(f"The evaluation loss of step {step} is {loss}.")
+            self._callbacks.say(f"The evaluation loss of step {step} is {loss}.")
         self._step_began = time.perf_counter()
 
     def _checkpoint(self) -> None:
@@ -289,13 +299,13 @@ class Trainer:
         if checkpoint := storage.resume(self._state, at):
             at.step, at.samples, at.loss = checkpoint.step, checkpoint.samples, checkpoint.loss
             self._report()
-            for step, loss in storage.folder.losses() if self._groups.rank == 0 else ():
+            for step, loss in storage.folder.losses() if self._parallel.rank == 0 else ():
                 self._meter.losses.add(step, loss)
 
     def _sum(self, *terms: float) -> list[float]:
         totals = torch.tensor(terms, dtype=torch.float64)
-        if self._groups.plan.devices > 1:
-            dist.all_reduce(totals, group=self._groups.host)
+        if self._parallel.plan.devices > 1:
+            dist.all_reduce(totals, group=self._parallel.host_group)
         return totals.tolist()
 
     def _diverged(self, subject: str) -> UserError:

@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
-from autostage.runtime.cuda.host_view import on_host
+from autostage.runtime.cuda.host_only import on_host
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.user_code.frames import blame_user, summary

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.runtime.distributed.local_state import Share
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import blame_user
 
@@ -52,18 +52,18 @@ def stored_extra_state(key: str, module: nn.Module) -> bytes:
         ) from None
 
 
-def gather(model: nn.Module, share: Share) -> dict[str, Any]:
+def gather(model: nn.Module, local: LocalState) -> dict[str, Any]:
     """Every rank calls this, and rank 0 gets each entry from the stage that runs its module."""
-    groups, modules, buffers = share.groups, modules_with_extra_state(model), sparse_buffers(model)
+    parallel, modules, buffers = local.parallel, modules_with_extra_state(model), sparse_buffers(model)
     if not modules and not buffers:
         return {}
     own = {}
-    if (groups.replica, groups.shard) == (0, 0):
-        own = {k: stored_extra_state(k, m) for k, m in modules.items() if _stage(k, share) == groups.stage}
-        own |= {k: plain_values.dumps(b) for k, b in buffers.items() if _stage(k, share) == groups.stage}
-    parts: list[Any] = [{}] * groups.plan.devices
-    dist.gather_object(own, parts if groups.rank == 0 else None, group=groups.host, group_dst=0)
-    return {key: plain_values.loads(value, groups.device) for part in parts for key, value in part.items()}
+    if (parallel.replica, parallel.tensor) == (0, 0):
+        own = {k: stored_extra_state(k, m) for k, m in modules.items() if _stage(k, local) == parallel.stage}
+        own |= {k: plain_values.dumps(b) for k, b in buffers.items() if _stage(k, local) == parallel.stage}
+    parts: list[Any] = [{}] * parallel.plan.devices
+    dist.gather_object(own, parts if parallel.rank == 0 else None, group=parallel.host_group, group_dst=0)
+    return {key: plain_values.loads(value, parallel.device) for part in parts for key, value in part.items()}
 
 
 def restore(model: nn.Module, entries: Mapping[str, Any]) -> None:
@@ -79,12 +79,12 @@ def restore(model: nn.Module, entries: Mapping[str, Any]) -> None:
                 module.set_extra_state(entries[key])
 
 
-def _stage(key: str, share: Share) -> int:
+def _stage(key: str, local: LocalState) -> int:
     """The first that holds the tensor itself, or else one of the module's, or else of its children's."""
-    if key in share.stages:
-        return share.stages[key][0]
+    if key in local.stages:
+        return local.stages[key][0]
     prefix = key.removesuffix("_extra_state")
     inside = [
-        (name.count("."), stages[0]) for name, stages in share.stages.items() if name.startswith(prefix)
+        (name.count("."), stages[0]) for name, stages in local.stages.items() if name.startswith(prefix)
     ]
     return min(inside, default=(0, 0))[1]

@@ -8,8 +8,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autostage.runtime.capture.analysis.tensor_blocks import Split
-from autostage.runtime.distributed.local_state import Share
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.model.deferred_init import (
     SMALLEST_HOLLOW_BYTES,
     Skeleton,
@@ -20,9 +20,9 @@ from autostage.runtime.model.deferred_init import (
     standing_for,
     state_tensors,
 )
-from autostage.runtime.tensor_io.copies import Holdings
-from autostage.runtime.tensor_io.pieces import Piece, take_shard
+from autostage.runtime.tensor_io.pieces import TensorPiece, tensor_parallel_slice
 from autostage.runtime.tensor_io.progress import SharedProgress
+from autostage.runtime.tensor_io.replicated import ReplicatedPieces
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import WeightFiles, model_identity
 from autostage.runtime.weights.random_init import build_exact_skeleton, draw
@@ -35,7 +35,7 @@ class SavedWeights(Protocol):
 
     def load_extra_state(self, model: nn.Module) -> None: ...
 
-    def load_weights(self, share: Share) -> None: ...
+    def load_weights(self, local: LocalState) -> None: ...
 
 
 class InitialState:
@@ -48,13 +48,13 @@ class InitialState:
         self,
         training: Training,
         seed: int,
-        groups: Groups,
+        parallel: ParallelContext,
         tick: Callable[[], None] = lambda: None,
         checkpoint: SavedWeights | None = None,
     ) -> None:
-        self._training, self._seed, self._groups, self._checkpoint = training, seed, groups, checkpoint
-        self._progress = SharedProgress(groups, tick)
-        self._runs_the_module = groups.plan.runs_module
+        self._training, self._seed, self._parallel, self._checkpoint = training, seed, parallel, checkpoint
+        self._progress = SharedProgress(parallel, tick)
+        self._runs_the_module = parallel.plan.runs_module
         with self._progress.shared():
             self._skeleton = self._build()
             self.model, self.identity = self._skeleton.model, model_identity(self._skeleton.model)
@@ -73,39 +73,39 @@ class InitialState:
 
         The memory of a large weight is not written yet, so on the CPU it costs nothing before it is sharded.
         """
-        groups, named = self._groups, state_tensors(self.model) if splits else {}
+        parallel, named = self._parallel, state_tensors(self.model) if splits else {}
         split_of = {id(named[name]): split for name, split in splits.items()}
-        layout = torch.contiguous_format if groups.plan.sharded else torch.preserve_format
+        layout = torch.contiguous_format if parallel.plan.sharded else torch.preserve_format
         for tensor in tensors:
             if isinstance(tensor, DTensor):
                 continue
             hollow = is_hollow(tensor)
             value = torch.empty_like(tensor, device="meta") if hollow else tensor.data
             if split := split_of.get(id(tensor)):
-                value = take_shard(value, split, groups.shard, groups.plan.tensor)
+                value = tensor_parallel_slice(value, split, parallel.tensor, parallel.plan.tensor)
             if hollow:
-                tensor.data = torch.empty_like(value, device=groups.device, memory_format=layout)
+                tensor.data = torch.empty_like(value, device=parallel.device, memory_format=layout)
             else:
                 is_expanded = value.layout == torch.strided and 0 in value.stride()  # It could not be filled.
-                tensor.data = (value.contiguous() if is_expanded else value).to(groups.device)
+                tensor.data = (value.contiguous() if is_expanded else value).to(parallel.device)
 
-    def fill(self, share: Share) -> None:
+    def fill(self, local: LocalState) -> None:
         """Every rank calls this, once its tensors are sharded."""
         # What FSDP has replaced, and what other stages hold, would else keep its memory.
         hollow_out(
             parameter
             for name, parameter in self.model.named_parameters()
-            if parameter is not share.tensors.get(name)
+            if parameter is not local.tensors.get(name)
             and parameter.numel() * parameter.itemsize >= SMALLEST_HOLLOW_BYTES
         )
-        files, drawn, stored = self._files, Holdings(share), Holdings(share)
-        for name in filter(share.tensors.__contains__, self._unsaved):
+        files, drawn, stored = self._files, ReplicatedPieces(local), ReplicatedPieces(local)
+        for name in filter(local.tensors.__contains__, self._unsaved):
             if files and name in files:
-                stored.add(name, name, share.tensors[name])
+                stored.add(name, name, local.tensors[name])
             elif name in self._skeleton.unfinished:
-                drawn.add(name, name, share.tensors[name])
+                drawn.add(name, name, local.tensors[name])
 
-        def draw_own_part(pieces: list[Piece]) -> None:
+        def draw_own_part(pieces: list[TensorPiece]) -> None:
             if pieces:
                 advance = self._progress.advance
                 with standing_for(self.model, self._training.model) as factory:
@@ -115,10 +115,10 @@ class InitialState:
         if files:
             stored.load(files.read_into, self._progress)
         if self._checkpoint is not None:
-            self._checkpoint.load_weights(share)
-        if self._runs_the_module and not self._groups.plan.sharded:
+            self._checkpoint.load_weights(local)
+        if self._runs_the_module and not self._parallel.plan.sharded:
             nn.Sequential(self.model).to(
-                self._groups.device
+                self._parallel.device
             )  # A recurrent layer packs its weights for cuDNN.
 
     def _build(self) -> Skeleton:

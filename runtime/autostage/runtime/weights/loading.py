@@ -15,7 +15,7 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.tensor_io.files import StoredTensor
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.tensor_io.safetensors_header import read_header
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import blame_user
@@ -155,10 +155,10 @@ class WeightFiles:
     def read(self, name: str) -> torch.Tensor:
         stored = self._sources[name]
         whole = torch.empty(stored.shape, dtype=stored.dtype)
-        self.read_into([Piece.whole(name, whole)])
+        self.read_into([TensorPiece.whole(name, whole)])
         return whole
 
-    def read_into(self, pieces: list[Piece]) -> None:
+    def read_into(self, pieces: list[TensorPiece]) -> None:
         """Their keys are the model's names."""
         try:
             for piece in pieces:
@@ -233,7 +233,7 @@ def _files(path: Path) -> list[Path]:
     # The weights of a missing file would pass for new layers, and stay random.
     for file in files:
         if numbered := re.fullmatch(r"(.*)-\d+-of-(\d{1,5})\.safetensors", file.name):
-            stem, count = numbered.groups()
+            stem, count = numbered.parallel()
             found = sum(other.name.startswith(f"{stem}-") for other in files)
             if found < int(count):
                 raise UserError(

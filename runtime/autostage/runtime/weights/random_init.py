@@ -28,7 +28,7 @@ from autostage.runtime.model.deferred_init import (
     storage_of,
     watching_parameters,
 )
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.torch_private import TorchDispatchMode, tree_leaves, written_arguments
 from autostage.runtime.weights.deferred_ops import DeferredOp
 
@@ -42,7 +42,7 @@ class _ValueNeeded(BaseException):
 class _Weight:
     """Its value is in `given`, or in memory, or else is what `deferred` makes of the saved pieces."""
 
-    def __init__(self, value: torch.Tensor, pieces: list[Piece]) -> None:
+    def __init__(self, value: torch.Tensor, pieces: list[TensorPiece]) -> None:
         self._pages = Pages(value.nbytes)
         self.tensor = self._pages.like(value)
         self.pieces = [piece for piece in pieces if piece.whole_shape == value.shape]
@@ -80,7 +80,7 @@ class _Weight:
         self._pages.release()
         self.in_memory = False
 
-    def deliver(self, pieces: list[Piece]) -> None:
+    def deliver(self, pieces: list[TensorPiece]) -> None:
         """These are parts of `self.pieces`, and nothing is read or written afterwards."""
         if pieces and (self.deferred or not self.saved):
             views = [piece.within(self.tensor) for piece in pieces]
@@ -92,11 +92,11 @@ class _Weight:
 
 
 class _Drawing(TorchDispatchMode):
-    def __init__(self, pieces: Sequence[list[Piece]], advance: Callable[[], None]) -> None:
+    def __init__(self, pieces: Sequence[list[TensorPiece]], advance: Callable[[], None]) -> None:
         """`pieces` has a list for each large parameter, in the order in which they are made."""
         super().__init__()
         self._pieces, self._advance = iter(pieces), advance
-        self._pieces_of: dict[int, list[Piece]] = {}
+        self._pieces_of: dict[int, list[TensorPiece]] = {}
         self._made: list[nn.Parameter] = []
         self._weights: dict[StorageWeakRef | None, _Weight] = {}
         self._made_from: dict[StorageWeakRef | None, list[tuple[range, _Weight]]] = defaultdict(list)
@@ -194,7 +194,7 @@ class _Drawing(TorchDispatchMode):
         if self.weight_of(tensor):
             raise _ValueNeeded
 
-    def _adopt(self, value: torch.Tensor, pieces: list[Piece]) -> torch.Tensor:
+    def _adopt(self, value: torch.Tensor, pieces: list[TensorPiece]) -> torch.Tensor:
         self._advance()
         source, given = self.weight_of(value), value
         self._turn_to([source] if source else [])
@@ -227,8 +227,8 @@ def draw(
     factory: Callable[[], nn.Module],
     seed: int,
     skeleton: Skeleton,
-    held: Iterable[Piece],
-    needed: Iterable[Piece],
+    held: Iterable[TensorPiece],
+    needed: Iterable[TensorPiece],
     advance: Callable[[], None] = lambda: None,
 ) -> None:
     """Gives the `needed` pieces the values of `build_whole`.
@@ -274,13 +274,13 @@ def _checked(model: nn.Module, skeleton: Skeleton) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def _copy(whole: torch.Tensor, pieces: list[Piece]) -> None:
+def _copy(whole: torch.Tensor, pieces: list[TensorPiece]) -> None:
     for piece in pieces:
         piece.values.copy_(piece.within(whole.detach()))
 
 
-def _by_key(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
-    by_key: dict[str, list[Piece]] = defaultdict(list)
+def _by_key(pieces: Iterable[TensorPiece]) -> dict[str, list[TensorPiece]]:
+    by_key: dict[str, list[TensorPiece]] = defaultdict(list)
     for piece in pieces:
         by_key[piece.key].append(piece)
     return by_key

@@ -12,10 +12,14 @@ import torch.distributed as dist
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.api.errors import UserError
-from autostage.runtime.distributed.lanes import LINKING, Links, lanes_of
-from autostage.runtime.launcher.child import Launcher
-from autostage.runtime.launcher.launcher import Serving
-from autostage.runtime.parallel.grad_sync.aggregator import Junction
+from autostage.runtime.launcher.child import LauncherPipe
+from autostage.runtime.launcher.launcher import AggregatorReady
+from autostage.runtime.parallel.grad_sync.aggregators.protocol import (
+    LINKING,
+    AggregatorLinks,
+    reduction_trees,
+)
+from autostage.runtime.parallel.grad_sync.aggregators.reducer import TreeReducer
 from autostage.runtime.user_code.frames import summary
 from autostage.runtime.user_code.library_errors import is_lost_link
 from autostage.runtime.worker.rendezvous import open_store_as_aggregator
@@ -25,7 +29,7 @@ _PATIENCE = timedelta(days=20)
 """Only the ranks can tell a long evaluation from a hang."""
 
 
-def serve(launcher: Launcher, assignment: Assignment, index: int) -> None:
+def serve(launcher: LauncherPipe, assignment: Assignment, index: int) -> None:
     """It ends without an error whatever becomes of the ranks, since they report that themselves."""
     plan = assignment.plan
     assert plan
@@ -43,12 +47,12 @@ def serve(launcher: Launcher, assignment: Assignment, index: int) -> None:
         threading.Thread(target=guarded, daemon=True).start()
 
     def join() -> None:
-        links = Links(plan, member, open_store_as_aggregator(assignment, member), _PATIENCE)
+        links = AggregatorLinks(plan, member, open_store_as_aggregator(assignment, member), _PATIENCE)
         linked.set()
-        for lane in lanes_of(plan):
-            for loop in Junction(links, lane, member).loops:
+        for lane in reduction_trees(plan):
+            for loop in TreeReducer(links, lane, member).loops:
                 in_background(loop)
-        launcher.send(Serving())
+        launcher.send(AggregatorReady())
 
     store = open_store_as_aggregator(assignment, member)
     in_background(join)  # It has its own connection, as a wait on the store would hold up the heartbeat.

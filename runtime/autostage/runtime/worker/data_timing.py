@@ -9,7 +9,7 @@ from autostage.runtime.data.cost import DataCost
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.host.allocator import keep_freed_memory
-from autostage.runtime.launcher.child import Launcher
+from autostage.runtime.launcher.child import LauncherPipe
 from autostage.runtime.tracer.trace import training_layout
 
 _BUDGET_SECONDS = 0.5
@@ -17,7 +17,7 @@ _MOST_SAMPLES = 2048
 _LARGEST_READ = 16
 
 
-def time_job_data(_launcher: Launcher, assignment: Assignment) -> DataCost:
+def time_job_data(_launcher: LauncherPipe, assignment: Assignment) -> DataCost:
     torch.set_num_threads(1)  # as in a loader worker
     keep_freed_memory()
     return time_data(training_layout(load_training(assignment), assignment.spec))

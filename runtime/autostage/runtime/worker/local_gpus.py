@@ -7,17 +7,17 @@ import torch
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node
 from autostage.runtime.cuda.build import require_usable_gpu
-from autostage.runtime.launcher.child import Launcher
+from autostage.runtime.launcher.child import LauncherPipe
 from autostage.runtime.topology.nvml import read_gpus
 from autostage.runtime.topology.visible import among
 
 
-def cuda_uuids(_launcher: Launcher) -> list[str]:
+def cuda_uuids(_launcher: LauncherPipe) -> list[str]:
     """Only CUDA knows what CUDA_VISIBLE_DEVICES leaves, since its numbers need not be NVML's."""
     return [str(torch.cuda.get_device_properties(index).uuid) for index in range(torch.cuda.device_count())]
 
 
-def local_gpus(launcher: Launcher, host: Node) -> Node:
+def local_gpus(launcher: LauncherPipe, host: Node) -> Node:
     """This machine as a GPU node. With mixed cards, each counts as the smallest."""
     for index in range(torch.cuda.device_count()):
         require_usable_gpu(index)

@@ -15,9 +15,9 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.reports import AGGREGATOR_LOST, PEER_LOST
 from autostage.api.errors import UserError
 from autostage.runtime.distributed.communicators import ConnectedGroups
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.launcher.launcher import RankTask, describe_member
-from autostage.runtime.parallel.grad_sync.routes import summation_for
+from autostage.runtime.parallel.grad_sync.exchange import summation_for
 
 # torch's own timeouts name nobody, so they come after the watchdog's.
 _BACKSTOP_SECONDS = 60
@@ -45,7 +45,7 @@ def connect(task: RankTask, listen_fd: int | None = None) -> dist.Store:
     return _client(task.assignment, host, listen_fd)
 
 
-class _Roll:
+class _JoinDeadline:
     def __init__(self, assignment: Assignment, seconds: float) -> None:
         self._assignment, self._seconds = assignment, seconds
         self._deadline = time.monotonic() + self._seconds
@@ -76,7 +76,7 @@ class _Roll:
 
 def open_store(task: RankTask) -> dist.Store:
     """Returns once every member has arrived."""
-    roll = _Roll(task.assignment, task.assignment.spec.training.peer_timeout_seconds)
+    roll = _JoinDeadline(task.assignment, task.assignment.spec.training.peer_timeout_seconds)
     if task.listener is None:
         roll.wait_for_the_host()
     store = connect(task, task.listener.fileno() if task.listener else None)
@@ -87,19 +87,19 @@ def open_store(task: RankTask) -> dist.Store:
 
 def open_store_as_aggregator(assignment: Assignment, member: int) -> dist.Store:
     """It has no deadline: stage pods may take long to start, and whoever started it will end it."""
-    _Roll(assignment, math.inf).wait_for_the_host()
+    _JoinDeadline(assignment, math.inf).wait_for_the_host()
     store = _client(assignment, assignment.rendezvous_host)
     store.set(f"joined/{member}", "")
     return store
 
 
-def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> Groups:
+def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> ParallelContext:
     plan, timeout = task.assignment.plan, _timeout(task.assignment)
     assert plan
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=task.rank, world_size=plan.devices, timeout=timeout)
-    groups = (ConnectedGroups if device.type == "cuda" else Groups)(plan, device, timeout)
-    groups.summation = summation_for(groups, store, timeout)
-    if isinstance(groups, ConnectedGroups):
-        groups.connect_tiers()
-    return groups
+    parallel = (ConnectedGroups if device.type == "cuda" else ParallelContext)(plan, device, timeout)
+    parallel.summation = summation_for(parallel, store, timeout)
+    if isinstance(parallel, ConnectedGroups):
+        parallel.connect_tiers()
+    return parallel

@@ -11,18 +11,18 @@ from autostage.api.documents.profile import Profile
 from autostage.runtime.cuda.build import missing_gpu, require_usable_gpu, this_build
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.host.cores import take_cores
-from autostage.runtime.launcher.child import Launcher, explain
-from autostage.runtime.launcher.launcher import RankTask, Saved
-from autostage.runtime.launcher.stall import Alive
+from autostage.runtime.launcher.child import LauncherPipe, explain
+from autostage.runtime.launcher.launcher import CheckpointSaved, RankTask
+from autostage.runtime.launcher.stall import StillWorking
 from autostage.runtime.profiling.measure import trace_and_measure
 from autostage.runtime.profiling.request import Request
 from autostage.runtime.tracer.trace import trace
-from autostage.runtime.trainer.loop import Hooks, Trainer
+from autostage.runtime.trainer.loop import Trainer, TrainerCallbacks
 from autostage.runtime.worker.rendezvous import join_gang, open_store
 from autostage.runtime.worker.watchdog import Watchdog
 
 
-def trace_job(_launcher: Launcher, assignment: Assignment) -> Graph:
+def trace_job(_launcher: LauncherPipe, assignment: Assignment) -> Graph:
     graph = trace(load_training(assignment), assignment.spec)
     if assignment.spec.devices.type == "gpu":
         build = this_build()
@@ -31,12 +31,12 @@ def trace_job(_launcher: Launcher, assignment: Assignment) -> Graph:
 
 
 def measure_job(
-    _launcher: Launcher, assignment: Assignment, request: Request
+    _launcher: LauncherPipe, assignment: Assignment, request: Request
 ) -> tuple[Graph, Profile | None]:
     return trace_and_measure(load_training(assignment), assignment.spec, request)
 
 
-def train_rank(launcher: Launcher, task: RankTask) -> None:
+def train_rank(launcher: LauncherPipe, task: RankTask) -> None:
     take_cores(task.cores)
     if task.rank:  # Every rank would repeat the same ones.
         warnings.simplefilter("ignore")
@@ -48,13 +48,13 @@ def train_rank(launcher: Launcher, task: RankTask) -> None:
     def tick() -> None:
         watchdog.tick()
         if task.local_rank == 0:
-            launcher.send(Alive())
+            launcher.send(StillWorking())
 
     for_the_pod = launcher.send if task.local_rank == 0 else lambda _: None
-    hooks = Hooks(
+    callbacks = TrainerCallbacks(
         progress=for_the_pod,
         measured=for_the_pod,
-        saved=lambda step: for_the_pod(Saved(step)),
+        saved=lambda step: for_the_pod(CheckpointSaved(step)),
         say=launcher.send if task.rank == 0 else lambda _: None,
         tick=tick,
         stop_requested=lambda: launcher.stop_requested,
@@ -63,7 +63,7 @@ def train_rank(launcher: Launcher, task: RankTask) -> None:
         watchdog.start()
         # Before the gang forms, so that the entrypoint sees one process, as it did in the tracer.
         training = load_training(task.assignment)
-        Trainer(task.assignment, training, join_gang(task, store, device), hooks).run()
+        Trainer(task.assignment, training, join_gang(task, store, device), callbacks).run()
     except Exception as error:
         launcher.exit(watchdog.failed(explain(error)))
     watchdog.finished()

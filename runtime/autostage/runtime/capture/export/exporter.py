@@ -35,7 +35,7 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.regions import inline_regions
 from autostage.runtime.cuda.attention import FusedAttention
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
-from autostage.runtime.cuda.host_view import HostView
+from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Layout
 from autostage.runtime.model.masked_means import MAX_MEANS, MaskedMeans
@@ -64,7 +64,7 @@ def host_autocast(precision: Precision, device_type: DeviceType) -> Iterator[Non
 
 
 @contextmanager
-def gpu_calls(device_type: DeviceType, view: HostView) -> Iterator[None]:
+def gpu_calls(device_type: DeviceType, view: HostOnlyMode) -> Iterator[None]:
     """Right around a pass on the host, since the view looks at who calls it."""
     with ExitStack() as stack:
         if device_type == "gpu":
@@ -99,16 +99,16 @@ class Tracer:
 
     def trace(self, fixed_batch_size: int | None = None) -> Program:
         """The batch size stays symbolic unless it is given. Raises `Uncapturable`."""
-        view = HostView()
+        view = HostOnlyMode()
         try:
             return self._trace(fixed_batch_size, view)
         except ForwardFailed:
             if not view.has_claimed_gpu:
                 raise
         # Its branch for GPUs may need a real one. The other is plain torch, which runs on any device.
-        return self._trace(fixed_batch_size, HostView(tensors_claim_gpu=False))
+        return self._trace(fixed_batch_size, HostOnlyMode(tensors_claim_gpu=False))
 
-    def _trace(self, fixed_batch_size: int | None, view: HostView) -> Program:
+    def _trace(self, fixed_batch_size: int | None, view: HostOnlyMode) -> Program:
         if not self.layout.regular:
             raise Uncapturable("the batch is not made of tensors that each have one batch dimension")
         example = self.layout.example(fixed_batch_size or TRACED_BATCH_SIZE)
@@ -146,7 +146,7 @@ class Tracer:
         return again
 
     def _export(
-        self, example: Batch, groups: list[Any], view: HostView, dtype_reads: DtypeReads, watch: Any
+        self, example: Batch, groups: list[Any], view: HostOnlyMode, dtype_reads: DtypeReads, watch: Any
     ) -> _Exported:
         opaque = OpaqueCalls()
 

@@ -33,7 +33,7 @@ _PURE: dict[str, Any] = {
 _DEFAULTS = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
-class Call:
+class PickledCall:
     """What a pickle would have got from calling `name`."""
 
     module: ClassVar[str]
@@ -43,7 +43,7 @@ class Call:
     pairs: list[tuple[Any, Any]]
     items: list[Any]
 
-    def __new__(cls, *arguments: Any) -> "Call":
+    def __new__(cls, *arguments: Any) -> "PickledCall":
         call = super().__new__(cls)
         call.arguments, call.state, call.pairs, call.items = arguments, None, [], []
         return call
@@ -60,7 +60,7 @@ class Call:
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        return type("Call", (Call,), {"module": module, "name": name})
+        return type("Call", (PickledCall,), {"module": module, "name": name})
 
     def persistent_load(self, identifier: Any) -> Any:
         return identifier
@@ -74,7 +74,10 @@ def read(file: io.BytesIO) -> Any:
 
 
 def to_value(
-    read_value: Any, storage: Callable[[Any], bytes], device: torch.device, unknown: Callable[[Call], Any]
+    read_value: Any,
+    storage: Callable[[Any], bytes],
+    device: torch.device,
+    unknown: Callable[[PickledCall], Any],
 ) -> Any:
     """`storage` gives the bytes behind a persistent id, and `unknown` a value for any other call."""
 
@@ -83,12 +86,12 @@ def to_value(
             return {convert(key): convert(item) for key, item in value.items()}
         if type(value) in (list, tuple, set, frozenset):
             return type(value)(map(convert, value))
-        if isinstance(value, type) and issubclass(value, Call):
+        if isinstance(value, type) and issubclass(value, PickledCall):
             is_dtype = value.module == "torch" and isinstance(vars(torch).get(value.name), torch.dtype)
             return dtype_named(value.name) if is_dtype else unknown(value())
-        return build(value) if isinstance(value, Call) else value
+        return build(value) if isinstance(value, PickledCall) else value
 
-    def build(call: Call) -> Any:
+    def build(call: PickledCall) -> Any:
         name, arguments = f"{call.module}.{call.name}", call.arguments
         if name in _PURE or name == "collections.defaultdict":
             if name in _PURE:
@@ -116,7 +119,7 @@ def to_value(
         return instance_of(kind, convert(arguments if issubclass(kind, tuple) else call.state or {}))
 
     def tensor(held: Any, offset: int, shape: Any, strides: Any, dtype: torch.dtype | None) -> torch.Tensor:
-        if isinstance(held, Call):  # Outside torch.save, a storage is a file in torch's first format.
+        if isinstance(held, PickledCall):  # Outside torch.save, a storage is a file in torch's first format.
             file = io.BytesIO(held.arguments[0])
             *_, held, _ = (read(file) for _ in range(5))
             raw = file.read()[8:]
@@ -127,7 +130,7 @@ def to_value(
         values = flat.as_strided(shape, strides, offset).clone()
         return values if held[3] == "cpu" else values.to(device)
 
-    def array(call: Call) -> Any:
+    def array(call: PickledCall) -> Any:
         if call.name == "scalar":
             return np.frombuffer(convert(call.arguments[1]), call.arguments[0].arguments[0])[0]
         if call.name == "_frombuffer":

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from autostage.api.errors import UserError
-from autostage.runtime.checkpoint.formats.reader import Reader
+from autostage.runtime.checkpoint.formats.reader import CheckpointReader
 from autostage.runtime.checkpoint.formats.version_1 import Version1Reader
 from autostage.runtime.checkpoint.formats.version_2 import Version2Reader
-from autostage.runtime.output.checkpoints import Checkpoint, read_manifest
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.output.checkpoints import CheckpointManifest, read_manifest
+from autostage.runtime.tensor_io.pieces import TensorPiece
 
 
-def open_reader(path: Path, checkpoint: Checkpoint) -> Reader:
+def open_reader(path: Path, checkpoint: CheckpointManifest) -> CheckpointReader:
     return Version1Reader(path) if checkpoint.version == 1 else Version2Reader(path, checkpoint.index_sha256)
 
 
@@ -28,7 +28,7 @@ def read_checkpoint(folder: str | os.PathLike[str]) -> dict[str, Any]:
                 state[key] = reader.read_object(key, torch.device("cpu"))
             else:
                 state[key] = torch.empty(shape, dtype=dtype)
-                reader.read(Piece.whole(key, state[key]), lambda: None)
+                reader.read(TensorPiece.whole(key, state[key]), lambda: None)
         if damage := reader.damage(reader.evidence(0, 1, lambda: None)):
             raise ValueError(damage)
     except (OSError, ValueError) as error:

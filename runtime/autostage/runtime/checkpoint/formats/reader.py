@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from autostage.runtime.tensor_io.pieces import Piece, narrowed
+from autostage.runtime.tensor_io.pieces import TensorPiece, narrowed
 
 VALUES = "values"
 """The key of what `PythonValues` dumps."""
 
 
-class Entry(NamedTuple):
+class IndexEntry(NamedTuple):
     dtype: torch.dtype | None
     """None for an object."""
     shape: tuple[int, ...]
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
     """A row for each: its file's number, its position and length there, its offsets and its sizes."""
 
 
-class Overlap(NamedTuple):
+class ChunkOverlap(NamedTuple):
     """The part of a chunk that lies in a piece."""
 
     file: Path
@@ -34,14 +34,14 @@ class Overlap(NamedTuple):
     into: torch.Tensor
 
 
-class Reader(ABC):
+class CheckpointReader(ABC):
     """Small enough to send to every rank. Its methods raise ValueError for damage."""
 
     files: list[Path]
-    entries: dict[str, Entry]
+    entries: dict[str, IndexEntry]
 
     @abstractmethod
-    def read(self, piece: Piece, advance: Callable[[], None]) -> None:
+    def read(self, piece: TensorPiece, advance: Callable[[], None]) -> None:
         """Reads no byte outside the piece. The values are not to be trusted before `damage` has passed."""
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Reader(ABC):
     def damage(self, evidence: torch.Tensor) -> str | None:
         """What the sum of all ranks' evidence shows."""
 
-    def overlaps(self, piece: Piece) -> Iterator[Overlap]:
+    def overlaps(self, piece: TensorPiece) -> Iterator[ChunkOverlap]:
         _, shape, chunks = self.entries[piece.key]
         if not piece.values.numel():
             return
@@ -67,6 +67,6 @@ class Reader(ABC):
             (number, position, length), start = chunks[index, :3].tolist(), starts[index]
             into = narrowed(piece.values, (start - piece.offsets).tolist(), lengths[index].tolist())
             inside = (start - origins[index]).tolist()
-            yield Overlap(
+            yield ChunkOverlap(
                 self.files[number], position, length, sizes[index].tolist(), inside, start.tolist(), into
             )

@@ -17,11 +17,11 @@ import numpy as np
 import torch
 
 from autostage.runtime.checkpoint.formats import inert_pickle
-from autostage.runtime.checkpoint.formats.inert_pickle import Call
-from autostage.runtime.checkpoint.formats.reader import VALUES, Entry, Reader
+from autostage.runtime.checkpoint.formats.inert_pickle import PickledCall
+from autostage.runtime.checkpoint.formats.reader import VALUES, CheckpointReader, IndexEntry
 from autostage.runtime.checkpoint.schedule_state import NESTED, plain_schedule
 from autostage.runtime.tensor_io.files import StoredTensor
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.user_code.plain_values import dtype_named
 from autostage.runtime.weights.extra_state import extra_state_key
 
@@ -30,7 +30,7 @@ _LOCAL_HEADER = struct.Struct("<26xHH")
 """Of a zip member: it ends with the lengths of the two fields that come before the data."""
 
 
-class Version1Reader(Reader):
+class Version1Reader(CheckpointReader):
     def __init__(self, folder: Path) -> None:
         self.entries, self._checked = {}, False
         with _understood(_METADATA):
@@ -49,14 +49,14 @@ class Version1Reader(Reader):
 
             for key, entry in metadata["state_dict_metadata"].items():
                 if entry.name == "BytesStorageMetadata":
-                    self.entries[key] = Entry(None, (), np.array([row(key)], int))
+                    self.entries[key] = IndexEntry(None, (), np.array([row(key)], int))
                     continue
                 chunks = [chunk.state for chunk in entry.state["chunks"]]
                 rows = np.array([row(key, _size(c["offsets"]), _size(c["sizes"])) for c in chunks], int)
                 dtype = dtype_named(entry.state["properties"].state[0].name)
-                self.entries[key] = Entry(dtype, _size(entry.state["size"]), rows)
+                self.entries[key] = IndexEntry(dtype, _size(entry.state["size"]), rows)
 
-    def read(self, piece: Piece, advance: Callable[[], None]) -> None:
+    def read(self, piece: TensorPiece, advance: Callable[[], None]) -> None:
         dtype = self.entries[piece.key].dtype
         assert dtype
         for part in self.overlaps(piece):
@@ -95,10 +95,10 @@ class Version1Reader(Reader):
 def _values(pickled: bytes, device: torch.device) -> dict[str, Any]:
     """In the form that `PythonValues` loads."""
 
-    def load(stored: bytes, unknown: Callable[[Call], Any] = _refuse) -> Any:
+    def load(stored: bytes, unknown: Callable[[PickledCall], Any] = _refuse) -> Any:
         return inert_pickle.to_value(inert_pickle.read(io.BytesIO(stored)), _refuse, device, unknown)
 
-    def in_schedule(call: Call) -> Any:
+    def in_schedule(call: PickledCall) -> Any:
         """The entrypoint makes functions and the like again. Of an inner scheduler only the state counts."""
         if isinstance(call.state, dict) and "last_epoch" in call.state:
             state = {key: item for key, item in call.state.items() if key != "optimizer"}
@@ -118,7 +118,7 @@ def _refuse(call: Any) -> Any:
     raise ValueError(f"a pickle in it would run {call.module}.{call.name}")
 
 
-def _size(call: Call | None) -> tuple[int, ...]:
+def _size(call: PickledCall | None) -> tuple[int, ...]:
     return tuple(map(int, call.arguments[0])) if call else ()
 
 

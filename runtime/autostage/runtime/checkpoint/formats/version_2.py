@@ -15,38 +15,38 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from autostage.runtime.checkpoint.formats.reader import Entry, Reader
+from autostage.runtime.checkpoint.formats.reader import CheckpointReader, IndexEntry
 from autostage.runtime.tensor_io.checksum import MODULUS, checksum
-from autostage.runtime.tensor_io.copies import as_bytes
 from autostage.runtime.tensor_io.files import StoredTensor, writing
-from autostage.runtime.tensor_io.pieces import Piece
+from autostage.runtime.tensor_io.pieces import TensorPiece
+from autostage.runtime.tensor_io.replicated import as_bytes
 from autostage.runtime.user_code import plain_values
 
 _INDEX = "index.json"
 
 
 @dataclass
-class Items:
+class RankItems:
     """What one rank writes."""
 
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[TensorPiece] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
 
 
-class Chunk(NamedTuple):
+class StoredChunk(NamedTuple):
     key: str
     dtype: str | None
     """None for an object."""
     whole_shape: tuple[int, ...]
     row: list[int]
-    """See `Entry.chunks`."""
+    """See `IndexEntry.chunks`."""
     checksum: int
 
 
-def write_items(folder: Path, rank: int, items: Items, advance: Callable[[], None]) -> list[Chunk]:
+def write_items(folder: Path, rank: int, items: RankItems, advance: Callable[[], None]) -> list[StoredChunk]:
     """Takes each piece out of `items`, so that a copy is freed as soon as it is written."""
     chunks = []
-    items.pieces += [Piece.whole(key, _as_tensor(stored)) for key, stored in items.objects.items()]
+    items.pieces += [TensorPiece.whole(key, _as_tensor(stored)) for key, stored in items.objects.items()]
     items.pieces.reverse()
     with writing(folder / _file_name(rank), advance) as file:
         while items.pieces:
@@ -54,12 +54,14 @@ def write_items(folder: Path, rank: int, items: Items, advance: Callable[[], Non
             values = piece.values.resolve_conj().contiguous()
             dtype = None if piece.key in items.objects else str(values.dtype).removeprefix("torch.")
             row = [rank, file.tell(), values.nbytes, *piece.offsets, *values.shape]
-            chunks.append(Chunk(piece.key, dtype, piece.whole_shape, row, checksum(values, piece.offsets)))
+            chunks.append(
+                StoredChunk(piece.key, dtype, piece.whole_shape, row, checksum(values, piece.offsets))
+            )
             file.write(as_bytes(values).numpy().data)
     return chunks
 
 
-def write_index(folder: Path, ranks: int, chunks: Iterable[Chunk], advance: Callable[[], None]) -> str:
+def write_index(folder: Path, ranks: int, chunks: Iterable[StoredChunk], advance: Callable[[], None]) -> str:
     """Returns its SHA-256."""
     entries: dict[str, Any] = {}
     for key, dtype, shape, row, term in chunks:
@@ -76,7 +78,7 @@ def write_index(folder: Path, ranks: int, chunks: Iterable[Chunk], advance: Call
     return hashlib.sha256(text).hexdigest()
 
 
-class Version2Reader(Reader):
+class Version2Reader(CheckpointReader):
     def __init__(self, folder: Path, index_sha256: str | None) -> None:
         text = (folder / _INDEX).read_bytes()
         if hashlib.sha256(text).hexdigest() != index_sha256:
@@ -86,17 +88,17 @@ class Version2Reader(Reader):
         self.entries, self._checksums = {}, dict[str, int]()
         for key, entry in index["entries"].items():
             dtype = entry["dtype"] and plain_values.dtype_named(entry["dtype"])
-            self.entries[key] = Entry(dtype, tuple(entry["shape"]), np.array(entry["chunks"]))
+            self.entries[key] = IndexEntry(dtype, tuple(entry["shape"]), np.array(entry["chunks"]))
             self._checksums[key] = entry["checksum"]
         self._sums, self._counts = Counter[str](), Counter[str]()
 
-    def read(self, piece: Piece, advance: Callable[[], None]) -> None:
+    def read(self, piece: TensorPiece, advance: Callable[[], None]) -> None:
         self._sums[piece.key] += self._read(piece, advance)
         self._counts[piece.key] += piece.values.numel()
 
     def read_object(self, key: str, device: torch.device) -> Any:
         stored = torch.empty(self.entries[key].shape, dtype=torch.uint8)
-        if self._read(Piece.whole(key, stored), lambda: None) % MODULUS != self._checksums[key]:
+        if self._read(TensorPiece.whole(key, stored), lambda: None) % MODULUS != self._checksums[key]:
             raise ValueError(f"{key} does not match its checksum")
         return plain_values.loads(stored.numpy().tobytes(), device)
 
@@ -115,7 +117,7 @@ class Version2Reader(Reader):
                 return f"{key} does not match its checksum"
         return None
 
-    def _read(self, piece: Piece, advance: Callable[[], None]) -> int:
+    def _read(self, piece: TensorPiece, advance: Callable[[], None]) -> int:
         dtype, total = self.entries[piece.key].dtype or torch.uint8, 0
         for part in self.overlaps(piece):
             into, shape = part.into, part.chunk_shape

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.division.exchange.lockstep import cannot_divide
 from autostage.runtime.division.exchange.running_statistics import statistics_of
 from autostage.runtime.timing.clock import Activity
@@ -17,9 +17,9 @@ from autostage.runtime.torch_private import saved_buffers
 class BufferWatch:
     """A buffer must have one value after every pass of a step, on every replica."""
 
-    def __init__(self, model: nn.Module, groups: Groups, in_groups: bool) -> None:
+    def __init__(self, model: nn.Module, parallel: ParallelContext, in_groups: bool) -> None:
         """`in_groups`, the passes of one replica follow each other as they would in plain PyTorch."""
-        self._groups, self._in_groups = groups, in_groups
+        self._parallel, self._in_groups = parallel, in_groups
         statistics = statistics_of(model)
         self._places = {name: place for name, place in saved_buffers(model).items() if name not in statistics}
         self._prints: list[torch.Tensor] = []
@@ -36,9 +36,9 @@ class BufferWatch:
             return
         own = torch.stack(self._prints).cpu()
         bounds = torch.stack([own.amax(0), -own.amin(0)])
-        if self._groups.plan.replicas > 1:
-            with self._groups.clock.doing(Activity.IDLE):
-                dist.all_reduce(bounds, dist.ReduceOp.MAX, self._groups.host)
+        if self._parallel.plan.replicas > 1:
+            with self._parallel.clock.doing(Activity.IDLE):
+                dist.all_reduce(bounds, dist.ReduceOp.MAX, self._parallel.host_group)
         for name, is_steady in zip(
             self._places, bounds[0].isclose(-bounds[1], 1e-6, 0).tolist(), strict=True
         ):
@@ -47,7 +47,7 @@ class BufferWatch:
 
     def _fingerprints(self) -> torch.Tensor:
         buffers = [getattr(*place).detach().to_dense().flatten() for place in self._places.values()]
-        device = self._groups.device
+        device = self._parallel.device
         halves = [
             half.to(device).abs().sum(dtype=torch.float64) for b in buffers for half in b.tensor_split(2)
         ]

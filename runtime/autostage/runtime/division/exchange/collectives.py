@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.division.proof.axes import Axis
 from autostage.runtime.timing.clock import Activity
 
@@ -17,10 +17,10 @@ from autostage.runtime.timing.clock import Activity
 class Replicas:
     """A group of its own, since DDP's hooks may use the replicas' group from other threads meanwhile."""
 
-    def __init__(self, groups: Groups) -> None:
-        plan = groups.plan
-        self.count, self.index, self._clock = plan.replicas, groups.replica, groups.clock
-        self._group = groups.own(
+    def __init__(self, parallel: ParallelContext) -> None:
+        plan = parallel.plan
+        self.count, self.index, self._clock = plan.replicas, parallel.replica, parallel.clock
+        self._group = parallel.new_group(
             [plan.dims.rank(stage, replica, shard) for replica in range(plan.replicas)]
             for stage in range(len(plan.stages))
             for shard in range(plan.tensor)

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from autostage.api.errors import UserError
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.division.exchange.mean_sites import mismatch
 from autostage.runtime.model.masked_means import UNGUARDED, MeanCall, user_lines
 from autostage.runtime.timing.clock import Activity
@@ -29,14 +29,14 @@ def cannot_divide(cause: str) -> UserError:
 class Lockstep:
     """Each replica says where it is. Those at the earliest mean go on, and the others wait for them."""
 
-    def __init__(self, groups: Groups, plain_means: Collection[int], weight: float) -> None:
+    def __init__(self, parallel: ParallelContext, plain_means: Collection[int], weight: float) -> None:
         """`weight` is what this replica's loss will be multiplied by, beside the average over replicas."""
-        self._groups, self._plain, self._weight = groups, plain_means, weight
+        self._parallel, self._plain, self._weight = parallel, plain_means, weight
         self._calls: list[list[MeanCall]] | None = None
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
-        self._calls = calls = [list[MeanCall]() for _ in range(self._groups.plan.replicas)]
+        self._calls = calls = [list[MeanCall]() for _ in range(self._parallel.plan.replicas)]
         try:
             yield
             self._wait_at(_END, MeanCall(0, torch.zeros(())))
@@ -49,7 +49,7 @@ class Lockstep:
         if call.site in self._plain:
             return None
         total = self._wait_at(_MEAN, call)
-        return self._groups.plan.replicas / self._weight * float(call.guard.reciprocal(total))
+        return self._parallel.plan.replicas / self._weight * float(call.guard.reciprocal(total))
 
     def before_norm(self) -> None:
         if self._calls is not None:  # Else the pass is being recomputed, and the replicas have agreed.
@@ -64,8 +64,8 @@ class Lockstep:
         own = torch.tensor([*place, call.branches, float(call.count)], dtype=torch.float64)
         while True:
             rows = [torch.empty_like(own) for _ in self._calls]
-            with self._groups.clock.doing(Activity.IDLE):
-                dist.all_gather(rows, own, group=self._groups.host)
+            with self._parallel.clock.doing(Activity.IDLE):
+                dist.all_gather(rows, own, group=self._parallel.host_group)
             everyone = {replica: row.tolist() for replica, row in enumerate(rows)}
             first = min(row[:-2] for row in everyone.values())
             meeting = {replica: row for replica, row in everyone.items() if row[:-2] == first}

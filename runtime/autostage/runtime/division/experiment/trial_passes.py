@@ -11,7 +11,7 @@ from torch import nn
 
 from autostage.api.resources.job import DeviceType
 from autostage.runtime.capture.export.exporter import checked_loss, gpu_calls
-from autostage.runtime.cuda.host_view import HostView
+from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm
 from autostage.runtime.division.experiment.cheap_model import CheapModel
@@ -71,7 +71,7 @@ class TrialPasses:
                 MaskedMeans(terms),
                 Rankings() as rankings,
                 self.log or nullcontext(),
-                gpu_calls(self._device_type, HostView(tensors_claim_gpu=False)),
+                gpu_calls(self._device_type, HostOnlyMode(tensors_claim_gpu=False)),
             ):
                 loss = checked_loss(self._training.compute_loss(model, batch.with_tensors(inputs).rebuild()))
             if loss.requires_grad and self._trains:

@@ -17,25 +17,25 @@ from autostage.runtime.capture.program import kind
 from autostage.runtime.capture.sizes import Values
 from autostage.runtime.compile.pieces import Speedup
 from autostage.runtime.model.recompute import recomputed, unchanged
-from autostage.runtime.parallel.chunks.boundary import Boundary
 from autostage.runtime.parallel.chunks.fragments import Fragment, Rewrite
-from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.parallel.chunks.wire_format import WireFormat
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 
 # These compute a new tensor as a weight's gradient. Others may pass on a view of the one that they got.
 _NEW_GRADIENT = {"linear", "addmm", "mm", "matmul", "mul", "embedding", "conv2d", "layer_norm", "batch_norm"}
 
 
 @dataclass(frozen=True)
-class Shape:
+class MicroBatchSizes:
     """A micro-batch's sizes, in a form that torch's argument flattening leaves alone."""
 
     values: Values
 
 
-class Chunk(nn.Module):
+class ChunkModule(nn.Module):
     def __init__(
         self,
-        wiring: Wiring,
+        wiring: ChunkWiring,
         index: int,
         device: torch.device,
         precision: Precision,
@@ -46,8 +46,8 @@ class Chunk(nn.Module):
         """With `segment_cuts`, activations are recomputed from those cuts; see `segment_starts`."""
         super().__init__()
         dataflow, span, program = wiring.dataflow, wiring.spans[index], wiring.dataflow.program
-        self._incoming = Boundary(dataflow, wiring.inputs[index], is_batch=index == 0)
-        self._outgoing = Boundary(dataflow, wiring.outputs[index])
+        self._incoming = WireFormat(dataflow, wiring.inputs[index], is_batch=index == 0)
+        self._outgoing = WireFormat(dataflow, wiring.outputs[index])
         self._device = device
         self._autocast = partial(autocast, precision, device.type)
         self._recompute = segment_cuts is not None
@@ -87,7 +87,7 @@ class Chunk(nn.Module):
             if weight.grad is not None:
                 weight.grad = weight.grad.clone()
 
-    def forward(self, *inputs: torch.Tensor, shape: Shape) -> tuple[torch.Tensor, ...]:
+    def forward(self, *inputs: torch.Tensor, shape: MicroBatchSizes) -> tuple[torch.Tensor, ...]:
         state = self._state
         live: Sequence[torch.Tensor] = self._incoming.unpack(inputs)
         with self._autocast():
@@ -100,7 +100,7 @@ class Chunk(nn.Module):
                     live = run(*live)
         return self._outgoing.pack(live)
 
-    def rehearse(self, inputs: Sequence[torch.Tensor], shape: Shape) -> tuple[torch.Tensor, ...]:
+    def warm_up(self, inputs: Sequence[torch.Tensor], shape: MicroBatchSizes) -> tuple[torch.Tensor, ...]:
         """A forward pass that DDP does not see, and that leaves the buffers as they were."""
         state = self._state
         with unchanged([state[name] for name in self._written if name in state]):

@@ -15,7 +15,7 @@ from autostage.runtime.capture.program import RECURRENT, USER_CODE, kind, source
 from autostage.runtime.capture.regions import within_regions
 from autostage.runtime.capture.sizes import Values
 from autostage.runtime.compile.pieces import Body, Speedup
-from autostage.runtime.cuda.own_device import OwnDevice
+from autostage.runtime.cuda.rank_device import RankDeviceMode
 from autostage.runtime.parallel.chunks.weight_copies import copy_key
 from autostage.runtime.user_code.frames import is_user_file, summary
 
@@ -140,7 +140,7 @@ def _adapt_to_cuda(op: fx.Node, copied: fx.Node, device: torch.device) -> None:
         return tuple(result.to(dtype) for result, dtype in zip(target(*args, **kwargs), dtypes, strict=True))
 
     if kind(op) in USER_CODE:
-        own_device, copied.target = OwnDevice(device), on_own_device
+        own_device, copied.target = RankDeviceMode(device), on_own_device
     elif kind(op) in RECURRENT:
         dtypes, copied.target = [tensor.dtype for tensor in tensors(op)], with_traced_dtypes
 

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor, Shard
 
 from autostage.api.documents.sharding import shard_dimension
 from autostage.runtime.cuda.nccl import sendable
-from autostage.runtime.distributed.local_state import Share, local_values, real_view
+from autostage.runtime.distributed.local_state import LocalState, local_values, real_view
 from autostage.runtime.timing.clock import Activity
 
 # Renamed after torch 2.11.
@@ -25,35 +25,35 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 class ShardedStage:
     def __init__(
         self,
-        share: Share,
+        local: LocalState,
         names: Collection[str],
         trained: Collection[str],
         allocate: Callable[[torch.Tensor], None],
     ) -> None:
-        """Replaces the named tensors of `share`. Those that are `trained` get a gradient in each step.
+        """Replaces the named tensors of `local`. Those that are `trained` get a gradient in each step.
 
         `allocate` puts a weight on the device. Only one is whole there at a time.
         """
-        self._groups, self._trained = share.groups, trained
-        self._mesh = share.groups.replica_mesh()
+        self._parallel, self._trained = local.parallel, trained
+        self._mesh = local.parallel.replica_mesh()
         self._weights: dict[str, nn.Parameter] = {}
         for name in names:
-            allocate(share.tensors[name])
-            self._weights[name] = self._sharded(share.tensors[name])
-        share.tensors.update(self._weights)
+            allocate(local.tensors[name])
+            self._weights[name] = self._sharded(local.tensors[name])
+        local.tensors.update(self._weights)
 
     def gather(self, in_bf16: Collection[str] = ()) -> dict[str, torch.Tensor]:
         """Whole weights, whose gradients add up in the parameter's own dtype."""
-        groups, gathered, works = self._groups, {}, []
-        with groups.clock.doing(Activity.COMMUNICATION):
+        parallel, gathered, works = self._parallel, {}, []
+        with parallel.clock.doing(Activity.COMMUNICATION):
             for name, weight in self._weights.items():
                 dimension, rows = self._division(weight)
                 own = local_values(weight).movedim(dimension, 0)
                 dtype = torch.bfloat16 if name in in_bf16 else weight.dtype
-                shards = own.new_empty(groups.plan.replicas, rows, *own.shape[1:], dtype=dtype)
-                shards[groups.replica, : len(own)] = own
-                whole, part = (sendable(tensor.view(-1)) for tensor in (shards, shards[groups.replica]))
-                works.append(_all_gather(whole, part, groups.replicas, async_op=True))
+                shards = own.new_empty(parallel.plan.replicas, rows, *own.shape[1:], dtype=dtype)
+                shards[parallel.replica, : len(own)] = own
+                whole, part = (sendable(tensor.view(-1)) for tensor in (shards, shards[parallel.replica]))
+                works.append(_all_gather(whole, part, parallel.replica_group, async_op=True))
                 gathered[name] = shards.flatten(0, 1)[: weight.shape[dimension]].movedim(0, dimension)
             for name, weight in self._weights.items():
                 works.pop(0).wait()
@@ -64,8 +64,8 @@ class ShardedStage:
 
     def reduce(self, gradients: dict[str, torch.Tensor | None]) -> None:
         """Gives each parameter its part of the replicas' mean, and lets go of the whole gradient."""
-        groups, replicas = self._groups, self._groups.plan.replicas
-        with groups.clock.doing(Activity.COMMUNICATION):
+        parallel, replicas = self._parallel, self._parallel.plan.replicas
+        with parallel.clock.doing(Activity.COMMUNICATION):
             for name in [name for name in self._weights if name in self._trained]:
                 weight, whole = self._weights[name], gradients.pop(name)
                 dimension, rows = self._division(weight)
@@ -77,7 +77,9 @@ class ShardedStage:
                     whole = F.pad(whole, [0, 0] * (weight.ndim - 1) + [0, missing])
                 part = own.new_empty(rows, *own.shape[1:])
                 _reduce_scatter(
-                    real_view(part), real_view(whole.resolve_conj().contiguous()), group=groups.replicas
+                    real_view(part),
+                    real_view(whole.resolve_conj().contiguous()),
+                    group=parallel.replica_group,
                 )
                 mean = part[: len(own)].div_(replicas).movedim(0, dimension).contiguous()
                 weight.grad = self._as_dtensor(mean, weight)
@@ -86,11 +88,11 @@ class ShardedStage:
         return {name: state[name].grad for name in self._weights}
 
     def _sharded(self, whole: torch.Tensor) -> nn.Parameter:
-        (dimension, rows), replica = self._division(whole), self._groups.replica
+        (dimension, rows), replica = self._division(whole), self._parallel.replica
         own = (
             whole.detach().movedim(dimension, 0)[rows * replica : rows * (replica + 1)].movedim(0, dimension)
         )
-        own = own.to(self._groups.device, memory_format=torch.contiguous_format, copy=True)
+        own = own.to(self._parallel.device, memory_format=torch.contiguous_format, copy=True)
         sharded = nn.Parameter(self._as_dtensor(own, whole), whole.requires_grad)
         vars(sharded).update(vars(whole))  # An optimizer factory may read these.
         # The model still has the parameter, and its shape is asked for.
@@ -103,6 +105,6 @@ class ShardedStage:
 
     def _division(self, weight: torch.Tensor) -> tuple[int, int]:
         """The dimension that is divided, and each replica's part of it. The last ones may have less."""
-        replicas = self._groups.plan.replicas
+        replicas = self._parallel.plan.replicas
         dimension = shard_dimension(weight.shape, replicas)
         return dimension, -(-weight.shape[dimension] // replicas)

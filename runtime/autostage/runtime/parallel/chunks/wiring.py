@@ -12,11 +12,11 @@ from autostage.api.schedule.transfer_order import refusal, sources_of
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 
 
-def wire(dataflow: Dataflow, plan: Plan) -> "Wiring":
+def wire(dataflow: Dataflow, plan: Plan) -> "ChunkWiring":
     """Refuses a plan whose order of passes would not wait for a value that a chunk reads."""
     if plan.chunks[-1].stop != len(dataflow.program.ops):
         raise refusal(f"its chunks do not end with the last of the model's {len(dataflow.program.ops)} ops")
-    wiring = Wiring(dataflow, [0, *(chunk.stop for chunk in plan.chunks)], plan.branched)
+    wiring = ChunkWiring(dataflow, [0, *(chunk.stop for chunk in plan.chunks)], plan.branched)
     listed = {(source.chunk, reader) for reader, own in enumerate(sources_of(plan)) for source in own}
     for (source, reader), nodes in wiring.edges.items():
         if (source, reader) not in listed:
@@ -26,7 +26,7 @@ def wire(dataflow: Dataflow, plan: Plan) -> "Wiring":
     return wiring
 
 
-class Wiring:
+class ChunkWiring:
     def __init__(self, dataflow: Dataflow, borders: Sequence[int], branched: bool) -> None:
         """`borders` has each chunk's first op, and the last one's end. A chain relays every live value."""
         self.dataflow, program = dataflow, dataflow.program

@@ -25,7 +25,7 @@ from autostage.runtime.model.recompute import unchanged
 from autostage.runtime.parallel.chunks.fragments import Rewrite
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
 from autostage.runtime.parallel.data_parallel.mean_weights import weights_by_place, weights_by_site
-from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import MODULE_REGISTRIES
 from autostage.runtime.user_code.seeding import HostRandomState
@@ -36,31 +36,35 @@ Weighting = AbstractContextManager[MeanTerms | None]
 class BatchDivision:
     def __init__(
         self,
-        setup: Setup,
+        setup: EngineSetup,
         model: nn.Module,
         dataflow: Dataflow | None,
         forward: Callable[[Batch, MeanTerms], None],
     ) -> None:
         """`forward` runs a pass without gradients."""
         self._setup, self._model, self._dataflow, self._forward = setup, model, dataflow, forward
-        self._groups, self._plan, self._division = setup.groups, setup.groups.plan, setup.groups.plan.division
-        groups, plan, in_groups = self._groups, self._plan, bool(setup.spec.training.micro_batch_size)
+        self._parallel, self._plan, self._division = (
+            setup.parallel,
+            setup.parallel.plan,
+            setup.parallel.plan.division,
+        )
+        parallel, plan, in_groups = self._parallel, self._plan, bool(setup.spec.training.micro_batch_size)
         sizes = plan.replica_sizes or [plan.micro_batch_size] * plan.replicas
-        self._weight = sizes[groups.replica] * plan.replicas / sum(sizes)
+        self._weight = sizes[parallel.replica] * plan.replicas / sum(sizes)
         """This replica's samples over an even share of them. DDP and FSDP average the replicas alike."""
-        parts = setup.spec.training.global_batch_size / sizes[groups.replica]
+        parts = setup.spec.training.global_batch_size / sizes[parallel.replica]
         self.loss_factor = self._weight / plan.microbatches * parts**self._division.power
         self.has_means = parts > 1 and not in_groups
         if dataflow:
             self._counter = LabelCounter(dataflow, model)
             self.has_means &= self._counter.means > 0
         self._chains_statistics = needs_chaining(model, setup.spec.training, plan)
-        self._replicas = Replicas(groups) if self._division.syncs_norms or self._chains_statistics else None
+        self._replicas = Replicas(parallel) if self._division.syncs_norms or self._chains_statistics else None
         self._lockstep = self._watch = None
         if dataflow is None and self.has_means and plan.microbatches == 1:
-            self._lockstep = Lockstep(groups, self._division.plain_means, self._weight)
+            self._lockstep = Lockstep(parallel, self._division.plain_means, self._weight)
         if dataflow is None and (plan.replicas > 1 if in_groups else parts > 1):
-            self._watch = BufferWatch(model, groups, in_groups)
+            self._watch = BufferWatch(model, parallel, in_groups)
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -101,14 +105,14 @@ class BatchDivision:
         if self._dataflow:
             return weights_by_place(
                 self._counts_ahead(self._dataflow, microbatches),
-                self._groups,
+                self._parallel,
                 self._weight,
                 any(map(any, self._counter.guards)),
             )
         if not self._division.has_means:
             return [MeanTerms(self._refuse_mean, by_site=True) for _ in microbatches]
         calls = [self.count_by_running(batch).calls for batch in microbatches]
-        return weights_by_site(calls, self._groups, self._weight, self._division.plain_means)
+        return weights_by_site(calls, self._parallel, self._weight, self._division.plain_means)
 
     def _refuse_mean(self, call: MeanCall) -> None:
         if call.site not in self._division.plain_means:
@@ -133,14 +137,14 @@ class BatchDivision:
         if layout.lengths and self._plan.replicas > 1:
             # A sharded forward pass needs every replica, and their counts must be of one kind.
             covered = torch.tensor(len(counts))
-            with self._groups.clock.doing(Activity.IDLE):
-                dist.all_reduce(covered, dist.ReduceOp.MIN, self._groups.host)
+            with self._parallel.clock.doing(Activity.IDLE):
+                dist.all_reduce(covered, dist.ReduceOp.MIN, self._parallel.host_group)
             counts = counts if covered else []
         return counts or [self.count_by_running(batch).counts for batch in microbatches]
 
     def count_by_running(self, batch: Batch) -> MeanTerms:
         """A forward pass that leaves no mark on the model's attributes, buffers or random state."""
-        device, terms = self._groups.device, MeanTerms(by_site=self._dataflow is None)
+        device, terms = self._parallel.device, MeanTerms(by_site=self._dataflow is None)
         attributes = [
             (vars(module), name, copy.copy(value) if isinstance(value, list | dict) else value)
             for module in self._model.modules()

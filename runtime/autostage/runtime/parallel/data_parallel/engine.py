@@ -19,7 +19,7 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.compile.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.local_state import GradientSums, Share
+from autostage.runtime.distributed.local_state import LocalState, PostBackwardAllReduce
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.model.deferred_init import build_skeleton, standing_for, state_tensors
 from autostage.runtime.model.masked_means import MeanTerms
@@ -30,7 +30,7 @@ from autostage.runtime.parallel.data_parallel.replicated_loss import ReplicatedL
 from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches, cannot_shard
 from autostage.runtime.parallel.data_parallel.sharded_module import shard_module
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
-from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
 from autostage.runtime.tracer.trace import evaluating
@@ -38,10 +38,10 @@ from autostage.runtime.user_code.frames import blame_user, user_line
 from autostage.runtime.weights.initial_state import InitialState
 
 
-class WholeEngine:
-    def __init__(self, setup: Setup, initial: InitialState) -> None:
+class DataParallelEngine:
+    def __init__(self, setup: EngineSetup, initial: InitialState) -> None:
         self.model, self.identity = initial.model, initial.identity
-        self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
+        self._setup, self._parallel, self._plan = setup, setup.parallel, setup.parallel.plan
         plan = self._plan
         self._dataflow, self._traced = None, plan.fingerprint != WHOLE_FINGERPRINT
         if self._traced and (plan.replicas * plan.microbatches > 1 or setup.speedups):
@@ -53,15 +53,15 @@ class WholeEngine:
         self._root = root
         self._loss: nn.Module = root
         tensors = state_tensors(self.model)
-        self.share = Share(self._groups, tensors, {name: [0] for name in tensors})
-        initial.fill(self.share)
+        self.local = LocalState(self._parallel, tensors, {name: [0] for name in tensors})
+        initial.fill(self.local)
         rewrites = self._division.rewrites
         self._traced_loss = root.traced = (
             TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
         )
         summed = self._weights_to_sum()
-        self._sums = GradientSums(self.share, summed, may_branch=not self._traced)
-        self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
+        self._sums = PostBackwardAllReduce(self.local, summed, may_branch=not self._traced)
+        self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._copies = WeightCopies(self._weights_to_copy())
         apart = {tensors[name] for name in summed}
         if (
@@ -69,13 +69,13 @@ class WholeEngine:
             and not plan.sharded
             and {w for w in root.parameters() if w.requires_grad} - apart
         ):
-            self._loss = ReplicatedLoss(root, self._groups, self._may_leave_weights_unused(), apart)
+            self._loss = ReplicatedLoss(root, self._parallel, self._may_leave_weights_unused(), apart)
 
-    def rehearse(self, microbatches: list[Batch] | None) -> None:
+    def warm_up(self, microbatches: list[Batch] | None) -> None:
         assert microbatches
         if self._traced_loss:
-            self._traced_loss.rehearse(microbatches[0])
-        elif self._division.has_means or self._groups.device.type == "cuda":
+            self._traced_loss.warm_up(microbatches[0])
+        elif self._division.has_means or self._parallel.device.type == "cuda":
             # The first step compiles the blocks. This finds those with a mean, and any tensor on the host.
             self._division.count_by_running(microbatches[0])
 
@@ -85,7 +85,7 @@ class WholeEngine:
             return self._accumulate(microbatches)
 
     def _accumulate(self, microbatches: list[Batch]) -> torch.Tensor:
-        losses, clock, weightings = [], self._groups.clock, self._division.weightings(microbatches)
+        losses, clock, weightings = [], self._parallel.clock, self._division.weightings(microbatches)
         if isinstance(self._loss, ReplicatedLoss):
             self._loss.begin_step()
         weights = self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model)
@@ -103,7 +103,7 @@ class WholeEngine:
                 losses.append(loss.detach().float())
         self._finish_exchanges()
         if not self._traced:  # It may have replaced a buffer instead of writing to it.
-            self.share.tensors.update(self.model.named_buffers())
+            self.local.tensors.update(self.model.named_buffers())
         return torch.stack(losses).sum() / self._plan.replicas
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
@@ -125,7 +125,7 @@ class WholeEngine:
             return setup.trace(build_skeleton(factory, setup.spec.training.seed).model)
 
     def _finish_exchanges(self) -> None:
-        with self._groups.clock.doing(Activity.COMMUNICATION) if self._plan.replicas > 1 else nullcontext():
+        with self._parallel.clock.doing(Activity.COMMUNICATION) if self._plan.replicas > 1 else nullcontext():
             if isinstance(self._loss, ReplicatedLoss):
                 self._loss.end_step()
             if self._branches:
@@ -161,9 +161,9 @@ class WholeEngine:
         if not self._plan.sharded:
             is_unknown = self._plan.replicas > 1 and not self._traced
             if is_unknown and may_make_sparse_gradients(self.model, self._setup.training.loss):
-                return [name for name, weight in self.share.parameters.items() if weight.requires_grad]
+                return [name for name, weight in self.local.parameters.items() if weight.requires_grad]
             return sorted(sparse_weights(self.model, self._dataflow.program if self._dataflow else None))
-        weights = self.share.parameters
+        weights = self.local.parameters
         whole = [name for name, w in weights.items() if w.requires_grad and not isinstance(w, DTensor)]
         if self._dataflow is None:
             return whole
@@ -175,7 +175,7 @@ class WholeEngine:
         plan = self._plan
         if self._dataflow is None or plan.sharded or self._setup.speedups or plan.microbatches == 1:
             return set()
-        return replaceable_by_bf16(self._dataflow) & self.share.parameters.keys()
+        return replaceable_by_bf16(self._dataflow) & self.local.parameters.keys()
 
     def _graph_to_run(self) -> Dataflow | None:
         """FSDP gathers weights as the module calls its blocks, and a trace may hold for one size only."""
@@ -201,7 +201,7 @@ class WholeEngine:
         root = ModuleLoss(self.model, setup, self._traced)
         if plan.sharded:
             units = sharding_units(self.model, self._dataflow)
-            self._branches = shard_module(root, self.model, units, initial, self._groups)
+            self._branches = shard_module(root, self.model, units, initial, self._parallel)
         else:
             initial.allocate(state_tensors(self.model).values())
         return root
@@ -217,7 +217,7 @@ class WholeEngine:
 
     def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:
         exchanges = isinstance(self._loss, ReplicatedLoss) and self._loss.require_backward_grad_sync
-        return self._groups.clock.exchanging_gradients(loss) if exchanges else nullcontext()
+        return self._parallel.clock.exchanging_gradients(loss) if exchanges else nullcontext()
 
     def _forward_only(self, batch: Batch, terms: MeanTerms) -> None:
         try:

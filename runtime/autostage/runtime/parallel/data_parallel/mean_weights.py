@@ -11,7 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.division.exchange.lockstep import cannot_divide
 from autostage.runtime.division.exchange.mean_sites import mismatch
 from autostage.runtime.model.masked_means import MeanCall, MeanTerms
@@ -20,14 +20,14 @@ from autostage.runtime.timing.clock import Activity
 
 
 def weights_by_place(
-    counts: list[Sequence[torch.Tensor | float]], groups: Groups, weight: float, has_guards: bool
+    counts: list[Sequence[torch.Tensor | float]], parallel: ParallelContext, weight: float, has_guards: bool
 ) -> list[MeanTerms | None]:
     """With a graph, whose passes all take the same means. None where the loss is right already."""
     own = torch.stack([count_vector(row) for row in counts])
-    totals, passes = own.sum(0), len(counts) * groups.plan.replicas / weight
-    if groups.plan.replicas > 1:
-        with groups.clock.doing(Activity.IDLE):
-            dist.all_reduce(totals, group=groups.host)
+    totals, passes = own.sum(0), len(counts) * parallel.plan.replicas / weight
+    if parallel.plan.replicas > 1:
+        with parallel.clock.doing(Activity.IDLE):
+            dist.all_reduce(totals, group=parallel.host_group)
     if not has_guards and ((own * passes == totals) | totals.isnan()).all():
         return [None] * len(counts)
 
@@ -39,13 +39,13 @@ def weights_by_place(
 
 
 def weights_by_site(
-    calls: list[list[MeanCall]], groups: Groups, weight: float, plain: Collection[int]
+    calls: list[list[MeanCall]], parallel: ParallelContext, weight: float, plain: Collection[int]
 ) -> list[MeanTerms]:
     own = [[replace(call, count=call.count.cpu()) for call in one if call.site not in plain] for one in calls]
-    by_replica: list[Any] = [own] * groups.plan.replicas
-    if groups.plan.replicas > 1:
-        with groups.clock.doing(Activity.IDLE):
-            dist.all_gather_object(by_replica, own, group=groups.host)
+    by_replica: list[Any] = [own] * parallel.plan.replicas
+    if parallel.plan.replicas > 1:
+        with parallel.clock.doing(Activity.IDLE):
+            dist.all_gather_object(by_replica, own, group=parallel.host_group)
     passes = [one for replica in by_replica for one in replica]
     if cause := mismatch(passes, plain):
         raise cannot_divide(cause)

@@ -8,23 +8,23 @@ from torch import nn
 from torch.autograd.graph import get_gradient_edge
 
 from autostage.runtime.capture.export.exporter import autocast, checked_loss
-from autostage.runtime.cuda.own_device import OwnDevice
+from autostage.runtime.cuda.rank_device import RankDeviceMode
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
-from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.engine import EngineSetup
 
 _NO_AUTOGRAD = "does not require grad"
 
 
 class ModuleLoss(nn.Module):
-    def __init__(self, model: nn.Module, setup: Setup, has_graph: bool) -> None:
+    def __init__(self, model: nn.Module, setup: EngineSetup, has_graph: bool) -> None:
         super().__init__()
         self.model, self._setup, self._has_graph = model, setup, has_graph
         self.traced: TracedLoss | None = None
         """Takes the module's place in training, for the batches that it covers."""
-        self._device = setup.groups.device
-        self._own_device = OwnDevice(self._device) if self._device.type == "cuda" else None
+        self._device = setup.parallel.device
+        self._own_device = RankDeviceMode(self._device) if self._device.type == "cuda" else None
         self._has_run = False
         self._needs_autograd = False
         """The loss calls `autograd.grad`, so evaluation cannot do without."""

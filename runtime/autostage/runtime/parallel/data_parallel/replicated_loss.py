@@ -19,10 +19,10 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.checkpoint import CheckpointFunction
 
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.model.masked_means import MeanTerms
 from autostage.runtime.parallel.data_parallel.module_loss import ModuleLoss
-from autostage.runtime.parallel.grad_sync.ddp import Replicated
+from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 
 
 class _Reach(torch.autograd.Function):
@@ -47,16 +47,16 @@ class _Calling(nn.Module):
         return run()
 
 
-class ReplicatedLoss(Replicated):
+class ReplicatedLoss(ReplicatedModule):
     def __init__(
         self,
         root: ModuleLoss,
-        groups: Groups,
+        parallel: ParallelContext,
         may_leave_weights_unused: bool,
         apart: Collection[torch.Tensor],
     ) -> None:
         """The weights that are `apart` are left to the caller."""
-        super().__init__(_Calling(root), groups, may_leave_weights_unused, apart)
+        super().__init__(_Calling(root), parallel, may_leave_weights_unused, apart)
         self._exchanges_late = self._owes_exchange = False
         self._arrivals: Counter[torch.Tensor] = Counter()
         """Of each weight's gradients in the pass that is examined, in their order."""

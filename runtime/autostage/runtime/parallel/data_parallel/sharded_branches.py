@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.torch_private import before_fsdp_backward, gathered_weights
 
 _FORWARD, _BACKWARD, _REDUCTION = range(3)
@@ -29,11 +29,11 @@ def cannot_shard(cause: str) -> UserError:
 class ShardedBranches:
     """Weights that only some replicas reach get zeros from the others. Different blocks stop the run."""
 
-    def __init__(self, units: Sequence[nn.Module], groups: Groups) -> None:
+    def __init__(self, units: Sequence[nn.Module], parallel: ParallelContext) -> None:
         """The last of the units is the root."""
         *blocks, root = units
         self._has_blocks = bool(blocks)
-        self._group = groups.own([list(range(groups.plan.devices))], "gloo")
+        self._group = parallel.new_group([list(range(parallel.plan.devices))], "gloo")
         self._reached: set[int] = set()
         self._weights = [weight for weight in root.parameters() if isinstance(weight, DTensor)]
         self._in_forward = False

@@ -9,7 +9,7 @@ from torch.distributed.tensor import Shard
 
 from autostage.api.documents.sharding import shard_dimension
 from autostage.runtime.capture.analysis.sharding_units import Unit
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches
 from autostage.runtime.torch_private import allow_repeated_recomputation, without_views
@@ -20,7 +20,7 @@ _BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_fo
 
 
 def shard_module(
-    root: nn.Module, model: nn.Module, units: Sequence[Unit], initial: InitialState, groups: Groups
+    root: nn.Module, model: nn.Module, units: Sequence[Unit], initial: InitialState, parallel: ParallelContext
 ) -> ShardedBranches | None:
     """`root` holds the model and computes its loss. One unit at a time is whole on the device."""
     weights = dict(model.named_parameters())
@@ -36,13 +36,13 @@ def shard_module(
         initial.allocate(state_tensors(module).values())
         fully_shard(
             module,
-            mesh=groups.replica_mesh(),
+            mesh=parallel.replica_mesh(),
             reshard_after_forward=not unit.stays_gathered,
             mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
-            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, groups.plan.replicas)),
+            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, parallel.plan.replicas)),
             ignored_params=replicated,
         )
         allow_repeated_recomputation(module)
     for name, weight in model.named_parameters():
         vars(weight).update(marks[name])
-    return ShardedBranches(modules, groups) if groups.plan.fingerprint == WHOLE_FINGERPRINT else None
+    return ShardedBranches(modules, parallel) if parallel.plan.fingerprint == WHOLE_FINGERPRINT else None

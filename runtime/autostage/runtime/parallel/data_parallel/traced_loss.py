@@ -11,19 +11,19 @@ from autostage.runtime.capture.export.lowering import attribute
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.model.masked_means import MeanCall, MeanTerms
-from autostage.runtime.parallel.chunks.chunk import Chunk, Shape, segment_starts
+from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes, segment_starts
 from autostage.runtime.parallel.chunks.fragments import Rewrite
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
 from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
-from autostage.runtime.parallel.chunks.wiring import Wiring
-from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
+from autostage.runtime.parallel.engine import EngineSetup
 
 
 class TracedLoss:
     def __init__(
         self,
-        setup: Setup,
+        setup: EngineSetup,
         dataflow: Dataflow,
         model: nn.Module,
         state: Mapping[str, torch.Tensor],
@@ -32,11 +32,11 @@ class TracedLoss:
         self._setup, self._program, self._counter = setup, dataflow.program, LabelCounter(dataflow, model)
         for node, path in self._program.attribute_paths.items():
             self._program.constants[node] = attribute(model, path).detach()
-        plan = setup.groups.plan
-        self._chunk = Chunk(
-            Wiring(dataflow, [0, len(self._program.ops)], branched=False),
+        plan = setup.parallel.plan
+        self._chunk = ChunkModule(
+            ChunkWiring(dataflow, [0, len(self._program.ops)], branched=False),
             0,
-            setup.groups.device,
+            setup.parallel.device,
             setup.spec.training.precision,
             rewrites,
             segment_cuts=segment_starts(plan.chunks[0], dataflow.legal_cuts)
@@ -54,13 +54,15 @@ class TracedLoss:
         prepared = self._prepare(batch, terms)
         return self._chunk(*prepared[0], shape=prepared[1])[0] if prepared else None
 
-    def rehearse(self, batch: Batch) -> None:
+    def warm_up(self, batch: Batch) -> None:
         if prepared := self._prepare(batch, None):
             with self.weights.step():
-                self._chunk.rehearse(*prepared)
+                self._chunk.warm_up(*prepared)
 
-    def _prepare(self, batch: Batch, terms: MeanTerms | None) -> tuple[Sequence[torch.Tensor], Shape] | None:
-        setup, device = self._setup, self._setup.groups.device
+    def _prepare(
+        self, batch: Batch, terms: MeanTerms | None
+    ) -> tuple[Sequence[torch.Tensor], MicroBatchSizes] | None:
+        setup, device = self._setup, self._setup.parallel.device
         try:
             values = self._program.sizes.values_of(batch, setup.layout.varying_extras)
         except UserError as error:
@@ -74,4 +76,4 @@ class TracedLoss:
         for index, place in enumerate(places):
             if terms:
                 scales[index] = terms.scale(MeanCall(place, counts[index], self._program.guards[index]))
-        return (*batch.to(device).tensors, send_to(scales.float(), device)), Shape(values)
+        return (*batch.to(device).tensors, send_to(scales.float(), device)), MicroBatchSizes(values)

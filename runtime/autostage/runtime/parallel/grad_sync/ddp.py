@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.cuda.nccl import copy_from_first
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.grad_sync.hooks import attach
 from autostage.runtime.torch_private import leave_out_of_ddp, rebuild_buckets
 
@@ -20,7 +20,7 @@ _SYNC_BUFFERS = next(
 )
 
 
-class Replicated(DistributedDataParallel):
+class ReplicatedModule(DistributedDataParallel):
     """Each replica keeps its own running statistics. The first one's are evaluated and saved.
 
     Micro-batches add their gradients up in DDP's buckets. Left alone, all but the last would use a second
@@ -30,7 +30,7 @@ class Replicated(DistributedDataParallel):
     def __init__(
         self,
         module: nn.Module,
-        groups: Groups,
+        parallel: ParallelContext,
         may_leave_weights_unused: bool = False,
         apart: Collection[torch.Tensor] = frozenset(),
     ) -> None:
@@ -39,22 +39,22 @@ class Replicated(DistributedDataParallel):
         exchanged = [weight for weight in module.parameters() if weight.requires_grad and weight not in apart]
         # They start equal even if the factory drew from a generator that nothing seeds.
         for tensor in (*module.parameters(), *module.buffers()):
-            copy_from_first(tensor, groups.replicas)
+            copy_from_first(tensor, parallel.replica_group)
         _give_placeholders(exchanged)
-        bucket_bytes = groups.plan.exchange.bucket_bytes
+        bucket_bytes = parallel.plan.exchange.bucket_bytes
         super().__init__(
             module,
-            process_group=groups.replicas,
+            process_group=parallel.replica_group,
             bucket_cap_mb=bucket_bytes and max(bucket_bytes >> 20, 1),
             gradient_as_bucket_view=True,
             init_sync=False,  # It would send each dtype as it is.
             find_unused_parameters=may_leave_weights_unused,
             **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
         )
-        attach(self, groups)
+        attach(self, parallel)
         self.exchanged, self.steps = exchanged, 0
         self._bucket_views, self._accumulates_in_buckets = _take_gradients(exchanged), False
-        if groups.plan.microbatches > 1:
+        if parallel.plan.microbatches > 1:
             self.accumulate_in_buckets()
 
     def accumulate_in_buckets(self) -> None:

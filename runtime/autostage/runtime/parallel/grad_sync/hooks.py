@@ -9,33 +9,33 @@ from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.futures import Future
 from torch.nn.parallel import DistributedDataParallel
 
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.distributed.summation import Summation
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.grad_sync import power_sgd
+from autostage.runtime.parallel.grad_sync.hierarchical import HierarchicalAllReduce
 from autostage.runtime.timing.clock import Activity
 
 
 class _Hook:
     """As it is, the library's all-reduce."""
 
-    def __init__(self, groups: Groups) -> None:
-        self.groups = groups
+    def __init__(self, parallel: ParallelContext) -> None:
+        self.parallel = parallel
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        return default_hooks.allreduce_hook(self.groups.replicas, bucket)
+        return default_hooks.allreduce_hook(self.parallel.replica_group, bucket)
 
     def conclude(self) -> None:
         """After a pass's last bucket."""
 
 
 class _Summed(_Hook):
-    def __init__(self, groups: Groups, summation: Summation) -> None:
-        super().__init__(groups)
+    def __init__(self, parallel: ParallelContext, summation: HierarchicalAllReduce) -> None:
+        super().__init__(parallel)
         self._summation = summation
         self._promises: list[Callable[[], None]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        gradients = bucket.buffer().div_(self.groups.plan.replicas)
+        gradients = bucket.buffer().div_(self.parallel.plan.replicas)
         self._summation.start(gradients)
         future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
         self._promises.append(partial(future.set_result, gradients))
@@ -43,30 +43,32 @@ class _Summed(_Hook):
 
     def conclude(self) -> None:
         """DDP would wait now anyway, and from here an error reaches the training loop as it is."""
-        with self.groups.clock.doing(Activity.COMMUNICATION):
+        with self.parallel.clock.doing(Activity.COMMUNICATION):
             self._summation.finish()
         while self._promises:
             self._promises.pop()()
 
 
 class _PowerSgd(_Hook):
-    def __init__(self, groups: Groups) -> None:
-        super().__init__(groups)
-        self._state = power_sgd.state_of(groups)
-        self._started: list[tuple[power_sgd.Exchange, Callable[[], None]]] = []
+    def __init__(self, parallel: ParallelContext) -> None:
+        super().__init__(parallel)
+        self._state = power_sgd.state_of(parallel)
+        self._started: list[tuple[power_sgd.PowerSgdBucket, Callable[[], None]]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         if self._state.sends_exactly:
             return super().average(bucket)
         gradients = bucket.buffer()
         future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
-        exchange = power_sgd.Exchange(self._state, self.groups, bucket.parameters(), bucket.gradients())
+        exchange = power_sgd.PowerSgdBucket(
+            self._state, self.parallel, bucket.parameters(), bucket.gradients()
+        )
         self._started.append((exchange, partial(future.set_result, gradients)))
         return future
 
     def conclude(self) -> None:
         started, self._started = self._started, []
-        with self.groups.clock.doing(Activity.COMMUNICATION):
+        with self.parallel.clock.doing(Activity.COMMUNICATION):
             for exchange, _ in started:
                 exchange.send_right_factors()
             for exchange, promise in started:
@@ -74,14 +76,14 @@ class _PowerSgd(_Hook):
                 promise()
 
 
-def attach(module: DistributedDataParallel, groups: Groups) -> None:
-    exchange = groups.plan.exchange
+def attach(module: DistributedDataParallel, parallel: ParallelContext) -> None:
+    exchange = parallel.plan.exchange
     if exchange.compression == "powersgd":
-        hook: _Hook = _PowerSgd(groups)
-    elif groups.summation:
-        hook = _Summed(groups, groups.summation)
+        hook: _Hook = _PowerSgd(parallel)
+    elif parallel.summation:
+        hook = _Summed(parallel, parallel.summation)
     elif exchange.compression == "bf16":
-        hook = _Hook(groups)
+        hook = _Hook(parallel)
     else:
         return  # DDP's own hook does the same without Python.
 

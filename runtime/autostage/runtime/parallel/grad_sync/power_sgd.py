@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 
 _EXACT_STEPS = 2
 """The first gradients are the least like any of low rank."""
@@ -20,7 +20,7 @@ _LEAST_GAIN = 2
 
 
 @dataclass
-class State:
+class PowerSgdState:
     step: int = 0
     """The steps that the run has taken."""
     errors: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
@@ -34,11 +34,12 @@ class State:
     def sends_exactly(self) -> bool:
         return self.step < _EXACT_STEPS
 
-    def average_errors(self, weights: Sequence[torch.Tensor], groups: Groups) -> None:
+    def average_errors(self, weights: Sequence[torch.Tensor], parallel: ParallelContext) -> None:
         """The method is linear, so only the errors' mean counts, and any number of replicas can resume it."""
         for weight in filter(self.errors.__contains__, weights):
             dist.all_reduce(
-                _in_memory_order(self.errors[weight]).div_(groups.plan.replicas), group=groups.replicas
+                _in_memory_order(self.errors[weight]).div_(parallel.plan.replicas),
+                group=parallel.replica_group,
             )
 
     def release_restored(self) -> None:
@@ -49,21 +50,25 @@ class State:
                 weight.grad.add_(error)
 
 
-_states = WeakKeyDictionary[Groups, State]()
+_states = WeakKeyDictionary[ParallelContext, PowerSgdState]()
 
 
-def state_of(groups: Groups) -> State:
+def state_of(parallel: ParallelContext) -> PowerSgdState:
     """The rank's one, which its hooks and its checkpoints share."""
-    return _states.setdefault(groups, State())
+    return _states.setdefault(parallel, PowerSgdState())
 
 
-class Exchange:
+class PowerSgdBucket:
     """Averages one bucket in place. Its first all-reduce overlaps the rest of the backward pass."""
 
     def __init__(
-        self, state: State, groups: Groups, weights: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor]
+        self,
+        state: PowerSgdState,
+        parallel: ParallelContext,
+        weights: Sequence[torch.Tensor],
+        gradients: Sequence[torch.Tensor],
     ) -> None:
-        self._state, self._groups, rank = state, groups, groups.plan.exchange.compression_rank or 1
+        self._state, self._parallel, rank = state, parallel, parallel.plan.exchange.compression_rank or 1
         self._matrices: dict[torch.Tensor, torch.Tensor] = {}
         self._whole, self._lefts = list[torch.Tensor](), list[torch.Tensor]()
         for weight, gradient in zip(weights, gradients, strict=True):
@@ -105,9 +110,9 @@ class Exchange:
         self._shapes = [tensor.shape for tensor in tensors]
         if tensors:
             self._message = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(
-                self._groups.plan.replicas
+                self._parallel.plan.replicas
             )
-            self._work = dist.all_reduce(self._message, group=self._groups.replicas, async_op=True)
+            self._work = dist.all_reduce(self._message, group=self._parallel.replica_group, async_op=True)
 
     def _means(self) -> list[torch.Tensor]:
         if not self._shapes:

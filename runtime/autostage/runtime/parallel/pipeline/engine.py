@@ -13,21 +13,21 @@ from autostage.runtime.capture.export.lowering import attribute
 from autostage.runtime.capture.program import Program
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.local_state import GradientSums, Share
+from autostage.runtime.distributed.local_state import LocalState, PostBackwardAllReduce
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.model.deferred_init import state_tensors
-from autostage.runtime.parallel.chunks.chunk import Chunk, Shape, segment_starts
+from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes, segment_starts
 from autostage.runtime.parallel.chunks.fragments import Rewrite
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter, buffers_for_counts
 from autostage.runtime.parallel.chunks.sharded_stage import ShardedStage
 from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 from autostage.runtime.parallel.chunks.wiring import wire
-from autostage.runtime.parallel.engine import Setup
-from autostage.runtime.parallel.grad_sync.ddp import Replicated
+from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 from autostage.runtime.parallel.pipeline.evaluation import PipelineEvaluation
 from autostage.runtime.parallel.pipeline.program_division import ProgramDivision
-from autostage.runtime.parallel.pipeline.schedule import Schedule
+from autostage.runtime.parallel.pipeline.schedule import ScheduleRunner
 from autostage.runtime.parallel.pipeline.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.pipeline.weight_gradients import WeightGradients
 from autostage.runtime.parallel.tensor.rewrite import TensorParallel
@@ -36,15 +36,15 @@ from autostage.runtime.weights.initial_state import InitialState
 
 
 class PipelineEngine:
-    def __init__(self, setup: Setup, initial: InitialState) -> None:
-        self._setup, self._groups, self._plan = setup, setup.groups, setup.groups.plan
-        plan, groups = self._plan, self._groups
-        steps = check(plan)[groups.stage]
+    def __init__(self, setup: EngineSetup, initial: InitialState) -> None:
+        self._setup, self._parallel, self._plan = setup, setup.parallel, setup.parallel.plan
+        plan, parallel = self._plan, self._parallel
+        steps = check(plan)[parallel.stage]
         self.model, self.identity = initial.model, initial.identity
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
         self._wiring = wire(dataflow, plan)
-        self._tensor = TensorParallel(dataflow, groups) if plan.tensor > 1 else None
+        self._tensor = TensorParallel(dataflow, parallel) if plan.tensor > 1 else None
         reads = [[program.state[node] for node in program.state_in(c.start, c.stop)] for c in plan.chunks]
         stages = {name: set[int]() for name in state_tensors(self.model)}
         for chunk, names in zip(plan.chunks, reads, strict=True):
@@ -55,34 +55,34 @@ class PipelineEngine:
         evaluation = None
         if setup.training.eval_dataset is not None:
             evaluation = PipelineEvaluation(setup, self.model, stages, self._tensor)
-        self.share = self._share({n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
+        self.local = self._local({n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
         exchanged = self._exchanged_apart(trained, reads, stages) - sparse_weights(self.model, program)
-        sharded, splits = None, self.share.splits
-        to_shard = [name for name in self.share.tensors if name in exchanged] if plan.sharded else []
-        initial.allocate([t for name, t in self.share.tensors.items() if name not in to_shard], splits)
+        sharded, splits = None, self.local.splits
+        to_shard = [name for name in self.local.tensors if name in exchanged] if plan.sharded else []
+        initial.allocate([t for name, t in self.local.tensors.items() if name not in to_shard], splits)
         if plan.sharded:
-            sharded = ShardedStage(self.share, to_shard, trained, lambda t: initial.allocate([t], splits))
+            sharded = ShardedStage(self.local, to_shard, trained, lambda t: initial.allocate([t], splits))
         for traced in (program, *([evaluation.program] if evaluation else [])):
             self._refresh_constants(traced)
-        initial.fill(self.share)
-        self._sums = GradientSums(self.share, trained - exchanged)
-        self._hooks = WeightHooks(self.model, self.share, setup.spec.training)
+        initial.fill(self.local)
+        self._sums = PostBackwardAllReduce(self.local, trained - exchanged)
+        self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._counter = LabelCounter(dataflow, self.model)
-        self._division = ProgramDivision(setup, self.model, dataflow, self.share.tensors)
-        own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == groups.stage]
+        self._division = ProgramDivision(setup, self.model, dataflow, self.local.tensors)
+        own = [index for index, chunk in enumerate(plan.chunks) if chunk.stage == parallel.stage]
         wrapped = {i: [name for name in reads[i] if name in exchanged and not sharded] for i in own}
         chunks = {i: self._chunk(i, under_ddp=bool(wrapped[i])) for i in own}
         self._weights = self._stage_weights([chunk for chunk, _ in chunks.values()], sharded, exchanged)
         built = {i: self._stage(*chunks[i], wrapped[i]) for i in own}
-        self._schedule = Schedule(steps, built, self._wiring, groups)
+        self._schedule = ScheduleRunner(steps, built, self._wiring, parallel)
         self._evaluation = evaluation
 
-    def rehearse(self, microbatches: list[Batch] | None) -> None:
+    def warm_up(self, microbatches: list[Batch] | None) -> None:
         inputs, shapes = self._prepare(microbatches)
         with self._weights.step(reduces=False):
-            self._schedule.rehearse(inputs, shapes[0])
+            self._schedule.warm_up(inputs, shapes[0])
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         plan, prepared = self._plan, self._prepare(microbatches)
@@ -91,50 +91,52 @@ class PipelineEngine:
                 losses = self._schedule.run(*prepared)
             self._sums.run()
         if not losses:
-            return torch.zeros((), device=self._groups.device)
+            return torch.zeros((), device=self._parallel.device)
         return torch.stack(losses).float().mean() / (plan.replicas * plan.tensor)
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
         return self._evaluation.run(self._weights.for_evaluation(self._evaluation.only_in_bf16), batches)
 
-    def _prepare(self, microbatches: list[Batch] | None) -> tuple[Callable[[int], Tensors], list[Shape]]:
-        plan, sizes, device = self._plan, self._program.sizes, self._groups.device
+    def _prepare(
+        self, microbatches: list[Batch] | None
+    ) -> tuple[Callable[[int], Tensors], list[MicroBatchSizes]]:
+        plan, sizes, device = self._plan, self._program.sizes, self._parallel.device
         values = [sizes.values_at(plan.micro_batch_size)] * plan.microbatches
         if microbatches is not None:
             values = [sizes.values_of(batch, self._setup.layout.varying_extras) for batch in microbatches]
             scales = self._scales(microbatches, values)
         if (self._setup.layout.lengths or sizes.facts) and len(plan.stages) > 1:
             header = torch.tensor(values)
-            with self._groups.clock.doing(Activity.IDLE):
-                dist.broadcast(header, group=self._groups.host_pipeline, group_src=0)
+            with self._parallel.clock.doing(Activity.IDLE):
+                dist.broadcast(header, group=self._parallel.host_pipeline_group, group_src=0)
             values = [tuple(row) for row in header.tolist()]
 
         def inputs(index: int) -> Tensors:
             assert microbatches
             return (*microbatches[index].to(device).tensors, scales[index])
 
-        return inputs, [Shape(value) for value in values]
+        return inputs, [MicroBatchSizes(value) for value in values]
 
     def _scales(self, microbatches: list[Batch], values: list[tuple[int, ...]]) -> torch.Tensor:
         """What each micro-batch's masked totals are multiplied by, given that all passes are averaged."""
         plan, own = self._plan, torch.stack(list(map(self._counter, microbatches, values)))
         if self._setup.spec.training.micro_batch_size:
-            return send_to(self._counter.reciprocals(own).float(), self._groups.device)
-        counts = send_to(own.sum(0), self._groups.device)
+            return send_to(self._counter.reciprocals(own).float(), self._parallel.device)
+        counts = send_to(own.sum(0), self._parallel.device)
         if plan.replicas > 1 and self._counter.means:
-            with self._groups.clock.doing(Activity.IDLE):
-                dist.all_reduce(counts, group=self._groups.replicas)
+            with self._parallel.clock.doing(Activity.IDLE):
+                dist.all_reduce(counts, group=self._parallel.replica_group)
         return (
             (self._counter.reciprocals(counts) * (plan.microbatches * plan.replicas)).float().expand_as(own)
         )
 
-    def _share(self, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None) -> Share:
-        groups, tensors = self._groups, state_tensors(self.model)
+    def _local(self, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None) -> LocalState:
+        parallel, tensors = self._parallel, state_tensors(self.model)
         extra = evaluation.own_names if evaluation else set()
-        own = [name for name in tensors if groups.stage in stages[name] or name in extra]
+        own = [name for name in tensors if parallel.stage in stages[name] or name in extra]
         splits = self._tensor.splits if self._tensor else {}
-        return Share(groups, {name: tensors[name] for name in own}, stages, splits)
+        return LocalState(parallel, {name: tensors[name] for name in own}, stages, splits)
 
     def _refresh_constants(self, program: Program) -> None:
         for node, path in program.attribute_paths.items():
@@ -143,7 +145,7 @@ class PipelineEngine:
     def _exchanged_apart(
         self, trained: set[str], reads: list[list[str]], stages: dict[str, set[int]]
     ) -> set[str]:
-        """The weights that DDP or sharding manages. `GradientSums` takes the other trained ones."""
+        """The weights that DDP or sharding manages. `PostBackwardAllReduce` takes the other trained ones."""
         if self._plan.sharded:
             weights = self.model.named_parameters()
             return {name for name, weight in weights if len(stages[name]) == 1 and weight.ndim}
@@ -152,10 +154,10 @@ class PipelineEngine:
         readers = Counter(name for names in reads for name in names)
         return {name for name in trained if readers[name] == 1}
 
-    def _chunk(self, index: int, under_ddp: bool) -> tuple[Chunk, WeightGradients]:
-        plan, groups = self._plan, self._groups
-        recompute = plan.stages[groups.stage].recompute
-        deferred = any("W" in action for action in plan.stages[groups.stage].actions)
+    def _chunk(self, index: int, under_ddp: bool) -> tuple[ChunkModule, WeightGradients]:
+        plan, parallel = self._plan, self._parallel
+        recompute = plan.stages[parallel.stage].recompute
+        deferred = any("W" in action for action in plan.stages[parallel.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
         rewrites: list[Rewrite] = [*self._division.rewrites, *([self._tensor] if self._tensor else [])]
         # It takes the linear layers out of compiled code, which only a schedule that defers them is worth.
@@ -163,10 +165,10 @@ class PipelineEngine:
             rewrites.append(weight_gradients)
         inner_cuts = self._tensor.inner_cuts if self._tensor else set()
         legal_cuts = (cut for cut in self._dataflow.legal_cuts if cut not in inner_cuts)
-        chunk = Chunk(
+        chunk = ChunkModule(
             self._wiring,
             index,
-            groups.device,
+            parallel.device,
             self._setup.spec.training.precision,
             rewrites,
             segment_starts(plan.chunks[index], legal_cuts) if recompute else None,
@@ -175,7 +177,7 @@ class PipelineEngine:
         return chunk, weight_gradients
 
     def _stage_weights(
-        self, chunks: list[Chunk], sharded: ShardedStage | None, exchanged: set[str]
+        self, chunks: list[ChunkModule], sharded: ShardedStage | None, exchanged: set[str]
     ) -> StageWeights:
         state = self._program.state
         only_in_bf16 = {name for node, name in state.items() if node in self._dataflow.only_in_bf16}
@@ -183,9 +185,9 @@ class PipelineEngine:
         copied = dict.fromkeys(
             name for chunk in chunks for name in chunk.copied_names if name not in gathered
         )
-        return StageWeights(self.share.tensors, WeightCopies(copied, self._plan.streams), sharded, gathered)
+        return StageWeights(self.local.tensors, WeightCopies(copied, self._plan.streams), sharded, gathered)
 
-    def _stage(self, chunk: Chunk, weight_gradients: WeightGradients, wrapped: list[str]) -> ChunkStage:
+    def _stage(self, chunk: ChunkModule, weight_gradients: WeightGradients, wrapped: list[str]) -> ChunkStage:
         chunk.bind(self._weights.state, wrapped)
-        module = Replicated(chunk, self._groups) if wrapped else chunk
-        return ChunkStage(chunk, module, self._groups, weight_gradients.take_pending)
+        module = ReplicatedModule(chunk, self._parallel) if wrapped else chunk
+        return ChunkStage(chunk, module, self._parallel, weight_gradients.take_pending)

@@ -11,62 +11,66 @@ from autostage.api.errors import UserError
 from autostage.api.schedule.transfer_order import Transfer
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
+from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter, buffers_for_counts
-from autostage.runtime.parallel.chunks.wiring import Wiring
-from autostage.runtime.parallel.engine import Setup
-from autostage.runtime.parallel.pipeline.transfers import Exchange
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
+from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.parallel.pipeline.transfers import PipelineTransfers
 from autostage.runtime.parallel.tensor.rewrite import TensorParallel
 from autostage.runtime.tracer.trace import capture_evaluation, evaluating, evaluation_layout
 
 
 class PipelineEvaluation:
     def __init__(
-        self, setup: Setup, model: nn.Module, stages: dict[str, set[int]], trained: TensorParallel | None
+        self,
+        setup: EngineSetup,
+        model: nn.Module,
+        stages: dict[str, set[int]],
+        trained: TensorParallel | None,
     ) -> None:
         """`stages` says who holds each weight. One that training never reads can be loaded anywhere."""
-        self._setup, self._groups, self._model = setup, setup.groups, model
+        self._setup, self._parallel, self._model = setup, setup.parallel, model
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
         dataflow = Dataflow(self.program)
         self.only_in_bf16 = {
             name for node, name in self.program.state.items() if node in dataflow.only_in_bf16
         }
-        self._tensor = TensorParallel(dataflow, self._groups) if trained else None
+        self._tensor = TensorParallel(dataflow, self._parallel) if trained else None
         if trained and self._tensor and trained.splits != self._tensor.splits:
             raise _cannot_follow("divides other weights")
         starts = self._split(dataflow, stages)
         self._stage_of = list(starts.values())
-        self._wiring = wiring = Wiring(dataflow, [*starts, len(self.program.ops)], branched=True)
-        self._exchange = Exchange(wiring, self._stage_of, self._groups)
-        self._own = [index for index, stage in enumerate(self._stage_of) if stage == self._groups.stage]
+        self._wiring = wiring = ChunkWiring(dataflow, [*starts, len(self.program.ops)], branched=True)
+        self._exchange = PipelineTransfers(wiring, self._stage_of, self._parallel)
+        self._own = [index for index, stage in enumerate(self._stage_of) if stage == self._parallel.stage]
         self.own_names = {
             self.program.state[node]
             for index in self._own
             for node in self.program.state_in(wiring.spans[index].start, wiring.spans[index].stop)
         }
-        self.own_names.update(buffers_for_counts(self.program) if self._groups.stage == 0 else ())
+        self.own_names.update(buffers_for_counts(self.program) if self._parallel.stage == 0 else ())
         self._counter = LabelCounter(dataflow, model)
 
     def run(
         self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None
     ) -> Iterator[tuple[float, float]]:
-        groups, precision = self._groups, self._setup.spec.training.precision
+        parallel, precision = self._parallel, self._setup.spec.training.precision
         rewrites = [self._tensor] if self._tensor else []
-        chunks = {i: Chunk(self._wiring, i, groups.device, precision, rewrites) for i in self._own}
+        chunks = {i: ChunkModule(self._wiring, i, parallel.device, precision, rewrites) for i in self._own}
         for chunk in chunks.values():
             chunk.bind(state)
         with evaluating(self._model), torch.no_grad():
             while (announced := self._announce(batches)) is not None:
                 inputs, shape, weight = announced
                 loss = self._forward(chunks, inputs, shape)
-                yield (0.0, 0.0) if loss is None or groups.shard else (float(loss), weight)
+                yield (0.0, 0.0) if loss is None or parallel.tensor else (float(loss), weight)
 
     def _announce(
         self, batches: Iterator[tuple[Batch, int]] | None
-    ) -> tuple[list[torch.Tensor], Shape, float] | None:
+    ) -> tuple[list[torch.Tensor], MicroBatchSizes, float] | None:
         """The first stage sends the next batch's weight and sizes; a weight below 0 ends the pass."""
-        sizes, device = self.program.sizes, self._groups.device
+        sizes, device = self.program.sizes, self._parallel.device
         inputs, header = [], torch.full([1 + len(sizes.symbols)], -1.0, dtype=torch.float64)
         if batches is not None and (item := next(batches, None)):
             batch, samples = item
@@ -76,12 +80,12 @@ class PipelineEvaluation:
             header[:] = torch.tensor(
                 [float(counts[0]) if samples and self._counter.means else samples, *values]
             )
-        dist.broadcast(header, group=self._groups.host_pipeline, group_src=0)
+        dist.broadcast(header, group=self._parallel.host_pipeline_group, group_src=0)
         weight, *numbers = header.tolist()
-        return None if weight < 0 else (inputs, Shape(tuple(map(int, numbers))), weight)
+        return None if weight < 0 else (inputs, MicroBatchSizes(tuple(map(int, numbers))), weight)
 
     def _forward(
-        self, chunks: dict[int, Chunk], batch: list[torch.Tensor], shape: Shape
+        self, chunks: dict[int, ChunkModule], batch: list[torch.Tensor], shape: MicroBatchSizes
     ) -> torch.Tensor | None:
         """All ranks take the chunks in one order, each followed by its transfers, so none can deadlock."""
         exchange, loss = self._exchange, None

@@ -16,19 +16,19 @@ from autostage.runtime.division.exchange.rewrite import WholeBatch, scaling, syn
 from autostage.runtime.division.exchange.running_statistics import RunningStatistics, needs_chaining
 from autostage.runtime.division.proof.propagation import propagate
 from autostage.runtime.parallel.chunks.fragments import Rewrite
-from autostage.runtime.parallel.engine import Setup
+from autostage.runtime.parallel.engine import EngineSetup
 
 
 class ProgramDivision:
     def __init__(
-        self, setup: Setup, model: nn.Module, dataflow: Dataflow, held: Mapping[str, torch.Tensor]
+        self, setup: EngineSetup, model: nn.Module, dataflow: Dataflow, held: Mapping[str, torch.Tensor]
     ) -> None:
         """It may change the program's sizes, for the fragments that are made afterwards."""
-        groups, program = setup.groups, dataflow.program
-        plan, division = groups.plan, groups.plan.division
+        parallel, program = setup.parallel, dataflow.program
+        plan, division = parallel.plan, parallel.plan.division
         parts, norms = plan.replicas * plan.microbatches, training_norms(program)
         chains = needs_chaining(model, setup.spec.training, plan)
-        replicas = Replicas(groups) if division.exchanges or chains else None
+        replicas = Replicas(parallel) if division.exchanges or chains else None
         self.rewrites: list[Rewrite] = []
         if division.rewritten:
             flow = propagate(Dataflow(program.original or program), setup.layout.batch_dimensions)

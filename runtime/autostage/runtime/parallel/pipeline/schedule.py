@@ -5,32 +5,32 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from autostage.api.schedule.transfer_order import Pass, Transfer
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.parallel.chunks.chunk import Shape
-from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.parallel.chunks.chunk import MicroBatchSizes
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.parallel.pipeline.torch_stage import ChunkStage, Tensors
-from autostage.runtime.parallel.pipeline.transfers import Exchange
+from autostage.runtime.parallel.pipeline.transfers import PipelineTransfers
 from autostage.runtime.timing.clock import Activity
 
 
-class Schedule:
+class ScheduleRunner:
     def __init__(
         self,
         steps: Sequence[Pass | Transfer],
         stages: Mapping[int, ChunkStage],
-        wiring: Wiring,
-        groups: Groups,
+        wiring: ChunkWiring,
+        parallel: ParallelContext,
     ) -> None:
-        self._clock = groups.clock
-        stage_of = [chunk.stage for chunk in groups.plan.chunks]
+        self._clock = parallel.clock
+        stage_of = [chunk.stage for chunk in parallel.plan.chunks]
         self._steps, self._stages, self._loss_chunk = list(steps), stages, wiring.loss_chunk
-        if groups.device.type == "cpu":
+        if parallel.device.type == "cpu":
             # gloo sends nothing until the receive is posted, and a posted receive blocks nothing.
-            self._steps.sort(key=lambda s: isinstance(s, Pass) or stage_of[s.sender] == groups.stage)
-        self._exchange = Exchange(wiring, stage_of, groups)
+            self._steps.sort(key=lambda s: isinstance(s, Pass) or stage_of[s.sender] == parallel.stage)
+        self._exchange = PipelineTransfers(wiring, stage_of, parallel)
         self._exchange.connect()
 
-    def run(self, batches: Callable[[int], Tensors], shapes: Sequence[Shape]) -> list[torch.Tensor]:
+    def run(self, batches: Callable[[int], Tensors], shapes: Sequence[MicroBatchSizes]) -> list[torch.Tensor]:
         """The first stage asks for each micro-batch's tensors in its turn. One stage gets each one's loss."""
         losses: list[torch.Tensor] = []
         exchange = self._exchange
@@ -46,7 +46,7 @@ class Schedule:
                     self._backward(step, losses, 1 / len(shapes))
         return losses
 
-    def rehearse(self, batches: Callable[[int], Tensors], shape: Shape) -> None:
+    def warm_up(self, batches: Callable[[int], Tensors], shape: MicroBatchSizes) -> None:
         """One micro-batch goes through eagerly. Every stage then has real inputs, and all compile at once."""
         exchange, inputs = self._exchange, dict[int, Tensors]()
         with exchange.step([shape]), torch.no_grad():
@@ -57,11 +57,13 @@ class Schedule:
                 elif step.kind == "F":
                     chunk = step.chunk
                     inputs[chunk] = exchange.take_inputs(chunk, 0) if chunk else batches(0)
-                    exchange.give_outputs(chunk, 0, self._stages[chunk].rehearse(inputs[chunk], shape))
+                    exchange.give_outputs(chunk, 0, self._stages[chunk].warm_up(inputs[chunk], shape))
         for chunk in list(inputs):
-            self._stages[chunk].rehearse(inputs.pop(chunk), shape)
+            self._stages[chunk].warm_up(inputs.pop(chunk), shape)
 
-    def _forward(self, step: Pass, batches: Callable[[int], Tensors], shape: Shape) -> list[torch.Tensor]:
+    def _forward(
+        self, step: Pass, batches: Callable[[int], Tensors], shape: MicroBatchSizes
+    ) -> list[torch.Tensor]:
         chunk, _, microbatch = step
         with self._clock.doing(Activity.RECEIVE, str(step)):
             inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches(microbatch)

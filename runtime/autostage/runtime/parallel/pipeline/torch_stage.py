@@ -11,9 +11,9 @@ import torch
 from torch import nn
 from torch.distributed.pipelining import PipelineStage
 
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.parallel.chunks.chunk import Chunk, Shape
-from autostage.runtime.parallel.grad_sync.ddp import Replicated
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
+from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 
 Tensors = Sequence[torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
@@ -22,17 +22,22 @@ Gradients = Sequence[torch.Tensor | None]
 class ChunkStage:
     def __init__(
         self,
-        chunk: Chunk,
+        chunk: ChunkModule,
         module: nn.Module,
-        groups: Groups,
+        parallel: ParallelContext,
         take_weight_work: Callable[[], Callable[[], None]],
     ) -> None:
         """`module` is the chunk, or DDP around it."""
         self._chunk, self._take_weight_work = chunk, take_weight_work
-        self._clock, self._replicated = groups.clock, module if isinstance(module, Replicated) else None
-        self._last = groups.plan.microbatches - 1
-        stages = len(groups.plan.stages)
-        self._stage = PipelineStage(module, groups.stage, stages, groups.device, group=groups.pipeline)
+        self._clock, self._replicated = (
+            parallel.clock,
+            module if isinstance(module, ReplicatedModule) else None,
+        )
+        self._last = parallel.plan.microbatches - 1
+        stages = len(parallel.plan.stages)
+        self._stage = PipelineStage(
+            module, parallel.stage, stages, parallel.device, group=parallel.pipeline_group
+        )
         self._passes: dict[int, tuple[Tensors, Tensors]] = {}
         self._weight_work: dict[int, Callable[[], None]] = {}
 
@@ -40,13 +45,13 @@ class ChunkStage:
         if self._replicated:
             self._replicated.begin_step()
 
-    def forward(self, microbatch: int, inputs: Tensors, shape: Shape) -> Tensors:
+    def forward(self, microbatch: int, inputs: Tensors, shape: MicroBatchSizes) -> Tensors:
         outputs: Tensors = self._stage.forward_maybe_with_nosync(*inputs, shape=shape)
         self._passes[microbatch] = inputs, outputs
         return outputs
 
-    def rehearse(self, inputs: Tensors, shape: Shape) -> Tensors:
-        return self._chunk.rehearse(inputs, shape)
+    def warm_up(self, inputs: Tensors, shape: MicroBatchSizes) -> Tensors:
+        return self._chunk.warm_up(inputs, shape)
 
     def input_gradients(self, microbatch: int, gradients: Gradients) -> Gradients:
         """The backward pass, but for the weight gradients that it puts off."""

@@ -11,17 +11,17 @@ from torch import fx
 
 from autostage.api.schedule.transfer_order import Transfer
 from autostage.runtime.cuda.nccl import sendable
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.parallel.chunks.boundary import Boundary
-from autostage.runtime.parallel.chunks.chunk import Shape
-from autostage.runtime.parallel.chunks.wiring import Wiring
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.parallel.chunks.chunk import MicroBatchSizes
+from autostage.runtime.parallel.chunks.wire_format import WireFormat
+from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.timing.clock import Activity
 
 _GRADIENTS_UNDER_WAY = 2
 """From one chunk to another. Both ends post a transfer at the same planned moment, so older ones are done."""
 
 
-class Exchange:
+class PipelineTransfers:
     """A message waits here from the pass that makes it until the one that takes it.
 
     In between, both ends `post` it if they are different stages. Within a stage the reader gets the very
@@ -31,55 +31,57 @@ class Exchange:
     `plan_check` has shown that no such wait can deadlock.
     """
 
-    def __init__(self, wiring: Wiring, stage_of: Sequence[int], groups: Groups) -> None:
-        self._wiring, self._stage_of, self._groups = wiring, stage_of, groups
-        self._contents: dict[tuple[int, int], Boundary] = {}
+    def __init__(self, wiring: ChunkWiring, stage_of: Sequence[int], parallel: ParallelContext) -> None:
+        self._wiring, self._stage_of, self._parallel = wiring, stage_of, parallel
+        self._contents: dict[tuple[int, int], WireFormat] = {}
         self._sources: dict[int, list[int]] = defaultdict(list)
         self.readers: dict[int, list[int]] = defaultdict(list)
         """Of each chunk, as far as this stage is one of the two ends."""
         dataflow = wiring.dataflow
         for (source, reader), nodes in wiring.edges.items():
-            if groups.stage in (stage_of[source], stage_of[reader]):
+            if parallel.stage in (stage_of[source], stage_of[reader]):
                 self._sources[reader].append(source)
                 self.readers[source].append(reader)
-                self._contents[source, reader] = Boundary(dataflow, nodes)
+                self._contents[source, reader] = WireFormat(dataflow, nodes)
                 learning = [node for node in nodes if node in dataflow.needs_grad]
-                self._contents[reader, source] = Boundary(dataflow, learning)
-        self._shapes: Sequence[Shape] = ()
+                self._contents[reader, source] = WireFormat(dataflow, learning)
+        self._shapes: Sequence[MicroBatchSizes] = ()
         self._messages: dict[Transfer, list[torch.Tensor]] = {}
         self._receives: dict[Transfer, list[dist.Work]] = {}
         self._sends: dict[Transfer, list[dist.Work]] = {}
 
     def connect(self) -> None:
         """NCCL sets up each pair and direction on first use, with memory that a step may not leave it."""
-        groups, token = self._groups, torch.zeros(1, device=self._groups.device)
+        parallel, token = self._parallel, torch.zeros(1, device=self._parallel.device)
         for sender, receiver in sorted({(self._stage_of[a], self._stage_of[b]) for a, b in self._contents}):
-            if sender != groups.stage:
-                dist.recv(token, groups.rank_of_stage(sender), groups.pipeline)
-            elif receiver != groups.stage:
-                dist.send(token, groups.rank_of_stage(receiver), groups.pipeline)
+            if sender != parallel.stage:
+                dist.recv(token, parallel.rank_of_stage(sender), parallel.pipeline_group)
+            elif receiver != parallel.stage:
+                dist.send(token, parallel.rank_of_stage(receiver), parallel.pipeline_group)
 
     @contextmanager
-    def step(self, shapes: Sequence[Shape]) -> Iterator[None]:
+    def step(self, shapes: Sequence[MicroBatchSizes]) -> Iterator[None]:
         self._shapes = shapes
         yield
         for transfer in list(self._sends):
             self._finish_send(transfer)
 
     def post(self, transfer: Transfer) -> None:
-        groups, contents = self._groups, self._contents.get(transfer[:2])
+        parallel, contents = self._parallel, self._contents.get(transfer[:2])
         if contents is None:  # A plan may list more sources than a chunk has.
             return
-        if self._stage_of[transfer.sender] == groups.stage:
-            peer = groups.rank_of_stage(self._stage_of[transfer.receiver])
+        if self._stage_of[transfer.sender] == parallel.stage:
+            peer = parallel.rank_of_stage(self._stage_of[transfer.receiver])
             if transfer.sender > transfer.receiver:
                 self._finish_send(transfer._replace(microbatch=transfer.microbatch - _GRADIENTS_UNDER_WAY))
-            self._sends[transfer] = _started(dist.isend, self._messages.pop(transfer), peer, groups.pipeline)
+            self._sends[transfer] = _started(
+                dist.isend, self._messages.pop(transfer), peer, parallel.pipeline_group
+            )
         else:
-            peer = groups.rank_of_stage(self._stage_of[transfer.sender])
-            buffers = contents.buffers(self._shapes[transfer.microbatch].values, groups.device)
+            peer = parallel.rank_of_stage(self._stage_of[transfer.sender])
+            buffers = contents.buffers(self._shapes[transfer.microbatch].values, parallel.device)
             self._messages[transfer] = buffers
-            self._receives[transfer] = _started(dist.irecv, buffers, peer, groups.pipeline)
+            self._receives[transfer] = _started(dist.irecv, buffers, peer, parallel.pipeline_group)
 
     def give_outputs(self, chunk: int, microbatch: int, outputs: Sequence[torch.Tensor]) -> None:
         by_node = dict(zip(self._wiring.outputs[chunk], outputs, strict=True))
@@ -94,7 +96,7 @@ class Exchange:
 
     def give_gradients(self, chunk: int, microbatch: int, gradients: Sequence[torch.Tensor | None]) -> None:
         by_node = dict(zip(self._wiring.inputs[chunk], gradients, strict=True))
-        values, device = self._shapes[microbatch].values, self._groups.device
+        values, device = self._shapes[microbatch].values, self._parallel.device
         for source in self._sources[chunk]:
             contents = self._contents[chunk, source]
             self._messages[Transfer(chunk, source, microbatch)] = [
@@ -118,7 +120,7 @@ class Exchange:
 
     def _finish_send(self, transfer: Transfer) -> None:
         if works := self._sends.pop(transfer, None):
-            with self._groups.clock.doing(Activity.COMMUNICATION):
+            with self._parallel.clock.doing(Activity.COMMUNICATION):
                 for work in works:
                     work.wait()
 

@@ -11,14 +11,14 @@ from torch import fx
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.tensor_blocks import Split, as_linear, find_blocks
 from autostage.runtime.capture.program import arguments, kind, value
-from autostage.runtime.distributed.mesh import Groups
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.timing.clock import Activity
 
 
-def _summed(tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
+def _summed(tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
-    with groups.clock.doing(Activity.COMMUNICATION):
-        dist.all_reduce(total, group=groups.tensor)
+    with parallel.clock.doing(Activity.COMMUNICATION):
+        dist.all_reduce(total, group=parallel.tensor_group)
     return total
 
 
@@ -26,21 +26,21 @@ class _Enter(torch.autograd.Function):
     """Every shard reads the value, so its gradient is the sum of theirs."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
-        ctx.groups = groups
+    def forward(ctx: Any, tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
+        ctx.parallel = parallel
         return tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return _summed(gradients[0], ctx.groups), None
+        return _summed(gradients[0], ctx.parallel), None
 
 
 class _Leave(torch.autograd.Function):
     """Each shard holds one term of the result."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, groups: Groups) -> torch.Tensor:
-        return _summed(tensor, groups)
+    def forward(ctx: Any, tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
+        return _summed(tensor, parallel)
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None]:
@@ -53,20 +53,20 @@ def _draws(op: fx.Node) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and not resting
 
 
-def _with_own_draws(target: Any, groups: Groups) -> Callable[..., Any]:
+def _with_own_draws(target: Any, parallel: ParallelContext) -> Callable[..., Any]:
     """Shards share a generator for the values that they all hold, so each would drop the same units.
 
     The op's seed is drawn from that generator, which keeps them in step and which recomputation replays.
     """
-    device = groups.device
+    device = parallel.device
     generator = (
         torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     )
 
     def on_own_shard(*args: Any, **kwargs: Any) -> Any:
-        seeds = torch.randint(2**62, (groups.plan.tensor,), device="cpu")
+        seeds = torch.randint(2**62, (parallel.plan.tensor,), device="cpu")
         shared = generator.get_state()
-        generator.manual_seed(int(seeds[groups.shard]))
+        generator.manual_seed(int(seeds[parallel.tensor]))
         try:
             return target(*args, **kwargs)
         finally:
@@ -78,8 +78,8 @@ def _with_own_draws(target: Any, groups: Groups) -> Callable[..., Any]:
 class TensorParallel:
     """A `Rewrite`."""
 
-    def __init__(self, dataflow: Dataflow, groups: Groups) -> None:
-        self._program, self._needs_grad, self._groups = dataflow.program, dataflow.needs_grad, groups
+    def __init__(self, dataflow: Dataflow, parallel: ParallelContext) -> None:
+        self._program, self._needs_grad, self._parallel = dataflow.program, dataflow.needs_grad, parallel
         self._only_in_bf16 = dataflow.only_in_bf16
         blocks = find_blocks(self._program.original or self._program)  # Of two that overlap, the first wins.
         self._block_of = {op: block for block in blocks for op in block.ops}
@@ -100,12 +100,12 @@ class TensorParallel:
                     copied.replace_input_with(local, self._enter(local, source in self._only_in_bf16))
             self._shrink_sizes(op, copied, block.values[op])
         if _draws(op):
-            copied.target = _with_own_draws(copied.target, self._groups)
+            copied.target = _with_own_draws(copied.target, self._parallel)
         return copied
 
     def _enter(self, node: fx.Node, in_bf16: bool) -> fx.Node:
         def enter_block(tensor: torch.Tensor) -> torch.Tensor:
-            return _Enter.apply(tensor.bfloat16() if in_bf16 else tensor, self._groups)
+            return _Enter.apply(tensor.bfloat16() if in_bf16 else tensor, self._parallel)
 
         if node not in self._entered:
             self._entered[node] = node.graph.call_function(enter_block, (node,))
@@ -113,7 +113,7 @@ class TensorParallel:
 
     def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         def leave_block(partial: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            total = _Leave.apply(partial, self._groups)
+            total = _Leave.apply(partial, self._parallel)
             return total if bias is None else total + bias.to(total.dtype)
 
         linear = as_linear(self._program, op)
@@ -126,8 +126,8 @@ class TensorParallel:
     def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: Split) -> None:
         def shrunk(size: Any) -> Any:
             if isinstance(size, fx.Node):
-                return copied.graph.call_function(operator.floordiv, (size, self._groups.plan.tensor))
-            return size if size == -1 else size // self._groups.plan.tensor
+                return copied.graph.call_function(operator.floordiv, (size, self._parallel.plan.tensor))
+            return size if size == -1 else size // self._parallel.plan.tensor
 
         if kind(op) in ("view", "reshape", "expand"):
             sizes = list(copied.args[1])  # type: ignore[arg-type]

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 
 @dataclass
-class Tier:
+class ReductionLevel:
     """One rank's domain. Its first `width` members each become the owner of a part."""
 
     up: dist.ProcessGroup

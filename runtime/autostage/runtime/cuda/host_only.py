@@ -50,10 +50,10 @@ def serve_gpu_job(entrypoint: str) -> None:
 
 def on_host() -> AbstractContextManager[Any]:
     """Around the user's code, outside of a pass. It does nothing in a job for CPUs."""
-    return nullcontext() if _job_package is None else HostView().entered()
+    return nullcontext() if _job_package is None else HostOnlyMode().entered()
 
 
-class HostView(TorchFunctionMode):
+class HostOnlyMode(TorchFunctionMode):
     """Moves to a GPU do nothing, and what is made on one is made on the host."""
 
     def __init__(self, tensors_claim_gpu: bool = True) -> None:

@@ -9,9 +9,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
-from autostage.runtime.distributed.local_state import Share
-from autostage.runtime.distributed.mesh import Groups
-from autostage.runtime.tensor_io.pieces import Piece, pieces_of
+from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import LocalState
+from autostage.runtime.tensor_io.pieces import TensorPiece, pieces_of
 from autostage.runtime.tensor_io.progress import SharedProgress
 
 PIECE_BYTES = 2**24
@@ -20,75 +20,77 @@ _HEADER_BYTES = 1600
 """What handling a piece costs, as so many bytes of values."""
 
 
-class Copies(NamedTuple):
+class Holders(NamedTuple):
     """The ranks that hold the same values as this one."""
 
     stages: tuple[int, ...]
     across_replicas: bool = True
     across_shards: bool = True
 
-    def positions(self, groups: Groups) -> list[tuple[int, int, int]]:
-        replicas = range(groups.plan.replicas) if self.across_replicas else [groups.replica]
-        shards = range(groups.plan.tensor) if self.across_shards else [groups.shard]
+    def positions(self, parallel: ParallelContext) -> list[tuple[int, int, int]]:
+        replicas = range(parallel.plan.replicas) if self.across_replicas else [parallel.replica]
+        shards = range(parallel.plan.tensor) if self.across_shards else [parallel.tensor]
         return list(product(self.stages, replicas, shards))
 
 
-class Holdings:
+class ReplicatedPieces:
     """A rank's tensors, by who else holds them. Those ranks must add them in the same order."""
 
-    def __init__(self, share: Share) -> None:
-        self._share, self._groups = share, share.groups
-        self._pieces: dict[Copies, list[Piece]] = defaultdict(list)
+    def __init__(self, local: LocalState) -> None:
+        self._local, self._parallel = local, local.parallel
+        self._pieces: dict[Holders, list[TensorPiece]] = defaultdict(list)
 
     def add(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """A tensor that is sharded as the share's tensor of that name is."""
-        share, held = self._share, self._share.tensors[name]
+        local, held = self._local, self._local.tensors[name]
         sharded = isinstance(held, DTensor) and any(placement.is_shard() for placement in held.placements)
-        copies = Copies(self._stages_of(name), not sharded, name not in share.splits)
-        self._pieces[copies] += pieces_of(share, name, key, tensor)
+        copies = Holders(self._stages_of(name), not sharded, name not in local.splits)
+        self._pieces[copies] += pieces_of(local, name, key, tensor)
 
     def add_whole(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """A tensor that every holder of the named one has whole, such as its count of steps."""
-        self._pieces[Copies(self._stages_of(name))].append(Piece.whole(key, tensor))
+        self._pieces[Holders(self._stages_of(name))].append(TensorPiece.whole(key, tensor))
 
     def add_of_shard(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """A tensor that only the replicas of this tensor shard have in common. `key` must name the shard."""
-        self._pieces[Copies(self._stages_of(name), across_shards=False)].append(Piece.whole(key, tensor))
+        self._pieces[Holders(self._stages_of(name), across_shards=False)].append(
+            TensorPiece.whole(key, tensor)
+        )
 
     def _stages_of(self, name: str) -> tuple[int, ...]:
         """A stage that only evaluates with a weight has it apart from the stages that train it."""
-        stages, own = self._share.stages[name], self._groups.stage
+        stages, own = self._local.stages[name], self._parallel.stage
         return tuple(stages) if own in stages else (own,)
 
-    def pieces(self) -> list[Piece]:
+    def pieces(self) -> list[TensorPiece]:
         return [piece for pieces in self._pieces.values() for piece in pieces]
 
-    def own_part(self) -> list[Piece]:
-        own = self._groups.plan.dims.position(self._groups.rank)
+    def own_part(self) -> list[TensorPiece]:
+        own = self._parallel.plan.dims.position(self._parallel.rank)
         return [piece for _, position, part in self._parts() if position == own for piece in part]
 
-    def load(self, read: Callable[[list[Piece]], None], progress: SharedProgress) -> None:
+    def load(self, read: Callable[[list[TensorPiece]], None], progress: SharedProgress) -> None:
         """Every rank reads its own part and gets the rest from the other holders."""
         with progress.shared():
             read(self.own_part())
         with progress.shared():
             for copies, source, part in self._parts():
-                if len(copies.positions(self._groups)) > 1:
+                if len(copies.positions(self._parallel)) > 1:
                     for batch in in_batches(piece.values for piece in part):
-                        _spread(batch, source, copies, self._groups)
+                        _spread(batch, source, copies, self._parallel)
                         progress.advance()
 
-    def _parts(self) -> Iterator[tuple[Copies, tuple[int, int, int], list[Piece]]]:
+    def _parts(self) -> Iterator[tuple[Holders, tuple[int, int, int], list[TensorPiece]]]:
         """In one order on all ranks, so that their exchanges cannot deadlock."""
         for copies in sorted(self._pieces):
-            positions = copies.positions(self._groups)
+            positions = copies.positions(self._parallel)
             for position, part in zip(positions, divide(self._pieces[copies], len(positions)), strict=True):
                 yield copies, position, part
 
 
-def divide(pieces: list[Piece], count: int) -> list[list[Piece]]:
+def divide(pieces: list[TensorPiece], count: int) -> list[list[TensorPiece]]:
     """Parts of equal size, made of pieces of at most `PIECE_BYTES`."""
-    parts: list[list[Piece]] = [[] for _ in range(count)]
+    parts: list[list[TensorPiece]] = [[] for _ in range(count)]
     quota = -(-sum(piece.values.nbytes + _HEADER_BYTES for piece in pieces) // count)
     passed = 0
     for piece in pieces:
@@ -128,32 +130,34 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
 
-def copy_from_first_replica(tensors: list[torch.Tensor], groups: Groups) -> None:
-    _spread(tensors, (groups.stage, 0, groups.shard), Copies((groups.stage,), True, False), groups)
+def copy_from_first_replica(tensors: list[torch.Tensor], parallel: ParallelContext) -> None:
+    _spread(tensors, (parallel.stage, 0, parallel.tensor), Holders((parallel.stage,), True, False), parallel)
 
 
 def _spread(
-    tensors: list[torch.Tensor], source: tuple[int, int, int], copies: Copies, groups: Groups
+    tensors: list[torch.Tensor], source: tuple[int, int, int], copies: Holders, parallel: ParallelContext
 ) -> None:
     """Goes along one axis of the plan at a time, as a group of its own would cost GPU memory."""
-    plan, sizes = groups.plan, [tensor.nbytes for tensor in tensors]
-    (stage, replica, shard), is_source = source, groups.rank == plan.dims.rank(*source)
+    plan, sizes = parallel.plan, [tensor.nbytes for tensor in tensors]
+    (stage, replica, shard), is_source = source, parallel.rank == plan.dims.rank(*source)
     if is_source:
-        message = torch.cat([as_bytes(tensor).to(groups.device) for tensor in tensors])
+        message = torch.cat([as_bytes(tensor).to(parallel.device) for tensor in tensors])
     else:
-        message = torch.empty(sum(sizes), dtype=torch.uint8, device=groups.device)
+        message = torch.empty(sum(sizes), dtype=torch.uint8, device=parallel.device)
     if is_source:
         for other in copies.stages:
             if other != stage:
-                dist.send(message.cpu(), groups.rank_of_stage(other), groups.host)
-    elif (groups.replica, groups.shard) == (replica, shard):
+                dist.send(message.cpu(), parallel.rank_of_stage(other), parallel.host_group)
+    elif (parallel.replica, parallel.tensor) == (replica, shard):
         received = message if message.is_cpu else torch.empty_like(message, device="cpu")
-        dist.recv(received, plan.dims.rank(*source), groups.host)
+        dist.recv(received, plan.dims.rank(*source), parallel.host_group)
         message.copy_(received)
-    if copies.across_shards and plan.tensor > 1 and groups.replica == replica:
-        dist.broadcast(message, plan.dims.rank(groups.stage, replica, shard), groups.tensor)
+    if copies.across_shards and plan.tensor > 1 and parallel.replica == replica:
+        dist.broadcast(message, plan.dims.rank(parallel.stage, replica, shard), parallel.tensor_group)
     if copies.across_replicas and plan.replicas > 1:
-        dist.broadcast(message, plan.dims.rank(groups.stage, replica, groups.shard), groups.replicas)
+        dist.broadcast(
+            message, plan.dims.rank(parallel.stage, replica, parallel.tensor), parallel.replica_group
+        )
     for tensor, part in () if is_source else zip(tensors, message.split(sizes), strict=True):
         if tensor.numel():  # The clone aligns the bytes for their dtype.
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))

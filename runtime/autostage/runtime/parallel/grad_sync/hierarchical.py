@@ -12,18 +12,18 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.tiers import Tier
+from autostage.runtime.parallel.grad_sync.levels import ReductionLevel
 
 Wait = Callable[[], object]
 _SMALL_BYTES = 2**18
 
 
-class Across(Protocol):
+class TopLevelReduce(Protocol):
     def begin(self, part: torch.Tensor) -> Wait:
         """After the wait, `part` holds the sum over all domains."""
 
 
-class AllReduce:
+class GroupAllReduce:
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
 
@@ -32,11 +32,11 @@ class AllReduce:
         return wait
 
 
-class Summation:
+class HierarchicalAllReduce:
     def __init__(
         self,
-        tiers: Sequence[Tier],
-        across: Across | None,
+        tiers: Sequence[ReductionLevel],
+        across: TopLevelReduce | None,
         via_host: bool,
         piece_bytes: int,
         device: torch.device,

@@ -1,6 +1,7 @@
 """What ranks and aggregators agree on: who sends which slice to whom, and in what messages.
 
-For each slice that it sums, a rank sends a `Header` and then the chunks. The sums come back chunk by chunk.
+For each slice that it sums, a rank sends a `SliceHeader` and then the chunks.
+The sums come back chunk by chunk.
 """
 
 from collections.abc import Iterator
@@ -16,18 +17,18 @@ import torch.distributed as dist
 from autostage.api.documents.plan import Plan
 
 LINKING = "aggregation/linking"
-"""The ranks set this key of the store once they are ready for their `Links`."""
+"""The ranks set this key of the store once they are ready for their `AggregatorLinks`."""
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
-class Header(NamedTuple):
+class SliceHeader(NamedTuple):
     elements: int
     chunk_elements: int
     dtype_code: int
 
     @classmethod
-    def of(cls, values: torch.Tensor, chunk_bytes: int) -> "Header":
+    def of(cls, values: torch.Tensor, chunk_bytes: int) -> "SliceHeader":
         """The chunks are even, since a short last one would take up a whole one's place under way."""
         chunks = ceil(values.nbytes / chunk_bytes)
         return cls(len(values), ceil(len(values) / chunks), _DTYPES.index(values.dtype))
@@ -43,7 +44,7 @@ class Header(NamedTuple):
 
 
 @dataclass
-class Lane:
+class ReductionTree:
     """One tree for one team of ranks. Aggregators are numbered after the ranks."""
 
     tag: int
@@ -65,17 +66,17 @@ def header_tag(tag: int) -> int:
     return tag + 1
 
 
-def lanes_of(plan: Plan) -> Iterator[Lane]:
+def reduction_trees(plan: Plan) -> Iterator[ReductionTree]:
     tags, first = count(step=2), plan.devices
     for stage, routes in enumerate(plan.exchange.routes):
         _, teams = routes.levels(plan.replicas)
         for shard, team, tree in product(range(plan.tensor), teams, routes.trees):
             ranks = {plan.dims.rank(stage, replica, shard): first + tree.entries[replica] for replica in team}
             inner = {first + child: first + parent for child, parent in tree.parents.items()}
-            yield Lane(next(tags), ranks | inner)
+            yield ReductionTree(next(tags), ranks | inner)
 
 
-class Links:
+class AggregatorLinks:
     """gloo between all ranks and aggregators of an attempt. Making it waits for them all.
 
     A message leaves once its receiver has asked for it. With a group for each direction, that request does

@@ -11,7 +11,7 @@ from autostage.runtime.capture.program import source_of, value
 from autostage.runtime.capture.sizes import Values, expression
 
 
-class Boundary:
+class WireFormat:
     """Each tensor travels in its traced memory order, so a transposed one needs no copy and keeps
     the strides that later ops expect."""
 

@@ -14,7 +14,7 @@ from autostage.runtime.torch_private import tree_leaves, tree_map_only, version_
 _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "and", "or"))}
 
 
-class OwnDevice(TorchFunctionMode):
+class RankDeviceMode(TorchFunctionMode):
     """Any GPU that the code names is this one, and a host tensor that meets one of the GPU's is copied.
 
     Some functions want an argument on the host, so one gets copies only after it has refused the mix.

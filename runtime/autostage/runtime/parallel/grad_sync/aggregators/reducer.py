@@ -7,7 +7,12 @@ from queue import Queue
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.lanes import Header, Lane, Links, header_tag
+from autostage.runtime.parallel.grad_sync.aggregators.protocol import (
+    AggregatorLinks,
+    ReductionTree,
+    SliceHeader,
+    header_tag,
+)
 
 _WINDOW = 16
 """Chunks that may be under way at each of the three steps."""
@@ -15,8 +20,8 @@ _WINDOW = 16
 _Underway = tuple[torch.Tensor | None, list[dist.Work]]
 
 
-class Junction:
-    def __init__(self, links: Links, lane: Lane, member: int) -> None:
+class TreeReducer:
+    def __init__(self, links: AggregatorLinks, lane: ReductionTree, member: int) -> None:
         self._up, self._down, self._tag = links.up, links.down, lane.tag
         self._children, self._parent = lane.children(member), lane.parents.get(member)
         self._arriving: Queue[_Underway] = Queue(_WINDOW)
@@ -36,11 +41,13 @@ class Junction:
 
     def _receive(self) -> None:
         while True:
-            headers, transfers = self._from_children(len(Header._fields), torch.int64, header_tag(self._tag))
+            headers, transfers = self._from_children(
+                len(SliceHeader._fields), torch.int64, header_tag(self._tag)
+            )
             _wait(transfers)
             if (headers != headers[0]).any():
                 raise ValueError(f"the replicas sent gradients of different sizes: {headers.tolist()}")
-            header = Header(*headers[0].tolist())
+            header = SliceHeader(*headers[0].tolist())
             if self._parent is not None:
                 self._arriving.put((None, [self._up.send([headers[0]], self._parent, header_tag(self._tag))]))
             for size in header.chunk_sizes:

@@ -9,17 +9,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from autostage.api.documents.plan import Plan
-from autostage.runtime.distributed.lanes import Links
-from autostage.runtime.distributed.summation import Summation
-from autostage.runtime.timing.clock import Clock
+from autostage.runtime.parallel.grad_sync.aggregators.protocol import AggregatorLinks
+from autostage.runtime.parallel.grad_sync.hierarchical import HierarchicalAllReduce
+from autostage.runtime.timing.clock import ActivityClock
 
 
-class Groups:
+class ParallelContext:
     """Every rank must make the same calls in the same order, as each creates groups for all."""
 
     def __init__(self, plan: Plan, device: torch.device, timeout: timedelta) -> None:
         self.plan, self.device, self._timeout = plan, device, timeout
-        self.rank, self.clock = dist.get_rank(), Clock(device)
+        self.rank, self.clock = dist.get_rank(), ActivityClock(device)
         self.stage, self.replica, self.shard = plan.dims.position(self.rank)
         stages, replicas, shards = range(len(plan.stages)), range(plan.replicas), range(plan.tensor)
         pipelines = [[plan.dims.rank(s, r, t) for s in stages] for r, t in product(replicas, shards)]
@@ -34,9 +34,9 @@ class Groups:
         self.host_pipeline = self.own(pipelines, "gloo")
         self.host = self.own([list(range(plan.devices))], "gloo")
         self.storage = self.own([list(range(plan.devices))], "gloo")
-        self.summation: Summation | None = None
+        self.summation: HierarchicalAllReduce | None = None
         """Takes the place of an all-reduce of gradients over `replicas`."""
-        self.aggregation: Links | None = None
+        self.aggregation: AggregatorLinks | None = None
 
     def holders(self, stages: Iterable[int]) -> dist.ProcessGroup:
         """All replicas of the given stages at this rank's tensor shard. Only members may use it."""
@@ -52,5 +52,5 @@ class Groups:
     def own(
         self, partition: Iterable[list[int]], backend: str | None = None, timeout: timedelta | None = None
     ) -> dist.ProcessGroup:
-        groups = [(ranks, dist.new_group(ranks, timeout or self._timeout, backend)) for ranks in partition]
-        return next((group for ranks, group in groups if self.rank in ranks), groups[0][1])
+        parallel = [(ranks, dist.new_group(ranks, timeout or self._timeout, backend)) for ranks in partition]
+        return next((group for ranks, group in parallel if self.rank in ranks), parallel[0][1])

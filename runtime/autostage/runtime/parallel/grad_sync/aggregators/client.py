@@ -9,8 +9,13 @@ from threading import Semaphore
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.distributed.lanes import Header, Lane, Links, header_tag
-from autostage.runtime.distributed.summation import Wait
+from autostage.runtime.parallel.grad_sync.aggregators.protocol import (
+    AggregatorLinks,
+    ReductionTree,
+    SliceHeader,
+    header_tag,
+)
+from autostage.runtime.parallel.grad_sync.hierarchical import Wait
 
 _CHUNKS_IN_A_BUCKET = 16
 _LEAST_CHUNK_BYTES, _MOST_CHUNK_BYTES = 2**16, 2**20
@@ -20,8 +25,10 @@ _ROWS_UNDER_WAY = 4
 _Message = tuple[list[torch.Tensor], int, int]
 
 
-class ViaAggregators:
-    def __init__(self, links: Links, lanes: Sequence[Lane], rank: int, bucket_bytes: int) -> None:
+class AggregatorClient:
+    def __init__(
+        self, links: AggregatorLinks, lanes: Sequence[ReductionTree], rank: int, bucket_bytes: int
+    ) -> None:
         self._links, self._ways = links, [(lane.parents[rank], lane.tag) for lane in lanes]
         self._chunk_bytes = min(
             max(bucket_bytes // _CHUNKS_IN_A_BUCKET, _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES
@@ -54,7 +61,7 @@ class ViaAggregators:
         columns = []
         for lane_values, (parent, tag) in zip(values.tensor_split(len(self._ways)), self._ways, strict=True):
             if len(lane_values):
-                header = Header.of(lane_values, self._chunk_bytes)
+                header = SliceHeader.of(lane_values, self._chunk_bytes)
                 announced.append(self._links.up.send([torch.tensor(header)], parent, header_tag(tag)))
                 columns.append([([chunk], parent, tag) for chunk in lane_values.split(header.chunk_elements)])
         rows = [list(filter(None, row)) for row in zip_longest(*columns)]

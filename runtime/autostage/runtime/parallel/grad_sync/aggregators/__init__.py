@@ -1,0 +1,1 @@
+"""Sums gradients in separate aggregator processes."""
