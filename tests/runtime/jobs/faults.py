@@ -16,7 +16,7 @@ from tests.runtime.jobs import language_models, zoo
 
 
 def gpt2_without_tied_sums():
-    from autostage.runtime.distributed.local_state import PostBackwardAllReduce
+    from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 
     PostBackwardAllReduce.run = lambda self: None
     return zoo.gpt2()

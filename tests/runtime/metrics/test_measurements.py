@@ -132,8 +132,8 @@ def test_on_a_gpu_the_clock_waits_only_when_it_is_read(monkeypatch):
         def elapsed_time(self, other):
             return other.at - self.at
 
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: stream)
-    monkeypatch.setattr(torch.cuda, "Event", Event)
+    monkeypatch.setattr(torch.accelerator, "current_stream", lambda device: stream)
+    monkeypatch.setattr(torch, "Event", Event)
     clock = ActivityClock(torch.device("cuda"))
     for _ in range(2):
         for batch in range(8):

@@ -5,7 +5,8 @@ import torch
 
 from autostage.api.errors import UserError
 from autostage.runtime.cuda import build
-from autostage.runtime.cuda.build import require_usable_gpu, this_build
+from autostage.runtime.cuda.build import this_build
+from autostage.runtime.cuda.gpus import require_usable
 
 
 @pytest.fixture(autouse=True)
@@ -23,15 +24,15 @@ def test_a_driver_that_is_too_old_is_named_with_the_one_needed(driver, monkeypat
     driver([["X"]])
     monkeypatch.setattr(torch.cuda, "get_device_capability", refuse)
     with pytest.raises(UserError, match=r"550.144.03 is too old for CUDA 13.0, which needs 580") as raised:
-        require_usable_gpu(0)
+        require_usable(0)
     assert raised.value.reason == "BadSetup"
 
 
 def test_a_gpu_without_kernels_is_refused(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", [(9, 0), (7, 0)].__getitem__)
-    require_usable_gpu(0)
+    require_usable(0)
     with pytest.raises(UserError, match=r"GPU 1: .*no kernels for compute capability 7.0"):
-        require_usable_gpu(1)
+        require_usable(1)
 
 
 def test_an_image_with_forward_compatibility_asks_for_no_driver(tmp_path):

@@ -89,7 +89,7 @@ def test_a_local_run_plans_for_the_links_of_the_visible_gpus(driver, monkeypatch
     ]
     monkeypatch.setattr(torch.cuda, "device_count", cards.__len__)
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda index: (7 + index, 9))
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda index: (7 + index, 9))
     host = Node(name="local", free_devices=0, free_memory_bytes=0)
     unread = local_gpus(None, host)
     assert (unread.free_devices, unread.device_memory_bytes, unread.gpus) == (2, 7, None)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from autostage.runtime.cuda.build import missing_gpu
+from autostage.runtime.cuda.gpus import missing_gpu
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.host.interfaces import use_interface_of
 from tests.runtime import harness

@@ -40,13 +40,14 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
 
     training = load_training(assignment)
     task = SimpleNamespace(assignment=assignment, rank=plan.dims.rank(stage))
-    parallel = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
+    parallel, grad_sync = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
     StepMeter.add = lambda *_: None  # It needs the other stages' times.
     OneReader.if_needed = lambda *_: None  # It needs the first stage's samples.
     trainer = Trainer(
         assignment,
         training,
         parallel,
+        grad_sync,
         TrainerCallbacks(after_step, lambda _: None, lambda: None, lambda: False),
     )
     trainer.run()

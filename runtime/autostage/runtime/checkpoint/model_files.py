@@ -35,7 +35,7 @@ _SMALLEST_FILE_BYTES = 2**18
 _LONGEST_WAIT = timedelta(days=1)
 """For a rank that is still writing. The watchdog ends the gang if it hangs."""
 
-_Box = tuple[tuple[int, ...], tuple[int, ...]]
+_Region = tuple[tuple[int, ...], tuple[int, ...]]
 """A piece's offsets and sizes."""
 
 
@@ -44,15 +44,15 @@ class _Tensor(NamedTuple):
     name: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    holders: dict[_Box, list[int]]
+    holders: dict[_Region, list[int]]
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
-    def senders(self, writer: int) -> list[tuple[_Box, int]]:
+    def senders(self, writer: int) -> list[tuple[_Region, int]]:
         """The nearest holder of each piece, which is the writer itself where it can be."""
-        return [(box, min(ranks, key=lambda r: abs(r - writer))) for box, ranks in self.holders.items()]
+        return [(region, min(ranks, key=lambda r: abs(r - writer))) for region, ranks in self.holders.items()]
 
 
 def write_model(
@@ -122,12 +122,12 @@ class _Writer:
         self._pieces = {
             (name, (piece.offsets, tuple(piece.values.shape))): piece
             for name, tensor in local.tensors.items()
-            if name in keys and _speaks_for(local, name)
+            if name in keys and _is_source_of(local, name)
             for piece in pieces_of(local, name, name, tensor)
         }
         for key, tensor in extra.items():
             self._pieces[key, ((0,) * tensor.ndim, tuple(tensor.shape))] = TensorPiece.whole(key, tensor)
-        self._queues = self._assign(self._survey(keys), local)
+        self._queues = self._assign(self._gather_layout(keys), local)
         self._files = _name_files(self._queues)
         sends = any(
             sender != writer
@@ -135,9 +135,7 @@ class _Writer:
             for tensor in queue
             for _, sender in tensor.senders(writer)
         )
-        self._group = (
-            parallel.new_group([list(range(parallel.plan.devices))], "gloo", _LONGEST_WAIT) if sends else None
-        )
+        self._group = parallel.new_host_group(_LONGEST_WAIT) if sends else None
 
     def write(self, folder: Path, advance: Callable[[], None]) -> None:
         """In each turn every rank collects one tensor and appends it to its file."""
@@ -162,15 +160,15 @@ class _Writer:
             index = {"metadata": {"total_size": size}, "weight_map": names}
             (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
-    def _survey(self, keys: dict[str, list[str]]) -> list[_Tensor]:
+    def _gather_layout(self, keys: dict[str, list[str]]) -> list[_Tensor]:
         held: list[Any] = [None] * self._parallel.plan.devices
         own = [(*place, piece.whole_shape, piece.values.dtype) for place, piece in self._pieces.items()]
         dist.all_gather_object(held, own, self._parallel.host_group)
         tensors: dict[str, _Tensor] = {}
         for rank, pieces in enumerate(held):
-            for name, box, shape, dtype in pieces:
+            for name, region, shape, dtype in pieces:
                 tensor = tensors.setdefault(name, _Tensor(name, name, shape, dtype, defaultdict(list)))
-                tensor.holders[box].append(rank)
+                tensor.holders[region].append(rank)
         # A tied weight goes under each of its names, so that a strict load_state_dict takes the files.
         return [
             tensor._replace(key=key) for name, tensor in tensors.items() for key in keys.get(name, [name])
@@ -180,7 +178,7 @@ class _Writer:
         """Largest first, each to the rank of its stages that has least to write so far."""
         plan = self._parallel.plan
         queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
-        loads, stages = [0] * plan.devices, [plan.dims.position(rank)[0] for rank in range(plan.devices)]
+        loads, stages = [0] * plan.devices, [plan.dims.position(rank).stage for rank in range(plan.devices)]
         for tensor in sorted(tensors, key=lambda tensor: -tensor.nbytes):
             ranks = (rank for rank, stage in enumerate(stages) if stage in local.stages.get(tensor.name, [0]))
             writer = min(ranks, key=lambda rank: loads[rank] if loads[rank] >= _SMALLEST_FILE_BYTES else 0)
@@ -194,18 +192,18 @@ class _Writer:
         rank, whole, arriving = self._parallel.rank, None, []
         if own := turn[rank]:
             whole = torch.empty(own.shape, dtype=own.dtype)
-            for tag, (box, sender) in enumerate(own.senders(rank)):
-                part = narrowed(whole, *box)
+            for tag, (region, sender) in enumerate(own.senders(rank)):
+                part = narrowed(whole, *region)
                 if sender == rank:
-                    part.copy_(self._pieces[own.name, box].values)
+                    part.copy_(self._pieces[own.name, region].values)
                 elif part.numel():
                     staged = part if part.is_contiguous() else torch.empty(part.shape, dtype=part.dtype)
                     arriving.append((dist.irecv(as_bytes(staged), sender, self._group, tag), staged, part))
         for writer in [*range(rank + 1, len(turn)), *range(rank)]:
             if (tensor := turn[writer]) and tensor.nbytes:
-                for tag, (box, sender) in enumerate(tensor.senders(writer)):
+                for tag, (region, sender) in enumerate(tensor.senders(writer)):
                     if sender == rank:
-                        values = self._pieces[tensor.name, box].values
+                        values = self._pieces[tensor.name, region].values
                         dist.send(as_bytes(values.cpu()), writer, self._group, tag)
         for work, staged, part in arriving:
             assert work
@@ -215,7 +213,7 @@ class _Writer:
         return whole
 
 
-def _speaks_for(local: LocalState, name: str) -> bool:
+def _is_source_of(local: LocalState, name: str) -> bool:
     """Copies of a weight are equal. A buffer is taken from the first replica."""
     parallel, stages = local.parallel, local.stages.get(name, [0])
     if isinstance(local.tensors[name], nn.Parameter):

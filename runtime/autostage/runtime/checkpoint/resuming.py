@@ -75,7 +75,7 @@ class SavedRun:
     def exists(self) -> bool:
         return self._opened is not None
 
-    def pass_over(self, damage: DamagedCheckpoint) -> None:
+    def skip_damaged(self, damage: DamagedCheckpoint) -> None:
         self._note_damage(self.path, str(damage))
         self.open_newest()
 
@@ -110,10 +110,10 @@ class SavedRun:
             try:
                 return self.load(self._weights_of(local))
             except DamagedCheckpoint as damage:
-                self.pass_over(damage)
+                self.skip_damaged(damage)
 
-    def load(self, holdings: ReplicatedPieces) -> None:
-        holdings.load(self._read, self._progress)
+    def load(self, replicated: ReplicatedPieces) -> None:
+        replicated.load(self._read, self._progress)
         self._verify()
 
     def read_objects(self, keys: Iterable[str]) -> dict[str, Any]:
@@ -126,7 +126,7 @@ class SavedRun:
         return objects
 
     def _weights_of(self, local: LocalState) -> ReplicatedPieces:
-        holdings = ReplicatedPieces(local)
+        replicated = ReplicatedPieces(local)
         for name, tensor in local.tensors.items():
             if name not in self or not extra_state.is_dense(tensor):
                 continue
@@ -136,8 +136,8 @@ class SavedRun:
                 shape = tuple(tensor.shape) if shape == whole_shape(local, name) else shape
                 if (shape, dtype) != (tensor.shape, tensor.dtype) or not tensor.is_contiguous():
                     tensor.data = torch.empty(shape, dtype=dtype, device=tensor.device)
-            holdings.add(name, f"model/{name}", tensor)
-        return holdings
+            replicated.add(name, f"model/{name}", tensor)
+        return replicated
 
     def _find(self) -> _Opened | UserError | None:
         """None if there is no checkpoint, or none newer than the open one."""

@@ -20,7 +20,7 @@ from autostage.runtime.checkpoint.python_values import PythonValues
 from autostage.runtime.checkpoint.resuming import DamagedCheckpoint, SavedRun
 from autostage.runtime.distributed.local_state import LocalState, local_values
 from autostage.runtime.optim.state import OptimizerState, serialised
-from autostage.runtime.parallel.grad_sync import power_sgd
+from autostage.runtime.parallel.grad_sync.power_sgd import PowerSgdState
 from autostage.runtime.tensor_io.pieces import TensorPiece, local_tensor, whole_shape
 from autostage.runtime.tensor_io.replicated import ReplicatedPieces, copy_from_first_replica, in_batches
 from autostage.runtime.weights.extra_state import is_dense
@@ -35,12 +35,13 @@ class TrainingState:
     local: LocalState
     optimizer: torch.optim.Optimizer
     values: PythonValues
+    compression: PowerSgdState
 
     def to_save(self) -> tuple[RankItems, bool]:
         """This rank's part in host memory, and whether that is the memory that the optimizer updates."""
         local, parallel = self.local, self.local.parallel
         # Weights and their state are loaded apart, so they are divided apart: a rank reads what it wrote.
-        items, weights, holdings = (
+        items, weights, replicated = (
             RankItems(self._buffers_to_save()),
             ReplicatedPieces(local),
             ReplicatedPieces(local),
@@ -52,13 +53,13 @@ class TrainingState:
             for slot, value in OptimizerState(self.optimizer).slots(parameter):
                 key = f"optimizer/{name}/{slot}"
                 if not isinstance(value, torch.Tensor):
-                    if parallel.rank == parallel.plan.dims.rank(local.stages[name][0], 0, 0):
+                    if parallel.rank == parallel.dims.rank(local.stages[name][0]):
                         items.objects[key] = serialised(key, value)
                 elif local_tensor(value).shape == local_tensor(parameter).shape:
-                    holdings.add(name, key, value.to_dense() if value.is_sparse else value)
+                    replicated.add(name, key, value.to_dense() if value.is_sparse else value)
                 else:
-                    holdings.add_whole(name, key, value)
-        own = weights.own_part() + holdings.own_part()
+                    replicated.add_whole(name, key, value)
+        own = weights.own_part() + replicated.own_part()
         live = parallel.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
         items.pieces += own if live else map(_on_host, own)
         items.pieces += map(_on_host, self._compression_to_save().own_part())  # A backward pass writes to it.
@@ -88,7 +89,7 @@ class TrainingState:
                 self._load_compression(saved)
                 break
             except DamagedCheckpoint as damage:
-                saved.pass_over(damage)
+                saved.skip_damaged(damage)
                 saved.load_weights(self.local)
         for (name, slot), value in slots.items():
             OptimizerState(self.optimizer).put(self.local.tensors[name], slot, value)
@@ -103,7 +104,7 @@ class TrainingState:
 
     def _read_optimizer(self, saved: SavedRun) -> dict[tuple[str, str], Any]:
         """By weight and slot."""
-        local, holdings = self.local, ReplicatedPieces(self.local)
+        local, replicated = self.local, ReplicatedPieces(self.local)
         settings = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
         objects, state = {}, dict[tuple[str, str], Any]()
         order = {
@@ -127,11 +128,11 @@ class TrainingState:
             device = "cpu" if on_host else local.parallel.device
             if shape == whole_shape(local, name) and not on_host:
                 state[name, slot] = torch.empty_like(held, dtype=dtype)
-                holdings.add(name, key, state[name, slot])
+                replicated.add(name, key, state[name, slot])
             else:
                 state[name, slot] = torch.empty(shape, dtype=dtype, device=device)
-                holdings.add_whole(name, key, state[name, slot])
-        saved.load(holdings)
+                replicated.add_whole(name, key, state[name, slot])
+        saved.load(replicated)
         return state | {objects[key]: value for key, value in saved.read_objects(objects).items()}
 
     def _read_new_buffers(self, saved: SavedRun) -> dict[str, torch.Tensor]:
@@ -142,46 +143,45 @@ class TrainingState:
                 buffers[name] = torch.empty(shape, dtype=dtype, device=local.parallel.device)
         if not buffers or not local.parallel.plan.runs_module:
             return {}
-        holdings = ReplicatedPieces(replace(local, tensors=buffers, stages={name: [0] for name in buffers}))
+        replicated = ReplicatedPieces(replace(local, tensors=buffers, stages={name: [0] for name in buffers}))
         for name, buffer in buffers.items():
-            holdings.add(name, f"model/{name}", buffer)
-        saved.load(holdings)
+            replicated.add(name, f"model/{name}", buffer)
+        saved.load(replicated)
         return buffers
 
     def _compression_to_save(self) -> ReplicatedPieces:
-        local, holdings, state = (
+        local, replicated, state = (
             self.local,
             ReplicatedPieces(self.local),
-            power_sgd.state_of(self.local.parallel),
+            self.compression,
         )
         state.average_errors(list(local.parameters.values()), local.parallel)
         for name, weight in local.parameters.items():
             if weight in state.errors:
-                holdings.add(name, f"powersgd/{name}/error", state.errors[weight])
-                holdings.add_of_shard(name, self._factor_key(name), state.right_factors[weight])
-        return holdings
+                replicated.add(name, f"powersgd/{name}/error", state.errors[weight])
+                replicated.add_per_tensor_index(name, self._factor_key(name), state.right_factors[weight])
+        return replicated
 
     def _load_compression(self, saved: SavedRun) -> None:
-        local, holdings, entries = self.local, ReplicatedPieces(self.local), saved.reader.entries
+        local, replicated, entries = self.local, ReplicatedPieces(self.local), saved.reader.entries
         errors, factors = dict[torch.Tensor, torch.Tensor](), dict[torch.Tensor, torch.Tensor]()
         for name, weight in local.parameters.items():
             if (key := f"powersgd/{name}/error") in entries and local.parallel.stage in local.stages[name]:
                 errors[weight] = torch.empty_like(weight)
-                holdings.add(name, key, errors[weight])
+                replicated.add(name, key, errors[weight])
                 if (key := self._factor_key(name)) in entries:
                     factors[weight] = torch.empty(
                         entries[key].shape, dtype=weight.dtype, device=weight.device
                     )
-                    holdings.add_of_shard(name, key, factors[weight])
-        saved.load(holdings)
-        state = power_sgd.state_of(local.parallel)
-        state.restored, state.right_factors = errors, factors
+                    replicated.add_per_tensor_index(name, key, factors[weight])
+        saved.load(replicated)
+        self.compression.restored, self.compression.right_factors = errors, factors
 
     def _factor_key(self, name: str) -> str:
         """Each tensor shard compresses its own part, so under another degree the factors start afresh."""
         parallel = self.local.parallel
-        shard = f"-{parallel.tensor}-of-{parallel.plan.tensor}" if parallel.plan.tensor > 1 else ""
-        return f"powersgd/{name}/factor{shard}"
+        suffix = f"-{parallel.tensor}-of-{parallel.plan.tensor}" if parallel.plan.tensor > 1 else ""
+        return f"powersgd/{name}/factor{suffix}"
 
     def _buffers_to_save(self) -> list[TensorPiece]:
         """The first replica's, which it hands to the others so that they can write their parts.
@@ -197,26 +197,26 @@ class TrainingState:
             and local.stages.setdefault(name, [0])[0] == parallel.stage  # A pass may have made it.
         }
         # A buffer may be a cache that has grown, and on each replica to another size.
-        outlines: list[Any] = [None] * parallel.plan.devices
+        shapes: list[Any] = [None] * parallel.plan.devices
         own = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-        dist.all_gather_object(outlines, None if parallel.replica else own, parallel.host_group)
-        first = outlines[parallel.plan.dims.rank(parallel.stage, 0, parallel.tensor)]
+        dist.all_gather_object(shapes, None if parallel.replica else own, parallel.host_group)
+        first = shapes[parallel.peer(replica=0)]
         names, pieces = iter(first), list[TensorPiece]()
         for batch in in_batches(
             torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in first.values()
         ):
             named = {
-                name: torch.empty_like(outline, device=parallel.device) if parallel.replica else buffers[name]
-                for outline, name in zip(batch, names, strict=False)
+                name: torch.empty_like(like, device=parallel.device) if parallel.replica else buffers[name]
+                for like, name in zip(batch, names, strict=False)
             }
             if parallel.plan.replicas > 1:
                 copy_from_first_replica(list(named.values()), parallel)
-            holdings = ReplicatedPieces(
+            replicated = ReplicatedPieces(
                 replace(local, tensors=named, stages={name: [parallel.stage] for name in named})
             )
             for name, buffer in named.items():
-                holdings.add(name, f"model/{name}", buffer)
-            pieces += map(_on_host, holdings.own_part())
+                replicated.add(name, f"model/{name}", buffer)
+            pieces += map(_on_host, replicated.own_part())
         return pieces
 
 

@@ -1,56 +1,89 @@
-"""One rank's place in a plan, the process groups that go with it, and the clock that times its waits."""
+"""One rank's position among the ranks of a plan, and the process groups through which it reaches them."""
 
 from collections.abc import Iterable
 from datetime import timedelta
-from itertools import product
+from typing import get_args
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from autostage.api.dims import Axis
 from autostage.api.documents.plan import Plan
-from autostage.runtime.parallel.grad_sync.aggregators.protocol import AggregatorLinks
-from autostage.runtime.parallel.grad_sync.hierarchical import HierarchicalAllReduce
+from autostage.runtime.distributed.communicators import connect
 from autostage.runtime.timing.clock import ActivityClock
+
+_AXES: tuple[Axis, ...] = get_args(Axis)
 
 
 class ParallelContext:
-    """Every rank must make the same calls in the same order, as each creates groups for all."""
+    """A rank's device, its position in the plan's `DeviceMesh`, and its process groups.
+
+    Making a group is a collective call, so all ranks must make the same groups in the same order.
+    """
 
     def __init__(self, plan: Plan, device: torch.device, timeout: timedelta) -> None:
-        self.plan, self.device, self._timeout = plan, device, timeout
-        self.rank, self.clock = dist.get_rank(), ActivityClock(device)
-        self.stage, self.replica, self.shard = plan.dims.position(self.rank)
-        stages, replicas, shards = range(len(plan.stages)), range(plan.replicas), range(plan.tensor)
-        pipelines = [[plan.dims.rank(s, r, t) for s in stages] for r, t in product(replicas, shards)]
-        self.pipeline = self.own(pipelines)
-        self.replicas = self.own(
-            [plan.dims.rank(s, r, t) for r in replicas] for s, t in product(stages, shards)
-        )
-        self.tensor = self.own(
-            [plan.dims.rank(s, r, t) for t in shards] for s, r in product(stages, replicas)
-        )
-        # Small CPU messages. Storage sends its own from other threads, so it has its own group.
-        self.host_pipeline = self.own(pipelines, "gloo")
-        self.host = self.own([list(range(plan.devices))], "gloo")
-        self.storage = self.own([list(range(plan.devices))], "gloo")
-        self.summation: HierarchicalAllReduce | None = None
-        """Takes the place of an all-reduce of gradients over `replicas`."""
-        self.aggregation: AggregatorLinks | None = None
+        self.plan, self.dims, self.device, self._timeout = plan, plan.dims, device, timeout
+        self.rank = dist.get_rank()
+        position = self.dims.position(self.rank)
+        self.stage, self.replica, self.tensor = position.stage, position.replica, position.tensor
+        self.clock = ActivityClock(device)
+        """Whoever waits for another rank books that time here."""
 
-    def holders(self, stages: Iterable[int]) -> dist.ProcessGroup:
-        """All replicas of the given stages at this rank's tensor shard. Only members may use it."""
-        plan, members = self.plan, list(product(stages, range(self.plan.replicas)))
-        return self.own([plan.dims.rank(s, r, t) for s, r in members] for t in range(plan.tensor))
+        self.mesh = self._new_mesh()
+        """Has one named dimension for each axis of `ParallelDims`."""
+        self.pipeline_group = self.mesh.get_group("stage")
+        self.replica_group = self.mesh.get_group("replica")
+        self.tensor_group = self.mesh.get_group("tensor")
 
-    def replica_mesh(self) -> DeviceMesh:
-        return DeviceMesh.from_group(self.replicas, self.device.type)
+        self.host_pipeline_group = self.new_group(self.dims.groups("stage"), "gloo")
+        """The ranks of `pipeline_group`, for small messages in host memory."""
+        self.host_group = self.new_host_group()
+        """All ranks, for small messages in host memory."""
+        self.io_group = self.new_host_group()
+        """Like `host_group`, but for the threads that read and write files during training."""
 
-    def rank_of_stage(self, stage: int) -> int:
-        return self.plan.dims.rank(stage, self.replica, self.shard)
+        for axis in reversed(_AXES):
+            if axis != "stage":  # `PipelineTransfers` connects only the pairs of stages that it needs.
+                connect(self.mesh.get_group(axis), device)
 
-    def own(
+    def peer(self, **indices: int) -> int:
+        """The rank whose position differs from this one's only in `indices`, as in `peer(stage=0)`."""
+        return self.dims.peer(self.rank, **indices)
+
+    def ranks_along(self, *axes: Axis) -> list[int]:
+        """The ranks whose positions differ from this one's only along `axes`, with this one."""
+        return next(ranks for ranks in self.dims.groups(*axes) if self.rank in ranks)
+
+    def new_group(
         self, partition: Iterable[list[int]], backend: str | None = None, timeout: timedelta | None = None
     ) -> dist.ProcessGroup:
-        parallel = [(ranks, dist.new_group(ranks, timeout or self._timeout, backend)) for ranks in partition]
-        return next((group for ranks, group in parallel if self.rank in ranks), parallel[0][1])
+        """Makes a group of each list of ranks, and returns this rank's.
+
+        A rank that is in none of them gets a placeholder, which it must not use. Without a `backend`
+        the group is for tensors on the device.
+        """
+        group = self._unconnected_group(partition, backend, timeout)
+        if backend is None:
+            connect(group, self.device)
+        return group
+
+    def new_host_group(self, timeout: timedelta | None = None) -> dist.ProcessGroup:
+        """Makes a group of all ranks, for tensors in host memory."""
+        return self.new_group(self.dims.groups(*_AXES), "gloo", timeout)
+
+    def _new_mesh(self) -> DeviceMesh:
+        """Gives the mesh its groups, since those of `init_device_mesh` would not do.
+
+        It takes a timeout only through private options, and reuses the default group for a dimension
+        that spans all ranks, where a collective of the user's own code could get between ours.
+        """
+        groups = [self._unconnected_group(self.dims.groups(axis)) for axis in _AXES]
+        ranks = torch.arange(self.dims.devices, device="cpu").view(*self.dims)
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=_AXES)
+
+    def _unconnected_group(
+        self, partition: Iterable[list[int]], backend: str | None = None, timeout: timedelta | None = None
+    ) -> dist.ProcessGroup:
+        groups = [(ranks, dist.new_group(ranks, timeout or self._timeout, backend)) for ranks in partition]
+        return next((group for ranks, group in groups if self.rank in ranks), groups[0][1])

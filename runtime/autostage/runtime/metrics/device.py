@@ -20,7 +20,7 @@ class PeakMemory:
 
     def bytes(self) -> int:
         if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
+            return torch.accelerator.max_memory_allocated(self._device)
         unit = 1 if sys.platform == "darwin" else 1024
         return max(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit - self._base_bytes, 0)
 

@@ -23,7 +23,7 @@ class StageTimes:
         if not 1 < len(plan.stages) <= MAX_STAGES:
             return []
         seconds = sum(seconds for activity, label, seconds in intervals if label and activity in _BUSY)
-        seconds /= plan.replicas * plan.tensor
+        seconds /= plan.dims.devices_per_stage
         return [seconds * (stage == self._parallel.stage) for stage in range(len(plan.stages))]
 
     def add(self, sums: Sequence[float]) -> None:

@@ -19,6 +19,7 @@ from autostage.runtime.data.layout import Layout
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.division.exchange.batch_norm import make_sync_batch_norm_plain
+from autostage.runtime.parallel.grad_sync.exchange import GradSync
 from autostage.runtime.tracer.trace import capture
 from autostage.runtime.training import Training
 
@@ -29,6 +30,7 @@ class EngineSetup:
     spec: JobSpec
     layout: Layout
     parallel: ParallelContext
+    grad_sync: GradSync
     speedups: Speedups | None = None
 
     def __post_init__(self) -> None:

@@ -67,8 +67,8 @@ class PodMetrics:
             return
         self._set(samples_per_second=event.samples_per_second, peak_flops_ratio=event.peak_flops_ratio)
         for index in self._stages:
-            ranks = slice(self._plan.dims.rank(index), self._plan.dims.rank(index + 1))
-            self._set_stage(index, memory_bytes=max(event.memory_bytes[ranks]))
+            ranks = self._plan.dims.ranks_of_stage(index)
+            self._set_stage(index, memory_bytes=max(event.memory_bytes[rank] for rank in ranks))
             for activity in _ACTIVITIES:
                 seconds = getattr(event.stages[index], f"{activity}_seconds")
                 self._gauge("stage_step_seconds", ("stage", "activity")).labels(index, activity).set(seconds)

@@ -58,9 +58,9 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def tensor_parallel_slice(whole: torch.Tensor, split: Split, shard: int, degree: int) -> torch.Tensor:
+def tensor_parallel_slice(whole: torch.Tensor, split: Split, index: int, degree: int) -> torch.Tensor:
     dimension = split.dimension
-    runs = whole.unflatten(dimension, (split.groups, degree, -1)).select(dimension + 1, shard)
+    runs = whole.unflatten(dimension, (split.groups, degree, -1)).select(dimension + 1, index)
     return runs.clone(memory_format=torch.contiguous_format).flatten(dimension, dimension + 1)
 
 

@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from itertools import product
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
+from autostage.api.dims import Axis
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.tensor_io.pieces import TensorPiece, pieces_of
@@ -25,12 +25,15 @@ class Holders(NamedTuple):
 
     stages: tuple[int, ...]
     across_replicas: bool = True
-    across_shards: bool = True
+    across_tensor: bool = True
 
-    def positions(self, parallel: ParallelContext) -> list[tuple[int, int, int]]:
-        replicas = range(parallel.plan.replicas) if self.across_replicas else [parallel.replica]
-        shards = range(parallel.plan.tensor) if self.across_shards else [parallel.tensor]
-        return list(product(self.stages, replicas, shards))
+    def ranks(self, parallel: ParallelContext) -> list[int]:
+        axes: list[Axis] = ["stage"]
+        axes += ["replica"] if self.across_replicas else []
+        axes += ["tensor"] if self.across_tensor else []
+        return [
+            rank for rank in parallel.ranks_along(*axes) if parallel.dims.position(rank).stage in self.stages
+        ]
 
 
 class ReplicatedPieces:
@@ -44,16 +47,16 @@ class ReplicatedPieces:
         """A tensor that is sharded as the share's tensor of that name is."""
         local, held = self._local, self._local.tensors[name]
         sharded = isinstance(held, DTensor) and any(placement.is_shard() for placement in held.placements)
-        copies = Holders(self._stages_of(name), not sharded, name not in local.splits)
-        self._pieces[copies] += pieces_of(local, name, key, tensor)
+        holders = Holders(self._stages_of(name), not sharded, name not in local.splits)
+        self._pieces[holders] += pieces_of(local, name, key, tensor)
 
     def add_whole(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """A tensor that every holder of the named one has whole, such as its count of steps."""
         self._pieces[Holders(self._stages_of(name))].append(TensorPiece.whole(key, tensor))
 
-    def add_of_shard(self, name: str, key: str, tensor: torch.Tensor) -> None:
+    def add_per_tensor_index(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """A tensor that only the replicas of this tensor shard have in common. `key` must name the shard."""
-        self._pieces[Holders(self._stages_of(name), across_shards=False)].append(
+        self._pieces[Holders(self._stages_of(name), across_tensor=False)].append(
             TensorPiece.whole(key, tensor)
         )
 
@@ -66,26 +69,26 @@ class ReplicatedPieces:
         return [piece for pieces in self._pieces.values() for piece in pieces]
 
     def own_part(self) -> list[TensorPiece]:
-        own = self._parallel.plan.dims.position(self._parallel.rank)
-        return [piece for _, position, part in self._parts() if position == own for piece in part]
+        return [piece for _, rank, part in self._parts() if rank == self._parallel.rank for piece in part]
 
     def load(self, read: Callable[[list[TensorPiece]], None], progress: SharedProgress) -> None:
         """Every rank reads its own part and gets the rest from the other holders."""
         with progress.shared():
             read(self.own_part())
         with progress.shared():
-            for copies, source, part in self._parts():
-                if len(copies.positions(self._parallel)) > 1:
+            shared = {holders for holders in self._pieces if len(holders.ranks(self._parallel)) > 1}
+            for holders, source, part in self._parts():
+                if holders in shared:
                     for batch in in_batches(piece.values for piece in part):
-                        _spread(batch, source, copies, self._parallel)
+                        _broadcast(batch, source, holders, self._parallel)
                         progress.advance()
 
-    def _parts(self) -> Iterator[tuple[Holders, tuple[int, int, int], list[TensorPiece]]]:
+    def _parts(self) -> Iterator[tuple[Holders, int, list[TensorPiece]]]:
         """In one order on all ranks, so that their exchanges cannot deadlock."""
-        for copies in sorted(self._pieces):
-            positions = copies.positions(self._parallel)
-            for position, part in zip(positions, divide(self._pieces[copies], len(positions)), strict=True):
-                yield copies, position, part
+        for holders in sorted(self._pieces):
+            ranks = holders.ranks(self._parallel)
+            for rank, part in zip(ranks, divide(self._pieces[holders], len(ranks)), strict=True):
+                yield holders, rank, part
 
 
 def divide(pieces: list[TensorPiece], count: int) -> list[list[TensorPiece]]:
@@ -131,33 +134,29 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_from_first_replica(tensors: list[torch.Tensor], parallel: ParallelContext) -> None:
-    _spread(tensors, (parallel.stage, 0, parallel.tensor), Holders((parallel.stage,), True, False), parallel)
+    _broadcast(tensors, parallel.peer(replica=0), Holders((parallel.stage,), True, False), parallel)
 
 
-def _spread(
-    tensors: list[torch.Tensor], source: tuple[int, int, int], copies: Holders, parallel: ParallelContext
-) -> None:
+def _broadcast(tensors: list[torch.Tensor], source: int, holders: Holders, parallel: ParallelContext) -> None:
     """Goes along one axis of the plan at a time, as a group of its own would cost GPU memory."""
-    plan, sizes = parallel.plan, [tensor.nbytes for tensor in tensors]
-    (stage, replica, shard), is_source = source, parallel.rank == plan.dims.rank(*source)
+    dims, sizes = parallel.dims, [tensor.nbytes for tensor in tensors]
+    origin, is_source = dims.position(source), parallel.rank == source
     if is_source:
         message = torch.cat([as_bytes(tensor).to(parallel.device) for tensor in tensors])
     else:
         message = torch.empty(sum(sizes), dtype=torch.uint8, device=parallel.device)
     if is_source:
-        for other in copies.stages:
-            if other != stage:
-                dist.send(message.cpu(), parallel.rank_of_stage(other), parallel.host_group)
-    elif (parallel.replica, parallel.tensor) == (replica, shard):
+        for other in holders.stages:
+            if other != origin.stage:
+                dist.send(message.cpu(), parallel.peer(stage=other), parallel.host_group)
+    elif parallel.peer(stage=origin.stage) == source:
         received = message if message.is_cpu else torch.empty_like(message, device="cpu")
-        dist.recv(received, plan.dims.rank(*source), parallel.host_group)
+        dist.recv(received, source, parallel.host_group)
         message.copy_(received)
-    if copies.across_shards and plan.tensor > 1 and parallel.replica == replica:
-        dist.broadcast(message, plan.dims.rank(parallel.stage, replica, shard), parallel.tensor_group)
-    if copies.across_replicas and plan.replicas > 1:
-        dist.broadcast(
-            message, plan.dims.rank(parallel.stage, replica, parallel.tensor), parallel.replica_group
-        )
+    if holders.across_tensor and dims.tensor > 1 and parallel.replica == origin.replica:
+        dist.broadcast(message, parallel.peer(tensor=origin.tensor), parallel.tensor_group)
+    if holders.across_replicas and dims.replicas > 1:
+        dist.broadcast(message, parallel.peer(replica=origin.replica), parallel.replica_group)
     for tensor, part in () if is_source else zip(tensors, message.split(sizes), strict=True):
         if tensor.numel():  # The clone aligns the bytes for their dtype.
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))

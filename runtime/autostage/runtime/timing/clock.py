@@ -39,8 +39,8 @@ class ActivityClock:
     """Time that nothing claims is compute."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-        self._spare_events: list[torch.cuda.Event] = []
+        self._stream = torch.accelerator.current_stream(device) if device.type == "cuda" else None
+        self._spare_events: list[torch.Event] = []
         self._marks: list[tuple[Activity, str, Any]] = []
         self._mark(Activity.COMPUTE, "")
 
@@ -80,6 +80,6 @@ class ActivityClock:
         if self._stream is None:
             self._marks.append((activity, label, time.perf_counter()))
             return
-        event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
+        event = self._spare_events.pop() if self._spare_events else torch.Event(enable_timing=True)
         event.record(self._stream)
         self._marks.append((activity, label, event))

@@ -22,6 +22,6 @@ def timed(device: torch.device, work: Callable[[], Result]) -> tuple[float, Resu
 def spare_bytes(device: torch.device) -> int:
     """What one measurement's tensors may take. The rest is for the temporaries inside an op."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 4
+        return torch.accelerator.get_memory_info(device)[0] // 4
     # A container's limit does not show in the free memory.
     return min(psutil.virtual_memory().available // 8, 2**30)

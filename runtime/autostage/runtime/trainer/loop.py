@@ -30,7 +30,7 @@ from autostage.runtime.optim.update import Update
 from autostage.runtime.output.checkpoints import CheckpointManifest
 from autostage.runtime.parallel.data_parallel.engine import DataParallelEngine
 from autostage.runtime.parallel.engine import Engine, EngineSetup
-from autostage.runtime.parallel.grad_sync import power_sgd
+from autostage.runtime.parallel.grad_sync.exchange import GradSync
 from autostage.runtime.parallel.pipeline.engine import PipelineEngine
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import wrap_fsdp_exchanges
@@ -62,6 +62,7 @@ class Trainer:
         assignment: Assignment,
         training: Training,
         parallel: ParallelContext,
+        grad_sync: GradSync,
         callbacks: TrainerCallbacks,
     ) -> None:
         self._training, self._parallel, self._callbacks = training, parallel, callbacks
@@ -72,7 +73,7 @@ class Trainer:
             varying = bool(self._layout.lengths) or not self._layout.regular
             speedups = Speedups(parallel, self._settings, varying, callbacks.tick, callbacks.say)
             self._speedups = speedups if speedups.compiler or plan.streams else None
-        setup = EngineSetup(training, assignment.spec, self._layout, parallel, self._speedups)
+        setup = EngineSetup(training, assignment.spec, self._layout, parallel, grad_sync, self._speedups)
         self._clock, self._stage_times = parallel.clock, StageTimes(parallel)
         if plan.sharded:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
@@ -90,8 +91,8 @@ class Trainer:
         self._update = Update(training, self._settings, model, self._local)
         optimizer, data = self._update.optimizer, all_samples(training, self._settings)
         values = PythonValues(model, plan, self._update, training.loss, data)
-        self._state = TrainingState(model, self._local, optimizer, values)
-        self._compression = power_sgd.state_of(parallel)
+        self._compression = grad_sync.power_sgd
+        self._state = TrainingState(model, self._local, optimizer, values, self._compression)
         self._at = CheckpointManifest(
             step=0,
             samples=0,
@@ -136,7 +137,7 @@ class Trainer:
         settings, at = self._settings, self._at
         if at.step:  # The checkpoint was taken just before this evaluation.
             self._evaluate_if_due()
-        batches, cold = self._batches(), self._speedups
+        batches, not_warmed_up = self._batches(), self._speedups
         if batches:
             stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
         while at.step < settings.steps:
@@ -144,12 +145,12 @@ class Trainer:
             if batches:
                 with self._clock.doing(Activity.DATA_WAIT, DATA):
                     microbatches = next(batches)
-            if cold:
-                self._warm_up(cold, microbatches)
+            if not_warmed_up:
+                self._warm_up(not_warmed_up, microbatches)
             stopping, overdue = self._step(microbatches)
-            if cold:
-                cold.after_first_step()
-                cold = None
+            if not_warmed_up:
+                not_warmed_up.after_first_step()
+                not_warmed_up = None
             if self._storage and at.step == 1:  # The first checkpoint may be hours away.
                 self._state.require_savable()
             last = at.step == settings.steps

@@ -58,7 +58,7 @@ def gather(model: nn.Module, local: LocalState) -> dict[str, Any]:
     if not modules and not buffers:
         return {}
     own = {}
-    if (parallel.replica, parallel.tensor) == (0, 0):
+    if parallel.rank == parallel.dims.rank(parallel.stage):
         own = {k: stored_extra_state(k, m) for k, m in modules.items() if _stage(k, local) == parallel.stage}
         own |= {k: plain_values.dumps(b) for k, b in buffers.items() if _stage(k, local) == parallel.stage}
     parts: list[Any] = [{}] * parallel.plan.devices

@@ -233,7 +233,7 @@ def _files(path: Path) -> list[Path]:
     # The weights of a missing file would pass for new layers, and stay random.
     for file in files:
         if numbered := re.fullmatch(r"(.*)-\d+-of-(\d{1,5})\.safetensors", file.name):
-            stem, count = numbered.parallel()
+            stem, count = numbered.groups()
             found = sum(other.name.startswith(f"{stem}-") for other in files)
             if found < int(count):
                 raise UserError(

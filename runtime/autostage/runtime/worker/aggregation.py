@@ -25,7 +25,7 @@ from autostage.runtime.user_code.library_errors import is_lost_link
 from autostage.runtime.worker.rendezvous import open_store_as_aggregator
 from autostage.runtime.worker.watchdog import BEAT_SECONDS, SILENCE_SECONDS
 
-_PATIENCE = timedelta(days=20)
+_LINK_TIMEOUT = timedelta(days=20)
 """Only the ranks can tell a long evaluation from a hang."""
 
 
@@ -47,10 +47,10 @@ def serve(launcher: LauncherPipe, assignment: Assignment, index: int) -> None:
         threading.Thread(target=guarded, daemon=True).start()
 
     def join() -> None:
-        links = AggregatorLinks(plan, member, open_store_as_aggregator(assignment, member), _PATIENCE)
+        links = AggregatorLinks(plan, member, open_store_as_aggregator(assignment, member), _LINK_TIMEOUT)
         linked.set()
-        for lane in reduction_trees(plan):
-            for loop in TreeReducer(links, lane, member).loops:
+        for tree in reduction_trees(plan):
+            for loop in TreeReducer(links, tree, member).loops:
                 in_background(loop)
         launcher.send(AggregatorReady())
 

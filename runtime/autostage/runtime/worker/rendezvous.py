@@ -14,10 +14,9 @@ import torch.distributed as dist
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.reports import AGGREGATOR_LOST, PEER_LOST
 from autostage.api.errors import UserError
-from autostage.runtime.distributed.communicators import ConnectedGroups
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.launcher.launcher import RankTask, describe_member
-from autostage.runtime.parallel.grad_sync.exchange import summation_for
+from autostage.runtime.parallel.grad_sync.exchange import GradSync, connect_grad_sync
 
 # torch's own timeouts name nobody, so they come after the watchdog's.
 _BACKSTOP_SECONDS = 60
@@ -76,12 +75,12 @@ class _JoinDeadline:
 
 def open_store(task: RankTask) -> dist.Store:
     """Returns once every member has arrived."""
-    roll = _JoinDeadline(task.assignment, task.assignment.spec.training.peer_timeout_seconds)
+    deadline = _JoinDeadline(task.assignment, task.assignment.spec.training.peer_timeout_seconds)
     if task.listener is None:
-        roll.wait_for_the_host()
+        deadline.wait_for_the_host()
     store = connect(task, task.listener.fileno() if task.listener else None)
     store.set(f"joined/{task.rank}", "")
-    roll.wait_for_all(store)
+    deadline.wait_for_all(store)
     return store
 
 
@@ -93,13 +92,10 @@ def open_store_as_aggregator(assignment: Assignment, member: int) -> dist.Store:
     return store
 
 
-def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> ParallelContext:
+def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> tuple[ParallelContext, GradSync]:
     plan, timeout = task.assignment.plan, _timeout(task.assignment)
     assert plan
     backend = "nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, store=store, rank=task.rank, world_size=plan.devices, timeout=timeout)
-    parallel = (ConnectedGroups if device.type == "cuda" else ParallelContext)(plan, device, timeout)
-    parallel.summation = summation_for(parallel, store, timeout)
-    if isinstance(parallel, ConnectedGroups):
-        parallel.connect_tiers()
-    return parallel
+    parallel = ParallelContext(plan, device, timeout)
+    return parallel, connect_grad_sync(parallel, store, timeout)

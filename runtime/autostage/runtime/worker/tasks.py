@@ -8,7 +8,8 @@ import torch
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.graph import Graph
 from autostage.api.documents.profile import Profile
-from autostage.runtime.cuda.build import missing_gpu, require_usable_gpu, this_build
+from autostage.runtime.cuda import gpus
+from autostage.runtime.cuda.build import this_build
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.host.cores import take_cores
 from autostage.runtime.launcher.child import LauncherPipe, explain
@@ -63,7 +64,8 @@ def train_rank(launcher: LauncherPipe, task: RankTask) -> None:
         watchdog.start()
         # Before the gang forms, so that the entrypoint sees one process, as it did in the tracer.
         training = load_training(task.assignment)
-        Trainer(task.assignment, training, join_gang(task, store, device), callbacks).run()
+        parallel, grad_sync = join_gang(task, store, device)
+        Trainer(task.assignment, training, parallel, grad_sync, callbacks).run()
     except Exception as error:
         launcher.exit(watchdog.failed(explain(error)))
     watchdog.finished()
@@ -72,8 +74,8 @@ def train_rank(launcher: LauncherPipe, task: RankTask) -> None:
 def _device(task: RankTask) -> torch.device:
     if task.assignment.spec.devices.type == "cpu":
         return torch.device("cpu")
-    if task.local_rank >= torch.cuda.device_count():
-        raise missing_gpu(task.local_rank)
-    require_usable_gpu(task.local_rank)
-    torch.cuda.set_device(task.local_rank)
+    if task.local_rank >= gpus.count():
+        raise gpus.missing_gpu(task.local_rank)
+    gpus.require_usable(task.local_rank)
+    gpus.select(task.local_rank)
     return torch.device("cuda", task.local_rank)

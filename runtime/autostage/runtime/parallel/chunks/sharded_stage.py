@@ -35,7 +35,7 @@ class ShardedStage:
         `allocate` puts a weight on the device. Only one is whole there at a time.
         """
         self._parallel, self._trained = local.parallel, trained
-        self._mesh = local.parallel.replica_mesh()
+        self._mesh = local.parallel.mesh["replica"]
         self._weights: dict[str, nn.Parameter] = {}
         for name in names:
             allocate(local.tensors[name])

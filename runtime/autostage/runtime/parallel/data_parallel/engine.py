@@ -19,7 +19,7 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.compile.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.local_state import LocalState, PostBackwardAllReduce
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.model.deferred_init import build_skeleton, standing_for, state_tensors
 from autostage.runtime.model.masked_means import MeanTerms
@@ -31,6 +31,7 @@ from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBra
 from autostage.runtime.parallel.data_parallel.sharded_module import shard_module
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
 from autostage.runtime.tracer.trace import evaluating
@@ -60,7 +61,7 @@ class DataParallelEngine:
             TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
         )
         summed = self._weights_to_sum()
-        self._sums = PostBackwardAllReduce(self.local, summed, may_branch=not self._traced)
+        self._sums = PostBackwardAllReduce(self.local, setup.grad_sync, summed, may_branch=not self._traced)
         self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._copies = WeightCopies(self._weights_to_copy())
         apart = {tensors[name] for name in summed}
@@ -69,7 +70,9 @@ class DataParallelEngine:
             and not plan.sharded
             and {w for w in root.parameters() if w.requires_grad} - apart
         ):
-            self._loss = ReplicatedLoss(root, self._parallel, self._may_leave_weights_unused(), apart)
+            self._loss = ReplicatedLoss(
+                root, self._parallel, setup.grad_sync, self._may_leave_weights_unused(), apart
+            )
 
     def warm_up(self, microbatches: list[Batch] | None) -> None:
         assert microbatches

@@ -23,6 +23,7 @@ from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.model.masked_means import MeanTerms
 from autostage.runtime.parallel.data_parallel.module_loss import ModuleLoss
 from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
+from autostage.runtime.parallel.grad_sync.exchange import GradSync
 
 
 class _Reach(torch.autograd.Function):
@@ -52,11 +53,12 @@ class ReplicatedLoss(ReplicatedModule):
         self,
         root: ModuleLoss,
         parallel: ParallelContext,
+        grad_sync: GradSync,
         may_leave_weights_unused: bool,
         apart: Collection[torch.Tensor],
     ) -> None:
         """The weights that are `apart` are left to the caller."""
-        super().__init__(_Calling(root), parallel, may_leave_weights_unused, apart)
+        super().__init__(_Calling(root), parallel, grad_sync, may_leave_weights_unused, apart)
         self._exchanges_late = self._owes_exchange = False
         self._arrivals: Counter[torch.Tensor] = Counter()
         """Of each weight's gradients in the pass that is examined, in their order."""

@@ -33,7 +33,7 @@ class ShardedBranches:
         """The last of the units is the root."""
         *blocks, root = units
         self._has_blocks = bool(blocks)
-        self._group = parallel.new_group([list(range(parallel.plan.devices))], "gloo")
+        self._group = parallel.new_host_group()
         self._reached: set[int] = set()
         self._weights = [weight for weight in root.parameters() if isinstance(weight, DTensor)]
         self._in_forward = False

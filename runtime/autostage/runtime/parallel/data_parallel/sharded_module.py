@@ -36,7 +36,7 @@ def shard_module(
         initial.allocate(state_tensors(module).values())
         fully_shard(
             module,
-            mesh=parallel.replica_mesh(),
+            mesh=parallel.mesh["replica"],
             reshard_after_forward=not unit.stays_gathered,
             mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
             shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, parallel.plan.replicas)),

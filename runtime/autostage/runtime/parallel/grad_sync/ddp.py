@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.parallel.grad_sync.exchange import GradSync
 from autostage.runtime.parallel.grad_sync.hooks import attach
 from autostage.runtime.torch_private import leave_out_of_ddp, rebuild_buckets
 
@@ -31,6 +32,7 @@ class ReplicatedModule(DistributedDataParallel):
         self,
         module: nn.Module,
         parallel: ParallelContext,
+        grad_sync: GradSync,
         may_leave_weights_unused: bool = False,
         apart: Collection[torch.Tensor] = frozenset(),
     ) -> None:
@@ -51,7 +53,7 @@ class ReplicatedModule(DistributedDataParallel):
             find_unused_parameters=may_leave_weights_unused,
             **{_SYNC_BUFFERS: False},  # type: ignore[arg-type]
         )
-        attach(self, parallel)
+        attach(self, parallel, grad_sync)
         self.exchanged, self.steps = exchanged, 0
         self._bucket_views, self._accumulates_in_buckets = _take_gradients(exchanged), False
         if parallel.plan.microbatches > 1:

@@ -1,4 +1,4 @@
-"""Takes gradients up through the tiers, across, and down again, while the backward pass goes on.
+"""Takes gradients up through the levels, across, and down again, while the backward pass goes on.
 
 Every rank must issue a group's collectives in the same order. On CPUs each direction has a thread and groups
 of its own. NCCL needs one order over all groups, so on GPUs the caller issues them, on a side stream.
@@ -6,6 +6,7 @@ of its own. NCCL needs one order over all groups, so on GPUs the caller issues t
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Protocol
 
@@ -35,16 +36,16 @@ class GroupAllReduce:
 class HierarchicalAllReduce:
     def __init__(
         self,
-        tiers: Sequence[ReductionLevel],
-        across: TopLevelReduce | None,
+        levels: Sequence[ReductionLevel],
+        top: TopLevelReduce | None,
         via_host: bool,
         piece_bytes: int,
         device: torch.device,
     ) -> None:
-        """A rank that owns no part in one tier has no later ones, and no `across`."""
-        self._tiers, self._across, self._piece_bytes = tiers, across, piece_bytes
+        """A rank that owns no part in one level has no later ones, and no `across`."""
+        self._levels, self._top, self._piece_bytes = levels, top, piece_bytes
         self._via_host = via_host
-        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.Stream(device) if device.type == "cuda" else None
         self._up, self._down = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._pending: list[Wait] = []
 
@@ -52,26 +53,26 @@ class HierarchicalAllReduce:
         """Of a flat tensor, which is summed in place. The caller keeps it until `finish`."""
         for piece in gradients.tensor_split(max(round(gradients.nbytes / self._piece_bytes), 1)):
             if self._stream is None:
-                rising = self._up.submit(self._rise, piece)
-                self._pending.append(self._down.submit(_call_result, rising).result)
+                reduced = self._up.submit(self._reduce_up, piece)
+                self._pending.append(self._down.submit(_call_result, reduced).result)
                 continue
-            self._stream.wait_stream(torch.cuda.current_stream(piece.device))
-            with torch.cuda.stream(self._stream):
-                descend = self._rise(piece)
+            self._stream.wait_stream(torch.accelerator.current_stream(piece.device))
+            with self._stream:
+                broadcast_down = self._reduce_up(piece)
                 if self._via_host:  # The wait would stop the backward pass.
-                    self._pending.append(descend)
+                    self._pending.append(broadcast_down)
                 else:
-                    descend()
+                    broadcast_down()
 
     def finish(self) -> None:
         pending, self._pending = self._pending, []
-        with torch.cuda.stream(self._stream):
+        with self._stream or nullcontext():
             for wait in pending:
                 wait()
         if self._stream is not None:
-            torch.cuda.current_stream(self._stream.device).wait_stream(self._stream)
+            torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
 
-    def add_up(self, gradients: Sequence[torch.Tensor]) -> None:
+    def sum_now(self, gradients: Sequence[torch.Tensor]) -> None:
         """All at once, for contiguous tensors that DDP has no bucket for. The small ones travel together."""
         small: dict[torch.dtype, list[torch.Tensor]] = {}
         for gradient in gradients:
@@ -86,20 +87,20 @@ class HierarchicalAllReduce:
         for bundle, parts in bundles:
             torch.split_with_sizes_copy(bundle, [len(part) for part in parts], out=parts)
 
-    def _rise(self, piece: torch.Tensor) -> Wait:
+    def _reduce_up(self, piece: torch.Tensor) -> Wait:
         """Returns the way down."""
         parts = [piece]
-        for tier in self._tiers:
+        for level in self._levels:
             if len(parts[-1]):
-                parts.append(tier.add_up(parts[-1]))
-        wait = self._across.begin(parts[-1]) if self._across and len(parts[-1]) else None
-        return partial(self._descend, parts[:-1], wait)
+                parts.append(level.reduce_scatter(parts[-1]))
+        wait = self._top.begin(parts[-1]) if self._top and len(parts[-1]) else None
+        return partial(self._broadcast_down, parts[:-1], wait)
 
-    def _descend(self, wholes: list[torch.Tensor], wait: Wait | None) -> None:
+    def _broadcast_down(self, wholes: list[torch.Tensor], wait: Wait | None) -> None:
         if wait:
             wait()
-        for tier, whole in reversed(list(zip(self._tiers, wholes, strict=False))):
-            tier.hand_out(whole)
+        for level, whole in reversed(list(zip(self._levels, wholes, strict=False))):
+            level.broadcast(whole)
 
 
 def _call_result(future: Future[Wait]) -> None:

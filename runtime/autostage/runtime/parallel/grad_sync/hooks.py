@@ -11,11 +11,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.grad_sync import power_sgd
+from autostage.runtime.parallel.grad_sync.exchange import GradSync
 from autostage.runtime.parallel.grad_sync.hierarchical import HierarchicalAllReduce
 from autostage.runtime.timing.clock import Activity
 
 
-class _Hook:
+class _AllReduceHook:
     """As it is, the library's all-reduce."""
 
     def __init__(self, parallel: ParallelContext) -> None:
@@ -24,35 +25,35 @@ class _Hook:
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         return default_hooks.allreduce_hook(self.parallel.replica_group, bucket)
 
-    def conclude(self) -> None:
+    def finish(self) -> None:
         """After a pass's last bucket."""
 
 
-class _Summed(_Hook):
-    def __init__(self, parallel: ParallelContext, summation: HierarchicalAllReduce) -> None:
+class _HierarchicalHook(_AllReduceHook):
+    def __init__(self, parallel: ParallelContext, hierarchical: HierarchicalAllReduce) -> None:
         super().__init__(parallel)
-        self._summation = summation
+        self._hierarchical = hierarchical
         self._promises: list[Callable[[], None]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         gradients = bucket.buffer().div_(self.parallel.plan.replicas)
-        self._summation.start(gradients)
+        self._hierarchical.start(gradients)
         future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
         self._promises.append(partial(future.set_result, gradients))
         return future
 
-    def conclude(self) -> None:
+    def finish(self) -> None:
         """DDP would wait now anyway, and from here an error reaches the training loop as it is."""
         with self.parallel.clock.doing(Activity.COMMUNICATION):
-            self._summation.finish()
+            self._hierarchical.finish()
         while self._promises:
             self._promises.pop()()
 
 
-class _PowerSgd(_Hook):
-    def __init__(self, parallel: ParallelContext) -> None:
+class _PowerSgdHook(_AllReduceHook):
+    def __init__(self, parallel: ParallelContext, state: power_sgd.PowerSgdState) -> None:
         super().__init__(parallel)
-        self._state = power_sgd.state_of(parallel)
+        self._state = state
         self._started: list[tuple[power_sgd.PowerSgdBucket, Callable[[], None]]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
@@ -66,7 +67,7 @@ class _PowerSgd(_Hook):
         self._started.append((exchange, partial(future.set_result, gradients)))
         return future
 
-    def conclude(self) -> None:
+    def finish(self) -> None:
         started, self._started = self._started, []
         with self.parallel.clock.doing(Activity.COMMUNICATION):
             for exchange, _ in started:
@@ -76,14 +77,14 @@ class _PowerSgd(_Hook):
                 promise()
 
 
-def attach(module: DistributedDataParallel, parallel: ParallelContext) -> None:
+def attach(module: DistributedDataParallel, parallel: ParallelContext, grad_sync: GradSync) -> None:
     exchange = parallel.plan.exchange
     if exchange.compression == "powersgd":
-        hook: _Hook = _PowerSgd(parallel)
-    elif parallel.summation:
-        hook = _Summed(parallel, parallel.summation)
+        hook: _AllReduceHook = _PowerSgdHook(parallel, grad_sync.power_sgd)
+    elif grad_sync.hierarchical:
+        hook = _HierarchicalHook(parallel, grad_sync.hierarchical)
     elif exchange.compression == "bf16":
-        hook = _Hook(parallel)
+        hook = _AllReduceHook(parallel)
     else:
         return  # DDP's own hook does the same without Python.
 
@@ -95,7 +96,7 @@ def attach(module: DistributedDataParallel, parallel: ParallelContext) -> None:
     def exchange_bucket(_: object, bucket: dist.GradBucket) -> Future[torch.Tensor]:
         future = real(None, bucket)
         if bucket.is_last():
-            hook.conclude()
+            hook.finish()
         return future
 
     module.register_comm_hook(None, exchange_bucket)

@@ -18,7 +18,7 @@ class ReductionLevel:
         position = self.up.rank()
         return whole.tensor_split(self.width)[position] if position < self.width else whole[:0]
 
-    def add_up(self, whole: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter(self, whole: torch.Tensor) -> torch.Tensor:
         """Returns this rank's part. It is a reduce-scatter that needs no even parts, which gloo lacks."""
         members, own = self.up.size(), self.own_part(whole)
         sizes = [len(part) for part in whole.tensor_split(self.width)] + [0] * (members - self.width)
@@ -26,7 +26,7 @@ class ReductionLevel:
         dist.all_to_all_single(terms.view(-1), whole, [len(own)] * members, sizes, self.up)
         return torch.sum(terms, 0, out=own)
 
-    def hand_out(self, whole: torch.Tensor) -> None:
+    def broadcast(self, whole: torch.Tensor) -> None:
         broadcasts = [
             dist.broadcast(part, group=self.down, group_src=owner, async_op=True)
             for owner, part in enumerate(whole.tensor_split(self.width))

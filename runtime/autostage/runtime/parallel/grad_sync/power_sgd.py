@@ -6,7 +6,6 @@ differently. Here it is kept by weight, so a checkpoint can hold it.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -48,14 +47,6 @@ class PowerSgdState:
             weight, error = self.restored.popitem()
             if weight.grad is not None and not weight.grad.is_sparse:
                 weight.grad.add_(error)
-
-
-_states = WeakKeyDictionary[ParallelContext, PowerSgdState]()
-
-
-def state_of(parallel: ParallelContext) -> PowerSgdState:
-    """The rank's one, which its hooks and its checkpoints share."""
-    return _states.setdefault(parallel, PowerSgdState())
 
 
 class PowerSgdBucket:

@@ -13,7 +13,7 @@ from autostage.runtime.capture.export.lowering import attribute
 from autostage.runtime.capture.program import Program
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.local_state import LocalState, PostBackwardAllReduce
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes, segment_starts
@@ -25,6 +25,7 @@ from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 from autostage.runtime.parallel.chunks.wiring import wire
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
+from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 from autostage.runtime.parallel.pipeline.evaluation import PipelineEvaluation
 from autostage.runtime.parallel.pipeline.program_division import ProgramDivision
 from autostage.runtime.parallel.pipeline.schedule import ScheduleRunner
@@ -55,10 +56,12 @@ class PipelineEngine:
         evaluation = None
         if setup.training.eval_dataset is not None:
             evaluation = PipelineEvaluation(setup, self.model, stages, self._tensor)
-        self.local = self._local({n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
+        self.local = self._local_state({n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
-        exchanged = self._exchanged_apart(trained, reads, stages) - sparse_weights(self.model, program)
+        exchanged = self._synced_by_ddp_or_sharding(trained, reads, stages) - sparse_weights(
+            self.model, program
+        )
         sharded, splits = None, self.local.splits
         to_shard = [name for name in self.local.tensors if name in exchanged] if plan.sharded else []
         initial.allocate([t for name, t in self.local.tensors.items() if name not in to_shard], splits)
@@ -67,7 +70,7 @@ class PipelineEngine:
         for traced in (program, *([evaluation.program] if evaluation else [])):
             self._refresh_constants(traced)
         initial.fill(self.local)
-        self._sums = PostBackwardAllReduce(self.local, trained - exchanged)
+        self._sums = PostBackwardAllReduce(self.local, setup.grad_sync, trained - exchanged)
         self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._counter = LabelCounter(dataflow, self.model)
         self._division = ProgramDivision(setup, self.model, dataflow, self.local.tensors)
@@ -92,7 +95,7 @@ class PipelineEngine:
             self._sums.run()
         if not losses:
             return torch.zeros((), device=self._parallel.device)
-        return torch.stack(losses).float().mean() / (plan.replicas * plan.tensor)
+        return torch.stack(losses).float().mean() / plan.dims.devices_per_stage
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
@@ -131,7 +134,7 @@ class PipelineEngine:
             (self._counter.reciprocals(counts) * (plan.microbatches * plan.replicas)).float().expand_as(own)
         )
 
-    def _local(self, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None) -> LocalState:
+    def _local_state(self, stages: dict[str, list[int]], evaluation: PipelineEvaluation | None) -> LocalState:
         parallel, tensors = self._parallel, state_tensors(self.model)
         extra = evaluation.own_names if evaluation else set()
         own = [name for name in tensors if parallel.stage in stages[name] or name in extra]
@@ -142,7 +145,7 @@ class PipelineEngine:
         for node, path in program.attribute_paths.items():
             program.constants[node] = attribute(self.model, path).detach()
 
-    def _exchanged_apart(
+    def _synced_by_ddp_or_sharding(
         self, trained: set[str], reads: list[list[str]], stages: dict[str, set[int]]
     ) -> set[str]:
         """The weights that DDP or sharding manages. `PostBackwardAllReduce` takes the other trained ones."""
@@ -189,5 +192,5 @@ class PipelineEngine:
 
     def _stage(self, chunk: ChunkModule, weight_gradients: WeightGradients, wrapped: list[str]) -> ChunkStage:
         chunk.bind(self._weights.state, wrapped)
-        module = ReplicatedModule(chunk, self._parallel) if wrapped else chunk
+        module = ReplicatedModule(chunk, self._parallel, self._setup.grad_sync) if wrapped else chunk
         return ChunkStage(chunk, module, self._parallel, weight_gradients.take_pending)

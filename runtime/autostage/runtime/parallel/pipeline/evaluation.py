@@ -42,7 +42,7 @@ class PipelineEvaluation:
         starts = self._split(dataflow, stages)
         self._stage_of = list(starts.values())
         self._wiring = wiring = ChunkWiring(dataflow, [*starts, len(self.program.ops)], branched=True)
-        self._exchange = PipelineTransfers(wiring, self._stage_of, self._parallel)
+        self._transfers = PipelineTransfers(wiring, self._stage_of, self._parallel)
         self._own = [index for index, stage in enumerate(self._stage_of) if stage == self._parallel.stage]
         self.own_names = {
             self.program.state[node]
@@ -88,18 +88,18 @@ class PipelineEvaluation:
         self, chunks: dict[int, ChunkModule], batch: list[torch.Tensor], shape: MicroBatchSizes
     ) -> torch.Tensor | None:
         """All ranks take the chunks in one order, each followed by its transfers, so none can deadlock."""
-        exchange, loss = self._exchange, None
-        with exchange.step([shape]):
+        transfers, loss = self._transfers, None
+        with transfers.step([shape]):
             for index, stage in enumerate(self._stage_of):
                 if index in chunks:
                     outputs = chunks[index](
-                        *(exchange.take_inputs(index, 0) if index else batch), shape=shape
+                        *(transfers.take_inputs(index, 0) if index else batch), shape=shape
                     )
-                    exchange.give_outputs(index, 0, outputs)
+                    transfers.give_outputs(index, 0, outputs)
                     loss = outputs[0] if index == self._wiring.loss_chunk else loss
-                for reader in exchange.readers[index]:
+                for reader in transfers.readers[index]:
                     if self._stage_of[reader] != stage:
-                        exchange.post(Transfer(index, reader, 0))
+                        transfers.post(Transfer(index, reader, 0))
         return loss
 
     def _split(self, dataflow: Dataflow, stages: dict[str, set[int]]) -> dict[int, int]:

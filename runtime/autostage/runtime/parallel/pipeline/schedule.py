@@ -27,19 +27,19 @@ class ScheduleRunner:
         if parallel.device.type == "cpu":
             # gloo sends nothing until the receive is posted, and a posted receive blocks nothing.
             self._steps.sort(key=lambda s: isinstance(s, Pass) or stage_of[s.sender] == parallel.stage)
-        self._exchange = PipelineTransfers(wiring, stage_of, parallel)
-        self._exchange.connect()
+        self._transfers = PipelineTransfers(wiring, stage_of, parallel)
+        self._transfers.connect()
 
     def run(self, batches: Callable[[int], Tensors], shapes: Sequence[MicroBatchSizes]) -> list[torch.Tensor]:
         """The first stage asks for each micro-batch's tensors in its turn. One stage gets each one's loss."""
         losses: list[torch.Tensor] = []
-        exchange = self._exchange
-        with exchange.step(shapes):
+        transfers = self._transfers
+        with transfers.step(shapes):
             for stage in self._stages.values():
                 stage.begin_step()
             for step in self._steps:
                 if isinstance(step, Transfer):
-                    exchange.post(step)
+                    transfers.post(step)
                 elif step.kind == "F":
                     losses += self._forward(step, batches, shapes[step.microbatch])
                 else:
@@ -48,16 +48,16 @@ class ScheduleRunner:
 
     def warm_up(self, batches: Callable[[int], Tensors], shape: MicroBatchSizes) -> None:
         """One micro-batch goes through eagerly. Every stage then has real inputs, and all compile at once."""
-        exchange, inputs = self._exchange, dict[int, Tensors]()
-        with exchange.step([shape]), torch.no_grad():
+        transfers, inputs = self._transfers, dict[int, Tensors]()
+        with transfers.step([shape]), torch.no_grad():
             for step in (step for step in self._steps if step.microbatch == 0):
                 if isinstance(step, Transfer):
                     if step.sender < step.receiver:
-                        exchange.post(step)
+                        transfers.post(step)
                 elif step.kind == "F":
                     chunk = step.chunk
-                    inputs[chunk] = exchange.take_inputs(chunk, 0) if chunk else batches(0)
-                    exchange.give_outputs(chunk, 0, self._stages[chunk].warm_up(inputs[chunk], shape))
+                    inputs[chunk] = transfers.take_inputs(chunk, 0) if chunk else batches(0)
+                    transfers.give_outputs(chunk, 0, self._stages[chunk].warm_up(inputs[chunk], shape))
         for chunk in list(inputs):
             self._stages[chunk].warm_up(inputs.pop(chunk), shape)
 
@@ -66,10 +66,10 @@ class ScheduleRunner:
     ) -> list[torch.Tensor]:
         chunk, _, microbatch = step
         with self._clock.doing(Activity.RECEIVE, str(step)):
-            inputs = self._exchange.take_inputs(chunk, microbatch) if chunk else batches(microbatch)
+            inputs = self._transfers.take_inputs(chunk, microbatch) if chunk else batches(microbatch)
         with self._clock.doing(Activity.COMPUTE, str(step)):
             outputs = self._stages[chunk].forward(microbatch, inputs, shape)
-        self._exchange.give_outputs(chunk, microbatch, outputs)
+        self._transfers.give_outputs(chunk, microbatch, outputs)
         return [outputs[0].detach()] if chunk == self._loss_chunk else []
 
     def _backward(self, step: Pass, losses: Tensors, weight: float) -> None:
@@ -77,10 +77,10 @@ class ScheduleRunner:
         if kind != "W":
             seed = torch.full_like(losses[microbatch], weight) if chunk == self._loss_chunk else None
             with self._clock.doing(Activity.RECEIVE, str(step)):
-                gradients = self._exchange.take_gradients(chunk, microbatch, seed)
+                gradients = self._transfers.take_gradients(chunk, microbatch, seed)
         with self._clock.doing(Activity.COMPUTE, str(step)):
             if kind != "W":
                 gradients = self._stages[chunk].input_gradients(microbatch, gradients)
-                self._exchange.give_gradients(chunk, microbatch, gradients)
+                self._transfers.give_gradients(chunk, microbatch, gradients)
             if kind != "I":
                 self._stages[chunk].weight_gradients(microbatch)

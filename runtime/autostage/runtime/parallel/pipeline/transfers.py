@@ -17,7 +17,7 @@ from autostage.runtime.parallel.chunks.wire_format import WireFormat
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.timing.clock import Activity
 
-_GRADIENTS_UNDER_WAY = 2
+_GRADIENTS_IN_FLIGHT = 2
 """From one chunk to another. Both ends post a transfer at the same planned moment, so older ones are done."""
 
 
@@ -43,8 +43,8 @@ class PipelineTransfers:
                 self._sources[reader].append(source)
                 self.readers[source].append(reader)
                 self._contents[source, reader] = WireFormat(dataflow, nodes)
-                learning = [node for node in nodes if node in dataflow.needs_grad]
-                self._contents[reader, source] = WireFormat(dataflow, learning)
+                needs_grad = [node for node in nodes if node in dataflow.needs_grad]
+                self._contents[reader, source] = WireFormat(dataflow, needs_grad)
         self._shapes: Sequence[MicroBatchSizes] = ()
         self._messages: dict[Transfer, list[torch.Tensor]] = {}
         self._receives: dict[Transfer, list[dist.Work]] = {}
@@ -55,9 +55,9 @@ class PipelineTransfers:
         parallel, token = self._parallel, torch.zeros(1, device=self._parallel.device)
         for sender, receiver in sorted({(self._stage_of[a], self._stage_of[b]) for a, b in self._contents}):
             if sender != parallel.stage:
-                dist.recv(token, parallel.rank_of_stage(sender), parallel.pipeline_group)
+                dist.recv(token, parallel.peer(stage=sender), parallel.pipeline_group)
             elif receiver != parallel.stage:
-                dist.send(token, parallel.rank_of_stage(receiver), parallel.pipeline_group)
+                dist.send(token, parallel.peer(stage=receiver), parallel.pipeline_group)
 
     @contextmanager
     def step(self, shapes: Sequence[MicroBatchSizes]) -> Iterator[None]:
@@ -71,14 +71,14 @@ class PipelineTransfers:
         if contents is None:  # A plan may list more sources than a chunk has.
             return
         if self._stage_of[transfer.sender] == parallel.stage:
-            peer = parallel.rank_of_stage(self._stage_of[transfer.receiver])
+            peer = parallel.peer(stage=self._stage_of[transfer.receiver])
             if transfer.sender > transfer.receiver:
-                self._finish_send(transfer._replace(microbatch=transfer.microbatch - _GRADIENTS_UNDER_WAY))
+                self._finish_send(transfer._replace(microbatch=transfer.microbatch - _GRADIENTS_IN_FLIGHT))
             self._sends[transfer] = _started(
                 dist.isend, self._messages.pop(transfer), peer, parallel.pipeline_group
             )
         else:
-            peer = parallel.rank_of_stage(self._stage_of[transfer.sender])
+            peer = parallel.peer(stage=self._stage_of[transfer.sender])
             buffers = contents.buffers(self._shapes[transfer.microbatch].values, parallel.device)
             self._messages[transfer] = buffers
             self._receives[transfer] = _started(dist.irecv, buffers, peer, parallel.pipeline_group)
@@ -91,8 +91,8 @@ class PipelineTransfers:
 
     def take_inputs(self, chunk: int, microbatch: int) -> list[torch.Tensor]:
         by_node = dict(self._take(self._sources[chunk], chunk, microbatch))
-        learning = self._wiring.dataflow.needs_grad
-        return [by_node[node].requires_grad_(node in learning) for node in self._wiring.inputs[chunk]]
+        needs_grad = self._wiring.dataflow.needs_grad
+        return [by_node[node].requires_grad_(node in needs_grad) for node in self._wiring.inputs[chunk]]
 
     def give_gradients(self, chunk: int, microbatch: int, gradients: Sequence[torch.Tensor | None]) -> None:
         by_node = dict(zip(self._wiring.inputs[chunk], gradients, strict=True))

@@ -15,6 +15,7 @@ from torch.nn.grad import conv2d_weight
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import arguments, kind, value
+from autostage.runtime.cuda import gpus
 from autostage.runtime.parallel.chunks.weight_copies import original
 
 # The positions of the input and of the weight among each op's arguments.
@@ -88,7 +89,7 @@ class WeightGradients:
 @cache
 def _can_widen(device: torch.device) -> bool:
     """Before Ampere, torch has no product of bf16 matrices with a result in fp32."""
-    return torch.cuda.get_device_capability(device)[0] >= 8
+    return gpus.compute_capability(device.index)[0] >= 8
 
 
 @torch.no_grad()

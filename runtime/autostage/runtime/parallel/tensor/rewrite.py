@@ -11,6 +11,7 @@ from torch import fx
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.tensor_blocks import Split, as_linear, find_blocks
 from autostage.runtime.capture.program import arguments, kind, value
+from autostage.runtime.cuda import gpus
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.timing.clock import Activity
 
@@ -22,7 +23,7 @@ def _summed(tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
     return total
 
 
-class _Enter(torch.autograd.Function):
+class _CopyToBlock(torch.autograd.Function):
     """Every shard reads the value, so its gradient is the sum of theirs."""
 
     @staticmethod
@@ -35,7 +36,7 @@ class _Enter(torch.autograd.Function):
         return _summed(gradients[0], ctx.parallel), None
 
 
-class _Leave(torch.autograd.Function):
+class _ReduceFromBlock(torch.autograd.Function):
     """Each shard holds one term of the result."""
 
     @staticmethod
@@ -47,23 +48,21 @@ class _Leave(torch.autograd.Function):
         return gradients[0], None
 
 
-def _draws(op: fx.Node) -> bool:
+def _is_random(op: fx.Node) -> bool:
     given = arguments(op)
-    resting = given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
-    return torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and not resting
+    is_off = given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
+    return torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and not is_off
 
 
-def _with_own_draws(target: Any, parallel: ParallelContext) -> Callable[..., Any]:
+def _seeded_by_tensor_index(target: Any, parallel: ParallelContext) -> Callable[..., Any]:
     """Shards share a generator for the values that they all hold, so each would drop the same units.
 
     The op's seed is drawn from that generator, which keeps them in step and which recomputation replays.
     """
     device = parallel.device
-    generator = (
-        torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    )
+    generator = gpus.default_generator(device.index) if device.type == "cuda" else torch.default_generator
 
-    def on_own_shard(*args: Any, **kwargs: Any) -> Any:
+    def with_own_seed(*args: Any, **kwargs: Any) -> Any:
         seeds = torch.randint(2**62, (parallel.plan.tensor,), device="cpu")
         shared = generator.get_state()
         generator.manual_seed(int(seeds[parallel.tensor]))
@@ -72,7 +71,7 @@ def _with_own_draws(target: Any, parallel: ParallelContext) -> Callable[..., Any
         finally:
             generator.set_state(shared)
 
-    return on_own_shard
+    return with_own_seed
 
 
 class TensorParallel:
@@ -99,13 +98,13 @@ class TensorParallel:
                 if source in self._needs_grad and source not in block.values and source not in block.weights:
                     copied.replace_input_with(local, self._enter(local, source in self._only_in_bf16))
             self._shrink_sizes(op, copied, block.values[op])
-        if _draws(op):
-            copied.target = _with_own_draws(copied.target, self._parallel)
+        if _is_random(op):
+            copied.target = _seeded_by_tensor_index(copied.target, self._parallel)
         return copied
 
     def _enter(self, node: fx.Node, in_bf16: bool) -> fx.Node:
         def enter_block(tensor: torch.Tensor) -> torch.Tensor:
-            return _Enter.apply(tensor.bfloat16() if in_bf16 else tensor, self._parallel)
+            return _CopyToBlock.apply(tensor.bfloat16() if in_bf16 else tensor, self._parallel)
 
         if node not in self._entered:
             self._entered[node] = node.graph.call_function(enter_block, (node,))
@@ -113,7 +112,7 @@ class TensorParallel:
 
     def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         def leave_block(partial: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            total = _Leave.apply(partial, self._parallel)
+            total = _ReduceFromBlock.apply(partial, self._parallel)
             return total if bias is None else total + bias.to(total.dtype)
 
         linear = as_linear(self._program, op)

@@ -27,20 +27,20 @@ _Message = tuple[list[torch.Tensor], int, int]
 
 class AggregatorClient:
     def __init__(
-        self, links: AggregatorLinks, lanes: Sequence[ReductionTree], rank: int, bucket_bytes: int
+        self, links: AggregatorLinks, trees: Sequence[ReductionTree], rank: int, bucket_bytes: int
     ) -> None:
-        self._links, self._ways = links, [(lane.parents[rank], lane.tag) for lane in lanes]
+        self._links, self._destinations = links, [(tree.parents[rank], tree.tag) for tree in trees]
         self._chunk_bytes = min(
             max(bucket_bytes // _CHUNKS_IN_A_BUCKET, _LEAST_CHUNK_BYTES), _MOST_CHUNK_BYTES
         )
         self._stager, self._sender, self._receiver = (ThreadPoolExecutor(1) for _ in range(3))
-        self._credits = Semaphore(_ROWS_UNDER_WAY * max(lane.depth for lane in lanes))
+        self._credits = Semaphore(_ROWS_UNDER_WAY * max(tree.depth for tree in trees))
 
     def begin(self, part: torch.Tensor) -> Wait:
         if not part.is_cuda:
             return self._post(part)
         staged = torch.empty_like(part, device="cpu", pin_memory=True).copy_(part, non_blocking=True)
-        copied = torch.cuda.current_stream(part.device).record_event()
+        copied = torch.accelerator.current_stream(part.device).record_event()
 
         def post() -> Wait:
             copied.synchronize()
@@ -59,11 +59,13 @@ class AggregatorClient:
         values = torch.view_as_real(part).view(-1) if part.is_complex() else part
         announced: list[dist.Work] = []
         columns = []
-        for lane_values, (parent, tag) in zip(values.tensor_split(len(self._ways)), self._ways, strict=True):
-            if len(lane_values):
-                header = SliceHeader.of(lane_values, self._chunk_bytes)
+        for tree_values, (parent, tag) in zip(
+            values.tensor_split(len(self._destinations)), self._destinations, strict=True
+        ):
+            if len(tree_values):
+                header = SliceHeader.of(tree_values, self._chunk_bytes)
                 announced.append(self._links.up.send([torch.tensor(header)], parent, header_tag(tag)))
-                columns.append([([chunk], parent, tag) for chunk in lane_values.split(header.chunk_elements)])
+                columns.append([([chunk], parent, tag) for chunk in tree_values.split(header.chunk_elements)])
         rows = [list(filter(None, row)) for row in zip_longest(*columns)]
         expected = [[self._links.down.recv(*message) for message in row] for row in rows]
         expected[0] += announced

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.plan import Plan
 
 LINKING = "aggregation/linking"
@@ -66,14 +67,19 @@ def header_tag(tag: int) -> int:
     return tag + 1
 
 
+def replica_ranks(dims: ParallelDims, stage: int) -> list[list[int]]:
+    """Returns the ranks of each of a stage's replica groups. A plan's routes name replicas, not ranks."""
+    return [ranks for ranks in dims.groups("replica") if dims.position(ranks[0]).stage == stage]
+
+
 def reduction_trees(plan: Plan) -> Iterator[ReductionTree]:
     tags, first = count(step=2), plan.devices
     for stage, routes in enumerate(plan.exchange.routes):
         _, teams = routes.levels(plan.replicas)
-        for shard, team, tree in product(range(plan.tensor), teams, routes.trees):
-            ranks = {plan.dims.rank(stage, replica, shard): first + tree.entries[replica] for replica in team}
+        for ranks, team, tree in product(replica_ranks(plan.dims, stage), teams, routes.trees):
+            leaves = {ranks[replica]: first + tree.entries[replica] for replica in team}
             inner = {first + child: first + parent for child, parent in tree.parents.items()}
-            yield ReductionTree(next(tags), ranks | inner)
+            yield ReductionTree(next(tags), leaves | inner)
 
 
 class AggregatorLinks:

@@ -1,4 +1,4 @@
-"""An aggregator's work on one lane. It holds a few chunks at a time, whatever the model's size."""
+"""An aggregator's work on one tree. It holds a few chunks at a time, whatever the model's size."""
 
 from collections import deque
 from collections.abc import Callable
@@ -17,20 +17,20 @@ from autostage.runtime.parallel.grad_sync.aggregators.protocol import (
 _WINDOW = 16
 """Chunks that may be under way at each of the three steps."""
 
-_Underway = tuple[torch.Tensor | None, list[dist.Work]]
+_InFlight = tuple[torch.Tensor | None, list[dist.Work]]
 
 
 class TreeReducer:
-    def __init__(self, links: AggregatorLinks, lane: ReductionTree, member: int) -> None:
-        self._up, self._down, self._tag = links.up, links.down, lane.tag
-        self._children, self._parent = lane.children(member), lane.parents.get(member)
-        self._arriving: Queue[_Underway] = Queue(_WINDOW)
-        self._leaving: Queue[_Underway] = Queue(_WINDOW)
+    def __init__(self, links: AggregatorLinks, tree: ReductionTree, member: int) -> None:
+        self._up, self._down, self._tag = links.up, links.down, tree.tag
+        self._children, self._parent = tree.children(member), tree.parents.get(member)
+        self._arriving: Queue[_InFlight] = Queue(_WINDOW)
+        self._leaving: Queue[_InFlight] = Queue(_WINDOW)
 
     @property
     def loops(self) -> list[Callable[[], None]]:
         """Each needs a thread, and ends only by an error."""
-        return [self._receive, self._add, self._hand_back] if self._children else []
+        return [self._receive, self._add, self._send_down] if self._children else []
 
     def _from_children(
         self, elements: int, dtype: torch.dtype, tag: int
@@ -66,7 +66,7 @@ class TreeReducer:
                 onward = [self._up.send([total], *way), self._down.recv([total], *way)]
             self._leaving.put((total, onward))
 
-    def _hand_back(self) -> None:
+    def _send_down(self) -> None:
         sent: deque[list[dist.Work]] = deque()
         while True:
             total, transfers = self._leaving.get()

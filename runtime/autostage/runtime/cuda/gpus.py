@@ -1,0 +1,74 @@
+"""This process's GPUs: every call for which `torch.accelerator` has no equal.
+
+Streams, events and memory figures go through `torch.accelerator` wherever they are needed.
+"""
+
+import torch
+
+from autostage.api.documents.reports import BAD_SETUP, NO_GPU
+from autostage.api.errors import UserError
+from autostage.runtime.cuda.build import driver_problem, this_build
+
+
+def count() -> int:
+    """Counts CUDA's devices only. `torch.accelerator` would also count one of another kind, as on a Mac."""
+    return torch.cuda.device_count()
+
+
+def select(index: int) -> None:
+    """Makes a GPU the current one, and opens its context."""
+    torch.cuda.set_device(index)
+
+
+def name(index: int) -> str:
+    return torch.cuda.get_device_properties(index).name
+
+
+def product(index: int) -> str:
+    """Returns the GPU's name as it is in a node's `nvidia.com/gpu.product` label."""
+    return name(index).replace(" ", "-")
+
+
+def uuid(index: int) -> str:
+    return str(torch.cuda.get_device_properties(index).uuid)
+
+
+def total_memory_bytes(index: int) -> int:
+    return torch.cuda.get_device_properties(index).total_memory
+
+
+def compute_capability(index: int) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(index)
+
+
+def default_generator(index: int) -> torch.Generator:
+    return torch.cuda.default_generators[index]
+
+
+def missing_gpu(index: int) -> UserError:
+    """A build without CUDA is the image's fault, and no other node would help."""
+    if not torch.backends.cuda.is_built():
+        return UserError(
+            f"this process needs a GPU, but torch {torch.__version__} was built without CUDA; use a CUDA "
+            "build of torch, or set devices.type to cpu",
+            BAD_SETUP,
+        )
+    return UserError(
+        f"this process needs GPU {index}, but torch {torch.__version__} sees {count()}; "
+        "check the node's driver and device plugin, and leave CUDA_VISIBLE_DEVICES unset",
+        NO_GPU,
+    )
+
+
+def require_usable(index: int) -> None:
+    """Starts CUDA. NVML counts GPUs even where CUDA cannot use them."""
+    build = this_build()
+    try:
+        major, minor = compute_capability(index)
+    except RuntimeError:
+        if not (problem := driver_problem(build)):
+            raise
+    else:
+        problem = build.kernel_problem(f"{major}.{minor}")
+    if problem:
+        raise UserError(f"torch {torch.__version__} cannot use GPU {index}: {problem}", BAD_SETUP)
