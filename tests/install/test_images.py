@@ -9,8 +9,8 @@ import pytest
 from packaging.requirements import Requirement
 from typer.testing import CliRunner
 
-from autostage.api.cluster_settings import SLOTS_LABEL
-from autostage.api.gpus import GPUS_ANNOTATION
+from autostage.api.hardware.cluster_settings import SLOTS_LABEL
+from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.api.probe import ProbeResult
 from autostage.cli.main import app
 from autostage.sandbox.addons.chart import ensure_operator
