@@ -15,12 +15,12 @@ from torch import Tensor, nn
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.export.exporter import Tracer
-from autostage.runtime.compile.pieces import InOrder, Piece, Speedup
-from autostage.runtime.compile.streams.replay import Replayed
-from autostage.runtime.compile.streams.runner import OnStreams, tasks_of
+from autostage.runtime.capture.export.exporter import LossExporter
+from autostage.runtime.compile.streams.replay import CudaGraphReplay
+from autostage.runtime.compile.streams.runner import MultiStreamSequence, tasks_of
+from autostage.runtime.compile.subgraphs import Speedup, Subgraph, SubgraphSequence
 from autostage.runtime.model.deferred_init import state_tensors
-from autostage.runtime.model.masked_means import Guard
+from autostage.runtime.model.masked_means import CountGuard
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
@@ -64,9 +64,13 @@ def ways(size: int) -> dict[str, Speedup]:
         sys.exit(note)
 
     return {
-        "streams": lambda body: OnStreams(body, tasks_of(body, size)),
-        "CUDA graphs": lambda body: Replayed(body, InOrder(body.graph, [Piece(body.calls)]), failed),
-        "streams and CUDA graphs": lambda body: Replayed(body, OnStreams(body, tasks_of(body, size)), failed),
+        "streams": lambda body: MultiStreamSequence(body, tasks_of(body, size)),
+        "CUDA graphs": lambda body: CudaGraphReplay(
+            body, SubgraphSequence(body.graph, [Subgraph(body.calls)]), failed
+        ),
+        "streams and CUDA graphs": lambda body: CudaGraphReplay(
+            body, MultiStreamSequence(body, tasks_of(body, size)), failed
+        ),
     }
 
 
@@ -75,10 +79,12 @@ def losses(model: nn.Module, size: int, pixels: int, device: torch.device) -> di
     training = Training(network, samples, torch.optim.SGD, lambda net, b: F.cross_entropy(net(b[0]), b[1]))
     spec = JobSpec.model_validate({"entrypoint": "a:b", "training": {"steps": 1, "globalBatchSize": size}})
     layout = training_layout(training, spec)
-    program = Tracer(training, model, layout, "fp32").trace()
+    program = LossExporter(training, model, layout, "fp32").trace()
     dataflow, batch = Dataflow(program), layout.samples.collate(samples[:size])
     shape = MicroBatchSizes(program.sizes.values_of(batch, set()))
-    scales = Guard().reciprocal(LabelCounter(dataflow, model)(batch, shape.values)).to(device, torch.float32)
+    scales = (
+        CountGuard().reciprocal(LabelCounter(dataflow, model)(batch, shape.values)).to(device, torch.float32)
+    )
     batch, wiring = batch.to(device), ChunkWiring(dataflow, [0, len(program.ops)], branched=False)
     model.to(device)
 

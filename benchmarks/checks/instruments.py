@@ -9,13 +9,13 @@ from types import SimpleNamespace
 from typing import Any
 
 from autostage.runtime.capture.export import exporter
-from autostage.runtime.capture.sizes import Sizes
+from autostage.runtime.capture.sizes import SymbolicSizes
 from autostage.runtime.checkpoint import python_values, run_storage
 from autostage.runtime.checkpoint.formats import version_2
 from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.data import samples
 from autostage.runtime.distributed.weight_hooks import WeightHooks
-from autostage.runtime.division.verdict import Verdict
+from autostage.runtime.division.verdict import DivisionVerdict
 from autostage.runtime.loader.one_reader import OneReader
 from autostage.runtime.optim.divisibility import OptimizerFacts
 from autostage.runtime.tracer import trace
@@ -35,20 +35,20 @@ def _no_context(*_: Any) -> AbstractContextManager[None]:
     return nullcontext()
 
 
-def _sizes_unchecked(sizes: Sizes, batch: Any, _: Any) -> Any:
+def _sizes_unchecked(sizes: SymbolicSizes, batch: Any, _: Any) -> Any:
     dimensions = sizes._read(batch)
     return dimensions + tuple(fact(batch, dimensions + (0,) * len(sizes.facts)) for fact in sizes.facts)
 
 
 _CHECKS: list[tuple[str, Any, str, Callable[..., Any]]] = [
-    ("division of the batch", trace, "judge", lambda *_: Verdict()),
+    ("division of the batch", trace, "decide_division", lambda *_: DivisionVerdict()),
     ("optimizer", trace, "inspect_optimizer", lambda *_: OptimizerFacts(fused=True)),
     ("optimizer", TrainingState, "require_savable", _nothing),
-    ("data", samples.Samples, "_reads_depend_on_each_other", lambda _: False),
+    ("data", samples.SampleStream, "_reads_depend_on_each_other", lambda _: False),
     ("data", OneReader, "if_needed", _nothing),
     ("data", samples, "as_one_process", _no_context),
     ("data", samples, "seeded_entropy", _no_context),
-    ("run's identity", loop, "Job", _nothing),
+    ("run's identity", loop, "IdentifiedJob", _nothing),
     ("run's identity", run_storage, "take_over", _nothing),
     (
         "variables",
@@ -56,13 +56,13 @@ _CHECKS: list[tuple[str, Any, str, Callable[..., Any]]] = [
         "Variables",
         lambda *_: SimpleNamespace(values=tuple, flags=dict, after_step=_nothing),
     ),
-    ("batch against the trace", Sizes, "values_of", _sizes_unchecked),
+    ("batch against the trace", SymbolicSizes, "values_of", _sizes_unchecked),
     ("hooks on weights", WeightHooks, "step", _no_context),
     ("checkpoints", version_2, "checksum", lambda *_: 0),
     ("checkpoints", TrainingState, "weights_are_finite", lambda _: True),
 ]
 _DURING_A_TRACE: list[tuple[Any, str, Callable[..., Any]]] = [
-    (exporter.Tracer, "_without_state", lambda _, traced: traced(nullcontext)),
+    (exporter.LossExporter, "_without_state", lambda _, traced: traced(nullcontext)),
     (exporter, "AutogradUses", _no_context),
 ]
 """These run inside torch's export, so they can be skipped but not timed."""

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from autostage.api.documents.assignment import Assignment
-from autostage.runtime.capture.export.exporter import Tracer
-from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.capture.export.exporter import LossExporter
+from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.parallel import engine
 from autostage.runtime.tracer.trace import capture, training_layout
 from tests.runtime import harness
@@ -63,5 +63,7 @@ def serve():
 
 def _captured(assignment):
     spec, training = assignment.spec, harness.training_of(assignment)
-    model = build_skeleton(training.model, spec.training.seed).model
-    return capture(Tracer(training, model, training_layout(training, spec), spec.training.precision), spec)
+    model = build_deferred(training.model, spec.training.seed).model
+    return capture(
+        LossExporter(training, model, training_layout(training, spec), spec.training.precision), spec
+    )

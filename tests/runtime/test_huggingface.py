@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, MixtralConfig, MixtralForCausalLM
 from autostage.api.errors import UserError
 from autostage.runtime import Training
 from autostage.runtime.huggingface import causal_lm
-from autostage.runtime.model.deferred_init import build_whole
+from autostage.runtime.model.deferred_init import build_materialized
 from tests.runtime import harness
 
 
@@ -70,4 +70,4 @@ def test_a_pretrained_part_trains_unless_it_is_frozen(files):
         student, teacher = (AutoModelForCausalLM.from_pretrained(files[0]["model"]) for _ in range(2))
         return torch.nn.ModuleList([student, teacher.requires_grad_(False)])
 
-    assert [part.training for part in build_whole(factory, 0)] == [True, False]
+    assert [part.training for part in build_materialized(factory, 0)] == [True, False]

@@ -22,7 +22,7 @@ from autostage.api.resources.job import JobSpec
 from autostage.runtime.host.cores import usable_cores
 from autostage.runtime.launcher import launcher
 from autostage.runtime.launcher.folder_check import check_early
-from autostage.runtime.profiling.request import Request
+from autostage.runtime.profiling.request import ProfileRequest
 
 
 def start(spec: JobSpec, preload: Sequence[str] = ()) -> None:
@@ -70,7 +70,7 @@ def with_fewest_devices(machine: Topology, spec: JobSpec) -> Topology | None:
     return machine.model_copy(update={"nodes": [fewest]})
 
 
-def trace_and_measure(assignment: Assignment, request: Request) -> tuple[Graph, Profile | None]:
+def trace_and_measure(assignment: Assignment, request: ProfileRequest) -> tuple[Graph, Profile | None]:
     try:
         return launcher.call("autostage.runtime.worker.tasks:measure_job", assignment, request)
     except UserError as error:

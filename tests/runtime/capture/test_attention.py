@@ -9,8 +9,8 @@ from torch import nn
 
 from autostage.runtime import Training
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.export.exporter import Tracer
-from autostage.runtime.capture.export.mask_patterns import Pattern
+from autostage.runtime.capture.export.exporter import LossExporter
+from autostage.runtime.capture.export.mask_patterns import MaskPattern
 from autostage.runtime.capture.program import arguments, kind, shape_of
 from autostage.runtime.parallel.chunks.fragments import Fragment
 from autostage.runtime.tracer.trace import training_layout
@@ -24,7 +24,7 @@ BF16 = {"precision": "bf16"}
 
 def traced(training, precision="fp32", device_type="cpu"):
     model, layout = training.model(), training_layout(training, job("zoo:llama").spec)
-    return Tracer(training, model, layout, precision, device_type).trace(), model, layout
+    return LossExporter(training, model, layout, precision, device_type).trace(), model, layout
 
 
 def attentions(program):
@@ -85,8 +85,8 @@ def test_the_hosts_verdict_on_a_mask_is_never_wrong(name):
         verdicts.add(values[-1] if program.sizes.facts else None)
         actual = run(dict(model.named_parameters()), values, *batch.tensors)[0]
         torch.testing.assert_close(actual, loss(model, batch.tensors))
-    found = Pattern.FULL if name == "both ways" else Pattern.CAUSAL
-    assert verdicts == {None} if name in ("strict", "additive") else verdicts >= {found, Pattern.OTHER}
+    found = MaskPattern.FULL if name == "both ways" else MaskPattern.CAUSAL
+    assert verdicts == {None} if name in ("strict", "additive") else verdicts >= {found, MaskPattern.OTHER}
     assert (attentions(program)[0]["is_causal"] is True) == (name == "additive")
 
 

@@ -11,9 +11,9 @@ from autostage.api.errors import UserError
 from autostage.placement.dag.reorder import reordered
 from autostage.runtime import Training
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.analysis.ordering import fault_in
-from autostage.runtime.capture.export.exporter import Tracer
-from autostage.runtime.model.deferred_init import build_skeleton, state_tensors
+from autostage.runtime.capture.analysis.ordering import why_order_is_illegal
+from autostage.runtime.capture.export.exporter import LossExporter
+from autostage.runtime.model.deferred_init import build_deferred, state_tensors
 from autostage.runtime.parallel.chunks.fragments import Fragment
 from autostage.runtime.tracer.trace import capture, trace, training_layout
 from tests.runtime import harness
@@ -96,8 +96,8 @@ def test_writes_to_aliases_and_a_shared_batch_norm(tmp_path):
 @pytest.fixture(scope="module")
 def traced():
     training, spec = entangled(dropout=0.5), job("tests.runtime.capture.test_op_order:entangled").spec
-    tracer = Tracer(
-        training, build_skeleton(training.model, 0).model, training_layout(training, spec), "fp32"
+    tracer = LossExporter(
+        training, build_deferred(training.model, 0).model, training_layout(training, spec), "fp32"
     )
     return trace(training, spec), capture(tracer, spec)[0]
 
@@ -113,7 +113,7 @@ def test_every_allowed_order_draws_and_computes_the_same_and_keeps_its_cuts(trac
     for seed in range(30):
         order, _ = random_order(graph, random.Random(seed))
         cuts = [i + 1 for i, op in enumerate(reordered(graph, order).ops) if op.cut_after]
-        assert fault_in(order, cuts, program) is None
+        assert why_order_is_illegal(order, cuts, program) is None
         moved = program.reordered(order)
         ops = moved.ops[len(moved.inputs) :]
         run = Fragment(Dataflow(moved), ops, moved.inputs, [moved.loss], torch.device("cpu"))
@@ -127,10 +127,10 @@ def test_orders_that_break_a_rule_are_named(traced):
     graph, program = traced
     own = list(range(len(graph.ops)))
     careless = graph.model_copy(update={"ops": [op.model_copy(update={"after": []}) for op in graph.ops]})
-    assert "before" in fault_in(random_order(careless, random.Random(0))[0], [], program)
-    assert "once" in fault_in([*own[:-1], 0], [], program)
-    assert "batch" in fault_in([1, 0, *own[2:]], [], program)
-    assert "no chunk can start" in fault_in(own, [1], program)
+    assert "before" in why_order_is_illegal(random_order(careless, random.Random(0))[0], [], program)
+    assert "once" in why_order_is_illegal([*own[:-1], 0], [], program)
+    assert "batch" in why_order_is_illegal([1, 0, *own[2:]], [], program)
+    assert "no chunk can start" in why_order_is_illegal(own, [1], program)
 
 
 def test_a_plan_with_a_wrong_order_is_refused(tmp_path):

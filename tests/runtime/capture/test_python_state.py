@@ -7,7 +7,7 @@ from torch import nn
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.capture.export.exporter import LossExporter
 from autostage.runtime.tracer.trace import training_layout
 
 
@@ -46,7 +46,7 @@ class Flagged(nn.Module):
 def tracer_of(habit):
     training = Training(lambda: Flagged(habit), [(torch.ones(4),)] * 8, torch.optim.SGD)
     spec = JobSpec(entrypoint="a:b", training={"steps": 1, "globalBatchSize": 4}, devices={"type": "cpu"})
-    return Tracer.of_job(training, training.model(), training_layout(training, spec), spec)
+    return LossExporter.of_job(training, training.model(), training_layout(training, spec), spec)
 
 
 @pytest.mark.parametrize("habit", ["restored", "installs a hook", "noted in a dict"])

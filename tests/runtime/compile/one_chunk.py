@@ -6,8 +6,8 @@ import torch
 
 from autostage.api.documents.plan import Chunk
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.export.exporter import Tracer
-from autostage.runtime.model.deferred_init import build_whole, state_tensors
+from autostage.runtime.capture.export.exporter import LossExporter
+from autostage.runtime.model.deferred_init import build_materialized, state_tensors
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.tracer.trace import training_layout
 from tests.runtime import harness
@@ -17,9 +17,9 @@ def check_gradients(entrypoint, params, speedup, device="cpu", recompute=False, 
     """Three backward passes add up, each of `together` forward passes. Buffers must match too."""
     assignment = harness.job(entrypoint, params)
     training, device = harness.training_of(assignment), torch.device(device)
-    model, plain = (build_whole(training.model, 0) for _ in range(2))
+    model, plain = (build_materialized(training.model, 0) for _ in range(2))
     layout = training_layout(training, assignment.spec)
-    dataflow = Dataflow(Tracer(training, model, layout, "fp32").trace())
+    dataflow = Dataflow(LossExporter(training, model, layout, "fp32").trace())
     model.to(device)
     plan = SimpleNamespace(
         stages=[SimpleNamespace(recompute=recompute)],

@@ -13,8 +13,8 @@ from autostage.api.errors import UserError
 from autostage.runtime.compile import compiler
 from autostage.runtime.compile.cache import CodeCache
 from autostage.runtime.compile.graphs import compiled_graph
+from autostage.runtime.compile.heartbeat import CompileHeartbeat
 from autostage.runtime.compile.modules import compile_blocks
-from autostage.runtime.compile.patience import Patience
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.output.folder import FolderOwner, OutputFolder
 from autostage.runtime.verification.check import verified_job, verify
@@ -126,9 +126,9 @@ def test_inductor_draws_the_eager_dropout_masks_and_resumes_from_its_cache(tmp_p
 def here(monkeypatch):
     """A compiler in this process, and its notes. aot_eager makes the same graphs as inductor, but no code."""
     monkeypatch.setattr(compiler, "BACKEND", "aot_eager")
-    notes, patience = [], Patience(lambda: None)
-    yield compiler.Compiler(False, patience, notes.append), notes
-    patience.close()
+    notes, heartbeat = [], CompileHeartbeat(lambda: None)
+    yield compiler.Compiler(False, heartbeat, notes.append), notes
+    heartbeat.close()
     torch.compiler.reset()
 
 
@@ -177,12 +177,14 @@ def test_what_the_compiler_fails_on_runs_eagerly(here, monkeypatch):
 def test_ever_new_inputs_end_up_eager_and_errors_of_the_code_itself_are_raised(here, monkeypatch):
     monkeypatch.setattr(compiler, "BACKEND", "eager")
     own, notes = here
-    function = compiler.Compiled(own, "it", lambda values, index: values[index] * 2)
+    function = compiler.CompiledFunction(own, "it", lambda values, index: values[index] * 2)
     for size in range(2, 12):
         assert function(torch.ones(size), torch.tensor([1])) == 2
     assert own.compilations == 6 and len(notes) == 1
     with pytest.raises(IndexError):
-        compiler.Compiled(own, "it", lambda values, index: values[index])(torch.ones(2), torch.tensor([5]))
+        compiler.CompiledFunction(own, "it", lambda values, index: values[index])(
+            torch.ones(2), torch.tensor([5])
+        )
     assert len(notes) == 1
 
 

@@ -88,12 +88,12 @@ def cuda(monkeypatch):
 
 
 def on_streams(body):
-    return runner.OnStreams(body, runner.tasks_of(body, 4))
+    return runner.MultiStreamSequence(body, runner.tasks_of(body, 4))
 
 
 def replayed(body):
     assert replay.can_replay(body)
-    return replay.Replayed(body, on_streams(body), pytest.fail)
+    return replay.CudaGraphReplay(body, on_streams(body), pytest.fail)
 
 
 MODELS = [
@@ -118,7 +118,10 @@ def test_random_graphs_keep_each_tensor_for_the_streams_that_read_it(cuda):
             calls.append(graph.call_function(torch.cat, ([batch, *(calls[s] for s in sources[-3:])],)))
         graph.output(tuple(calls[::2]))
         tasks = schedule([sources[-3:] for sources in dependencies], cheap)
-        function, given = runner.OnStreams(SimpleNamespace(graph=graph, calls=calls), tasks), torch.rand(2)
+        function, given = (
+            runner.MultiStreamSequence(SimpleNamespace(graph=graph, calls=calls), tasks),
+            torch.rand(2),
+        )
         torch.testing.assert_close(cuda.watching(function)(given), torch.fx.GraphModule({}, graph)(given))
         assert not cuda.faults, f"seed {seed}"
     assert len(cuda.used) > 100

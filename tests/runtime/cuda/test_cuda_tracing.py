@@ -13,11 +13,11 @@ from autostage.api.errors import UserError
 from autostage.runtime import Training
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.sharding_units import replaceable_by_bf16
-from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.capture.export.exporter import LossExporter
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
 from autostage.runtime.cuda.host_only import HostOnlyMode
-from autostage.runtime.model.deferred_init import build_whole, state_tensors
-from autostage.runtime.model.masked_means import Guard
+from autostage.runtime.model.deferred_init import build_materialized, state_tensors
+from autostage.runtime.model.masked_means import CountGuard
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
@@ -91,8 +91,8 @@ def _flat_gradients(model):
 def _check_cuts(entrypoint, every):
     assignment, device = job(entrypoint, training=BF16), torch.device("cuda")
     training = harness.training_of(assignment)
-    model, layout = build_whole(training.model, 0), training_layout(training, assignment.spec)
-    program = Tracer(training, model, layout, "bf16", "gpu").trace()
+    model, layout = build_materialized(training.model, 0), training_layout(training, assignment.spec)
+    program = LossExporter(training, model, layout, "bf16", "gpu").trace()
     dataflow, samples = Dataflow(program), training.dataset[:4]
     model.to(device)
     plain = {}
@@ -104,7 +104,7 @@ def _check_cuts(entrypoint, every):
     own_error = (plain[True] - plain[False]).norm()
     batch = layout.samples.collate(samples)
     values = program.sizes.values_of(batch, set())
-    scales = Guard().reciprocal(LabelCounter(dataflow, model)(batch, values)).to(device, torch.float32)
+    scales = CountGuard().reciprocal(LabelCounter(dataflow, model)(batch, values)).to(device, torch.float32)
     borders = [0, *dataflow.legal_cuts[::every], len(program.ops)]
     wiring, live = ChunkWiring(dataflow, borders, branched=False), (*batch.to(device).tensors, scales)
     for index in range(len(borders) - 1):
@@ -135,8 +135,8 @@ def test_in_bf16_all_cuts_together_add_less_error_than_bf16_does(entrypoint):
 def _cuts_on_a_cpu_trace():
     assignment = job("gpu_habits:islands", training=BF16)
     training = harness.training_of(assignment)
-    model, layout = build_whole(training.model, 0), training_layout(training, assignment.spec)
-    program = Tracer(training, model, layout, "bf16", "cpu").trace()
+    model, layout = build_materialized(training.model, 0), training_layout(training, assignment.spec)
+    program = LossExporter(training, model, layout, "bf16", "cpu").trace()
     dataflow, device = Dataflow(program), torch.device("cuda")
     cut = next(at for at, op in enumerate(program.ops) if "layer_norm" in op.name) + 1
     chunk = ChunkModule(ChunkWiring(dataflow, [0, cut, len(program.ops)], branched=False), 0, device, "bf16")
@@ -223,7 +223,7 @@ def test_a_weight_that_lends_its_dtype_is_not_replaced_by_its_bf16_copy(cast):
         training = Training(lambda: torch.nn.Linear(4, 4), [(torch.ones(4),)] * 8, None, loss)
         layout = training_layout(training, job("none:none").spec)
         return replaceable_by_bf16(
-            Dataflow(Tracer(training, training.model(), layout, "bf16", "gpu").trace())
+            Dataflow(LossExporter(training, training.model(), layout, "bf16", "gpu").trace())
         )
 
     assert "weight" in replaceable(lambda x, weight: x)

@@ -4,21 +4,21 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.samples import SampleStream
 from tests.runtime import harness
 from tests.runtime.harness import check, job
 
 
 def test_the_stream_wraps_across_epochs():
-    assert Samples(range(5), None, seed=0).take(3, 8) == [3, 4, 0, 1, 2, 3, 4, 0]
+    assert SampleStream(range(5), None, seed=0).take(3, 8) == [3, 4, 0, 1, 2, 3, 4, 0]
 
 
 def test_each_epoch_is_another_seeded_permutation():
-    first, second = (Samples(range(50), None, 7, shuffle=True).take(start, 50) for start in (0, 50))
+    first, second = (SampleStream(range(50), None, 7, shuffle=True).take(start, 50) for start in (0, 50))
     assert sorted(first) == sorted(second) == list(range(50))
     assert first != second
-    assert Samples(range(50), None, 7, shuffle=True).take(45, 10) == first[45:] + second[:5]
-    assert Samples(range(50), None, 8, shuffle=True).take(0, 50) != first
+    assert SampleStream(range(50), None, 7, shuffle=True).take(45, 10) == first[45:] + second[:5]
+    assert SampleStream(range(50), None, 8, shuffle=True).take(0, 50) != first
 
 
 def test_a_random_iterable_replays_to_the_same_position():
@@ -26,12 +26,12 @@ def test_a_random_iterable_replays_to_the_same_position():
         def __iter__(self):
             return (torch.rand(()).item() for _ in range(6))
 
-    stream, taken = Samples(Noise(), None, seed=0), []
+    stream, taken = SampleStream(Noise(), None, seed=0), []
     for start in range(0, 16, 4):
         taken += stream.take(start, 4)
         torch.manual_seed(start)  # as dropout's seeding does between steps
     assert len(set(taken)) == 16
-    assert Samples(Noise(), None, seed=0).take(9, 7) == taken[9:]
+    assert SampleStream(Noise(), None, seed=0).take(9, 7) == taken[9:]
 
 
 @pytest.mark.parametrize(
@@ -44,7 +44,7 @@ def test_a_random_iterable_replays_to_the_same_position():
 )
 def test_an_unusable_data_set_is_refused(dataset, words):
     with pytest.raises(UserError, match=words):
-        Samples(dataset, None, seed=0)
+        SampleStream(dataset, None, seed=0)
 
 
 @pytest.mark.parametrize(

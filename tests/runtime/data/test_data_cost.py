@@ -6,8 +6,8 @@ import torch
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.cost import DataCost
-from autostage.runtime.data.layout import probe
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.layout import infer_layout
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.loader.loader import training_batches
 from autostage.runtime.worker.data_timing import time_data
 
@@ -45,7 +45,7 @@ def test_a_replica_reads_as_many_samples_as_predicted(kind, collate_fn, micro_ba
         kind(),
         TrainingSettings(steps=3, global_batch_size=16, micro_batch_size=micro_batch_size),
     )
-    layout = probe(Samples(dataset, collate_fn, seed=0))
+    layout = infer_layout(SampleStream(dataset, collate_fn, seed=0))
     cost = time_data(layout)
     assert (cost.sample_bytes, cost.samples) == (12, 100 if kind is Indexed else None)
     steps = training_batches(layout, settings, PLAN, 1, range(0, 48, 16))

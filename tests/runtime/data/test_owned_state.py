@@ -13,8 +13,8 @@ import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.data import DataLoader
 
-from autostage.runtime.data.layout import probe
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.layout import infer_layout
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.data.single_process import hide_launcher_variables
 from autostage.runtime.loader.loader import evaluation_batches
 from autostage.runtime.user_code.seeding import seed_host, seeded_entropy
@@ -34,8 +34,8 @@ def read(samples, starts, size=4):
 
 
 def probed(dataset, collate_fn=None, shuffle=False):
-    samples = Samples(dataset, collate_fn, 0, shuffle, group_size=4)
-    probe(samples).example(2)
+    samples = SampleStream(dataset, collate_fn, 0, shuffle, group_size=4)
+    infer_layout(samples).example(2)
     samples.take(0, 3)  # as a trial does
     return samples
 
@@ -85,8 +85,8 @@ def test_a_generator_without_a_seed_is_the_same_in_each_process():
 @pytest.mark.parametrize("make", [lambda: Calls(lambda: torch.rand(())), DATA_SETS["numpy"]])
 def test_evaluation_has_samples_of_its_own_and_leaves_trainings_alone(make):
     expected, dataset = read(probed(make()), range(0, 24, 4)), make()
-    training = Samples(dataset, None, 0, group_size=4)
-    evaluation = Samples(dataset, None, 0, apart_from=training)
+    training = SampleStream(dataset, None, 0, group_size=4)
+    evaluation = SampleStream(dataset, None, 0, apart_from=training)
     trained, evaluated = [], []
     for start in range(0, 24, 4):
         trained.append(read(training, [start]))
@@ -98,10 +98,12 @@ def test_evaluation_has_samples_of_its_own_and_leaves_trainings_alone(make):
 
 def test_what_evaluation_collates_does_not_depend_on_the_plan():
     data = list(torch.arange(11.0) * 10)
-    samples = Samples(data, Jitter(), 0, group_size=4, apart_from=Samples(data, None, 0))
+    samples = SampleStream(data, Jitter(), 0, group_size=4, apart_from=SampleStream(data, None, 0))
 
     def values(size, replicas):
-        shares = (evaluation_batches(samples, probe(samples), size, r, replicas) for r in range(replicas))
+        shares = (
+            evaluation_batches(samples, infer_layout(samples), size, r, replicas) for r in range(replicas)
+        )
         return sorted(v for share in shares for batch, n in share if n for v in batch.tensors[0].tolist())
 
     assert len(values(4, 1)) == 11 and values(4, 1) == values(2, 2) == values(3, 4)
@@ -112,7 +114,7 @@ def test_a_data_set_sees_one_process(monkeypatch):
     hide_launcher_variables()
     dist.init_process_group("fake", store=FakeStore(), rank=1, world_size=2)
     try:
-        assert Samples(ShardsItself(), None, 0).take(0, 12) == list(range(12))
+        assert SampleStream(ShardsItself(), None, 0).take(0, 12) == list(range(12))
         assert drawing_data.get_rank() == 1
     finally:
         dist.destroy_process_group()

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from autostage.api.errors import UserError
-from autostage.runtime.division import judge
+from autostage.runtime.division import decision
 from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
 from tests.runtime.harness import check, job
@@ -29,7 +29,7 @@ def traced_here(assignment):
 
 @pytest.mark.parametrize("branches", [False, pytest.param(True, marks=slow)])
 def test_each_part_is_told_for_what_it_is(branches, monkeypatch):
-    monkeypatch.setattr(judge, "_CHEAP_OPS", 0)  # As for a large graph, whose proof stands alone.
+    monkeypatch.setattr(decision, "_CHEAP_OPS", 0)  # As for a large graph, whose proof stands alone.
     apart = [*composed.PER_SAMPLE, *composed.MEANS, *(composed.BRANCHING if branches else composed.SCALED)]
     names = [*apart, *composed.COUPLING, *composed.COUPLED]
     reasons = {name: traced_here(composed_job(name, branches)).coupling_reason for name in names}

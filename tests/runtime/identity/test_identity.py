@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 
 from autostage.api.errors import UserError
 from autostage.runtime.identity.code import module_digests
-from autostage.runtime.identity.job import Job
+from autostage.runtime.identity.job import IdentifiedJob
 from tests.runtime import harness
 from tests.runtime.jobs import small_runs
 from tests.runtime.jobs.unrepeatable_data import Reshuffled
@@ -57,7 +57,7 @@ def test_code_is_what_the_entrypoint_imports(name, text, changed, tmp_path, monk
 def described(settings=None, **fields):
     training = small_runs.plain()
     vars(training).update(fields)
-    return Job(harness.job("small_runs:plain", training=settings), training)
+    return IdentifiedJob(harness.job("small_runs:plain", training=settings), training)
 
 
 def rows(label=1, text="a", scale=1.0):

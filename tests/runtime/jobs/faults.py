@@ -11,7 +11,7 @@ import psutil
 import torch.distributed as dist
 
 from autostage.runtime.checkpoint.formats import version_2
-from autostage.runtime.optim.update import Update
+from autostage.runtime.optim.update import WeightUpdate
 from tests.runtime.jobs import language_models, zoo
 
 
@@ -27,7 +27,7 @@ def _at_step(training, step, rank, act):
 
     It is no hook of the optimizer's, since that would keep the model on one stage.
     """
-    apply, steps = Update.apply, []
+    apply, steps = WeightUpdate.apply, []
 
     def applying(update, *arguments):
         apply(update, *arguments)
@@ -37,7 +37,7 @@ def _at_step(training, step, rank, act):
 
     def optimizer(named):
         if dist.is_initialized() and dist.get_rank() == rank:
-            Update.apply = applying
+            WeightUpdate.apply = applying
         return training.optimizer(named)
 
     return replace(training, optimizer=optimizer)
@@ -97,14 +97,14 @@ def killed_while_saving(moment):
 
 
 def slow_on_rank(rank):
-    apply = Update.apply
+    apply = WeightUpdate.apply
 
     def slowly(*arguments):
         apply(*arguments)
         time.sleep(0.2)
 
     def slow_down(_):
-        Update.apply = slowly
+        WeightUpdate.apply = slowly
         time.sleep(0.2)
 
     return _at_step(language_models.language_model(), 1, rank, slow_down)

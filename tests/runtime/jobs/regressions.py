@@ -36,7 +36,7 @@ def causal_encoder():
 
 
 class Wide(nn.Module):
-    """Large enough for its weights to be hollow on the ranks that do not hold them."""
+    """Large enough for its weights to be deferred on the ranks that do not hold them."""
 
     def __init__(self, init="default"):
         super().__init__()

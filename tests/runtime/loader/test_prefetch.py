@@ -12,11 +12,11 @@ import torch
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import probe
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.layout import infer_layout
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.loader.loader import training_batches
 from autostage.runtime.loader.packing import PackedBatches
-from autostage.runtime.user_code.plain_numbers import Number
+from autostage.runtime.user_code.plain_numbers import HeldNumber
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*pin_memory")
 
@@ -50,7 +50,7 @@ class Streamed:
 def batches(dataset, device="gpu", starts=range(0, 16, 4), patience=600):
     plan = SimpleNamespace(device_type=device, streams=False, microbatches=2, pass_sizes=[2, 2])
     settings = TrainingSettings(steps=4, global_batch_size=4, peer_timeout_seconds=patience)
-    return training_batches(probe(Samples(dataset, None, 0)), settings, plan, 0, starts)
+    return training_batches(infer_layout(SampleStream(dataset, None, 0)), settings, plan, 0, starts)
 
 
 def values(steps):
@@ -96,8 +96,8 @@ def test_the_rank_takes_over_from_a_loader_that_fails_later():
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resumed_iterator_is_not_forked(workers):
-    samples = Samples(Streamed(lambda index: index + 100 * os.getpid()), None, 0)
-    layout = probe(samples)
+    samples = SampleStream(Streamed(lambda index: index + 100 * os.getpid()), None, 0)
+    layout = infer_layout(samples)
     assert samples.skip_toward(4, seconds=60)
     plan = SimpleNamespace(device_type="gpu", streams=False, microbatches=1, pass_sizes=[4])
     settings = TrainingSettings(steps=2, global_batch_size=4, loader_workers=workers)
@@ -139,8 +139,8 @@ def test_packing_keeps_values_layouts_and_whatever_is_no_plain_tensor():
 def test_workers_are_forked_anew_when_training_changes_the_data_set():
     dataset = Indexed(lambda _: dataset.level + (os.getpid() != rank) / 2)
     dataset.level, rank = 0, os.getpid()
-    layout = probe(Samples(dataset, None, 0))
-    layout.samples.changed_by_training = [Number(vars(dataset), "level", 0)]
+    layout = infer_layout(SampleStream(dataset, None, 0))
+    layout.samples.changed_by_training = [HeldNumber(vars(dataset), "level", 0)]
     plan = SimpleNamespace(device_type="cpu", streams=False, microbatches=1, pass_sizes=[1])
     settings, read = TrainingSettings(steps=40, global_batch_size=1, loader_workers=2), []
     for step, batch in enumerate(training_batches(layout, settings, plan, 0, range(40)), 1):

@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from autostage.api.errors import UserError
 from autostage.api.resources.job import Output
 from autostage.runtime.optim.divisibility import inspect_optimizer
-from autostage.runtime.optim.plateau import Plateau
+from autostage.runtime.optim.plateau import PlateauStepper
 from tests.runtime import harness
 from tests.runtime.harness import check, job
 from tests.runtime.jobs import optimizers as parts
@@ -215,7 +215,7 @@ def plateau_of(settings, mode="min", **fields):
     training = parts.training(sgd)
     vars(training).update(fields)
     scheduler = ReduceLROnPlateau(sgd(parts.network().parameters()), mode)
-    return Plateau.of(scheduler, training, job("unused:job", training=settings).spec.training)
+    return PlateauStepper.of(scheduler, training, job("unused:job", training=settings).spec.training)
 
 
 @pytest.mark.parametrize(("every", "counted"), [(4, [4, 8, 12]), (None, [5, 10])])

@@ -12,7 +12,7 @@ from autostage.api.documents.reports import Progress, steps_trained
 from autostage.api.errors import UserError
 from autostage.runtime import local
 from autostage.runtime.checkpoint.takeover import take_over
-from autostage.runtime.identity.job import Job
+from autostage.runtime.identity.job import IdentifiedJob
 from autostage.runtime.output.folder import FolderOwner, OutputFolder
 from autostage.runtime.output.model_folder import finish_replacing, replace_model
 from tests.runtime import harness
@@ -44,7 +44,7 @@ def offer(assignment, output, run_id="another", attempt=1):
     assignment = assignment.model_copy(
         update={"output_dir": str(output), "run_id": run_id, "attempt": attempt}
     )
-    return take_over(OutputFolder.of(assignment), Job(assignment, harness.training_of(assignment)))
+    return take_over(OutputFolder.of(assignment), IdentifiedJob(assignment, harness.training_of(assignment)))
 
 
 @pytest.fixture(scope="module")

@@ -7,8 +7,8 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.capture.analysis import sharding_units
-from autostage.runtime.capture.analysis.blocks import recompute_blocks
-from autostage.runtime.model.deferred_init import build_whole
+from autostage.runtime.model.deferred_init import build_materialized
+from autostage.runtime.model.recompute import recompute_blocks
 from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
 from tests.runtime.jobs.written_models import Written, written
@@ -141,7 +141,7 @@ def test_a_sharded_stage_is_never_whole_in_fp32(tmp_path):
 
 def test_a_recomputed_block_finds_its_buffers_as_the_first_pass_did():
     batch = torch.utils.data.default_collate(written([]).dataset[:8])
-    plain, recomputing = (build_whole(lambda: Written(["counter"]), 0) for _ in range(2))
+    plain, recomputing = (build_materialized(lambda: Written(["counter"]), 0) for _ in range(2))
     recompute_blocks(recomputing)
     for model in (plain, recomputing):
         (model(*batch) + model(*batch)).backward()
@@ -150,7 +150,7 @@ def test_a_recomputed_block_finds_its_buffers_as_the_first_pass_did():
 
 
 def resting(factory):
-    return {name for name, module in build_whole(factory, 0).named_modules() if not module.training}
+    return {name for name, module in build_materialized(factory, 0).named_modules() if not module.training}
 
 
 def test_modes_stay_as_the_factory_left_them():

@@ -11,7 +11,7 @@ import pytest
 from autostage.api.documents.assignment import POD_IP_VARIABLE
 from autostage.api.probe import ProbeAssignment, ProbeGang, ProbePod, ProbeResult
 from autostage.runtime.probing.sampling import trials_of
-from autostage.runtime.probing.sizing import read
+from autostage.runtime.probing.sizing import measure_link
 from tests import gpus
 from tests.probing import racks
 
@@ -27,7 +27,7 @@ def test_a_known_link_is_recovered_in_bounded_time(rate, latency, hiccup_at):
         spent.append(calls * (latency + size / rate) + 0.3 * (len(spent) == hiccup_at))
         return spent[-1] / calls
 
-    reading = read(clock, 1.0, 2**28)
+    reading = measure_link(clock, 1.0, 2**28)
     assert reading.call_seconds == pytest.approx(latency, rel=0.01)
     assert reading.size_bytes / reading.transfer_seconds == pytest.approx(rate, rel=0.01)
     assert sum(spent) < 1.5 + 70 * latency

@@ -16,8 +16,8 @@ from autostage.runtime import local
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import kind
 from autostage.runtime.profiling import trials
-from autostage.runtime.profiling.operands import Pool, operands
-from autostage.runtime.profiling.request import Request, has_choices, read_stored
+from autostage.runtime.profiling.operands import OperandPool, operands
+from autostage.runtime.profiling.request import ProfileRequest, has_choices, read_stored
 from autostage.runtime.tracer.trace import trace_program
 from tests.runtime import harness
 from tests.runtime.harness import job
@@ -29,7 +29,7 @@ def measure(assignment):
     harness.start(assignment.spec)
     (node,) = local.this_machine(assignment.spec).nodes
     node.free_devices = 2  # Threads that wait for each other crawl on a busy machine.
-    return local.trace_and_measure(assignment, Request(node, budget_seconds=AMPLE_SECONDS))
+    return local.trace_and_measure(assignment, ProfileRequest(node, budget_seconds=AMPLE_SECONDS))
 
 
 def assert_all_timed(graph, profile):
@@ -64,7 +64,7 @@ def test_a_layer_is_timed_with_the_weight_that_a_step_gives_it(precision, dtype)
     _, program = trace_program(harness.training_of(assignment), assignment.spec)
     linear = next(op for op in program.ops if kind(op) == "linear")
     arguments, _, _ = operands(
-        Dataflow(program), linear, program.sizes.values_at(2), Pool(torch.device("cpu"))
+        Dataflow(program), linear, program.sizes.values_at(2), OperandPool(torch.device("cpu"))
     )
     assert arguments[1].dtype == dtype
 
@@ -108,7 +108,7 @@ def subject(monkeypatch):
             clock.now += taken
             return taken / 4, 3 * taken / 4
 
-        return trials.Subject(key, once, {size: (guess or seconds) * size for size in (1, 4)})
+        return trials.TimingTarget(key, once, {size: (guess or seconds) * size for size in (1, 4)})
 
     make.clock = clock
     return make

@@ -31,7 +31,7 @@ def run(answers, monkeypatch):
     monkeypatch.setattr(agent, "time", Clock)
     monkeypatch.setattr(api_server, "get_metadata", lambda path: {})
     monkeypatch.setattr(api_server, "merge_patch", lambda path, patch: None)
-    agent.Agent("n1", read, patience_seconds=600).run(60)
+    agent.TopologyAgent("n1", read, restart_after_seconds=600).run(60)
     return len(made)
 
 

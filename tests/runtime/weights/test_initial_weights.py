@@ -10,11 +10,11 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.runtime.model.deferred_init import build_skeleton, build_whole, state_tensors
+from autostage.runtime.model.deferred_init import build_deferred, build_materialized, state_tensors
 from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.weights import mersenne
 from autostage.runtime.weights.loading import WeightFiles
-from autostage.runtime.weights.random_init import build_exact_skeleton, draw
+from autostage.runtime.weights.random_init import build_exact_deferred, draw
 from benchmarks.checkpoints import read_bytes
 from tests.runtime import harness
 from tests.runtime.harness import check, job
@@ -27,16 +27,16 @@ def seeded(factory):
     return factory()
 
 
-def test_a_skeleton_of_terabytes_takes_no_memory():
+def test_a_deferred_model_of_terabytes_takes_no_memory():
     def factory():
         layer = nn.Linear(8192, 8192)
         return nn.Sequential(
             *(copy.deepcopy(layer) for _ in range(32)), nn.Linear(8192, 8192), nn.Linear(10**6, 10**6)
         )
 
-    build_skeleton(Wide, 0)  # the imports behind a dispatch mode
+    build_deferred(Wide, 0)  # the imports behind a dispatch mode
     before = psutil.Process().memory_info().rss
-    model = build_skeleton(factory, 0).model
+    model = build_deferred(factory, 0).model
     assert sum(parameter.nbytes for parameter in model.parameters()) > 4e12
     assert psutil.Process().memory_info().rss - before < 50e6
 
@@ -61,13 +61,13 @@ def part_of(name, tensor, part):
 
 @pytest.mark.parametrize("factory", [*initialisers.BY_PIECES, *initialisers.WHOLE], ids=lambda f: f.__name__)
 def test_pieces_have_the_values_of_the_whole(factory):
-    whole, skeleton = state_tensors(seeded(factory)), build_skeleton(factory, 5)
-    assert skeleton.exact_elsewhere or factory in initialisers.WHOLE
-    for name, tensor in state_tensors(skeleton.model).items():
-        assert name in skeleton.unfinished or tensor.equal(whole[name])
+    whole, deferred = state_tensors(seeded(factory)), build_deferred(factory, 5)
+    assert deferred.exact_elsewhere or factory in initialisers.WHOLE
+    for name, tensor in state_tensors(deferred.model).items():
+        assert name in deferred.unfinished or tensor.equal(whole[name])
     for part in ("rows", "columns", "all"):
         pieces, builds = [part_of(name, tensor, part) for name, tensor in whole.items()], []
-        draw(lambda builds=builds: builds.append(None) or factory(), 5, skeleton, pieces, pieces)
+        draw(lambda builds=builds: builds.append(None) or factory(), 5, deferred, pieces, pieces)
         assert [p.key for p in pieces if not p.values.equal(p.within(whole[p.key]))] == []
         assert part == "all" or len(builds) == (2 if factory in initialisers.WHOLE else 1)
 
@@ -90,7 +90,7 @@ def test_a_rank_draws_only_its_own_numbers():
 
     # Drawing all 34 billion would take minutes and 64 GiB.
     rows = [TensorPiece("9.weight", (2**15, 2**15), (500, 0), torch.empty(4, 2**15))]
-    draw(factory, 0, build_skeleton(factory, 0), rows, rows)
+    draw(factory, 0, build_deferred(factory, 0), rows, rows)
     generator = torch.Generator()
     earlier = 16 * 2**30 + 6 + 9 * 2**30 + 500 * 2**15
     generator.set_state(mersenne.advanced(generator.manual_seed(0).get_state(), earlier))
@@ -106,8 +106,8 @@ def test_random_values_outside_the_weights_are_exact_too(keep):
         model.closure = lambda: str(kept)
         return model
 
-    assert build_skeleton(Wide, 5).exact_elsewhere and not build_skeleton(factory, 5).exact_elsewhere
-    exact = build_exact_skeleton(factory, 5, lambda: None)
+    assert build_deferred(Wide, 5).exact_elsewhere and not build_deferred(factory, 5).exact_elsewhere
+    exact = build_exact_deferred(factory, 5, lambda: None)
     assert exact.model.closure() == seeded(factory).closure() and "layers.1.weight" in exact.unfinished
 
 
@@ -121,8 +121,8 @@ def test_weights_that_only_a_closure_holds_have_their_values(keep):
         model.closure = lambda: kept
         return model
 
-    assert not build_skeleton(factory, 5).exact_elsewhere
-    assert build_exact_skeleton(factory, 5, lambda: None).model.closure().equal(seeded(factory).closure())
+    assert not build_deferred(factory, 5).exact_elsewhere
+    assert build_exact_deferred(factory, 5, lambda: None).model.closure().equal(seeded(factory).closure())
 
 
 def test_weights_made_outside_the_factory_are_left_alone():
@@ -134,7 +134,7 @@ def test_weights_made_outside_the_factory_are_left_alone():
         head.weight = pretrained.weight
         return head
 
-    build_skeleton(factory, 0)
+    build_deferred(factory, 0)
     assert pretrained.weight.equal(values)
 
 
@@ -145,9 +145,9 @@ def test_a_factory_that_caches_its_model_is_refused():
         cached[:] = cached or [Wide()]
         return cached[0]
 
-    build_skeleton(factory, 0)
+    build_deferred(factory, 0)
     with pytest.raises(UserError, match="cached"):
-        build_whole(factory, 0)
+        build_materialized(factory, 0)
 
 
 def test_random_initialisation_does_not_depend_on_the_plan(tmp_path):

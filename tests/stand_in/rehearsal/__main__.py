@@ -15,9 +15,9 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.graph import Graph
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.capture.export.exporter import LossExporter
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.parallel import engine
 from autostage.runtime.tracer import trace
 from tests.stand_in.rehearsal import Case, Rehearsal
@@ -45,10 +45,12 @@ def _graph_of(assignment: Assignment) -> Graph:
 def _share_trace(assignment: Assignment) -> None:
     """The tracer and each rank would make the same one, which takes longer than the steps do."""
     training, spec = load_training(assignment), assignment.spec
-    model = build_skeleton(training.model, spec.training.seed).model
+    model = build_deferred(training.model, spec.training.seed).model
     trace.capture = engine.capture = _capture
     with suppress(Uncapturable):
-        known = _capture(Tracer.of_job(training, model, trace.training_layout(training, spec), spec), spec)
+        known = _capture(
+            LossExporter.of_job(training, model, trace.training_layout(training, spec), spec), spec
+        )
         if training.eval_dataset is None:
             trace.capture = engine.capture = lambda *_: known
 

@@ -22,7 +22,7 @@ from autostage.cli.terminal.console import progress_console
 from autostage.operator.specs.template import check_template
 from autostage.runtime import local
 from autostage.runtime.launcher import launcher
-from autostage.runtime.profiling.request import Request
+from autostage.runtime.profiling.request import ProfileRequest
 
 
 @dataclass
@@ -63,7 +63,7 @@ class LocalJob:
             return plan_for_this_machine(self.trace(), machine, spec)
         fewest = local.with_fewest_devices(machine, spec)
         self._announce("Tracing and timing")
-        request = Request(machine.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
+        request = ProfileRequest(machine.nodes[0], self.profile, fewest=fewest.nodes[0] if fewest else None)
         graph, self.profile = local.trace_and_measure(self.assignment, request)
         self.graph = graph
         profiles = list(filter(None, [self.profile, self.profile and self.profile.on_more_cores]))

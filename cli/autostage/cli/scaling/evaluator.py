@@ -19,7 +19,7 @@ from autostage.report.scaling.sweep import Setting, Sweep
 from autostage.runtime import local
 from autostage.runtime.data.cost import DataCost
 from autostage.runtime.launcher import launcher
-from autostage.runtime.profiling.request import Request
+from autostage.runtime.profiling.request import ProfileRequest
 
 _ENDS_THE_STUDY = (STOPPED, "InvalidEntrypoint")
 _SHORT_OF_MEMORY = (OUT_OF_MEMORY, "InsufficientMemory")
@@ -116,7 +116,7 @@ class PointEvaluator:
         if self._study.mode == "predicted":
             return launcher.trace(assignment), []
         # As in `autostage run`, the plans that are to run come from this machine's op times.
-        request = Request(self._hardware.topology(assignment.spec).nodes[0])
+        request = ProfileRequest(self._hardware.topology(assignment.spec).nodes[0])
         graph, profile = local.trace_and_measure(assignment, request)
         return graph, [profile] if profile else []
 

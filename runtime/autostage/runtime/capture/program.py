@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from autostage.runtime.capture.sizes import Sizes, expression
-from autostage.runtime.model.masked_means import Guard
+from autostage.runtime.capture.sizes import SymbolicSizes, expression
+from autostage.runtime.model.masked_means import CountGuard
 from autostage.runtime.torch_private import is_aten_op, named_arguments, tree_leaves
 from autostage.runtime.user_code.frames import user_line
 
@@ -38,8 +38,8 @@ class Program:
     loss: fx.Node
     counts: list[fx.Node]
     """What each masked mean divides by. They are computed from the batch alone, ahead of the step."""
-    sizes: Sizes
-    guards: list[Guard] = field(default_factory=list)
+    sizes: SymbolicSizes
+    guards: list[CountGuard] = field(default_factory=list)
     """Of the `counts`."""
     counted_means: list[bool] = field(default_factory=list)
     """For each masked mean in the order of the calls, whether it is in `counts`. An accuracy is not."""

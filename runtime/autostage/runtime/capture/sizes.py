@@ -23,9 +23,9 @@ from autostage.runtime.user_code.frames import is_user_file, user_line
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
-Values = tuple[int, ...]
-"""A number for each of `Sizes.symbols`: the batch's dimensions, and then its facts."""
-Fact = Callable[[Batch, Values], int]
+SizeValues = tuple[int, ...]
+"""A number for each of `SymbolicSizes.symbols`: the batch's dimensions, and then its facts."""
+BatchFact = Callable[[Batch, SizeValues], int]
 """Something that the host finds out about a micro-batch, given its dimensions. 0 assumes nothing."""
 
 
@@ -43,7 +43,7 @@ class _Condition:
     where: str
 
 
-class Sizes:
+class SymbolicSizes:
     def __init__(
         self, graph: fx.Graph, traced: list[torch.Tensor], example: Batch, batch: Sequence[Dimension]
     ) -> None:
@@ -64,9 +64,9 @@ class Sizes:
         }
         self._conditions = _user_conditions(traced, self)
         self.evaluate = lru_cache(maxsize=65536)(self._evaluate)
-        self.facts: list[Fact] = []
+        self.facts: list[BatchFact] = []
 
-    def add_fact(self, fact: Fact) -> Any:
+    def add_fact(self, fact: BatchFact) -> Any:
         """Returns its symbol. Every stage gets its value together with the sizes."""
         self.facts.append(fact)
         self.symbols.append(sympy.Symbol(f"fact{len(self.facts)}", integer=True))
@@ -77,17 +77,17 @@ class Sizes:
         """False for a size that depends on the values in a tensor."""
         return symbols_in(size) <= self._sources.keys()
 
-    def shape(self, tensor: torch.Tensor, values: Values) -> list[int]:
+    def shape(self, tensor: torch.Tensor, values: SizeValues) -> list[int]:
         return [self.evaluate(expression(size), values) for size in tensor.shape]
 
-    def values_at(self, batch_size: int, lengths: Iterable[tuple[list[Dimension], int]] = ()) -> Values:
+    def values_at(self, batch_size: int, lengths: Iterable[tuple[list[Dimension], int]] = ()) -> SizeValues:
         given: dict[Any, int] = {dimension: size for group, size in lengths for dimension in group}
         return tuple(
             batch_size if symbol == self.batch_symbol else given.get(self._sources.get(symbol), traced)
             for symbol, traced in zip(self.symbols, self.example_values, strict=True)
         )
 
-    def values_of(self, batch: Batch, ignored_extras: set[str]) -> Values:
+    def values_of(self, batch: Batch, ignored_extras: set[str]) -> SizeValues:
         """Refuses a batch that the program was not traced for."""
         example = self._example
         if [(p, t.ndim, t.dtype) for p, t in zip(batch.paths, batch.tensors, strict=True)] != [
@@ -125,10 +125,10 @@ class Sizes:
                         return condition.where
         return None
 
-    def _read(self, batch: Batch) -> Values:
+    def _read(self, batch: Batch) -> SizeValues:
         return tuple(batch.tensors[index].shape[dimension] for index, dimension in self._sources.values())
 
-    def _evaluate(self, size: Any, values: Values) -> Any:
+    def _evaluate(self, size: Any, values: SizeValues) -> Any:
         if not hasattr(size, "subs"):
             return size
         result = size.subs(dict(zip(self.symbols, values, strict=True)))
@@ -141,7 +141,7 @@ def _refusal(problem: str, remedy: str = HOW_TO_PAD) -> UserError:
     return UserError(f"{problem}; {remedy}, or pin parallelism.stages and tensor to 1", "InvalidData")
 
 
-def _user_conditions(traced: list[torch.Tensor], sizes: Sizes) -> list[_Condition]:
+def _user_conditions(traced: list[torch.Tensor], sizes: SymbolicSizes) -> list[_Condition]:
     """The branches on sizes that the trace took. Those inside torch only choose a kernel or a layout."""
     symbolic: list[Any] = [
         size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from autostage.runtime.distributed.local_state import LocalState
-from autostage.runtime.model.deferred_init import build_whole, is_pretrained, standing_for, state_tensors
+from autostage.runtime.model.deferred_init import build_materialized, is_pretrained, state_tensors
 from autostage.runtime.output.folder import OutputFolder
 from autostage.runtime.output.model_folder import replace_model
 from autostage.runtime.tensor_io.files import writing
@@ -26,6 +26,7 @@ from autostage.runtime.tensor_io.safetensors_header import header_for
 from autostage.runtime.training import Training
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import blame_user
+from autostage.runtime.user_code.stale_models import relinking_copies
 from autostage.runtime.weights import extra_state
 from autostage.runtime.weights.extra_state import EXTRA_STATE_FILE, is_dense
 from autostage.runtime.weights.loading import INDEX_FILE, computed_keys, read_state_dict, state_names
@@ -74,7 +75,7 @@ def write_model(
         if local.parallel.rank == 0:
             writer.write_index(partial)
             if has_hooks:
-                with standing_for(model, training.model) as factory:
+                with relinking_copies(model, training.model) as factory:
                     entries = _through_hooks(partial, factory, entries, progress.advance)
                 _write_whole(partial, {k: v for k, v in entries.items() if is_dense(v)}, progress.advance)
             if others := {k: plain_values.to_json(v) for k, v in entries.items() if not is_dense(v)}:
@@ -90,7 +91,7 @@ def _through_hooks(
     folder: Path, factory: Callable[[], nn.Module], entries: dict[str, Any], advance: Callable[[], None]
 ) -> dict[str, Any]:
     """The `state_dict` of a whole model with the tensors in `folder`, which it takes out of there."""
-    model = build_whole(factory, 0, advance)
+    model = build_materialized(factory, 0, advance)
     tensors = state_tensors(model)
     for name, values in read_state_dict(folder).items():
         if name in tensors:

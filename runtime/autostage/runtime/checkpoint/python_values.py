@@ -17,13 +17,13 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from autostage.api.documents.plan import Plan
 from autostage.runtime.checkpoint.schedule_state import load_schedule, plain_schedule
 from autostage.runtime.checkpoint.variables import Variables, code_in, is_data
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.optim.known_optimizers import reaches_model, step_hooks
 from autostage.runtime.optim.state import holds_tensors, named_state
-from autostage.runtime.optim.update import Update
+from autostage.runtime.optim.update import WeightUpdate
 from autostage.runtime.torch_private import MODULE_REGISTRIES, NON_PERSISTENT_BUFFERS
-from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
+from autostage.runtime.tracer.describe import NO_GRAPH_FINGERPRINT
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.weights import extra_state
 
@@ -34,10 +34,10 @@ _STATE, _VARIABLES = "<state>", "<variables>"
 
 class PythonValues:
     def __init__(
-        self, model: nn.Module, plan: Plan, update: Update, loss: Any, data: Sequence[Samples]
+        self, model: nn.Module, plan: Plan, update: WeightUpdate, loss: Any, data: Sequence[SampleStream]
     ) -> None:
         """Call it before the first step."""
-        traced = plan.fingerprint != WHOLE_FINGERPRINT  # Then a pass changes nothing in Python.
+        traced = plan.fingerprint != NO_GRAPH_FINGERPRINT  # Then a pass changes nothing in Python.
         self._holds_all_weights = len(plan.stages) == plan.tensor == 1 and not plan.sharded
         self._reads_weights = update.reads_weights
         """The optimizer's factory looks at the weights, so on a resume it chooses other settings."""

@@ -12,7 +12,7 @@ from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.checkpoint.writer import CheckpointWriter
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
-from autostage.runtime.identity.job import Job
+from autostage.runtime.identity.job import IdentifiedJob
 from autostage.runtime.output.checkpoints import CheckpointManifest, clean_up
 from autostage.runtime.output.folder import OutputFolder
 from autostage.runtime.output.model_folder import finish_replacing
@@ -25,7 +25,7 @@ class RunStorage:
     def __init__(
         self,
         assignment: Assignment,
-        job: Job | None,
+        job: IdentifiedJob | None,
         parallel: ParallelContext,
         tick: Callable[[], None],
         say: Callable[[str], None],

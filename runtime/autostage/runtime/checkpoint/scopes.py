@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from autostage.runtime.user_code.references import codes_in, global_names, is_own, namespace_of
+from autostage.runtime.user_code.references import codes_in, global_names, is_job_module, namespace_of
 
 _MOST_ITEMS = 1024
 
@@ -70,29 +70,29 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         yield from (("function", value.func), ("args", value.args), ("keywords", value.keywords))
     elif kind is FunctionType:
         yield "wrapped", getattr(value, "__wrapped__", None)
-        yield "defaults", value.__defaults__ if is_own(value.__globals__) else None
+        yield "defaults", value.__defaults__ if is_job_module(value.__globals__) else None
     elif kind in (staticmethod, classmethod):
         yield "function", value.__func__
     elif issubclass(kind, type):
-        yield from ((base.__name__, base) for base in value.__bases__ if is_own(namespace_of(base)))
-    elif is_own(namespace_of(kind)):
+        yield from ((base.__name__, base) for base in value.__bases__ if is_job_module(namespace_of(base)))
+    elif is_job_module(namespace_of(kind)):
         yield "class", kind
 
 
 def _scopes_of(path: str, value: Any) -> Iterator[Scope]:
     kind = type(value)
     if kind is FunctionType:
-        if is_own(value.__globals__):
+        if is_job_module(value.__globals__):
             yield from _scopes_of_function(path, value)
     elif issubclass(kind, type):
-        if is_own(namespace_of(value)):  # What only builds an object has no part in a step.
+        if is_job_module(namespace_of(value)):  # What only builds an object has no part in a step.
             keys = [key for key in vars(value) if key == "__call__" or not key.startswith("__")]
             yield Scope(f"{value.__module__}.{value.__qualname__}", value, keys)
     elif issubclass(kind, dict):
         yield Scope(path, value, [key for key in list(value)[:_MOST_ITEMS] if type(key) in (str, int)])
     elif kind in (list, tuple):
         yield Scope(path, value, range(min(len(value), _MOST_ITEMS)))
-    elif issubclass(kind, nn.Module | SimpleNamespace | Namespace) or is_own(namespace_of(kind)):
+    elif issubclass(kind, nn.Module | SimpleNamespace | Namespace) or is_job_module(namespace_of(kind)):
         with suppress(TypeError):
             yield Scope(path, vars(value), list(vars(value)))
 
@@ -105,6 +105,6 @@ def _scopes_of_function(path: str, function: FunctionType) -> Iterator[Scope]:
     yield Scope(namespace["__name__"], namespace, sorted(named & namespace.keys()))
     yield Scope(path, vars(function), list(vars(function)))
     for module in map(namespace.get, sorted(named)):
-        if type(module) is ModuleType and is_own(vars(module)):
+        if type(module) is ModuleType and is_job_module(vars(module)):
             attributes = {name for code in codes for name in code.co_names}
             yield Scope(module.__name__, vars(module), sorted(attributes & vars(module).keys()))

@@ -9,7 +9,7 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.output_files import METRICS_FILE
 from autostage.api.errors import UserError
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.identity.job import Job
+from autostage.runtime.identity.job import IdentifiedJob
 from autostage.runtime.output.checkpoints import (
     CheckpointManifest,
     committed,
@@ -39,10 +39,10 @@ def check_job(_launcher: Any, assignment: Assignment) -> None:
     folder, training = OutputFolder.of(assignment), load_training(assignment)
     with suppress(OSError):  # A trace pod may be unable to read what the ranks can. They check again.
         if not (folder.root / _MOVING).exists():
-            _must_restart(folder, Job(assignment, training), compare_models=True)
+            _must_restart(folder, IdentifiedJob(assignment, training), compare_models=True)
 
 
-def take_over(folder: OutputFolder, job: Job) -> Path | None:
+def take_over(folder: OutputFolder, job: IdentifiedJob) -> Path | None:
     """For rank 0, before it reads a checkpoint. Returns where it has moved an earlier run."""
     folder.check_not_superseded()
     # The ranks compare the model that they build anyway, but then it is too late to restart.
@@ -52,7 +52,7 @@ def take_over(folder: OutputFolder, job: Job) -> Path | None:
     return None
 
 
-def _must_restart(folder: OutputFolder, job: Job, compare_models: bool) -> bool:
+def _must_restart(folder: OutputFolder, job: IdentifiedJob, compare_models: bool) -> bool:
     assignment, record, saved = job.assignment, folder.record(), committed(folder)
     newest = newest_manifest(folder)
     _refuse_users_files(folder, record is not None or bool(saved), assignment.spec.training.steps)
@@ -77,7 +77,7 @@ def _must_restart(folder: OutputFolder, job: Job, compare_models: bool) -> bool:
     raise _refusal(folder, [*obstacles, *changes], can_resume=not obstacles, same_job=same_job)
 
 
-def _changes_from_version_1(checkpoint: CheckpointManifest, job: Job) -> list[str]:
+def _changes_from_version_1(checkpoint: CheckpointManifest, job: IdentifiedJob) -> list[str]:
     """It recorded no identity, but its checkpoints show two of the settings."""
     settings, changes = job.assignment.spec.training, []
     if checkpoint.seed != settings.seed:
@@ -88,7 +88,7 @@ def _changes_from_version_1(checkpoint: CheckpointManifest, job: Job) -> list[st
     return changes
 
 
-def _obstacles(checkpoint: CheckpointManifest, job: Job, compare_models: bool) -> list[str]:
+def _obstacles(checkpoint: CheckpointManifest, job: IdentifiedJob, compare_models: bool) -> list[str]:
     """What no job can go on in spite of."""
     steps, found = job.assignment.spec.training.steps, []
     if checkpoint.step > steps:
@@ -125,7 +125,7 @@ def _refuse_users_files(folder: OutputFolder, holds_run: bool, steps: int) -> No
         raise not_ours(taken[0])
 
 
-def _refuse_moving_weights(folder: OutputFolder, job: Job) -> None:
+def _refuse_moving_weights(folder: OutputFolder, job: IdentifiedJob) -> None:
     if job.training.weights and Path(job.training.weights).resolve().is_relative_to(folder.model.resolve()):
         raise UserError(
             f"Training.weights is in {folder.model}, which Restart would move aside; copy the weights "

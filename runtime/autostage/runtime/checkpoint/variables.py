@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from autostage.runtime.checkpoint.scopes import Scope, scopes
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.plain_numbers import numbers_in
@@ -36,7 +36,9 @@ class Variables:
     opening a log, the next process has yet to do.
     """
 
-    def __init__(self, roots: dict[str, Any], saved_apart: Sequence[Any], data: Sequence[Samples]) -> None:
+    def __init__(
+        self, roots: dict[str, Any], saved_apart: Sequence[Any], data: Sequence[SampleStream]
+    ) -> None:
         self._roots, self._closed = roots, {id(each) for each in (*saved_apart, *built_modules())}
         self._data, self._replayed = dict[int, Any](), set[object]()
         for samples in data if roots else ():

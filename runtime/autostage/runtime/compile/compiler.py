@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from autostage.runtime import torch_private as private
-from autostage.runtime.compile.patience import Patience
+from autostage.runtime.compile.heartbeat import CompileHeartbeat
 from autostage.runtime.user_code.frames import summary
 
 BACKEND = "inductor"
@@ -18,28 +18,28 @@ _MOST_VARIANTS = 6
 class Compiler:
     """One for each process, since torch's settings are."""
 
-    def __init__(self, varying: bool, patience: Patience, note: Callable[[str], None]) -> None:
+    def __init__(self, varying: bool, heartbeat: CompileHeartbeat, note: Callable[[str], None]) -> None:
         """With `varying`, the code takes any sizes from the start."""
         self.varying, self.note = varying, note
         self.compilations = self.compiled_functions = 0
-        self._patience = patience
-        self._shared: dict[str, Compiled] = {}
-        private.configure_compiler(self._began, patience.end)
+        self._heartbeat = heartbeat
+        self._shared: dict[str, CompiledFunction] = {}
+        private.configure_compiler(self._began, heartbeat.end)
         # The lock of inductor's progress bars would be a semaphore, which a rank's quick exit leaks.
         getattr(torch.hub.tqdm, "set_lock", lambda _: None)(threading.RLock())
 
-    def shared(self, key: str, name: str, function: Callable[..., Any]) -> "Compiled":
+    def shared(self, key: str, name: str, function: Callable[..., Any]) -> "CompiledFunction":
         """Functions with one key do the same, so that repeated layers are compiled once."""
         if key not in self._shared:
-            self._shared[key] = Compiled(self, name, function)
+            self._shared[key] = CompiledFunction(self, name, function)
         return self._shared[key]
 
     def _began(self) -> None:
         self.compilations += 1
-        self._patience.begin()
+        self._heartbeat.begin()
 
 
-class Compiled:
+class CompiledFunction:
     """Like arguments always get the same code, or a recomputed pass would save other tensors."""
 
     def __init__(self, compiler: Compiler, name: str, function: Callable[..., Any]) -> None:

@@ -1,6 +1,6 @@
 """Decides which ops of a traced fragment are compiled together, and which stay as they are.
 
-Pieces end where layers do. Equal layers are then compiled once, and a backward pass hands over each layer's
+Subgraphs end where layers do. Equal layers are then compiled once, and a backward pass hands over each layer's
 weight gradients as it goes, so that their exchange overlaps with it.
 """
 
@@ -23,7 +23,7 @@ from autostage.runtime.capture.program import (
 )
 from autostage.runtime.capture.sizes import SYMBOLIC
 from autostage.runtime.compile.compiler import Compiler
-from autostage.runtime.compile.pieces import Body, InOrder, Piece
+from autostage.runtime.compile.subgraphs import FragmentGraph, Subgraph, SubgraphSequence
 from autostage.runtime.torch_private import is_aten_op
 
 _LAYER_OPS = 8
@@ -31,47 +31,51 @@ _LAYER_OPS = 8
 _MOST_OPS = 400
 
 
-def compiled_graph(compiler: Compiler, body: Body) -> InOrder:
-    pieces = [Piece(nodes) for nodes in _runs(body)]
-    compile_pieces(compiler, body, pieces)
-    return InOrder(body.graph, pieces)
+def compiled_graph(compiler: Compiler, fragment: FragmentGraph) -> SubgraphSequence:
+    subgraphs = [Subgraph(nodes) for nodes in _runs(fragment)]
+    compile_subgraphs(compiler, fragment, subgraphs)
+    return SubgraphSequence(fragment.graph, subgraphs)
 
 
-def compile_pieces(compiler: Compiler, body: Body, pieces: list[Piece]) -> None:
+def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: list[Subgraph]) -> None:
     unfit = {
-        kind(op) for node, op in body.origins.items() if node.target is op.target and _is_unfit(body, op)
+        kind(op)
+        for node, op in fragment.origins.items()
+        if node.target is op.target and _is_unfit(fragment, op)
     }
     if unfit := unfit - {ATTENTION_MASK}:
         compiler.note(f"these ops run eagerly: {', '.join(sorted(unfit)):.200}")
-    program, group = body.dataflow.program, body.dataflow.aliases.group
+    program, group = fragment.dataflow.program, fragment.dataflow.aliases.group
     # A later fragment writes to copies of what it gets.
-    own = (body.origins[node] for node in body.calls if node in body.origins)
+    own = (fragment.origins[node] for node in fragment.calls if node in fragment.origins)
     last_write = {group(target): program.index[op] for op in own for target in written_inputs(op)}
-    for piece in pieces:
-        if not all(is_plain(body, node) for node in piece.nodes):
+    for subgraph in subgraphs:
+        if not all(is_plain(fragment, node) for node in subgraph.nodes):
             continue
-        ops = [body.origins[node] for node in piece.nodes]
-        if not _can_fuse(body, ops):
+        ops = [fragment.origins[node] for node in subgraph.nodes]
+        if not _can_fuse(fragment, ops):
             continue
         name = next(filter(None, map(_layer, ops)), f"the part from op {ops[0].name} on")
-        if _shares_effects(body, piece, ops, last_write):
+        if _shares_effects(fragment, subgraph, ops, last_write):
             compiler.note(f"{name} runs eagerly: other ops hook its values, or write to them")
             continue
-        module = _nameless(body, piece)
-        traced = (tensors(body.origins[node]) for node in piece.inputs if node in body.origins)
+        module = _nameless(fragment, subgraph)
+        traced = (tensors(fragment.origins[node]) for node in subgraph.inputs if node in fragment.origins)
         types = [(tensor.shape, tensor.dtype) for group in traced for tensor in group]
-        piece.function = compiler.shared(f"{module.code}{types}", name, module.forward)
+        subgraph.function = compiler.shared(f"{module.code}{types}", name, module.forward)
 
 
-def is_plain(body: Body, node: fx.Node) -> bool:
+def is_plain(fragment: FragmentGraph, node: fx.Node) -> bool:
     """One of torch's own ops, as traced, with sizes that are known before it runs."""
-    op = body.origins.get(node)
+    op = fragment.origins.get(node)
     return (
-        op is not None and (node.target is op.target or is_aten_op(node.target)) and not _is_unfit(body, op)
+        op is not None
+        and (node.target is op.target or is_aten_op(node.target))
+        and not _is_unfit(fragment, op)
     )
 
 
-def _is_unfit(body: Body, op: fx.Node) -> bool:
+def _is_unfit(fragment: FragmentGraph, op: fx.Node) -> bool:
     if op.op != "call_function":
         return False
     builtin = op.target in (scaled_total, divided_total) or getattr(op.target, "__module__", "") in (
@@ -88,25 +92,27 @@ def _is_unfit(body: Body, op: fx.Node) -> bool:
         kind(op) in RECURRENT  # torch would unroll it, in code that is slow both to compile and to run.
         or bool(arguments(op).get("sparse"))
         or any(tensor.layout != torch.strided for tensor in held)
-        or not all(map(body.dataflow.program.sizes.is_known, sizes))
+        or not all(map(fragment.dataflow.program.sizes.is_known, sizes))
     )
 
 
-def _runs(body: Body) -> list[list[fx.Node]]:
-    calls, dataflow = body.calls, body.dataflow
-    layers = [_layer(body.origins[node]) if node in body.origins else "" for node in calls]
+def _runs(fragment: FragmentGraph) -> list[list[fx.Node]]:
+    calls, dataflow = fragment.calls, fragment.dataflow
+    layers = [_layer(fragment.origins[node]) if node in fragment.origins else "" for node in calls]
     sizes = Counter(filter(None, layers))
     runs: list[list[fx.Node]] = []
-    for plain, members in groupby(range(len(calls)), lambda at: is_plain(body, calls[at])):
+    for plain, members in groupby(range(len(calls)), lambda at: is_plain(fragment, calls[at])):
         runs.append([])
         written_until = -1
         for at in members:
-            node, op = calls[at], body.origins.get(calls[at])
+            node, op = calls[at], fragment.origins.get(calls[at])
             if plain and op and runs[-1]:
                 pair = layers[at - 1 : at + 1]
                 new_layer = pair[0] != pair[1] and max(sizes[layer] for layer in pair) >= _LAYER_OPS
                 wanted = new_layer or len(runs[-1]) >= _MOST_OPS
-                if _is_hooked(body, runs[-1][-1]) or (wanted and written_until < dataflow.program.index[op]):
+                if _is_hooked(fragment, runs[-1][-1]) or (
+                    wanted and written_until < dataflow.program.index[op]
+                ):
                     runs.append([])
             runs[-1].append(node)
             for touched in (op, *op.all_input_nodes) if op else ():
@@ -120,21 +126,23 @@ def _layer(op: fx.Node) -> str:
     return next((path for path in module_paths(op) if path.rpartition(".")[2].isdigit()), "")
 
 
-def _is_hooked(body: Body, node: fx.Node) -> bool:
-    return any(kind(body.origins.get(user, user)) == "gradient_hook" for user in node.users)
+def _is_hooked(fragment: FragmentGraph, node: fx.Node) -> bool:
+    return any(kind(fragment.origins.get(user, user)) == "gradient_hook" for user in node.users)
 
 
-def _can_fuse(body: Body, ops: list[fx.Node]) -> bool:
+def _can_fuse(fragment: FragmentGraph, ops: list[fx.Node]) -> bool:
     """A call of compiled code costs more than one op does, or any number of views."""
-    group = body.dataflow.aliases.group
+    group = fragment.dataflow.aliases.group
     views = [op for op in ops if not written_inputs(op) and group(op) in map(group, op.all_input_nodes)]
     return len(ops) - len(views) > 1
 
 
-def _shares_effects(body: Body, piece: Piece, ops: list[fx.Node], last_write: dict[fx.Node, int]) -> bool:
+def _shares_effects(
+    fragment: FragmentGraph, subgraph: Subgraph, ops: list[fx.Node], last_write: dict[fx.Node, int]
+) -> bool:
     """Compiled code may save any of its values for the backward pass, and hides the gradients inside it."""
-    dataflow, own = body.dataflow, set(piece.nodes)
-    if any(_is_hooked(body, node) and not own.isdisjoint(node.users) for node in piece.nodes):
+    dataflow, own = fragment.dataflow, set(subgraph.nodes)
+    if any(_is_hooked(fragment, node) and not own.isdisjoint(node.users) for node in subgraph.nodes):
         return True
     indices = {dataflow.program.index[op] for op in ops}
     groups = {dataflow.aliases.group(node) for op in ops for node in (op, *op.all_input_nodes)}
@@ -142,17 +150,17 @@ def _shares_effects(body: Body, piece: Piece, ops: list[fx.Node], last_write: di
     return max(last_writes - indices, default=-1) > min(indices)
 
 
-def _nameless(body: Body, piece: Piece) -> fx.GraphModule:
+def _nameless(fragment: FragmentGraph, subgraph: Subgraph) -> fx.GraphModule:
     """With code that is the same for equal layers."""
     graph = fx.Graph()
-    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(piece.inputs)}
-    for node in piece.nodes:
+    copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(subgraph.inputs)}
+    for node in subgraph.nodes:
         args, kwargs = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
         copies[node] = graph.create_node(node.op, node.target, args, kwargs, "value")
-    for node in piece.outputs:
+    for node in subgraph.outputs:
         # Compiled code would give the weights behind it a gradient of zeros, where they should get none.
-        op = body.origins[node]
-        if isinstance(value(op), torch.Tensor) and op not in body.dataflow.needs_grad:
+        op = fragment.origins[node]
+        if isinstance(value(op), torch.Tensor) and op not in fragment.dataflow.needs_grad:
             copies[node] = graph.call_method("detach", (copies[node],))
-    graph.output(tuple(copies[node] for node in piece.outputs))
+    graph.output(tuple(copies[node] for node in subgraph.outputs))
     return fx.GraphModule(nn.Module(), graph)

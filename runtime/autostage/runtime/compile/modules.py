@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from autostage.runtime.capture.analysis.blocks import find_blocks
-from autostage.runtime.compile.compiler import Compiled, Compiler
+from autostage.runtime.compile.compiler import CompiledFunction, Compiler
+from autostage.runtime.model.blocks import find_blocks
 from autostage.runtime.model.masked_means import MaskedMeans
 from autostage.runtime.torch_private import function_mode, tree_leaves, without_function_mode
 
@@ -25,7 +25,7 @@ class _Forward:
         self, compiler: Compiler, name: str, forward: Callable[..., Any], weighs_means: Callable[[], bool]
     ) -> None:
         self._compiler, self._name, self._eager = compiler, name, forward
-        self._compiled = Compiled(compiler, name, forward)
+        self._compiled = CompiledFunction(compiler, name, forward)
         self._weighs_means = weighs_means
         self._has_means: bool | None = None
         self._compiles: bool | None = None

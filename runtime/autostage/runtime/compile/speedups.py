@@ -13,10 +13,10 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.compile.cache import CodeCache
 from autostage.runtime.compile.compiler import Compiler
-from autostage.runtime.compile.graphs import compile_pieces, compiled_graph
-from autostage.runtime.compile.patience import Patience
-from autostage.runtime.compile.pieces import Body
-from autostage.runtime.compile.streams.replay import Replayed, can_replay
+from autostage.runtime.compile.graphs import compile_subgraphs, compiled_graph
+from autostage.runtime.compile.heartbeat import CompileHeartbeat
+from autostage.runtime.compile.streams.replay import CudaGraphReplay, can_replay
+from autostage.runtime.compile.subgraphs import FragmentGraph
 from autostage.runtime.compile.toolchain import describe_target, missing_tool
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.output.folder import OutputFolder
@@ -41,7 +41,7 @@ class Speedups:
         self._notes: list[str] | None = []
         self._cache: CodeCache | None = None
         self._restored, self._began = False, 0.0
-        self._patience = Patience(tick)
+        self._heartbeat = CompileHeartbeat(tick)
         self._waiting_room = dist.new_group(timeout=_LONGEST_WAIT, backend="gloo")
         self.compiler: Compiler | None = None
         missing = missing_tool(parallel.device.type == "cpu") if self._plan.compiled else None
@@ -55,21 +55,24 @@ class Speedups:
         if lacking := next(filter(None, self._gathered(missing)), None):
             say(f"Training runs eagerly, since torch.compile needs {lacking}.")
         elif self._plan.compiled:
-            self.compiler = Compiler(varying, self._patience, self.note)
+            self.compiler = Compiler(varying, self._heartbeat, self.note)
 
-    def __call__(self, body: Body) -> Callable[..., Any]:
+    def __call__(self, fragment: FragmentGraph) -> Callable[..., Any]:
         """A `Speedup`."""
         plan = self._plan
         if not plan.streams:
             assert self.compiler
-            return compiled_graph(self.compiler, body)
-        from autostage.runtime.compile.streams.runner import OnStreams, tasks_of  # scipy is slow to import.
+            return compiled_graph(self.compiler, fragment)
+        from autostage.runtime.compile.streams.runner import (  # scipy is slow to import.
+            MultiStreamSequence,
+            tasks_of,
+        )
 
-        function = OnStreams(body, tasks_of(body, plan.micro_batch_size))
+        function = MultiStreamSequence(fragment, tasks_of(fragment, plan.micro_batch_size))
         if self.compiler:
-            compile_pieces(self.compiler, body, list(function.pieces))
+            compile_subgraphs(self.compiler, fragment, list(function.subgraphs))
         steady = not (self._varying or plan.sharded)  # FSDP moves the weights.
-        return Replayed(body, function, self.note) if steady and can_replay(body) else function
+        return CudaGraphReplay(fragment, function, self.note) if steady and can_replay(fragment) else function
 
     def note(self, text: str) -> None:
         if self._notes is None:
@@ -84,9 +87,9 @@ class Speedups:
             self._cache = CodeCache(folder, self._parallel.stage, self._cache_key(), self.note)
             self._restored = self._cache.restore()
         rehearse()
-        self._patience.begin(_LONGEST_WAIT.total_seconds())
+        self._heartbeat.begin(_LONGEST_WAIT.total_seconds())
         dist.barrier(self._waiting_room)
-        self._patience.end()
+        self._heartbeat.end()
 
     def after_first_step(self) -> None:
         """Some code is compiled only as the first step reaches it."""
@@ -112,7 +115,7 @@ class Speedups:
             self._say("Nothing was compiled.")
 
     def close(self) -> None:
-        self._patience.close()
+        self._heartbeat.close()
         if self._cache:
             self._cache.close()
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from autostage.api.errors import UserError
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.samples import PROBED_SAMPLES, Samples
+from autostage.runtime.data.samples import INSPECTED_SAMPLES, SampleStream
 
 _SCAN_SECONDS = 30.0
 
@@ -17,8 +17,8 @@ Dimension = tuple[int, int]
 
 
 @dataclass
-class Layout:
-    samples: Samples
+class BatchLayout:
+    samples: SampleStream
     longest: Any
     """The largest of the probed samples."""
     batch_dimensions: list[Dimension]
@@ -58,10 +58,10 @@ class Layout:
         return greatest, True
 
 
-def probe(samples: Samples) -> Layout:
+def infer_layout(samples: SampleStream) -> BatchLayout:
     """Deterministic, so that every process traces with the same example."""
     # Without a collate_fn nothing pads, so two samples show all that there is to see.
-    limit = 2 if samples.collate_fn is None else PROBED_SAMPLES
+    limit = 2 if samples.collate_fn is None else INSPECTED_SAMPLES
     shapes: list[list[tuple[int, ...]]] = []
     varying_extras: set[str] = set()
     first, longest, most, regular = None, None, -1, True
@@ -96,7 +96,7 @@ def probe(samples: Samples) -> Layout:
             sizes = tuple(shape[index][dimension] for shape in shapes)
             if len(set(sizes)) > 1:
                 lengths.setdefault(sizes, []).append((index, dimension))
-    return Layout(
+    return BatchLayout(
         samples, longest, batch_dimensions, list(lengths.values()), varying_extras, regular, sliceable
     )
 

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 
-from autostage.runtime.data.samples import Samples
-from autostage.runtime.user_code.references import own_codes
+from autostage.runtime.data.samples import SampleStream
+from autostage.runtime.user_code.references import job_codes
 
 _ENTROPY = {"SystemRandom", "secrets", "urandom", "getrandom", "uuid1", "uuid4"}
 _VARYING = {"time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "now", "utcnow", "getpid"}
@@ -28,17 +28,17 @@ class _Statement:
     writes: set[_Name] = field(default_factory=set)
 
 
-def may_seed_from_outside(samples: Samples) -> bool:
+def may_seed_from_outside(samples: SampleStream) -> bool:
     """It errs toward yes."""
-    names = {name for code in own_codes([samples.dataset, samples.collate_fn]) for name in code.co_names}
+    names = {name for code in job_codes([samples.dataset, samples.collate_fn]) for name in code.co_names}
     return bool(names & _ENTROPY or (names & _VARYING and names & _SEEDING))
 
 
-def shuffles_from_outside(samples: Samples) -> bool:
+def shuffles_from_outside(samples: SampleStream) -> bool:
     """Whether such a value reaches a stream's shuffle. A clock that only times it or seeds noise does not."""
     if samples.map_style:
         return False
-    statements = [statement for code in own_codes([samples.dataset]) for statement in _statements(code)]
+    statements = [statement for code in job_codes([samples.dataset]) for statement in _statements(code)]
     outside: set[_Name] = {*_ENTROPY, *_VARYING}
     while more := {name for each in statements if each.reads & outside for name in each.writes} - outside:
         outside |= more

@@ -19,11 +19,11 @@ from autostage.runtime.user_code.references import (
     Reached,
     codes_in,
     global_names,
-    is_own,
+    is_job_module,
     namespace_of,
     reachable,
 )
-from autostage.runtime.user_code.seeding import derive, seed_if_unseeded
+from autostage.runtime.user_code.seeding import seed_if_unseeded, stable_hash
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LARGEST_ORDER_BYTES = 2**28
@@ -58,7 +58,7 @@ class OwnedState:
         """The seeds that the user gave still count: others give other draws."""
         for index, generator in enumerate(self.generators):
             if only is None or any(generator is other for other in only):
-                _seed(generator, (seed + derive(self.digest, index)) % 2**32)
+                _seed(generator, (seed + stable_hash(self.digest, index)) % 2**32)
 
     def keep_generators(self) -> _Restore:
         """Returns a function that puts them back as they are now."""
@@ -106,10 +106,10 @@ def _snapshots(reached: Reached) -> Iterator[_Restore]:
     """Shallow, so that the samples themselves are not copied."""
     value, own = reached
     kind = type(value)
-    if kind is FunctionType and is_own(namespace := value.__globals__):
+    if kind is FunctionType and is_job_module(namespace := value.__globals__):
         names = {name for code in codes_in(value.__code__) for name in global_names(code, "STORE_GLOBAL")}
         yield partial(namespace.update, {name: namespace[name] for name in names & namespace.keys()})
-    elif is_own(namespace_of(kind)) and not issubclass(kind, type):
+    elif is_job_module(namespace_of(kind)) and not issubclass(kind, type):
         with suppress(TypeError):
             yield partial(_refill, vars(value), dict(vars(value)))
     elif own and kind is CellType:

@@ -19,20 +19,20 @@ from autostage.runtime.data.owned_state import OwnedState, same_sample
 from autostage.runtime.data.single_process import as_one_process
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import as_user_error, blame_user
-from autostage.runtime.user_code.plain_numbers import Number
-from autostage.runtime.user_code.seeding import HostRandomState, derive, seed_host, seeded_entropy
+from autostage.runtime.user_code.plain_numbers import HeldNumber
+from autostage.runtime.user_code.seeding import HostRandomState, seed_host, seeded_entropy, stable_hash
 
 HOW_TO_PAD = (
     "pad every sample to one length, in the data set or in Training.collate_fn "
     "(with a tokenizer: padding='max_length', truncation=True)"
 )
-PROBED_SAMPLES = 256
+INSPECTED_SAMPLES = 256
 _DRAW_NOTHING = (list, tuple, range, TensorDataset)
 _SEED_STRIDE = 0x9E3779B1
 """Odd, so that no two of 2**32 positions share a seed."""
 
 
-class Samples:
+class SampleStream:
     """Position p of the stream is the same sample in every process and under every plan.
 
     Most map-style sets are read at any position, with every generator seeded for it. The others, and
@@ -46,7 +46,7 @@ class Samples:
         seed: int,
         shuffle: bool = False,
         group_size: int | None = None,
-        apart_from: "Samples | None" = None,
+        apart_from: "SampleStream | None" = None,
     ) -> None:
         """`group_size` is how many samples a plain loop collates at once.
 
@@ -79,7 +79,7 @@ class Samples:
         self._iterator: Iterator[Any] | None = None
         self._position = self._collated = 0
         self._random: HostRandomState | None = None
-        self.changed_by_training: list[Number] = []
+        self.changed_by_training: list[HeldNumber] = []
         """What a hook may change, as for a curriculum. A copy in another process would not follow."""
         self._head: list[Any] = []
         """The first samples of a stream that cannot be rewound."""
@@ -161,7 +161,7 @@ class Samples:
             return
         with self._aside():
             samples = self._pass(limit)
-            seed_host(derive(self.seed, "stream", *self._purpose))
+            seed_host(stable_hash(self.seed, "stream", *self._purpose))
             state = None
             while True:
                 with _calling("reading the data set"):
@@ -176,7 +176,7 @@ class Samples:
     def collate(self, samples: list[Any], position: int = 0) -> Batch:
         """What it draws depends on `position` alone."""
         put_back = self._collating.keep_generators()
-        self._collating.reseed(derive(self.seed, "collate", position, *self._purpose))
+        self._collating.reseed(stable_hash(self.seed, "collate", position, *self._purpose))
         try:
             return self._collate(samples, position)
         finally:
@@ -184,7 +184,7 @@ class Samples:
 
     def _collate(self, samples: list[Any], position: int) -> Batch:
         if self.collate_fn is not None:
-            seed_host(derive(self.seed, "collate", position, *self._purpose))
+            seed_host(stable_hash(self.seed, "collate", position, *self._purpose))
             with _calling("Training.collate_fn"):
                 return Batch.of(self.collate_fn(samples))
         try:
@@ -216,13 +216,13 @@ class Samples:
         assert self.length
         epoch, index = divmod(position, self.length)
         if self.shuffle:
-            return int(_permutation(self.length, derive(self.seed, "epoch", epoch))[index])
+            return int(_permutation(self.length, stable_hash(self.seed, "epoch", epoch))[index])
         return index
 
     def _seed_sample(self, position: int) -> int:
         """Evaluation counts down from where training counts up, so that they never meet."""
         place = position if self._apart_from is None else -1 - position
-        seed_host(seed := (derive(self.seed, "sample") + place * _SEED_STRIDE) % 2**32)
+        seed_host(seed := (stable_hash(self.seed, "sample") + place * _SEED_STRIDE) % 2**32)
         return seed
 
     def _read(self, index: int, position: int) -> Any:
@@ -263,7 +263,7 @@ class Samples:
         self._origin.restore()
         if self._apart_from:  # A generator that they share would else draw training's first samples again.
             shared = self._apart_from._state(only_generators=True).generators
-            self._origin.reseed(derive(self.seed, "evaluation"), only=shared)
+            self._origin.reseed(stable_hash(self.seed, "evaluation"), only=shared)
         try:
             yield
         finally:
@@ -287,7 +287,7 @@ class Samples:
             if self._at_start:
                 self._at_start.restore()
             self._at_start = self._at_start or self._state()
-            seed_host(derive(self.seed, "stream"))
+            seed_host(stable_hash(self.seed, "stream"))
             self._iterator, self._position, self._random = self._epochs(), 0, HostRandomState.current()
             self._head, self._collated = [], 0
         while self._replays_batch(start):
@@ -298,7 +298,7 @@ class Samples:
             self._random.restore()
             skip = start - self._position
             samples = list(islice(self._iterator, skip, skip + size))
-        if self._origin.has_iterator and start == len(self._head) and start + size <= PROBED_SAMPLES:
+        if self._origin.has_iterator and start == len(self._head) and start + size <= INSPECTED_SAMPLES:
             self._head += copy.deepcopy(samples)
         self._position, self._random = start + size, HostRandomState.current()
         return samples
@@ -329,29 +329,29 @@ def _permutation(length: int, seed: int) -> torch.Tensor:
     return torch.randperm(length, generator=torch.Generator().manual_seed(seed))
 
 
-def _samples_of(training: Training, settings: TrainingSettings) -> tuple[Samples, Samples | None]:
+def _samples_of(training: Training, settings: TrainingSettings) -> tuple[SampleStream, SampleStream | None]:
     """Made once, and both before either is read: they hold the generators' first states."""
     collate_fn, seed = training.collate_fn, settings.seed
     size = settings.micro_batch_size or settings.global_batch_size
     key = (id(training.dataset), id(training.eval_dataset), id(collate_fn), seed, settings.shuffle, size)
     made = vars(training).setdefault("_samples", {})
     if key not in made:
-        trained, evaluated = Samples(training.dataset, collate_fn, seed, settings.shuffle, size), None
+        trained, evaluated = SampleStream(training.dataset, collate_fn, seed, settings.shuffle, size), None
         if training.eval_dataset is not None:
-            evaluated = Samples(training.eval_dataset, collate_fn, seed, False, size, apart_from=trained)
+            evaluated = SampleStream(training.eval_dataset, collate_fn, seed, False, size, apart_from=trained)
         made[key] = trained, evaluated
     return made[key]
 
 
-def all_samples(training: Training, settings: TrainingSettings) -> list[Samples]:
+def all_samples(training: Training, settings: TrainingSettings) -> list[SampleStream]:
     return list(filter(None, _samples_of(training, settings)))
 
 
-def training_samples(training: Training, settings: TrainingSettings) -> Samples:
+def training_samples(training: Training, settings: TrainingSettings) -> SampleStream:
     return _samples_of(training, settings)[0]
 
 
-def evaluation_samples(training: Training, settings: TrainingSettings) -> Samples:
+def evaluation_samples(training: Training, settings: TrainingSettings) -> SampleStream:
     samples = _samples_of(training, settings)[1]
     assert samples
     return samples

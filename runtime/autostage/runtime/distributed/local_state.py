@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autostage.runtime.capture.analysis.tensor_blocks import Split
+from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.distributed.context import ParallelContext
@@ -20,7 +20,7 @@ class LocalState:
     """By the model's own names. Sharded ones are DTensors; tensor-parallel ones are plain local shards."""
     stages: dict[str, list[int]]
     """For every name in the model, the stages that hold it."""
-    splits: dict[str, Split] = field(default_factory=dict)
+    splits: dict[str, ShardedDim] = field(default_factory=dict)
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:

@@ -20,7 +20,7 @@ from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks
 from autostage.runtime.user_code.frames import blame_user
-from autostage.runtime.user_code.seeding import derive, seed_device
+from autostage.runtime.user_code.seeding import seed_device, stable_hash
 
 
 def accumulates_in_groups(settings: TrainingSettings) -> bool:
@@ -98,7 +98,7 @@ class WeightHooks:
             weight = self._weights[name]
             if name not in self._local.tensors or weight.grad is None:
                 continue
-            seed_device(derive(int(seed), name), parallel.device)
+            seed_device(stable_hash(int(seed), name), parallel.device)
             before, after = (
                 [h.hook for h in t.values() if isinstance(h, _Held)] for t in gradient_hooks(weight)
             )

@@ -21,19 +21,19 @@ from autostage.runtime.capture.program import (
     training_norms,
 )
 from autostage.runtime.division.exchange.running_statistics import COUNTER, statistics_of
-from autostage.runtime.division.experiment.comparison import Evidence, Experiment, Inconclusive
+from autostage.runtime.division.experiment.comparison import Experiment, ExperimentResult, Inconclusive
 from autostage.runtime.division.proof.powers import power_of_loss
-from autostage.runtime.division.proof.propagation import Flow, propagate
+from autostage.runtime.division.proof.propagation import SampleFlow, propagate
 
 
 @dataclass
-class Verdict:
+class DivisionVerdict:
     division: Division = field(default_factory=Division)
     coupling: str | None = None
     sequence: str | None = None
     smallest_part: int = 1
     written_weight: str | None = None
-    flow: Flow | None = None
+    flow: SampleFlow | None = None
     """If replicas exchange what it says."""
 
     def write_into(self, graph: Graph) -> None:
@@ -45,36 +45,36 @@ class Verdict:
             graph.whole_weights_reason = f"each pass writes to {self.written_weight}"
 
 
-def by_experiment(experiment: Experiment, samples: int) -> Verdict:
+def by_experiment(experiment: Experiment, samples: int) -> DivisionVerdict:
     """For a model without a graph, or with one that holds for a single batch size."""
     try:
-        return _of_evidence(experiment.run(samples))
+        return _of_result(experiment.run(samples))
     except Inconclusive as failure:
-        return Verdict(coupling=f"its samples cannot be shown to be independent, because {failure}")
+        return DivisionVerdict(coupling=f"its samples cannot be shown to be independent, because {failure}")
 
 
-def _of_evidence(evidence: Evidence) -> Verdict:
-    state, has_norms = evidence.state_of_samples or evidence.state, evidence.norm_line is not None
-    sequence = state and f"each pass updates {state}{' from its samples' * bool(evidence.state_of_samples)}"
-    norms = f"BatchNorm normalises over the batch{evidence.norm_line}" if has_norms else None
-    coupling = evidence.coupling or sequence or norms
+def _of_result(result: ExperimentResult) -> DivisionVerdict:
+    state, has_norms = result.state_of_samples or result.state, result.norm_line is not None
+    sequence = state and f"each pass updates {state}{' from its samples' * bool(result.state_of_samples)}"
+    norms = f"BatchNorm normalises over the batch{result.norm_line}" if has_norms else None
+    coupling = result.coupling or sequence or norms
     division = Division()
-    if not (evidence.coupling or evidence.state_of_samples):
+    if not (result.coupling or result.state_of_samples):
         division = Division(
-            power=evidence.power,
+            power=result.power,
             over_replicas=bool(coupling),
             syncs_norms=has_norms,
             exchanges=has_norms,
-            has_means=evidence.has_means,
-            plain_means=evidence.plain_means,
+            has_means=result.has_means,
+            plain_means=result.plain_means,
         )
-    sequence = sequence or (evidence.written and f"a pass writes to {evidence.written}")
-    return Verdict(division, coupling, sequence, evidence.smallest_part, evidence.writes_weights)
+    sequence = sequence or (result.written and f"a pass writes to {result.written}")
+    return DivisionVerdict(division, coupling, sequence, result.smallest_part, result.writes_weights)
 
 
 def by_graph(
     dataflow: Dataflow, model: nn.Module, experiment: Experiment, samples: int, is_cheap: bool
-) -> Verdict:
+) -> DivisionVerdict:
     """A proof is checked by experiment only if that `is_cheap`. What is not proven always is."""
     program, layout = dataflow.program, experiment.layout
     flow = propagate(dataflow, layout.batch_dimensions)
@@ -84,25 +84,21 @@ def by_graph(
     collates_parts = layout.samples.collate_fn is not None and not layout.sliceable
     if not verdict.division.rewritten and not flow.obstacle:
         return _checked(verdict, experiment) if is_cheap or collates_parts else verdict
-    evidence = None
+    result = None
     may_clear = has_doubts and not is_coupled and not (counts_in_the_pass(program) or verdict.sequence)
     runs_user_code = any(kind(op) in USER_CODE for op in program.ops)
     if may_clear or runs_user_code:
         with suppress(Inconclusive):
-            evidence = experiment.run(samples)
-    if (
-        evidence
-        and may_clear
-        and not (evidence.coupling or evidence.state_of_samples or evidence.plain_means)
-    ):
-        cleared = _of_evidence(evidence)
+            result = experiment.run(samples)
+    if result and may_clear and not (result.coupling or result.state_of_samples or result.plain_means):
+        cleared = _of_result(result)
         cleared.coupling = cleared.coupling or _first_write(dataflow, set())
         cleared.division.over_replicas = bool(cleared.coupling)
-        cleared.sequence, cleared.flow = verdict.sequence or cleared.sequence, Flow(norms=flow.norms)
+        cleared.sequence, cleared.flow = verdict.sequence or cleared.sequence, SampleFlow(norms=flow.norms)
         return cleared
     # A part's gradients are larger than the whole batch's until they are averaged.
-    if runs_user_code and not (evidence and evidence.is_linear_backwards):
-        return _one_replica(verdict, evidence.coupling if evidence else verdict.coupling)
+    if runs_user_code and not (result and result.is_linear_backwards):
+        return _one_replica(verdict, result.coupling if result else verdict.coupling)
     if collates_parts and (layout.lengths or not layout.varying_extras):
         return _one_replica(
             verdict, verdict.coupling or "Training.collate_fn's result cannot be sliced by sample"
@@ -116,32 +112,32 @@ def counts_in_the_pass(program: Program) -> bool:
     return not ancestors(*counts).isdisjoint(program.inputs)
 
 
-def _checked(proof: Verdict, experiment: Experiment) -> Verdict:
+def _checked(proof: DivisionVerdict, experiment: Experiment) -> DivisionVerdict:
     """The graph does not show a collate_fn, a branch for a batch of one, or a write that the tracer lost."""
     powers, experiment = (proof.division.power,), replace(experiment, is_proven=True)
     try:
-        evidence = experiment.run(4, powers, may_run_long=False)
-        if evidence.coupling and experiment.spec.training.global_batch_size >= 4:
-            evidence = replace(experiment, smallest_part=2).run(4, powers, may_run_long=False)
+        result = experiment.run(4, powers, may_run_long=False)
+        if result.coupling and experiment.spec.training.global_batch_size >= 4:
+            result = replace(experiment, smallest_part=2).run(4, powers, may_run_long=False)
     except Inconclusive:
         return proof
-    if (state := evidence.state_of_samples or evidence.state) and not proof.sequence:
+    if (state := result.state_of_samples or result.state) and not proof.sequence:
         raise Uncapturable(f"each pass updates {state} in a way that no op shows")
-    if evidence.coupling:
-        return _of_evidence(evidence)
-    proof.smallest_part = evidence.smallest_part
+    if result.coupling:
+        return _of_result(result)
+    proof.smallest_part = result.smallest_part
     return proof
 
 
-def _one_replica(verdict: Verdict, reason: str | None) -> Verdict:
+def _one_replica(verdict: DivisionVerdict, reason: str | None) -> DivisionVerdict:
     verdict.division, verdict.coupling, verdict.flow = Division(), reason, None
     return verdict
 
 
-def _of_flow(dataflow: Dataflow, flow: Flow, model: nn.Module) -> Verdict:
+def _of_flow(dataflow: Dataflow, flow: SampleFlow, model: nn.Module) -> DivisionVerdict:
     couplings = sorted(flow.couplings, key=lambda c: (not c.is_certain, c.op in flow.norms))
     coupling = str(couplings[0]) if couplings else _first_write(dataflow, set())
-    verdict = Verdict(coupling=coupling)
+    verdict = DivisionVerdict(coupling=coupling)
     verdict.sequence = _first_write(dataflow, _plain_statistics(dataflow, model))
     weights = dict(model.named_parameters())
     written = (name for node, name in dataflow.program.state.items() if dataflow.is_written_from(node, 0))

@@ -5,11 +5,11 @@ from functools import cached_property
 
 from autostage.api.documents.assignment import Assignment
 from autostage.runtime.data.outside_seeds import shuffles_from_outside
-from autostage.runtime.data.samples import Samples, evaluation_samples, training_samples
+from autostage.runtime.data.samples import SampleStream, evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
-from autostage.runtime.identity.samples import probe
-from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.identity.samples import summarize_samples
+from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.output.identity import DataProbe, RunIdentity, settings_of
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import model_identity, probe_files
@@ -22,7 +22,7 @@ _NEW_ORDER = (
 )
 
 
-class Job:
+class IdentifiedJob:
     def __init__(self, assignment: Assignment, training: Training) -> None:
         self.assignment, self.training, spec = assignment, training, assignment.spec
         optimizer = optimizer_settings(training)
@@ -41,7 +41,7 @@ class Job:
     @cached_property
     def model(self) -> str:
         """See `model_identity`. It takes a run of the factory."""
-        return model_identity(build_skeleton(self.training.model, self.assignment.spec.training.seed).model)
+        return model_identity(build_deferred(self.training.model, self.assignment.spec.training.seed).model)
 
     def differences_from(self, stored: RunIdentity) -> list[str]:
         found = stored.differences(self.identity)
@@ -61,9 +61,9 @@ class Job:
         return found
 
     def _probe(self, name: str) -> DataProbe:
-        return probe(self._samples(name), getattr(self.training, name), self.assignment.code_dirs)
+        return summarize_samples(self._samples(name), getattr(self.training, name), self.assignment.code_dirs)
 
-    def _samples(self, name: str) -> Samples:
+    def _samples(self, name: str) -> SampleStream:
         """With one seed for all jobs, so that another `training.seed` is not taken for other data."""
         settings = self.assignment.spec.training.model_copy(update={"seed": 0})
         return (training_samples if name == "dataset" else evaluation_samples)(self.training, settings)

@@ -15,7 +15,7 @@ from autostage.runtime.training import Training
 from autostage.runtime.user_code.seeding import seed_host
 
 _CHOICES_OF_KERNEL = ("foreach", "fused", "capturable")
-_PATIENCE_SECONDS = 60
+_TIMEOUT_SECONDS = 60
 
 
 @dataclass
@@ -34,13 +34,13 @@ def optimizer_settings(training: Training) -> OptimizerSettings:
             try:
                 for descriptor in (1, 2):
                     os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
-                theirs.send(_look(training))
+                theirs.send(_read_settings(training))
             finally:
                 os._exit(0)
     theirs.close()
     try:
         with ours, suppress(EOFError):
-            if ours.poll(_PATIENCE_SECONDS):
+            if ours.poll(_TIMEOUT_SECONDS):
                 return ours.recv()
         return OptimizerSettings()
     finally:
@@ -48,7 +48,7 @@ def optimizer_settings(training: Training) -> OptimizerSettings:
         os.waitpid(child, 0)
 
 
-def _look(training: Training) -> OptimizerSettings:
+def _read_settings(training: Training) -> OptimizerSettings:
     found = OptimizerSettings()
     seed_host(0)
     with suppress(Exception):

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.output.identity import DataProbe
 
 _SAMPLES = 32
@@ -21,7 +21,7 @@ _MOST_VALUES = 2**16
 """Of one tensor, taken at even distances."""
 
 
-def probe(samples: Samples, dataset: Any, code_dirs: Sequence[str]) -> DataProbe:
+def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[str]) -> DataProbe:
     summary, length = _Summary(code_dirs), None
     for sample in samples.one_pass(_SAMPLES):
         summary.add(sample, "sample", _DEEPEST)

@@ -13,28 +13,28 @@ import torch
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import Layout
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.layout import BatchLayout
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.loader.one_reader import OneReader, detached
 from autostage.runtime.loader.packing import PackedBatches
-from autostage.runtime.loader.workers import Workers
+from autostage.runtime.loader.workers import LoaderWorkers
 from autostage.runtime.user_code.frames import summary
-from autostage.runtime.user_code.plain_numbers import Number
+from autostage.runtime.user_code.plain_numbers import HeldNumber
 
 _STEPS_FOR_A_FORK = 20
 """Workers are forked anew when training changes the data set, unless it does so more often than this."""
-_PATIENCE_SHARE = 0.25
+_TIMEOUT_SHARE = 0.25
 """Of `peerTimeoutSeconds`, which leaves the rank time to read a late batch itself."""
 
 
 def training_batches(
-    layout: Layout, settings: TrainingSettings, plan: Plan, replica: int | None, starts: range
+    layout: BatchLayout, settings: TrainingSettings, plan: Plan, replica: int | None, starts: range
 ) -> Generator[list[Batch], None, None]:
     """`starts` gives each step's position in the stream of samples. `replica` is None for all of them."""
     load = partial(_microbatches, layout, settings, plan, replica)
     indexed, on_gpu = not layout.samples.sequential, plan.device_type == "gpu"
     # An allocation in another thread would break the capture of a CUDA graph.
-    start_workers = partial(Workers, load, pin_ahead=on_gpu and not plan.streams)
+    start_workers = partial(LoaderWorkers, load, pin_ahead=on_gpu and not plan.streams)
 
     def unpack(packed: PackedBatches) -> list[Batch]:
         return (packed.pin_memory() if on_gpu else packed).unpack()
@@ -53,19 +53,19 @@ def training_batches(
                     yield unpack(cast(PackedBatches, workers.take()))
             lasted = served - first
     elif on_gpu and may_fork and not changing:
-        seconds = _PATIENCE_SHARE * settings.peer_timeout_seconds
+        seconds = _TIMEOUT_SHARE * settings.peer_timeout_seconds
         for packed in _while_it_works(partial(start_workers, starts, 1, timeout_seconds=seconds), indexed):
             served += 1
             yield unpack(packed)
     yield from map(load, starts[served:])
 
 
-def _values(numbers: list[Number]) -> list[object]:
+def _values(numbers: list[HeldNumber]) -> list[object]:
     return [held.item() if isinstance(held := number.now(), torch.Tensor) else held for number in numbers]
 
 
 def shared_training_batches(
-    reader: OneReader, layout: Layout, settings: TrainingSettings, plan: Plan, starts: range
+    reader: OneReader, layout: BatchLayout, settings: TrainingSettings, plan: Plan, starts: range
 ) -> Generator[list[Batch], None, None]:
     def by_replica(batches: list[Batch]) -> list[list[Batch]]:
         sent = map(detached, batches)
@@ -75,7 +75,7 @@ def shared_training_batches(
         yield from reader.share(map(by_replica, steps))
 
 
-def _while_it_works(start_worker: Callable[[], Workers], indexed: bool) -> Iterator[PackedBatches]:
+def _while_it_works(start_worker: Callable[[], LoaderWorkers], indexed: bool) -> Iterator[PackedBatches]:
     """Nobody asked for this worker, so a data set must not fail for it, as one with threads or CUDA would.
 
     A real error or hang comes again in the rank, where the user's line can be named.
@@ -103,7 +103,7 @@ def _while_it_works(start_worker: Callable[[], Workers], indexed: bool) -> Itera
 
 
 def _microbatches(
-    layout: Layout, settings: TrainingSettings, plan: Plan, replica: int | None, start: int
+    layout: BatchLayout, settings: TrainingSettings, plan: Plan, replica: int | None, start: int
 ) -> list[Batch]:
     samples, sizes = layout.samples, plan.pass_sizes
     own = range(len(sizes))
@@ -120,7 +120,7 @@ def _microbatches(
 
 
 def evaluation_batches(
-    samples: Samples, layout: Layout | None, size: int, replica: int, replicas: int
+    samples: SampleStream, layout: BatchLayout | None, size: int, replica: int, replicas: int
 ) -> Iterator[tuple[Batch, int]]:
     """One pass, as (batch, samples in it). A replica left without a batch repeats one as (batch, 0).
 
@@ -133,14 +133,14 @@ def evaluation_batches(
 
 
 def shared_evaluation_batches(
-    reader: OneReader, samples: Samples, layout: Layout | None, size: int, replicas: int
+    reader: OneReader, samples: SampleStream, layout: BatchLayout | None, size: int, replicas: int
 ) -> Iterator[tuple[Batch, int]]:
     rounds = _evaluation_rounds(samples, layout, size, replicas)
     return reader.share([(detached(make()), length) for make, length in dealt] for dealt in rounds)
 
 
 def _evaluation_rounds(
-    samples: Samples, layout: Layout | None, size: int, replicas: int
+    samples: SampleStream, layout: BatchLayout | None, size: int, replicas: int
 ) -> Iterator[list[tuple[Callable[[], Batch], int]]]:
     pieces = _evaluation_pieces(samples, layout, size)
     while dealt := list(islice(pieces, replicas)):
@@ -148,7 +148,7 @@ def _evaluation_rounds(
 
 
 def _evaluation_pieces(
-    samples: Samples, layout: Layout | None, size: int
+    samples: SampleStream, layout: BatchLayout | None, size: int
 ) -> Iterator[tuple[Callable[[], Batch], int]]:
     stream, position = samples.one_pass(), 0
     while taken := list(islice(stream, (layout and samples.group_size) or size)):

@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.outside_seeds import may_seed_from_outside
-from autostage.runtime.data.samples import Samples
+from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.distributed.context import ParallelContext
-from autostage.runtime.identity.samples import probe
+from autostage.runtime.identity.samples import summarize_samples
 
 Part = TypeVar("Part")
 
@@ -30,7 +30,7 @@ class OneReader:
         self._group = parallel.new_group([list(range(plan.replicas * plan.tensor))], "gloo")
 
     @classmethod
-    def if_needed(cls, parallel: ParallelContext, samples: Samples) -> "OneReader | None":
+    def if_needed(cls, parallel: ParallelContext, samples: SampleStream) -> "OneReader | None":
         """Every rank calls this, before it has read on to its position."""
         plan = parallel.plan
         return cls(parallel) if plan.replicas * plan.tensor > 1 and _may_differ(samples, parallel) else None
@@ -53,11 +53,11 @@ def detached(batch: Batch) -> Batch:
     return batch.to(_HOST)
 
 
-def _may_differ(samples: Samples, parallel: ParallelContext) -> bool:
+def _may_differ(samples: SampleStream, parallel: ParallelContext) -> bool:
     """Noise within the samples counts too, since it could hide another order."""
     own = None
     if not parallel.stage:
-        found = probe(samples, samples.dataset, ())
+        found = summarize_samples(samples, samples.dataset, ())
         own = found, "", False  # Read by position, a replica's generators only make its own noise.
         if parallel.plan.tensor > 1 or samples.sequential:
             own = found, samples.generator_digest, may_seed_from_outside(samples)

@@ -39,7 +39,7 @@ class _Steps(Dataset):
             return error  # Raised here, it would arrive as the text of a traceback.
 
 
-class Workers:
+class LoaderWorkers:
     """Each is at most two steps ahead."""
 
     def __init__(

@@ -1,7 +1,7 @@
 """Runs a model factory without holding the weights that this process does not need.
 
-A large parameter is *hollow* when it is an ordinary CPU tensor over a scratch buffer that all
-hollow parameters share. Unlike a meta tensor it takes the same paths through the user's code as a
+A large parameter is *deferred* when it is an ordinary CPU tensor over a scratch buffer that all
+deferred parameters share. Unlike a meta tensor it takes the same paths through the user's code as a
 real one, so buffers get their values.
 """
 
@@ -27,7 +27,7 @@ from autostage.runtime.torch_private import TorchDispatchMode, tree_leaves, writ
 from autostage.runtime.user_code.frames import blame_user
 from autostage.runtime.user_code.seeding import seed_host
 
-SMALLEST_HOLLOW_BYTES = 2**16
+SMALLEST_DEFERRED_BYTES = 2**16
 
 _HUGE_BYTES = 2**30
 # Without it the kernel refuses a mapping larger than the machine's memory.
@@ -40,7 +40,7 @@ _EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 _SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
-class Pages:
+class AnonymousPages:
     """Anonymous pages, which cost no memory until they are written."""
 
     def __init__(self, size_bytes: int) -> None:
@@ -56,26 +56,26 @@ class Pages:
 
 class _Scratch:
     def __init__(self) -> None:
-        self._pages: dict[int, Pages] = {}
+        self._pages: dict[int, AnonymousPages] = {}
         self._addresses: set[int] = set()
 
     def like(self, tensor: torch.Tensor) -> torch.Tensor:
         capacity = 1 << (tensor.nbytes - 1).bit_length()
         if capacity not in self._pages:
-            self._pages[capacity] = Pages(capacity)
-        hollow = self._pages[capacity].like(tensor)
-        self._addresses.add(hollow.data_ptr())
-        return hollow
+            self._pages[capacity] = AnonymousPages(capacity)
+        deferred = self._pages[capacity].like(tensor)
+        self._addresses.add(deferred.data_ptr())
+        return deferred
 
     def holds(self, value: Any) -> bool:
         return storage_of(value) is not None and value.untyped_storage().data_ptr() in self._addresses
 
 
 _scratch = _Scratch()
-is_hollow = _scratch.holds
+is_deferred = _scratch.holds
 
 
-def hollow_out(tensors: Iterable[torch.Tensor]) -> None:
+def defer(tensors: Iterable[torch.Tensor]) -> None:
     for tensor in tensors:
         tensor.data = _scratch.like(tensor)
 
@@ -88,7 +88,7 @@ def storage_of(value: Any) -> StorageWeakRef | None:
 
 
 def is_large(tensor: torch.Tensor) -> bool:
-    return storage_of(tensor) is not None and tensor.nbytes >= SMALLEST_HOLLOW_BYTES
+    return storage_of(tensor) is not None and tensor.nbytes >= SMALLEST_DEFERRED_BYTES
 
 
 def reads_values(func: Any) -> bool:
@@ -110,26 +110,26 @@ def any_alive(storages: Collection[StorageWeakRef | None]) -> bool:
 
 
 @dataclass
-class Skeleton:
-    """The model with its large parameters hollow."""
+class DeferredModel:
+    """The model with its large parameters deferred."""
 
     model: nn.Module
     made: list[str | None]
     """The names of large parameters in the order in which the factory made them, which is all that
     identifies one before the model is complete. None for one that it dropped."""
     unfinished: set[str]
-    """The parameters and buffers whose values are not those of `build_whole`."""
+    """The parameters and buffers whose values are not those of `build_materialized`."""
     exact_elsewhere: bool = True
-    """Whether attributes and closures are as `build_whole` makes them."""
+    """Whether attributes and closures are as `build_materialized` makes them."""
     can_draw_again: bool = True
     """False if the factory initialises parameters that were made outside it."""
 
     @classmethod
-    def of(cls, model: nn.Module, made: list[nn.Parameter]) -> "Skeleton":
+    def of(cls, model: nn.Module, made: list[nn.Parameter]) -> "DeferredModel":
         tensors = state_tensors(model)
         names = {id(tensor): name for name, tensor in tensors.items()}
-        hollow = {name for name, tensor in tensors.items() if is_hollow(tensor)}
-        return cls(model, [names.get(id(parameter)) for parameter in made], hollow)
+        deferred = {name for name, tensor in tensors.items() if is_deferred(tensor)}
+        return cls(model, [names.get(id(parameter)) for parameter in made], deferred)
 
 
 class _SkipInitialisers(TorchDispatchMode):
@@ -159,7 +159,7 @@ class _SkipInitialisers(TorchDispatchMode):
         return result
 
     def is_wrong(self, value: Any) -> bool:
-        return (storage := storage_of(value)) is not None and (storage in self.wrong or is_hollow(value))
+        return (storage := storage_of(value)) is not None and (storage in self.wrong or is_deferred(value))
 
     def exported(self, tensor: torch.Tensor) -> None:
         self.lost_track |= self.is_wrong(tensor)
@@ -169,7 +169,7 @@ class _SkipInitialisers(TorchDispatchMode):
             shaped = torch.empty(args[0], dtype=kwargs.get("dtype"), device="meta")
             if shaped.nbytes >= _HUGE_BYTES:
                 return _scratch.like(shaped)
-        elif args and is_hollow(args[0]):
+        elif args and is_deferred(args[0]):
             if func.overloadpacket.__name__ in _COPIES and args[0].numel():
                 layout = kwargs.get("memory_format") or torch.preserve_format
                 return _scratch.like(
@@ -195,13 +195,13 @@ class _Advancing(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def build_whole(
+def build_materialized(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None] | None = None
 ) -> nn.Module:
     """The model that plain PyTorch gets from `torch.manual_seed(seed); factory()`."""
     with _Advancing(advance) if advance else nullcontext():
         model = build(factory, seed)
-    if any(map(is_hollow, model.parameters())):
+    if any(map(is_deferred, model.parameters())):
         raise cached_model_error()
     return model
 
@@ -214,9 +214,9 @@ def cached_model_error() -> UserError:
     )
 
 
-def build_skeleton(
+def build_deferred(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None] = lambda: None
-) -> Skeleton:
+) -> DeferredModel:
     made: dict[int, nn.Parameter] = {}
     constructed, mode = set[int](), _SkipInitialisers()
 
@@ -228,28 +228,28 @@ def build_skeleton(
             parameter.data = on_assignment(parameter, parameter.data)
 
     def on_assignment(tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        if id(tensor) in made and is_large(value) and not is_hollow(value):
+        if id(tensor) in made and is_large(value) and not is_deferred(value):
             value = _scratch.like(value)
             mode.wrong.add(storage_of(value))
         return value
 
     with watching_parameters(on_construction, on_assignment, mode.exported), mode:
         model = build(factory, seed)
-    skeleton, tensors = Skeleton.of(model, list(made.values())), state_tensors(model)
-    skeleton.unfinished = {
+    deferred, tensors = DeferredModel.of(model, list(made.values())), state_tensors(model)
+    deferred.unfinished = {
         name for name, tensor in tensors.items() if mode.lost_track or mode.is_wrong(tensor)
     }
-    # With the model's own tensors moved off it, hollow memory that is still in use is held by something else.
+    # With the model's own tensors moved off it, deferred memory that is still in use is held by something else.
     made.clear()
-    hollow_out(filter(is_hollow, tensors.values()))
+    defer(filter(is_deferred, tensors.values()))
     elsewhere = mode.wrong - set(map(storage_of, tensors.values()))
-    skeleton.exact_elsewhere = not (mode.lost_track or any_alive(elsewhere))
-    skeleton.can_draw_again = all(
+    deferred.exact_elsewhere = not (mode.lost_track or any_alive(elsewhere))
+    deferred.can_draw_again = all(
         id(parameter) in constructed
         for name, parameter in model.named_parameters()
-        if name in skeleton.unfinished
+        if name in deferred.unfinished
     )
-    return skeleton
+    return deferred
 
 
 def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
@@ -273,25 +273,6 @@ def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
 def is_pretrained(module: nn.Module) -> bool:
     """A Hugging Face model."""
     return hasattr(module, "from_pretrained") and hasattr(getattr(module, "config", None), "save_pretrained")
-
-
-@contextmanager
-def standing_for(model: nn.Module, factory: Callable[[], nn.Module]) -> Iterator[Callable[[], nn.Module]]:
-    """The factory, for further models that serve `model`. Afterwards each is one more name for that.
-
-    A factory may remember the model that it built last, as for an optimizer's hook that averages its weights.
-    """
-    built: list[nn.Module] = []
-
-    def remembered() -> nn.Module:
-        built[:] = [factory()]
-        return built[0]
-
-    yield remembered
-    modules = dict(model.named_modules())
-    for path, module in list(built.pop().named_modules()) if built else ():
-        if path in modules:
-            module.__dict__ = vars(modules[path])
 
 
 @contextmanager

@@ -24,12 +24,12 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from autostage.runtime.torch_private import version_of
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import is_user_file
-from autostage.runtime.user_code.seeding import derive
+from autostage.runtime.user_code.seeding import stable_hash
 
 MAX_MEANS = 128
 
 
-class Guard(NamedTuple):
+class CountGuard(NamedTuple):
     """What keeps a count from being zero, as in `n.clamp(min=1)` or `n + 1e-8`. It is for the whole count."""
 
     floor: float = 0.0
@@ -42,8 +42,8 @@ class Guard(NamedTuple):
         return torch.where(divisor == 0, 0.0, 1 / divisor)
 
 
-UNGUARDED = Guard()
-Divide = Callable[[torch.Tensor, torch.Tensor, Guard], torch.Tensor]
+UNGUARDED = CountGuard()
+Divide = Callable[[torch.Tensor, torch.Tensor, CountGuard], torch.Tensor]
 """(total, count, its guard) -> the value that stands for total / count."""
 
 _CLASS_LOSSES = {loss: inspect.signature(loss) for loss in (F.cross_entropy, F.nll_loss)}
@@ -66,7 +66,7 @@ _DIVIDES = {"div", "divide", "true_divide", "__truediv__", "__div__"}
 class _Tag(NamedTuple):
     source: torch.Tensor
     """The sum that a count was made from, or the mask that chose a tensor's rows."""
-    guard: Guard
+    guard: CountGuard
     versions: tuple[int, int]
 
 
@@ -83,7 +83,7 @@ class _Tags:
         tag = self._tags.get(value) if isinstance(value, torch.Tensor) else None
         return tag if tag and tag.versions == (version_of(value), version_of(tag.source)) else None
 
-    def set(self, value: torch.Tensor, source: torch.Tensor, guard: Guard) -> None:
+    def set(self, value: torch.Tensor, source: torch.Tensor, guard: CountGuard) -> None:
         self._tags[value] = _Tag(source, guard, (version_of(value), version_of(source)))
 
 
@@ -133,7 +133,7 @@ class MaskedMeans(TorchFunctionMode):
 
     def _total_and_count(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
-    ) -> tuple[torch.Tensor, torch.Tensor, Guard] | None:
+    ) -> tuple[torch.Tensor, torch.Tensor, CountGuard] | None:
         if func in _CLASS_LOSSES:
             return _class_loss_parts(func, args, kwargs)
         if name in _DIVIDES and len(args) == 2 and not kwargs and (count := self._counts.get(args[1])):
@@ -179,7 +179,7 @@ class MeanCall:
     place: int
     """In the order of the calls."""
     count: torch.Tensor
-    guard: Guard = UNGUARDED
+    guard: CountGuard = UNGUARDED
     lines: tuple[int, ...] = ()
     """Of the user's frames, from the outermost. It sorts as the calls would run, loops aside."""
     repeat: int = 0
@@ -190,7 +190,7 @@ class MeanCall:
 
     @property
     def site(self) -> int:
-        return derive(self.lines)
+        return stable_hash(self.lines)
 
     @property
     def key(self) -> tuple[tuple[int, ...], int]:
@@ -223,7 +223,7 @@ class MeanTerms:
         return [call.count for call in self.calls]
 
     def __call__(
-        self, total: torch.Tensor, count: torch.Tensor, guard: Guard, is_selection: bool = False
+        self, total: torch.Tensor, count: torch.Tensor, guard: CountGuard, is_selection: bool = False
     ) -> torch.Tensor:
         call = MeanCall(len(self.calls), count, guard)
         if self.by_site:
@@ -231,7 +231,7 @@ class MeanTerms:
             call.repeat = self._repeats[call.lines]
             self._repeats[call.lines] += 1
             looped = [taken for taken in self._branches.values() if len(taken) > 1 and any(taken)]
-            call.branches = derive(looped) if is_selection else 0
+            call.branches = stable_hash(looped) if is_selection else 0
         self.calls.append(call)
         return total * self.scale(call)
 
@@ -264,17 +264,17 @@ def _is_mask(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.bool
 
 
-def _guard_of(name: str, rest: list[Any]) -> Guard | None:
+def _guard_of(name: str, rest: list[Any]) -> CountGuard | None:
     if len(rest) != 1 or not isinstance(rest[0], int | float) or rest[0] < 0:
         return None
     if name in _FLOORS:
-        return Guard(floor=rest[0])
-    return Guard(epsilon=rest[0]) if name in _ADDS - {"add_", "__iadd__"} else None
+        return CountGuard(floor=rest[0])
+    return CountGuard(epsilon=rest[0]) if name in _ADDS - {"add_", "__iadd__"} else None
 
 
 def _class_loss_parts(
     func: Any, args: Any, kwargs: dict[str, Any]
-) -> tuple[torch.Tensor, torch.Tensor, Guard] | None:
+) -> tuple[torch.Tensor, torch.Tensor, CountGuard] | None:
     bound = _CLASS_LOSSES[func].bind(*args, **kwargs)
     bound.apply_defaults()
     given = bound.arguments

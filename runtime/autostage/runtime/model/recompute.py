@@ -1,13 +1,16 @@
 """Activation recomputation that leaves running statistics as one forward pass would."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from autostage.runtime.torch_private import version_of
+from autostage.runtime.model.blocks import find_blocks
+from autostage.runtime.torch_private import own_buffers, version_of
 
 _LARGE_BYTES = 2**16
 
@@ -51,3 +54,32 @@ def recomputed(
         if buffer.is_floating_point() or buffer.nbytes < _LARGE_BYTES or version_of(buffer) != version
     ]
     return result
+
+
+def recompute_blocks(model: Any) -> None:
+    # A Hugging Face model must also switch its key-value cache off, which only it knows how to do.
+    if getattr(model, "supports_gradient_checkpointing", False):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for module in model.modules():
+            if "_gradient_checkpointing_func" in vars(module) and any(True for _ in module.buffers()):
+                vars(module)["_gradient_checkpointing_func"] = partial(_recomputed_forward, module)
+        return
+    for block in find_blocks(model).values():
+        block.forward = partial(_recomputed_forward, block, block.forward)
+
+
+def _recomputed_forward(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A pass may also replace a buffer. Its second run starts from the same ones, and replaces none."""
+    tables = [table for table in map(own_buffers, block.modules()) if table]
+    found, has_run = [dict(table) for table in tables], False
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_run
+        with ExitStack() as stack:
+            for table, buffers in zip(tables, found, strict=True) if has_run else ():
+                stack.callback(table.update, dict(table))
+                table.update(buffers)
+            has_run = True
+            return forward(*args, **kwargs)
+
+    return recomputed(run, list(block.buffers()), *args, **kwargs)

@@ -9,7 +9,7 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.optim.factory import (
-    Built,
+    BuiltOptimizer,
     NoLargeFills,
     ValuesRead,
     call_factories,
@@ -26,10 +26,10 @@ from autostage.runtime.optim.known_optimizers import (
     settings_within_reach,
     step_hooks,
 )
-from autostage.runtime.optim.plateau import Plateau
+from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.optim.state import OptimizerState
 from autostage.runtime.optim.trial import (
-    stand_ins,
+    small_copies,
     step_scheduler,
     step_with,
     steps_parts_alike,
@@ -55,7 +55,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
     real = dict(model.named_parameters())
     if not any(parameter.requires_grad for parameter in real.values()):
         raise UserError("the model has no parameter that requires a gradient", "InvalidEntrypoint")
-    small = stand_ins(real)
+    small = small_copies(real)
     at_full_size, reads_values = _at_full_size(training, real)
     try:
         tried = call_factories(training, small)
@@ -65,7 +65,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
         tried = None  # It may check the shapes, or take the weights from a closure.
     built = at_full_size or tried
     assert built
-    Plateau.of(built.scheduler, training, spec.training)
+    PlateauStepper.of(built.scheduler, training, spec.training)
     prefer_fused(built.optimizer)
     facts = OptimizerFacts(all(group.get("fused") for group in built.optimizer.param_groups))
 
@@ -98,8 +98,8 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
     return facts
 
 
-def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[Built | None, bool]:
-    """What the factories make of the real shapes, and whether they want values, which a skeleton lacks."""
+def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[BuiltOptimizer | None, bool]:
+    """What the factories make of the real shapes, and whether they want values, which a deferred model lacks."""
     trained = [parameter.requires_grad for parameter in real.values()]
     try:
         with watching_values(real.values(), stop=True), NoLargeFills():
@@ -111,7 +111,9 @@ def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[Bu
             parameter.requires_grad_(flag)
 
 
-def _reaches_beyond(training: Training, built: Built, tried: Built | None, model: nn.Module) -> str | None:
+def _reaches_beyond(
+    training: Training, built: BuiltOptimizer, tried: BuiltOptimizer | None, model: nn.Module
+) -> str | None:
     optimizer = built.optimizer
     kind = type(optimizer).__name__
     for hook in step_hooks(optimizer):
@@ -131,7 +133,11 @@ def _reaches_beyond(training: Training, built: Built, tried: Built | None, model
 
 
 def _fails_trial(
-    training: Training, real: dict[str, nn.Parameter], built: Built, tried: Built | None, doubt: str | None
+    training: Training,
+    real: dict[str, nn.Parameter],
+    built: BuiltOptimizer,
+    tried: BuiltOptimizer | None,
+    doubt: str | None,
 ) -> str | None:
     kind = type(built.optimizer).__name__
     if tried is None or type(tried.optimizer) is not type(built.optimizer):
@@ -144,7 +150,9 @@ def _fails_trial(
     return doubt or f"{kind} updates each weight from the others too, or draws random numbers"
 
 
-def _state_factor(tried: Built, small: dict[str, nn.Parameter], real: dict[str, nn.Parameter]) -> float:
+def _state_factor(
+    tried: BuiltOptimizer, small: dict[str, nn.Parameter], real: dict[str, nn.Parameter]
+) -> float:
     trained = {name: weight for name, weight in small.items() if weight.requires_grad}
     optimizer, state_bytes = tried.optimizer, 0.0
     if isinstance(optimizer, torch.optim.LBFGS):

@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
 from autostage.api.errors import UserError
-from autostage.runtime.model.deferred_init import SMALLEST_HOLLOW_BYTES, reads_values
+from autostage.runtime.model.deferred_init import SMALLEST_DEFERRED_BYTES, reads_values
 from autostage.runtime.optim.known_optimizers import is_elementwise
 from autostage.runtime.optim.local_update import LocalUpdate
 from autostage.runtime.torch_private import TorchDispatchMode, tree_leaves
@@ -24,12 +24,12 @@ _FILLS = {"zeros_like", "ones_like", "full_like", "empty_like"}
 _EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
 
-class Built(NamedTuple):
+class BuiltOptimizer(NamedTuple):
     optimizer: torch.optim.Optimizer
     scheduler: LRScheduler | None
 
 
-def call_factories(training: Training, named: Mapping[str, nn.Parameter]) -> Built:
+def call_factories(training: Training, named: Mapping[str, nn.Parameter]) -> BuiltOptimizer:
     """They see every parameter, so groups and schedulers are the same on all ranks."""
     with blame_user("Training.optimizer"), seeded_entropy():
         optimizer = training.optimizer(list(named.items()))
@@ -46,7 +46,7 @@ def call_factories(training: Training, named: Mapping[str, nn.Parameter]) -> Bui
             "InvalidEntrypoint",
         )
     with blame_user("Training.scheduler"), seeded_entropy():
-        return Built(optimizer, training.scheduler(optimizer) if training.scheduler else None)
+        return BuiltOptimizer(optimizer, training.scheduler(optimizer) if training.scheduler else None)
 
 
 def build_optimizer(
@@ -54,7 +54,7 @@ def build_optimizer(
     named: Mapping[str, nn.Parameter],
     own: Mapping[str, nn.Parameter],
     whole_shapes: Mapping[str, tuple[int, ...]] = {},
-) -> Built:
+) -> BuiltOptimizer:
     """For `own` of the model's `named` parameters. `whole_shapes` are those of its tensor shards."""
     shown = {name: p if name in whole_shapes else own.get(name, p) for name, p in named.items()}
     with ExitStack() as stack:
@@ -107,7 +107,7 @@ class NoLargeFills(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket.__name__ in _FILLS and _has_storage(like := args[0]) and like.ndim:
-            is_large = like.numel() * like.itemsize >= SMALLEST_HOLLOW_BYTES
+            is_large = like.numel() * like.itemsize >= SMALLEST_DEFERRED_BYTES
             if is_large or not any(like.stride()):
                 return func(like.new_empty(()), *args[1:], **(kwargs or {})).expand(like.shape)
         return func(*args, **(kwargs or {}))

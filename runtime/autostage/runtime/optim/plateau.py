@@ -12,14 +12,14 @@ from autostage.runtime.training import Training
 
 
 @dataclass
-class Plateau:
+class PlateauStepper:
     scheduler: ReduceLROnPlateau
     settings: TrainingSettings
     evaluates: bool
     epoch_samples: int | None
 
     @classmethod
-    def of(cls, scheduler: Any, training: Training, settings: TrainingSettings) -> "Plateau | None":
+    def of(cls, scheduler: Any, training: Training, settings: TrainingSettings) -> "PlateauStepper | None":
         """None for any other scheduler. Refuses a job in which it would never be stepped."""
         if not isinstance(scheduler, ReduceLROnPlateau):
             return None

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from autostage.runtime.optim.factory import Built, build_optimizer, call_factories, needs_closure
+from autostage.runtime.optim.factory import BuiltOptimizer, build_optimizer, call_factories, needs_closure
 from autostage.runtime.optim.known_optimizers import without_hooks
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import is_user_file
@@ -34,7 +34,7 @@ _MOST_JUMPS = 12
 _LATE_STEP = 10**6
 
 
-def stand_ins(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+def small_copies(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
     generator, small = torch.Generator().manual_seed(0), {}
     for name, parameter in real.items():
         values = torch.randn([min(size, _WIDTH) for size in parameter.shape], generator=generator)
@@ -43,7 +43,9 @@ def stand_ins(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
     return small
 
 
-def step_with(built: Built, weights: Mapping[str, nn.Parameter], step: int = 0, scale: float = 1) -> None:
+def step_with(
+    built: BuiltOptimizer, weights: Mapping[str, nn.Parameter], step: int = 0, scale: float = 1
+) -> None:
     """Gradients keep a direction, as real ones do, since only then do adaptive rates grow."""
     for name, weight in weights.items():
         lasting, noise = (
@@ -62,11 +64,11 @@ def step_with(built: Built, weights: Mapping[str, nn.Parameter], step: int = 0, 
 def steps_parts_alike(training: Training, real: Mapping[str, nn.Parameter]) -> bool:
     """Raises whatever the optimizer does."""
     names = _representatives([name for name, parameter in real.items() if parameter.requires_grad])
-    landmarks = _landmarks(call_factories(training, stand_ins(real)))
-    whole = _history(training, real, names, names, landmarks)
+    milestones = _milestones(call_factories(training, small_copies(real)))
+    whole = _history(training, real, names, names, milestones)
     shuffled = random.Random(0).sample(names, len(names))
     for part in filter(None, (shuffled[first::_PARTS] for first in range(_PARTS))):
-        for together, apart in zip(whole, _history(training, real, names, part, landmarks), strict=True):
+        for together, apart in zip(whole, _history(training, real, names, part, milestones), strict=True):
             if not all(torch.allclose(apart[n], together[n], 0, 0, equal_nan=True) for n in part):
                 return False
     return True
@@ -86,10 +88,10 @@ def _history(
     real: Mapping[str, nn.Parameter],
     tried: Collection[str],
     own: Collection[str],
-    landmarks: list[int],
+    milestones: list[int],
 ) -> list[dict[str, torch.Tensor]]:
     """The `own` weights after each step. As on a stage, the other `tried` ones have no values."""
-    small = stand_ins(real)
+    small = small_copies(real)
     for name in set(tried) - set(own):
         small[name].data.zero_()
     weights = {name: small[name] for name in own}
@@ -109,9 +111,9 @@ def _history(
     counters = [n for n in numbers_in(built) if n.value - before.get(n.place, n.value) == 1]
     for scale in _GRADIENT_SCALES:
         step(scale)
-    for landmark in landmarks:
+    for milestone in milestones:
         for counter in counters:
-            counter.set(landmark - 2)
+            counter.set(milestone - 2)
         # Huge gradients have left their mark on the weights, beside which a small step would not show.
         for name, weight in weights.items():
             weight.data.copy_(history[0][name])
@@ -122,7 +124,7 @@ def _history(
     return history
 
 
-def _landmarks(built: Built) -> list[int]:
+def _milestones(built: BuiltOptimizer) -> list[int]:
     """The whole numbers in its settings and code, any of which may be a step."""
     numbers = {number.value for number in numbers_in(built)}
     for value, _ in reachable(built):
@@ -147,7 +149,7 @@ def watching_settings(roots: list[Any]) -> Iterator[list[Any]]:
             number.set(number.value)
 
 
-def step_scheduler(built: Built) -> None:
+def step_scheduler(built: BuiltOptimizer) -> None:
     """At the start, and long after any warm-up."""
     scheduler = built.scheduler
     if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):

@@ -17,18 +17,18 @@ from autostage.runtime.optim.factory import (
     watching_values,
 )
 from autostage.runtime.optim.known_optimizers import code_of, settings_within_reach, step_hooks
-from autostage.runtime.optim.plateau import Plateau
+from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.tensor_io.pieces import whole_shape
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import blame_user
-from autostage.runtime.user_code.seeding import derive, seed_device, seeded_entropy
+from autostage.runtime.user_code.seeding import seed_device, seeded_entropy, stable_hash
 from autostage.runtime.user_code.stale_models import relink
 
 Gradients = Callable[[], tuple[float, float]]
 """Computes the step's gradients at the weights as they are now. Returns the loss and their norm."""
 
 
-class Update:
+class WeightUpdate:
     def __init__(
         self, training: Training, settings: TrainingSettings, model: nn.Module, local: LocalState
     ) -> None:
@@ -51,7 +51,7 @@ class Update:
             samples.changed_by_training = settings_within_reach(
                 running, [samples.dataset, samples.collate_fn]
             )
-        self._plateau = Plateau.of(self.scheduler, training, settings)
+        self._plateau = PlateauStepper.of(self.scheduler, training, settings)
 
     def apply(self, step: int, loss: float, norm: float, again: Gradients) -> None:
         """Takes step number `step`, counted from 1, with the gradients that the weights hold."""
@@ -95,7 +95,7 @@ class Update:
 
     def _seed(self, *position: object) -> None:
         """The same on every rank, so that replicas stay equal if the update draws random numbers."""
-        seed_device(derive(self._settings.seed, *position), self._local.parallel.device)
+        seed_device(stable_hash(self._settings.seed, *position), self._local.parallel.device)
 
     def _clip(self, norm: float) -> None:
         limit = self._settings.max_grad_norm

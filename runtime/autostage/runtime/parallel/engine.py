@@ -9,13 +9,13 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
-from autostage.runtime.capture.analysis.ordering import fault_in
+from autostage.runtime.capture.analysis.ordering import why_order_is_illegal
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export.exporter import Tracer
+from autostage.runtime.capture.export.exporter import LossExporter
 from autostage.runtime.capture.program import Program
 from autostage.runtime.compile.speedups import Speedups
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.division.exchange.batch_norm import make_sync_batch_norm_plain
@@ -28,7 +28,7 @@ from autostage.runtime.training import Training
 class EngineSetup:
     training: Training
     spec: JobSpec
-    layout: Layout
+    layout: BatchLayout
     parallel: ParallelContext
     grad_sync: GradSync
     speedups: Speedups | None = None
@@ -39,7 +39,7 @@ class EngineSetup:
     def trace(self, model: nn.Module) -> Program:
         """The program that the plan was made for."""
         try:
-            program, _ = capture(Tracer.of_job(self.training, model, self.layout, self.spec), self.spec)
+            program, _ = capture(LossExporter.of_job(self.training, model, self.layout, self.spec), self.spec)
             if program.fingerprint == self.parallel.plan.fingerprint:
                 return self._in_planned_order(program)
             cause = "its ops differ"
@@ -56,7 +56,7 @@ class EngineSetup:
         if not plan.op_order and not plan.branched:
             return program
         order = plan.op_order or range(len(program.ops))
-        if fault := fault_in(order, [chunk.start for chunk in plan.chunks[1:]], program):
+        if fault := why_order_is_illegal(order, [chunk.start for chunk in plan.chunks[1:]], program):
             field = "opOrder" if plan.op_order else "split"
             raise UserError(
                 f"the plan's {field} does not suit the model: {fault}; plan the job again", "GraphChanged"
@@ -66,7 +66,7 @@ class EngineSetup:
 
 class Engine(Protocol):
     model: nn.Module
-    """The user's model. Weights that are not in `local` may be hollow."""
+    """The user's model. Weights that are not in `local` may be deferred."""
     identity: str
     """See `model_identity`."""
     local: LocalState

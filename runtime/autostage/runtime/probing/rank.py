@@ -18,7 +18,7 @@ from autostage.runtime.probing.sampling import trials_of
 from autostage.runtime.probing.timing import run_trial
 from autostage.runtime.user_code.frames import summary
 
-_PATIENCE_SECONDS = 60
+_BASE_TIMEOUT_SECONDS = 60
 
 
 def probe_rank(
@@ -33,7 +33,7 @@ def probe_rank(
     take_cores(cores)
     keep_freed_memory()
     device = _device(assignment, local_rank)
-    timeout = timedelta(seconds=_PATIENCE_SECONDS + 3 * assignment.trial_seconds)
+    timeout = timedelta(seconds=_BASE_TIMEOUT_SECONDS + 3 * assignment.trial_seconds)
     store = _join(assignment, rank, listener, timeout)
     trials, findings = trials_of(assignment), []
     for index, trial in enumerate(trials):

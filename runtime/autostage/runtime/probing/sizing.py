@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import median
 from typing import NamedTuple
 
-Clock = Callable[[int, int], float]
+CallTimer = Callable[[int, int], float]
 """Seconds for each of so many calls on so many bytes. All ranks get the same answer, so they decide alike."""
 
 SMALLEST_BYTES = 4
@@ -15,7 +15,7 @@ _MOST_CALLS = 1000
 _LONGEST_SAMPLE_SECONDS = 2.0
 
 
-class Reading(NamedTuple):
+class LinkReading(NamedTuple):
     call_seconds: float
     """Of the smallest call."""
     size_bytes: int
@@ -23,7 +23,7 @@ class Reading(NamedTuple):
     """What `size_bytes` add to that."""
 
 
-def read(clock: Clock, seconds: float, largest_bytes: int) -> Reading:
+def measure_link(clock: CallTimer, seconds: float, largest_bytes: int) -> LinkReading:
     clock(SMALLEST_BYTES, 1)  # The first call makes the connections.
     calls = _calls(seconds / 50, clock(SMALLEST_BYTES, 2))
     # Whatever else the machine does can only add to a latency.
@@ -40,7 +40,7 @@ def read(clock: Clock, seconds: float, largest_bytes: int) -> Reading:
         size -= size % SMALLEST_BYTES
     calls = _calls(sample_seconds, taken)
     taken = median(clock(size, calls) for _ in range(_SAMPLES))
-    return Reading(call_seconds, size, max(taken - call_seconds, taken / 2))
+    return LinkReading(call_seconds, size, max(taken - call_seconds, taken / 2))
 
 
 def _calls(wanted_seconds: float, call_seconds: float) -> int:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from autostage.api.hardware.topology import Speed
 from autostage.api.probe import Finding, Trial
-from autostage.runtime.probing.sizing import read
+from autostage.runtime.probing.sizing import measure_link
 
 _BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 _LARGEST_BYTES = {"cpu": 2**24, "cuda": 2**28}
@@ -25,7 +25,7 @@ def run_trial(
         _BACKENDS[device.type], store=store, rank=trial.ranks.index(rank), world_size=members, timeout=timeout
     )
     data = torch.zeros(largest // 4, dtype=torch.float32, device=device)
-    reading = read(partial(_clock, trial, data), seconds, largest)
+    reading = measure_link(partial(_clock, trial, data), seconds, largest)
     dist.destroy_process_group()
     rate = reading.size_bytes / reading.transfer_seconds
     if trial.pattern == "all-reduce":

@@ -13,20 +13,22 @@ from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.program import Program
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.host.cores import core_shares, take_cores, usable_cores
-from autostage.runtime.model.deferred_init import build_skeleton
-from autostage.runtime.profiling.request import Request, blank_profile, sizes_to_measure, still_holds
-from autostage.runtime.profiling.subjects import op_subjects, whole_subjects
+from autostage.runtime.model.deferred_init import build_deferred
+from autostage.runtime.profiling.request import ProfileRequest, blank_profile, sizes_to_measure, still_holds
+from autostage.runtime.profiling.targets import model_targets, op_targets
 from autostage.runtime.profiling.trials import run_trials
 from autostage.runtime.profiling.update import update_seconds_per_byte
 from autostage.runtime.tracer.trace import trace_program
 from autostage.runtime.training import Training
 
 _UPDATE_SHARE = 0.1
-_GPU_PATIENCE = 3
+_GPU_BUDGET_FACTOR = 3
 """CUDA loads each library and each kernel on its first use."""
 
 
-def trace_and_measure(training: Training, spec: JobSpec, request: Request) -> tuple[Graph, Profile | None]:
+def trace_and_measure(
+    training: Training, spec: JobSpec, request: ProfileRequest
+) -> tuple[Graph, Profile | None]:
     """There is no profile if nothing could be timed."""
     cores = usable_cores()
     take_cores(core_shares(request.node.free_devices, None, cores)[0])
@@ -42,7 +44,7 @@ def trace_and_measure(training: Training, spec: JobSpec, request: Request) -> tu
 
 
 def _measured(
-    training: Training, spec: JobSpec, graph: Graph, program: Program | None, request: Request
+    training: Training, spec: JobSpec, graph: Graph, program: Program | None, request: ProfileRequest
 ) -> Profile | None:
     profile = blank_profile(graph, spec, request.node)
     if request.stored and still_holds(request.stored, profile):
@@ -52,17 +54,17 @@ def _measured(
         device, sizes = _device(profile), sizes_to_measure(graph, spec, request.node.free_devices)
         if device.type == "cpu":
             keep_freed_memory()
-        budget = request.budget_seconds * (1 if device.type == "cpu" else _GPU_PATIENCE)
+        budget = request.budget_seconds * (1 if device.type == "cpu" else _GPU_BUDGET_FACTOR)
         if program is None:
-            subjects = whole_subjects(graph, training, spec, sizes, device)
+            targets = model_targets(graph, training, spec, sizes, device)
         else:
-            subjects = op_subjects(graph, program, spec.training.precision, sizes, device)
-        model, began = build_skeleton(training.model, spec.training.seed).model, time.perf_counter()
+            targets = op_targets(graph, program, spec.training.precision, sizes, device)
+        model, began = build_deferred(training.model, spec.training.seed).model, time.perf_counter()
         profile.update_seconds_per_byte = update_seconds_per_byte(
             training, model, device, _UPDATE_SHARE * budget
         )
         spent = min(time.perf_counter() - began, _UPDATE_SHARE * budget)
-        profile.timings = run_trials(subjects, budget - spent)
+        profile.timings = run_trials(targets, budget - spent)
     return profile if profile.timings else None
 
 

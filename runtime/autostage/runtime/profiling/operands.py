@@ -10,7 +10,7 @@ from torch import fx
 from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import arguments, kind, tensors, value
-from autostage.runtime.capture.sizes import SYMBOLIC, Values, expression
+from autostage.runtime.capture.sizes import SYMBOLIC, SizeValues, expression
 from autostage.runtime.torch_private import tree_flatten, tree_unflatten
 
 _POOL_BYTES = 2**26
@@ -20,7 +20,7 @@ _ALIGNMENT = 64
 _NEED_FRACTIONS = ("log", "sqrt", "rsqrt", "pow", "binary_cross_entropy", "bernoulli", "multinomial")
 
 
-class Pool:
+class OperandPool:
     """Random numbers, handed out in turn from a buffer that is larger than the caches.
 
     In training an op reads what was just written, and writes to memory that is cold. Here it reads cold
@@ -44,7 +44,9 @@ class Pool:
         return self._buffers[dtype].as_strided(shape, strides, start).detach()
 
 
-def operands(dataflow: Dataflow, op: fx.Node, values: Values, pool: Pool) -> tuple[Any, Any, list[Any]]:
+def operands(
+    dataflow: Dataflow, op: fx.Node, values: SizeValues, pool: OperandPool
+) -> tuple[Any, Any, list[Any]]:
     """The op's positional and keyword arguments, and the tensors among them that get a gradient."""
     sizes, receivers = dataflow.program.sizes, []
 
@@ -82,7 +84,7 @@ def operands(dataflow: Dataflow, op: fx.Node, values: Values, pool: Pool) -> tup
     return fx.node.map_aggregate(op.args, bound), fx.node.map_aggregate(op.kwargs, bound), receivers
 
 
-def _index_limit(dataflow: Dataflow, op: fx.Node, values: Values) -> int:
+def _index_limit(dataflow: Dataflow, op: fx.Node, values: SizeValues) -> int:
     """Zero is valid as any index. Lookups get the whole range, as they would hit one cached row."""
     name, given = kind(op), arguments(op)
     if name not in ("embedding", "index_select", "gather"):

@@ -16,7 +16,7 @@ from autostage.runtime.output.folder import store_report
 
 
 @dataclass
-class Request:
+class ProfileRequest:
     node: Node
     """This machine."""
     stored: Profile | None = None

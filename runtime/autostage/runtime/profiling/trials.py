@@ -17,7 +17,7 @@ _LINEAR_SECONDS = 0.05
 
 
 @dataclass
-class Subject:
+class TimingTarget:
     key: int
     run: Callable[[int], tuple[float, float]]
     """Forward and backward seconds for a number of samples."""
@@ -27,7 +27,7 @@ class Subject:
 
 @dataclass
 class _Point:
-    subject: Subject
+    target: TimingTarget
     size: int
     expected_seconds: float
     trials: list[tuple[float, float]] = field(default_factory=list)
@@ -35,18 +35,18 @@ class _Point:
 
     def attempt(self) -> bool:
         try:
-            self.trials.append(self.subject.run(self.size))
+            self.trials.append(self.target.run(self.size))
         except Exception:  # Made-up values need not suit every op; the roofline stands in for it.
             return False
         return True
 
 
-def run_trials(subjects: Sequence[Subject], budget_seconds: float) -> dict[int, Timing]:
-    """Each round visits every subject once. So a slow moment of the machine spoils one trial of many
-    subjects, not all of one, and an op finds its code out of the cache, as it does in a model.
+def run_trials(targets: Sequence[TimingTarget], budget_seconds: float) -> dict[int, Timing]:
+    """Each round visits every target once. So a slow moment of the machine spoils one trial of many
+    targets, not all of one, and an op finds its code out of the cache, as it does in a model.
     """
     deadline = time.perf_counter() + budget_seconds
-    points = _first_round(subjects, budget_seconds)
+    points = _first_round(targets, budget_seconds)
     for _ in range(_MOST_ROUNDS - 1):
         for point in points:
             if time.perf_counter() + point.expected_seconds < deadline:
@@ -54,18 +54,18 @@ def run_trials(subjects: Sequence[Subject], budget_seconds: float) -> dict[int, 
     measured: dict[int, list[_Point]] = defaultdict(list)
     for point in points:
         if len(point.trials) > 1:
-            measured[point.subject.key].append(point)
+            measured[point.target.key].append(point)
     return {key: _timing(own) for key, own in measured.items()}
 
 
-def _first_round(subjects: Sequence[Subject], budget_seconds: float) -> list[_Point]:
-    """Warms up what the budget can pay for. Every subject gets its smallest size before any gets its next."""
+def _first_round(targets: Sequence[TimingTarget], budget_seconds: float) -> list[_Point]:
+    """Warms up what the budget can pay for. Every target gets its smallest size before any gets its next."""
     points, spare = [], budget_seconds / _FEWEST_ROUNDS
     deadline = time.perf_counter() + budget_seconds - spare
-    pending = [(subject, list(subject.guesses), 1.0) for subject in subjects if subject.guesses]
+    pending = [(target, list(target.guesses), 1.0) for target in targets if target.guesses]
     while pending:
-        subject, (size, *larger), slowness = pending.pop(0)
-        point = _Point(subject, size, subject.guesses[size] * slowness)
+        target, (size, *larger), slowness = pending.pop(0)
+        point = _Point(target, size, target.guesses[size] * slowness)
         if point.expected_seconds > min(spare, deadline - time.perf_counter()) or not point.attempt():
             continue
         # Only a second run tells a slow op from a slow start.
@@ -73,11 +73,11 @@ def _first_round(subjects: Sequence[Subject], budget_seconds: float) -> list[_Po
             point.attempt()
         seconds = sum(point.trials[-1])
         if seconds > _FAR_OFF * point.expected_seconds:
-            point.expected_seconds, slowness = seconds, seconds / subject.guesses[size]
+            point.expected_seconds, slowness = seconds, seconds / target.guesses[size]
         points.append(point)
         spare -= point.expected_seconds
         if larger and point.expected_seconds < _LINEAR_SECONDS:
-            pending.append((subject, larger, slowness))
+            pending.append((target, larger, slowness))
     return points
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from autostage.runtime.optim.factory import build_optimizer, prefer_fused
 from autostage.runtime.optim.known_optimizers import without_hooks
-from autostage.runtime.optim.trial import stand_ins
+from autostage.runtime.optim.trial import small_copies
 from autostage.runtime.timing.stopwatch import spare_bytes, timed
 from autostage.runtime.training import Training
 
@@ -45,7 +45,7 @@ def _rate(
     # A few biases say nothing about the large matrices that were left out.
     if limit - room < min(limit / 4, sum(p.nbytes for p in named.values() if p.requires_grad)) or not sample:
         return None
-    optimizer = build_optimizer(training, stand_ins(named), sample).optimizer
+    optimizer = build_optimizer(training, small_copies(named), sample).optimizer
     prefer_fused(optimizer)
     with without_hooks(optimizer):
         optimizer.step()

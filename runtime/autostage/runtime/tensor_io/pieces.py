@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch.distributed.tensor import DTensor, Shard
 
-from autostage.runtime.capture.analysis.tensor_blocks import Split
+from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim
 from autostage.runtime.distributed.local_state import LocalState
 
 
@@ -58,7 +58,7 @@ def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
-def tensor_parallel_slice(whole: torch.Tensor, split: Split, index: int, degree: int) -> torch.Tensor:
+def tensor_parallel_slice(whole: torch.Tensor, split: ShardedDim, index: int, degree: int) -> torch.Tensor:
     dimension = split.dimension
     runs = whole.unflatten(dimension, (split.groups, degree, -1)).select(dimension + 1, index)
     return runs.clone(memory_format=torch.contiguous_format).flatten(dimension, dimension + 1)

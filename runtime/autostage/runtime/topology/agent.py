@@ -24,9 +24,9 @@ RESTART_AFTER_SECONDS = 600.0
 """Time for a driver upgrade to finish. A container that starts in the middle of one may get no NVML."""
 
 
-class Agent:
-    def __init__(self, node: str, read: Callable[[], NodeGpus], patience_seconds: float) -> None:
-        self._node, self._read, self._patience_seconds = node, read, patience_seconds
+class TopologyAgent:
+    def __init__(self, node: str, read: Callable[[], NodeGpus], restart_after_seconds: float) -> None:
+        self._node, self._read, self._restart_after_seconds = node, read, restart_after_seconds
         self._path = f"/api/v1/nodes/{quote(node, safe='')}"
         self._said: dict[str, str] = {}
 
@@ -35,7 +35,7 @@ class Agent:
         pause_seconds, deadline = 0.5, math.inf
         while True:
             if record := self._record():
-                deadline = time.monotonic() + self._patience_seconds
+                deadline = time.monotonic() + self._restart_after_seconds
             elif time.monotonic() > deadline:
                 # The container keeps the library and the devices that it started with.
                 print("Ending, since after a driver upgrade only a new container finds the GPUs.", flush=True)
@@ -77,7 +77,7 @@ class Agent:
             print(message, flush=True)
 
 
-def _serve(agent: Agent, interval_seconds: float) -> None:
+def _serve(agent: TopologyAgent, interval_seconds: float) -> None:
     try:
         agent.run(interval_seconds)
     except api_server.NoCredentials as error:
@@ -98,9 +98,9 @@ def main() -> int:
     if not 0 < arguments.interval < math.inf:
         parser.error("--interval must be a number of seconds above 0")
     if arguments.from_file:
-        agent = Agent(node, partial(read_matrix, arguments.from_file), math.inf)
+        agent = TopologyAgent(node, partial(read_matrix, arguments.from_file), math.inf)
     else:
-        agent = Agent(node, read_gpus, RESTART_AFTER_SECONDS)
+        agent = TopologyAgent(node, read_gpus, RESTART_AFTER_SECONDS)
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os._exit(0))
     # A call into a hung driver never returns, and Python handles signals only between calls.

@@ -10,21 +10,21 @@ from torch import nn
 from autostage.api.documents.graph import Graph, Op, Parameter, Scaled, ShardingUnit, TensorBlock
 from autostage.api.resources.job import Precision
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.analysis.ordering import has_unseen_effects, hidden_dependencies
+from autostage.runtime.capture.analysis.ordering import has_side_effects, hidden_dependencies
 from autostage.runtime.capture.analysis.sharding_units import sharding_units
-from autostage.runtime.capture.analysis.tensor_blocks import Block, find_blocks
+from autostage.runtime.capture.analysis.tensor_blocks import TensorParallelBlock, find_tensor_blocks
 from autostage.runtime.capture.costs.op_classes import timing_classes
 from autostage.runtime.capture.costs.op_costs import CostCounter
 from autostage.runtime.capture.costs.op_memory import MemoryCounter
 from autostage.runtime.capture.program import Program, arguments, kind, module_path, tensors
 from autostage.runtime.compile.toolchain import missing_tool
-from autostage.runtime.data.layout import Layout
-from autostage.runtime.division.proof.axes import Axes
-from autostage.runtime.division.proof.propagation import Flow
+from autostage.runtime.data.layout import BatchLayout
+from autostage.runtime.division.proof.axes import SampleAxes
+from autostage.runtime.division.proof.propagation import SampleFlow
 from autostage.runtime.division.proof.traffic import exchanges_of
 from autostage.runtime.model.deferred_init import state_tensors
 
-WHOLE_FINGERPRINT = "whole"
+NO_GRAPH_FINGERPRINT = "whole"
 
 _MEASURED_AT = (8, 16)
 
@@ -32,14 +32,14 @@ _MEASURED_AT = (8, 16)
 def describe(
     program: Program,
     model: nn.Module,
-    layout: Layout,
+    layout: BatchLayout,
     fixed_batch_size: int | None,
     on_cpu: bool,
-    flow: Flow,
+    flow: SampleFlow,
     batch_size: int,
 ) -> Graph:
     """The ops that `flow` runs on the whole batch are costed for `batch_size`, whatever the micro-batch."""
-    dataflow, blocks = Dataflow(program), find_blocks(program)
+    dataflow, blocks = Dataflow(program), find_tensor_blocks(program)
     longest, scanned_all = layout.scan_lengths()
     *points, whole_batch = (
         program.sizes.values_at(size, zip(layout.lengths, longest, strict=True))
@@ -63,7 +63,7 @@ def describe(
     block_of = {op: index for index, block in enumerate(blocks) for op in block.ops}
     cuts, after, timings = set(dataflow.legal_cuts), hidden_dependencies(dataflow), timing_classes(program)
     for op in flow.whole.intersection(program.ops):  # The stages at a cut expect a micro-batch's shapes.
-        if any(map(Axes(program.sizes).growing, tensors(op))):
+        if any(map(SampleAxes(program.sizes).growing, tensors(op))):
             cuts -= set(range(program.index[op] + 1, program.last_use.get(op, 0) + 1))
     ops = [
         Op(
@@ -108,13 +108,13 @@ def describe(
             missing_tool(on_cpu)
             or fixed_batch_size
             or layout.lengths
-            or any(map(has_unseen_effects, program.ops))
+            or any(map(has_side_effects, program.ops))
         ),
         notes=notes,
     )
 
 
-def describe_whole(model: nn.Module, layout: Layout, reason: str, precision: Precision) -> Graph:
+def describe_without_graph(model: nn.Module, layout: BatchLayout, reason: str, precision: Precision) -> Graph:
     """One op with rough costs: each weight is taken to be used once for each token of a sample."""
     parameters = _parameters(model, set())
     for parameter, weight in zip(parameters, state_tensors(model).values(), strict=True):
@@ -138,7 +138,7 @@ def describe_whole(model: nn.Module, layout: Layout, reason: str, precision: Pre
     )
     return Graph(
         exchanges=True,
-        fingerprint=WHOLE_FINGERPRINT,
+        fingerprint=NO_GRAPH_FINGERPRINT,
         ops=[op],
         parameters=parameters,
         sharding_units=_sharding_units(model, None, parameters),
@@ -182,7 +182,7 @@ def _sharding_units(
     ]
 
 
-def _tensor_block(dataflow: Dataflow, block: Block, ops: list[Op]) -> TensorBlock:
+def _tensor_block(dataflow: Dataflow, block: TensorParallelBlock, ops: list[Op]) -> TensorBlock:
     """The rows' outputs are added up, and the gradients of what every shard reads whole."""
     index = dataflow.program.index
     read = {source for op in block.values for source in op.all_input_nodes if source not in block.values}

@@ -8,7 +8,7 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.export.exporter import checked_loss, gpu_calls, host_autocast
 from autostage.runtime.cuda.host_only import HostOnlyMode
-from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import blame_user
 
@@ -21,7 +21,7 @@ def is_small(model: nn.Module) -> bool:
     return sum(parameter.nbytes for parameter in model.parameters()) <= _LARGEST_BYTES
 
 
-def check_forward(training: Training, spec: JobSpec, model: nn.Module, layout: Layout) -> None:
+def check_forward(training: Training, spec: JobSpec, model: nn.Module, layout: BatchLayout) -> None:
     """Tells a bug in the user's forward pass, which should stop the job here, from a limit of the tracer."""
     batch = layout.example(spec.training.micro_batch_size or 2)
     try:

@@ -9,29 +9,29 @@ from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
-from autostage.runtime.capture.export.exporter import ForwardFailed, Tracer
+from autostage.runtime.capture.export.exporter import ForwardFailed, LossExporter
 from autostage.runtime.capture.export.lowering import count_in_the_pass
 from autostage.runtime.capture.program import Program
-from autostage.runtime.data.layout import Layout, probe
+from autostage.runtime.data.layout import BatchLayout, infer_layout
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
+from autostage.runtime.division.decision import decide_division, evaluation_batch_size
 from autostage.runtime.division.experiment.comparison import Experiment
-from autostage.runtime.division.judge import evaluation_batch_size, judge
-from autostage.runtime.division.proof.propagation import Flow, counts_that_do_not_add_up
-from autostage.runtime.model.deferred_init import build_skeleton
+from autostage.runtime.division.proof.propagation import SampleFlow, counts_that_do_not_add_up
+from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.optim.divisibility import inspect_optimizer
-from autostage.runtime.tracer.describe import describe, describe_whole
+from autostage.runtime.tracer.describe import describe, describe_without_graph
 from autostage.runtime.tracer.eager_check import check_forward, is_small
 from autostage.runtime.tracer.limits import add_group_limits, add_limits
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import WeightFiles
 
 
-def training_layout(training: Training, spec: JobSpec) -> Layout:
-    return probe(training_samples(training, spec.training))
+def training_layout(training: Training, spec: JobSpec) -> BatchLayout:
+    return infer_layout(training_samples(training, spec.training))
 
 
-def evaluation_layout(training: Training, spec: JobSpec) -> Layout:
-    return probe(evaluation_samples(training, spec.training))
+def evaluation_layout(training: Training, spec: JobSpec) -> BatchLayout:
+    return infer_layout(evaluation_samples(training, spec.training))
 
 
 @contextmanager
@@ -53,14 +53,14 @@ def trace(training: Training, spec: JobSpec) -> Graph:
 def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | None]:
     """With the program that the graph describes, unless the model trains whole."""
     layout = training_layout(training, spec)
-    model = build_skeleton(training.model, spec.training.seed).model
+    model = build_deferred(training.model, spec.training.seed).model
     optimizer = inspect_optimizer(training, spec, model)
     notes = WeightFiles(training.weights, model).notes() if training.weights is not None else []
     if spec.training.eval_every_steps and training.eval_dataset is None:
         raise UserError("training.evalEverySteps is set, but the entrypoint gives no Training.eval_dataset")
     program = None
     experiment = Experiment(
-        training, spec, layout, lambda: build_skeleton(training.model, spec.training.seed).model
+        training, spec, layout, lambda: build_deferred(training.model, spec.training.seed).model
     )
     try:
         graph, program = _captured(training, spec, model, experiment)
@@ -76,26 +76,26 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
     return graph, program
 
 
-def capture(tracer: Tracer, spec: JobSpec) -> tuple[Program, int | None]:
+def capture(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]:
     """The program, and the one micro-batch size that it holds for if the model bakes that in."""
     fixed_size = None
     try:
-        program = tracer.trace()
+        program = exporter.trace()
         symbol = program.sizes.batch_symbol
         general = symbol is not None and program.sizes.branch_on(symbol) is None
     except ForwardFailed:  # as with `x.view(32, -1)`
         general = False
     if not general:
         fixed_size = _likely_micro_batch_size(spec)
-        program = tracer.trace(fixed_size)
-    for index, dimension in (group[0] for group in tracer.layout.lengths):
+        program = exporter.trace(fixed_size)
+    for index, dimension in (group[0] for group in exporter.layout.lengths):
         size = program.inputs[index].meta["val"].shape[dimension]
         if not isinstance(size, torch.SymInt) or size.node.expr.is_number:
-            path = tracer.layout.example(2).paths[index]
+            path = exporter.layout.example(2).paths[index]
             raise Uncapturable(
                 f"{path} varies in length, but the model traces for one length only; {HOW_TO_PAD}"
             )
-    if coupled := counts_that_do_not_add_up(program, tracer.layout.batch_dimensions):
+    if coupled := counts_that_do_not_add_up(program, exporter.layout.batch_dimensions):
         count_in_the_pass(program, coupled)
     return program, fixed_size
 
@@ -108,7 +108,7 @@ def capture_evaluation(
         raise Uncapturable("it fixes its batch size, and evaluation must also take a short last batch")
     layout = evaluation_layout(training, spec)
     with evaluating(model):
-        program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
+        program, fixed_size = capture(LossExporter.of_job(training, model, layout, spec), spec)
     if fixed_size:
         raise Uncapturable("it fixes its batch size in evaluation")
     return program
@@ -127,13 +127,13 @@ def _captured(
     training: Training, spec: JobSpec, model: torch.nn.Module, experiment: Experiment
 ) -> tuple[Graph, Program]:
     layout, settings, evaluation = experiment.layout, spec.training, None
-    program, fixed_size = capture(Tracer.of_job(training, model, layout, spec), spec)
+    program, fixed_size = capture(LossExporter.of_job(training, model, layout, spec), spec)
     if training.eval_dataset is not None:
         evaluation = capture_evaluation(training, spec, model, fixed_size)
     if fixed_size and len(program.counts) >= fixed_size:
         raise Uncapturable("it fixes its batch size, and may take a mean over each sample's labels")
-    verdict = judge(experiment, model, program)
-    flow = Flow() if settings.micro_batch_size else verdict.flow or Flow()
+    verdict = decide_division(experiment, model, program)
+    flow = SampleFlow() if settings.micro_batch_size else verdict.flow or SampleFlow()
     on_cpu = spec.devices.type == "cpu"
     graph = describe(program, model, layout, fixed_size, on_cpu, flow, settings.global_batch_size)
     verdict.write_into(graph)
@@ -150,10 +150,10 @@ def _captured(
 
 def _uncaptured(training: Training, spec: JobSpec, experiment: Experiment, reason: Uncapturable) -> Graph:
     model, layout = experiment.build(), experiment.layout  # anew, as tracing left marks on it
-    graph = describe_whole(model, layout, str(reason), spec.training.precision)
+    graph = describe_without_graph(model, layout, str(reason), spec.training.precision)
     if isinstance(reason, ForwardFailed) and is_small(model):
         check_forward(training, spec, model, layout)
-    judge(experiment, model, None).write_into(graph)
+    decide_division(experiment, model, None).write_into(graph)
     if training.eval_dataset is not None:
         layout = evaluation_layout(training, spec)
         graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, None)

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.data.layout import Layout, probe
-from autostage.runtime.data.samples import Samples, evaluation_samples
+from autostage.runtime.data.layout import BatchLayout, infer_layout
+from autostage.runtime.data.samples import SampleStream, evaluation_samples
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.loader.loader import evaluation_batches, shared_evaluation_batches
 from autostage.runtime.loader.one_reader import OneReader
 from autostage.runtime.parallel.engine import Engine
 from autostage.runtime.training import Training
-from autostage.runtime.user_code.seeding import derive, seed_device
+from autostage.runtime.user_code.seeding import seed_device, stable_hash
 
 
 def evaluate(
@@ -28,7 +28,7 @@ def evaluate(
 ) -> float:
     """Returns the mean loss, on every rank."""
     plan, batches = parallel.plan, None
-    seed_device(derive(settings.seed, "evaluation", parallel.stage, parallel.replica), parallel.device)
+    seed_device(stable_hash(settings.seed, "evaluation", parallel.stage, parallel.replica), parallel.device)
     engine.local.copy_buffers_from_first_replica()
     if parallel.stage == 0:
         samples = evaluation_samples(training, settings)
@@ -50,6 +50,6 @@ def evaluate(
 
 
 @lru_cache(maxsize=1)
-def _sliceable_layout(samples: Samples) -> Layout | None:
-    layout = probe(samples) if samples.collate_fn is not None else None
+def _sliceable_layout(samples: SampleStream) -> BatchLayout | None:
+    layout = infer_layout(samples) if samples.collate_fn is not None else None
     return layout if layout and layout.sliceable else None

@@ -21,12 +21,12 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.samples import all_samples, evaluation_samples
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.host.allocator import keep_freed_memory
-from autostage.runtime.identity.job import Job
+from autostage.runtime.identity.job import IdentifiedJob
 from autostage.runtime.loader.loader import shared_training_batches, training_batches
 from autostage.runtime.loader.one_reader import OneReader
 from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
-from autostage.runtime.optim.update import Update
+from autostage.runtime.optim.update import WeightUpdate
 from autostage.runtime.output.checkpoints import CheckpointManifest
 from autostage.runtime.parallel.data_parallel.engine import DataParallelEngine
 from autostage.runtime.parallel.engine import Engine, EngineSetup
@@ -37,7 +37,7 @@ from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.tracer.trace import training_layout
 from autostage.runtime.trainer.evaluation import evaluate
 from autostage.runtime.training import Training
-from autostage.runtime.user_code.seeding import derive, seed_device
+from autostage.runtime.user_code.seeding import seed_device, stable_hash
 from autostage.runtime.weights.initial_state import InitialState
 
 _SAVE_SECONDS = 600
@@ -79,7 +79,7 @@ class Trainer:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
         self._storage, self._folder, saved = None, None, None
         if assignment.output_dir is not None:
-            job = None if parallel.rank else Job(assignment, training)
+            job = None if parallel.rank else IdentifiedJob(assignment, training)
             self._storage = RunStorage(
                 assignment, job, parallel, callbacks.tick, callbacks.say, callbacks.saved
             )
@@ -88,7 +88,7 @@ class Trainer:
         initial = InitialState(training, self._settings.seed, parallel, callbacks.tick, saved)
         self._engine: Engine = (DataParallelEngine if plan.runs_module else PipelineEngine)(setup, initial)
         model, self._local = self._engine.model, self._engine.local
-        self._update = Update(training, self._settings, model, self._local)
+        self._update = WeightUpdate(training, self._settings, model, self._local)
         optimizer, data = self._update.optimizer, all_samples(training, self._settings)
         values = PythonValues(model, plan, self._update, training.loss, data)
         self._compression = grad_sync.power_sgd
@@ -224,7 +224,7 @@ class Trainer:
         parallel, step = self._parallel, self._at.step
         # Tensor shards must draw the same dropout masks for the values that they all hold.
         seed_device(
-            derive(self._settings.seed, "step", step, parallel.stage, parallel.replica), parallel.device
+            stable_hash(self._settings.seed, "step", step, parallel.stage, parallel.replica), parallel.device
         )
         self._compression.step = step
         loss = self._engine.accumulate(microbatches)

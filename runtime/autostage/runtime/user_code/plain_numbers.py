@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autostage.runtime.user_code.references import codes_in, global_names, is_own, reachable
+from autostage.runtime.user_code.references import codes_in, global_names, is_job_module, reachable
 
 
-class Number(NamedTuple):
+class HeldNumber(NamedTuple):
     holder: Any
     """A dict, a list or a cell."""
     key: Any
@@ -34,15 +34,15 @@ class Number(NamedTuple):
             self.holder[self.key] = value
 
 
-def numbers_in(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Number]:
+def numbers_in(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[HeldNumber]:
     """With tensors of no dimensions, as which optimizers keep their steps."""
     for value, _ in reachable(roots, stop):
         for holder, key in _places(value):
-            held = Number(holder, key, 0).now()
+            held = HeldNumber(holder, key, 0).now()
             if type(held) is torch.Tensor and not held.ndim and held.is_cpu and not held.is_complex():
                 held = held.item()
             if type(held) in (bool, int, float) and held == held:
-                yield Number(holder, key, held)
+                yield HeldNumber(holder, key, held)
 
 
 def _places(value: Any) -> list[tuple[Any, Any]]:
@@ -56,7 +56,7 @@ def _places(value: Any) -> list[tuple[Any, Any]]:
         names = (
             name for code in codes for name in (*global_names(code), *global_names(code, "STORE_GLOBAL"))
         )
-        return [(value.__globals__, name) for name in names] if is_own(value.__globals__) else []
+        return [(value.__globals__, name) for name in names] if is_job_module(value.__globals__) else []
     if issubclass(kind, type | ModuleType):
         return []
     holder = value if issubclass(kind, dict) else getattr(value, "__dict__", {})

@@ -43,7 +43,7 @@ def name_job_package(entrypoint: str) -> None:
     _job_package = entrypoint.partition(":")[0].partition(".")[0]
 
 
-def is_own(namespace: dict[str, Any]) -> bool:
+def is_job_module(namespace: dict[str, Any]) -> bool:
     """Whether these are the globals of one of the job's own modules."""
     file, package = namespace.get("__file__") or "<", str(namespace.get("__name__")).partition(".")[0]
     return is_user_file(file) and (not is_installed(file) or package == _job_package)
@@ -73,7 +73,7 @@ def reachable(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: Fals
 def _parts(value: Any, own: bool) -> tuple[Iterable[Any], bool]:
     kind = type(value)  # isinstance would wake a lazy proxy.
     if kind is FunctionType:
-        own = is_own(value.__globals__)
+        own = is_job_module(value.__globals__)
         held = [*(value.__closure__ or ()), *(value.__defaults__ or ()), value.__kwdefaults__]
         return [*held, *vars(value).values(), *(_globals_of(value) if own else ())], own
     if kind is CellType:
@@ -87,14 +87,14 @@ def _parts(value: Any, own: bool) -> tuple[Iterable[Any], bool]:
         return [value.fget if kind is property else value.__func__], own
     if issubclass(kind, type):
         theirs = is_user_file(namespace_of(value).get("__file__") or "<")
-        return [*vars(value).values(), *value.__bases__] if theirs else (), is_own(namespace_of(value))
+        return [*vars(value).values(), *value.__bases__] if theirs else (), is_job_module(namespace_of(value))
     if issubclass(kind, CONTAINERS):
         items = islice(dict.values(value) if issubclass(kind, dict) else value, _ITEMS)
         return [*items, *_attributes(value)], own
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     if issubclass(kind, ModuleType) or (is_standard and kind is not SimpleNamespace):
         return (), own
-    return [*_attributes(value), kind], own if is_standard else is_own(namespace_of(kind))
+    return [*_attributes(value), kind], own if is_standard else is_job_module(namespace_of(kind))
 
 
 def _attributes(value: Any) -> Iterator[Any]:
@@ -117,7 +117,9 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
             yield (value := function.__globals__.get(name))
             if isinstance(value, ModuleType) and is_user_file(vars(value).get("__file__") or "<"):
                 named = map(vars(value).get, code.co_names)
-                yield from (each for each in named if is_own(vars(value)) or type(each) is FunctionType)
+                yield from (
+                    each for each in named if is_job_module(vars(value)) or type(each) is FunctionType
+                )
 
 
 def user_codes(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[CodeType]:
@@ -129,10 +131,10 @@ def user_codes(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: Fal
             yield from codes_in(code)
 
 
-def own_codes(roots: Iterable[Any]) -> Iterator[CodeType]:
+def job_codes(roots: Iterable[Any]) -> Iterator[CodeType]:
     """Without the libraries."""
     for value, _ in reachable(roots):
-        if type(value) is FunctionType and is_own(value.__globals__):
+        if type(value) is FunctionType and is_job_module(value.__globals__):
             yield from codes_in(value.__code__)
 
 

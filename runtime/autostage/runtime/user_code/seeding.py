@@ -15,7 +15,7 @@ import numpy as np
 import torch
 
 from autostage.runtime.user_code.patching import replaced
-from autostage.runtime.user_code.references import is_own
+from autostage.runtime.user_code.references import is_job_module
 
 _UNSEEDED = "_autostage_unseeded"
 _seed_python, _seed_instance = random.seed, random.Random.seed
@@ -23,7 +23,7 @@ _entropy = [0, 0]
 """The last seed, and how many generators have been seeded from it."""
 
 
-def derive(*parts: object) -> int:
+def stable_hash(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
@@ -65,7 +65,7 @@ def _seed_or_mark(self: random.Random, a: Any = None, version: int = 2) -> None:
     caller = sys._getframe(1)
     if caller.f_globals is vars(random) and caller.f_back:
         caller = caller.f_back
-    if a is None and is_own(caller.f_globals):
+    if a is None and is_job_module(caller.f_globals):
         a = _fresh(128)
     _seed_instance(self, a, version)
     setattr(self, _UNSEEDED, a is None)
@@ -75,7 +75,7 @@ def seed_if_unseeded(generators: Iterable[Any]) -> None:
     """For those that `seeded_entropy` has marked, once they are known to make samples."""
     for index, generator in enumerate(generators):
         if getattr(generator, _UNSEEDED, False):
-            generator.seed(derive("unseeded", index))
+            generator.seed(stable_hash("unseeded", index))
             setattr(generator, _UNSEEDED, False)
 
 

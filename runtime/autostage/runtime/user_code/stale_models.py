@@ -5,8 +5,8 @@ calls the factory several times, to trace it and to draw weights, so that refere
 """
 
 import weakref
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from types import CellType
 from typing import Any
 
@@ -44,8 +44,7 @@ def relink(roots: Iterable[Any], model: nn.Module) -> None:
 
     for value, own in list(reachable(roots, stop=lambda value: id(value) in names)):
         if issubclass(type(value), nn.Module) and id(value) in names:
-            if (live := modules.get(names[id(value)])) is not None:
-                value.__dict__ = vars(live)
+            _share_attributes(value, modules.get(names[id(value)]))
         elif own and type(value) is list:
             value[:] = map(current, value)
         elif own and type(value) is dict:
@@ -53,3 +52,27 @@ def relink(roots: Iterable[Any], model: nn.Module) -> None:
         elif own and type(value) is CellType:
             with suppress(ValueError):
                 value.cell_contents = current(value.cell_contents)
+
+
+@contextmanager
+def relinking_copies(model: nn.Module, factory: Callable[[], nn.Module]) -> Iterator[Callable[[], nn.Module]]:
+    """Yields the factory, for building temporary copies of `model`. On exit the last copy is relinked to it.
+
+    A factory may remember the model that it built last, as for an optimizer's hook that averages its weights.
+    Unlike `relink`, this needs no path to that reference.
+    """
+    built: list[nn.Module] = []
+
+    def remembered() -> nn.Module:
+        built[:] = [factory()]
+        return built[0]
+
+    yield remembered
+    modules = dict(model.named_modules())
+    for path, module in list(built.pop().named_modules()) if built else ():
+        _share_attributes(module, modules.get(path))
+
+
+def _share_attributes(stale: nn.Module, live: nn.Module | None) -> None:
+    if live is not None:
+        stale.__dict__ = vars(live)

@@ -126,20 +126,20 @@ def _difference(
         worst = max(shares, key=shares.__getitem__)
         return shares[worst] if one_by_one else math.hypot(*shares.values()), worst
 
-    error, worst = relative({name: _norm(_apart(actual(name), expected[name])) for name in expected})
+    error, worst = relative({name: _norm(_subtract(actual(name), expected[name])) for name in expected})
     if error <= TOLERANCE:
         return Difference(error, error, worst)
     one, other = rounding()
     beyond = {
-        name: _norm(_apart(actual(name), expected[name]), outliers)
-        - _ROUNDING_MARGIN * _norm(_apart(other[name], one[name]), outliers)
+        name: _norm(_subtract(actual(name), expected[name]), outliers)
+        - _ROUNDING_MARGIN * _norm(_subtract(other[name], one[name]), outliers)
         for name in expected
     }
     unexplained, worst_beyond = relative({name: 0.0 if left < 0 else left for name, left in beyond.items()})
     return Difference(error, unexplained, worst_beyond if unexplained > TOLERANCE else worst)
 
 
-def _apart(values: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+def _subtract(values: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
     """Equal infinities, as in a mask, do not differ."""
     return (wide(values) - wide(expected)).masked_fill(wide(values) == wide(expected), 0)
 

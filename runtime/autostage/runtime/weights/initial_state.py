@@ -7,25 +7,25 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autostage.runtime.capture.analysis.tensor_blocks import Split
+from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.model.deferred_init import (
-    SMALLEST_HOLLOW_BYTES,
-    Skeleton,
-    build_skeleton,
-    build_whole,
-    hollow_out,
-    is_hollow,
-    standing_for,
+    SMALLEST_DEFERRED_BYTES,
+    DeferredModel,
+    build_deferred,
+    build_materialized,
+    defer,
+    is_deferred,
     state_tensors,
 )
 from autostage.runtime.tensor_io.pieces import TensorPiece, tensor_parallel_slice
 from autostage.runtime.tensor_io.progress import SharedProgress
 from autostage.runtime.tensor_io.replicated import ReplicatedPieces
 from autostage.runtime.training import Training
+from autostage.runtime.user_code.stale_models import relinking_copies
 from autostage.runtime.weights.loading import WeightFiles, model_identity
-from autostage.runtime.weights.random_init import build_exact_skeleton, draw
+from autostage.runtime.weights.random_init import build_exact_deferred, draw
 
 
 class SavedWeights(Protocol):
@@ -56,8 +56,8 @@ class InitialState:
         self._progress = SharedProgress(parallel, tick)
         self._runs_the_module = parallel.plan.runs_module
         with self._progress.shared():
-            self._skeleton = self._build()
-            self.model, self.identity = self._skeleton.model, model_identity(self._skeleton.model)
+            self._deferred = self._build()
+            self.model, self.identity = self._deferred.model, model_identity(self._deferred.model)
             if checkpoint is not None:
                 checkpoint.check_model(self.identity)
                 checkpoint.load_extra_state(self.model)  # before the trace, whose constants it may change
@@ -68,7 +68,7 @@ class InitialState:
             if training.weights is not None and self._unsaved:
                 self._files = WeightFiles(training.weights, self.model, self._progress.advance)
 
-    def allocate(self, tensors: Iterable[torch.Tensor], splits: Mapping[str, Split] = {}) -> None:
+    def allocate(self, tensors: Iterable[torch.Tensor], splits: Mapping[str, ShardedDim] = {}) -> None:
         """Changes the tensors in place, so that ties, hooks and the traced program still refer to them.
 
         The memory of a large weight is not written yet, so on the CPU it costs nothing before it is sharded.
@@ -79,11 +79,11 @@ class InitialState:
         for tensor in tensors:
             if isinstance(tensor, DTensor):
                 continue
-            hollow = is_hollow(tensor)
-            value = torch.empty_like(tensor, device="meta") if hollow else tensor.data
+            was_deferred = is_deferred(tensor)
+            value = torch.empty_like(tensor, device="meta") if was_deferred else tensor.data
             if split := split_of.get(id(tensor)):
                 value = tensor_parallel_slice(value, split, parallel.tensor, parallel.plan.tensor)
-            if hollow:
+            if was_deferred:
                 tensor.data = torch.empty_like(value, device=parallel.device, memory_format=layout)
             else:
                 is_expanded = value.layout == torch.strided and 0 in value.stride()  # It could not be filled.
@@ -92,24 +92,24 @@ class InitialState:
     def fill(self, local: LocalState) -> None:
         """Every rank calls this, once its tensors are sharded."""
         # What FSDP has replaced, and what other stages hold, would else keep its memory.
-        hollow_out(
+        defer(
             parameter
             for name, parameter in self.model.named_parameters()
             if parameter is not local.tensors.get(name)
-            and parameter.numel() * parameter.itemsize >= SMALLEST_HOLLOW_BYTES
+            and parameter.numel() * parameter.itemsize >= SMALLEST_DEFERRED_BYTES
         )
         files, drawn, stored = self._files, ReplicatedPieces(local), ReplicatedPieces(local)
         for name in filter(local.tensors.__contains__, self._unsaved):
             if files and name in files:
                 stored.add(name, name, local.tensors[name])
-            elif name in self._skeleton.unfinished:
+            elif name in self._deferred.unfinished:
                 drawn.add(name, name, local.tensors[name])
 
         def draw_own_part(pieces: list[TensorPiece]) -> None:
             if pieces:
                 advance = self._progress.advance
-                with standing_for(self.model, self._training.model) as factory:
-                    draw(factory, self._seed, self._skeleton, drawn.pieces(), pieces, advance)
+                with relinking_copies(self.model, self._training.model) as factory:
+                    draw(factory, self._seed, self._deferred, drawn.pieces(), pieces, advance)
 
         drawn.load(draw_own_part, self._progress)
         if files:
@@ -121,29 +121,29 @@ class InitialState:
                 self._parallel.device
             )  # A recurrent layer packs its weights for cuDNN.
 
-    def _build(self) -> Skeleton:
+    def _build(self) -> DeferredModel:
         factory, seed, advance = self._training.model, self._seed, self._progress.advance
-        skeleton = build_skeleton(factory, seed, advance)
-        if skeleton.can_draw_again and skeleton.exact_elsewhere:
-            return skeleton
+        deferred = build_deferred(factory, seed, advance)
+        if deferred.can_draw_again and deferred.exact_elsewhere:
+            return deferred
         if self._runs_the_module:
-            return self._build_exact(factory, skeleton)
-        with standing_for(skeleton.model, factory) as remembered:
-            return self._with_tensors_of(self._build_exact(remembered, skeleton), skeleton)
+            return self._build_exact(factory, deferred)
+        with relinking_copies(deferred.model, factory) as remembered:
+            return self._with_tensors_of(self._build_exact(remembered, deferred), deferred)
 
-    def _build_exact(self, factory: Callable[[], nn.Module], skeleton: Skeleton) -> Skeleton:
-        if skeleton.can_draw_again:
-            return build_exact_skeleton(factory, self._seed, self._progress.advance)
-        return Skeleton.of(build_whole(factory, self._seed, self._progress.advance), [])
+    def _build_exact(self, factory: Callable[[], nn.Module], deferred: DeferredModel) -> DeferredModel:
+        if deferred.can_draw_again:
+            return build_exact_deferred(factory, self._seed, self._progress.advance)
+        return DeferredModel.of(build_materialized(factory, self._seed, self._progress.advance), [])
 
     @staticmethod
-    def _with_tensors_of(exact: Skeleton, skeleton: Skeleton) -> Skeleton:
-        # The plan's trace is of a skeleton, so only tensors may differ from it.
-        for module, source in zip(skeleton.model.modules(), exact.model.modules(), strict=True):
+    def _with_tensors_of(exact: DeferredModel, deferred: DeferredModel) -> DeferredModel:
+        # The plan's trace is of a deferred model, so only tensors may differ from it.
+        for module, source in zip(deferred.model.modules(), exact.model.modules(), strict=True):
             vars(module).update(
                 {k: v for k, v in vars(source).items() if type(v) is torch.Tensor and v.is_leaf}
             )
         values = state_tensors(exact.model)
-        for name, tensor in state_tensors(skeleton.model).items():
+        for name, tensor in state_tensors(deferred.model).items():
             tensor.data = values[name].data
-        return Skeleton(skeleton.model, exact.made, exact.unfinished)
+        return DeferredModel(deferred.model, exact.made, exact.unfinished)

@@ -198,7 +198,7 @@ def _stored(path: Path) -> dict[str, StoredTensor]:
 
 
 def _whole(stored: StoredTensor) -> torch.Tensor:
-    """Read before it is a tensor, so that a factory's hollow build takes it for the constant that it is."""
+    """Read before it is a tensor, so that a factory's deferred build takes it for the constant that it is."""
     with stored.path.open("rb") as file:
         file.seek(stored.position)
         file.readinto(raw := bytearray(math.prod(stored.shape) * stored.dtype.itemsize))

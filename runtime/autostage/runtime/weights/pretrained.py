@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from autostage.runtime.model.deferred_init import build_skeleton, is_pretrained, reads_values
+from autostage.runtime.model.deferred_init import build_deferred, is_pretrained, reads_values
 from autostage.runtime.tensor_io.files import StoredTensor
 from autostage.runtime.tensor_io.pieces import narrowed
 from autostage.runtime.torch_private import named_arguments, tree_leaves, tree_map_only, written_arguments
@@ -120,5 +120,5 @@ def convert(stored: Mapping[str, StoredTensor], model: Any) -> dict[str, Convert
         configuration, dtype = copy.deepcopy(model.config), next(model.parameters()).dtype
         return type(model).from_pretrained(None, config=configuration, state_dict=state, dtype=dtype)
 
-    tensors = build_skeleton(load, 0).model.state_dict(keep_vars=True)
+    tensors = build_deferred(load, 0).model.state_dict(keep_vars=True)
     return {name: tensor for name, tensor in tensors.items() if isinstance(tensor, ConvertedTensor)}

@@ -15,13 +15,13 @@ from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from autostage.runtime.model.deferred_init import (
-    Pages,
-    Skeleton,
+    AnonymousPages,
+    DeferredModel,
     any_alive,
     build,
-    build_whole,
+    build_materialized,
     cached_model_error,
-    hollow_out,
+    defer,
     is_large,
     reads_values,
     state_tensors,
@@ -43,7 +43,7 @@ class _Weight:
     """Its value is in `given`, or in memory, or else is what `deferred` makes of the saved pieces."""
 
     def __init__(self, value: torch.Tensor, pieces: list[TensorPiece]) -> None:
-        self._pages = Pages(value.nbytes)
+        self._pages = AnonymousPages(value.nbytes)
         self.tensor = self._pages.like(value)
         self.pieces = [piece for piece in pieces if piece.whole_shape == value.shape]
         self.given: torch.Tensor | None = value
@@ -109,10 +109,10 @@ class _Drawing(TorchDispatchMode):
         self._turn_to([])
         return model
 
-    def skeleton(self, model: nn.Module) -> tuple[Skeleton, list[StorageWeakRef | None]]:
+    def deferred_model(self, model: nn.Module) -> tuple[DeferredModel, list[StorageWeakRef | None]]:
         """Ends the drawing. Also returns the storages that it used, which hold no values."""
-        hollow_out(filter(self.weight_of, model.parameters()))
-        result = Skeleton.of(model, self._made), list(self._weights)
+        defer(filter(self.weight_of, model.parameters()))
+        result = DeferredModel.of(model, self._made), list(self._weights)
         for records in (self._made, self._weights, self._made_from):
             records.clear()
         return result
@@ -226,19 +226,19 @@ class _Drawing(TorchDispatchMode):
 def draw(
     factory: Callable[[], nn.Module],
     seed: int,
-    skeleton: Skeleton,
+    deferred: DeferredModel,
     held: Iterable[TensorPiece],
     needed: Iterable[TensorPiece],
     advance: Callable[[], None] = lambda: None,
 ) -> None:
-    """Gives the `needed` pieces the values of `build_whole`.
+    """Gives the `needed` pieces the values of `build_materialized`.
 
     They are parts of the `held` ones, whose memory is used along the way. Keys are the model's names.
     """
     held_by_name, needed_by_name = _by_key(held), _by_key(needed)
     with suppress(_ValueNeeded):
-        drawing = _Drawing([held_by_name.get(name or "", []) for name in skeleton.made], advance)
-        tensors = _checked(drawing.run(factory, seed), skeleton)
+        drawing = _Drawing([held_by_name.get(name or "", []) for name in deferred.made], advance)
+        tensors = _checked(drawing.run(factory, seed), deferred)
         for name, pieces in needed_by_name.items():
             if not (weight := drawing.weight_of(tensors[name])):
                 _copy(tensors[name], pieces)
@@ -249,27 +249,27 @@ def draw(
             advance()
         return
     # The factory read a weight whose value was gone, and could not be drawn again.
-    tensors = _checked(build_whole(factory, seed, advance), skeleton)
+    tensors = _checked(build_materialized(factory, seed, advance), deferred)
     for name, pieces in needed_by_name.items():
         _copy(tensors[name], pieces)
         advance()
 
 
-def build_exact_skeleton(
+def build_exact_deferred(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None]
-) -> Skeleton:
-    """One in which all but the hollow parameters is as `build_whole` makes it, random attributes too."""
+) -> DeferredModel:
+    """All but its deferred parameters is as `build_materialized` makes it, random attributes too."""
     with suppress(_ValueNeeded):
         drawing = _Drawing([], advance)
-        skeleton, emptied = drawing.skeleton(drawing.run(factory, seed))
+        deferred, emptied = drawing.deferred_model(drawing.run(factory, seed))
         if not any_alive(emptied):  # Else a buffer, an attribute or a closure holds a weight's values.
-            return skeleton
-    return Skeleton.of(build_whole(factory, seed, advance), [])
+            return deferred
+    return DeferredModel.of(build_materialized(factory, seed, advance), [])
 
 
-def _checked(model: nn.Module, skeleton: Skeleton) -> dict[str, torch.Tensor]:
-    tensors, earlier = state_tensors(model), state_tensors(skeleton.model)
-    if any(name and name in tensors and tensors[name] is earlier[name] for name in skeleton.made):
+def _checked(model: nn.Module, deferred: DeferredModel) -> dict[str, torch.Tensor]:
+    tensors, earlier = state_tensors(model), state_tensors(deferred.model)
+    if any(name and name in tensors and tensors[name] is earlier[name] for name in deferred.made):
         raise cached_model_error()
     return tensors
 

@@ -6,7 +6,7 @@ import torch
 
 from autostage.api.documents.assignment import Assignment
 from autostage.runtime.data.cost import DataCost
-from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.launcher.child import LauncherPipe
@@ -23,7 +23,7 @@ def time_job_data(_launcher: LauncherPipe, assignment: Assignment) -> DataCost:
     return time_data(training_layout(load_training(assignment), assignment.spec))
 
 
-def time_data(layout: Layout) -> DataCost:
+def time_data(layout: BatchLayout) -> DataCost:
     samples = layout.samples
     samples.take(0, 1)  # The first read opens files and shuffles.
     count, size, size_bytes = 0, 2, 0

@@ -16,7 +16,7 @@ from autostage.runtime.launcher.child import LauncherPipe, explain
 from autostage.runtime.launcher.launcher import CheckpointSaved, RankTask
 from autostage.runtime.launcher.stall import StillWorking
 from autostage.runtime.profiling.measure import trace_and_measure
-from autostage.runtime.profiling.request import Request
+from autostage.runtime.profiling.request import ProfileRequest
 from autostage.runtime.tracer.trace import trace
 from autostage.runtime.trainer.loop import Trainer, TrainerCallbacks
 from autostage.runtime.worker.rendezvous import join_gang, open_store
@@ -32,7 +32,7 @@ def trace_job(_launcher: LauncherPipe, assignment: Assignment) -> Graph:
 
 
 def measure_job(
-    _launcher: LauncherPipe, assignment: Assignment, request: Request
+    _launcher: LauncherPipe, assignment: Assignment, request: ProfileRequest
 ) -> tuple[Graph, Profile | None]:
     return trace_and_measure(load_training(assignment), assignment.spec, request)
 

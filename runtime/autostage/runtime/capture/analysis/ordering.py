@@ -23,7 +23,7 @@ def hidden_dependencies(dataflow: Dataflow) -> list[list[int]]:
             earlier.add(latest.get(group))
             if index <= dataflow.last_write[group]:
                 latest[group] = index
-        if has_unseen_effects(op):
+        if has_side_effects(op):
             earlier.add(latest.get(None))
             latest[None] = index
         earlier.difference_update(program.index.get(source) for source in op.all_input_nodes)
@@ -40,7 +40,7 @@ def dependencies(dataflow: Dataflow) -> list[list[int]]:
     ]
 
 
-def fault_in(order: Sequence[int], cuts: Sequence[int], program: Program) -> str | None:
+def why_order_is_illegal(order: Sequence[int], cuts: Sequence[int], program: Program) -> str | None:
     """Why the ops cannot run in this order, with chunks that start at `cuts`."""
     ops, inputs = program.ops, len(program.inputs)
     if sorted(order) != list(range(len(ops))):
@@ -57,7 +57,7 @@ def fault_in(order: Sequence[int], cuts: Sequence[int], program: Program) -> str
     return None
 
 
-def has_unseen_effects(op: fx.Node) -> bool:
+def has_side_effects(op: fx.Node) -> bool:
     """It draws from the random stream, or runs code that might."""
     if kind(op) in USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims"):
         return True

@@ -1,21 +1,23 @@
 """Which modules FSDP gathers as one, and in which dtype, where a stage runs the user's module."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 
 import torch
 from torch import nn
 
-from autostage.runtime.capture.analysis.blocks import find_blocks, self_contained
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.sparse_gradients import sparse_weights
+from autostage.runtime.capture.program import Program, module_paths
+from autostage.runtime.model.blocks import find_blocks
 
 _SMALL_BYTES = 2**29
 
 
 @dataclass
-class Unit:
+class FsdpUnit:
     path: str
     """Empty for the root."""
     weights: list[str]
@@ -35,7 +37,7 @@ def gathers_blocks_without_graph(model: nn.Module) -> bool:
     return sum(parameter.nbytes for parameter in model.parameters()) > _SMALL_BYTES
 
 
-def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
+def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[FsdpUnit]:
     """Inner ones first, and the root last. A weight that none of them lists stays whole on every replica.
 
     A unit has one dtype. So that autocast's results stay as they are, a bf16 unit leaves out what is read in
@@ -43,7 +45,7 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
     """
     blocks = find_blocks(model)
     if dataflow is not None:
-        paths = self_contained(blocks, dataflow.program)
+        paths = _self_contained(blocks, dataflow.program)
     else:
         paths = list(blocks) if gathers_blocks_without_graph(model) else []
     sparse = sparse_weights(model, dataflow.program if dataflow else None)
@@ -61,10 +63,10 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[Unit]:
         )
         for owner in sorted(owners, reverse=True) if in_bf16 else ():
             inner = _within(owner, own)
-            units.append(Unit(owner, _of_one_dtype(inner, own), in_bf16=False, stays_gathered=not path))
+            units.append(FsdpUnit(owner, _of_one_dtype(inner, own), in_bf16=False, stays_gathered=not path))
             own = {name: weight for name, weight in own.items() if name not in inner}
         weights = [name for name in own if name in rounded or not in_bf16]
-        units.append(Unit(path, _of_one_dtype(weights, own), in_bf16, stays_gathered=not path))
+        units.append(FsdpUnit(path, _of_one_dtype(weights, own), in_bf16, stays_gathered=not path))
     return units
 
 
@@ -93,5 +95,15 @@ def _can_stand_apart(
         and all(
             len(names[weight]) == 1 for owner in owners for weight in model.get_submodule(owner).parameters()
         )
-        and (not owners or len(self_contained(owners, dataflow.program)) == len(owners))
+        and (not owners or len(_self_contained(owners, dataflow.program)) == len(owners))
     )
+
+
+def _self_contained(paths: Iterable[str], program: Program) -> list[str]:
+    """The modules whose weights are read only inside their own forward, which is when FSDP has them whole."""
+    exposed = set()
+    for op in program.ops:
+        for name in (program.state[node] for node in op.all_input_nodes if node in program.state):
+            owners = accumulate(name.split(".")[:-1], "{}.{}".format)
+            exposed.update(set(owners).difference(module_paths(op)))
+    return [path for path in paths if path not in exposed]

@@ -23,7 +23,7 @@ RESHAPES = {"view", "reshape", "flatten", "unsqueeze", "squeeze"}
 _ALONG_OTHER_DIMENSIONS = {"slice", "narrow", "cat", "softmax", "repeat_interleave", "mean", "sum"}
 
 
-class Split(NamedTuple):
+class ShardedDim(NamedTuple):
     """A dimension is cut into `groups` equal runs, and each device takes its part of every run.
 
     A fused query, key and value projection has three groups.
@@ -33,7 +33,7 @@ class Split(NamedTuple):
     groups: int = 1
 
 
-class Linear(NamedTuple):
+class LinearOp(NamedTuple):
     input: fx.Node
     weight: fx.Node
     bias: fx.Node | None
@@ -42,12 +42,12 @@ class Linear(NamedTuple):
 
 
 @dataclass
-class Block:
-    values: dict[fx.Node, Split] = field(default_factory=dict)
+class TensorParallelBlock:
+    values: dict[fx.Node, ShardedDim] = field(default_factory=dict)
     """Every divided value: the columns' outputs and what is computed from them."""
     columns: list[fx.Node] = field(default_factory=list)
     rows: list[fx.Node] = field(default_factory=list)
-    weights: dict[fx.Node, Split] = field(default_factory=dict)
+    weights: dict[fx.Node, ShardedDim] = field(default_factory=dict)
     limit: int = 0
     """The tensor degree must divide this."""
 
@@ -60,12 +60,12 @@ class _NotDivisible(Exception):
     pass
 
 
-def as_linear(program: Program, op: fx.Node) -> Linear | None:
+def as_linear(program: Program, op: fx.Node) -> LinearOp | None:
     given = arguments(op)
     if kind(op) == "linear":
-        linear = Linear(given["input"], given["weight"], given["bias"], 0)
+        linear = LinearOp(given["input"], given["weight"], given["bias"], 0)
     elif kind(op) == "addmm" and given["beta"] == given["alpha"] == 1:
-        linear = Linear(given["mat1"], given["mat2"], given["self"], 1)
+        linear = LinearOp(given["mat1"], given["mat2"], given["self"], 1)
     else:
         return None
     weights = [linear.weight] + ([linear.bias] if linear.bias else [])
@@ -73,8 +73,8 @@ def as_linear(program: Program, op: fx.Node) -> Linear | None:
     return linear if own and value(linear.weight).ndim == 2 else None
 
 
-def find_blocks(program: Program) -> list[Block]:
-    blocks: list[Block] = []
+def find_tensor_blocks(program: Program) -> list[TensorParallelBlock]:
+    blocks: list[TensorParallelBlock] = []
     taken: set[fx.Node] = set()
     for op in program.ops:
         if op not in taken and as_linear(program, op):
@@ -93,12 +93,12 @@ def find_blocks(program: Program) -> list[Block]:
 
 class _Search:
     def __init__(self, program: Program) -> None:
-        self.program, self.block = program, Block()
+        self.program, self.block = program, TensorParallelBlock()
 
-    def block_ending_at(self, op: fx.Node) -> Block:
+    def block_ending_at(self, op: fx.Node) -> TensorParallelBlock:
         block, linear = self.block, as_linear(self.program, op)
         assert linear
-        pending = [(linear.input, Split(value(linear.input).ndim - 1))]
+        pending = [(linear.input, ShardedDim(value(linear.input).ndim - 1))]
         while pending:
             node, split = pending.pop()
             if node in block.values:
@@ -125,12 +125,12 @@ class _Search:
         block.columns = list(dict.fromkeys(block.columns))
         return block
 
-    def _add_row(self, op: fx.Node, source: fx.Node, split: Split) -> None:
+    def _add_row(self, op: fx.Node, source: fx.Node, split: ShardedDim) -> None:
         linear = as_linear(self.program, op)
         if not linear or linear.input is not source or split.dimension != value(source).ndim - 1:
             raise _NotDivisible
         self.block.rows.append(op)
-        self.block.weights[linear.weight] = Split(1 - linear.output_dimension, split.groups)
+        self.block.weights[linear.weight] = ShardedDim(1 - linear.output_dimension, split.groups)
 
     def _shape(self, node: fx.Node) -> list[int]:
         sizes, tensor = self.program.sizes, tensors(node)[0]
@@ -138,7 +138,7 @@ class _Search:
             raise _NotDivisible
         return sizes.shape(tensor, sizes.example_values)
 
-    def _divided_inputs(self, op: fx.Node, split: Split) -> list[tuple[fx.Node, Split]]:
+    def _divided_inputs(self, op: fx.Node, split: ShardedDim) -> list[tuple[fx.Node, ShardedDim]]:
         """The inputs that must be divided for the op to give a divided result. Others are read whole."""
         name, given, (dimension, groups) = kind(op), arguments(op), split
         rank = tensors(op)[0].ndim
@@ -147,9 +147,9 @@ class _Search:
             if dimension != rank - 1:
                 raise _NotDivisible
             self.block.columns.append(op)
-            self.block.weights[linear.weight] = Split(linear.output_dimension, groups)
+            self.block.weights[linear.weight] = ShardedDim(linear.output_dimension, groups)
             if linear.bias:
-                self.block.weights[linear.bias] = Split(0, groups)
+                self.block.weights[linear.bias] = ShardedDim(0, groups)
             return []
         if op.target is operator.getitem:
             return [(sources[0], split)]
@@ -157,18 +157,18 @@ class _Search:
             return [(sources[0], _before_reshape(self._shape(sources[0]), self._shape(op), split))]
         if name == "transpose":
             swap = {given["dim0"] % rank: given["dim1"] % rank, given["dim1"] % rank: given["dim0"] % rank}
-            return [(sources[0], Split(swap.get(dimension, dimension), groups))]
+            return [(sources[0], ShardedDim(swap.get(dimension, dimension), groups))]
         if name == "permute":
-            return [(sources[0], Split(given["dims"][dimension] % rank, groups))]
+            return [(sources[0], ShardedDim(given["dims"][dimension] % rank, groups))]
         if name in ("unbind", "select"):
-            return [(sources[0], Split(dimension + (given["dim"] % (rank + 1) <= dimension), groups))]
+            return [(sources[0], ShardedDim(dimension + (given["dim"] % (rank + 1) <= dimension), groups))]
         if name in ("split", "chunk"):
             if given["dim"] % rank != dimension:
                 return [(sources[0], split)]
             parts = {int(part.shape[dimension]) for part in tensors(op)}
             if len(parts) > 1:
                 raise _NotDivisible
-            return [(sources[0], Split(dimension, groups * len(tensors(op))))]
+            return [(sources[0], ShardedDim(dimension, groups * len(tensors(op))))]
         if name in _ALONG_OTHER_DIMENSIONS and given.get("dim") is not None:
             along = given["dim"] if isinstance(given["dim"], list | tuple) else [given["dim"]]
             same_rank = all(value(source).ndim == rank for source in sources)
@@ -182,15 +182,15 @@ class _Search:
         batched_product = name in ("matmul", "bmm", "scaled_dot_product_attention") and dimension < rank - 2
         if batched_product or name in _ELEMENTWISE or torch.Tag.pointwise in getattr(op.target, "tags", ()):
             aligned = [(source, dimension - rank + value(source).ndim) for source in sources]
-            return [(s, Split(d, groups)) for s, d in aligned if d >= 0 and self._shape(s)[d] > 1]
+            return [(s, ShardedDim(d, groups)) for s, d in aligned if d >= 0 and self._shape(s)[d] > 1]
         raise _NotDivisible
 
 
-def _before_reshape(before: list[int], after: list[int], split: Split) -> Split:
+def _before_reshape(before: list[int], after: list[int], split: ShardedDim) -> ShardedDim:
     """The division of the input that picks the same elements."""
     run = math.prod(after[split.dimension :]) // split.groups
     for dimension in range(len(before)):
         inner, span = math.prod(before[dimension + 1 :]), math.prod(before[dimension:])
         if inner < run <= span and run % inner == 0 and span % run == 0:
-            return Split(dimension, span // run)
+            return ShardedDim(dimension, span // run)
     raise _NotDivisible

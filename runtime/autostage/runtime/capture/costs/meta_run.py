@@ -12,13 +12,13 @@ from autostage.runtime.torch_private import TorchDispatchMode, tree_flatten, tre
 
 
 @dataclass(frozen=True)
-class Form:
+class TensorMetadata:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
 
     @classmethod
-    def of(cls, tensor: torch.Tensor) -> "Form":
+    def of(cls, tensor: torch.Tensor) -> "TensorMetadata":
         return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
     def empty(self) -> torch.Tensor:
@@ -26,8 +26,8 @@ class Form:
 
 
 @dataclass(frozen=True)
-class Operand:
-    form: Form
+class MetaOperand:
+    form: TensorMetadata
     read_as: torch.dtype
     """What autocast casts it to."""
     needs_grad: bool
@@ -35,10 +35,10 @@ class Operand:
 
 
 @dataclass
-class Outcome:
+class MetaRun:
     """A storage is named by a number: the operands' come first, and then those of `new_bytes`."""
 
-    results: list[tuple[Form, int] | None]
+    results: list[tuple[TensorMetadata, int] | None]
     structure: Any
     new_bytes: list[int]
     saved: set[int]
@@ -84,8 +84,8 @@ class _Allocations(TorchDispatchMode):
 
 
 def run_on_meta(
-    call: Callable[[list[torch.Tensor]], Any], operands: Sequence[Operand], back: bool
-) -> Outcome:
+    call: Callable[[list[torch.Tensor]], Any], operands: Sequence[MetaOperand], back: bool
+) -> MetaRun:
     """`call` takes a tensor for each operand. With `back`, the backward pass is run too."""
     leaves = [operand.form.empty().requires_grad_(operand.needs_grad) for operand in operands]
     given = [leaf.clone() if o.is_written else leaf for leaf, o in zip(leaves, operands, strict=True)]
@@ -104,8 +104,10 @@ def run_on_meta(
     allocations.restart()
     with allocations, saved_tensors_hooks(save, lambda tensor: tensor):
         flat, structure = tree_flatten(call(list(map(read, range(len(given))))))
-    results = [(Form.of(t), allocations.number(t)) if isinstance(t, torch.Tensor) else None for t in flat]
-    outcome = Outcome(results, structure, allocations.sizes[len(given) :], saved, casts)
+    results = [
+        (TensorMetadata.of(t), allocations.number(t)) if isinstance(t, torch.Tensor) else None for t in flat
+    ]
+    outcome = MetaRun(results, structure, allocations.sizes[len(given) :], saved, casts)
     made = {number for _, number in filter(None, results) if number >= len(given)}
     outcome.forward_scratch_bytes = allocations.peak_bytes - sum(allocations.sizes[n] for n in made)
 

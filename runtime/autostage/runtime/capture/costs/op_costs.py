@@ -12,7 +12,7 @@ from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import RECURRENT, arguments, kind, tensors
-from autostage.runtime.capture.sizes import Values, expression
+from autostage.runtime.capture.sizes import SizeValues, expression
 
 _MATMULS = {"linear", "addmm", "mm", "bmm", "baddbmm", "matmul", "mv"}
 _GATHERS = {"embedding", "index", "index_select", "gather"}
@@ -32,7 +32,7 @@ _PASSES = {
 
 
 @dataclass
-class Cost:
+class OpWork:
     flops: int = 0
     bytes_moved: int = 0
     backward_flops: int = 0
@@ -42,12 +42,12 @@ class Cost:
 
 
 class CostCounter:
-    def __init__(self, dataflow: Dataflow, values: Values, on_cpu: bool) -> None:
+    def __init__(self, dataflow: Dataflow, values: SizeValues, on_cpu: bool) -> None:
         self._on_cpu = on_cpu
         self._dataflow, self._program, self._values = dataflow, dataflow.program, values
         self._rows = max(math.prod(self.shape(t)) for node in self._program.inputs for t in tensors(node))
 
-    def cost(self, op: fx.Node) -> Cost:
+    def cost(self, op: fx.Node) -> OpWork:
         cost = self._work(op)
         if op in self._dataflow.only_in_bf16:
             cost.sent_bytes = cost.output_bytes // 2
@@ -56,19 +56,19 @@ class CostCounter:
     def is_fp32_product(self, op: fx.Node) -> bool:
         return bool(self._product_flops(op)) and tensors(op)[0].dtype == torch.float32
 
-    def _work(self, op: fx.Node) -> Cost:
+    def _work(self, op: fx.Node) -> OpWork:
         name, output = kind(op), self._bytes(op)
         if op.op == "placeholder" or self._is_view(op):
             # Reading part of a tensor costs nothing, but its gradient is scattered into zeros.
             scatters = (
                 name in ("slice", "select", "split", "chunk", "unbind") and op in self._dataflow.needs_grad
             )
-            return Cost(output_bytes=output, backward_bytes_moved=2 * output * scatters)
+            return OpWork(output_bytes=output, backward_bytes_moved=2 * output * scatters)
         read = output if name in _GATHERS else sum(self._read_bytes(op, n) for n in op.all_input_nodes)
         forward_passes, backward_passes = _PASSES.get(name, (1, 1))
         products = self._product_flops(op)
         elements = sum(math.prod(self.shape(tensor)) for tensor in tensors(op))
-        cost = Cost(products or elements, (read + output) * forward_passes, output_bytes=output)
+        cost = OpWork(products or elements, (read + output) * forward_passes, output_bytes=output)
         scores = self._score_bytes(op)
         cost.bytes_moved += 12 * scores
         if op in self._dataflow.needs_grad:

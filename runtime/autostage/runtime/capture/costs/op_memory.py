@@ -17,11 +17,11 @@ from torch import fx
 from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.precision import operand_dtype
-from autostage.runtime.capture.analysis.tensor_blocks import Block
+from autostage.runtime.capture.analysis.tensor_blocks import TensorParallelBlock
 from autostage.runtime.capture.costs.cuda_kernels import kernel_for
-from autostage.runtime.capture.costs.meta_run import Form, Operand, Outcome, run_on_meta
+from autostage.runtime.capture.costs.meta_run import MetaOperand, MetaRun, TensorMetadata, run_on_meta
 from autostage.runtime.capture.program import RECURRENT, arguments, kind, tensors, value
-from autostage.runtime.capture.sizes import Values, expression
+from autostage.runtime.capture.sizes import SizeValues, expression
 from autostage.runtime.torch_private import is_aten_op, tree_flatten, tree_map_only, tree_unflatten
 
 _META = torch.device("meta")
@@ -33,7 +33,7 @@ _RECURRENT_STATES = 6
 
 
 @dataclass
-class Memory:
+class OpMemory:
     saved_bytes: int = 0
     undivided_saved_bytes: int = 0
     forward_scratch_bytes: int = 0
@@ -50,7 +50,7 @@ class _Storage:
 
 @dataclass(frozen=True)
 class _Tensor:
-    form: Form
+    form: TensorMetadata
     storage: _Storage
 
 
@@ -60,8 +60,8 @@ class MemoryCounter:
     def __init__(
         self,
         dataflow: Dataflow,
-        blocks: Sequence[Block],
-        values: Values,
+        blocks: Sequence[TensorParallelBlock],
+        values: SizeValues,
         shape_of: Callable[[torch.Tensor], list[int]],
         on_cpu: bool,
     ) -> None:
@@ -69,7 +69,7 @@ class MemoryCounter:
         self._shape_of, self._on_cpu = shape_of, on_cpu
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._results: dict[fx.Node, Any] = {}
-        self._outcomes: dict[str, Outcome | None] = {}
+        self._outcomes: dict[str, MetaRun | None] = {}
         self._cached: list[_Storage] = []
 
     @property
@@ -77,10 +77,10 @@ class MemoryCounter:
         """Of the ops so far. A key-value cache starts empty, and appends what it is given."""
         return sum(storage.size_bytes for storage in self._cached if not storage.is_counted)
 
-    def memory(self, op: fx.Node) -> Memory:
+    def memory(self, op: fx.Node) -> OpMemory:
         if op.target is operator.getitem and (whole := self._results.get(op.args[0])):  # type: ignore[arg-type]
             self._results[op] = whole[op.args[1]]
-            return Memory()
+            return OpMemory()
         if op.op == "placeholder" or not (found := self._run(op)):
             return self._estimate(op)
         outcome, sources, operands = found
@@ -89,7 +89,7 @@ class MemoryCounter:
         self._results[op] = tree_unflatten(results, outcome.structure)
         if kind(op) == "cat" and 0 in operands[0].form.shape:
             self._cached.append(self._results[op].storage)
-        memory = Memory(0, 0, outcome.forward_scratch_bytes, outcome.backward_scratch_bytes)
+        memory = OpMemory(0, 0, outcome.forward_scratch_bytes, outcome.backward_scratch_bytes)
         for number in outcome.saved:
             operand = outcome.casts.get(number, number)
             source = sources[operand] if operand < len(sources) else self._mask_behind(op, storages[number])
@@ -121,7 +121,7 @@ class MemoryCounter:
         learn = weight in self._program.trainable and source in self._dataflow.needs_grad
         return source if learn and not written else None
 
-    def _keep(self, memory: Memory, op: fx.Node, storage: _Storage, source: fx.Node | None) -> None:
+    def _keep(self, memory: OpMemory, op: fx.Node, storage: _Storage, source: fx.Node | None) -> None:
         """`source` is the operand that the storage belongs to or was cast from."""
         size_bytes, storage.is_counted = storage.size_bytes * (not storage.is_counted), True
         memory.saved_bytes += size_bytes
@@ -129,7 +129,7 @@ class MemoryCounter:
         if block and source and source not in block.values and source not in block.weights:
             memory.undivided_saved_bytes += size_bytes
 
-    def _run(self, op: fx.Node) -> tuple[Outcome, list[fx.Node], list[_Tensor]] | None:
+    def _run(self, op: fx.Node) -> tuple[MetaRun, list[fx.Node], list[_Tensor]] | None:
         """None for the user's own functions, for loops over time, and where a size depends on the data."""
         if not is_aten_op(op.target) or kind(op) in RECURRENT or not tensors(op):
             return None
@@ -162,7 +162,7 @@ class MemoryCounter:
         outcome = self._outcomes[key]
         return (outcome, sources, given) if outcome else None
 
-    def _try(self, op: fx.Node, call: Callable[..., Any], operands: list[Operand]) -> Outcome | None:
+    def _try(self, op: fx.Node, call: Callable[..., Any], operands: list[MetaOperand]) -> MetaRun | None:
         """Where the result has another dtype than in the trace, autocast has cast the operands to that."""
         traced = tensors(op)[0].dtype
         widened = [replace(o, read_as=traced) if o.read_as.is_floating_point else o for o in operands]
@@ -176,9 +176,9 @@ class MemoryCounter:
                 return outcome
         return None
 
-    def _operand(self, op: fx.Node, source: fx.Node, tensor: _Tensor) -> Operand:
+    def _operand(self, op: fx.Node, source: fx.Node, tensor: _Tensor) -> MetaOperand:
         learns = op in self._dataflow.needs_grad and source in self._dataflow.needs_grad
-        return Operand(tensor.form, operand_dtype(op, source), learns, source in written_inputs(op))
+        return MetaOperand(tensor.form, operand_dtype(op, source), learns, source in written_inputs(op))
 
     def _read(self, op: fx.Node, source: fx.Node) -> Any:
         """Weights, their bf16 copies and constants are counted elsewhere."""
@@ -194,12 +194,12 @@ class MemoryCounter:
         stride = dense.stride()
         if traced.layout == torch.strided and all(map(sizes.is_known, (*traced.shape, *traced.stride()))):
             stride = tuple(sizes.evaluate(expression(step), self._values) for step in traced.stride())
-        form = Form(tuple(dense.shape), stride, traced.dtype)
+        form = TensorMetadata(tuple(dense.shape), stride, traced.dtype)
         return _Tensor(form, _Storage(form.empty().untyped_storage().nbytes()))
 
-    def _estimate(self, op: fx.Node) -> Memory:
+    def _estimate(self, op: fx.Node) -> OpMemory:
         """It is taken to keep its operands."""
-        memory, sources = Memory(), [node for node in op.all_input_nodes if node in self._results]
+        memory, sources = OpMemory(), [node for node in op.all_input_nodes if node in self._results]
         self._results[op] = tree_map_only(torch.Tensor, self._as_traced, value(op))
         if sources and getattr(op.target, "is_view", False) and isinstance(self._results[op], _Tensor):
             self._results[op] = replace(self._results[op], storage=self._results[sources[0]].storage)

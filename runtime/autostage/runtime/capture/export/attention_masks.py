@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 
 from autostage.runtime.capture.analysis.aliases import Aliases, written_inputs
-from autostage.runtime.capture.export.mask_patterns import MaskTest, Pattern, is_square
+from autostage.runtime.capture.export.mask_patterns import MaskClassifier, MaskPattern, is_square
 from autostage.runtime.capture.program import (
     ATTENTION_MASK,
     Program,
@@ -38,7 +38,7 @@ _FLASH_HEAD_SIZE = 256
 
 def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bool) -> None:
     recipes, facts = _recipes(graph, program), dict[fx.Node, tuple[fx.Node, fx.Node]]()
-    tests: dict[fx.Node, MaskTest] = {}
+    tests: dict[fx.Node, MaskClassifier] = {}
     masks = {
         n
         for n, ops in recipes.items()
@@ -49,12 +49,12 @@ def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bo
         for mask in [source for source in op.all_input_nodes if source in masks]:
             test = None
             if _may_do_without(op, mask):
-                test = tests[mask] = tests.get(mask) or MaskTest(program, mask)
+                test = tests[mask] = tests.get(mask) or MaskClassifier(program, mask)
             if test and test.is_quick and (test.reads_batch or _has_varying_length(mask)):
                 facts[mask] = facts.get(mask) or _fact_nodes(program, mask, test)
                 _build_if_needed(op, recipes[mask], *facts[mask])
             elif test and test.is_quick and (pattern := test(example, sizes.example_values)):
-                _set_mask(op, None, pattern == Pattern.CAUSAL)
+                _set_mask(op, None, pattern == MaskPattern.CAUSAL)
                 if on_gpu:
                     _group_heads(op)
             else:
@@ -107,13 +107,13 @@ def _set_mask(attention: fx.Node, mask: fx.Node | None, is_causal: fx.Node | boo
     attention.kwargs = {name: given[name] for name in ("scale", "enable_gqa")}
 
 
-def _fact_nodes(program: Program, mask: fx.Node, test: MaskTest) -> tuple[fx.Node, fx.Node]:
+def _fact_nodes(program: Program, mask: fx.Node, test: MaskClassifier) -> tuple[fx.Node, fx.Node]:
     """Whether the micro-batch needs the mask, and whether it is causal. Like sizes, they are never ops."""
     symbol, nodes = program.sizes.add_fact(test), []
-    for pattern in (Pattern.OTHER, Pattern.CAUSAL):
+    for pattern in (MaskPattern.OTHER, MaskPattern.CAUSAL):
         with mask.graph.inserting_before(mask):
             node = mask.graph.create_node("call_function", bool, name=f"is_{pattern.name.lower()}")
-        node.meta["val"] = pattern == Pattern.OTHER
+        node.meta["val"] = pattern == MaskPattern.OTHER
         program.sizes.expressions[node] = sympy.Eq(symbol, int(pattern))
         nodes.append(node)
     return nodes[0], nodes[1]

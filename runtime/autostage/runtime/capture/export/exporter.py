@@ -30,14 +30,14 @@ from autostage.runtime.capture.export.python_state import (
     line_that_changes,
     user_modules,
 )
-from autostage.runtime.capture.export.zero_probabilities import IdleChances
+from autostage.runtime.capture.export.zero_probabilities import ZeroProbabilities
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.regions import inline_regions
 from autostage.runtime.cuda.attention import FusedAttention
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
 from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.model.masked_means import MAX_MEANS, MaskedMeans
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import is_user_file, summary, user_line
@@ -85,16 +85,18 @@ def checked_loss(loss: Any) -> torch.Tensor:
 
 
 @dataclass
-class Tracer:
+class LossExporter:
     training: Training
     model: nn.Module
-    layout: Layout
+    layout: BatchLayout
     precision: Precision
     device_type: DeviceType = "cpu"
     """Where the program will run. The trace is on the host either way."""
 
     @classmethod
-    def of_job(cls, training: Training, model: nn.Module, layout: Layout, spec: JobSpec) -> "Tracer":
+    def of_job(
+        cls, training: Training, model: nn.Module, layout: BatchLayout, spec: JobSpec
+    ) -> "LossExporter":
         return cls(training, model, layout, spec.training.precision, spec.devices.type)
 
     def trace(self, fixed_batch_size: int | None = None) -> Program:
@@ -163,7 +165,7 @@ class Tracer:
                 private.trust_causal_hints(),
                 self._symbolic_len(),
                 AutogradUses(model),
-                IdleChances(),
+                ZeroProbabilities(),
                 watch(),
                 means,
                 dtype_reads.watching(),

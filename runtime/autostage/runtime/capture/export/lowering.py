@@ -14,11 +14,11 @@ from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.attention_masks import localise_masks
 from autostage.runtime.capture.export.shared_biases import share_biases
 from autostage.runtime.capture.program import Program, ancestors, kind, source_of, value
-from autostage.runtime.capture.sizes import Sizes
+from autostage.runtime.capture.sizes import SymbolicSizes
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import Dimension
 from autostage.runtime.model.deferred_init import state_tensors
-from autostage.runtime.model.masked_means import MAX_MEANS, Guard
+from autostage.runtime.model.masked_means import MAX_MEANS, CountGuard
 from autostage.runtime.torch_private import FakeTensor
 
 MEAN_MARKER = "masked_mean"
@@ -39,7 +39,7 @@ def count_of(mean: fx.Node, program: Program) -> fx.Node:
 
 def divided_total(total: torch.Tensor, count: torch.Tensor, floor: float, epsilon: float) -> torch.Tensor:
     """A masked mean whose count is not known ahead of the step."""
-    return total * Guard(floor, epsilon).reciprocal(count)
+    return total * CountGuard(floor, epsilon).reciprocal(count)
 
 
 def count_in_the_pass(program: Program, counts: set[fx.Node]) -> None:
@@ -73,7 +73,7 @@ def lower(
             # Another device's kernels, or a cut, may give the input other strides than it had here.
             node.target = aten.reshape.default
     inputs, state, constants, paths = _classify_inputs(exported, model)
-    sizes = Sizes(graph, [value(node) for node in inputs[:-1]], example, batch)
+    sizes = SymbolicSizes(graph, [value(node) for node in inputs[:-1]], example, batch)
     parameters = dict(model.named_parameters())
     trainable = {n for n, name in state.items() if name in parameters and parameters[name].requires_grad}
     program = Program([], inputs, state, constants, paths, trainable, loss, [], sizes)
@@ -175,7 +175,7 @@ def _scale_masked_means(graph: fx.Graph, program: Program, steady: set[fx.Node])
     used = ancestors(program.loss)
     for marker in [node for node in graph.nodes if kind(node) == MEAN_MARKER]:
         total, count = marker.args[0]
-        guard = Guard(*marker.meta["settings"])
+        guard = CountGuard(*marker.meta["settings"])
         counted = marker in used and _follows_from_the_batch(graph, program, count, steady)
         for result in list(marker.users):
             result.target, result.args = divided_total, (total, count, *guard)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.program import Program, ancestors, kind, shape_of, value
-from autostage.runtime.capture.sizes import Values, expression
+from autostage.runtime.capture.sizes import SizeValues, expression
 from autostage.runtime.data.batch import Batch
 
 _CONJUNCTIONS = {"__and__", "bitwise_and", "logical_and", "mul"}
@@ -21,7 +21,7 @@ _COMPARISONS = {"le": ["le"], "lt": ["lt"], "ge": ["ge"], "gt": ["gt"], "eq": ["
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 
 
-class Pattern(IntEnum):
+class MaskPattern(IntEnum):
     OTHER = 0
     CAUSAL = 1
     FULL = 2
@@ -34,7 +34,7 @@ class _Term(NamedTuple):
     comparison: str | None = None
 
 
-class _Verdict(NamedTuple):
+class _Visibility(NamedTuple):
     shows_all: bool
     shows_past: bool
     hides_future: bool
@@ -48,7 +48,7 @@ def is_square(node: Any) -> bool:
     )
 
 
-class MaskTest:
+class MaskClassifier:
     """A `Fact`, for a mask that is computed from the batch and the sizes alone."""
 
     def __init__(self, program: Program, mask: fx.Node) -> None:
@@ -56,26 +56,28 @@ class MaskTest:
         terms = {term: self._behind(term) for term in _terms(mask)}
         self._varying = {term: ops for term, ops in terms.items() if not set(program.inputs).isdisjoint(ops)}
         self._steady = {term: ops for term, ops in terms.items() if term not in self._varying}
-        self._known: dict[Values, list[_Verdict]] = {}
+        self._known: dict[SizeValues, list[_Visibility]] = {}
         self.reads_batch = bool(self._varying)
         self.is_quick = not any(is_square(term.operands[0]) for term in self._varying)
         """It builds no square for each micro-batch."""
 
-    def __call__(self, batch: Batch, values: Values) -> Pattern:
+    def __call__(self, batch: Batch, values: SizeValues) -> MaskPattern:
         if values not in self._known:
             self._known[values] = self._verdicts(self._steady, batch, values)
         verdicts = self._known[values] + self._verdicts(self._varying, batch, values)
         if all(verdict.shows_all for verdict in verdicts):
-            return Pattern.FULL
+            return MaskPattern.FULL
         causal = all(v.shows_past for v in verdicts) and any(v.hides_future for v in verdicts)
-        return Pattern.CAUSAL if causal else Pattern.OTHER
+        return MaskPattern.CAUSAL if causal else MaskPattern.OTHER
 
     def _behind(self, term: _Term) -> list[fx.Node]:
         return sorted(
             ancestors(*term.operands, stop=self._program.sizes.expressions), key=self._order.__getitem__
         )
 
-    def _verdicts(self, terms: dict[_Term, list[fx.Node]], batch: Batch, values: Values) -> list[_Verdict]:
+    def _verdicts(
+        self, terms: dict[_Term, list[fx.Node]], batch: Batch, values: SizeValues
+    ) -> list[_Visibility]:
         program, sizes = self._program, self._program.sizes
         computed: dict[fx.Node, Any] = program.constants | dict(
             zip(program.inputs, batch.tensors, strict=False)
@@ -86,7 +88,7 @@ class MaskTest:
             elif callable(op.target):
                 args, kwargs = fx.map_arg((op.args, op.kwargs), computed.__getitem__)
                 computed[op] = op.target(*args, **kwargs)
-        return [_judge([computed[node] for node in term.operands], term.comparison) for term in terms]
+        return [_visibility([computed[node] for node in term.operands], term.comparison) for term in terms]
 
 
 def _is_one(node: fx.Node, dimension: int) -> bool:
@@ -115,9 +117,9 @@ def _terms(node: fx.Node) -> Iterator[_Term]:
         yield _Term((node,))
 
 
-def _judge(operands: Sequence[torch.Tensor], comparison: str | None) -> _Verdict:
+def _visibility(operands: Sequence[torch.Tensor], comparison: str | None) -> _Visibility:
     if comparison is None:
-        return _judge_entries(torch.atleast_2d(operands[0]))
+        return _visibility_of_entries(torch.atleast_2d(operands[0]))
     # Negated if need be, a query sees the keys that are below it.
     sign, sees = 1 if comparison in ("le", "lt") else -1, torch.le if comparison in ("le", "ge") else torch.lt
     dtype = torch.promote_types(operands[0].dtype, operands[1].dtype)
@@ -125,20 +127,20 @@ def _judge(operands: Sequence[torch.Tensor], comparison: str | None) -> _Verdict
     queries = queries.mT
     shows_all = bool(sees(keys.amax(-1, keepdim=True), queries).all())
     if keys.shape[-1] != queries.shape[-1]:
-        return _Verdict(shows_all, shows_all, False)
+        return _Visibility(shows_all, shows_all, False)
     highest_past, lowest_future = keys.cummax(-1).values, keys.flip(-1).cummin(-1).values.flip(-1)[..., 1:]
-    return _Verdict(
+    return _Visibility(
         shows_all,
         shows_past=bool(sees(highest_past, queries).all()),
         hides_future=not (sees(lowest_future, queries[..., :-1]).any() or keys.isnan().any()),
     )
 
 
-def _judge_entries(mask: torch.Tensor) -> _Verdict:
+def _visibility_of_entries(mask: torch.Tensor) -> _Visibility:
     if mask.dtype == torch.bool:
         shown, hidden = mask, ~mask
     else:
         shown, hidden = mask == 0, mask <= torch.finfo(mask.dtype).min
     if mask.shape[-1] != mask.shape[-2] or mask.shape[-1] == 1:
-        return _Verdict(bool(shown.all()), bool(shown.all()), False)
-    return _Verdict(bool(shown.all()), not (~shown).tril().any(), not (~hidden).triu(1).any())
+        return _Visibility(bool(shown.all()), bool(shown.all()), False)
+    return _Visibility(bool(shown.all()), not (~shown).tril().any(), not (~hidden).triu(1).any())

@@ -20,7 +20,7 @@ from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks, tree_leaves
 from autostage.runtime.user_code.frames import current_user_line, is_installed, is_user_file, user_line
 
-Probe = Callable[[], Any]
+StateReader = Callable[[], Any]
 
 _PLAIN = bool | int | float | str
 _MISSING = object()
@@ -55,7 +55,7 @@ class PassRecord:
     @contextmanager
     def watching(self) -> Iterator[None]:
         """Right around the pass."""
-        probes = dict(_probes(self._model, self._loss))
+        probes = dict(_state_readers(self._model, self._loss))
         before = {what: probe() for what, probe in probes.items()}
         attributes = [(*place, _frozen(place[2])) for place in _containers(self._model)]
         with _watching_attributes() as writes, _CallLog(self.calls):
@@ -114,7 +114,7 @@ class _CallLog(TorchFunctionMode):
 @contextmanager
 def line_that_changes(change: StateChanged, model: nn.Module, loss: object) -> Iterator[None]:
     """Steps through the user's lines and raises at the first that changes the state."""
-    probe = dict(_probes(model, loss))[
+    probe = dict(_state_readers(model, loss))[
         str(change)
     ]  # anew, as export replaces the containers that it restores
     before = probe()
@@ -191,11 +191,11 @@ def _same(plain: Any, other: Any) -> bool:
     return is_plain and repr(plain) == repr(other)
 
 
-def _probes(model: nn.Module, loss: object) -> Iterator[tuple[str, Probe]]:
+def _state_readers(model: nn.Module, loss: object) -> Iterator[tuple[str, StateReader]]:
     yield "the forward pass draws from Python's random", random.getstate
     yield "the forward pass draws from NumPy's random", lambda: _frozen(list(np.random.get_state()))
 
-    def watch(name: str, read: Probe) -> tuple[str, Probe]:
+    def watch(name: str, read: StateReader) -> tuple[str, StateReader]:
         return f"the forward pass changes {name}", lambda: _frozen(read())
 
     paths = {module: path or type(module).__name__ for path, module in model.named_modules()}

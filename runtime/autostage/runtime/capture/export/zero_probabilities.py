@@ -8,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 _AT_RATE_ZERO = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}
 
 
-class IdleChances(TorchFunctionMode):
+class ZeroProbabilities(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         # By id. Holding the tensors keeps their ids from being used again.

@@ -10,20 +10,20 @@ from torch import cuda, nn
 
 from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.compile.graphs import is_plain
-from autostage.runtime.compile.pieces import Body
+from autostage.runtime.compile.subgraphs import FragmentGraph
 from autostage.runtime.model.recompute import unchanged
 from autostage.runtime.user_code.frames import summary
 
 
-def can_replay(body: Body) -> bool:
+def can_replay(fragment: FragmentGraph) -> bool:
     """A replay runs no Python, and no op whose sizes depend on the data."""
-    dataflow = body.dataflow
-    traced = [node for node in body.calls if node in body.origins]
-    written = (target for node in traced for target in written_inputs(body.origins[node]))
+    dataflow = fragment.dataflow
+    traced = [node for node in fragment.calls if node in fragment.origins]
+    written = (target for node in traced for target in written_inputs(fragment.origins[node]))
     weights = {dataflow.aliases.group(node) for node in dataflow.program.trainable}
     return (
-        all(is_plain(body, node) for node in traced)
-        and any(body.origins[node] in dataflow.needs_grad for node in traced)
+        all(is_plain(fragment, node) for node in traced)
+        and any(fragment.origins[node] in dataflow.needs_grad for node in traced)
         and weights.isdisjoint(map(dataflow.aliases.group, written))
     )
 
@@ -47,15 +47,19 @@ class _OwnGradients(torch.autograd.Function):
         return None, *(None if gradient is None else gradient.clone() for gradient in gradients)
 
 
-class Replayed:
+class CudaGraphReplay:
     """The graphs hold one micro-batch's activations. Another that overtakes it is launched op by op."""
 
-    def __init__(self, body: Body, function: Callable[..., Any], note: Callable[[str], None]) -> None:
+    def __init__(
+        self, fragment: FragmentGraph, function: Callable[..., Any], note: Callable[[str], None]
+    ) -> None:
         self._function, self._note = function, note
-        arguments = [body.origins[node] for node in body.graph.nodes if node.op == "placeholder"]
-        program = body.dataflow.program
+        arguments = [fragment.origins[node] for node in fragment.graph.nodes if node.op == "placeholder"]
+        program = fragment.dataflow.program
         self._resident = [node in program.state or node in program.constants for node in arguments]
-        self._written = [at for at, node in enumerate(arguments) if body.dataflow.is_written_from(node, 0)]
+        self._written = [
+            at for at, node in enumerate(arguments) if fragment.dataflow.is_written_from(node, 0)
+        ]
         self._graphed: Callable[..., Any] | None = None
         self._signature: list[Any] | None = None
         self._under_way: Callable[[], _Pass | None] = lambda: None

@@ -11,20 +11,22 @@ from torch import cuda
 
 from autostage.runtime.capture.analysis.ordering import hidden_dependencies
 from autostage.runtime.capture.costs.op_costs import CostCounter
-from autostage.runtime.compile.pieces import Body, InOrder, Piece
-from autostage.runtime.compile.streams.schedule import Task, schedule
+from autostage.runtime.compile.streams.schedule import StreamTask, schedule
+from autostage.runtime.compile.subgraphs import FragmentGraph, Subgraph, SubgraphSequence
 from autostage.runtime.torch_private import tree_leaves
 
 LEAST_FLOPS = 1_000_000
 """An op with fewer, or with fewer than the bytes that it moves, is not worth a stream of its own."""
 
 
-def tasks_of(body: Body, micro_batch_size: int) -> list[Task]:
-    program, calls = body.dataflow.program, body.calls
+def tasks_of(fragment: FragmentGraph, micro_batch_size: int) -> list[StreamTask]:
+    program, calls = fragment.dataflow.program, fragment.calls
     position = {node: at for at, node in enumerate(calls)}
-    traced = {program.index[body.origins[node]]: at for node, at in position.items() if node in body.origins}
-    hidden = hidden_dependencies(body.dataflow)
-    counter = CostCounter(body.dataflow, program.sizes.values_at(micro_batch_size), False)
+    traced = {
+        program.index[fragment.origins[node]]: at for node, at in position.items() if node in fragment.origins
+    }
+    hidden = hidden_dependencies(fragment.dataflow)
+    counter = CostCounter(fragment.dataflow, program.sizes.values_at(micro_batch_size), False)
     dependencies = [[position[n] for n in node.all_input_nodes if n in position] for node in calls]
     cheap = [True] * len(calls)
     for index, at in traced.items():
@@ -34,20 +36,20 @@ def tasks_of(body: Body, micro_batch_size: int) -> list[Task]:
     return schedule(dependencies, cheap)
 
 
-class OnStreams(InOrder):
+class MultiStreamSequence(SubgraphSequence):
     """To its caller it is as if all had run on the caller's stream."""
 
-    def __init__(self, body: Body, tasks: list[Task]) -> None:
-        calls = body.calls
-        super().__init__(body.graph, [Piece([calls[op] for op in task.ops]) for task in tasks])
+    def __init__(self, fragment: FragmentGraph, tasks: list[StreamTask]) -> None:
+        calls = fragment.calls
+        super().__init__(fragment.graph, [Subgraph([calls[op] for op in task.ops]) for task in tasks])
         self._tasks = tasks
         self._streams = [cuda.current_stream(), *(cuda.Stream() for _ in range(max(t.stream for t in tasks)))]
         self._events = {awaited: cuda.Event() for task in tasks for awaited in task.waits}
-        pairs = list(zip(self.pieces, tasks, strict=True))
-        home = {node: task.stream for piece, task in pairs for node in piece.outputs}
+        pairs = list(zip(self.subgraphs, tasks, strict=True))
+        home = {node: task.stream for subgraph, task in pairs for node in subgraph.outputs}
         self._borrowed = [
-            [at for at, node in enumerate(piece.inputs) if home.get(node, 0) != task.stream]
-            for piece, task in pairs
+            [at for at, node in enumerate(subgraph.inputs) if home.get(node, 0) != task.stream]
+            for subgraph, task in pairs
         ]
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:

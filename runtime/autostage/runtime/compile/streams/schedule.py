@@ -13,7 +13,7 @@ from scipy.optimize import linear_sum_assignment
 
 
 @dataclass
-class Task:
+class StreamTask:
     ops: list[int]
     stream: int
     """0 is the caller's."""
@@ -21,7 +21,7 @@ class Task:
     """Earlier tasks, on other streams."""
 
 
-def schedule(dependencies: Sequence[Sequence[int]], cheap: Sequence[bool]) -> list[Task]:
+def schedule(dependencies: Sequence[Sequence[int]], cheap: Sequence[bool]) -> list[StreamTask]:
     """Each op has earlier ones that it must follow. The tasks are launched in the order of the result.
 
     The first task comes before all others, and the last, which has no ops, after all. Both are on stream 0.
@@ -31,7 +31,7 @@ def schedule(dependencies: Sequence[Sequence[int]], cheap: Sequence[bool]) -> li
     streams = _chain_cover(follows[1:-1, 1:-1], direct[1:-1, 1:-1])
     streams = [0, *streams, 0]
     return [
-        Task(ops, stream, [t for t in np.flatnonzero(direct[task]).tolist() if streams[t] != stream])
+        StreamTask(ops, stream, [t for t in np.flatnonzero(direct[task]).tolist() if streams[t] != stream])
         for task, (ops, stream) in enumerate(zip(members, streams, strict=True))
     ]
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from autostage.runtime.division.exchange.collectives import Replicas
+from autostage.runtime.division.exchange.collectives import ReplicaGroup
 
 Optional = torch.Tensor | None
 Norm = Callable[[torch.Tensor, Optional, Optional, Optional, Optional, float, float], torch.Tensor]
@@ -50,7 +50,7 @@ def make_sync_batch_norm_plain() -> None:
 
 
 def synced_batch_norm(
-    replicas: Replicas,
+    replicas: ReplicaGroup,
     x: torch.Tensor,
     weight: Optional,
     bias: Optional,
@@ -69,7 +69,7 @@ def synced_batch_norm(
     return _Normalise.apply(x, *wide, mean, variance, count, eps, replicas)
 
 
-def _statistics(replicas: Replicas, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+def _statistics(replicas: ReplicaGroup, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Replicas may hold different numbers of rows, or none."""
     own = x.new_zeros(3, x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     if x.numel():

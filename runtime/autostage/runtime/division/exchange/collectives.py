@@ -10,11 +10,11 @@ import torch
 import torch.distributed as dist
 
 from autostage.runtime.distributed.context import ParallelContext
-from autostage.runtime.division.proof.axes import Axis
+from autostage.runtime.division.proof.axes import SampleAxis
 from autostage.runtime.timing.clock import Activity
 
 
-class Replicas:
+class ReplicaGroup:
     """A group of its own, since DDP's hooks may use the replicas' group from other threads meanwhile."""
 
     def __init__(self, parallel: ParallelContext) -> None:
@@ -45,15 +45,15 @@ class Replicas:
             return _Average.apply(tensor, self)
         return (self.summed(tensor) // self.count).to(tensor.dtype)  # Each term was multiplied by the count.
 
-    def gather(self, tensor: torch.Tensor, axis: Axis) -> torch.Tensor:
+    def gather(self, tensor: torch.Tensor, axis: SampleAxis) -> torch.Tensor:
         return _Gather.apply(tensor, self, axis)
 
-    def own_rows(self, tensor: torch.Tensor, axis: Axis) -> torch.Tensor:
+    def own_rows(self, tensor: torch.Tensor, axis: SampleAxis) -> torch.Tensor:
         parts = tensor.unflatten(axis.dim, (_outer(axis), self.count, -1))
         return parts.select(axis.dim + 1, self.index).flatten(axis.dim, axis.dim + 1).clone()
 
 
-def _outer(axis: Axis) -> int:
+def _outer(axis: SampleAxis) -> int:
     assert axis.per_sample and axis.inner
     return axis.per_sample // axis.inner
 
@@ -64,7 +64,7 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
 
 class _Average(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, replicas: Replicas) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, replicas: ReplicaGroup) -> torch.Tensor:
         ctx.replicas = replicas
         return (replicas.summed(tensor) / replicas.count).to(tensor.dtype)
 
@@ -75,7 +75,7 @@ class _Average(torch.autograd.Function):
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor, replicas: Replicas, axis: Axis) -> torch.Tensor:
+    def forward(ctx: Any, tensor: torch.Tensor, replicas: ReplicaGroup, axis: SampleAxis) -> torch.Tensor:
         ctx.replicas, ctx.axis = replicas, axis
         parts = replicas.stacked(tensor.unflatten(axis.dim, (_outer(axis), -1))).movedim(0, axis.dim + 1)
         return parts.flatten(axis.dim, axis.dim + 2).clone(memory_format=torch.contiguous_format)

@@ -11,7 +11,7 @@ from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.division.exchange.mean_sites import mismatch
 from autostage.runtime.model.masked_means import UNGUARDED, MeanCall, user_lines
 from autostage.runtime.timing.clock import Activity
-from autostage.runtime.user_code.seeding import derive
+from autostage.runtime.user_code.seeding import stable_hash
 
 _MEAN, _NORM, _END = range(3)
 _DEPTH = 24
@@ -59,7 +59,9 @@ class Lockstep:
     def _wait_at(self, kind: int, call: MeanCall) -> float:
         """Returns the sum of the counts of all that meet here."""
         assert self._calls is not None
-        lines = call.lines if len(call.lines) < _DEPTH else (*call.lines[: _DEPTH - 2], derive(call.lines))
+        lines = (
+            call.lines if len(call.lines) < _DEPTH else (*call.lines[: _DEPTH - 2], stable_hash(call.lines))
+        )
         place = [kind, call.repeat, *lines, *[0] * (_DEPTH - len(lines))]
         own = torch.tensor([*place, call.branches, float(call.count)], dtype=torch.float64)
         while True:

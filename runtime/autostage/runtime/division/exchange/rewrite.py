@@ -11,10 +11,10 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.export.lowering import count_of
 from autostage.runtime.capture.program import arguments, kind
 from autostage.runtime.division.exchange.batch_norm import synced_batch_norm
-from autostage.runtime.division.exchange.collectives import Replicas
-from autostage.runtime.division.proof.axes import Axes
+from autostage.runtime.division.exchange.collectives import ReplicaGroup
+from autostage.runtime.division.proof.axes import SampleAxes
 from autostage.runtime.division.proof.powers import numbers_of
-from autostage.runtime.division.proof.propagation import Conversion, Flow, Move
+from autostage.runtime.division.proof.propagation import Conversion, ConversionKind, SampleFlow
 
 
 def scaling(loss: fx.Node, factor: float) -> Callable[[fx.Node, fx.Node], fx.Node]:
@@ -22,7 +22,7 @@ def scaling(loss: fx.Node, factor: float) -> Callable[[fx.Node, fx.Node], fx.Nod
     return lambda op, copied: _times(copied, factor) if op is loss else copied
 
 
-def syncing(norms: set[fx.Node], replicas: Replicas) -> Callable[[fx.Node, fx.Node], fx.Node]:
+def syncing(norms: set[fx.Node], replicas: ReplicaGroup) -> Callable[[fx.Node, fx.Node], fx.Node]:
     """A `Rewrite` that gives these BatchNorm ops the statistics of all replicas."""
 
     def rewrite(op: fx.Node, copied: fx.Node) -> fx.Node:
@@ -36,16 +36,16 @@ def syncing(norms: set[fx.Node], replicas: Replicas) -> Callable[[fx.Node, fx.No
     return rewrite
 
 
-class WholeBatch:
+class WholeBatchRewrite:
     """A `Rewrite`. The passes' losses then average to the whole batch's, and so do their gradients."""
 
     def __init__(
-        self, dataflow: Dataflow, flow: Flow, size: int, parts: int, replicas: Replicas | None
+        self, dataflow: Dataflow, flow: SampleFlow, size: int, parts: int, replicas: ReplicaGroup | None
     ) -> None:
         """For `parts` passes of `size` samples. It changes the sizes in the program."""
         self._program, self._flow = dataflow.program, flow
         self._size, self._parts, self._replicas = size, parts, replicas
-        axes, sizes = Axes(self._program.sizes), self._program.sizes
+        axes, sizes = SampleAxes(self._program.sizes), self._program.sizes
         for op in self._program.ops:
             counted = (
                 filter(axes.holds_batch_size, op.all_input_nodes)
@@ -81,8 +81,10 @@ class WholeBatch:
         move, axis = conversion.move, conversion.axis
         function: Callable[..., torch.Tensor] = replicas.average
         if axis:
-            function = partial(replicas.gather if move is Move.GATHER else replicas.own_rows, axis=axis)
-        elif move is Move.OFFSET:
+            function = partial(
+                replicas.gather if move is ConversionKind.GATHER else replicas.own_rows, axis=axis
+            )
+        elif move is ConversionKind.OFFSET:
             function = partial(torch.add, other=replicas.index * self._size)
         return _named(move.name.lower(), function)
 

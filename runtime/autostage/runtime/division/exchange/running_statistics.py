@@ -9,7 +9,7 @@ from torch import nn
 
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.division.exchange.collectives import Replicas
+from autostage.runtime.division.exchange.collectives import ReplicaGroup
 
 COUNTER = "num_batches_tracked"
 _STATISTICS = ("running_mean", "running_var")
@@ -38,7 +38,7 @@ class RunningStatistics:
     """Each update is `old * decay + new`, so the replicas' runs of updates can be chained afterwards."""
 
     def __init__(
-        self, model: nn.Module, held: Mapping[str, torch.Tensor], replicas: Replicas, calls: Counter[str]
+        self, model: nn.Module, held: Mapping[str, torch.Tensor], replicas: ReplicaGroup, calls: Counter[str]
     ) -> None:
         """`calls` counts each statistic's updates in a step, for a stage that may not hold the counter."""
         self._norms, self._replicas, self._calls = tracking_norms(model), replicas, calls

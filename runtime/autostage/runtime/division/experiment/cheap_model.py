@@ -1,6 +1,6 @@
-"""Makes a skeleton of any size runnable in little time and memory.
+"""Makes a deferred model of any size runnable in little time and memory.
 
-Whether samples are coupled does not depend on the weights' values. Hollow weights therefore become views of
+Whether samples are coupled does not depend on the weights' values. Deferred weights therefore become views of
 a few random buffers, and a product with a large one becomes a small product, which is as much per sample.
 """
 
@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from autostage.runtime.model.deferred_init import is_hollow
+from autostage.runtime.model.deferred_init import is_deferred
 
 _LARGEST_DENSE = 2**20
 _RANK = 61
@@ -26,12 +26,12 @@ class CheapModel(TorchFunctionMode):
         super().__init__()
         self.model, self._dtype, self._generator = model, dtype, torch.Generator().manual_seed(0)
         self._pool = cache(lambda scale: self._random(_LARGEST_DENSE + _SKETCH) * scale)
-        self._stand_ins: dict[int, torch.Tensor] = {}
+        self._small_matrices: dict[int, torch.Tensor] = {}
         self._views: dict[int, str] = {}
         self._gradients: dict[str, torch.Tensor] = {}
         self.written_views: set[str] = set()
         for index, (name, weight) in enumerate(model.named_parameters()):
-            if is_hollow(weight):
+            if is_deferred(weight):
                 weight.data = self._view_for(name, weight, index)
             elif weight.is_floating_point():
                 # Zeros, as in LoRA, would hide what lies before them.
@@ -58,7 +58,9 @@ class CheapModel(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         at = 2 if name == "addmm" else 1
-        small = self._stand_ins.get(_address(args[at])) if self._stand_ins and len(args) > at else None
+        small = (
+            self._small_matrices.get(_address(args[at])) if self._small_matrices and len(args) > at else None
+        )
         if small is None or args[at].ndim < 2:
             is_strided = name == "view" and self.is_view(args[0]) and not args[0].is_contiguous()
             return args[0].reshape(*args[1:]) if is_strided else func(*args, **kwargs)
@@ -83,7 +85,7 @@ class CheapModel(TorchFunctionMode):
             small = (self._random(_RANK**2).view(_RANK, _RANK) / _RANK**0.5).requires_grad_(
                 weight.requires_grad
             )
-            self._stand_ins[_address(view)] = small
+            self._small_matrices[_address(view)] = small
             self._collect(f"{name}, as read by products", small)
         self._views.setdefault(_address(view), name)
         return view if weight.is_floating_point() else view.to(weight.dtype)

@@ -13,14 +13,14 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.distributed.weight_hooks import drop_weight_hooks
 from autostage.runtime.division.exchange.mean_sites import mismatch, unevenly_called
 from autostage.runtime.division.exchange.running_statistics import statistics_of
 from autostage.runtime.division.experiment.locating import ResultLog, first_combining_line
 from autostage.runtime.division.experiment.rankings import pairing_of_samples, ranking_of_samples
-from autostage.runtime.division.experiment.snapshot import Snapshot
-from autostage.runtime.division.experiment.trial_passes import Pass, TrialPasses
+from autostage.runtime.division.experiment.snapshot import StateSnapshot
+from autostage.runtime.division.experiment.trial_passes import PassResult, TrialPasses
 from autostage.runtime.model.masked_means import MeanCall, MeanTerms
 from autostage.runtime.torch_private import saved_buffers
 from autostage.runtime.training import Training
@@ -28,7 +28,7 @@ from autostage.runtime.user_code.frames import as_user_error, summary
 from autostage.runtime.user_code.seeding import HostRandomState
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-6}
-_LATER, _LUCK = (1, 10**3, 10**7), (0.001, 0.999)
+_LATER_PASSES, _EXTREME_DRAWS = (1, 10**3, 10**7), (0.001, 0.999)
 _WEIGHTS_FOR_ONE_THREAD = 2**25
 """On a busy node, threads that share a small op wait for each other far longer than it takes."""
 _LONGEST = 64
@@ -40,7 +40,7 @@ class Inconclusive(Exception):
 
 
 @dataclass
-class Evidence:
+class ExperimentResult:
     coupling: str | None = None
     """What differed, with BatchNorm set aside."""
     power: float = 0
@@ -63,32 +63,36 @@ class Evidence:
 class Experiment:
     training: Training
     spec: JobSpec
-    layout: Layout
+    layout: BatchLayout
     build: Callable[[], nn.Module]
-    """Makes a new skeleton."""
+    """Makes a new deferred model."""
     trains: bool = True
     """False to try evaluation."""
     smallest_part: int = 1
     is_proven: bool = False
     """The graph shows that no op ranks or pairs samples, so shapes that look like it are a coincidence."""
 
-    def run(self, samples: int, powers: Sequence[float] = (0, 1), may_run_long: bool = True) -> Evidence:
+    def run(
+        self, samples: int, powers: Sequence[float] = (0, 1), may_run_long: bool = True
+    ) -> ExperimentResult:
         """`powers` are the candidates for `Division.power`. Raises `Inconclusive`."""
         before, threads = HostRandomState.current(), torch.get_num_threads()
         try:
             batches = _Batches(
                 self.layout, min(samples, self.spec.training.global_batch_size), self.smallest_part
             )
-            batches.shapes_tell = self.layout.regular and not self.is_proven
-            evidence = self._first_that_runs(batches, powers, may_run_long)
-            if evidence.coupling:  # Rounding can flip a ReLU or a router's choice.
-                evidence = self._in_double(batches, powers) or evidence
-            return evidence
+            batches.checks_shapes = self.layout.regular and not self.is_proven
+            result = self._first_that_runs(batches, powers, may_run_long)
+            if result.coupling:  # Rounding can flip a ReLU or a router's choice.
+                result = self._in_double(batches, powers) or result
+            return result
         finally:
             before.restore()
             torch.set_num_threads(threads)
 
-    def _first_that_runs(self, batches: "_Batches", powers: Sequence[float], may_run_long: bool) -> Evidence:
+    def _first_that_runs(
+        self, batches: "_Batches", powers: Sequence[float], may_run_long: bool
+    ) -> ExperimentResult:
         passes = self._passes(torch.float32)
         try:
             return _compared(passes, batches, torch.float32, powers)
@@ -100,7 +104,7 @@ class Experiment:
         finally:
             passes.start.restore()
 
-    def _in_double(self, batches: "_Batches", powers: Sequence[float]) -> Evidence | None:
+    def _in_double(self, batches: "_Batches", powers: Sequence[float]) -> ExperimentResult | None:
         passes = self._passes(torch.float64)
         try:
             return _compared(passes, batches, torch.float64, powers)
@@ -119,12 +123,12 @@ class Experiment:
 class _Batches:
     """Samples from all over the data set, collated as the loader would."""
 
-    def __init__(self, layout: Layout, count: int, smallest_part: int) -> None:
+    def __init__(self, layout: BatchLayout, count: int, smallest_part: int) -> None:
         self.smallest_part = smallest_part
         self.layout, taken = layout, list(layout.samples.one_pass(count))
         self._samples = [taken[index % len(taken)] for index in range(count)]
         self.count, self.thins, self.is_thinned = count, True, False
-        self.shapes_tell = False
+        self.checks_shapes = False
         """Whether a size that follows the number of samples is evidence that they are ranked or paired."""
 
     def whole(self) -> Batch:
@@ -153,70 +157,73 @@ class _Comparison:
         self._passes, self._batches, self._tolerance = passes, batches, _TOLERANCE[dtype]
         self._statistics = statistics_of(passes.cheap.model)
 
-    def evidence(self, powers: Sequence[float]) -> Evidence:
-        passes, batch, evidence = self._passes, self._batches.whole(), Evidence()
+    def result(self, powers: Sequence[float]) -> ExperimentResult:
+        passes, batch, result = self._passes, self._batches.whole(), ExperimentResult()
         whole = self._run(batch)
         once = passes.snapshot()
         if not math.isfinite(whole.loss) or not all(g.isfinite().all() for g in whole.gradients.values()):
             raise Inconclusive("its loss or gradient on the trial's weights is not finite")
         again = self._run(batch, scale=8.0, fresh=False)
-        evidence.norm_line = passes.norm_line
-        evidence.state = self._changed(once, passes.snapshot()) or (
+        result.norm_line = passes.norm_line
+        result.state = self._changed(once, passes.snapshot()) or (
             None if self._close(whole.loss, again.loss) else "something that the next pass reads"
         )
-        scaled = self._run(batch, scale=8.0) if evidence.state else again
+        scaled = self._run(batch, scale=8.0) if result.state else again
         if not self._close(whole.loss, scaled.loss):
             raise Inconclusive("two passes over the same samples gave different losses")
-        evidence.is_linear_backwards = not self._differing(whole.gradients, [scaled.gradients], [1.0])
+        result.is_linear_backwards = not self._differing(whole.gradients, [scaled.gradients], [1.0])
         written = (
             n for n, _ in passes.cheap.model.named_parameters() if self._differs(n, passes.start, once)
         )
-        evidence.writes_weights = min(passes.cheap.written_views, default=None) or next(written, None)
+        result.writes_weights = min(passes.cheap.written_views, default=None) or next(written, None)
         saved = sorted(saved_buffers(passes.cheap.model).keys() - self._statistics)
-        evidence.written = next((name for name in saved if self._differs(name, passes.start, once)), None)
-        evidence.state = evidence.state or evidence.writes_weights
-        if not evidence.is_linear_backwards:
-            evidence.coupling = "a hook or a custom function changes gradients by their size"
+        result.written = next((name for name in saved if self._differs(name, passes.start, once)), None)
+        result.state = result.state or result.writes_weights
+        if not result.is_linear_backwards:
+            result.coupling = "a hook or a custom function changes gradients by their size"
         elif self._batches.count > 1:
-            self._divide(whole, again, once, powers, evidence)
-        return evidence
+            self._divide(whole, again, once, powers, result)
+        return result
 
     def _divide(
-        self, whole: Pass, again: Pass, once: Snapshot, powers: Sequence[float], evidence: Evidence
+        self,
+        whole: PassResult,
+        again: PassResult,
+        once: StateSnapshot,
+        powers: Sequence[float],
+        result: ExperimentResult,
     ) -> None:
-        for evidence.smallest_part in range(self._batches.smallest_part, 3):
-            sizes = _ladder(self._batches.count, evidence.smallest_part)
+        for result.smallest_part in range(self._batches.smallest_part, 3):
+            sizes = _doubling_sizes(self._batches.count, result.smallest_part)
             try:
                 batches = self._batches.parts(sizes)
                 parts = [self._run(batch) for batch in batches]
                 break
             except (Inconclusive, UserError) as failure:
-                if evidence.smallest_part == 2 or self._batches.count < 4:
-                    evidence.coupling = f"it does not run on a part of the batch: {failure}"
+                if result.smallest_part == 2 or self._batches.count < 4:
+                    result.coupling = f"it does not run on a part of the batch: {failure}"
                     return
-        evidence.state_of_samples = self._state_of_samples(once, again, evidence.state is not None)
+        result.state_of_samples = self._state_of_samples(once, again, result.state is not None)
         calls = [part.terms.calls for part in parts]
         plain = unevenly_called([whole.terms.calls, *calls])
-        evidence.plain_means = sorted(plain)
-        evidence.has_means = any(call.site not in plain for call in whole.terms.calls)
-        evidence.coupling = mismatch([whole.terms.calls, *calls], plain) or self._reads_a_count(
-            whole, parts[0]
-        )
-        if self._batches.shapes_tell:
-            evidence.coupling = evidence.coupling or ranking_of_samples(whole.rankings, parts[0].rankings)
+        result.plain_means = sorted(plain)
+        result.has_means = any(call.site not in plain for call in whole.terms.calls)
+        result.coupling = mismatch([whole.terms.calls, *calls], plain) or self._reads_a_count(whole, parts[0])
+        if self._batches.checks_shapes:
+            result.coupling = result.coupling or ranking_of_samples(whole.rankings, parts[0].rankings)
             counts = self._batches.count, sizes[-1]
-            evidence.coupling = evidence.coupling or pairing_of_samples(
+            result.coupling = result.coupling or pairing_of_samples(
                 whole.rankings, parts[-1].rankings, counts
             )
-        if evidence.coupling:
+        if result.coupling:
             return
         shares = [size / self._batches.count for size in sizes]
         parts = self._weighted(batches, parts, shares, plain)
         differences = [self._difference(whole, parts, shares, power) for power in powers]
         if None in differences:
-            evidence.power = powers[differences.index(None)]
+            result.power = powers[differences.index(None)]
         else:
-            evidence.coupling = f"{differences[0]}{self._where(batches)}"
+            result.coupling = f"{differences[0]}{self._where(batches)}"
 
     def _where(self, parts: list[Batch]) -> str:
         logs = []
@@ -228,7 +235,7 @@ class _Comparison:
         line = first_combining_line(logs[0], logs[1:])
         return line and f"; they are first combined{line}"
 
-    def _state_of_samples(self, once: Snapshot, again: Pass, is_carried: bool) -> str | None:
+    def _state_of_samples(self, once: StateSnapshot, again: PassResult, is_carried: bool) -> str | None:
         """Right after the pass over the last part."""
         passes = self._passes
         after_part = passes.snapshot()
@@ -251,12 +258,14 @@ class _Comparison:
             counted, None if self._close(again.loss, following.loss) else "something that the next pass reads"
         )
 
-    def _counts_samples(self, name: str, once: Snapshot, after_part: Snapshot, after_both: Snapshot) -> bool:
+    def _counts_samples(
+        self, name: str, once: StateSnapshot, after_part: StateSnapshot, after_both: StateSnapshot
+    ) -> bool:
         """Such a counter may act only much later, as at the end of a warm-up."""
         first, part, both = (snapshot.attributes.get(name) for snapshot in (once, after_part, after_both))
         return part != first != both
 
-    def _reads_a_count(self, whole: Pass, part: Pass) -> str | None:
+    def _reads_a_count(self, whole: PassResult, part: PassResult) -> str | None:
         """These few samples may all have as many labels, so the count that Python reads is falsified."""
         reads = whole.terms.counts_read
         if not reads or len(reads) != len(part.terms.counts_read):
@@ -270,15 +279,15 @@ class _Comparison:
         )
 
     def _weighted(
-        self, batches: list[Batch], parts: list[Pass], shares: list[float], plain: set[int]
-    ) -> list[Pass]:
+        self, batches: list[Batch], parts: list[PassResult], shares: list[float], plain: set[int]
+    ) -> list[PassResult]:
         """With each mean over labels weighted as the ranks would."""
         totals: dict[Any, float] = {}
         for part in parts:
             for call in part.terms.calls:
                 totals[call.key] = totals.get(call.key, 0.0) + float(call.count)
 
-        def rerun(batch: Batch, part: Pass, share: float) -> Pass:
+        def rerun(batch: Batch, part: PassResult, share: float) -> PassResult:
             def weigh(call: MeanCall) -> float | None:
                 return (
                     None
@@ -292,7 +301,9 @@ class _Comparison:
 
         return list(map(rerun, batches, parts, shares))
 
-    def _difference(self, whole: Pass, parts: list[Pass], shares: list[float], power: float) -> str | None:
+    def _difference(
+        self, whole: PassResult, parts: list[PassResult], shares: list[float], power: float
+    ) -> str | None:
         factors = [share ** (1 - power) for share in shares]
         loss = sum(part.loss * factor for part, factor in zip(parts, factors, strict=True))
         size = sum(abs(part.loss) * factor for part, factor in zip(parts, factors, strict=True))
@@ -315,11 +326,11 @@ class _Comparison:
                 return name
         return None
 
-    def _changed(self, before: Snapshot, after: Snapshot) -> str | None:
+    def _changed(self, before: StateSnapshot, after: StateSnapshot) -> str | None:
         names: Iterable[str] = sorted({*after.tensors, *after.attributes} - self._statistics)
         return next((name for name in names if self._differs(name, before, after)), None)
 
-    def _differs(self, name: str, one: Snapshot, other: Snapshot) -> bool:
+    def _differs(self, name: str, one: StateSnapshot, other: StateSnapshot) -> bool:
         first, second = (
             snapshot.tensors.get(name, snapshot.attributes.get(name)) for snapshot in (one, other)
         )
@@ -337,7 +348,7 @@ class _Comparison:
 
     def _run(
         self, batch: Batch, terms: MeanTerms | None = None, scale: float = 1.0, fresh: bool = True
-    ) -> Pass:
+    ) -> PassResult:
         try:
             return self._passes.run(batch, terms, scale, fresh)
         except Exception as error:
@@ -347,29 +358,29 @@ class _Comparison:
 
 def _compared(
     passes: TrialPasses, batches: _Batches, dtype: torch.dtype, powers: Sequence[float]
-) -> Evidence:
+) -> ExperimentResult:
     """A term may have no weight until a counter has run on, or come only with a lucky draw."""
     comparison, start = _Comparison(passes, batches, dtype), passes.start
-    evidence = comparison.evidence(powers)
-    variants: list[tuple[int, float | None]] = [(later, None) for later in _LATER if evidence.state]
-    variants += [(0, luck) for luck in _LUCK if passes.chance.has_drawn]
+    result = comparison.result(powers)
+    variants: list[tuple[int, float | None]] = [(later, None) for later in _LATER_PASSES if result.state]
+    variants += [(0, forced) for forced in _EXTREME_DRAWS if passes.draws.has_drawn]
     try:
-        for later, passes.chance.luck in variants:
-            if evidence.coupling or evidence.state_of_samples:
+        for later, passes.draws.forced in variants:
+            if result.coupling or result.state_of_samples:
                 break
             passes.start = start
-            passes.run_on(batches.whole(), later)
+            passes.fast_forward(batches.whole(), later)
             with suppress(Inconclusive):
-                other = comparison.evidence((evidence.power,))
-                evidence.coupling, evidence.state_of_samples = other.coupling, other.state_of_samples
-                evidence.has_means |= other.has_means
-                evidence.norm_line = other.norm_line
+                other = comparison.result((result.power,))
+                result.coupling, result.state_of_samples = other.coupling, other.state_of_samples
+                result.has_means |= other.has_means
+                result.norm_line = other.norm_line
     finally:
-        passes.start, passes.chance.luck = start, None
-    return evidence
+        passes.start, passes.draws.forced = start, None
+    return result
 
 
-def _ladder(count: int, smallest: int) -> list[int]:
+def _doubling_sizes(count: int, smallest: int) -> list[int]:
     """Sizes that add up to `count`, such as 1, 1, 2, 4. Unequal parts show what equal ones would hide."""
     sizes = [smallest]
     while (left := count - sum(sizes)) >= smallest:

@@ -36,25 +36,27 @@ _BY_PARAMETERS: dict[str, Callable[..., torch.Tensor]] = {
 
 
 @dataclass
-class Chance:
+class ScalarDraws:
     """Single numbers between 0 and 1, on which a pass may branch."""
 
     has_drawn: bool = False
-    luck: float | None = None
+    forced: float | None = None
     """What they all are, if not random."""
 
     def draw(self, drawn: Any) -> Any:
         self.has_drawn = True
-        return drawn if self.luck is None else drawn * 0 + self.luck
+        return drawn if self.forced is None else drawn * 0 + self.forced
 
 
-class SteadyOps(TorchDispatchMode):
+class RepeatableOps(TorchDispatchMode):
     """A draw varies only along its last dimension, so a sample gets the same in any company."""
 
-    def __init__(self, dtype: torch.dtype, on_write: Callable[[torch.Tensor], bool], chance: Chance) -> None:
+    def __init__(
+        self, dtype: torch.dtype, on_write: Callable[[torch.Tensor], bool], draws: ScalarDraws
+    ) -> None:
         """All floating-point values get `dtype`. `on_write` says whether to skip a write to a tensor."""
         super().__init__()
-        self._dtype, self._on_write, self._chance = dtype, on_write, chance
+        self._dtype, self._on_write, self._draws = dtype, on_write, draws
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
@@ -73,7 +75,7 @@ class SteadyOps(TorchDispatchMode):
         if torch.Tag.nondeterministic_seeded in func.tags:
             drawn = _same_for_all(func, args, kwargs)
             is_single = func.overloadpacket.__name__ == "rand" and drawn.ndim < 2
-            return self._chance.draw(drawn) if is_single else drawn
+            return self._draws.draw(drawn) if is_single else drawn
         return func(*args, **kwargs)
 
     def _widened(self, value: Any) -> Any:
@@ -125,7 +127,7 @@ def _row(draw: Callable[[tuple[int, ...]], torch.Tensor], like: torch.Tensor) ->
 
 
 @contextmanager
-def steady_numpy(chance: Chance) -> Iterator[None]:
+def repeatable_numpy(draws: ScalarDraws) -> Iterator[None]:
     """And Python's own `random`."""
 
     def same_for_all(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -134,10 +136,10 @@ def steady_numpy(chance: Chance) -> Iterator[None]:
         if isinstance(drawn, np.ndarray) and drawn.size:
             drawn[...] = drawn[(0,) * max(drawn.ndim - 1, 1)] if drawn.ndim else drawn
         is_single = draw.__name__ in ("rand", "random", "random_sample", "uniform") and np.ndim(drawn) < 2
-        return chance.draw(drawn) if is_single and np.all((drawn >= 0) & (drawn < 1)) else drawn
+        return draws.draw(drawn) if is_single and np.all((drawn >= 0) & (drawn < 1)) else drawn
 
     with ExitStack() as stack:
-        stack.enter_context(patch.object(random, "random", lambda: chance.draw(_RANDOM())))
+        stack.enter_context(patch.object(random, "random", lambda: draws.draw(_RANDOM())))
         for name in _NUMPY_DRAWS:
             stack.enter_context(
                 patch.object(np.random, name, partial(same_for_all, getattr(np.random, name)))

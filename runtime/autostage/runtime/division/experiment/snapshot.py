@@ -18,7 +18,7 @@ _CONTAINERS = (list, dict, set, deque)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
-class Snapshot:
+class StateSnapshot:
     def __init__(self, model: nn.Module, loss: object, skips: Callable[[torch.Tensor], bool]) -> None:
         """Tensors for which `skips` holds are not copied."""
         self._skips = skips
@@ -42,7 +42,7 @@ class Snapshot:
         for undo in self._undo:
             undo()
 
-    def extrapolate(self, earlier: "Snapshot", times: int) -> None:
+    def extrapolate(self, earlier: "StateSnapshot", times: int) -> None:
         """Multiplies the change of each single number since then, in the model itself."""
         for name, (namespace, key) in self._places.items():
             old, new = earlier.tensors.get(name, earlier.attributes.get(name)), namespace[key]

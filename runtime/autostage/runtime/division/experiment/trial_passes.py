@@ -16,9 +16,9 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm
 from autostage.runtime.division.experiment.cheap_model import CheapModel
 from autostage.runtime.division.experiment.locating import ResultLog
-from autostage.runtime.division.experiment.noise import Chance, SteadyOps, steady_numpy
+from autostage.runtime.division.experiment.noise import RepeatableOps, ScalarDraws, repeatable_numpy
 from autostage.runtime.division.experiment.rankings import Rankings
-from autostage.runtime.division.experiment.snapshot import Snapshot
+from autostage.runtime.division.experiment.snapshot import StateSnapshot
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import current_user_line
@@ -26,7 +26,7 @@ from autostage.runtime.user_code.seeding import seed_host
 
 
 @dataclass
-class Pass:
+class PassResult:
     loss: float
     gradients: dict[str, torch.Tensor]
     terms: MeanTerms
@@ -41,7 +41,7 @@ class TrialPasses:
     ) -> None:
         """The model is spoilt for any other use."""
         self._training, self._device_type, self._dtype = training, device_type, dtype
-        self._trains, self.chance = trains, Chance()
+        self._trains, self.draws = trains, ScalarDraws()
         self.log: ResultLog | None = None
         """Gets the results of the next forward pass."""
         self.cheap = CheapModel(model, dtype)
@@ -49,12 +49,12 @@ class TrialPasses:
         self.norm_line: str | None = None
         """Where a BatchNorm was called in training mode, if any was."""
 
-    def snapshot(self) -> Snapshot:
-        return Snapshot(self.cheap.model, self._training.loss, self._is_too_large)
+    def snapshot(self) -> StateSnapshot:
+        return StateSnapshot(self.cheap.model, self._training.loss, self._is_too_large)
 
     def run(
         self, batch: Batch, terms: MeanTerms | None = None, scale: float = 1.0, fresh: bool = True
-    ) -> Pass:
+    ) -> PassResult:
         """The backward pass starts from `scale` times the loss."""
         terms, model = terms or MeanTerms(by_site=True), self.cheap.model
         if fresh:
@@ -63,7 +63,7 @@ class TrialPasses:
         self.cheap.take_gradients()
         inputs = [t.to(self._dtype, copy=True) if t.is_floating_point() else t.clone() for t in batch.tensors]
         with (
-            self._steady(),
+            self._repeatable(),
             torch.enable_grad(),
         ):
             with (
@@ -79,9 +79,9 @@ class TrialPasses:
                     edge = torch.autograd.graph.get_gradient_edge(loss)
                     torch.autograd.backward([edge], [torch.full_like(loss, scale)])
         gradients = {name: gradient / scale for name, gradient in self.cheap.take_gradients().items()}
-        return Pass(float(loss.detach()), gradients, terms, rankings)
+        return PassResult(float(loss.detach()), gradients, terms, rankings)
 
-    def run_on(self, batch: Batch, passes: int) -> None:
+    def fast_forward(self, batch: Batch, passes: int) -> None:
         """Moves the start to the state after one pass, with each counter as after so many."""
         if passes:
             self.run(batch)
@@ -92,13 +92,13 @@ class TrialPasses:
         return self.cheap.is_view(tensor) or tensor.numel() > 2**24
 
     @contextmanager
-    def _steady(self) -> Iterator[None]:
+    def _repeatable(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.callback(torch.set_default_dtype, torch.get_default_dtype())
             torch.set_default_dtype(self._dtype)
-            stack.enter_context(steady_numpy(self.chance))
+            stack.enter_context(repeatable_numpy(self.draws))
             stack.enter_context(replacing_batch_norm(self._norm_of_each_sample))
-            stack.enter_context(SteadyOps(self._dtype, self.cheap.note_write, self.chance))
+            stack.enter_context(RepeatableOps(self._dtype, self.cheap.note_write, self.draws))
             yield
 
     def _norm_of_each_sample(

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 
-from autostage.runtime.capture.sizes import Sizes, expression, symbols_in
+from autostage.runtime.capture.sizes import SymbolicSizes, expression, symbols_in
 
 SAMPLES = 1009
 """The batch size at which sizes are worked out. It is prime, so that it divides no width or length."""
 
 
-class Axis(NamedTuple):
+class SampleAxis(NamedTuple):
     """A dimension of outer x batch size x inner elements, as flattening and concatenating make them."""
 
     dim: int
@@ -22,8 +22,8 @@ class Axis(NamedTuple):
     """None also where all rows are alike, as in `zeros(n)`, so that any would do."""
 
 
-class Axes:
-    def __init__(self, sizes: Sizes) -> None:
+class SampleAxes:
+    def __init__(self, sizes: SymbolicSizes) -> None:
         self._sizes = sizes
         self._once, self._twice = sizes.values_at(SAMPLES), sizes.values_at(2 * SAMPLES)
 
@@ -53,17 +53,17 @@ class Axes:
     def is_ragged(self, tensor: torch.Tensor) -> bool:
         return not all(map(self._sizes.is_known, tensor.shape))
 
-    def of(self, tensor: Any) -> Axis | None:
+    def of(self, tensor: Any) -> SampleAxis | None:
         """None unless just one dimension grows, and in proportion to the batch."""
         if not isinstance(tensor, torch.Tensor) or len(dims := self.growing(tensor)) != 1:
             return None
         size = expression(tensor.shape[dims[0]])
         if not self._sizes.is_known(size):
-            return Axis(dims[0], None)
+            return SampleAxis(dims[0], None)
         once, twice = (self._sizes.evaluate(size, values) for values in (self._once, self._twice))
         if twice != 2 * once or once % SAMPLES:
             return None
-        return Axis(dims[0], once // SAMPLES, 1 if once == SAMPLES else None)
+        return SampleAxis(dims[0], once // SAMPLES, 1 if once == SAMPLES else None)
 
     def elements_after(self, tensor: torch.Tensor, dim: int) -> int:
         return math.prod(self.number(size) for size in tensor.shape[dim + 1 :])

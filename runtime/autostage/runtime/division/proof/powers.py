@@ -9,10 +9,10 @@ from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.export.lowering import count_of
 from autostage.runtime.capture.program import ATTENTION_MASK, arguments
-from autostage.runtime.division.proof.axes import Axes
+from autostage.runtime.division.proof.axes import SampleAxes
 from autostage.runtime.division.proof.linear_ops import ADDING, DIVIDING, LINEAR, MULTIPLYING
 from autostage.runtime.division.proof.op_dims import CASTS, base_name
-from autostage.runtime.division.proof.propagation import SIZE_ARGUMENTS, Flow
+from autostage.runtime.division.proof.propagation import SIZE_ARGUMENTS, SampleFlow
 
 _EXPONENTS = {"sqrt": 0.5, "reciprocal": -1.0, "rsqrt": -0.5, "square": 2.0}
 _ZEROS = {"zeros", "new_zeros", "zeros_like"}
@@ -22,7 +22,7 @@ class _NoOnePower(Exception):
     pass
 
 
-def numbers_of(op: fx.Node, axes: Axes) -> list[fx.Node]:
+def numbers_of(op: fx.Node, axes: SampleAxes) -> list[fx.Node]:
     """The operands through which an op computes with the batch size, as in `total / len(x)`."""
     if base_name(op) == ATTENTION_MASK:
         return []
@@ -34,9 +34,9 @@ def numbers_of(op: fx.Node, axes: Axes) -> list[fx.Node]:
     ]
 
 
-def power_of_loss(dataflow: Dataflow, flow: Flow) -> float | None:
+def power_of_loss(dataflow: Dataflow, flow: SampleFlow) -> float | None:
     """The k for which a part's loss times (batch size / its size)^k is right, if no samples are coupled."""
-    program, axes = dataflow.program, Axes(dataflow.program.sizes)
+    program, axes = dataflow.program, SampleAxes(dataflow.program.sizes)
     powers: dict[fx.Node, float] = {}
     try:
         for op in program.ops[len(program.inputs) :]:
@@ -55,21 +55,21 @@ def power_of_loss(dataflow: Dataflow, flow: Flow) -> float | None:
     return powers.get(program.loss, 0.0)
 
 
-def _values_read(op: fx.Node, axes: Axes) -> list[fx.Node]:
+def _values_read(op: fx.Node, axes: SampleAxes) -> list[fx.Node]:
     name = base_name(op)
     nodes = [] if name.startswith("new_") or name.endswith("_like") else op.all_input_nodes
     nodes = nodes[:1] if name in CASTS or name.endswith("_as") else nodes
     return [node for node in nodes if not axes.holds_batch_size(node)] + numbers_of(op, axes)
 
 
-def _power_of_number(number: fx.Node, axes: Axes) -> float:
+def _power_of_number(number: fx.Node, axes: SampleAxes) -> float:
     once, twice, fourfold = (axes.number(number, batches) for batches in (1, 2, 4))
     if not (once and twice) or twice / once <= 0 or not math.isclose(twice / once, fourfold / twice):
         raise _NoOnePower
     return round(math.log2(twice / once), 6)
 
 
-def _power_of_op(op: fx.Node, powers: dict[fx.Node, float], axes: Axes) -> float:
+def _power_of_op(op: fx.Node, powers: dict[fx.Node, float], axes: SampleAxes) -> float:
     name, first = base_name(op), op.args[0]
 
     def of(operand: object) -> float:

@@ -18,7 +18,7 @@ from torch import fx
 
 from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.analysis.ordering import has_unseen_effects
+from autostage.runtime.capture.analysis.ordering import has_side_effects
 from autostage.runtime.capture.export.lowering import needed_ops
 from autostage.runtime.capture.program import (
     ATTENTION_MASK,
@@ -32,10 +32,10 @@ from autostage.runtime.capture.program import (
     tensors,
     value,
 )
-from autostage.runtime.division.proof.axes import SAMPLES, Axes, Axis
+from autostage.runtime.division.proof.axes import SAMPLES, SampleAxes, SampleAxis
 from autostage.runtime.division.proof.linear_ops import is_affine_in
 from autostage.runtime.division.proof.op_dims import CASTS, RESHAPES, VIEWS, base_name, is_elementwise
-from autostage.runtime.division.proof.row_rules import Effect, Kept, effect_on_rows, is_histogram
+from autostage.runtime.division.proof.row_rules import RowEffect, RowsKept, effect_on_rows, is_histogram
 
 _UNIFORM = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "expand", "broadcast_to"}
 """They make rows that are all alike, or drawn alike."""
@@ -45,7 +45,7 @@ _PLACE = "a sample's result depends on its place in the batch"
 SIZE_ARGUMENTS = {"size", "shape", "sizes", "repeats", "start", "end", "length", "split_size", "split_sizes"}
 
 
-class Move(Enum):
+class ConversionKind(Enum):
     """How an operand is changed before an op reads it."""
 
     GATHER = auto()
@@ -57,8 +57,8 @@ class Move(Enum):
 
 @dataclass
 class Conversion:
-    move: Move
-    axis: Axis | None = None
+    move: ConversionKind
+    axis: SampleAxis | None = None
 
 
 @dataclass
@@ -73,8 +73,8 @@ class Coupling:
 
 
 @dataclass
-class Flow:
-    rows: dict[fx.Node, Axis] = field(default_factory=dict)
+class SampleFlow:
+    rows: dict[fx.Node, SampleAxis] = field(default_factory=dict)
     partial: set[fx.Node] = field(default_factory=set)
     whole: set[fx.Node] = field(default_factory=set)
     """The ops that every replica runs on the whole batch."""
@@ -89,7 +89,7 @@ class Flow:
     """Why replicas could not make these exchanges."""
 
 
-def propagate(dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> Flow:
+def propagate(dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> SampleFlow:
     """For a program whose batch size is symbolic."""
     program = dataflow.program
     ops = needed_ops(program.loss.graph, program, [program.loss, *program.counts], effects=True)
@@ -103,7 +103,7 @@ def counts_that_do_not_add_up(program: Program, batch_dimensions: list[tuple[int
     ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
     flow = _Propagation(Dataflow(program), batch_dimensions, ops).flow
     coupled = {coupling.op for coupling in flow.couplings} | flow.whole
-    axes, additive = Axes(program.sizes), set(flow.sums)
+    axes, additive = SampleAxes(program.sizes), set(flow.sums)
     coupled |= {op for op in ops if any(map(axes.holds_batch_size, op.args)) and is_elementwise(op)}
     for op in ops:
         terms = op.args[:2] if base_name(op) == "add" else op.args[:1]
@@ -118,14 +118,14 @@ class _Propagation:
         self, dataflow: Dataflow, batch_dimensions: list[tuple[int, int]], ops: list[fx.Node]
     ) -> None:
         self._dataflow, self._program = dataflow, dataflow.program
-        self._axes, self.flow = Axes(self._program.sizes), Flow()
+        self._axes, self.flow = SampleAxes(self._program.sizes), SampleFlow()
         self._positions: set[fx.Node] = set()
         self._ranks: set[fx.Node] = set()
         self._histograms: set[fx.Node] = set()
         """Partial values that may only say how many of a part's tokens go to each expert."""
         self._held = {dataflow.aliases.group(node): name for node, name in self._program.state.items()}
         for index, dim in batch_dimensions:
-            self.flow.rows[self._program.inputs[index]] = Axis(dim, 1, 1)
+            self.flow.rows[self._program.inputs[index]] = SampleAxis(dim, 1, 1)
         for op in ops:
             self._follow(op)
             self._follow_ranks(op)
@@ -171,7 +171,7 @@ class _Propagation:
             return []
         return nodes[:1] if name in CASTS or name in ("view_as", "reshape_as") else nodes
 
-    def _is_synced(self, op: fx.Node, rows: dict[fx.Node, Axis], partial: list[fx.Node]) -> bool:
+    def _is_synced(self, op: fx.Node, rows: dict[fx.Node, SampleAxis], partial: list[fx.Node]) -> bool:
         return not partial and list(rows) == [op.args[0]] and rows[op.all_input_nodes[0]].dim != 1
 
     def _reads_weights(self, op: fx.Node) -> bool:
@@ -197,37 +197,37 @@ class _Propagation:
         return True
 
     def _follow_rows(
-        self, op: fx.Node, rows: dict[fx.Node, Axis], partial: list[fx.Node], spanning: list[fx.Node]
+        self, op: fx.Node, rows: dict[fx.Node, SampleAxis], partial: list[fx.Node], spanning: list[fx.Node]
     ) -> None:
         flow, name = self.flow, base_name(op)
         sliced = {node: axis for node in spanning if (axis := self._axis_to_slice(node, rows))}
-        effect: Kept | Effect = Effect.UNKNOWN
+        effect: RowsKept | RowEffect = RowEffect.UNKNOWN
         if len(sliced) == len(spanning):
             effect = effect_on_rows(op, rows | sliced, self._positions, self._axes)
-        if effect is Effect.MIXES:
+        if effect is RowEffect.MIXES:
             self._share(op, "samples are compared or mixed with each other", True)
             return
-        if effect is Effect.UNKNOWN:
+        if effect is RowEffect.UNKNOWN:
             self._share(op, f"{kind(op)} is not known to keep samples apart", False)
             return
         for node in partial:
-            self._convert(op, node, Conversion(Move.AVERAGE))
+            self._convert(op, node, Conversion(ConversionKind.AVERAGE))
             flow.couplings.append(Coupling(op, _STATISTIC, node not in self._histograms))
         for node, axis in sliced.items():
-            self._convert(op, node, Conversion(Move.OWN_ROWS, axis))
+            self._convert(op, node, Conversion(ConversionKind.OWN_ROWS, axis))
             flow.couplings.append(Coupling(op, _PLACE, False))
-        if isinstance(effect, Kept):
+        if isinstance(effect, RowsKept):
             self._keep(op, effect.inner)
         else:
             flow.partial.add(op)
             self._histograms.update([op] * is_histogram(op))
-            flow.sums.update([op] * (effect is Effect.SUM))
+            flow.sums.update([op] * (effect is RowEffect.SUM))
         numbered = self._positions.intersection(rows)
         if name in VIEWS | CASTS | RESHAPES | {"slice"} and op.args[0] in numbered:
             self._positions.add(op)
         elif not name.endswith("_like"):
             for node in numbered - self._own_row_indices(op):
-                self._convert(op, node, Conversion(Move.OFFSET))
+                self._convert(op, node, Conversion(ConversionKind.OFFSET))
                 flow.couplings.append(Coupling(op, _PLACE, False))
 
     def _own_row_indices(self, op: fx.Node) -> set[fx.Node]:
@@ -238,14 +238,14 @@ class _Propagation:
         dim, indices = self.flow.rows[given["self"]].dim, given["indices"]
         return {index for index in indices[dim : dim + 1] if indices.count(index) == 1}
 
-    def _follow_within_module(self, op: fx.Node, rows: dict[fx.Node, Axis]) -> None:
+    def _follow_within_module(self, op: fx.Node, rows: dict[fx.Node, SampleAxis]) -> None:
         inner = next((axis.inner for axis in rows.values() if axis.inner), None)
         if axis := self._axes.of(value(op)):
             self.flow.rows[op] = axis._replace(inner=axis.inner or inner)
         elif rows:  # It never leaves the module, but must hand on how the tokens lie.
-            self.flow.rows[op] = Axis(0, None, inner)
+            self.flow.rows[op] = SampleAxis(0, None, inner)
 
-    def _axis_to_slice(self, node: fx.Node, rows: dict[fx.Node, Axis]) -> Axis | None:
+    def _axis_to_slice(self, node: fx.Node, rows: dict[fx.Node, SampleAxis]) -> SampleAxis | None:
         """A shared value may be divided in any way, so it follows the rows that it meets."""
         axis = self._axes.of(value(node))
         if axis is None or axis.per_sample is None:
@@ -264,14 +264,16 @@ class _Propagation:
         operands = op.all_input_nodes if base_name(op) in ("view_as", "reshape_as") else self._operands(op)
         for node in operands:
             if node in self._positions:
-                self._convert(op, node, Conversion(Move.OFFSET))
+                self._convert(op, node, Conversion(ConversionKind.OFFSET))
             if node in flow.rows:
                 axis = flow.rows[node]
                 self._convert(
-                    op, node, Conversion(Move.GATHER, axis._replace(inner=axis.inner or axis.per_sample))
+                    op,
+                    node,
+                    Conversion(ConversionKind.GATHER, axis._replace(inner=axis.inner or axis.per_sample)),
                 )
             elif node in flow.partial:
-                self._convert(op, node, Conversion(Move.AVERAGE))
+                self._convert(op, node, Conversion(ConversionKind.AVERAGE))
         if op in flow.conversions:
             flow.couplings.append(Coupling(op, what, is_certain))
 
@@ -323,7 +325,7 @@ class _Propagation:
         for target in written_inputs(op):
             if self._dataflow.aliases.group(target) in self._held:
                 drawn = (n for n in ancestors(op) if n not in flow.rows and kind(n) not in USER_CODE)
-                if op not in flow.norms and any(map(has_unseen_effects, drawn)):
+                if op not in flow.norms and any(map(has_side_effects, drawn)):
                     self._obstruct(op, "it stores random numbers")
                 continue
             for alias in self._aliases_read_later(op, target):

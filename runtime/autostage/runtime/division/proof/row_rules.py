@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.program import arguments, tensors, value
-from autostage.runtime.division.proof.axes import SAMPLES, Axes, Axis
+from autostage.runtime.division.proof.axes import SAMPLES, SampleAxes, SampleAxis
 from autostage.runtime.division.proof.op_dims import (
     CLASS_LOSSES,
     PAIR_LOSSES,
@@ -28,7 +28,7 @@ _REORDERING = {"sort", "argsort", "gather", "take_along_dim", "repeat_interleave
 """Along the batch, these and the `index_` and `scatter` ops also route tokens to experts and back."""
 
 
-class Effect(Enum):
+class RowEffect(Enum):
     SUM = auto()
     """It adds the rows up."""
     MEAN = auto()
@@ -38,15 +38,15 @@ class Effect(Enum):
 
 
 @dataclass(frozen=True)
-class Kept:
+class RowsKept:
     """The rows stay apart."""
 
     inner: int | None
 
 
 def effect_on_rows(
-    op: fx.Node, rows: Mapping[fx.Node, Axis], positions: set[fx.Node], axes: Axes
-) -> Kept | Effect:
+    op: fx.Node, rows: Mapping[fx.Node, SampleAxis], positions: set[fx.Node], axes: SampleAxes
+) -> RowsKept | RowEffect:
     """`rows` are the operands that have any. `positions` are those of them that are `arange(batch size)`."""
     name = base_name(op)
     if name in RESHAPES and op.args[0] in rows and not isinstance(op.args[-1], torch.dtype):
@@ -56,7 +56,7 @@ def effect_on_rows(
     if is_histogram(op) and op.args[0 if name == "histc" else 2] in rows:
         return _reduced(op, rows, axes, is_mean=False)
     if (combined := _operands_combined_along_rows(op, rows)) is None:
-        return Effect.UNKNOWN
+        return RowEffect.UNKNOWN
     if name in ("repeat", "tile"):
         return _kept(op, rows, axes, same_size=False)
     reduction = (
@@ -70,7 +70,11 @@ def effect_on_rows(
         return _reduced(op, rows, axes, is_mean=False)
     if kept := _whole_copies(op, rows, axes):
         return kept
-    return Effect.UNKNOWN if name in _REORDERING or name.startswith(("index_", "scatter")) else Effect.MIXES
+    return (
+        RowEffect.UNKNOWN
+        if name in _REORDERING or name.startswith(("index_", "scatter"))
+        else RowEffect.MIXES
+    )
 
 
 def is_histogram(op: fx.Node) -> bool:
@@ -85,7 +89,7 @@ def is_histogram(op: fx.Node) -> bool:
     return is_fixed and base_name(bins) in ("zeros", "new_zeros") and len(bins.users) == 1
 
 
-def _operands_combined_along_rows(op: fx.Node, rows: Mapping[fx.Node, Axis]) -> set[fx.Node] | None:
+def _operands_combined_along_rows(op: fx.Node, rows: Mapping[fx.Node, SampleAxis]) -> set[fx.Node] | None:
     if base_name(op) == "einsum":
         given = arguments(op)
         return {
@@ -110,35 +114,37 @@ def _named_operands(op: fx.Node) -> Iterator[tuple[str, fx.Node]]:
         yield from ((argument, leaf) for leaf in tree_leaves(given) if isinstance(leaf, fx.Node))
 
 
-def _common_inner(rows: Mapping[fx.Node, Axis]) -> Kept | None:
+def _common_inner(rows: Mapping[fx.Node, SampleAxis]) -> RowsKept | None:
     inners = {axis.inner for axis in rows.values()} - {None}
-    return Kept(next(iter(inners), None)) if len(inners) < 2 else None
+    return RowsKept(next(iter(inners), None)) if len(inners) < 2 else None
 
 
-def _kept(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes, same_size: bool = True) -> Kept | Effect:
+def _kept(
+    op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes, same_size: bool = True
+) -> RowsKept | RowEffect:
     """Rows that meet at other places than their own give a result with two growing dimensions."""
     results = [axes.of(tensor) for tensor in tensors(op)]
     if not results or (any(map(axes.is_ragged, tensors(op))) and None in results):
-        return Effect.UNKNOWN
+        return RowEffect.UNKNOWN
     if None in results:
-        return Effect.MIXES
+        return RowEffect.MIXES
     sizes = {axis.per_sample for axis in (*rows.values(), *results) if axis}
     if same_size and len(sizes) > 1:
-        return Effect.UNKNOWN
-    return _common_inner(rows) or Effect.MIXES
+        return RowEffect.UNKNOWN
+    return _common_inner(rows) or RowEffect.MIXES
 
 
-def _reduced(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes, is_mean: bool) -> Effect:
+def _reduced(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes, is_mean: bool) -> RowEffect:
     if any(map(axes.growing, tensors(op))) or not _common_inner(rows) or not _are_aligned(op, rows):
-        return Effect.MIXES
+        return RowEffect.MIXES
     if is_mean and any(axis.per_sample is None for axis in rows.values()):
-        return Effect.MIXES
+        return RowEffect.MIXES
     if is_mean and base_name(op) in CLASS_LOSSES and not value(op.args[1]).is_floating_point():
-        return Effect.MIXES  # It divides by a count of labels.
-    return Effect.MEAN if is_mean else Effect.SUM
+        return RowEffect.MIXES  # It divides by a count of labels.
+    return RowEffect.MEAN if is_mean else RowEffect.SUM
 
 
-def _are_aligned(op: fx.Node, rows: Mapping[fx.Node, Axis]) -> bool:
+def _are_aligned(op: fx.Node, rows: Mapping[fx.Node, SampleAxis]) -> bool:
     """Else every row meets every other, which the reduction hides from the result's shape."""
     name, given = base_name(op), arguments(op)
     if name == "einsum":
@@ -152,22 +158,22 @@ def _are_aligned(op: fx.Node, rows: Mapping[fx.Node, Axis]) -> bool:
     return name not in PAIR_LOSSES or len({axis.dim - value(node).ndim for node, axis in rows.items()}) == 1
 
 
-def _reshaped(op: fx.Node, source: Axis, axes: Axes) -> Kept | Effect:
+def _reshaped(op: fx.Node, source: SampleAxis, axes: SampleAxes) -> RowsKept | RowEffect:
     """The distance in memory from one sample to the next stays."""
     before, after = value(op.args[0]), value(op)
     if (result := axes.of(after)) is None:
-        return Effect.UNKNOWN if axes.is_ragged(after) else Effect.MIXES
+        return RowEffect.UNKNOWN if axes.is_ragged(after) else RowEffect.MIXES
     if source.per_sample is None or result.per_sample is None:
-        return Kept(None) if source.dim == result.dim == 0 else Effect.UNKNOWN
+        return RowsKept(None) if source.dim == result.dim == 0 else RowEffect.UNKNOWN
     for inner in [source.inner] if source.inner else [source.per_sample, 1]:
         stride = inner * axes.elements_after(before, source.dim)
         new_inner, rest = divmod(stride, axes.elements_after(after, result.dim) or 1)
         if new_inner and not rest and result.per_sample % new_inner == 0:
-            return Kept(new_inner)
-    return Effect.UNKNOWN
+            return RowsKept(new_inner)
+    return RowEffect.UNKNOWN
 
 
-def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes) -> Kept | None:
+def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes) -> RowsKept | None:
     """Joins, takes apart or repeats runs that each hold every sample once, as for two views of each."""
     name, given, kept = base_name(op), arguments(op), _common_inner(rows)
     results = [axes.of(tensor) for tensor in tensors(op)]
@@ -183,24 +189,26 @@ def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, Axis], axes: Axes) -> Kept
         return None
     if name == "repeat_interleave" and isinstance(given["repeats"], int):
         keeps_shape = given["dim"] is not None or value(given["self"]).ndim == 1
-        return Kept(inner * given["repeats"]) if keeps_shape else None
+        return RowsKept(inner * given["repeats"]) if keeps_shape else None
     if name not in ("slice", "narrow", "split", "split_with_sizes", "chunk") or given.get("step", 1) != 1:
         return None
     start = axes.number(given.get("start") or 0)
     whole_runs = all(axis and axis.per_sample and axis.per_sample % inner == 0 for axis in results)
-    return Kept(inner) if whole_runs and start is not None and start % (SAMPLES * inner) == 0 else None
+    return RowsKept(inner) if whole_runs and start is not None and start % (SAMPLES * inner) == 0 else None
 
 
 def _is_open(end: Any) -> bool:
     return end is None or (isinstance(end, int) and end >= 2**62)
 
 
-def _indexed(op: fx.Node, rows: Mapping[fx.Node, Axis], positions: set[fx.Node], axes: Axes) -> Kept | Effect:
+def _indexed(
+    op: fx.Node, rows: Mapping[fx.Node, SampleAxis], positions: set[fx.Node], axes: SampleAxes
+) -> RowsKept | RowEffect:
     given = arguments(op)
     source, indices = given["self"], given.get("indices") or [given["mask"]]
     masks = [index for index in indices if index in rows and value(index).dtype in (torch.bool, torch.uint8)]
     if source not in rows:  # A look-up in a table.
-        return _kept(op, rows, axes) if base_name(op) == "index" and not masks else Effect.UNKNOWN
+        return _kept(op, rows, axes) if base_name(op) == "index" and not masks else RowEffect.UNKNOWN
     at, index = 0, None
     for index in indices:
         span = value(index).ndim if index is not None and value(index).dtype == torch.bool else 1
@@ -213,8 +221,10 @@ def _indexed(op: fx.Node, rows: Mapping[fx.Node, Axis], positions: set[fx.Node],
         return _kept(op, rows, axes)
     is_own_mask = masks == [index] and at + rows[index].dim == rows[source].dim
     if not is_own_mask or not _common_inner({node: rows[node] for node in (source, index)}):
-        return Effect.UNKNOWN
+        return RowEffect.UNKNOWN
     if base_name(op) == "index_put":
         values = rows.get(given["values"])
-        return Kept(rows[source].inner) if values is None or values.per_sample is None else Effect.UNKNOWN
-    return Kept(None) if axes.of(value(op)) else Effect.UNKNOWN
+        return (
+            RowsKept(rows[source].inner) if values is None or values.per_sample is None else RowEffect.UNKNOWN
+        )
+    return RowsKept(None) if axes.of(value(op)) else RowEffect.UNKNOWN

@@ -5,14 +5,18 @@ import math
 from torch import fx
 
 from autostage.runtime.capture.program import value
-from autostage.runtime.capture.sizes import Sizes, Values
-from autostage.runtime.division.proof.propagation import Flow, Move
+from autostage.runtime.capture.sizes import SizeValues, SymbolicSizes
+from autostage.runtime.division.proof.propagation import ConversionKind, SampleFlow
 
 
-def exchanges_of(op: fx.Node, flow: Flow, sizes: Sizes, whole_batch: Values) -> dict[str, int]:
+def exchanges_of(
+    op: fx.Node, flow: SampleFlow, sizes: SymbolicSizes, whole_batch: SizeValues
+) -> dict[str, int]:
     """The fields of its `Op`."""
     sent = [4 * 3 * value(op).shape[1]] if op in flow.norms else []
     for node, conversions in flow.conversions.get(op, {}).items():
-        if any(conversion.move in (Move.GATHER, Move.AVERAGE) for conversion in conversions):
+        if any(
+            conversion.move in (ConversionKind.GATHER, ConversionKind.AVERAGE) for conversion in conversions
+        ):
             sent.append(math.prod(sizes.shape(value(node), whole_batch)) * value(node).element_size())
     return {"exchanges": len(sent), "exchanged_bytes": int(sum(sent))}

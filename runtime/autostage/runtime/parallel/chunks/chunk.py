@@ -14,8 +14,8 @@ from autostage.api.documents.plan import Chunk as PlannedChunk
 from autostage.api.resources.job import Precision
 from autostage.runtime.capture.export.exporter import autocast
 from autostage.runtime.capture.program import kind
-from autostage.runtime.capture.sizes import Values
-from autostage.runtime.compile.pieces import Speedup
+from autostage.runtime.capture.sizes import SizeValues
+from autostage.runtime.compile.subgraphs import Speedup
 from autostage.runtime.model.recompute import recomputed, unchanged
 from autostage.runtime.parallel.chunks.fragments import Fragment, Rewrite
 from autostage.runtime.parallel.chunks.wire_format import WireFormat
@@ -29,7 +29,7 @@ _NEW_GRADIENT = {"linear", "addmm", "mm", "matmul", "mul", "embedding", "conv2d"
 class MicroBatchSizes:
     """A micro-batch's sizes, in a form that torch's argument flattening leaves alone."""
 
-    values: Values
+    values: SizeValues
 
 
 class ChunkModule(nn.Module):

@@ -13,8 +13,8 @@ from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import RECURRENT, USER_CODE, kind, source_of, tensors
 from autostage.runtime.capture.regions import within_regions
-from autostage.runtime.capture.sizes import Values
-from autostage.runtime.compile.pieces import Body, Speedup
+from autostage.runtime.capture.sizes import SizeValues
+from autostage.runtime.compile.subgraphs import FragmentGraph, Speedup
 from autostage.runtime.cuda.rank_device import RankDeviceMode
 from autostage.runtime.parallel.chunks.weight_copies import copy_key
 from autostage.runtime.user_code.frames import is_user_file, summary
@@ -83,10 +83,12 @@ class Fragment:
                 copied.target = within_regions(op, copied.target, device)
         graph.output(tuple(copies[node] for node in outputs))
         self._forward = fx.GraphModule(nn.Module(), graph).forward
-        self._training_forward = speedup(Body(graph, origins, dataflow)) if speedup else self._forward
+        self._training_forward = (
+            speedup(FragmentGraph(graph, origins, dataflow)) if speedup else self._forward
+        )
 
     def __call__(
-        self, state: Mapping[str, torch.Tensor], values: Values, *inputs: torch.Tensor
+        self, state: Mapping[str, torch.Tensor], values: SizeValues, *inputs: torch.Tensor
     ) -> tuple[torch.Tensor, ...]:
         sizes = [self._evaluate(size, values) for size in self._expressions]
         forward = self._training_forward if torch.is_grad_enabled() else self._forward

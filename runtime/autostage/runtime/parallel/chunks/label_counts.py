@@ -10,7 +10,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.export.lowering import needed_ops
 from autostage.runtime.capture.program import Program, ancestors
-from autostage.runtime.capture.sizes import Values
+from autostage.runtime.capture.sizes import SizeValues
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.model.masked_means import MAX_MEANS, UNGUARDED
 from autostage.runtime.parallel.chunks.fragments import Fragment
@@ -31,7 +31,7 @@ class LabelCounter:
         self.guards = program.guards
         self.means, self._counted = len(program.counts), program.counted_means
 
-    def __call__(self, batch: Batch, values: Values) -> torch.Tensor:
+    def __call__(self, batch: Batch, values: SizeValues) -> torch.Tensor:
         self._buffers = self._buffers or {
             name: self._model.get_buffer(name).cpu() for name in self._count.state_names
         }
@@ -45,7 +45,7 @@ class LabelCounter:
                 scales[..., index] = guard.reciprocal(counts[..., index])
         return scales
 
-    def of_every_mean(self, batch: Batch, values: Values) -> list[float]:
+    def of_every_mean(self, batch: Batch, values: SizeValues) -> list[float]:
         """In the order in which the model itself computes them; NaN for one that needs no weight."""
         counts = iter(self(batch, values).tolist())
         return [next(counts) if counted else math.nan for counted in self._counted]

@@ -8,7 +8,7 @@ from torch import fx
 from autostage.api.errors import UserError
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import source_of, value
-from autostage.runtime.capture.sizes import Values, expression
+from autostage.runtime.capture.sizes import SizeValues, expression
 
 
 class WireFormat:
@@ -45,12 +45,12 @@ class WireFormat:
             for tensor, order in zip(tensors, self._orders, strict=True)
         ]
 
-    def buffer(self, index: int, values: Values, device: torch.device) -> torch.Tensor:
+    def buffer(self, index: int, values: SizeValues, device: torch.device) -> torch.Tensor:
         shape, order = self._sizes.shape(self._traced[index], values), self._orders[index]
         shape = [shape[dimension] for dimension in order] if order else shape
         return torch.empty(shape, dtype=self._dtypes[index], device=device)
 
-    def buffers(self, values: Values, device: torch.device) -> list[torch.Tensor]:
+    def buffers(self, values: SizeValues, device: torch.device) -> list[torch.Tensor]:
         return [self.buffer(index, values, device) for index in range(len(self.nodes))]
 
     def _memory_order(self, tensor: torch.Tensor) -> list[int] | None:

@@ -16,7 +16,7 @@ from autostage.runtime.capture.program import training_norms
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm, synced_batch_norm
 from autostage.runtime.division.exchange.buffer_watch import BufferWatch
-from autostage.runtime.division.exchange.collectives import Replicas
+from autostage.runtime.division.exchange.collectives import ReplicaGroup
 from autostage.runtime.division.exchange.lockstep import Lockstep, cannot_divide
 from autostage.runtime.division.exchange.rewrite import syncing
 from autostage.runtime.division.exchange.running_statistics import RunningStatistics, needs_chaining
@@ -59,7 +59,9 @@ class BatchDivision:
             self._counter = LabelCounter(dataflow, model)
             self.has_means &= self._counter.means > 0
         self._chains_statistics = needs_chaining(model, setup.spec.training, plan)
-        self._replicas = Replicas(parallel) if self._division.syncs_norms or self._chains_statistics else None
+        self._replicas = (
+            ReplicaGroup(parallel) if self._division.syncs_norms or self._chains_statistics else None
+        )
         self._lockstep = self._watch = None
         if dataflow is None and self.has_means and plan.microbatches == 1:
             self._lockstep = Lockstep(parallel, self._division.plain_means, self._weight)

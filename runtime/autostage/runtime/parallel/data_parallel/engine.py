@@ -11,7 +11,6 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from autostage.api.errors import UserError
-from autostage.runtime.capture.analysis.blocks import recompute_blocks
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.sharding_units import replaceable_by_bf16, sharding_units
 from autostage.runtime.capture.analysis.sparse_gradients import may_make_sparse_gradients, sparse_weights
@@ -21,8 +20,9 @@ from autostage.runtime.compile.modules import compile_blocks
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.distributed.weight_hooks import WeightHooks
-from autostage.runtime.model.deferred_init import build_skeleton, standing_for, state_tensors
+from autostage.runtime.model.deferred_init import build_deferred, state_tensors
 from autostage.runtime.model.masked_means import MeanTerms
+from autostage.runtime.model.recompute import recompute_blocks
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 from autostage.runtime.parallel.data_parallel.batch_division import BatchDivision
 from autostage.runtime.parallel.data_parallel.module_loss import ModuleLoss
@@ -33,9 +33,10 @@ from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 from autostage.runtime.timing.clock import Activity
-from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
+from autostage.runtime.tracer.describe import NO_GRAPH_FINGERPRINT
 from autostage.runtime.tracer.trace import evaluating
 from autostage.runtime.user_code.frames import blame_user, user_line
+from autostage.runtime.user_code.stale_models import relinking_copies
 from autostage.runtime.weights.initial_state import InitialState
 
 
@@ -44,7 +45,7 @@ class DataParallelEngine:
         self.model, self.identity = initial.model, initial.identity
         self._setup, self._parallel, self._plan = setup, setup.parallel, setup.parallel.plan
         plan = self._plan
-        self._dataflow, self._traced = None, plan.fingerprint != WHOLE_FINGERPRINT
+        self._dataflow, self._traced = None, plan.fingerprint != NO_GRAPH_FINGERPRINT
         if self._traced and (plan.replicas * plan.microbatches > 1 or setup.speedups):
             self._dataflow = Dataflow(self._trace())
         self._division = BatchDivision(setup, self.model, self._dataflow, self._forward_only)
@@ -123,9 +124,9 @@ class DataParallelEngine:
         setup = self._setup
         with suppress(UserError):
             return setup.trace(self.model)
-        # The plan's trace is of a skeleton, whose attributes may differ from those of the finished model.
-        with standing_for(self.model, setup.training.model) as factory:
-            return setup.trace(build_skeleton(factory, setup.spec.training.seed).model)
+        # The plan's trace is of a deferred model, whose attributes may differ from the finished model's.
+        with relinking_copies(self.model, setup.training.model) as factory:
+            return setup.trace(build_deferred(factory, setup.spec.training.seed).model)
 
     def _finish_exchanges(self) -> None:
         with self._parallel.clock.doing(Activity.COMMUNICATION) if self._plan.replicas > 1 else nullcontext():

@@ -8,19 +8,23 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from autostage.api.documents.sharding import shard_dimension
-from autostage.runtime.capture.analysis.sharding_units import Unit
+from autostage.runtime.capture.analysis.sharding_units import FsdpUnit
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches
 from autostage.runtime.torch_private import allow_repeated_recomputation, without_views
-from autostage.runtime.tracer.describe import WHOLE_FINGERPRINT
+from autostage.runtime.tracer.describe import NO_GRAPH_FINGERPRINT
 from autostage.runtime.weights.initial_state import InitialState
 
 _BF16 = MixedPrecisionPolicy(torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
 
 
 def shard_module(
-    root: nn.Module, model: nn.Module, units: Sequence[Unit], initial: InitialState, parallel: ParallelContext
+    root: nn.Module,
+    model: nn.Module,
+    units: Sequence[FsdpUnit],
+    initial: InitialState,
+    parallel: ParallelContext,
 ) -> ShardedBranches | None:
     """`root` holds the model and computes its loss. One unit at a time is whole on the device."""
     weights = dict(model.named_parameters())
@@ -45,4 +49,4 @@ def shard_module(
         allow_repeated_recomputation(module)
     for name, weight in model.named_parameters():
         vars(weight).update(marks[name])
-    return ShardedBranches(modules, parallel) if parallel.plan.fingerprint == WHOLE_FINGERPRINT else None
+    return ShardedBranches(modules, parallel) if parallel.plan.fingerprint == NO_GRAPH_FINGERPRINT else None

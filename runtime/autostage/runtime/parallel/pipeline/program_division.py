@@ -11,8 +11,8 @@ from torch import nn
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import training_norms
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm, synced_batch_norm
-from autostage.runtime.division.exchange.collectives import Replicas
-from autostage.runtime.division.exchange.rewrite import WholeBatch, scaling, syncing
+from autostage.runtime.division.exchange.collectives import ReplicaGroup
+from autostage.runtime.division.exchange.rewrite import WholeBatchRewrite, scaling, syncing
 from autostage.runtime.division.exchange.running_statistics import RunningStatistics, needs_chaining
 from autostage.runtime.division.proof.propagation import propagate
 from autostage.runtime.parallel.chunks.fragments import Rewrite
@@ -28,11 +28,11 @@ class ProgramDivision:
         plan, division = parallel.plan, parallel.plan.division
         parts, norms = plan.replicas * plan.microbatches, training_norms(program)
         chains = needs_chaining(model, setup.spec.training, plan)
-        replicas = Replicas(parallel) if division.exchanges or chains else None
+        replicas = ReplicaGroup(parallel) if division.exchanges or chains else None
         self.rewrites: list[Rewrite] = []
         if division.rewritten:
             flow = propagate(Dataflow(program.original or program), setup.layout.batch_dimensions)
-            self.rewrites.append(WholeBatch(dataflow, flow, plan.micro_batch_size, parts, replicas))
+            self.rewrites.append(WholeBatchRewrite(dataflow, flow, plan.micro_batch_size, parts, replicas))
             norms = flow.norms
         elif division.power:
             self.rewrites.append(scaling(program.loss, parts**division.power))

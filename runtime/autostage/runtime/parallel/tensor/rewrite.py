@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.analysis.tensor_blocks import Split, as_linear, find_blocks
+from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim, as_linear, find_tensor_blocks
 from autostage.runtime.capture.program import arguments, kind, value
 from autostage.runtime.cuda import gpus
 from autostage.runtime.distributed.context import ParallelContext
@@ -80,7 +80,9 @@ class TensorParallel:
     def __init__(self, dataflow: Dataflow, parallel: ParallelContext) -> None:
         self._program, self._needs_grad, self._parallel = dataflow.program, dataflow.needs_grad, parallel
         self._only_in_bf16 = dataflow.only_in_bf16
-        blocks = find_blocks(self._program.original or self._program)  # Of two that overlap, the first wins.
+        blocks = find_tensor_blocks(
+            self._program.original or self._program
+        )  # Of two that overlap, the first wins.
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._entered: dict[fx.Node, fx.Node] = {}
         self.splits = {self._program.state[w]: split for b in blocks for w, split in b.weights.items()}
@@ -122,7 +124,7 @@ class TensorParallel:
         copied.args, copied.kwargs = (local[linear.input], local[linear.weight]), {}
         return copied.graph.call_function(leave_block, (copied, local[linear.bias] if linear.bias else None))
 
-    def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: Split) -> None:
+    def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: ShardedDim) -> None:
         def shrunk(size: Any) -> Any:
             if isinstance(size, fx.Node):
                 return copied.graph.call_function(operator.floordiv, (size, self._parallel.plan.tensor))

@@ -14,9 +14,9 @@ from autostage.runtime.capture.costs.op_classes import gradient_counts
 from autostage.runtime.capture.export.exporter import autocast, checked_loss
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.regions import within_regions
-from autostage.runtime.model.deferred_init import build_whole
-from autostage.runtime.profiling.operands import Pool, operands
-from autostage.runtime.profiling.trials import Subject
+from autostage.runtime.model.deferred_init import build_materialized
+from autostage.runtime.profiling.operands import OperandPool, operands
+from autostage.runtime.profiling.trials import TimingTarget
 from autostage.runtime.timing.stopwatch import spare_bytes, timed
 from autostage.runtime.torch_private import tree_leaves
 from autostage.runtime.tracer.trace import training_layout
@@ -27,9 +27,9 @@ _RATES = {"cpu": (7e10, 1e10), "cuda": (3e13, 1e12)}
 _LEAST_SECONDS = 2e-4
 
 
-def op_subjects(
+def op_targets(
     graph: Graph, program: Program, precision: Precision, sizes: Sequence[int], device: torch.device
-) -> list[Subject]:
+) -> list[TimingTarget]:
     """Those with the greatest part in a step come first."""
     runner, spare = _OpRunner(program, precision, device), spare_bytes(device)
     counts = Counter(op.timing for op in graph.ops)
@@ -40,19 +40,19 @@ def op_subjects(
         weights = sum(graph.parameters[index].size_bytes for index in op.parameters)
         return 2 * (values + weights + _at(op.output_bytes, size)) + _at(op.saved_bytes, size)
 
-    subjects = []
+    targets = []
     for key, index in examples.items():
         op = graph.ops[index]
         guesses = {size: _guess(op, size, device) for size in sizes if held_bytes(op, size) <= spare}
-        subjects.append(Subject(key, partial(runner.run, program.ops[index]), guesses))
+        targets.append(TimingTarget(key, partial(runner.run, program.ops[index]), guesses))
     return sorted(
-        subjects, key=lambda s: -counts[s.key] * _guess(graph.ops[examples[s.key]], sizes[-1], device)
+        targets, key=lambda s: -counts[s.key] * _guess(graph.ops[examples[s.key]], sizes[-1], device)
     )
 
 
-def whole_subjects(
+def model_targets(
     graph: Graph, training: Training, spec: JobSpec, sizes: Sequence[int], device: torch.device
-) -> list[Subject]:
+) -> list[TimingTarget]:
     (op,) = graph.ops
     spare = spare_bytes(device) - 2 * sum(parameter.size_bytes for parameter in graph.parameters)
     guesses = {size: _guess(op, size, device) for size in sizes if _at(op.saved_bytes, size) <= spare}
@@ -61,7 +61,7 @@ def whole_subjects(
     unknown = any(tensor.is_floating_point() and tensor.ndim > 2 for tensor in layout.example(2).tensors)
     if not guesses or op.timing is None or unknown:
         return []
-    model = build_whole(training.model, spec.training.seed).to(device)
+    model = build_materialized(training.model, spec.training.seed).to(device)
 
     def run(size: int) -> tuple[float, float]:
         batch = layout.example(size).to(device).rebuild()
@@ -71,13 +71,13 @@ def whole_subjects(
         model.zero_grad()
         return forward, backward
 
-    return [Subject(op.timing, run, guesses)]
+    return [TimingTarget(op.timing, run, guesses)]
 
 
 class _OpRunner:
     def __init__(self, program: Program, precision: Precision, device: torch.device) -> None:
         self._dataflow, self._precision, self._device = Dataflow(program), precision, device
-        self._gradients, self._pool = gradient_counts(self._dataflow), Pool(device)
+        self._gradients, self._pool = gradient_counts(self._dataflow), OperandPool(device)
         self._nothing = torch.zeros((), device=device, requires_grad=True)
 
     def run(self, op: fx.Node, size: int) -> tuple[float, float]:

@@ -9,7 +9,7 @@ LIMIT_SECONDS = 3600
 _TICK_SECONDS = 0.5
 
 
-class Patience:
+class CompileHeartbeat:
     def __init__(self, tick: Callable[[], None]) -> None:
         self._tick, self._until = tick, 0.0
         self._closed = threading.Event()

@@ -8,19 +8,21 @@ from torch import nn
 from autostage.api.dims import divisors
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
-from autostage.runtime.data.layout import Layout
+from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.division.experiment.comparison import Experiment
-from autostage.runtime.division.verdict import Verdict, by_experiment, by_graph, counts_in_the_pass
+from autostage.runtime.division.verdict import DivisionVerdict, by_experiment, by_graph, counts_in_the_pass
 
 _CHEAP_ELEMENTS, _CHEAP_OPS = 2**22, 2000
 _EVALUATION_ELEMENTS = 2**28
 
 
-def judge(experiment: Experiment, model: nn.Module, program: Program | None) -> Verdict:
+def decide_division(experiment: Experiment, model: nn.Module, program: Program | None) -> DivisionVerdict:
     """`model` is the one that was traced."""
     samples = experiment.spec.training.micro_batch_size or _affordable_samples(model, experiment.layout)
     if program and program.sizes.batch_symbol is None and counts_in_the_pass(program):
-        return Verdict(coupling="it fixes its batch size, and divides by a count that depends on its weights")
+        return DivisionVerdict(
+            coupling="it fixes its batch size, and divides by a count that depends on its weights"
+        )
     if program is None or program.sizes.batch_symbol is None:
         return by_experiment(experiment, min(samples, 32) if experiment.layout.regular else min(samples, 8))
     dataflow = Dataflow(program)
@@ -29,7 +31,7 @@ def judge(experiment: Experiment, model: nn.Module, program: Program | None) -> 
 
 
 def evaluation_batch_size(
-    experiment: Experiment, layout: Layout, model: nn.Module, program: Program | None
+    experiment: Experiment, layout: BatchLayout, model: nn.Module, program: Program | None
 ) -> int | None:
     """A size that is the same under every plan, if the evaluation loss depends on it."""
     settings = experiment.spec.training
@@ -37,7 +39,7 @@ def evaluation_batch_size(
         return None
     experiment = replace(experiment, layout=layout, trains=False)
     if program is None:
-        verdict, elements = judge(experiment, model, None), 0
+        verdict, elements = decide_division(experiment, model, None), 0
     else:
         dataflow = Dataflow(program)
         verdict = by_graph(dataflow, model, experiment, 4, is_cheap=False)
@@ -51,7 +53,7 @@ def evaluation_batch_size(
     return max(size for size in sizes if size == 1 or size * elements <= _EVALUATION_ELEMENTS)
 
 
-def _affordable_samples(model: nn.Module, layout: Layout) -> int:
+def _affordable_samples(model: nn.Module, layout: BatchLayout) -> int:
     weights = sum(weight.numel() for weight in model.parameters())
     inputs = sum(tensor.numel() for tensor in layout.example(2).tensors) / 2
     if weights * inputs <= 2**26:

@@ -10,7 +10,7 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 
 
 @dataclass
-class Body:
+class FragmentGraph:
     """A fragment's graph, as it runs on this rank."""
 
     graph: fx.Graph
@@ -23,11 +23,11 @@ class Body:
         return [node for node in self.graph.nodes if node.op == "call_function"]
 
 
-Speedup = Callable[[Body], Callable[..., Any]]
+Speedup = Callable[[FragmentGraph], Callable[..., Any]]
 """Makes a faster function with the graph's arguments and results."""
 
 
-class Piece:
+class Subgraph:
     def __init__(self, nodes: Sequence[fx.Node]) -> None:
         self.nodes, own = nodes, set(nodes)
         read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
@@ -41,25 +41,27 @@ class Piece:
         self.function: Callable[..., Any] = fx.GraphModule(nn.Module(), graph).forward
 
 
-class InOrder:
-    """Calls the pieces one after the other, and lets go of each value after its last reader."""
+class SubgraphSequence:
+    """Calls the subgraphs one after the other, and lets go of each value after its last reader."""
 
-    def __init__(self, graph: fx.Graph, pieces: Sequence[Piece]) -> None:
-        self.pieces = pieces
+    def __init__(self, graph: fx.Graph, subgraphs: Sequence[Subgraph]) -> None:
+        self.subgraphs = subgraphs
         self._arguments = [node for node in graph.nodes if node.op == "placeholder"]
         self._results = cast(Sequence[fx.Node], graph.output_node().args[0])
-        last_reader = {node: index for index, piece in enumerate(pieces) for node in piece.inputs}
-        self._spent: list[list[fx.Node]] = [[] for _ in pieces]
+        last_reader = {node: index for index, subgraph in enumerate(subgraphs) for node in subgraph.inputs}
+        self._spent: list[list[fx.Node]] = [[] for _ in subgraphs]
         for node in last_reader.keys() - set(self._results):
             self._spent[last_reader[node]].append(node)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         values = dict(zip(self._arguments, arguments, strict=True))
-        for index, piece in enumerate(self.pieces):
-            values.update(zip(piece.outputs, self.run(index, [values[n] for n in piece.inputs]), strict=True))
+        for index, subgraph in enumerate(self.subgraphs):
+            values.update(
+                zip(subgraph.outputs, self.run(index, [values[n] for n in subgraph.inputs]), strict=True)
+            )
             for node in self._spent[index]:
                 del values[node]
         return tuple(values[node] for node in self._results)
 
     def run(self, index: int, inputs: list[Any]) -> Sequence[Any]:
-        return self.pieces[index].function(*inputs)
+        return self.subgraphs[index].function(*inputs)
