@@ -220,7 +220,8 @@ class Miniature:
 
     def _report(self, job, **data):
         report = self.objects[CONFIG_MAPS, (job.namespace, job.report_name)]
-        self.put(report | {"data": report.get("data", {}) | data})
+        if (changed := report | {"data": report.get("data", {}) | data}) != report:
+            self.put(changed)
 
     def _train(self, job, seconds):
         step_seconds, stages = job.status.plan.step_seconds, []

@@ -96,7 +96,8 @@ async def running(*loops: Coroutine[Any, Any, NoReturn]) -> AsyncIterator[None]:
 
 
 async def operate(settings: Settings) -> None:
-    cache, queue, probe, stopping = Cache(), WorkQueue(), AdmissionProbe(), asyncio.Event()
+    cache, probe, stopping = Cache(), AdmissionProbe(), asyncio.Event()
+    queue = WorkQueue(is_new=lambda key: (job := cache.jobs.get(key)) is not None and not job.get("status"))
     # Process 1 of a container ignores SIGTERM unless it has a handler.
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stopping.set)

@@ -34,6 +34,7 @@ from autostage.operator.objects import (
     owner_key,
 )
 from autostage.operator.observer import Observer
+from autostage.operator.postponement import Postponements
 from autostage.operator.refused_jobs import RefusedJobs
 from autostage.operator.settings import Settings
 from autostage.operator.trace_slots import TraceSlots
@@ -69,6 +70,7 @@ class Controller:
         self._refused = RefusedJobs()
         self._trace_slots = TraceSlots(settings.max_traces_per_namespace, queue.add)
         self._observer = Observer(client, cache, admission, self._trace_slots, settings, clock)
+        self._postponed = Postponements(cache.quotas, lambda: admission.is_backlogged())
         self._latest: dict[Key, Job] = {}
         self._undone: dict[Key, str] = {}
         self._unseen: set[Key] = set()
@@ -117,22 +119,28 @@ class Controller:
         if raw is None or is_deleted(raw):
             await self._let_go(key)
             return None
-        known = self._admission.known(job := Job(raw, self._settings.job_defaults))
+        known = self._admission.known(stored := Job(raw, self._settings.job_defaults))
         if earlier := self._latest.get(key):
-            job.adopt_spec(earlier)
+            stored.adopt_spec(earlier)
+        job = self._postponed.current(stored)
         seen, claims = await self._observer.observe(job, self._refused.obstacle(job))
         decision = reconcile(seen)
         _warn(decision, self._undone.get(key))
-        if not (decision.tracing or decision.wants_trace_slot):
+        put_off = self._postponed.put_off(stored, seen, claims, decision)
+        if put_off and decision.wants_devices:  # Its trace pod stays.
+            self._trace_slots.take(key, anyway=True)
+        elif not (decision.tracing or decision.wants_trace_slot):
             self._trace_slots.leave(key)
         try:
-            failed = await self._writer.carry_out(job, decision)
+            failed = None if put_off else await self._writer.carry_out(stored, decision)
         except Refused as refused:
             if (obstacle := self._refused.note(job, refused, seen.now)) is None:
                 raise refused.error from None
             if isinstance(seen.verdict, Grant):
                 self._admission.refused(job, seen.verdict, refused, obstacle.tries)
             return seen.now
+        if not put_off:
+            self._postponed.forget(key)
         if decision.create:
             self._refused.forget(key)
         status = decision.status
@@ -216,6 +224,7 @@ class Controller:
         self._admission.withdraw(key)
         self._trace_slots.leave(key)
         self._refused.forget(key)
+        self._postponed.forget(key)
         self._undone.pop(key, None)
         self._latest.pop(key, None)
         pods, watched = self._cache.pods.children_of(key), self._cache.watches(key[0])

@@ -1,21 +1,37 @@
 """A queue of jobs to look at, in which a job waits once and is never with two workers at a time.
 
-Namespaces take turns, so one's flood does not hold up the others.
+Namespaces take turns, so one's flood does not hold up the others. Within one, jobs under way go before
+new ones: a job that gets through quickly needs fewer writes of its status.
 """
 
 import asyncio
 import time
 from collections import deque
+from collections.abc import Callable
 
 from autostage.operator.objects import Key
 
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 30
+_MOST_PASSES = 32
+"""Then a new job has its turn, however busy the others keep the line."""
+
+
+class _Line:
+    def __init__(self) -> None:
+        self.under_way, self.new = deque[Key](), deque[Key]()
+        self._passes = 0
+
+    def pop(self) -> Key:
+        passes = bool(self.under_way) and self._passes < _MOST_PASSES
+        self._passes = self._passes + 1 if passes and self.new else 0
+        return (self.under_way if passes else self.new).popleft()
 
 
 class WorkQueue:
-    def __init__(self) -> None:
-        self._lines: dict[str, deque[Key]] = {}
+    def __init__(self, is_new: Callable[[Key], bool] = lambda key: False) -> None:
+        self._is_new = is_new
+        self._lines: dict[str, _Line] = {}
         self._ready = asyncio.Semaphore(0)
         self._dirty: set[Key] = set()
         self._active_since: dict[Key, float] = {}
@@ -40,8 +56,8 @@ class WorkQueue:
         """Follow with `done` or `retry`."""
         await self._ready.acquire()
         line = self._lines.pop(next(iter(self._lines)))
-        key = line.popleft()
-        if line:
+        key = line.pop()
+        if line.under_way or line.new:
             self._lines[key[0]] = line
         self._dirty.remove(key)
         self._active_since[key] = time.monotonic()
@@ -60,7 +76,8 @@ class WorkQueue:
         self._release(key, min(_FIRST_RETRY_SECONDS * 2**errors, _LAST_RETRY_SECONDS))
 
     def _line_up(self, key: Key) -> None:
-        self._lines.setdefault(key[0], deque()).append(key)
+        line = self._lines.setdefault(key[0], _Line())
+        (line.new if self._is_new(key) else line.under_way).append(key)
         self._ready.release()
 
     def _release(self, key: Key, delay_seconds: float | None) -> None:

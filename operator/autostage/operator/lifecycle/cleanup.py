@@ -30,6 +30,11 @@ def earlier_pods_gone(seen: Observation, decision: Decision) -> bool:
     return all(map(gone, seen.pods))
 
 
+def has_only_traced(seen: Observation) -> bool:
+    """Its only pods are those that this very decision deletes at once."""
+    return all(_has_traced(seen, pod) and not is_deleted(pod) for pod in seen.pods)
+
+
 def clean_up(seen: Observation, decision: Decision) -> None:
     status, failure = decision.status, decision.status.last_failure
     for pod in seen.pods:

@@ -17,7 +17,7 @@ from autostage.operator.lifecycle.applied import (
     traced_image,
 )
 from autostage.operator.lifecycle.attempts import complete_if_done, launch, supervise
-from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, wind_up
+from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, has_only_traced, wind_up
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import enforce_backoff_limit
 from autostage.operator.lifecycle.observation import Grant, Observation, Obstacle, Verdict
@@ -118,7 +118,7 @@ def _prepare(seen: Observation, decision: Decision) -> None:
         launch(seen, seen.verdict, decision)
     elif _is_mismatch(seen.verdict) and follow_runtime_image(seen, decision):
         decision.enter("Pending", "its image cannot run this release's plans, so it takes the chart's")
-    elif earlier_pods_gone(seen, decision):
+    elif has_only_traced(seen) or earlier_pods_gone(seen, decision):
         if isinstance(seen.verdict, Obstacle):
             decision.block(seen.verdict)
         decision.wants_devices = not status.finished
