@@ -1,6 +1,7 @@
 """`python -m autostage.operator`. If any of its loops dies, the process ends and Kubernetes restarts it."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -128,6 +129,7 @@ def main() -> None:
     except UserError as error:
         sys.exit(f"The operator cannot start. Correct these values with `helm upgrade`:\n{error}")
     logging.basicConfig(level=settings.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    gc.freeze()  # Modules and classes never go, and each full collection would visit them.
     try:
         asyncio.run(operate(settings))
     except* LeaseLost as lost:

@@ -37,7 +37,7 @@ class Job:
     raw: Object
     defaults: JobDefaults = field(default_factory=JobDefaults)
 
-    @property
+    @cached_property
     def key(self) -> Key:
         return key_of(self.raw)
 

@@ -7,6 +7,7 @@ import asyncio
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from autostage.api.documents.plan import Plan
@@ -26,7 +27,7 @@ from autostage.operator.outlook.survey import Outlook
 from autostage.operator.scheduling.picture import Amounts
 
 
-@dataclass
+@dataclass(frozen=True)
 class Request:
     job: Job
     attempt: int
@@ -38,7 +39,7 @@ class Request:
     ready: bool = True
     """Otherwise the job only keeps its place, while its earlier pods stop."""
 
-    @property
+    @cached_property
     def admitted(self) -> bool:
         return self.job.status.holds("Admitted")
 
