@@ -1,7 +1,7 @@
 """Decides which ops of a traced fragment are compiled together, and which stay as they are.
 
-Subgraphs end where layers do. Equal layers are then compiled once, and a backward pass hands over each layer's
-weight gradients as it goes, so that their exchange overlaps with it.
+Subgraphs end where layers do. Equal layers are then compiled once, and a backward pass hands over each
+layer's weight gradients as it goes, so that their exchange overlaps with it.
 """
 
 from collections import Counter

@@ -239,7 +239,7 @@ def build_deferred(
     deferred.unfinished = {
         name for name, tensor in tensors.items() if mode.lost_track or mode.is_wrong(tensor)
     }
-    # With the model's own tensors moved off it, deferred memory that is still in use is held by something else.
+    # With the model's own tensors moved off it, deferred memory still in use is held by something else.
     made.clear()
     defer(filter(is_deferred, tensors.values()))
     elsewhere = mode.wrong - set(map(storage_of, tensors.values()))

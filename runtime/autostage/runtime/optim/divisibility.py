@@ -99,7 +99,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
 
 
 def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[BuiltOptimizer | None, bool]:
-    """What the factories make of the real shapes, and whether they want values, which a deferred model lacks."""
+    """Builds the optimizer on the real shapes, and says if it wants values, which a deferred model lacks."""
     trained = [parameter.requires_grad for parameter in real.values()]
     try:
         with watching_values(real.values(), stop=True), NoLargeFills():
