@@ -15,15 +15,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.graph import Graph, Op, Parameter
 from autostage.api.hardware.topology import Node, Topology
+from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.collectives import all_gather, all_reduce, transfer
 from autostage.placement.costs.memory import demand_of, nominal_bytes
-from autostage.placement.hardware.catalogue import device_of
 from autostage.placement.hardware.link import Link
-from autostage.placement.search.shapes import Shape
-from autostage.placement.simulation.schedules import order
+from autostage.placement.hardware.node_devices import device_of
+from autostage.placement.schedules.table import order
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds, simulate
 
 
@@ -99,10 +100,12 @@ class Predictor:
             for group in set(groups):
                 node = Node(name="node", free_devices=1, free_memory_bytes=0, product=group.gpu)
                 device = device_of(node, Topology(device_type="gpu", nodes=[node]), "fp32")
-                shape = Shape(stages, len(groups), group.tensor, *batches, "1f1b", False, False)
+                config = ParallelConfig(
+                    ParallelDims(stages, len(groups), group.tensor), *batches, "1f1b", False, False
+                )
                 chain = Chain(self._graph(run, group), 1)
-                share = chain.share(layers[0], layers[-1] + 1, device, run.micro_batch_size)
-                footprint = demand_of(chain, share, shape, device, False).footprint(microbatches)
+                stats = chain.stats(layers[0], layers[-1] + 1, device, run.micro_batch_size)
+                footprint = demand_of(chain, stats, config, device, False).footprint(microbatches)
                 peaks.append(nominal_bytes(device, float(footprint.device_bytes)))
         return max(peaks)
 

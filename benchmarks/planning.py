@@ -52,6 +52,8 @@ def datacentre(size: int) -> Topology:
 
 
 class Case(NamedTuple):
+    """A model, a cluster and a range of devices to plan for."""
+
     name: str
     model: Model
     topology: Callable[[], Topology]

@@ -9,11 +9,11 @@ import autostage.operator.admission.worker
 import autostage.runtime.pod
 import autostage.runtime.worker.tasks  # noqa: F401
 import tests.runtime.preloaded  # noqa: F401
-from autostage.placement import compiled, plan
+from autostage.placement import jit, plan
 from tests.placement.builders import gpus, job, towers
 from tests.stand_in import build, device  # noqa: F401
 
-compiled._INTERPRETED_STEPS = 0
+jit._INTERPRETED_STEPS = 0
 plan(towers(), gpus(2), job(2, placer="learned"), time_limit_seconds=600)
 build.guard_library()
 build.device_library()

@@ -13,9 +13,9 @@ if __name__ == "__main__":  # Before numpy loads: its idle threads spin, which w
     os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 from autostage.api.errors import UserError
-from autostage.placement.learned.policy import UnusableWeights
+from autostage.placement.placers.learned.policy import UnusableWeights
 from benchmarks.placement.cases import CLUSTERS, MICROBATCHES, Case, cases
-from benchmarks.placement.contest import Rules, contest, policy_of
+from benchmarks.placement.comparison import Conditions, compare, policy_of
 from benchmarks.placement.heuristics import has_metis
 from benchmarks.placement.report import Outcome, as_json, as_markdown
 
@@ -43,24 +43,24 @@ def main(arguments: list[str] | None = None) -> None:
         parser.error("--seconds must be finite and above 0")
     if options.workers < 1 or options.seed < 0:
         parser.error("--workers must be at least 1, and --seed at least 0")
-    rules = Rules(tuple(dict.fromkeys(options.seconds)), options.seed, options.weights)
+    conditions = Conditions(tuple(dict.fromkeys(options.seconds)), options.seed, options.weights)
     try:
         chosen = cases(options.folder, options.graphs, options.clusters, options.microbatches)
-        policy_of(rules.weights)
+        policy_of(conditions.weights)
         if not has_metis():
             print("METIS is left out; `pip install pymetis` adds it.", file=sys.stderr)
-        outcomes = _outcomes(chosen, rules, options.workers)
+        outcomes = _outcomes(chosen, conditions, options.workers)
     except UnusableWeights as error:
         sys.exit(f"error: the policy cannot be loaded: {error}; give a trained one with --weights")
     except UserError as error:
         sys.exit(f"error: {error}")
-    print(as_json(outcomes) if options.json else as_markdown(outcomes, rules.seconds, options.verbose))
+    print(as_json(outcomes) if options.json else as_markdown(outcomes, conditions.seconds, options.verbose))
 
 
-def _outcomes(chosen: list[Case], rules: Rules, workers: int) -> list[Outcome]:
+def _outcomes(chosen: list[Case], conditions: Conditions, workers: int) -> list[Outcome]:
     began, outcomes = time.monotonic(), list[Outcome]()
     with ProcessPoolExecutor(workers) as pool:
-        for outcome in (pool.map if workers > 1 else map)(partial(contest, rules=rules), chosen):
+        for outcome in (pool.map if workers > 1 else map)(partial(compare, conditions=conditions), chosen):
             outcomes.append(outcome)
             done = f"{time.monotonic() - began:4.0f} s  {len(outcomes)} of {len(chosen)}"
             print(f"{done}: {outcome.graph} on {outcome.cluster}", file=sys.stderr)

@@ -9,38 +9,44 @@ import numpy as np
 
 from autostage.api.errors import UserError
 from autostage.cli.commands.train_policy import traced_examples
-from autostage.placement.branched.groups import Indices
-from autostage.placement.branched.split import split_of
-from autostage.placement.learned.policy import SHIPPED, Policy, Variant
-from autostage.placement.learned.search import best_placement
-from autostage.placement.learned.training.course import Course, Settings
-from autostage.placement.learned.training.syllabus import Syllabus
-from autostage.placement.search.budget import Allowance, Deadline
-from benchmarks.placement.arena import Arena, arena_of
+from autostage.placement.placers.learned.local_search.groups import Indices
+from autostage.placement.placers.learned.local_search.to_split import split_of
+from autostage.placement.placers.learned.policy import SHIPPED, Policy, Variant
+from autostage.placement.placers.learned.search import best_placement
+from autostage.placement.placers.learned.training.dataset import TaskDataset
+from autostage.placement.placers.learned.training.trainer import PolicyTrainer, TrainerSettings
+from autostage.placement.search.budget import Deadline, PacedBudget
 from benchmarks.placement.cases import cases
-from benchmarks.placement.contest import best_proposal
+from benchmarks.placement.comparison import best_proposal
+from benchmarks.placement.prepared_case import PreparedCase, prepare
 
 
-def _trained(settings: Settings, syllabus: Syllabus, output: Path) -> Policy:
+def _trained(settings: TrainerSettings, dataset: TaskDataset, output: Path) -> Policy:
     folder = output / f"{settings.variant}-{settings.rounds}-{settings.seed}"
     folder.mkdir(parents=True, exist_ok=True)
-    for _ in Course(settings, folder).run(syllabus):
+    for _ in PolicyTrainer(settings, folder).run(dataset):
         pass
     return Policy.load(folder / SHIPPED.name)
 
 
-def _over_dp(arena: Arena, placement: Indices) -> float | None:
-    split = split_of(arena.task, placement)
-    return split.step_seconds / arena.dp.step_seconds if split.fits else None
+def _over_dp(prepared: PreparedCase, placement: Indices) -> float | None:
+    split = split_of(prepared.task, placement)
+    return split.step_seconds / prepared.dp.step_seconds if split.fits else None
 
 
-def _judge(policy: Policy, arenas: list[Arena], seconds: float, seed: int) -> tuple[float, float]:
+def _judge(
+    policy: Policy, prepared_cases: list[PreparedCase], seconds: float, seed: int
+) -> tuple[float, float]:
     """Alone and refined. A placement that does not fit counts as dp's."""
     alone, refined = [], []
-    for arena in arenas:
-        alone.append(_over_dp(arena, best_proposal(arena.task, policy, np.random.default_rng(seed))) or 1)
-        placement = best_placement(arena.task, policy, [arena.start], Allowance(seconds, Deadline()), seed)
-        refined.append(_over_dp(arena, placement) or 1)
+    for prepared in prepared_cases:
+        alone.append(
+            _over_dp(prepared, best_proposal(prepared.task, policy, np.random.default_rng(seed))) or 1
+        )
+        placement = best_placement(
+            prepared.task, policy, [prepared.start], PacedBudget(seconds, Deadline()), seed
+        )
+        refined.append(_over_dp(prepared, placement) or 1)
     return geometric_mean(alone), geometric_mean(refined)
 
 
@@ -62,19 +68,20 @@ def main() -> None:
         "An MLP for GraphSAGE": (options.rounds, Variant.MLP),
     }
     try:
-        chosen, syllabus = cases(options.folder, options.graphs), Syllabus(traced_examples())
+        chosen, dataset = cases(options.folder, options.graphs), TaskDataset(traced_examples())
         policies = {
-            name: [_trained(Settings(seed, *row), syllabus, options.output) for seed in options.seeds]
+            name: [_trained(TrainerSettings(seed, *row), dataset, options.output) for seed in options.seeds]
             for name, row in rows.items()
         }
-        arenas = list(map(arena_of, chosen))
+        prepared_cases = list(map(prepare, chosen))
     except UserError as error:
         sys.exit(f"error: {error}")
     print("Simulated step over dp's: geometric mean of the cases, then mean and range of the seeds.\n")
     print("| Policy | Alone | Refined |\n|---|---|---|")
     for name, own in policies.items():
         figures = [
-            _judge(one, arenas, options.seconds, seed) for one, seed in zip(own, options.seeds, strict=True)
+            _judge(one, prepared_cases, options.seconds, seed)
+            for one, seed in zip(own, options.seeds, strict=True)
         ]
         cells = (f"{mean(each):.3f} ({min(each):.3f}-{max(each):.3f})" for each in zip(*figures, strict=True))
         print(f"| {name} | {' | '.join(cells)} |", flush=True)

@@ -6,29 +6,36 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autostage.placement.branched import list_schedule, moves
-from autostage.placement.branched.chunking import (
+from autostage.placement.jit import Kernel
+from autostage.placement.placers.learned.local_search import list_schedule, moves
+from autostage.placement.placers.learned.local_search.chunking import (
     BACKWARD,
     FORWARD,
     UPDATE,
     Array,
-    Chunks,
-    Tables,
+    ChunkArrays,
+    CostTables,
     cost,
     divide,
 )
-from autostage.placement.branched.groups import Indices
-from autostage.placement.branched.list_schedule import Rule, faults, play
-from autostage.placement.branched.moves import Line, change, find_runs, rebalance, sum_loads, uniform
-from autostage.placement.branched.refine import KEEN, find_patience
-from autostage.placement.branched.split import split_of
-from autostage.placement.branched.task import NO_PASSES, Task
-from autostage.placement.compiled import Kernel
-from benchmarks.placement.laps import lay_laps
+from autostage.placement.placers.learned.local_search.groups import Indices
+from autostage.placement.placers.learned.local_search.list_schedule import PriorityRule, penalty, play
+from autostage.placement.placers.learned.local_search.moves import (
+    BorderTable,
+    change,
+    find_runs,
+    rebalance,
+    sum_loads,
+    uniform,
+)
+from autostage.placement.placers.learned.local_search.refine import FOR_SEARCH, find_max_waits
+from autostage.placement.placers.learned.local_search.task import NO_PASSES, PlacementTask
+from autostage.placement.placers.learned.local_search.to_split import split_of
+from benchmarks.placement.round_robin import assign_round_robin
 
 _TURN_SECONDS = 0.005
 """Between two looks at the clock. A call into compiled code takes a twentieth of it."""
-_LAPS = moves.FOLD + 1
+_ROUND_ROBIN = moves.FOLD + 1
 """A move of its own, after those that it shares with the product's refinement."""
 _HOTTEST = 0.008
 _FINALISTS = 4
@@ -36,13 +43,13 @@ _FINALISTS = 4
 
 
 class Tuning(NamedTuple):
-    """The defaults are the best that was found for 8 devices and one second."""
+    """The annealer's settings. The defaults are the best that was found for 8 devices and one second."""
 
     hot: float = 0.002
     cold: float = 0.0003
     """Temperatures, as parts of the step."""
     odds: tuple[float, ...] = (3, 2, 1, 2, 1.5, 2, 0.5, 1, 3, 0.7, 0)
-    """Of each kind of move."""
+    """The weight of each kind of move."""
     rebalancing: float = 0.6
     """How often a move that upsets the loads is followed by stretching the runs to restore them."""
     chunk_price: float = 0.0005
@@ -50,12 +57,12 @@ class Tuning(NamedTuple):
     smoothing: float = 0.3
     """The weight of all the devices' floors beside the step, which only the slowest of them decides."""
     opening: float = 0.12
-    """The part of the time that goes to laps alone."""
+    """The part of the time that goes to round-robin moves alone."""
     walkers: int = 8
     """They share the time, and the worse half stops at each of a few even intervals."""
 
 
-def find_floors(tables: Tables, chunks: Chunks, count: int, firsts: Array, floors: Array) -> None:
+def find_floors(tables: CostTables, chunks: ChunkArrays, count: int, firsts: Array, floors: Array) -> None:
     """For each device, a time that the step must take: it cannot work before its first pass is ready."""
     held, seconds, ends = chunks.devices, chunks.seconds, chunks.ends
     for chunk in range(count):
@@ -88,11 +95,11 @@ def soft_max(amounts: Array) -> float:
 
 
 def _advance(
-    tables: Tables,
-    chunks: Chunks,
-    rule: Rule,
+    tables: CostTables,
+    chunks: ChunkArrays,
+    rule: PriorityRule,
     passes: Array,
-    line: Line,
+    border_table: BorderTable,
     placements: Array,
     scores: Array,
     odds: Array,
@@ -102,28 +109,28 @@ def _advance(
 ) -> None:
     """`placements` and `scores` hold the present one and the best."""
     temperature, rebalancing, chunk_price, smoothing = settings
-    now, best, groups, devices = placements[0], placements[1], placements.shape[1], len(line.loads)
+    now, best, groups, devices = placements[0], placements[1], placements.shape[1], len(border_table.loads)
     trial, firsts = now.copy(), np.zeros((groups, 2))
     starts, trial_starts = np.zeros(groups + 1, np.int64), np.zeros(groups + 1, np.int64)
     loads, trial_loads, floors = np.zeros(devices), np.zeros(devices), np.zeros(devices)
-    patience, runs = np.zeros(devices), find_runs(now, starts)
-    sum_loads(line, now, starts, runs, loads)
+    max_waits, runs = np.zeros(devices), find_runs(now, starts)
+    sum_loads(border_table, now, starts, runs, loads)
     for _ in range(proposals):
         for group in range(groups):
             trial[group] = now[group]
         move = np.searchsorted(odds, uniform(rng) * odds[-1])
-        if move == _LAPS:
-            lay_laps(line, trial, rng)
+        if move == _ROUND_ROBIN:
+            assign_round_robin(border_table, trial, rng)
         else:
-            change(line, now, starts, runs, move, trial, rng)
+            change(border_table, now, starts, runs, move, trial, rng)
         trial_runs = find_runs(trial, trial_starts)
-        sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
-        if moves.SLIDE < move < _LAPS and uniform(rng) < rebalancing:
+        sum_loads(border_table, trial, trial_starts, trial_runs, trial_loads)
+        if moves.SLIDE < move < _ROUND_ROBIN and uniform(rng) < rebalancing:
             for device in range(devices):
                 trial_loads[device] = (loads[device] or loads.mean()) / (trial_loads[device] or 1.0)
-            rebalance(line, trial, trial_starts, trial_runs, trial_loads, rng)
+            rebalance(border_table, trial, trial_starts, trial_runs, trial_loads, rng)
             trial_runs = find_runs(trial, trial_starts)
-            sum_loads(line, trial, trial_starts, trial_runs, trial_loads)
+            sum_loads(border_table, trial, trial_starts, trial_runs, trial_loads)
 
         # The worst that will be accepted is drawn first, so that bounds can refuse most moves.
         limit = scores[0] * (1 - temperature * np.log(1 - uniform(rng)))
@@ -136,13 +143,13 @@ def _advance(
             continue
         count = divide(tables, trial, chunks)
         cost(tables, chunks, count)
-        factor, price = faults(tables, chunks, count), 1 + chunk_price * count
+        factor, price = penalty(tables, chunks, count), 1 + chunk_price * count
         find_floors(tables, chunks, count, firsts, floors)
         smooth = smoothing * soft_max(floors)
         if (floors.max() * factor + smooth) * price > limit:
             continue
-        find_patience(tables, chunks, (limit / price - smooth) / factor, patience)
-        seconds = play(tables, chunks, count, rule, passes, patience) * factor
+        find_max_waits(tables, chunks, (limit / price - smooth) / factor, max_waits)
+        seconds = play(tables, chunks, count, rule, passes, max_waits) * factor
         if seconds < scores[1]:
             scores[1] = seconds
             for group in range(groups):
@@ -152,17 +159,27 @@ def _advance(
             for group in range(groups):
                 now[group] = trial[group]
             runs = find_runs(now, starts)
-            sum_loads(line, now, starts, runs, loads)
+            sum_loads(border_table, now, starts, runs, loads)
 
 
 _advanced = Kernel(
-    _advance, find_floors, find_patience, soft_max, lay_laps, *moves.HELPERS, *list_schedule.HELPERS
+    _advance,
+    find_floors,
+    find_max_waits,
+    soft_max,
+    assign_round_robin,
+    *moves.HELPERS,
+    *list_schedule.HELPERS,
 )
 
 
 class Walker:
-    def __init__(self, task: Task, line: Line, start: Indices, tuning: Tuning) -> None:
-        self._task, self._line, self._tuning = task, line, tuning
+    """One annealing chain, with its present and its best placement."""
+
+    def __init__(
+        self, task: PlacementTask, border_table: BorderTable, start: Indices, tuning: Tuning
+    ) -> None:
+        self._task, self._border_table, self._tuning = task, border_table, tuning
         self._placements = np.array([start, start], dtype=np.int64)
         self._scores = np.repeat(task.seconds(start[None]), 2)
         """Of the present placement with its surcharges, and of the best one without."""
@@ -180,23 +197,27 @@ class Walker:
     def advance(self, spent: float, proposals: int, rng: Array) -> None:
         """`spent` is the part of the time that has passed."""
         task, tuning = self._task, self._tuning
-        odds = np.arange(len(tuning.odds)) == _LAPS if spent < tuning.opening else np.array(tuning.odds)
+        odds = (
+            np.arange(len(tuning.odds)) == _ROUND_ROBIN if spent < tuning.opening else np.array(tuning.odds)
+        )
         temperature = tuning.hot * (tuning.cold / tuning.hot) ** spent
         settings = (temperature, tuning.rebalancing, tuning.chunk_price, tuning.smoothing)
-        state = (self._line, self._placements, self._scores, odds.cumsum(dtype=float), settings)
-        _advanced(math.inf, task.tables, task.chunks, KEEN.rule_for(task), NO_PASSES, *state, proposals, rng)
+        state = (self._border_table, self._placements, self._scores, odds.cumsum(dtype=float), settings)
+        _advanced(
+            math.inf, task.tables, task.chunks, FOR_SEARCH.rule_for(task), NO_PASSES, *state, proposals, rng
+        )
 
 
 def annealed(
-    task: Task, start: Indices, seconds: float, seed: int = 0, tuning: Tuning | None = None
+    task: PlacementTask, start: Indices, seconds: float, seed: int = 0, tuning: Tuning | None = None
 ) -> Indices:
     """The best placement seen in so much of this process's CPU time, compilation apart."""
-    tuning, rng, line = (
+    tuning, rng, border_table = (
         tuning or tuning_for(task.devices, seconds),
         moves.stream(np.random.default_rng(seed)),
-        moves.line_of(task),
+        moves.borders_of(task),
     )
-    everyone = [Walker(task, line, start, tuning) for _ in range(tuning.walkers)]
+    everyone = [Walker(task, border_table, start, tuning) for _ in range(tuning.walkers)]
     walkers = list(everyone)
     walkers[0].advance(0.0, 0, rng)
     began, rounds, proposals, turn = time.process_time(), math.log2(tuning.walkers) + 1, 100, 0
@@ -213,7 +234,7 @@ def annealed(
     return min((walker.best for walker in finalists), key=lambda placement: _verdict(task, placement))
 
 
-def _verdict(task: Task, placement: Indices) -> tuple[bool, float]:
+def _verdict(task: PlacementTask, placement: Indices) -> tuple[bool, float]:
     split = split_of(task, placement)
     return not split.fits, split.step_seconds
 

@@ -15,7 +15,7 @@ Floats = NDArray[np.float64]
 
 
 def longest_paths(graph: Graph, seconds: Floats) -> Floats:
-    """To the end of each op."""
+    """Returns the length of the longest path to the end of each op."""
     ends = np.zeros(len(graph.ops))
     for index, op in enumerate(graph.ops):
         ends[index] = ends[op.inputs].max(initial=0) + seconds[index]

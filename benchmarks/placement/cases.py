@@ -36,6 +36,8 @@ CLUSTERS = {
 
 @dataclass(frozen=True)
 class Case:
+    """One profile on one cluster."""
+
     graph_name: str
     cluster_name: str
     graph: Graph
@@ -43,7 +45,7 @@ class Case:
     microbatches: int
 
     @property
-    def seats(self) -> list[str]:
+    def device_nodes(self) -> list[str]:
         """The node of each device."""
         return [node.name for node in self.topology.nodes for _ in range(node.free_devices)]
 

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from itertools import product
 
 from autostage import placement
+from autostage.api.dims import ParallelDims
 from autostage.api.errors import UserError
 from autostage.api.resources.job import Devices, JobSpec, Parallelism, Schedule, TrainingSettings
-from autostage.placement.search.candidate import Candidate, Split
+from autostage.placement.candidates.candidate import Candidate, Split
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.mapping.device_mapping import DeviceMapping
+from autostage.placement.schedules.table import SCHEDULE_TRAITS
 from autostage.placement.search.cuts.equal_layers import equal_layers
-from autostage.placement.search.problem import Problem
-from autostage.placement.search.shapes import Shape
-from autostage.placement.seating.layouts import Layout
-from autostage.placement.simulation.schedules import TRAITS
 from benchmarks.placement.bounds import lower_bound_seconds
 from benchmarks.placement.cases import Case
 
@@ -22,32 +23,40 @@ _IN_REACH = 1.05
 """The planner prefers 1F1B by 2%, and ranks schedules by a forecast. So near its best, each gets a turn."""
 
 
-def candidate_on(problem: Problem, seats: list[str], microbatches: int, schedule: Schedule) -> Candidate:
-    """A stage for each seat, and one pod on each node, so that its fast links count."""
+def candidate_on(
+    problem: Problem, device_nodes: list[str], microbatches: int, schedule: Schedule
+) -> Candidate:
+    """Returns a candidate with a stage on each device, and a pod on each node, so its fast links count."""
     machines = {machine.node.name: machine for machine in problem.cluster.machines}
-    layout = Layout(problem.cluster, tuple(((machines[name], 1),) for name in seats), 1, True)
-    recompute = False if TRAITS[schedule].splits_backward else None
-    shape = Shape(len(seats), 1, 1, microbatches, 1, schedule, False, recompute)
-    return Candidate(problem.chains[1], shape, layout)
+    mapping = DeviceMapping(problem.cluster, tuple(((machines[name], 1),) for name in device_nodes), 1, True)
+    recompute = False if SCHEDULE_TRAITS[schedule].splits_backward else None
+    config = ParallelConfig(
+        ParallelDims(stages=len(device_nodes)), microbatches, 1, schedule, False, recompute
+    )
+    return Candidate(problem.chains[1], config, mapping)
 
 
 def one_device(problem: Problem, case: Case) -> Split | None:
-    candidates = (candidate_on(problem, [name], case.microbatches, "1f1b") for name in set(case.seats))
+    candidates = (candidate_on(problem, [name], case.microbatches, "1f1b") for name in set(case.device_nodes))
     return _fastest(candidate.fitted([0, candidate.chain.atoms]) for candidate in candidates)
 
 
 def best_equal_layers(problem: Problem, case: Case) -> Split | None:
     """On any number of the fastest devices from two, in either direction, under any schedule."""
-    choices = product(range(2, len(case.seats) + 1), (1, -1) if case.is_mixed else (1,), TRAITS)
+    choices = product(
+        range(2, len(case.device_nodes) + 1), (1, -1) if case.is_mixed else (1,), SCHEDULE_TRAITS
+    )
     return _fastest(
-        equal_layers(candidate_on(problem, case.seats[:count][::direction], case.microbatches, schedule))
+        equal_layers(
+            candidate_on(problem, case.device_nodes[:count][::direction], case.microbatches, schedule)
+        )
         for count, direction, schedule in choices
     )
 
 
 def best_dp(problem: Problem, case: Case) -> Split | None:
     """The fastest of the product's plans for each number of stages, so that it spares no device."""
-    devices = candidate_on(problem, case.seats, case.microbatches, "1f1b").layout.stage_devices
+    devices = candidate_on(problem, case.device_nodes, case.microbatches, "1f1b").mapping.stage_devices
     found = list[Split]()
 
     def best_seconds() -> float:
@@ -57,10 +66,10 @@ def best_dp(problem: Problem, case: Case) -> Split | None:
         if lower_bound_seconds(case.graph, devices[:count], case.microbatches) < best_seconds():
             found += _planned(problem, case, count, None)
     for split in sorted(found, key=lambda split: split.step_seconds):
-        shape = split.candidate.shape
-        if shape.stages > 1 and split.step_seconds < _IN_REACH * best_seconds():
-            for schedule in (other for other in TRAITS if other != shape.schedule):
-                found += _planned(problem, case, shape.stages, schedule)
+        config = split.candidate.config
+        if config.dims.stages > 1 and split.step_seconds < _IN_REACH * best_seconds():
+            for schedule in (other for other in SCHEDULE_TRAITS if other != config.schedule):
+                found += _planned(problem, case, config.dims.stages, schedule)
     return _fastest(iter(found))
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from autostage.placement.branched.chunking import KEPT, READER, RESIDENT, SENDER, VALUE
-from autostage.placement.branched.groups import Indices
-from autostage.placement.branched.task import Floats, Task
+from autostage.placement.placers.learned.local_search.chunking import KEPT, READER, RESIDENT, SENDER, VALUE
+from autostage.placement.placers.learned.local_search.groups import Indices
+from autostage.placement.placers.learned.local_search.task import Floats, PlacementTask
 
 _METIS_SEEDS = 8
 _METIS_UNITS = 1e6
@@ -26,7 +26,7 @@ def has_metis() -> bool:
     return find_spec("pymetis") is not None
 
 
-def metis(task: Task) -> Indices:
+def metis(task: PlacementTask) -> Indices:
     """Least traffic between parts that match the devices' speeds. The best of some seeds and settings."""
     pymetis, work, traffic = import_module("pymetis"), task.work_seconds, _traffic_bytes(task)
     traffic = traffic + traffic.T
@@ -68,7 +68,7 @@ def _unheard() -> Iterator[None]:
             os.dup2(saved.fileno(), 1)
 
 
-def earliest_finish(task: Task) -> Indices:
+def earliest_finish(task: PlacementTask) -> Indices:
     """Plain list scheduling shortens one micro-batch's way, and so leaves a chain on one device.
 
     To be fair to it in a pipeline, it is also tried with limits on each device's share of the work.
@@ -77,7 +77,7 @@ def earliest_finish(task: Task) -> Indices:
     return _best(task, np.array([_list_scheduled(task, traffic, limit) for limit in _LOAD_LIMITS]))
 
 
-def _list_scheduled(task: Task, traffic: Floats, load_limit: float) -> Indices:
+def _list_scheduled(task: PlacementTask, traffic: Floats, load_limit: float) -> Indices:
     """Again and again, the ready group and the device with room on which it would finish first."""
     tables, work = task.tables, task.work_seconds
     needs = np.diff(tables.totals[:, :, RESIDENT] + tables.totals[:, :, KEPT]).T
@@ -104,7 +104,7 @@ def _list_scheduled(task: Task, traffic: Floats, load_limit: float) -> Indices:
     return placement
 
 
-def _traffic_bytes(task: Task) -> Floats:
+def _traffic_bytes(task: PlacementTask) -> Floats:
     """From the row's group to the column's and back. It is positive for every edge."""
     reads, traffic = task.tables.reads, np.zeros((task.groups.count, task.groups.count))
     np.add.at(
@@ -117,5 +117,5 @@ def _whole(weights: Floats) -> Indices:
     return np.ceil(weights / weights.sum() * _METIS_UNITS).astype(np.int64)
 
 
-def _best(task: Task, placements: Indices) -> Indices:
+def _best(task: PlacementTask, placements: Indices) -> Indices:
     return placements[task.seconds(placements).argmin()]

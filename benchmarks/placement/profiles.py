@@ -10,7 +10,7 @@ from typing import NamedTuple
 from autostage.api.documents.graph import Graph, Op, Parameter, Scaled
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node, Topology
-from autostage.placement.hardware.catalogue import device_of
+from autostage.placement.hardware.node_devices import device_of
 
 REFERENCE = device_of(
     Node(name="reference", free_devices=1, free_memory_bytes=0, product="Tesla-V100-SXM2-16GB"),

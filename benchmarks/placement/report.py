@@ -21,6 +21,8 @@ SETS: dict[str, Callable[["Outcome"], bool]] = {
 
 @dataclass(frozen=True)
 class Result:
+    """One placer's result on one case."""
+
     step_seconds: float | None
     """None if the placement does not fit."""
     chunks: int | None
@@ -29,6 +31,8 @@ class Result:
 
 @dataclass(frozen=True)
 class Outcome:
+    """Every placer's result on one case."""
+
     graph: str
     cluster: str
     devices: int

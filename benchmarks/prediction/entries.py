@@ -15,7 +15,7 @@ from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.cli.commands.run import run
 from autostage.cli.local.job import open_job
-from autostage.placement.search.problem import Problem
+from autostage.placement.candidates.problem import Problem
 from benchmarks.training.turns import RANKS, Contender
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from itertools import product
 
 from benchmarks.suite.clusters import CLUSTERS
-from benchmarks.suite.contest import contest
+from benchmarks.suite.comparison import compare
 from benchmarks.suite.graphs import graph_file
 from benchmarks.suite.models import SUITE
 from benchmarks.suite.report import report
@@ -30,7 +30,7 @@ def main() -> None:
     started, outcomes = time.monotonic(), []
     with ProcessPoolExecutor(arguments.workers) as pool:
         pairs = product(arguments.models, arguments.clusters)
-        for future in [pool.submit(contest, model, cluster, arguments.seeds) for model, cluster in pairs]:
+        for future in [pool.submit(compare, model, cluster, arguments.seeds) for model, cluster in pairs]:
             outcome = future.result()
             outcomes.append(outcome)
             ratio = f"{outcome.ratio:.3f}" if outcome.baselines else "no baseline fits"

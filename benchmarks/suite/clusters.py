@@ -13,6 +13,8 @@ MIB, GIB = 2**20, 2**30
 
 
 class Server(NamedTuple):
+    """A model of server: its GPUs, its memory and the links inside it."""
+
     product: str
     gpus: int
     gpu_memory_mib: int
@@ -82,6 +84,8 @@ ETHERNET_25 = Network(gigabits_per_second=25, latency_microseconds=100)
 
 
 class Cluster(NamedTuple):
+    """A topology, and the kind under which the report sums it up."""
+
     kind: str
     topology: Topology
 

@@ -9,6 +9,8 @@ from autostage.api.resources.job import JobSpec
 
 
 class Model(NamedTuple):
+    """An architecture with its configuration and the size of its batch."""
+
     architecture: str
     """A class of transformers."""
     config: dict[str, Any]

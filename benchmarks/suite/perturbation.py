@@ -5,7 +5,7 @@ import re
 
 from autostage.api.documents.graph import Graph, Op
 from autostage.api.hardware.topology import Network, Node, Topology
-from autostage.placement.hardware.catalogue import cards_of
+from autostage.placement.hardware.node_devices import cards_of
 
 ERROR = 0.2
 _WORK = ("flops", "bytes_moved", "backward_flops", "backward_bytes_moved")

@@ -3,7 +3,7 @@
 from statistics import geometric_mean, median
 
 from benchmarks.suite.clusters import CLUSTERS
-from benchmarks.suite.contest import Outcome
+from benchmarks.suite.comparison import Outcome
 
 _TIE = 1 - 1e-6
 """Rounding alone makes no loser."""

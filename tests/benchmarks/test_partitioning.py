@@ -6,8 +6,8 @@ from itertools import product
 
 import pytest
 
-from benchmarks import partitioning
-from benchmarks.partitioning import Workload, score
+from benchmarks.partitioning import __main__ as partitioning
+from benchmarks.partitioning.__main__ import Workload, score
 
 
 @pytest.fixture(autouse=True)

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from autostage.api.errors import UserError
-from autostage.placement.branched import moves
-from autostage.placement.branched.groups import atoms_of
-from autostage.placement.branched.task import Task
-from autostage.placement.compiled import Kernel
+from autostage.placement.candidates.problem import Problem
 from autostage.placement.costs.ops import OpTimes
-from autostage.placement.search.problem import Problem
-from benchmarks.placement import annealing, contest
+from autostage.placement.jit import Kernel
+from autostage.placement.placers.learned.local_search import moves
+from autostage.placement.placers.learned.local_search.groups import atoms_of
+from autostage.placement.placers.learned.local_search.task import PlacementTask
+from benchmarks.placement import annealing, comparison
 from benchmarks.placement.__main__ import main
 from benchmarks.placement.bounds import lower_bound_seconds
 from benchmarks.placement.cases import cases
@@ -59,7 +59,7 @@ def interpreted(monkeypatch):
 def task(folder):
     (case,) = cases(folder, clusters=["mixed-4"], microbatches=3)
     candidate = candidate_on(Problem(case.graph, case.topology, "fp32"), ["h100", "a100"], 3, "zero-bubble")
-    return Task(atoms_of(candidate.chain), candidate)
+    return PlacementTask(atoms_of(candidate.chain), candidate)
 
 
 def test_a_profile_keeps_its_times_and_edges(folder):
@@ -91,12 +91,12 @@ def test_a_bad_profile_is_explained(tmp_path, line, cause):
 
 def test_the_rivals_and_the_bound_against_every_placement(task):
     seconds = task.seconds(np.array(list(product(range(2), repeat=task.groups.count))))
-    bound = lower_bound_seconds(task.candidate.chain.graph, task.candidate.layout.stage_devices, 3)
+    bound = lower_bound_seconds(task.candidate.chain.graph, task.candidate.mapping.stage_devices, 3)
     assert 0.7 * seconds.min() < bound <= seconds.min()
     assert task.seconds(earliest_finish(task)[None])[0] < seconds[0]
 
     start, rng = np.ones(task.groups.count, dtype=np.int64), moves.stream(np.random.default_rng(0))
-    walker = annealing.Walker(task, moves.line_of(task), start, annealing.Tuning())
+    walker = annealing.Walker(task, moves.borders_of(task), start, annealing.Tuning())
     for spent in (0.0, 0.5):
         walker.advance(spent, 150, rng)
     assert task.seconds(walker.best[None])[0] == walker.best_seconds == pytest.approx(seconds.min())
@@ -113,7 +113,7 @@ def test_the_annealer_refuses_no_move_on_a_false_bound(task):
 
 
 def test_the_command_judges_every_placer(folder, capsys, monkeypatch):
-    monkeypatch.setattr(contest, "_warm", warm := Event())
+    monkeypatch.setattr(comparison, "_warm", warm := Event())
     warm.set()
     main([str(folder), "--clusters", "mixed-4", "--microbatches", "2", "--seconds", "0.01", "--json"])
     (outcome,) = json.loads(capsys.readouterr().out)

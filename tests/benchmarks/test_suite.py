@@ -5,13 +5,13 @@ from itertools import pairwise
 import pytest
 
 from autostage.api.hardware.topology import Topology
-from autostage.placement.hardware.catalogue import device_of
-from autostage.placement.search.problem import Problem
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.hardware.node_devices import device_of
 from benchmarks.suite import clusters
 from benchmarks.suite.baselines import Tuner
 from benchmarks.suite.layers import equal_cuts, layer_starts
+from benchmarks.suite.mappings import grid_mappings, node_lists
 from benchmarks.suite.perturbation import perturbed_graph, perturbed_topology
-from benchmarks.suite.seatings import node_lists, seatings
 from tests.placement.builders import transformer
 
 MIXED = Topology(
@@ -38,11 +38,11 @@ def test_cuts_give_equal_layers_and_spare_the_head(chunks, expected):
     assert [sum(op.module.endswith(".up") for op in ops) for ops in held] == expected
 
 
-def test_seatings_try_each_kind_alone_and_both_orders():
+def test_mappings_try_each_kind_alone_and_both_orders():
     lists = node_lists(MIXED.nodes, {node.name: device_of(node, MIXED, "bf16") for node in MIXED.nodes})
     fast, slow = (("fast", 2),), (("slow", 2),)
-    assert set(seatings(lists, 1, 1, 2)) == {(fast,), (slow,)}
-    assert set(seatings(lists, 2, 1, 2)) == {(fast, slow), (slow, fast)}
+    assert set(grid_mappings(lists, 1, 1, 2)) == {(fast,), (slow,)}
+    assert set(grid_mappings(lists, 2, 1, 2)) == {(fast, slow), (slow, fast)}
 
 
 def test_every_cost_is_off_by_a_fifth_in_a_direction_of_its_own():

@@ -5,7 +5,7 @@ import pytest
 from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.operator.inventory import topology_for
 from autostage.placement import plan
-from autostage.placement.hardware.catalogue import REACHED, device_of
+from autostage.placement.hardware.node_devices import REACHED, device_of
 from tests.operator.fixtures import GIB, GPU, Object, graph, node, record, spec_of
 
 GKE = "cloud.google.com/gke"

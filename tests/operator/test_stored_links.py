@@ -9,10 +9,10 @@ from autostage.api.hardware.links import links_annotation
 from autostage.api.hardware.topology import Node, Topology
 from autostage.api.probe import ProbePod
 from autostage.operator.inventory import topology_for
-from autostage.placement.hardware.catalogue import device_of
 from autostage.placement.hardware.link import GLOO_RING
 from autostage.placement.hardware.measured import links_of, with_probe
 from autostage.placement.hardware.network import Machine, Seat, Wiring
+from autostage.placement.hardware.node_devices import device_of
 from autostage.placement.hardware.peers import peer_link
 from tests.operator.fixtures import node, spec_of
 from tests.probing import probed, racks

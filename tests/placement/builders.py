@@ -3,13 +3,14 @@
 import random
 from typing import Any
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.graph import Graph, Op, Parameter, TensorBlock
 from autostage.api.hardware.topology import Node, Topology
 from autostage.api.resources.job import JobSpec
-from autostage.placement.branched.groups import atoms_of
-from autostage.placement.branched.task import Task
-from autostage.placement.search.problem import Problem
-from autostage.placement.search.shapes import Shape
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.placers.learned.local_search.groups import atoms_of
+from autostage.placement.placers.learned.local_search.task import PlacementTask
 
 GIB = 2**30
 A100 = "NVIDIA-A100-SXM4-80GB"
@@ -175,7 +176,7 @@ def towers(layers: int = 4, count: int = 2, saved_bytes: int = 2**20, scale: int
 def task_of(graph, topology, microbatches=4, schedule="1f1b", size=2):
     """Over all the free devices, with a group for each atom."""
     problem = Problem(graph, topology, "fp32")
-    seats = [[(one.name, 1)] for one in topology.nodes for _ in range(one.free_devices)]
-    shape = Shape(len(seats), 1, 1, microbatches, size, schedule, False, False)
-    candidate = problem.split(shape, seats, [], [], pod_per_node=True).candidate
-    return Task(atoms_of(candidate.chain), candidate)
+    stage_nodes = [[(one.name, 1)] for one in topology.nodes for _ in range(one.free_devices)]
+    config = ParallelConfig(ParallelDims(stages=len(stage_nodes)), microbatches, size, schedule, False, False)
+    candidate = problem.split(config, stage_nodes, [], [], pod_per_node=True).candidate
+    return PlacementTask(atoms_of(candidate.chain), candidate)

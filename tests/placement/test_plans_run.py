@@ -10,8 +10,8 @@ from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.api.resources.job import SCHEDULES
 from autostage.placement import DoesNotFit, plan
-from autostage.placement.search.problem import Problem
-from autostage.placement.simulation.schedules import chunk_stages, order, slack_in
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.schedules.table import chunk_stages, order, slack_in
 from tests.placement.builders import A100, GIB, gpus, job, node, random_graph, transformer
 
 

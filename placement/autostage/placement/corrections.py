@@ -1,4 +1,4 @@
-"""Applies what a job's attempts have shown to the inputs of its next plan."""
+"""Applies the memory and times that a job's attempts measured to the inputs of its next plan."""
 
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -10,15 +10,17 @@ from autostage.api.documents.plan import Plan
 from autostage.api.hardware.topology import Node, Topology
 from autostage.api.resources.corrections import MAX_PACES, Corrections, Pace
 from autostage.api.resources.job import Precision
+from autostage.placement.candidates.problem import Problem
 from autostage.placement.costs.memory import nominal_bytes, usable_bytes
-from autostage.placement.hardware.catalogue import device_of
-from autostage.placement.search.problem import Problem
+from autostage.placement.hardware.node_devices import device_of
 
 _WORK = ("flops", "bytes_moved", "backward_flops", "backward_bytes_moved")
 _LEAST_FACTOR, _MOST_FACTOR, _MOST_WORK = 0.01, 1e6, 2**62
 
 
 def with_headroom(topology: Topology, corrections: Corrections, precision: Precision) -> Topology:
+    """Returns the topology with each device's memory reduced, for a job that needed more than predicted."""
+
     def smaller(node: Node) -> Node:
         device = device_of(node, topology, precision)
         room = usable_bytes(device) / corrections.memory_factor
@@ -31,7 +33,7 @@ def with_headroom(topology: Topology, corrections: Corrections, precision: Preci
 
 
 def memory_share(plan: Plan, topology: Topology, precision: Precision) -> float | None:
-    """Of its fullest device. None if no device's size is known."""
+    """Returns the fraction that the plan uses of its fullest device. None if no device's size is known."""
     nodes = {node.name: node for node in topology.nodes}
     shares = (
         (stage.required_memory_bytes or stage.peak_memory_bytes)
@@ -43,6 +45,7 @@ def memory_share(plan: Plan, topology: Topology, precision: Precision) -> float 
 
 
 def paced(graph: Graph, paces: Sequence[Pace]) -> Graph:
+    """Returns the graph with each op's work multiplied by the factor that `paces` give it."""
     if not paces:
         return graph
     ops = []
@@ -55,7 +58,10 @@ def paced(graph: Graph, paces: Sequence[Pace]) -> Graph:
 def paces_from(
     problem: Problem, plan: Plan, stage_seconds: Sequence[float], precision: Precision
 ) -> list[Pace]:
-    """Those under which the plan's stages are predicted to take as long as they did. Empty if too many."""
+    """Returns the factors on the ops' work that make the predicted stage times match the measured ones.
+
+    It is empty if that takes more than `MAX_PACES`.
+    """
     # Only a part of a stage's time grows with its ops' work, and twice the work shows which.
     doubled = Problem(paced(problem.graph, [Pace(start=0, factor=2)]), problem.topology, precision)
     once, twice = (np.array(one.split_of(plan).busy_seconds) for one in (problem, doubled))

@@ -1,4 +1,4 @@
-"""The one way into the placement engine."""
+"""The planner's entry point: runs the search and the placers, and returns the best plan."""
 
 import time
 from collections.abc import Sequence
@@ -12,20 +12,23 @@ from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import JobSpec
 from autostage.api.resources.rules import check_spec
 from autostage.api.schedule.plan_check import check
+from autostage.placement.candidates.candidate import Split
+from autostage.placement.candidates.gradient_exchange import with_simplest_exchange
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.explain.alternatives import alternatives
 from autostage.placement.explain.coupling import coupling_notes
-from autostage.placement.explain.describe import plan_of
 from autostage.placement.explain.shortage import shortage
-from autostage.placement.gradients.settle import settled
-from autostage.placement.placers import PLACERS
-from autostage.placement.placers.interface import Brief
+from autostage.placement.placers.dp import DpPlacer
+from autostage.placement.placers.interface import Placer, PlacerInput
+from autostage.placement.placers.learned.placer import LearnedPlacer
+from autostage.placement.plan_builder import plan_of
 from autostage.placement.search.budget import Deadline
-from autostage.placement.search.candidate import Split
-from autostage.placement.search.joint import Findings, Search
-from autostage.placement.search.problem import Problem
-from autostage.placement.search.shapes import Shape, legal_shapes
+from autostage.placement.search.joint import JointSearch, SearchResult
+from autostage.placement.search.legal_configs import legal_configs
 from autostage.placement.speedups import choose_speedups
 
+PLACERS: dict[str, Placer] = {placer.name: placer for placer in (DpPlacer(), LearnedPlacer())}
 CUT_SHORT = "The search reached its time limit, so there may be a faster plan."
 
 
@@ -36,7 +39,7 @@ def plan(
     time_limit_seconds: float = 30.0,
     profiles: Sequence[Profile] = (),
 ) -> Plan:
-    """The best plan found. It is the same every time, unless the time limit cuts the search short.
+    """Returns the best plan found. It is the same every time, unless the time limit cuts the search short.
 
     Raises `DoesNotFit` if other free devices could help, and a plain `UserError` if none could.
     """
@@ -44,46 +47,50 @@ def plan(
     check_spec(spec)
     problem = Problem(graph, topology, spec.training.precision, profiles)
     placers = [PLACERS[name] for name in PLACERS if spec.parallelism.placer in ("auto", name)]
-    legal = legal_shapes(problem.chains, spec)
-    shapes = placers[0].shapes(spec, legal) if len(placers) == 1 else legal
-    search = Search(problem, spec, deadline)
+    legal = legal_configs(problem.chains, spec)
+    configs = placers[0].configs(spec, legal) if len(placers) == 1 else legal
+    search = JointSearch(problem, spec, deadline)
     usual = list(alternatives(search, spec))
 
-    def best_of(shapes: list[Shape]) -> Findings | None:
-        rivals = (_within_pins(split, shapes) for _, split in usual if split)
-        return search.best(shapes, list(filter(None, rivals)))
+    def best_of(configs: list[ParallelConfig]) -> SearchResult | None:
+        given_baselines = (_within_pins(split, configs) for _, split in usual if split)
+        return search.best(configs, list(filter(None, given_baselines)))
 
-    chains = best_of(shapes)
-    if chains is None and shapes != legal:
-        shapes, chains = legal, best_of(legal)
-    if chains is None:
-        raise shortage(search, shapes, spec)
-    brief = Brief(search, spec, shapes, chains, notes=[])
-    offers = [(placer.name, split) for placer in placers for split in placer.splits(brief)]
-    offers = [
-        offer for offer in offers if len(placers) == 1 or offer[1].step_seconds <= chains.best.step_seconds
+    result = best_of(configs)
+    if result is None and configs != legal:
+        configs, result = legal, best_of(legal)
+    if result is None:
+        raise shortage(search, configs, spec)
+    inputs = PlacerInput(search, spec, configs, result, notes=[])
+    proposals = [(placer.name, split) for placer in placers for split in placer.splits(inputs)]
+    proposals = [
+        proposal
+        for proposal in proposals
+        if len(placers) == 1 or proposal[1].step_seconds <= result.best.step_seconds
     ]
     name, split = min(
-        offers, key=lambda offer: search.preference.score(offer[1]), default=("dp", chains.best)
+        proposals, key=lambda proposal: search.preference.score(proposal[1]), default=("dp", result.best)
     )
-    split = settled(split)
+    split = with_simplest_exchange(split)
     chosen = plan_of(split, spec, name)
     if chosen.branched:
         check(chosen)
-    bounds = (placer.bound_seconds(brief, chosen.devices) for placer in PLACERS.values())
+    bounds = (placer.bound_seconds(inputs, chosen.devices) for placer in PLACERS.values())
     chosen.lower_bound_seconds = min(split.step_seconds, *bounds)
     chosen.alternatives = [alternative for alternative, _ in usual]
-    chosen.notes += brief.notes + [CUT_SHORT] * deadline.was_hit
+    chosen.notes += inputs.notes + [CUT_SHORT] * deadline.was_hit
     chosen.notes += coupling_notes(chosen, search, spec)
     choose_speedups(chosen, split, graph, spec)
     return chosen
 
 
-def _within_pins(split: Split, shapes: list[Shape]) -> Split | None:
-    """The same split as one of the job's own shapes, if its pins allow it."""
+def _within_pins(split: Split, configs: list[ParallelConfig]) -> Split | None:
+    """Returns the same split under one of the job's own configs, or None if its pins rule it out."""
     recomputes = (None, *(split.recompute[:1] if len(set(split.recompute)) == 1 else ()))
-    exchanges = dict.fromkeys(shape.exchange for shape in shapes if shape[:3] == split.candidate.shape[:3])
+    exchanges = dict.fromkeys(
+        config.exchange for config in configs if config.dims == split.candidate.config.dims
+    )
     for recompute, exchange in product(recomputes, exchanges):
-        if (shape := split.candidate.shape._replace(recompute=recompute, exchange=exchange)) in shapes:
-            return replace(split, candidate=replace(split.candidate, shape=shape))
+        if (config := replace(split.candidate.config, recompute=recompute, exchange=exchange)) in configs:
+            return replace(split, candidate=replace(split.candidate, config=config))
     return None

@@ -9,19 +9,20 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_seconds
 from autostage.api.resources.job import JobSpec
+from autostage.placement.candidates.candidate import Split
 from autostage.placement.costs.memory import usable_bytes
-from autostage.placement.search.candidate import Split
 
 _SAVED_SHARES = {
     **dict.fromkeys(("add", "sub", "mul", "div", "neg", "pow", "rsqrt", "cat", "silu", "rms_norm"), 0.5),
     **dict.fromkeys(("gelu", "layer_norm", "softmax", "log_softmax", "cross_entropy_loss"), -0.5),
     **dict.fromkeys(("conv1d", "conv2d", "conv3d", "conv_transpose2d", "batch_norm"), -0.5),
 }
-"""Of an op's time on a CPU. Runs of simple ops fuse, but generated code loses to torch's tuned kernels."""
+"""The fraction of an op's time that compiling saves on a CPU. Runs of simple ops fuse, but generated code
+loses to torch's tuned kernels."""
 _START_SECONDS, _START_SECONDS_PER_KIND = 60.0, 3.0
-"""Without a cache. Ops of one kind and shape are mostly in equal layers, which are compiled once."""
+"""Compile time without a cache. Ops of one kind and shape are mostly in equal layers, which compile once."""
 _LEAST_GAIN, _LEAST_RETURN = 0.04, 5
-"""The share of a step that it must save, and how often the job must repay the start."""
+"""Compiling must save this fraction of a step, and over the job this many times its own cost."""
 _COMPILER_BYTES = 2**30
 """An allowance for inductor and one C++ compiler, for each rank."""
 _SHORTEST_PASS_SECONDS = 0.02
@@ -29,6 +30,7 @@ _SHORTEST_PASS_SECONDS = 0.02
 
 
 def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> None:
+    """Sets `plan.compiled` and `plan.streams`, and adds the compiler's memory and the notes."""
     pin = spec.training.compile
     if pin is None and _is_like_those_measured(plan, graph, spec) and _has_memory(plan, split):
         saved_seconds = _saved_seconds(plan, split)
@@ -54,6 +56,7 @@ def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> No
 
 
 def _is_like_those_measured(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
+    """Whether the plan is of the kind on which `_SAVED_SHARES` were measured."""
     passes = plan.microbatches
     return (
         graph.compiles_safely
@@ -66,15 +69,15 @@ def _is_like_those_measured(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
 
 
 def _has_memory(plan: Plan, split: Split) -> bool:
-    pairs = zip(split.footprints, split.candidate.sites, strict=True)
+    pairs = zip(split.footprints, split.candidate.stage_hardware, strict=True)
     within_limits = all(
-        used.device_bytes + _COMPILER_BYTES <= usable_bytes(site.device) for used, site in pairs
+        used.device_bytes + _COMPILER_BYTES <= usable_bytes(hardware.device) for used, hardware in pairs
     )
     return within_limits and _nodes_have_memory(plan, split)
 
 
 def _nodes_have_memory(plan: Plan, split: Split) -> bool:
-    ranks, free = plan.ranks_by_node, split.candidate.layout.host_bytes
+    ranks, free = plan.ranks_by_node, split.candidate.mapping.host_bytes
     return all(
         need + ranks[machine.node.name] * _COMPILER_BYTES <= free(machine)
         for machine, need in split.host_bytes.items()
@@ -82,19 +85,23 @@ def _nodes_have_memory(plan: Plan, split: Split) -> bool:
 
 
 def _saved_seconds(plan: Plan, split: Split) -> float:
-    """In one step: how much less the busiest stage then takes."""
+    """Returns how much compiling shortens the busiest stage's step."""
     chain = split.candidate.chain
     shares = np.array([_SAVED_SHARES.get(op.kind.removesuffix("_"), 0) for op in chain.graph.ops])
     busy = [stage.busy_seconds for stage in plan.stages]
     after = list(busy)
-    for stage, group in enumerate(split.candidate.layout.groups):
-        seconds = chain.op_times.seconds(group.seats[0].machine.device, plan.micro_batch_size).sum(1) * shares
+    for stage, mapped in enumerate(split.candidate.mapping.stages):
+        seconds = (
+            chain.op_times.seconds(mapped.stage_ranks[0].machine.device, plan.micro_batch_size).sum(1)
+            * shares
+        )
         own = [at for c in plan.chunks if c.stage == stage for at in range(c.start, c.stop)]
         after[stage] -= plan.microbatches * float(seconds[own].sum())
     return max(busy) - max(after)
 
 
 def _against_streams(plan: Plan, graph: Graph) -> str | None:
+    """Returns why the plan cannot use several streams, or None if it can."""
     if plan.device_type == "cpu":
         return "CPU devices have no streams"
     if graph.whole_reason:

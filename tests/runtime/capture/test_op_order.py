@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.placement.dag.reorder import reordered
+from autostage.placement.costs.chain import reordered
 from autostage.runtime import Training
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.ordering import why_order_is_illegal

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from itertools import pairwise
 
 from autostage.api.documents.plan import Chunk, PassSeconds, Plan, Pod, Source, Stage
-from autostage.placement.dag.reorder import reordered
+from autostage.placement.costs.chain import reordered
 
 
 def legal_cuts(graph, tensor=1):

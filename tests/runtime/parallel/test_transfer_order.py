@@ -9,7 +9,7 @@ from autostage.api.documents.plan import Chunk, PassSeconds, Plan, Stage
 from autostage.api.resources.job import SCHEDULES
 from autostage.api.schedule.plan_check import check
 from autostage.api.schedule.transfer_order import Transfer
-from autostage.placement.simulation.schedules import chunk_stages, order
+from autostage.placement.schedules.table import chunk_stages, order
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds, simulate
 
 

@@ -9,7 +9,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 from autostage.api.documents.graph import Graph
 from autostage.api.resources.job import JobSpec
 from autostage.cli.terminal.console import progress_console
-from autostage.placement.learned.policy import SHIPPED, Variant
+from autostage.placement.placers.learned.policy import SHIPPED, Variant
 from autostage.runtime import Training, local
 
 _SHIPPED_ROUNDS = 2000
@@ -27,24 +27,24 @@ def train_policy(
 ) -> None:
     """Train the learned placer's policy, resuming what DIR holds. The defaults give the shipped weights."""
     # Imported late, so that the other commands start without torch.
-    from autostage.placement.learned.training.course import Course, Settings
-    from autostage.placement.learned.training.syllabus import Syllabus
+    from autostage.placement.placers.learned.training.dataset import TaskDataset
+    from autostage.placement.placers.learned.training.trainer import PolicyTrainer, TrainerSettings
 
     with local.exclusive(output):
-        course = Course(Settings(seed, rounds, variant), output)
-        traced = traced_examples() if course.rounds_done < rounds else []
+        trainer = PolicyTrainer(TrainerSettings(seed, rounds, variant), output)
+        traced = traced_examples() if trainer.rounds_done < rounds else []
         columns = (BarColumn(), MofNCompleteColumn(), TimeRemainingColumn())
         with Progress(*columns, console=progress_console, transient=True) as bar:
-            task, shown = bar.add_task("", total=rounds, completed=course.rounds_done), 0
-            for number in course.run(Syllabus(traced)):
+            task, shown = bar.add_task("", total=rounds, completed=trainer.rounds_done), 0
+            for number in trainer.run(TaskDataset(traced)):
                 bar.update(task, completed=number)
-                for point in course.curve[shown:]:
+                for point in trainer.curve[shown:]:
                     bar.console.print(
                         f"round {point.round}/{rounds}  step over a perfect balance: "
                         f"median {point.median:.3f}, best {point.best:.3f}",
                         highlight=False,
                     )
-                shown = len(course.curve)
+                shown = len(trainer.curve)
     print(f"The weights are in {output / SHIPPED.name}, and the learning curve in {output / 'curve.csv'}")
 
 
@@ -52,7 +52,7 @@ def traced_examples() -> list[Graph]:
     """Returns the graphs of the small models that the policy trains on."""
     from torch.optim import AdamW
 
-    from autostage.placement.learned.training.models import examples
+    from autostage.placement.placers.learned.training.models import examples
     from autostage.runtime.tracer.trace import trace
 
     spec = JobSpec.model_validate(

@@ -18,8 +18,8 @@ from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.operator.admission.planner import MORE_MEMORY, Answer, Question
 from autostage.operator.specs.grace import checkpoint_bytes
 from autostage.placement import DoesNotFit, plan
+from autostage.placement.candidates.problem import Problem
 from autostage.placement.corrections import memory_share, paced, paces_from, with_headroom
-from autostage.placement.search.problem import Problem
 
 logger = logging.getLogger(__name__)
 

@@ -22,7 +22,7 @@ _ADDS_IN_PLACE = ("linear", "addmm")
 _SURVEYED_STRETCHES = 8
 
 
-class Backward(Enum):
+class BackwardMode(Enum):
     """How a chunk's backward pass is run."""
 
     AUTOGRAD = auto()
@@ -33,16 +33,18 @@ class Backward(Enum):
     RECOMPUTED = auto()
 
 
-class Levels(NamedTuple):
-    """For each op, with all the ops before it in the same chunk."""
+class ActivationLevels(NamedTuple):
+    """The live bytes at each op, if all the ops before it are in the same chunk."""
 
     kept: Table
-    """Once the forward pass has gone past it."""
+    """Saved for the backward pass, once the forward pass has gone past the op."""
     forward: Table
     backward: Table
 
 
 class OpTables:
+    """Each op's outputs, saved tensors and scratch memory, on one rank of a tensor group."""
+
     def __init__(self, graph: Graph, tensor: int) -> None:
         self.graph, ops = graph, graph.ops
         self._reads = np.array([(s, i) for i, op in enumerate(ops) for s in op.inputs], int).reshape(-1, 2)
@@ -84,7 +86,7 @@ class OpTables:
 
     @cached_property
     def gradients_after(self) -> Table:
-        """Of the values that are live after each op."""
+        """The gradients of the values that are live after each op."""
         return self._live(self.outputs * self._needs_grad, self._last_reader)
 
     @cached_property
@@ -96,7 +98,10 @@ class OpTables:
         return (self.gradients_after + made + self._backward_scratch) * self._needs_grad
 
     def forward(self, held_from: int | None = None) -> Table:
-        """Likewise for its forward pass. The values of the ops from `held_from` on live to the end."""
+        """What an op's forward pass needs beside what is saved.
+
+        Values from op `held_from` on live to the end.
+        """
         owner, last = list(range(len(self.outputs))), self._last_reader.copy()
         for index in np.flatnonzero(self._is_view).tolist():
             owner[index] = owner[(self.graph.ops[index].inputs or [index])[0]]
@@ -116,15 +121,17 @@ class OpTables:
                     made[index] -= max(sizes[parameter] for parameter in op.parameters)
         return made
 
-    def levels(self, saved: Table, forward: Table, segments: Sequence[Segment] = ()) -> tuple[Levels, Table]:
-        """With the forward pass's levels as the segments are recomputed."""
+    def levels(
+        self, saved: Table, forward: Table, segments: Sequence[Segment] = ()
+    ) -> tuple[ActivationLevels, Table]:
+        """Returns the levels if `segments` are recomputed, and the live bytes during that recomputation."""
         kept, rebuilt, waiting = saved.copy(), np.zeros_like(saved), np.zeros_like(saved)
         for start, stop in segments:
             kept[start:stop], rebuilt[start:stop] = 0, saved[start:stop].cumsum(axis=0)
             waiting[start:stop] = self.gradients_after[stop - 1]
         total = (kept + self.borders(segments)).cumsum(axis=0)
         again = total + rebuilt - saved + forward + waiting
-        return Levels(total, total - kept + forward, total + rebuilt + self.backward), again
+        return ActivationLevels(total, total - kept + forward, total + rebuilt + self.backward), again
 
     def borders(self, segments: Sequence[Segment]) -> Table:
         """At each segment's first op, the live values that no earlier segment has kept."""
@@ -135,7 +142,7 @@ class OpTables:
         return borders
 
     def narrow_cuts(self, cuts: NDArray[np.intp]) -> list[int]:
-        """Where to recompute from: the narrowest cut in each of some stretches that save equally much.
+        """Returns the ops to recompute from: the narrowest cut in each of some stretches of equal memory.
 
         Their number is the one at which the borders together take as much as one stretch.
         """
@@ -164,7 +171,7 @@ class OpTables:
         return change[:-1].cumsum(axis=0).clip(0)
 
     def _shares_a_cast(self, is_column: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """A block rounds its input to bf16 once, for all its columns."""
+        """Marks the column-parallel ops that reuse the bf16 input that their block has already cast."""
         ops, seen, shares = self.graph.ops, set[tuple[int | None, int]](), np.zeros_like(is_column)
         for index in np.flatnonzero(is_column).tolist():
             for source in (source for source in ops[index].inputs if ops[source].sent_bytes):
@@ -177,7 +184,7 @@ class OpTables:
 
 
 class Activations(NamedTuple):
-    """Of one micro-batch in a chunk, apart from what crosses its two ends."""
+    """The activation bytes of one micro-batch in a chunk, apart from what crosses the chunk's two ends."""
 
     kept_bytes: Amount
     """From its forward to its backward pass."""
@@ -187,25 +194,27 @@ class Activations(NamedTuple):
 
 
 class ChunkActivations:
-    """For any range of a chain's atoms, at one micro-batch size."""
+    """Gives the `Activations` of any range of a chain's atoms, at one micro-batch size."""
 
-    def __init__(self, tables: "ChunkTables", samples: int, backward: Backward) -> None:
+    def __init__(self, tables: "ChunkTables", samples: int, backward: BackwardMode) -> None:
         self._op_index, scale = tables.op_index, (1, samples)
-        levels, again = tables.recomputed if backward is Backward.RECOMPUTED else tables.plain
+        levels, again = tables.recomputed if backward is BackwardMode.RECOMPUTED else tables.plain
         self._kept = np.append(0, levels.kept @ scale)
         # A chunk's inputs are counted with its ends.
-        self._before = self._kept + np.append(tables.borders @ scale * (backward is Backward.RECOMPUTED), 0)
-        self._deferred = running_total(tables.ops.deferred @ scale * (backward is Backward.SPLIT))
-        passing = tables.weight_gradients[backward in (Backward.DIRECT, Backward.SPLIT)]
+        self._before = self._kept + np.append(
+            tables.borders @ scale * (backward is BackwardMode.RECOMPUTED), 0
+        )
+        self._deferred = running_total(tables.ops.deferred @ scale * (backward is BackwardMode.SPLIT))
+        passing = tables.weight_gradients[backward in (BackwardMode.DIRECT, BackwardMode.SPLIT)]
         self._forward = levels.forward @ scale
         self._backward = levels.backward @ scale + passing - self._deferred[1:]
-        if backward is Backward.RECOMPUTED:
+        if backward is BackwardMode.RECOMPUTED:
             self._backward = np.maximum(self._backward, again @ scale)
         self._peaks = [
             RangeMax(np.maximum.reduceat(level, self._op_index[:-1]))
             for level in (
                 (self._forward, self._backward)
-                if backward is Backward.SPLIT
+                if backward is BackwardMode.SPLIT
                 else (np.maximum(self._forward, self._backward),)
             )
         ]
@@ -235,7 +244,7 @@ class ChunkActivations:
 
 
 class ChunkTables:
-    """For the plans that run the graph: pipelines and tensor parallelism."""
+    """A chain's activation tables, for the plans that run the graph: pipelines and tensor parallelism."""
 
     def __init__(self, ops: OpTables, op_index: NDArray[np.intp]) -> None:
         self.ops, self.op_index = ops, op_index
@@ -248,9 +257,9 @@ class ChunkTables:
         self.borders = ops.borders(segments)
         factors = gradient_factors(ops.graph, [p.bf16_copy for p in ops.graph.parameters])
         self.weight_gradients = [ops.weight_gradients(factors, in_place) for in_place in (False, True)]
-        self._sized: dict[tuple[int, Backward], ChunkActivations] = {}
+        self._sized: dict[tuple[int, BackwardMode], ChunkActivations] = {}
 
-    def at(self, samples: int, backward: Backward) -> ChunkActivations:
+    def at(self, samples: int, backward: BackwardMode) -> ChunkActivations:
         if (samples, backward) not in self._sized:
             self._sized[samples, backward] = ChunkActivations(self, samples, backward)
         return self._sized[samples, backward]
@@ -274,7 +283,10 @@ class ChunkTables:
 
 
 def gradient_factors(graph: Graph, is_cast: Sequence[bool]) -> NDArray[np.float64]:
-    """A cast weight's gradient comes in bf16 and is then widened. That of a view is the view's own."""
+    """Returns the size of each weight's temporary gradient, as a multiple of the weight's.
+
+    A cast weight's gradient comes in bf16 and is then widened. A view's gradient is counted with the view.
+    """
     factors = np.where(is_cast, 1.5, 1.0)
     viewed = {parameter for op in graph.ops if _is_view(op) for parameter in op.parameters}
     for parameter in viewed:

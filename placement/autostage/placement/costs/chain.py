@@ -18,13 +18,14 @@ from autostage.placement.costs.activations import ChunkTables, OpTables
 from autostage.placement.costs.module_memory import ModuleMemory
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, Spans, running_total
-from autostage.placement.dag.reorder import reordered
 from autostage.placement.hardware.device import Device
+
+_REFERENCES = ("inputs", "after", "overwrites")
 
 
 @dataclass(slots=True)
-class Cut:
-    """What crosses a position for one micro-batch."""
+class CutTraffic:
+    """The bytes and tensors that cross a cut for one micro-batch."""
 
     output_bytes: Amount
     gradient_bytes: Amount
@@ -32,8 +33,8 @@ class Cut:
 
 
 @dataclass(slots=True)
-class Share:
-    """A chunk as one rank sees it. Times and traffic are for one micro-batch."""
+class ChunkStats:
+    """A chunk's compute times, weights and traffic on one rank. Times and traffic are for one micro-batch."""
 
     start: Index
     stop: Index
@@ -46,24 +47,24 @@ class Share:
     weight_bytes: Amount
     trainable_bytes: Amount
     tied_bytes: Amount
-    """Trainable, and read by another chunk too."""
+    """Trainable weights that another chunk reads too."""
     copy_bytes: Amount
-    """Of the weights' bf16 copies."""
+    """The weights' bf16 copies."""
     only_in_bf16_bytes: Amount
-    """Of those copies that serve all readers."""
+    """The copies of those weights that no op reads in any other form."""
     reductions: Amount
     reduced_bytes: Amount
     returned_bytes: Amount
-    entry: Cut
-    exit: Cut
+    entry: CutTraffic
+    exit: CutTraffic
     exchanges: Amount = 0.0
     exchanged_bytes: Amount = 0.0
-    """Between replicas whose samples are coupled."""
+    """Sent between replicas whose samples are coupled."""
     part: float = 1.0
     """Below 1, it stands for that part of the atoms from `start` to `stop`."""
 
 
-_Amounts = TypeVar("_Amounts", Cut, Share)
+_Amounts = TypeVar("_Amounts", CutTraffic, ChunkStats)
 
 
 class ParameterBytes:
@@ -90,11 +91,11 @@ class ParameterBytes:
         return self._read[stop] - self._read[start] - self._repeats.within(start, stop)
 
     def largest(self, start: Index, stop: Index) -> Amount:
-        """Of one atom."""
+        """Returns the most that one atom of the range reads."""
         return self._largest.within(start, stop)
 
     def read_again(self, start: Index, stop: Index) -> Amount:
-        """At least those that two atoms of the range read."""
+        """Returns an upper bound on the bytes that two or more atoms of the range read."""
         repeats = self._repeats.within(start, stop)
         return np.minimum(repeats, self._read_by_several[stop] - self._read_by_several[start] - repeats)
 
@@ -108,7 +109,10 @@ def _works(op: Op) -> bool:
 
 
 class Chain:
-    """For one tensor degree, which decides the legal cuts and each rank's part of a block."""
+    """A graph's atoms, with running totals that give any chunk's `ChunkStats` in constant time.
+
+    There is one for each tensor degree, which decides the legal cuts and each rank's part of a block.
+    """
 
     def __init__(self, graph: Graph, tensor: int, profiles: Sequence[Profile] = ()) -> None:
         self.graph, self._tensor, self._profiles = graph, tensor, profiles
@@ -164,8 +168,8 @@ class Chain:
             np.array([(op.exchanges, op.exchanged_bytes) for op in ops], dtype=float)
         )
         self._seconds: dict[tuple[Device, int], NDArray[np.float64]] = {}
-        self._shares: dict[tuple[int, int, Device, int], Share] = {}
-        self._share_tables: dict[tuple[bool, bool, Device, int], Share] = {}
+        self._stats: dict[tuple[int, int, Device, int], ChunkStats] = {}
+        self._stats_tables: dict[tuple[bool, bool, Device, int], ChunkStats] = {}
         self._shortlists: dict[int, NDArray[np.intp]] = {}
 
     @property
@@ -180,9 +184,9 @@ class Chain:
     def module(self) -> ModuleMemory:
         return ModuleMemory(self.graph)
 
-    def batch_bytes(self, share: Share) -> Amount:
-        """Of one micro-batch, which the first chunk holds."""
-        return (self._batch[0] + share.samples * self._batch[1]) * (share.start == 0)
+    def batch_bytes(self, stats: ChunkStats) -> Amount:
+        """Returns the size of one micro-batch's input, which only the first chunk holds."""
+        return (self._batch[0] + stats.samples * self._batch[1]) * (stats.start == 0)
 
     def segment_starts(self, start: int, stop: int) -> list[int]:
         """The ops between two positions from which a chunk recomputes."""
@@ -190,7 +194,10 @@ class Chain:
         return [index for index in self.activations.segment_starts if first < index < last]
 
     def reduced_again(self, start: int, stop: int, samples: int) -> float:
-        """A segment is recomputed only as far as its last op that saves something."""
+        """Returns the bytes that tensor parallelism all-reduces a second time when a chunk is recomputed.
+
+        A segment is recomputed only as far as its last op that saves something.
+        """
         borders, ops = (
             [self.op_index[start], *self.segment_starts(start, stop), self.op_index[stop]],
             self.graph.ops,
@@ -221,38 +228,38 @@ class Chain:
         sides = (np.clip(position + sign * distances, 0, self.atoms) for sign in (-1, 1))
         return [int(side[self._crossing[side].sum(axis=1).argmin()]) for side in sides]
 
-    def cut(self, position: Index, samples: int) -> Cut:
-        return Cut(
+    def cut(self, position: Index, samples: int) -> CutTraffic:
+        return CutTraffic(
             _scale(self._crossing, position, samples),
             _scale(self._returning, position, samples),
             self._crossing_tensors[position],
         )
 
-    def share_of_one(self, start: int, stop: int, device: Device, samples: int) -> Share:
-        """In plain floats, which are faster to work with than numpy's, and remembered."""
+    def stats_of_one(self, start: int, stop: int, device: Device, samples: int) -> ChunkStats:
+        """Like `stats`, for a single chunk: cached, and in plain floats, which are faster than numpy's."""
         key = (start, stop, device, samples)
-        if key not in self._shares:
-            share = self.share(int(start), int(stop), device, samples)
-            share.entry, share.exit = _in_floats(share.entry), _in_floats(share.exit)
-            self._shares[key] = _in_floats(share)
-        return self._shares[key]
+        if key not in self._stats:
+            stats = self.stats(int(start), int(stop), device, samples)
+            stats.entry, stats.exit = _in_floats(stats.entry), _in_floats(stats.exit)
+            self._stats[key] = _in_floats(stats)
+        return self._stats[key]
 
-    def share_table(self, first: bool, last: bool, device: Device, samples: int) -> Share:
-        """By start and stop, for every place of a chunk; the first has one start, the last one stop."""
+    def stats_table(self, first: bool, last: bool, device: Device, samples: int) -> ChunkStats:
+        """Returns `stats` for every start and stop. The first chunk has one start, and the last one stop."""
         key = (first, last, device, samples)
-        if key not in self._share_tables:
+        if key not in self._stats_tables:
             everywhere = np.arange(self.atoms + 1)
             starts, stops = everywhere[:1] if first else everywhere, everywhere[-1:] if last else everywhere
-            self._share_tables[key] = self.share(starts[:, None], stops, device, samples)
-        return self._share_tables[key]
+            self._stats_tables[key] = self.stats(starts[:, None], stops, device, samples)
+        return self._stats_tables[key]
 
-    def share(self, start: Index, stop: Index, device: Device, samples: int) -> Share:
+    def stats(self, start: Index, stop: Index, device: Device, samples: int) -> ChunkStats:
         def total(table: NDArray[np.float64]) -> Amount:
             return _scale(table, stop, samples) - _scale(table, start, samples)
 
         seconds = self.seconds(device, samples)
         trainable_bytes = self.trainable.within(start, stop)
-        return Share(
+        return ChunkStats(
             start=start,
             stop=stop,
             samples=samples,
@@ -336,6 +343,19 @@ class Chain:
 
     def _count_atoms(self, per_op: list[bool]) -> NDArray[np.float64]:
         return running_total(np.diff(self._totals(np.array(per_op))) > 0)
+
+
+def reordered(graph: Graph, order: Sequence[int]) -> Graph:
+    """Returns the graph with `graph.ops[order[i]]` as op i.
+
+    The fingerprint stays that of the traced order.
+    """
+    position = np.argsort(order).tolist()
+    ops = [
+        op.model_copy(update={name: [position[i] for i in getattr(op, name)] for name in _REFERENCES})
+        for op in map(graph.ops.__getitem__, order)
+    ]
+    return graph.model_copy(update={"ops": ops})
 
 
 def _in_floats(amounts: _Amounts) -> _Amounts:

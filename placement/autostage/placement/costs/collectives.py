@@ -9,7 +9,7 @@ def transfer(link: Link, size_bytes: Amount, messages: Amount = 1) -> Amount:
 
 
 def all_gather(link: Link, ranks: int, size_bytes: Amount, calls: Amount = 1) -> Amount:
-    """Around a ring; `size_bytes` is the whole result. A reduce-scatter takes as long."""
+    """Returns the time around a ring; `size_bytes` is the whole result. A reduce-scatter takes as long."""
     return (ranks - 1) * transfer(link, size_bytes / ranks, calls)
 
 

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from autostage.placement.costs.activations import Backward
-from autostage.placement.costs.chain import Chain, Share
-from autostage.placement.costs.module_memory import Gradients
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.costs.activations import BackwardMode
+from autostage.placement.costs.chain import Chain, ChunkStats
+from autostage.placement.costs.module_memory import GradientStorage
 from autostage.placement.costs.ranges import Amount
-from autostage.placement.hardware.catalogue import GIB
 from autostage.placement.hardware.device import Device
-from autostage.placement.search.shapes import Shape
-from autostage.placement.simulation.schedules import TRAITS
+from autostage.placement.hardware.node_devices import GIB
 
 GRADIENTS_UNDER_WAY = 2
 """A rank holds so many of the gradients that it has sent over a cut."""
@@ -34,22 +33,22 @@ _UPDATE_BATCH_BYTES = 2**27
 """An optimizer without a fused kernel updates so much at a time, or one larger weight."""
 _UPDATE_TEMPORARIES = 2
 _STEPS_OF_BATCHES = 4
-"""The one that is running, those that wait in pinned memory, and the one that is being made."""
+"""Steps whose batches are on the host: the one running, those in pinned memory, and the one being made."""
 
 
 class Footprint(NamedTuple):
-    """For one rank."""
+    """The memory that one rank needs on its device and on the host."""
 
     device_bytes: Amount
     host_bytes: Amount
-    """Beside `process_bytes`."""
+    """It leaves out `process_bytes`."""
 
 
-class Weights(NamedTuple):
-    """What a chunk's weights take on one rank."""
+class WeightMemory(NamedTuple):
+    """The memory that a chunk's weights take on one rank."""
 
     lasting_bytes: Amount
-    """Themselves, the optimizer's state, and the buffers of the gradient exchange."""
+    """The weights, the optimizer's state, and the buffers of the gradient exchange."""
     copy_bytes: Amount
     """Their bf16 copies and their gathered forms, while the passes run."""
     gradient_bytes: Amount
@@ -58,7 +57,7 @@ class Weights(NamedTuple):
     """The gradients and the optimizer's temporaries, once the copies are gone."""
 
 
-class Demand(NamedTuple):
+class MemoryDemand(NamedTuple):
     """A chunk's memory on one rank, whatever the schedule."""
 
     resident_bytes: Amount
@@ -85,7 +84,7 @@ def process_bytes(device: Device) -> int:
 
 
 def usable_bytes(device: Device) -> float:
-    """What tensors and NCCL's buffers may take of a device."""
+    """Returns the memory of a device that tensors and NCCL's buffers may take."""
     if device.memory_bytes is None:
         return np.inf
     if device.is_cpu:
@@ -94,100 +93,104 @@ def usable_bytes(device: Device) -> float:
 
 
 def nominal_bytes(device: Device, tensor_bytes: float) -> float:
-    """The smallest device that holds these tensors."""
+    """Returns the size of the smallest device that holds these tensors."""
     if device.is_cpu:
         return tensor_bytes + _CPU_PROCESS_BYTES
     return (tensor_bytes + _GPU_RESERVE_BYTES) / _GPU_USABLE
 
 
-def communicator_bytes(shape: Shape, device: Device) -> float:
-    """The part of a rank's that `demand_of` counts for each chunk."""
+def communicator_bytes(config: ParallelConfig, device: Device) -> float:
+    """Returns the part of a rank's NCCL buffers that `demand_of` counts for each chunk."""
     communicators = (
-        0
-        if device.is_cpu
-        else (shape.tensor > 1) + (shape.replicas > 1) + (shape.stages > 1) + shape.exchanges_values
+        0 if device.is_cpu else sum(degree > 1 for degree in config.dims) + config.division.exchanges
     )
-    return _COMMUNICATOR_BYTES * communicators * shape.stages / shape.chunks
+    return _COMMUNICATOR_BYTES * communicators * config.dims.stages / config.chunks
 
 
 def pair_communicator_bytes(peers: int, device: Device) -> float:
-    """Each two stages that exchange values have a communicator. The pipeline's allowance covers two."""
+    """Returns the extra NCCL buffers of a stage that talks to more than the two peers of a chain."""
     return 0.0 if device.is_cpu else _COMMUNICATOR_BYTES / 2 * max(peers - 2, 0)
 
 
-def loading_bytes(chain: Chain, shape: Shape) -> float:
+def loading_bytes(chain: Chain, config: ParallelConfig) -> float:
     """The part of a GPU rank's host memory for reading or drawing whole weights, for each chunk."""
-    return 2 * chain.largest_parameter_bytes * shape.stages / shape.chunks
+    return 2 * chain.largest_parameter_bytes * config.dims.stages / config.chunks
 
 
-def backward_of(shape: Shape, recompute: bool) -> Backward:
+def backward_of(config: ParallelConfig, recompute: bool) -> BackwardMode:
     if recompute:
-        return Backward.RECOMPUTED
-    if TRAITS[shape.schedule].splits_backward:
-        return Backward.SPLIT
-    return Backward.AUTOGRAD if shape.under_ddp or shape.runs_module else Backward.DIRECT
+        return BackwardMode.RECOMPUTED
+    if config.traits.splits_backward:
+        return BackwardMode.SPLIT
+    return BackwardMode.AUTOGRAD if config.under_ddp or config.runs_module else BackwardMode.DIRECT
 
 
-def least_bytes(chain: Chain, whole: Share, shape: Shape, device: Device, recompute: bool) -> float:
-    """What one rank of each stage takes together, however the model is cut."""
-    if shape.chunks == 1:
-        return float(demand_of(chain, whole, shape, device, recompute).footprint(1).device_bytes)
-    weights = weights_of(chain, whole, shape)
-    kept = chain.activations.at(whole.samples, Backward.DIRECT).of(0, chain.atoms).kept_bytes
-    passes = weights.copy_bytes + weights.gradient_bytes + kept * (shape.recompute is False)
+def least_bytes(
+    chain: Chain, whole: ChunkStats, config: ParallelConfig, device: Device, recompute: bool
+) -> float:
+    """Returns a lower bound on the memory of one rank of each stage together, however the model is cut."""
+    if config.chunks == 1:
+        return float(demand_of(chain, whole, config, device, recompute).footprint(1).device_bytes)
+    weights = weights_of(chain, whole, config)
+    kept = chain.activations.at(whole.samples, BackwardMode.DIRECT).of(0, chain.atoms).kept_bytes
+    passes = weights.copy_bytes + weights.gradient_bytes + kept * (config.recompute is False)
     return float(weights.lasting_bytes + passes)
 
 
-def weights_of(chain: Chain, share: Share, shape: Shape) -> Weights:
-    graph, spread = chain.graph, shape.replicas if shape.sharded else 1
-    whole, whole_trainable = chain.module.replicated_bytes if shape.runs_module else (share.tied_bytes,) * 2
-    own = whole + (share.weight_bytes - whole) / spread
-    gradients = whole_trainable + (share.trainable_bytes - whole_trainable) / spread
-    lasting = own + gradients * (graph.optimizer_state_factor + shape.exchange.copies + shape.under_ddp)
-    copies = share.copy_bytes
-    if shape.sharded:  # A weight that is gathered in bf16 needs no other copy.
-        copies = copies + np.maximum(share.weight_bytes - whole - 2 * share.only_in_bf16_bytes, 0)
+def weights_of(chain: Chain, stats: ChunkStats, config: ParallelConfig) -> WeightMemory:
+    graph, spread = chain.graph, config.dims.replicas if config.sharded else 1
+    whole, whole_trainable = chain.module.replicated_bytes if config.runs_module else (stats.tied_bytes,) * 2
+    own = whole + (stats.weight_bytes - whole) / spread
+    gradients = whole_trainable + (stats.trainable_bytes - whole_trainable) / spread
+    lasting = own + gradients * (graph.optimizer_state_factor + config.exchange.copies + config.under_ddp)
+    copies = stats.copy_bytes
+    if config.sharded:  # A weight that is gathered in bf16 needs no other copy.
+        copies = copies + np.maximum(stats.weight_bytes - whole - 2 * stats.only_in_bf16_bytes, 0)
 
     scratch = gradients
     if graph.fused_update:
         scratch = 0.0
     elif not graph.whole_weights_reason:
-        largest = np.minimum(chain.trainable.largest(share.start, share.stop), chain.largest_parameter_bytes)
+        largest = np.minimum(chain.trainable.largest(stats.start, stats.stop), chain.largest_parameter_bytes)
         largest = np.maximum(largest / spread, _UPDATE_BATCH_BYTES)
         scratch = _UPDATE_TEMPORARIES * np.minimum(largest, gradients)
-    if shape.under_ddp:
-        return Weights(lasting, copies, 0.0, scratch)
-    return Weights(lasting, copies, share.trainable_bytes, gradients + scratch)
+    if config.under_ddp:
+        return WeightMemory(lasting, copies, 0.0, scratch)
+    return WeightMemory(lasting, copies, stats.trainable_bytes, gradients + scratch)
 
 
-def waiting_gradient_bytes(chain: Chain, share: Share, backward: Backward) -> Amount:
-    """Autograd holds a weight's gradient until the last of its readers in the chunk has added to it."""
-    if backward in (Backward.DIRECT, Backward.SPLIT):
+def waiting_gradient_bytes(chain: Chain, stats: ChunkStats, backward: BackwardMode) -> Amount:
+    """Returns the gradients that autograd holds until a weight's last reader in the chunk has run."""
+    if backward in (BackwardMode.DIRECT, BackwardMode.SPLIT):
         return 0.0
-    return chain.trainable.read_again(share.start, share.stop) * share.part**2
+    return chain.trainable.read_again(stats.start, stats.stop) * stats.part**2
 
 
-def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recompute: bool) -> Demand:
-    weights, buffers = weights_of(chain, share, shape), communicator_bytes(shape, device)
-    staged = None if device.is_cpu else _staged_bytes(chain, share, shape)
-    if shape.runs_module:
-        gradients = Gradients(shape.replicas if shape.sharded else 1, shape.microbatches > 1, shape.under_ddp)
-        passes = chain.module.peak_bytes(share.samples, gradients, recompute) + chain.batch_bytes(share)
-        return Demand(weights.lasting_bytes + buffers, 0.0, passes, weights.update_bytes, staged)
+def demand_of(
+    chain: Chain, stats: ChunkStats, config: ParallelConfig, device: Device, recompute: bool
+) -> MemoryDemand:
+    weights, buffers = weights_of(chain, stats, config), communicator_bytes(config, device)
+    staged = None if device.is_cpu else _staged_bytes(chain, stats, config)
+    if config.runs_module:
+        gradients = GradientStorage(
+            config.dims.replicas if config.sharded else 1, config.microbatches > 1, config.under_ddp
+        )
+        passes = chain.module.peak_bytes(stats.samples, gradients, recompute) + chain.batch_bytes(stats)
+        return MemoryDemand(weights.lasting_bytes + buffers, 0.0, passes, weights.update_bytes, staged)
 
-    backward, entry, exit = backward_of(shape, recompute), share.entry, share.exit
-    activations = chain.activations.at(share.samples, backward).of(share.start, share.stop)
-    kept = (activations.kept_bytes + chain.batch_bytes(share)) * share.part + exit.output_bytes
-    passing = (activations.peak_bytes - activations.kept_bytes) * share.part
-    passing = passing + waiting_gradient_bytes(chain, share, backward)
+    backward, entry, exit = backward_of(config, recompute), stats.entry, stats.exit
+    activations = chain.activations.at(stats.samples, backward).of(stats.start, stats.stop)
+    kept = (activations.kept_bytes + chain.batch_bytes(stats)) * stats.part + exit.output_bytes
+    passing = (activations.peak_bytes - activations.kept_bytes) * stats.part
+    passing = passing + waiting_gradient_bytes(chain, stats, backward)
     in_step = weights.copy_bytes + weights.gradient_bytes
     if device.is_cpu:  # It posts all of a step's receives at once.
-        buffers, early = shape.microbatches * (entry.output_bytes + exit.gradient_bytes), 0.0
+        buffers, early = config.microbatches * (entry.output_bytes + exit.gradient_bytes), 0.0
     else:
         kept, early = kept + entry.output_bytes + exit.gradient_bytes, entry.output_bytes
-    return Demand(
+    return MemoryDemand(
         resident_bytes=weights.lasting_bytes + in_step + buffers,
-        kept_bytes=np.maximum(kept, activations.deferred_bytes * share.part + exit.gradient_bytes),
+        kept_bytes=np.maximum(kept, activations.deferred_bytes * stats.part + exit.gradient_bytes),
         passing_bytes=passing + GRADIENTS_UNDER_WAY * entry.gradient_bytes,
         update_bytes=np.maximum(weights.update_bytes - in_step, 0),
         staged_bytes=staged,
@@ -195,8 +198,8 @@ def demand_of(chain: Chain, share: Share, shape: Shape, device: Device, recomput
     )
 
 
-def _staged_bytes(chain: Chain, share: Share, shape: Shape) -> Amount:
-    """The replicas divide the writing of a checkpoint between them."""
-    state = share.weight_bytes + share.trainable_bytes * chain.graph.optimizer_state_factor
-    batches = _STEPS_OF_BATCHES * shape.microbatches * chain.batch_bytes(share)
-    return state / shape.replicas + batches + loading_bytes(chain, shape)
+def _staged_bytes(chain: Chain, stats: ChunkStats, config: ParallelConfig) -> Amount:
+    """Returns a GPU rank's host memory: its batches, and its replica's part of a checkpoint."""
+    state = stats.weight_bytes + stats.trainable_bytes * chain.graph.optimizer_state_factor
+    batches = _STEPS_OF_BATCHES * config.microbatches * chain.batch_bytes(stats)
+    return state / config.dims.replicas + batches + loading_bytes(chain, config)

@@ -1,4 +1,4 @@
-"""The peak of a stage that runs the user's whole module, alone, under DDP or under FSDP."""
+"""The peak memory of a stage that runs the user's whole module: alone, under DDP or under FSDP."""
 
 import re
 from collections import defaultdict
@@ -11,13 +11,13 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph, ShardingUnit
 from autostage.api.documents.sharding import shard_dimension
-from autostage.placement.costs.activations import Levels, OpTables, Segment, Table, gradient_factors
+from autostage.placement.costs.activations import ActivationLevels, OpTables, Segment, Table, gradient_factors
 
 Floats = NDArray[np.float64]
 
 
-class Gradients(NamedTuple):
-    """Where a pass's gradients go."""
+class GradientStorage(NamedTuple):
+    """How the gradients of a backward pass are stored."""
 
     shards: int
     """1 unless the weights are sharded."""
@@ -27,6 +27,8 @@ class Gradients(NamedTuple):
 
 
 class ModuleMemory:
+    """Follows the live bytes op by op through the passes of the user's module, with FSDP's buffers."""
+
     def __init__(self, graph: Graph) -> None:
         self._units = graph.sharding_units or _units_by_name(graph)
         graph = _one_op_for_each(self._units, graph) if len(graph.ops) == 1 else graph
@@ -46,8 +48,8 @@ class ModuleMemory:
             self._first[op.parameters] = index
         # The model's result, and what the loss makes of it, are local variables until it returns.
         self._forward = ops.forward(held_from=int(self._last.max(initial=0)))
-        self._levels: dict[tuple[bool, bool, bool], tuple[Levels, Table]] = {}
-        self._peaks: dict[tuple[int, Gradients, bool], float] = {}
+        self._levels: dict[tuple[bool, bool, bool], tuple[ActivationLevels, Table]] = {}
+        self._peaks: dict[tuple[int, GradientStorage, bool], float] = {}
 
     @cached_property
     def replicated_bytes(self) -> tuple[float, float]:
@@ -57,18 +59,18 @@ class ModuleMemory:
 
     @cached_property
     def gathered_bytes(self) -> tuple[float, float]:
-        """By FSDP for a forward pass, and again for the backward pass."""
+        """The bytes that FSDP gathers for a forward pass, and again for the backward pass."""
         sizes = self._by_unit(self._gathered)
         return float(sizes.sum()), float(sizes[[not unit.stays_gathered for unit in self._units]].sum())
 
-    def peak_bytes(self, samples: int, gradients: Gradients, recompute: bool) -> float:
-        """Of the passes, beside the weights, the optimizer's state and DDP's buckets."""
+    def peak_bytes(self, samples: int, gradients: GradientStorage, recompute: bool) -> float:
+        """Returns the passes' peak, without the weights, the optimizer's state and DDP's buckets."""
         key = (samples, gradients, recompute)
         if key not in self._peaks:
             self._peaks[key] = self._peak_bytes(*key)
         return self._peaks[key]
 
-    def _peak_bytes(self, samples: int, gradients: Gradients, recompute: bool) -> float:
+    def _peak_bytes(self, samples: int, gradients: GradientStorage, recompute: bool) -> float:
         sharded, scale = gradients.shards > 1, (1, samples)
         has_copies = gradients.accumulate and not sharded
         levels, again = self._levels_with(sharded, has_copies, recompute)
@@ -96,7 +98,9 @@ class ModuleMemory:
         copies = self._sizes[self._is_cast].sum() / 2 * has_copies
         return float(max(forward.max(), backward.max()) + copies)
 
-    def _levels_with(self, sharded: bool, has_copies: bool, recompute: bool) -> tuple[Levels, Table]:
+    def _levels_with(
+        self, sharded: bool, has_copies: bool, recompute: bool
+    ) -> tuple[ActivationLevels, Table]:
         key = (sharded, has_copies, recompute)
         if key not in self._levels:
             ops, graph = self._ops, self._ops.graph
@@ -109,12 +113,15 @@ class ModuleMemory:
             mask = ops.outputs[is_mask].max(axis=0, initial=0)
             cached = (casts * self._in_block[:, None]).cumsum(axis=0) if recompute else graph.cached_bytes
             forward, backward = levels.forward + cached + mask, levels.backward + mask * recompute
-            self._levels[key] = Levels(levels.kept, forward, backward), again + mask
+            self._levels[key] = ActivationLevels(levels.kept, forward, backward), again + mask
         return self._levels[key]
 
     @cached_property
     def _passing_gradients(self) -> dict[bool, Floats]:
-        """By whether the weights are sharded. A weight's gradient waits in autograd for all its readers."""
+        """Temporary gradients at each op, unsharded and sharded.
+
+        One waits in autograd for all its weight's readers.
+        """
         passing = {}
         for sharded in (False, True):
             narrow, unit = self._in_bf16 & sharded, (self._unit_of >= 0) & sharded
@@ -128,7 +135,7 @@ class ModuleMemory:
 
     @cached_property
     def _fsdp(self) -> tuple[Floats, Floats]:
-        """Its buffers at each op, in the forward and in the backward pass.
+        """FSDP's buffers at each op, in the forward and in the backward pass.
 
         A unit is gathered into one buffer and copied out of it. That buffer lives until the next unit has
         been copied out. In the backward pass the next unit's is filled ahead, and the buffer that a unit's
@@ -208,7 +215,7 @@ class ModuleMemory:
 
 
 def _units_by_name(graph: Graph) -> list[ShardingUnit]:
-    """For a graph that lists none: each numbered module, and the rest."""
+    """Guesses the sharding units of a graph that lists none: each numbered module, and the rest."""
     members: dict[str, list[int]] = defaultdict(list)
     for index, parameter in enumerate(graph.parameters):
         block = re.match(r"((?:.*?\.)??\d+)\.", parameter.name)
@@ -217,7 +224,7 @@ def _units_by_name(graph: Graph) -> list[ShardingUnit]:
 
 
 def _one_op_for_each(units: list[ShardingUnit], graph: Graph) -> Graph:
-    """Of a model that was not traced: each unit is taken to save in proportion to its weights."""
+    """Divides the single op of an untraced model between its units, in proportion to their weights."""
     (whole,), ops = graph.ops, []
     total = max(sum(parameter.size_bytes for parameter in graph.parameters), 1)
     for unit in sorted(units, key=lambda unit: not unit.stays_gathered):

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph
 from autostage.api.documents.profile import Profile, Timing
-from autostage.placement.hardware.catalogue import Device
+from autostage.placement.hardware.device import Device
 
 _AMOUNTS = (("flops", "backward_flops"), ("bytes_moved", "backward_bytes_moved"))
 
 
 class OpTimes:
-    """For one rank of a tensor group."""
+    """The time of each op, as one rank of a tensor group runs it."""
 
     def __init__(self, graph: Graph, tensor: int, profiles: Sequence[Profile] = ()) -> None:
         ops = graph.ops
@@ -33,7 +33,7 @@ class OpTimes:
         return bool(self._timings(device))
 
     def seconds(self, device: Device, samples: int) -> NDArray[np.float64]:
-        """A row for each op: its forward and its backward time."""
+        """Returns a row for each op: its forward and its backward time."""
         whole = self._roofline(device, samples, slice(None))
         for members, timing in self._timings(device):
             whole[members] = self._from_timing(device, samples, members[0], timing) * _slowdown(device)
@@ -65,7 +65,7 @@ class OpTimes:
         return roofline + device.op_seconds * self._dispatched[ops]
 
     def _from_timing(self, device: Device, samples: int, op: int, timing: Timing) -> NDArray[np.float64]:
-        """On the line between two measured sizes. Beyond them, it changes as the roofline does."""
+        """Interpolates between measured sizes. Beyond them, the time changes as the roofline does."""
         directions = (timing.forward_seconds, timing.backward_seconds)
         measured = np.array([np.interp(samples, timing.samples, seconds) for seconds in directions])
         nearest = min(max(samples, timing.samples[0]), timing.samples[-1])
@@ -76,5 +76,5 @@ class OpTimes:
 
 
 def _slowdown(device: Device) -> float:
-    """A profile has a core to itself, which ranks beyond the cores share."""
+    """The factor for ranks that share a core, since a profile is measured with a core to itself."""
     return 1 / min(device.cores, 1) if device.is_cpu else 1

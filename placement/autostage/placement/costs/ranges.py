@@ -19,6 +19,8 @@ def running_total(values: NDArray[Any]) -> NDArray[np.float64]:
 
 
 class RangeMax:
+    """A sparse table, which gives the maximum of any range in constant time."""
+
     def __init__(self, values: NDArray[Any]) -> None:
         levels = [values]
         while 2 ** len(levels) <= len(values):
@@ -33,7 +35,7 @@ class RangeMax:
 
 
 class Spans:
-    """Weights that count only for a range that holds both their first and their last item."""
+    """Sums the weights of the spans that lie wholly within a range."""
 
     def __init__(self, spans: list[tuple[int, int, float]], items: int) -> None:
         table = np.array(spans, dtype=float).reshape(-1, 3)

@@ -4,19 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autostage.placement.costs.activations import Backward
-from autostage.placement.costs.chain import Chain, Cut, Share
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.costs.activations import BackwardMode
+from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.collectives import all_gather, transfer
 from autostage.placement.costs.memory import backward_of
 from autostage.placement.costs.ranges import Amount
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
-from autostage.placement.search.shapes import Shape
-from autostage.placement.simulation.schedules import TRAITS
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds
 
 WEIGHT_GRADIENT_PART = 0.4
-"""Only products with a weight have a W, and it is half of their backward pass."""
+"""The fraction of a backward pass that is W. Only products with a weight have one: half of their time."""
 _PASS_OVERHEAD_OPS = 20
 """The schedule's own Python for each pass, in units of an op's overhead."""
 _ACCUMULATION_TRAFFIC = 3
@@ -33,8 +32,8 @@ _UNHIDDEN = 0.2
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where a chunk runs."""
+class StageHardware:
+    """The device that a stage runs on, and the links that each kind of its traffic takes."""
 
     device: Device
     tensor_link: Link
@@ -54,6 +53,7 @@ def _collective(device: Device, link: Link, ranks: int, size_bytes: Amount, roun
 
 
 def ring_in_effect(device: Device, link: Link) -> Link:
+    """Returns the link that a collective really gets: on CPUs, gloo may be slower than the network."""
     if not device.is_cpu:
         return link
     rate, latency = zip(link, device.gloo_ring, strict=True)
@@ -61,12 +61,12 @@ def ring_in_effect(device: Device, link: Link) -> Link:
 
 
 def _unhidden(device: Device, traffic: Amount, compute: Amount) -> Amount:
-    """What traffic adds to the compute that it overlaps. On a CPU both need the core."""
+    """Returns the time that traffic adds to the compute that it overlaps. On a CPU both need the core."""
     return traffic if device.is_cpu else np.maximum(traffic - compute, _UNHIDDEN * traffic)
 
 
-def copying(device: Device, cut: Cut) -> tuple[Amount, Amount]:
-    """The core's own time at either end of a cut, forwards and backwards."""
+def copying(device: Device, cut: CutTraffic) -> tuple[Amount, Amount]:
+    """Returns the CPU time that a transfer takes at either end of a cut, forwards and backwards."""
     if not device.is_cpu:
         return 0.0, 0.0
     return (
@@ -82,64 +82,66 @@ def wire_seconds(device: Device, link: Link, size_bytes: Amount) -> Amount:
 
 
 def seconds_of(
-    chain: Chain, share: Share, shape: Shape, site: Site, recompute: bool
+    chain: Chain, stats: ChunkStats, config: ParallelConfig, hardware: StageHardware, recompute: bool
 ) -> tuple[ChunkSeconds, StageSeconds]:
-    device = site.device
-    crowding = _CROWDING if device.is_cpu and shape.devices > 1 else 1
-    forward, backward = crowding * share.forward_seconds, crowding * share.backward_seconds
-    if shape.tensor > 1:
+    """Returns a chunk's times for each micro-batch, and what it adds to its stage's times for each step."""
+    device = hardware.device
+    crowding = _CROWDING if device.is_cpu and config.dims.devices > 1 else 1
+    forward, backward = crowding * stats.forward_seconds, crowding * stats.backward_seconds
+    if config.dims.tensor > 1:
         forward, backward = (
-            seconds + 2 * _collective(device, site.tensor_link, shape.tensor, size_bytes, share.reductions)
-            for seconds, size_bytes in ((forward, share.reduced_bytes), (backward, share.returned_bytes))
+            seconds
+            + 2 * _collective(device, hardware.tensor_link, config.dims.tensor, size_bytes, stats.reductions)
+            for seconds, size_bytes in ((forward, stats.reduced_bytes), (backward, stats.returned_bytes))
         )
-    if shape.exchanges_values:  # A gather forwards, and an all-reduce backwards.
+    if config.division.exchanges:  # A gather forwards, and an all-reduce backwards.
         gather = _collective(
-            device, site.replica_link, shape.replicas, share.exchanged_bytes, share.exchanges
+            device, hardware.replica_link, config.dims.replicas, stats.exchanged_bytes, stats.exchanges
         )
         forward, backward = forward + gather, backward + 2 * gather
     if recompute:
         backward = backward + forward
-    splits_backward = TRAITS[shape.schedule].splits_backward
-    direct = backward_of(shape, recompute) in (Backward.DIRECT, Backward.SPLIT)
-    traffic = (_DIRECT_ACCUMULATION_TRAFFIC if direct else _ACCUMULATION_TRAFFIC) * share.trainable_bytes
-    traffic = traffic * (1 - 1 / shape.microbatches) / (shape.replicas if shape.shards_blocks else 1)
-    copy_bytes = share.copy_bytes - share.only_in_bf16_bytes * shape.sharded
+    splits_backward = config.traits.splits_backward
+    direct = backward_of(config, recompute) in (BackwardMode.DIRECT, BackwardMode.SPLIT)
+    traffic = (_DIRECT_ACCUMULATION_TRAFFIC if direct else _ACCUMULATION_TRAFFIC) * stats.trainable_bytes
+    traffic = traffic * (1 - 1 / config.microbatches) / (config.dims.replicas if config.shards_blocks else 1)
+    copy_bytes = stats.copy_bytes - stats.only_in_bf16_bytes * config.sharded
     if not direct:
-        cast_bytes = copy_bytes if shape.shards_blocks else share.copy_bytes
-        traffic = traffic + _WIDENING_TRAFFIC * np.minimum(cast_bytes, share.trainable_bytes / 2)
+        cast_bytes = copy_bytes if config.shards_blocks else stats.copy_bytes
+        traffic = traffic + _WIDENING_TRAFFIC * np.minimum(cast_bytes, stats.trainable_bytes / 2)
     backward = backward + traffic / device.bytes_per_second
 
     weight_gradients = 0.0
     if splits_backward:
         if device.is_cpu:
-            backward = backward * np.where(share.entry.tensors > 0, _SPLIT_REREADING, 1)
-        weight_gradients = WEIGHT_GRADIENT_PART * backward * (share.trainable_bytes > 0)
+            backward = backward * np.where(stats.entry.tensors > 0, _SPLIT_REREADING, 1)
+        weight_gradients = WEIGHT_GRADIENT_PART * backward * (stats.trainable_bytes > 0)
 
     before = after = overlapped = 0.0
-    update = share.update_seconds
-    if shape.replicas > 1:
-        sent_bytes = share.trainable_bytes * shape.exchange.sent_part
-        scatter = _collective(device, site.replica_link, shape.replicas, sent_bytes)
-        update = update + share.trainable_bytes * (
-            shape.exchange.passes_over_gradients / device.bytes_per_second
+    update = stats.update_seconds
+    if config.dims.replicas > 1:
+        sent_bytes = stats.trainable_bytes * config.exchange.sent_part
+        scatter = _collective(device, hardware.replica_link, config.dims.replicas, sent_bytes)
+        update = update + stats.trainable_bytes * (
+            config.exchange.passes_over_gradients / device.bytes_per_second
         )
-        if shape.sharded:
-            update = update / shape.replicas
-            gathered_bytes = share.weight_bytes - share.only_in_bf16_bytes
-            if shape.shards_blocks:
+        if config.sharded:
+            update = update / config.dims.replicas
+            gathered_bytes = stats.weight_bytes - stats.only_in_bf16_bytes
+            if config.shards_blocks:
                 gathered_bytes, gathered_again_bytes = chain.module.gathered_bytes
-            rounds = np.sqrt(share.ops) if shape.shards_blocks else 1
-            gather = _collective(device, site.replica_link, shape.replicas, gathered_bytes, rounds)
+            rounds = np.sqrt(stats.ops) if config.shards_blocks else 1
+            gather = _collective(device, hardware.replica_link, config.dims.replicas, gathered_bytes, rounds)
             if device.is_cpu:  # gloo takes as long for either as for a whole all-reduce.
                 gather = 2 * gather
                 scatter = 2 * _collective(
-                    device, site.replica_link, shape.replicas, share.trainable_bytes, rounds
+                    device, hardware.replica_link, config.dims.replicas, stats.trainable_bytes, rounds
                 )
-            if shape.shards_blocks:
+            if config.shards_blocks:
                 again = gathered_again_bytes / max(gathered_bytes, 1)
                 # FSDP copies into and out of one flat buffer around every collective.
                 unpacking = 4 * gathered_bytes / device.bytes_per_second
-                packing = 4 * share.trainable_bytes / device.bytes_per_second
+                packing = 4 * stats.trainable_bytes / device.bytes_per_second
                 forward = forward + _unhidden(device, gather, forward) + unpacking
                 backward = backward + _unhidden(device, again * gather + scatter, backward)
                 backward = backward + again * unpacking + packing
@@ -153,15 +155,17 @@ def seconds_of(
     update = update + _COPYING_TRAFFIC * copy_bytes / device.bytes_per_second
 
     output_transfer = gradient_transfer = 0.0
-    if shape.stages > 1:
-        update = update + 2 * _collective(device, site.tied_link, 2, share.tied_bytes, share.tied_bytes > 0)
-        entering, leaving = copying(device, share.entry), copying(device, share.exit)
+    if config.dims.stages > 1:
+        update = update + 2 * _collective(
+            device, hardware.tied_link, 2, stats.tied_bytes, stats.tied_bytes > 0
+        )
+        entering, leaving = copying(device, stats.entry), copying(device, stats.exit)
         overhead = _PASS_OVERHEAD_OPS * device.op_seconds
         forward = forward + (entering[0] + overhead) + leaving[0]
         backward = backward + (entering[1] + overhead) + leaving[1]
-        output_transfer = wire_seconds(device, site.exit_link, share.exit.output_bytes)
-        gradient_transfer = wire_seconds(device, site.entry_link, share.entry.gradient_bytes)
-    latencies = site.exit_link.latency_seconds, site.entry_link.latency_seconds
+        output_transfer = wire_seconds(device, hardware.exit_link, stats.exit.output_bytes)
+        gradient_transfer = wire_seconds(device, hardware.entry_link, stats.entry.gradient_bytes)
+    latencies = hardware.exit_link.latency_seconds, hardware.entry_link.latency_seconds
     return (
         ChunkSeconds(forward, backward, weight_gradients, output_transfer, gradient_transfer, *latencies),
         StageSeconds(before, after, update, overlapped),

@@ -6,10 +6,11 @@ from typing import Any
 from autostage.api.documents.plan import Alternative
 from autostage.api.errors import UserError
 from autostage.api.resources.job import Devices, JobSpec, Parallelism
-from autostage.placement.search.candidate import Split
+from autostage.placement.candidates.candidate import Split
+from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.search.cuts.equal_layers import layer_starts
-from autostage.placement.search.joint import Search
-from autostage.placement.search.shapes import Shape, is_coupled, legal_shapes
+from autostage.placement.search.joint import JointSearch
+from autostage.placement.search.legal_configs import is_coupled, legal_configs
 
 _PIPELINE = "Equal-layer pipeline"
 _WAYS: dict[str, dict[str, Any]] = {
@@ -19,44 +20,44 @@ _WAYS: dict[str, dict[str, Any]] = {
 }
 
 
-def alternatives(search: Search, spec: JobSpec) -> Iterator[tuple[Alternative, Split | None]]:
-    """Within the job's range of devices, whatever else it pins."""
+def alternatives(search: JointSearch, spec: JobSpec) -> Iterator[tuple[Alternative, Split | None]]:
+    """Yields DDP, FSDP and an equal-layer pipeline on the job's range of devices, ignoring other pins."""
     devices = Devices(type=spec.devices.type, min=spec.devices.min, max=spec.max_devices)
     for name, pins in _WAYS.items():
         parallelism = Parallelism(**pins, gradient_exchange="ring")
-        shapes = _shapes(search, spec.model_copy(update={"devices": devices, "parallelism": parallelism}))
+        configs = _configs(search, spec.model_copy(update={"devices": devices, "parallelism": parallelism}))
         if name == _PIPELINE:
             layers = len(layer_starts(search.problem.chains[1]))
-            shapes = [s for s in shapes if 1 < s.stages <= layers and s.schedule in ("1f1b", "gpipe")]
-        if split := search.best_by_hand(shapes):
-            taken = split.candidate.shape.devices
+            configs = [s for s in configs if 1 < s.dims.stages <= layers and s.schedule in ("1f1b", "gpipe")]
+        if split := search.best_baseline(configs):
+            taken = split.candidate.config.dims.devices
             yield (
                 Alternative(name=name, devices=taken, step_seconds=split.step_seconds, remark=_how(split)),
                 split,
             )
         else:
-            yield Alternative(name=name, remark=_why_not(search, spec, name, shapes)), None
+            yield Alternative(name=name, remark=_why_not(search, spec, name, configs)), None
 
 
-def _shapes(search: Search, spec: JobSpec) -> list[Shape]:
+def _configs(search: JointSearch, spec: JobSpec) -> list[ParallelConfig]:
     try:
-        return legal_shapes(search.problem.chains, spec)
+        return legal_configs(search.problem.chains, spec)
     except UserError:
         return []
 
 
 def _how(split: Split) -> str:
-    shape = split.candidate.shape
-    parts = [f"micro-batches of {shape.micro_batch_size}"]
-    parts += [shape.schedule] * (shape.stages > 1) + ["recomputed"] * any(split.recompute)
+    config = split.candidate.config
+    parts = [f"micro-batches of {config.micro_batch_size}"]
+    parts += [config.schedule] * (config.dims.stages > 1) + ["recomputed"] * any(split.recompute)
     return ", ".join(parts)
 
 
-def _why_not(search: Search, spec: JobSpec, name: str, shapes: list[Shape]) -> str:
+def _why_not(search: JointSearch, spec: JobSpec, name: str, configs: list[ParallelConfig]) -> str:
     problem = search.problem
     free = [machine.node.free_devices for machine in problem.cluster.machines]
     usable = max(free, default=0) if problem.topology.single_node else sum(free)
-    if any(shape.devices <= usable for shape in shapes):
+    if any(config.dims.devices <= usable for config in configs):
         return "does not fit in memory"
     if name != "DDP" and min(usable, spec.max_devices) < 2:
         return "needs two devices"

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
+from autostage.placement.candidates.candidate import Split
 from autostage.placement.hardware.link import Link
-from autostage.placement.search.candidate import Split
 
 _FREE = Link(float("inf"), 0.0)
 _WORTH_NAMING = 0.02
@@ -16,6 +16,8 @@ _TRAFFIC = {
 
 
 class StepParts(NamedTuple):
+    """A step's time, divided into each kind of traffic and each stage's compute."""
+
     step_seconds: float
     traffic_seconds: dict[str, float]
     compute_seconds: list[float]

@@ -6,11 +6,12 @@ from autostage.api.encoding.units import format_bytes
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node, Topology
 from autostage.api.resources.job import MAX_DEVICES, Devices, JobSpec
+from autostage.placement.candidates.candidate import Split
+from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.memory import nominal_bytes
 from autostage.placement.errors import DoesNotFit
-from autostage.placement.search.candidate import Split
-from autostage.placement.search.joint import Search
-from autostage.placement.search.shapes import Shape, is_coupled, legal_shapes
+from autostage.placement.search.joint import JointSearch
+from autostage.placement.search.legal_configs import is_coupled, legal_configs
 
 _MAX_DOUBLINGS = 6
 
@@ -24,8 +25,8 @@ def _left_out(topology: Topology) -> str:
     return f" (nodes left out: {causes})" if causes else ""
 
 
-def _too_few_devices(shapes: list[Shape], topology: Topology) -> DoesNotFit:
-    smallest = min(shapes, key=lambda shape: (shape.devices, shape.tensor, shape.stages))
+def _too_few_devices(configs: list[ParallelConfig], topology: Topology) -> DoesNotFit:
+    smallest = min((config.dims for config in configs), key=lambda d: (d.devices, d.tensor, d.stages))
     free = [node.free_devices for node in topology.nodes if node.free_pods != 0]
     cause = f"{sum(free)} {'is' if sum(free) == 1 else 'are'} free"
     if sum(free) >= smallest.devices:
@@ -45,6 +46,8 @@ def _too_few_devices(shapes: list[Shape], topology: Topology) -> DoesNotFit:
 
 
 class _Gap(NamedTuple):
+    """The memory that a split needs in one place, and what is free there."""
+
     needed_bytes: float
     free_bytes: int
     node: Node
@@ -63,16 +66,16 @@ class _Gap(NamedTuple):
 
 
 def _worst_gap(split: Split) -> _Gap:
-    layout = split.candidate.layout
-    gaps = [_Gap(need, max(layout.host_bytes(m), 0), m.node, False) for m, need in split.host_bytes.items()]
-    for group, footprint in zip(layout.groups, split.footprints, strict=True):
-        if (size := group.device.memory_bytes) is not None:
-            needed = nominal_bytes(group.device, footprint.device_bytes)
-            gaps.append(_Gap(needed, size, group.seats[0].machine.node, True))
+    mapping = split.candidate.mapping
+    gaps = [_Gap(need, max(mapping.host_bytes(m), 0), m.node, False) for m, need in split.host_bytes.items()]
+    for mapped, footprint in zip(mapping.stages, split.footprints, strict=True):
+        if (size := mapped.device.memory_bytes) is not None:
+            needed = nominal_bytes(mapped.device, footprint.device_bytes)
+            gaps.append(_Gap(needed, size, mapped.stage_ranks[0].machine.node, True))
     return max(gaps, key=lambda gap: gap.ratio)
 
 
-def _devices_that_would_fit(first: Search, spec: JobSpec, like: Node, tried: int) -> int | None:
+def _devices_that_would_fit(first: JointSearch, spec: JobSpec, like: Node, tried: int) -> int | None:
     """Doubles the devices, on more nodes like this one, until the search finds a plan."""
     problem = first.problem
     for doublings in range(1, _MAX_DOUBLINGS + 1):
@@ -84,10 +87,10 @@ def _devices_that_would_fit(first: Search, spec: JobSpec, like: Node, tried: int
             update={"devices": Devices(type=spec.devices.type, min=spec.devices.min, max=count)}
         )
         try:
-            shapes = legal_shapes(problem.chains, wider)
+            configs = legal_configs(problem.chains, wider)
         except UserError:
             continue
-        if Search(larger, wider, first.deadline).best(shapes):
+        if JointSearch(larger, wider, first.deadline).best(configs):
             return count
     return None
 
@@ -102,12 +105,12 @@ def _looser_settings(spec: JobSpec) -> list[str]:
     return settings + ["lower training.microBatchSize"] * ((spec.training.micro_batch_size or 1) > 1)
 
 
-def shortage(search: Search, shapes: list[Shape], spec: JobSpec) -> DoesNotFit:
-    """For a search that found nothing."""
+def shortage(search: JointSearch, configs: list[ParallelConfig], spec: JobSpec) -> DoesNotFit:
+    """Returns the error for a search that found nothing that fits."""
     chains, topology = search.problem.chains, search.problem.topology
-    if not (leads := search.every_lead(shapes)):
-        return _too_few_devices(shapes, topology)
-    nearest = min(search.lean_splits(leads), key=lambda split: _worst_gap(split).ratio)
+    if not (options := search.every_option(configs)):
+        return _too_few_devices(configs, topology)
+    nearest = min(search.lean_splits(options), key=lambda split: _worst_gap(split).ratio)
     gap = _worst_gap(nearest)
     if not gap.on_device:
         remedies = ["free or add memory"]
@@ -124,14 +127,14 @@ def shortage(search: Search, shapes: list[Shape], spec: JobSpec) -> DoesNotFit:
 
     # More ranks on the only machine would draw on the same memory.
     if gap.on_device or len(topology.nodes) > 1:
-        tried = max(lead.shape.devices for lead in leads)
+        tried = max(option.config.dims.devices for option in options)
         if count := _devices_that_would_fit(search, spec, gap.node, tried):
             how = "raise devices.max" if count > spec.max_devices else "free or add nodes"
             remedies.insert(0, f"{how} (it would fit on {_devices(count, topology)} like {gap.node.name}'s)")
     whole = f". It cannot be split: {chains.graph.whole_reason}" if chains.graph.whole_reason else ""
     return DoesNotFit(
         f"the model does not fit in memory: the leanest plan found, on "
-        f"{_devices(nearest.candidate.shape.devices, topology)}, needs {gap}{_left_out(topology)}; "
+        f"{_devices(nearest.candidate.config.dims.devices, topology)}, needs {gap}{_left_out(topology)}; "
         f"{', or '.join(remedies)}{whole}",
         "InsufficientMemory",
     )

@@ -1,68 +1,89 @@
-"""Picks the method for a layout, quickly enough to do so for each one that the search tries."""
+"""Picks the method of gradient exchange for a mapping, quickly enough to do so for each that is tried."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from autostage.api.documents.gradient_exchange import Method
 from autostage.api.hardware.topology import AggregationPoint, Topology
+from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.costs.collectives import all_reduce
-from autostage.placement.gradients.methods import METHODS, Offer, Replicas
-from autostage.placement.gradients.rules import Rules
+from autostage.placement.gradients.methods import METHODS, StageExchange, StageReplicas
 from autostage.placement.gradients.trees import nearest_points
-from autostage.placement.hardware.network import Seats, Wiring
+from autostage.placement.hardware.network import Routing, StageRanks
 
 _HANDICAP: dict[Method, float] = {"ring": 1.0, "switch": 1.02, "hierarchical": 1.1, "aggregator": 1.15}
-"""The library's is the best tried, and slots are scarce."""
+"""Factors on each method's time. They favour the library's well-tried ring, and spare the scarce slots."""
 
 
-class Choice(NamedTuple):
+class ExchangeChoice(NamedTuple):
+    """The method of gradient exchange that a mapping gets, with its routes and aggregation points."""
+
     method: Method
-    offers: list[Offer]
+    per_stage: list[StageExchange]
     """For each stage."""
     points: list[AggregationPoint]
 
 
-class Chooser:
-    def __init__(self, topology: Topology, tcp: Wiring) -> None:
+class ExchangeChooser:
+    """Picks the fastest allowed method, and caches each stage's routes."""
+
+    def __init__(self, topology: Topology, tcp: Routing) -> None:
         self._topology, self._tcp = topology, tcp
-        self._offers: dict[object, Offer | None] = {}
+        self._known: dict[object, StageExchange | None] = {}
 
     def choose(
-        self, stages: Sequence[Seats], tensor: int, wiring: Wiring, rules: Rules, gradient_bytes: float
-    ) -> Choice:
-        """`gradient_bytes` is about what a rank has."""
-        alone = all(len(seats) == 1 for seats in stages)
-        replicas = sum(seat.ranks for seat in stages[0]) // tensor
+        self,
+        stages: Sequence[StageRanks],
+        tensor: int,
+        routing: Routing,
+        rules: ExchangeRules,
+        gradient_bytes: float,
+    ) -> ExchangeChoice:
+        """`gradient_bytes` is about the size of one rank's gradients."""
+        alone = all(len(stage_ranks) == 1 for stage_ranks in stages)
+        replicas = sum(on_node.ranks for on_node in stages[0]) // tensor
         methods = rules.methods if rules.pinned or not alone else rules.methods[-1:]
-        choices: list[Choice] = []
+        choices: list[ExchangeChoice] = []
         for method in methods:
             if choices and rules.pinned and method == "ring":
                 break
             points = []
             if method == "aggregator" and self._topology.aggregation_points:
-                nodes = [seat.machine.node for seat in dict.fromkeys(s for seats in stages for s in seats)]
+                nodes = [
+                    on_node.machine.node
+                    for on_node in dict.fromkeys(s for stage_ranks in stages for s in stage_ranks)
+                ]
                 points = nearest_points(nodes, self._topology.aggregation_points, rules.most_aggregators)
-            offers = [
-                self._offer(method, Replicas(seats, tensor, wiring, self._tcp, points, alone))
-                for seats in stages
+            per_stage = [
+                self._stage_exchange(
+                    method, StageReplicas(stage_ranks, tensor, routing, self._tcp, points, alone)
+                )
+                for stage_ranks in stages
             ]
-            if all(offers):
-                choices.append(Choice(method, list(filter(None, offers)), points))
+            if all(per_stage):
+                choices.append(ExchangeChoice(method, list(filter(None, per_stage)), points))
 
-        def seconds(choice: Choice) -> float:
-            links = (offer.route.link for offer in choice.offers)
+        def seconds(choice: ExchangeChoice) -> float:
+            links = (one.route.link for one in choice.per_stage)
             each = [float(all_reduce(link, replicas, gradient_bytes * rules.sent_part)) for link in links]
             # All stages go through the same aggregators.
             shared = sum(
-                time * max((part for port, part in offer.route.ports.items() if port[1] == "slot"), default=0)
-                for time, offer in zip(each, choice.offers, strict=True)
+                time * max((part for port, part in one.route.ports.items() if port[1] == "slot"), default=0)
+                for time, one in zip(each, choice.per_stage, strict=True)
             )
             return max(*each, shared) * _HANDICAP[choice.method]
 
         return min(choices, key=seconds) if choices[1:] else choices[0]
 
-    def _offer(self, method: Method, stage: Replicas) -> Offer | None:
-        key = method, stage.seats, stage.tensor, stage.wiring, stage.alone, *(p.name for p in stage.points)
-        if key not in self._offers:
-            self._offers[key] = METHODS[method](stage)
-        return self._offers[key]
+    def _stage_exchange(self, method: Method, stage: StageReplicas) -> StageExchange | None:
+        key = (
+            method,
+            stage.stage_ranks,
+            stage.tensor,
+            stage.routing,
+            stage.alone,
+            *(p.name for p in stage.points),
+        )
+        if key not in self._known:
+            self._known[key] = METHODS[method](stage)
+        return self._known[key]

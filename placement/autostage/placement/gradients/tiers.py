@@ -5,7 +5,7 @@ from itertools import pairwise
 
 from autostage.api.documents.gradient_exchange import Routes
 from autostage.api.hardware.topology import AggregationPoint, Node
-from autostage.placement.hardware.network import Flows, Machine, Seats
+from autostage.placement.hardware.network import CostedMachine, Flows, StageRanks
 
 Place = tuple[str, ...]
 
@@ -14,17 +14,17 @@ def place_of(node: Node | AggregationPoint) -> Place:
     return node.zone or "", *node.switches
 
 
-def replica_machines(seats: Seats, tensor: int) -> list[Machine]:
-    return [seat.machine for seat in seats for _ in range(seat.ranks // tensor)]
+def replica_machines(stage_ranks: StageRanks, tensor: int) -> list[CostedMachine]:
+    return [on_node.machine for on_node in stage_ranks for _ in range(on_node.ranks // tensor)]
 
 
-def node_tier(machines: list[Machine]) -> list[list[int]]:
-    """None where it would change nothing."""
+def node_tier(machines: list[CostedMachine]) -> list[list[int]]:
+    """Returns the tier that groups replicas by node, or no tier where that would change nothing."""
     return [_numbered(machines)] if 1 < len(set(machines)) < len(machines) else []
 
 
-def network_tiers(machines: list[Machine]) -> list[list[int]]:
-    """Those that join some of the nodes but not all, from the racks up."""
+def network_tiers(machines: list[CostedMachine]) -> list[list[int]]:
+    """Returns the tiers that join some of the nodes but not all, from the racks up."""
     places = [place_of(machine.node) for machine in machines]
     tiers, domains = [], len(set(machines))
     for depth in range(max(map(len, places)), 0, -1):
@@ -35,8 +35,10 @@ def network_tiers(machines: list[Machine]) -> list[list[int]]:
     return tiers
 
 
-def phases(nodes: list[Machine]) -> Iterator[tuple[Flows, int]]:
-    """Between nodes that have one copy each: what is sent for each byte of it, and in how many rounds.
+def phases(nodes: list[CostedMachine]) -> Iterator[tuple[Flows, int]]:
+    """Yields each phase between nodes: the bytes sent for each byte of gradient, and the number of rounds.
+
+    Within a domain all routes are about as long, so a node's traffic is counted as going to the next node.
 
     Within a domain all ways are about as long, so a node's traffic is booked to the next one's.
     """
@@ -56,6 +58,6 @@ def phases(nodes: list[Machine]) -> Iterator[tuple[Flows, int]]:
     yield {(nodes[one], nodes[other]): part * 2 * (size - 1) / size for one, other in hops}, 2 * (size - 1)
 
 
-def _numbered(keys: list[Machine] | list[Place]) -> list[int]:
+def _numbered(keys: list[CostedMachine] | list[Place]) -> list[int]:
     numbers: dict[Hashable, int] = {}
     return [numbers.setdefault(key, len(numbers)) for key in keys]

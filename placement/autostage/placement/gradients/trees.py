@@ -14,7 +14,7 @@ MAX_AGGREGATORS = 16
 def nearest_points(
     nodes: Sequence[Node], points: Sequence[AggregationPoint], most: int | None
 ) -> list[AggregationPoint]:
-    """The racks take turns to pick the nearest point that is left. More than one a node gain nothing."""
+    """Lets the racks take turns to pick the nearest free point, up to one point for each node."""
     racks, workers = list(dict.fromkeys(map(place_of, nodes))), {node.name for node in nodes}
     left, taken = list(points), []
     for rack in islice(cycle(racks), min(len(nodes), len(points), most or MAX_AGGREGATORS)):
@@ -25,7 +25,7 @@ def nearest_points(
 
 
 def trees_for(senders: Sequence[Place], aggregators: Sequence[Place]) -> list[Tree]:
-    """One for each aggregator, so that they share the gradient evenly.
+    """Returns a tree for each aggregator, so that they share the gradient evenly.
 
     A domain that has an aggregator sends one sum on. Each choice goes to the one with the least to add.
     """

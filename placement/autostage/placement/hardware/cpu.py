@@ -35,6 +35,9 @@ def cpu_device(node: Node, measured: InnerLinks | None = None) -> Device:
 
 
 def _while_training(measured: Speed | None, usual: Link) -> Link:
-    """A probe's cores are idle. In training, gloo's threads must first take the core from the model."""
+    """Returns the measured link with at least the usual latency.
+
+    A probe's cores are idle. In training, gloo's threads must first take the core from the model.
+    """
     link = link_of(measured, usual)
     return link._replace(latency_seconds=max(link.latency_seconds, usual.latency_seconds))

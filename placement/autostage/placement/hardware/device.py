@@ -8,7 +8,7 @@ from autostage.placement.hardware.link import GLOO_MESSAGE, GLOO_RING, Link
 
 @dataclass(frozen=True, order=True)
 class Device:
-    """Rates that training reaches, not the peaks on a data sheet."""
+    """The speed and memory of one GPU or CPU device: rates that training reaches, not a data sheet's."""
 
     flops_per_second: float
     bytes_per_second: float
@@ -22,15 +22,15 @@ class Device:
     name: str
     """The product, or `cpu`."""
     cores: float = 0
-    """Of a CPU device, as are the two below. All CPU devices of one topology have the same two."""
+    """This and the next two are for CPU devices. All those of one topology have the same gloo links."""
     gloo_ring: Link = GLOO_RING
     gloo_message: Link = GLOO_MESSAGE
     fp32_flops_per_second: float = math.inf
-    """Of a GPU, for the products that stay in fp32 whatever the job's precision."""
+    """A GPU's rate for the products that stay in fp32 whatever the job's precision."""
 
 
 def slowest(devices: set[Device]) -> Device:
-    """Ranks of one stage wait for each other, so a mixed stage has the worst of each figure."""
+    """Returns a device with the worst of each figure, since the ranks of one stage wait for each other."""
     if len(devices) == 1:
         return next(iter(devices))
     return replace(

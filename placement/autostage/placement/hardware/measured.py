@@ -14,6 +14,7 @@ _SHARED_BELOW = 0.85
 
 
 def with_probe(topology: Topology, result: ProbeResult) -> Topology:
+    """Returns the topology with the link speeds that a probe measured."""
     return with_links(topology, links_of(result))
 
 
@@ -67,6 +68,10 @@ def _inner(findings: Sequence[Finding]) -> InnerLinks:
 
 
 def _uplink(crowds: Sequence[Finding], alone: Speed) -> float | None:
+    """Returns the capacity between racks, from trials in which many pairs sent at once.
+
+    None if none filled it.
+    """
     full = [
         crowd.speed.bytes_per_second
         for crowd in crowds

@@ -16,8 +16,8 @@ _LATENCY_PER_TIER = 0.5
 
 
 @dataclass(eq=False, frozen=True)
-class Machine:
-    """A node with its kind of device."""
+class CostedMachine:
+    """A node together with the `Device` that its GPUs or cores are costed as."""
 
     node: Node
     device: Device
@@ -27,30 +27,35 @@ class Machine:
         return self.node.network.profile if self.node.network and not self.device.is_cpu else None
 
 
-class Seat(NamedTuple):
+class NodeRanks(NamedTuple):
     """The ranks of one stage on one node."""
 
-    machine: Machine
+    machine: CostedMachine
     ranks: int
     pod_ranks: int
     """More than `ranks` if the pod holds other stages too."""
 
 
-Seats = tuple[Seat, ...]
+StageRanks = tuple[NodeRanks, ...]
 
 
-Flows = Mapping[tuple[Machine, Machine], float]
+Flows = Mapping[tuple[CostedMachine, CostedMachine], float]
 """How many copies of something go from one node to another."""
 Port = tuple[Hashable, str]
+"""Something that traffic shares, such as a node's interfaces or a rack's uplink, and a direction."""
 
 
 class Traffic(NamedTuple):
+    """The load that some flows put on the network."""
+
     seconds_per_byte: Mapping[Port, float]
     """How long each port is busy."""
     latency_seconds: float
 
 
 class Route(NamedTuple):
+    """The link that a stage's traffic gets, and the ports that it loads."""
+
     link: Link
     """What the slowest rank gets while all ranks of the stage send at once."""
     ports: Mapping[Port, float]
@@ -62,23 +67,26 @@ def fastest_rate(network: Network) -> float:
     return network.gigabits_per_second * network.interfaces * BYTES_PER_GIGABIT
 
 
-class Wiring:
-    """For plans whose pods have their nodes' network profile, or for plans whose pods do not."""
+class Routing:
+    """Computes and caches routes, either over the nodes' network profile or over plain TCP."""
 
     def __init__(self, topology: Topology, with_profile: bool) -> None:
         self._topology, self._with_profile = topology, with_profile
-        self._hops: dict[tuple[Seats, Seats], Route] = {}
-        self._rings: dict[tuple[Seats, int], Route] = {}
-        self._peers: dict[tuple[Machine, int, int], Link] = {}
+        self._hops: dict[tuple[StageRanks, StageRanks], Route] = {}
+        self._rings: dict[tuple[StageRanks, int], Route] = {}
+        self._peers: dict[tuple[CostedMachine, int, int], Link] = {}
 
-    def tensor_link(self, seats: Seats, tensor: int) -> Link:
-        return _worst([self.peer(seat, tensor) for seat in seats]) if tensor > 1 else LOOPBACK
+    def tensor_link(self, stage_ranks: StageRanks, tensor: int) -> Link:
+        return _worst([self.peer(on_node, tensor) for on_node in stage_ranks]) if tensor > 1 else LOOPBACK
 
-    def hop(self, senders: Seats, receivers: Seats) -> Route:
-        """Each rank of one stage sends to the rank at its position in another."""
+    def hop(self, senders: StageRanks, receivers: StageRanks) -> Route:
+        """Returns the route on which each rank of one stage sends to the rank at its position in another."""
         if (senders, receivers) not in self._hops:
-            ends = ([seat for seat in seats for _ in range(seat.ranks)] for seats in (senders, receivers))
-            flows, inside = Counter[tuple[Machine, Machine]](), []
+            ends = (
+                [on_node for on_node in stage_ranks for _ in range(on_node.ranks)]
+                for stage_ranks in (senders, receivers)
+            )
+            flows, inside = Counter[tuple[CostedMachine, CostedMachine]](), []
             for (sender, receiver), count in Counter(zip(*ends, strict=True)).items():
                 same_node = sender.machine is receiver.machine
                 if same_node and (sender.pod_ranks > sender.ranks or sender.machine.device.is_cpu):
@@ -88,29 +96,36 @@ class Wiring:
             self._hops[senders, receivers] = self._route(flows, {}, inside)
         return self._hops[senders, receivers]
 
-    def ring(self, seats: Seats, tensor: int) -> Route:
-        """Through a stage's replicas. There is one ring for each position in a tensor group."""
-        if (seats, tensor) not in self._rings:
-            inside = [self.peer(seat, seat.ranks) for seat in seats if seat.ranks > tensor]
-            machines = [seat.machine for seat in seats]
-            flows = dict.fromkeys(pairwise([*machines, machines[0]]), tensor) if len(seats) > 1 else {}
+    def ring(self, stage_ranks: StageRanks, tensor: int) -> Route:
+        """Returns the route of a ring through a stage's replicas.
+
+        There is one for each position in a tensor group.
+        """
+        if (stage_ranks, tensor) not in self._rings:
+            inside = [self.peer(on_node, on_node.ranks) for on_node in stage_ranks if on_node.ranks > tensor]
+            machines = [on_node.machine for on_node in stage_ranks]
+            flows = dict.fromkeys(pairwise([*machines, machines[0]]), tensor) if len(stage_ranks) > 1 else {}
             # NCCL runs parallel rings, each leaving the node by another rank's interface.
-            route = self._route(flows, {seat.machine: seat.ranks // tensor for seat in seats}, inside)
+            route = self._route(
+                flows, {on_node.machine: on_node.ranks // tensor for on_node in stage_ranks}, inside
+            )
             if flows and inside:
-                crossing = (len(seats) - 1) / (sum(seat.ranks for seat in seats) // tensor - 1)
+                crossing = (len(stage_ranks) - 1) / (
+                    sum(on_node.ranks for on_node in stage_ranks) // tensor - 1
+                )
                 latency = crossing * route.link.latency_seconds + (1 - crossing) * inside[0].latency_seconds
                 route = route._replace(link=route.link._replace(latency_seconds=latency))
-            self._rings[seats, tensor] = route
-        return self._rings[seats, tensor]
+            self._rings[stage_ranks, tensor] = route
+        return self._rings[stage_ranks, tensor]
 
-    def peer(self, seat: Seat, group: int) -> Link:
-        key = (seat.machine, seat.pod_ranks, group)
+    def peer(self, on_node: NodeRanks, group: int) -> Link:
+        key = (on_node.machine, on_node.pod_ranks, group)
         if key not in self._peers:
-            self._peers[key] = peer_link(seat.machine.node, self._topology, seat.pod_ranks, group)
+            self._peers[key] = peer_link(on_node.machine.node, self._topology, on_node.pod_ranks, group)
         return self._peers[key]
 
     def traffic(self, flows: Flows, senders: int) -> Traffic:
-        """Where so many ranks of each node share its traffic, each through one interface."""
+        """Returns the load of `flows`, if `senders` ranks of each node share them, one interface each."""
         costs, latency = Counter[Port](), 0.0
         for (sender, receiver), count in flows.items():
             for port, link, network in self._ports(sender, receiver):
@@ -119,8 +134,10 @@ class Wiring:
                 latency = max(latency, link.latency_seconds)
         return Traffic(costs, latency)
 
-    def _ports(self, sender: Machine, receiver: Machine) -> Iterator[tuple[Port, Link, Network | None]]:
-        """Those on the way, each with its whole capacity, and with its network if it is a node's."""
+    def _ports(
+        self, sender: CostedMachine, receiver: CostedMachine
+    ) -> Iterator[tuple[Port, Link, Network | None]]:
+        """Yields the ports between two nodes, each with its capacity, and its network if it is a node's."""
         if sender is receiver and not self._with_profile:
             measured = self._topology.inner_links_of(sender.node).between_pods
             yield (sender, "loopback"), link_of(measured, LOOPBACK), None
@@ -148,7 +165,7 @@ class Wiring:
         link = _worst(links or [LOOPBACK])
         return Route(link, {port: cost * link.bytes_per_second for port, cost in seconds_per_byte.items()})
 
-    def network(self, machine: Machine) -> Network:
+    def network(self, machine: CostedMachine) -> Network:
         return (self._with_profile and machine.node.network) or self._topology.fabric.tcp
 
     def _towards(self, network: Network, one: Node, other: Node) -> Link:

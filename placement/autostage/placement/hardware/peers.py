@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from autostage.api.hardware.gpus import GRADES, Grades, Locality, grade_links, is_uniform, rank_order
 from autostage.api.hardware.topology import Node, Topology
-from autostage.placement.hardware.catalogue import REACHED, cards_of
-from autostage.placement.hardware.data_sheets import nvlink_bytes_per_second
+from autostage.placement.hardware.gpu_catalogue import nvlink_bytes_per_second
 from autostage.placement.hardware.link import LOOPBACK, Link, link_of
+from autostage.placement.hardware.node_devices import REACHED, cards_of
 
 _LATENCY_SECONDS = 10e-6
 _PCIE_SHARES = {"PIX": 1, "PXB": 1, "PHB": 5 / 6, "NODE": 5 / 6, "SYS": 1 / 2}
-"""Of a slot's rate."""
+"""The fraction of a slot's rate that two GPUs get, by `nvidia-smi topo`'s name for their connection."""
 _SHARE_OF_GRADE = {GRADES[name]: share for name, share in _PCIE_SHARES.items()}
 _MOST_DIRECT_NVLINKS = 18
 """On one GPU. A row of the matrix that adds up to more is counting the same links through a switch."""
@@ -24,15 +24,15 @@ _RING_SEARCH_STEPS = 2000
 
 
 class _Route(NamedTuple):
-    """Free of rates, so that one search serves every product."""
+    """A route inside a node, without rates, so that one search serves every product."""
 
     nvlinks: int
     pcie_share: float
-    """What it gets if it has no NVLink."""
+    """The fraction of a PCIe slot's rate that it gets if it has no NVLink."""
 
 
 def peer_link(node: Node, topology: Topology, ranks: int, group: int) -> Link:
-    """What each rank gets in a pod of `ranks`, while every run of `group` consecutive ranks forms a ring.
+    """Returns each rank's link in a pod of `ranks`, while every `group` consecutive ranks form a ring.
 
     With a `group` of one, it is the slowest link from any rank to the next.
     """
@@ -77,7 +77,7 @@ def _grades(links: tuple[tuple[str, ...], ...], localities: tuple[Locality, ...]
 
 @lru_cache(maxsize=4096)
 def _routes(grades: Grades, nvswitch: bool | None, ranks: int, group: int) -> frozenset[_Route]:
-    """Of every group, on whichever GPUs the pod may be given."""
+    """Returns the routes of every group, on whichever GPUs the pod may be given."""
     count = len(grades)
     if nvswitch is None:
         nvswitch = any(sum(grade for grade in row if grade > 0) > _MOST_DIRECT_NVLINKS for row in grades)

@@ -1,19 +1,21 @@
-"""Chains, cut by dynamic programming. They are what the joint search itself finds."""
+"""The `dp` placer: contiguous chunks, cut by dynamic programming."""
 
 from autostage.api.resources.job import JobSpec
-from autostage.placement.placers.interface import Brief
-from autostage.placement.search.candidate import Split
-from autostage.placement.search.shapes import Shape
+from autostage.placement.candidates.candidate import Split
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.placers.interface import PlacerInput
 
 
-class Dp:
+class DpPlacer:
+    """Returns the joint search's own best split."""
+
     name = "dp"
 
-    def shapes(self, spec: JobSpec, legal: list[Shape]) -> list[Shape]:
+    def configs(self, spec: JobSpec, legal: list[ParallelConfig]) -> list[ParallelConfig]:
         return legal
 
-    def splits(self, brief: Brief) -> list[Split]:
-        return [brief.chains.best]
+    def splits(self, inputs: PlacerInput) -> list[Split]:
+        return [inputs.result.best]
 
-    def bound_seconds(self, brief: Brief, devices: int) -> float:
-        return brief.chains.bound_seconds(devices)
+    def bound_seconds(self, inputs: PlacerInput, devices: int) -> float:
+        return inputs.result.bound_seconds(devices)

@@ -1,1 +1,1 @@
-"""The choice of devices, degrees, schedule and cuts."""
+"""Searches parallel configs, device mappings and contiguous cuts together. Start at `joint`."""

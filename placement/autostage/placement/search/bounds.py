@@ -1,4 +1,4 @@
-"""A step time that no plan of a shape can beat, whatever its nodes and cuts.
+"""Lower bounds on the step time of a parallel config, whatever its nodes and cuts.
 
 The model is taken to divide perfectly over the fastest free devices, on the fastest links there are.
 """
@@ -13,19 +13,20 @@ from numpy.typing import NDArray
 
 from autostage.api.hardware.gpus import MAX_GPUS, NodeGpus
 from autostage.api.resources.job import MAX_DEVICES
-from autostage.placement.costs.chain import Share
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.costs.chain import ChunkStats
 from autostage.placement.costs.collectives import all_reduce
 from autostage.placement.costs.memory import least_bytes, usable_bytes
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
 from autostage.placement.hardware.network import fastest_rate
 from autostage.placement.hardware.peers import peer_link
-from autostage.placement.search.problem import Problem
-from autostage.placement.search.shapes import Shape
-from autostage.placement.simulation.schedules import TRAITS
 
 
-class Bounds:
+class LowerBounds:
+    """Computes, for any config, a step time that none of its plans can beat."""
+
     def __init__(self, problem: Problem) -> None:
         self._problem = problem
         machines = problem.cluster.machines
@@ -44,45 +45,50 @@ class Bounds:
         self._update_rate = cache(self._fastest_update)
         self._peer_link = cache(self._fastest_peer_link)
 
-    def of(self, shape: Shape, branched: bool = False) -> float:
-        """Infinite if there are too few devices, or too little memory."""
-        if shape.devices > len(self._memory) or shape.tensor > self._widest_node:
+    def of(self, config: ParallelConfig, branched: bool = False) -> float:
+        """Returns the bound, which is infinite if there are too few devices or too little memory."""
+        if config.dims.devices > len(self._memory) or config.dims.tensor > self._widest_node:
             return math.inf
-        chain, whole = self._problem.chains[shape.tensor], self._whole(shape.tensor, shape.micro_batch_size)
-        width = shape.replicas * shape.tensor
+        chain, whole = (
+            self._problem.chains[config.dims.tensor],
+            self._whole(config.dims.tensor, config.micro_batch_size),
+        )
+        width = config.dims.devices_per_stage
         # A stage is as small as its smallest device, and as slow as its slowest.
-        room = self._memory[width - 1 :: width][: shape.stages].sum()
-        for recompute in (False, True) if shape.recompute is None else (shape.recompute,):
-            if least_bytes(chain, whole, shape, self._any_device, recompute) <= room:
+        room = self._memory[width - 1 :: width][: config.dims.stages].sum()
+        for recompute in (False, True) if config.recompute is None else (config.recompute,):
+            if least_bytes(chain, whole, config, self._any_device, recompute) <= room:
                 break
         else:
             return math.inf
 
-        work, speeds = self._work(shape.tensor, shape.micro_batch_size, recompute)
-        speeds = speeds[width - 1 :: width][: shape.stages]
-        traits = TRAITS[shape.schedule]
+        work, speeds = self._work(config.dims.tensor, config.micro_batch_size, recompute)
+        speeds = speeds[width - 1 :: width][: config.dims.stages]
+        traits = config.traits
         if traits.chunks_per_stage == 1 and not traits.splits_backward and not branched:
             # A stage begins after one forward pass of those before it, and ends before their last backward.
-            speeds = speeds * (1 - 1 / shape.microbatches) ** np.arange(shape.stages)
-        seconds = shape.microbatches * work / speeds.sum()
+            speeds = speeds * (1 - 1 / config.microbatches) ** np.arange(config.dims.stages)
+        seconds = config.microbatches * work / speeds.sum()
         if width > self._widest_node:
-            link = Link(self._network_rate / shape.tensor, 0)
+            link = Link(self._network_rate / config.dims.tensor, 0)
             # However the gradients are exchanged, a node sends one copy, as each of two in a ring does.
-            ranks = shape.replicas if shape.exchange.methods == ("ring",) else 2
-            sent_bytes = whole.trainable_bytes / shape.stages * shape.exchange.sent_part
-            if shape.sharded:  # Half of the ring gathers the weights, at best in bf16.
-                sent_bytes = (sent_bytes + max(sent_bytes - whole.only_in_bf16_bytes / shape.stages, 0)) / 2
+            ranks = config.dims.replicas if config.exchange.methods == ("ring",) else 2
+            sent_bytes = whole.trainable_bytes / config.dims.stages * config.exchange.sent_part
+            if config.sharded:  # Half of the ring gathers the weights, at best in bf16.
+                sent_bytes = (
+                    sent_bytes + max(sent_bytes - whole.only_in_bf16_bytes / config.dims.stages, 0)
+                ) / 2
             seconds = max(seconds, all_reduce(link, ranks, sent_bytes))
-        update_seconds = whole.trainable_bytes * self._update_rate(shape.tensor) / shape.stages
-        return float(seconds + update_seconds / (shape.replicas if shape.sharded else 1))
+        update_seconds = whole.trainable_bytes * self._update_rate(config.dims.tensor) / config.dims.stages
+        return float(seconds + update_seconds / (config.dims.replicas if config.sharded else 1))
 
     @property
     def _any_device(self) -> Device:
         return next(iter(self._free))
 
-    def _whole(self, tensor: int, samples: int) -> Share:
+    def _whole(self, tensor: int, samples: int) -> ChunkStats:
         chain = self._problem.chains[tensor]
-        return chain.share_of_one(0, chain.atoms, self._any_device, samples)
+        return chain.stats_of_one(0, chain.atoms, self._any_device, samples)
 
     def _fastest_update(self, tensor: int) -> float:
         return min(map(self._problem.chains[tensor].op_times.update_seconds_per_byte, self._free))
@@ -108,7 +114,7 @@ class Bounds:
 
     def _fastest_peer_link(self, tensor: int) -> Link:
         nodes = (machine.node for machine in self._problem.cluster.machines)
-        distinct = {(n.product, n.shared_by, n.free_devices, n.gpus and _wiring(n.gpus)): n for n in nodes}
+        distinct = {(n.product, n.shared_by, n.free_devices, n.gpus and _links_key(n.gpus)): n for n in nodes}
         rates = (
             peer_link(node, self._problem.topology, ranks, tensor).bytes_per_second
             for node in distinct.values()
@@ -117,5 +123,5 @@ class Bounds:
         return Link(max(rates, default=math.inf), 0)
 
 
-def _wiring(record: NodeGpus) -> str:
+def _links_key(record: NodeGpus) -> str:
     return record.model_dump_json(exclude={"gpus": {"__all__": {"uuid"}}})

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 @dataclass
 class Deadline:
+    """A time limit that remembers whether it ever stopped a search."""
+
     at: float = math.inf
     """A reading of `time.monotonic`."""
     was_hit: bool = False
@@ -18,8 +20,10 @@ class Deadline:
 
 @dataclass
 class Budget:
+    """The work that a search may still do."""
+
     effort: float
-    """What is left, in about microseconds of one core."""
+    """The work left, in about microseconds of one core."""
     deadline: Deadline
 
     def spend(self, effort: float) -> None:
@@ -30,8 +34,8 @@ class Budget:
         return self.effort <= 0 or self.deadline.has_passed()
 
 
-class Allowance:
-    """A budget for a search that paces itself, and uses it all."""
+class PacedBudget:
+    """A budget that tells what fraction is spent, for a search that plans to use all of it."""
 
     def __init__(self, seconds: float, deadline: Deadline) -> None:
         self.seconds, self._budget = seconds, Budget(seconds * 1e6, deadline)

@@ -1,46 +1,52 @@
-"""Where a job is small enough, tries everything that its bound does not rule out."""
+"""For a small enough job, tries every mapping and cut that the lower bounds do not rule out."""
 
 import math
 from collections.abc import Iterator
 
+from autostage.api.dims import ParallelDims
+from autostage.placement.candidates.candidate import Candidate, Split
+from autostage.placement.candidates.preference import Preference
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.mapping.device_mapping import DeviceMapping
+from autostage.placement.mapping.every_mapping import every_mapping
 from autostage.placement.search.budget import Budget
-from autostage.placement.search.candidate import Candidate, Split
 from autostage.placement.search.cuts.every_cut import promising_cuts
 from autostage.placement.search.forecast import slacks_for
-from autostage.placement.search.preference import Preference
-from autostage.placement.search.problem import Problem
-from autostage.placement.search.shapes import Shape
-from autostage.placement.seating.every_layout import every_layout
-from autostage.placement.seating.layouts import Layout
 
 _MAX_CUTS = 2000
 _TABLE_EFFORT = 250
 _CHUNK_EFFORT = 100
 
 
-class Exhaustive:
+class ExhaustiveSearch:
+    """Branch and bound over configs, mappings and cuts."""
+
     def __init__(self, problem: Problem, preference: Preference, budget: Budget, best_score: float) -> None:
         self._problem, self._preference, self._budget = problem, preference, budget
         self._best_score = best_score
-        self._layouts: dict[tuple[int, int, int], list[Layout] | None] = {}
+        self._mappings: dict[ParallelDims, list[DeviceMapping] | None] = {}
 
-    def improvements(self, bounds: dict[Shape, float]) -> Iterator[Split]:
-        """Ever better splits. It raises the bound of each shape that it gets through."""
-        hopes = {shape: bound * self._preference.of_shape(shape) for shape, bound in bounds.items()}
-        shapes = sorted((shape for shape in hopes if hopes[shape] < self._best_score), key=hopes.__getitem__)
-        if not all(map(self._is_small, shapes)):
+    def improvements(self, bounds: dict[ParallelConfig, float]) -> Iterator[Split]:
+        """Yields ever better splits, and raises the bound of each config that it searches to the end."""
+        best_case = {config: bound * self._preference.of_config(config) for config, bound in bounds.items()}
+        configs = sorted(
+            (config for config in best_case if best_case[config] < self._best_score),
+            key=best_case.__getitem__,
+        )
+        if not all(map(self._is_small, configs)):
             return
-        for shape in shapes:
-            if hopes[shape] >= self._best_score:
+        for config in configs:
+            if best_case[config] >= self._best_score:
                 return
             proven = math.inf
-            for candidate in self._candidates(shape):
-                factor = self._preference.of_shape(shape) * self._preference.of_layout(candidate.layout)
-                self._budget.spend(_TABLE_EFFORT * shape.chunks)
+            for candidate in self._candidates(config):
+                factor = self._preference.of_config(config) * self._preference.of_mapping(candidate.mapping)
+                self._budget.spend(_TABLE_EFFORT * config.chunks)
                 for positions in promising_cuts(candidate, lambda f=factor: self._best_score / f):  # type: ignore[misc]
                     if self._budget.is_spent:
                         return
-                    self._budget.spend(_CHUNK_EFFORT * shape.chunks)
+                    self._budget.spend(_CHUNK_EFFORT * config.chunks)
                     if split := candidate.fitted(positions):
                         self._budget.spend(split.effort)
                         proven = min(proven, split.step_seconds)
@@ -49,18 +55,22 @@ class Exhaustive:
                             yield split
                 if self._budget.is_spent:
                     return
-                if shape.chunks > 1:
+                if config.chunks > 1:
                     proven = min(proven, self._best_score / factor)
-            bounds[shape] = max(bounds[shape], proven)
+            bounds[config] = max(bounds[config], proven)
 
-    def _candidates(self, shape: Shape) -> Iterator[Candidate]:
-        chain = self._problem.chains[shape.tensor]
-        for layout in self._layouts[shape[:3]] or ():
-            yield from (Candidate(chain, shape, layout, slack) for slack in slacks_for(chain, shape, layout))
+    def _candidates(self, config: ParallelConfig) -> Iterator[Candidate]:
+        chain = self._problem.chains[config.dims.tensor]
+        for mapping in self._mappings[config.dims] or ():
+            yield from (
+                Candidate(chain, config, mapping, slack) for slack in slacks_for(chain, config, mapping)
+            )
 
-    def _is_small(self, shape: Shape) -> bool:
-        if math.comb(self._problem.chains[shape.tensor].atoms - 1, shape.chunks - 1) > _MAX_CUTS:
+    def _is_small(self, config: ParallelConfig) -> bool:
+        if math.comb(self._problem.chains[config.dims.tensor].atoms - 1, config.chunks - 1) > _MAX_CUTS:
             return False
-        if shape[:3] not in self._layouts:
-            self._layouts[shape[:3]] = every_layout(self._problem.cluster, shape, self._preference.pod_layout)
-        return self._layouts[shape[:3]] is not None
+        if config.dims not in self._mappings:
+            self._mappings[config.dims] = every_mapping(
+                self._problem.cluster, config.dims, self._preference.pod_layout
+            )
+        return self._mappings[config.dims] is not None

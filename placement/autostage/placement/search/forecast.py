@@ -1,4 +1,7 @@
-"""A quick and hopeful guess at a candidate, as if the model could be cut anywhere. It orders the search."""
+"""A quick, optimistic estimate of a candidate, as if the model could be cut anywhere.
+
+It orders the search.
+"""
 
 import math
 from collections.abc import Hashable, Iterable
@@ -6,24 +9,25 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from autostage.placement.costs.chain import Chain, Cut, Share
+from autostage.placement.config.exchange_rules import ExchangeRules
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
+from autostage.placement.costs.closed_form import outside_passes, waiting
 from autostage.placement.costs.memory import demand_of, process_bytes, usable_bytes
-from autostage.placement.costs.pace import outside_passes, waiting
-from autostage.placement.costs.timing import Site, seconds_of
-from autostage.placement.gradients.rules import Rules
+from autostage.placement.costs.timing import StageHardware, seconds_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
-from autostage.placement.search.shapes import Shape
-from autostage.placement.seating.layouts import Layout
-from autostage.placement.simulation.schedules import TRAITS
+from autostage.placement.mapping.device_mapping import DeviceMapping
 
-_NO_CUT = Cut(0.0, 0.0, 0.0)
+_NO_CUT = CutTraffic(0.0, 0.0, 0.0)
 _NOTICEABLE = 0.05
 """A cut's round trip, relative to a stage's passes."""
 _MAX_SLACK = 2
 
 
 class Forecast(NamedTuple):
+    """The estimated step time and memory of a candidate that is not cut yet."""
+
     step_seconds: float
     pressure: float
     """Memory needed over memory free, at its best. Above 1, no cuts are likely to fit."""
@@ -31,99 +35,103 @@ class Forecast(NamedTuple):
 
 
 class Forecaster:
-    """For the shapes that share one chain, one layout and one number of stages."""
+    """Forecasts the configs that share one chain and one mapping."""
 
-    def __init__(self, chain: Chain, layout: Layout, exchanges: Iterable[Rules] = ()) -> None:
-        """`exchanges` are those of the shapes that it will forecast."""
-        self._chain, self._layout = chain, layout
-        self._device = max(layout.devices, key=lambda device: device.flops_per_second)
-        sizes = [max(usable_bytes(device), 1) for device in layout.stage_devices]
+    def __init__(self, chain: Chain, mapping: DeviceMapping, exchanges: Iterable[ExchangeRules] = ()) -> None:
+        """`exchanges` are those of the configs that it will forecast."""
+        self._chain, self._mapping = chain, mapping
+        self._device = max(mapping.devices, key=lambda device: device.flops_per_second)
+        sizes = [max(usable_bytes(device), 1) for device in mapping.stage_devices]
         self._mean_bytes, self._most_bytes = sum(sizes) / len(sizes), max(sizes)
-        self._shares: dict[int, Share] = {}
+        self._stats: dict[int, ChunkStats] = {}
         self._speeds: dict[int, float] = {}
-        self._sites = {rules: self._site(rules) for rules in exchanges}
+        self._hardware = {rules: self._hardware_for(rules) for rules in exchanges}
 
     @property
-    def likeness(self) -> Hashable:
-        """Equal for layouts whose forecasts are."""
-        return frozenset(self._layout.devices.items()), *self._sites.values(), self._slowest_hop
+    def signature(self) -> Hashable:
+        """Equal for mappings that get equal forecasts."""
+        return frozenset(self._mapping.devices.items()), *self._hardware.values(), self._slowest_hop
 
-    def slacks(self, shape: Shape) -> list[tuple[int, ...]]:
-        """None; and where links are slow, as many spare micro-batches as hide them, which cost memory."""
-        if TRAITS[shape.schedule].slack or not 1 < shape.stages < shape.microbatches:
+    def slacks(self, config: ParallelConfig) -> list[tuple[int, ...]]:
+        """Returns the slacks to try: none, and on slow links enough spare micro-batches to hide them."""
+        if config.traits.slack or not 1 < config.dims.stages < config.microbatches:
             return [()]
-        share = self._even_share(shape)
-        crossing = (share.exit.output_bytes + share.exit.gradient_bytes) / max(_compute(share), 1e-12)
+        stats = self._even_stats(config)
+        crossing = (stats.exit.output_bytes + stats.exit.gradient_bytes) / max(_compute(stats), 1e-12)
         if crossing < _NOTICEABLE * self._slowest_hop:
             return [()]
-        delays = (crossing / route.link.bytes_per_second for route in self._layout.hops[:-1])
+        delays = (crossing / route.link.bytes_per_second for route in self._mapping.hops[:-1])
         return [(), tuple(min(math.ceil(delay), _MAX_SLACK) * (delay >= _NOTICEABLE) for delay in delays)]
 
-    def forecast(self, shape: Shape, slack: tuple[int, ...] = ()) -> Forecast:
-        share, traits = self._even_share(shape), TRAITS[shape.schedule]
-        held = self._held(shape, slack)
-        recompute = bool(shape.recompute)
-        need = demand_of(self._chain, share, shape, self._device, recompute).footprint(held)
-        if shape.recompute is None and (need.device_bytes > self._mean_bytes or self._device.is_cpu):
+    def forecast(self, config: ParallelConfig, slack: tuple[int, ...] = ()) -> Forecast:
+        stats, traits = self._even_stats(config), config.traits
+        held = self._held(config, slack)
+        recompute = bool(config.recompute)
+        need = demand_of(self._chain, stats, config, self._device, recompute).footprint(held)
+        if config.recompute is None and (need.device_bytes > self._mean_bytes or self._device.is_cpu):
             recompute = need.device_bytes > self._mean_bytes
-            need = demand_of(self._chain, share, shape, self._device, True).footprint(held)
-        indivisible = self._chain.weights.largest_atom / shape.replicas**shape.sharded
+            need = demand_of(self._chain, stats, config, self._device, True).footprint(held)
+        indivisible = self._chain.weights.largest_atom / config.dims.replicas**config.sharded
         pressure = max(need.device_bytes / self._mean_bytes, indivisible / self._most_bytes)
 
         # Only some of a pipeline's stages may have to recompute.
-        site = self._sites[shape.exchange]
-        chunk, stage = seconds_of(self._chain, share, shape, site, recompute)
-        spared = share.forward_seconds / 2 if recompute and not shape.recompute and shape.stages > 1 else 0
+        hardware = self._hardware[config.exchange]
+        chunk, stage = seconds_of(self._chain, stats, config, hardware, recompute)
+        spared = (
+            stats.forward_seconds / 2 if recompute and not config.recompute and config.dims.stages > 1 else 0
+        )
         one_pass = chunk.forward + chunk.backward - spared
         round_trip = chunk.output_transfer + chunk.gradient_transfer
-        slowest = chunk.output_transfer * site.exit_link.bytes_per_second / self._slowest_hop
+        slowest = chunk.output_transfer * hardware.exit_link.bytes_per_second / self._slowest_hop
         waits = waiting(one_pass, round_trip, traits.slack + max(slack, default=0))
         pace = max(one_pass + waits, slowest * traits.chunks_per_stage)
-        filling = (shape.stages - 1) * (one_pass * traits.bubble + round_trip)
+        filling = (config.dims.stages - 1) * (one_pass * traits.bubble + round_trip)
         # However a step is arranged, one micro-batch passes through every stage in turn.
-        alone = shape.stages * (one_pass - chunk.weight_gradients)
-        seconds = max((shape.microbatches - 1) * pace + one_pass + filling, alone)
+        alone = config.dims.stages * (one_pass - chunk.weight_gradients)
+        seconds = max((config.microbatches - 1) * pace + one_pass + filling, alone)
         host_bytes = float(need.host_bytes) + process_bytes(self._device)
         return Forecast(float(seconds + outside_passes(chunk, stage)), float(pressure), host_bytes)
 
-    def _site(self, rules: Rules) -> Site:
-        groups, hops = self._layout.groups, [route.link for route in self._layout.hops]
+    def _hardware_for(self, rules: ExchangeRules) -> StageHardware:
+        mapped_stages, hops = self._mapping.stages, [route.link for route in self._mapping.hops]
         hop = _mean(hops[:-1] or hops)
-        tensor_link = _mean([group.tensor_link for group in groups])
-        offers = self._layout.exchange(rules, self._chain.trainable_bytes / len(groups)).offers
-        return Site(self._device, tensor_link, min(offer.route.link for offer in offers), hop, hop, hops[-1])
+        tensor_link = _mean([mapped.tensor_link for mapped in mapped_stages])
+        per_stage = self._mapping.exchange(rules, self._chain.trainable_bytes / len(mapped_stages)).per_stage
+        return StageHardware(
+            self._device, tensor_link, min(one.route.link for one in per_stage), hop, hop, hops[-1]
+        )
 
     @cached_property
     def _slowest_hop(self) -> float:
-        return min(route.link.bytes_per_second for route in self._layout.hops[:-1] or self._layout.hops)
+        return min(route.link.bytes_per_second for route in self._mapping.hops[:-1] or self._mapping.hops)
 
     @staticmethod
-    def _held(shape: Shape, slack: tuple[int, ...]) -> float:
+    def _held(config: ParallelConfig, slack: tuple[int, ...]) -> float:
         """Micro-batches in flight on a typical stage. Good cuts give less to the stages that hold most."""
-        if shape.schedule == "gpipe":
-            return shape.microbatches
-        first = shape.stages + sum(slack)
-        return max(min(shape.microbatches, first * (0.4 if shape.schedule == "1f1b" else 1)), 1)
+        if config.traits.forwards_first:
+            return config.microbatches
+        first = config.dims.stages + sum(slack)
+        return max(min(config.microbatches, first * config.traits.typical_in_flight), 1)
 
-    def _whole(self, shape: Shape, device: Device) -> Share:
-        return self._chain.share_of_one(0, self._chain.atoms, device, shape.micro_batch_size)
+    def _whole(self, config: ParallelConfig, device: Device) -> ChunkStats:
+        return self._chain.stats_of_one(0, self._chain.atoms, device, config.micro_batch_size)
 
-    def _speed(self, shape: Shape) -> float:
-        """Of all stages together, in units of the fastest."""
-        if shape.micro_batch_size not in self._speeds:
-            fastest = _compute(self._whole(shape, self._device))
-            self._speeds[shape.micro_batch_size] = sum(
-                count * (fastest / (_compute(self._whole(shape, device)) or fastest) if fastest else 1)
-                for device, count in self._layout.devices.items()
+    def _speed(self, config: ParallelConfig) -> float:
+        """Returns the speed of all stages together, in units of the fastest."""
+        if config.micro_batch_size not in self._speeds:
+            fastest = _compute(self._whole(config, self._device))
+            self._speeds[config.micro_batch_size] = sum(
+                count * (fastest / (_compute(self._whole(config, device)) or fastest) if fastest else 1)
+                for device, count in self._mapping.devices.items()
             )
-        return self._speeds[shape.micro_batch_size]
+        return self._speeds[config.micro_batch_size]
 
-    def _even_share(self, shape: Shape) -> Share:
-        size, stages = shape.micro_batch_size, shape.stages
-        if size not in self._shares:
-            whole, speed = self._whole(shape, self._device), self._speed(shape)
+    def _even_stats(self, config: ParallelConfig) -> ChunkStats:
+        size, stages = config.micro_batch_size, config.dims.stages
+        if size not in self._stats:
+            whole, speed = self._whole(config, self._device), self._speed(config)
             cut = self._chain.cut(self._chain.cheap_position, size) if stages > 1 else _NO_CUT
-            self._shares[size] = replace(
+            self._stats[size] = replace(
                 whole,
                 forward_seconds=whole.forward_seconds / speed,
                 backward_seconds=whole.backward_seconds / speed,
@@ -143,17 +151,17 @@ class Forecaster:
                 entry=cut if stages > 2 else _NO_CUT,
                 exit=cut,
             )
-        return self._shares[size]
+        return self._stats[size]
 
 
-def slacks_for(chain: Chain, shape: Shape, layout: Layout) -> list[tuple[int, ...]]:
-    """All that a plan may have: none, the forecast's, and one more than that where it has any."""
-    slacks = Forecaster(chain, layout).slacks(shape)
+def slacks_for(chain: Chain, config: ParallelConfig, mapping: DeviceMapping) -> list[tuple[int, ...]]:
+    """Returns every slack that a plan may have: none, the forecast's, and one more where that has any."""
+    slacks = Forecaster(chain, mapping).slacks(config)
     return slacks + [tuple(spare + bool(spare) for spare in slack) for slack in slacks[1:]]
 
 
-def usual_slack(chain: Chain, shape: Shape, layout: Layout) -> tuple[int, ...]:
-    return slacks_for(chain, shape, layout)[:2][-1]
+def usual_slack(chain: Chain, config: ParallelConfig, mapping: DeviceMapping) -> tuple[int, ...]:
+    return slacks_for(chain, config, mapping)[:2][-1]
 
 
 def _mean(links: list[Link]) -> Link:
@@ -162,5 +170,5 @@ def _mean(links: list[Link]) -> Link:
     return Link(len(links) / seconds_per_byte, sum(link.latency_seconds for link in links) / len(links))
 
 
-def _compute(share: Share) -> float:
-    return float(share.forward_seconds + share.backward_seconds)
+def _compute(stats: ChunkStats) -> float:
+    return float(stats.forward_seconds + stats.backward_seconds)

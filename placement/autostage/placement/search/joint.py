@@ -1,4 +1,7 @@
-"""The search over shapes, devices and cuts together."""
+"""The search over parallel configs, device mappings and cuts together.
+
+A *baseline* is a split that a person would make, with equal layers in each stage. No plan is slower.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -7,20 +10,19 @@ from functools import cached_property
 from typing import NamedTuple
 
 from autostage.api.resources.job import JobSpec
+from autostage.placement.candidates.candidate import Split
+from autostage.placement.candidates.preference import Preference
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.mapping.pools import pools_of
 from autostage.placement.search import polish
-from autostage.placement.search.bounds import Bounds
+from autostage.placement.search.bounds import LowerBounds
 from autostage.placement.search.budget import Budget, Deadline
-from autostage.placement.search.candidate import Split
 from autostage.placement.search.cuts import contiguous
 from autostage.placement.search.cuts.equal_layers import equal_layers
-from autostage.placement.search.exhaustive import Exhaustive
-from autostage.placement.search.leads import Lead, Scout
-from autostage.placement.search.preference import Preference
-from autostage.placement.search.problem import Problem
-from autostage.placement.search.shapes import Shape
+from autostage.placement.search.exhaustive import ExhaustiveSearch
+from autostage.placement.search.ranking import RankedOption, Ranker
 from autostage.placement.search.uneven import UnevenSearch
-from autostage.placement.seating.pools import pools_of
-from autostage.placement.simulation.schedules import TRAITS
 
 _FORECAST_ERROR = 1.25
 _EFFORT = 0.5e6
@@ -31,134 +33,144 @@ _FINALISTS = 4
 _LEAN_TRIES = 5
 
 
-class Findings(NamedTuple):
+class SearchResult(NamedTuple):
+    """The splits that a joint search found, the baselines that it tried, and the best of both."""
+
     best: Split
     found: list[Split]
-    by_hand: list[Split]
+    baselines: list[Split]
     bound_seconds: Callable[[int], float]
     """A step time that no chain on up to so many devices can beat."""
 
 
-class Search:
+class JointSearch:
+    """Ranks configs and mappings by a forecast, cuts the best, and polishes those with the simulator."""
+
     def __init__(self, problem: Problem, spec: JobSpec, deadline: Deadline) -> None:
         """The deadline is overrun only to find a first plan."""
         self.problem, self.deadline = problem, deadline
         self._spec, pod_layout = spec, spec.parallelism.pod_layout
         self.preference = Preference(pod_layout)
         self._pools = pools_of(problem.cluster, pod_layout) if problem.cluster.machines else []
-        self._scout = Scout(problem, self._pools, self.preference)
+        self._ranker = Ranker(problem, self._pools, self.preference)
 
-    def best(self, shapes: Sequence[Shape], rivals: Sequence[Split] = ()) -> Findings | None:
-        """It is no slower than the `rivals`."""
-        bounds = self._bounds_of(shapes)
-        effort = _EFFORT * math.sqrt(max((shape.devices for shape in bounds), default=0) / 4)
+    def best(
+        self, configs: Sequence[ParallelConfig], given_baselines: Sequence[Split] = ()
+    ) -> SearchResult | None:
+        """Returns None if nothing fits. The best split is no slower than the `given_baselines`."""
+        bounds = self._bounds_of(configs)
+        effort = _EFFORT * math.sqrt(max((config.dims.devices for config in bounds), default=0) / 4)
         found: list[Split] = []
-        by_hand = list(rivals)
+        baselines = list(given_baselines)
         budget, tried = Budget(effort, self.deadline), set[int]()
 
-        def cut(lead: Lead) -> float:
-            tried.add(id(lead))
-            splits = self._cut(lead, by_hand, budget)
+        def cut(option: RankedOption) -> float:
+            tried.add(id(option))
+            splits = self._cut(option, baselines, budget)
             found.extend(splits)
             return min(map(self.preference.score, splits), default=math.inf)
 
-        leads = self._scout.leads(bounds, Budget(effort, self.deadline), cut)
+        options = self._ranker.options(bounds, Budget(effort, self.deadline), cut)
         budget.effort = max(budget.effort, effort / 2)
         best_score = min(map(self.preference.score, found), default=math.inf)
-        for lead in leads:
-            if budget.effort <= 0 or (found and budget.is_spent) or lead.score > best_score * _FORECAST_ERROR:
+        for option in options:
+            if (
+                budget.effort <= 0
+                or (found and budget.is_spent)
+                or option.score > best_score * _FORECAST_ERROR
+            ):
                 break
-            if lead.pressure <= 1 and id(lead) not in tried:
-                best_score = min(best_score, cut(lead))
-        found = found or [contiguous.refined(s) for s in self.lean_splits(leads) if s.fits][:1]
-        found += self._polished(found, by_hand, effort)
-        best_score = min(map(self.preference.score, found + by_hand), default=math.inf)
+            if option.pressure <= 1 and id(option) not in tried:
+                best_score = min(best_score, cut(option))
+        found = found or [contiguous.refined(s) for s in self.lean_splits(options) if s.fits][:1]
+        found += self._polished(found, baselines, effort)
+        best_score = min(map(self.preference.score, found + baselines), default=math.inf)
         uneven = UnevenSearch(self.problem.chains[1], self._spec, self.preference)
         found += uneven.improvements(self._pools, best_score, Budget(effort, self.deadline))
-        best_score = min(map(self.preference.score, found + by_hand), default=math.inf)
+        best_score = min(map(self.preference.score, found + baselines), default=math.inf)
         budget = Budget(_EXHAUSTIVE_EFFORT, self.deadline)
-        found += Exhaustive(self.problem, self.preference, budget, best_score).improvements(bounds)
-        if (best := self.preference.choose(found, by_hand)) is None:
+        found += ExhaustiveSearch(self.problem, self.preference, budget, best_score).improvements(bounds)
+        if (best := self.preference.choose(found, baselines)) is None:
             return None
 
         def bound_seconds(devices: int) -> float:
-            even = (bound for shape, bound in bounds.items() if shape.devices <= devices)
+            even = (bound for config, bound in bounds.items() if config.dims.devices <= devices)
             return min([uneven.bound_seconds(devices), *even])
 
-        return Findings(best, found, by_hand, bound_seconds)
+        return SearchResult(best, found, baselines, bound_seconds)
 
-    def best_by_hand(self, shapes: Sequence[Shape]) -> Split | None:
-        """With equal layers in each stage."""
+    def best_baseline(self, configs: Sequence[ParallelConfig]) -> Split | None:
+        """Returns the best split with equal layers in each stage."""
         budget, found, score = (
             Budget(_EFFORT / 3, self.deadline),
             list[Split](),
-            self.preference.rival_score,
+            self.preference.baseline_score,
         )
 
-        def cut(lead: Lead) -> float:
-            budget.spend(150 * lead.shape.chunks + lead.shape.actions)
-            splits = (equal_layers(replace(one, slack=())) for one in lead.candidates(self.problem))
+        def cut(option: RankedOption) -> float:
+            budget.spend(150 * option.config.chunks + option.config.actions)
+            splits = (equal_layers(replace(one, slack=())) for one in option.candidates(self.problem))
             if split := next(filter(None, splits), None):
                 found.append(split)
             return self.preference.score(split) if split else math.inf
 
-        leads = self._scout.leads(self._bounds_of(shapes), Budget(_EFFORT, self.deadline), cut)
+        options = self._ranker.options(self._bounds_of(configs), Budget(_EFFORT, self.deadline), cut)
         budget.effort = _EFFORT / 3
-        for lead in (lead for lead in leads if lead.pressure <= 1 and not lead.slack):
+        for option in (option for option in options if option.pressure <= 1 and not option.slack):
             if budget.effort <= 0 or (found and budget.is_spent):
                 break
-            if not found or lead.forecast.step_seconds <= _FORECAST_ERROR * score(found[0]):
-                cut(lead)
+            if not found or option.forecast.step_seconds <= _FORECAST_ERROR * score(found[0]):
+                cut(option)
                 found[:] = sorted(found, key=score)[:1]
         return min(found, key=score, default=None)
 
-    def every_lead(self, shapes: Sequence[Shape]) -> list[Lead]:
-        """Those that cannot fit too, to tell a user what is short."""
-        most_devices_first = {shape: 1 / shape.devices for shape in shapes}
-        return self._scout.leads(most_devices_first, Budget(_SHORTAGE_EFFORT, self.deadline), None)
+    def every_option(self, configs: Sequence[ParallelConfig]) -> list[RankedOption]:
+        """Returns the options whether or not they can fit, to tell a user what is short."""
+        most_devices_first = {config: 1 / config.dims.devices for config in configs}
+        return self._ranker.options(most_devices_first, Budget(_SHORTAGE_EFFORT, self.deadline), None)
 
-    def lean_splits(self, leads: Sequence[Lead]) -> Iterator[Split]:
+    def lean_splits(self, options: Sequence[RankedOption]) -> Iterator[Split]:
         """The splits that come nearest to fitting."""
-        ranked = sorted(leads, key=lambda lead: lead.pressure)
-        # A forecast errs alike for like shapes, so the best of other degrees get a turn too.
-        firsts = {lead.shape[:3]: lead for lead in reversed(ranked)}
-        varied = sorted(firsts.values(), key=lambda lead: lead.pressure)
-        for lead in {id(one): one for one in ranked[:_LEAN_TRIES] + varied[:_LEAN_TRIES]}.values():
-            fine = lead.pressure <= 1 and lead.shape.chunks <= 8
-            for candidate in lead.candidates(self.problem):
+        ranked = sorted(options, key=lambda option: option.pressure)
+        # A forecast errs alike for similar configs, so the best of other degrees get a turn too.
+        firsts = {option.config.dims: option for option in reversed(ranked)}
+        varied = sorted(firsts.values(), key=lambda option: option.pressure)
+        for option in {id(one): one for one in ranked[:_LEAN_TRIES] + varied[:_LEAN_TRIES]}.values():
+            fine = option.pressure <= 1 and option.config.chunks <= 8
+            for candidate in option.candidates(self.problem):
                 if split := contiguous.leanest(candidate, contiguous.FINE if fine else contiguous.COARSE):
                     yield split
 
     @cached_property
-    def bounds(self) -> Bounds:
-        return Bounds(self.problem)
+    def bounds(self) -> LowerBounds:
+        return LowerBounds(self.problem)
 
-    def _bounds_of(self, shapes: Sequence[Shape]) -> dict[Shape, float]:
-        return {shape: bound for shape in shapes if (bound := self.bounds.of(shape)) < math.inf}
+    def _bounds_of(self, configs: Sequence[ParallelConfig]) -> dict[ParallelConfig, float]:
+        return {config: bound for config in configs if (bound := self.bounds.of(config)) < math.inf}
 
-    def _cut(self, lead: Lead, by_hand: list[Split], budget: Budget) -> list[Split]:
-        """Its best cuts. What a person would make of it is added to `by_hand`."""
+    def _cut(self, option: RankedOption, baselines: list[Split], budget: Budget) -> list[Split]:
+        """Returns the option's best splits, and adds those with equal layers to `baselines`."""
         splits = []
-        for candidate in lead.candidates(self.problem):
+        for candidate in option.candidates(self.problem):
             budget.spend(contiguous.effort(candidate))
-            if not lead.slack and not TRAITS[lead.shape.schedule].splits_backward:
-                by_hand += filter(None, [equal_layers(candidate)])
+            if not option.slack and not option.config.traits.splits_backward:
+                baselines += filter(None, [equal_layers(candidate)])
             if split := contiguous.fastest(candidate):
                 splits.append(split)
                 # On more nodes there may be memory enough to do without recomputation.
-                if lead.shape.recompute or not any(split.recompute):
+                if option.config.recompute or not any(split.recompute):
                     break
         return splits
 
-    def _polished(self, found: list[Split], by_hand: list[Split], effort: float) -> list[Split]:
+    def _polished(self, found: list[Split], baselines: list[Split], effort: float) -> list[Split]:
         score = self.preference.score
         finalists = sorted(found, key=score)[:_FINALISTS]
-        if (leader := self.preference.choose(found, by_hand)) and all(leader is not s for s in finalists):
+        if (leader := self.preference.choose(found, baselines)) and all(leader is not s for s in finalists):
             finalists.append(leader)
         polished = []
         for split in finalists:
             budget = Budget(effort / _FINALISTS / 2, self.deadline)
-            split = polish.reseated(split, score, replace(budget))
+            split = polish.with_best_stage_order(split, score, replace(budget))
             polished.append(polish.with_best_slack(polish.recut(split, score, budget), score, budget))
         for split in sorted(polished, key=score)[:1]:
             polished.append(polish.reordered(split, score, Budget(effort / _FINALISTS, self.deadline)))

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import combinations
 
-from autostage.placement.dag.reorder import better_order
+from autostage.placement.candidates.candidate import Split
 from autostage.placement.search.budget import Budget
-from autostage.placement.search.candidate import Split
 from autostage.placement.search.cuts import contiguous
 from autostage.placement.search.forecast import slacks_for, usual_slack
+from autostage.placement.search.reordering.op_order import better_order
 
 _GAIN = 0.9995
 _REORDERING_GAIN = 0.99
@@ -17,21 +17,21 @@ _CHUNK_EFFORT = 100
 Score = Callable[[Split], float]
 
 
-def reseated(split: Split, score: Score, budget: Budget) -> Split:
-    """Reverses runs of stages, and cuts again each time. It matters where the stages' devices differ."""
-    tried = {tuple(split.candidate.sites)}
+def with_best_stage_order(split: Split, score: Score, budget: Budget) -> Split:
+    """Tries reversing runs of stages, and cuts again each time. It matters where their devices differ."""
+    tried = {tuple(split.candidate.stage_hardware)}
     while True:
-        for stages in _orders(split.candidate.shape.stages):
+        for stages in _orders(split.candidate.config.dims.stages):
             if budget.is_spent:
                 return split
             budget.spend(20 * len(stages))
-            candidate = replace(split.candidate, layout=split.candidate.layout.in_order(stages))
-            if (pattern := tuple(candidate.sites)) in tried:
+            candidate = replace(split.candidate, mapping=split.candidate.mapping.in_order(stages))
+            if (pattern := tuple(candidate.stage_hardware)) in tried:
                 continue
             tried.add(pattern)
             budget.spend(contiguous.effort(candidate))
             if candidate.slack:
-                slack = usual_slack(candidate.chain, candidate.shape, candidate.layout)
+                slack = usual_slack(candidate.chain, candidate.config, candidate.mapping)
                 candidate = replace(candidate, slack=slack)
             if (other := contiguous.fastest(candidate)) and score(other) < _GAIN * score(split):
                 split = other
@@ -42,7 +42,7 @@ def reseated(split: Split, score: Score, budget: Budget) -> Split:
 
 def with_best_slack(split: Split, score: Score, budget: Budget) -> Split:
     candidate = split.candidate
-    for slack in slacks_for(candidate.chain, candidate.shape, candidate.layout):
+    for slack in slacks_for(candidate.chain, candidate.config, candidate.mapping):
         if slack != candidate.slack and not budget.deadline.has_passed():
             other = replace(candidate, slack=slack).fitted(split.positions)
             split = other if other and score(other) < _GAIN * score(split) else split
@@ -50,15 +50,21 @@ def with_best_slack(split: Split, score: Score, budget: Budget) -> Split:
 
 
 def reordered(split: Split, score: Score, budget: Budget) -> Split:
-    """Where the graph branches, another order of its ops may have better cuts."""
+    """Tries another order of the ops, which may have better cuts where the graph branches."""
     candidate = split.candidate
-    chain, shape = candidate.chain, candidate.shape
-    if shape.chunks == 1 or chain.op_order or budget.deadline.has_passed():
+    chain, config = candidate.chain, candidate.config
+    if config.chunks == 1 or chain.op_order or budget.deadline.has_passed():
         return split
-    devices = [candidate.sites[stage].device for stage in candidate.stage_of]
-    rate = min(site.exit_link.bytes_per_second for site in candidate.sites[:-1])
+    devices = [candidate.stage_hardware[stage].device for stage in candidate.stage_of]
+    rate = min(hardware.exit_link.bytes_per_second for hardware in candidate.stage_hardware[:-1])
     order = better_order(
-        chain.graph, shape.tensor, chain.op_index, devices, shape.micro_batch_size, rate, chain.op_times
+        chain.graph,
+        config.dims.tensor,
+        chain.op_index,
+        devices,
+        config.micro_batch_size,
+        rate,
+        chain.op_times,
     )
     if order and (other := contiguous.fastest(replace(candidate, chain=chain.reordered(order)))):
         other = recut(other, score, budget)
@@ -68,9 +74,12 @@ def reordered(split: Split, score: Score, budget: Budget) -> Split:
 
 
 def recut(split: Split, score: Score, budget: Budget) -> Split:
-    """The dynamic programme evens out loads, but cannot see which stage the others really wait for."""
+    """Moves single cuts while the simulated step gets shorter.
+
+    The dynamic programme evens out loads, but cannot see which stage the others really wait for.
+    """
     candidate = split.candidate
-    chain, chunks = candidate.chain, candidate.shape.chunks
+    chain, chunks = candidate.chain, candidate.config.chunks
     if chunks > 2 and not budget.deadline.has_passed():
         budget.spend(contiguous.effort(candidate))
         split = min(split, contiguous.refined(split), key=score)
@@ -95,7 +104,7 @@ def recut(split: Split, score: Score, budget: Budget) -> Split:
 
 
 def _orders(stages: int) -> Iterator[list[int]]:
-    """Long runs first, and of those the ones at an end, where the embedding and the head are."""
+    """Yields orders with one run reversed. Long runs at an end, with the embedding or head, come first."""
     runs = sorted(combinations(range(stages + 1), 2), key=lambda r: (r[0] > 0 and r[1] < stages, r[0] - r[1]))
     for start, stop in runs:
         if stop - start > 1:

@@ -4,92 +4,68 @@ import math
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 from itertools import islice, product
 
-from autostage.api.dims import divisors
+from autostage.api.dims import ParallelDims, divisors
 from autostage.api.resources.job import JobSpec
+from autostage.placement.candidates.candidate import Candidate, Split
+from autostage.placement.candidates.preference import Preference
+from autostage.placement.candidates.uneven_split import UnevenSplit
+from autostage.placement.config.exchange_rules import RING, ExchangeRules
+from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain
-from autostage.placement.costs.memory import Footprint, demand_of, usable_bytes
-from autostage.placement.gradients.rules import RING, Rules
+from autostage.placement.costs.memory import demand_of, usable_bytes
 from autostage.placement.hardware.device import Device
+from autostage.placement.mapping.device_mapping import DeviceMapping
+from autostage.placement.mapping.pools import MachinePool
 from autostage.placement.search.budget import Budget
-from autostage.placement.search.candidate import Candidate, ChunkCost, Split
-from autostage.placement.search.preference import Preference
-from autostage.placement.search.shapes import Shape, shards_evenly
-from autostage.placement.seating.layouts import Layout
-from autostage.placement.seating.pools import Pool
-from autostage.placement.simulation.simulator import StageSeconds
+from autostage.placement.search.legal_configs import division_of, shards_evenly
 
 _MICROBATCH_CHOICES = 3
 _MAX_MICROBATCHES = 4096
 _EFFORT = 600
 
 
-@dataclass(frozen=True)
-class UnevenSplit(Split):
-    """One stage. Its shape has the smallest of the micro-batch sizes."""
-
-    @cached_property
-    def _of_replicas(self) -> dict[tuple[Device, int], ChunkCost]:
-        candidate, chain = self.candidate, self.candidate.chain
-        costs = {}
-        for device, size in dict.fromkeys(zip(_devices(candidate.layout), self.replica_sizes, strict=True)):
-            site = replace(candidate.sites[0], device=device)
-            share = chain.share_of_one(0, chain.atoms, device, size)
-            costs[device, size] = candidate.cost_at(site, share, self.recompute[0], chunk=0)
-        return costs
-
-    @cached_property
-    def _costs(self) -> list[ChunkCost]:
-        """The replicas wait for each other, so the stage has the worst of each figure."""
-        passes, steps, footprints = zip(*self._of_replicas.values(), strict=True)
-        slowest = max(passes, key=lambda one: one.forward + one.backward)
-        worst = (map(max, zip(*column, strict=True)) for column in (steps, footprints))
-        return [ChunkCost(slowest, StageSeconds(*next(worst)), Footprint(*next(worst)))]
-
-    @cached_property
-    def fits_devices(self) -> list[bool]:
-        costs = self._of_replicas.items()
-        return [all(cost.footprint.device_bytes <= usable_bytes(device) for (device, _), cost in costs)]
-
-
 class UnevenSearch:
+    """Searches one-stage plans whose replicas take different numbers of samples."""
+
     def __init__(self, chain: Chain, spec: JobSpec, preference: Preference) -> None:
         self._chain, self._spec, self._preference = chain, spec, preference
         self._batch = spec.training.global_batch_size
         graph = chain.graph
-        self._rules = Rules.of_job(spec)
+        self._rules = ExchangeRules.of_job(spec)
         self._smallest = graph.min_micro_batch_size
         self._largest = cache(self._largest_that_fits)
         self._ideals: list[tuple[int, float]] = []
 
-    def improvements(self, pools: Sequence[Pool], best_score: float, budget: Budget) -> Iterator[Split]:
-        """Ever better splits."""
+    def improvements(
+        self, pools: Sequence[MachinePool], best_score: float, budget: Budget
+    ) -> Iterator[Split]:
+        """Yields ever better splits."""
         if not self._is_allowed():
             return
         fewest, most = (
             max(self._spec.devices.min, 2),
             min(self._spec.max_devices, self._batch // self._smallest),
         )
-        offers = [(pool, count) for pool in pools for count in pool.whole_node_counts(fewest, most)]
-        ideals = [self._ideal_seconds(pool.first_devices(count)) for pool, count in offers]
-        for ideal, (pool, count) in sorted(zip(ideals, offers, strict=True), key=lambda entry: entry[0]):
-            shape = Shape(1, count, 1, 1, self._batch, "1f1b", False, None)
+        choices = [(pool, count) for pool in pools for count in pool.whole_node_counts(fewest, most)]
+        ideals = [self._ideal_seconds(pool.first_devices(count)) for pool, count in choices]
+        for ideal, (pool, count) in sorted(zip(ideals, choices, strict=True), key=lambda entry: entry[0]):
+            config = ParallelConfig(ParallelDims(replicas=count), 1, self._batch, "1f1b", False, None)
             if len(pool.first_devices(count)) == 1 and self._batch % count == 0:
                 continue
             self._ideals.append((count, ideal))
-            if ideal * self._preference.of_shape(shape) >= best_score or budget.is_spent:
+            if ideal * self._preference.of_config(config) >= best_score or budget.is_spent:
                 continue
-            for layout in pool.layouts_of_one_stage(shape):
-                for split in self._splits(layout, count, budget):
+            for mapping in pool.mappings_of_one_stage(config.dims):
+                for split in self._splits(mapping, count, budget):
                     if (score := self._preference.score(split)) < best_score:
                         best_score = score
                         yield split
 
     def bound_seconds(self, devices: int) -> float:
-        """For the splits on at most so many devices that `improvements` has considered."""
+        """Returns a lower bound for the splits on at most so many devices that `improvements` considered."""
         return min((ideal for count, ideal in self._ideals if count <= devices), default=math.inf)
 
     def _is_allowed(self) -> bool:
@@ -104,8 +80,8 @@ class UnevenSearch:
     def _ideal_seconds(self, devices: Counter[Device]) -> float:
         return 1 / sum(count / self._seconds(device, self._batch) for device, count in devices.items())
 
-    def _splits(self, layout: Layout, replicas: int, budget: Budget) -> Iterator[Split]:
-        pins, devices = self._spec.parallelism, _devices(layout)
+    def _splits(self, mapping: DeviceMapping, replicas: int, budget: Budget) -> Iterator[Split]:
+        pins, devices = self._spec.parallelism, mapping.rank_devices(0)
         can_shard = not self._chain.graph.whole_weights_reason and self._rules.may_shard
         can_shard = can_shard and shards_evenly(self._chain.graph, replicas)
         counts = [
@@ -121,23 +97,26 @@ class UnevenSearch:
             for microbatches in islice(fitting, _MICROBATCH_CHOICES):
                 budget.spend(_EFFORT * len(limits) + 5 * replicas)
                 sizes = self._shared_out(self._batch // microbatches, devices, limits)
-                shape = self._shape(replicas, microbatches, min(sizes), sharded)
+                config = self._config(replicas, microbatches, min(sizes), sharded)
                 split = UnevenSplit(
-                    Candidate(self._chain, shape, layout), [0, self._chain.atoms], [recompute], sizes
+                    Candidate(self._chain, config, mapping), [0, self._chain.atoms], [recompute], sizes
                 )
                 if len(set(sizes)) > 1 and split.fits:
                     yield split
 
-    def _shape(self, replicas: int, microbatches: int, size: int, sharded: bool) -> Shape:
+    def _config(self, replicas: int, microbatches: int, size: int, sharded: bool) -> ParallelConfig:
         recompute, rules = self._spec.parallelism.recompute, RING if sharded else self._rules
-        return Shape(1, replicas, 1, microbatches, size, "1f1b", sharded, recompute, rules)
+        division = division_of(self._chain.graph, self._spec, size)
+        return ParallelConfig(
+            ParallelDims(replicas=replicas), microbatches, size, "1f1b", sharded, recompute, rules, division
+        )
 
     def _largest_that_fits(self, device: Device, replicas: int, sharded: bool, recompute: bool) -> int:
-        chain, shape = self._chain, self._shape(replicas, 1, 1, sharded)
+        chain, config = self._chain, self._config(replicas, 1, 1, sharded)
 
         def is_too_large(size: int) -> bool:
             demand = demand_of(
-                chain, chain.share_of_one(0, chain.atoms, device, size), shape, device, recompute
+                chain, chain.stats_of_one(0, chain.atoms, device, size), config, device, recompute
             )
             return bool(demand.footprint(1).device_bytes > usable_bytes(device))
 
@@ -165,7 +144,3 @@ class UnevenSearch:
             sizes.append(fewer[device] + extra)
             missing -= extra
         return sizes
-
-
-def _devices(layout: Layout) -> list[Device]:
-    return [machine.device for machine, ranks in layout.seating[0] for _ in range(ranks)]

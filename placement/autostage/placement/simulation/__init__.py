@@ -1,1 +1,1 @@
-"""The order of the passes in a step, and how long they take together."""
+"""The discrete-event simulator that gives the time of one training step."""

@@ -12,6 +12,8 @@ Table = NDArray[np.int64]
 
 
 class Edges(NamedTuple):
+    """The edges between chunks and the channel that each takes, as arrays for the simulator's loop."""
+
     first: Table
     """Where each chunk's edges begin in `listed`: a row for those from its sources, one for its readers'."""
     listed: Table
@@ -23,7 +25,7 @@ class Edges(NamedTuple):
 
 @lru_cache(maxsize=64)
 def chained(stage_of: tuple[int, ...]) -> Edges:
-    """Each chunk has a channel for its outputs, and one for its gradients."""
+    """Returns a chain's edges. Each chunk has a channel for its outputs, and one for its gradients."""
     count = len(stage_of)
     channels = [(chunk, count + chunk + 1) for chunk in range(count - 1)]
     return _edges(stage_of, list(pairwise(range(count))), channels, [*stage_of[1:], 0, 0, *stage_of[:-1]])

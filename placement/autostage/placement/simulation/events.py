@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from autostage.placement.compiled import Kernel
-from autostage.placement.simulation.schedules import F, I, W
+from autostage.placement.jit import Kernel
+from autostage.placement.schedules.pass_order import F, I, W
 
 Array = Any
 
@@ -88,7 +88,7 @@ def _play(
     port: Array,
     part: Array,
 ) -> float:
-    """Leaves in `position` how far each stage got."""
+    """Returns the step's seconds, and leaves in `position` how far each stage got."""
     stage_count, microbatches, channels = len(stages), 0, len(receiver_of)
     first_collective = channels - stage_count
     for index in range(len(passes)):

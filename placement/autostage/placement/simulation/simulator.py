@@ -1,4 +1,4 @@
-"""Plays one training step, event by event. Every candidate plan is judged here."""
+"""Simulates one training step, event by event. Every candidate plan is judged here."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from autostage.placement.schedules.pass_order import PassOrder
 from autostage.placement.simulation import events
 from autostage.placement.simulation.edges import Edges, chained
-from autostage.placement.simulation.schedules import Order
 
 Ports = Mapping[Any, float]
 """The part of each shared port's capacity that some traffic takes while it has the port to itself."""
 
 
 class ChunkSeconds(NamedTuple):
-    """For one micro-batch. Transfers are timed as if nothing else used their links."""
+    """A chunk's times for one micro-batch. Transfers are timed as if nothing else used their links."""
 
     forward: float
     backward: float
@@ -32,7 +32,7 @@ class ChunkSeconds(NamedTuple):
 
 
 class EdgeSeconds(NamedTuple):
-    """As in `ChunkSeconds`, for chunks that form a graph."""
+    """The transfer times of one edge, for chunks that form a graph. The fields are as in `ChunkSeconds`."""
 
     output_transfer: float
     gradient_transfer: float
@@ -41,7 +41,7 @@ class EdgeSeconds(NamedTuple):
 
 
 class StageSeconds(NamedTuple):
-    """For one step."""
+    """The times that a stage spends once in a step, outside its passes."""
 
     before: float = 0.0
     """Gathering sharded weights."""
@@ -57,7 +57,7 @@ class Contention:
     """Which traffic shares which ports. Traffic on an overloaded port slows down in proportion."""
 
     def __init__(self, outputs: Sequence[Ports], gradients: Sequence[Ports], exchanges: Sequence[Ports]):
-        """An entry for each channel. In a chain the first two have one for each chunk."""
+        """Each sequence has an entry for each channel. In a chain the first two have one for each chunk."""
         channels = [*outputs, *gradients, *exchanges]
         users: dict[Hashable, list[tuple[int, float]]] = {}
         for channel, ports in enumerate(channels):
@@ -76,12 +76,12 @@ class Contention:
 
 
 def simulate(
-    order: Order,
+    order: PassOrder,
     chunks: Sequence[ChunkSeconds],
     stages: Sequence[StageSeconds],
     contention: Contention | None = None,
 ) -> float:
-    """Seconds for the step. Sends do not block, and each direction of a cut carries one at a time."""
+    """Returns a chain's step time. Sends do not block, and each direction of a cut carries one at a time."""
     table = np.array(chunks, dtype=float)
     transfers = np.concatenate([table[:-1, 3:], table[1:, 3:]], axis=1).take((0, 5, 2, 7), axis=1)
     contention = contention or Contention([{}] * len(chunks), [{}] * len(chunks), [{}] * len(stages))
@@ -89,19 +89,20 @@ def simulate(
 
 
 def simulate_graph(
-    order: Order,
+    order: PassOrder,
     chunks: Sequence[ChunkSeconds],
     stages: Sequence[StageSeconds],
     edges: Edges,
     transfers: Sequence[EdgeSeconds],
     contention: Contention,
 ) -> float:
+    """Like `simulate`, for chunks that form a graph."""
     table = np.array(transfers, dtype=float).reshape(-1, 4)
     return _played(order, np.array(chunks, dtype=float), stages, edges, table, contention)
 
 
 def _played(
-    order: Order,
+    order: PassOrder,
     chunks: events.Array,
     stages: Sequence[StageSeconds],
     edges: Edges,

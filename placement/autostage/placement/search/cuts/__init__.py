@@ -1,1 +1,1 @@
-"""Ways to cut the chain for one shape on chosen devices."""
+"""Ways to cut the chain of one candidate into contiguous chunks."""

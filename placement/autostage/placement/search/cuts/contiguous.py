@@ -1,17 +1,17 @@
-"""The `dp` placer: cuts a candidate into balanced contiguous chunks that fit their devices."""
+"""Cuts a candidate into balanced contiguous chunks that fit their devices, by dynamic programming."""
 
 from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.placement.costs.chain import Share
-from autostage.placement.costs.memory import Demand, Footprint, demand_of, process_bytes, usable_bytes
-from autostage.placement.costs.pace import load_seconds
-from autostage.placement.costs.timing import Site
-from autostage.placement.search.candidate import Candidate, Split
-from autostage.placement.search.cuts.partition import Loads, balance
-from autostage.placement.search.preference import of_cuts
+from autostage.placement.candidates.candidate import Candidate, Split
+from autostage.placement.candidates.preference import of_cuts
+from autostage.placement.costs.chain import ChunkStats
+from autostage.placement.costs.closed_form import load_seconds
+from autostage.placement.costs.memory import Footprint, MemoryDemand, demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.timing import StageHardware
+from autostage.placement.search.cuts.min_max import Loads, balance
 
 Borders = list[NDArray[np.intp]]
 """The positions open to each chunk's start, and to the last chunk's stop."""
@@ -23,13 +23,13 @@ _WINDOW = np.arange(-16, 17)
 
 
 def fastest(candidate: Candidate) -> Split | None:
-    """Tries every legal cut for two chunks, and in chains of up to `COARSE` atoms."""
-    return _Options(candidate, _shortlisted(candidate, COARSE)).fastest()
+    """Returns the best balanced split that fits. It is exact for two chunks, and for up to `COARSE` atoms."""
+    return _CutTables(candidate, _shortlisted(candidate, COARSE)).fastest()
 
 
 def leanest(candidate: Candidate, resolution: int) -> Split | None:
     """The cuts that leave the most memory free, whether or not they fit."""
-    return _Options(candidate, _shortlisted(candidate, resolution)).leanest()
+    return _CutTables(candidate, _shortlisted(candidate, resolution)).leanest()
 
 
 def refined(split: Split) -> Split:
@@ -38,26 +38,26 @@ def refined(split: Split) -> Split:
     stride = 2 * (atoms // (COARSE * len(_WINDOW)) + 1)
     for step in (2 * stride, stride, 1):
         near = [np.unique(np.clip(position + step * _WINDOW, 0, atoms)) for position in split.positions[1:-1]]
-        split = _Options(split.candidate, [np.array([0]), *near, np.array([atoms])]).fastest() or split
+        split = _CutTables(split.candidate, [np.array([0]), *near, np.array([atoms])]).fastest() or split
     return split
 
 
 def effort(candidate: Candidate) -> float:
     """What `fastest` and a simulation cost, in about microseconds."""
-    shape = candidate.shape
+    config = candidate.config
     cells = min(
-        max(shape.chunks - 2, 0) * min(_resolution(candidate, COARSE), candidate.chain.atoms) ** 2, 10**6
+        max(config.chunks - 2, 0) * min(_resolution(candidate, COARSE), candidate.chain.atoms) ** 2, 10**6
     )
-    return 1000 + 300 * shape.chunks + cells / 25 + 3 * shape.actions
+    return 1000 + 300 * config.chunks + cells / 25 + 3 * config.actions
 
 
 def _resolution(candidate: Candidate, at_least: int) -> int:
-    chunks = candidate.shape.chunks
+    chunks = candidate.config.chunks
     return candidate.chain.atoms if chunks <= 2 else max(at_least, 3 * chunks)
 
 
 def _shortlisted(candidate: Candidate, resolution: int) -> Borders:
-    chain, chunks = candidate.chain, candidate.shape.chunks
+    chain, chunks = candidate.chain, candidate.config.chunks
     shortlist = chain.shortlist(_resolution(candidate, resolution))
     # With these, some split gives every chunk work.
     even = np.searchsorted(chain.working, np.arange(1, chunks) * chain.max_chunks // chunks)
@@ -65,7 +65,9 @@ def _shortlisted(candidate: Candidate, resolution: int) -> Borders:
         inner = [np.union1d(shortlist, even)] * (chunks - 1)
     else:
         # The tables would grow with the cube of the chunks, so each cut stays near where speed alone puts it.
-        speeds = np.cumsum([candidate.sites[stage].device.flops_per_second for stage in candidate.stage_of])
+        speeds = np.cumsum(
+            [candidate.stage_hardware[stage].device.flops_per_second for stage in candidate.stage_of]
+        )
         centres = (speeds[:-1] / speeds[-1] * len(shortlist)).astype(int)
         inner = [
             np.union1d(shortlist.take(centre + _WINDOW, mode="clip"), [position])
@@ -74,25 +76,25 @@ def _shortlisted(candidate: Candidate, resolution: int) -> Borders:
     return [np.array([0]), *inner, np.array([chain.atoms])]
 
 
-class _Options:
+class _CutTables:
     """Each chunk's time and memory for every start and stop open to it. Like chunks share their tables."""
 
     def __init__(self, candidate: Candidate, borders: Borders) -> None:
         self._candidate, self._borders = candidate, borders
-        pinned = candidate.shape.recompute
+        pinned = candidate.config.recompute
         self._recompute = (False, True) if pinned is None else (pinned,)
-        self._sites = [candidate.sites[stage] for stage in candidate.stage_of]
-        self._loads: dict[tuple[int, Site, bool, tuple[int, int]], Loads] = {}
-        self._demands: dict[tuple[int, bool], Demand] = {}
-        self._shares: list[Share] = []
+        self._hardware = [candidate.stage_hardware[stage] for stage in candidate.stage_of]
+        self._loads: dict[tuple[int, StageHardware, bool, tuple[int, int]], Loads] = {}
+        self._demands: dict[tuple[int, bool], MemoryDemand] = {}
+        self._stats: list[ChunkStats] = []
         known = {}
-        for site, (starts, stops) in zip(self._sites, pairwise(borders), strict=True):
-            key = (id(starts), id(stops), site.device)
+        for hardware, (starts, stops) in zip(self._hardware, pairwise(borders), strict=True):
+            key = (id(starts), id(stops), hardware.device)
             if key not in known:
-                known[key] = candidate.chain.share(
-                    starts[:, None], stops, site.device, candidate.shape.micro_batch_size
+                known[key] = candidate.chain.stats(
+                    starts[:, None], stops, hardware.device, candidate.config.micro_batch_size
                 )
-            self._shares.append(known[key])
+            self._stats.append(known[key])
 
     def fastest(self) -> Split | None:
         first, last = self._recompute[0], self._recompute[-1]
@@ -123,39 +125,40 @@ class _Options:
         return self._split(self._path(loads, self._candidate.chain.working), recomputes)
 
     def _load(self, chunk: int, recompute: bool) -> Loads:
-        share, site = self._shares[chunk], self._sites[chunk]
+        stats, hardware = self._stats[chunk], self._hardware[chunk]
         padded = (0, *self._candidate.slack, 0)
         slack = (padded[chunk], padded[chunk + 1]) if self._candidate.slack else (0, 0)
-        key = (id(share), site, recompute, slack)
+        key = (id(stats), hardware, recompute, slack)
         if key not in self._loads:
             self._loads[key] = load_seconds(
-                self._candidate.chain, share, self._candidate.shape, site, recompute, slack
+                self._candidate.chain, stats, self._candidate.config, hardware, recompute, slack
             )
         return self._loads[key]
 
     def _pressure(self, chunk: int, recompute: bool, limit: Footprint) -> Loads:
-        """Above 1 where the chunk does not fit."""
-        candidate, share = self._candidate, self._shares[chunk]
-        key = (id(share), recompute)
+        """Returns the memory needed over the limit, which is above 1 where the chunk does not fit."""
+        candidate, stats = self._candidate, self._stats[chunk]
+        key = (id(stats), recompute)
         if key not in self._demands:
             self._demands[key] = demand_of(
-                candidate.chain, share, candidate.shape, self._sites[chunk].device, recompute
+                candidate.chain, stats, candidate.config, self._hardware[chunk].device, recompute
             )
         need = self._demands[key].footprint(candidate.order.in_flight[chunk], candidate.order.early[chunk])
         return np.maximum(need.device_bytes / limit.device_bytes, need.host_bytes / limit.host_bytes)
 
     def _limits(self, even: bool) -> list[Footprint]:
-        """What each chunk may take."""
-        layout, shape = self._candidate.layout, self._candidate.shape
-        parts = shape.chunks // shape.stages if even else 1
+        """Returns the memory that each chunk may take."""
+        mapping, config = self._candidate.mapping, self._candidate.config
+        parts = config.chunks // config.dims.stages if even else 1
         limits = []
-        for group in layout.groups:
+        for mapped in mapping.stages:
             host = min(
-                layout.host_bytes(seat.machine) / (layout.ranks_on[seat.machine] if even else seat.ranks)
-                for seat in group.seats
+                mapping.host_bytes(on_node.machine)
+                / (mapping.ranks_on[on_node.machine] if even else on_node.ranks)
+                for on_node in mapped.stage_ranks
             )
-            host -= process_bytes(group.device)
-            limits.append(Footprint(max(usable_bytes(group.device) / parts, 1), max(host / parts, 1)))
+            host -= process_bytes(mapped.device)
+            limits.append(Footprint(max(usable_bytes(mapped.device) / parts, 1), max(host / parts, 1)))
         return [limits[stage] for stage in self._candidate.stage_of]
 
     def _path(self, loads: list[Loads], counted: NDArray[np.float64]) -> list[int] | None:
@@ -187,7 +190,7 @@ class _Options:
     def _split(self, path: list[int] | None, recomputes: list[NDArray[np.bool_]]) -> Split | None:
         if path is None:
             return None
-        recompute = [False] * self._candidate.shape.stages
+        recompute = [False] * self._candidate.config.dims.stages
         for stage, wanted, ends in zip(self._candidate.stage_of, recomputes, pairwise(path), strict=True):
             recompute[stage] |= bool(wanted[ends])
         return Split(self._candidate, self._positions(path), recompute)

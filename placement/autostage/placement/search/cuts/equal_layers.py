@@ -6,16 +6,16 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.costs.chain import Chain
-from autostage.placement.search.candidate import Candidate, Split
 
 _NUMBERED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 _known: WeakKeyDictionary[Chain, list[int]] = WeakKeyDictionary()
 
 
 def equal_layers(candidate: Candidate) -> Split | None:
-    """None if there are fewer layers than chunks, or if the result does not fit."""
-    chain, chunks = candidate.chain, candidate.shape.chunks
+    """Returns None if there are fewer layers than chunks, or if the split does not fit."""
+    chain, chunks = candidate.chain, candidate.config.chunks
     starts = layer_starts(chain)
     if chunks > max(len(starts), 1):
         return None

@@ -4,28 +4,29 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from autostage.placement.candidates.candidate import Candidate
 from autostage.placement.costs.timing import seconds_of
-from autostage.placement.search.candidate import Candidate
-from autostage.placement.simulation.schedules import TRAITS
 
 
 def promising_cuts(candidate: Candidate, limit_seconds: Callable[[], float]) -> Iterator[list[int]]:
-    """All the positions whose step could be under the limit, which may fall meanwhile."""
-    chain, shape = candidate.chain, candidate.shape
-    if shape.chunks == 1:
+    """Yields all the cuts whose step could be under the limit, which may fall meanwhile."""
+    chain, config = candidate.chain, candidate.config
+    if config.chunks == 1:
         yield [0, chain.atoms]
         return
     everywhere = np.arange(chain.atoms + 1)
-    borders = [everywhere[:1], *[everywhere] * (shape.chunks - 1), everywhere[-1:]]
-    drains = not TRAITS[shape.schedule].splits_backward
+    borders = [everywhere[:1], *[everywhere] * (config.chunks - 1), everywhere[-1:]]
+    drains = not config.traits.splits_backward
     busy, delays = [], []
     for chunk, stage in enumerate(candidate.stage_of):
-        site, starts, stops = candidate.sites[stage], borders[chunk][:, None], borders[chunk + 1]
-        share = chain.share_table(chunk == 0, chunk == shape.chunks - 1, site.device, shape.micro_batch_size)
-        passes, step = seconds_of(chain, share, shape, site, bool(shape.recompute))
-        own = shape.microbatches * (passes.forward + passes.backward) + step.update
+        hardware, starts, stops = candidate.stage_hardware[stage], borders[chunk][:, None], borders[chunk + 1]
+        stats = chain.stats_table(
+            chunk == 0, chunk == config.chunks - 1, hardware.device, config.micro_batch_size
+        )
+        passes, step = seconds_of(chain, stats, config, hardware, bool(config.recompute))
+        own = config.microbatches * (passes.forward + passes.backward) + step.update
         # Outputs leave one at a time, and the stage's gradient exchange may outlast the pipeline.
-        sending = shape.microbatches * np.maximum(passes.output_transfer, passes.gradient_transfer)
+        sending = config.microbatches * np.maximum(passes.output_transfer, passes.gradient_transfer)
         works = chain.working[starts] < chain.working[stops]
         busy.append(np.where(works, own, np.inf))
         alone = np.maximum(np.maximum(own + step.before + step.after, sending), step.overlapped + step.after)
@@ -39,7 +40,7 @@ def promising_cuts(candidate: Candidate, limit_seconds: Callable[[], float]) -> 
 
     def extend(path: list[int], before: float) -> Iterator[list[int]]:
         chunk = len(path) - 1
-        if chunk == shape.chunks:
+        if chunk == config.chunks:
             yield [*path[:-1], chain.atoms]
             return
         alone, delay = delays[chunk]

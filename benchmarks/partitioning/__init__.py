@@ -1,0 +1,1 @@
+"""Graph partitioning on published profiles, with contiguous splits and with any splits."""

@@ -1,1 +1,0 @@
-"""Placements that give any run of ops to any device, so that the chunks form a graph."""

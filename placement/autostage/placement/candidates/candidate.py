@@ -1,0 +1,232 @@
+"""`Candidate`, a parallel config on chosen devices, and `Split`, a candidate with its cuts."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import pairwise, product
+from operator import add
+from typing import NamedTuple
+
+from autostage.api.documents.plan import Source
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
+from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.timing import StageHardware, seconds_of
+from autostage.placement.gradients.choice import ExchangeChoice
+from autostage.placement.hardware.link import Link
+from autostage.placement.hardware.network import CostedMachine
+from autostage.placement.mapping.device_mapping import DeviceMapping
+from autostage.placement.schedules.pass_order import PassOrder
+from autostage.placement.schedules.table import chunk_stages, order
+from autostage.placement.simulation.simulator import ChunkSeconds, Contention, StageSeconds, simulate
+
+_MAX_STAGES_FOR_ALL_RECOMPUTATIONS = 4
+
+
+class ChunkCost(NamedTuple):
+    """The time and memory of one chunk."""
+
+    passes: ChunkSeconds
+    step: StageSeconds
+    footprint: Footprint
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A parallel config on a device mapping, before the model is cut. It can cost any chunk."""
+
+    chain: Chain
+    config: ParallelConfig
+    mapping: DeviceMapping
+    slack: tuple[int, ...] = ()
+    """For each cut, how many more micro-batches the stages before it run ahead."""
+    links: Mapping[str, Link] = field(default_factory=dict)
+    """Links that replace those of every `StageHardware`, by field name, to show what a link costs."""
+    given_order: PassOrder | None = None
+    """An order of passes that replaces the schedule's, and with it says which stage has each chunk."""
+    _costs: dict[tuple[int, int, int, bool], ChunkCost] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def stage_of(self) -> list[int]:
+        if self.given_order:
+            return list(self.given_order.stage_of)
+        return chunk_stages(self.config.schedule, self.config.dims.stages)
+
+    @cached_property
+    def order(self) -> PassOrder:
+        return self.given_order or order(
+            self.config.schedule, self.config.dims.stages, self.config.microbatches, self.slack
+        )
+
+    @property
+    def gradient_bytes(self) -> float:
+        """The size of one rank's gradients, if the stages were even."""
+        return self.chain.trainable_bytes / self.config.dims.stages
+
+    @cached_property
+    def exchange(self) -> ExchangeChoice:
+        return self.mapping.exchange(self.config.exchange, self.gradient_bytes)
+
+    @cached_property
+    def stage_hardware(self) -> list[StageHardware]:
+        """Each stage's device and links. Tied weights are taken to join the first stage to the last."""
+        hops = [route.link for route in self.mapping.hops]
+        replicas = [one.route.link for one in self.exchange.per_stage]
+        stage_hardware = [
+            StageHardware(
+                mapped.device, mapped.tensor_link, replicas[stage], hops[stage - 1], hops[stage], hops[-1]
+            )
+            for stage, mapped in enumerate(self.mapping.stages)
+        ]
+        if self.links:
+            return [replace(one, **self.links) for one in stage_hardware]  # type: ignore[arg-type]
+        return stage_hardware
+
+    @cached_property
+    def contention(self) -> Contention:
+        mapping = self.mapping
+        return Contention(
+            [*(mapping.hops[stage].ports for stage in self.stage_of[:-1]), {}],
+            [{}, *(mapping.hops_back[stage].ports for stage in self.stage_of[1:])],
+            [one.route.ports for one in self.exchange.per_stage],
+        )
+
+    def cost(self, chunk: int, start: int, stop: int, recompute: bool) -> ChunkCost:
+        key = (chunk, start, stop, recompute)
+        if key not in self._costs:
+            hardware, config = self.stage_hardware[self.stage_of[chunk]], self.config
+            stats = self.chain.stats_of_one(start, stop, hardware.device, config.micro_batch_size)
+            self._costs[key] = self.cost_at(hardware, stats, recompute, chunk)
+        return self._costs[key]
+
+    def cost_at(self, hardware: StageHardware, stats: ChunkStats, recompute: bool, chunk: int) -> ChunkCost:
+        demand = demand_of(self.chain, stats, self.config, hardware.device, recompute)
+        footprint = Footprint(
+            *map(float, demand.footprint(self.order.in_flight[chunk], self.order.early[chunk]))
+        )
+        return ChunkCost(*seconds_of(self.chain, stats, self.config, hardware, recompute), footprint)
+
+    def fitted(self, positions: Sequence[int]) -> "Split | None":
+        """Returns the split at these cuts, recomputing only where memory calls for it.
+
+        None if it cannot fit.
+        """
+        pinned, stages = self.config.recompute, self.config.dims.stages
+        split = Split(self, list(positions), [bool(pinned)] * stages)
+        if split.fits or pinned is not None:
+            return split if split.fits else None
+        split = Split(self, split.positions, [not fits for fits in split.fits_devices])
+        if split.fits or not all(split.fits_devices):
+            return split if split.fits else None
+        # The stages on a node share its memory, so any of them may be the one to save some.
+        few = stages <= _MAX_STAGES_FOR_ALL_RECOMPUTATIONS
+        choices = product((False, True), repeat=stages) if few else [(True,) * stages]
+        splits = (Split(self, split.positions, list(choice)) for choice in choices)
+        return min((one for one in splits if one.fits), key=lambda one: one.step_seconds, default=None)
+
+
+@dataclass(frozen=True)
+class Split:
+    """A candidate with its cuts: all the choices of a plan, with its simulated step time and its memory."""
+
+    candidate: Candidate
+    positions: list[int]
+    """Where each chunk starts in the chain, and where the last one stops."""
+    recompute: list[bool]
+    """For each stage."""
+    replica_sizes: Sequence[int] = ()
+    """Each replica's micro-batch size, if they differ; see `UnevenSplit`."""
+
+    @cached_property
+    def _costs(self) -> list[ChunkCost]:
+        ranges = zip(self.candidate.stage_of, pairwise(self.positions), strict=True)
+        return [
+            self.candidate.cost(chunk, start, stop, self.recompute[stage])
+            for chunk, (stage, (start, stop)) in enumerate(ranges)
+        ]
+
+    @cached_property
+    def sources(self) -> list[list[Source]]:
+        """The chunks that each chunk reads from. Empty for a chain; see `BranchedSplit`."""
+        return []
+
+    @cached_property
+    def chunk_stats(self) -> list[ChunkStats]:
+        """Each chunk's times, weights and traffic, on its own device."""
+        candidate = self.candidate
+        return [
+            candidate.chain.stats_of_one(
+                start, stop, candidate.stage_hardware[stage].device, candidate.config.micro_batch_size
+            )
+            for stage, (start, stop) in zip(candidate.stage_of, pairwise(self.positions), strict=True)
+        ]
+
+    @cached_property
+    def edges(self) -> dict[tuple[int, int], CutTraffic]:
+        """What is sent from a chunk to one that reads it."""
+        return {(chunk, chunk + 1): stats.exit for chunk, stats in enumerate(self.chunk_stats[:-1])}
+
+    @cached_property
+    def local_edges(self) -> dict[tuple[int, int], CutTraffic]:
+        """The values that pass between two chunks of one stage, and so are not sent."""
+        return {}
+
+    def on_links(self, **links: Link) -> "Split":
+        return replace(self, candidate=replace(self.candidate, links=links))
+
+    @cached_property
+    def footprints(self) -> list[Footprint]:
+        """The memory of one rank of each stage, with its process included in `host_bytes`."""
+        totals = [
+            Footprint(0.0, process_bytes(hardware.device)) for hardware in self.candidate.stage_hardware
+        ]
+        for stage, cost in zip(self.candidate.stage_of, self._costs, strict=True):
+            totals[stage] = Footprint(*(a + b for a, b in zip(totals[stage], cost.footprint, strict=True)))
+        return totals
+
+    @cached_property
+    def host_bytes(self) -> dict[CostedMachine, float]:
+        """The host memory that the ranks on each node need together."""
+        needed: dict[CostedMachine, float] = defaultdict(float)
+        for stage, footprint in zip(self.candidate.mapping.stage_machines, self.footprints, strict=True):
+            for machine, ranks in stage:
+                needed[machine] += ranks * footprint.host_bytes
+        return needed
+
+    @cached_property
+    def fits_devices(self) -> list[bool]:
+        pairs = zip(self.footprints, self.candidate.stage_hardware, strict=True)
+        return [footprint.device_bytes <= usable_bytes(hardware.device) for footprint, hardware in pairs]
+
+    @cached_property
+    def fits(self) -> bool:
+        free = self.candidate.mapping.host_bytes
+        return all(self.fits_devices) and all(need <= free(node) for node, need in self.host_bytes.items())
+
+    @cached_property
+    def seconds(self) -> tuple[list[ChunkSeconds], list[StageSeconds]]:
+        stages = [StageSeconds()] * self.candidate.config.dims.stages
+        for stage, cost in zip(self.candidate.stage_of, self._costs, strict=True):
+            stages[stage] = StageSeconds(*map(add, stages[stage], cost.step))
+        return [cost.passes for cost in self._costs], stages
+
+    @cached_property
+    def step_seconds(self) -> float:
+        return simulate(self.candidate.order, *self.seconds, self.candidate.contention)
+
+    @property
+    def busy_seconds(self) -> list[float]:
+        """The time of each stage's passes and update in one step."""
+        chunks, stages = self.seconds
+        busy = [float(stage.update) for stage in stages]
+        for stage, chunk in zip(self.candidate.stage_of, chunks, strict=True):
+            busy[stage] += self.candidate.config.microbatches * float(chunk.forward + chunk.backward)
+        return busy
+
+    @property
+    def effort(self) -> float:
+        """The work of simulating it, in the units of `Budget`."""
+        candidate = self.candidate
+        shared = candidate.contention.channels and candidate.config.chunks
+        return 60 + 12 * candidate.config.chunks + candidate.config.actions * (0.05 + 0.012 * shared)

@@ -1,1 +1,0 @@
-"""Contiguous splits of a branched graph, over all of its topological orders."""

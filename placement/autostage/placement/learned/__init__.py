@@ -1,1 +1,0 @@
-"""The learned placer: a graph network proposes placements, and a local search refines them."""

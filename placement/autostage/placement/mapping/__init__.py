@@ -1,0 +1,1 @@
+"""Which nodes and pods hold the ranks of each stage."""

@@ -1,0 +1,6 @@
+"""Pipeline schedules: the order of each stage's forward and backward passes in one step.
+
+To add one, write a file like `gpipe.py`, list it in `table.py`, and add its name to the API's `Schedule`.
+An order must not deadlock while sends do not block, and each chunk must take its micro-batches in rising
+order.
+"""

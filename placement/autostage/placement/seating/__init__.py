@@ -1,1 +1,0 @@
-"""Which nodes hold the ranks of each stage."""

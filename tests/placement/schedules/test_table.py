@@ -1,0 +1,54 @@
+"""Each schedule's order of passes, against a topological sort of what the passes wait for."""
+
+import random
+from graphlib import TopologicalSorter
+from itertools import pairwise, product
+
+import pytest
+
+from autostage.api.resources.job import SCHEDULES
+from autostage.api.schedule.transfer_order import Pass
+from autostage.placement.schedules.table import chunk_stages, order, slack_in
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_every_order_is_complete_and_free_of_deadlock(schedule):
+    rng = random.Random(0)
+    for stages, microbatches in product(range(2, 9), range(1, 19)):
+        owners = chunk_stages(schedule, stages)
+        slack = tuple(rng.randrange(3) for _ in range(stages - 1)) if rng.random() < 0.5 else ()
+        played = order(schedule, stages, microbatches, slack)
+        assert (
+            order(schedule, stages, microbatches, slack_in(schedule, played.actions)).actions
+            == played.actions
+        )
+        waits = TopologicalSorter()
+        for stage, passes in enumerate(played.of_stages):
+            kinds = "FIW" if schedule == "zero-bubble" and stage else "FB"
+            chunks = [chunk for chunk, owner in enumerate(owners) if owner == stage]
+            assert len(passes) == len(chunks) * len(kinds) * microbatches
+            for chunk, kind in product(chunks, kinds):
+                assert [one.microbatch for one in passes if one[:2] == (chunk, kind)] == list(
+                    range(microbatches)
+                )
+            for earlier, later in pairwise(one._replace(kind=one.kind.replace("I", "B")) for one in passes):
+                waits.add(later, earlier)
+        for microbatch in range(microbatches):
+            there = [Pass(chunk, "F", microbatch) for chunk in range(len(owners))]
+            back = [one._replace(kind="B") for one in reversed(there)]
+            for earlier, later in pairwise(there + back):
+                waits.add(later, earlier)
+            for one in back:
+                waits.add(one._replace(kind="W"), one)
+        waits.prepare()
+
+
+def test_one_stage_accumulates_gradients():
+    assert order("1f1b", 1, 2).actions == [["0F0", "0B0", "0F1", "0B1"]]
+
+
+def test_activations_in_flight():
+    assert order("gpipe", 4, 8).in_flight == [8, 8, 8, 8]
+    assert order("1f1b", 4, 8).in_flight == [4, 3, 2, 1]
+    assert order("1f1b", 4, 2).in_flight == [2, 2, 2, 1]
+    assert order("zero-bubble", 4, 8).in_flight == [4, 4, 4, 4]
