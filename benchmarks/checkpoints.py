@@ -32,6 +32,8 @@ PLANS: dict[str, dict[str, Any]] = {
 
 
 class Block(nn.Module):
+    """A residual MLP, which tensor parallelism can divide."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
@@ -106,7 +108,7 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
             t.numel() * t.itemsize * (plan.tensor if n in local.splits else 1)
             for n, t in local.tensors.items()
         )
-        counts["share"] = sum(sizes) // (plan.replicas * plan.tensor)
+        counts["share"] = sum(sizes) // plan.dims.devices_per_stage
         original(initial, local)
 
     os.write, InitialState.fill = counted_write, fill  # type: ignore[assignment,method-assign]

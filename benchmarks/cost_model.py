@@ -68,6 +68,8 @@ def _link(curve: list[Any], pairs: float, message_bytes: float) -> Link:
 
 
 class Predictor:
+    """Predicts a run's step time from the layer profiles and bandwidths in one folder."""
+
     def __init__(self, folder: Path) -> None:
         self._profiles, self._sizes, self._between, self._within = (
             json.loads((folder / f"{name}.json").read_text())

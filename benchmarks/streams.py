@@ -35,6 +35,8 @@ def convolution(inputs: int, outputs: int, size: int, stride: int = 1) -> nn.Seq
 
 
 class Inception(nn.Module):
+    """A block of four parallel branches, as in GoogLeNet."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         part = outputs // 8

@@ -32,6 +32,8 @@ Verdict = Literal["exact", "within rounding", "wrong", "crashed", "timed out", "
 
 @dataclass
 class Outcome:
+    """How one architecture's split compared with the plain loop."""
+
     name: str
     verdict: Verdict
     """`within rounding` is above the tolerance in fp32 and within it in fp64, as when a near tie flips."""

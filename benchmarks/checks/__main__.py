@@ -28,6 +28,8 @@ _LAST_STEP = 60
 
 @dataclass
 class Run:
+    """The times and losses of one run of the demo job."""
+
     launch_seconds: float
     step_seconds: float
     losses: list[float]

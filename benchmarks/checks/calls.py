@@ -8,6 +8,8 @@ LOG_VARIABLE, SKIP_VARIABLE = "CHECKS_LOG", "CHECKS_SKIPPED"
 
 
 class Call(NamedTuple):
+    """One timed call to a check."""
+
     check: str
     began: float
     """By `time.monotonic`, which all processes share."""

@@ -36,6 +36,8 @@ _LOSS_STEPS = 8
 
 @dataclass
 class Entry:
+    """One contender's processes, plan and measurements."""
+
     gang: Gang
     contender: Contender
     plan: Plan | None

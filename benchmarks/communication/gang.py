@@ -61,6 +61,8 @@ def _on_host(pipe: Connection, host: Host, work: Callable[..., None], arguments:
 
 
 class Gang:
+    """One contender's processes, and the losses that they report."""
+
     def __init__(self, network: Network) -> None:
         self._network, self._port = network, next(_PORTS)
         self._processes: list[Any] = []

@@ -16,6 +16,8 @@ _QUEUE = "burst 96kb latency 50ms"
 
 
 class Host(NamedTuple):
+    """One emulated machine, with its network namespace and address."""
+
     name: str
     rack: int
     namespace: str
@@ -53,6 +55,8 @@ def _limit(namespace: str, interface: str, megabits: float) -> None:
 
 @dataclass
 class Network:
+    """The emulated hosts of one layout: workers, and `points` for aggregators."""
+
     workers: list[Host]
     points: list[Host]
     switches: str | None = None

@@ -8,6 +8,8 @@ STATE_BYTES_PER_PARAMETER = 18
 
 
 class Case(NamedTuple):
+    """One model of the comparison, with the size of its samples and its largest batch."""
+
     architecture: str
     """A class of transformers."""
     config: dict[str, Any]

@@ -27,6 +27,8 @@ _TURNS_SHARE = 0.15
 
 @dataclass
 class Run:
+    """One contender's measurements on one model, or why there are none."""
+
     model: str
     compiled: bool
     contender: str

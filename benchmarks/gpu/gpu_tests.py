@@ -19,6 +19,8 @@ _WORKERS = 4
 
 @dataclass
 class Outcome:
+    """The counts of one pytest run, and the names of the tests that failed."""
+
     passed: int = 0
     skipped: int = 0
     failed: list[str] = field(default_factory=list)

@@ -1,4 +1,4 @@
-"""What the GPUs are. A child asks, so that this process holds no memory on them."""
+"""Describes the GPUs. A child process asks, so that this one holds no memory on them."""
 
 import json
 import platform
@@ -13,6 +13,8 @@ from benchmarks.gpu.processes import ROOT
 
 @dataclass(frozen=True)
 class Machine:
+    """The GPUs and the software that the results were measured with."""
+
     card: str
     cards: int
     free_bytes: int

@@ -28,6 +28,8 @@ Row = dict[str, str | float | None]
 
 @dataclass
 class Report:
+    """All results of one `make test-gpu`."""
+
     machine: Machine
     tests: Outcome = field(default_factory=Outcome)
     runs: list[Run] = field(default_factory=list)

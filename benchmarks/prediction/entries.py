@@ -21,6 +21,8 @@ from benchmarks.training.turns import RANKS, Contender
 
 @dataclass(eq=False)
 class Entry:
+    """One running job, with its plan and its measured step times."""
+
     name: str
     manifest: Path
     plan: Plan

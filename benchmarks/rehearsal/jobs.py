@@ -14,6 +14,8 @@ _ROOT = Path(__file__).parents[2]
 
 
 class Entry(NamedTuple):
+    """A model, and the number of GPUs that it is planned for."""
+
     model: Model
     devices: int
 

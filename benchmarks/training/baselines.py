@@ -31,6 +31,8 @@ Step = Callable[[], object]
 
 
 class Context(NamedTuple):
+    """What a baseline gets in each rank: the model, the data and the optimizer factory."""
+
     case: Case
     batches: Callable[[int], Iterator[Any]]
     """An endless stream of batches of the given size."""

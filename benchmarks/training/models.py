@@ -15,6 +15,8 @@ WIDTH, HEADS, LENGTH = 256, 4, 128
 
 
 class Embedding(nn.Module):
+    """Token and position embeddings."""
+
     def __init__(self, vocabulary: int) -> None:
         super().__init__()
         self.tokens, self.positions = nn.Embedding(vocabulary, WIDTH), nn.Embedding(LENGTH, WIDTH)
@@ -24,6 +26,8 @@ class Embedding(nn.Module):
 
 
 class GPTBlock(nn.Module):
+    """A transformer block as in GPT-2."""
+
     def __init__(self) -> None:
         super().__init__()
         self.norm, self.qkv, self.out = (
@@ -88,6 +92,8 @@ def double_convolution(inputs: int, outputs: int) -> nn.Sequential:
 
 
 class Residual(nn.Module):
+    """A ResNet's basic block."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         stride = outputs // inputs
@@ -114,6 +120,8 @@ class Down(nn.Module):
 
 
 class Up(nn.Module):
+    """One level of a U-Net's decoder."""
+
     def __init__(self, inputs: int, classes: int | None = None) -> None:
         super().__init__()
         self.grow, self.body = (
@@ -154,6 +162,8 @@ def _token_loss(logits: Tensor, targets: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Case:
+    """One benchmark model: its layers, a sample's factory, its loss and its batch size."""
+
     layers: Callable[[], list[nn.Module]]
     sample: Callable[[], tuple[Tensor, Tensor]]
     loss: Callable[[Tensor, Tensor], Tensor]

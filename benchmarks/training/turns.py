@@ -24,11 +24,13 @@ def take_turns(
     """In a rank: after every turn's last update, reports its time and waits to be told to go on."""
     if not dist.is_initialized():  # the tracer
         return optimizer
-    referee, updates, began = Client(address), 0, time.perf_counter()
-    referee.send(dist.get_world_size())
+    referee, updates, began = None, 0, time.perf_counter()
 
     def after_update(*_: Any) -> None:
-        nonlocal updates, began
+        nonlocal referee, updates, began
+        if referee is None:  # Not sooner: Autostage also builds optimizers that it only inspects.
+            referee = Client(address)
+            referee.send(dist.get_world_size())
         updates += 1
         if updates % (STEPS_PER_TURN * updates_per_step) == 0:
             referee.send((time.perf_counter() - began) / STEPS_PER_TURN)
@@ -40,6 +42,8 @@ def take_turns(
 
 
 class Contender:
+    """A training run that takes its steps only when it is given a turn."""
+
     def __init__(
         self,
         address: str,
@@ -66,7 +70,7 @@ class Contender:
         self._end()
 
     def turn(self) -> float:
-        """Seconds in which the ranks together get through one batch."""
+        """Lets the run take a turn, and returns its seconds for one global batch."""
         for rank in self._ranks:
             rank.send(None)
         return self._seconds()

@@ -11,6 +11,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.measurements import Measurements
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_bytes, format_count, format_seconds
@@ -19,6 +20,7 @@ from autostage.api.resources.status import JobStatus, PlanSummary
 from autostage.cli.cluster.first_failure import first_failure
 from autostage.cli.cluster.job import ClusterJob
 from autostage.cli.terminal.escaping import printable
+from autostage.cli.terminal.plan_table import describe_dims
 from autostage.operator.lifecycle.pod_states import ending_of, has_started, has_succeeded, obstacle_of
 from autostage.operator.objects import Object, dig, is_deleted, name_of
 from autostage.report import diagnosis
@@ -126,13 +128,10 @@ def _rates(measurements: Measurements | None) -> str:
 def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | None) -> Iterator[_Row]:
     if (summary := status.plan) is None:
         return
-    degrees = [format_count(summary.stages, "stage") + f" ({summary.schedule})" * (summary.stages > 1)]
-    if summary.replicas > 1:
-        degrees.append(f"{summary.replicas} replicas ({'FSDP' if summary.sharded else 'DDP'})")
-    if summary.tensor > 1:
-        degrees.append(f"tensor {summary.tensor}")
+    dims = ParallelDims(*(getattr(summary, degree) for degree in ParallelDims._fields))
+    degrees = describe_dims(dims, summary.schedule, summary.sharded)
     devices = format_count(summary.devices, "GPU" if plan and plan.device_type == "gpu" else "device")
-    shape = f"{' x '.join(degrees)} on {devices} of {format_count(len(summary.devices_by_node), 'node')}"
+    shape = f"{degrees} on {devices} of {format_count(len(summary.devices_by_node), 'node')}"
     yield "Plan" if status.holds("Admitted") or status.finished else "Last plan", shape
     if plan and summary.exchange and not summary.sharded:
         slower = summary.step_seconds_without_slots
@@ -171,9 +170,8 @@ def _stages(plan: Plan, measurements: Measurements | None) -> Table:
         if measurements:
             own = measurements.stages[index]
             times = [own.compute_seconds, own.communication_seconds, own.idle_seconds, own.data_wait_seconds]
-            memory = max(
-                measurements.memory_bytes[plan.dims.rank(index) : plan.dims.rank(index + 1)], default=0
-            )
+            ranks = plan.dims.ranks_of_stage(index)
+            memory = max(measurements.memory_bytes[ranks.start : ranks.stop], default=0)
         table.add_row(str(index), _text(stage.layers), *map(format_seconds, times), format_bytes(memory))
     return table
 

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.report.scaling.study import PointFailure, PointResult, Study
@@ -58,7 +59,7 @@ def _table(study: Study, settings: list[Setting]) -> Table:
             cells = [point.label, *blanks, "memory" if point.kind == "memory" else ""]
         else:
             cells = [
-                _shape(point.plan),
+                _degrees(point.plan),
                 _short(study.samples_per_second(setting) or 0),
                 *(_duration(study.epoch_seconds(setting, size) or 0) for size in sizes),
                 _percent(study.peak_flops_ratio(setting)),
@@ -99,7 +100,7 @@ def _recommendations(study: Study, variant: int) -> Iterator[str]:
 
 
 def _legend(study: Study) -> Iterator[str]:
-    yield "Plan is stages x replicas x tensor. Peak is the share of the devices' peak FLOP/s."
+    yield f"Plan is {' x '.join(ParallelDims._fields)}. Peak is the share of the devices' peak FLOP/s."
     yield f"Recommended is {study.rule}."
     if study.mode == "predicted":
         yield "All figures are predicted. They include the data set's speed, as timed on this machine."
@@ -107,8 +108,8 @@ def _legend(study: Study) -> Iterator[str]:
         yield "* More ranks than cores: this shows contention, not scaling, and is never recommended."
 
 
-def _shape(plan: Plan) -> str:
-    return f"{len(plan.stages)}x{plan.replicas}x{plan.tensor}{' FSDP' * plan.sharded}"
+def _degrees(plan: Plan) -> str:
+    return "x".join(map(str, plan.dims)) + " FSDP" * plan.sharded
 
 
 def _percent(ratio: float | None) -> str:

@@ -7,8 +7,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.plan import Plan, Stage
-from autostage.api.encoding.units import format_bytes, format_seconds
+from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 
 _MAX_NODES = 3
 _MAX_CHUNKS = 12
@@ -49,24 +50,26 @@ def print_plan(plan: Plan, console: Console) -> None:
         console.print(Text.assemble(("Note: ", "yellow"), note))
 
 
-def _counted(count: int, noun: str, plural: str = "s") -> str:
-    return f"{count} {noun}{plural if count != 1 else ''}"
+def describe_dims(dims: ParallelDims, schedule: str, sharded: bool) -> str:
+    """Returns the degrees in words, as in "2 stages (1f1b) x 4 replicas (DDP)"."""
+    degrees = [format_count(dims.stages, "stage") + (f" ({schedule})" if dims.stages > 1 else "")]
+    if dims.replicas > 1:
+        degrees.append(f"{dims.replicas} replicas ({'FSDP' if sharded else 'DDP'})")
+    if dims.tensor > 1:
+        degrees.append(f"tensor {dims.tensor}")
+    return " x ".join(degrees)
 
 
 def _summary(plan: Plan) -> str:
-    degrees = [_counted(len(plan.stages), "stage") + (f" ({plan.schedule})" if len(plan.stages) > 1 else "")]
-    if plan.replicas > 1:
-        degrees.append(f"{plan.replicas} replicas ({'FSDP' if plan.sharded else 'DDP'})")
-    if plan.tensor > 1:
-        degrees.append(f"tensor {plan.tensor}")
-    devices = _counted(plan.devices, "GPU" if plan.device_type == "gpu" else "CPU device")
-    chunks = f", in {_counted(len(plan.chunks), 'chunk')}" if plan.branched else ""
-    return f"Plan: {' x '.join(degrees)} on {devices}{chunks} (placer: {plan.placer})"
+    degrees = describe_dims(plan.dims, plan.schedule, plan.sharded)
+    devices = format_count(plan.devices, "GPU" if plan.device_type == "gpu" else "CPU device")
+    chunks = f", in {format_count(len(plan.chunks), 'chunk')}" if plan.branched else ""
+    return f"Plan: {degrees} on {devices}{chunks} (placer: {plan.placer})"
 
 
 def _step(plan: Plan) -> str:
     samples = f"{plan.sizes_in_words} sample{'s' * (plan.sizes_in_words != '1')}"
-    batches = f"{_counted(plan.microbatches, 'micro-batch', 'es')} of {samples}"
+    batches = f"{plan.microbatches} micro-batch{'es' * (plan.microbatches != 1)} of {samples}"
     each = " per replica" if plan.replicas > 1 else ""
     source = " from measured ops" if plan.measured else ""
     return f"Step: {batches}{each}, predicted{source} to take {format_seconds(plan.step_seconds)}"
@@ -81,7 +84,7 @@ def _nodes(stage: Stage) -> str:
 def _devices(plan: Plan, stage: Stage) -> str:
     if plan.device_type == "cpu" or not stage.device:
         return ""
-    return f"\n{plan.replicas * plan.tensor} x {stage.device.replace('NVIDIA-', '')}"
+    return f"\n{plan.dims.devices_per_stage} x {stage.device.replace('NVIDIA-', '')}"
 
 
 def _chunks(plan: Plan) -> Table:
@@ -105,7 +108,8 @@ def _verdicts(plan: Plan) -> Iterator[str]:
         yield f"Bottleneck: {plan.bottleneck}"
     if bound := plan.lower_bound_seconds:
         gap = plan.step_seconds / bound - 1
-        yield f"Lower bound on {_counted(plan.devices, 'device')}: {format_seconds(bound)} (gap {gap:.0%})"
+        devices = format_count(plan.devices, "device")
+        yield f"Lower bound on {devices}: {format_seconds(bound)} (gap {gap:.0%})"
     if any(plan.dims.position(pod.ranks[-1]).stage != pod.stage for pod in plan.pods):
         yield "Pods: one for each node, which its stages share"
     if plan.replicas > 1 and not plan.sharded:
