@@ -6,7 +6,7 @@ from pathlib import Path
 import urllib3
 from kubernetes import client, config
 
-from autostage.operator.cluster.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, QUEUES, Kind
+from autostage.operator.kube.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, QUEUES, Kind
 
 POLLED = {
     "apj": JOBS,

@@ -5,7 +5,7 @@ Pods see the environment read-only, so each would compile whatever is missing he
 
 import autostage.cli.main
 import autostage.operator.__main__
-import autostage.operator.admission.worker
+import autostage.operator.planning.worker
 import autostage.runtime.pod
 import autostage.runtime.worker.tasks  # noqa: F401
 import tests.runtime.preloaded  # noqa: F401

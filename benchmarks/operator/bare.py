@@ -8,12 +8,12 @@ import kopf
 from autostage import placement
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import API_VERSION, PLURAL
-from autostage.operator.cluster.client import JOBS, PODS, connect
-from autostage.operator.inventory import topology_for
-from autostage.operator.job import Job
-from autostage.operator.objects import key_of
-from autostage.operator.outlook.shortlist import renamed
-from autostage.operator.settings import Settings
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import key_of
+from autostage.operator.core.settings import Settings
+from autostage.operator.kube.client import JOBS, PODS, connect
+from autostage.operator.nodes.inventory import topology_for
+from autostage.operator.planning.shortlist import renamed
 from autostage.operator.specs.isolation import network_policy
 from autostage.operator.specs.pods import stage_pods
 from autostage.operator.specs.support import attempt_assignment, report_channel, service, trace_assignment

@@ -2,8 +2,8 @@
 
 from autostage.api.documents.graph import Graph, Op, Parameter
 from autostage.api.resources.job import API_VERSION, KIND
-from autostage.operator.capacity.requests import GPU
-from autostage.operator.objects import Object
+from autostage.operator.core.objects import Object
+from autostage.operator.core.requests import GPU
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
 
 NAMESPACES = [f"team-{index}" for index in range(10)]

@@ -20,9 +20,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from autostage.api.bundled import bundled
 from autostage.api.documents.reports import GRAPH_KEY
 from autostage.api.resources.job import JOB_LABEL, STAGE_LABEL
-from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, Client, Kind, connect
-from autostage.operator.job import Job
-from autostage.operator.objects import Object, key_of
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object, key_of
+from autostage.operator.kube.client import CONFIG_MAPS, JOBS, NODES, PODS, Client, Kind, connect
 from autostage.sandbox.layout import Sandbox
 from autostage.sandbox.lifecycle import running
 from benchmarks.operator import load

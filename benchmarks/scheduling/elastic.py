@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from autostage.operator.accounting.allocation import Lot
+from autostage.operator.accounting.queues import Queues
 from autostage.operator.admission.interruptions import GROWTH_PAUSE_SECONDS
-from autostage.operator.books.queues import Queues
-from autostage.operator.scheduling.picture import Change, Gang, Lot, Picture
-from autostage.operator.scheduling.policy import decide
-from autostage.operator.scheduling.sizing import repays
-from autostage.operator.settings import Sharing
+from autostage.operator.core.settings import Sharing
+from autostage.operator.scheduler.policy import decide
+from autostage.operator.scheduler.sizing import repays
+from autostage.operator.scheduler.snapshot import Change, Gang, Picture
 from benchmarks.scheduling.speeds import FLOOR, GPUS
 from benchmarks.scheduling.workload import START_SECONDS, STOP_SECONDS, TEAMS, Job
 

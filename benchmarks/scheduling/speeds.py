@@ -10,11 +10,11 @@ from functools import cache
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.corrections import Corrections
 from autostage.api.resources.job import Parallelism
-from autostage.operator.admission.planner import Answer, Question
-from autostage.operator.admission.worker import answer
-from autostage.operator.books.floor import Floor
-from autostage.operator.outlook.reach import Reach
-from autostage.operator.outlook.survey import for_planner, survey
+from autostage.operator.accounting.node_table import Floor
+from autostage.operator.planning.eligible_nodes import Reach
+from autostage.operator.planning.process import Answer, Question
+from autostage.operator.planning.scaling_curve import for_planner, survey
+from autostage.operator.planning.worker import answer
 from benchmarks.suite.clusters import DGX_A100, HDR
 from benchmarks.suite.graphs import graph_file
 from benchmarks.suite.models import SUITE

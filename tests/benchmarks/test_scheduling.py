@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from autostage.operator.scheduling.picture import Option
+from autostage.operator.accounting.allocation import Option
 from benchmarks.scheduling.elastic import Replay
 from benchmarks.scheduling.fixed import best_sizes, completion_seconds
 from benchmarks.scheduling.speeds import GPUS, NODE_GPUS, NODES

@@ -9,8 +9,8 @@ from contextlib import suppress
 import psutil
 
 from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
-from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, NODES, PODS, QUEUES, Kind
-from autostage.operator.objects import key_of
+from autostage.operator.core.objects import key_of
+from autostage.operator.kube.client import CONFIG_MAPS, JOBS, NODES, PODS, QUEUES, Kind
 from tests.chaos.auditor import gpus_of
 from tests.e2e.admission_chain import denial
 from tests.e2e.gating import component

@@ -4,9 +4,9 @@ import json
 import time
 from collections import Counter
 
-from autostage.operator.cluster.client import CONFIG_MAPS, JOBS, PODS
-from autostage.operator.job import Job
-from autostage.operator.objects import key_of
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import key_of
+from autostage.operator.kube.client import CONFIG_MAPS, JOBS, PODS
 from tests.operator.fixtures import exited, graph
 
 _PERIOD_SECONDS = 3

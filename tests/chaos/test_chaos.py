@@ -14,8 +14,8 @@ from contextlib import ExitStack
 import pytest
 
 from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
-from autostage.operator.cluster.client import JOBS
-from autostage.operator.job import Job
+from autostage.operator.core.job import Job
+from autostage.operator.kube.client import JOBS
 from autostage.sandbox.lifecycle import running
 from tests.chaos.api import Api
 from tests.chaos.auditor import Auditor, gpus_of

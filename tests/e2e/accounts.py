@@ -4,7 +4,7 @@ import asyncio
 import json
 from pathlib import Path
 
-from autostage.operator.cluster.client import connect
+from autostage.operator.kube.client import connect
 from tests.cluster import Cluster
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from autostage.api.bundled import bundled
-from autostage.operator.job import Job
+from autostage.operator.core.job import Job
 from autostage.operator.specs.support import service
 from autostage.sandbox.layout import OPERATOR_NAMESPACE
 from tests.cluster import Cluster

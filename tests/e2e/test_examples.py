@@ -14,7 +14,7 @@ from autostage.api.manifests.helm_values import read_settings
 from autostage.api.manifests.reading import parse_job, read_manifest, read_nodes
 from autostage.api.manifests.yaml_files import read_objects
 from autostage.api.resources.job import KIND, JobSpec
-from autostage.operator.specs.template import check_template
+from autostage.operator.core.template import check_template
 from tests.cluster import KIND_VOLUMES
 from tests.operator.fixtures import manifest
 

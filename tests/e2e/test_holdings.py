@@ -3,7 +3,7 @@
 import pytest
 
 from autostage.api.resources.job import JOB_LABEL
-from autostage.operator.objects import FINALIZER
+from autostage.operator.core.objects import FINALIZER
 from tests.e2e.admission_chain import applied
 from tests.e2e.gating import paused
 from tests.operator.driving import (

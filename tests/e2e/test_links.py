@@ -14,7 +14,7 @@ from autostage.api.hardware.cluster_settings import PROFILE_ANNOTATION
 from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.api.manifests.helm_values import read_settings
 from autostage.api.resources.job import JOB_LABEL
-from autostage.operator.settings import Settings
+from autostage.operator.core.settings import Settings
 from autostage.sandbox.node.modes import MODE_ANNOTATION, Mode
 from tests.cluster import Cluster, Object
 from tests.operator.driving import POOL_LABEL, Pool, await_reason, stage_pods, upgrade

@@ -9,15 +9,15 @@ from pathlib import Path
 import pytest
 
 from autostage.operator.__main__ import running
-from autostage.operator.cluster import reflector
-from autostage.operator.cluster.cache import Cache
-from autostage.operator.cluster.client import CONFIG_MAPS, ApiError, connect
-from autostage.operator.cluster.lease import Lease, LeaseLost
-from autostage.operator.cluster.reflector import Reflector
-from autostage.operator.cluster.watches import Watches
-from autostage.operator.job import Job
-from autostage.operator.objects import UID_LABEL, key_of, name_of
-from autostage.operator.settings import Settings
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import UID_LABEL, key_of, name_of
+from autostage.operator.core.settings import Settings
+from autostage.operator.kube import reflector
+from autostage.operator.kube.cache import Cache
+from autostage.operator.kube.client import CONFIG_MAPS, ApiError, connect
+from autostage.operator.kube.lease import Lease, LeaseLost
+from autostage.operator.kube.reflector import Reflector
+from autostage.operator.kube.watches import Watches
 from tests.e2e.accounts import call, kubeconfig_of
 from tests.operator.fixtures import manifest
 

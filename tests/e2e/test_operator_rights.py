@@ -4,9 +4,9 @@ import copy
 
 import pytest
 
-from autostage.operator.cluster.client import ELEVATED_LABEL, JOBS, NODES, PODS, POLICIES, ApiError, Kind
-from autostage.operator.job import Job
-from autostage.operator.objects import FINALIZER, UID_LABEL, key_of
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import FINALIZER, UID_LABEL, key_of
+from autostage.operator.kube.client import ELEVATED_LABEL, JOBS, NODES, PODS, POLICIES, ApiError, Kind
 from autostage.operator.specs.isolation import network_policy
 from autostage.operator.specs.pods import sample_pod
 from autostage.operator.specs.support import report_channel, service

@@ -7,7 +7,7 @@ from typing import Any
 from autostage.api.documents.graph import Graph, Op, Parameter
 from autostage.api.hardware.gpus import Gpu, NodeGpus
 from autostage.api.resources.job import API_VERSION, KIND, JobSpec
-from autostage.operator.job import Job
+from autostage.operator.core.job import Job
 
 Object = dict[str, Any]
 

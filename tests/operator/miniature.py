@@ -15,14 +15,14 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL
 from autostage.api.resources.job import API_VERSION, JOB_LABEL, STAGE_LABEL
 from autostage.operator.admission.loop import Admission
-from autostage.operator.admission.planner import Planner
-from autostage.operator.admission.worker import answer
-from autostage.operator.cluster.cache import Cache
-from autostage.operator.cluster.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, ApiError, Kind
-from autostage.operator.controller import Controller
-from autostage.operator.job import ROLE_LABEL, Job
-from autostage.operator.objects import key_of
-from autostage.operator.settings import Settings
+from autostage.operator.controller.reconciler import Controller
+from autostage.operator.core.job import ROLE_LABEL, Job
+from autostage.operator.core.objects import key_of
+from autostage.operator.core.settings import Settings
+from autostage.operator.kube.cache import Cache
+from autostage.operator.kube.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, ApiError, Kind
+from autostage.operator.planning.process import Planner
+from autostage.operator.planning.worker import answer
 from tests.operator.fixtures import GPU, exited, graph, manifest, node, trainer_status
 
 PRODUCTS = {"A100": "NVIDIA-A100-SXM4-40GB", "H100": "NVIDIA-H100-80GB-HBM3"}
@@ -164,6 +164,7 @@ class Miniature:
         clock, settings = lambda: self.now, self.settings
         self.admission = Admission(self, self._cache, [InProcess(60)], self.add, settings, clock)
         self._controller = Controller(self, self._cache, self, self.admission, settings, clock)
+        self.meters = self._controller.meters.collectors
         self._desk = self.admission.desk
         for item in self.objects.values():
             self._cache.put(copy.deepcopy(item))

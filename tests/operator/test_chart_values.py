@@ -14,8 +14,9 @@ from autostage.api.hardware.cluster_settings import ClusterSettings
 from autostage.api.manifests.helm_values import read_settings
 from autostage.api.resources.job import GROUP, KIND
 from autostage.api.resources.status import PHASES
-from autostage.operator.capacity.eligibility import REQUIRED, meets, selects
-from autostage.operator.settings import Settings
+from autostage.operator.core.objects import REQUIRED
+from autostage.operator.core.settings import Settings
+from autostage.operator.nodes.eligibility import meets, selects
 from autostage.sandbox.binaries import Binaries
 from scripts.dashboards.__main__ import FOLDER, files
 from tests.monitoring import CHART, EVERYTHING, render

@@ -14,20 +14,20 @@ from typing import Any, NoReturn
 from prometheus_client import REGISTRY
 
 from autostage.api.errors import UserError
-from autostage.operator import metrics
 from autostage.operator.admission.loop import Admission
-from autostage.operator.admission.planner import Planner
-from autostage.operator.cluster.cache import Cache
-from autostage.operator.cluster.client import Client, connect
-from autostage.operator.cluster.lease import Lease, LeaseLost
-from autostage.operator.cluster.queue_writer import write_queue_statuses
-from autostage.operator.cluster.watches import Watches
-from autostage.operator.controller import Controller
+from autostage.operator.controller.reconciler import Controller
+from autostage.operator.controller.server import AdmissionProbe, serving
+from autostage.operator.controller.work_queue import WorkQueue
+from autostage.operator.core import metrics
+from autostage.operator.core.objects import key_of
+from autostage.operator.core.settings import Settings
+from autostage.operator.kube.cache import Cache
+from autostage.operator.kube.client import Client, connect
+from autostage.operator.kube.lease import Lease, LeaseLost
+from autostage.operator.kube.queue_writer import write_queue_statuses
+from autostage.operator.kube.watches import Watches
 from autostage.operator.monitoring.leader import WhileLeading
-from autostage.operator.objects import key_of
-from autostage.operator.server import AdmissionProbe, serving
-from autostage.operator.settings import Settings
-from autostage.operator.work_queue import WorkQueue
+from autostage.operator.planning.process import Planner
 
 logger = logging.getLogger("autostage.operator")
 
@@ -74,7 +74,7 @@ async def lead(
             # Nothing is decided from a partial picture: an unseen pod would look like a free device.
             await watches.synced.wait()
             logger.info("Found %d jobs and %d nodes", len(cache.jobs.all()), len(cache.nodes.all()))
-            REGISTRY.register(WhileLeading(client.may_write, admission.meters))
+            REGISTRY.register(WhileLeading(client.may_write, controller.meters.collectors))
             async with running(
                 resync(cache, queue, settings),
                 report_on_queues(client, cache, admission),

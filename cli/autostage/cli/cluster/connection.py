@@ -14,7 +14,7 @@ from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
 
 from autostage.api.errors import UserError
 from autostage.cli.terminal.escaping import printable
-from autostage.operator.objects import Object
+from autostage.operator.core.objects import Object
 
 CONNECT_SECONDS, READ_SECONDS = 5, 30
 NOT_FOUND, FORBIDDEN, SERVER_ERROR, UNREACHABLE = "NotFound", "Forbidden", "ServerError", "Unreachable"

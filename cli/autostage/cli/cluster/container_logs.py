@@ -9,9 +9,9 @@ from typing import NamedTuple
 from autostage.api.resources.job import TRAINER_CONTAINER
 from autostage.cli.cluster.connection import READ_SECONDS, Query
 from autostage.cli.cluster.job import ClusterJob
-from autostage.operator.job import Job
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object, dig, name_of
 from autostage.operator.lifecycle.pod_states import created_at
-from autostage.operator.objects import Object, dig, name_of
 
 _QUIET_SECONDS = 300
 """A followed log that says nothing for this long is asked for again, in case its connection is dead."""

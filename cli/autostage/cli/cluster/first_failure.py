@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from autostage.api.resources.status import FailureSummary, JobStatus
+from autostage.operator.core.objects import Object, name_of
 from autostage.operator.lifecycle.pod_states import Blame, created_at, ending_of
-from autostage.operator.objects import Object, name_of
 
 
 def first_failure(status: JobStatus, pods: Sequence[Object]) -> FailureSummary | None:

@@ -19,8 +19,8 @@ from autostage.api.resources.job import API_VERSION, PLURAL, JobSpec
 from autostage.api.resources.status import JobStatus
 from autostage.cli.cluster.connection import NOT_FOUND, Connection
 from autostage.cli.terminal.escaping import printable
-from autostage.operator.job import Job
-from autostage.operator.objects import UID_LABEL, Object, dig, name_of
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import UID_LABEL, Object, dig, name_of
 from autostage.operator.specs.support import ASSIGNMENT_FILE
 
 _MAX_NAMES = 8

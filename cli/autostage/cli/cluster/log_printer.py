@@ -21,7 +21,7 @@ from autostage.cli.cluster.container_logs import ContainerLog, LogLine, logs_of
 from autostage.cli.cluster.first_failure import first_failure
 from autostage.cli.cluster.job import ClusterJob
 from autostage.cli.terminal.escaping import printable
-from autostage.operator.objects import Object, name_of
+from autostage.operator.core.objects import Object, name_of
 
 _POLL_SECONDS = 1
 _OUTAGE_SECONDS = 120

@@ -21,8 +21,8 @@ from autostage.cli.cluster.first_failure import first_failure
 from autostage.cli.cluster.job import ClusterJob
 from autostage.cli.terminal.escaping import printable
 from autostage.cli.terminal.plan_table import describe_dims
+from autostage.operator.core.objects import Object, dig, is_deleted, name_of
 from autostage.operator.lifecycle.pod_states import ending_of, has_started, has_succeeded, obstacle_of
-from autostage.operator.objects import Object, dig, is_deleted, name_of
 from autostage.report import diagnosis
 
 _Row = tuple[str, str]

@@ -19,7 +19,7 @@ from autostage.cli.options import (
     check_values_have_cluster,
 )
 from autostage.cli.terminal.plan_table import print_plan
-from autostage.operator.inventory import topology_for
+from autostage.operator.nodes.inventory import topology_for
 
 
 def plan(

@@ -11,7 +11,7 @@ from autostage.api.manifests.helm_values import read_settings, with_default_temp
 from autostage.api.manifests.reading import read_nodes
 from autostage.cli.local.job import open_job
 from autostage.cli.options import Context, Namespace, check_values_have_cluster
-from autostage.operator.inventory import topology_for
+from autostage.operator.nodes.inventory import topology_for
 from autostage.report.destination import PAGE, TRACE, check_destination, write
 from autostage.report.files import read_folder, read_plan_file
 from autostage.report.inputs import ReportInputs

@@ -19,7 +19,7 @@ from autostage.api.manifests.reading import Manifest, read_manifest
 from autostage.api.resources.job import JobSpec
 from autostage.cli.local.links import with_local_links
 from autostage.cli.terminal.console import progress_console
-from autostage.operator.specs.template import check_template
+from autostage.operator.core.template import check_template
 from autostage.runtime import local
 from autostage.runtime.launcher import launcher
 from autostage.runtime.profiling.request import ProfileRequest

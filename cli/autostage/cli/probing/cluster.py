@@ -19,9 +19,9 @@ from autostage.cli.probing.installation import Installation, read_installation
 from autostage.cli.probing.manifests import ProbeManifests
 from autostage.cli.probing.node_selection import assign_pods, most_common_profile, sample_nodes
 from autostage.cli.probing.runner import Say, run_probe
-from autostage.operator.capacity.requests import GPU, free_on
-from autostage.operator.inventory import topology_for
-from autostage.operator.objects import Object, dig, name_of
+from autostage.operator.core.objects import Object, dig, name_of
+from autostage.operator.core.requests import GPU, free_on
+from autostage.operator.nodes.inventory import topology_for
 from autostage.placement.hardware.measured import links_of
 
 _RANK_MEMORY = {"cpu": "512Mi", "gpu": "2Gi"}

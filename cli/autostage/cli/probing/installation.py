@@ -5,8 +5,8 @@ from typing import NamedTuple
 from autostage.api.errors import UserError
 from autostage.api.hardware.cluster_settings import ClusterSettings
 from autostage.cli.cluster.connection import FORBIDDEN, Connection
-from autostage.operator.objects import Object, dig
-from autostage.operator.settings import Settings
+from autostage.operator.core.objects import Object, dig
+from autostage.operator.core.settings import Settings
 
 _OPERATOR = "app.kubernetes.io/name=autostage,app.kubernetes.io/component=operator"
 

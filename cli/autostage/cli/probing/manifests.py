@@ -12,10 +12,11 @@ from autostage.api.hardware.cluster_settings import NetworkProfile
 from autostage.api.probe import PROBE_COMMAND, ProbeAssignment
 from autostage.api.resources.job import API_VERSION, GROUP, KIND, JobSpec
 from autostage.cli.probing.installation import Installation
-from autostage.operator.capacity.requests import UNIT, device_requests
-from autostage.operator.job import Job
-from autostage.operator.objects import Object
-from autostage.operator.specs.network import join_network, profile_requests
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object
+from autostage.operator.core.requests import UNIT, device_requests
+from autostage.operator.nodes.network_profiles import profile_requests
+from autostage.operator.specs.network import join_network
 from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, pin
 from autostage.operator.specs.support import ASSIGNMENT_FILE
 from autostage.runtime.probing.sampling import trials_of

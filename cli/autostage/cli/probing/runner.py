@@ -12,7 +12,7 @@ from autostage.api.probe import ProbeResult
 from autostage.cli.cluster.connection import FORBIDDEN, NOT_FOUND, SERVER_ERROR, UNREACHABLE, Connection
 from autostage.cli.probing.manifests import PROBE_LABEL, ProbeManifests
 from autostage.cli.terminal.escaping import printable
-from autostage.operator.objects import Object, condition_of, dig, is_deleted, name_of
+from autostage.operator.core.objects import Object, condition_of, dig, is_deleted, name_of
 from autostage.operator.specs.security import without_default_ids
 
 _PLURALS = {

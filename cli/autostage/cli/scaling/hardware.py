@@ -12,7 +12,7 @@ from autostage.api.manifests.helm_values import read_settings, with_default_temp
 from autostage.api.manifests.reading import read_nodes
 from autostage.api.resources.job import MAX_DEVICES, JobSpec
 from autostage.cli.local.links import with_named_links
-from autostage.operator.inventory import topology_for
+from autostage.operator.nodes.inventory import topology_for
 from autostage.runtime.host.cores import usable_cores
 
 

@@ -7,18 +7,18 @@ from weakref import WeakValueDictionary
 
 from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.api.hardware.topology import Topology
-from autostage.operator.admission.planner import Answer, Evidence, Question
-from autostage.operator.admission.pool import Pool, StoredGraph
+from autostage.operator.accounting.cluster_state import Books
 from autostage.operator.admission.slots import Slots
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import gpu_resource, node_of
-from autostage.operator.capacity.slots import Place, offering, places_of
-from autostage.operator.objects import Key
-from autostage.operator.outlook.reach import Reach
-from autostage.operator.outlook.shortlist import anonymous, renamed, shortlist
-from autostage.operator.outlook.survey import Outlook, Speed, for_a_start, for_planner, survey
-from autostage.operator.turns import Turns
+from autostage.operator.core.objects import Key
+from autostage.operator.core.requests import gpu_resource, node_of
+from autostage.operator.nodes.slots import Place, offering, places_of
+from autostage.operator.planning.eligible_nodes import Reach
+from autostage.operator.planning.fair_semaphore import Turns
+from autostage.operator.planning.pool import Pool, StoredGraph
+from autostage.operator.planning.process import Answer, Evidence, Question
+from autostage.operator.planning.scaling_curve import Outlook, Speed, for_a_start, for_planner, survey
+from autostage.operator.planning.shortlist import anonymous, renamed, shortlist
 
 ReadGraph = Callable[[Key, str], Awaitable[str]]
 """Takes the report that holds it, and its digest."""

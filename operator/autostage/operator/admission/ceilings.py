@@ -7,11 +7,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from autostage.operator.job import Job
-from autostage.operator.lifecycle.failure_policy import retry_delay
-from autostage.operator.lifecycle.observation import Obstacle
-from autostage.operator.per_job import PerJob
-from autostage.operator.scheduling.picture import Option
+from autostage.operator.accounting.allocation import Option
+from autostage.operator.core.backoff import retry_delay
+from autostage.operator.core.job import Job
+from autostage.operator.core.per_job import PerJob
+from autostage.operator.core.verdicts import Obstacle
 
 _KEPT_SECONDS = 300
 

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 from autostage.api.documents.plan import Plan
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.ceilings import Ceilings
 from autostage.operator.admission.desk import Desk
@@ -12,15 +14,13 @@ from autostage.operator.admission.granting import gang_for
 from autostage.operator.admission.mutations import Mutations
 from autostage.operator.admission.ticket import Proposal, Ticket
 from autostage.operator.admission.waiting import over_quota
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import pod_requests
-from autostage.operator.cluster.refusals import Refused
-from autostage.operator.lifecycle.observation import Obstacle
-from autostage.operator.objects import Object
-from autostage.operator.outlook.reach import needs_of
-from autostage.operator.refused_jobs import obstacle_for
-from autostage.operator.settings import Sharing
+from autostage.operator.core.objects import Object
+from autostage.operator.core.requests import pod_requests
+from autostage.operator.core.settings import Sharing
+from autostage.operator.core.verdicts import Obstacle
+from autostage.operator.planning.eligible_nodes import needs_of
+from autostage.operator.submission.refusals import Refused
+from autostage.operator.submission.refused_jobs import obstacle_for
 
 _VALID_SECONDS = 30
 _AFTER_A_REFUSAL_SECONDS = 60

@@ -5,12 +5,12 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from autostage.operator import metrics
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.cluster.client import FAILURES
-from autostage.operator.cluster.graphs import GraphGone
-from autostage.operator.lifecycle.observation import Obstacle, Verdict
-from autostage.operator.objects import Key
+from autostage.operator.core import metrics
+from autostage.operator.core.objects import Key
+from autostage.operator.core.verdicts import Obstacle, Verdict
+from autostage.operator.kube.client import FAILURES
+from autostage.operator.kube.graphs import GraphGone
 
 logger = logging.getLogger(__name__)
 

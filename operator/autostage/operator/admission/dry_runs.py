@@ -8,15 +8,15 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from autostage.api.resources.job import STAGE_LABEL
+from autostage.operator.accounting.cluster_state import Books
 from autostage.operator.admission.mutations import Mutations, mutations_of
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import UNIT, device_requests, node_of
-from autostage.operator.cluster.client import FAILURES, ApiError, Client
-from autostage.operator.cluster.refusals import Refused
-from autostage.operator.cluster.submitting import submit
-from autostage.operator.job import Job
-from autostage.operator.objects import Object, dig
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object, dig
+from autostage.operator.core.requests import UNIT, device_requests, node_of
+from autostage.operator.kube.client import FAILURES, ApiError, Client
 from autostage.operator.specs.pods import sample_pod
+from autostage.operator.submission.pods import submit
+from autostage.operator.submission.refusals import Refused
 
 _KEPT_SECONDS = 30
 """The jobs of a sweep have the same pods. What is accepted holds this long for their first attempts."""

@@ -6,8 +6,8 @@ so a restarted operator allows each such job one more try.
 
 from dataclasses import dataclass
 
-from autostage.operator.job import Job
-from autostage.operator.per_job import PerJob
+from autostage.operator.core.job import Job
+from autostage.operator.core.per_job import PerJob
 
 _FIRST_PAUSE_SECONDS, _GROWTH, _LONGEST_PAUSE_SECONDS = 300, 4, 6 * 3600
 

@@ -1,16 +1,16 @@
 """The last check before devices are given out: the plan's real pods against the books."""
 
 from autostage.api.encoding.units import format_count
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.ticket import Overdraft, Proposal, Ticket
 from autostage.operator.admission.waiting import over_quota
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import accelerators_in, free_on, lacking, usage_by_node
-from autostage.operator.hardware.drivers import UNFIT
-from autostage.operator.job import QUEUE_LABEL
-from autostage.operator.lifecycle.observation import Grant, Obstacle
-from autostage.operator.objects import Object
-from autostage.operator.settings import Sharing
+from autostage.operator.core.job import QUEUE_LABEL
+from autostage.operator.core.objects import Object
+from autostage.operator.core.requests import accelerators_in, free_on, lacking, usage_by_node
+from autostage.operator.core.settings import Sharing
+from autostage.operator.core.verdicts import Grant, Obstacle
+from autostage.operator.nodes.hardware.drivers import UNFIT
 from autostage.operator.specs.aggregators import aggregator_pods
 from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS, grace_seconds
 from autostage.operator.specs.pods import stage_pods

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_seconds
+from autostage.operator.accounting.cluster_state import Books
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.scene import Scene
 from autostage.operator.admission.slots import Slots, Takers, gain_of
 from autostage.operator.admission.ticket import Earmark, Ticket
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.slots import Place, places_of
-from autostage.operator.lifecycle.observation import Interruption
-from autostage.operator.scheduling.picture import Gang
-from autostage.operator.scheduling.sizing import repays, steps_in_sight
-from autostage.operator.settings import Sharing
+from autostage.operator.core.settings import Sharing
+from autostage.operator.core.verdicts import Interruption
+from autostage.operator.nodes.slots import Place, places_of
+from autostage.operator.scheduler.sizing import repays, steps_in_sight
+from autostage.operator.scheduler.snapshot import Gang
 from autostage.operator.specs.aggregators import aggregator_pods
 
 _MARGIN = 2

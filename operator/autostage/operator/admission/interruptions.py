@@ -4,18 +4,21 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping
 
 from autostage.api.encoding.units import format_count, format_seconds
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk
-from autostage.operator.admission.planner import Evidence
 from autostage.operator.admission.scene import Scene
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.snapshot import Books
-from autostage.operator.job import Job
-from autostage.operator.lifecycle.observation import Interruption
-from autostage.operator.scheduling.picture import Change, Gang
-from autostage.operator.scheduling.sizing import repays
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import dig
+from autostage.operator.core.verdicts import Interruption
+from autostage.operator.kube.client import CONFIG_MAPS, Client
+from autostage.operator.planning.process import Evidence
+from autostage.operator.scheduler.sizing import repays
+from autostage.operator.scheduler.snapshot import Change, Gang
+from autostage.operator.specs.support import ASSIGNMENT_FILE
 
 ReadAssignment = Callable[[Job], Awaitable[str | None]]
 
@@ -133,3 +136,9 @@ def _interruption(gang: Gang, change: Change, ticket: Ticket) -> Interruption:
     if change.lot is None:
         return Interruption("evict", f"it gives its devices to {who}, and waits for others")
     return Interruption("shrink", f"it gives some of its devices to {who}")
+
+
+async def read_assignment(client: Client, job: Job) -> str | None:
+    """That of the job's newest attempt."""
+    item = await client.get(CONFIG_MAPS, (job.namespace, job.attempt_name(job.status.attempt)))
+    return dig(item, "data", ASSIGNMENT_FILE)

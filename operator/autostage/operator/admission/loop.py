@@ -16,43 +16,36 @@ from functools import partial
 from typing import NoReturn
 
 from autostage.api.resources.queue import QueueStatus
-from autostage.operator import metrics
+from autostage.operator.accounting.cluster_state import Books
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.dry_runs import DryRuns
 from autostage.operator.admission.false_starts import FalseStarts
 from autostage.operator.admission.handovers import Handovers
-from autostage.operator.admission.interruptions import Interruptions
-from autostage.operator.admission.planner import Planner
-from autostage.operator.admission.pool import Pool
+from autostage.operator.admission.interruptions import Interruptions, read_assignment
+from autostage.operator.admission.queue_status import queue_statuses
 from autostage.operator.admission.remaining import Remaining
 from autostage.operator.admission.scene import Scene
 from autostage.operator.admission.slots import Slots
 from autostage.operator.admission.starts import Starts
 from autostage.operator.admission.ticket import Request, Ticket, Turn
 from autostage.operator.admission.waiting import obstacle_for
-from autostage.operator.books.queue_status import queue_statuses
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.slots import is_aggregator
-from autostage.operator.cluster.cache import Cache
-from autostage.operator.cluster.client import Client
-from autostage.operator.cluster.mounts import read_assignment
-from autostage.operator.cluster.refusals import Refused
-from autostage.operator.job import Job
-from autostage.operator.lifecycle.observation import Grant, Obstacle, Verdict
-from autostage.operator.monitoring.gpus import GpuMeter
-from autostage.operator.monitoring.jobs import JobMeter
-from autostage.operator.monitoring.nodes import NodeMeter
-from autostage.operator.monitoring.quotas import QuotaMeter
-from autostage.operator.monitoring.slots import SlotMeter
-from autostage.operator.monitoring.waits import WaitMeter
-from autostage.operator.objects import Key, dig, name_of
-from autostage.operator.outlook.reach import needs_of
-from autostage.operator.per_job import PerJob
-from autostage.operator.scheduling.picture import Orders
-from autostage.operator.scheduling.policy import decide
-from autostage.operator.settings import Settings
+from autostage.operator.core import metrics
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Key, dig, name_of
+from autostage.operator.core.per_job import PerJob
+from autostage.operator.core.settings import Settings
+from autostage.operator.core.verdicts import Grant, Obstacle, Verdict
+from autostage.operator.kube.cache import Cache
+from autostage.operator.kube.client import Client
+from autostage.operator.nodes.slots import is_aggregator
+from autostage.operator.planning.eligible_nodes import needs_of
+from autostage.operator.planning.pool import Pool
+from autostage.operator.planning.process import Planner
+from autostage.operator.scheduler.policy import decide
+from autostage.operator.scheduler.snapshot import Orders
+from autostage.operator.submission.refusals import Refused
 
 __all__ = ["Admission", "Request"]
 
@@ -78,8 +71,8 @@ class Admission:
     ) -> None:
         self._cache, self._sharing, image = cache, settings, settings.runtime_image
         self.desk = desk = Desk(notify, clock)
-        self._books = books = Books(cache, settings.cluster, desk.changed.set)
-        slots = Slots(desk, books)
+        self.books = books = Books(cache, settings.cluster, desk.changed.set)
+        self.slots = slots = Slots(desk, books)
         self._adviser = adviser = Adviser(books, slots, Pool(planners), partial(cache.graphs.read, client))
         self._dry_runs = DryRuns(client, books, image, clock)
         self._clearance = clearance = Clearance(desk, books, adviser, self._dry_runs, image, settings)
@@ -91,10 +84,7 @@ class Admission:
         self.is_backlogged: Callable[[], bool] = lambda: False
         """Whether jobs wait in line for the controller."""
         self.queue_statuses: dict[str, QueueStatus] = {}
-        self.waits, self._gpus = WaitMeter(books, desk), GpuMeter(books, clock)
-        quotas = QuotaMeter(books, lambda: self.queue_statuses)
-        others = SlotMeter(books, slots), NodeMeter(books, clock)
-        self.meters = JobMeter(cache.jobs), quotas, self.waits, self._gpus, *others
+        self.after_cycle: Callable[[], None] = lambda: None
 
     @property
     def standstill_seconds(self) -> float:
@@ -138,7 +128,7 @@ class Admission:
     def withdraw(self, key: Key) -> None:
         if ticket := self.desk.tickets.pop(key, None):
             ticket.cancel()
-            self._books.ledger.vouch(key, ())
+            self.books.ledger.vouch(key, ())
             self.desk.changed.set()
 
     def refused(self, job: Job, granted: Grant, refused: Refused, tries: int) -> None:
@@ -188,10 +178,9 @@ class Admission:
                     await self.desk.changed.wait()
 
     def make_pass(self) -> None:
-        desk, books = self.desk, self._books
+        desk, books = self.desk, self.books
         desk.changed.clear()
         books.refresh()
-        self.waits.update()
         for ticket in desk.tickets.values():
             try:
                 self._keep_outlook_current(ticket)
@@ -215,7 +204,7 @@ class Admission:
         self._handovers.carry_out(scene, orders.changes)
         waiting = Counter(queue.name for ticket, queue in scene.queues.items() if not ticket.holds)
         self.queue_statuses = queue_statuses(books.queues, books.floor, scene.picture, waiting)
-        self._gpus.update()
+        self.after_cycle()
 
     def _orders_for(self, scene: Scene) -> Orders:
         false_starts, now = self._false_starts, scene.picture.now
@@ -269,4 +258,4 @@ class Admission:
         job, plan = request.job, request.job.status.plan
         names = plan.pod_names if plan and request.admitted else set()
         pods = (pod for pod in self._cache.pods.children_of(job.key) if name_of(pod) in names)
-        self._books.ledger.vouch(job.key, [pod for pod in pods if not dig(pod, "spec", "nodeName")])
+        self.books.ledger.vouch(job.key, [pod for pod in pods if not dig(pod, "spec", "nodeName")])

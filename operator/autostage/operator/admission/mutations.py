@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 
 from autostage.api.resources.job import TRAINER_CONTAINER, JobSpec
-from autostage.operator.capacity.requests import node_of
-from autostage.operator.objects import Object, dig, pick
+from autostage.operator.core.objects import Object, dig, pick
+from autostage.operator.core.requests import node_of
 
 _PLACING = ("nodeSelector", "tolerations", "overhead", "priorityClassName", "activeDeadlineSeconds")
 

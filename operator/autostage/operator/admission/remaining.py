@@ -6,9 +6,9 @@ for good. This is in memory only: after a restart of the operator, each job may 
 
 import math
 
-from autostage.operator.job import Job
-from autostage.operator.outlook.survey import SHORTEST_STEP_SECONDS
-from autostage.operator.scheduling.picture import CAUTION, PROMISE_SECONDS
+from autostage.operator.core.job import Job
+from autostage.operator.planning.scaling_curve import SHORTEST_STEP_SECONDS
+from autostage.operator.scheduler.snapshot import CAUTION, PROMISE_SECONDS
 
 _FASTEST_PACE, _SLOWEST_PACE = 0.1, 1e6
 """A measured step over the predicted one."""

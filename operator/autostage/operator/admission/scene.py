@@ -3,21 +3,22 @@
 import math
 from collections.abc import Hashable
 
+from autostage.operator.accounting.allocation import Lot
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.node_table import amounts_of
+from autostage.operator.accounting.queue_quota import Counts
+from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.ceilings import Ceilings
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.strays import lot_of, stray
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.books.floor import amounts_of
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import device_requests
-from autostage.operator.job import Job
-from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle
-from autostage.operator.objects import dig
-from autostage.operator.outlook.survey import SHORTEST_STEP_SECONDS
-from autostage.operator.scheduling.picture import Gang, Lot, Picture
-from autostage.operator.scheduling.teams import Counts
-from autostage.operator.settings import Sharing
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import dig
+from autostage.operator.core.requests import device_requests
+from autostage.operator.core.settings import Sharing
+from autostage.operator.core.verdicts import Grant, Interruption, Obstacle
+from autostage.operator.planning.scaling_curve import SHORTEST_STEP_SECONDS
+from autostage.operator.scheduler.snapshot import Gang, Picture
 
 _USUAL_START_SECONDS = 60
 _RESTART_FACTOR = 1.5

@@ -5,11 +5,11 @@ from collections.abc import Collection, Mapping
 
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.status import PlanSummary
+from autostage.operator.accounting.cluster_state import Books
 from autostage.operator.admission.desk import Desk
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.slots import Place, has_room, open_places, places_of, point_of
-from autostage.operator.objects import Key
+from autostage.operator.core.objects import Key
+from autostage.operator.nodes.slots import Place, has_room, open_places, places_of, point_of
 
 Takers = Mapping[Place, set[Key]]
 

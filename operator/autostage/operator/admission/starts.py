@@ -5,6 +5,8 @@ from dataclasses import replace
 
 from autostage.api.documents.gradient_exchange import ALL_REDUCE_BECAUSE
 from autostage.api.documents.plan import Plan
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.adviser import Adviser
 from autostage.operator.admission.clearance import Clearance
 from autostage.operator.admission.desk import Desk
@@ -12,12 +14,10 @@ from autostage.operator.admission.granting import grant
 from autostage.operator.admission.scene import Scene
 from autostage.operator.admission.slots import Slots, gain_of
 from autostage.operator.admission.ticket import Misfit, Overdraft, Proposal, Ticket
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.slots import places_of
-from autostage.operator.lifecycle.observation import Grant, Obstacle
-from autostage.operator.scheduling.picture import Gang, Start
-from autostage.operator.settings import Sharing
+from autostage.operator.core.settings import Sharing
+from autostage.operator.core.verdicts import Grant, Obstacle
+from autostage.operator.nodes.slots import places_of
+from autostage.operator.scheduler.snapshot import Gang, Start
 
 _MISFIT_SECONDS = 30
 """Then it is tried again even if nothing was freed, since the policy does not see all that a plan needs."""

@@ -9,17 +9,18 @@ from collections.abc import Collection, Mapping
 from datetime import datetime
 
 from autostage.api.resources.job import DeviceType
+from autostage.operator.accounting.allocation import Amounts, Lot
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.node_table import Floor, amounts_of
+from autostage.operator.accounting.pod_usage import Entry
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.books.floor import Floor, amounts_of
-from autostage.operator.books.ledger import Entry
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import UNIT, accelerators_in
-from autostage.operator.capacity.slots import is_aggregator
-from autostage.operator.job import QUEUE_LABEL
-from autostage.operator.objects import Key, Object, dig, is_deleted, owning_job
-from autostage.operator.outlook.survey import SHORTEST_STEP_SECONDS
-from autostage.operator.scheduling.picture import Amounts, Gang, Lot
-from autostage.operator.settings import Sharing
+from autostage.operator.core.job import QUEUE_LABEL
+from autostage.operator.core.objects import Key, Object, dig, is_deleted, owning_job
+from autostage.operator.core.requests import UNIT, accelerators_in
+from autostage.operator.core.settings import Sharing
+from autostage.operator.nodes.slots import is_aggregator
+from autostage.operator.planning.scaling_curve import SHORTEST_STEP_SECONDS
+from autostage.operator.scheduler.snapshot import Gang
 
 _OVERDUE_SECONDS = 60
 

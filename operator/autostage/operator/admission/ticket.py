@@ -14,17 +14,17 @@ from autostage.api.documents.plan import Plan
 from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.api.resources.corrections import Corrections
 from autostage.api.resources.job import JobSpec
+from autostage.operator.accounting.allocation import Amounts
+from autostage.operator.accounting.node_table import Floor
+from autostage.operator.accounting.quotas import Account
 from autostage.operator.admission.mutations import Mutations
 from autostage.operator.admission.remaining import Remaining
-from autostage.operator.books.floor import Floor
-from autostage.operator.books.quotas import Account
-from autostage.operator.capacity.claims import Claim
-from autostage.operator.capacity.slots import Place
-from autostage.operator.job import Job
-from autostage.operator.lifecycle.observation import Grant, Interruption, Obstacle, Verdict
-from autostage.operator.objects import Object
-from autostage.operator.outlook.survey import Outlook
-from autostage.operator.scheduling.picture import Amounts
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object
+from autostage.operator.core.verdicts import Grant, Interruption, Obstacle, Verdict
+from autostage.operator.nodes.claims import Claim
+from autostage.operator.nodes.slots import Place
+from autostage.operator.planning.scaling_curve import Outlook
 
 
 @dataclass(frozen=True)

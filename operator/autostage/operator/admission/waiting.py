@@ -1,11 +1,11 @@
 """Words what a job waits for. The words stay the same while other jobs come and go."""
 
 from autostage.api.encoding.units import format_count
+from autostage.operator.accounting.queues import Queue
+from autostage.operator.accounting.quotas import Account, Quotas
 from autostage.operator.admission.ticket import Ticket
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.quotas import Account, Quotas
-from autostage.operator.lifecycle.observation import Obstacle
-from autostage.operator.scheduling.picture import Cause, Gang
+from autostage.operator.core.verdicts import Obstacle
+from autostage.operator.scheduler.snapshot import Cause, Gang
 
 
 def obstacle_for(

@@ -5,10 +5,10 @@ from dataclasses import replace
 from datetime import timedelta
 
 from autostage.api.documents.reports import AGGREGATOR_LOST
+from autostage.operator.core.objects import Object
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import Blame, Ending
-from autostage.operator.objects import Object
 
 _FIRST_PAUSE_SECONDS, _GROWTH, _LONGEST_PAUSE_SECONDS = 900, 4, 24 * 3600
 

@@ -2,11 +2,12 @@
 
 import re
 
-from autostage.operator.job import CODE_LABEL, IMAGE_ANNOTATION
+from autostage.operator.core.job import CODE_LABEL, IMAGE_ANNOTATION
+from autostage.operator.core.objects import dig, has_ended, name_of
+from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.lifecycle.decision import Decision
-from autostage.operator.lifecycle.observation import Observation, Obstacle
+from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import has_started, obstacle_of, trainer_status
-from autostage.operator.objects import dig, has_ended, name_of
 
 NO_OUTPUT = Obstacle(
     "NoOutput",

@@ -7,9 +7,10 @@ from autostage.api.documents.plan import Plan, Pod
 from autostage.api.documents.reports import AGGREGATOR_LOST, steps_trained
 from autostage.api.encoding.units import format_count, format_seconds
 from autostage.api.resources.status import AggregatorSummary, PlanSummary, PodSummary
-from autostage.operator.capacity.requests import node_of
-from autostage.operator.capacity.slots import is_aggregator
-from autostage.operator.job import Job
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object, name_of
+from autostage.operator.core.requests import node_of
+from autostage.operator.core.verdicts import Grant, Interruption
 from autostage.operator.lifecycle.aggregators import (
     aggregators_of,
     as_loss,
@@ -22,7 +23,7 @@ from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import record_ending
 from autostage.operator.lifecycle.interruption import interrupt, keep_place
 from autostage.operator.lifecycle.lost_nodes import is_stranded
-from autostage.operator.lifecycle.observation import Grant, Interruption, Observation
+from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import (
     Blame,
     Ending,
@@ -33,7 +34,7 @@ from autostage.operator.lifecycle.pod_states import (
     obstacle_of,
 )
 from autostage.operator.lifecycle.tracing import surroundings
-from autostage.operator.objects import Object, name_of
+from autostage.operator.nodes.slots import is_aggregator
 from autostage.operator.specs.scraping import scraped
 from autostage.operator.specs.support import attempt_assignment, service
 

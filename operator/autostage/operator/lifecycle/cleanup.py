@@ -4,13 +4,13 @@ from datetime import datetime, timedelta
 
 from autostage.api.documents.reports import GRAPH_KEY
 from autostage.api.resources.job import TRAINER_CONTAINER
-from autostage.operator.capacity.slots import is_aggregator
-from autostage.operator.job import attempt_of
+from autostage.operator.core.job import attempt_of
+from autostage.operator.core.objects import Object, dig, has_ended, is_deleted, is_tracked, name_of
 from autostage.operator.lifecycle.decision import Decision, Deletion
 from autostage.operator.lifecycle.lost_nodes import is_stranded
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.pod_states import created_at, trainer_state
-from autostage.operator.objects import Object, dig, has_ended, is_deleted, is_tracked, name_of
+from autostage.operator.nodes.slots import is_aggregator
 from autostage.operator.specs.support import unwatched_children
 
 SIDECAR_GRACE_SECONDS = 5

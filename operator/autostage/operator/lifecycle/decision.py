@@ -5,10 +5,10 @@ from datetime import datetime
 from typing import NamedTuple
 
 from autostage.api.resources.status import Applied, Condition, ConditionType, JobStatus, Phase
-from autostage.operator.cluster.client import Kind
-from autostage.operator.cluster.events import Event
-from autostage.operator.lifecycle.observation import Obstacle
-from autostage.operator.objects import Object
+from autostage.operator.core.objects import Object
+from autostage.operator.core.verdicts import Obstacle
+from autostage.operator.kube.client import Kind
+from autostage.operator.kube.events import Event
 
 MAX_MESSAGE_LENGTH = 1500
 

@@ -1,20 +1,12 @@
 """Whether and when a job is tried again after one of its pods went wrong."""
 
-from datetime import timedelta
-
 from autostage.api.documents.reports import OUT_OF_MEMORY
 from autostage.api.resources.corrections import Corrections
 from autostage.api.resources.job import JobSpec
 from autostage.api.resources.status import FailureSummary, JobStatus
+from autostage.operator.core.backoff import retry_delay
 from autostage.operator.lifecycle.decision import MAX_MESSAGE_LENGTH, Decision
 from autostage.operator.lifecycle.pod_states import Blame, Ending
-
-MAX_DELAY_SECONDS = 60
-
-
-def retry_delay(tries: int) -> timedelta:
-    """1 s after the first try, doubling."""
-    return timedelta(seconds=min(2 ** min(tries - 1, 30), MAX_DELAY_SECONDS))
 
 
 def record_ending(decision: Decision, spec: JobSpec, ending: Ending) -> None:

@@ -3,8 +3,9 @@
 from datetime import timedelta
 
 from autostage.api.resources.corrections import Corrections
+from autostage.operator.core.verdicts import Interruption
 from autostage.operator.lifecycle.decision import Decision
-from autostage.operator.lifecycle.observation import Interruption, Observation
+from autostage.operator.lifecycle.observation import Observation
 
 _PLANNING_SECONDS = 120
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping
 from datetime import UTC, datetime, timedelta
 
-from autostage.operator.cluster.cache import Store
+from autostage.operator.core.objects import Object, condition_of, dig, has_ended, is_ready
+from autostage.operator.kube.cache import Store
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.observation import Observation
-from autostage.operator.objects import Object, condition_of, dig, has_ended, is_ready
 
 _LONG_AGO = datetime(2000, 1, 1, tzinfo=UTC)
 _AT_ONCE = timedelta(seconds=120)

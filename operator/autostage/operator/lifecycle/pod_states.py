@@ -8,9 +8,9 @@ from enum import IntEnum
 from autostage.api.documents.reports import BAD_NODE, NO_GPU, PEER_LOST, STOPPED, Failure
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TRAINER_CONTAINER
-from autostage.operator.capacity.requests import node_of
-from autostage.operator.lifecycle.observation import Obstacle
-from autostage.operator.objects import Object, condition_of, dig, has_ended, is_deleted, name_of
+from autostage.operator.core.objects import Object, condition_of, dig, has_ended, is_deleted, name_of
+from autostage.operator.core.requests import node_of
+from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.specs.volumes import PREPARE_CONTAINER
 
 _PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")

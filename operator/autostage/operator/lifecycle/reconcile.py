@@ -7,7 +7,9 @@ from autostage.api.documents.reports import AGGREGATOR_LOST, MAX_PROGRESS_LENGTH
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.api.resources.status import JobProgress
-from autostage.operator.job import attempt_of
+from autostage.operator.core.job import attempt_of
+from autostage.operator.core.template import warnings_for
+from autostage.operator.core.verdicts import Grant, Obstacle, Verdict
 from autostage.operator.lifecycle.aggregators import do_without_aggregators
 from autostage.operator.lifecycle.applied import (
     NO_OUTPUT,
@@ -20,9 +22,8 @@ from autostage.operator.lifecycle.attempts import complete_if_done, launch, supe
 from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, has_only_traced, wind_up
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.failure_policy import enforce_backoff_limit
-from autostage.operator.lifecycle.observation import Grant, Observation, Obstacle, Verdict
+from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.tracing import is_traced, trace
-from autostage.operator.specs.template import warnings_for
 
 _LONGEST_START_SECONDS = 900
 _REFUSALS_IN_PLACE = 2

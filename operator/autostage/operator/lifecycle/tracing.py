@@ -4,7 +4,9 @@ from dataclasses import replace
 from datetime import datetime, timedelta
 
 from autostage.api.documents.reports import GRAPH_KEY
-from autostage.operator.job import IMAGE_ANNOTATION
+from autostage.operator.core.job import IMAGE_ANNOTATION
+from autostage.operator.core.objects import Object, dig, is_deleted, name_of
+from autostage.operator.core.template import uncounted_accelerators
 from autostage.operator.lifecycle.applied import traced_image
 from autostage.operator.lifecycle.cleanup import earlier_pods_gone
 from autostage.operator.lifecycle.decision import Decision, Deletion
@@ -19,11 +21,9 @@ from autostage.operator.lifecycle.pod_states import (
     obstacle_of,
     trainer_state,
 )
-from autostage.operator.objects import Object, dig, is_deleted, name_of
 from autostage.operator.specs.isolation import network_policy
 from autostage.operator.specs.prepare_volumes import WANTS_FS_GROUP
 from autostage.operator.specs.support import report_channel, trace_assignment
-from autostage.operator.specs.template import uncounted_accelerators
 from autostage.operator.specs.trace_pod import trace_pod
 from autostage.operator.specs.volumes import PREPARE_CONTAINER
 

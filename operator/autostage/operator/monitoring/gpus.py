@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.requests import accelerators_in
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.core.requests import accelerators_in
 
 LINGER_SECONDS = 120
 """A namespace's series outlive its last job by this long, so that their final values are scraped."""

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from autostage.api.resources.status import TERMINAL_PHASES
-from autostage.operator.cluster.cache import Store
-from autostage.operator.objects import condition_of, dig, key_of
+from autostage.operator.core.objects import condition_of, dig, key_of
+from autostage.operator.kube.cache import Store
 
 _LABELS = ("tenant", "autostage_dev_job")
 """Prometheus gives the operator's own target a `namespace` and a `job`. The second is as on stage pods."""

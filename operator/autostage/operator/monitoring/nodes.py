@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from autostage.operator.books.snapshot import Books
+from autostage.operator.accounting.cluster_state import Books
 
 
 class NodeMeter:

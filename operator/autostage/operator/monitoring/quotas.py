@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from autostage.api.resources.queue import QueueStatus, Quota
-from autostage.operator.books.snapshot import Books
+from autostage.operator.accounting.cluster_state import Books
 
 
 class _Amounts:

@@ -5,9 +5,9 @@ from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from autostage.operator.accounting.cluster_state import Books
 from autostage.operator.admission.slots import Slots
-from autostage.operator.books.snapshot import Books
-from autostage.operator.capacity.slots import SlotKind
+from autostage.operator.nodes.slots import SlotKind
 
 
 class SlotMeter:

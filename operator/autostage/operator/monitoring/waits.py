@@ -8,10 +8,10 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from autostage.api.resources.job import DeviceType
+from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.desk import Desk
-from autostage.operator.books.queues import Queue
-from autostage.operator.books.snapshot import Books
-from autostage.operator.job import Job
+from autostage.operator.core.job import Job
 
 NO_QUEUE = "(none)"
 """No object can have this name."""

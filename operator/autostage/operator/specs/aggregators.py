@@ -5,9 +5,9 @@ import copy
 from autostage.api.documents.assignment import POD_COMMAND, POD_IP_VARIABLE
 from autostage.api.documents.plan import Plan
 from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL
-from autostage.operator.capacity.slots import AGGREGATOR_REQUESTS, aggregator_tolerations
-from autostage.operator.job import ATTEMPT_LABEL, ROLE_LABEL, Job
-from autostage.operator.objects import Object, dig, pick
+from autostage.operator.core.job import ATTEMPT_LABEL, ROLE_LABEL, Job
+from autostage.operator.core.objects import Object, dig, pick
+from autostage.operator.nodes.slots import AGGREGATOR_REQUESTS, aggregator_tolerations
 from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS
 from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, keep, pin
 from autostage.operator.specs.security import restrict

@@ -5,8 +5,8 @@ from ipaddress import ip_network
 from typing import NamedTuple
 
 from autostage.api.documents.assignment import METRICS_PORT, RENDEZVOUS_PORT
-from autostage.operator.job import ROLE_LABEL, Job
-from autostage.operator.objects import UID_LABEL, Object, dig
+from autostage.operator.core.job import ROLE_LABEL, Job
+from autostage.operator.core.objects import UID_LABEL, Object, dig
 
 ROLES = ("trace", "train", "aggregate")
 _DNS_NAMESPACES = {

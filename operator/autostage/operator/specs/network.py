@@ -1,40 +1,14 @@
 """What a network profile adds to a job's stage pods. What the template sets wins."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
 from autostage.api.hardware.cluster_settings import (
     NO_PROFILE,
     PROFILE_ANNOTATION,
     SWITCH_SLOT_LABEL,
-    ClusterSettings,
     NetworkProfile,
 )
-from autostage.api.resources.job import JobSpec
-from autostage.operator.capacity.requests import Resources, container_requests, parse_resources, total
-from autostage.operator.objects import Object, dig
+from autostage.operator.core.objects import Object, dig
 
 _SWITCH_VARIABLES = {"CollNet": "NCCL_COLLNET_ENABLE", "NVLS": "NCCL_NVLS_ENABLE"}
-
-
-class ProfileRequests(NamedTuple):
-    per_pod: Resources
-    per_gpu: Resources
-
-    def for_pod(self, gpus: int) -> Resources:
-        return total(self.per_pod, {name: amount * gpus for name, amount in self.per_gpu.items()})
-
-
-def profiles_for(spec: JobSpec, settings: ClusterSettings) -> Sequence[NetworkProfile]:
-    """CPU jobs get none, because gloo speaks only TCP."""
-    declined = dig(spec.template, "metadata", "annotations", PROFILE_ANNOTATION) == NO_PROFILE
-    return [] if declined or spec.devices.type == "cpu" else settings.network_profiles
-
-
-def profile_requests(spec: JobSpec, profile: NetworkProfile) -> ProfileRequests:
-    own = container_requests(spec.trainer)
-    parts = map(parse_resources, (profile.resources.per_pod, profile.resources.per_gpu))
-    return ProfileRequests(*({name: part[name] for name in part if name not in own} for part in parts))
 
 
 def join_network(pod: Object, trainer: Object, profile: NetworkProfile) -> None:

@@ -8,21 +8,16 @@ from autostage.api.documents.assignment import METRICS_PORT, POD_COMMAND, POD_IP
 from autostage.api.documents.plan import Plan, Pod
 from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL, SWITCH_SLOT_LABEL, NetworkProfile
 from autostage.api.resources.job import STAGE_LABEL, TRAINER_CONTAINER, JobSpec
-from autostage.operator.capacity.eligibility import REQUIRED, tolerations_of
-from autostage.operator.capacity.requests import (
-    UNIT,
-    Resources,
-    device_requests,
-    gpu_resource,
-    parse_resources,
-)
-from autostage.operator.job import ATTEMPT_LABEL, OUTPUT_ANNOTATION, QUEUE_LABEL, ROLE_LABEL, Job
-from autostage.operator.objects import FINALIZER, Object, dig
+from autostage.operator.core.job import ATTEMPT_LABEL, OUTPUT_ANNOTATION, QUEUE_LABEL, ROLE_LABEL, Job
+from autostage.operator.core.objects import FINALIZER, REQUIRED, Object, dig
+from autostage.operator.core.requests import UNIT, Resources, device_requests, gpu_resource, parse_resources
+from autostage.operator.core.template import ASSIGNMENT_DIR
+from autostage.operator.nodes.eligibility import tolerations_of
+from autostage.operator.nodes.network_profiles import profile_requests
 from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS
-from autostage.operator.specs.network import join_network, profile_requests, set_switch_reduction
+from autostage.operator.specs.network import join_network, set_switch_reduction
 from autostage.operator.specs.security import restrict
 from autostage.operator.specs.support import ASSIGNMENT_FILE, service_account_name
-from autostage.operator.specs.template import ASSIGNMENT_DIR
 from autostage.operator.specs.volumes import add_volumes
 
 _SAMPLE_MEMORY_BYTES = 2**29

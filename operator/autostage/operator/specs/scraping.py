@@ -1,7 +1,7 @@
 """The annotations by which a Prometheus without Prometheus Operator finds stage pods."""
 
 from autostage.api.documents.assignment import METRICS_PORT
-from autostage.operator.objects import Object
+from autostage.operator.core.objects import Object
 
 _PREFIX = "prometheus.io/"
 _ANNOTATIONS = {f"{_PREFIX}scrape": "true", f"{_PREFIX}port": str(METRICS_PORT)}

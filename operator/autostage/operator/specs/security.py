@@ -1,6 +1,6 @@
 """Defaults that meet the `restricted` Pod Security level, wherever the template says nothing."""
 
-from autostage.operator.objects import Object, dig
+from autostage.operator.core.objects import Object, dig
 
 USER_ID = 65532
 _IDS = ("runAsUser", "runAsGroup", "fsGroup")

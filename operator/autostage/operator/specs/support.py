@@ -7,11 +7,11 @@ from typing import Any
 
 from autostage.api.documents.assignment import METRICS_PORT, RENDEZVOUS_PORT, Assignment, ReportTarget
 from autostage.api.documents.plan import Plan
-from autostage.operator.capacity.requests import UNIT, device_requests
-from autostage.operator.cluster.client import POLICIES, Kind
-from autostage.operator.job import ATTEMPT_LABEL, CODE_LABEL, ROLE_LABEL, Job
-from autostage.operator.objects import UID_LABEL, Object, dig, pick
-from autostage.operator.specs.template import CODE_DIR, OUTPUT_DIR
+from autostage.operator.core.job import ATTEMPT_LABEL, CODE_LABEL, ROLE_LABEL, Job
+from autostage.operator.core.objects import UID_LABEL, Object, dig, pick
+from autostage.operator.core.requests import UNIT, device_requests
+from autostage.operator.core.template import CODE_DIR, OUTPUT_DIR
+from autostage.operator.kube.client import POLICIES, Kind
 
 ASSIGNMENT_FILE = "assignment.json"
 _RBAC = "rbac.authorization.k8s.io"

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from autostage.api.documents.assignment import POD_COMMAND
 from autostage.api.encoding.quantity import parse_quantity
-from autostage.operator.job import IMAGE_ANNOTATION, ROLE_LABEL, Job
-from autostage.operator.objects import Object
-from autostage.operator.settings import Settings
+from autostage.operator.core.job import IMAGE_ANNOTATION, ROLE_LABEL, Job
+from autostage.operator.core.objects import Object
+from autostage.operator.core.settings import Settings
 from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, pin
 from autostage.operator.specs.volumes import add_preparation
 

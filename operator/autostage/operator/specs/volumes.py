@@ -3,11 +3,11 @@
 import inspect
 from pathlib import PurePosixPath
 
-from autostage.operator.job import Job
-from autostage.operator.objects import Object, dig, pick
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object, dig, pick
+from autostage.operator.core.template import ASSIGNMENT_DIR, CODE_DIR, OUTPUT_DIR
 from autostage.operator.specs import prepare_volumes
 from autostage.operator.specs.security import lacks_fs_group, set_fs_group
-from autostage.operator.specs.template import ASSIGNMENT_DIR, CODE_DIR, OUTPUT_DIR
 
 PREPARE_CONTAINER = "autostage-volumes"
 

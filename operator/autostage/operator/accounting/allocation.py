@@ -1,0 +1,39 @@
+"""The devices that a job has or could have. Nodes are indices into the node table."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Amounts = NDArray[np.float64]
+"""GPUs, cores and bytes of host memory, in the last dimension."""
+
+
+Seats = Mapping[int, int]
+"""Devices on each node."""
+
+
+class Option(NamedTuple):
+    """A size at which a job could run."""
+
+    devices: int
+    step_seconds: float
+    nodes: NDArray[np.bool_] | None = None
+    """Those with the GPU type for which this holds. None for any mix."""
+
+
+@dataclass(frozen=True)
+class Lot:
+    """The devices of one gang."""
+
+    seats: Seats
+    step_seconds: float
+    taken: Mapping[int, Amounts] | None = field(default=None, compare=False)
+    """What its pods really request on each node, where that is known."""
+
+    @cached_property
+    def devices(self) -> int:
+        return sum(self.seats.values())

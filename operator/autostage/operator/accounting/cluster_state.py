@@ -1,0 +1,93 @@
+"""All the books together, kept in step with the cache."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from autostage.api.hardware.cluster_settings import ClusterSettings
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.job import JobSpec
+from autostage.operator.accounting.node_table import Floor
+from autostage.operator.accounting.pod_usage import Ledger
+from autostage.operator.accounting.priorities import Priorities
+from autostage.operator.accounting.queues import Queues
+from autostage.operator.accounting.quotas import Quotas
+from autostage.operator.core.job import Job
+from autostage.operator.core.objects import Object, dig, key_of
+from autostage.operator.core.requests import Resources
+from autostage.operator.kube.cache import Cache
+from autostage.operator.nodes.claims import Claim
+from autostage.operator.nodes.inventory import topology_for
+from autostage.operator.nodes.slots import Place, declared_slots
+
+
+class Books:
+    floor: Floor
+    queues: Queues
+    quotas: Quotas
+    priorities: Priorities
+    slots: dict[Place, int]
+
+    def __init__(self, cache: Cache, settings: ClusterSettings, on_change: Callable[[], None]) -> None:
+        self.ledger, self.jobs, self.settings = Ledger(cache.pods), cache.jobs, settings
+        self._cache, self._on_change = cache, on_change
+        self._outdated = True
+        cache.pods.listeners.append(self._pod_changed)
+        for store in (cache.nodes, cache.queues):
+            store.listeners.append(self._layout_changed)
+        for store in (cache.quotas, cache.priorities):
+            store.listeners.append(
+                lambda old, new: on_change() if _substance(old) != _substance(new) else None
+            )
+        self.refresh()
+
+    def refresh(self) -> None:
+        """Only the ledger is current without this."""
+        cache = self._cache
+        if self._outdated:
+            self._outdated, self.floor = False, Floor(cache.nodes.all())
+            self.queues = Queues(cache.queues.all(), self.floor)
+            self.slots = declared_slots(self.floor.nodes, self.settings)
+        self.quotas = Quotas(cache.quotas.all(), self.ledger)
+        self.priorities = Priorities(cache.priorities.all())
+
+    def claim_users(self, job: Job, claims: Sequence[Claim]) -> list[Object]:
+        """Other pods that tie one of the job's claims to a node."""
+        names = [claim.name for claim in claims if claim.single_node]
+        return [pod for name in names for pod in self.ledger.users(job.namespace, name) if not job.owns(pod)]
+
+    def topology(
+        self,
+        job: Job,
+        spec: JobSpec,
+        claims: Sequence[Claim],
+        names: Collection[str] | None = None,
+        idle: bool = False,
+        build: CudaBuild | None = None,
+    ) -> Topology:
+        """Of the named nodes, or of all. It has no slots, so that outlooks hold while those change hands."""
+        nodes = list(filter(None, map(self.node, self.floor.names if names is None else names)))
+        usage: Mapping[str, Resources] = {} if idle else self.ledger.usage
+        users = self.claim_users(job, claims)
+        return topology_for(spec, nodes, users, claims, usage, self.settings, slots=False, build=build)
+
+    def watches(self, namespace: str) -> bool:
+        return self._cache.watches(namespace)
+
+    def node(self, name: str) -> Object | None:
+        return self._cache.nodes.get(("", name))
+
+    def _pod_changed(self, old: Object | None, new: Object | None) -> None:
+        if self.ledger.update(key_of(new or old or {})):
+            self._on_change()
+
+    def _layout_changed(self, old: Object | None, new: Object | None) -> None:
+        if _substance(old) != _substance(new):
+            self._outdated = True
+            self._on_change()
+
+
+def _substance(item: Object | None) -> object:
+    """Without what changes all the time, such as a queue's status."""
+    paths = (("spec",), ("value",), ("globalDefault",), ("status", "allocatable"), ("status", "conditions"))
+    parts = ("labels", "annotations", "deletionTimestamp")
+    return item and [*(dig(item, *path) for path in paths), *map(item["metadata"].get, parts)]

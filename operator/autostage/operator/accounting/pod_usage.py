@@ -1,0 +1,88 @@
+"""What pods take from each node. It follows the cache, so a restarted operator starts from the truth."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from autostage.operator.accounting.allocation import Amounts
+from autostage.operator.accounting.node_table import amounts_of
+from autostage.operator.core.job import attempt_of
+from autostage.operator.core.objects import Key, Object, dig, has_ended, key_of, owner_key
+from autostage.operator.core.requests import Resources, node_of, pod_requests, total
+from autostage.operator.kube.cache import Store
+from autostage.operator.nodes.claims import claims_in
+from autostage.operator.nodes.slots import Place, place_taken_by
+
+
+@dataclass(eq=False)
+class Entry:
+    pod: Object
+    node: str | None
+    requests: Resources
+
+    @cached_property
+    def amounts(self) -> Amounts:
+        return amounts_of(self.requests)
+
+    @cached_property
+    def place(self) -> Place | None:
+        return place_taken_by(self.pod)
+
+
+class Ledger:
+    def __init__(self, pods: Store) -> None:
+        self._pods = pods
+        self._vouched: dict[Key, Object] = {}
+        self._vouched_by: dict[Key, list[Key]] = {}
+        self.usage: dict[str, Resources] = {}
+        self.namespaces: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
+        """All pods that have not ended."""
+        self.gangs: defaultdict[Key, dict[str, Entry]] = defaultdict(dict)
+        """The pods that have a node and are of an attempt or hold GPUs, by their job, which may have gone."""
+        for pod in pods.all():
+            self.update(key_of(pod))
+
+    def vouch(self, job: Key, pods: Sequence[Object]) -> None:
+        """These count before they are bound, or even made. Anyone could pin a pod that never will be."""
+        earlier = self._vouched_by.pop(job, [])
+        for key in earlier:
+            self._vouched.pop(key, None)
+        if pods:
+            self._vouched_by[job] = list(map(key_of, pods))
+            self._vouched |= {key_of(pod): pod for pod in pods}
+        for key in {*earlier, *map(key_of, pods)}:
+            self.update(key)
+
+    def update(self, key: Key) -> bool:
+        """Returns whether a node's usage has changed."""
+        namespace, name = key
+        pod = self._pods.get(key) or self._vouched.get(key)
+        old, new = self.namespaces[namespace].pop(name, None), None
+        if old:
+            self._book(key, old, -1)
+        if pod and not has_ended(pod):
+            node = node_of(pod) if key in self._vouched else dig(pod, "spec", "nodeName")
+            self.namespaces[namespace][name] = new = Entry(pod, node, pod_requests(pod["spec"]))
+            self._book(key, new, 1)
+        if not self.namespaces[namespace]:
+            del self.namespaces[namespace]
+        before, after = ((one.node, one.requests) if one and one.node else None for one in (old, new))
+        return before != after
+
+    def users(self, namespace: str, claim: str) -> list[Object]:
+        entries = self.namespaces.get(namespace, {}).values()
+        return [entry.pod for entry in entries if entry.node and claim in claims_in(entry.pod["spec"])]
+
+    def _book(self, key: Key, entry: Entry, sign: int) -> None:
+        if entry.node is None:
+            return
+        change = {name: sign * amount for name, amount in entry.requests.items()}
+        self.usage[entry.node] = total(self.usage.get(entry.node, {}), change)
+        if not self.usage[entry.node]["pods"]:
+            del self.usage[entry.node]
+        if (job := owner_key(entry.pod)) and (attempt_of(entry.pod) is not None or entry.amounts[0]):
+            if sign > 0:
+                self.gangs[job][key[1]] = entry
+            elif self.gangs[job].pop(key[1]) and not self.gangs[job]:
+                del self.gangs[job]

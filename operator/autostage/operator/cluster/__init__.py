@@ -1,1 +1,0 @@
-"""Talking to the API server: the client, the cache and the watches that feed it."""

@@ -1,0 +1,1 @@
+"""Reconciles each job: gathers its state, asks `lifecycle` what to do, and writes the result."""

@@ -1,0 +1,107 @@
+"""Gathers all that a decision about one job depends on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+
+from autostage.api.errors import UserError
+from autostage.operator.admission.loop import Admission
+from autostage.operator.controller.egress import Egress
+from autostage.operator.controller.folder_locks import FolderLocks
+from autostage.operator.controller.mounts import Mounts, find_code, find_volumes
+from autostage.operator.controller.trace_slots import TraceSlots
+from autostage.operator.core.job import Job
+from autostage.operator.core.settings import Settings
+from autostage.operator.core.verdicts import Grant, Obstacle
+from autostage.operator.kube.cache import Cache
+from autostage.operator.kube.client import CONFIG_MAPS, Client
+from autostage.operator.lifecycle.lost_nodes import lost_nodes, silent_with_many
+from autostage.operator.lifecycle.observation import Observation
+from autostage.operator.lifecycle.pod_states import has_succeeded
+from autostage.operator.lifecycle.tracing import is_traced
+from autostage.operator.nodes.claims import Claim, trace_nodes
+from autostage.operator.specs.isolation import pod_labels
+
+
+class Observer:
+    def __init__(
+        self,
+        client: Client,
+        cache: Cache,
+        admission: Admission,
+        trace_slots: TraceSlots,
+        settings: Settings,
+        clock: Callable[[], float],
+    ) -> None:
+        self._client, self._cache, self._admission = client, cache, admission
+        self._trace_slots, self._settings, self._clock = trace_slots, settings, clock
+        self._folders = FolderLocks(cache)
+        self._egress = Egress(client, settings.egress_rules == "Always", clock)
+
+    async def observe(self, job: Job, refusal: Obstacle | None) -> tuple[Observation, Sequence[Claim] | None]:
+        """Also returns the job's claims, or None if its pods could not be made now."""
+        cache, now = self._cache, datetime.fromtimestamp(self._clock(), UTC)
+        usable = _is_usable(job)
+        active = usable and not job.spec.suspend
+        own = [item for item in cache.config_maps.children_of(job.key) if job.owns(item)]
+        code = await find_code(self._client, job, own, now) if usable else Mounts()
+        volumes = await self._volumes(job, now) if active and not code.missing else Mounts()
+        missing, locks = code.missing or volumes.missing, None
+        if active and not missing:
+            taken = self._folders.take(job, volumes.claims, now)
+            missing, locks = (taken, None) if isinstance(taken, Obstacle) else (None, taken)
+        pods = cache.pods.children_of(job.key)
+        # A pod's exit can be seen before the report that it wrote first, since they are on two watches.
+        reported = not job.status.finished and any(has_succeeded(pod) and job.owns(pod) for pod in pods)
+        if reported and (report := await self._client.get(CONFIG_MAPS, (job.namespace, job.report_name))):
+            cache.put(report)
+        lost = lost_nodes(pods, cache.nodes)
+        seen = Observation(
+            job,
+            now,
+            self._settings,
+            pods=pods,
+            config_maps=[item for item in cache.config_maps.children_of(job.key) if job.owns(item)],
+            missing=missing,
+            to_make=[*code.to_make, *volumes.to_make],
+            locks=locks,
+            refusal=refusal,
+            verdict=self._admission.verdict(job),
+            trouble=self._admission.trouble(job),
+            lost_nodes=lost,
+            silent_nodes=silent_with_many(lost, cache.nodes, now),
+        )
+        has_place = active and bool(job.applied.output or job.applied.discards_output)
+        if has_place and not missing and not job.status.holds("Admitted"):
+            seen = await self._for_new_pods(seen, volumes.claims)
+        return seen, None if missing else volumes.claims
+
+    async def _for_new_pods(self, seen: Observation, claims: Sequence[Claim]) -> Observation:
+        job, cache, makes_pods = seen.job, self._cache, isinstance(seen.verdict, Grant)
+        if not is_traced(seen):
+            exists = seen.pod(job.trace_pod_name) is not None
+            may_trace = self._trace_slots.take(job.key, anyway=exists)
+            makes_pods = may_trace and not exists
+            nodes = (
+                trace_nodes(job.spec, claims, cache.nodes.all(), cache.pods.all())
+                if claims and makes_pods
+                else ()
+            )
+            seen = replace(seen, may_trace=may_trace, trace_nodes=nodes, in_queue=bool(cache.queues.all()))
+        if makes_pods and self._settings.network_policies:
+            seen = replace(seen, api_server=await self._egress.api_server(job.namespace, pod_labels(job)))
+        return seen
+
+    async def _volumes(self, job: Job, now: datetime) -> Mounts:
+        """A running job's are looked up once, and again before it is stopped to start anew."""
+        known = self._admission.known(job)
+        if known and known.admitted and known.claims is not None and self._admission.verdict(job) is None:
+            return Mounts(known.claims)
+        return await find_volumes(self._client, job, now)
+
+
+def _is_usable(job: Job) -> bool:
+    try:
+        return not job.status.finished and job.spec is not None
+    except UserError:
+        return False

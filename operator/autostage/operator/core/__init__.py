@@ -1,0 +1,1 @@
+"""What every layer shares: the view of a job, the settings, readers of raw objects and verdicts."""

@@ -1,0 +1,1 @@
+"""What each node offers and which nodes a job may use. Pure functions."""

@@ -1,1 +1,0 @@
-"""Where a job could run and how fast, whatever other jobs hold."""

@@ -1,0 +1,1 @@
+"""Runs the planner in worker processes, and finds how fast a job would be at each size."""

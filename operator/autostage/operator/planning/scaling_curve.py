@@ -1,0 +1,150 @@
+"""Asks the planner how fast a job would be at each size, on each type of GPU."""
+
+import math
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from autostage.api.documents.plan import Plan
+from autostage.api.hardware.topology import Topology
+from autostage.api.resources.corrections import Corrections
+from autostage.api.resources.job import Devices, JobSpec
+from autostage.operator.accounting.allocation import Option
+from autostage.operator.accounting.node_table import Floor
+from autostage.operator.core.verdicts import Obstacle
+from autostage.operator.planning.eligible_nodes import Reach
+from autostage.operator.planning.process import Answer, Question
+
+Ask = Callable[[Question], Awaitable[Answer]]
+
+SHORTEST_STEP_SECONDS = 1e-6
+_LADDER = sorted({base * 2**power for base in (1, 3) for power in range(13)})
+_PLANNED_SETTINGS = {
+    "global_batch_size",
+    "micro_batch_size",
+    "precision",
+    "gradient_compression",
+    "compression_rank",
+}
+
+
+class Speed(NamedTuple):
+    devices: int
+    step_seconds: float
+    product: str | None
+    """None for any mix."""
+    host_bytes: float
+    """For each device."""
+    grain: int
+    """The plan's devices on each node are a multiple of this."""
+    guessed: bool = False
+
+
+@dataclass(frozen=True)
+class Outlook:
+    reach: Reach
+    corrections: Corrections
+    """The job's, or looser ones if nothing fits with those."""
+    speeds: tuple[Speed, ...] = ()
+    obstacle: Obstacle | None = None
+    """Why there are none."""
+    sampled: bool = True
+    """The reach's samples decided it, so it holds as long as they do."""
+
+    def options(self, floor: Floor, guesses: bool = True) -> list[Option]:
+        return [
+            Option(
+                s.devices, s.step_seconds, None if s.product is None else self.reach.mask(floor, s.product)
+            )
+            for s in self.speeds
+            if guesses or not s.guessed
+        ]
+
+
+def for_planner(spec: JobSpec, most_devices: int) -> JobSpec:
+    """With nothing that the planner does not read, so that like jobs ask the same question."""
+    training = spec.training.model_dump(include=_PLANNED_SETTINGS) | {"steps": 1}
+    devices = Devices(type=spec.devices.type, min=spec.devices.min, max=most_devices)
+    return JobSpec(entrypoint="job:job", training=training, devices=devices, parallelism=spec.parallelism)
+
+
+def for_a_start(spec: JobSpec, most_devices: int) -> JobSpec:
+    """Also with what decides on compiling, which changes no predicted time."""
+    planned, own = for_planner(spec, most_devices), spec.training
+    planned.training.compile = own.compile
+    if own.compile is None and spec.devices.type == "cpu":
+        planned.training.steps = 1 << own.steps.bit_length() - 1  # Jobs of about one length stay alike.
+    return planned
+
+
+async def survey(
+    ask: Ask,
+    spec: JobSpec,
+    corrections: Corrections,
+    reach: Reach,
+    idle: Callable[[], Topology],
+) -> Outlook:
+    """`ask` adds the job's graph, and `idle` gives all the nodes of the reach."""
+    if spec.parallelism.placer == "auto":
+        spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"placer": "dp"})})
+    whole = Question(
+        topology=reach.sample,
+        spec=for_planner(spec, spec.max_devices),
+        hurried=True,
+    )
+    for tried in (corrections, *corrections.fallbacks()):
+        whole = whole.model_copy(update={"corrections": tried})
+        answer = await ask(whole)
+        if answer.plan or answer.final:
+            break
+    outlook = Outlook(reach, whole.corrections)
+    if answer.plan is None and not answer.final:
+        # With more time and more nodes it may fit after all, and else the message needs their names.
+        outlook = replace(outlook, sampled=False)
+        answer = await ask(whole.model_copy(update={"topology": idle(), "hurried": False}))
+    if answer.plan is None:
+        message = answer.message if answer.final else f"even on idle nodes, {answer.message}"
+        return replace(outlook, obstacle=Obstacle(answer.reason, message, answer.final))
+    speeds = await _all_speeds(ask, whole, reach) if outlook.sampled else []
+    speeds = sorted(speeds or [_speed(answer.plan, None)], key=lambda speed: speed[:2])
+    return replace(outlook, speeds=tuple(speeds))
+
+
+async def _all_speeds(ask: Ask, whole: Question, reach: Reach) -> list[Speed]:
+    if len(reach.samples) == 1:
+        return [_speed(plan, None) for plan in await _plans(ask, whole)]
+    speeds = [
+        _speed(plan, product)
+        for product, sample in reach.samples.items()
+        for plan in await _plans(ask, whole.model_copy(update={"topology": sample}))
+    ]
+    # A mix of the types that can each run the job is taken to be as fast as the slowest.
+    slowest = {speed.devices: speed for speed in sorted(speeds) if speed.devices > 1}
+    mixed = {devices: speed._replace(product=None, guessed=True) for devices, speed in slowest.items()}
+    for plan in await _plans(ask, whole, above=max(slowest, default=1)):
+        mixed[plan.devices] = _speed(plan, None)
+    return speeds + list(mixed.values())
+
+
+async def _plans(ask: Ask, whole: Question, above: int = 0) -> list[Plan]:
+    """From the largest size down the ladder, and by halves to the smallest that fits."""
+    plans, fewest = list[Plan](), max(whole.spec.min_devices, above + 1)
+    most, failed = whole.spec.max_devices, False
+    while most >= fewest:
+        plan = (await ask(whole.model_copy(update={"spec": for_planner(whole.spec, most)}))).plan
+        if plan and plan.devices > above:
+            plans.append(plan)
+        elif plans and not plan:
+            fewest, failed = most + 1, True
+        else:
+            break
+        smallest = plans[-1].devices
+        rungs = (size for size in (fewest, *_LADDER) if size < smallest)
+        most = (fewest + smallest - 1) // 2 if failed else max(rungs, default=0)
+    return plans
+
+
+def _speed(plan: Plan, product: str | None) -> Speed:
+    host_bytes = sum(pod.memory_bytes for pod in plan.pods) / plan.devices
+    seconds = max(plan.step_seconds, SHORTEST_STEP_SECONDS)
+    return Speed(plan.devices, seconds, product, host_bytes, math.gcd(*plan.ranks_by_node.values()))

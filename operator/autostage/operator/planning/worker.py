@@ -1,0 +1,94 @@
+"""The planner process: one `Question` a line on stdin, one `Answer` a line on stdout.
+
+A tenant's graph is unpacked and searched only here, where it can be killed. It ends with its stdin,
+and so with the operator.
+"""
+
+import logging
+import os
+import resource
+import sys
+from functools import lru_cache
+
+from autostage.api.documents.assignment import Assignment
+from autostage.api.documents.graph import Graph
+from autostage.api.documents.plan import Plan
+from autostage.api.errors import UserError
+from autostage.api.hardware.cuda_build import CudaBuild
+from autostage.operator.planning.process import MORE_MEMORY, Answer, Question
+from autostage.operator.specs.grace import checkpoint_bytes
+from autostage.placement import DoesNotFit, plan
+from autostage.placement.candidates.problem import Problem
+from autostage.placement.corrections import memory_share, paced, paces_from, with_headroom
+
+logger = logging.getLogger(__name__)
+
+_unpacked = lru_cache(maxsize=1)(Graph.unpack)
+
+
+def answer(question: Question) -> Answer:
+    try:
+        graph = _unpacked(question.packed_graph)
+        if question.build_only:
+            build = CudaBuild(version=graph.cuda_version, architectures=graph.cuda_architectures)
+            return Answer(build=None if build == CudaBuild() else build)
+        # An image that runs none of our formats must not wait for devices first.
+        if set(graph.plan_versions).isdisjoint(Plan.READS):
+            raise _mismatch(graph, max(Plan.READS))
+        precision, reply = question.spec.training.precision, _judged(graph, question)
+        topology = with_headroom(question.topology, question.corrections, precision)
+        graph = paced(graph, reply.paces or question.corrections.paces)
+        reply.plan = found = plan(graph, topology, question.spec, question.search_seconds)
+        if found.version not in graph.plan_versions:
+            raise _mismatch(graph, found.version)
+        reply.memory_share = memory_share(found, question.topology, precision)
+        reply.checkpoint_bytes = checkpoint_bytes(graph)
+        return reply
+    except UserError as error:
+        return Answer(reason=error.reason, message=error.message, final=not isinstance(error, DoesNotFit))
+    except MemoryError:
+        return Answer(
+            reason="PlannerFailed", message=f"the planner ran out of memory; {MORE_MEMORY}", final=True
+        )
+    except Exception as error:
+        logger.exception("The planner failed")
+        message = f"the planner failed with {error!r:.300}; the operator's log has the traceback"
+        return Answer(reason="PlannerFailed", message=message, final=True)
+
+
+def _judged(graph: Graph, question: Question) -> Answer:
+    """What the question's evidence says of the plan that is running."""
+    if question.evidence is None:
+        return Answer()
+    present, precision = (
+        Assignment.from_json(question.evidence.assignment).plan,
+        question.spec.training.precision,
+    )
+    assert present
+    problem = Problem(graph, question.topology, precision)
+    paces = paces_from(problem, present, question.evidence.stage_seconds, precision)
+    seconds = Problem(paced(graph, paces), question.topology, precision).split_of(present).step_seconds
+    return Answer(paces=paces, present_step_seconds=seconds)
+
+
+def _mismatch(graph: Graph, written: int) -> UserError:
+    return UserError(
+        f"the autostage in the job's image runs plans of format {graph.plan_versions}, and the operator "
+        f"writes format {written}; use an image with the operator's release of autostage",
+        "VersionMismatch",
+    )
+
+
+def main() -> None:
+    # Without a limit of its own, one graph could have the whole container killed.
+    if limit_bytes := int(sys.argv[1]) * 2**20:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit_bytes, limit_bytes))
+    # A library that prints must not end up in the answers.
+    with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8") as answers:
+        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+        for line in sys.stdin.buffer:
+            print(answer(Question.model_validate_json(line)).model_dump_json(), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,94 @@
+"""What a size is worth: the job's weight times the logarithm of its speed, less a price for waste."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import groupby
+
+from autostage.operator.accounting.allocation import Lot, Option
+from autostage.operator.accounting.queue_quota import Team
+from autostage.operator.scheduler.assignment import Draft
+from autostage.operator.scheduler.snapshot import Gang
+
+_HORIZON_SECONDS, _HORIZON_RESTARTS = 900, 10
+"""Sizes are compared over this time, since the cluster will have changed by then."""
+_LASTING_PART = 0.25
+"""Or over this part of the time that the job has had its size, or all the time since any job got one."""
+_WASTE = 4
+"""The price of a device that adds no speed, in weights for each device that the job could reach."""
+_MOST_SUPERLINEAR = 2
+"""A tenant writes its own graph. No size counts as more than this much better than linear scaling."""
+_SHORT_DEVICE_SECONDS = 4 * 3600
+"""Jobs with much less work left than this weigh alike."""
+_OLD_SECONDS, _AGEING_POWER, _MOST_AGEING = 8 * 3600, 3, 4
+_PRIORITY_RATIO = 4
+_MOST_DEVICE_SECONDS = 1e15
+
+
+def urgency(gang: Gang, now: float) -> float:
+    """Little work left raises it, which lowers the mean time to completion. So does age, which cuts the tail.
+
+    The age is the one at which the job would end if it ran at its fastest from now on.
+    """
+    smallest, age = gang.options[0], max(now - gang.created, 0)
+    work = gang.steps_left * smallest.step_seconds * smallest.devices
+    if gang.overdue:  # It is taken to be halfway.
+        work = max(work, age * gang.options[-1].devices)
+    final_age = age + gang.seconds_left(min(option.step_seconds for option in gang.options))
+    ageing = min(min(final_age / _OLD_SECONDS, _MOST_AGEING) ** _AGEING_POWER, _MOST_AGEING)
+    return (1 + ageing) / (min(work, _MOST_DEVICE_SECONDS) + _SHORT_DEVICE_SECONDS)
+
+
+def weights_of(gangs: Iterable[Gang], now: float) -> dict[Gang, float]:
+    """A team's add up to its own, whatever its jobs claim. Within it they go by priority, then by urgency."""
+    teams, weights = defaultdict[Team, list[Gang]](list), dict[Gang, float]()
+    for gang in sorted(gangs, key=lambda gang: -gang.priority):
+        teams[gang.team].append(gang)
+    for team, members in teams.items():
+        parts, ceiling = dict[Gang, float](), 1.0
+        for _, peers in groupby(members, key=lambda gang: gang.priority):
+            urgencies = {gang: urgency(gang, now) for gang in peers}
+            scale = ceiling / max(urgencies.values())
+            parts |= {gang: scale * one for gang, one in urgencies.items()}
+            ceiling = scale * min(urgencies.values()) / _PRIORITY_RATIO
+        scale = team.weight / sum(parts.values())
+        weights |= {gang: scale * part for gang, part in parts.items()}
+    return weights
+
+
+class Worth:
+    """For the gangs that have a lot in the draft, and a choice of sizes."""
+
+    def __init__(self, draft: Draft) -> None:
+        self._draft = draft
+        self.weights = weights_of((gang for gang in draft.soon.lots if gang.options), draft.picture.now)
+        self._all_weights = sum(self.weights.values())
+        self._quiet_seconds = draft.picture.now - max((gang.settled for gang in self.weights), default=0)
+        self._terms: dict[Gang, tuple[float, float]] = {}
+
+    def gain(self, gang: Gang, lot: Lot, size: Lot | Option, stays: bool | None = None) -> float:
+        """Of going from `lot` to `size`. `stays` says that keeping `lot` needs no restart."""
+        stays = not self._draft.is_moving(gang) if stays is None else stays
+        restart, present = gang.restart_seconds, _credible_step_seconds(gang, lot)
+        lasting = max(_LASTING_PART * (self._draft.picture.now - gang.settled), self._quiet_seconds)
+        horizon = max(_HORIZON_SECONDS, _HORIZON_RESTARTS * restart, lasting)
+        left = gang.seconds_left(present) if size.devices < lot.devices else gang.steps_left * present
+        steps = max(min(left, horizon) / present, 1e-3)
+        before = steps * present + (not stays) * restart
+        after = steps * _credible_step_seconds(gang, size) + restart
+        least_device_seconds, price = self._terms_of(gang)
+        least = steps * least_device_seconds
+        wasted = size.devices - least / after - (lot.devices - least / before)
+        return self.weights[gang] * math.log(before / after) - price * wasted
+
+    def _terms_of(self, gang: Gang) -> tuple[float, float]:
+        """The device time of a step at its most efficient size, and the price of a device that it wastes."""
+        if gang not in self._terms:
+            least = min(option.devices * _credible_step_seconds(gang, option) for option in gang.options)
+            self._terms[gang] = least, _WASTE * self._all_weights / max(int(gang.reach.sum()), 1)
+        return self._terms[gang]
+
+
+def _credible_step_seconds(gang: Gang, size: Lot | Option) -> float:
+    smallest = gang.options[0]
+    return max(size.step_seconds, smallest.step_seconds * smallest.devices / size.devices / _MOST_SUPERLINEAR)
