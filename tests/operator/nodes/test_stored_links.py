@@ -11,7 +11,7 @@ from autostage.api.probe import ProbePod
 from autostage.operator.nodes.inventory import topology_for
 from autostage.placement.hardware.link import GLOO_RING
 from autostage.placement.hardware.measured import links_of, with_probe
-from autostage.placement.hardware.network import Machine, Seat, Wiring
+from autostage.placement.hardware.network import CostedMachine, NodeRanks, Routing
 from autostage.placement.hardware.node_devices import device_of
 from autostage.placement.hardware.peers import peer_link
 from tests.operator.fixtures import node, spec_of
@@ -28,9 +28,9 @@ def topology_of(pods, device_type="cpu"):
 
 
 def hop_rate(topology, senders, receivers):
-    machines = [Machine(one, device_of(one, topology, "fp32")) for one in topology.nodes]
-    ends = (tuple(Seat(machines[index], 1, 1) for index in side) for side in (senders, receivers))
-    return Wiring(topology, with_profile=False).hop(*ends).link.bytes_per_second
+    machines = [CostedMachine(one, device_of(one, topology, "fp32")) for one in topology.nodes]
+    ends = (tuple(NodeRanks(machines[index], 1, 1) for index in side) for side in (senders, receivers))
+    return Routing(topology, with_profile=False).hop(*ends).link.bytes_per_second
 
 
 @pytest.mark.parametrize("uplink", [2e7, 1e8, 1.5e8, 1e12])

@@ -112,7 +112,7 @@ class PolicyTrainer:
             state = torch.load(self._state, weights_only=True)
             if state["course"] != self._identity:
                 raise UserError(
-                    f"{self._folder} holds a training with {state['trainer']}; give the same settings to "
+                    f"{self._folder} holds a training with {state['course']}; give the same settings to "
                     "resume it, or another --output"
                 )
             self._network.load_state_dict(state["network"])
