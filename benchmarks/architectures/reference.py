@@ -13,7 +13,7 @@ from torch.utils.data import default_collate
 
 from autostage.api.resources.job import JobSpec, TrainingSettings
 from autostage.runtime.user_code.frames import summary
-from autostage.runtime.verification.plain_loop import PlainRun, train_plainly
+from autostage.runtime.verification.plain_loop import PlainRun, run_plain_loop
 from benchmarks.architectures.jobs import job
 
 _MOST_WEIGHTS = 30_000_000
@@ -67,7 +67,7 @@ def _plain(params: dict[str, Any], settings: TrainingSettings, steps: int) -> Pl
     training, size = job(**params), settings.global_batch_size
     batches = [[default_collate(training.dataset[step * size : (step + 1) * size])] for step in range(steps)]
     with warnings.catch_warnings(action="ignore"):
-        return train_plainly(training, settings, batches)
+        return run_plain_loop(training, settings, batches)
 
 
 def _error(

@@ -16,7 +16,7 @@ from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.data import samples
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.division.verdict import DivisionVerdict
-from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.loader.dispatcher import BatchDispatcher
 from autostage.runtime.optim.divisibility import OptimizerFacts
 from autostage.runtime.tracer import trace
 from autostage.runtime.trainer import loop
@@ -45,7 +45,7 @@ _CHECKS: list[tuple[str, Any, str, Callable[..., Any]]] = [
     ("optimizer", trace, "inspect_optimizer", lambda *_: OptimizerFacts(fused=True)),
     ("optimizer", TrainingState, "require_savable", _nothing),
     ("data", samples.SampleStream, "_reads_depend_on_each_other", lambda _: False),
-    ("data", OneReader, "if_needed", _nothing),
+    ("data", BatchDispatcher, "if_needed", _nothing),
     ("data", samples, "as_one_process", _no_context),
     ("data", samples, "seeded_entropy", _no_context),
     ("run's identity", loop, "IdentifiedJob", _nothing),

@@ -86,7 +86,7 @@ def test_a_generator_without_a_seed_is_the_same_in_each_process():
 def test_evaluation_has_samples_of_its_own_and_leaves_trainings_alone(make):
     expected, dataset = read(probed(make()), range(0, 24, 4)), make()
     training = SampleStream(dataset, None, 0, group_size=4)
-    evaluation = SampleStream(dataset, None, 0, apart_from=training)
+    evaluation = SampleStream(dataset, None, 0, training_stream=training)
     trained, evaluated = [], []
     for start in range(0, 24, 4):
         trained.append(read(training, [start]))
@@ -98,7 +98,7 @@ def test_evaluation_has_samples_of_its_own_and_leaves_trainings_alone(make):
 
 def test_what_evaluation_collates_does_not_depend_on_the_plan():
     data = list(torch.arange(11.0) * 10)
-    samples = SampleStream(data, Jitter(), 0, group_size=4, apart_from=SampleStream(data, None, 0))
+    samples = SampleStream(data, Jitter(), 0, group_size=4, training_stream=SampleStream(data, None, 0))
 
     def values(size, replicas):
         shares = (

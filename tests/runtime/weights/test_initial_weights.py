@@ -14,7 +14,7 @@ from autostage.runtime.model.deferred_init import build_deferred, build_material
 from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.weights import mersenne
 from autostage.runtime.weights.loading import WeightFiles
-from autostage.runtime.weights.random_init import build_exact_deferred, draw
+from autostage.runtime.weights.random_init import build_exact_deferred, initialize_pieces
 from benchmarks.checkpoints import read_bytes
 from tests.runtime import harness
 from tests.runtime.harness import check, job
@@ -62,12 +62,12 @@ def part_of(name, tensor, part):
 @pytest.mark.parametrize("factory", [*initialisers.BY_PIECES, *initialisers.WHOLE], ids=lambda f: f.__name__)
 def test_pieces_have_the_values_of_the_whole(factory):
     whole, deferred = state_tensors(seeded(factory)), build_deferred(factory, 5)
-    assert deferred.exact_elsewhere or factory in initialisers.WHOLE
+    assert deferred.attributes_exact or factory in initialisers.WHOLE
     for name, tensor in state_tensors(deferred.model).items():
-        assert name in deferred.unfinished or tensor.equal(whole[name])
+        assert name in deferred.uninitialized or tensor.equal(whole[name])
     for part in ("rows", "columns", "all"):
         pieces, builds = [part_of(name, tensor, part) for name, tensor in whole.items()], []
-        draw(lambda builds=builds: builds.append(None) or factory(), 5, deferred, pieces, pieces)
+        initialize_pieces(lambda builds=builds: builds.append(None) or factory(), 5, deferred, pieces, pieces)
         assert [p.key for p in pieces if not p.values.equal(p.within(whole[p.key]))] == []
         assert part == "all" or len(builds) == (2 if factory in initialisers.WHOLE else 1)
 
@@ -90,7 +90,7 @@ def test_a_rank_draws_only_its_own_numbers():
 
     # Drawing all 34 billion would take minutes and 64 GiB.
     rows = [TensorPiece("9.weight", (2**15, 2**15), (500, 0), torch.empty(4, 2**15))]
-    draw(factory, 0, build_deferred(factory, 0), rows, rows)
+    initialize_pieces(factory, 0, build_deferred(factory, 0), rows, rows)
     generator = torch.Generator()
     earlier = 16 * 2**30 + 6 + 9 * 2**30 + 500 * 2**15
     generator.set_state(mersenne.advanced(generator.manual_seed(0).get_state(), earlier))
@@ -106,9 +106,9 @@ def test_random_values_outside_the_weights_are_exact_too(keep):
         model.closure = lambda: str(kept)
         return model
 
-    assert build_deferred(Wide, 5).exact_elsewhere and not build_deferred(factory, 5).exact_elsewhere
+    assert build_deferred(Wide, 5).attributes_exact and not build_deferred(factory, 5).attributes_exact
     exact = build_exact_deferred(factory, 5, lambda: None)
-    assert exact.model.closure() == seeded(factory).closure() and "layers.1.weight" in exact.unfinished
+    assert exact.model.closure() == seeded(factory).closure() and "layers.1.weight" in exact.uninitialized
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_weights_that_only_a_closure_holds_have_their_values(keep):
         model.closure = lambda: kept
         return model
 
-    assert not build_deferred(factory, 5).exact_elsewhere
+    assert not build_deferred(factory, 5).attributes_exact
     assert build_exact_deferred(factory, 5, lambda: None).model.closure().equal(seeded(factory).closure())
 
 

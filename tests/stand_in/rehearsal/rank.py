@@ -12,7 +12,7 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.plan import Plan
 from autostage.api.schedule.transfer_order import passes_of
 from autostage.runtime.entrypoint import load_training
-from autostage.runtime.loader.one_reader import OneReader
+from autostage.runtime.loader.dispatcher import BatchDispatcher
 from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.trainer.loop import Trainer, TrainerCallbacks
 from autostage.runtime.worker.rendezvous import join_gang
@@ -42,7 +42,7 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
     task = SimpleNamespace(assignment=assignment, rank=plan.dims.rank(stage))
     parallel, grad_sync = join_gang(task, dist.HashStore(), torch.device("cuda", 0))
     StepMeter.add = lambda *_: None  # It needs the other stages' times.
-    OneReader.if_needed = lambda *_: None  # It needs the first stage's samples.
+    BatchDispatcher.if_needed = lambda *_: None  # It needs the first stage's samples.
     trainer = Trainer(
         assignment,
         training,

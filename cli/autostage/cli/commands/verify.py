@@ -10,7 +10,7 @@ from autostage.cli.terminal.console import progress_console
 from autostage.cli.terminal.plan_table import print_plan
 from autostage.runtime.launcher import launcher
 from autostage.runtime.verification import check
-from autostage.runtime.verification.check import STEPS, TOLERANCE, Comparison
+from autostage.runtime.verification.check import STEPS, TOLERANCE, VerificationResult
 
 StepsOption = Annotated[int, typer.Option(min=1, help="How many of the job's first steps to compare.")]
 
@@ -45,7 +45,7 @@ def verify(manifest: ManifestArgument, steps: StepsOption = STEPS) -> None:
     raise typer.Exit(0 if result.matches else 1)
 
 
-def _print_differences(result: Comparison) -> None:
+def _print_differences(result: VerificationResult) -> None:
     step = len(result.plain_losses)
     split, plain = result.split_losses[step - 1], result.plain_losses[-1]
     print(f"\nLoss of step {step}: split {split:.6f}, plain {plain:.6f}")

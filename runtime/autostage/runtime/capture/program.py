@@ -18,6 +18,8 @@ from autostage.runtime.user_code.frames import user_line
 
 ATTENTION_MASK = "attention_mask"
 """The kind of op that builds the mask of the attention after it, or gives None if the batch needs none."""
+MAX_FLASH_HEAD_SIZE = 256
+"""The largest attention head that CUDA's flash kernel takes."""
 USER_CODE = {"autograd_function", "gradient_hook", "hooked_module"}
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from autostage.api.errors import UserError
 from autostage.runtime.output.folder import OutputFolder, sync
 
-_KEPT = 8
+_MAX_ARCHIVES = 8
 """Archives for each stage. A job that is resized comes back to earlier plans."""
 
 
@@ -73,9 +73,9 @@ class CodeCache:
 
     def _prune(self) -> None:
         folder = self._folder
-        under_way = set(folder.compiled.glob(folder.partial(folder.compiled, "*").name))
-        abandoned = set(folder.compiled.glob(f".{self._prefix}*.partial")) - under_way
+        being_written = set(folder.compiled.glob(folder.partial(folder.compiled, "*").name))
+        abandoned = set(folder.compiled.glob(f".{self._prefix}*.partial")) - being_written
         with suppress(FileNotFoundError):  # Ranks on another kind of machine prune too.
             archives = sorted(folder.compiled.glob(f"{self._prefix}*.zip"), key=lambda p: p.stat().st_mtime)
-            for path in (*abandoned, *archives[:-_KEPT]):
+            for path in (*abandoned, *archives[:-_MAX_ARCHIVES]):
                 path.unlink()

@@ -11,7 +11,7 @@ from autostage.runtime.compile.heartbeat import CompileHeartbeat
 from autostage.runtime.user_code.frames import summary
 
 BACKEND = "inductor"
-_MOST_VARIANTS = 6
+_MAX_VARIANTS = 6
 """Of one function. More mean that it depends on something that keeps changing, such as a counter."""
 
 
@@ -46,12 +46,12 @@ class CompiledFunction:
         self._compiler, self._name, self._eager = compiler, name, function
         # As one graph, so that nothing has run yet when a compilation fails.
         self._compiled = torch.compile(function, backend=BACKEND, fullgraph=True, dynamic=compiler.varying)
-        self._variants, self._has_run, self._closed = 0, False, False
+        self._variants, self._has_run, self._stopped_compiling = 0, False, False
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self._closed and not self._has_run:
+        if self._stopped_compiling and not self._has_run:
             return self._eager(*args, **kwargs)
-        if self._closed:
+        if self._stopped_compiling:
             with torch.compiler.set_stance("eager_on_recompile"):
                 return self._compiled(*args, **kwargs)
         compiler, before = self._compiler, self._compiler.compilations
@@ -60,17 +60,17 @@ class CompiledFunction:
         except Exception as error:
             if not private.is_compile_error(error):
                 raise
-            self._close(summary(error))
+            self._stop_compiling(summary(error))
         else:
             compiler.compiled_functions += not self._has_run
             self._has_run = True
             self._variants += compiler.compilations > before
-            if self._variants == _MOST_VARIANTS:
-                self._close("it would be compiled again and again")
+            if self._variants == _MAX_VARIANTS:
+                self._stop_compiling("it would be compiled again and again")
             return result
         return self(*args, **kwargs)
 
-    def _close(self, cause: str) -> None:
-        self._closed = True
+    def _stop_compiling(self, cause: str) -> None:
+        self._stopped_compiling = True
         extent = " for new inputs" if self._has_run else ""
         self._compiler.note(f"{self._name} runs eagerly{extent}: {cause:.200}")

@@ -26,25 +26,25 @@ from autostage.runtime.compile.compiler import Compiler
 from autostage.runtime.compile.subgraphs import FragmentGraph, Subgraph, SubgraphSequence
 from autostage.runtime.torch_private import is_aten_op
 
-_LAYER_OPS = 8
+_MIN_LAYER_OPS = 8
 """A member of a list of modules with fewer ops is compiled together with its neighbours."""
-_MOST_OPS = 400
+_MAX_OPS = 400
 
 
 def compiled_graph(compiler: Compiler, fragment: FragmentGraph) -> SubgraphSequence:
-    subgraphs = [Subgraph(nodes) for nodes in _runs(fragment)]
+    subgraphs = [Subgraph(nodes) for nodes in _partition(fragment)]
     compile_subgraphs(compiler, fragment, subgraphs)
     return SubgraphSequence(fragment.graph, subgraphs)
 
 
 def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: list[Subgraph]) -> None:
-    unfit = {
+    eager_kinds = {
         kind(op)
         for node, op in fragment.origins.items()
-        if node.target is op.target and _is_unfit(fragment, op)
+        if node.target is op.target and _must_run_eagerly(fragment, op)
     }
-    if unfit := unfit - {ATTENTION_MASK}:
-        compiler.note(f"these ops run eagerly: {', '.join(sorted(unfit)):.200}")
+    if eager_kinds := eager_kinds - {ATTENTION_MASK}:
+        compiler.note(f"these ops run eagerly: {', '.join(sorted(eager_kinds)):.200}")
     program, group = fragment.dataflow.program, fragment.dataflow.aliases.group
     # A later fragment writes to copies of what it gets.
     own = (fragment.origins[node] for node in fragment.calls if node in fragment.origins)
@@ -59,7 +59,7 @@ def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: li
         if _shares_effects(fragment, subgraph, ops, last_write):
             compiler.note(f"{name} runs eagerly: other ops hook its values, or write to them")
             continue
-        module = _nameless(fragment, subgraph)
+        module = _canonical_module(fragment, subgraph)
         traced = (tensors(fragment.origins[node]) for node in subgraph.inputs if node in fragment.origins)
         types = [(tensor.shape, tensor.dtype) for group in traced for tensor in group]
         subgraph.function = compiler.shared(f"{module.code}{types}", name, module.forward)
@@ -71,11 +71,11 @@ def is_plain(fragment: FragmentGraph, node: fx.Node) -> bool:
     return (
         op is not None
         and (node.target is op.target or is_aten_op(node.target))
-        and not _is_unfit(fragment, op)
+        and not _must_run_eagerly(fragment, op)
     )
 
 
-def _is_unfit(fragment: FragmentGraph, op: fx.Node) -> bool:
+def _must_run_eagerly(fragment: FragmentGraph, op: fx.Node) -> bool:
     if op.op != "call_function":
         return False
     builtin = op.target in (scaled_total, divided_total) or getattr(op.target, "__module__", "") in (
@@ -96,7 +96,7 @@ def _is_unfit(fragment: FragmentGraph, op: fx.Node) -> bool:
     )
 
 
-def _runs(fragment: FragmentGraph) -> list[list[fx.Node]]:
+def _partition(fragment: FragmentGraph) -> list[list[fx.Node]]:
     calls, dataflow = fragment.calls, fragment.dataflow
     layers = [_layer(fragment.origins[node]) if node in fragment.origins else "" for node in calls]
     sizes = Counter(filter(None, layers))
@@ -108,8 +108,8 @@ def _runs(fragment: FragmentGraph) -> list[list[fx.Node]]:
             node, op = calls[at], fragment.origins.get(calls[at])
             if plain and op and runs[-1]:
                 pair = layers[at - 1 : at + 1]
-                new_layer = pair[0] != pair[1] and max(sizes[layer] for layer in pair) >= _LAYER_OPS
-                wanted = new_layer or len(runs[-1]) >= _MOST_OPS
+                new_layer = pair[0] != pair[1] and max(sizes[layer] for layer in pair) >= _MIN_LAYER_OPS
+                wanted = new_layer or len(runs[-1]) >= _MAX_OPS
                 if _is_hooked(fragment, runs[-1][-1]) or (
                     wanted and written_until < dataflow.program.index[op]
                 ):
@@ -150,7 +150,7 @@ def _shares_effects(
     return max(last_writes - indices, default=-1) > min(indices)
 
 
-def _nameless(fragment: FragmentGraph, subgraph: Subgraph) -> fx.GraphModule:
+def _canonical_module(fragment: FragmentGraph, subgraph: Subgraph) -> fx.GraphModule:
     """With code that is the same for equal layers."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(subgraph.inputs)}

@@ -23,7 +23,7 @@ from autostage.runtime.output.folder import OutputFolder
 
 _LONGEST_WAIT = timedelta(days=1)
 """For another stage's compilation. That rank's own watchdog ends the gang if it hangs."""
-_MOST_NOTES = 8
+_MAX_NOTES = 8
 
 
 class Speedups:
@@ -42,7 +42,7 @@ class Speedups:
         self._cache: CodeCache | None = None
         self._restored, self._began = False, 0.0
         self._heartbeat = CompileHeartbeat(tick)
-        self._waiting_room = dist.new_group(timeout=_LONGEST_WAIT, backend="gloo")
+        self._long_wait_group = dist.new_group(timeout=_LONGEST_WAIT, backend="gloo")
         self.compiler: Compiler | None = None
         missing = missing_tool(parallel.device.type == "cpu") if self._plan.compiled else None
         if missing and settings.compile:
@@ -88,7 +88,7 @@ class Speedups:
             self._restored = self._cache.restore()
         rehearse()
         self._heartbeat.begin(_LONGEST_WAIT.total_seconds())
-        dist.barrier(self._waiting_room)
+        dist.barrier(self._long_wait_group)
         self._heartbeat.end()
 
     def after_first_step(self) -> None:
@@ -101,10 +101,10 @@ class Speedups:
         reports = self._gathered((parallel.stage, functions, self._restored, self._notes))
         self._notes = None
         notes = {f"Stage {stage}: {text}.": None for stage, _, _, texts in reports for text in texts}
-        for note in list(notes)[:_MOST_NOTES]:
+        for note in list(notes)[:_MAX_NOTES]:
             self._say(note)
-        if len(notes) > _MOST_NOTES:
-            self._say(f"{len(notes) - _MOST_NOTES} more such notes are left out.")
+        if len(notes) > _MAX_NOTES:
+            self._say(f"{len(notes) - _MAX_NOTES} more such notes are left out.")
         if not self.compiler:
             return
         if count := sum({stage: functions for stage, functions, _, _ in reports}.values()):
@@ -121,7 +121,7 @@ class Speedups:
 
     def _gathered(self, own: Any) -> list[Any]:
         gathered = [None] * self._plan.devices
-        dist.all_gather_object(gathered, own, self._waiting_room)
+        dist.all_gather_object(gathered, own, self._long_wait_group)
         return gathered
 
     def _cache_key(self) -> object:

@@ -49,9 +49,9 @@ class SubgraphSequence:
         self._arguments = [node for node in graph.nodes if node.op == "placeholder"]
         self._results = cast(Sequence[fx.Node], graph.output_node().args[0])
         last_reader = {node: index for index, subgraph in enumerate(subgraphs) for node in subgraph.inputs}
-        self._spent: list[list[fx.Node]] = [[] for _ in subgraphs]
+        self._freed_after: list[list[fx.Node]] = [[] for _ in subgraphs]
         for node in last_reader.keys() - set(self._results):
-            self._spent[last_reader[node]].append(node)
+            self._freed_after[last_reader[node]].append(node)
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         values = dict(zip(self._arguments, arguments, strict=True))
@@ -59,7 +59,7 @@ class SubgraphSequence:
             values.update(
                 zip(subgraph.outputs, self.run(index, [values[n] for n in subgraph.inputs]), strict=True)
             )
-            for node in self._spent[index]:
+            for node in self._freed_after[index]:
                 del values[node]
         return tuple(values[node] for node in self._results)
 

@@ -15,8 +15,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from autostage.runtime.user_code.generators import (
+    GENERATOR_TYPES,
+    generator_state,
+    seed_generator,
+    set_generator_state,
+)
 from autostage.runtime.user_code.references import (
-    Reached,
+    ReachableObject,
     codes_in,
     global_names,
     is_job_module,
@@ -25,7 +31,6 @@ from autostage.runtime.user_code.references import (
 )
 from autostage.runtime.user_code.seeding import seed_if_unseeded, stable_hash
 
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 _LARGEST_ORDER_BYTES = 2**28
 _Restore = Callable[[], object]
 
@@ -34,10 +39,10 @@ class OwnedState:
     """A snapshot of what the roots can reach: any generator, and what the job's own code holds."""
 
     def __init__(self, *roots: Any, only_generators: bool = False) -> None:
-        found = list(reachable(roots, stop=lambda value: issubclass(type(value), _GENERATORS)))
+        found = list(reachable(roots, stop=lambda value: issubclass(type(value), GENERATOR_TYPES)))
         self.generators = [value for value, _ in found if is_owned_generator(value)]
         seed_if_unseeded(self.generators)
-        self._states = list(map(_state_of, self.generators))
+        self._states = list(map(generator_state, self.generators))
         self._restores = (
             [] if only_generators else [restore for each in found for restore in _snapshots(each)]
         )
@@ -52,57 +57,33 @@ class OwnedState:
         for restore in self._restores:
             restore()
         for generator, state in zip(self.generators, self._states, strict=True):
-            _set_state(generator, state)
+            set_generator_state(generator, state)
 
     def reseed(self, seed: int, only: Sequence[Any] | None = None) -> None:
         """The seeds that the user gave still count: others give other draws."""
         for index, generator in enumerate(self.generators):
             if only is None or any(generator is other for other in only):
-                _seed(generator, (seed + stable_hash(self.digest, index)) % 2**32)
+                seed_generator(generator, (seed + stable_hash(self.digest, index)) % 2**32)
 
-    def keep_generators(self) -> _Restore:
+    def save_generators(self) -> _Restore:
         """Returns a function that puts them back as they are now."""
-        states = list(map(_state_of, self.generators))
-        return lambda: list(map(_set_state, self.generators, states))
+        states = list(map(generator_state, self.generators))
+        return lambda: list(map(set_generator_state, self.generators, states))
 
 
 def is_owned_generator(value: Any) -> bool:
     """The global ones are seeded for each sample anyway."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
     kind = type(value)
-    has_state = issubclass(kind, _GENERATORS) and not issubclass(kind, random.SystemRandom)
+    has_state = issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
     return has_state and not any(value is other for other in shared)
-
-
-def _state_of(generator: Any) -> Any:
-    if isinstance(generator, np.random.Generator):
-        return generator.bit_generator.state
-    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-
-
-def _set_state(generator: Any, state: Any) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = state
-    elif isinstance(generator, random.Random):
-        generator.setstate(state)
-    else:
-        generator.set_state(state)
 
 
 def _plain(state: Any) -> Any:
     return state.tolist() if isinstance(state, torch.Tensor) else state
 
 
-def _seed(generator: Any, seed: int) -> None:
-    if isinstance(generator, np.random.Generator):
-        generator.bit_generator.state = type(generator.bit_generator)(seed).state
-    elif isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    else:
-        generator.seed(seed)
-
-
-def _snapshots(reached: Reached) -> Iterator[_Restore]:
+def _snapshots(reached: ReachableObject) -> Iterator[_Restore]:
     """Shallow, so that the samples themselves are not copied."""
     value, own = reached
     kind = type(value)

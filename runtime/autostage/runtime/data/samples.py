@@ -27,7 +27,7 @@ HOW_TO_PAD = (
     "(with a tokenizer: padding='max_length', truncation=True)"
 )
 INSPECTED_SAMPLES = 256
-_DRAW_NOTHING = (list, tuple, range, TensorDataset)
+_DETERMINISTIC_TYPES = (list, tuple, range, TensorDataset)
 _SEED_STRIDE = 0x9E3779B1
 """Odd, so that no two of 2**32 positions share a seed."""
 
@@ -46,11 +46,11 @@ class SampleStream:
         seed: int,
         shuffle: bool = False,
         group_size: int | None = None,
-        apart_from: "SampleStream | None" = None,
+        training_stream: "SampleStream | None" = None,
     ) -> None:
         """`group_size` is how many samples a plain loop collates at once.
 
-        An evaluation set gets the training set as `apart_from`.
+        An evaluation set gets the training set as `training_stream`.
         """
         self.dataset, self.collate_fn, self.seed, self.shuffle = dataset, collate_fn, seed, shuffle
         # Hugging Face's streaming data sets have __getitem__ too, but no length.
@@ -71,9 +71,9 @@ class SampleStream:
             )
         if self.map_style and self.length == 0:
             raise UserError("the data set is empty", "InvalidData")
-        self.group_size, self._apart_from = group_size, apart_from
-        self._origin = self._drawing = self._state(only_generators=True)
-        self._collating = OwnedState(collate_fn, only_generators=True)
+        self.group_size, self._training_stream = group_size, training_stream
+        self._initial_state = self._reading_state = self._state(only_generators=True)
+        self._collate_state = OwnedState(collate_fn, only_generators=True)
         self._at_start: OwnedState | None = None
         self._epoch_length: int | None = None
         self._iterator: Iterator[Any] | None = None
@@ -100,11 +100,11 @@ class SampleStream:
         """Shuffled, a plain loop has no one result to match, so generators may be seeded for each sample."""
         if (
             not self.map_style
-            or not self._origin.only_files
-            or (self._origin.generators and not self.shuffle)
+            or not self._initial_state.only_files
+            or (self._initial_state.generators and not self.shuffle)
         ):
             return True
-        if type(self.dataset) in _DRAW_NOTHING:
+        if type(self.dataset) in _DETERMINISTIC_TYPES:
             return False
         before = self._state()
         with _calling("reading the data set"):
@@ -121,12 +121,13 @@ class SampleStream:
     @property
     def generator_digest(self) -> str:
         """Of the generators that it owns, as the entrypoint left them."""
-        return self._origin.digest
+        return self._initial_state.digest
 
     def take(self, start: int, size: int) -> list[Any]:
         if self.sequential:
             return self._stream(start, size)
-        if type(self.dataset) in _DRAW_NOTHING:  # Seeding takes several times as long as such a look-up.
+        # Seeding takes several times as long as such a look-up.
+        if type(self.dataset) in _DETERMINISTIC_TYPES:
             return [self.dataset[self._index(position)] for position in range(start, start + size)]
         with _calling("reading the data set"):
             return [self._read(self._index(p), p) for p in range(start, start + size)]
@@ -152,14 +153,14 @@ class SampleStream:
 
         It gives the same samples each time, and training reads on as if it had not happened.
         """
-        if self._origin.has_iterator and self._apart_from is None and self.sequential:
+        if self._initial_state.has_iterator and self._training_stream is None and self.sequential:
             for position in islice(count(), min(filter(None, (limit, self.length)), default=None)):
                 taken = self._stream(position, 1)
                 if position == self._epoch_length:
                     return
                 yield taken[0]
             return
-        with self._aside():
+        with self._from_initial_state():
             samples = self._pass(limit)
             seed_host(stable_hash(self.seed, "stream", *self._purpose))
             state = None
@@ -175,12 +176,12 @@ class SampleStream:
 
     def collate(self, samples: list[Any], position: int = 0) -> Batch:
         """What it draws depends on `position` alone."""
-        put_back = self._collating.keep_generators()
-        self._collating.reseed(stable_hash(self.seed, "collate", position, *self._purpose))
+        restore_generators = self._collate_state.save_generators()
+        self._collate_state.reseed(stable_hash(self.seed, "collate", position, *self._purpose))
         try:
             return self._collate(samples, position)
         finally:
-            put_back()
+            restore_generators()
 
     def _collate(self, samples: list[Any], position: int) -> Batch:
         if self.collate_fn is not None:
@@ -196,15 +197,19 @@ class SampleStream:
 
     @property
     def _purpose(self) -> tuple[str, ...]:
-        return () if self._apart_from is None else ("evaluation",)
+        return () if self._training_stream is None else ("evaluation",)
 
     @property
     def _collates_in_order(self) -> bool:
-        return bool(self._collating.generators) and self.sequential
+        return bool(self._collate_state.generators) and self.sequential
 
     def _forget_uncollated(self) -> None:
         """What a trial took has not moved a collate_fn's generators, so the stream starts again."""
-        if self._collates_in_order and self._position != self._collated and not self._origin.has_iterator:
+        if (
+            self._collates_in_order
+            and self._position != self._collated
+            and not self._initial_state.has_iterator
+        ):
             self._iterator, self._position = None, 0
 
     def _replays_batch(self, position: int) -> bool:
@@ -221,28 +226,28 @@ class SampleStream:
 
     def _seed_sample(self, position: int) -> int:
         """Evaluation counts down from where training counts up, so that they never meet."""
-        place = position if self._apart_from is None else -1 - position
+        place = position if self._training_stream is None else -1 - position
         seed_host(seed := (stable_hash(self.seed, "sample") + place * _SEED_STRIDE) % 2**32)
         return seed
 
     def _read(self, index: int, position: int) -> Any:
         seed = self._seed_sample(position)
         if not self.sequential:
-            self._drawing.reseed(seed)
+            self._reading_state.reseed(seed)
         return self.dataset[index]
 
     def _state(self, only_generators: bool = False) -> OwnedState:
-        dataset = None if type(self.dataset) in _DRAW_NOTHING else self.dataset
+        dataset = None if type(self.dataset) in _DETERMINISTIC_TYPES else self.dataset
         return OwnedState(dataset, self.collate_fn, only_generators=only_generators)
 
     def _reads_depend_on_each_other(self) -> bool:
         def read() -> Any:
-            self._drawing.reseed(self._seed_sample(0))
+            self._reading_state.reseed(self._seed_sample(0))
             return self.dataset[0]
 
         first = read()
-        self._drawing = self._state(only_generators=True)  # The first read may have made one.
-        if self._drawing.generators:
+        self._reading_state = self._state(only_generators=True)  # The first read may have made one.
+        if self._reading_state.generators:
             if not self.shuffle:
                 return True
             first = read()
@@ -251,19 +256,20 @@ class SampleStream:
         # A cursor or a counter can be replayed. Noise from elsewhere cannot, and needs no order.
         state, first = self._state(), read()
         state.restore()
-        return self._origin.has_iterator or same_sample(first, read()) is not False
+        return self._initial_state.has_iterator or same_sample(first, read()) is not False
 
     @contextmanager
-    def _aside(self) -> Iterator[None]:
+    def _from_initial_state(self) -> Iterator[None]:
         """With the generators as the entrypoint left them, and then back to the present state."""
         if not self.sequential:
             yield
             return
         present = self._state()
-        self._origin.restore()
-        if self._apart_from:  # A generator that they share would else draw training's first samples again.
-            shared = self._apart_from._state(only_generators=True).generators
-            self._origin.reseed(stable_hash(self.seed, "evaluation"), only=shared)
+        self._initial_state.restore()
+        # A generator that they share would else draw training's first samples again.
+        if self._training_stream:
+            shared = self._training_stream._state(only_generators=True).generators
+            self._initial_state.reseed(stable_hash(self.seed, "evaluation"), only=shared)
         try:
             yield
         finally:
@@ -298,7 +304,11 @@ class SampleStream:
             self._random.restore()
             skip = start - self._position
             samples = list(islice(self._iterator, skip, skip + size))
-        if self._origin.has_iterator and start == len(self._head) and start + size <= INSPECTED_SAMPLES:
+        if (
+            self._initial_state.has_iterator
+            and start == len(self._head)
+            and start + size <= INSPECTED_SAMPLES
+        ):
             self._head += copy.deepcopy(samples)
         self._position, self._random = start + size, HostRandomState.current()
         return samples
@@ -338,7 +348,9 @@ def _samples_of(training: Training, settings: TrainingSettings) -> tuple[SampleS
     if key not in made:
         trained, evaluated = SampleStream(training.dataset, collate_fn, seed, settings.shuffle, size), None
         if training.eval_dataset is not None:
-            evaluated = SampleStream(training.eval_dataset, collate_fn, seed, False, size, apart_from=trained)
+            evaluated = SampleStream(
+                training.eval_dataset, collate_fn, seed, False, size, training_stream=trained
+            )
         made[key] = trained, evaluated
     return made[key]
 

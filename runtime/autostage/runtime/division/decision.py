@@ -9,17 +9,19 @@ from autostage.api.dims import divisors
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
 from autostage.runtime.data.layout import BatchLayout
-from autostage.runtime.division.experiment.comparison import Experiment
-from autostage.runtime.division.verdict import DivisionVerdict, by_experiment, by_graph, counts_in_the_pass
+from autostage.runtime.division.experiment.comparison import DivisionExperiment
+from autostage.runtime.division.verdict import DivisionVerdict, by_experiment, by_graph, has_in_pass_counts
 
 _CHEAP_ELEMENTS, _CHEAP_OPS = 2**22, 2000
 _EVALUATION_ELEMENTS = 2**28
 
 
-def decide_division(experiment: Experiment, model: nn.Module, program: Program | None) -> DivisionVerdict:
+def decide_division(
+    experiment: DivisionExperiment, model: nn.Module, program: Program | None
+) -> DivisionVerdict:
     """`model` is the one that was traced."""
     samples = experiment.spec.training.micro_batch_size or _affordable_samples(model, experiment.layout)
-    if program and program.sizes.batch_symbol is None and counts_in_the_pass(program):
+    if program and program.sizes.batch_symbol is None and has_in_pass_counts(program):
         return DivisionVerdict(
             coupling="it fixes its batch size, and divides by a count that depends on its weights"
         )
@@ -31,7 +33,7 @@ def decide_division(experiment: Experiment, model: nn.Module, program: Program |
 
 
 def evaluation_batch_size(
-    experiment: Experiment, layout: BatchLayout, model: nn.Module, program: Program | None
+    experiment: DivisionExperiment, layout: BatchLayout, model: nn.Module, program: Program | None
 ) -> int | None:
     """A size that is the same under every plan, if the evaluation loss depends on it."""
     settings = experiment.spec.training

@@ -21,7 +21,11 @@ from autostage.runtime.capture.program import (
     training_norms,
 )
 from autostage.runtime.division.exchange.running_statistics import COUNTER, statistics_of
-from autostage.runtime.division.experiment.comparison import Experiment, ExperimentResult, Inconclusive
+from autostage.runtime.division.experiment.comparison import (
+    DivisionExperiment,
+    ExperimentResult,
+    Inconclusive,
+)
 from autostage.runtime.division.proof.powers import power_of_loss
 from autostage.runtime.division.proof.propagation import SampleFlow, propagate
 
@@ -45,7 +49,7 @@ class DivisionVerdict:
             graph.whole_weights_reason = f"each pass writes to {self.written_weight}"
 
 
-def by_experiment(experiment: Experiment, samples: int) -> DivisionVerdict:
+def by_experiment(experiment: DivisionExperiment, samples: int) -> DivisionVerdict:
     """For a model without a graph, or with one that holds for a single batch size."""
     try:
         return _of_result(experiment.run(samples))
@@ -73,7 +77,7 @@ def _of_result(result: ExperimentResult) -> DivisionVerdict:
 
 
 def by_graph(
-    dataflow: Dataflow, model: nn.Module, experiment: Experiment, samples: int, is_cheap: bool
+    dataflow: Dataflow, model: nn.Module, experiment: DivisionExperiment, samples: int, is_cheap: bool
 ) -> DivisionVerdict:
     """A proof is checked by experiment only if that `is_cheap`. What is not proven always is."""
     program, layout = dataflow.program, experiment.layout
@@ -85,7 +89,7 @@ def by_graph(
     if not verdict.division.rewritten and not flow.obstacle:
         return _checked(verdict, experiment) if is_cheap or collates_parts else verdict
     result = None
-    may_clear = has_doubts and not is_coupled and not (counts_in_the_pass(program) or verdict.sequence)
+    may_clear = has_doubts and not is_coupled and not (has_in_pass_counts(program) or verdict.sequence)
     runs_user_code = any(kind(op) in USER_CODE for op in program.ops)
     if may_clear or runs_user_code:
         with suppress(Inconclusive):
@@ -106,13 +110,13 @@ def by_graph(
     return verdict
 
 
-def counts_in_the_pass(program: Program) -> bool:
+def has_in_pass_counts(program: Program) -> bool:
     """Whether a mean divides by a count that varies and is not known ahead, so that no rank can weight it."""
     counts = (op.all_input_nodes[-1] for op in program.ops if op.target is divided_total)
     return not ancestors(*counts).isdisjoint(program.inputs)
 
 
-def _checked(proof: DivisionVerdict, experiment: Experiment) -> DivisionVerdict:
+def _checked(proof: DivisionVerdict, experiment: DivisionExperiment) -> DivisionVerdict:
     """The graph does not show a collate_fn, a branch for a batch of one, or a write that the tracer lost."""
     powers, experiment = (proof.division.power,), replace(experiment, is_proven=True)
     try:

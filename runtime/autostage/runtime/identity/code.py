@@ -13,9 +13,9 @@ from typing import Any
 
 from autostage.runtime.user_code.frames import is_installed, is_user_file
 
-_MOST_FOLLOWED = 500
+_MAX_UNLOADED_MODULES = 500
 """Modules that are not loaded yet. A checkout of a large library would else be read whole."""
-_NOT_THEIRS = ("autostage", "__main__", "__mp_main__", "sitecustomize", "_remote_module_non_scriptable")
+_NOT_USER_MODULES = ("autostage", "__main__", "__mp_main__", "sitecustomize", "_remote_module_non_scriptable")
 """The last is a module that torch writes."""
 
 
@@ -26,14 +26,16 @@ def module_digests(entrypoint: str) -> dict[str, str]:
 
     def is_own(name: str, file: str) -> bool:
         top = name.partition(".")[0]
-        return top not in _NOT_THEIRS and is_user_file(file) and (top == package or not is_installed(file))
+        return (
+            top not in _NOT_USER_MODULES and is_user_file(file) and (top == package or not is_installed(file))
+        )
 
     files = {}
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")
         if isinstance(file, str) and file.endswith(".py") and is_own(name, file) and Path(file).is_file():
             files[name] = Path(file)
-    digests, waiting, seen, most = {}, sorted(files), set(sys.modules), len(files) + _MOST_FOLLOWED
+    digests, waiting, seen, most = {}, sorted(files), set(sys.modules), len(files) + _MAX_UNLOADED_MODULES
     for name in waiting:
         source = files[name].read_bytes()
         try:

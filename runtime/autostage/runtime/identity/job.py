@@ -4,7 +4,7 @@ import json
 from functools import cached_property
 
 from autostage.api.documents.assignment import Assignment
-from autostage.runtime.data.outside_seeds import shuffles_from_outside
+from autostage.runtime.data.nondeterministic_seeds import shuffles_nondeterministically
 from autostage.runtime.data.samples import SampleStream, evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
@@ -14,7 +14,7 @@ from autostage.runtime.output.identity import DataProbe, RunIdentity, settings_o
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import model_identity, probe_files
 
-_SLIGHT_NOISE, _MOST_NOISE = 0.3, 0.6
+_SLIGHT_NOISE, _MAX_NOISE = 0.3, 0.6
 """Against the distance between samples. The gap keeps a field near one limit from failing by chance."""
 _NEW_ORDER = (
     "Training.dataset may come in another order, which would repeat some samples and lose others (give its "
@@ -45,7 +45,7 @@ class IdentifiedJob:
 
     def differences_from(self, stored: RunIdentity) -> list[str]:
         found = stored.differences(self.identity)
-        if shuffles_from_outside(self._samples("dataset")):
+        if shuffles_nondeterministically(self._samples("dataset")):
             found.append(_NEW_ORDER)
         for name in stored.changed_samples(self.identity):
             now, again = self.identity.data[name], self._probe(name)
@@ -71,6 +71,8 @@ class IdentifiedJob:
 
 def _keeps_order(stored: DataProbe, now: DataProbe, again: DataProbe) -> bool:
     """Of samples that differ at each reading. It takes a field that tells them apart through the noise."""
-    telling = now.fields_in_order_of(again, _SLIGHT_NOISE)
+    identifying = now.fields_in_order_of(again, _SLIGHT_NOISE)
     # A record from before there were marks leaves only this process's readings to go by.
-    return bool(telling) and (not stored.marks or telling <= now.fields_in_order_of(stored, _MOST_NOISE))
+    return bool(identifying) and (
+        not stored.marks or identifying <= now.fields_in_order_of(stored, _MAX_NOISE)
+    )

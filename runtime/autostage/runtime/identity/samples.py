@@ -15,16 +15,16 @@ from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.output.identity import DataProbe
 
 _SAMPLES = 32
-_DEEPEST = 6
-_MOST_FIELDS = 16
-_MOST_VALUES = 2**16
+_MAX_DEPTH = 6
+_MAX_FIELDS = 16
+_MAX_VALUES = 2**16
 """Of one tensor, taken at even distances."""
 
 
 def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[str]) -> DataProbe:
     summary, length = _Summary(code_dirs), None
     for sample in samples.one_pass(_SAMPLES):
-        summary.add(sample, "sample", _DEEPEST)
+        summary.add(sample, "sample", _MAX_DEPTH)
         summary.count += 1
     with suppress(TypeError, NotImplementedError):  # A stream may have a __len__ that only raises.
         length = len(dataset) if isinstance(dataset, Sized) else None
@@ -51,7 +51,7 @@ class _Summary:
                 value.to_sparse().coalesce().values() if value.layout != torch.strided else value
             ).detach()
             flat = (torch.view_as_real(flat) if flat.is_complex() else flat).flatten()
-            flat = flat[:: len(flat) // _MOST_VALUES + 1].cpu()
+            flat = flat[:: len(flat) // _MAX_VALUES + 1].cpu()
             self._add_numbers((flat.double() if flat.is_floating_point() else flat).numpy(), field)
         elif isinstance(value, str):
             for folder in self._code_dirs:  # It is another in each local run of a ConfigMap's code.
@@ -62,7 +62,7 @@ class _Summary:
         elif isinstance(value, float) or hasattr(value, "__array_interface__") or _are_numbers(value):
             array = np.asarray(value)
             self._note(array.shape)
-            flat_array = array.reshape(-1)[:: array.size // _MOST_VALUES + 1]
+            flat_array = array.reshape(-1)[:: array.size // _MAX_VALUES + 1]
             if array.dtype.kind in "biuf":
                 self._add_numbers(flat_array, field)
             elif depth:
@@ -86,7 +86,7 @@ class _Summary:
         self._mark(np.exp(1j * zlib.crc32(repr(value).encode(errors="replace"))), field)
 
     def _mark(self, mark: complex, field: str) -> None:
-        field = field if field in self.marks or len(self.marks) < _MOST_FIELDS else "others"
+        field = field if field in self.marks or len(self.marks) < _MAX_FIELDS else "others"
         self.marks[field][self.count] += mark
 
     def _add_numbers(self, values: np.ndarray, field: str) -> None:
@@ -98,7 +98,7 @@ class _Summary:
         values = finite
         angles = np.arange(self._position, self._position + len(values), dtype=np.uint64) ** 2 % 1_000_003
         self._position += len(values)
-        field = field if field in self.sums or len(self.sums) < _MOST_FIELDS else "others"
+        field = field if field in self.sums or len(self.sums) < _MAX_FIELDS else "others"
         self.sums[field] += [(values * other).sum() for other in (values, np.cos(angles), np.sin(angles))]
 
     def _note(self, value: object) -> None:
@@ -107,7 +107,7 @@ class _Summary:
 
 @cache
 def _directions() -> np.ndarray:
-    return np.exp(1j * (np.arange(_MOST_VALUES, dtype=np.int64) ** 2 % 1_000_003))
+    return np.exp(1j * (np.arange(_MAX_VALUES, dtype=np.int64) ** 2 % 1_000_003))
 
 
 def _are_numbers(value: Any) -> bool:

@@ -15,7 +15,7 @@ from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.data.samples import SampleStream
-from autostage.runtime.loader.one_reader import OneReader, detached
+from autostage.runtime.loader.dispatcher import BatchDispatcher, detached
 from autostage.runtime.loader.packing import PackedBatches
 from autostage.runtime.loader.workers import LoaderWorkers
 from autostage.runtime.user_code.frames import summary
@@ -54,7 +54,9 @@ def training_batches(
             lasted = served - first
     elif on_gpu and may_fork and not changing:
         seconds = _TIMEOUT_SHARE * settings.peer_timeout_seconds
-        for packed in _while_it_works(partial(start_workers, starts, 1, timeout_seconds=seconds), indexed):
+        for packed in _prefetch_until_failure(
+            partial(start_workers, starts, 1, timeout_seconds=seconds), indexed
+        ):
             served += 1
             yield unpack(packed)
     yield from map(load, starts[served:])
@@ -65,17 +67,19 @@ def _values(numbers: list[HeldNumber]) -> list[object]:
 
 
 def shared_training_batches(
-    reader: OneReader, layout: BatchLayout, settings: TrainingSettings, plan: Plan, starts: range
+    dispatcher: BatchDispatcher, layout: BatchLayout, settings: TrainingSettings, plan: Plan, starts: range
 ) -> Generator[list[Batch], None, None]:
     def by_replica(batches: list[Batch]) -> list[list[Batch]]:
         sent = map(detached, batches)
         return [list(islice(sent, plan.microbatches)) for _ in range(plan.replicas)]
 
     with closing(training_batches(layout, settings, plan, None, starts)) as steps:
-        yield from reader.share(map(by_replica, steps))
+        yield from dispatcher.share(map(by_replica, steps))
 
 
-def _while_it_works(start_worker: Callable[[], LoaderWorkers], indexed: bool) -> Iterator[PackedBatches]:
+def _prefetch_until_failure(
+    start_worker: Callable[[], LoaderWorkers], indexed: bool
+) -> Iterator[PackedBatches]:
     """Nobody asked for this worker, so a data set must not fail for it, as one with threads or CUDA would.
 
     A real error or hang comes again in the rank, where the user's line can be named.
@@ -127,24 +131,24 @@ def evaluation_batches(
     With a `layout`, samples are collated in training's groups and then sliced, so that neither padding nor
     what a collate_fn draws depends on `size`.
     """
-    for dealt in _evaluation_rounds(samples, layout, size, replicas):
-        make, length = dealt[replica]
+    for assigned in _evaluation_rounds(samples, layout, size, replicas):
+        make, length = assigned[replica]
         yield make(), length
 
 
 def shared_evaluation_batches(
-    reader: OneReader, samples: SampleStream, layout: BatchLayout | None, size: int, replicas: int
+    dispatcher: BatchDispatcher, samples: SampleStream, layout: BatchLayout | None, size: int, replicas: int
 ) -> Iterator[tuple[Batch, int]]:
     rounds = _evaluation_rounds(samples, layout, size, replicas)
-    return reader.share([(detached(make()), length) for make, length in dealt] for dealt in rounds)
+    return dispatcher.share([(detached(make()), length) for make, length in assigned] for assigned in rounds)
 
 
 def _evaluation_rounds(
     samples: SampleStream, layout: BatchLayout | None, size: int, replicas: int
 ) -> Iterator[list[tuple[Callable[[], Batch], int]]]:
     pieces = _evaluation_pieces(samples, layout, size)
-    while dealt := list(islice(pieces, replicas)):
-        yield dealt + [(dealt[0][0], 0)] * (replicas - len(dealt))
+    while assigned := list(islice(pieces, replicas)):
+        yield assigned + [(assigned[0][0], 0)] * (replicas - len(assigned))
 
 
 def _evaluation_pieces(

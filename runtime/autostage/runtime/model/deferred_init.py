@@ -36,8 +36,8 @@ _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0
 _CPU = torch.device("cpu")
 _FACTORIES = {"empty", "zeros", "ones", "rand", "randn"}
 _COPIES = {"clone", "_to_copy"}
-_EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
-_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
+TENSOR_EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
+SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class AnonymousPages:
@@ -114,14 +114,14 @@ class DeferredModel:
     """The model with its large parameters deferred."""
 
     model: nn.Module
-    made: list[str | None]
+    creation_order: list[str | None]
     """The names of large parameters in the order in which the factory made them, which is all that
     identifies one before the model is complete. None for one that it dropped."""
-    unfinished: set[str]
+    uninitialized: set[str]
     """The parameters and buffers whose values are not those of `build_materialized`."""
-    exact_elsewhere: bool = True
+    attributes_exact: bool = True
     """Whether attributes and closures are as `build_materialized` makes them."""
-    can_draw_again: bool = True
+    can_reinitialize: bool = True
     """False if the factory initialises parameters that were made outside it."""
 
     @classmethod
@@ -236,18 +236,18 @@ def build_deferred(
     with watching_parameters(on_construction, on_assignment, mode.exported), mode:
         model = build(factory, seed)
     deferred, tensors = DeferredModel.of(model, list(made.values())), state_tensors(model)
-    deferred.unfinished = {
+    deferred.uninitialized = {
         name for name, tensor in tensors.items() if mode.lost_track or mode.is_wrong(tensor)
     }
     # With the model's own tensors moved off it, deferred memory still in use is held by something else.
     made.clear()
     defer(filter(is_deferred, tensors.values()))
     elsewhere = mode.wrong - set(map(storage_of, tensors.values()))
-    deferred.exact_elsewhere = not (mode.lost_track or any_alive(elsewhere))
-    deferred.can_draw_again = all(
+    deferred.attributes_exact = not (mode.lost_track or any_alive(elsewhere))
+    deferred.can_reinitialize = all(
         id(parameter) in constructed
         for name, parameter in model.named_parameters()
-        if name in deferred.unfinished
+        if name in deferred.uninitialized
     )
     return deferred
 
@@ -291,9 +291,9 @@ def watching_parameters(
 
     class Watch(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func == _SET_DATA:
+            if func == SET_DATA:
                 args = args[0], assigned(*args)
-            elif func in _EXPORTS:
+            elif func in TENSOR_EXPORTS:
                 exported(args[0])
             return func(*args, **(kwargs or {}))
 

@@ -45,9 +45,9 @@ def settle_modes(model: nn.Module, pretrained: Iterable[nn.Module], calls: ModeC
     """A `pretrained` part with weights to train leaves eval mode, unless the user has picked what trains."""
     if model.training and type(model).train is not nn.Module.train:
         # Such a method keeps parts in eval mode, and counts on a training loop to call it.
-        resting = [module for module in model.modules() if not module.training]
+        in_eval_mode = [module for module in model.modules() if not module.training]
         model.train()
-        for module in resting:
+        for module in in_eval_mode:
             module.training = False
     chosen = dict(calls)
     for part in pretrained:

@@ -23,8 +23,8 @@ from autostage.runtime.optim.known_optimizers import (
     is_per_weight,
     may_read_weights,
     reaches_model,
-    settings_within_reach,
     step_hooks,
+    writable_shared_numbers,
 )
 from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.optim.state import OptimizerState
@@ -32,7 +32,7 @@ from autostage.runtime.optim.trial import (
     small_copies,
     step_scheduler,
     step_with,
-    steps_parts_alike,
+    updates_subsets_identically,
     watching_settings,
 )
 from autostage.runtime.training import Training
@@ -74,7 +74,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
         doubt = "Training.optimizer reads the weights' values"
     elif may_read_weights(built.scheduler):
         doubt = "the scheduler may read weights or gradients"
-    reason = _reaches_beyond(training, built, tried, model)
+    reason = _why_it_needs_all_weights(training, built, tried, model)
     is_listed = is_per_weight(built.optimizer) and not doubt
     with watching_settings([] if is_listed and not built.scheduler else [training.loss, model]) as changed:
         if not reason and not is_listed:
@@ -111,7 +111,7 @@ def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[Bu
             parameter.requires_grad_(flag)
 
 
-def _reaches_beyond(
+def _why_it_needs_all_weights(
     training: Training, built: BuiltOptimizer, tried: BuiltOptimizer | None, model: nn.Module
 ) -> str | None:
     optimizer = built.optimizer
@@ -120,7 +120,7 @@ def _reaches_beyond(
         name = f"the optimizer's step hook `{getattr(hook, '__name__', type(hook).__name__)}`"
         if may_read_weights(hook) or reaches_model([hook], model):
             return f"{name} may read or change any weight"
-        if settings_within_reach(hook, [training.loss, model]):
+        if writable_shared_numbers(hook, [training.loss, model]):
             return f"{name} may change a number that the loss reads"
     if needs_closure(optimizer):
         return f"{kind} evaluates the loss again within a step"
@@ -143,7 +143,7 @@ def _fails_trial(
     if tried is None or type(tried.optimizer) is not type(built.optimizer):
         return f"{kind} could not be tried on small weights"
     try:
-        if steps_parts_alike(training, real):
+        if updates_subsets_identically(training, real):
             return None
     except Exception as error:
         return f"{kind} could not be tried on a part of the weights ({summary(error):.200})"

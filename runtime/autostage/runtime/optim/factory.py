@@ -12,7 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from torch.overrides import TorchFunctionMode
 
 from autostage.api.errors import UserError
-from autostage.runtime.model.deferred_init import SMALLEST_DEFERRED_BYTES, reads_values
+from autostage.runtime.model.deferred_init import SMALLEST_DEFERRED_BYTES, TENSOR_EXPORTS, reads_values
 from autostage.runtime.optim.known_optimizers import is_elementwise
 from autostage.runtime.optim.local_update import LocalUpdate
 from autostage.runtime.torch_private import TorchDispatchMode, tree_leaves
@@ -21,7 +21,6 @@ from autostage.runtime.user_code.frames import blame_user
 from autostage.runtime.user_code.seeding import seeded_entropy
 
 _FILLS = {"zeros_like", "ones_like", "full_like", "empty_like"}
-_EXPORTS = (torch.Tensor.numpy, torch.Tensor.tolist, torch.Tensor.__array__)
 
 
 class BuiltOptimizer(NamedTuple):
@@ -137,7 +136,7 @@ def watching_values(parameters: Collection[nn.Parameter], stop: bool = False) ->
 
     class Exports(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func in _EXPORTS:
+            if func in TENSOR_EXPORTS:
                 check(args)
             return func(*args, **(kwargs or {}))
 

@@ -120,7 +120,7 @@ def may_read_weights(root: Any) -> bool:
     return any("params" in code.co_consts or _WEIGHT_NAMES & set(code.co_names) for code in _codes(root))
 
 
-def settings_within_reach(running: Any, others: list[Any]) -> list[HeldNumber]:
+def writable_shared_numbers(running: Any, others: list[Any]) -> list[HeldNumber]:
     """The numbers that this code shares with the `others`, if it writes to anything."""
     writes = any(
         op.opname in _STORES or (op.opname in ("LOAD_ATTR", "LOAD_METHOD") and _WRITER.fullmatch(op.argval))

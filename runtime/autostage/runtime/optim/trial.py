@@ -26,11 +26,11 @@ from autostage.runtime.user_code.references import codes_in, reachable
 from autostage.runtime.user_code.seeding import seed_host
 
 _WIDTH = 16
-_MOST_WEIGHTS = 24
+_MAX_WEIGHTS = 24
 _PARTS = 3
 _FIRST_STEPS = 5
 _GRADIENT_SCALES = (1, 1, 1, 1e-3, 1e-6, 1e3, 1, 1e5)
-_MOST_JUMPS = 12
+_MAX_MILESTONES = 12
 _LATE_STEP = 10**6
 
 
@@ -61,7 +61,7 @@ def step_with(
             built.optimizer.step()
 
 
-def steps_parts_alike(training: Training, real: Mapping[str, nn.Parameter]) -> bool:
+def updates_subsets_identically(training: Training, real: Mapping[str, nn.Parameter]) -> bool:
     """Raises whatever the optimizer does."""
     names = _representatives([name for name, parameter in real.items() if parameter.requires_grad])
     milestones = _milestones(call_factories(training, small_copies(real)))
@@ -80,7 +80,7 @@ def _representatives(names: list[str]) -> list[str]:
     for name in names:
         seen[kind := re.sub(r"\d+", "", name)] += 1
         ranks[name] = seen[kind]
-    return sorted(names, key=ranks.__getitem__)[: max(_MOST_WEIGHTS, len(seen))]
+    return sorted(names, key=ranks.__getitem__)[: max(_MAX_WEIGHTS, len(seen))]
 
 
 def _history(
@@ -132,7 +132,7 @@ def _milestones(built: BuiltOptimizer) -> list[int]:
             constants = [constant for code in codes_in(value.__code__) for constant in code.co_consts]
             numbers |= {constant for constant in constants if type(constant) in (int, float)}
     steps = sorted(int(number) for number in numbers if 10 < number < _LATE_STEP and number % 1 == 0)
-    return [*steps[-_MOST_JUMPS:], _LATE_STEP]
+    return [*steps[-_MAX_MILESTONES:], _LATE_STEP]
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from autostage.runtime.optim.factory import (
     prefer_fused,
     watching_values,
 )
-from autostage.runtime.optim.known_optimizers import code_of, settings_within_reach, step_hooks
+from autostage.runtime.optim.known_optimizers import code_of, step_hooks, writable_shared_numbers
 from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.tensor_io.pieces import whole_shape
 from autostage.runtime.training import Training
@@ -48,7 +48,7 @@ class WeightUpdate:
         if local.parallel.device.type == "cuda" or settings.loader_workers:
             running = [*step_hooks(self.optimizer), self.scheduler, training.loss]
             samples = training_samples(training, settings)
-            samples.changed_by_training = settings_within_reach(
+            samples.changed_by_training = writable_shared_numbers(
                 running, [samples.dataset, samples.collate_fn]
             )
         self._plateau = PlateauStepper.of(self.scheduler, training, settings)

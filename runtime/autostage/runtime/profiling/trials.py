@@ -8,10 +8,10 @@ from statistics import median
 
 from autostage.api.documents.profile import Timing
 
-_MOST_ROUNDS = 7
-_FEWEST_ROUNDS = 3
+_MAX_ROUNDS = 7
+_MIN_ROUNDS = 3
 """The budget is planned for this many, of which the first only warms up."""
-_FAR_OFF = 3
+_SLOW_FACTOR = 3
 _LINEAR_SECONDS = 0.05
 """Past this, time grows in step with work, so the budget is better spent on repeats than on larger sizes."""
 
@@ -47,7 +47,7 @@ def run_trials(targets: Sequence[TimingTarget], budget_seconds: float) -> dict[i
     """
     deadline = time.perf_counter() + budget_seconds
     points = _first_round(targets, budget_seconds)
-    for _ in range(_MOST_ROUNDS - 1):
+    for _ in range(_MAX_ROUNDS - 1):
         for point in points:
             if time.perf_counter() + point.expected_seconds < deadline:
                 point.attempt()
@@ -60,7 +60,7 @@ def run_trials(targets: Sequence[TimingTarget], budget_seconds: float) -> dict[i
 
 def _first_round(targets: Sequence[TimingTarget], budget_seconds: float) -> list[_Point]:
     """Warms up what the budget can pay for. Every target gets its smallest size before any gets its next."""
-    points, spare = [], budget_seconds / _FEWEST_ROUNDS
+    points, spare = [], budget_seconds / _MIN_ROUNDS
     deadline = time.perf_counter() + budget_seconds - spare
     pending = [(target, list(target.guesses), 1.0) for target in targets if target.guesses]
     while pending:
@@ -69,10 +69,10 @@ def _first_round(targets: Sequence[TimingTarget], budget_seconds: float) -> list
         if point.expected_seconds > min(spare, deadline - time.perf_counter()) or not point.attempt():
             continue
         # Only a second run tells a slow op from a slow start.
-        if _FAR_OFF * point.expected_seconds < sum(point.trials[0]) < deadline - time.perf_counter():
+        if _SLOW_FACTOR * point.expected_seconds < sum(point.trials[0]) < deadline - time.perf_counter():
             point.attempt()
         seconds = sum(point.trials[-1])
-        if seconds > _FAR_OFF * point.expected_seconds:
+        if seconds > _SLOW_FACTOR * point.expected_seconds:
             point.expected_seconds, slowness = seconds, seconds / target.guesses[size]
         points.append(point)
         spare -= point.expected_seconds

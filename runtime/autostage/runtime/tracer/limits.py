@@ -6,20 +6,19 @@ from autostage.api.documents.graph import Graph
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.capture.analysis.sharding_units import gathers_blocks_without_graph
 from autostage.runtime.capture.export.autograd_uses import DIFFERENTIATES
-from autostage.runtime.capture.program import Program
 from autostage.runtime.distributed.weight_hooks import accumulates_in_groups
 from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks
 
 
-def add_limits(graph: Graph, model: nn.Module, program: Program | None) -> None:
+def add_limits(graph: Graph, model: nn.Module) -> None:
     if hooked := [name for name, parameter in model.named_parameters() if has_gradient_hooks(parameter)]:
         graph.whole_weights_reason = f"{hooked[0]} has a gradient hook"
     # FSDP would free a block's weights after the inner backward pass, and the outer one needs them again.
     if (graph.whole_reason or "").startswith(DIFFERENTIATES) and gathers_blocks_without_graph(model):
         graph.whole_weights_reason = graph.whole_reason
-    if resting := [name for name, module in model.named_modules() if not module.training]:
+    if in_eval_mode := [name for name, module in model.named_modules() if not module.training]:
         graph.notes.append(
-            f"{resting[0] or 'The model'} is in eval mode, as Training.model left it, and stays so."
+            f"{in_eval_mode[0] or 'The model'} is in eval mode, as Training.model left it, and stays so."
         )
 
 

@@ -10,13 +10,13 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.exporter import ForwardFailed, LossExporter
-from autostage.runtime.capture.export.lowering import count_in_the_pass
+from autostage.runtime.capture.export.lowering import use_in_pass_counts
 from autostage.runtime.capture.program import Program
 from autostage.runtime.data.layout import BatchLayout, infer_layout
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
 from autostage.runtime.division.decision import decide_division, evaluation_batch_size
-from autostage.runtime.division.experiment.comparison import Experiment
-from autostage.runtime.division.proof.propagation import SampleFlow, counts_that_do_not_add_up
+from autostage.runtime.division.experiment.comparison import DivisionExperiment
+from autostage.runtime.division.proof.propagation import SampleFlow, non_additive_counts
 from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.optim.divisibility import inspect_optimizer
 from autostage.runtime.tracer.describe import describe, describe_without_graph
@@ -59,7 +59,7 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
     if spec.training.eval_every_steps and training.eval_dataset is None:
         raise UserError("training.evalEverySteps is set, but the entrypoint gives no Training.eval_dataset")
     program = None
-    experiment = Experiment(
+    experiment = DivisionExperiment(
         training, spec, layout, lambda: build_deferred(training.model, spec.training.seed).model
     )
     try:
@@ -70,7 +70,7 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
     graph.fused_update = optimizer.fused
     graph.whole_reason = graph.whole_reason or optimizer.one_stage_reason
     graph.whole_weights_reason = optimizer.whole_weights_reason or graph.whole_weights_reason
-    add_limits(graph, model, program)
+    add_limits(graph, model)
     graph.sequence_reason = add_group_limits(graph, model, spec.training) or graph.sequence_reason
     graph.notes += notes
     return graph, program
@@ -95,8 +95,8 @@ def capture(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]
             raise Uncapturable(
                 f"{path} varies in length, but the model traces for one length only; {HOW_TO_PAD}"
             )
-    if coupled := counts_that_do_not_add_up(program, exporter.layout.batch_dimensions):
-        count_in_the_pass(program, coupled)
+    if coupled := non_additive_counts(program, exporter.layout.batch_dimensions):
+        use_in_pass_counts(program, coupled)
     return program, fixed_size
 
 
@@ -124,7 +124,7 @@ def _likely_micro_batch_size(spec: JobSpec) -> int:
 
 
 def _captured(
-    training: Training, spec: JobSpec, model: torch.nn.Module, experiment: Experiment
+    training: Training, spec: JobSpec, model: torch.nn.Module, experiment: DivisionExperiment
 ) -> tuple[Graph, Program]:
     layout, settings, evaluation = experiment.layout, spec.training, None
     program, fixed_size = capture(LossExporter.of_job(training, model, layout, spec), spec)
@@ -148,7 +148,9 @@ def _captured(
     return graph, program
 
 
-def _uncaptured(training: Training, spec: JobSpec, experiment: Experiment, reason: Uncapturable) -> Graph:
+def _uncaptured(
+    training: Training, spec: JobSpec, experiment: DivisionExperiment, reason: Uncapturable
+) -> Graph:
     model, layout = experiment.build(), experiment.layout  # anew, as tracing left marks on it
     graph = describe_without_graph(model, layout, str(reason), spec.training.precision)
     if isinstance(reason, ForwardFailed) and is_small(model):

@@ -11,8 +11,8 @@ from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.layout import BatchLayout, infer_layout
 from autostage.runtime.data.samples import SampleStream, evaluation_samples
 from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.loader.dispatcher import BatchDispatcher
 from autostage.runtime.loader.loader import evaluation_batches, shared_evaluation_batches
-from autostage.runtime.loader.one_reader import OneReader
 from autostage.runtime.parallel.engine import Engine
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.seeding import seed_device, stable_hash
@@ -23,7 +23,7 @@ def evaluate(
     training: Training,
     settings: TrainingSettings,
     parallel: ParallelContext,
-    reader: OneReader | None,
+    reader: BatchDispatcher | None,
     tick: Callable[[], None],
 ) -> float:
     """Returns the mean loss, on every rank."""

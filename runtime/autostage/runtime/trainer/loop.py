@@ -22,8 +22,8 @@ from autostage.runtime.data.samples import all_samples, evaluation_samples
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.identity.job import IdentifiedJob
+from autostage.runtime.loader.dispatcher import BatchDispatcher
 from autostage.runtime.loader.loader import shared_training_batches, training_batches
-from autostage.runtime.loader.one_reader import OneReader
 from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
 from autostage.runtime.optim.update import WeightUpdate
@@ -122,16 +122,18 @@ class Trainer:
         if self._storage:
             self._storage.write_model(self._engine.model, self._local, self._training)
 
-    def _choose_readers(self) -> tuple[OneReader | None, OneReader | None]:
+    def _choose_readers(self) -> tuple[BatchDispatcher | None, BatchDispatcher | None]:
         """For training and for evaluation."""
-        if reader := OneReader.if_needed(self._parallel, self._layout.samples):
+        if reader := BatchDispatcher.if_needed(self._parallel, self._layout.samples):
             self._callbacks.say(
                 "Rank 0 reads the data for all ranks, since each process may get other samples from it. "
                 "To read in parallel, and to resume in the same order, give its generators fixed seeds."
             )
         if self._training.eval_dataset is None:
             return reader, None
-        return reader, OneReader.if_needed(self._parallel, evaluation_samples(self._training, self._settings))
+        return reader, BatchDispatcher.if_needed(
+            self._parallel, evaluation_samples(self._training, self._settings)
+        )
 
     def _train(self, stack: ExitStack) -> None:
         settings, at = self._settings, self._at

@@ -28,11 +28,11 @@ def is_user_file(filename: str) -> bool:
 
 def user_line(frames: Iterable[traceback.FrameSummary]) -> str:
     """` at train.py:12 (source)` for the innermost of the user's frames, or nothing."""
-    theirs = [frame for frame in frames if is_user_file(frame.filename)]
-    written = [frame for frame in theirs if not is_installed(frame.filename)]
-    if not theirs:
+    user_frames = [frame for frame in frames if is_user_file(frame.filename)]
+    written = [frame for frame in user_frames if not is_installed(frame.filename)]
+    if not user_frames:
         return ""
-    frame = (written or theirs)[-1]
+    frame = (written or user_frames)[-1]
     return f" at {Path(frame.filename).name}:{frame.lineno} (`{(frame.line or '').strip()[:120]}`)"
 
 
@@ -49,11 +49,11 @@ def summary(error: BaseException) -> str:
 def as_user_error(error: BaseException, doing: str) -> UserError:
     """A GPU or a link can fail under any line of the user's, and is then not called their mistake."""
     frames = traceback.extract_tb(error.__traceback__)
-    theirs = [frame for frame in frames if is_user_file(frame.filename)]
+    user_frames = [frame for frame in frames if is_user_file(frame.filename)]
     return diagnose(error, user_line(frames)) or UserError(
         f"{doing} failed{user_line(frames)}: {summary(error)}",
         "UserCodeError",
-        details="".join(traceback.format_list(theirs)),
+        details="".join(traceback.format_list(user_frames)),
     )
 
 

@@ -22,16 +22,16 @@ from typing import Any, NamedTuple
 
 from autostage.runtime.user_code.frames import is_installed, is_user_file
 
-_ITEMS = 1024
+_MAX_ITEMS = 1024
 """Of one container. A longer one holds samples, which are all alike."""
-_MOST_OBJECTS = 50_000
+_MAX_OBJECTS = 50_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
 
 _job_package: str | None = None
 
 
-class Reached(NamedTuple):
+class ReachableObject(NamedTuple):
     value: Any
     own: bool
     """It is made or held by the job's own code, and is no inner part of a library."""
@@ -53,21 +53,23 @@ def namespace_of(kind: type) -> dict[str, Any]:
     return getattr(sys.modules.get(kind.__module__), "__dict__", {})
 
 
-def reachable(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[Reached]:
+def reachable(
+    roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False
+) -> Iterator[ReachableObject]:
     """Through attributes, containers, closures, methods and the globals that the job's own code names.
 
     The nearest come first. A value for which `stop` holds is given, but not opened.
     """
-    pending, seen = deque(Reached(root, True) for root in roots), dict[int, Any]()
+    pending, seen = deque(ReachableObject(root, True) for root in roots), dict[int, Any]()
     while pending:
         value, own = pending.popleft()
         if type(value) in _ATOMS or id(value) in seen:
             continue
         seen[id(value)] = value
-        yield Reached(value, own)
-        if len(seen) + len(pending) < _MOST_OBJECTS or not isinstance(value, CONTAINERS):
+        yield ReachableObject(value, own)
+        if len(seen) + len(pending) < _MAX_OBJECTS or not isinstance(value, CONTAINERS):
             parts, own = ((), own) if stop(value) else _parts(value, own)
-            pending.extend(Reached(part, own) for part in parts if type(part) not in _ATOMS)
+            pending.extend(ReachableObject(part, own) for part in parts if type(part) not in _ATOMS)
 
 
 def _parts(value: Any, own: bool) -> tuple[Iterable[Any], bool]:
@@ -86,10 +88,12 @@ def _parts(value: Any, own: bool) -> tuple[Iterable[Any], bool]:
     if kind in (staticmethod, classmethod, property):
         return [value.fget if kind is property else value.__func__], own
     if issubclass(kind, type):
-        theirs = is_user_file(namespace_of(value).get("__file__") or "<")
-        return [*vars(value).values(), *value.__bases__] if theirs else (), is_job_module(namespace_of(value))
+        is_user_class = is_user_file(namespace_of(value).get("__file__") or "<")
+        return [*vars(value).values(), *value.__bases__] if is_user_class else (), is_job_module(
+            namespace_of(value)
+        )
     if issubclass(kind, CONTAINERS):
-        items = islice(dict.values(value) if issubclass(kind, dict) else value, _ITEMS)
+        items = islice(dict.values(value) if issubclass(kind, dict) else value, _MAX_ITEMS)
         return [*items, *_attributes(value)], own
     is_standard = str(kind.__module__).partition(".")[0] in sys.stdlib_module_names
     if issubclass(kind, ModuleType) or (is_standard and kind is not SimpleNamespace):

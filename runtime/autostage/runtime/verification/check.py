@@ -26,7 +26,7 @@ class Difference:
 
 
 @dataclass
-class Comparison:
+class VerificationResult:
     split_losses: list[float]
     plain_losses: list[float]
     differences: dict[str, Difference]
@@ -55,7 +55,7 @@ def verified_job(assignment: Assignment, steps: int = STEPS) -> Assignment:
     )
 
 
-def verify(job: Assignment, plan: Plan, observe: launcher.Observer) -> Comparison:
+def verify(job: Assignment, plan: Plan, observe: launcher.Observer) -> VerificationResult:
     """`job` is a `verified_job`. It runs twice: once as it is, and once to save its first gradients."""
     gradient_job = _with(job, "gradients_as_weights", job.spec.params, steps=1, max_grad_norm=None)
     with tempfile.TemporaryDirectory(prefix="autostage-verify-") as folder:

@@ -16,18 +16,18 @@ from autostage.runtime.cuda.host_only import on_host
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.user_code.frames import blame_user, summary
-from autostage.runtime.verification.check import TOLERANCE, Comparison, Difference
-from autostage.runtime.verification.plain_loop import PlainRun, Tensors, train_plainly, wide
+from autostage.runtime.verification.check import TOLERANCE, Difference, VerificationResult
+from autostage.runtime.verification.plain_loop import PlainRun, Tensors, run_plain_loop, wide
 
 _ROUNDING_MARGIN = 10
 """A tensor may differ this many times as much as it does between two plain runs that round differently."""
-_MOST_NUDGES = 12
+_MAX_PERTURBATIONS = 12
 """Rounding decides a near tie, as in max pooling, so only some plain runs take the side that the job took."""
 _OUTLIER_SHARE = 0.01
 """Of a tensor's updates, where the optimizer is not linear: a gradient near zero may have either sign."""
 
 
-def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) -> Comparison:
+def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) -> VerificationResult:
     training, settings = load_training(job), job.spec.training
     samples, batch = training_samples(training, settings), settings.global_batch_size
     size = settings.micro_batch_size or batch
@@ -36,19 +36,19 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
         for start in range(0, settings.steps * batch, batch)
     ]
 
-    def plain(nudge: int) -> PlainRun:
+    def plain(perturbation: int) -> PlainRun:
         with blame_user("the plain PyTorch loop"), on_host():
-            run = train_plainly(training, settings, steps, nudge)
+            run = run_plain_loop(training, settings, steps, perturbation)
             if run.optimizer_error and job.spec.devices.type == "cpu":
                 raise run.optimizer_error
         return run
 
-    nudged = cache(lambda: plain(1))
+    perturbed = cache(lambda: plain(1))
     run, records = plain(0), (trained / "metrics.jsonl").read_text().splitlines()
     losses = [json.loads(record)["loss"] for record in records]
     saved, saved_gradients = _reader(trained / "model", run), _reader(gradients / "model", run)
     kinds: dict[str, tuple[Callable[[str], torch.Tensor], Callable[[PlainRun], Tensors]]] = {
-        "Losses": (_as_one(losses[: len(run.losses)]).__getitem__, lambda run: _as_one(run.losses)),
+        "Losses": (_loss_tensor(losses[: len(run.losses)]).__getitem__, lambda run: _loss_tensor(run.losses)),
         "Gradients": (saved_gradients, lambda run: run.gradients),
         "Updates": (lambda name: saved(name) - wide(run.initial[name]), lambda run: run.updates),
         "Buffers": (saved, lambda run: run.buffers),
@@ -62,14 +62,14 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
                 n: tensor for n, tensor in of(reference).items() if kind == "Losses" or n in run.keys
             }:
                 outliers = _OUTLIER_SHARE if kind == "Updates" and not run.is_linear else 0.0
-                rounding = lambda of=of: (of(run), of(nudged()))  # noqa: E731
+                rounding = lambda of=of: (of(run), of(perturbed()))  # noqa: E731
                 values = of(other).__getitem__ if other else actual
                 found[kind] = _difference(values, expected, rounding, outliers, kind == "Buffers")
         return found
 
-    comparison, spread = Comparison(losses, run.losses, differences(run), run.draws_noise), 0.0
-    for nudge in () if comparison.matches or run.draws_noise else range(1, _MOST_NUDGES + 1):
-        other = nudged() if nudge == 1 else plain(nudge)
+    comparison, spread = VerificationResult(losses, run.losses, differences(run), run.draws_noise), 0.0
+    for perturbation in () if comparison.matches or run.draws_noise else range(1, _MAX_PERTURBATIONS + 1):
+        other = perturbed() if perturbation == 1 else plain(perturbation)
         # It is a reference of its own. As a margin, its distance would let a fault of that size pass.
         if (found := replace(comparison, differences=differences(other))).matches:
             for kind, difference in comparison.differences.items():
@@ -93,7 +93,7 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
     return comparison
 
 
-def _as_one(losses: list[float]) -> Tensors:
+def _loss_tensor(losses: list[float]) -> Tensors:
     return {"": torch.tensor(losses, dtype=torch.float64)}
 
 

@@ -36,14 +36,14 @@ class PlainRun:
     """It ended the run in its first step."""
 
 
-def train_plainly(
-    training: Training, settings: TrainingSettings, steps: Sequence[Sequence[Any]], nudge: int = 0
+def run_plain_loop(
+    training: Training, settings: TrainingSettings, steps: Sequence[Sequence[Any]], perturbation: int = 0
 ) -> PlainRun:
-    """`steps` has each one's groups of samples. A `nudge` starts the weights a rounding error away."""
+    """`steps` has each one's groups of samples. A `perturbation` starts the weights a rounding error away."""
     model = plain_model(training, settings.seed)
     weights = dict(model.named_parameters())
-    if nudge:
-        _nudge(model, nudge)
+    if perturbation:
+        _perturb(model, perturbation)
     run = PlainRun({name: weight.detach().clone() for name, weight in weights.items()}, _keys(model))
 
     def compute_gradients(groups: Sequence[Any]) -> torch.Tensor:
@@ -111,8 +111,8 @@ def _clip(weights: list[nn.Parameter], limit: float) -> None:
 
 
 @torch.no_grad()
-def _nudge(model: nn.Module, nudge: int) -> None:
-    generator = torch.Generator().manual_seed(nudge - 1)
+def _perturb(model: nn.Module, perturbation: int) -> None:
+    generator = torch.Generator().manual_seed(perturbation - 1)
     for weight in (weight for weight in model.parameters() if weight.is_floating_point()):
         noise = torch.randn(weight.shape, generator=generator) * torch.finfo(weight.dtype).eps / 2
         weight.copy_(wide(weight) + wide(weight) * noise)

@@ -27,14 +27,14 @@ def plain_model(training: Training, seed: int) -> nn.Module:
     chosen: dict[nn.Module, bool] = {}
     train = nn.Module.train
 
-    def noting(module: nn.Module, mode: bool = True) -> nn.Module:
+    def recording_train(module: nn.Module, mode: bool = True) -> nn.Module:
         callers = [frame.f_code for frame, _ in traceback.walk_stack(None)]
         if not any(code.co_name == "from_pretrained" or code is train.__code__ for code in callers):
             chosen[module] = mode
         return train(module, mode)
 
     seed_everything(seed)
-    with patch.object(nn.Module, "train", noting):
+    with patch.object(nn.Module, "train", recording_train):
         model = training.model()
     _enter_training(model, chosen)
     if training.weights is not None:
@@ -45,9 +45,9 @@ def plain_model(training: Training, seed: int) -> nn.Module:
 def _enter_training(model: nn.Module, chosen: dict[nn.Module, bool]) -> None:
     """As a training loop's `model.train()` would, but what the factory has set to eval mode stays so."""
     if model.training:
-        resting = [module for module in model.modules() if not module.training]
+        in_eval_mode = [module for module in model.modules() if not module.training]
         model.train()
-        for module in resting:
+        for module in in_eval_mode:
             module.training = False
     for part in model.modules():
         if (

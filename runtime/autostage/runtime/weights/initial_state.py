@@ -25,7 +25,7 @@ from autostage.runtime.tensor_io.replicated import ReplicatedPieces
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.stale_models import relinking_copies
 from autostage.runtime.weights.loading import WeightFiles, model_identity
-from autostage.runtime.weights.random_init import build_exact_deferred, draw
+from autostage.runtime.weights.random_init import build_exact_deferred, initialize_pieces
 
 
 class SavedWeights(Protocol):
@@ -102,16 +102,16 @@ class InitialState:
         for name in filter(local.tensors.__contains__, self._unsaved):
             if files and name in files:
                 stored.add(name, name, local.tensors[name])
-            elif name in self._deferred.unfinished:
+            elif name in self._deferred.uninitialized:
                 drawn.add(name, name, local.tensors[name])
 
-        def draw_own_part(pieces: list[TensorPiece]) -> None:
+        def initialize_own_part(pieces: list[TensorPiece]) -> None:
             if pieces:
                 advance = self._progress.advance
                 with relinking_copies(self.model, self._training.model) as factory:
-                    draw(factory, self._seed, self._deferred, drawn.pieces(), pieces, advance)
+                    initialize_pieces(factory, self._seed, self._deferred, drawn.pieces(), pieces, advance)
 
-        drawn.load(draw_own_part, self._progress)
+        drawn.load(initialize_own_part, self._progress)
         if files:
             stored.load(files.read_into, self._progress)
         if self._checkpoint is not None:
@@ -124,7 +124,7 @@ class InitialState:
     def _build(self) -> DeferredModel:
         factory, seed, advance = self._training.model, self._seed, self._progress.advance
         deferred = build_deferred(factory, seed, advance)
-        if deferred.can_draw_again and deferred.exact_elsewhere:
+        if deferred.can_reinitialize and deferred.attributes_exact:
             return deferred
         if self._runs_the_module:
             return self._build_exact(factory, deferred)
@@ -132,7 +132,7 @@ class InitialState:
             return self._with_tensors_of(self._build_exact(remembered, deferred), deferred)
 
     def _build_exact(self, factory: Callable[[], nn.Module], deferred: DeferredModel) -> DeferredModel:
-        if deferred.can_draw_again:
+        if deferred.can_reinitialize:
             return build_exact_deferred(factory, self._seed, self._progress.advance)
         return DeferredModel.of(build_materialized(factory, self._seed, self._progress.advance), [])
 
@@ -146,4 +146,4 @@ class InitialState:
         values = state_tensors(exact.model)
         for name, tensor in state_tensors(deferred.model).items():
             tensor.data = values[name].data
-        return DeferredModel(deferred.model, exact.made, exact.unfinished)
+        return DeferredModel(deferred.model, exact.creation_order, exact.uninitialized)

@@ -46,7 +46,7 @@ class ConvertedTensor(torch.Tensor):
             or not (func.is_view or reads_values(func))
         ):
             return _run(func, args, kwargs, lambda: None)
-        on_meta = tree_map_only(torch.Tensor, _outline, (args, kwargs))
+        on_meta = tree_map_only(torch.Tensor, _on_meta, (args, kwargs))
         results = func(*on_meta[0], **{**on_meta[1], **({"device": "meta"} if "device" in kwargs else {})})
         if isinstance(results, torch.Tensor):
             return cls(results, _Op(func, args, kwargs, 0))
@@ -104,7 +104,7 @@ def _name(func: Any) -> str:
     return func.overloadpacket.__name__
 
 
-def _outline(tensor: torch.Tensor | StoredTensor) -> torch.Tensor:
+def _on_meta(tensor: torch.Tensor | StoredTensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
@@ -116,7 +116,7 @@ def convert(stored: Mapping[str, StoredTensor], model: Any) -> dict[str, Convert
     """The weights and buffers that transformers makes of the stored tensors, by the model's names."""
 
     def load() -> nn.Module:
-        state = {key: ConvertedTensor(_outline(tensor), tensor) for key, tensor in stored.items()}
+        state = {key: ConvertedTensor(_on_meta(tensor), tensor) for key, tensor in stored.items()}
         configuration, dtype = copy.deepcopy(model.config), next(model.parameters()).dtype
         return type(model).from_pretrained(None, config=configuration, state_dict=state, dtype=dtype)
 

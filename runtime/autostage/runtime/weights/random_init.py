@@ -35,7 +35,7 @@ from autostage.runtime.weights.deferred_ops import DeferredOp
 _OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "copy_", "random_", "bernoulli_"}
 
 
-class _ValueNeeded(BaseException):
+class _FullValueNeeded(BaseException):
     """Not an Exception, so that the factory's own handlers let it through."""
 
 
@@ -52,11 +52,11 @@ class _Weight:
         self.complete = True
         """Otherwise only the pieces are right."""
 
-    def forget(self) -> None:
+    def discard_value(self) -> None:
         self.given, self.deferred = None, []
         self.saved, self.unsaved, self.complete = False, False, True
 
-    def bring_in(self, needed: range | None = None) -> None:
+    def materialize(self, needed: range | None = None) -> None:
         if self.in_memory:
             return
         if self.given is not None:
@@ -66,32 +66,32 @@ class _Weight:
             self.complete = sum(piece.values.numel() for piece in self.pieces) == self.tensor.numel()
             for piece in self.pieces:
                 if piece.values.dtype != self.tensor.dtype:
-                    raise _ValueNeeded
+                    raise _FullValueNeeded
                 piece.within(self.tensor).copy_(piece.values)
         for op in self.deferred:
             op.run(self.tensor, needed)
         self.in_memory = True
 
-    def put_away(self) -> None:
+    def evict(self) -> None:
         if self.given is not None or self.unsaved:
             _copy(self.tensor if self.given is None else self.given, self.pieces)
-            self.forget()
+            self.discard_value()
             self.saved = True
         self._pages.release()
         self.in_memory = False
 
-    def deliver(self, pieces: list[TensorPiece]) -> None:
+    def copy_out(self, pieces: list[TensorPiece]) -> None:
         """These are parts of `self.pieces`, and nothing is read or written afterwards."""
         if pieces and (self.deferred or not self.saved):
             views = [piece.within(self.tensor) for piece in pieces]
             start = min(int(view.storage_offset()) for view in views)
             stop = max(int(view[(-1,) * view.ndim].storage_offset()) for view in views) + 1
-            self.bring_in(range(start, stop))
+            self.materialize(range(start, stop))
             _copy(self.tensor, pieces)
-            self.put_away()
+            self.evict()
 
 
-class _Drawing(TorchDispatchMode):
+class _PartialInit(TorchDispatchMode):
     def __init__(self, pieces: Sequence[list[TensorPiece]], advance: Callable[[], None]) -> None:
         """`pieces` has a list for each large parameter, in the order in which they are made."""
         super().__init__()
@@ -106,11 +106,11 @@ class _Drawing(TorchDispatchMode):
     def run(self, factory: Callable[[], nn.Module], seed: int) -> nn.Module:
         with watching_parameters(self._constructed, self._assigned, self._exported), self:
             model = build(factory, seed)
-        self._turn_to([])
+        self._set_active([])
         return model
 
     def deferred_model(self, model: nn.Module) -> tuple[DeferredModel, list[StorageWeakRef | None]]:
-        """Ends the drawing. Also returns the storages that it used, which hold no values."""
+        """Ends the run. Also returns the storages that it used, which hold no values."""
         defer(filter(self.weight_of, model.parameters()))
         result = DeferredModel.of(model, self._made), list(self._weights)
         for records in (self._made, self._weights, self._made_from):
@@ -129,16 +129,16 @@ class _Drawing(TorchDispatchMode):
         for value in values:  # A parameter no longer shares memory with the tensor that it was made from.
             for _, weight in self._made_from.get(storage_of(value), ()):
                 if weight.written or any(value is other for other in written):
-                    raise _ValueNeeded
+                    raise _FullValueNeeded
         if not (weights := [weight for weight in map(self.weight_of, values) if weight]):
             result = func(*args, **kwargs)
             if is_large(result) and not any(map(storage_of, values)):  # It begins the next weight.
-                self._turn_to([])
+                self._set_active([])
             return result
-        self._turn_to(weights)
+        self._set_active(weights)
         changed = [weight for weight in map(self.weight_of, written) if weight]
         if any(weight.aliased for weight in changed):
-            raise _ValueNeeded
+            raise _FullValueNeeded
         for weight in changed:
             weight.written = True
         read = weights
@@ -146,26 +146,26 @@ class _Drawing(TorchDispatchMode):
             target, overwrites = weights[0], func.overloadpacket.__name__ in _OVERWRITES
             same_dtype = args[0].dtype == target.tensor.dtype
             if overwrites and args[0].nbytes == target.tensor.nbytes and target not in weights[1:]:
-                target.forget()
+                target.discard_value()
             settled = target.given is None and not target.unsaved
             if settled and same_dtype and DeferredOp.can_hold(func, args, kwargs):
-                target.put_away()
+                target.evict()
                 target.deferred.append(DeferredOp.skip(func, args, kwargs))
                 return args[0]
             if overwrites or torch.Tag.pointwise in func.tags:
                 read = weights[1:]
         for weight in weights:
-            weight.bring_in()
+            weight.materialize()
         if not all(weight.complete for weight in read):
-            raise _ValueNeeded
+            raise _FullValueNeeded
         for weight in changed:
             weight.unsaved = True
         return func(*args, **kwargs)
 
-    def _turn_to(self, weights: list[_Weight]) -> None:
+    def _set_active(self, weights: list[_Weight]) -> None:
         for weight in self._active:
             if weight not in weights:
-                weight.put_away()
+                weight.evict()
         self._active = weights
 
     def _constructed(self, parameter: nn.Parameter) -> None:
@@ -182,7 +182,7 @@ class _Drawing(TorchDispatchMode):
         with self._unwatched():
             if storage_of(value) is not None and storage_of(value) == storage_of(tensor):
                 if not value.is_set_to(tensor):
-                    raise _ValueNeeded
+                    raise _FullValueNeeded
                 return value
             pieces = self._pieces_of[id(tensor)]
             if earlier := self.weight_of(tensor):
@@ -192,16 +192,16 @@ class _Drawing(TorchDispatchMode):
     def _exported(self, tensor: torch.Tensor) -> None:
         """To NumPy or to a list, where no op shows what happens to the values."""
         if self.weight_of(tensor):
-            raise _ValueNeeded
+            raise _FullValueNeeded
 
     def _adopt(self, value: torch.Tensor, pieces: list[TensorPiece]) -> torch.Tensor:
         self._advance()
         source, given = self.weight_of(value), value
-        self._turn_to([source] if source else [])
+        self._set_active([source] if source else [])
         if source:
-            source.bring_in()
+            source.materialize()
             if not source.complete:
-                raise _ValueNeeded
+                raise _FullValueNeeded
             given = value.clone()
         weight = _Weight(given, pieces)
         weight.aliased = source is not None
@@ -223,7 +223,7 @@ class _Drawing(TorchDispatchMode):
             self._inside = False
 
 
-def draw(
+def initialize_pieces(
     factory: Callable[[], nn.Module],
     seed: int,
     deferred: DeferredModel,
@@ -236,16 +236,16 @@ def draw(
     They are parts of the `held` ones, whose memory is used along the way. Keys are the model's names.
     """
     held_by_name, needed_by_name = _by_key(held), _by_key(needed)
-    with suppress(_ValueNeeded):
-        drawing = _Drawing([held_by_name.get(name or "", []) for name in deferred.made], advance)
-        tensors = _checked(drawing.run(factory, seed), deferred)
+    with suppress(_FullValueNeeded):
+        mode = _PartialInit([held_by_name.get(name or "", []) for name in deferred.creation_order], advance)
+        tensors = _checked(mode.run(factory, seed), deferred)
         for name, pieces in needed_by_name.items():
-            if not (weight := drawing.weight_of(tensors[name])):
+            if not (weight := mode.weight_of(tensors[name])):
                 _copy(tensors[name], pieces)
             elif weight.pieces == held_by_name[name] and weight.tensor.is_set_to(tensors[name]):
-                weight.deliver(pieces)
+                weight.copy_out(pieces)
             else:
-                raise _ValueNeeded
+                raise _FullValueNeeded
             advance()
         return
     # The factory read a weight whose value was gone, and could not be drawn again.
@@ -259,9 +259,9 @@ def build_exact_deferred(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None]
 ) -> DeferredModel:
     """All but its deferred parameters is as `build_materialized` makes it, random attributes too."""
-    with suppress(_ValueNeeded):
-        drawing = _Drawing([], advance)
-        deferred, emptied = drawing.deferred_model(drawing.run(factory, seed))
+    with suppress(_FullValueNeeded):
+        mode = _PartialInit([], advance)
+        deferred, emptied = mode.deferred_model(mode.run(factory, seed))
         if not any_alive(emptied):  # Else a buffer, an attribute or a closure holds a weight's values.
             return deferred
     return DeferredModel.of(build_materialized(factory, seed, advance), [])
@@ -269,7 +269,7 @@ def build_exact_deferred(
 
 def _checked(model: nn.Module, deferred: DeferredModel) -> dict[str, torch.Tensor]:
     tensors, earlier = state_tensors(model), state_tensors(deferred.model)
-    if any(name and name in tensors and tensors[name] is earlier[name] for name in deferred.made):
+    if any(name and name in tensors and tensors[name] is earlier[name] for name in deferred.creation_order):
         raise cached_model_error()
     return tensors
 

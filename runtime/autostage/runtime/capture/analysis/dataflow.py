@@ -35,6 +35,11 @@ class Dataflow:
     def is_written_from(self, node: fx.Node, index: int) -> bool:
         return self.last_write.get(self.aliases.group(node), -1) >= index
 
+    def aliases_live_across(self, node: fx.Node, index: int) -> list[fx.Node]:
+        """Returns the values sharing `node`'s memory that are made before op `index` and read after it."""
+        program, members = self.program, self.members[self.aliases.group(node)]
+        return [n for n in members if program.index.get(n, index) < index < program.last_use.get(n, 0)]
+
     @cached_property
     def needs_grad(self) -> set[fx.Node]:
         """The values, weights included, that lie on a differentiable path from a weight to the loss."""

@@ -59,7 +59,7 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[FsdpUnit
         in_bf16 = (
             dataflow is not None
             and not rounded.isdisjoint(own)
-            and _can_stand_apart(model, owners, path, paths, dataflow)
+            and _can_be_own_units(model, owners, path, paths, dataflow)
         )
         for owner in sorted(owners, reverse=True) if in_bf16 else ():
             inner = _within(owner, own)
@@ -83,7 +83,7 @@ def _within(path: str, names: Collection[str]) -> list[str]:
     return [name for name in names if not path or name.startswith(f"{path}.")]
 
 
-def _can_stand_apart(
+def _can_be_own_units(
     model: nn.Module, owners: Collection[str], parent: str, blocks: Collection[str], dataflow: Dataflow
 ) -> bool:
     names: dict[nn.Parameter, list[str]] = {}

@@ -10,9 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autostage.runtime.capture.program import MAX_FLASH_HEAD_SIZE
+
 aten = torch.ops.aten
 
-_FLASH_HEAD_SIZE = 256
 _ALIGNMENT = 8
 
 
@@ -34,7 +35,7 @@ def _cuda_attention(
     operands, bias = (query, key, value), _bias(attn_mask, query)
     dense = all(t.ndim == 4 and t.stride(-1) == 1 for t in operands) and query.element_size() <= 4
     size, is_half = query.shape[-1], query.element_size() == 2
-    if dense and is_half and bias is None and key.shape == value.shape and size <= _FLASH_HEAD_SIZE:
+    if dense and is_half and bias is None and key.shape == value.shape and size <= MAX_FLASH_HEAD_SIZE:
         padded = (F.pad(t, (0, -size % _ALIGNMENT)) if size % _ALIGNMENT else t for t in operands)
         output = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal)[0]
         return output[..., :size] if size % _ALIGNMENT else output

@@ -113,10 +113,12 @@ def run_on_meta(
 
     roots = [t for t in flat if isinstance(t, torch.Tensor) and t.requires_grad]
     if back and roots:
-        learning = [leaf for leaf in leaves if leaf.requires_grad]
+        requiring_grad = [leaf for leaf in leaves if leaf.requires_grad]
         with allocations:
             seeds = list(map(torch.empty_like, roots))
             allocations.restart()
-            torch.autograd.grad(roots, learning, seeds, allow_unused=True)
-        outcome.backward_scratch_bytes = max(allocations.peak_bytes - sum(t.nbytes for t in learning), 0)
+            torch.autograd.grad(roots, requiring_grad, seeds, allow_unused=True)
+        outcome.backward_scratch_bytes = max(
+            allocations.peak_bytes - sum(t.nbytes for t in requiring_grad), 0
+        )
     return outcome

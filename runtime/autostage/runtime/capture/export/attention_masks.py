@@ -15,6 +15,7 @@ from autostage.runtime.capture.analysis.aliases import Aliases, written_inputs
 from autostage.runtime.capture.export.mask_patterns import MaskClassifier, MaskPattern, is_square
 from autostage.runtime.capture.program import (
     ATTENTION_MASK,
+    MAX_FLASH_HEAD_SIZE,
     Program,
     arguments,
     kind,
@@ -22,7 +23,7 @@ from autostage.runtime.capture.program import (
     tensors,
     value,
 )
-from autostage.runtime.capture.sizes import expression
+from autostage.runtime.capture.sizes import expression, symbols_in
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.torch_private import is_aten_op
 
@@ -33,40 +34,39 @@ _CHEAP = {
     *("clone", "contiguous", "masked_fill", "where", "ones", "zeros", "full", "new_ones", *_TRIANGLES),
 }
 """Beside the pointwise ops."""
-_FLASH_HEAD_SIZE = 256
 
 
 def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bool) -> None:
-    recipes, facts = _recipes(graph, program), dict[fx.Node, tuple[fx.Node, fx.Node]]()
+    subgraphs, facts = _mask_subgraphs(graph, program), dict[fx.Node, tuple[fx.Node, fx.Node]]()
     tests: dict[fx.Node, MaskClassifier] = {}
     masks = {
         n
-        for n, ops in recipes.items()
+        for n, ops in subgraphs.items()
         if any(value(op).dtype == torch.bool or kind(op) in _TRIANGLES for op in ops)
     }
     sizes = program.sizes
-    for op in [node for node in graph.nodes if node not in recipes and node not in sizes.expressions]:
+    for op in [node for node in graph.nodes if node not in subgraphs and node not in sizes.expressions]:
         for mask in [source for source in op.all_input_nodes if source in masks]:
             test = None
-            if _may_do_without(op, mask):
+            if _can_drop_mask(op, mask):
                 test = tests[mask] = tests.get(mask) or MaskClassifier(program, mask)
             if test and test.is_quick and (test.reads_batch or _has_varying_length(mask)):
                 facts[mask] = facts.get(mask) or _fact_nodes(program, mask, test)
-                _build_if_needed(op, recipes[mask], *facts[mask])
+                _build_if_needed(op, subgraphs[mask], *facts[mask])
             elif test and test.is_quick and (pattern := test(example, sizes.example_values)):
                 _set_mask(op, None, pattern == MaskPattern.CAUSAL)
                 if on_gpu:
                     _group_heads(op)
             else:
-                _build_again(op, recipes[mask])
+                _rebuild_for(op, subgraphs[mask])
 
 
-def _recipes(graph: fx.Graph, program: Program) -> dict[fx.Node, list[fx.Node]]:
+def _mask_subgraphs(graph: fx.Graph, program: Program) -> dict[fx.Node, list[fx.Node]]:
     """For each square that cheap ops make from vectors of the batch, those ops. The last is the square."""
     aliases, sizes = Aliases(graph.nodes), program.sizes
     written = {aliases.group(target) for node in graph.nodes for target in written_inputs(node)}
     plain: set[fx.Node] = set()
-    recipes: dict[fx.Node, list[fx.Node]] = {}
+    subgraphs: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.nodes:
         is_literal = node in program.constants and node not in program.attribute_paths
         tags = getattr(node.target, "tags", ())
@@ -77,19 +77,22 @@ def _recipes(graph: fx.Graph, program: Program) -> dict[fx.Node, list[fx.Node]]:
             and plain.issuperset(node.all_input_nodes)
             and all(sizes.is_known(size) for tensor in tensors(node) for size in tensor.shape)
         )
-        is_steady = aliases.group(node) not in written and bool(tensors(node))
+        is_unwritten = aliases.group(node) not in written and bool(tensors(node))
         if node in sizes.expressions or (
-            is_steady and (is_literal or is_computed or node in program.inputs[:-1])
+            is_unwritten and (is_literal or is_computed or node in program.inputs[:-1])
         ):
             plain.add(node)
             if is_computed and is_square(node) and (kind(node) in _CHEAP or torch.Tag.pointwise in tags):
                 squares = list(filter(is_square, node.all_input_nodes))
-                if recipes.keys() >= set(squares):
-                    recipes[node] = [*dict.fromkeys(op for square in squares for op in recipes[square]), node]
-    return recipes
+                if subgraphs.keys() >= set(squares):
+                    subgraphs[node] = [
+                        *dict.fromkeys(op for square in squares for op in subgraphs[square]),
+                        node,
+                    ]
+    return subgraphs
 
 
-def _may_do_without(op: fx.Node, mask: fx.Node) -> bool:
+def _can_drop_mask(op: fx.Node, mask: fx.Node) -> bool:
     if op.target is not _ATTENTION:
         return False
     given = arguments(op)
@@ -98,7 +101,7 @@ def _may_do_without(op: fx.Node, mask: fx.Node) -> bool:
 
 
 def _has_varying_length(mask: fx.Node) -> bool:
-    return any(getattr(expression(size), "free_symbols", ()) for size in value(mask).shape[-2:])
+    return any(symbols_in(size) for size in value(mask).shape[-2:])
 
 
 def _set_mask(attention: fx.Node, mask: fx.Node | None, is_causal: fx.Node | bool) -> None:
@@ -119,27 +122,27 @@ def _fact_nodes(program: Program, mask: fx.Node, test: MaskClassifier) -> tuple[
     return nodes[0], nodes[1]
 
 
-def _build_if_needed(attention: fx.Node, recipe: list[fx.Node], needed: fx.Node, causal: fx.Node) -> None:
-    operands = list(dict.fromkeys(n for op in recipe for n in op.all_input_nodes if n not in recipe))
+def _build_if_needed(attention: fx.Node, subgraph: list[fx.Node], needed: fx.Node, causal: fx.Node) -> None:
+    operands = list(dict.fromkeys(n for op in subgraph for n in op.all_input_nodes if n not in subgraph))
     with attention.graph.inserting_before(attention):
         mask = attention.graph.call_function(
-            _builder(recipe, operands), (needed, value(recipe[-1]).device, *operands)
+            _builder(subgraph, operands), (needed, value(subgraph[-1]).device, *operands)
         )
-    mask.meta = {**_origin(attention), "val": value(recipe[-1])}
+    mask.meta = {**_origin(attention), "val": value(subgraph[-1])}
     _set_mask(attention, mask, causal)
 
 
-def _builder(recipe: list[fx.Node], operands: list[fx.Node]) -> Callable[..., torch.Tensor | None]:
+def _builder(subgraph: list[fx.Node], operands: list[fx.Node]) -> Callable[..., torch.Tensor | None]:
     graph = fx.Graph()
     device = graph.placeholder("target_device")
     copies = {node: graph.placeholder(node.name) for node in operands}
-    for op in recipe:
+    for op in subgraph:
         copies[op] = copied = graph.node_copy(op, copies.__getitem__)
         copied.meta = {}
         copied.args, copied.kwargs = fx.node.map_aggregate(
             (copied.args, copied.kwargs), lambda a: device if isinstance(a, torch.device) else a
         )
-    graph.output(copies[recipe[-1]])
+    graph.output(copies[subgraph[-1]])
     build = fx.GraphModule(nn.Module(), graph).forward
 
     def if_needed(needed: bool, *inputs: Any) -> torch.Tensor | None:
@@ -149,13 +152,13 @@ def _builder(recipe: list[fx.Node], operands: list[fx.Node]) -> Callable[..., to
     return if_needed
 
 
-def _build_again(reader: fx.Node, recipe: list[fx.Node]) -> None:
+def _rebuild_for(reader: fx.Node, subgraph: list[fx.Node]) -> None:
     copies: dict[fx.Node, fx.Node] = {}
     with reader.graph.inserting_before(reader):
-        for op in recipe:
+        for op in subgraph:
             copies[op] = reader.graph.node_copy(op, lambda node: copies.get(node, node))
             copies[op].meta |= _origin(reader)
-    reader.replace_input_with(recipe[-1], copies[recipe[-1]])
+    reader.replace_input_with(subgraph[-1], copies[subgraph[-1]])
 
 
 def _origin(op: fx.Node) -> dict[str, Any]:
@@ -169,7 +172,7 @@ def _group_heads(attention: fx.Node) -> None:
     if key is None or values is None or value(attention).element_size() > 2:
         return
     key_shape, value_shape = shape_of(key), shape_of(values)
-    if key_shape == value_shape and key_shape[-1] <= _FLASH_HEAD_SIZE:
+    if key_shape == value_shape and key_shape[-1] <= MAX_FLASH_HEAD_SIZE:
         attention.args = (given["query"], key, values, *attention.args[3:])
         attention.update_kwarg("enable_gqa", True)
 

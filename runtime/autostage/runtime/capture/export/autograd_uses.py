@@ -10,11 +10,11 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import checkpoint
 
 from autostage.runtime.capture.errors import Uncapturable
+from autostage.runtime.model.deferred_init import SET_DATA
 from autostage.runtime.user_code.frames import current_user_line
 
 DIFFERENTIATES = "its loss calls autograd itself"
 _DIFFERENTIATIONS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
-_SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class AutogradUses(TorchFunctionMode):
@@ -26,7 +26,7 @@ class AutogradUses(TorchFunctionMode):
         kwargs = kwargs or {}
         if any(func is known for known in _DIFFERENTIATIONS):
             raise Uncapturable(f"{DIFFERENTIATES}{current_user_line()}")
-        if func == _SET_DATA:
+        if func == SET_DATA:
             raise Uncapturable(f"it assigns to a tensor's data{current_user_line()}")
         name = self._buffers.get(id(_written(func, args, kwargs)))
         if name and any(

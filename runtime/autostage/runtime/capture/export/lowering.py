@@ -42,7 +42,7 @@ def divided_total(total: torch.Tensor, count: torch.Tensor, floor: float, epsilo
     return total * CountGuard(floor, epsilon).reciprocal(count)
 
 
-def count_in_the_pass(program: Program, counts: set[fx.Node]) -> None:
+def use_in_pass_counts(program: Program, counts: set[fx.Node]) -> None:
     """Has these means divide by their counts as they run, and not by what was counted ahead."""
     graph, before, guards = program.loss.graph, program.counts, program.guards
     program.guards = [guard for count, guard in zip(before, guards, strict=True) if count not in counts]
@@ -69,7 +69,7 @@ def lower(
     for node in list(graph.nodes):
         if kind(node) in _CHECKS:
             graph.erase_node(node)
-        elif node.target is aten.view.default and not _only_views(node):
+        elif node.target is aten.view.default and not _is_written_view(node):
             # Another device's kernels, or a cut, may give the input other strides than it had here.
             node.target = aten.reshape.default
     inputs, state, constants, paths = _classify_inputs(exported, model)
@@ -77,7 +77,7 @@ def lower(
     parameters = dict(model.named_parameters())
     trainable = {n for n, name in state.items() if name in parameters and parameters[name].requires_grad}
     program = Program([], inputs, state, constants, paths, trainable, loss, [], sizes)
-    _scale_masked_means(graph, program, _steady_buffers(graph, program, model))
+    _scale_masked_means(graph, program, _read_only_buffers(graph, program, model))
     share_biases(graph)
     localise_masks(graph, program, example, on_gpu)
     program.ops = inputs + needed_ops(graph, program, [program.loss], effects=True)
@@ -127,7 +127,7 @@ def needed_ops(graph: fx.Graph, program: Program, results: list[fx.Node], effect
     return ops[::-1]
 
 
-def _only_views(node: fx.Node) -> bool:
+def _is_written_view(node: fx.Node) -> bool:
     """True where the view is written to, so that a silent copy would lose the write."""
     return any(node in written_inputs(user) for user in node.users)
 
@@ -162,7 +162,7 @@ def attribute(root: Any, path: str) -> Any:
     return reduce(lambda owner, name: getattr(owner, name, None), path.split("."), root)
 
 
-def _steady_buffers(graph: fx.Graph, program: Program, model: nn.Module) -> set[fx.Node]:
+def _read_only_buffers(graph: fx.Graph, program: Program, model: nn.Module) -> set[fx.Node]:
     """Those that no pass changes, such as class weights."""
     aliases, buffers = Aliases(graph.nodes), dict(model.named_buffers())
     written = {aliases.group(target) for node in graph.nodes for target in written_inputs(node)}
@@ -171,12 +171,12 @@ def _steady_buffers(graph: fx.Graph, program: Program, model: nn.Module) -> set[
     }
 
 
-def _scale_masked_means(graph: fx.Graph, program: Program, steady: set[fx.Node]) -> None:
+def _scale_masked_means(graph: fx.Graph, program: Program, read_only: set[fx.Node]) -> None:
     used = ancestors(program.loss)
     for marker in [node for node in graph.nodes if kind(node) == MEAN_MARKER]:
         total, count = marker.args[0]
         guard = CountGuard(*marker.meta["settings"])
-        counted = marker in used and _follows_from_the_batch(graph, program, count, steady)
+        counted = marker in used and _follows_from_the_batch(graph, program, count, read_only)
         for result in list(marker.users):
             result.target, result.args = divided_total, (total, count, *guard)
             if counted:
@@ -189,10 +189,12 @@ def _scale_masked_means(graph: fx.Graph, program: Program, steady: set[fx.Node])
         raise Uncapturable(f"its loss has more than {MAX_MEANS} means over labels")
 
 
-def _follows_from_the_batch(graph: fx.Graph, program: Program, count: fx.Node, steady: set[fx.Node]) -> bool:
+def _follows_from_the_batch(
+    graph: fx.Graph, program: Program, count: fx.Node, read_only: set[fx.Node]
+) -> bool:
     """Any other count cannot be known ahead of the step, or is a constant, and stays a plain divisor."""
     counting = needed_ops(graph, program, [count], effects=False)
     sources = {source for op in counting for source in op.all_input_nodes}
     draws = any(torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) for op in counting)
     varies = not sources.isdisjoint([*program.inputs, *program.sizes.expressions])
-    return varies and not draws and sources.isdisjoint(program.state.keys() - steady)
+    return varies and not draws and sources.isdisjoint(program.state.keys() - read_only)

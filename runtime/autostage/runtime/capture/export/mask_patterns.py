@@ -53,9 +53,9 @@ class MaskClassifier:
 
     def __init__(self, program: Program, mask: fx.Node) -> None:
         self._program, self._order = program, {node: at for at, node in enumerate(mask.graph.nodes)}
-        terms = {term: self._behind(term) for term in _terms(mask)}
+        terms = {term: self._ancestors_of(term) for term in _terms(mask)}
         self._varying = {term: ops for term, ops in terms.items() if not set(program.inputs).isdisjoint(ops)}
-        self._steady = {term: ops for term, ops in terms.items() if term not in self._varying}
+        self._constant = {term: ops for term, ops in terms.items() if term not in self._varying}
         self._known: dict[SizeValues, list[_Visibility]] = {}
         self.reads_batch = bool(self._varying)
         self.is_quick = not any(is_square(term.operands[0]) for term in self._varying)
@@ -63,14 +63,14 @@ class MaskClassifier:
 
     def __call__(self, batch: Batch, values: SizeValues) -> MaskPattern:
         if values not in self._known:
-            self._known[values] = self._verdicts(self._steady, batch, values)
+            self._known[values] = self._verdicts(self._constant, batch, values)
         verdicts = self._known[values] + self._verdicts(self._varying, batch, values)
         if all(verdict.shows_all for verdict in verdicts):
             return MaskPattern.FULL
         causal = all(v.shows_past for v in verdicts) and any(v.hides_future for v in verdicts)
         return MaskPattern.CAUSAL if causal else MaskPattern.OTHER
 
-    def _behind(self, term: _Term) -> list[fx.Node]:
+    def _ancestors_of(self, term: _Term) -> list[fx.Node]:
         return sorted(
             ancestors(*term.operands, stop=self._program.sizes.expressions), key=self._order.__getitem__
         )

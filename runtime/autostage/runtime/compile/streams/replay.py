@@ -32,7 +32,7 @@ class _Pass:
     """Lives from a replayed forward pass until its backward pass, or until autograd drops it."""
 
 
-class _OwnGradients(torch.autograd.Function):
+class _CopyGradients(torch.autograd.Function):
     """A graph writes its gradients to the same memory each time, and autograd would keep that as `.grad`."""
 
     @staticmethod
@@ -62,7 +62,7 @@ class CudaGraphReplay:
         ]
         self._graphed: Callable[..., Any] | None = None
         self._signature: list[Any] | None = None
-        self._under_way: Callable[[], _Pass | None] = lambda: None
+        self._in_flight: Callable[[], _Pass | None] = lambda: None
 
     def __call__(self, *arguments: Any) -> tuple[Any, ...]:
         signature = list(map(_describe, arguments, self._resident))
@@ -73,13 +73,13 @@ class CudaGraphReplay:
             except RuntimeError as error:
                 self._note(f"its ops are launched one by one, as no CUDA graph took them: {summary(error)}")
         tensors = [argument for argument in arguments if isinstance(argument, torch.Tensor)]
-        learning = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
-        if self._graphed is None or signature != self._signature or self._under_way() or not learning:
+        requiring_grad = [at for at, tensor in enumerate(tensors) if tensor.requires_grad]
+        if self._graphed is None or signature != self._signature or self._in_flight() or not requiring_grad:
             return self._function(*arguments)
         token = _Pass()
-        self._under_way = weakref.ref(token)
+        self._in_flight = weakref.ref(token)
         for at, tensor in zip(
-            learning, _OwnGradients.apply(token, *(tensors[i] for i in learning)), strict=True
+            requiring_grad, _CopyGradients.apply(token, *(tensors[i] for i in requiring_grad)), strict=True
         ):
             tensors[at] = tensor
         # The next replay overwrites the outputs, which may still be waiting to be sent.
@@ -105,12 +105,12 @@ class CudaGraphReplay:
             cuda.stream(cuda.current_stream()),  # A capture that fails leaves its own stream current.
         ):
             of_tensors(*samples)  # Compiling and tuning may wait for the GPU.
-            _without_waiting(partial(of_tensors, *samples))
+            _run_without_sync(partial(of_tensors, *samples))
             graphed: Any = cuda.make_graphed_callables(of_tensors, samples, allow_unused_input=True)
         return graphed
 
 
-def _without_waiting(run: Callable[[], object]) -> None:
+def _run_without_sync(run: Callable[[], object]) -> None:
     """Raises if an op waits for the GPU. In a capture, that would spoil more than the capture."""
     before = cuda.get_sync_debug_mode()
     cuda.set_sync_debug_mode("error")

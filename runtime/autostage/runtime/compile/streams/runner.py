@@ -46,9 +46,9 @@ class MultiStreamSequence(SubgraphSequence):
         self._streams = [cuda.current_stream(), *(cuda.Stream() for _ in range(max(t.stream for t in tasks)))]
         self._events = {awaited: cuda.Event() for task in tasks for awaited in task.waits}
         pairs = list(zip(self.subgraphs, tasks, strict=True))
-        home = {node: task.stream for subgraph, task in pairs for node in subgraph.outputs}
-        self._borrowed = [
-            [at for at, node in enumerate(subgraph.inputs) if home.get(node, 0) != task.stream]
+        stream_of = {node: task.stream for subgraph, task in pairs for node in subgraph.outputs}
+        self._cross_stream_inputs = [
+            [at for at, node in enumerate(subgraph.inputs) if stream_of.get(node, 0) != task.stream]
             for subgraph, task in pairs
         ]
 
@@ -73,7 +73,7 @@ class MultiStreamSequence(SubgraphSequence):
         stream = self._streams[task.stream]
         for awaited in task.waits:
             stream.wait_event(self._events[awaited])
-        keep_for(stream, [inputs[at] for at in self._borrowed[index]])
+        keep_for(stream, [inputs[at] for at in self._cross_stream_inputs[index]])
         with cuda.stream(stream):
             outputs = super().run(index, inputs)
         if index in self._events:

@@ -22,19 +22,19 @@ class BufferWatch:
         self._parallel, self._in_groups = parallel, in_groups
         statistics = statistics_of(model)
         self._places = {name: place for name, place in saved_buffers(model).items() if name not in statistics}
-        self._prints: list[torch.Tensor] = []
+        self._checksums: list[torch.Tensor] = []
 
     def after_pass(self) -> None:
         if self._places:
-            self._prints.append(self._fingerprints())
+            self._checksums.append(self._buffer_checksums())
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        self._prints = [self._fingerprints()] if self._places and self._in_groups else []
+        self._checksums = [self._buffer_checksums()] if self._places and self._in_groups else []
         yield
-        if not self._prints:
+        if not self._checksums:
             return
-        own = torch.stack(self._prints).cpu()
+        own = torch.stack(self._checksums).cpu()
         bounds = torch.stack([own.amax(0), -own.amin(0)])
         if self._parallel.plan.replicas > 1:
             with self._parallel.clock.doing(Activity.IDLE):
@@ -45,7 +45,7 @@ class BufferWatch:
             if not is_steady:
                 raise cannot_divide(f"its passes leave different values in {name}")
 
-    def _fingerprints(self) -> torch.Tensor:
+    def _buffer_checksums(self) -> torch.Tensor:
         buffers = [getattr(*place).detach().to_dense().flatten() for place in self._places.values()]
         device = self._parallel.device
         halves = [

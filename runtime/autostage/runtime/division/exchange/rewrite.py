@@ -78,15 +78,15 @@ class WholeBatchRewrite:
     def _converter(self, conversion: Conversion) -> Callable[[torch.Tensor], torch.Tensor]:
         replicas = self._replicas
         assert replicas
-        move, axis = conversion.move, conversion.axis
+        conversion_kind, axis = conversion.kind, conversion.axis
         function: Callable[..., torch.Tensor] = replicas.average
         if axis:
             function = partial(
-                replicas.gather if move is ConversionKind.GATHER else replicas.own_rows, axis=axis
+                replicas.gather if conversion_kind is ConversionKind.GATHER else replicas.own_rows, axis=axis
             )
-        elif move is ConversionKind.OFFSET:
+        elif conversion_kind is ConversionKind.OFFSET:
             function = partial(torch.add, other=replicas.index * self._size)
-        return _named(move.name.lower(), function)
+        return _named(conversion_kind.name.lower(), function)
 
 
 def _times(node: fx.Node, factor: float) -> fx.Node:

@@ -31,7 +31,7 @@ _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-6}
 _LATER_PASSES, _EXTREME_DRAWS = (1, 10**3, 10**7), (0.001, 0.999)
 _WEIGHTS_FOR_ONE_THREAD = 2**25
 """On a busy node, threads that share a small op wait for each other far longer than it takes."""
-_LONGEST = 64
+_MAX_TOKENS = 64
 """Longer sequences are thinned out to this many tokens."""
 
 
@@ -60,7 +60,7 @@ class ExperimentResult:
 
 
 @dataclass
-class Experiment:
+class DivisionExperiment:
     training: Training
     spec: JobSpec
     layout: BatchLayout
@@ -97,9 +97,9 @@ class Experiment:
         try:
             return _compared(passes, batches, torch.float32, powers)
         except Inconclusive:
-            if not (batches.is_thinned and may_run_long):
+            if not (batches.is_subsampled and may_run_long):
                 raise
-            batches.thins = False
+            batches.subsamples = False
             return _compared(passes, batches, torch.float32, powers)
         finally:
             passes.start.restore()
@@ -127,12 +127,12 @@ class _Batches:
         self.smallest_part = smallest_part
         self.layout, taken = layout, list(layout.samples.one_pass(count))
         self._samples = [taken[index % len(taken)] for index in range(count)]
-        self.count, self.thins, self.is_thinned = count, True, False
+        self.count, self.subsamples, self.is_subsampled = count, True, False
         self.checks_shapes = False
         """Whether a size that follows the number of samples is evidence that they are ranked or paired."""
 
     def whole(self) -> Batch:
-        return self._thinned(self.layout.samples.collate(self._samples))
+        return self._subsampled(self.layout.samples.collate(self._samples))
 
     def parts(self, sizes: Sequence[int]) -> list[Batch]:
         if self.layout.sliceable:
@@ -140,22 +140,22 @@ class _Batches:
         ends = pairwise(accumulate(sizes, initial=0))
         return [self.layout.samples.collate(self._samples[start:stop]) for start, stop in ends]
 
-    def _thinned(self, batch: Batch) -> Batch:
-        if not (self.thins and self.layout.sliceable):
+    def _subsampled(self, batch: Batch) -> Batch:
+        if not (self.subsamples and self.layout.sliceable):
             return batch
         tokens = (t for t in batch.tensors if t.ndim == 2 and not t.is_floating_point())
-        lengths, tensors = {t.shape[1] for t in tokens if t.shape[1] > _LONGEST}, list(batch.tensors)
+        lengths, tensors = {t.shape[1] for t in tokens if t.shape[1] > _MAX_TOKENS}, list(batch.tensors)
         for index, tensor in enumerate(tensors):
             for dim in (dim for dim, size in enumerate(tensor.shape) if dim and size in lengths):
-                kept = torch.linspace(0, tensor.shape[dim] - 1, _LONGEST).long()
-                tensors[index], self.is_thinned = tensors[index].index_select(dim, kept), True
+                kept = torch.linspace(0, tensor.shape[dim] - 1, _MAX_TOKENS).long()
+                tensors[index], self.is_subsampled = tensors[index].index_select(dim, kept), True
         return batch.with_tensors(tensors)
 
 
 class _Comparison:
     def __init__(self, passes: TrialPasses, batches: _Batches, dtype: torch.dtype) -> None:
         self._passes, self._batches, self._tolerance = passes, batches, _TOLERANCE[dtype]
-        self._statistics = statistics_of(passes.cheap.model)
+        self._statistics = statistics_of(passes.proxy.model)
 
     def result(self, powers: Sequence[float]) -> ExperimentResult:
         passes, batch, result = self._passes, self._batches.whole(), ExperimentResult()
@@ -173,10 +173,10 @@ class _Comparison:
             raise Inconclusive("two passes over the same samples gave different losses")
         result.is_linear_backwards = not self._differing(whole.gradients, [scaled.gradients], [1.0])
         written = (
-            n for n, _ in passes.cheap.model.named_parameters() if self._differs(n, passes.start, once)
+            n for n, _ in passes.proxy.model.named_parameters() if self._differs(n, passes.start, once)
         )
-        result.writes_weights = min(passes.cheap.written_views, default=None) or next(written, None)
-        saved = sorted(saved_buffers(passes.cheap.model).keys() - self._statistics)
+        result.writes_weights = min(passes.proxy.written_views, default=None) or next(written, None)
+        saved = sorted(saved_buffers(passes.proxy.model).keys() - self._statistics)
         result.written = next((name for name in saved if self._differs(name, passes.start, once)), None)
         result.state = result.state or result.writes_weights
         if not result.is_linear_backwards:
@@ -240,7 +240,7 @@ class _Comparison:
         passes = self._passes
         after_part = passes.snapshot()
         names = (once.tensors.keys() | after_part.tensors.keys()) - self._statistics
-        if name := min(passes.cheap.written_views, default=None) or next(
+        if name := min(passes.proxy.written_views, default=None) or next(
             (name for name in sorted(names) if self._differs(name, once, after_part)), None
         ):
             return name

@@ -14,7 +14,7 @@ _DIMENSION_AT = {"topk": 2, "kthvalue": 2, "cumsum": 1}
 _BROADCASTING_LOSSES = {"margin_ranking_loss", "triplet_margin_loss", "huber_loss", "l1_loss"}
 
 
-class Rankings(TorchFunctionMode):
+class RankingLog(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.lengths: dict[tuple[tuple[int, ...], str], int] = {}
@@ -42,7 +42,7 @@ class Rankings(TorchFunctionMode):
         return result
 
 
-def pairing_of_samples(whole: Rankings, part: Rankings, sizes: tuple[int, int]) -> str | None:
+def pairing_of_samples(whole: RankingLog, part: RankingLog, sizes: tuple[int, int]) -> str | None:
     """`sizes` are their numbers of samples."""
     for site, shape in whole.squares.items():
         if list(zip(shape, part.squares.get(site, ()), strict=False)).count(sizes) > 1:
@@ -50,7 +50,7 @@ def pairing_of_samples(whole: Rankings, part: Rankings, sizes: tuple[int, int]) 
     return None
 
 
-def ranking_of_samples(whole: Rankings, part: Rankings) -> str | None:
+def ranking_of_samples(whole: RankingLog, part: RankingLog) -> str | None:
     for site, length in whole.lengths.items():
         if part.lengths.get(site, length) != length:
             return f"samples are ranked against each other{site[1]}"

@@ -1,21 +1,20 @@
 """What a pass may write: a model's tensors and attributes, and the user's globals and closures."""
 
 import copy
-import random
 from collections import deque
 from collections.abc import Callable, Iterator, MutableMapping
+from functools import partial
 from types import ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from autostage.runtime.capture.export.python_state import user_modules
 from autostage.runtime.torch_private import MODULE_REGISTRIES
+from autostage.runtime.user_code.generators import GENERATOR_TYPES, generator_state, set_generator_state
 
 _CONTAINERS = (list, dict, set, deque)
-_GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
 
 
 class StateSnapshot:
@@ -72,8 +71,8 @@ class StateSnapshot:
             refill = value.update if isinstance(value, dict | set) else value.extend
             self._undo.append(lambda: _refill(value, items, refill))
             return (len(items),)
-        if isinstance(value, _GENERATORS):
-            self._undo.append(_rewinder(value))
+        if isinstance(value, GENERATOR_TYPES):
+            self._undo.append(partial(set_generator_state, value, generator_state(value)))
         return value if isinstance(value, bool | int | float) else None
 
 
@@ -88,17 +87,6 @@ def _refill(container: Any, items: Any, refill: Callable[[Any], object]) -> None
     else:
         container.clear()
     refill(items)
-
-
-def _rewinder(generator: Any) -> Callable[[], object]:
-    if isinstance(generator, np.random.Generator):
-        state: Any = generator.bit_generator.state
-        return lambda: setattr(generator.bit_generator, "state", state)
-    if isinstance(generator, random.Random):
-        state = generator.getstate()
-        return lambda: generator.setstate(state)
-    state = generator.get_state()
-    return lambda: generator.set_state(state)
 
 
 def _namespaces(model: nn.Module, loss: object) -> Iterator[tuple[str, dict[str, Any]]]:

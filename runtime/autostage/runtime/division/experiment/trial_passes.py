@@ -14,10 +14,10 @@ from autostage.runtime.capture.export.exporter import checked_loss, gpu_calls
 from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm
-from autostage.runtime.division.experiment.cheap_model import CheapModel
 from autostage.runtime.division.experiment.locating import ResultLog
 from autostage.runtime.division.experiment.noise import RepeatableOps, ScalarDraws, repeatable_numpy
-from autostage.runtime.division.experiment.rankings import Rankings
+from autostage.runtime.division.experiment.proxy_model import ProxyModel
+from autostage.runtime.division.experiment.rankings import RankingLog
 from autostage.runtime.division.experiment.snapshot import StateSnapshot
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
 from autostage.runtime.training import Training
@@ -30,7 +30,7 @@ class PassResult:
     loss: float
     gradients: dict[str, torch.Tensor]
     terms: MeanTerms
-    rankings: Rankings
+    rankings: RankingLog
 
 
 class TrialPasses:
@@ -44,41 +44,41 @@ class TrialPasses:
         self._trains, self.draws = trains, ScalarDraws()
         self.log: ResultLog | None = None
         """Gets the results of the next forward pass."""
-        self.cheap = CheapModel(model, dtype)
+        self.proxy = ProxyModel(model, dtype)
         self.start = self.snapshot()
         self.norm_line: str | None = None
         """Where a BatchNorm was called in training mode, if any was."""
 
     def snapshot(self) -> StateSnapshot:
-        return StateSnapshot(self.cheap.model, self._training.loss, self._is_too_large)
+        return StateSnapshot(self.proxy.model, self._training.loss, self._is_too_large)
 
     def run(
         self, batch: Batch, terms: MeanTerms | None = None, scale: float = 1.0, fresh: bool = True
     ) -> PassResult:
         """The backward pass starts from `scale` times the loss."""
-        terms, model = terms or MeanTerms(by_site=True), self.cheap.model
+        terms, model = terms or MeanTerms(by_site=True), self.proxy.model
         if fresh:
             self.start.restore()
         seed_host(0)
-        self.cheap.take_gradients()
+        self.proxy.take_gradients()
         inputs = [t.to(self._dtype, copy=True) if t.is_floating_point() else t.clone() for t in batch.tensors]
         with (
             self._repeatable(),
             torch.enable_grad(),
         ):
             with (
-                self.cheap,
+                self.proxy,
                 MaskedMeans(terms),
-                Rankings() as rankings,
+                RankingLog() as rankings,
                 self.log or nullcontext(),
                 gpu_calls(self._device_type, HostOnlyMode(tensors_claim_gpu=False)),
             ):
                 loss = checked_loss(self._training.compute_loss(model, batch.with_tensors(inputs).rebuild()))
             if loss.requires_grad and self._trains:
-                with self.cheap:  # Recomputed passes need it too, and a call with a tensor would leave it.
+                with self.proxy:  # Recomputed passes need it too, and a call with a tensor would leave it.
                     edge = torch.autograd.graph.get_gradient_edge(loss)
                     torch.autograd.backward([edge], [torch.full_like(loss, scale)])
-        gradients = {name: gradient / scale for name, gradient in self.cheap.take_gradients().items()}
+        gradients = {name: gradient / scale for name, gradient in self.proxy.take_gradients().items()}
         return PassResult(float(loss.detach()), gradients, terms, rankings)
 
     def fast_forward(self, batch: Batch, passes: int) -> None:
@@ -89,7 +89,7 @@ class TrialPasses:
             self.start = self.snapshot()
 
     def _is_too_large(self, tensor: torch.Tensor) -> bool:
-        return self.cheap.is_view(tensor) or tensor.numel() > 2**24
+        return self.proxy.is_view(tensor) or tensor.numel() > 2**24
 
     @contextmanager
     def _repeatable(self) -> Iterator[None]:
@@ -98,7 +98,7 @@ class TrialPasses:
             torch.set_default_dtype(self._dtype)
             stack.enter_context(repeatable_numpy(self.draws))
             stack.enter_context(replacing_batch_norm(self._norm_of_each_sample))
-            stack.enter_context(RepeatableOps(self._dtype, self.cheap.note_write, self.draws))
+            stack.enter_context(RepeatableOps(self._dtype, self.proxy.note_write, self.draws))
             yield
 
     def _norm_of_each_sample(

@@ -107,9 +107,6 @@ def _is_zero(term: object) -> bool:
 
 def _outlives(dataflow: Dataflow, op: fx.Node, target: fx.Node) -> bool:
     """Whether what the op writes is kept, or read through another view."""
-    program, at = dataflow.program, dataflow.program.index[op]
-    members = dataflow.members[dataflow.aliases.group(target)]
-    return any(
-        node in program.state or program.index.get(node, at) < at < program.last_use.get(node, 0)
-        for node in members
-    )
+    program, members = dataflow.program, dataflow.members[dataflow.aliases.group(target)]
+    is_state = any(node in program.state for node in members)
+    return is_state or bool(dataflow.aliases_live_across(target, program.index[op]))

@@ -57,7 +57,7 @@ class ConversionKind(Enum):
 
 @dataclass
 class Conversion:
-    move: ConversionKind
+    kind: ConversionKind
     axis: SampleAxis | None = None
 
 
@@ -96,7 +96,7 @@ def propagate(dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> Sa
     return _Propagation(dataflow, batch_dimensions, ops).flow
 
 
-def counts_that_do_not_add_up(program: Program, batch_dimensions: list[tuple[int, int]]) -> set[fx.Node]:
+def non_additive_counts(program: Program, batch_dimensions: list[tuple[int, int]]) -> set[fx.Node]:
     """Such as a count of pairs: the whole batch's is not the sum of its parts'."""
     if not program.counts or program.sizes.batch_symbol is None:
         return set()
@@ -336,9 +336,7 @@ class _Propagation:
                 self._positions.discard(alias)
 
     def _aliases_read_later(self, op: fx.Node, target: fx.Node) -> list[fx.Node]:
-        program, at = self._program, self._program.index.get(op, 0)
-        members = self._dataflow.members[self._dataflow.aliases.group(target)]
-        return [n for n in members if program.index.get(n, at) < at < program.last_use.get(n, 0)]
+        return self._dataflow.aliases_live_across(target, self._program.index.get(op, 0))
 
     def _obstruct(self, op: fx.Node, why: str) -> None:
         self.flow.obstacle = self.flow.obstacle or f"{why}{source_of(op)}"

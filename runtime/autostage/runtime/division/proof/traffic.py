@@ -16,7 +16,7 @@ def exchanges_of(
     sent = [4 * 3 * value(op).shape[1]] if op in flow.norms else []
     for node, conversions in flow.conversions.get(op, {}).items():
         if any(
-            conversion.move in (ConversionKind.GATHER, ConversionKind.AVERAGE) for conversion in conversions
+            conversion.kind in (ConversionKind.GATHER, ConversionKind.AVERAGE) for conversion in conversions
         ):
             sent.append(math.prod(sizes.shape(value(node), whole_batch)) * value(node).element_size())
     return {"exchanges": len(sent), "exchanged_bytes": int(sum(sent))}

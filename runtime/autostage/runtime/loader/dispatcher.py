@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.outside_seeds import may_seed_from_outside
+from autostage.runtime.data.nondeterministic_seeds import may_seed_nondeterministically
 from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.identity.samples import summarize_samples
@@ -21,7 +21,7 @@ Part = TypeVar("Part")
 _HOST = torch.device("cpu")
 
 
-class OneReader:
+class BatchDispatcher:
     """Rank 0 reads, and hands each rank of the first stage the part of its replica."""
 
     def __init__(self, parallel: ParallelContext) -> None:
@@ -30,7 +30,7 @@ class OneReader:
         self._group = parallel.new_group([list(range(plan.replicas * plan.tensor))], "gloo")
 
     @classmethod
-    def if_needed(cls, parallel: ParallelContext, samples: SampleStream) -> "OneReader | None":
+    def if_needed(cls, parallel: ParallelContext, samples: SampleStream) -> "BatchDispatcher | None":
         """Every rank calls this, before it has read on to its position."""
         plan = parallel.plan
         return cls(parallel) if plan.replicas * plan.tensor > 1 and _may_differ(samples, parallel) else None
@@ -60,11 +60,11 @@ def _may_differ(samples: SampleStream, parallel: ParallelContext) -> bool:
         found = summarize_samples(samples, samples.dataset, ())
         own = found, "", False  # Read by position, a replica's generators only make its own noise.
         if parallel.plan.tensor > 1 or samples.sequential:
-            own = found, samples.generator_digest, may_seed_from_outside(samples)
+            own = found, samples.generator_digest, may_seed_nondeterministically(samples)
     everyone: list[Any] = [None] * parallel.plan.devices
     dist.all_gather_object(everyone, own, parallel.host_group)
-    (first, generators, _), *_ = looks = [each for each in everyone if each is not None]
+    (first, generators, _), *_ = summaries = [each for each in everyone if each is not None]
     return any(
         is_suspect or digest != generators or found.length != first.length or not first.has_samples_of(found)
-        for found, digest, is_suspect in looks
+        for found, digest, is_suspect in summaries
     )

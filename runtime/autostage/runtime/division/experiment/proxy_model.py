@@ -21,7 +21,7 @@ _SKETCH = 4099
 """Gradients are folded to this length. Both are prime, so that they line up with no width."""
 
 
-class CheapModel(TorchFunctionMode):
+class ProxyModel(TorchFunctionMode):
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self._dtype, self._generator = model, dtype, torch.Generator().manual_seed(0)

@@ -28,21 +28,21 @@ class _Statement:
     writes: set[_Name] = field(default_factory=set)
 
 
-def may_seed_from_outside(samples: SampleStream) -> bool:
+def may_seed_nondeterministically(samples: SampleStream) -> bool:
     """It errs toward yes."""
     names = {name for code in job_codes([samples.dataset, samples.collate_fn]) for name in code.co_names}
     return bool(names & _ENTROPY or (names & _VARYING and names & _SEEDING))
 
 
-def shuffles_from_outside(samples: SampleStream) -> bool:
+def shuffles_nondeterministically(samples: SampleStream) -> bool:
     """Whether such a value reaches a stream's shuffle. A clock that only times it or seeds noise does not."""
     if samples.map_style:
         return False
     statements = [statement for code in job_codes([samples.dataset]) for statement in _statements(code)]
-    outside: set[_Name] = {*_ENTROPY, *_VARYING}
-    while more := {name for each in statements if each.reads & outside for name in each.writes} - outside:
-        outside |= more
-    return any(each.reads & outside and each.reads & _REORDERING for each in statements)
+    tainted: set[_Name] = {*_ENTROPY, *_VARYING}
+    while more := {name for each in statements if each.reads & tainted for name in each.writes} - tainted:
+        tainted |= more
+    return any(each.reads & tainted and each.reads & _REORDERING for each in statements)
 
 
 def _statements(code: CodeType) -> Iterator[_Statement]:
