@@ -23,6 +23,7 @@ from autostage.runtime.weights.loading import with_stored_state
 
 
 def load_training(assignment: Assignment) -> Training:
+    """Imports the job's code and calls its entrypoint, seeded the same way in every process."""
     _enter(assignment.code_dirs)
     spec = assignment.spec
     # Every process must build the same data set, also when the entrypoint splits it at random.
@@ -44,6 +45,7 @@ def load_training(assignment: Assignment) -> Training:
 
 
 def call_entrypoint(entrypoint: str, params: dict[str, Any]) -> Training:
+    """Calls `module:function` with the job's params, and checks the `Training` that it returns."""
     function = _find(entrypoint)
     signature = inspect.signature(function)
     try:

@@ -36,7 +36,7 @@ def start(spec: JobSpec, preload: Sequence[str] = ()) -> None:
 
 
 def this_machine(spec: JobSpec, device_memory_bytes: int | None = None) -> Topology:
-    """`device_memory_bytes` is what the template allows each CPU device."""
+    """Returns this machine as a `Topology`. `device_memory_bytes` is the limit of each CPU device."""
     cores = len(usable_cores())
     # Ranks beyond the cores only slow each other down, so there are no more than the job needs.
     devices = max(spec.min_devices, min(cores, spec.max_devices))
@@ -61,7 +61,7 @@ def this_machine(spec: JobSpec, device_memory_bytes: int | None = None) -> Topol
 
 
 def with_fewest_devices(machine: Topology, spec: JobSpec) -> Topology | None:
-    """A run's ranks divide all the cores between them, so fewer ranks may each be faster."""
+    """Returns the machine divided among the job's fewest CPU devices, if that gives each more cores."""
     (node,) = machine.nodes
     cores = len(usable_cores()) // spec.min_devices
     if machine.device_type != "cpu" or cores <= node.cores_per_device:
@@ -71,6 +71,7 @@ def with_fewest_devices(machine: Topology, spec: JobSpec) -> Topology | None:
 
 
 def trace_and_measure(assignment: Assignment, request: ProfileRequest) -> tuple[Graph, Profile | None]:
+    """Traces and profiles the job in a child process. If that crashes, it traces without profiling."""
     try:
         return launcher.call("autostage.runtime.worker.tasks:measure_job", assignment, request)
     except UserError as error:
@@ -112,7 +113,10 @@ def train(
     observe: launcher.Observer,
     measured: launcher.MeasurementObserver = lambda _: None,
 ) -> None:
-    """`observe` gets progress and sentences, and `measured` the `Measurements` and each save."""
+    """Trains with all ranks on this machine.
+
+    `observe` gets progress and messages, and `measured` gets the `Measurements` and each save.
+    """
     assignment = assignment.model_copy(update={"run_id": uuid.uuid4().hex})
     try:
         _attempt(assignment, plan, output, observe, measured)

@@ -41,7 +41,7 @@ foreach_mul_ = torch._foreach_mul_
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 """The attributes that every module has."""
 NON_PERSISTENT_BUFFERS = "_non_persistent_buffers_set"
-"""The one of those that names the buffers which a `state_dict` leaves out."""
+"""The module attribute that names the buffers which a `state_dict` leaves out."""
 
 
 def is_aten_op(target: Any) -> bool:
@@ -72,7 +72,7 @@ def aliased_arguments(op: Any, args: Any, kwargs: Any) -> list[Any]:
 
 @cache
 def ops_with_kernel(key: str) -> frozenset[Any]:
-    """The ATen ops that have one of their own for this dispatch key."""
+    """Returns the ATen ops that have their own kernel for this dispatch key."""
     names = (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::"))
     found = (name for name in names if torch._C._dispatch_has_kernel_for_dispatch_key(name, key))
     parts = (name.removeprefix("aten::").partition(".") for name in found)
@@ -81,7 +81,7 @@ def ops_with_kernel(key: str) -> frozenset[Any]:
 
 @contextmanager
 def replaced_kernels(key: str, kernels: Mapping[Any, Callable[..., Any] | None]) -> Iterator[None]:
-    """None skips the key."""
+    """Overrides the ops' kernels for one dispatch key. A kernel of None falls through to the next key."""
     with torch.library._scoped_library("aten", "IMPL") as library:
         with warnings.catch_warnings(action="ignore"):
             for op, kernel in kernels.items():
@@ -94,18 +94,21 @@ def below_autocast() -> AbstractContextManager[Any]:
 
 
 def custom_fwd_casts_cpu_tensors() -> AbstractContextManager[Any]:
-    """`custom_fwd(device_type="cuda", cast_inputs=...)` would leave them as they are."""
+    """Makes `custom_fwd(device_type="cuda", cast_inputs=...)` cast CPU tensors, which it would skip."""
     cast = autocast_mode._cast
     return patch.object(autocast_mode, "_cast", lambda value, _, dtype: cast(value, "cpu", dtype))
 
 
 def run_when_ready(tensor: torch.Tensor) -> None:
-    """Autograd takes the newest of the ready nodes first, so it would leave an old one until the end."""
+    """Gives the tensor's backward node the highest priority.
+
+    Autograd takes the newest of the ready nodes first, so it would leave an old one until the end.
+    """
     tensor.grad_fn._set_sequence_nr(2**63)  # type: ignore[union-attr]
 
 
 def without_views(values: Any) -> Any:
-    """The same, with a copy in place of each view that takes a gradient."""
+    """Returns the values with a copy in place of each view that takes a gradient."""
 
     def is_view(leaf: Any) -> bool:
         return isinstance(leaf, torch.Tensor) and leaf.requires_grad and leaf._is_view()
@@ -114,7 +117,7 @@ def without_views(values: Any) -> Any:
 
 
 def own_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table, which takes any tensor."""
+    """Returns the module's own dict of parameters, which accepts any tensor."""
     return module._parameters
 
 
@@ -129,7 +132,7 @@ def saved_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def rebuild_buckets(module: DistributedDataParallel) -> bool:
-    """What DDP does once, at the start of its second step. Returns whether it has."""
+    """Rebuilds DDP's buckets, as it does once at the start of its second step. Returns whether it did."""
     return bool(module.reducer._rebuild_buckets())
 
 
@@ -142,7 +145,7 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[dict[int, Any], dict[int, Any]]:
-    """The tensor's own tables, of those before and those after its gradient is accumulated."""
+    """Returns the tensor's dicts of hooks that run before, and after, its gradient is accumulated."""
     return tensor._backward_hooks or {}, tensor._post_accumulate_grad_hooks or {}
 
 
@@ -151,12 +154,12 @@ def leave_out_of_ddp(module: nn.Module, names: list[str]) -> None:
 
 
 def own_buffers(module: nn.Module) -> dict[str, Any]:
-    """The module's own table."""
+    """Returns the module's own dict of buffers."""
     return module._buffers
 
 
 def forward_hooks(module: nn.Module) -> tuple[dict[int, Any], ...]:
-    """The module's own tables."""
+    """Returns the module's own dicts of forward pre-hooks and forward hooks."""
     return module._forward_pre_hooks, module._forward_hooks
 
 
@@ -169,7 +172,7 @@ def has_global_backward_hooks() -> bool:
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    """From a hook. Callbacks run in the order of these calls, once the last gradient is computed."""
+    """Queues a callback from a backward hook. Callbacks run in order once the last gradient is computed."""
     Variable._execution_engine.queue_callback(callback)
 
 
@@ -181,7 +184,7 @@ def wrap_fsdp_exchanges(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def before_fsdp_backward(unit: Any, gather: Callable[[], None], reduce: Callable[[], None]) -> None:
-    """The two are called before FSDP gathers the unit for a backward pass, and before it reduces it."""
+    """Calls `gather` before FSDP gathers the unit for a backward pass, and `reduce` before it reduces it."""
 
     def preceded(first: Callable[[], None], method: Callable[..., None]) -> Callable[..., None]:
         def both(*args: Any, **kwargs: Any) -> None:
@@ -196,7 +199,9 @@ def before_fsdp_backward(unit: Any, gather: Callable[[], None], reduce: Callable
 
 
 def allow_repeated_recomputation(unit: Any) -> None:
-    """Once a unit's backward pass has begun, FSDP takes each call of it for the recomputation of that one.
+    """Resets an FSDP unit after each reduction, so that it can be recomputed more than once.
+
+    Once a unit's backward pass has begun, FSDP takes each call of it for the recomputation of that one.
 
     A unit that two reentrant checkpoints call would keep the second one's gradients, and its old weights.
     """
@@ -218,7 +223,7 @@ def gathered_weights(unit: Any) -> list[tuple[torch.Tensor, torch.Tensor]]:
 
 
 def configure_compiler(began: Callable[[], None], ended: Callable[[], None]) -> None:
-    """For the whole process. The two are called around each compilation."""
+    """Configures `torch.compile` for the process. `began` and `ended` are called around each compilation."""
     from torch import _dynamo
     from torch._functorch import config as autograd
     from torch._inductor import config as inductor
@@ -238,7 +243,7 @@ def configure_compiler(began: Callable[[], None], ended: Callable[[], None]) -> 
 
 
 def is_compile_error(error: Exception) -> bool:
-    """As opposed to one that the compiled code raised."""
+    """Whether the compiler raised the error, rather than the compiled code."""
     from torch._dynamo import exc
 
     files = (frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__))
@@ -253,7 +258,7 @@ def function_mode(kind: type[Mode]) -> Mode | None:
 
 @contextmanager
 def without_function_mode(mode: overrides.TorchFunctionMode | None) -> Iterator[None]:
-    """The modes above and below it stay."""
+    """Suspends one function mode, and keeps those above and below it."""
     stack = overrides._get_current_function_mode_stack() if mode else []
 
     def replace(old: list[Any], new: list[Any]) -> None:
@@ -271,7 +276,7 @@ def without_function_mode(mode: overrides.TorchFunctionMode | None) -> Iterator[
 
 
 def trust_causal_hints() -> AbstractContextManager[Any]:
-    """`nn.Transformer` compares its mask's values with a causal one, only to choose a kernel."""
+    """Stops `nn.Transformer` from comparing its mask's values with a causal mask just to choose a kernel."""
     return patch.object(
         transformer, "_detect_is_causal_mask", lambda mask, is_causal=None, size=None: bool(is_causal)
     )

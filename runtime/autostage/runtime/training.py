@@ -1,4 +1,4 @@
-"""What an entrypoint returns."""
+"""`Training`, the object that a job's entrypoint returns."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -32,6 +32,7 @@ class Training:
     """Called once with the finished model's folder, to add files such as a tokenizer."""
 
     def compute_loss(self, model: "torch.nn.Module", batch: Any) -> Any:
+        """Returns a batch's loss, from `loss` or else from calling the model on the batch."""
         if self.loss is not None:
             result = self.loss(model, batch)
         elif isinstance(batch, Mapping):

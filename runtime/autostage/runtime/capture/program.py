@@ -26,8 +26,10 @@ RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 @dataclass(eq=False)
 class Program:
+    """A traced loss as a flat list of fx nodes, with its inputs, weights and symbolic sizes."""
+
     ops: list[fx.Node]
-    """In the order in which they run: `inputs`, then what is computed."""
+    """All ops in the order in which they run, starting with the `inputs`."""
     inputs: list[fx.Node]
     """The batch's tensors and, last, the scale of each masked mean."""
     state: dict[fx.Node, str]
@@ -35,20 +37,20 @@ class Program:
     constants: dict[fx.Node, Any]
     """Other tensors that the model refers to, and the subgraphs of ops such as `torch.cond`."""
     attribute_paths: dict[fx.Node, str]
-    """For a constant that is a plain attribute of the model, where it is."""
+    """The path in the model of each constant that is a plain attribute of it."""
     trainable: set[fx.Node]
     loss: fx.Node
     counts: list[fx.Node]
     """What each masked mean divides by. They are computed from the batch alone, ahead of the step."""
     sizes: SymbolicSizes
     guards: list[CountGuard] = field(default_factory=list)
-    """Of the `counts`."""
+    """The guard of each of the `counts`."""
     counted_means: list[bool] = field(default_factory=list)
     """For each masked mean in the order of the calls, whether it is in `counts`. An accuracy is not."""
     inspected: set[str] = field(default_factory=set)
     """The weights whose dtype the model's code looks at, which no op shows."""
     original: "Program | None" = None
-    """As traced, if `ops` is in another order."""
+    """The program in its traced order, if this one was reordered."""
 
     def reordered(self, order: Sequence[int]) -> "Program":
         return replace(self, ops=[self.ops[index] for index in order], original=self.original or self)
@@ -69,11 +71,13 @@ class Program:
         return [op for op in self.ops[:cut] if self.last_use.get(op, 0) >= cut]
 
     def state_in(self, start: int, stop: int) -> list[fx.Node]:
+        """Returns the weights and buffers that ops `start` to `stop` read."""
         read = (source for op in self.ops[start:stop] for source in op.all_input_nodes)
         return list(dict.fromkeys(source for source in read if source in self.state))
 
     @cached_property
     def fingerprint(self) -> str:
+        """A digest of the ops, their connections and the weights' shapes. It ties a plan to its trace."""
         digest = hashlib.sha256()
         for op in self.ops:
             sources = [
@@ -95,11 +99,12 @@ def tensors(node: fx.Node) -> list[torch.Tensor]:
 
 
 def shape_of(node: fx.Node) -> list[Any]:
-    """Numbers and formulas, which compare without making the tracer assume anything."""
+    """Returns the shape as numbers and formulas, which compare without adding guards to the trace."""
     return list(map(expression, value(node).shape))
 
 
 def kind(node: fx.Node) -> str:
+    """Returns the op's name without namespace or overload, such as `linear`."""
     if node.op == "placeholder":
         return "input"
     return getattr(node.target, "__name__", str(node.target)).split(".")[0]
@@ -111,7 +116,7 @@ def arguments(node: fx.Node) -> dict[str, Any]:
 
 
 def is_training_norm(node: fx.Node) -> bool:
-    """BatchNorm that takes its statistics from the batch."""
+    """Whether the op is a BatchNorm that takes its statistics from the batch."""
     return kind(node) == "batch_norm" and arguments(node)["training"]
 
 
@@ -120,7 +125,7 @@ def training_norms(program: Program) -> set[fx.Node]:
 
 
 def module_paths(node: fx.Node) -> list[str]:
-    """Of the modules whose forward was running, from the outermost."""
+    """Returns the paths of the modules whose forward was running at this op, outermost first."""
     return [path.partition(".")[2] for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
 
 

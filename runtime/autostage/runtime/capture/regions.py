@@ -45,6 +45,7 @@ def grad_is_enabled(op: fx.Node) -> bool:
 
 
 def within_regions(op: fx.Node, target: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
+    """Wraps `target` so that it runs in the `no_grad` and `autocast` regions that the op was traced in."""
     regions: list[Region] = op.meta["regions"]
 
     def in_region(*args: Any, **kwargs: Any) -> Any:

@@ -26,7 +26,7 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 SizeValues = tuple[int, ...]
 """A number for each of `SymbolicSizes.symbols`: the batch's dimensions, and then its facts."""
 BatchFact = Callable[[Batch, SizeValues], int]
-"""Something that the host finds out about a micro-batch, given its dimensions. 0 assumes nothing."""
+"""Computes on the host a number that describes a micro-batch. The value 0 must always be safe."""
 
 
 def expression(size: Any) -> Any:
@@ -39,11 +39,15 @@ def symbols_in(size: Any) -> set[Any]:
 
 @dataclass
 class _Condition:
+    """A branch on sizes that the trace took, and the user's line that has it."""
+
     holds: Any
     where: str
 
 
 class SymbolicSizes:
+    """The symbols of a trace, the formula of each size, and the conditions under which the trace holds."""
+
     def __init__(
         self, graph: fx.Graph, traced: list[torch.Tensor], example: Batch, batch: Sequence[Dimension]
     ) -> None:
@@ -67,20 +71,21 @@ class SymbolicSizes:
         self.facts: list[BatchFact] = []
 
     def add_fact(self, fact: BatchFact) -> Any:
-        """Returns its symbol. Every stage gets its value together with the sizes."""
+        """Registers a fact and returns its symbol. Every stage gets its value together with the sizes."""
         self.facts.append(fact)
         self.symbols.append(sympy.Symbol(f"fact{len(self.facts)}", integer=True))
         self.example_values += (0,)
         return self.symbols[-1]
 
     def is_known(self, size: Any) -> bool:
-        """False for a size that depends on the values in a tensor."""
+        """Whether the size follows from the batch's dimensions, rather than from the values in a tensor."""
         return symbols_in(size) <= self._sources.keys()
 
     def shape(self, tensor: torch.Tensor, values: SizeValues) -> list[int]:
         return [self.evaluate(expression(size), values) for size in tensor.shape]
 
     def values_at(self, batch_size: int, lengths: Iterable[tuple[list[Dimension], int]] = ()) -> SizeValues:
+        """Returns the symbols' values for a batch size and, optionally, sequence lengths."""
         given: dict[Any, int] = {dimension: size for group, size in lengths for dimension in group}
         return tuple(
             batch_size if symbol == self.batch_symbol else given.get(self._sources.get(symbol), traced)
@@ -88,7 +93,7 @@ class SymbolicSizes:
         )
 
     def values_of(self, batch: Batch, ignored_extras: set[str]) -> SizeValues:
-        """Refuses a batch that the program was not traced for."""
+        """Returns the symbols' values for a batch, and refuses one that the program was not traced for."""
         example = self._example
         if [(p, t.ndim, t.dtype) for p, t in zip(batch.paths, batch.tensors, strict=True)] != [
             (p, t.ndim, t.dtype) for p, t in zip(example.paths, example.tensors, strict=True)
@@ -107,7 +112,7 @@ class SymbolicSizes:
                 raise _refusal(
                     f"{path} has shape {list(tensor.shape)}, but the traced model takes {expected}"
                 )
-        # A branch on a batch of one is the micro-batch's doing; plain PyTorch would not take it.
+        # Only a micro-batch has size one. Plain PyTorch would not take that branch, so it is ignored.
         pairs = zip(self.symbols, values, strict=True)
         checked = tuple(max(size, 2) if symbol == self.batch_symbol else size for symbol, size in pairs)
         for condition in self._conditions:
@@ -117,7 +122,7 @@ class SymbolicSizes:
         return dimensions + tuple(fact(batch, values) for fact in self.facts)
 
     def branch_on(self, symbol: Any) -> str | None:
-        """Where the user's code branches on a symbol, if it takes another branch at a common size."""
+        """Returns where the user's code branches on the symbol, if a common size takes another branch."""
         for condition in self._conditions:
             if symbol in condition.holds.free_symbols:
                 for size in (*range(2, 66), 128, 1024, 2**16):
@@ -142,7 +147,7 @@ def _refusal(problem: str, remedy: str = HOW_TO_PAD) -> UserError:
 
 
 def _user_conditions(traced: list[torch.Tensor], sizes: SymbolicSizes) -> list[_Condition]:
-    """The branches on sizes that the trace took. Those inside torch only choose a kernel or a layout."""
+    """Returns the user's branches on sizes in the trace. torch's own only choose a kernel or a layout."""
     symbolic: list[Any] = [
         size for tensor in traced for size in tensor.shape if isinstance(size, torch.SymInt)
     ]

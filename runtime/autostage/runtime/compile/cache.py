@@ -17,10 +17,12 @@ from autostage.api.errors import UserError
 from autostage.runtime.output.folder import OutputFolder, sync
 
 _MAX_ARCHIVES = 8
-"""Archives for each stage. A job that is resized comes back to earlier plans."""
+"""How many are kept for each stage. A job that is resized comes back to earlier plans."""
 
 
 class CodeCache:
+    """A rank's Inductor cache folder, restored from an archive in the output folder and stored to it."""
+
     def __init__(self, folder: OutputFolder, stage: int, key: object, note: Callable[[str], None]) -> None:
         """`key` only chooses the archive. torch checks each entry against the graph that it is asked for."""
         self._folder, self._note, self._prefix = folder, note, f"stage-{stage}-"
@@ -31,6 +33,7 @@ class CodeCache:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(self._work)
 
     def restore(self) -> bool:
+        """Unpacks the archive, and returns whether there was an intact one."""
         try:
             with zipfile.ZipFile(self.archive) as archive:
                 archive.extractall(self._work)
@@ -45,7 +48,10 @@ class CodeCache:
         return True
 
     def store(self) -> None:
-        """For one rank of those that share the archive, once the folder is claimed."""
+        """Writes the archive if new code was compiled.
+
+        Call it on one of the ranks that share the archive, after the output folder is claimed.
+        """
         folder, files = self._folder, self._files()
         if files <= self._stored:
             return

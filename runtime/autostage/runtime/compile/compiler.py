@@ -12,11 +12,14 @@ from autostage.runtime.user_code.frames import summary
 
 BACKEND = "inductor"
 _MAX_VARIANTS = 6
-"""Of one function. More mean that it depends on something that keeps changing, such as a counter."""
+"""Compilations of one function. More mean that it depends on something that keeps changing."""
 
 
 class Compiler:
-    """One for each process, since torch's settings are."""
+    """Configures `torch.compile` and counts its compilations.
+
+    There is one in a process, as torch's settings are global.
+    """
 
     def __init__(self, varying: bool, heartbeat: CompileHeartbeat, note: Callable[[str], None]) -> None:
         """With `varying`, the code takes any sizes from the start."""
@@ -29,7 +32,7 @@ class Compiler:
         getattr(torch.hub.tqdm, "set_lock", lambda _: None)(threading.RLock())
 
     def shared(self, key: str, name: str, function: Callable[..., Any]) -> "CompiledFunction":
-        """Functions with one key do the same, so that repeated layers are compiled once."""
+        """Returns one compiled function for each key, so that repeated layers are compiled once."""
         if key not in self._shared:
             self._shared[key] = CompiledFunction(self, name, function)
         return self._shared[key]
@@ -40,7 +43,10 @@ class Compiler:
 
 
 class CompiledFunction:
-    """Like arguments always get the same code, or a recomputed pass would save other tensors."""
+    """A function that runs compiled where it can, and eagerly after a failure or too many recompilations.
+
+    Equal arguments always get the same code, or a recomputed pass would save other tensors.
+    """
 
     def __init__(self, compiler: Compiler, name: str, function: Callable[..., Any]) -> None:
         self._compiler, self._name, self._eager = compiler, name, function

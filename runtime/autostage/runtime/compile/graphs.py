@@ -27,7 +27,7 @@ from autostage.runtime.compile.subgraphs import FragmentGraph, Subgraph, Subgrap
 from autostage.runtime.torch_private import is_aten_op
 
 _MIN_LAYER_OPS = 8
-"""A member of a list of modules with fewer ops is compiled together with its neighbours."""
+"""A layer with fewer ops is compiled together with its neighbours."""
 _MAX_OPS = 400
 
 
@@ -66,7 +66,7 @@ def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: li
 
 
 def is_plain(fragment: FragmentGraph, node: fx.Node) -> bool:
-    """One of torch's own ops, as traced, with sizes that are known before it runs."""
+    """Whether the node is one of torch's own ops, as traced, with sizes that are known before it runs."""
     op = fragment.origins.get(node)
     return (
         op is not None
@@ -97,6 +97,7 @@ def _must_run_eagerly(fragment: FragmentGraph, op: fx.Node) -> bool:
 
 
 def _partition(fragment: FragmentGraph) -> list[list[fx.Node]]:
+    """Splits the fragment's ops into subgraphs, at layer boundaries and around the ops that run eagerly."""
     calls, dataflow = fragment.calls, fragment.dataflow
     layers = [_layer(fragment.origins[node]) if node in fragment.origins else "" for node in calls]
     sizes = Counter(filter(None, layers))
@@ -131,7 +132,10 @@ def _is_hooked(fragment: FragmentGraph, node: fx.Node) -> bool:
 
 
 def _can_fuse(fragment: FragmentGraph, ops: list[fx.Node]) -> bool:
-    """A call of compiled code costs more than one op does, or any number of views."""
+    """Whether the ops are worth compiling.
+
+    A call of compiled code costs more than one op does, or any number of views.
+    """
     group = fragment.dataflow.aliases.group
     views = [op for op in ops if not written_inputs(op) and group(op) in map(group, op.all_input_nodes)]
     return len(ops) - len(views) > 1
@@ -140,7 +144,10 @@ def _can_fuse(fragment: FragmentGraph, ops: list[fx.Node]) -> bool:
 def _shares_effects(
     fragment: FragmentGraph, subgraph: Subgraph, ops: list[fx.Node], last_write: dict[fx.Node, int]
 ) -> bool:
-    """Compiled code may save any of its values for the backward pass, and hides the gradients inside it."""
+    """Whether a hook or a write outside the subgraph touches its values.
+
+    Compiled code may save any of its values for the backward pass, and hides the gradients inside it.
+    """
     dataflow, own = fragment.dataflow, set(subgraph.nodes)
     if any(_is_hooked(fragment, node) and not own.isdisjoint(node.users) for node in subgraph.nodes):
         return True
@@ -151,7 +158,7 @@ def _shares_effects(
 
 
 def _canonical_module(fragment: FragmentGraph, subgraph: Subgraph) -> fx.GraphModule:
-    """With code that is the same for equal layers."""
+    """Returns the subgraph without its ops' names, so that equal layers have equal code."""
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"input_{index}") for index, node in enumerate(subgraph.inputs)}
     for node in subgraph.nodes:

@@ -5,11 +5,13 @@ import time
 from collections.abc import Callable
 
 LIMIT_SECONDS = 3600
-"""After this long in one compilation, the clocks run again."""
+"""After this long in one compilation the heartbeat stops, so that a real hang is noticed."""
 _TICK_SECONDS = 0.5
 
 
 class CompileHeartbeat:
+    """A thread that reports progress for the rank between `begin` and `end`."""
+
     def __init__(self, tick: Callable[[], None]) -> None:
         self._tick, self._until = tick, 0.0
         self._closed = threading.Event()

@@ -13,13 +13,19 @@ from autostage.runtime.torch_private import function_mode, tree_leaves, without_
 
 
 def compile_blocks(compiler: Compiler, model: nn.Module, weighs_means: Callable[[], bool]) -> None:
-    """FSDP's hooks and recomputation go around each block's `forward`, and so stay outside of its code."""
+    """Replaces each block's `forward` with a compiled one.
+
+    FSDP's hooks and recomputation go around each block's `forward`, and so stay outside of its code.
+    """
     for name, block in (find_blocks(model) or {"the model": model}).items():
         block.forward = _Forward(compiler, name, block.forward, weighs_means)
 
 
 class _Forward:
-    """`MaskedMeans` cannot see into compiled code. It must have watched a block and found nothing there."""
+    """A block's `forward`, compiled unless the block may take part in a mean over labels.
+
+    `MaskedMeans` cannot see into compiled code, so it must first have watched the block and found no mean.
+    """
 
     def __init__(
         self, compiler: Compiler, name: str, forward: Callable[..., Any], weighs_means: Callable[[], bool]

@@ -22,11 +22,13 @@ from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.output.folder import OutputFolder
 
 _LONGEST_WAIT = timedelta(days=1)
-"""For another stage's compilation. That rank's own watchdog ends the gang if it hangs."""
+"""How long a rank waits for another's compilation. That rank's own watchdog ends the gang if it hangs."""
 _MAX_NOTES = 8
 
 
 class Speedups:
+    """Applies `torch.compile`, CUDA streams and CUDA graphs to a rank's fragments, as the plan says."""
+
     def __init__(
         self,
         parallel: ParallelContext,
@@ -35,7 +37,7 @@ class Speedups:
         tick: Callable[[], None],
         say: Callable[[str], None],
     ) -> None:
-        """Every rank makes one. `varying` says that the batches differ in length."""
+        """This is a collective call of all ranks. `varying` says that the batches differ in length."""
         self._parallel, self._plan, self._varying, self._say = parallel, parallel.plan, varying, say
         self._precision = settings.precision
         self._notes: list[str] | None = []
@@ -51,14 +53,14 @@ class Speedups:
                 "add it to the image, or set training.compile to false",
                 "CannotCompile",
             )
-        # Replicas must rehearse alike, so one rank that cannot compile decides for all.
+        # Replicas must run the same warm-up, so one rank that cannot compile decides for all.
         if lacking := next(filter(None, self._gathered(missing)), None):
             say(f"Training runs eagerly, since torch.compile needs {lacking}.")
         elif self._plan.compiled:
             self.compiler = Compiler(varying, self._heartbeat, self.note)
 
     def __call__(self, fragment: FragmentGraph) -> Callable[..., Any]:
-        """A `Speedup`."""
+        """Returns the faster function for one fragment. This makes the object a `Speedup`."""
         plan = self._plan
         if not plan.streams:
             assert self.compiler
@@ -81,7 +83,7 @@ class Speedups:
             self._notes.append(text)
 
     def warm_up(self, folder: OutputFolder | None, rehearse: Callable[[], None]) -> None:
-        """Returns once every rank is ready, so that no transfer times out on one that still compiles."""
+        """Compiles by calling `rehearse`, and waits for all ranks, so that no transfer times out on one."""
         self._began = time.perf_counter()
         if folder and self.compiler:
             self._cache = CodeCache(folder, self._parallel.stage, self._cache_key(), self.note)
@@ -92,7 +94,7 @@ class Speedups:
         self._heartbeat.end()
 
     def after_first_step(self) -> None:
-        """Some code is compiled only as the first step reaches it."""
+        """Stores the cache and reports what was compiled. Some code is compiled only in the first step."""
         parallel, cache, seconds = self._parallel, self._cache, time.perf_counter() - self._began
         archives = self._gathered(cache and cache.archive.name)
         if cache and archives.index(cache.archive.name) == parallel.rank:

@@ -15,7 +15,7 @@ class FragmentGraph:
 
     graph: fx.Graph
     origins: dict[fx.Node, fx.Node]
-    """The traced node behind each of the graph's. Those that a rewrite added have none."""
+    """Maps each node of the graph to its traced node. Those that a rewrite added have none."""
     dataflow: Dataflow
 
     @property
@@ -28,6 +28,8 @@ Speedup = Callable[[FragmentGraph], Callable[..., Any]]
 
 
 class Subgraph:
+    """Some nodes of a fragment as one function, with the values that it reads and produces."""
+
     def __init__(self, nodes: Sequence[fx.Node]) -> None:
         self.nodes, own = nodes, set(nodes)
         read = dict.fromkeys(source for node in nodes for source in node.all_input_nodes)
@@ -42,7 +44,7 @@ class Subgraph:
 
 
 class SubgraphSequence:
-    """Calls the subgraphs one after the other, and lets go of each value after its last reader."""
+    """Calls the subgraphs one after the other, and frees each value after its last reader."""
 
     def __init__(self, graph: fx.Graph, subgraphs: Sequence[Subgraph]) -> None:
         self.subgraphs = subgraphs

@@ -18,6 +18,7 @@ def _cpp_compiler() -> str:
 
 
 def missing_tool(on_cpu: bool) -> str | None:
+    """Returns the name of a tool that `torch.compile` needs and the machine lacks, or None."""
     if on_cpu and not shutil.which(_cpp_compiler()):
         return f"a C++ compiler ({_cpp_compiler()})"
     if not on_cpu and not find_spec("triton"):
@@ -29,7 +30,10 @@ def missing_tool(on_cpu: bool) -> str | None:
 
 
 def describe_target(device: torch.device) -> list[str]:
-    """Machine code is for the very CPU that built it, which torch's own cache keys do not spell out."""
+    """Describes the machine for a cache key.
+
+    Compiled code suits only the CPU that built it, which torch's own keys leave out.
+    """
     words = [torch.__version__, sys.version, platform.machine()]
     with suppress(OSError):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -16,6 +16,8 @@ class _Slot:
 
 @dataclass
 class Batch:
+    """A collated batch as a flat list of tensors, with what is needed to rebuild its structure."""
+
     tensors: list[torch.Tensor]
     paths: list[str]
     """Where each tensor was, such as `batch['labels']`."""
@@ -42,13 +44,16 @@ class Batch:
         return dataclasses.replace(self, tensors=list(tensors))
 
     def to(self, device: torch.device) -> "Batch":
-        """Always copies: slices of one batch share a version counter, and a model may write to its input."""
+        """Returns a copy on `device`.
+
+        It always copies: slices of one batch share a version counter, and a model may write to its input.
+        """
         moved = self.with_tensors([t.to(device, non_blocking=True, copy=True) for t in self.tensors])
         moved.extras = {p: v.to(device) if hasattr(v, "to") else v for p, v in self.extras.items()}
         return moved
 
     def rebuild(self) -> Any:
-        """The structure that the user's code expects."""
+        """Returns the batch in the structure that the user's code expects."""
         return _map_leaves(
             lambda path, slot: self.tensors[slot.index] if isinstance(slot, _Slot) else self.extras[path],
             self._template,
@@ -71,7 +76,10 @@ def _holds_tensor(value: Any) -> bool:
 
 
 def _map_leaves(function: Callable[[str, Any], Any], value: Any, path: str) -> Any:
-    """Unlike a pytree, this opens any mapping and dataclass, and keeps a list of names as one leaf."""
+    """Applies `function` to each leaf and its path.
+
+    Unlike a pytree, this opens any mapping and dataclass, and keeps a list of names as one leaf.
+    """
     if isinstance(value, torch.Tensor | _Slot) or not _holds_tensor(value):
         return function(path, value)
     if isinstance(value, list | tuple):

@@ -8,24 +8,26 @@ from autostage.api.resources.job import TrainingSettings
 
 @dataclass(frozen=True)
 class DataCost:
+    """The measured time and size of one sample."""
+
     sample_seconds: float
-    """To read and collate one sample, on one thread."""
+    """The time to read and collate one sample on one thread."""
     sample_cpu_seconds: float
-    """The part of that which needs a core. The rest is waiting, as for a disk."""
+    """The part of `sample_seconds` that needs a core. The rest is waiting, as for a disk."""
     sample_bytes: int
     samples: int | None
-    """None for a set that is read in order, as an iterable is."""
+    """The data set's length, or None for a set that is read in order, as an iterable is."""
     collated_whole: bool
-    """A collate_fn sees the global batch, unless training.microBatchSize is set."""
+    """Whether there is a collate_fn. It sees the global batch, unless training.microBatchSize is set."""
 
     def samples_read(self, settings: TrainingSettings, plan: Plan) -> int:
-        """In one step, by the busiest replica. Each reads through all of an iterable's stream."""
+        """Returns how many samples the busiest replica reads in a step. Each reads all of an iterable."""
         if self.samples is None or (self.collated_whole and not settings.micro_batch_size):
             return settings.global_batch_size
         return plan.microbatches * max(plan.replica_sizes, default=plan.micro_batch_size)
 
     def wait_seconds(self, settings: TrainingSettings, plan: Plan, cores: float) -> float:
-        """What loading adds to a step. A rank's loader workers share its `cores`, and load as it trains."""
+        """Returns what loading adds to a step. A rank's workers share its `cores`, and load as it trains."""
         count = self.samples_read(settings, plan)
         workers = settings.loader_workers or int(plan.device_type == "gpu")
         if not workers:

@@ -18,25 +18,27 @@ Dimension = tuple[int, int]
 
 @dataclass
 class BatchLayout:
+    """Which dimensions of a batch's tensors count samples, which vary in length, and if it can be sliced."""
+
     samples: SampleStream
     longest: Any
     """The largest of the probed samples."""
     batch_dimensions: list[Dimension]
-    """Those that grow in proportion to the number of samples."""
+    """The dimensions that grow in proportion to the number of samples."""
     lengths: list[list[Dimension]]
     """Dimensions that vary between samples, in groups that were always equal."""
     varying_extras: set[str]
     """Paths of the parts that are not tensors and differ between batches."""
     regular: bool
-    """Only `batch_dimensions` change with the number of samples."""
+    """Whether only `batch_dimensions` change with the number of samples."""
     sliceable: bool
-    """A slice of a collated batch is a valid smaller batch."""
+    """Whether a slice of a collated batch is a valid smaller batch."""
 
     def example(self, size: int) -> Batch:
         return self.samples.collate([self.longest] * size)
 
     def split(self, batch: Batch, shares: Sequence[int]) -> list[Batch]:
-        """Into parts whose sizes are in these proportions."""
+        """Slices a batch into parts whose sizes are in the proportions of `shares`."""
         pieces = [[tensor] * len(shares) for tensor in batch.tensors]
         for index, dimension in self.batch_dimensions:
             length, total = batch.tensors[index].shape[dimension], sum(shares)
@@ -59,7 +61,7 @@ class BatchLayout:
 
 
 def infer_layout(samples: SampleStream) -> BatchLayout:
-    """Deterministic, so that every process traces with the same example."""
+    """Returns the layout of a stream's batches. It is deterministic, so all processes trace one example."""
     # Without a collate_fn nothing pads, so two samples show all that there is to see.
     limit = 2 if samples.collate_fn is None else INSPECTED_SAMPLES
     shapes: list[list[tuple[int, ...]]] = []

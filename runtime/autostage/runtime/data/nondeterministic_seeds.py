@@ -19,7 +19,7 @@ _REORDERING = {"shuffle", "sample", "permutation", "permuted", "randperm"}
 _STATEMENT_ENDS = ("STORE_", "POP_TOP", "POP_JUMP", "RETURN_")
 
 _Name = str | tuple[CodeType, str]
-"""A local variable's comes with its function."""
+"""A global or attribute name, or a local variable's name together with its function."""
 
 
 @dataclass
@@ -29,13 +29,16 @@ class _Statement:
 
 
 def may_seed_nondeterministically(samples: SampleStream) -> bool:
-    """It errs toward yes."""
+    """Whether the data set or collate_fn may seed from the clock, process id or entropy. In doubt, yes."""
     names = {name for code in job_codes([samples.dataset, samples.collate_fn]) for name in code.co_names}
     return bool(names & _ENTROPY or (names & _VARYING and names & _SEEDING))
 
 
 def shuffles_nondeterministically(samples: SampleStream) -> bool:
-    """Whether such a value reaches a stream's shuffle. A clock that only times it or seeds noise does not."""
+    """Whether such a seed reaches an iterable's shuffle.
+
+    A clock that only times it, or seeds noise, does not count.
+    """
     if samples.map_style:
         return False
     statements = [statement for code in job_codes([samples.dataset]) for statement in _statements(code)]

@@ -36,7 +36,7 @@ _Restore = Callable[[], object]
 
 
 class OwnedState:
-    """A snapshot of what the roots can reach: any generator, and what the job's own code holds."""
+    """A snapshot of the generators that the roots can reach, and of the state that the job's code holds."""
 
     def __init__(self, *roots: Any, only_generators: bool = False) -> None:
         found = list(reachable(roots, stop=lambda value: issubclass(type(value), GENERATOR_TYPES)))
@@ -48,10 +48,10 @@ class OwnedState:
         )
         iterators = [value for value, own in found if own and issubclass(type(value), Iterator)]
         self.has_iterator = bool(iterators)
-        """Such as an open file or a running generator function, which cannot be put back."""
+        """Whether it holds an iterator, such as an open file, which cannot be restored."""
         self.only_files = all(isinstance(iterator, io.IOBase) for iterator in iterators)
         self.digest = hashlib.blake2b(repr(list(map(_plain, self._states))).encode()).hexdigest()
-        """Of the generators' states."""
+        """A digest of the generators' states."""
 
     def restore(self) -> None:
         for restore in self._restores:
@@ -60,19 +60,19 @@ class OwnedState:
             set_generator_state(generator, state)
 
     def reseed(self, seed: int, only: Sequence[Any] | None = None) -> None:
-        """The seeds that the user gave still count: others give other draws."""
+        """Seeds the generators from `seed` and their first states, so the user's own seeds still count."""
         for index, generator in enumerate(self.generators):
             if only is None or any(generator is other for other in only):
                 seed_generator(generator, (seed + stable_hash(self.digest, index)) % 2**32)
 
     def save_generators(self) -> _Restore:
-        """Returns a function that puts them back as they are now."""
+        """Returns a function that restores the generators to their present states."""
         states = list(map(generator_state, self.generators))
         return lambda: list(map(set_generator_state, self.generators, states))
 
 
 def is_owned_generator(value: Any) -> bool:
-    """The global ones are seeded for each sample anyway."""
+    """Whether the value is a seedable generator other than the global ones, which each sample reseeds."""
     shared = (random.random.__self__, np.random.random.__self__, torch.default_generator)  # type: ignore[attr-defined]
     kind = type(value)
     has_state = issubclass(kind, GENERATOR_TYPES) and not issubclass(kind, random.SystemRandom)
@@ -84,7 +84,7 @@ def _plain(state: Any) -> Any:
 
 
 def _snapshots(reached: ReachableObject) -> Iterator[_Restore]:
-    """Shallow, so that the samples themselves are not copied."""
+    """Yields functions that restore the object. The copies are shallow, so that samples are not copied."""
     value, own = reached
     kind = type(value)
     if kind is FunctionType and is_job_module(namespace := value.__globals__):
@@ -103,7 +103,7 @@ def _snapshots(reached: ReachableObject) -> Iterator[_Restore]:
 
 
 def _may_be_an_order(value: Any) -> bool:
-    """Indices, which an epoch may shuffle in place. A memory map is of another type."""
+    """Whether the value may be an array of indices that an epoch shuffles in place. A memory map is not."""
     if type(value) is torch.Tensor:
         whole = value.dtype in (torch.int32, torch.int64) and value.layout == torch.strided and value.is_cpu
     else:
@@ -122,7 +122,7 @@ def _refill(container: Any, saved: Any) -> None:
 
 
 def same_sample(one: Any, other: Any) -> bool | None:
-    """None if they cannot be compared."""
+    """Whether two samples have equal contents, or None if they cannot be compared."""
 
     def content(sample: Any) -> bytes:
         pickler = _ByValue(file := io.BytesIO())
@@ -138,7 +138,10 @@ def same_sample(one: Any, other: Any) -> bool | None:
 
 class _ByValue(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
-        """A tensor's own pickle holds its address, and all of the storage that it views."""
+        """Pickles a tensor by its values.
+
+        Its own pickle holds its address, and all the storage that it views.
+        """
         if isinstance(value, torch.Tensor):
             return value.detach().to_dense().flatten().contiguous().view(torch.uint8).numpy().tobytes()
         return value.__qualname__ if isinstance(value, type | FunctionType) else None  # Local ones too.

@@ -33,7 +33,7 @@ _SEED_STRIDE = 0x9E3779B1
 
 
 class SampleStream:
-    """Position p of the stream is the same sample in every process and under every plan.
+    """A data set as an endless stream, where a position holds one sample in every process and plan.
 
     Most map-style sets are read at any position, with every generator seeded for it. The others, and
     iterables, are *sequential*: they are read from their start, as a plain loop would read them.
@@ -80,13 +80,16 @@ class SampleStream:
         self._position = self._collated = 0
         self._random: HostRandomState | None = None
         self.changed_by_training: list[HeldNumber] = []
-        """What a hook may change, as for a curriculum. A copy in another process would not follow."""
+        """The data set's numbers that a hook may change, as for a curriculum.
+
+        A loader worker's copy would not follow.
+        """
         self._head: list[Any] = []
         """The first samples of a stream that cannot be rewound."""
 
     @cached_property
     def length(self) -> int | None:
-        """Of an epoch."""
+        """The number of samples in an epoch, or None if the data set does not say."""
         with _calling("the data set's __len__"):
             try:
                 return len(self.dataset)
@@ -97,7 +100,11 @@ class SampleStream:
 
     @cached_property
     def sequential(self) -> bool:
-        """Shuffled, a plain loop has no one result to match, so generators may be seeded for each sample."""
+        """Whether the data set must be read in order from its start.
+
+        Owned generators force that only without shuffling. With it, a plain loop has no single result to
+        match, so they may be seeded for each sample.
+        """
         if (
             not self.map_style
             or not self._initial_state.only_files
@@ -115,15 +122,16 @@ class SampleStream:
 
     @property
     def is_under_way(self) -> bool:
-        """This process has started an iterable's iterator."""
+        """Whether this process has started an iterable's iterator."""
         return not self.map_style and self._iterator is not None
 
     @property
     def generator_digest(self) -> str:
-        """Of the generators that it owns, as the entrypoint left them."""
+        """A digest of the data set's own generators, as the entrypoint left them."""
         return self._initial_state.digest
 
     def take(self, start: int, size: int) -> list[Any]:
+        """Returns `size` samples from position `start` on."""
         if self.sequential:
             return self._stream(start, size)
         # Seeding takes several times as long as such a look-up.
@@ -133,7 +141,10 @@ class SampleStream:
             return [self._read(self._index(p), p) for p in range(start, start + size)]
 
     def batch(self, start: int, size: int) -> Batch:
-        """For training. Unlike `collate`, it lets a collate_fn's generators run on from batch to batch."""
+        """Returns a training batch.
+
+        Unlike `collate`, it lets a collate_fn's generators run on between batches.
+        """
         if not (self._collates_in_order and size == self.group_size):
             return self.collate(self.take(start, size), start)
         self._forget_uncollated()
@@ -141,7 +152,7 @@ class SampleStream:
         return self._collate(samples, start)
 
     def skip_toward(self, position: int, seconds: float) -> bool:
-        """Reads a sequential set on for about that long. Returns whether it has got to `position`."""
+        """Advances a sequential set for about `seconds`. Returns whether it has reached `position`."""
         deadline, size = time.monotonic() + seconds, self.group_size or 64
         self._forget_uncollated()
         while self.sequential and self._position < position and time.monotonic() < deadline:
@@ -149,7 +160,7 @@ class SampleStream:
         return not self.sequential or self._position >= position
 
     def one_pass(self, limit: int | None = None) -> Iterator[Any]:
-        """Each sample once, in order; with a limit, a map-style set is sampled at even distances.
+        """Yields each sample once, in order. With a limit, a map-style set is sampled at even distances.
 
         It gives the same samples each time, and training reads on as if it had not happened.
         """
@@ -175,7 +186,7 @@ class SampleStream:
                 yield taken[0]
 
     def collate(self, samples: list[Any], position: int = 0) -> Batch:
-        """What it draws depends on `position` alone."""
+        """Collates samples into a batch. The collate_fn's random draws depend on `position` alone."""
         restore_generators = self._collate_state.save_generators()
         self._collate_state.reseed(stable_hash(self.seed, "collate", position, *self._purpose))
         try:
@@ -204,7 +215,7 @@ class SampleStream:
         return bool(self._collate_state.generators) and self.sequential
 
     def _forget_uncollated(self) -> None:
-        """What a trial took has not moved a collate_fn's generators, so the stream starts again."""
+        """Restarts the stream if samples were taken without collating, so the collate_fn's generators lag."""
         if (
             self._collates_in_order
             and self._position != self._collated
@@ -225,7 +236,7 @@ class SampleStream:
         return index
 
     def _seed_sample(self, position: int) -> int:
-        """Evaluation counts down from where training counts up, so that they never meet."""
+        """Seeds the host for one sample. Evaluation counts down and training up, so they share no seed."""
         place = position if self._training_stream is None else -1 - position
         seed_host(seed := (stable_hash(self.seed, "sample") + place * _SEED_STRIDE) % 2**32)
         return seed
@@ -260,13 +271,13 @@ class SampleStream:
 
     @contextmanager
     def _from_initial_state(self) -> Iterator[None]:
-        """With the generators as the entrypoint left them, and then back to the present state."""
+        """Runs the body with the generators as the entrypoint left them, then restores the present state."""
         if not self.sequential:
             yield
             return
         present = self._state()
         self._initial_state.restore()
-        # A generator that they share would else draw training's first samples again.
+        # A generator that they share would otherwise draw training's first samples again.
         if self._training_stream:
             shared = self._training_stream._state(only_generators=True).generators
             self._initial_state.reseed(stable_hash(self.seed, "evaluation"), only=shared)
@@ -285,7 +296,7 @@ class SampleStream:
             yield self._read(index, index)
 
     def _stream(self, start: int, size: int) -> list[Any]:
-        """It keeps a random state of its own, so skipping to `start` replays it exactly."""
+        """Reads a sequential set. It has its own random state, so skipping to `start` replays it exactly."""
         if self._iterator and start < self._position == len(self._head):
             kept = copy.deepcopy(self._head[start : start + size])
             return kept + self._stream(self._position, size - len(kept))
@@ -340,7 +351,10 @@ def _permutation(length: int, seed: int) -> torch.Tensor:
 
 
 def _samples_of(training: Training, settings: TrainingSettings) -> tuple[SampleStream, SampleStream | None]:
-    """Made once, and both before either is read: they hold the generators' first states."""
+    """Returns the training and evaluation streams.
+
+    They are made once, and both before either is read, since they record the generators' first states.
+    """
     collate_fn, seed = training.collate_fn, settings.seed
     size = settings.micro_batch_size or settings.global_batch_size
     key = (id(training.dataset), id(training.eval_dataset), id(collate_fn), seed, settings.shuffle, size)

@@ -30,20 +30,25 @@ _ALONE = SimpleNamespace(rank=lambda: 0, size=lambda: 1)
 
 
 def hide_launcher_variables() -> None:
-    """Our ranks do not use them. They come from a shell or a pod template made for another launcher."""
+    """Sets RANK, WORLD_SIZE and the like to the values of a single process.
+
+    Our ranks do not use them. They come from a shell or a pod template made for another launcher.
+    """
     for names, value in ((_RANKS, "0"), (_SIZES, "1")):
         os.environ.update({name: value for name in names if name in os.environ})
 
 
 def hide_worker() -> None:
+    """Makes `get_worker_info` return None in a loader's process."""
     worker._worker_info = None
 
 
 @contextmanager
 def as_one_process() -> Iterator[None]:
-    """It answers below torch.distributed's functions, so also to a name that was imported from it.
+    """Makes `torch.distributed` look uninitialised, with rank 0 and size 1, to the user's code.
 
-    Only the user's code is answered so: torch may be saving a checkpoint in another thread.
+    It patches what the public functions call, so it also covers names that were imported from them. Other
+    callers get true answers, since torch may be saving a checkpoint in another thread.
     """
     world, default_group = type(c10d._world), c10d._get_default_group
     real = vars(world)["default_pg"]
@@ -59,7 +64,7 @@ def as_one_process() -> Iterator[None]:
 
 
 def _asked_by_user() -> bool:
-    """Also through a part of torch, such as a DistributedSampler."""
+    """Whether the caller is the user's code, directly or through torch, as with a DistributedSampler."""
     frame: FrameType | None = sys._getframe(2)
     while frame and str(frame.f_globals.get("__name__")).startswith("torch."):
         frame = frame.f_back

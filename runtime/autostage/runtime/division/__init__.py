@@ -1,1 +1,5 @@
-"""Shows that a batch may be divided, and makes up for it where its samples are coupled."""
+"""Decides whether a batch may be split into micro-batches and over replicas without changing the result.
+
+Samples are *coupled* if one's loss depends on another, as under BatchNorm. `proof` reads that from the graph,
+`experiment` tests it on real samples, and `exchange` lets replicas make up for it.
+"""

@@ -19,7 +19,7 @@ _EVALUATION_ELEMENTS = 2**28
 def decide_division(
     experiment: DivisionExperiment, model: nn.Module, program: Program | None
 ) -> DivisionVerdict:
-    """`model` is the one that was traced."""
+    """Returns how the training batch may be divided. `model` is the one that was traced."""
     samples = experiment.spec.training.micro_batch_size or _affordable_samples(model, experiment.layout)
     if program and program.sizes.batch_symbol is None and has_in_pass_counts(program):
         return DivisionVerdict(
@@ -35,7 +35,7 @@ def decide_division(
 def evaluation_batch_size(
     experiment: DivisionExperiment, layout: BatchLayout, model: nn.Module, program: Program | None
 ) -> int | None:
-    """A size that is the same under every plan, if the evaluation loss depends on it."""
+    """Returns one evaluation batch size for all plans if the evaluation loss depends on it, else None."""
     settings = experiment.spec.training
     if settings.micro_batch_size:
         return None

@@ -32,13 +32,15 @@ from autostage.runtime.division.proof.propagation import SampleFlow, propagate
 
 @dataclass
 class DivisionVerdict:
+    """How a job's batch may be divided, and the reasons for any limits. It is written into the `Graph`."""
+
     division: Division = field(default_factory=Division)
     coupling: str | None = None
     sequence: str | None = None
     smallest_part: int = 1
     written_weight: str | None = None
     flow: SampleFlow | None = None
-    """If replicas exchange what it says."""
+    """The exchanges that replicas must make, if any."""
 
     def write_into(self, graph: Graph) -> None:
         graph.division = self.division
@@ -50,7 +52,7 @@ class DivisionVerdict:
 
 
 def by_experiment(experiment: DivisionExperiment, samples: int) -> DivisionVerdict:
-    """For a model without a graph, or with one that holds for a single batch size."""
+    """Decides by experiment alone, for a model without a graph or whose graph fixes the batch size."""
     try:
         return _of_result(experiment.run(samples))
     except Inconclusive as failure:
@@ -79,7 +81,7 @@ def _of_result(result: ExperimentResult) -> DivisionVerdict:
 def by_graph(
     dataflow: Dataflow, model: nn.Module, experiment: DivisionExperiment, samples: int, is_cheap: bool
 ) -> DivisionVerdict:
-    """A proof is checked by experiment only if that `is_cheap`. What is not proven always is."""
+    """Decides from the graph. An experiment checks what is not proven, and a proof too if it `is_cheap`."""
     program, layout = dataflow.program, experiment.layout
     flow = propagate(dataflow, layout.batch_dimensions)
     verdict = _of_flow(dataflow, flow, model)
@@ -117,7 +119,10 @@ def has_in_pass_counts(program: Program) -> bool:
 
 
 def _checked(proof: DivisionVerdict, experiment: DivisionExperiment) -> DivisionVerdict:
-    """The graph does not show a collate_fn, a branch for a batch of one, or a write that the tracer lost."""
+    """Checks a proof by experiment.
+
+    The graph does not show a collate_fn, a branch for a batch of one, or a write that the tracer lost.
+    """
     powers, experiment = (proof.division.power,), replace(experiment, is_proven=True)
     try:
         result = experiment.run(4, powers, may_run_long=False)
@@ -175,7 +180,7 @@ def _first_write(dataflow: Dataflow, ignored: set[str]) -> str | None:
 
 
 def _plain_statistics(dataflow: Dataflow, model: nn.Module) -> set[str]:
-    """Those that only their own layer touches, so that `RunningStatistics` can chain the replicas'."""
+    """Returns the BatchNorm statistics that only their layer touches, which `RunningStatistics` can chain."""
     statistics, used = statistics_of(model), ancestors(dataflow.program.loss)
 
     def is_own(op: fx.Node, name: str) -> bool:

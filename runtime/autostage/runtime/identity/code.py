@@ -1,4 +1,4 @@
-"""The user's own code: the modules that the entrypoint imports, at once or inside any function.
+"""Digests the user's own code: the modules that the entrypoint imports, at once or inside any function.
 
 Installed libraries, and files that merely lie beside the code, are no part of it. Nor are comments,
 docstrings and layout.
@@ -14,15 +14,15 @@ from typing import Any
 from autostage.runtime.user_code.frames import is_installed, is_user_file
 
 _MAX_UNLOADED_MODULES = 500
-"""Modules that are not loaded yet. A checkout of a large library would else be read whole."""
+"""How many modules that are not loaded yet are read. A checkout of a large library could have any number."""
 _NOT_USER_MODULES = ("autostage", "__main__", "__mp_main__", "sitecustomize", "_remote_module_non_scriptable")
-"""The last is a module that torch writes."""
+"""Modules that never count as the user's code. torch generates the last one."""
 
 
 def module_digests(entrypoint: str) -> dict[str, str]:
-    """By name. Call it once the entrypoint has run."""
+    """Returns a digest of each of the user's modules, by name. Call it after the entrypoint has run."""
     first = entrypoint.partition(":")[0]
-    package = first.partition(".")[0]  # Theirs even where it is installed in the image.
+    package = first.partition(".")[0]  # It is the user's even if it is installed in the image.
 
     def is_own(name: str, file: str) -> bool:
         top = name.partition(".")[0]
@@ -54,7 +54,10 @@ def module_digests(entrypoint: str) -> dict[str, str]:
 
 
 def _outline(node: Any, imports: list[ast.Import | ast.ImportFrom]) -> Any:
-    """Unlike `ast.dump`, it is the same in every version of Python. It collects the imports as it goes."""
+    """Returns the syntax tree as plain values, and collects its imports.
+
+    Unlike `ast.dump`, the result is the same in every version of Python.
+    """
     if isinstance(node, list):
         return [_outline(item, imports) for item in node if not _is_inert(item)]
     if not isinstance(node, ast.AST):
@@ -66,7 +69,7 @@ def _outline(node: Any, imports: list[ast.Import | ast.ImportFrom]) -> Any:
 
 
 def _is_inert(node: Any) -> bool:
-    """A docstring, or what runs only when the module is a script."""
+    """Whether the node is a docstring, or runs only when the module is a script."""
     if isinstance(node, ast.If) and not node.orelse and isinstance(node.test, ast.Compare):
         return ast.unparse(node.test) == "__name__ == '__main__'"
     return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)
@@ -85,7 +88,7 @@ def _names(node: ast.Import | ast.ImportFrom, package: str) -> Iterator[str]:
 
 
 def _source_of(name: str) -> Path | None:
-    """Found without importing anything."""
+    """Finds a module's source file without importing anything."""
     top, *rest = name.split(".")
     if top in sys.modules:
         bases = [

@@ -1,4 +1,4 @@
-"""A job, as it is compared with the run that its output folder holds."""
+"""Computes a job's `RunIdentity`, and compares it with that of the run in its output folder."""
 
 import json
 from functools import cached_property
@@ -15,7 +15,7 @@ from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import model_identity, probe_files
 
 _SLIGHT_NOISE, _MAX_NOISE = 0.3, 0.6
-"""Against the distance between samples. The gap keeps a field near one limit from failing by chance."""
+"""Relative to the distance between samples. The gap keeps a field near a limit from failing by chance."""
 _NEW_ORDER = (
     "Training.dataset may come in another order, which would repeat some samples and lose others (give its "
     "shuffle and its noise a fixed seed, not one from the clock, the process id or the system)"
@@ -23,6 +23,8 @@ _NEW_ORDER = (
 
 
 class IdentifiedJob:
+    """A loaded job with its `RunIdentity`."""
+
     def __init__(self, assignment: Assignment, training: Training) -> None:
         self.assignment, self.training, spec = assignment, training, assignment.spec
         optimizer = optimizer_settings(training)
@@ -40,10 +42,11 @@ class IdentifiedJob:
 
     @cached_property
     def model(self) -> str:
-        """See `model_identity`. It takes a run of the factory."""
+        """The model's `model_identity`. Computing it calls the model factory."""
         return model_identity(build_deferred(self.training.model, self.assignment.spec.training.seed).model)
 
     def differences_from(self, stored: RunIdentity) -> list[str]:
+        """Returns a sentence for each way in which this job differs from the stored run."""
         found = stored.differences(self.identity)
         if shuffles_nondeterministically(self._samples("dataset")):
             found.append(_NEW_ORDER)
@@ -64,15 +67,18 @@ class IdentifiedJob:
         return summarize_samples(self._samples(name), getattr(self.training, name), self.assignment.code_dirs)
 
     def _samples(self, name: str) -> SampleStream:
-        """With one seed for all jobs, so that another `training.seed` is not taken for other data."""
+        """Returns a data set's stream under seed 0, so that a new `training.seed` is not new data."""
         settings = self.assignment.spec.training.model_copy(update={"seed": 0})
         return (training_samples if name == "dataset" else evaluation_samples)(self.training, settings)
 
 
 def _keeps_order(stored: DataProbe, now: DataProbe, again: DataProbe) -> bool:
-    """Of samples that differ at each reading. It takes a field that tells them apart through the noise."""
+    """Whether samples whose noise differs at each reading still come in the stored order.
+
+    It needs a field that tells them apart despite the noise.
+    """
     identifying = now.fields_in_order_of(again, _SLIGHT_NOISE)
-    # A record from before there were marks leaves only this process's readings to go by.
+    # An older record has no marks, so only this process's two readings can be compared.
     return bool(identifying) and (
         not stored.marks or identifying <= now.fields_in_order_of(stored, _MAX_NOISE)
     )

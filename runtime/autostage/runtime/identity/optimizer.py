@@ -20,14 +20,14 @@ _TIMEOUT_SECONDS = 60
 
 @dataclass
 class OptimizerSettings:
-    """Empty where the factories need the real model."""
+    """An optimizer's class and numeric settings. It is empty where the factories need the real model."""
 
     values: dict[str, str] = field(default_factory=dict)
     watches_plateaus: bool = False
 
 
 def optimizer_settings(training: Training) -> OptimizerSettings:
-    """In a fork, since a factory may keep what it is given, or register hooks for all optimizers."""
+    """Reads the settings in a fork, since a factory may keep its arguments or register global hooks."""
     ours, theirs = multiprocessing.Pipe(duplex=False)
     with warnings.catch_warnings(action="ignore"):
         if not (child := os.fork()):

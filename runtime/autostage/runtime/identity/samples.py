@@ -1,4 +1,4 @@
-"""Sums up a few samples of a data set."""
+"""Summarises a few samples of a data set as a `DataProbe`, which shows whether the data has changed."""
 
 import hashlib
 import zlib
@@ -18,7 +18,7 @@ _SAMPLES = 32
 _MAX_DEPTH = 6
 _MAX_FIELDS = 16
 _MAX_VALUES = 2**16
-"""Of one tensor, taken at even distances."""
+"""How many values of one tensor are read, at even distances."""
 
 
 def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[str]) -> DataProbe:
@@ -37,6 +37,8 @@ def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[s
 
 
 class _Summary:
+    """Accumulates a digest of exact values, and sums of floats, which may differ by rounding."""
+
     def __init__(self, code_dirs: Sequence[str]) -> None:
         self._code_dirs, self._position = code_dirs, 0
         self.digest = hashlib.sha256()
@@ -54,7 +56,7 @@ class _Summary:
             flat = flat[:: len(flat) // _MAX_VALUES + 1].cpu()
             self._add_numbers((flat.double() if flat.is_floating_point() else flat).numpy(), field)
         elif isinstance(value, str):
-            for folder in self._code_dirs:  # It is another in each local run of a ConfigMap's code.
+            for folder in self._code_dirs:  # Each local run unpacks a ConfigMap's code somewhere else.
                 value = value.replace(folder, "")
             self._add_exact(value, field)
         elif value is None or isinstance(value, int | bytes):

@@ -1,4 +1,4 @@
-"""Has one rank read for all, where each process would get other samples.
+"""Has rank 0 read batches for all ranks, where each process would otherwise get different samples.
 
 An order that comes from the clock, the process id or a folder's listing would make replicas repeat some
 samples and lose others. Tensor shards need the very same values, and so the same noise too.
@@ -22,7 +22,7 @@ _HOST = torch.device("cpu")
 
 
 class BatchDispatcher:
-    """Rank 0 reads, and hands each rank of the first stage the part of its replica."""
+    """Scatters the batches that rank 0 reads to the ranks of the first stage, each its replica's part."""
 
     def __init__(self, parallel: ParallelContext) -> None:
         plan = self._plan = parallel.plan
@@ -31,12 +31,15 @@ class BatchDispatcher:
 
     @classmethod
     def if_needed(cls, parallel: ParallelContext, samples: SampleStream) -> "BatchDispatcher | None":
-        """Every rank calls this, before it has read on to its position."""
+        """Returns a dispatcher if the ranks may read different samples, else None.
+
+        Every rank calls this, before it skips ahead to its position.
+        """
         plan = parallel.plan
         return cls(parallel) if plan.replicas * plan.tensor > 1 and _may_differ(samples, parallel) else None
 
     def share(self, rounds: Iterator[list[Part]]) -> Generator[Part, None, None]:
-        """A round has a part for each replica. Only the rank that `reads` takes any from `rounds`."""
+        """Yields this replica's part of each round. Only the rank that `reads` consumes `rounds`."""
         plan = self._plan
         while True:
             parts: Any = next(rounds, [None] * plan.replicas) if self.reads else None
@@ -49,12 +52,12 @@ class BatchDispatcher:
 
 
 def detached(batch: Batch) -> Batch:
-    """A slice would be pickled with all of the tensor that it views."""
+    """Copies a batch, since a slice would be pickled with all of the tensor that it views."""
     return batch.to(_HOST)
 
 
 def _may_differ(samples: SampleStream, parallel: ParallelContext) -> bool:
-    """Noise within the samples counts too, since it could hide another order."""
+    """Whether the ranks may read different samples. Noise counts too, since it could hide another order."""
     own = None
     if not parallel.stage:
         found = summarize_samples(samples, samples.dataset, ())

@@ -24,13 +24,19 @@ from autostage.runtime.user_code.plain_numbers import HeldNumber
 _STEPS_FOR_A_FORK = 20
 """Workers are forked anew when training changes the data set, unless it does so more often than this."""
 _TIMEOUT_SHARE = 0.25
-"""Of `peerTimeoutSeconds`, which leaves the rank time to read a late batch itself."""
+"""The share of `peerTimeoutSeconds` that a worker may take.
+
+The rest lets the rank read a late batch itself.
+"""
 
 
 def training_batches(
     layout: BatchLayout, settings: TrainingSettings, plan: Plan, replica: int | None, starts: range
 ) -> Generator[list[Batch], None, None]:
-    """`starts` gives each step's position in the stream of samples. `replica` is None for all of them."""
+    """Yields each step's micro-batches for one replica, or for all if `replica` is None.
+
+    `starts` gives each step's position in the stream of samples.
+    """
     load = partial(_microbatches, layout, settings, plan, replica)
     indexed, on_gpu = not layout.samples.sequential, plan.device_type == "gpu"
     # An allocation in another thread would break the capture of a CUDA graph.
@@ -69,6 +75,8 @@ def _values(numbers: list[HeldNumber]) -> list[object]:
 def shared_training_batches(
     dispatcher: BatchDispatcher, layout: BatchLayout, settings: TrainingSettings, plan: Plan, starts: range
 ) -> Generator[list[Batch], None, None]:
+    """Like `training_batches`, but rank 0 reads for all replicas and scatters the batches."""
+
     def by_replica(batches: list[Batch]) -> list[list[Batch]]:
         sent = map(detached, batches)
         return [list(islice(sent, plan.microbatches)) for _ in range(plan.replicas)]
@@ -80,7 +88,9 @@ def shared_training_batches(
 def _prefetch_until_failure(
     start_worker: Callable[[], LoaderWorkers], indexed: bool
 ) -> Iterator[PackedBatches]:
-    """Nobody asked for this worker, so a data set must not fail for it, as one with threads or CUDA would.
+    """Yields batches from a worker process until it fails or is too slow.
+
+    The user did not ask for this worker, so it must not fail a job whose data set uses threads or CUDA.
 
     A real error or hang comes again in the rank, where the user's line can be named.
     """
@@ -126,7 +136,9 @@ def _microbatches(
 def evaluation_batches(
     samples: SampleStream, layout: BatchLayout | None, size: int, replica: int, replicas: int
 ) -> Iterator[tuple[Batch, int]]:
-    """One pass, as (batch, samples in it). A replica left without a batch repeats one as (batch, 0).
+    """Yields (batch, samples in it) for one pass.
+
+    A replica left without a batch repeats one as (batch, 0).
 
     With a `layout`, samples are collated in training's groups and then sliced, so that neither padding nor
     what a collate_fn draws depends on `size`.

@@ -28,9 +28,11 @@ class _Place:
 
 @dataclass(frozen=True)
 class PackedBatches:
+    """A step's micro-batches, with their tensors in one block of shared memory."""
+
     block: torch.Tensor
     rest: bytes
-    """Pickled here, since the loader's queue would only print that something cannot be."""
+    """All but the tensors' values. Pickled here, since the loader's queue would only print a failure."""
     pinned: bool = False
 
     @classmethod
@@ -53,7 +55,7 @@ class PackedBatches:
         return cls(block, rest)
 
     def pin_memory(self) -> "PackedBatches":
-        """The DataLoader's pinning thread calls it."""
+        """Pins the block. The DataLoader's pinning thread calls this."""
         return self if self.pinned else replace(self, block=self.block.pin_memory(), pinned=True)
 
     def unpack(self) -> list[Batch]:

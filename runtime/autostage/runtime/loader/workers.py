@@ -40,7 +40,7 @@ class _Steps(Dataset):
 
 
 class LoaderWorkers:
-    """Each is at most two steps ahead."""
+    """Forked processes that load the coming steps' batches, each at most two steps ahead."""
 
     def __init__(
         self,
@@ -65,13 +65,13 @@ class LoaderWorkers:
         self._items: Any = iter(loader)
 
     def close(self) -> None:
-        """torch has no public way, and its own leaves a process that hangs and ignores SIGTERM."""
+        """Kills the workers. torch has no public way, and its own leaves one that ignores SIGTERM."""
         self._items._shutdown_workers()
         for process in self._items._workers:
             process.kill()
 
     def take(self) -> PackedBatches | None:
-        """The next step's, or None if it has not come in time. It can then be asked for again."""
+        """Returns the next step's batches, or None on a timeout, after which it can be called again."""
         try:
             item: PackedBatches | UserError = next(self._items)
         except RuntimeError as error:
@@ -95,7 +95,10 @@ def _prepare(_worker: int) -> None:
 
 
 def _reopen_files() -> None:
-    """An inherited file shares its position with the rank's, which evaluation may be reading from."""
+    """Gives the worker its own position in each file that is open for reading.
+
+    An inherited file shares its position with the rank's, which evaluation may be reading from.
+    """
     for file in psutil.Process().open_files():
         if file.mode == "r":
             with suppress(OSError):

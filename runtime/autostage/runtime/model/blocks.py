@@ -7,7 +7,7 @@ from torch import nn
 
 
 def find_blocks(model: nn.Module) -> dict[str, nn.Module]:
-    """The outermost members of lists and sequences that have weights all of their own."""
+    """Returns the outermost members of each ModuleList and Sequential that have weights and share none."""
     uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
 
     def find(path: str, module: nn.Module) -> Iterator[tuple[str, nn.Module]]:

@@ -41,7 +41,7 @@ SET_DATA = torch.Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class AnonymousPages:
-    """Anonymous pages, which cost no memory until they are written."""
+    """A private memory mapping, which costs no memory until it is written."""
 
     def __init__(self, size_bytes: int) -> None:
         self._buffer = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
@@ -55,6 +55,8 @@ class AnonymousPages:
 
 
 class _Scratch:
+    """The memory that deferred tensors share: one mapping for each power of two in size."""
+
     def __init__(self) -> None:
         self._pages: dict[int, AnonymousPages] = {}
         self._addresses: set[int] = set()
@@ -76,6 +78,7 @@ is_deferred = _scratch.holds
 
 
 def defer(tensors: Iterable[torch.Tensor]) -> None:
+    """Drops the tensors' values, by pointing them at the shared scratch buffer."""
     for tensor in tensors:
         tensor.data = _scratch.like(tensor)
 
@@ -92,6 +95,7 @@ def is_large(tensor: torch.Tensor) -> bool:
 
 
 def reads_values(func: Any) -> bool:
+    """Whether an ATen op reads its operands' values, and not only their shapes."""
     name = func.overloadpacket.__name__
     return not (func.is_view or name.endswith("_like") or name.startswith("new_"))
 
@@ -111,18 +115,21 @@ def any_alive(storages: Collection[StorageWeakRef | None]) -> bool:
 
 @dataclass
 class DeferredModel:
-    """The model with its large parameters deferred."""
+    """A model whose large parameters are deferred, and what is needed to initialise them later."""
 
     model: nn.Module
     creation_order: list[str | None]
     """The names of large parameters in the order in which the factory made them, which is all that
     identifies one before the model is complete. None for one that it dropped."""
     uninitialized: set[str]
-    """The parameters and buffers whose values are not those of `build_materialized`."""
+    """The parameters and buffers that do not yet have the values of `build_materialized`."""
     attributes_exact: bool = True
     """Whether attributes and closures are as `build_materialized` makes them."""
     can_reinitialize: bool = True
-    """False if the factory initialises parameters that were made outside it."""
+    """Whether calling the factory again gives the values.
+
+    Not if it initialises parameters made outside it.
+    """
 
     @classmethod
     def of(cls, model: nn.Module, made: list[nn.Parameter]) -> "DeferredModel":
@@ -133,7 +140,7 @@ class DeferredModel:
 
 
 class _SkipInitialisers(TorchDispatchMode):
-    """Also follows which values come out wrong, because they depend on something that was skipped."""
+    """Skips the ops that write to deferred parameters, and tracks which other values come out wrong."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -181,11 +188,13 @@ class _SkipInitialisers(TorchDispatchMode):
 
 
 def _in_torchs_initialiser() -> bool:
-    """`trunc_normal_` looks at its values, but only to decide which to draw again."""
+    """Whether `nn.init` is the caller. `trunc_normal_` reads its values, but only to draw some again."""
     return any(frame.f_code.co_filename == nn.init.__file__ for frame, _ in traceback.walk_stack(None))
 
 
 class _Advancing(TorchDispatchMode):
+    """Reports progress at each op, so that a slow factory is not taken for a hang."""
+
     def __init__(self, advance: Callable[[], None]) -> None:
         super().__init__()
         self._advance = advance
@@ -198,7 +207,7 @@ class _Advancing(TorchDispatchMode):
 def build_materialized(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None] | None = None
 ) -> nn.Module:
-    """The model that plain PyTorch gets from `torch.manual_seed(seed); factory()`."""
+    """Returns the model that plain PyTorch gets from `torch.manual_seed(seed); factory()`."""
     with _Advancing(advance) if advance else nullcontext():
         model = build(factory, seed)
     if any(map(is_deferred, model.parameters())):
@@ -217,6 +226,7 @@ def cached_model_error() -> UserError:
 def build_deferred(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None] = lambda: None
 ) -> DeferredModel:
+    """Calls the factory with its large parameters deferred. `advance` is called to report progress."""
     made: dict[int, nn.Parameter] = {}
     constructed, mode = set[int](), _SkipInitialisers()
 
@@ -271,7 +281,7 @@ def build(factory: Callable[[], nn.Module], seed: int) -> nn.Module:
 
 
 def is_pretrained(module: nn.Module) -> bool:
-    """A Hugging Face model."""
+    """Whether the module is a Hugging Face model."""
     return hasattr(module, "from_pretrained") and hasattr(getattr(module, "config", None), "save_pretrained")
 
 
@@ -281,7 +291,10 @@ def watching_parameters(
     assigned: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
     exported: Callable[[torch.Tensor], None],
 ) -> Iterator[None]:
-    """Reports what no op shows. `assigned` returns the value that `tensor.data = value` is to set."""
+    """Reports what no op shows: new parameters, assignments to `.data`, and exports to NumPy or lists.
+
+    `assigned` returns the value that `tensor.data = value` is to set.
+    """
     construct = nn.Parameter.__new__
 
     def construct_and_report(cls: Any, *args: Any, **kwargs: Any) -> Any:
@@ -297,7 +310,7 @@ def watching_parameters(
                 exported(args[0])
             return func(*args, **(kwargs or {}))
 
-    # from_pretrained's threads would else load weights faster than they are let go.
+    # from_pretrained's threads would otherwise load weights faster than they are freed.
     os.environ.setdefault("HF_DEACTIVATE_ASYNC_LOAD", "1")
     with patch.object(nn.Parameter, "__new__", staticmethod(construct_and_report)), Watch():
         yield

@@ -30,13 +30,16 @@ MAX_MEANS = 128
 
 
 class CountGuard(NamedTuple):
-    """What keeps a count from being zero, as in `n.clamp(min=1)` or `n + 1e-8`. It is for the whole count."""
+    """How a loss keeps its count from being zero, as in `n.clamp(min=1)` or `n + 1e-8`.
+
+    It applies to the whole batch's count, not to a micro-batch's.
+    """
 
     floor: float = 0.0
     epsilon: float = 0.0
 
     def reciprocal(self, count: Any) -> torch.Tensor:
-        """0 where nothing is left to divide by, so that a fully masked batch adds nothing."""
+        """Returns 1 / the guarded count, or 0 if that is zero, so that a fully masked batch adds nothing."""
         count = count if isinstance(count, torch.Tensor) else torch.tensor(count, dtype=torch.float64)
         divisor = (count.clamp(min=self.floor) if self.floor else count) + self.epsilon
         return torch.where(divisor == 0, 0.0, 1 / divisor)
@@ -71,7 +74,7 @@ class _Tag(NamedTuple):
 
 
 class _Tags:
-    """A tag ends when its tensor or its source is written to."""
+    """Tags on tensors. A tag expires when its tensor or its source is written to."""
 
     def __init__(self) -> None:
         self._tags = WeakTensorKeyDictionary()
@@ -88,7 +91,10 @@ class _Tags:
 
 
 class MaskedMeans(TorchFunctionMode):
-    """Recognises `ignore_index`, `total / mask.sum()` and `values[mask].mean()`."""
+    """Intercepts each masked mean in a pass, and hands its total and its count to `divide`.
+
+    It recognises `ignore_index`, `total / mask.sum()` and `values[mask].mean()`.
+    """
 
     def __init__(self, divide: Divide) -> None:
         super().__init__()
@@ -99,6 +105,7 @@ class MaskedMeans(TorchFunctionMode):
         """How many calls so far were a mean, or made what may become one."""
 
     def follows(self, value: Any) -> bool:
+        """Whether the value is a count, or a selection by mask, that may become part of a mean."""
         return bool(self._counts.get(value) or self._selections.get(value))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -177,11 +184,11 @@ class MeanCall:
     """One mean over labels, in one pass."""
 
     place: int
-    """In the order of the calls."""
+    """Its index among the pass's means."""
     count: torch.Tensor
     guard: CountGuard = UNGUARDED
     lines: tuple[int, ...] = ()
-    """Of the user's frames, from the outermost. It sorts as the calls would run, loops aside."""
+    """The line numbers of the user's frames, outermost first. Loops aside, they sort in calling order."""
     repeat: int = 0
     """How often the pass had called that site before."""
     branches: int = 0

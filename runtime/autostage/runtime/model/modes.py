@@ -1,4 +1,4 @@
-"""Which parts of a model train in eval mode: those that the factory left so, but for `from_pretrained`'s."""
+"""Decides which modules train in eval mode: those that the factory left so, unless `from_pretrained` did."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -15,7 +15,7 @@ ModeCalls = list[tuple[nn.Module, bool]]
 
 @contextmanager
 def recording_mode_calls() -> Iterator[ModeCalls]:
-    """The user's own calls of `train` and `eval`, which a module's flag does not tell from a library's."""
+    """Records the user's own calls of `train` and `eval`. A module's flag does not say who set it."""
     calls: ModeCalls = []
     train, depth = nn.Module.train, 0
 
@@ -42,7 +42,10 @@ def _is_users_call(frame: FrameType) -> bool:
 
 
 def settle_modes(model: nn.Module, pretrained: Iterable[nn.Module], calls: ModeCalls) -> None:
-    """A `pretrained` part with weights to train leaves eval mode, unless the user has picked what trains."""
+    """Sets the modes for training.
+
+    A `pretrained` part with weights to train leaves eval mode, unless the user has picked what trains.
+    """
     if model.training and type(model).train is not nn.Module.train:
         # Such a method keeps parts in eval mode, and counts on a training loop to call it.
         in_eval_mode = [module for module in model.modules() if not module.training]

@@ -17,6 +17,7 @@ _LARGE_BYTES = 2**16
 
 @contextmanager
 def unchanged(buffers: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Restores the buffers' values on exit."""
     saved = [buffer.clone() for buffer in buffers]
     try:
         yield
@@ -47,7 +48,7 @@ def recomputed(
         use_reentrant=False,
         context_fn=lambda: (nullcontext(), as_found()),
     )
-    # A write through .data leaves the version as it was, so only masks and packed weights are let go.
+    # A write through .data leaves the version as it was, so only masks and packed weights are dropped.
     found[:] = [
         (buffer, value, version)
         for buffer, value, version in found
@@ -57,6 +58,7 @@ def recomputed(
 
 
 def recompute_blocks(model: Any) -> None:
+    """Turns on activation checkpointing for each block of the user's own module."""
     # A Hugging Face model must also switch its key-value cache off, which only it knows how to do.
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
@@ -69,7 +71,10 @@ def recompute_blocks(model: Any) -> None:
 
 
 def _recomputed_forward(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A pass may also replace a buffer. Its second run starts from the same ones, and replaces none."""
+    """Checkpoints one block.
+
+    If the pass replaces a buffer, the second run starts from the old one, and its own replacement is undone.
+    """
     tables = [table for table in map(own_buffers, block.modules()) if table]
     found, has_run = [dict(table) for table in tables], False
 

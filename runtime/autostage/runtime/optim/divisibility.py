@@ -41,8 +41,10 @@ from autostage.runtime.user_code.frames import summary
 
 @dataclass
 class OptimizerFacts:
+    """What the planner must know about the optimizer: its memory, and how it limits the plan."""
+
     fused: bool
-    """The ranks will take a kernel that needs no temporaries."""
+    """Whether the ranks will use a fused kernel, which needs no temporaries."""
     state_factor: float = 2.0  # Adam's two moments
     whole_weights_reason: str | None = None
     """Why no weight may be divided between devices."""
@@ -51,7 +53,7 @@ class OptimizerFacts:
 
 
 def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> OptimizerFacts:
-    """Also finds mistakes before any device is taken."""
+    """Builds and tries the user's optimizer. This also finds its mistakes before any device is taken."""
     real = dict(model.named_parameters())
     if not any(parameter.requires_grad for parameter in real.values()):
         raise UserError("the model has no parameter that requires a gradient", "InvalidEntrypoint")
@@ -86,7 +88,7 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
                 step_scheduler(tried)
     if tried:
         state = OptimizerState(tried.optimizer)
-        if spec.output:  # The ranks look too, after their first step.
+        if spec.output:  # The ranks check again after their first step.
             state.require_savable(small)
         if not is_listed and (place := state.loose_tensors()):
             reason = reason or f"{kind} keeps tensors in `{place}`, which stages could not save by weight"
@@ -114,6 +116,7 @@ def _at_full_size(training: Training, real: dict[str, nn.Parameter]) -> tuple[Bu
 def _why_it_needs_all_weights(
     training: Training, built: BuiltOptimizer, tried: BuiltOptimizer | None, model: nn.Module
 ) -> str | None:
+    """Returns why the optimizer, its hooks or the scheduler may reach beyond a stage's weights."""
     optimizer = built.optimizer
     kind = type(optimizer).__name__
     for hook in step_hooks(optimizer):
@@ -124,7 +127,7 @@ def _why_it_needs_all_weights(
             return f"{name} may change a number that the loss reads"
     if needs_closure(optimizer):
         return f"{kind} evaluates the loss again within a step"
-    # Built on the stand-ins, it holds nothing of the model by right.
+    # It was built on small copies, so it has no legitimate reference to the model.
     if tried and reaches_model(code_of(tried.optimizer), model):
         return f"{kind} reaches the model other than through its own parameters"
     if reaches_model([(tried or built).scheduler], model):

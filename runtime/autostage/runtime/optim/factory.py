@@ -24,12 +24,17 @@ _FILLS = {"zeros_like", "ones_like", "full_like", "empty_like"}
 
 
 class BuiltOptimizer(NamedTuple):
+    """The user's optimizer and its scheduler, if any."""
+
     optimizer: torch.optim.Optimizer
     scheduler: LRScheduler | None
 
 
 def call_factories(training: Training, named: Mapping[str, nn.Parameter]) -> BuiltOptimizer:
-    """They see every parameter, so groups and schedulers are the same on all ranks."""
+    """Calls `Training.optimizer` and `Training.scheduler`.
+
+    They see every parameter, so groups and schedulers are the same on all ranks.
+    """
     with blame_user("Training.optimizer"), seeded_entropy():
         optimizer = training.optimizer(list(named.items()))
     if not isinstance(optimizer, torch.optim.Optimizer):
@@ -54,7 +59,10 @@ def build_optimizer(
     own: Mapping[str, nn.Parameter],
     whole_shapes: Mapping[str, tuple[int, ...]] = {},
 ) -> BuiltOptimizer:
-    """For `own` of the model's `named` parameters. `whole_shapes` are those of its tensor shards."""
+    """Builds an optimizer that steps only `own` of the model's `named` parameters.
+
+    `whole_shapes` gives the full shape of each tensor-parallel shard.
+    """
     shown = {name: p if name in whole_shapes else own.get(name, p) for name, p in named.items()}
     with ExitStack() as stack:
         for name, shape in whole_shapes.items():
@@ -70,7 +78,10 @@ def build_optimizer(
 
 @contextmanager
 def _shaped(parameter: nn.Parameter, shape: tuple[int, ...]) -> Iterator[None]:
-    """A factory may take a rate from a weight's width. One that reads values gets no tensor shards."""
+    """Shows a shard with its full shape, since a factory may derive a rate from a weight's width.
+
+    A job whose factory reads values gets no tensor parallelism.
+    """
     values = parameter.data
     parameter.data = values.new_zeros(()).expand(shape)
     try:
@@ -80,7 +91,10 @@ def _shaped(parameter: nn.Parameter, shape: tuple[int, ...]) -> Iterator[None]:
 
 
 def keep_only(optimizer: torch.optim.Optimizer, kept: Mapping[nn.Parameter, nn.Parameter]) -> None:
-    """`kept` maps a parameter that the factory saw to the one that is to be stepped."""
+    """Drops all other parameters from the optimizer.
+
+    `kept` maps a parameter that the factory saw to the one that is to be stepped.
+    """
     for group in optimizer.param_groups:
         if "param_names" in group:
             names = zip(group["param_names"], group["params"], strict=True)
@@ -94,7 +108,7 @@ def keep_only(optimizer: torch.optim.Optimizer, kept: Mapping[nn.Parameter, nn.P
 
 
 def _refilled(state: Any, parameter: nn.Parameter) -> Any:
-    """Adagrad starts with a constant for each element, which `NoLargeFills` has left as one number."""
+    """Expands state that `NoLargeFills` left as one number, such as Adagrad's initial accumulator."""
     for key, value in state.items() if isinstance(state, dict) else ():
         if type(value) is torch.Tensor and value.ndim and not value.is_sparse and not any(value.stride()):
             state[key] = torch.full_like(parameter, value[(0,) * value.ndim].item(), dtype=value.dtype)
@@ -102,7 +116,7 @@ def _refilled(state: Any, parameter: nn.Parameter) -> Any:
 
 
 class NoLargeFills(TorchDispatchMode):
-    """State that a factory makes for each weight takes no memory."""
+    """Makes `zeros_like` and its kin return one expanded number, so a factory's state takes no memory."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.overloadpacket.__name__ in _FILLS and _has_storage(like := args[0]) and like.ndim:
@@ -113,12 +127,18 @@ class NoLargeFills(TorchDispatchMode):
 
 
 class ValuesRead(BaseException):
-    """Not an `Exception`, which the user's code might catch."""
+    """Raised when a factory reads a weight's values.
+
+    It is no `Exception`, which the user's code might catch.
+    """
 
 
 @contextmanager
 def watching_values(parameters: Collection[nn.Parameter], stop: bool = False) -> Iterator[list[None]]:
-    """The list gets an item for each op on their values. With `stop`, the first raises `ValuesRead`."""
+    """Yields a list that gets an item for each op that reads the parameters' values.
+
+    With `stop`, the first such op raises `ValuesRead`.
+    """
     reads: list[None] = []
     memory = {p.untyped_storage().data_ptr() for p in parameters if _has_storage(p)} - {0}
 
@@ -149,7 +169,7 @@ def _has_storage(value: Any) -> bool:
 
 
 def needs_closure(optimizer: torch.optim.Optimizer) -> bool:
-    """As L-BFGS does, to evaluate the loss again."""
+    """Whether `step` requires a closure to evaluate the loss again, as L-BFGS's does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 

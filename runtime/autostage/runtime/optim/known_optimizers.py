@@ -43,6 +43,7 @@ _torch_optimizer = import_module("torch.optim.optimizer")
 
 
 def is_per_weight(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer is known to update each weight from that weight's own history."""
     kind = _kind(optimizer)
     package = kind.__module__.partition(".")[0]
     listed = kind.__name__ in _PER_WEIGHT.get(package, ())
@@ -50,12 +51,16 @@ def is_per_weight(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether the optimizer is known to update each element by itself, so that weights may be sharded."""
     kind = _kind(optimizer)
     return kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.") and is_per_weight(optimizer)
 
 
 def _kind(optimizer: torch.optim.Optimizer) -> type:
-    """Past subclasses that only choose settings. `_steps` judges their `step`."""
+    """Returns the optimizer's class, skipping subclasses that only choose settings or override `step`.
+
+    `_steps` judges such a `step`.
+    """
     for kind in type(optimizer).__mro__:
         added = {name for name in vars(kind) if not name.startswith("__")} - {"step"}
         if added or kind.__module__.partition(".")[0] in _PER_WEIGHT:
@@ -64,12 +69,12 @@ def _kind(optimizer: torch.optim.Optimizer) -> type:
 
 
 def code_of(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """All that runs in a step starts from one of these."""
+    """Returns the objects from which all code that runs in a step is reachable."""
     return [optimizer, *_steps(optimizer), *step_hooks(optimizer)]
 
 
 def _steps(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
-    """`step`, and the functions that it wraps."""
+    """Yields `step`, and the functions that it wraps."""
     step: Any
     for step in (optimizer.step, type(optimizer).step):
         while step is not None:
@@ -78,18 +83,21 @@ def _steps(optimizer: torch.optim.Optimizer) -> Iterator[Any]:
 
 
 def _is_from(package: str, function: Any) -> bool:
-    """By its globals, since `functools.wraps` copies `__module__`."""
+    """Whether the function is from `package` or torch. Its globals tell, as `wraps` copies `__module__`."""
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0] in (package, "torch")
 
 
 def _hook_tables(optimizer: torch.optim.Optimizer | None) -> list[dict[int, Any]]:
-    """A wrapper may hold no tables of its own."""
+    """Returns the global tables of step hooks and the optimizer's own, which a wrapper may lack."""
     own = [getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
     return [_torch_optimizer._global_optimizer_pre_hooks, _torch_optimizer._global_optimizer_post_hooks, *own]
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
-    """Global ones and those of an optimizer inside it too. torch's profiler has one that only counts."""
+    """Returns the global step hooks, the optimizer's, and those of optimizers inside it.
+
+    torch's own are left out: its profiler has one that only counts.
+    """
     inner = [value for value in vars(optimizer).values() if isinstance(value, torch.optim.Optimizer)]
     hooks = (hook for each in (optimizer, *inner) for table in _hook_tables(each) for hook in table.values())
     return [hook for hook in hooks if not _is_from("torch", hook)]
@@ -97,7 +105,7 @@ def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 @contextmanager
 def without_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
-    """A hook may log, save or change the model, none of which a trial should."""
+    """Removes the step hooks for a trial, since a hook may log, save or change the model."""
     tables = [(table, dict(table)) for table in _hook_tables(optimizer)]
     for table, _ in tables:
         table.clear()
@@ -109,19 +117,19 @@ def without_hooks(optimizer: torch.optim.Optimizer) -> Iterator[None]:
 
 
 def reaches_model(roots: list[Any], model: nn.Module) -> bool:
-    """Other than through an optimizer's groups, as by a closure."""
+    """Whether the roots refer to the model other than through an optimizer's groups, as by a closure."""
     parts = {id(part) for part in (*built_modules(), *model.modules(), *model.parameters(), *model.buffers())}
     found = reachable(roots, stop=lambda value: _is_optimizer(value) and value is not roots[0])
     return any(id(value) in parts for value, _ in found)
 
 
 def may_read_weights(root: Any) -> bool:
-    """Given an optimizer, code gets at weights, gradients and their state only by these names."""
+    """Whether the code names `params`, `grad` or `state`, its only ways from an optimizer to the weights."""
     return any("params" in code.co_consts or _WEIGHT_NAMES & set(code.co_names) for code in _codes(root))
 
 
 def writable_shared_numbers(running: Any, others: list[Any]) -> list[HeldNumber]:
-    """The numbers that this code shares with the `others`, if it writes to anything."""
+    """Returns the numbers that `running` shares with the `others`, if its code writes to anything."""
     writes = any(
         op.opname in _STORES or (op.opname in ("LOAD_ATTR", "LOAD_METHOD") and _WRITER.fullmatch(op.argval))
         for code in _codes(running)

@@ -13,12 +13,14 @@ import torch
 from torch.distributed.tensor import DTensor
 
 BATCH_BYTES = 2**27
-"""Large enough to hide the kernels' launches. A larger parameter is a batch by itself."""
+"""The bytes updated at once, enough to hide kernel launches. A larger parameter is a batch by itself."""
 
 
 class LocalUpdate:
+    """Step hooks that give the optimizer local tensors for its update, and its own groups back afterwards."""
+
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
-        """The user's hooks so far run outside ours, and so see the real parameters."""
+        """Registers the hooks. The user's earlier hooks run outside them, and so see the real parameters."""
         optimizer.register_step_pre_hook(self._enter)
         handle = optimizer.register_step_post_hook(self._leave)
         handle.hooks_dict_ref().move_to_end(handle.id, last=False)  # type: ignore[union-attr]
@@ -49,7 +51,7 @@ class LocalUpdate:
                 if value is not _shard(self._state[parameter].get(key)):
                     self._state[parameter][key] = _sharded_like(parameter, value)
         optimizer.param_groups, optimizer.state = self._groups, self._state
-        self._locals.clear()  # They hold the gradients, which the next step needs the room of.
+        self._locals.clear()  # They hold the gradients, whose memory the next step needs.
 
 
 def _batches(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
@@ -69,7 +71,7 @@ def _shard(value: Any) -> Any:
 
 
 def _sharded_like(parameter: torch.Tensor, value: Any) -> Any:
-    """Counters, such as `step`, stay plain."""
+    """Wraps a state tensor as a DTensor like its parameter. Counters, such as `step`, stay plain."""
     if not (isinstance(parameter, DTensor) and isinstance(value, torch.Tensor) and value.ndim):
         return value
     return DTensor.from_local(

@@ -13,6 +13,8 @@ from autostage.runtime.training import Training
 
 @dataclass
 class PlateauStepper:
+    """Steps a ReduceLROnPlateau with each evaluation's loss, or else with the mean training loss."""
+
     scheduler: ReduceLROnPlateau
     settings: TrainingSettings
     evaluates: bool
@@ -20,7 +22,7 @@ class PlateauStepper:
 
     @classmethod
     def of(cls, scheduler: Any, training: Training, settings: TrainingSettings) -> "PlateauStepper | None":
-        """None for any other scheduler. Refuses a job in which it would never be stepped."""
+        """Returns None for any other scheduler. Refuses a job in which it would never be stepped."""
         if not isinstance(scheduler, ReduceLROnPlateau):
             return None
         evaluates, length = training.eval_dataset is not None, training_samples(training, settings).length
@@ -60,6 +62,9 @@ class PlateauStepper:
             vars(self.scheduler)["epoch_loss"] = [total + loss, steps + 1]
 
     def after_evaluation(self, step: int, loss: float) -> None:
-        """The evaluation that only ends a run does not count, so that more steps continue the same run."""
+        """Steps the scheduler if due.
+
+        An extra last evaluation does not count, so a longer run stays the same.
+        """
         if self.is_due(step):
             self.scheduler.step(loss)

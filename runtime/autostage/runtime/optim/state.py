@@ -12,17 +12,21 @@ from autostage.runtime.torch_private import tree_leaves
 from autostage.runtime.user_code import plain_values
 
 _SEPARATOR = "::"
-"""Between the path of a table other than `state` and a key in its entry. A bare value has no key."""
+"""In a slot's name, it separates a table other than `state` from the key. A bare value has no key."""
 
 
 class OptimizerState:
-    """`state`, the states of optimizers that it wraps, and any attribute that maps weights to values."""
+    """Reads and writes an optimizer's state for each weight, as checkpoints need it.
+
+    That covers `state`, the states of optimizers that it wraps, and any attribute that maps weights to
+    values.
+    """
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
 
     def slots(self, weight: torch.Tensor) -> list[tuple[str, Any]]:
-        """By names that do not depend on the plan."""
+        """Returns the weight's state as (name, value) pairs, under names that do not depend on the plan."""
         found: dict[str, Any] = {}
         for path, table in self._tables().items():
             entry, prefix = table.get(weight, {}), f"{path}{_SEPARATOR}"
@@ -79,7 +83,7 @@ def named_state(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def holds_tensors(value: Any) -> bool:
-    """Other than single numbers, and the weights themselves."""
+    """Whether the value holds a tensor other than single numbers and the weights themselves."""
     return any(type(leaf) is torch.Tensor and leaf.numel() > 1 for leaf in tree_leaves(value))
 
 

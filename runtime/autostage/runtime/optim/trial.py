@@ -35,6 +35,7 @@ _LATE_STEP = 10**6
 
 
 def small_copies(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """Returns a small random parameter in place of each real one, with its dtype and attributes."""
     generator, small = torch.Generator().manual_seed(0), {}
     for name, parameter in real.items():
         values = torch.randn([min(size, _WIDTH) for size in parameter.shape], generator=generator)
@@ -46,7 +47,10 @@ def small_copies(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
 def step_with(
     built: BuiltOptimizer, weights: Mapping[str, nn.Parameter], step: int = 0, scale: float = 1
 ) -> None:
-    """Gradients keep a direction, as real ones do, since only then do adaptive rates grow."""
+    """Takes one step with synthetic gradients.
+
+    They keep a direction, as real ones do, since only then do adaptive rates grow.
+    """
     for name, weight in weights.items():
         lasting, noise = (
             torch.randn(weight.shape, generator=torch.Generator().manual_seed(hash((name, part)) % 2**32))
@@ -62,7 +66,10 @@ def step_with(
 
 
 def updates_subsets_identically(training: Training, real: Mapping[str, nn.Parameter]) -> bool:
-    """Raises whatever the optimizer does."""
+    """Whether subsets of the weights get the updates that they get among all.
+
+    It lets the optimizer's errors through.
+    """
     names = _representatives([name for name, parameter in real.items() if parameter.requires_grad])
     milestones = _milestones(call_factories(training, small_copies(real)))
     whole = _history(training, real, names, names, milestones)
@@ -75,7 +82,7 @@ def updates_subsets_identically(training: Training, real: Mapping[str, nn.Parame
 
 
 def _representatives(names: list[str]) -> list[str]:
-    """Blocks repeat, so the first weights of each kind stand for the rest."""
+    """Picks the weights to try. Blocks repeat, so the first weights of each kind stand for the rest."""
     seen, ranks = Counter[str](), {}
     for name in names:
         seen[kind := re.sub(r"\d+", "", name)] += 1
@@ -125,7 +132,7 @@ def _history(
 
 
 def _milestones(built: BuiltOptimizer) -> list[int]:
-    """The whole numbers in its settings and code, any of which may be a step."""
+    """Returns the whole numbers in the optimizer's settings and code, any of which may be a step."""
     numbers = {number.value for number in numbers_in(built)}
     for value, _ in reachable(built):
         if type(value) is FunctionType and is_user_file(value.__code__.co_filename):
@@ -150,7 +157,7 @@ def watching_settings(roots: list[Any]) -> Iterator[list[Any]]:
 
 
 def step_scheduler(built: BuiltOptimizer) -> None:
-    """At the start, and long after any warm-up."""
+    """Steps the scheduler once at the start, and once long after any warm-up."""
     scheduler = built.scheduler
     if scheduler is None or isinstance(scheduler, ReduceLROnPlateau):
         return

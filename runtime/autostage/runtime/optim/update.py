@@ -29,6 +29,8 @@ Gradients = Callable[[], tuple[float, float]]
 
 
 class WeightUpdate:
+    """Takes a rank's optimizer step: clips the gradients, then steps the optimizer and the scheduler."""
+
     def __init__(
         self, training: Training, settings: TrainingSettings, model: nn.Module, local: LocalState
     ) -> None:
@@ -41,7 +43,7 @@ class WeightUpdate:
                 training, dict(model.named_parameters()), own, shapes
             )
         self.reads_weights = bool(reads)
-        """The factories may have taken settings from the weights' values."""
+        """Whether the factories read the weights' values, and so may have taken settings from them."""
         relink([*code_of(self.optimizer), self.scheduler], model)
         prefer_fused(self.optimizer)
         self._needs_closure = needs_closure(self.optimizer)
@@ -94,7 +96,7 @@ class WeightUpdate:
         return closure
 
     def _seed(self, *position: object) -> None:
-        """The same on every rank, so that replicas stay equal if the update draws random numbers."""
+        """Seeds every rank alike, so that replicas stay equal if the update draws random numbers."""
         seed_device(stable_hash(self._settings.seed, *position), self._local.parallel.device)
 
     def _clip(self, norm: float) -> None:

@@ -23,13 +23,13 @@ from autostage.runtime.training import Training
 
 _UPDATE_SHARE = 0.1
 _GPU_BUDGET_FACTOR = 3
-"""CUDA loads each library and each kernel on its first use."""
+"""A GPU gets more time, since CUDA loads each library and each kernel on its first use."""
 
 
 def trace_and_measure(
     training: Training, spec: JobSpec, request: ProfileRequest
 ) -> tuple[Graph, Profile | None]:
-    """There is no profile if nothing could be timed."""
+    """Returns the job's graph and its profile, which is None if nothing could be timed."""
     cores = usable_cores()
     take_cores(core_shares(request.node.free_devices, None, cores)[0])
     graph, program = trace_program(training, spec)

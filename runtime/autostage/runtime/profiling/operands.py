@@ -1,4 +1,4 @@
-"""Real arguments for one op of a traced program."""
+"""Makes real tensors to call one op of a traced program with."""
 
 import math
 from collections.abc import Sequence
@@ -33,7 +33,7 @@ class OperandPool:
         self._next = 0
 
     def take(self, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """It shares memory with other tensors, so nothing may write to it."""
+        """Returns a random tensor. It shares memory with others, so nothing may write to it."""
         span = _span(shape, strides)
         if dtype not in self._buffers or span > len(self._buffers[dtype]):
             self._buffers.pop(dtype, None)
@@ -85,7 +85,10 @@ def operands(
 
 
 def _index_limit(dataflow: Dataflow, op: fx.Node, values: SizeValues) -> int:
-    """Zero is valid as any index. Lookups get the whole range, as they would hit one cached row."""
+    """Returns the bound for random indices.
+
+    Zero is valid for any op, but lookups get their table's whole range, or they would hit one cached row.
+    """
     name, given = kind(op), arguments(op)
     if name not in ("embedding", "index_select", "gather"):
         return 1
@@ -95,7 +98,7 @@ def _index_limit(dataflow: Dataflow, op: fx.Node, values: SizeValues) -> int:
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
-    """Elements from a strided tensor's first to its last."""
+    """Returns the number of elements from a strided tensor's first to its last."""
     if not math.prod(shape):
         return 0
     return 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))

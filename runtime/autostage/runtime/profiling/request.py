@@ -17,6 +17,8 @@ from autostage.runtime.output.folder import store_report
 
 @dataclass
 class ProfileRequest:
+    """The machine to time a job on, the time allowed, and an earlier profile that may be reused."""
+
     node: Node
     """This machine."""
     stored: Profile | None = None
@@ -26,14 +28,17 @@ class ProfileRequest:
 
 
 def has_choices(spec: JobSpec) -> bool:
-    """False where the pins leave one stage and one way to divide the batch: times would change nothing."""
+    """Whether measured times could change the plan.
+
+    They cannot if the pins leave one stage and one way to divide the batch.
+    """
     pins = spec.parallelism
     pinned = None not in (pins.stages, pins.replicas, pins.tensor) or spec.pinned_devices == spec.max_devices
     return not (pinned and pins.stages in (None, 1) and (pins.microbatches or spec.training.micro_batch_size))
 
 
 def sizes_to_measure(graph: Graph, spec: JobSpec, devices: int) -> list[int]:
-    """From the smallest micro-batch that a plan may have to the largest likely one, about fourfold apart."""
+    """Returns micro-batch sizes about fourfold apart, from the smallest legal to the largest likely one."""
     if fixed := graph.fixed_micro_batch_size or spec.training.micro_batch_size:
         return [fixed]
     batch, pins = spec.training.global_batch_size, spec.parallelism
@@ -48,7 +53,7 @@ def sizes_to_measure(graph: Graph, spec: JobSpec, devices: int) -> list[int]:
 
 
 def blank_profile(graph: Graph, spec: JobSpec, node: Node) -> Profile:
-    """What a profile of this job on this machine is of, without the times."""
+    """Returns a profile that identifies this job and this machine, and has no times yet."""
     on_cpu = spec.devices.type == "cpu"
     return Profile(
         fingerprint=graph.fingerprint,
@@ -61,12 +66,13 @@ def blank_profile(graph: Graph, spec: JobSpec, node: Node) -> Profile:
 
 
 def still_holds(stored: Profile, blank: Profile) -> bool:
+    """Whether a stored profile is of the same job and machine as `blank`."""
     times: dict[str, object] = {"timings": {}, "update_seconds_per_byte": None, "on_more_cores": None}
     return stored.model_copy(update=times) == blank
 
 
 def read_stored(folder: Path) -> Profile | None:
-    """None if it is missing, damaged or of another release."""
+    """Returns the folder's profile, or None if it is missing, damaged or of another release."""
     try:
         return Profile.from_json((folder / PROFILE_FILE).read_bytes())
     except (OSError, ValueError, RecursionError, UserError):

@@ -8,5 +8,8 @@ from autostage.runtime.training import Training
 
 
 def job(entrypoint: str, params: dict[str, Any]) -> Training:
-    """Evaluation could take longer than the run, and `on_save` might publish the throwaway model."""
+    """Returns the job without evaluation, which could outlast the run, and without `on_save`.
+
+    That callback might publish the throwaway model.
+    """
     return replace(call_entrypoint(entrypoint, params), eval_dataset=None, on_save=None)

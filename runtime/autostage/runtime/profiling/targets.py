@@ -30,7 +30,7 @@ _LEAST_SECONDS = 2e-4
 def op_targets(
     graph: Graph, program: Program, precision: Precision, sizes: Sequence[int], device: torch.device
 ) -> list[TimingTarget]:
-    """Those with the greatest part in a step come first."""
+    """Returns a target for each class of op, those with the largest share of a step first."""
     runner, spare = _OpRunner(program, precision, device), spare_bytes(device)
     counts = Counter(op.timing for op in graph.ops)
     examples = {op.timing: index for index, op in enumerate(graph.ops) if op.timing is not None}
@@ -53,6 +53,7 @@ def op_targets(
 def model_targets(
     graph: Graph, training: Training, spec: JobSpec, sizes: Sequence[int], device: torch.device
 ) -> list[TimingTarget]:
+    """Returns the whole model as one target, or nothing if it may not fit in memory."""
     (op,) = graph.ops
     spare = spare_bytes(device) - 2 * sum(parameter.size_bytes for parameter in graph.parameters)
     guesses = {size: _guess(op, size, device) for size in sizes if _at(op.saved_bytes, size) <= spare}
@@ -75,6 +76,8 @@ def model_targets(
 
 
 class _OpRunner:
+    """Times one op forwards and backwards on random operands."""
+
     def __init__(self, program: Program, precision: Precision, device: torch.device) -> None:
         self._dataflow, self._precision, self._device = Dataflow(program), precision, device
         self._gradients, self._pool = gradient_counts(self._dataflow), OperandPool(device)

@@ -10,7 +10,7 @@ from autostage.api.documents.profile import Timing
 
 _MAX_ROUNDS = 7
 _MIN_ROUNDS = 3
-"""The budget is planned for this many, of which the first only warms up."""
+"""The budget is planned for this many rounds, of which the first only warms up."""
 _SLOW_FACTOR = 3
 _LINEAR_SECONDS = 0.05
 """Past this, time grows in step with work, so the budget is better spent on repeats than on larger sizes."""
@@ -18,6 +18,8 @@ _LINEAR_SECONDS = 0.05
 
 @dataclass
 class TimingTarget:
+    """One thing to time at several micro-batch sizes: a class of ops, or a whole model."""
+
     key: int
     run: Callable[[int], tuple[float, float]]
     """Forward and backward seconds for a number of samples."""
@@ -27,11 +29,13 @@ class TimingTarget:
 
 @dataclass
 class _Point:
+    """One target at one size, with its measured runs."""
+
     target: TimingTarget
     size: int
     expected_seconds: float
     trials: list[tuple[float, float]] = field(default_factory=list)
-    """The first also loads kernels and faults pages in."""
+    """Forward and backward seconds of each run. The first also loads kernels and faults pages in."""
 
     def attempt(self) -> bool:
         try:
@@ -42,8 +46,10 @@ class _Point:
 
 
 def run_trials(targets: Sequence[TimingTarget], budget_seconds: float) -> dict[int, Timing]:
-    """Each round visits every target once. So a slow moment of the machine spoils one trial of many
-    targets, not all of one, and an op finds its code out of the cache, as it does in a model.
+    """Times the targets within the budget, and returns their timings by key.
+
+    Each round visits every target once. So a slow moment of the machine spoils one trial of many targets, not
+    all trials of one, and an op's code is out of the cache, as it is in a model.
     """
     deadline = time.perf_counter() + budget_seconds
     points = _first_round(targets, budget_seconds)

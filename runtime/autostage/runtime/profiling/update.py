@@ -19,7 +19,10 @@ _STEPS = 3
 def update_seconds_per_byte(
     training: Training, model: nn.Module, device: torch.device, budget_seconds: float
 ) -> float | None:
-    """The small sample goes first, as an optimizer that works on whole matrices can be very slow."""
+    """Returns the optimizer's time for each byte of weights, or None if it cannot be timed.
+
+    A small sample goes first, as an optimizer that works on whole matrices can be very slow.
+    """
     rate = None
     for limit in _SAMPLE_BYTES[device.type]:
         if limit > spare_bytes(device) / 4 or (rate and rate * limit * (_STEPS + 1) > 2 * budget_seconds):

@@ -38,7 +38,10 @@ def describe(
     flow: SampleFlow,
     batch_size: int,
 ) -> Graph:
-    """The ops that `flow` runs on the whole batch are costed for `batch_size`, whatever the micro-batch."""
+    """Returns the `Graph` of a traced program.
+
+    The ops that `flow` runs on the whole batch are costed for `batch_size`, whatever the micro-batch.
+    """
     dataflow, blocks = Dataflow(program), find_tensor_blocks(program)
     longest, scanned_all = layout.scan_lengths()
     *points, whole_batch = (
@@ -115,7 +118,7 @@ def describe(
 
 
 def describe_without_graph(model: nn.Module, layout: BatchLayout, reason: str, precision: Precision) -> Graph:
-    """One op with rough costs: each weight is taken to be used once for each token of a sample."""
+    """Returns a one-op `Graph` with rough costs, taking each weight to be used once for each token."""
     parameters = _parameters(model, set())
     for parameter, weight in zip(parameters, state_tensors(model).values(), strict=True):
         parameter.bf16_copy = precision == "bf16" and weight.ndim > 1 and weight.dtype == torch.float32
@@ -183,7 +186,7 @@ def _sharding_units(
 
 
 def _tensor_block(dataflow: Dataflow, block: TensorParallelBlock, ops: list[Op]) -> TensorBlock:
-    """The rows' outputs are added up, and the gradients of what every shard reads whole."""
+    """Returns the bytes that a block all-reduces: its rows' outputs, and the gradients of its inputs."""
     index = dataflow.program.index
     read = {source for op in block.values for source in op.all_input_nodes if source not in block.values}
     entering = [node for node in read if node in dataflow.needs_grad and node in index]

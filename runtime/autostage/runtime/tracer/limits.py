@@ -1,4 +1,4 @@
-"""What a model's own make-up rules out, whatever its batch."""
+"""Records in a `Graph` the limits on its plans that come from the model's hooks and modes."""
 
 from torch import nn
 
@@ -11,6 +11,7 @@ from autostage.runtime.torch_private import gradient_hooks, has_gradient_hooks
 
 
 def add_limits(graph: Graph, model: nn.Module) -> None:
+    """Forbids sharded weights where hooks or the loss need them whole, and notes modules in eval mode."""
     if hooked := [name for name, parameter in model.named_parameters() if has_gradient_hooks(parameter)]:
         graph.whole_weights_reason = f"{hooked[0]} has a gradient hook"
     # FSDP would free a block's weights after the inner backward pass, and the outer one needs them again.
@@ -23,7 +24,7 @@ def add_limits(graph: Graph, model: nn.Module) -> None:
 
 
 def add_group_limits(graph: Graph, model: nn.Module, settings: TrainingSettings) -> str | None:
-    """With `training.microBatchSize`, a weight's hooks run in each group's backward pass.
+    """Limits a job whose weights' hooks run in each backward pass of `training.microBatchSize` samples.
 
     Returns why the job may have only one replica, if so.
     """

@@ -36,6 +36,7 @@ def evaluation_layout(training: Training, spec: JobSpec) -> BatchLayout:
 
 @contextmanager
 def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """Puts the model in eval mode, and afterwards restores each module's own mode."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -51,7 +52,7 @@ def trace(training: Training, spec: JobSpec) -> Graph:
 
 
 def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | None]:
-    """With the program that the graph describes, unless the model trains whole."""
+    """Returns the graph and the program that it describes, which is None if the model cannot be captured."""
     layout = training_layout(training, spec)
     model = build_deferred(training.model, spec.training.seed).model
     optimizer = inspect_optimizer(training, spec, model)
@@ -77,7 +78,7 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
 
 
 def capture(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]:
-    """The program, and the one micro-batch size that it holds for if the model bakes that in."""
+    """Returns the program, and the one micro-batch size that it holds for if the model fixes that."""
     fixed_size = None
     try:
         program = exporter.trace()
@@ -103,7 +104,7 @@ def capture(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]
 def capture_evaluation(
     training: Training, spec: JobSpec, model: torch.nn.Module, fixed_size: int | None
 ) -> Program:
-    """`.eval()` does not reach into a traced graph, so evaluation has a trace of its own."""
+    """Traces the loss in eval mode. `.eval()` has no effect on a traced graph, so it needs its own."""
     if fixed_size:
         raise Uncapturable("it fixes its batch size, and evaluation must also take a short last batch")
     layout = evaluation_layout(training, spec)
@@ -151,7 +152,7 @@ def _captured(
 def _uncaptured(
     training: Training, spec: JobSpec, experiment: DivisionExperiment, reason: Uncapturable
 ) -> Graph:
-    model, layout = experiment.build(), experiment.layout  # anew, as tracing left marks on it
+    model, layout = experiment.build(), experiment.layout  # a new model, as tracing changed the first
     graph = describe_without_graph(model, layout, str(reason), spec.training.precision)
     if isinstance(reason, ForwardFailed) and is_small(model):
         check_forward(training, spec, model, layout)

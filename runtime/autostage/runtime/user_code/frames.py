@@ -20,7 +20,7 @@ def is_installed(filename: str) -> bool:
 
 
 def is_user_file(filename: str) -> bool:
-    """True for the user's code and for the model libraries that it calls."""
+    """Whether the file is the user's code or a model library that it calls, rather than torch's or ours."""
     if filename.startswith((_RUNTIME, _TORCH, "<")) or "/sympy/" in filename:
         return False
     return is_installed(filename) or not filename.startswith(_STANDARD_LIBRARY)
@@ -47,7 +47,10 @@ def summary(error: BaseException) -> str:
 
 
 def as_user_error(error: BaseException, doing: str) -> UserError:
-    """A GPU or a link can fail under any line of the user's, and is then not called their mistake."""
+    """Turns an error in the user's code into a `UserError` that names their line.
+
+    A GPU or a link can fail under any line of theirs, and is then not called their mistake.
+    """
     frames = traceback.extract_tb(error.__traceback__)
     user_frames = [frame for frame in frames if is_user_file(frame.filename)]
     return diagnose(error, user_line(frames)) or UserError(
@@ -59,7 +62,7 @@ def as_user_error(error: BaseException, doing: str) -> UserError:
 
 @contextmanager
 def blame_user(doing: str) -> Iterator[None]:
-    """Wraps a call into the user's code."""
+    """Wraps a call into the user's code, and turns its errors into `UserError`s. `doing` names the call."""
     try:
         yield
     except UserError:

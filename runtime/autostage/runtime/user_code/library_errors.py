@@ -125,7 +125,10 @@ _KINDS = [
 
 
 def library_text(text: str) -> str | None:
-    """One line that keeps the end too, where NCCL puts the cause. None for any other source's text."""
+    """Shortens a CUDA, NCCL or gloo error to one line, or returns None for any other text.
+
+    It keeps the end too, where NCCL puts the cause.
+    """
     if not _FROM_A_LIBRARY.search(text):
         return None
     line, half = " ".join(_BOILERPLATE.sub("", text).split()).rstrip("."), _MAX_TEXT_LENGTH // 2
@@ -133,7 +136,7 @@ def library_text(text: str) -> str | None:
 
 
 def diagnose_text(text: str, where: str = "") -> UserError | None:
-    """The error's `details` hold the whole text."""
+    """Returns the cause and remedy of a library's error text, or None. `details` holds the whole text."""
     if line := library_text(text):
         for pattern, reason, what, remedy in _KINDS:
             if re.search(pattern, text, re.IGNORECASE):
@@ -142,7 +145,7 @@ def diagnose_text(text: str, where: str = "") -> UserError | None:
 
 
 def diagnose(error: BaseException, where: str = "") -> UserError | None:
-    """Of this very exception, not its causes. torch raises all of these as kinds of RuntimeError."""
+    """Diagnoses this exception, not its causes. torch raises all library errors as kinds of RuntimeError."""
     if not isinstance(error, RuntimeError):
         return None
     return diagnose_text(f"{type(error).__name__}: {error}", where)

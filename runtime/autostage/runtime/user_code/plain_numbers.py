@@ -11,11 +11,13 @@ from autostage.runtime.user_code.references import codes_in, global_names, is_jo
 
 
 class HeldNumber(NamedTuple):
+    """A number in the user's objects, with the place where it can be read again or changed."""
+
     holder: Any
     """A dict, a list or a cell."""
     key: Any
     value: float
-    """When it was found."""
+    """Its value when it was found."""
 
     @property
     def place(self) -> tuple[int, Any]:
@@ -35,7 +37,7 @@ class HeldNumber(NamedTuple):
 
 
 def numbers_in(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[HeldNumber]:
-    """With tensors of no dimensions, as which optimizers keep their steps."""
+    """Yields the numbers that the roots can reach, including scalar tensors such as an optimizer's `step`."""
     for value, _ in reachable(roots, stop):
         for holder, key in _places(value):
             held = HeldNumber(holder, key, 0).now()

@@ -36,11 +36,11 @@ _LENGTH_BYTES = 8
 
 
 class NotPlain(ValueError):
-    """The value is not one that can be stored, or rebuilt, without running code."""
+    """Raised for a value that cannot be stored, or rebuilt, without running code."""
 
 
 def dumps(value: Any) -> bytes:
-    """The JSON's length, the JSON, and the tensors' bytes. Equal values give equal bytes."""
+    """Returns the JSON's length, the JSON, and the tensors' bytes. Equal values give equal bytes."""
     data = io.BytesIO()
 
     def store(raw: bytes) -> list[int]:
@@ -51,14 +51,14 @@ def dumps(value: Any) -> bytes:
 
 
 def loads(stored: bytes, device: torch.device = _HOST) -> Any:
-    """Tensors that were on a GPU go to `device`."""
+    """Reads what `dumps` wrote. Tensors that were on a GPU go to `device`."""
     end = _LENGTH_BYTES + int.from_bytes(stored[:_LENGTH_BYTES], "little")
     decoder = _Decoder(lambda at: stored[end + at[0] : end + at[0] + at[1]], device)
     return decoder.decode(json.loads(stored[_LENGTH_BYTES:end]))
 
 
 def to_json(value: Any) -> Any:
-    """For files that people read. Tensors are in base64."""
+    """Encodes a value as a JSON document, with tensors in base64, for files that people read."""
     return _encode_whole(value, lambda raw: base64.b64encode(raw).decode())
 
 
@@ -73,7 +73,10 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def plain_class(module: str, name: str) -> Any:
-    """Imports nothing. An instance that can be called, or that acts as it is freed, would be code."""
+    """Looks up a class of plain data without importing anything, or raises `NotPlain`.
+
+    A class with `__call__` or `__del__` is refused, since its instances would be code.
+    """
     found: Any = sys.modules.get(module)
     for part in name.split("."):
         found = getattr(found, "__dict__", {}).get(part)
@@ -90,7 +93,7 @@ def plain_class(module: str, name: str) -> Any:
 
 
 def instance_of(kind: Any, content: Any) -> Any:
-    """From a member's name, a named tuple's items or an object's attributes. No `__init__` runs."""
+    """Builds an enum member, a named tuple or an object from its content, without running `__init__`."""
     if issubclass(kind, enum.Enum):
         return kind[content]
     if _is_named_tuple(kind):

@@ -23,7 +23,7 @@ from typing import Any, NamedTuple
 from autostage.runtime.user_code.frames import is_installed, is_user_file
 
 _MAX_ITEMS = 1024
-"""Of one container. A longer one holds samples, which are all alike."""
+"""How many items of one container are visited. A longer one holds samples, which are all alike."""
 _MAX_OBJECTS = 50_000
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes, range})
 CONTAINERS = (dict, list, tuple, set, frozenset, deque)
@@ -32,13 +32,15 @@ _job_package: str | None = None
 
 
 class ReachableObject(NamedTuple):
+    """An object that `reachable` found."""
+
     value: Any
     own: bool
-    """It is made or held by the job's own code, and is no inner part of a library."""
+    """Whether the job's own code makes or holds it, rather than the inside of a library."""
 
 
 def name_job_package(entrypoint: str) -> None:
-    """The entrypoint's package is the job's own code, even if it is installed."""
+    """Marks the entrypoint's package as the job's own code, even if it is installed."""
     global _job_package
     _job_package = entrypoint.partition(":")[0].partition(".")[0]
 
@@ -56,7 +58,9 @@ def namespace_of(kind: type) -> dict[str, Any]:
 def reachable(
     roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False
 ) -> Iterator[ReachableObject]:
-    """Through attributes, containers, closures, methods and the globals that the job's own code names.
+    """Yields the objects that the roots refer to, directly or not.
+
+    It follows attributes, containers, closures, methods and the globals that the job's own code names.
 
     The nearest come first. A value for which `stop` holds is given, but not opened.
     """
@@ -127,7 +131,7 @@ def _globals_of(function: FunctionType) -> Iterator[Any]:
 
 
 def user_codes(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: False) -> Iterator[CodeType]:
-    """All that the roots can reach of the user's code, and of the libraries that it calls."""
+    """Yields the code objects that the roots can reach, of the user's code and the libraries it calls."""
     for value, _ in reachable(roots, stop):
         code = value.__code__ if type(value) is FunctionType else None
         code = value.gi_code if type(value) is GeneratorType else code
@@ -136,14 +140,14 @@ def user_codes(roots: Iterable[Any], stop: Callable[[Any], bool] = lambda _: Fal
 
 
 def job_codes(roots: Iterable[Any]) -> Iterator[CodeType]:
-    """Without the libraries."""
+    """Yields the code objects that the roots can reach, of the job's own modules only."""
     for value, _ in reachable(roots):
         if type(value) is FunctionType and is_job_module(value.__globals__):
             yield from codes_in(value.__code__)
 
 
 def codes_in(code: CodeType) -> Iterator[CodeType]:
-    """With the lambdas, comprehensions and functions inside it."""
+    """Yields a code object, and those of the lambdas, comprehensions and functions inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

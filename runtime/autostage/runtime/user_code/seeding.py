@@ -24,6 +24,7 @@ _entropy = [0, 0]
 
 
 def stable_hash(*parts: object) -> int:
+    """Returns a 32-bit hash that is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
@@ -43,7 +44,7 @@ def seed_device(seed: int, device: torch.device) -> None:
 
 @contextmanager
 def seeded_entropy() -> Iterator[None]:
-    """A generator that is given no seed takes one from the job's, and so the same in each process.
+    """Seeds generators that are given no seed from the job's, so that they agree in every process.
 
     A library's `random.Random()` is only marked, since libraries also name files with those.
     """
@@ -72,7 +73,7 @@ def _seed_or_mark(self: random.Random, a: Any = None, version: int = 2) -> None:
 
 
 def seed_if_unseeded(generators: Iterable[Any]) -> None:
-    """For those that `seeded_entropy` has marked, once they are known to make samples."""
+    """Seeds the generators that `seeded_entropy` has marked, once they are known to make samples."""
     for index, generator in enumerate(generators):
         if getattr(generator, _UNSEEDED, False):
             generator.seed(stable_hash("unseeded", index))
@@ -80,6 +81,8 @@ def seed_if_unseeded(generators: Iterable[Any]) -> None:
 
 
 class HostRandomState(NamedTuple):
+    """The state of the global generators of Python, NumPy and torch on the CPU."""
+
     python: Any
     numpy: Any
     cpu: torch.Tensor

@@ -19,6 +19,7 @@ _modules: list[tuple[str, weakref.ref[nn.Module]]] = []
 
 
 def remember(model: Any) -> Any:
+    """Records a model that the factory built, so that `relink` can recognise its parts later."""
     if isinstance(model, nn.Module):
         _modules[:] = [(name, module) for name, module in _modules if module() is not None]
         _modules.extend((name, weakref.ref(module)) for name, module in model.named_modules())
@@ -29,12 +30,15 @@ def remember(model: Any) -> Any:
 
 
 def built_modules() -> list[nn.Module]:
-    """Of every model that the factory has built here, and that something still holds."""
+    """Returns the live modules of every model that the factory has built in this process."""
     return [module for _, reference in _modules if (module := reference()) is not None]
 
 
 def relink(roots: Iterable[Any], model: nn.Module) -> None:
-    """A stale module gets to share the attributes of its counterpart, and a stale parameter is replaced."""
+    """Points the roots' references to earlier copies of the model at `model`.
+
+    A stale module then shares the attributes of its counterpart, and a stale parameter is replaced.
+    """
     modules, parameters = dict(model.named_modules()), dict(model.named_parameters())
     names = {id(module()): name for name, module in _modules}
 

@@ -17,21 +17,26 @@ _PACKAGE = "autostage.runtime.verification"
 
 @dataclass
 class Difference:
-    """Between the job's tensors of one kind and the plain loop's, as relative L2 errors."""
+    """The relative L2 error between the job's tensors of one kind and the plain loop's."""
 
     error: float
     unexplained: float
-    """What is left beyond the amount by which rounding moves the plain loop's own result."""
+    """The part of the error that exceeds what rounding does to the plain loop's own result."""
     worst: str
 
 
 @dataclass
 class VerificationResult:
+    """How the job's losses, gradients, updates and buffers compare with the plain loop's."""
+
     split_losses: list[float]
     plain_losses: list[float]
     differences: dict[str, Difference]
     draws_noise: bool
-    """Of a kind that could not be switched off. Ranks draw other numbers than one process does."""
+    """Whether the model draws noise that could not be switched off.
+
+    Ranks draw other numbers than one process does.
+    """
     remarks: list[str] = field(default_factory=list)
 
     @property
@@ -40,7 +45,7 @@ class VerificationResult:
 
 
 def verified_job(assignment: Assignment, steps: int = STEPS) -> Assignment:
-    """The job's first steps, in fp32 and without noise or compression. Plan this one."""
+    """Returns the job to plan and verify: its first steps, in fp32 and without noise or compression."""
     spec = assignment.spec
     return _with(
         assignment,
@@ -56,7 +61,10 @@ def verified_job(assignment: Assignment, steps: int = STEPS) -> Assignment:
 
 
 def verify(job: Assignment, plan: Plan, observe: launcher.Observer) -> VerificationResult:
-    """`job` is a `verified_job`. It runs twice: once as it is, and once to save its first gradients."""
+    """Compares a `verified_job` with plain PyTorch.
+
+    It runs twice: once as it is, and once to save its first gradients.
+    """
     gradient_job = _with(job, "gradients_as_weights", job.spec.params, steps=1, max_grad_norm=None)
     with tempfile.TemporaryDirectory(prefix="autostage-verify-") as folder:
         trained, gradients = Path(folder, "trained"), Path(folder, "gradients")

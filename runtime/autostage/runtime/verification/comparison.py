@@ -22,12 +22,19 @@ from autostage.runtime.verification.plain_loop import PlainRun, Tensors, run_pla
 _ROUNDING_MARGIN = 10
 """A tensor may differ this many times as much as it does between two plain runs that round differently."""
 _MAX_PERTURBATIONS = 12
-"""Rounding decides a near tie, as in max pooling, so only some plain runs take the side that the job took."""
+"""How many plain runs from perturbed weights are tried.
+
+Rounding decides a near tie, as in max pooling, so only some plain runs take the side that the job took.
+"""
 _OUTLIER_SHARE = 0.01
-"""Of a tensor's updates, where the optimizer is not linear: a gradient near zero may have either sign."""
+"""The share of a tensor's updates that is capped under a non-linear optimizer.
+
+There a gradient near zero may have either sign.
+"""
 
 
 def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) -> VerificationResult:
+    """Runs the plain loop, and compares it with the job's output in `trained` and `gradients`."""
     training, settings = load_training(job), job.spec.training
     samples, batch = training_samples(training, settings), settings.global_batch_size
     size = settings.micro_batch_size or batch
@@ -55,7 +62,7 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
     }
 
     def differences(reference: PlainRun, other: PlainRun | None = None) -> dict[str, Difference]:
-        """Of the job, or of an `other` plain run."""
+        """Compares the job, or else the `other` plain run, with `reference`."""
         found = {}
         for kind, (actual, of) in kinds.items():
             if expected := {
@@ -116,7 +123,7 @@ def _difference(
     outliers: float,
     one_by_one: bool,
 ) -> Difference:
-    """Tensors that are judged `one_by_one` have unlike scales, as a counter and a running mean do."""
+    """Compares tensors of one kind: all together, or `one_by_one` if their scales differ, as buffers' do."""
     sizes = {name: _norm(wide(tensor).nan_to_num(0, 0, 0)) for name, tensor in expected.items()}
     whole = math.hypot(*sizes.values()) or 1.0
 
@@ -140,12 +147,12 @@ def _difference(
 
 
 def _subtract(values: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """Equal infinities, as in a mask, do not differ."""
+    """Subtracts so that equal infinities, as in a mask, give zero."""
     return (wide(values) - wide(expected)).masked_fill(wide(values) == wide(expected), 0)
 
 
 def _norm(tensor: torch.Tensor, outliers: float = 0.0) -> float:
-    """That share of its largest elements count only as much as the next."""
+    """Returns the L2 norm, with the largest `outliers` share of the elements capped at the next largest."""
     sizes = wide(tensor).abs().flatten()
     if outliers and len(sizes) > 1:
         sizes = sizes.clamp(max=sizes.kthvalue(len(sizes) - math.ceil(outliers * len(sizes))).values)

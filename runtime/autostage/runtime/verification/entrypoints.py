@@ -13,7 +13,10 @@ from autostage.runtime.verification.fixed_noise import FixedNoise, switch_off_dr
 
 
 def without_noise(entrypoint: str, params: dict[str, Any]) -> Training:
-    """It also evaluates nothing, and so leaves out a scheduler that waits for evaluations."""
+    """Returns the job with dropout off and other noise fixed.
+
+    It evaluates nothing, and so leaves out a scheduler that waits for evaluations.
+    """
     training = call_entrypoint(entrypoint, params)
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
@@ -44,7 +47,7 @@ def without_noise(entrypoint: str, params: dict[str, Any]) -> Training:
 
 
 def gradients_as_weights(entrypoint: str, params: dict[str, Any]) -> Training:
-    """The gradients take the same way out as trained weights, under any plan."""
+    """Returns a job whose step overwrites each weight with its gradient, so any plan saves its gradients."""
     return replace(
         without_noise(entrypoint, params),
         optimizer=lambda named: _KeepGradients([parameter for _, parameter in named], {}),

@@ -14,20 +14,20 @@ _DRAWS = {
 
 
 def switch_off_dropout(model: nn.Module) -> None:
-    """Stochastic depth too, which is usually written by hand around a rate that is an attribute."""
+    """Zeroes dropout rates, and those of stochastic depth, which is usually a module's plain attribute."""
     for module in model.modules():
         for name, value in vars(module).items():
             if isinstance(value, float) and "drop" in (type(module).__name__ + name).lower() and value < 1:
                 setattr(module, name, 1.0 if "keep" in name else 0.0)
 
 
-@torch.compiler.assume_constant_result  # A block under the mode could else not be compiled.
+@torch.compiler.assume_constant_result  # A block under the mode could otherwise not be compiled.
 def _name(func: Any) -> str:
     return getattr(func, "__name__", "")
 
 
 class FixedNoise(TorchFunctionMode):
-    """The pattern is the same for each sample, so it does not matter how a batch is divided."""
+    """Replaces random draws with a pattern that is the same for each sample, however a batch is divided."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = _name(func), kwargs or {}
@@ -68,7 +68,10 @@ def _in_place_of(name: str, args: Any, kwargs: dict[str, Any]) -> torch.Tensor:
 
 
 def _uniform(like: torch.Tensor) -> torch.Tensor:
-    """Spread over (0, 1) along the last dimension. The only one of a vector may be the batch's."""
+    """Returns values spread over (0, 1) along the last dimension.
+
+    A vector gets one value throughout, since its dimension may be the batch.
+    """
     places = torch.arange(like.shape[-1] if like.ndim > 1 else 1, device=like.device)
     values = 0.01 + 0.98 * ((places + 1) * _GOLDEN_RATIO).frac()
     return (values if like.ndim else values[0]).expand(like.shape).clone()

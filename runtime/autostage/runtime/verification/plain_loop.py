@@ -21,25 +21,31 @@ Tensors = dict[str, torch.Tensor]
 
 @dataclass
 class PlainRun:
+    """The results of the reference loop."""
+
     initial: Tensors
     keys: dict[str, list[str]]
     """The `state_dict` keys of each weight and buffer. A tied one has several."""
     losses: list[float] = field(default_factory=list)
     gradients: Tensors = field(default_factory=dict)
-    """Of the first step."""
+    """The gradients of the first step."""
     updates: Tensors = field(default_factory=dict)
     buffers: Tensors = field(default_factory=dict)
     is_linear: bool = False
-    """The update is linear in the gradients. Adam's makes a whole step of a mere rounding error."""
+    """Whether the update is linear in the gradients. Adam turns a mere rounding error into a whole step."""
     draws_noise: bool = False
     optimizer_error: Exception | None = None
-    """It ended the run in its first step."""
+    """The error with which the optimizer ended the run in its first step, if any."""
 
 
 def run_plain_loop(
     training: Training, settings: TrainingSettings, steps: Sequence[Sequence[Any]], perturbation: int = 0
 ) -> PlainRun:
-    """`steps` has each one's groups of samples. A `perturbation` starts the weights a rounding error away."""
+    """Trains in one process.
+
+    `steps` holds each step's micro-batches. A non-zero `perturbation` seeds a change of the first weights by
+    a rounding error.
+    """
     model = plain_model(training, settings.seed)
     weights = dict(model.named_parameters())
     if perturbation:
@@ -103,7 +109,7 @@ def _gradient(weight: nn.Parameter) -> torch.Tensor:
 
 
 def _clip(weights: list[nn.Parameter], limit: float) -> None:
-    """`clip_grad_norm_`, which takes no sparse gradients."""
+    """Does what `clip_grad_norm_` does, for sparse gradients too."""
     gradients = [weight.grad for weight in weights if weight.grad is not None]
     norm = sum(float(wide(gradient).norm()) ** 2 for gradient in gradients) ** 0.5
     for gradient in gradients:

@@ -43,7 +43,7 @@ def plain_model(training: Training, seed: int) -> nn.Module:
 
 
 def _enter_training(model: nn.Module, chosen: dict[nn.Module, bool]) -> None:
-    """As a training loop's `model.train()` would, but what the factory has set to eval mode stays so."""
+    """Calls `model.train()` as a training loop would, but keeps what the factory set to eval mode."""
     if model.training:
         in_eval_mode = [module for module in model.modules() if not module.training]
         model.train()

@@ -1,4 +1,4 @@
-"""In-place ops on a weight that are noted down, to be run later or never."""
+"""Records in-place ops on a weight, to be run later or never."""
 
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +16,8 @@ _BLOCK = 16
 
 @dataclass
 class DeferredOp:
+    """One recorded initialiser, such as `normal_`, with the random state that it would have started from."""
+
     func: Any
     geometry: tuple[Any, Any, Any]
     """The sizes, strides and offset of the view that it writes to."""
@@ -25,7 +27,10 @@ class DeferredOp:
 
     @staticmethod
     def can_hold(func: Any, args: Any, kwargs: Any) -> bool:
-        """Each element must follow from its own earlier value, or from its place in the random stream."""
+        """Whether the op can be deferred.
+
+        Each element must follow from its own earlier value, or from its place in the random stream.
+        """
         if any(isinstance(value, torch.Tensor) for value in tree_leaves((args[1:], kwargs))):
             return False
         if func in _RANDOM:
@@ -35,7 +40,7 @@ class DeferredOp:
 
     @classmethod
     def skip(cls, func: Any, args: Any, kwargs: Any) -> "DeferredOp":
-        """Leaves the generator where the op would have left it."""
+        """Records the op without running it, and advances the generator as the op would have."""
         view = args[0]
         op = cls(func, (view.shape, view.stride(), view.storage_offset()), args[1:], kwargs)
         if func in _RANDOM:
@@ -45,7 +50,7 @@ class DeferredOp:
         return op
 
     def run(self, weight: torch.Tensor, needed: range | None = None) -> None:
-        """Numbers for elements outside the `needed` part of the weight's memory may be left undrawn."""
+        """Runs the op. It may skip drawing the elements outside the `needed` range of the weight's memory."""
         view = weight.as_strided(*self.geometry)
         if self.random_state is None:
             self.func(view, *self.args, **self.kwargs)
@@ -69,7 +74,7 @@ def _words(func: Any, dtype: torch.dtype, count: int) -> int:
 
 @cache
 def _is_predictable(func: Any, dtype: torch.dtype) -> bool:
-    """torch promises nothing about how its kernels draw, so this build of it is tried."""
+    """Tests whether this torch build draws as `_words` assumes, since torch promises nothing about it."""
     for count in (4096, 4099):
         generator = torch.Generator().manual_seed(count)
         before, (whole, tail) = generator.get_state(), torch.empty(2, count, dtype=dtype, device="cpu")

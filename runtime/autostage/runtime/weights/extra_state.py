@@ -13,7 +13,7 @@ from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import blame_user
 
 EXTRA_STATE_FILE = "extra_state.json"
-"""In a saved model: the entries that are not dense tensors, which safetensors cannot hold."""
+"""The file of a saved model with the entries that safetensors cannot hold: all but dense tensors."""
 
 
 def extra_state_key(module_path: str) -> str:
@@ -25,7 +25,7 @@ def is_dense(value: Any) -> bool:
 
 
 def modules_with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
-    """By their keys in the `state_dict`."""
+    """Returns the modules that define `get_extra_state`, by their keys in the `state_dict`."""
     return {
         extra_state_key(path): module
         for path, module in model.named_modules(remove_duplicate=False)
@@ -53,7 +53,7 @@ def stored_extra_state(key: str, module: nn.Module) -> bytes:
 
 
 def gather(model: nn.Module, local: LocalState) -> dict[str, Any]:
-    """Every rank calls this, and rank 0 gets each entry from the stage that runs its module."""
+    """Collects the entries on rank 0, each from the stage that runs its module. Every rank calls this."""
     parallel, modules, buffers = local.parallel, modules_with_extra_state(model), sparse_buffers(model)
     if not modules and not buffers:
         return {}
@@ -67,7 +67,7 @@ def gather(model: nn.Module, local: LocalState) -> dict[str, Any]:
 
 
 def restore(model: nn.Module, entries: Mapping[str, Any]) -> None:
-    """Those that the model has. It may keep them, and change them later."""
+    """Loads the entries that the model has a place for. It may keep the objects, and change them later."""
     for name, buffer in sparse_buffers(model).items():
         if name in entries:
             stored = entries[name].to(buffer.device)
@@ -80,7 +80,7 @@ def restore(model: nn.Module, entries: Mapping[str, Any]) -> None:
 
 
 def _stage(key: str, local: LocalState) -> int:
-    """The first that holds the tensor itself, or else one of the module's, or else of its children's."""
+    """Returns the first stage that holds the tensor, or else one of its module's, or of its children's."""
     if key in local.stages:
         return local.stages[key][0]
     prefix = key.removesuffix("_extra_state")

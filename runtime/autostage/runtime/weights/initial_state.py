@@ -29,6 +29,8 @@ from autostage.runtime.weights.random_init import build_exact_deferred, initiali
 
 
 class SavedWeights(Protocol):
+    """What `InitialState` needs of a checkpoint, which lives in a higher layer."""
+
     def __contains__(self, name: str) -> bool: ...
 
     def check_model(self, identity: str) -> None: ...
@@ -39,7 +41,9 @@ class SavedWeights(Protocol):
 
 
 class InitialState:
-    """An engine calls `allocate` for the tensors that it holds, shards them, and then calls `fill`.
+    """A rank's model, and the source of its tensors' first values.
+
+    An engine calls `allocate` for the tensors that it holds, shards them, and then calls `fill`.
 
     A value comes from the checkpoint, or else from `Training.weights`, or else from the seeded factory.
     """
@@ -69,7 +73,7 @@ class InitialState:
                 self._files = WeightFiles(training.weights, self.model, self._progress.advance)
 
     def allocate(self, tensors: Iterable[torch.Tensor], splits: Mapping[str, ShardedDim] = {}) -> None:
-        """Changes the tensors in place, so that ties, hooks and the traced program still refer to them.
+        """Gives the tensors device memory in place, so that ties, hooks and the program still refer to them.
 
         The memory of a large weight is not written yet, so on the CPU it costs nothing before it is sharded.
         """
@@ -90,8 +94,8 @@ class InitialState:
                 tensor.data = (value.contiguous() if is_expanded else value).to(parallel.device)
 
     def fill(self, local: LocalState) -> None:
-        """Every rank calls this, once its tensors are sharded."""
-        # What FSDP has replaced, and what other stages hold, would else keep its memory.
+        """Writes the first values into the rank's tensors. Every rank calls this, once they are sharded."""
+        # What FSDP has replaced, and what other stages hold, would otherwise keep its memory.
         defer(
             parameter
             for name, parameter in self.model.named_parameters()

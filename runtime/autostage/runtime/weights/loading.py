@@ -50,7 +50,7 @@ def computed_keys(model: nn.Module) -> list[str]:
 
 
 def read_state_dict(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """All of a saved model, for `load_state_dict`."""
+    """Reads all of a saved model, for `load_state_dict`."""
     return {key: _whole(tensor) for key, tensor in _stored(Path(path)).items()} | _other_entries(Path(path))
 
 
@@ -68,7 +68,7 @@ def probe_files(path: str | os.PathLike[str]) -> str:
 def with_stored_state(
     factory: Callable[[], nn.Module], path: str | os.PathLike[str]
 ) -> Callable[[], nn.Module]:
-    """A factory whose models have what `Training.weights` holds beside plain weights and buffers.
+    """Wraps a factory so that it loads what `Training.weights` holds beside plain weights and buffers.
 
     Those are filled in piece by piece later. The rest can change what a model computes, and so its trace.
     """
@@ -93,7 +93,7 @@ def with_stored_state(
 
 
 def model_identity(model: nn.Module) -> str:
-    """Names, shapes and layer types. Take it before the model is sharded."""
+    """Returns a digest of the model's names, shapes and layer types. Take it before the model is sharded."""
     shapes = [
         (key, tuple(value.shape)) for key, value in model.state_dict().items() if torch.is_tensor(value)
     ]
@@ -112,7 +112,7 @@ class WeightFiles:
         tensors, prefix = state_tensors(model), getattr(model, "base_model_prefix", "")
         self._sources: dict[str, StoredTensor | ConvertedTensor] = {}
         self.missing: list[str] = []
-        # `with_stored_state` has seen to these.
+        # `with_stored_state` has loaded these.
         loaded = *extra_state.modules_with_extra_state(model), *extra_state.sparse_buffers(model)
         matched = stored.keys() & {*loaded, *computed_keys(model)}
         for name, keys in state_names(model).items():
@@ -152,14 +152,8 @@ class WeightFiles:
     def __contains__(self, name: str) -> bool:
         return name in self._sources
 
-    def read(self, name: str) -> torch.Tensor:
-        stored = self._sources[name]
-        whole = torch.empty(stored.shape, dtype=stored.dtype)
-        self.read_into([TensorPiece.whole(name, whole)])
-        return whole
-
     def read_into(self, pieces: list[TensorPiece]) -> None:
-        """Their keys are the model's names."""
+        """Fills the pieces from the files. The pieces' keys are the model's names."""
         try:
             for piece in pieces:
                 if piece.key in self._sources:
@@ -184,7 +178,10 @@ def _some(names: list[str]) -> str:
 
 
 def _spellings(key: str, prefix: str) -> list[str]:
-    """Hugging Face files may lack the base model's prefix, or predate a rename; PEFT wraps modules."""
+    """Returns the keys under which a file may hold this tensor.
+
+    Hugging Face files may lack the base model's prefix, or predate a rename; PEFT wraps modules.
+    """
     plain = key.removeprefix("base_model.model.").replace(".base_layer.", ".")
     old = plain.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
     forms = [
@@ -198,7 +195,7 @@ def _stored(path: Path) -> dict[str, StoredTensor]:
 
 
 def _whole(stored: StoredTensor) -> torch.Tensor:
-    """Read before it is a tensor, so that a factory's deferred build takes it for the constant that it is."""
+    """Reads a whole tensor. It uses no torch op, so that a deferred build takes it for a constant."""
     with stored.path.open("rb") as file:
         file.seek(stored.position)
         file.readinto(raw := bytearray(math.prod(stored.shape) * stored.dtype.itemsize))

@@ -12,13 +12,13 @@ import torch
 
 _WORDS, _MIDDLE, _TWIST, _DEGREE = 624, 397, 0x9908B0DF, 19937
 _JUMP_WORDS = _WORDS * 4096
-"""Stepping through fewer is quicker than a jump."""
+"""The unit of a jump. Stepping through fewer words is quicker than jumping."""
 _STATE = np.dtype([("seed", "u8"), ("left", "i4"), ("seeded", "i4"), ("next", "u8"), ("key", "u8", _WORDS)])
 """The start of what `torch.Generator.get_state` returns."""
 
 
 def advanced(state: torch.Tensor, words: int) -> torch.Tensor:
-    """A generator's state after it has drawn this many 32-bit words."""
+    """Returns a generator's state after it has drawn this many 32-bit words."""
     state = state.clone()
     fields = state.numpy()[: _STATE.itemsize].view(_STATE)[0]
     key, jumps = fields["key"].astype(np.uint32), words - words % _JUMP_WORDS
@@ -40,7 +40,10 @@ def _twister(key: np.ndarray, position: int) -> Any:
 
 
 def _jumped(key: np.ndarray, words: int) -> np.ndarray:
-    """It starts one block on, since 31 bits of a freshly seeded block do not follow the recurrence."""
+    """Returns the key `words` further on.
+
+    It starts one block on, since 31 bits of a freshly seeded block do not follow the recurrence.
+    """
     twister, blocks = _twister(key, _WORDS), []
     for _ in range(_DEGREE // _WORDS + 2):
         twister.random_raw(_WORDS, output=False)
@@ -68,7 +71,10 @@ def _terms(exponent: int) -> np.ndarray:
 
 @cache
 def _lower_terms() -> list[int]:
-    """Of the characteristic polynomial, by Horner's rule on the rows of the twist matrix."""
+    """Returns the degrees of the characteristic polynomial's terms, without the highest.
+
+    It applies Horner's rule to the rows of the twist matrix.
+    """
     polynomial = 1
     for bit in range(32):
         polynomial = (polynomial << _WORDS) ^ (polynomial << _MIDDLE)

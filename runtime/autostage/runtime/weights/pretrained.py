@@ -23,7 +23,7 @@ _SAME_VALUES = {"alias", "clone", "detach", "_to_copy"}
 
 
 class ConvertedTensor(torch.Tensor):
-    """A stored tensor, or one result of an op on such tensors."""
+    """A lazy tensor that stands for a stored one, or for one result of an op on such tensors."""
 
     origin: "StoredTensor | _Op"
 
@@ -53,11 +53,13 @@ class ConvertedTensor(torch.Tensor):
         return [cls(result, _Op(func, args, kwargs, index)) for index, result in enumerate(results)]
 
     def read(self, offsets: Sequence[int], into: torch.Tensor, advance: Callable[[], None]) -> None:
-        """As `StoredTensor.read`."""
+        """Fills `into` with the part that starts at `offsets`, as `StoredTensor.read` does."""
         self.origin.read(offsets, into, advance)
 
 
 class _Op:
+    """A recorded op on stored tensors, which can produce any part of its result."""
+
     def __init__(self, func: Any, args: Any, kwargs: Any, index: int) -> None:
         self._func, self._args, self._kwargs, self._index = func, args, kwargs, index
 
@@ -86,7 +88,7 @@ class _Op:
 
 
 _whole = lru_cache(maxsize=1)(_Op.run)
-"""A weight is read in several pieces, one after the other."""
+"""Caches the last result, since a weight is read in several pieces, one after the other."""
 forget_converted_values = _whole.cache_clear
 
 

@@ -36,11 +36,17 @@ _OVERWRITES = {"normal_", "uniform_", "fill_", "zero_", "copy_", "random_", "ber
 
 
 class _FullValueNeeded(BaseException):
-    """Not an Exception, so that the factory's own handlers let it through."""
+    """Raised when the factory needs values that were not kept.
+
+    It is no Exception, so that the factory's own handlers let it through.
+    """
 
 
 class _Weight:
-    """Its value is in `given`, or in memory, or else is what `deferred` makes of the saved pieces."""
+    """One large parameter while the factory runs.
+
+    Its value is in `given`, or in memory, or else is what `deferred` makes of the saved pieces.
+    """
 
     def __init__(self, value: torch.Tensor, pieces: list[TensorPiece]) -> None:
         self._pages = AnonymousPages(value.nbytes)
@@ -50,7 +56,7 @@ class _Weight:
         self.deferred: list[DeferredOp] = []
         self.saved = self.in_memory = self.unsaved = self.written = self.aliased = False
         self.complete = True
-        """Otherwise only the pieces are right."""
+        """Whether all of its values are right, and not only those of the pieces."""
 
     def discard_value(self) -> None:
         self.given, self.deferred = None, []
@@ -81,7 +87,10 @@ class _Weight:
         self.in_memory = False
 
     def copy_out(self, pieces: list[TensorPiece]) -> None:
-        """These are parts of `self.pieces`, and nothing is read or written afterwards."""
+        """Fills `pieces`, which are parts of `self.pieces`.
+
+        Nothing may read or write the weight afterwards.
+        """
         if pieces and (self.deferred or not self.saved):
             views = [piece.within(self.tensor) for piece in pieces]
             start = min(int(view.storage_offset()) for view in views)
@@ -92,6 +101,8 @@ class _Weight:
 
 
 class _PartialInit(TorchDispatchMode):
+    """Runs a factory with only the weights that the current op touches in memory."""
+
     def __init__(self, pieces: Sequence[list[TensorPiece]], advance: Callable[[], None]) -> None:
         """`pieces` has a list for each large parameter, in the order in which they are made."""
         super().__init__()
@@ -176,7 +187,7 @@ class _PartialInit(TorchDispatchMode):
                 parameter.data = self._adopt(parameter.data, self._pieces_of[id(parameter)])
 
     def _assigned(self, tensor: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-        """`tensor.data = value`, which is also how a module changes its dtype."""
+        """Handles `tensor.data = value`, which is also how a module changes its dtype."""
         if self._inside or id(tensor) not in self._pieces_of:
             return value
         with self._unwatched():
@@ -190,7 +201,7 @@ class _PartialInit(TorchDispatchMode):
             return self._adopt(value.detach(), pieces) if value.is_cpu and value.numel() else value
 
     def _exported(self, tensor: torch.Tensor) -> None:
-        """To NumPy or to a list, where no op shows what happens to the values."""
+        """Handles a weight's export to NumPy or to a list, after which no op shows what is done with it."""
         if self.weight_of(tensor):
             raise _FullValueNeeded
 
@@ -258,7 +269,7 @@ def initialize_pieces(
 def build_exact_deferred(
     factory: Callable[[], nn.Module], seed: int, advance: Callable[[], None]
 ) -> DeferredModel:
-    """All but its deferred parameters is as `build_materialized` makes it, random attributes too."""
+    """Builds a deferred model whose other tensors and attributes, random ones too, have their true values."""
     with suppress(_FullValueNeeded):
         mode = _PartialInit([], advance)
         deferred, emptied = mode.deferred_model(mode.run(factory, seed))

@@ -14,6 +14,7 @@ _OPAQUE_ALIASES = {"gradient_hook"}
 
 
 def written_inputs(node: fx.Node) -> list[fx.Node]:
+    """Returns the inputs that the op changes in place."""
     if "writes" not in node.meta:
         node.meta["writes"] = _find_written_inputs(node)
     return node.meta["writes"]
@@ -30,6 +31,8 @@ def _find_written_inputs(node: fx.Node) -> list[fx.Node]:
 
 
 class Aliases:
+    """Groups the values that may share memory, as a tensor and its views do."""
+
     def __init__(self, nodes: Iterable[fx.Node] = ()) -> None:
         self._parent: dict[fx.Node, fx.Node] = {}
         for node in nodes:
@@ -41,7 +44,7 @@ class Aliases:
                 self._parent[self.group(node)] = self.group(source)
 
     def group(self, node: fx.Node) -> fx.Node:
-        """One node that stands for all that may share this one's memory."""
+        """Returns the representative of all values that may share memory with `node`."""
         while node in self._parent:
             node = self._parent[node]
         return node

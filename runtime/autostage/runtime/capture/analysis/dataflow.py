@@ -15,11 +15,13 @@ from autostage.runtime.capture.regions import grad_is_enabled
 _NO_GRADIENT = {"detach", "detach_", "gradient_hook", "full_like", "new_full"} | {
     name for fill in ("zeros", "ones", "empty", "rand", "randn") for name in (f"{fill}_like", f"new_{fill}")
 }
-# Of their tensor arguments, only the first is more than a pattern for shape or type.
+# These read the values of their first tensor only. The others just give a shape or a dtype.
 _FIRST_ONLY = {"type_as", "expand_as", "view_as", "reshape_as", "to"}
 
 
 class Dataflow:
+    """Lazily computed facts about a program: aliases, in-place writes, gradient flow and legal cuts."""
+
     def __init__(self, program: Program) -> None:
         self.program = program
         self.aliases = Aliases(program.loss.graph.nodes)
@@ -33,6 +35,7 @@ class Dataflow:
         }
 
     def is_written_from(self, node: fx.Node, index: int) -> bool:
+        """Whether op `index` or a later one writes to the value's memory."""
         return self.last_write.get(self.aliases.group(node), -1) >= index
 
     def aliases_live_across(self, node: fx.Node, index: int) -> list[fx.Node]:
@@ -64,7 +67,7 @@ class Dataflow:
         return only_in_bf16(self.program, lambda node: self.is_written_from(node, 0))
 
     def reads_copy(self, op: fx.Node, source: fx.Node) -> bool:
-        """Whether the op takes the step's bf16 copy of this weight. Others may need it as it is."""
+        """Whether the op reads the step's bf16 copy of this weight. Other ops may need the original."""
         return (
             source in self.program.state
             and not self.is_written_from(source, 0)
@@ -72,7 +75,7 @@ class Dataflow:
         )
 
     def wire_dtype(self, node: fx.Node) -> torch.dtype:
-        """Of a value that crosses a cut, and of its gradient."""
+        """Returns the dtype in which a value and its gradient are sent across a cut."""
         return torch.bfloat16 if node in self.only_in_bf16 else value(node).dtype
 
     @cached_property
@@ -96,7 +99,7 @@ class Dataflow:
 
     @cached_property
     def legal_cuts(self) -> list[int]:
-        """Each is the index of an op that may start a chunk."""
+        """The indices of the ops at which a chunk may start."""
         program = self.program
         count = len(program.ops)
         blocked = np.zeros(count + 1, dtype=bool)
@@ -105,7 +108,7 @@ class Dataflow:
             if not self._can_be_sent(op):
                 blocked[index + 1 : program.last_use.get(op, index) + 1] = True
             if kind(op) in ("gradient_hook", "as_strided"):
-                # A hook must see all of a tensor's gradient, and strides are those of its maker.
+                # A hook must see all of a tensor's gradient, and as_strided needs the original strides.
                 source = op.all_input_nodes[0]
                 blocked[program.index.get(source, 0) + 1 : index + 1] = True
         for group, last_write in self.last_write.items():

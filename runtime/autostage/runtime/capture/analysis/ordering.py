@@ -32,7 +32,7 @@ def hidden_dependencies(dataflow: Dataflow) -> list[list[int]]:
 
 
 def dependencies(dataflow: Dataflow) -> list[list[int]]:
-    """For each op, all that it must directly follow."""
+    """Returns, for each op, the ops that it reads and its hidden dependencies."""
     index = dataflow.program.index
     return [
         [*(index[source] for source in op.all_input_nodes if source in index), *hidden]
@@ -41,7 +41,7 @@ def dependencies(dataflow: Dataflow) -> list[list[int]]:
 
 
 def why_order_is_illegal(order: Sequence[int], cuts: Sequence[int], program: Program) -> str | None:
-    """Why the ops cannot run in this order, with chunks that start at `cuts`."""
+    """Returns why the ops cannot run in this order with chunks that start at `cuts`, or None."""
     ops, inputs = program.ops, len(program.inputs)
     if sorted(order) != list(range(len(ops))):
         return f"it does not list each of the {len(ops)} ops once"
@@ -58,7 +58,7 @@ def why_order_is_illegal(order: Sequence[int], cuts: Sequence[int], program: Pro
 
 
 def has_side_effects(op: fx.Node) -> bool:
-    """It draws from the random stream, or runs code that might."""
+    """Whether the op draws random numbers, or runs code that might."""
     if kind(op) in USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims"):
         return True
     if torch.Tag.nondeterministic_seeded not in getattr(op.target, "tags", ()):

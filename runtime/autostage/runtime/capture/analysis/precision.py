@@ -40,6 +40,7 @@ def reads_in_bf16(op: fx.Node, source: fx.Node, only_in_bf16: Collection[fx.Node
 
 
 def only_in_bf16(program: Program, is_written: Callable[[fx.Node], bool]) -> set[fx.Node]:
+    """Returns the fp32 values that are never written to, and that every reader rounds to bf16."""
     found: set[fx.Node] = set()
     for node in (*reversed(program.ops), *program.state):
         readers = [user for user in node.users if user in program.index]

@@ -18,27 +18,34 @@ _SMALL_BYTES = 2**29
 
 @dataclass
 class FsdpUnit:
+    """A module whose weights FSDP gathers and reduces together."""
+
     path: str
-    """Empty for the root."""
+    """The module's name in the model. Empty for the root."""
     weights: list[str]
     in_bf16: bool
     stays_gathered: bool
-    """From its forward pass to its backward pass, as all that is outside the blocks does."""
+    """Whether it stays unsharded between forward and backward, as weights outside the blocks do."""
 
 
 def replaceable_by_bf16(dataflow: Dataflow) -> set[str]:
-    """The weights of which the module's own code could be given a bf16 copy, and compute the same."""
+    """Returns the weights whose bf16 copy the module's own code could read with the same result."""
     program = dataflow.program
     return {name for node, name in program.state.items() if node in dataflow.only_in_bf16} - program.inspected
 
 
 def gathers_blocks_without_graph(model: nn.Module) -> bool:
-    """Nothing says that every replica calls every block, so only size justifies it."""
+    """Whether a model without a graph gets one FSDP unit for each block.
+
+    Nothing guarantees that every replica calls every block, so only a large model is worth that risk.
+    """
     return sum(parameter.nbytes for parameter in model.parameters()) > _SMALL_BYTES
 
 
 def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[FsdpUnit]:
-    """Inner ones first, and the root last. A weight that none of them lists stays whole on every replica.
+    """Returns the FSDP units, inner ones first and the root last.
+
+    A weight in none stays whole on every replica.
 
     A unit has one dtype. So that autocast's results stay as they are, a bf16 unit leaves out what is read in
     fp32: a vector, such as a norm's, is replicated, and a matrix's module is a unit of its own.
@@ -71,7 +78,10 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[FsdpUnit
 
 
 def _of_one_dtype(names: list[str], weights: Mapping[str, nn.Parameter]) -> list[str]:
-    """FSDP reduces a unit's gradients as one tensor. The dtype that has most of their bytes is sharded."""
+    """Keeps the frozen weights, and the trainable ones of the dtype that has most bytes.
+
+    FSDP reduces a unit's gradients as one tensor, which has one dtype.
+    """
     trained_bytes: Counter[torch.dtype] = Counter()
     for weight in map(weights.__getitem__, names):
         trained_bytes[weight.dtype] += weight.nbytes * weight.requires_grad
@@ -100,7 +110,7 @@ def _can_be_own_units(
 
 
 def _self_contained(paths: Iterable[str], program: Program) -> list[str]:
-    """The modules whose weights are read only inside their own forward, which is when FSDP has them whole."""
+    """Returns the modules whose weights are read only in their own forward, when FSDP has them gathered."""
     exposed = set()
     for op in program.ops:
         for name in (program.state[node] for node in op.all_input_nodes if node in program.state):

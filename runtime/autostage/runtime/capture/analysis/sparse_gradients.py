@@ -25,7 +25,10 @@ def sparse_weights(model: nn.Module, program: Program | None) -> set[str]:
 
 
 def may_make_sparse_gradients(model: nn.Module, loss: object) -> bool:
-    """For a model without a graph, in which any pass may be the first to do so, and for any weight."""
+    """Whether the code of a model without a graph may produce a sparse gradient.
+
+    Any pass may be the first to do so, and for any weight, so the bytecode is searched.
+    """
     classes = {type(module) for module in model.modules()}
     return any(map(_asks_for_sparse, user_codes([*classes, loss])))
 

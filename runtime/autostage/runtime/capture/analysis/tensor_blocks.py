@@ -24,7 +24,9 @@ _ALONG_OTHER_DIMENSIONS = {"slice", "narrow", "cat", "softmax", "repeat_interlea
 
 
 class ShardedDim(NamedTuple):
-    """A dimension is cut into `groups` equal runs, and each device takes its part of every run.
+    """The dimension along which tensor parallelism shards a value.
+
+    It is cut into `groups` equal runs, and each device takes its part of every run.
 
     A fused query, key and value projection has three groups.
     """
@@ -34,15 +36,19 @@ class ShardedDim(NamedTuple):
 
 
 class LinearOp(NamedTuple):
+    """The operands of a `linear` or `addmm` op whose weight no other op uses."""
+
     input: fx.Node
     weight: fx.Node
     bias: fx.Node | None
     output_dimension: int
-    """Of the weight."""
+    """The weight's dimension that holds the output features."""
 
 
 @dataclass
 class TensorParallelBlock:
+    """Column-parallel linear layers, the row-parallel ones that end the block, and the ops between."""
+
     values: dict[fx.Node, ShardedDim] = field(default_factory=dict)
     """Every divided value: the columns' outputs and what is computed from them."""
     columns: list[fx.Node] = field(default_factory=list)
@@ -92,6 +98,8 @@ def find_tensor_blocks(program: Program) -> list[TensorParallelBlock]:
 
 
 class _Search:
+    """Grows one block backwards from the linear layer that would end it."""
+
     def __init__(self, program: Program) -> None:
         self.program, self.block = program, TensorParallelBlock()
 
@@ -187,7 +195,7 @@ class _Search:
 
 
 def _before_reshape(before: list[int], after: list[int], split: ShardedDim) -> ShardedDim:
-    """The division of the input that picks the same elements."""
+    """Returns the sharding of a reshape's input that picks the same elements as `split` of its output."""
     run = math.prod(after[split.dimension :]) // split.groups
     for dimension in range(len(before)):
         inner, span = math.prod(before[dimension + 1 :]), math.prod(before[dimension:])

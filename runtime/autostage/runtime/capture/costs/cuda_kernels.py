@@ -18,7 +18,7 @@ _ALIGNMENT = 8
 
 
 def kernel_for(op: Any, on_cpu: bool) -> Callable[..., Any]:
-    """The result takes the op's arguments."""
+    """Returns a function that takes the op's arguments and allocates as the device's kernel does."""
     return (_ON_CPU if on_cpu else _ON_CUDA).get(op, op)
 
 
@@ -77,7 +77,7 @@ def _bias(mask: Tensor | None, query: Tensor) -> Tensor | None:
 def _math_attention(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, p: float, dropout: Callable[..., Tensor]
 ) -> Tensor:
-    """It computes in fp32, and keeps a score for every two tokens."""
+    """Models the math kernel, which computes in fp32 and keeps a score for every pair of tokens."""
     dtype, wide = query.dtype, torch.promote_types(query.dtype, torch.float32)
     query, key, value = (t.to(wide) for t in (query, key, value))
     if query.ndim > 2 and (copies := query.shape[-3] // key.shape[-3]) > 1:
@@ -88,7 +88,7 @@ def _math_attention(
 
 
 def _cuda_dropout(input: Tensor, p: float, train: bool) -> Tensor:
-    """Its mask has a byte for each element, where the CPU's has a number."""
+    """Models CUDA's dropout, whose mask has a byte for each element where the CPU's has a float."""
     return aten.native_dropout(input, p, train)[0] if train and 0 < p < 1 else aten.dropout(input, p, train)
 
 
@@ -111,7 +111,10 @@ def _cuda_rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None
 
 
 def _cuda_cross_entropy(logits: Tensor, target: Tensor, weight: Tensor | None = None, *rest: Any) -> Tensor:
-    """Autocast leaves the log-softmax in 16 bits, and widens its result for the loss."""
+    """Models cross entropy under CUDA's autocast.
+
+    Autocast leaves the log-softmax in 16 bits, and widens its result for the loss.
+    """
     if logits.element_size() > 2 or target.is_floating_point() or any(rest[2:]):
         return aten.cross_entropy_loss(logits.float(), target, weight, *rest)
     return aten.nll_loss_nd(logits.log_softmax(min(logits.ndim - 1, 1)).float(), target, weight, *rest[:2])

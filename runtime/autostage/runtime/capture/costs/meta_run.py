@@ -13,6 +13,8 @@ from autostage.runtime.torch_private import TorchDispatchMode, tree_flatten, tre
 
 @dataclass(frozen=True)
 class TensorMetadata:
+    """A tensor's shape, strides and dtype, without its values."""
+
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
@@ -27,30 +29,37 @@ class TensorMetadata:
 
 @dataclass(frozen=True)
 class MetaOperand:
+    """One tensor argument of an op, and how the op uses it."""
+
     form: TensorMetadata
     read_as: torch.dtype
-    """What autocast casts it to."""
+    """The dtype that autocast casts it to."""
     needs_grad: bool
     is_written: bool
 
 
 @dataclass
 class MetaRun:
-    """A storage is named by a number: the operands' come first, and then those of `new_bytes`."""
+    """What one op allocated, and saved for its backward pass, when it ran on meta tensors.
+
+    Storages are numbered: first the operands', then those of `new_bytes`.
+    """
 
     results: list[tuple[TensorMetadata, int] | None]
     structure: Any
     new_bytes: list[int]
     saved: set[int]
     casts: dict[int, int] = field(default_factory=dict)
-    """For a new storage that is a cast of an operand, that operand."""
+    """Maps each new storage that is a cast of an operand to that operand."""
     forward_scratch_bytes: int = 0
-    """The most that is allocated at once, less the results."""
+    """The forward pass's peak allocation, minus its results."""
     backward_scratch_bytes: int = 0
-    """Likewise, less the operands' gradients."""
+    """The backward pass's peak allocation, minus the operands' gradients."""
 
 
 class _Allocations(TorchDispatchMode):
+    """Numbers the storages that ops allocate, and tracks their live and peak bytes."""
+
     def __init__(self, operands: Sequence[torch.Tensor]) -> None:
         super().__init__()
         self.sizes: list[int] = []
@@ -86,7 +95,7 @@ class _Allocations(TorchDispatchMode):
 def run_on_meta(
     call: Callable[[list[torch.Tensor]], Any], operands: Sequence[MetaOperand], back: bool
 ) -> MetaRun:
-    """`call` takes a tensor for each operand. With `back`, the backward pass is run too."""
+    """Runs `call` with a meta tensor for each operand. With `back`, it runs the backward pass too."""
     leaves = [operand.form.empty().requires_grad_(operand.needs_grad) for operand in operands]
     given = [leaf.clone() if o.is_written else leaf for leaf, o in zip(leaves, operands, strict=True)]
     allocations, saved, casts = _Allocations(given), set[int](), dict[int, int]()

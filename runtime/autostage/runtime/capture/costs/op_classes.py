@@ -17,7 +17,7 @@ _SIZED_BY_VALUES = ("grouped_mm", "ctc_loss", "embedding_bag", "repeat_interleav
 
 
 def timing_classes(program: Program) -> list[int | None]:
-    """Each op's class, numbered in order of appearance. None for an op that cannot be run alone."""
+    """Returns each op's class, numbered in order of appearance. None for an op that cannot run alone."""
     dataflow = Dataflow(program)
     gradients = gradient_counts(dataflow)
     numbers: dict[Any, int] = {}
@@ -43,7 +43,7 @@ def gradient_counts(dataflow: Dataflow) -> Counter[fx.Node]:
 
 
 def _runs_alone(program: Program, op: fx.Node) -> bool:
-    """The user's own functions and kernels are never given made-up values."""
+    """Whether the op can be timed on random inputs. The user's own functions and kernels never are."""
     built_in = is_aten_op(op.target) and getattr(op.target, "namespace", None) == "aten"
     if not (built_in or op.target is operator.getitem) or any(name in kind(op) for name in _SIZED_BY_VALUES):
         return False

@@ -33,6 +33,8 @@ _PASSES = {
 
 @dataclass
 class OpWork:
+    """The FLOPs and memory traffic of one op, forward and backward."""
+
     flops: int = 0
     bytes_moved: int = 0
     backward_flops: int = 0
@@ -42,6 +44,8 @@ class OpWork:
 
 
 class CostCounter:
+    """Computes each op's `OpWork` for one set of batch dimensions."""
+
     def __init__(self, dataflow: Dataflow, values: SizeValues, on_cpu: bool) -> None:
         self._on_cpu = on_cpu
         self._dataflow, self._program, self._values = dataflow, dataflow.program, values
@@ -82,7 +86,7 @@ class CostCounter:
         return cost
 
     def _score_bytes(self, op: fx.Node) -> int:
-        """The CPU has no fused attention with dropout, and writes the score matrix out."""
+        """Returns the size of the score matrix that CPU attention writes out when it has dropout."""
         given = arguments(op)
         if not (self._on_cpu and kind(op) == "scaled_dot_product_attention" and given["dropout_p"]):
             return 0

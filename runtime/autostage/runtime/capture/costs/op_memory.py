@@ -26,14 +26,16 @@ from autostage.runtime.torch_private import is_aten_op, tree_flatten, tree_map_o
 
 _META = torch.device("meta")
 _INPUT_POSITIONS = {"linear": 0, "addmm": 1, "conv2d": 0}
-"""The weight comes next."""
+"""The position of each op's input among its arguments. The weight is the next one."""
 _SELECTIONS = {"index", "masked_select"}
 _RECURRENT_STATES = 6
-"""The gates, cell and output of each layer and time step."""
+"""The tensors that each layer and time step saves: the gates, the cell and the output."""
 
 
 @dataclass
 class OpMemory:
+    """The bytes that one op saves for the backward pass, and needs temporarily."""
+
     saved_bytes: int = 0
     undivided_saved_bytes: int = 0
     forward_scratch_bytes: int = 0
@@ -43,6 +45,8 @@ class OpMemory:
 
 @dataclass(eq=False)
 class _Storage:
+    """A block of memory, which is charged only once however many ops save it."""
+
     size_bytes: int
     is_counted: bool = False
     is_deferred: bool = False
@@ -55,7 +59,10 @@ class _Tensor:
 
 
 class MemoryCounter:
-    """Visit the ops in order: an activation that several ops keep is charged to the first."""
+    """Computes each op's `OpMemory` for one set of batch dimensions.
+
+    Visit the ops in order: an activation that several ops keep is charged to the first.
+    """
 
     def __init__(
         self,
@@ -74,7 +81,10 @@ class MemoryCounter:
 
     @property
     def cached_bytes(self) -> int:
-        """Of the ops so far. A key-value cache starts empty, and appends what it is given."""
+        """The bytes that only a key-value cache holds, in the ops visited so far.
+
+        Such a cache is recognised as a `cat` onto an empty tensor.
+        """
         return sum(storage.size_bytes for storage in self._cached if not storage.is_counted)
 
     def memory(self, op: fx.Node) -> OpMemory:
@@ -101,7 +111,7 @@ class MemoryCounter:
         return memory
 
     def _mask_behind(self, op: fx.Node, storage: _Storage) -> fx.Node | None:
-        """Attention saves its mask as a new tensor of numbers, which serves all heads."""
+        """Returns the attention mask that `storage` is a numeric copy of, if any. All heads share it."""
         mask = arguments(op).get("attn_mask")
         if mask is None:
             return None
@@ -112,7 +122,7 @@ class MemoryCounter:
         )
 
     def _deferred_input(self, op: fx.Node) -> fx.Node | None:
-        """Of an op whose weight's gradient a pipeline computes outside autograd."""
+        """Returns the input that is kept if a pipeline defers this op's weight gradient."""
         if kind(op) not in _INPUT_POSITIONS or op not in self._dataflow.needs_grad:
             return None
         source, weight = op.args[_INPUT_POSITIONS[kind(op)] :][:2]
@@ -122,7 +132,10 @@ class MemoryCounter:
         return source if learn and not written else None
 
     def _keep(self, memory: OpMemory, op: fx.Node, storage: _Storage, source: fx.Node | None) -> None:
-        """`source` is the operand that the storage belongs to or was cast from."""
+        """Charges a saved storage to the op, once.
+
+        `source` is the operand that it belongs to or was cast from.
+        """
         size_bytes, storage.is_counted = storage.size_bytes * (not storage.is_counted), True
         memory.saved_bytes += size_bytes
         block = self._block_of.get(op)
@@ -130,7 +143,10 @@ class MemoryCounter:
             memory.undivided_saved_bytes += size_bytes
 
     def _run(self, op: fx.Node) -> tuple[MetaRun, list[fx.Node], list[_Tensor]] | None:
-        """None for the user's own functions, for loops over time, and where a size depends on the data."""
+        """Runs the op on meta tensors.
+
+        Returns None for the user's own functions, for recurrent layers, and where a size depends on the data.
+        """
         if not is_aten_op(op.target) or kind(op) in RECURRENT or not tensors(op):
             return None
         sizes, sources = self._program.sizes, [node for node in op.all_input_nodes if tensors(node)]
@@ -163,7 +179,7 @@ class MemoryCounter:
         return (outcome, sources, given) if outcome else None
 
     def _try(self, op: fx.Node, call: Callable[..., Any], operands: list[MetaOperand]) -> MetaRun | None:
-        """Where the result has another dtype than in the trace, autocast has cast the operands to that."""
+        """Runs the op with its operands' dtypes, or else cast to the traced result's, as by autocast."""
         traced = tensors(op)[0].dtype
         widened = [replace(o, read_as=traced) if o.read_as.is_floating_point else o for o in operands]
         for tried in [operands, widened][: 1 + traced.is_floating_point]:
@@ -181,7 +197,10 @@ class MemoryCounter:
         return MetaOperand(tensor.form, operand_dtype(op, source), learns, source in written_inputs(op))
 
     def _read(self, op: fx.Node, source: fx.Node) -> Any:
-        """Weights, their bf16 copies and constants are counted elsewhere."""
+        """Returns an operand's metadata.
+
+        Weights, their bf16 copies and constants count as 0 bytes here, since they are counted elsewhere.
+        """
         if source in self._results:
             return self._results[source]
         form = self._as_traced(value(source)).form
@@ -198,7 +217,7 @@ class MemoryCounter:
         return _Tensor(form, _Storage(form.empty().untyped_storage().nbytes()))
 
     def _estimate(self, op: fx.Node) -> OpMemory:
-        """It is taken to keep its operands."""
+        """Estimates an op that cannot run on meta tensors, by assuming that it saves its operands."""
         memory, sources = OpMemory(), [node for node in op.all_input_nodes if node in self._results]
         self._results[op] = tree_map_only(torch.Tensor, self._as_traced, value(op))
         if sources and getattr(op.target, "is_view", False) and isinstance(self._results[op], _Tensor):

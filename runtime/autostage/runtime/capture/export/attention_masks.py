@@ -33,10 +33,11 @@ _CHEAP = {
     *("__and__", "__or__", "to", "type_as", "expand", "slice", "unsqueeze", "view", "reshape", "alias"),
     *("clone", "contiguous", "masked_fill", "where", "ones", "zeros", "full", "new_ones", *_TRIANGLES),
 }
-"""Beside the pointwise ops."""
+"""The ops, other than pointwise ones, that are cheap enough to repeat for each reader of a mask."""
 
 
 def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bool) -> None:
+    """Makes each reader of a mask build its own, or use `is_causal` instead where that is equal."""
     subgraphs, facts = _mask_subgraphs(graph, program), dict[fx.Node, tuple[fx.Node, fx.Node]]()
     tests: dict[fx.Node, MaskClassifier] = {}
     masks = {
@@ -62,7 +63,7 @@ def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bo
 
 
 def _mask_subgraphs(graph: fx.Graph, program: Program) -> dict[fx.Node, list[fx.Node]]:
-    """For each square that cheap ops make from vectors of the batch, those ops. The last is the square."""
+    """Maps each square tensor that cheap ops make from the batch's vectors to those ops, itself last."""
     aliases, sizes = Aliases(graph.nodes), program.sizes
     written = {aliases.group(target) for node in graph.nodes for target in written_inputs(node)}
     plain: set[fx.Node] = set()
@@ -111,7 +112,10 @@ def _set_mask(attention: fx.Node, mask: fx.Node | None, is_causal: fx.Node | boo
 
 
 def _fact_nodes(program: Program, mask: fx.Node, test: MaskClassifier) -> tuple[fx.Node, fx.Node]:
-    """Whether the micro-batch needs the mask, and whether it is causal. Like sizes, they are never ops."""
+    """Adds nodes for whether a micro-batch needs the mask, and whether it is causal.
+
+    Like sizes, they are computed on the host and are never ops.
+    """
     symbol, nodes = program.sizes.add_fact(test), []
     for pattern in (MaskPattern.OTHER, MaskPattern.CAUSAL):
         with mask.graph.inserting_before(mask):
@@ -166,7 +170,7 @@ def _origin(op: fx.Node) -> dict[str, Any]:
 
 
 def _group_heads(attention: fx.Node) -> None:
-    """Without a mask, the flash kernel reads each group's keys and values where they are."""
+    """Switches an attention without a mask to `enable_gqa`, so that keys and values are not repeated."""
     given = arguments(attention)
     key, values = (_before_repeating(given[name]) for name in ("key", "value"))
     if key is None or values is None or value(attention).element_size() > 2:
@@ -178,7 +182,7 @@ def _group_heads(attention: fx.Node) -> None:
 
 
 def _before_repeating(heads: fx.Node) -> fx.Node | None:
-    """`x` for `x[:, :, None].expand(...).reshape(...)`, where that repeats each head."""
+    """Returns `x` if `heads` is `x[:, :, None].expand(...).reshape(...)`, which repeats each head."""
     chain = [heads]
     for name in ("reshape", "expand", "unsqueeze"):
         while kind(chain[-1]) == "slice" and shape_of(chain[-1]) == shape_of(chain[-1].all_input_nodes[0]):

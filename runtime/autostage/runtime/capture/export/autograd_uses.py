@@ -18,6 +18,11 @@ _DIFFERENTIATIONS = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.
 
 
 class AutogradUses(TorchFunctionMode):
+    """Raises `Uncapturable` when a traced pass uses autograd in a way that a graph would lose.
+
+    That is: it calls autograd itself, assigns to `.data`, or updates a buffer inside its own checkpoint.
+    """
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._buffers = {id(buffer): name for name, buffer in model.named_buffers()}

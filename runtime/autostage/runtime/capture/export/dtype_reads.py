@@ -18,6 +18,8 @@ _QUESTIONS = {
 
 
 class DtypeReads(TorchFunctionMode):
+    """Collects in `names` the weights whose dtype the forward pass reads."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self._model = model
@@ -26,7 +28,7 @@ class DtypeReads(TorchFunctionMode):
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Inside the trace, where the model holds fake tensors."""
+        """Records the reads. Enter it inside the trace, where the model holds fake tensors."""
         self._name_of = {id(tensor): name for name, tensor in state_tensors(self._model).items()}
         with self:
             yield

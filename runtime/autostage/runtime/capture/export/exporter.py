@@ -65,7 +65,10 @@ def host_autocast(precision: Precision, device_type: DeviceType) -> Iterator[Non
 
 @contextmanager
 def gpu_calls(device_type: DeviceType, view: HostOnlyMode) -> Iterator[None]:
-    """Right around a pass on the host, since the view looks at who calls it."""
+    """Lets a GPU job's forward pass run on the host.
+
+    Enter it directly around the pass, since `view` inspects its callers.
+    """
     with ExitStack() as stack:
         if device_type == "gpu":
             stack.enter_context(FusedAttention())
@@ -74,6 +77,7 @@ def gpu_calls(device_type: DeviceType, view: HostOnlyMode) -> Iterator[None]:
 
 
 def checked_loss(loss: Any) -> torch.Tensor:
+    """Returns the loss as a scalar tensor, or raises `UserError` if it is not one number."""
     if not (isinstance(loss, torch.Tensor) and loss.ndim <= 1 and str(loss.numel()) == "1"):
         got = "a tensor with several elements" if isinstance(loss, torch.Tensor) else type(loss).__name__
         raise UserError(
@@ -86,6 +90,8 @@ def checked_loss(loss: Any) -> torch.Tensor:
 
 @dataclass
 class LossExporter:
+    """Traces a job's loss, with its model, into a `Program`."""
+
     training: Training
     model: nn.Module
     layout: BatchLayout
@@ -100,14 +106,14 @@ class LossExporter:
         return cls(training, model, layout, spec.training.precision, spec.devices.type)
 
     def trace(self, fixed_batch_size: int | None = None) -> Program:
-        """The batch size stays symbolic unless it is given. Raises `Uncapturable`."""
+        """Returns the program, with a symbolic batch size unless one is given. Raises `Uncapturable`."""
         view = HostOnlyMode()
         try:
             return self._trace(fixed_batch_size, view)
         except ForwardFailed:
             if not view.has_claimed_gpu:
                 raise
-        # Its branch for GPUs may need a real one. The other is plain torch, which runs on any device.
+        # The model's GPU branch may need a real GPU. Its other branch is plain torch, and runs anywhere.
         return self._trace(fixed_batch_size, HostOnlyMode(tensors_claim_gpu=False))
 
     def _trace(self, fixed_batch_size: int | None, view: HostOnlyMode) -> Program:
@@ -127,7 +133,10 @@ class LossExporter:
         return program
 
     def _without_state(self, export: Callable[[Any], _Exported]) -> _Exported:
-        """A pass that changes something in Python is traced again, to see whether the next one differs."""
+        """Exports the loss, and raises `Uncapturable` if it carries Python state between passes.
+
+        A pass that changes something in Python is traced again, to see whether the next one differs.
+        """
 
         def watched() -> tuple[PassRecord, _Exported]:
             record = PassRecord(self.model, self.training.loss)
@@ -195,7 +204,10 @@ class LossExporter:
 
     @contextmanager
     def _symbolic_len(self) -> Iterator[None]:
-        """The built-in `len(x)` must return an int, which would bake the batch size in."""
+        """Replaces `len` in the user's modules.
+
+        The built-in returns an int, which would fix the batch size.
+        """
 
         def symbolic_len(value: Any) -> Any:
             return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else builtins.len(value)
@@ -246,7 +258,7 @@ class _Unavailable:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """A failed export prints the partial graph and advice that does not apply here."""
+    """Silences export, which on failure prints the partial graph and advice that does not apply here."""
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):

@@ -28,12 +28,12 @@ _CHECKS = {"_assert_tensor_metadata", "_assert_scalar", "sym_constrain_range_for
 
 
 def scaled_total(total: torch.Tensor, scales: torch.Tensor, index: int) -> torch.Tensor:
-    """A micro-batch's part of a masked mean over the whole batch."""
+    """Returns a micro-batch's part of a masked mean over the whole batch."""
     return total * scales[index]
 
 
 def count_of(mean: fx.Node, program: Program) -> fx.Node:
-    """For a `scaled_total`."""
+    """Returns the count that a `scaled_total` op's scale is computed from."""
     return program.counts[cast(int, mean.args[2])]
 
 
@@ -43,7 +43,7 @@ def divided_total(total: torch.Tensor, count: torch.Tensor, floor: float, epsilo
 
 
 def use_in_pass_counts(program: Program, counts: set[fx.Node]) -> None:
-    """Has these means divide by their counts as they run, and not by what was counted ahead."""
+    """Makes the means with these counts divide by them in the pass, not by a total counted ahead."""
     graph, before, guards = program.loss.graph, program.counts, program.guards
     program.guards = [guard for count, guard in zip(before, guards, strict=True) if count not in counts]
     program.counts = [count for count in before if count not in counts]
@@ -87,7 +87,7 @@ def lower(
 
 
 def _refuse_transforms(program: Program) -> None:
-    """Inside `torch.vmap` and its kin, a traced shape hides dimensions, and an op cannot run by itself."""
+    """Refuses `torch.vmap` and its kin, where a traced shape hides dimensions and no op can run alone."""
     for op in program.ops:
         if str(getattr(op.target, "__module__", "")).startswith("torch._functorch"):
             raise Uncapturable(f"it uses torch.vmap or another transform of torch.func{source_of(op)}")
@@ -97,7 +97,10 @@ def _refuse_transforms(program: Program) -> None:
 
 
 def _refuse_lost_updates(graph: fx.Graph, program: Program) -> None:
-    """A tensor that is no buffer, and is written to after its last use, would keep its first value."""
+    """Refuses a write to a tensor that is not a buffer, after its last use.
+
+    The program would drop that write, and the tensor would keep its first value.
+    """
     aliases, kept = Aliases(graph.nodes), set(program.ops)
     read = {
         aliases.group(node): program.attribute_paths.get(node, "a tensor")
@@ -128,7 +131,7 @@ def needed_ops(graph: fx.Graph, program: Program, results: list[fx.Node], effect
 
 
 def _is_written_view(node: fx.Node) -> bool:
-    """True where the view is written to, so that a silent copy would lose the write."""
+    """Whether the view is written to, so that a silent copy would lose the write."""
     return any(node in written_inputs(user) for user in node.users)
 
 
@@ -163,7 +166,7 @@ def attribute(root: Any, path: str) -> Any:
 
 
 def _read_only_buffers(graph: fx.Graph, program: Program, model: nn.Module) -> set[fx.Node]:
-    """Those that no pass changes, such as class weights."""
+    """Returns the buffers that no pass changes, such as class weights."""
     aliases, buffers = Aliases(graph.nodes), dict(model.named_buffers())
     written = {aliases.group(target) for node in graph.nodes for target in written_inputs(node)}
     return {
@@ -192,7 +195,10 @@ def _scale_masked_means(graph: fx.Graph, program: Program, read_only: set[fx.Nod
 def _follows_from_the_batch(
     graph: fx.Graph, program: Program, count: fx.Node, read_only: set[fx.Node]
 ) -> bool:
-    """Any other count cannot be known ahead of the step, or is a constant, and stays a plain divisor."""
+    """Whether the count can be computed from the batch ahead of the step.
+
+    Any other, or a constant one, stays a plain divisor.
+    """
     counting = needed_ops(graph, program, [count], effects=False)
     sources = {source for op in counting for source in op.all_input_nodes}
     draws = any(torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) for op in counting)

@@ -22,6 +22,8 @@ _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
 
 
 class MaskPattern(IntEnum):
+    """What an attention mask amounts to. Only `OTHER` needs the mask itself."""
+
     OTHER = 0
     CAUSAL = 1
     FULL = 2
@@ -41,7 +43,7 @@ class _Visibility(NamedTuple):
 
 
 def is_square(node: Any) -> bool:
-    """It has an entry for each two positions, not one for each."""
+    """Whether the value has an entry for each pair of positions, rather than for each position."""
     traced = value(node)
     return (
         isinstance(traced, torch.Tensor) and traced.ndim > 1 and not any(_is_one(node, d) for d in (-2, -1))
@@ -49,7 +51,10 @@ def is_square(node: Any) -> bool:
 
 
 class MaskClassifier:
-    """A `Fact`, for a mask that is computed from the batch and the sizes alone."""
+    """A `BatchFact` that gives a micro-batch's `MaskPattern`.
+
+    The mask must be computed from the batch and the sizes alone.
+    """
 
     def __init__(self, program: Program, mask: fx.Node) -> None:
         self._program, self._order = program, {node: at for at, node in enumerate(mask.graph.nodes)}
@@ -59,7 +64,7 @@ class MaskClassifier:
         self._known: dict[SizeValues, list[_Visibility]] = {}
         self.reads_batch = bool(self._varying)
         self.is_quick = not any(is_square(term.operands[0]) for term in self._varying)
-        """It builds no square for each micro-batch."""
+        """Whether a micro-batch can be classified without building a square tensor."""
 
     def __call__(self, batch: Batch, values: SizeValues) -> MaskPattern:
         if values not in self._known:

@@ -39,6 +39,8 @@ fx.node.has_side_effect(torch.ops.autostage.opaque.default)  # A hook's marker h
 
 @dataclass
 class OpaqueCalls:
+    """Records each custom function or hook as a marker op, and puts the real call back after the export."""
+
     settings: list[list[Any]] = field(default_factory=list)
     """Each call's arguments that are plain numbers or text, which its marker does not show."""
     _calls: list[Callable[..., list[torch.Tensor]]] = field(default_factory=list)
@@ -123,7 +125,10 @@ class OpaqueCalls:
         kwargs: Any,
         writes: int = 0,
     ) -> Any:
-        """`writes` counts the leading tensors that the call may change in place."""
+        """Traces the call as one marker op.
+
+        `writes` counts the leading tensors that it may change in place.
+        """
         leaves, structure = private.tree_flatten((args, kwargs))
         if any(isinstance(leaf, torch.SymFloat | torch.SymBool) for leaf in leaves):
             raise Uncapturable(f"a custom function takes a number read from a tensor{current_user_line()}")

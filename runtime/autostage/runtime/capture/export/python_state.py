@@ -27,7 +27,7 @@ _MISSING = object()
 
 
 class StateChanged(Uncapturable):
-    """The line is not known yet; `line_that_changes` finds it in a second pass."""
+    """Raised when a pass changes Python state at a line not yet known. `line_that_changes` finds it."""
 
 
 def user_modules(model: nn.Module, loss: object) -> list[ModuleType]:
@@ -48,13 +48,13 @@ class PassRecord:
     def __init__(self, model: nn.Module, loss: object) -> None:
         self._model, self._loss = model, loss
         self.change: Uncapturable | None = None
-        """The first one that the pass did not undo."""
+        """The first change that the pass did not undo."""
         self.calls: list[tuple[Any, ...]] = []
         self._lasting: list[tuple[nn.Module, str, Any]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Right around the pass."""
+        """Records the changes and calls. Enter it directly around the pass."""
         probes = dict(_state_readers(self._model, self._loss))
         before = {what: probe() for what, probe in probes.items()}
         attributes = [(*place, _frozen(place[2])) for place in _containers(self._model)]
@@ -82,7 +82,11 @@ class PassRecord:
 
     @contextmanager
     def around_export(self) -> Iterator[None]:
-        """Export undoes attributes but not the hooks that a flag may stand for. Both stay, or neither."""
+        """Keeps the pass's attribute changes if the export succeeds, and undoes its hooks if it fails.
+
+        Export restores attributes but not hooks. A flag that says a hook is registered must stay or go with
+        it.
+        """
         hooks = [(table, dict(table)) for module in self._model.modules() for table in forward_hooks(module)]
         try:
             yield
@@ -97,7 +101,7 @@ class PassRecord:
 
 
 class _CallLog(TorchFunctionMode):
-    """Sees what no graph holds too, such as `requires_grad_`."""
+    """Logs every torch call, including those that no graph holds, such as `requires_grad_`."""
 
     def __init__(self, calls: list[tuple[Any, ...]]) -> None:
         super().__init__()
@@ -141,7 +145,7 @@ def line_that_changes(change: StateChanged, model: nn.Module, loss: object) -> I
 
 @dataclass
 class _Write:
-    """A pass's first one to an attribute."""
+    """A pass's first write to one attribute of a module."""
 
     module: nn.Module
     name: str
@@ -173,7 +177,7 @@ def _watching_attributes() -> Iterator[dict[tuple[int, str], _Write]]:
 
 
 def _containers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
-    """The attributes that may change in place. Replaced ones are judged by their writes."""
+    """Yields the attributes that may change in place. Replaced ones are judged by their writes."""
     for module in model.modules():
         for name, value in vars(module).items():
             if name not in MODULE_REGISTRIES and not isinstance(value, _PLAIN | torch.Tensor | None):
@@ -215,7 +219,7 @@ def _state_readers(model: nn.Module, loss: object) -> Iterator[tuple[str, StateR
 
 
 def _frozen(value: Any, depth: int = 2) -> Any:
-    """A comparable copy of the plain data in a value, or None. Tensors are the graph's business."""
+    """Returns a comparable copy of the plain data in a value, or None. The graph covers tensors."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, random.Random):

@@ -9,6 +9,8 @@ _AT_RATE_ZERO = {"lt": False, "__lt__": False, "ge": True, "__ge__": True}
 
 
 class ZeroProbabilities(TorchFunctionMode):
+    """Answers `bool(torch.rand(...) < 0)` and its negation, which export would take for data-dependent."""
+
     def __init__(self) -> None:
         super().__init__()
         # By id. Holding the tensors keeps their ids from being used again.

@@ -16,7 +16,10 @@ from autostage.runtime.user_code.frames import summary
 
 
 def can_replay(fragment: FragmentGraph) -> bool:
-    """A replay runs no Python, and no op whose sizes depend on the data."""
+    """Whether a CUDA graph can hold the fragment.
+
+    A replay runs no Python, and no op whose sizes depend on the data.
+    """
     dataflow = fragment.dataflow
     traced = [node for node in fragment.calls if node in fragment.origins]
     written = (target for node in traced for target in written_inputs(fragment.origins[node]))
@@ -29,11 +32,11 @@ def can_replay(fragment: FragmentGraph) -> bool:
 
 
 class _Pass:
-    """Lives from a replayed forward pass until its backward pass, or until autograd drops it."""
+    """A token that lives from a replayed forward pass until its backward pass, or until autograd drops it."""
 
 
 class _CopyGradients(torch.autograd.Function):
-    """A graph writes its gradients to the same memory each time, and autograd would keep that as `.grad`."""
+    """Clones gradients, since a graph reuses their memory and autograd would keep that as `.grad`."""
 
     @staticmethod
     def forward(ctx: Any, token: _Pass, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
@@ -48,7 +51,10 @@ class _CopyGradients(torch.autograd.Function):
 
 
 class CudaGraphReplay:
-    """The graphs hold one micro-batch's activations. Another that overtakes it is launched op by op."""
+    """Captures a fragment as CUDA graphs on its first call, and replays them for equal arguments.
+
+    The graphs hold one micro-batch's activations. While those are in use, others are launched op by op.
+    """
 
     def __init__(
         self, fragment: FragmentGraph, function: Callable[..., Any], note: Callable[[str], None]
@@ -111,7 +117,7 @@ class CudaGraphReplay:
 
 
 def _run_without_sync(run: Callable[[], object]) -> None:
-    """Raises if an op waits for the GPU. In a capture, that would spoil more than the capture."""
+    """Raises if an op synchronises with the GPU. Inside a capture, that would break later CUDA calls too."""
     before = cuda.get_sync_debug_mode()
     cuda.set_sync_debug_mode("error")
     try:
@@ -121,7 +127,10 @@ def _run_without_sync(run: Callable[[], object]) -> None:
 
 
 def _sample(tensor: torch.Tensor, resident: bool) -> torch.Tensor:
-    """A replay copies each argument into its sample, unless the two share their memory."""
+    """Returns the static input to capture with.
+
+    A replay copies each argument into it, unless the two share their memory.
+    """
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(tensor.detach(), tensor.requires_grad)
     return (tensor.detach() if resident else tensor.detach().clone()).requires_grad_(tensor.requires_grad)

@@ -16,7 +16,7 @@ from autostage.runtime.compile.subgraphs import FragmentGraph, Subgraph, Subgrap
 from autostage.runtime.torch_private import tree_leaves
 
 LEAST_FLOPS = 1_000_000
-"""An op with fewer, or with fewer than the bytes that it moves, is not worth a stream of its own."""
+"""An op with fewer FLOPs than this, or than the bytes that it moves, is not worth its own stream."""
 
 
 def tasks_of(fragment: FragmentGraph, micro_batch_size: int) -> list[StreamTask]:
@@ -37,7 +37,7 @@ def tasks_of(fragment: FragmentGraph, micro_batch_size: int) -> list[StreamTask]
 
 
 class MultiStreamSequence(SubgraphSequence):
-    """To its caller it is as if all had run on the caller's stream."""
+    """Runs subgraphs on several streams. The caller sees the results as if all had run on its own stream."""
 
     def __init__(self, fragment: FragmentGraph, tasks: list[StreamTask]) -> None:
         calls = fragment.calls
@@ -82,7 +82,7 @@ class MultiStreamSequence(SubgraphSequence):
 
 
 def keep_for(stream: cuda.Stream, values: Sequence[Any]) -> None:
-    """The allocator reuses freed memory at once on the stream that took it, unless told of other readers."""
+    """Calls `record_stream` on the tensors, or the allocator could reuse memory that `stream` still reads."""
     for value in tree_leaves(values):
         if isinstance(value, torch.Tensor) and value.is_cuda and value.layout == torch.strided:
             value.record_stream(stream)

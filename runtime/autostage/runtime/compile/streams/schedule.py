@@ -14,15 +14,17 @@ from scipy.optimize import linear_sum_assignment
 
 @dataclass
 class StreamTask:
+    """Ops that run one after the other on one stream."""
+
     ops: list[int]
     stream: int
-    """0 is the caller's."""
+    """The stream's index. 0 is the caller's stream."""
     waits: list[int]
-    """Earlier tasks, on other streams."""
+    """The earlier tasks on other streams that it must wait for."""
 
 
 def schedule(dependencies: Sequence[Sequence[int]], cheap: Sequence[bool]) -> list[StreamTask]:
-    """Each op has earlier ones that it must follow. The tasks are launched in the order of the result.
+    """Returns the tasks in launch order. `dependencies` gives the earlier ops that each op must follow.
 
     The first task comes before all others, and the last, which has no ops, after all. Both are on stream 0.
     """
@@ -68,7 +70,10 @@ def _without_implied(follows: NDArray[np.bool_]) -> NDArray[np.bool_]:
 
 
 def _chain_cover(follows: NDArray[np.bool_], direct: NDArray[np.bool_]) -> list[int]:
-    """Of the largest matchings, that with the most direct neighbours, each of which saves a wait."""
+    """Returns each task's stream, from the maximum matching with the most direct neighbours.
+
+    Each direct neighbour on the same stream saves a wait.
+    """
     count = len(follows)
     later, earlier = linear_sum_assignment(follows * (count + 1) + direct, maximize=True)
     streams, opened = list[int](), 0

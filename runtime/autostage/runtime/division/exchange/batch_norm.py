@@ -20,7 +20,10 @@ _BATCH_NORM = torch.batch_norm
 
 @contextmanager
 def replacing_batch_norm(norm: Norm) -> Iterator[None]:
-    """Unlike a function mode, it costs other ops nothing, and holds in recomputed passes too."""
+    """Sends training-mode BatchNorm calls to `norm`.
+
+    Unlike a function mode, patching costs other ops nothing, and holds in recomputed passes too.
+    """
 
     @torch.compiler.disable
     def low_level(x: torch.Tensor, *rest: Any) -> torch.Tensor:
@@ -45,7 +48,10 @@ def replacing_batch_norm(norm: Norm) -> Iterator[None]:
 
 
 def make_sync_batch_norm_plain() -> None:
-    """On a rank it would exchange with all others, whatever their stage. The plan says who exchanges."""
+    """Makes `nn.SyncBatchNorm` act as plain BatchNorm.
+
+    It would otherwise exchange with all ranks, whatever their stage. The plan says who exchanges.
+    """
     nn.SyncBatchNorm.forward = nn.BatchNorm1d.forward  # type: ignore[method-assign]
 
 
@@ -70,7 +76,7 @@ def synced_batch_norm(
 
 
 def _statistics(replicas: ReplicaGroup, x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Replicas may hold different numbers of rows, or none."""
+    """Returns the mean, variance and count over all replicas, which may hold unequal rows, or none."""
     own = x.new_zeros(3, x.shape[1], dtype=torch.promote_types(x.dtype, torch.float32))
     if x.numel():
         own[0], own[1] = torch.batch_norm_update_stats(x, None, None, 0.0)
@@ -82,7 +88,10 @@ def _statistics(replicas: ReplicaGroup, x: torch.Tensor) -> tuple[torch.Tensor, 
 
 
 class _Normalise(torch.autograd.Function):
-    """It keeps only the input, as torch's kernel does."""
+    """BatchNorm with given statistics, whose backward pass spans the replicas.
+
+    Like torch's kernel, it saves no activation but its input.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: torch.Tensor, weight: Optional, bias: Optional, *rest: Any) -> torch.Tensor:

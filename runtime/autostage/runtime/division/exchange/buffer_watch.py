@@ -15,10 +15,10 @@ from autostage.runtime.torch_private import saved_buffers
 
 
 class BufferWatch:
-    """A buffer must have one value after every pass of a step, on every replica."""
+    """Checks that each saved buffer has the same value after every pass of a step, on every replica."""
 
     def __init__(self, model: nn.Module, parallel: ParallelContext, in_groups: bool) -> None:
-        """`in_groups`, the passes of one replica follow each other as they would in plain PyTorch."""
+        """`in_groups` says that a replica's passes follow each other as they would in plain PyTorch."""
         self._parallel, self._in_groups = parallel, in_groups
         statistics = statistics_of(model)
         self._places = {name: place for name, place in saved_buffers(model).items() if name not in statistics}

@@ -15,7 +15,10 @@ from autostage.runtime.timing.clock import Activity
 
 
 class ReplicaGroup:
-    """A group of its own, since DDP's hooks may use the replicas' group from other threads meanwhile."""
+    """The collectives that a stage's replicas use inside a pass.
+
+    It has its own process group, since DDP's hooks may use the replicas' group from other threads meanwhile.
+    """
 
     def __init__(self, parallel: ParallelContext) -> None:
         plan = parallel.plan
@@ -33,7 +36,7 @@ class ReplicaGroup:
         return total
 
     def stacked(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Every replica's tensor, along a new first dimension. As bytes, any dtype can travel."""
+        """All-gathers the tensor along a new first dimension. It is sent as bytes, so any dtype works."""
         own = tensor.detach().contiguous().reshape(-1).view(torch.uint8)
         everyone = own.new_empty(self.count * len(own))
         with self._clock.doing(Activity.COMMUNICATION):

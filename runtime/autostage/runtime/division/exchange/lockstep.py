@@ -27,7 +27,11 @@ def cannot_divide(cause: str) -> UserError:
 
 
 class Lockstep:
-    """Each replica says where it is. Those at the earliest mean go on, and the others wait for them."""
+    """Matches the masked means and BatchNorm calls of replicas that may take different branches.
+
+    At each such call the replicas exchange their call sites. Those at the earliest site go on, and the others
+    wait for them.
+    """
 
     def __init__(self, parallel: ParallelContext, plain_means: Collection[int], weight: float) -> None:
         """`weight` is what this replica's loss will be multiplied by, beside the average over replicas."""
@@ -57,7 +61,10 @@ class Lockstep:
             self._wait_at(_NORM, MeanCall(0, torch.zeros(()), lines=lines, where=where))
 
     def _wait_at(self, kind: int, call: MeanCall) -> float:
-        """Returns the sum of the counts of all that meet here."""
+        """Waits until this call is the earliest.
+
+        Returns the sum of the counts of all replicas that are at it.
+        """
         assert self._calls is not None
         lines = (
             call.lines if len(call.lines) < _DEPTH else (*call.lines[: _DEPTH - 2], stable_hash(call.lines))

@@ -7,14 +7,17 @@ from autostage.runtime.model.masked_means import MeanCall
 
 
 def unevenly_called(passes: Sequence[Sequence[MeanCall]]) -> set[int]:
-    """The sites that passes call different numbers of times, as for each sample. Skipping one is fine."""
+    """Returns the call sites that passes reach unequally often, as in a loop over samples.
+
+    A pass may skip a site altogether.
+    """
     counted = [Counter(call.site for call in calls) for calls in passes]
     sites = {site for counts in counted for site in counts}
     return {site for site in sites if len({counts[site] for counts in counted} - {0}) > 1}
 
 
 def mismatch(passes: Sequence[Sequence[MeanCall]], plain: Collection[int]) -> str | None:
-    """Why they cannot be paired by their sites. Those in `plain` need not be."""
+    """Returns why the passes' means cannot be paired by call site, or None. Sites in `plain` are exempt."""
     uneven, branches = unevenly_called(passes), dict[int, int]()
     for call in (call for calls in passes for call in calls):
         unpaired = call.site in uneven or branches.setdefault(call.site, call.branches) != call.branches

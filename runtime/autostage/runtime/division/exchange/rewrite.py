@@ -37,12 +37,12 @@ def syncing(norms: set[fx.Node], replicas: ReplicaGroup) -> Callable[[fx.Node, f
 
 
 class WholeBatchRewrite:
-    """A `Rewrite`. The passes' losses then average to the whole batch's, and so do their gradients."""
+    """A `Rewrite` that makes the passes' losses and gradients average to those of the whole batch."""
 
     def __init__(
         self, dataflow: Dataflow, flow: SampleFlow, size: int, parts: int, replicas: ReplicaGroup | None
     ) -> None:
-        """For `parts` passes of `size` samples. It changes the sizes in the program."""
+        """Prepares for `parts` passes of `size` samples each. It changes the sizes in the program."""
         self._program, self._flow = dataflow.program, flow
         self._size, self._parts, self._replicas = size, parts, replicas
         axes, sizes = SampleAxes(self._program.sizes), self._program.sizes
@@ -94,7 +94,7 @@ def _times(node: fx.Node, factor: float) -> fx.Node:
 
 
 def _named(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """fx writes a function's name into its code."""
+    """Wraps the function under `name`, since fx writes a function's name into the code that it generates."""
 
     def call(*args: Any) -> Any:
         return function(*args)

@@ -35,7 +35,10 @@ def needs_chaining(model: nn.Module, settings: TrainingSettings, plan: Plan) -> 
 
 
 class RunningStatistics:
-    """Each update is `old * decay + new`, so the replicas' runs of updates can be chained afterwards."""
+    """Combines the replicas' BatchNorm statistics after a step, as if their passes had run in order.
+
+    Each update is `old * decay + new`, so the replicas' runs of updates can be chained afterwards.
+    """
 
     def __init__(
         self, model: nn.Module, held: Mapping[str, torch.Tensor], replicas: ReplicaGroup, calls: Counter[str]

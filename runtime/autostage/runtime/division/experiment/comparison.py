@@ -30,28 +30,35 @@ from autostage.runtime.user_code.seeding import HostRandomState
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-6}
 _LATER_PASSES, _EXTREME_DRAWS = (1, 10**3, 10**7), (0.001, 0.999)
 _WEIGHTS_FOR_ONE_THREAD = 2**25
-"""On a busy node, threads that share a small op wait for each other far longer than it takes."""
+"""Smaller models are tried on one thread.
+
+On a busy node, threads that share a small op wait for each other far longer than it takes.
+"""
 _MAX_TOKENS = 64
-"""Longer sequences are thinned out to this many tokens."""
+"""Longer sequences are subsampled to this many tokens."""
 
 
 class Inconclusive(Exception):
+    """Raised when the experiment cannot run, or cannot tell whether samples are coupled."""
+
     pass
 
 
 @dataclass
 class ExperimentResult:
+    """What differed between one pass over the samples and passes over parts of them."""
+
     coupling: str | None = None
-    """What differed, with BatchNorm set aside."""
+    """Why the parts do not add up to the whole, leaving BatchNorm aside."""
     power: float = 0
     has_means: bool = False
     plain_means: list[int] = field(default_factory=list)
     smallest_part: int = 1
     norm_line: str | None = None
     state: str | None = None
-    """What each pass changes anew, so that their number matters. BatchNorm's statistics do not count."""
+    """State that every pass changes, so that the number of passes matters. BatchNorm's does not count."""
     state_of_samples: str | None = None
-    """What a pass writes that depends on its samples."""
+    """State that a pass writes, and that depends on its samples."""
     written: str | None = None
     """A saved buffer that a pass changes, if only once."""
     writes_weights: str | None = None
@@ -61,13 +68,15 @@ class ExperimentResult:
 
 @dataclass
 class DivisionExperiment:
+    """Tests on the CPU, with a proxy of the model and a few samples, whether a batch can be divided."""
+
     training: Training
     spec: JobSpec
     layout: BatchLayout
     build: Callable[[], nn.Module]
     """Makes a new deferred model."""
     trains: bool = True
-    """False to try evaluation."""
+    """Whether the model is tried in training mode, or else in evaluation mode."""
     smallest_part: int = 1
     is_proven: bool = False
     """The graph shows that no op ranks or pairs samples, so shapes that look like it are a coincidence."""
@@ -75,7 +84,10 @@ class DivisionExperiment:
     def run(
         self, samples: int, powers: Sequence[float] = (0, 1), may_run_long: bool = True
     ) -> ExperimentResult:
-        """`powers` are the candidates for `Division.power`. Raises `Inconclusive`."""
+        """Compares whole and divided passes.
+
+        `powers` are the candidates for `Division.power`. Raises `Inconclusive`.
+        """
         before, threads = HostRandomState.current(), torch.get_num_threads()
         try:
             batches = _Batches(
@@ -153,6 +165,8 @@ class _Batches:
 
 
 class _Comparison:
+    """Compares a pass over all of the samples with passes over parts of them, in one dtype."""
+
     def __init__(self, passes: TrialPasses, batches: _Batches, dtype: torch.dtype) -> None:
         self._passes, self._batches, self._tolerance = passes, batches, _TOLERANCE[dtype]
         self._statistics = statistics_of(passes.proxy.model)
@@ -236,7 +250,10 @@ class _Comparison:
         return line and f"; they are first combined{line}"
 
     def _state_of_samples(self, once: StateSnapshot, again: PassResult, is_carried: bool) -> str | None:
-        """Right after the pass over the last part."""
+        """Returns state whose value depends on the samples.
+
+        Call it right after the pass over the last part.
+        """
         passes = self._passes
         after_part = passes.snapshot()
         names = (once.tensors.keys() | after_part.tensors.keys()) - self._statistics
@@ -261,12 +278,19 @@ class _Comparison:
     def _counts_samples(
         self, name: str, once: StateSnapshot, after_part: StateSnapshot, after_both: StateSnapshot
     ) -> bool:
-        """Such a counter may act only much later, as at the end of a warm-up."""
+        """Whether the attribute counts samples.
+
+        Such a counter may act only much later, as after a warm-up.
+        """
         first, part, both = (snapshot.attributes.get(name) for snapshot in (once, after_part, after_both))
         return part != first != both
 
     def _reads_a_count(self, whole: PassResult, part: PassResult) -> str | None:
-        """These few samples may all have as many labels, so the count that Python reads is falsified."""
+        """Checks whether the loss uses a label count that it reads into Python.
+
+        These few samples may all have equally many labels, so the count is falsified to see if the loss
+        changes.
+        """
         reads = whole.terms.counts_read
         if not reads or len(reads) != len(part.terms.counts_read):
             return None
@@ -281,7 +305,7 @@ class _Comparison:
     def _weighted(
         self, batches: list[Batch], parts: list[PassResult], shares: list[float], plain: set[int]
     ) -> list[PassResult]:
-        """With each mean over labels weighted as the ranks would."""
+        """Returns the parts' results with each mean over labels weighted as the ranks would weight it."""
         totals: dict[Any, float] = {}
         for part in parts:
             for call in part.terms.calls:
@@ -317,7 +341,10 @@ class _Comparison:
     def _differing(
         self, whole: Mapping[str, torch.Tensor], parts: list[dict[str, torch.Tensor]], factors: list[float]
     ) -> str | None:
-        """A gradient that is all rounding, such as that of a key's bias, is judged against the largest."""
+        """Returns the name of a gradient that the parts do not add up to, or None.
+
+        A gradient that is all rounding, such as that of a key's bias, is judged against the largest.
+        """
         floor = 1e-2 * max((float(gradient.norm()) for gradient in whole.values()), default=0.0)
         for name in dict.fromkeys([*whole, *(name for part in parts for name in part)]):
             terms = [part[name] * factor for part, factor in zip(parts, factors, strict=True) if name in part]
@@ -359,7 +386,10 @@ class _Comparison:
 def _compared(
     passes: TrialPasses, batches: _Batches, dtype: torch.dtype, powers: Sequence[float]
 ) -> ExperimentResult:
-    """A term may have no weight until a counter has run on, or come only with a lucky draw."""
+    """Runs the comparison, then again with counters far ahead and with extreme random draws.
+
+    A term of the loss may have no weight until a counter has run on, or appear only with a rare draw.
+    """
     comparison, start = _Comparison(passes, batches, dtype), passes.start
     result = comparison.result(powers)
     variants: list[tuple[int, float | None]] = [(later, None) for later in _LATER_PASSES if result.state]

@@ -15,16 +15,18 @@ _LARGEST = 2**24
 
 class _Result(NamedTuple):
     read: int
-    """Elements of the operands."""
+    """The number of elements in the operands."""
     made: int
     total: float
 
 
 class ResultLog(TorchFunctionMode):
+    """Logs the size and the absolute sum of every float result of a pass."""
+
     def __init__(self) -> None:
         super().__init__()
         self.results: dict[tuple[str, str, int], _Result] = {}
-        """By line, function and repeat."""
+        """Keyed by the user's line, the function, and how often that call has come before."""
         self._repeats = Counter[tuple[str, str]]()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -41,7 +43,7 @@ class ResultLog(TorchFunctionMode):
 
 
 def first_combining_line(whole: ResultLog, parts: list[ResultLog]) -> str:
-    """Where a result that is made from the samples is first not the parts' results side by side."""
+    """Returns the first line at which the whole batch's result is not the parts' results side by side."""
     for key, result in whole.results.items():
         pieces = [part.results[key] for part in parts if key in part.results]
         if len(pieces) == len(parts) and any(piece.read != result.read for piece in pieces):

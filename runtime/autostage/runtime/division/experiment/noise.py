@@ -37,11 +37,11 @@ _BY_PARAMETERS: dict[str, Callable[..., torch.Tensor]] = {
 
 @dataclass
 class ScalarDraws:
-    """Single numbers between 0 and 1, on which a pass may branch."""
+    """Notices, and can override, single random numbers between 0 and 1, on which a pass may branch."""
 
     has_drawn: bool = False
     forced: float | None = None
-    """What they all are, if not random."""
+    """The value that every such draw gets, or None to leave them random."""
 
     def draw(self, drawn: Any) -> Any:
         self.has_drawn = True
@@ -49,7 +49,10 @@ class ScalarDraws:
 
 
 class RepeatableOps(TorchDispatchMode):
-    """A draw varies only along its last dimension, so a sample gets the same in any company."""
+    """Runs ops in one float dtype, and gives each sample the same noise whatever batch it is in.
+
+    To that end, a draw varies only along its last dimension.
+    """
 
     def __init__(
         self, dtype: torch.dtype, on_write: Callable[[torch.Tensor], bool], draws: ScalarDraws
@@ -128,7 +131,7 @@ def _row(draw: Callable[[tuple[int, ...]], torch.Tensor], like: torch.Tensor) ->
 
 @contextmanager
 def repeatable_numpy(draws: ScalarDraws) -> Iterator[None]:
-    """And Python's own `random`."""
+    """Gives each sample the same noise from NumPy too, and routes Python's `random` through `draws`."""
 
     def same_for_all(draw: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         np.random.seed(1)

@@ -22,6 +22,8 @@ _SKETCH = 4099
 
 
 class ProxyModel(TorchFunctionMode):
+    """The user's model with random weights that share memory, and small stand-ins for its large matmuls."""
+
     def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
         super().__init__()
         self.model, self._dtype, self._generator = model, dtype, torch.Generator().manual_seed(0)
@@ -46,7 +48,10 @@ class ProxyModel(TorchFunctionMode):
         return _address(tensor) in self._views
 
     def note_write(self, tensor: torch.Tensor) -> bool:
-        """Returns whether it must be skipped, because other weights share the memory."""
+        """Records a write to the tensor.
+
+        Returns whether to skip it, because other weights share its memory.
+        """
         if name := self._views.get(_address(tensor)):
             self.written_views.add(name)
         return name is not None

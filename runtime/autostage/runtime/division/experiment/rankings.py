@@ -15,10 +15,12 @@ _BROADCASTING_LOSSES = {"margin_ranking_loss", "triplet_margin_loss", "huber_los
 
 
 class RankingLog(TorchFunctionMode):
+    """Logs the shapes of a pass's ranking ops and square results, which may compare samples."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lengths: dict[tuple[tuple[int, ...], str], int] = {}
-        """Of the dimension that is ranked, by call site."""
+        """The length of the ranked dimension, by call site."""
         self.squares: dict[tuple[tuple[int, ...], str, str], tuple[int, ...]] = {}
         """The shapes with two equal dimensions, by call site and function."""
 
@@ -43,7 +45,7 @@ class RankingLog(TorchFunctionMode):
 
 
 def pairing_of_samples(whole: RankingLog, part: RankingLog, sizes: tuple[int, int]) -> str | None:
-    """`sizes` are their numbers of samples."""
+    """Says where two dimensions both follow the number of samples. `sizes` are the two passes' numbers."""
     for site, shape in whole.squares.items():
         if list(zip(shape, part.squares.get(site, ()), strict=False)).count(sizes) > 1:
             return f"samples are compared or mixed with each other{site[1]}"
@@ -51,6 +53,7 @@ def pairing_of_samples(whole: RankingLog, part: RankingLog, sizes: tuple[int, in
 
 
 def ranking_of_samples(whole: RankingLog, part: RankingLog) -> str | None:
+    """Says where the length of a ranked dimension follows the number of samples."""
     for site, length in whole.lengths.items():
         if part.lengths.get(site, length) != length:
             return f"samples are ranked against each other{site[1]}"

@@ -18,6 +18,8 @@ _CONTAINERS = (list, dict, set, deque)
 
 
 class StateSnapshot:
+    """A copy of all that a pass may write, which can be compared with another and restored."""
+
     def __init__(self, model: nn.Module, loss: object, skips: Callable[[torch.Tensor], bool]) -> None:
         """Tensors for which `skips` holds are not copied."""
         self._skips = skips
@@ -42,7 +44,7 @@ class StateSnapshot:
             undo()
 
     def extrapolate(self, earlier: "StateSnapshot", times: int) -> None:
-        """Multiplies the change of each single number since then, in the model itself."""
+        """Multiplies each single number's change since `earlier` by `times`, in the model itself."""
         for name, (namespace, key) in self._places.items():
             old, new = earlier.tensors.get(name, earlier.attributes.get(name)), namespace[key]
             if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):

@@ -27,6 +27,8 @@ from autostage.runtime.user_code.seeding import seed_host
 
 @dataclass
 class PassResult:
+    """The loss and gradients of one trial pass, and what was recorded during it."""
+
     loss: float
     gradients: dict[str, torch.Tensor]
     terms: MeanTerms
@@ -34,12 +36,15 @@ class PassResult:
 
 
 class TrialPasses:
-    """BatchNorm is replaced by a norm over each sample, since replicas can exchange its statistics."""
+    """Runs repeatable passes on a `ProxyModel`.
+
+    BatchNorm is replaced by a norm over each sample, since replicas can exchange its statistics.
+    """
 
     def __init__(
         self, training: Training, model: nn.Module, device_type: DeviceType, dtype: torch.dtype, trains: bool
     ) -> None:
-        """The model is spoilt for any other use."""
+        """This overwrites the model's weights, so it cannot be used for anything else."""
         self._training, self._device_type, self._dtype = training, device_type, dtype
         self._trains, self.draws = trains, ScalarDraws()
         self.log: ResultLog | None = None
@@ -55,7 +60,7 @@ class TrialPasses:
     def run(
         self, batch: Batch, terms: MeanTerms | None = None, scale: float = 1.0, fresh: bool = True
     ) -> PassResult:
-        """The backward pass starts from `scale` times the loss."""
+        """Runs one pass, from the start state if `fresh`. The backward pass is of `scale` times the loss."""
         terms, model = terms or MeanTerms(by_site=True), self.proxy.model
         if fresh:
             self.start.restore()
@@ -82,7 +87,7 @@ class TrialPasses:
         return PassResult(float(loss.detach()), gradients, terms, rankings)
 
     def fast_forward(self, batch: Batch, passes: int) -> None:
-        """Moves the start to the state after one pass, with each counter as after so many."""
+        """Moves the start state on by one pass, and each counter as far as `passes` passes would."""
         if passes:
             self.run(batch)
             self.snapshot().extrapolate(self.start, passes)

@@ -13,22 +13,30 @@ SAMPLES = 1009
 
 
 class SampleAxis(NamedTuple):
-    """A dimension of outer x batch size x inner elements, as flattening and concatenating make them."""
+    """The dimension of a tensor that holds the samples.
+
+    It has outer x batch size x inner elements, as flattening and concatenating make them.
+    """
 
     dim: int
     per_sample: int | None
     """outer x inner. None if a mask chose the rows, so that their number depends on the data."""
     inner: int | None = None
-    """None also where all rows are alike, as in `zeros(n)`, so that any would do."""
+    """The consecutive rows of one sample. None also where all rows are alike, as in `zeros(n)`."""
 
 
 class SampleAxes:
+    """Finds a traced tensor's `SampleAxis` from how its symbolic shape grows with the batch."""
+
     def __init__(self, sizes: SymbolicSizes) -> None:
         self._sizes = sizes
         self._once, self._twice = sizes.values_at(SAMPLES), sizes.values_at(2 * SAMPLES)
 
     def number(self, size: Any, batches: int = 1) -> Any:
-        """A size, or a node that holds one, for a batch of `SAMPLES`. None if it depends on the data."""
+        """Evaluates a size, or a node that holds one, at `batches` times `SAMPLES`.
+
+        None if data-dependent.
+        """
         if isinstance(size, fx.Node):
             if size not in self._sizes.expressions:
                 return None
@@ -54,7 +62,7 @@ class SampleAxes:
         return not all(map(self._sizes.is_known, tensor.shape))
 
     def of(self, tensor: Any) -> SampleAxis | None:
-        """None unless just one dimension grows, and in proportion to the batch."""
+        """Returns the sample axis, or None unless exactly one dimension grows, in proportion to the batch."""
         if not isinstance(tensor, torch.Tensor) or len(dims := self.growing(tensor)) != 1:
             return None
         size = expression(tensor.shape[dims[0]])

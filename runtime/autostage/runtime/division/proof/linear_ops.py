@@ -9,7 +9,7 @@ from autostage.runtime.division.proof.op_dims import CASTS, PRODUCTS, RESHAPES, 
 from autostage.runtime.torch_private import tree_leaves
 
 ADDING = frozenset({"add", "sub", "rsub", "cat", "stack", "copy", "fill"})
-"""Affine in all their operands together."""
+"""The ops that are affine in all their operands together."""
 MULTIPLYING = frozenset({"mul", "multiply", *PRODUCTS - {"addmm", "baddbmm"}})
 DIVIDING = frozenset({"div", "divide", "true_divide", "truediv", "divided_total"})
 LINEAR = frozenset(
@@ -18,7 +18,7 @@ LINEAR = frozenset(
     | RESHAPES
     | VIEWS
 )
-"""In their first operand."""
+"""The ops that are linear in their first operand."""
 
 
 def is_affine_in(op: fx.Node, operands: Collection[fx.Node]) -> bool:

@@ -24,7 +24,7 @@ VIEWS = _names(
     """alias detach clone contiguous lift_fresh_copy unsqueeze squeeze transpose permute t numpy_T mT
     movedim moveaxis swapaxes swapdims expand expand_as broadcast_to getitem"""
 )
-"""They only repeat elements, or renumber dimensions."""
+"""The ops that only repeat elements, or renumber dimensions."""
 CASTS = _names("to _to_copy type_as")
 PAIR_LOSSES = _names(
     """mse_loss l1_loss smooth_l1_loss huber_loss binary_cross_entropy binary_cross_entropy_with_logits
@@ -77,7 +77,7 @@ _WEIGHTS = _names("weight bias running_mean running_var params w_ih w_hh b_ih b_
 
 
 def base_name(op: fx.Node) -> str:
-    """The same for an op and its in-place form."""
+    """Returns the op's kind, without the underscore of an in-place form."""
     name = kind(op)
     return name if name.endswith("__") else name.removesuffix("_")
 
@@ -99,7 +99,10 @@ def is_elementwise(op: fx.Node) -> bool:
 
 
 def across(op: fx.Node) -> Across | None:
-    """None for an op that is not known. Reshapes and indexing have rules of their own."""
+    """Returns the dimensions along which the op combines elements, or None for an unknown op.
+
+    Reshapes and indexing have rules of their own.
+    """
     if is_elementwise(op):
         return lambda argument, ndim: ()
     if getattr(op.target, "namespace", None) != "aten":
@@ -178,7 +181,7 @@ def _contracted(name: str, given: dict[str, Any]) -> Across | None:
 
 
 def einsum_letters(equation: str, operand: int, ndim: int) -> str:
-    """One for each dimension of the operand, and a dot for each that the ellipsis covers."""
+    """Returns a letter for each dimension of the operand, and a dot for each that the ellipsis covers."""
     letters = equation.replace(" ", "").partition("->")[0].split(",")[operand]
     return letters.replace("...", "." * (ndim - len(letters) + 3))
 

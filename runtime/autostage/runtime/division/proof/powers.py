@@ -35,7 +35,10 @@ def numbers_of(op: fx.Node, axes: SampleAxes) -> list[fx.Node]:
 
 
 def power_of_loss(dataflow: Dataflow, flow: SampleFlow) -> float | None:
-    """The k for which a part's loss times (batch size / its size)^k is right, if no samples are coupled."""
+    """Returns the k for which a part's loss times (batch size / its size)^k is right, or None.
+
+    It assumes that no samples are coupled.
+    """
     program, axes = dataflow.program, SampleAxes(dataflow.program.sizes)
     powers: dict[fx.Node, float] = {}
     try:

@@ -38,7 +38,7 @@ from autostage.runtime.division.proof.op_dims import CASTS, RESHAPES, VIEWS, bas
 from autostage.runtime.division.proof.row_rules import RowEffect, RowsKept, effect_on_rows, is_histogram
 
 _UNIFORM = {"zeros", "ones", "empty", "full", "rand", "randn", "randint", "expand", "broadcast_to"}
-"""They make rows that are all alike, or drawn alike."""
+"""The ops whose rows are all equal, or drawn from one distribution."""
 _COMPARISONS = {"lt", "le", "gt", "ge", "clamp", "clamp_max", "minimum"}
 _STATISTIC = "a statistic of the batch is applied to each sample"
 _PLACE = "a sample's result depends on its place in the batch"
@@ -57,12 +57,16 @@ class ConversionKind(Enum):
 
 @dataclass
 class Conversion:
+    """One change to an operand before an op reads it, such as gathering all replicas' rows."""
+
     kind: ConversionKind
     axis: SampleAxis | None = None
 
 
 @dataclass
 class Coupling:
+    """An op through which one sample's result may depend on other samples."""
+
     op: fx.Node
     what: str
     is_certain: bool
@@ -74,6 +78,8 @@ class Coupling:
 
 @dataclass
 class SampleFlow:
+    """How the samples flow through a program: the kind of each value, and the exchanges that it needs."""
+
     rows: dict[fx.Node, SampleAxis] = field(default_factory=dict)
     partial: set[fx.Node] = field(default_factory=set)
     whole: set[fx.Node] = field(default_factory=set)
@@ -81,23 +87,23 @@ class SampleFlow:
     sums: set[fx.Node] = field(default_factory=set)
     """The ops that add rows up. Times the number of parts, they are partial."""
     norms: set[fx.Node] = field(default_factory=set)
-    """BatchNorm over rows."""
+    """The BatchNorm ops that normalise over rows."""
     conversions: dict[fx.Node, dict[fx.Node, list[Conversion]]] = field(default_factory=dict)
-    """By op and operand."""
+    """The conversions to insert, by op and then by operand."""
     couplings: list[Coupling] = field(default_factory=list)
     obstacle: str | None = None
     """Why replicas could not make these exchanges."""
 
 
 def propagate(dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> SampleFlow:
-    """For a program whose batch size is symbolic."""
+    """Follows the samples through a program, whose batch size must be symbolic."""
     program = dataflow.program
     ops = needed_ops(program.loss.graph, program, [program.loss, *program.counts], effects=True)
     return _Propagation(dataflow, batch_dimensions, ops).flow
 
 
 def non_additive_counts(program: Program, batch_dimensions: list[tuple[int, int]]) -> set[fx.Node]:
-    """Such as a count of pairs: the whole batch's is not the sum of its parts'."""
+    """Returns the counts whose value for the batch is not the sum of its parts', as a count of pairs."""
     if not program.counts or program.sizes.batch_symbol is None:
         return set()
     ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
@@ -114,6 +120,8 @@ def non_additive_counts(program: Program, batch_dimensions: list[tuple[int, int]
 
 
 class _Propagation:
+    """Visits the ops in order, and fills in a `SampleFlow`."""
+
     def __init__(
         self, dataflow: Dataflow, batch_dimensions: list[tuple[int, int]], ops: list[fx.Node]
     ) -> None:
@@ -164,7 +172,7 @@ class _Propagation:
             flow.whole.add(op)
 
     def _operands(self, op: fx.Node) -> list[fx.Node]:
-        """Without those that give only a type or a device."""
+        """Returns the op's tensor inputs, without those that give only a dtype or a device."""
         nodes = [node for node in op.all_input_nodes if node not in self._program.sizes.expressions]
         name = base_name(op)
         if name.startswith("new_") or (name.endswith("_like") and nodes[0] in self.flow.partial):
@@ -175,7 +183,7 @@ class _Propagation:
         return not partial and list(rows) == [op.args[0]] and rows[op.all_input_nodes[0]].dim != 1
 
     def _reads_weights(self, op: fx.Node) -> bool:
-        """Then it is worth going back to this replica's rows."""
+        """Whether the op reads a weight, which makes it worth going back to this replica's rows."""
         return any(node in self._program.state for node in op.all_input_nodes)
 
     def _starts_rows(self, op: fx.Node) -> bool:
@@ -231,7 +239,7 @@ class _Propagation:
                 flow.couplings.append(Coupling(op, _PLACE, False))
 
     def _own_row_indices(self, op: fx.Node) -> set[fx.Node]:
-        """The `arange` of `x[arange(len(x)), labels]`."""
+        """Returns the index that picks each sample's own row: the `arange` of `x[arange(len(x)), labels]`."""
         given = arguments(op)
         if base_name(op) not in ("index", "index_put") or given["self"] not in self.flow.rows:
             return set()
@@ -246,7 +254,7 @@ class _Propagation:
             self.flow.rows[op] = SampleAxis(0, None, inner)
 
     def _axis_to_slice(self, node: fx.Node, rows: dict[fx.Node, SampleAxis]) -> SampleAxis | None:
-        """A shared value may be divided in any way, so it follows the rows that it meets."""
+        """Returns the axis on which to slice a shared value so that it matches the op's other operands."""
         axis = self._axes.of(value(node))
         if axis is None or axis.per_sample is None:
             return None
@@ -294,7 +302,10 @@ class _Propagation:
             self._obstruct(op, "it writes into a view")
 
     def _is_view_written_later(self, op: fx.Node, node: fx.Node) -> bool:
-        """It would be a view of the converted copy."""
+        """Whether the op makes a view that is written later.
+
+        The write would only reach the converted copy.
+        """
         dataflow, at = self._dataflow, self._program.index.get(op, len(self._program.ops))
         is_view = dataflow.aliases.group(op) is dataflow.aliases.group(node) and node not in written_inputs(
             op
@@ -302,7 +313,10 @@ class _Propagation:
         return is_view and dataflow.is_written_from(node, at + 1)
 
     def _follow_ranks(self, op: fx.Node) -> None:
-        """A limit on a sample's rank may bind only in a larger batch than an experiment tries."""
+        """Records a coupling where the samples are sorted and a limit is put on their rank.
+
+        A limit on a sample's rank may bind only in a larger batch than an experiment tries.
+        """
         flow, name = self.flow, base_name(op)
         if op not in flow.whole:
             return
@@ -343,6 +357,6 @@ class _Propagation:
 
 
 def _is_token_wise_module(op: fx.Node) -> bool:
-    """transformers' fused experts sort the tokens, and put each one's result back in its place."""
+    """Whether the op is in transformers' fused experts, which sort tokens and then restore their order."""
     classes = (str(name) for _, name in (op.meta.get("nn_module_stack") or {}).values())
     return any(name.startswith("transformers.") and name.endswith("Experts") for name in classes)

@@ -29,6 +29,8 @@ _REORDERING = {"sort", "argsort", "gather", "take_along_dim", "repeat_interleave
 
 
 class RowEffect(Enum):
+    """What an op does to the samples' rows, if it does not keep them apart."""
+
     SUM = auto()
     """It adds the rows up."""
     MEAN = auto()
@@ -39,7 +41,7 @@ class RowEffect(Enum):
 
 @dataclass(frozen=True)
 class RowsKept:
-    """The rows stay apart."""
+    """The result for an op that keeps the samples' rows apart. `inner` is that of its `SampleAxis`."""
 
     inner: int | None
 
@@ -47,7 +49,11 @@ class RowsKept:
 def effect_on_rows(
     op: fx.Node, rows: Mapping[fx.Node, SampleAxis], positions: set[fx.Node], axes: SampleAxes
 ) -> RowsKept | RowEffect:
-    """`rows` are the operands that have any. `positions` are those of them that are `arange(batch size)`."""
+    """Returns what the op does to the rows of its operands.
+
+    `rows` are the operands that have a sample axis, and `positions` those of them that are `arange(batch
+    size)`.
+    """
     name = base_name(op)
     if name in RESHAPES and op.args[0] in rows and not isinstance(op.args[-1], torch.dtype):
         return _reshaped(op, rows[op.args[0]], axes)  # type: ignore[index]
@@ -78,7 +84,7 @@ def effect_on_rows(
 
 
 def is_histogram(op: fx.Node) -> bool:
-    """It counts, or adds up by index, into a fixed number of empty bins."""
+    """Whether the op counts, or adds up by index, into a fixed number of empty bins."""
     name, given = base_name(op), arguments(op)
     if name == "histc":
         return given["min"] != given["max"]
@@ -122,7 +128,10 @@ def _common_inner(rows: Mapping[fx.Node, SampleAxis]) -> RowsKept | None:
 def _kept(
     op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes, same_size: bool = True
 ) -> RowsKept | RowEffect:
-    """Rows that meet at other places than their own give a result with two growing dimensions."""
+    """Checks that the op's results have the same rows as its operands.
+
+    Rows that meet at other places than their own give a result with two growing dimensions.
+    """
     results = [axes.of(tensor) for tensor in tensors(op)]
     if not results or (any(map(axes.is_ragged, tensors(op))) and None in results):
         return RowEffect.UNKNOWN
@@ -145,7 +154,7 @@ def _reduced(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes, 
 
 
 def _are_aligned(op: fx.Node, rows: Mapping[fx.Node, SampleAxis]) -> bool:
-    """Else every row meets every other, which the reduction hides from the result's shape."""
+    """Whether the operands' rows line up. If not, every row meets every other, which a reduction hides."""
     name, given = base_name(op), arguments(op)
     if name == "einsum":
         inputs = enumerate(given["tensors"])
@@ -159,7 +168,7 @@ def _are_aligned(op: fx.Node, rows: Mapping[fx.Node, SampleAxis]) -> bool:
 
 
 def _reshaped(op: fx.Node, source: SampleAxis, axes: SampleAxes) -> RowsKept | RowEffect:
-    """The distance in memory from one sample to the next stays."""
+    """Finds the rows after a reshape, which keeps the distance in memory from one sample to the next."""
     before, after = value(op.args[0]), value(op)
     if (result := axes.of(after)) is None:
         return RowEffect.UNKNOWN if axes.is_ragged(after) else RowEffect.MIXES
@@ -174,7 +183,7 @@ def _reshaped(op: fx.Node, source: SampleAxis, axes: SampleAxes) -> RowsKept | R
 
 
 def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes) -> RowsKept | None:
-    """Joins, takes apart or repeats runs that each hold every sample once, as for two views of each."""
+    """Handles an op that joins, splits or repeats whole copies of the batch, as for two views of a sample."""
     name, given, kept = base_name(op), arguments(op), _common_inner(rows)
     results = [axes.of(tensor) for tensor in tensors(op)]
     if kept is None or None in results:

@@ -12,7 +12,7 @@ from autostage.runtime.division.proof.propagation import ConversionKind, SampleF
 def exchanges_of(
     op: fx.Node, flow: SampleFlow, sizes: SymbolicSizes, whole_batch: SizeValues
 ) -> dict[str, int]:
-    """The fields of its `Op`."""
+    """Returns the `exchanges` and `exchanged_bytes` fields of the op's `Op`."""
     sent = [4 * 3 * value(op).shape[1]] if op in flow.norms else []
     for node, conversions in flow.conversions.get(op, {}).items():
         if any(
