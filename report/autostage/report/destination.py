@@ -1,4 +1,4 @@
-"""Writes a report's files. They replace an earlier report, and nothing else."""
+"""Writes a report's files, and refuses to overwrite any file but an earlier report."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """Names what limits a step, from a plan's prediction or from a run's measurements.
 
-The step is divided into the mean stage's useful compute and the losses around it. The largest loss is the
-bottleneck if removing it would be worth the trouble, and compute is otherwise.
+The step is divided into the mean stage's useful compute and several kinds of overhead. The largest overhead
+is the bottleneck if it takes a notable share of the step. Otherwise compute is.
 """
 
 from collections.abc import Sequence
@@ -20,6 +20,8 @@ _WORTH_NAMING = 0.15
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """A step's bottleneck, with the evidence and a remedy."""
+
     cause: Cause
     finding: str
     """One sentence, with its figures."""
@@ -29,7 +31,7 @@ class Diagnosis:
 
 
 def predicted(plan: Plan, data_wait_seconds: float = 0) -> Diagnosis:
-    """A plan knows nothing of the data set. The caller may, and that wait is added to the step."""
+    """Diagnoses a plan. A plan does not predict the wait for data, so the caller may add that to the step."""
     compute = [s.busy_seconds if s.compute_seconds is None else s.compute_seconds for s in plan.stages]
     links = plan.link_seconds
     if links is None:  # An older plan. Without a pipeline, only its links can make it wait.
@@ -39,6 +41,7 @@ def predicted(plan: Plan, data_wait_seconds: float = 0) -> Diagnosis:
 
 
 def measured(plan: Plan, measurements: Measurements) -> Diagnosis:
+    """Diagnoses a run."""
     stages = measurements.stages
     waits: dict[Cause, float] = {
         "links": fmean(stage.communication_seconds for stage in stages),
@@ -49,7 +52,7 @@ def measured(plan: Plan, measurements: Measurements) -> Diagnosis:
 
 
 def tensor_seconds(plan: Plan) -> float:
-    """The mean stage's predicted wait for collectives within its passes, under tensor parallelism."""
+    """Returns the mean stage's predicted wait for tensor-parallel collectives."""
     if plan.tensor == 1:
         return 0
     return fmean(s.busy_seconds - (s.compute_seconds or s.busy_seconds) for s in plan.stages)
@@ -123,7 +126,7 @@ def _why_idle(plan: Plan, compute: Sequence[float], idle_seconds: float, amount:
 
 
 def _recomputed(plan: Plan) -> list[float]:
-    """The part of each stage's compute that repeats its forward passes."""
+    """Returns the fraction of each stage's compute that repeats its forward passes."""
     forward = [0.0] * len(plan.stages)
     for chunk in plan.chunks:
         forward[chunk.stage] += plan.microbatches * chunk.seconds.forward

@@ -1,4 +1,4 @@
-"""Reads a report's subject from an output folder or a plan file."""
+"""Reads a report's inputs from an output folder or a plan file."""
 
 from pathlib import Path
 from typing import TypeVar
@@ -23,7 +23,7 @@ def read_plan_file(path: Path) -> ReportInputs:
 
 
 def read_folder(folder: Path) -> ReportInputs:
-    """Only the plan must be there and be sound."""
+    """Needs a valid plan. Any other file that is damaged is left out, with a notice."""
     if not (folder / PLAN_FILE).exists():
         raise UserError(
             f"{folder}: holds no {PLAN_FILE}; give the folder that `autostage run --output` or a job wrote",

@@ -20,12 +20,14 @@ class _Record(BaseModel):
 
 @dataclass
 class History:
+    """The losses and the recent step time in a run's metrics.jsonl."""
+
     steps: "array[int]" = field(default_factory=lambda: array("q"))
     losses: "array[float]" = field(default_factory=lambda: array("d"))
-    """They need not be finite."""
+    """The loss at each of `steps`. It may be infinite or NaN."""
     evaluations: list[tuple[int, float]] = field(default_factory=list)
     step_seconds: float | None = None
-    """The median of the last steps."""
+    """The median time of the last steps."""
     unread_lines: int = 0
 
     @classmethod

@@ -1,4 +1,4 @@
-"""What a report is about: a plan, and as much of its graph and its run as belongs to it."""
+"""The inputs of a report: a plan, and its graph and run where those are known."""
 
 from dataclasses import dataclass, field
 
@@ -12,7 +12,7 @@ from autostage.report.history import History
 
 @dataclass
 class ReportInputs:
-    """A graph or measurements of another plan are dropped, with a notice."""
+    """All that one report shows. A graph or measurements of another plan are dropped, with a notice."""
 
     name: str
     plan: Plan
@@ -20,14 +20,14 @@ class ReportInputs:
     measurements: Measurements | None = None
     history: History = field(default_factory=History)
     notices: list[str] = field(default_factory=list)
-    """What the reader must know about the report's sources."""
+    """Warnings about inputs that were damaged or left out."""
 
     def __post_init__(self) -> None:
         _check(self.plan)
-        if self.graph and not _indexes(self.plan, self.graph):
+        if self.graph and not _is_graph_of(self.plan, self.graph):
             self.graph = None
             self.notices.append("The stored graph is not this plan's, and is left out.")
-        if self.measurements and not _were_taken_under(self.plan, self.measurements):
+        if self.measurements and not _are_measurements_of(self.plan, self.measurements):
             self.measurements = None
             self.notices.append("The stored measurements are of another plan, and are left out.")
         if self.measurements and not self.history.steps:
@@ -39,7 +39,7 @@ class ReportInputs:
 
 
 def _check(plan: Plan) -> None:
-    if min(plan.replicas, plan.tensor, plan.microbatches, plan.micro_batch_size, plan.step_seconds) <= 0:
+    if min(*plan.dims, plan.microbatches, plan.micro_batch_size, plan.step_seconds) <= 0:
         raise refusal("one of its counts, or its step time, is not positive")
     ranks = sorted(rank for pod in plan.pods for rank in pod.ranks)
     if len(ranks) != plan.devices or ranks != list(range(plan.devices)):
@@ -49,13 +49,13 @@ def _check(plan: Plan) -> None:
     plan_check.check(plan)
 
 
-def _indexes(plan: Plan, graph: Graph) -> bool:
+def _is_graph_of(plan: Plan, graph: Graph) -> bool:
     ops = list(range(len(graph.ops)))
     same = (plan.fingerprint, plan.chunks[-1].stop) == (graph.fingerprint, len(ops))
     return same and sorted(plan.op_order) in ([], ops)
 
 
-def _were_taken_under(plan: Plan, measurements: Measurements) -> bool:
+def _are_measurements_of(plan: Plan, measurements: Measurements) -> bool:
     if (measurements.fingerprint, len(measurements.stages)) != (plan.fingerprint, len(plan.stages)):
         return False
     for stage, found in zip(plan.stages, measurements.stages, strict=True):

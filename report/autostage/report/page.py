@@ -1,4 +1,4 @@
-"""The report as one HTML page, with no script and nothing to fetch."""
+"""Renders the report as one HTML page, with no script and nothing to fetch."""
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
@@ -13,11 +13,11 @@ from autostage.report.figures.model import model_figure
 from autostage.report.inputs import ReportInputs
 
 _STAGE_COLOURS = 10
-"""As many as page.css has."""
+"""The number of stage colours that page.css defines."""
 
 
 def render_page(inputs: ReportInputs, width: int = 1080) -> str:
-    """`width` is that of the drawings, in CSS pixels."""
+    """Returns the page's HTML. `width` is that of the drawings, in CSS pixels."""
     templates = Environment(
         loader=PackageLoader("autostage.report"),
         autoescape=True,

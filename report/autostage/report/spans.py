@@ -1,4 +1,4 @@
-"""What the spans of a timeline are called."""
+"""Reads the labels of a timeline's spans, and names their kinds for people."""
 
 from autostage.api.documents.measurements import COMMUNICATION, DATA, UPDATE
 from autostage.api.schedule.transfer_order import Pass
@@ -15,6 +15,7 @@ KINDS = {
 
 
 def pass_of(label: str) -> Pass | None:
+    """Returns the pass that a label names, or None for a wait or the update."""
     if label in (DATA, UPDATE, COMMUNICATION):
         return None
     kind = label.strip("0123456789")
@@ -23,5 +24,5 @@ def pass_of(label: str) -> Pass | None:
 
 
 def kind_of(label: str) -> str:
-    """A key of `KINDS`."""
+    """Returns a label's key in `KINDS`."""
     return label.strip("0123456789")

@@ -1,29 +1,39 @@
-"""One step as the plan predicts it, in the form in which a run measures one.
+"""Each stage's timeline of one step, as predicted by the plan and as measured by a run.
 
-A plan keeps each pass's duration, but not the simulator's events. Playing its actions again gives those,
-except where transfers slow each other down on a shared port. That wait then lies before the update.
+A plan keeps each pass's duration, but not the simulator's events. Replaying its actions gives those again,
+except where transfers slow each other down on a shared port. That wait is shown before the update.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator
+from collections import Counter
 
 from autostage.api.documents.measurements import COMMUNICATION, UPDATE, Span
 from autostage.api.documents.plan import PassSeconds, Plan
-from autostage.api.schedule.transfer_order import passes_of, sources_of
+from autostage.api.schedule.transfer_order import Pass, replay
+from autostage.report.inputs import ReportInputs
 
 _LEAST_SECONDS = 1e-9
 
 
+def timelines_by_side(inputs: ReportInputs) -> dict[str, list[list[Span]]]:
+    """Returns each stage's spans under "Predicted", and under "Measured" too if a run recorded them."""
+    sides = {"Predicted": predicted_timelines(inputs.plan)}
+    if inputs.measurements and any(stage.timeline for stage in inputs.measurements.stages):
+        sides["Measured"] = [stage.timeline for stage in inputs.measurements.stages]
+    return sides
+
+
 def predicted_timelines(plan: Plan) -> list[list[Span]]:
-    """For each stage."""
-    seconds = _pass_seconds(plan)
+    """Returns each stage's spans, in the form in which a run measures them. The plan must have been
+    checked."""
+    plan = _with_pass_seconds(plan)
     timelines = [[Span(COMMUNICATION, 0, stage.gather_seconds)] for stage in plan.stages]
-    for stage, span in _passes(plan, seconds):
-        timelines[stage].append(span)
+    for step, (stage, *_), start, end in replay(plan, with_overheads=True):
+        if isinstance(step, Pass):
+            timelines[stage].append(Span(str(step), start, end))
 
     updates = [stage.busy_seconds for stage in plan.stages]
-    for chunk, own in zip(plan.chunks, seconds, strict=True):
-        updates[chunk.stage] -= plan.microbatches * (own.forward + own.backward)
+    for chunk in plan.chunks:
+        updates[chunk.stage] -= plan.microbatches * (chunk.seconds.forward + chunk.seconds.backward)
     for timeline, planned in zip(timelines, plan.stages, strict=True):
         timeline.append(Span(COMMUNICATION, timeline[-1].stop, timeline[-1].stop + planned.exchange_seconds))
     start = max(plan.step_seconds - max(updates), *(timeline[-1].stop for timeline in timelines))
@@ -33,55 +43,19 @@ def predicted_timelines(plan: Plan) -> list[list[Span]]:
 
 
 def unplaced_seconds(timelines: list[list[Span]]) -> float:
-    """The waits that the simulator saw and the replay does not."""
+    """Returns the time of the waits that the simulator saw and the replay does not."""
     spans = [span for timeline in timelines for span in timeline]
     done = max((span.stop for span in spans if span.label != UPDATE), default=0)
     return min((span.start for span in spans if span.label == UPDATE), default=done) - done
 
 
-def _pass_seconds(plan: Plan) -> list[PassSeconds]:
-    """The oldest plans have only each stage's total, which is then shared out in the usual proportion."""
+def _with_pass_seconds(plan: Plan) -> Plan:
+    """A stored plan may have only each stage's total. A third of that is then taken to be forward passes."""
     if any(chunk.seconds != PassSeconds() for chunk in plan.chunks):
-        return [chunk.seconds for chunk in plan.chunks]
-    stage_of = [chunk.stage for chunk in plan.chunks]
-    thirds = (plan.stages[at].busy_seconds / (3 * plan.microbatches * stage_of.count(at)) for at in stage_of)
-    return [PassSeconds(forward=third, backward=2 * third, weight_gradients=third) for third in thirds]
-
-
-def _passes(plan: Plan, seconds: list[PassSeconds]) -> Iterator[tuple[int, Span]]:
-    """The plan must have passed its check, which rules out a deadlock."""
-    stage_of = [chunk.stage for chunk in plan.chunks]
-    latency = {frozenset((link.sender, link.receiver)): link.latency_seconds for link in plan.links}
-    earlier, later = ([dict[int, float]() for _ in plan.chunks] for _ in range(2))
-    for reader, sources in enumerate(sources_of(plan)):
-        for source in sources:
-            later[source.chunk][reader] = source.output_transfer
-            earlier[reader][source.chunk] = source.gradient_transfer
-
-    left = [passes[::-1] for passes in passes_of(plan)]
-    clocks, awake = [stage.gather_seconds for stage in plan.stages], list(range(len(left)))
-    arrivals: dict[tuple[int, int, int], float] = {}
-    busy_until: dict[tuple[int, int], float] = defaultdict(float)
-    while awake:
-        stage = awake.pop()
-        while left[stage]:
-            chunk, kind, microbatch = left[stage][-1]
-            senders, receivers = (earlier, later) if kind == "F" else (later, earlier)
-            awaited = [(sender, chunk, microbatch) for sender in senders[chunk] if kind != "W"]
-            if not all(message in arrivals for message in awaited):
-                break
-            start = max([clocks[stage], *map(arrivals.pop, awaited)])
-            stop = clocks[stage] = start + _duration(seconds[chunk], kind)
-            yield stage, Span(str(left[stage].pop()), start, stop)
-            for receiver, transfer in receivers[chunk].items() if kind != "W" else ():
-                peer = stage_of[receiver]
-                channel = (stage, peer) if plan.branched else (chunk, receiver)
-                busy_until[channel] = max(stop, busy_until[channel]) + transfer
-                delay = latency.get(frozenset((stage, peer)), 0)
-                arrivals[chunk, receiver, microbatch] = busy_until[channel] + delay
-                awake.append(peer)
-
-
-def _duration(seconds: PassSeconds, kind: str) -> float:
-    halves = {"I": seconds.backward - seconds.weight_gradients, "W": seconds.weight_gradients}
-    return max({"F": seconds.forward, "B": seconds.backward, **halves}[kind], 0)
+        return plan
+    chunks_on, chunks = Counter(chunk.stage for chunk in plan.chunks), []
+    for chunk in plan.chunks:
+        third = plan.stages[chunk.stage].busy_seconds / (3 * plan.microbatches * chunks_on[chunk.stage])
+        seconds = PassSeconds(forward=third, backward=2 * third, weight_gradients=third)
+        chunks.append(chunk.model_copy(update={"seconds": seconds}))
+    return plan.model_copy(update={"chunks": chunks})

@@ -1,4 +1,4 @@
-"""One step, predicted and measured, as Chrome trace events, which Perfetto opens."""
+"""Renders one step, predicted and measured, as Chrome trace events, which Perfetto opens."""
 
 import json
 from collections.abc import Iterator
@@ -8,13 +8,11 @@ from autostage.api.documents.measurements import COMMUNICATION, Span
 from autostage.report.destination import TRACE
 from autostage.report.inputs import ReportInputs
 from autostage.report.spans import KINDS, kind_of, pass_of
-from autostage.report.timelines import predicted_timelines
+from autostage.report.timelines import timelines_by_side
 
 
 def render_trace(inputs: ReportInputs) -> str:
-    sides = {"Predicted": predicted_timelines(inputs.plan)}
-    if inputs.measurements and any(stage.timeline for stage in inputs.measurements.stages):
-        sides["Measured"] = [stage.timeline for stage in inputs.measurements.stages]
+    sides = timelines_by_side(inputs)
     events, track = [], len(sides)  # Processes and threads take their ids from one range, as in Linux.
     for process, (side, timelines) in enumerate(sides.items(), start=1):
         events.append({"ph": "M", "name": "process_name", "pid": process, "args": {"name": side}})

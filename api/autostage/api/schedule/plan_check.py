@@ -1,9 +1,9 @@
-"""Proves that a plan's ranks do all their work and never wait for each other for good.
+"""Proves that a plan's ranks do all their work and cannot deadlock.
 
 The proof uses none of the times from which `transfer_order` made the order. It assumes the worst: a rank
-stands still at each send and each receive until its peer has reached the same transfer. NCCL does that
-while it makes a pair's communicator, and otherwise lets ranks run ahead, which cannot add a deadlock.
-Collectives add none either: they join ranks of one stage, which all take the same steps.
+blocks at each send and each receive until its peer has reached the same transfer. NCCL does that while it
+makes a pair's communicator, and otherwise lets ranks run ahead, which cannot add a deadlock. Collectives add
+none either: they join ranks of one stage, which all take the same steps.
 """
 
 from collections import defaultdict
@@ -54,7 +54,7 @@ def _check_chunks(plan: Plan) -> None:
 
 
 def _check_passes(plan: Plan, passes: list[list[Pass]]) -> None:
-    """Each is there once, on its chunk's stage, in rising order, and after the chunk's own earlier pass."""
+    """Checks that each pass runs once, on its chunk's stage, in rising order, and after the pass it needs."""
     done = [dict.fromkeys("FBIW", 0) for _ in plan.chunks]
     for stage, own in enumerate(passes):
         for one in own:
@@ -75,7 +75,7 @@ def _check_passes(plan: Plan, passes: list[list[Pass]]) -> None:
 
 
 def _check_data(plan: Plan, order: Order) -> None:
-    """On each stage alone: every message is made or received once, and then used or sent once."""
+    """Checks that on each stage every message is made or received once, and then used or sent once."""
     sources = [[source.chunk for source in own] for own in sources_of(plan)]
     readers: list[list[int]] = [[] for _ in sources]
     for reader, own in enumerate(sources):
@@ -106,7 +106,8 @@ def _check_data(plan: Plan, order: Order) -> None:
 
 
 def _check_pairs(plan: Plan, transfers: list[list[Transfer]]) -> None:
-    """Messages carry no names, so two ranks must post theirs in the same order, whichever way they go."""
+    """Checks that two stages post the transfers between them in the same order, since messages have no
+    tags."""
     stage_of = [chunk.stage for chunk in plan.chunks]
     posted: dict[tuple[int, int], list[Transfer]] = defaultdict(list)
     for stage, own in enumerate(transfers):
@@ -118,6 +119,7 @@ def _check_pairs(plan: Plan, transfers: list[list[Transfer]]) -> None:
 
 
 def _check_progress(plan: Plan, transfers: list[list[Transfer]]) -> None:
+    """Checks that all transfers finish even if each blocks both of its ends."""
     stage_of = [chunk.stage for chunk in plan.chunks]
     left, awake = [own[::-1] for own in transfers], list(range(len(transfers)))
     while awake:

@@ -9,6 +9,7 @@ one order for all ranks, which cannot deadlock, and in which transfers overlap w
 import re
 from collections.abc import Iterator
 from itertools import count, pairwise
+from math import inf
 from typing import NamedTuple
 
 from autostage.api.documents.plan import PassSeconds, Plan, Source
@@ -18,7 +19,7 @@ _ACTION = re.compile(r"(\d+)(.)(\d+)")
 
 
 class Pass(NamedTuple):
-    """An `Action`, taken apart."""
+    """A forward or backward pass of one chunk on one micro-batch: a parsed `Action`."""
 
     chunk: int
     kind: str
@@ -29,7 +30,7 @@ class Pass(NamedTuple):
 
 
 class Transfer(NamedTuple):
-    """What one chunk has for another: values if the receiver is the later one, and else gradients."""
+    """A message between two chunks: values if the receiver is the later chunk, and otherwise gradients."""
 
     sender: int
     receiver: int
@@ -41,10 +42,11 @@ class Transfer(NamedTuple):
 
 
 Order = list[list[Pass | Transfer]]
-"""For each stage. A transfer is in the lists of both ends, and in none if they are the same stage."""
+"""Each stage's passes and transfers. A transfer is listed at both ends, or at neither within one stage."""
 
 
 def passes_of(plan: Plan) -> list[list[Pass]]:
+    """Returns each stage's passes, in order."""
     return [
         [Pass(int(chunk), kind, int(batch)) for chunk, kind, batch in _ACTION.findall(" ".join(s.actions))]
         for s in plan.stages
@@ -52,7 +54,7 @@ def passes_of(plan: Plan) -> list[list[Pass]]:
 
 
 def sources_of(plan: Plan) -> list[list[Source]]:
-    """For each chunk, of a chain too."""
+    """Returns the chunks that each chunk reads, whether the plan is branched or a chain."""
     if plan.branched:
         return [chunk.sources for chunk in plan.chunks]
     links = [
@@ -63,17 +65,27 @@ def sources_of(plan: Plan) -> list[list[Source]]:
 
 
 def with_transfers(plan: Plan) -> Order:
+    """Returns each stage's passes with its sends and receives placed among them."""
     timed: list[list[tuple[float, int, Pass | Transfer]]] = [[] for _ in plan.stages]
     sequence = count()
-    for end, step, stages in _played(plan):
+    for step, stages, _, end in replay(plan):
         event = (end, next(sequence), step)
         for stage in stages:
             timed[stage].append(event)
     return [[step for _, _, step in sorted(events)] for events in timed]
 
 
-def _played(plan: Plan) -> Iterator[tuple[float, Pass | Transfer, tuple[int, ...]]]:
-    """Each step after those that it waits for, with its moment and the stages that take it."""
+def replay(
+    plan: Plan, with_overheads: bool = False
+) -> Iterator[tuple[Pass | Transfer, tuple[int, ...], float, float]]:
+    """Plays one step with the plan's predicted times, and raises a `UserError` if it would deadlock.
+
+    Yields each pass or transfer after those that it waits for, with the stages that take part, its start and
+    its end. Both times of a transfer are the moment at which it is posted.
+
+    `with_overheads` adds what a timeline shows and the order of transfers leaves out: the wait for sharded
+    weights, the links' latency, and the queue where the chunks of a branched plan share a link.
+    """
     stage_of = [chunk.stage for chunk in plan.chunks]
     durations = [_durations(chunk.seconds) for chunk in plan.chunks]
     earlier, later = ([dict[int, float]() for _ in plan.chunks] for _ in range(2))
@@ -86,25 +98,33 @@ def _played(plan: Plan) -> Iterator[tuple[float, Pass | Transfer, tuple[int, ...
     receivers = {"F": later, "B": earlier, "I": earlier, "W": nobody}
 
     left = [passes[::-1] for passes in passes_of(plan)]
-    clock, awake = [0.0] * len(left), list(range(len(left)))
+    clock = [stage.gather_seconds if with_overheads else 0.0 for stage in plan.stages]
+    latency: dict[tuple[int, int], float] = {}
+    for link in plan.links if with_overheads else ():
+        latency[link.sender, link.receiver] = latency[link.receiver, link.sender] = link.latency_seconds
+    shares_links = with_overheads and plan.branched
     arrival: dict[tuple[int, int, int], float] = {}
+    busy_until: dict[tuple[int, int], float] = {}
+    awake = list(range(len(left)))
     while awake:
         stage = awake.pop()
         while left[stage]:
             chunk, kind, microbatch = left[stage][-1]
-            times = [arrival.get((sender, chunk, microbatch), -1) for sender in senders[kind][chunk]]
-            if -1 in times:
+            times = [arrival.get((sender, chunk, microbatch), inf) for sender in senders[kind][chunk]]
+            if (start := max([clock[stage], *times])) == inf:
                 break
-            end = clock[stage] = max([clock[stage], *times]) + durations[chunk][kind]
-            yield end, left[stage].pop(), (stage,)
+            end = clock[stage] = start + durations[chunk][kind]
+            yield left[stage].pop(), (stage,), start, end
             for receiver, seconds in receivers[kind][chunk].items():
                 transfer, peer = Transfer(chunk, receiver, microbatch), stage_of[receiver]
                 if peer == stage:
                     arrival[transfer] = end
                     continue
-                arrival[transfer] = max(end, arrival.get((chunk, receiver, microbatch - 1), 0)) + seconds
+                channel = (stage, peer) if shares_links else (chunk, receiver)
+                busy_until[channel] = max(end, busy_until.get(channel, 0)) + seconds
+                arrival[transfer] = busy_until[channel] + latency.get((stage, peer), 0)
                 awake.append(peer)
-                yield end, transfer, (stage, peer)
+                yield transfer, (stage, peer), end, end
     if stuck := [f"stage {stage} at {passes[-1]}" for stage, passes in enumerate(left) if passes]:
         raise refusal(f"its stages would wait for each other for good ({', '.join(stuck[:4])})")
 
@@ -115,4 +135,5 @@ def _durations(seconds: PassSeconds) -> dict[str, float]:
 
 
 def refusal(cause: str) -> UserError:
+    """Returns the error for a plan that cannot run."""
     return UserError(f"the plan cannot run: {cause}; plan the job again", "InvalidPlan")

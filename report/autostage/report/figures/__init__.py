@@ -1,1 +1,1 @@
-"""Works out the geometry and the figures of each part of the page. The templates turn them into markup."""
+"""Computes the geometry and the numbers of each section of the page. The templates turn them into markup."""

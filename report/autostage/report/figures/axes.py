@@ -1,4 +1,4 @@
-"""Round values along an axis."""
+"""Chooses round values for the ticks of an axis."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,8 @@ from matplotlib.ticker import MaxNLocator
 
 
 class Tick(NamedTuple):
+    """A labelled position on an axis, in pixels."""
+
     at: float
     text: str
 

@@ -1,4 +1,4 @@
-"""The top of the page: what limits a step, and the figures that say how fast it is."""
+"""The top of the page: what limits a step, and the headline figures."""
 
 from typing import NamedTuple, get_args
 
@@ -14,21 +14,25 @@ _CLEARLY_FASTER = 0.9
 
 
 class Headline(NamedTuple):
+    """One headline figure, as predicted and as measured."""
+
     name: str
     predicted: str | None
     measured: str | None
 
 
 class BottleneckFigure(NamedTuple):
+    """The page's first section: the diagnoses and the headline figures."""
+
     predicted: Diagnosis
     measured: Diagnosis | None
     causes: list[Cause]
-    """Those that take any time."""
+    """The causes that take a visible share of the step."""
     headlines: list[Headline]
     doubt: str
-    """What the bottleneck leaves unexplained, if the run is much slower than its plan."""
+    """A warning if the run is much slower than its plan for a reason that the bottleneck does not explain."""
     faster: Alternative | None
-    """The fastest, if it is predicted to beat the plan clearly."""
+    """The fastest alternative, if it is predicted to be clearly faster than the plan."""
 
 
 def bottleneck_figure(inputs: ReportInputs) -> BottleneckFigure:

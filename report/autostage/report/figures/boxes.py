@@ -1,4 +1,4 @@
-"""The boxes of the model's drawing, with their words."""
+"""Gives each box of the model's drawing its title, detail and tooltip."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,17 +15,19 @@ from autostage.report.figures.modules import ModuleTree, Path
 
 @dataclass(frozen=True)
 class Box:
+    """One box of the model's drawing, before it has a position."""
+
     title: str
     detail: str
     tooltip: str
     stage: int | None
     sources: frozenset[int]
     stacked: bool = False
-    """It stands for several like blocks."""
+    """It stands for several identical blocks."""
 
 
 def boxes_of_chunks(plan: Plan) -> list[Box]:
-    """All that a plan knows without its graph."""
+    """Returns a box for each chunk, for a plan whose graph is not known."""
     chunks_on = Counter(chunk.stage for chunk in plan.chunks)
     boxes = []
     for index, (chunk, sources) in enumerate(zip(plan.chunks, sources_of(plan), strict=True)):
@@ -39,11 +41,12 @@ def boxes_of_chunks(plan: Plan) -> list[Box]:
 
 
 def boxes_of(modules: ModuleTree, folding: Folding, folds: list[Fold], root: Path) -> list[Box]:
+    """Returns a box for each fold, named relative to the module `root`."""
     return [_box(modules, fold, root, folding.flops, last=fold is folds[-1]) for fold in folds]
 
 
 def blocks_in(modules: ModuleTree, fold: Fold) -> Counter[Path]:
-    """How many of its ops each of the repeated blocks has in this fold."""
+    """Counts the ops that each repeated block has in this fold."""
     depth = len(fold.path)
     blocks = (modules.path_of[op][: depth + 1] for op in fold.ops)
     return Counter(block for block in blocks if block[:depth] == fold.path and block in modules.twins)
@@ -83,7 +86,7 @@ def _box(modules: ModuleTree, fold: Fold, root: Path, all_flops: int, last: bool
 
 
 def _ends(modules: ModuleTree, fold: Fold) -> tuple[Path, Path]:
-    """The first and the last of the modules that it holds, all or in part."""
+    """Returns the first and the last of the modules that the fold holds, whole or in part."""
     if fold.role == "repeats" and (blocks := list(blocks_in(modules, fold))):
         return blocks[0], blocks[-1]
     if fold.role in ("input", "glue", "repeats"):
@@ -100,7 +103,7 @@ def _ends(modules: ModuleTree, fold: Fold) -> tuple[Path, Path]:
 
 
 def _name(first: Path, final: Path, skipped: int) -> tuple[str, str]:
-    """The module's short name, and that of the module around it."""
+    """Returns the module's short name, and that of its parent."""
     first, final = first[skipped:] or first[-1:], final[skipped:] or final[-1:]
     name = _short(first)
     title = ".".join(name) or "model"
@@ -111,7 +114,7 @@ def _name(first: Path, final: Path, skipped: int) -> tuple[str, str]:
 
 
 def _short(path: Path) -> Path:
-    """From its last word on, since a number alone says little."""
+    """Returns the path from its last part that is not a number, since a number alone says little."""
     words = [index for index, part in enumerate(path) if not part.isdigit()]
     return path[words[-1] :] if words else path
 
@@ -126,7 +129,7 @@ def _main_kind(modules: ModuleTree, ops: Sequence[int], last: bool) -> str:
 
 
 def _count(modules: ModuleTree, fold: Fold) -> float:
-    """A block that a cut divides counts by the part of its arithmetic that is here."""
+    """Returns how many blocks the fold holds. One that a cut divides counts by its share of the FLOPs."""
     own, count = set(fold.ops), 0.0
     for block, held in blocks_in(modules, fold).items():
         ops = modules.ops_in[block]

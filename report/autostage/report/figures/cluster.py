@@ -13,12 +13,12 @@ _REACHES = ("same pod", "same node", "same rack", "other node", "other rack", "o
 
 @dataclass
 class NodeCard:
-    """A node, or several in one rack that look the same."""
+    """The picture of one node, or of several identical ones in a rack."""
 
     names: list[str]
     node: PlannedNode
     pods: list[list[int]]
-    """The stage of each rank."""
+    """For each pod, the stage of each of its ranks."""
 
     @property
     def spare_devices(self) -> int:
@@ -27,26 +27,32 @@ class NodeCard:
 
 @dataclass
 class Rack:
+    """The nodes that share a zone and all their switches."""
+
     zone: str | None
     switches: list[str]
     cards: list[NodeCard] = field(default_factory=list)
 
 
 class Hop(NamedTuple):
+    """The link from one stage to another that reads its values."""
+
     sender: int
     receiver: int
     reach: str
-    """The farthest that one of its ranks sends."""
+    """The farthest that any of its ranks sends, such as "same rack"."""
     bytes_per_second: float | None
 
 
 class ClusterFigure(NamedTuple):
+    """The page's section on where the stages run."""
+
     racks: list[Rack]
     hops: list[Hop]
 
 
 def cluster_figure(plan: Plan) -> ClusterFigure:
-    """A plan of an earlier release names its nodes, and knows no more of them."""
+    """A stored plan may lack `nodes`, and then only the nodes' names are shown."""
     nodes = {pod.node: PlannedNode(name=pod.node) for pod in plan.pods} | {n.name: n for n in plan.nodes}
     return ClusterFigure(_racks(plan, nodes), _hops(plan, nodes))
 
@@ -90,9 +96,10 @@ def _hops(plan: Plan, nodes: dict[str, PlannedNode]) -> list[Hop]:
         for reader, sources in zip(plan.chunks, sources_of(plan), strict=True)
         for source in sources
     }
-    hops = []
+    dims, hops = plan.dims, []
     for sender, receiver in sorted(pair for pair in pairs if pair[0] != pair[1]):
-        ranks = range(plan.replicas * plan.tensor)
-        farthest = max(distance(plan.dims.rank(sender) + at, plan.dims.rank(receiver) + at) for at in ranks)
+        farthest = max(
+            distance(rank, dims.peer(rank, stage=receiver)) for rank in dims.ranks_of_stage(sender)
+        )
         hops.append(Hop(sender, receiver, _REACHES[farthest], rates.get((sender, receiver))))
     return hops

@@ -12,7 +12,7 @@ from autostage.report.figures.boxes import Box
 from autostage.report.figures.formatting import shortened
 
 HEIGHT, TAB = 36, 20
-"""Of a box, and the width of the part that holds its stage's number."""
+"""The height of a box, and the width of the tab that holds its stage's number."""
 _GAP, _CONNECTOR, _BETWEEN_ROWS = 26, 8, 22
 _BOX_ROOM, _BYPASS_ROOM = HEIGHT + 10, 16
 _TITLE_CELL, _DETAIL_CELL, _MOST_CELLS = 7.25, 6.35, 30
@@ -21,6 +21,8 @@ _MOST_BYPASSES, _MOST_SLACK = 3, 2
 
 
 class PlacedBox(NamedTuple):
+    """A box with its position, and its text shortened to fit."""
+
     box: Box
     title: str
     detail: str
@@ -30,14 +32,16 @@ class PlacedBox(NamedTuple):
 
 
 class DrawnEdge(NamedTuple):
+    """An SVG path between two boxes, or a part of one."""
+
     path: str
     bypass: bool
-    """Its value also gets there through other boxes, as with a residual."""
+    """It is a skip connection: its value also arrives through other boxes, as with a residual."""
     arrow: bool
 
 
 class Connector(NamedTuple):
-    """Where a line leaves a row, or comes into the next."""
+    """A lettered circle where an edge leaves one row or enters the next."""
 
     letter: str
     x: float
@@ -46,6 +50,8 @@ class Connector(NamedTuple):
 
 @dataclass
 class Drawing:
+    """The laid-out picture of a graph."""
+
     width: float
     height: float = 0
     boxes: list[PlacedBox] = field(default_factory=list)
@@ -55,7 +61,7 @@ class Drawing:
 
 @dataclass(eq=False)
 class _Slot:
-    """A box in its own column, or its value on the way through a later one."""
+    """A place in a column, for a box or for an edge that passes through the column."""
 
     index: int
     is_box: bool
@@ -66,7 +72,8 @@ class _Slot:
 
 
 def draw(boxes: list[Box], width: float, from_batch: bool = False) -> Drawing:
-    """With `from_batch`, bypasses from the first box are left out: labels and masks go everywhere."""
+    """Lays the boxes out. `from_batch` omits skip connections from the first box, since labels and masks
+    go everywhere."""
     columns = _columns(_edges(boxes, from_batch))
     for column in columns:
         _stack(column)
@@ -82,7 +89,7 @@ def draw(boxes: list[Box], width: float, from_batch: bool = False) -> Drawing:
 
 
 def _edges(boxes: list[Box], from_batch: bool) -> list[dict[int, bool]]:
-    """For each box, its sources and whether the edge from each is a bypass."""
+    """Returns each box's sources, and whether the edge from each is a skip connection."""
     ancestors, edges, bypasses = list[int](), list[dict[int, bool]](), [0] * len(boxes)
     for box in boxes:
         distant = 0
@@ -124,7 +131,7 @@ def _columns(edges: list[dict[int, bool]]) -> list[list[_Slot]]:
 
 
 def _stack(column: list[_Slot]) -> None:
-    """Each slot as near as may be to the middle of those that feed it. Bypasses give way."""
+    """Puts each slot as near as possible to the middle of those that feed it. Skip connections give way."""
     for slot in column:
         feeding = [before.y for before, bypass in slot.before if not bypass] or [b.y for b, _ in slot.before]
         slot.y = (min(feeding) + max(feeding)) / 2 if feeding else max(other.y for other in column)
@@ -164,7 +171,7 @@ def _read_by(column: list[_Slot]) -> list[_Slot]:
 
 
 def _rows(columns: list[list[_Slot]], widths: list[float], width: float) -> list[range]:
-    """As a paragraph is set: in few rows of like length, which end where few lines go on."""
+    """Breaks the columns into few rows of similar length, at places that few edges cross."""
     room = width - 4 * _CONNECTOR - _GAP / 2 - 2
     best: list[tuple[float, list[range]]] = [(0, [])]
     for stop in range(1, len(columns) + 1):

@@ -1,7 +1,8 @@
 """Folds thousands of ops into the few dozen boxes that a person can read.
 
-A box is a run of ops in the traced order, on one stage, so the boxes form an acyclic graph too. Modules are
-opened where that shows branches, as deep as there is room. A row of like blocks is one box for each stage.
+A fold is a run of ops in the traced order, on one stage, so the folds form an acyclic graph too. Modules are
+opened where that shows branches, as deep as there is room. A row of identical blocks is one fold for each
+stage.
 """
 
 from collections.abc import Iterator
@@ -13,27 +14,29 @@ from typing import Literal
 from autostage.report.figures.modules import ModuleTree, Path
 
 Role = Literal["input", "module", "siblings", "repeats", "glue"]
-"""Glue is what a module does between the calls of its children."""
+"""What a fold stands for. `glue` is the ops that a module runs between the calls of its children."""
 
 _ROOM, _LENGTH = 72, 28
-"""Boxes in all, and one after the other. Each change of stage may add one."""
+"""The most boxes in all, and on the longest path. Each change of stage allows one more."""
 _LONGEST_CHAIN = 5
 _LARGE_MODULE, _LARGE_GLUE = 0.2, 0.01
-"""Parts of the arithmetic."""
+"""Fractions of all FLOPs."""
 
 
 @dataclass
 class Fold:
+    """A run of ops that is drawn as one box."""
+
     role: Role
     path: Path
-    """Of the module. For `repeats`, of the one that holds the blocks."""
+    """The module's path. For `repeats`, that of the module that holds the blocks."""
     ops: list[int]
     sources: set[int] = field(default_factory=set)
     """Earlier folds that it reads."""
 
 
 class Folding:
-    """Of the whole model, or of one block."""
+    """Divides the ops of the whole model, or of one block, into folds."""
 
     def __init__(self, modules: ModuleTree, root: Path = ()) -> None:
         self._modules, self._root = modules, root
@@ -59,7 +62,8 @@ class Folding:
         return self._connected(self._in_batches(folds, 1 + len(folds) // _LENGTH))
 
     def _repeats(self, path: Path) -> bool:
-        """A branched plan may give a block's branches to several stages, and that should show."""
+        """Whether a block is folded with its copies. One whose branches are on several stages is shown
+        alone."""
         modules = self._modules
         return path in modules.twins and not (modules.branched and modules.is_cut(path))
 
@@ -100,7 +104,7 @@ class Folding:
             yield Fold(role, path, list(ops))
 
     def _connected(self, runs: list[Fold]) -> list[Fold]:
-        """Without the runs that only pass values on, whose readers then read what they read."""
+        """Sets each run's sources, and drops the runs that only pass values on."""
         modules, folds = self._modules, list[Fold]()
         origins: dict[int, set[int]] = {}
         if self._root:
@@ -121,7 +125,7 @@ class Folding:
         return folds
 
     def _aliases(self, run: Fold) -> set[int]:
-        """Its leading casts. In the trace, a residual that goes around the module reads those too."""
+        """Returns the run's leading casts. In the trace, a residual around the module reads those too."""
         ops = self._modules.ops
         return set(takewhile(lambda op: len(ops[op].inputs) == 1 and ops[op].kind == "to", run.ops[:-1]))
 
@@ -131,7 +135,7 @@ class Folding:
         return run.role != "glue" or joins or large or any(map(modules.trains, run.ops))
 
     def _without_chains(self, folds: list[Fold]) -> list[Fold]:
-        """Sibling modules that only follow each other become one fold."""
+        """Joins sibling modules that only follow each other into one fold."""
         readers = [0] * len(folds)
         for source in (source for fold in folds for source in fold.sources):
             readers[source] += 1
@@ -153,7 +157,7 @@ class Folding:
         return self._with_gaps([_joined(piece) if piece[1:] else piece[0] for piece in pieces])
 
     def _with_gaps(self, folds: list[Fold]) -> list[Fold]:
-        """Each fold also gets the unshown ops within it, and those between folds are runs again."""
+        """Adds to each fold the dropped ops within it, and makes runs of those between folds."""
         holder = {
             op: index
             for index, fold in enumerate(folds)

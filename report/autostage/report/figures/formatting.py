@@ -1,4 +1,4 @@
-"""Numbers and names as the page writes them."""
+"""Formats numbers and names for the page."""
 
 from rich.cells import cell_len, set_cell_size
 
@@ -20,7 +20,7 @@ def format_rate(bytes_per_second: float) -> str:
 
 
 def shortened(text: str, cells: int) -> str:
-    """Without its middle, since names differ most at their ends."""
+    """Cuts the middle out of a text that is too wide, since names differ most at their ends."""
     if cell_len(text) <= cells:
         return text
     head = cells // 2

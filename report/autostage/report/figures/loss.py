@@ -1,4 +1,4 @@
-"""The loss curve. However long the run, no spike and no lost step is averaged away."""
+"""The loss curve. However long the run, every spike and every step without a finite loss stays visible."""
 
 from collections.abc import Callable
 from math import ceil, floor
@@ -19,13 +19,15 @@ Array = Any
 
 
 class LossFigure(NamedTuple):
+    """The page's section on the loss, as SVG paths and positions."""
+
     line: str
     band: str
-    """From the least to the greatest of the losses that each point stands for."""
+    """The range of the losses that each point of the line averages."""
     steps_per_point: int
     evaluations: list[tuple[float, float, str]]
     failures: list[float]
-    """Where losses were not finite."""
+    """The x positions of losses that are not finite."""
     failed_steps: int
     first_failure: int | None
     last: tuple[int, float]

@@ -9,18 +9,20 @@ _MOST_SINGLE_DEVICES, _MOST_ROWS = 16, 32
 
 
 class MemoryRow(NamedTuple):
-    """One device, or neighbours of one stage."""
+    """One row of the table: a device, or consecutive devices of one stage."""
 
     stage: int
     ranks: list[int]
     nodes: list[str]
     predicted_bytes: int | None
-    """None where a device has smaller micro-batches than the fullest, which alone is predicted."""
+    """None for a replica with smaller micro-batches, since only the largest have a prediction."""
     measured_bytes: list[int]
     capacity_bytes: int | None
 
 
 class MemoryFigure(NamedTuple):
+    """The page's section on memory."""
+
     rows: list[MemoryRow]
     most_bytes: int
 
@@ -33,7 +35,8 @@ def memory_figure(inputs: ReportInputs) -> MemoryFigure:
     by_node = len({(plan.dims.position(rank).stage, node) for rank, node in node_of.items()}) <= _MOST_ROWS
 
     def figures(rank: int) -> tuple[int, int | None, int | None]:
-        stage, replica, _ = plan.dims.position(rank)
+        position = plan.dims.position(rank)
+        stage, replica = position.stage, position.replica
         fullest = not plan.replica_sizes or plan.replica_sizes[replica] == max(plan.replica_sizes)
         return stage, plan.stages[stage].peak_memory_bytes if fullest else None, capacities.get(node_of[rank])
 

@@ -14,12 +14,16 @@ _MOST_BLOCKS, _FEWEST_BOXES = 4, 4
 
 
 class RepeatedBlock(NamedTuple):
+    """The drawing of one block that the model has several copies of."""
+
     name: str
     copies: int
     drawing: Drawing
 
 
 class ModelFigure(NamedTuple):
+    """The page's section on the model."""
+
     drawing: Drawing
     blocks: list[RepeatedBlock]
 
@@ -35,7 +39,7 @@ def model_figure(inputs: ReportInputs, width: float) -> ModelFigure:
 
 
 def _blocks(modules: ModuleTree, folds: list[Fold], width: float) -> Iterator[RepeatedBlock]:
-    """One of each of the largest kinds: if there is a choice, one that shows a cut."""
+    """Draws one block of each of the largest kinds, preferring one that a cut divides."""
     folded = [block for fold in folds if fold.role == "repeats" for block in blocks_in(modules, fold)]
     kinds = list(dict.fromkeys(modules.twins[block][0] for block in folded if modules.twins[block][1:]))
 

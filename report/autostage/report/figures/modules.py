@@ -1,4 +1,4 @@
-"""A graph's ops as the tree of modules that ran them, with the blocks that repeat."""
+"""Arranges a graph's ops by the modules that ran them, and finds the blocks that repeat."""
 
 import re
 from collections import Counter, defaultdict
@@ -12,10 +12,12 @@ Path = tuple[str, ...]
 
 _DEEPEST = 12
 _FEWEST_IN_A_ROW, _FEWEST_SIDE_BY_SIDE = 3, 8
-"""Like blocks side by side are branches, which are worth seeing unless there are many."""
+"""Identical blocks side by side are branches, which are worth seeing unless there are many."""
 
 
 class ModuleTree:
+    """A model's modules, with the ops of each and the stage and FLOPs of each op."""
+
     def __init__(self, graph: Graph, plan: Plan) -> None:
         self.graph, self.ops, self.branched = graph, graph.ops, plan.branched
         self.stage_of = [0] * len(self.ops)
@@ -51,7 +53,7 @@ class ModuleTree:
 
     @cached_property
     def varies(self) -> list[bool]:
-        """For each op. One that follows from neither the batch nor the weights makes a mask or a table."""
+        """Whether each op depends on the batch or on trained weights. The others make masks and tables."""
         varies: list[bool] = []
         for index, op in enumerate(self.ops):
             varies.append(op.kind == "input" or self.trains(index) or any(varies[i] for i in op.inputs))
@@ -59,7 +61,7 @@ class ModuleTree:
 
     @cached_property
     def twins(self) -> dict[Path, list[Path]]:
-        """For each block that repeats, all that are like it."""
+        """For each block that repeats, all the blocks that are identical to it."""
         twins: dict[Path, list[Path]] = {}
         for parent, children in self.children.items():
             kinds = list(self._alike(parent))

@@ -1,4 +1,4 @@
-"""One step on each stage, predicted above measured."""
+"""The timeline of one step on each stage, predicted above measured."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -8,16 +8,18 @@ from autostage.api.encoding.units import format_seconds
 from autostage.report.figures.axes import Tick, round_values
 from autostage.report.inputs import ReportInputs
 from autostage.report.spans import KINDS, kind_of, pass_of
-from autostage.report.timelines import predicted_timelines, unplaced_seconds
+from autostage.report.timelines import timelines_by_side, unplaced_seconds
 
 LEFT = 30
 _MOST_SINGLE_BARS = 2500
 _NARROWEST_GAP = 1.5
 _MOST_ON_ONE_SCALE = 5
-"""Beyond this ratio the shorter step could not be read."""
+"""If one step is more than this many times the other, each gets its own scale."""
 
 
 class Bar(NamedTuple):
+    """One span of a stage's row, in pixels."""
+
     kind: str
     x: float
     width: float
@@ -26,6 +28,8 @@ class Bar(NamedTuple):
 
 
 class Panel(NamedTuple):
+    """The predicted or the measured step, with a row for each stage."""
+
     side: str
     seconds: float
     end: float
@@ -34,19 +38,19 @@ class Panel(NamedTuple):
 
 
 class TimelineFigure(NamedTuple):
+    """The page's section on one step."""
+
     panels: list[Panel]
     row_height: int
     kinds: dict[str, str]
     one_scale: bool
     merged: bool
-    """Passes are too many to draw one by one."""
+    """There are too many passes to draw one by one, so neighbours are drawn together."""
     unplaced_seconds: float
 
 
 def timeline_figure(inputs: ReportInputs, width: float) -> TimelineFigure:
-    sides = {"Predicted": predicted_timelines(inputs.plan)}
-    if inputs.measurements and any(stage.timeline for stage in inputs.measurements.stages):
-        sides["Measured"] = [stage.timeline for stage in inputs.measurements.stages]
+    sides = timelines_by_side(inputs)
     lengths = {
         side: max([1e-9, *(span.stop for spans in timelines for span in spans)])
         for side, timelines in sides.items()
@@ -72,7 +76,7 @@ def timeline_figure(inputs: ReportInputs, width: float) -> TimelineFigure:
 
 
 def _bars(spans: list[Span], scale: float) -> Iterator[Bar]:
-    """Communication comes last, since it may lie within a pass."""
+    """Yields communication last, so that it is drawn over a pass that it lies within."""
     digits = max((len(str(one.microbatch)) for span in spans if (one := pass_of(span.label))), default=1)
     for span in sorted(spans, key=lambda span: span.label == COMMUNICATION):
         kind, seconds, one = kind_of(span.label), max(span.stop - span.start, 0), pass_of(span.label)

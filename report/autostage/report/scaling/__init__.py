@@ -1,1 +1,1 @@
-"""A scaling study: its points, what follows from them, and its CSV and plots."""
+"""A scaling study: the settings that it tries, their results, and its CSV file and plots."""

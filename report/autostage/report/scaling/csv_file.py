@@ -1,14 +1,16 @@
-"""A study as CSV: a row for each point and data set size."""
+"""Writes a study as CSV, with a row for each point and data set size."""
 
 import csv
 from pathlib import Path
 
+from autostage.api.dims import ParallelDims
 from autostage.report.scaling.study import PointFailure, Study
 from autostage.report.scaling.sweep import Setting, format_value
 
 _COLUMNS = (
     *("parameters", "sample_bytes", "samples", "global_batch_size", "devices", "status"),
-    *("stages", "replicas", "tensor", "sharded", "microbatches", "schedule", "recompute"),
+    *ParallelDims._fields,
+    *("sharded", "microbatches", "schedule", "recompute"),
     *("step_seconds", "samples_per_second", "epoch_seconds", "peak_flops_ratio", "memory_bytes"),
     *("strong_efficiency", "weak_efficiency", "bottleneck"),
     *("compute_share", "links_share", "idle_stages_share", "memory_share", "input_share"),
@@ -47,9 +49,7 @@ def _figures(study: Study, setting: Setting) -> dict[str, object]:
     plan, diagnosis = point.plan, point.diagnosis
     return row | {
         "status": "ok",
-        "stages": len(plan.stages),
-        "replicas": plan.replicas,
-        "tensor": plan.tensor,
+        **plan.dims._asdict(),
         "sharded": plan.sharded,
         "microbatches": plan.microbatches,
         "schedule": plan.schedule if len(plan.stages) > 1 else None,

@@ -1,4 +1,4 @@
-"""A study as three pictures. Figures are made without pyplot, so they render with Agg and need no display."""
+"""Draws a study as three pictures. They are made without pyplot, so they need no display."""
 
 import math
 import textwrap
@@ -31,7 +31,7 @@ _TIME_UNITS = {"days": 86400, "hours": 3600, "minutes": 60, "seconds": 1}
 
 
 def write_plots(study: Study, folder: Path) -> list[Path]:
-    """Without a result there is nothing to draw, and an earlier study's pictures are removed."""
+    """Returns the files that it wrote. A study without results has none, and removes an earlier study's."""
     drawings = {"scaling.png": _curves, "peak.png": _peak_grid, "bottlenecks.png": _step_shares}
     if not study.results:
         for name in drawings:
@@ -109,7 +109,7 @@ def _curves(study: Study, figure: Figure) -> None:
 
 
 def _durations(study: Study) -> tuple[str, str, dict[Setting, float]]:
-    """The panel's title and unit, and each point's time in that unit."""
+    """Returns the panel's title and unit, and each point's time in that unit."""
     title, seconds = "Time for a step", {s: result.step_seconds for s, result in study.results.items()}
     if all(study.data_set_sizes(setting.variant) for setting in seconds):
         of_size = f" of {max(study.epoch_samples):,} samples" if study.epoch_samples else ""
@@ -134,7 +134,7 @@ def _curve(
 
 
 def _logarithmic(axes: Axes) -> None:
-    """With plain numbers, and enough of them however short the range."""
+    """Makes the y axis logarithmic, with plain numbers and enough ticks even for a short range."""
     low, high = axes.dataLim.intervaly
     axes.set(yscale="log", ylim=(low / 1.6, high * 1.6))
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 300 else (1,)))

@@ -14,13 +14,15 @@ FailureKind = Literal["memory", "no plan", "failed"]
 
 @dataclass(frozen=True)
 class PointResult:
+    """The plan and speed at one setting of a sweep."""
+
     plan: Plan
     step_seconds: float
-    """With the wait for data."""
+    """Includes the wait for data."""
     peak_flops_per_second: float | None
-    """Of all its devices together."""
+    """The peak of all its devices together."""
     memory_bytes: int
-    """Of the fullest device."""
+    """The peak memory of the fullest device."""
     diagnosis: Diagnosis
     oversubscribed: bool = False
     """There are more ranks than cores."""
@@ -28,6 +30,8 @@ class PointResult:
 
 @dataclass(frozen=True)
 class PointFailure:
+    """Why one setting of a sweep has no result."""
+
     kind: FailureKind
     message: str
 
@@ -37,16 +41,18 @@ class PointFailure:
 
 
 class VariantSizes(NamedTuple):
-    """Of one variant."""
+    """The size of one variant's model and data set."""
 
     parameters: int
     sample_bytes: int
     samples: int | None
-    """None for an iterable."""
+    """None for an iterable data set."""
 
 
 @dataclass
 class Study:
+    """A sweep over one job, with the results so far."""
+
     job: str
     mode: Literal["predicted", "measured"]
     hardware: str
@@ -56,7 +62,7 @@ class Study:
     """Data set sizes to give an epoch's time for, in place of the data set's own."""
     sizes: dict[int, VariantSizes] = field(default_factory=dict)
     points: dict[Setting, PointResult | PointFailure] = field(default_factory=dict)
-    """Those visited so far."""
+    """The outcome of each setting that has been tried."""
 
     @property
     def title(self) -> str:
@@ -103,7 +109,8 @@ class Study:
         return self._efficiency(setting, self.sweep.weak_series)
 
     def recommended(self, variant: int, batch: int) -> Setting | None:
-        """Ranks that share a core say nothing of how a job scales, so they never count."""
+        """Returns the fastest setting that is efficient enough. Those whose ranks share cores never count,
+        since they do not show how the job scales."""
         worthwhile = {
             setting: result.step_seconds
             for setting in self.sweep.strong_series(variant, batch)
@@ -123,7 +130,8 @@ class Study:
         )
 
     def _efficiency(self, setting: Setting, series_of: Callable[[int, int], list[Setting]]) -> float | None:
-        """Throughput for each device, against that of the fewest devices that ran in the same series."""
+        """Returns the throughput per device, relative to that on the fewest devices that ran in the
+        series."""
         for batch in self.sweep.batches:
             rates = {
                 member: rate / member.devices

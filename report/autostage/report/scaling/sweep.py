@@ -1,4 +1,4 @@
-"""The points that a study visits, and the series that they form."""
+"""The settings that a scaling study tries, and the series that they form."""
 
 import json
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from autostage.api.encoding.units import format_count
 
 
 class Setting(NamedTuple):
+    """One point of a sweep: a variant of the job, a global batch size and a number of devices."""
+
     variant: int
     """Index into `Sweep.variants`."""
     batch: int
@@ -16,6 +18,8 @@ class Setting(NamedTuple):
 
 @dataclass(frozen=True)
 class Sweep:
+    """All combinations of variants, batch sizes and device counts that a study tries."""
+
     variants: list[dict[str, Any]]
     """The swept params of each model and data set. All have the same keys."""
     batches: list[int]
@@ -24,22 +28,23 @@ class Sweep:
     weak: bool = True
 
     def strong_series(self, variant: int, batch: int) -> list[Setting]:
+        """Returns the settings that keep `batch` fixed as devices are added."""
         return [Setting(variant, batch, devices) for devices in self.devices]
 
     def weak_series(self, variant: int, batch: int) -> list[Setting]:
-        """`batch` is that of the fewest devices, and grows with them."""
+        """Returns the settings whose batch grows with the devices, from `batch` on the fewest."""
         fewest = self.devices[0]
         counts = [count for count in self.devices if self.weak and batch * count % fewest == 0]
         return [Setting(variant, batch * count // fewest, count) for count in counts]
 
     @property
     def series_keys(self) -> list[tuple[int, int]]:
-        """The (variant, batch) of each pair of series."""
+        """Each (variant, batch) that has a strong and a weak series."""
         return [(variant, batch) for variant in range(len(self.variants)) for batch in self.batches]
 
     @property
     def settings(self) -> list[Setting]:
-        """Each once, a variant's together."""
+        """Every setting once, grouped by variant."""
         series = (self.strong_series(*key) + self.weak_series(*key) for key in self.series_keys)
         return list(dict.fromkeys(setting for settings in series for setting in settings))
 
