@@ -72,6 +72,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: What to train, and on how many devices.
             properties:
               entrypoint:
                 description: module:function. The function returns an autostage.runtime.Training.
@@ -84,6 +85,7 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
                 default: {}
               code:
+                description: Where the entrypoint's module comes from, if not from the image.
                 properties:
                   configMap:
                     description: A ConfigMap in the job's namespace. Its files can be imported and are the working
@@ -94,8 +96,8 @@ spec:
                 required:
                 - configMap
                 type: object
-                description: Where the entrypoint's module comes from, if not from the image.
               training:
+                description: What is computed. The result does not depend on the plan.
                 properties:
                   steps:
                     description: Number of optimizer steps.
@@ -132,8 +134,9 @@ spec:
                     - bf16
                     type: string
                   gradientCompression:
-                    description: Replicas exchange rounded or low-rank gradients. That changes the result, so unset
-                      means none.
+                    default: none
+                    description: bf16 rounds the gradients that replicas exchange, and powersgd sends a low-rank
+                      approximation. Both change the result.
                     enum:
                     - none
                     - bf16
@@ -147,8 +150,8 @@ spec:
                       more.
                   compile:
                     type: boolean
-                    description: true runs each stage through torch.compile, and false none. Unset does so where
-                      it should pay.
+                    description: true runs every stage through torch.compile, and false none. Unset compiles where
+                      the time saved should exceed the time to compile.
                   maxGradNorm:
                     exclusiveMinimum: true
                     type: number
@@ -158,8 +161,8 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Steps between checkpoints; unset means every 10 minutes. The end and SIGTERM save
-                      one too.
+                    description: Steps between checkpoints; unset means every 10 minutes. One is also saved at the
+                      end and on SIGTERM.
                   keepCheckpoints:
                     default: 3
                     description: How many of the newest checkpoints are kept.
@@ -173,14 +176,15 @@ spec:
                     description: Steps between passes over eval_dataset. One always follows the last step.
                   loaderWorkers:
                     default: 0
-                    description: Processes that prepare each reading rank's batches. With 0, a GPU rank has one
-                      and a CPU rank none.
+                    description: DataLoader workers for each rank that reads data. With 0, a GPU rank has one and
+                      a CPU rank none.
                     maximum: 256
                     minimum: 0
                     type: integer
                   peerTimeoutSeconds:
                     default: 600
-                    description: How long a rank may wait on a stuck peer before the attempt ends and names it.
+                    description: How long a rank waits for another before the attempt fails, naming the rank that
+                      is stuck.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
@@ -188,14 +192,14 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: The attempt ends if training stands still this long. Unset means 30 minutes, or
-                      more for slow steps.
+                    description: The attempt fails if training makes no progress for this long. Unset means 30 minutes,
+                      or more for slow steps.
                 required:
                 - steps
                 - globalBatchSize
                 type: object
-                description: What is computed. The result does not depend on the plan.
               devices:
+                description: The kind and number of devices.
                 properties:
                   type:
                     default: gpu
@@ -217,9 +221,9 @@ spec:
                     description: Most devices to train on. Defaults to the fewest that min and the parallelism pins
                       allow.
                 type: object
-                description: The kind and number of devices.
                 default: {}
               parallelism:
+                description: 'Pins: choices that you make in the planner''s place. It chooses whatever is unset.'
                 properties:
                   stages:
                     maximum: 4096
@@ -258,8 +262,9 @@ spec:
                     description: true recomputes activations in the backward pass on every stage; false does so
                       on none.
                   gradientExchange:
-                    description: Replicas add up gradients by all-reduce, by node and rack, or on aggregators. Unset
-                      means auto.
+                    default: auto
+                    description: 'How replicas add up gradients: ring is a plain all-reduce, hierarchical goes by
+                      node and rack, and aggregator through aggregator pods. auto lets the planner choose.'
                     enum:
                     - auto
                     - ring
@@ -272,13 +277,14 @@ spec:
                     type: integer
                     description: Replicas exchange gradients in buckets of this size.
                   streams:
+                    default: false
                     description: true runs independent ops of a stage on several CUDA streams, as CUDA graphs where
                       shapes allow.
                     type: boolean
                   podLayout:
                     default: Auto
-                    description: A pod for each stage on a node, or one for all of them. Auto shares a pod where
-                      that is 5% faster.
+                    description: PerStage gives each stage on a node its own pod, and PerNode gives them one together.
+                      Auto takes PerNode where that is 5% faster.
                     enum:
                     - Auto
                     - PerStage
@@ -286,17 +292,18 @@ spec:
                     type: string
                   placer:
                     default: auto
-                    description: dp cuts a chain by dynamic programming, learned may also branch and loop, and auto
-                      takes the faster.
+                    description: The search that assigns ops to stages. dp cuts a chain of ops by dynamic programming,
+                      learned may also place branches side by side and return to a stage, and auto takes the faster
+                      plan.
                     enum:
                     - auto
                     - dp
                     - learned
                     type: string
                 type: object
-                description: Optional pins. The planner chooses whatever is left unset.
                 default: {}
               output:
+                description: Where the model, metrics and checkpoints go. Unset means the cluster's default place.
                 properties:
                   claimName:
                     maxLength: 253
@@ -311,19 +318,18 @@ spec:
                     description: Folder inside the claim; unset means the job's name. On the default claim it is
                       under the namespace.
                   onChange:
-                    description: If the folder holds another run, Resume goes on from it and Restart moves it aside.
-                      Unset refuses.
                     enum:
                     - Refuse
                     - Resume
                     - Restart
                     type: string
+                    description: 'What to do if the folder holds another run: Resume continues from it, and Restart
+                      moves it aside. Unset means Refuse.'
                   discard:
+                    type: boolean
                     description: 'true keeps nothing: no model and no checkpoints, so the job is never resized or
                       evicted.'
-                    type: boolean
                 type: object
-                description: Where the model, metrics and checkpoints go. Unset means the cluster's default place.
                 x-kubernetes-validations:
                 - rule: '!has(self.path) || !self.path.matches(''^/|(^|/)[.][.](/|$)'')'
                   message: 'output.path must be a folder inside the claim, such as runs/first: no leading / and
@@ -334,9 +340,11 @@ spec:
                 maxLength: 253
                 pattern: ^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$
                 type: string
-                description: The AutoParallelQueue to draw on. Needed only where several serve the job's namespace.
+                description: The AutoParallelQueue whose quota the job uses. Needed only where several serve its
+                  namespace.
               template:
-                description: A pod template. The container named trainer is Autostage's; its resources are per device.
+                description: A pod template. Training runs in the container named trainer, whose resources are per
+                  device.
                 type: object
                 x-kubernetes-preserve-unknown-fields: true
                 default: {}
@@ -365,7 +373,6 @@ spec:
             - entrypoint
             - training
             type: object
-            description: What to train, and on how many devices.
             x-kubernetes-validations:
             - rule: 'self.devices.min <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
@@ -374,7 +381,6 @@ spec:
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))'
-              message: devices.min must not be above devices.max
               messageExpression: '''devices.min %d is above devices.max %d; lower min or raise max''.format([self.devices.min,
                 (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
@@ -390,7 +396,6 @@ spec:
                 * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
                 <= 4096'
-              message: stages x replicas x tensor must not be above 4096
               messageExpression: '''the parallelism pins need %d devices, and a job may have 4096; lower a pin''.format([((self.devices.min
                 + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
@@ -418,7 +423,6 @@ spec:
                 ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
                 * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
                 ? self.parallelism.tensor : 1))))'
-              message: a multiple of stages x replicas x tensor must lie between devices.min and devices.max
               messageExpression: '''the parallelism pins (stages x replicas x tensor) need a multiple of %d devices,
                 and devices.min and devices.max allow %d to %d; raise devices.max to %d or change the pins''.format([((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
@@ -440,14 +444,12 @@ spec:
                 || ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
                 >= self.devices.min'
-              message: stages x replicas x tensor must not be below devices.min
               messageExpression: '''the parallelism pins (stages x replicas x tensor) use %d devices, fewer than
                 devices.min %d; lower devices.min or remove a pin''.format([((has(self.parallelism.stages) ? self.parallelism.stages
                 : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
                 ? self.parallelism.tensor : 1)), self.devices.min])'
             - rule: 'self.training.globalBatchSize % ((has(self.parallelism.replicas) ? self.parallelism.replicas
                 : 1)) == 0'
-              message: training.globalBatchSize must divide into the pinned replicas
               messageExpression: '''training.globalBatchSize %d does not divide into %d replicas; use %d or %d''.format([self.training.globalBatchSize,
                 (has(self.parallelism.replicas) ? self.parallelism.replicas : 1), (self.training.globalBatchSize
                 < ((has(self.parallelism.replicas) ? self.parallelism.replicas : 1)) ? ((has(self.parallelism.replicas)
@@ -460,7 +462,6 @@ spec:
                 : 1))])'
             - rule: 'self.training.globalBatchSize % ((has(self.parallelism.microbatches) ? self.parallelism.microbatches
                 : 1)) == 0'
-              message: training.globalBatchSize must divide into the pinned microbatches
               messageExpression: '''training.globalBatchSize %d does not divide into %d microbatches; use %d or
                 %d''.format([self.training.globalBatchSize, (has(self.parallelism.microbatches) ? self.parallelism.microbatches
                 : 1), (self.training.globalBatchSize < ((has(self.parallelism.microbatches) ? self.parallelism.microbatches
@@ -473,7 +474,6 @@ spec:
                 ? self.parallelism.microbatches : 1))])'
             - rule: 'self.training.globalBatchSize % ((has(self.training.microBatchSize) ? self.training.microBatchSize
                 : 1)) == 0'
-              message: training.globalBatchSize must divide into micro-batches of the pinned samples
               messageExpression: '''training.globalBatchSize %d does not divide into micro-batches of %d samples;
                 use %d or %d''.format([self.training.globalBatchSize, (has(self.training.microBatchSize) ? self.training.microBatchSize
                 : 1), (self.training.globalBatchSize < ((has(self.training.microBatchSize) ? self.training.microBatchSize
@@ -490,8 +490,6 @@ spec:
                 ? self.parallelism.replicas : 1) != 0 || self.training.globalBatchSize % (has(self.parallelism.microbatches)
                 ? self.parallelism.microbatches : 1) != 0 || self.training.globalBatchSize % (has(self.training.microBatchSize)
                 ? self.training.microBatchSize : 1) != 0'
-              message: training.globalBatchSize must divide into the pinned replicas x the pinned microbatches x
-                the pinned samples
               messageExpression: '''training.globalBatchSize %d does not divide into %d replicas x %d microbatches
                 x %d samples; use %d or %d''.format([self.training.globalBatchSize, (has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1), (has(self.parallelism.microbatches) ? self.parallelism.microbatches
@@ -522,7 +520,6 @@ spec:
                 ? self.training.microBatchSize : 1)) || self.training.globalBatchSize % ((has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1) * (has(self.parallelism.microbatches) ? self.parallelism.microbatches
                 : 1) * (has(self.training.microBatchSize) ? self.training.microBatchSize : 1)) != 0'
-              message: training.globalBatchSize must equal replicas x microbatches x microBatchSize
               messageExpression: '''%d replicas x %d microbatches x microBatchSize %d make %d samples, but training.globalBatchSize
                 is %d; remove parallelism.microbatches or make them agree''.format([(has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1), (has(self.parallelism.microbatches) ? self.parallelism.microbatches
@@ -542,7 +539,6 @@ spec:
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))) >= (2 * (has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))'
-              message: parallelism.sharded needs enough devices for 2 replicas
               messageExpression: '''parallelism.sharded needs at least 2 replicas, so %d devices, and the job allows
                 %d; raise devices.max or remove sharded''.format([(2 * (has(self.parallelism.stages) ? self.parallelism.stages
                 : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)), (has(self.devices.max) ? self.devices.max
@@ -620,6 +616,7 @@ spec:
               fieldPath: .template
               reason: FieldValueForbidden
           status:
+            description: What the operator has observed and decided.
             properties:
               phase:
                 enum:
@@ -666,8 +663,10 @@ spec:
                 type: string
                 description: When the job succeeded or failed. ttlSecondsAfterFinished counts from here.
               applied:
+                description: What was fixed when the job was applied and traced.
                 properties:
                   output:
+                    description: Where the results go.
                     properties:
                       claimName:
                         description: The PersistentVolumeClaim.
@@ -679,16 +678,15 @@ spec:
                         items:
                           type: string
                         type: array
-                        description: 'Set once the job has the folder to itself: digests of its path and those above
-                          it.'
+                        description: Digests of the folder's path and of its parents' paths. Set once no other job
+                          can write there.
                     required:
                     - claimName
                     - path
                     type: object
-                    description: Where the results go.
                   discardsOutput:
                     type: boolean
-                    description: Nothing is kept.
+                    description: The job keeps no model and no checkpoints.
                   codeDigest:
                     type: string
                     description: A digest of the files that were copied from spec.code.
@@ -698,13 +696,14 @@ spec:
                       runs it.
                   setsFsGroup:
                     type: boolean
-                    description: The job's volumes were empty or its group's already, so its pods may have an fsGroup.
+                    description: The pods may set an fsGroup, since the job's volumes were empty or already belonged
+                      to that group.
                 type: object
-                description: What was fixed when the job was applied and traced.
               released:
                 type: boolean
-                description: The job has ended, and the objects that only its pods needed are deleted.
+                description: The job has ended, and the objects that only its pods needed have been deleted.
               progress:
+                description: What training last reported.
                 properties:
                   step:
                     description: The last optimizer step that was reported.
@@ -733,8 +732,8 @@ spec:
                 - step
                 - loss
                 type: object
-                description: What training last reported.
               plan:
+                description: The plan of the newest attempt.
                 properties:
                   devices:
                     description: 'Devices in all: stages x replicas x tensor.'
@@ -765,7 +764,7 @@ spec:
                     type: number
                   lowerBoundSeconds:
                     type: number
-                    description: No plan on as many of the free devices is predicted to be faster.
+                    description: A lower bound on the predicted step time of any plan on as many of the free devices.
                   bottleneck:
                     type: string
                     description: What limits the step time.
@@ -777,35 +776,37 @@ spec:
                     description: 'How replicas add up their gradients: ring, hierarchical, aggregator or switch.'
                   aggregators:
                     items:
+                      description: One aggregator pod of a plan.
                       properties:
                         name:
                           description: Name of the pod.
                           type: string
                         node:
-                          description: The node whose slot it holds.
+                          description: The node whose aggregation slot it holds.
                           type: string
                       required:
                       - name
                       - node
                       type: object
                     type: array
-                    description: The pods that add them up.
+                    description: The aggregator pods, which add up the replicas' gradients.
                   stepSecondsWithoutSlots:
                     type: number
-                    description: Predicted time of a step without the aggregators or the switches. Slots are shared
-                      by this.
+                    description: Predicted time of a step without aggregators or reduction in switches. Slots go
+                      to the jobs that gain the most.
                   stopSeconds:
                     type: integer
                     description: How long its pods may take to finish a step and save it.
                   memoryShare:
                     type: number
-                    description: The part of its fullest device's usable memory that it is predicted to take.
+                    description: Predicted peak memory, as a fraction of the usable memory of its fullest device.
                   configMap:
                     description: The ConfigMap that holds the whole plan.
                     type: string
                   pods:
                     description: The stage pods. The first holds rank 0.
                     items:
+                      description: One stage pod of a plan.
                       properties:
                         name:
                           description: Name of the pod.
@@ -828,7 +829,7 @@ spec:
                           description: The modules of its stages.
                           type: string
                         peakMemoryBytes:
-                          description: Predicted, for the fullest device of its stages.
+                          description: Predicted peak memory of the fullest device of its stages.
                           type: integer
                       required:
                       - name
@@ -843,7 +844,7 @@ spec:
                     items:
                       type: string
                     type: array
-                    description: What the tracer and the planner want you to know.
+                    description: Remarks from the tracer and the planner.
                 required:
                 - devices
                 - stages
@@ -857,15 +858,15 @@ spec:
                 - configMap
                 - pods
                 type: object
-                description: The plan of the newest attempt.
               queue:
                 type: string
-                description: The AutoParallelQueue that the newest attempt was admitted by.
+                description: The AutoParallelQueue that admitted the newest attempt.
               scheduling:
+                description: The job's resizes and preemptions, and what else the scheduler remembers about it.
                 properties:
                   resizes:
                     default: 0
-                    description: Times that the job was stopped to go on under another plan.
+                    description: Times that the job was stopped to continue under another plan.
                     type: integer
                   preemptions:
                     default: 0
@@ -873,7 +874,8 @@ spec:
                     type: integer
                   startSeconds:
                     type: number
-                    description: From the latest admission to the first progress. A new plan must repay this.
+                    description: Time from the latest admission to the first progress. A new plan must save more
+                      than this.
                   trainingSince:
                     format: date-time
                     type: string
@@ -882,11 +884,12 @@ spec:
                   placeKeptUntil:
                     format: date-time
                     type: string
-                    description: Until then the job goes before all that wait, since it stopped only to start again.
+                    description: Before this time the job goes ahead of all waiting jobs, since it stopped only
+                      to start again.
                   stepSecondsBefore:
                     type: number
-                    description: Before stage times last changed the plan. They do so again only if that made the
-                      steps faster.
+                    description: The step time before measured stage times last changed the plan. They change it
+                      again only if steps became faster.
                   aggregatorLosses:
                     type: integer
                     description: Times that an aggregator was lost, or could not be started.
@@ -896,6 +899,7 @@ spec:
                     description: After such a loss, the job gets no aggregator before this time.
                   avoidedNodes:
                     items:
+                      description: A node that a job avoids, because an attempt failed on it.
                       properties:
                         name:
                           description: Name of the node.
@@ -905,11 +909,11 @@ spec:
                           description: Faults of its GPUs, driver or network that the job has met.
                           type: integer
                         notBefore:
-                          description: The job keeps off it until then.
+                          description: The job does not use the node before this time.
                           format: date-time
                           type: string
                         until:
-                          description: Until then the job takes it only if no other node will do.
+                          description: Before this time, the job uses the node only if no other will do.
                           format: date-time
                           type: string
                       required:
@@ -921,34 +925,35 @@ spec:
                     description: Nodes on which an attempt went wrong.
                   unprovenFaults:
                     type: integer
-                    description: Faults that were put down to the cluster since the job last got further. Only so
-                      many are free.
+                    description: Faults that were blamed on the cluster since the job last made progress. Beyond
+                      a limit they count as failures.
                   furthestStep:
                     type: integer
-                    description: How far it had got by then.
+                    description: The step that the job had reached when that count began.
                 type: object
-                description: What the sharing of the cluster has done to the job.
               corrections:
+                description: Corrections to the planner's estimates of memory and speed, from earlier attempts.
                 properties:
                   memoryFactor:
                     default: 1.0
-                    description: Plans count their tensors this many times over. Each attempt that runs out of memory
-                      raises it.
+                    description: The estimated size of tensors is multiplied by this. Each attempt that runs out
+                      of memory raises it.
                     type: number
                   peakMemoryBytes:
                     type: integer
                     description: The most that a plan may put on a device whose size is not known. Running out of
                       memory lowers it.
                   paces:
-                    description: From the measured times of a pipeline's stages.
+                    description: Factors on the ops' estimated times, from the measured times of a pipeline's stages.
                     items:
+                      description: A factor on the estimated time of a range of ops.
                       properties:
                         start:
-                          description: The first op that it holds for, in the traced order. It holds up to the next
-                            entry's.
+                          description: The first op of the range, in the traced order. The range ends where the
+                            next entry's starts.
                           type: integer
                         factor:
-                          description: On these ops' estimated work.
+                          description: The estimated work of these ops is multiplied by this.
                           type: number
                       required:
                       - start
@@ -956,8 +961,8 @@ spec:
                       type: object
                     type: array
                 type: object
-                description: What earlier attempts have shown of its memory and speed.
               lastFailure:
+                description: The first cause of the latest failure or disruption.
                 properties:
                   reason:
                     description: The cause in one CamelCase word.
@@ -966,7 +971,7 @@ spec:
                     description: The cause, for people.
                     type: string
                   pod:
-                    description: The pod that it began in. If that pod has ended, it is kept for its logs.
+                    description: The pod that failed first. If it has ended, it is kept for its logs.
                     type: string
                   time:
                     description: When the operator saw it.
@@ -974,22 +979,22 @@ spec:
                     type: string
                   node:
                     type: string
-                    description: The pod's node, if that is a suspect.
+                    description: The pod's node, if the node may be the cause.
                 required:
                 - reason
                 - message
                 - pod
                 - time
                 type: object
-                description: The first cause of the latest failure or disruption.
               warnings:
                 items:
                   type: string
                 type: array
-                description: What is allowed, but probably not what you want.
+                description: Settings that are allowed, but probably not what you want.
               conditions:
                 description: The standard Kubernetes conditions.
                 items:
+                  description: A standard Kubernetes condition.
                   properties:
                     type:
                       description: Planned, Admitted, Running, Suspended, Complete or Failed.
@@ -1014,7 +1019,7 @@ spec:
                       type: string
                     observedGeneration:
                       type: integer
-                      description: The generation of the spec that it was worked out from.
+                      description: The generation of the spec that it describes.
                   required:
                   - type
                   - status
@@ -1026,7 +1031,6 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
             type: object
-            description: What the operator has observed and decided.
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name must have at most 63 characters, because it becomes a label of the job's pods

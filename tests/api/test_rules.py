@@ -1,12 +1,15 @@
 import json
 import random
+import subprocess
+import sys
 
 import pytest
 import yaml
 
 from autostage.api.errors import UserError
+from autostage.api.manifests.cel import broken_rules, check_spec
 from autostage.api.resources.job import API_VERSION, KIND, SCHEDULES, JobSpec
-from autostage.api.resources.rules import RULES, check_spec
+from autostage.api.resources.rules import JOB_RULES
 
 
 def spec(batch=32, size=None, devices=(None, None), path=None, compress=None, rank=None, **pins):
@@ -78,7 +81,16 @@ def test_accepted(document):
 
 def test_every_rule_has_an_example():
     examples = [JobSpec.model_validate(document) for document, _ in REFUSED]
-    assert [rule.message for rule in RULES if all(map(rule.holds, examples))] == []
+    assert {rule for example in examples for rule in broken_rules(example)} == set(JOB_RULES)
+
+
+def test_reading_a_job_from_the_cluster_does_not_load_cel():
+    job = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": "job"}, "spec": spec()}
+    script = (
+        "import sys; from autostage.api.manifests.reading import parse_job, validate_job\n"
+        f"for read in (parse_job, validate_job): read({job}); print('celpy' in sys.modules)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["False", "True"]
 
 
 def random_spec(rng):
@@ -108,8 +120,7 @@ def test_the_api_server_refuses_the_same_jobs_in_the_same_words(cluster):
         "kubectl", "create", "--dry-run=server", "-f", "-", stdin=yaml.safe_dump_all(jobs), check=False
     )
     for index, document in enumerate(documents):
-        parsed = JobSpec.model_validate(document)
-        broken = [rule.explain(parsed) for rule in RULES if not rule.holds(parsed)]
+        broken = broken_rules(JobSpec.model_validate(document)).values()
         refusal = "".join(line for line in result.stderr.splitlines() if f'"job-{index}"' in line)
         assert (f"/job-{index} created" in result.stdout) == (not broken), json.dumps(document) + refusal
         assert refusal.count("Invalid value") == len(broken), refusal

@@ -11,7 +11,7 @@ import yaml
 
 from autostage.api.bundled import bundled
 from autostage.api.manifests.helm_values import read_settings
-from autostage.api.manifests.reading import parse_job, read_manifest, read_nodes
+from autostage.api.manifests.reading import read_manifest, read_nodes, validate_job
 from autostage.api.manifests.yaml_files import read_objects
 from autostage.api.resources.job import KIND, JobSpec
 from autostage.operator.core.template import check_template
@@ -86,7 +86,7 @@ def test_the_manuals_yaml_is_accepted(namespace, tmp_path):
                     read_settings([path])
                     values.append(path)
     for job in (item for item in objects if item["kind"] == KIND):
-        check_template(parse_job(job).spec)
+        check_template(validate_job(job).spec)
     assert dry_run(namespace, "-", stdin="\n".join(map(json.dumps, objects))) == len(objects) > 0
     for path in values:
         namespace.helm("template", bundled("charts/autostage"), "--values", path)

@@ -74,10 +74,10 @@ def test_a_model_that_cannot_fit_waits(pool: Pool) -> None:
 
 
 def test_a_graph_that_cannot_be_used_fails_the_job(pool: Pool) -> None:
-    pool.submit(pool.job("newer"), model=graph().model_copy(update={"plan_versions": [7]}))
+    pool.submit(pool.job("newer"), model=graph().model_copy(update={"version": 7}))
     pool.cluster.apply(pool.job("garbled"))
     pool.report("garbled", graph="not a graph")
-    assert_explained(pool.cluster, "newer", "Failed", "VersionMismatch", "format [7]")
+    assert_explained(pool.cluster, "newer", "Failed", "VersionMismatch", "format version 7")
     assert_explained(pool.cluster, "garbled", "Failed", "InvalidGraph", "cannot be read")
 
 

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 import pytest
 
 from autostage.api.errors import UserError
-from autostage.api.manifests.reading import parse_job
+from autostage.api.manifests.cel import broken_rules
+from autostage.api.manifests.reading import validate_job
 from autostage.api.resources.job import JobSpec
-from autostage.api.resources.rules import RULES
+from autostage.api.resources.rules import JOB_RULES
 from tests.cluster import Cluster
 from tests.operator.fixtures import Object, manifest, template
 
@@ -115,7 +116,7 @@ def refusals(cluster: Cluster, document: Object) -> tuple[str, str]:
     )
     assert result.returncode, "the cluster accepted it"
     with pytest.raises(UserError) as refused:
-        parse_job(document)
+        validate_job(document)
     return result.stderr, refused.value.message
 
 
@@ -123,7 +124,7 @@ def refusals(cluster: Cluster, document: Object) -> tuple[str, str]:
 def test_both_accept_and_read_the_same(inside: Cluster, name: str) -> None:
     stored = inside.kubectl("create", "--dry-run=server", "-ojson", "-f-", stdin=json.dumps(ACCEPTED[name]))
     spec = json.loads(stored)["spec"]
-    assert parse_job(ACCEPTED[name]).spec == JobSpec.model_validate(spec)
+    assert validate_job(ACCEPTED[name]).spec == JobSpec.model_validate(spec)
     assert (spec["backoffLimit"], spec["devices"]["type"], spec["training"]["shuffle"]) == (6, "gpu", True)
 
 
@@ -142,7 +143,7 @@ def test_both_refuse_a_broken_rule_in_the_same_words(inside: Cluster, spec: Obje
 
 def test_the_table_breaks_every_rule() -> None:
     specs = [JobSpec.model_validate(manifest(**spec)["spec"]) for spec in BROKEN_RULES]
-    assert [rule.message for rule in RULES if all(map(rule.holds, specs))] == []
+    assert {rule for spec in specs for rule in broken_rules(spec)} == set(JOB_RULES)
 
 
 @pytest.mark.parametrize("name", EDITS)

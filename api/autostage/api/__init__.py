@@ -1,1 +1,1 @@
-"""The contracts between Autostage's processes. Nothing here imports torch or Kubernetes."""
+"""The resources and documents that Autostage's processes share. Nothing here imports torch or Kubernetes."""

@@ -1,4 +1,4 @@
-"""Base classes that fix how every contract is spelt, checked and versioned."""
+"""Base classes that fix how every resource and document is spelled, validated and versioned."""
 
 import json
 from typing import Any, ClassVar, Self
@@ -10,9 +10,10 @@ from autostage.api.errors import UserError
 
 
 class Contract(BaseModel):
-    """snake_case in Python, camelCase on the wire.
+    """A model that passes between processes: snake_case in Python, camelCase in JSON.
 
-    Unknown keys are dropped, so a newer writer may add a field that older readers can do without.
+    Unknown keys are dropped, so a writer may add a field that a reader can do without, and a stored document
+    still opens after one of its fields is removed.
     """
 
     model_config = ConfigDict(
@@ -25,12 +26,14 @@ class Contract(BaseModel):
 
 
 class Versioned(Contract):
-    """A document that is stored, or passed between processes of different releases."""
+    """A document with a format version, because it is stored or passes between releases."""
 
     READS: ClassVar[tuple[int, ...]] = (1,)
+    """The format versions that this release can read."""
+    REMEDY: ClassVar[str] = "use the same release on both sides"
 
     version: int = 1
-    """Raised whenever a reader of the previous format would misread this one."""
+    """Goes up whenever a reader of the previous format would misread this one."""
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
@@ -40,7 +43,7 @@ class Versioned(Contract):
         if version not in cls.READS:
             raise UserError(
                 f"this {cls.__name__} has format version {version!r:.20}, and this release of autostage "
-                f"reads {', '.join(map(str, cls.READS))}; use the same release on both sides",
+                f"reads {', '.join(map(str, cls.READS))}; {cls.REMEDY}",
                 "VersionMismatch",
             )
         return cls.model_validate(document)

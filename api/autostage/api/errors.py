@@ -2,10 +2,10 @@
 
 
 class UserError(Exception):
-    """Something the user can put right. The message gives the cause and the remedy.
+    """An error that the user can put right. The message gives the cause and the remedy.
 
-    `reason` is the CamelCase word for conditions and Events. `details` is text for the log
-    alone, such as the user's own stack frames.
+    `reason` is the CamelCase word for conditions and Events. `details` is text for the log alone, such as the
+    user's own stack frames.
     """
 
     def __init__(self, message: str, reason: str = "InvalidJob", details: str = "") -> None:

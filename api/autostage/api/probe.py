@@ -1,4 +1,4 @@
-"""What the pods of `autostage probe` are told, and what they find."""
+"""The documents of `autostage probe`, which measures links: its pods' assignment and their result."""
 
 from itertools import accumulate, pairwise
 from typing import Annotated, Literal, Self
@@ -15,10 +15,12 @@ PROBE_COMMAND = ("python", "-m", "autostage.runtime.probing")
 """Followed by `FILE --pod INDEX`, where FILE holds a `ProbeAssignment`."""
 
 Span = Literal["pod", "node", "rack", "racks", "zones"]
-"""The ranks are in one pod, on one node, in one rack, in several racks, or in several zones."""
+"""How far apart a trial's ranks are: in one pod, node or rack, or in several racks or zones."""
 
 
 class ProbePod(Contract):
+    """One pod of a probe, and where its node is in the network."""
+
     node: str
     ranks: Annotated[int, Field(ge=1, le=1024)] = 1
     product: str | None = None
@@ -27,6 +29,8 @@ class ProbePod(Contract):
 
 
 class ProbeGang(Versioned):
+    """The pods of one probe, which start and measure together."""
+
     device_type: DeviceType = "cpu"
     network_profile: ProfileName | None = None
     pods: Annotated[list[ProbePod], Field(min_length=1)]
@@ -39,8 +43,10 @@ class ProbeGang(Versioned):
 
 
 class ProbeAssignment(ProbeGang):
+    """The instructions that each pod of a probe reads."""
+
     rendezvous_host: str = "127.0.0.1"
-    """Resolves to the first pod."""
+    """A name or address of the first pod."""
     rendezvous_port: int = RENDEZVOUS_PORT
     join_seconds: Annotated[float, Field(gt=0)] = 120
     trial_seconds: Annotated[float, Field(gt=0, le=60)] = 1.0
@@ -49,22 +55,28 @@ class ProbeAssignment(ProbeGang):
 
 
 class Trial(Contract):
+    """One measurement to take: a traffic pattern among some of the probe's ranks."""
+
     span: Span
     pattern: Literal["message", "messages", "all-reduce"]
-    """`messages` is several pairs at once."""
+    """`message` has one pair of ranks send, and `messages` several pairs at once."""
     ranks: Annotated[list[Annotated[int, Field(ge=0)]], Field(min_length=2)]
     """For messages, each sender and then its receiver."""
 
 
 class Finding(Trial):
+    """A trial with the speed that it measured."""
+
     speed: Speed
-    """Of messages: one way, and the rate of all pairs together. Of an all-reduce: a whole call on one number,
-    and the rate at which each rank of a ring would have to send, which NCCL's tests call bus bandwidth."""
+    """For messages: the one-way latency, and the rate of all pairs together. For an all-reduce: the
+    latency of a whole call on one number, and what NCCL's tests call bus bandwidth."""
     size_bytes: int
-    """At which the rate was taken."""
+    """The size of the message at which the rate was measured."""
 
 
 class ProbeResult(ProbeGang):
+    """Everything that one probe measured."""
+
     measured_at: AwareDatetime
     findings: list[Finding]
 

@@ -72,6 +72,7 @@ spec:
           metadata:
             type: object
           spec:
+            description: Who may use the queue, and how much.
             properties:
               namespaces:
                 description: The namespaces whose jobs may use the queue. A * stands for any characters.
@@ -83,11 +84,13 @@ spec:
                 minItems: 1
                 type: array
               gpus:
+                description: The quota for GPUs of all types together. The guarantees in gpuTypes count towards
+                  it.
                 properties:
                   guaranteed:
                     default: 0
-                    description: Devices that the queue gets whenever it wants them. While it does not, others may
-                      borrow them.
+                    description: Devices that the queue gets whenever its jobs need them. Other queues may borrow
+                      the idle ones.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -95,9 +98,9 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: The most that it may have at once, borrowed ones included. Unset means no limit.
+                    description: The most devices that it may hold at once, borrowed ones included. Unset means
+                      no limit.
                 type: object
-                description: Of all types together. The guarantees in gpuTypes are part of this one.
                 default: {}
                 x-kubernetes-validations:
                 - rule: '!has(self.limit) || self.guaranteed <= self.limit'
@@ -105,11 +108,12 @@ spec:
               gpuTypes:
                 description: Guarantees and limits for single types of GPU.
                 items:
+                  description: A quota for one type of GPU.
                   properties:
                     guaranteed:
                       default: 0
-                      description: Devices that the queue gets whenever it wants them. While it does not, others
-                        may borrow them.
+                      description: Devices that the queue gets whenever its jobs need them. Other queues may borrow
+                        the idle ones.
                       maximum: 2147483647
                       minimum: 0
                       type: integer
@@ -117,7 +121,8 @@ spec:
                       maximum: 2147483647
                       minimum: 0
                       type: integer
-                      description: The most that it may have at once, borrowed ones included. Unset means no limit.
+                      description: The most devices that it may hold at once, borrowed ones included. Unset means
+                        no limit.
                     product:
                       description: Words of the GPU's name, such as H100 or A100 80GB. A GPU counts for the first
                         entry that matches.
@@ -136,11 +141,12 @@ spec:
                 x-kubernetes-list-map-keys:
                 - product
               cpuDevices:
+                description: The quota for jobs with devices.type cpu. Unset, they have no guarantee and no limit.
                 properties:
                   guaranteed:
                     default: 0
-                    description: Devices that the queue gets whenever it wants them. While it does not, others may
-                      borrow them.
+                    description: Devices that the queue gets whenever its jobs need them. Other queues may borrow
+                      the idle ones.
                     maximum: 2147483647
                     minimum: 0
                     type: integer
@@ -148,9 +154,9 @@ spec:
                     maximum: 2147483647
                     minimum: 0
                     type: integer
-                    description: The most that it may have at once, borrowed ones included. Unset means no limit.
+                    description: The most devices that it may hold at once, borrowed ones included. Unset means
+                      no limit.
                 type: object
-                description: For jobs with devices.type cpu. Unset, these have no guarantee and no limit.
                 x-kubernetes-validations:
                 - rule: '!has(self.limit) || self.guaranteed <= self.limit'
                   message: guaranteed must not be above limit
@@ -172,17 +178,18 @@ spec:
             required:
             - namespaces
             type: object
-            description: Who may use the queue, and how much.
             x-kubernetes-validations:
             - rule: '!has(self.gpuTypes) || !has(self.gpus.limit) || self.gpuTypes.map(one, one.guaranteed).sum()
                 <= self.gpus.limit'
               message: the guarantees in gpuTypes must not add up to more than gpus.limit
           status:
+            description: What it holds now.
             properties:
               observedGeneration:
                 type: integer
                 description: The generation of the spec that this status describes.
               gpus:
+                description: The use of GPUs of all types together.
                 properties:
                   used:
                     default: 0
@@ -190,19 +197,19 @@ spec:
                     type: integer
                   borrowed:
                     default: 0
-                    description: Those of them beyond the guarantee.
+                    description: How many of them are beyond the guarantee.
                     type: integer
                 type: object
                 default:
                   used: 0
                   borrowed: 0
-                description: Of all types together.
               gpuTypes:
-                description: For each entry of spec.gpuTypes.
+                description: The use of each entry of spec.gpuTypes.
                 items:
+                  description: How many GPUs of one type a queue's jobs hold.
                   properties:
                     product:
-                      description: As in spec.gpuTypes.
+                      description: The product of the entry in spec.gpuTypes.
                       type: string
                     used:
                       description: GPUs of this type that the queue's jobs hold.
@@ -213,6 +220,7 @@ spec:
                   type: object
                 type: array
               cpuDevices:
+                description: The use by jobs with devices.type cpu.
                 properties:
                   used:
                     default: 0
@@ -220,13 +228,12 @@ spec:
                     type: integer
                   borrowed:
                     default: 0
-                    description: Those of them beyond the guarantee.
+                    description: How many of them are beyond the guarantee.
                     type: integer
                 type: object
                 default:
                   used: 0
                   borrowed: 0
-                description: Of jobs with devices.type cpu.
               runningJobs:
                 default: 0
                 description: Jobs that hold devices.
@@ -236,12 +243,11 @@ spec:
                 description: Traced jobs that wait for devices.
                 type: integer
               warnings:
-                description: What is allowed, but probably not what you want.
+                description: Settings that are allowed, but probably not what you want.
                 items:
                   type: string
                 type: array
             type: object
-            description: What it holds now.
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name must have at most 63 characters, because it becomes a label of its jobs' pods

@@ -10,7 +10,6 @@ from autostage.api.documents.plan import Plan
 from autostage.api.documents.profile import Profile
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import JobSpec
-from autostage.api.resources.rules import check_spec
 from autostage.api.schedule.plan_check import check
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.candidates.gradient_exchange import with_simplest_exchange
@@ -44,7 +43,6 @@ def plan(
     Raises `DoesNotFit` if other free devices could help, and a plain `UserError` if none could.
     """
     deadline = Deadline(time.monotonic() + time_limit_seconds)
-    check_spec(spec)
     problem = Problem(graph, topology, spec.training.precision, profiles)
     placers = [PLACERS[name] for name in PLACERS if spec.parallelism.placer in ("auto", name)]
     legal = legal_configs(problem.chains, spec)

@@ -16,7 +16,7 @@ def legal_cuts(graph, tensor=1):
 
 
 def random_order(graph, draw, tensor=1):
-    """Of whole runs between legal cuts, as `Graph.reorderable` defines it. Also returns the runs' starts."""
+    """Of whole runs between legal cuts, as `Graph` defines it. Also returns the runs' starts."""
     first, *pending, last = (range(*p) for p in pairwise([0, *legal_cuts(graph, tensor), len(graph.ops)]))
     order, starts = list(first), []
     while pending:

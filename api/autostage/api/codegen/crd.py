@@ -19,7 +19,7 @@ from autostage.api.resources.job import (
     JobSpec,
 )
 from autostage.api.resources.queue import QUEUE_KIND, QUEUE_PLURAL, QueueSpec, QueueStatus
-from autostage.api.resources.rules import RULES
+from autostage.api.resources.rules import JOB_RULES, QUEUE_RULES, Rule
 from autostage.api.resources.status import JobStatus
 
 Schema = dict[str, Any]
@@ -125,23 +125,29 @@ def _resource(description: str, spec: Schema, status: Schema, pods: str) -> Sche
     }
 
 
+def _add_rules(root: Schema, rules: Sequence[Rule]) -> Schema:
+    for rule in rules:
+        section = root
+        for name in rule.path:
+            section = section["properties"][name]
+            section = section.get("items", section)
+        wording = {"message": rule.message}
+        if rule.values:
+            # The API server can bound the cost of format, but not of joining strings made from numbers.
+            wording = {"messageExpression": f"'{rule.message}'.format([{', '.join(rule.values)}])"}
+        section.setdefault(_VALIDATIONS, []).append({"rule": rule.cel, **wording})
+    return root
+
+
 def _queue_schema() -> Schema:
     spec, status = _schema_of(QueueSpec), _schema_of(QueueStatus)
     spec["description"], status["description"] = "Who may use the queue, and how much.", "What it holds now."
     fields = spec["properties"]
     fields["gpus"]["default"] = {}
     fields["gpuTypes"] |= {"x-kubernetes-list-type": "map", "x-kubernetes-list-map-keys": ["product"]}
-    for quota in (fields["gpus"], fields["gpuTypes"]["items"], fields["cpuDevices"]):
-        rule = "!has(self.limit) || self.guaranteed <= self.limit"
-        quota[_VALIDATIONS] = [{"rule": rule, "message": "guaranteed must not be above limit"}]
-    spec[_VALIDATIONS] = [
-        {
-            "rule": "!has(self.gpuTypes) || !has(self.gpus.limit) || "
-            "self.gpuTypes.map(one, one.guaranteed).sum() <= self.gpus.limit",
-            "message": "the guarantees in gpuTypes must not add up to more than gpus.limit",
-        }
-    ]
-    return _resource("One team's part of the cluster.", spec, status, "its jobs' pods")
+    return _add_rules(
+        _resource("One team's part of the cluster.", spec, status, "its jobs' pods"), QUEUE_RULES
+    )
 
 
 def _job_schema() -> Schema:
@@ -151,15 +157,7 @@ def _job_schema() -> Schema:
         "x-kubernetes-list-type": "map",
         "x-kubernetes-list-map-keys": ["type"],
     }
-    root = _resource(AutoParallelJob.__doc__ or "", spec, status, "the job's pods")
-    for rule in RULES:
-        section = root
-        for name in rule.path:
-            section = section["properties"][name]
-        validation = {"rule": rule.cel, "message": rule.message}
-        if rule.message_expression:
-            validation["messageExpression"] = rule.message_expression
-        section.setdefault(_VALIDATIONS, []).append(validation)
+    root = _add_rules(_resource(AutoParallelJob.__doc__ or "", spec, status, "the job's pods"), JOB_RULES)
     spec.setdefault(_VALIDATIONS, []).extend(
         _immutable(name, always_set=name in spec["required"] or "default" in field)
         for name, field in spec["properties"].items()
@@ -169,11 +167,13 @@ def _job_schema() -> Schema:
 
 
 def definition() -> Schema:
+    """Returns the CustomResourceDefinition of AutoParallelJob."""
     names = {"kind": KIND, "plural": PLURAL, "singular": KIND.lower(), "shortNames": ["apj"]}
     return _definition(names, "Namespaced", _COLUMNS, _job_schema())
 
 
 def queue_definition() -> Schema:
+    """Returns the CustomResourceDefinition of AutoParallelQueue."""
     names = {
         "kind": QUEUE_KIND,
         "plural": QUEUE_PLURAL,
@@ -213,6 +213,7 @@ def _definition(
 
 
 def generated_files() -> dict[Path, str]:
+    """Returns the text that each generated file should have."""
     # Helm never upgrades a chart's crds/ folder, so a template includes the second copy instead.
     folders = (bundled("crds"), bundled("charts/autostage") / "definitions")
     definitions = (definition(), queue_definition())

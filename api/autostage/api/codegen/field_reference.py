@@ -29,7 +29,7 @@ def field_reference(definitions: Sequence[Schema]) -> str:
 
 
 def _fields(schema: Schema, prefix: str = "") -> Iterator[tuple[str, Schema, bool]]:
-    """Path, schema and whether it is required, each field before those inside it."""
+    """Yields each field's path, its schema and whether it is required, parents first."""
     for name, field in schema.get("properties", {}).items():
         yield prefix + name, field, name in schema.get("required", ())
         yield from _fields(field.get("items", field), f"{prefix}{name}{'[]' * ('items' in field)}.")

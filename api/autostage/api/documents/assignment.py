@@ -1,11 +1,12 @@
-"""What a pod is told to do. `autostage run` hands its local processes the same document."""
+"""The instructions that a pod reads. `autostage run` gives its local processes the same document."""
 
 from typing import Any
 
 from pydantic import field_serializer
 
-from autostage.api.base import Contract, Versioned
+from autostage.api.base import Contract
 from autostage.api.documents.plan import Plan
+from autostage.api.documents.version import JobDocument
 from autostage.api.resources.job import JobSpec, OnChange
 
 POD_COMMAND = ("python", "-m", "autostage.runtime.pod")
@@ -21,30 +22,32 @@ METRICS_PORT = 9400
 
 
 class ReportTarget(Contract):
-    """The ConfigMap that the pods' ServiceAccount may patch."""
+    """The ConfigMap that a job's pods report to, which their ServiceAccount may patch."""
 
     namespace: str
     name: str
 
 
-class Assignment(Versioned):
+class Assignment(JobDocument):
+    """The job to trace or train, with the plan and addresses of one attempt."""
+
     name: str
     spec: JobSpec
     code_dirs: list[str] = []
-    """Put first on the import path. The first is also the working directory."""
+    """Folders that go first on the import path. The first is also the working directory."""
     report: ReportTarget | None = None
     run_id: str = ""
     """The job's UID. Attempts are ordered within one run."""
     output_dir: str | None = None
-    """Shared by all ranks. Without it nothing is written. The tracer only reads it."""
+    """The output folder, which all ranks share and the tracer only reads. With None nothing is written."""
     on_change: OnChange | None = None
-    """What `autostage run --on-change` says."""
+    """The value of `autostage run --on-change`, which overrides the spec's."""
 
     # The rest is for training only.
     plan: Plan | None = None
     attempt: int = 1
     rendezvous_host: str = "127.0.0.1"
-    """Resolves to the pod that holds rank 0."""
+    """A name or address of the pod that holds rank 0."""
     rendezvous_port: int = RENDEZVOUS_PORT
     aggregates_here: bool = False
     """The plan's aggregators have no pods, and run beside the ranks."""
@@ -53,9 +56,10 @@ class Assignment(Versioned):
 
     @property
     def when_changed(self) -> OnChange:
-        return self.on_change or (self.spec.output.on_change if self.spec.output else "Refuse")
+        """What to do if the output folder holds another run."""
+        return self.on_change or (self.spec.output.on_change if self.spec.output else None) or "Refuse"
 
     @field_serializer("spec")
-    def _without_defaults(self, spec: JobSpec) -> dict[str, Any]:
-        """An older image then refuses only the new fields that a job really uses."""
-        return spec.model_dump(mode="json", exclude_defaults=True, exclude={"template", "queue"})
+    def _without_operator_fields(self, spec: JobSpec) -> dict[str, Any]:
+        """The template may be large, and only the operator reads it and the queue."""
+        return spec.model_dump(mode="json", exclude={"template", "queue"})

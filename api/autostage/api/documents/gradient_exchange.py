@@ -8,11 +8,12 @@ from autostage.api.resources.job import Compression
 Method = Literal["ring", "hierarchical", "aggregator", "switch"]
 """`switch` is the library's all-reduce, on a fabric that reduces in its switches."""
 ALL_REDUCE_BECAUSE = "Gradients go by all-reduce, because"
-"""How a plan's note on that begins. The operator replaces the planner's, since it knows the cause."""
+"""The start of a plan's note on why it uses all-reduce. The operator, which knows the cause, replaces the
+planner's note."""
 
 
 class Tree(Contract):
-    """The way that one of several equal slices of a stage's gradients takes through the aggregators."""
+    """The route through the aggregators of one of several equal slices of a stage's gradients."""
 
     entries: list[int]
     """For each replica, the aggregator that it sends to."""
@@ -21,23 +22,25 @@ class Tree(Contract):
 
 
 class ReductionLevel(NamedTuple):
+    """One tier of a hierarchical exchange, such as the sums within each node."""
+
     domains: list[list[int]]
-    """The replicas that add up a part between them."""
+    """The groups of replicas that each add up one part of the gradients."""
     width: int
-    """So many of each domain's first members own an even share of that part afterwards."""
+    """How many of each group's first members own an even share of that part afterwards."""
 
 
 class Routes(Contract):
-    """Of one stage."""
+    """The way that one stage's gradients take through the network."""
 
     tiers: list[list[int]] = []
-    """From the narrowest tier to the widest, a number for each replica's domain, such as its node or rack.
-    Gradients are added up within the domains of each in turn, and then across."""
+    """For each tier from the narrowest to the widest, the number of each replica's domain, such as its
+    node or rack. Gradients are added up within the domains of each tier in turn, and then across domains."""
     trees: list[Tree] = []
-    """The aggregators do the adding across. Without any, the library's all-reduce does."""
+    """The aggregators that add up across domains. Without any, an all-reduce does."""
 
     def levels(self, replicas: int) -> tuple[list[ReductionLevel], list[list[int]]]:
-        """What happens in each tier, and the teams of replicas that are left with the same part."""
+        """Returns each tier's reduction, and the groups of replicas that own the same part after the last."""
         levels, teams = [], [list(range(replicas))]
         for numbers in self.tiers:
             divided = [_by_domain(team, numbers) for team in teams]
@@ -55,17 +58,19 @@ def _by_domain(team: list[int], numbers: list[int]) -> list[list[int]]:
 
 
 class GradientExchange(Contract):
+    """A plan's method of adding up gradients, with its routes and compression."""
+
     method: Method = "ring"
     bucket_bytes: int | None = None
     """Gradients leave in pieces of about this size while the backward pass runs. None is torch's default."""
     routes: list[Routes] = []
-    """For each stage, unless the method is the library's."""
+    """One for each stage. Empty if the method is `ring` or `switch`."""
     aggregators: list[str] = []
-    """The node of each. It takes one of that node's slots."""
+    """The node of each aggregator, which takes one of that node's slots."""
     compression: Compression = "none"
     compression_rank: int | None = None
     fallback: "Fallback | None" = None
-    """For the methods that need slots."""
+    """Set for the methods that need slots: `aggregator` and `switch`."""
 
     @property
     def in_words(self) -> str:
@@ -88,12 +93,12 @@ class GradientExchange(Contract):
 
 
 class Fallback(Contract):
-    """The same plan without slots."""
+    """What changes in a plan if it gets no aggregation slot."""
 
     exchange: GradientExchange
     step_seconds: float
     exchange_seconds: list[float]
-    """As in `Stage`."""
+    """Each stage's `Stage.exchange_seconds`."""
 
 
 GradientExchange.model_rebuild()

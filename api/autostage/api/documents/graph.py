@@ -1,11 +1,13 @@
-"""What the tracer tells the planner about a model. It holds no code and no weights."""
+"""The traced model as the planner sees it: ops, their costs and the legal cuts. It holds no code or
+weights."""
 
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from autostage.api.base import Contract, Versioned
+from autostage.api.base import Contract
 from autostage.api.documents.division import Division
+from autostage.api.documents.version import JobDocument
 from autostage.api.encoding.packing import pack, unpack
 from autostage.api.errors import UserError
 
@@ -20,6 +22,8 @@ Scaled = tuple[Size, Size]
 
 
 class Parameter(Contract):
+    """One parameter or buffer of the model."""
+
     name: Text
     elements: Size
     size_bytes: Size
@@ -29,13 +33,13 @@ class Parameter(Contract):
     tensor_sharded: bool = False
     """Tensor parallelism divides it between devices."""
     bf16_copy: bool = False
-    """Ops read a bf16 copy of it, which is made once in a step."""
+    """Ops read a bf16 copy of it, which is made once a step."""
     only_in_bf16: bool = False
     """No op reads it in any other way, so a sharded plan gathers just that copy."""
 
 
 class Op(Contract):
-    """One node of the forward graph. Ops are listed in the order in which they run."""
+    """One operation of the forward pass, with its costs."""
 
     name: Text
     kind: Text
@@ -45,7 +49,7 @@ class Op(Contract):
     inputs: list[Size] = []
     """Earlier ops whose outputs it reads."""
     after: list[Size] = []
-    """Earlier ops that it must follow without reading them, as when both touch memory that is written."""
+    """Earlier ops that it must follow without reading them, as when one writes memory that the other uses."""
     overwrites: list[Size] = []
     """Earlier ops whose outputs it changes in place, and that later ops still read."""
     parameters: list[Size] = []
@@ -57,17 +61,18 @@ class Op(Contract):
     backward_bytes_moved: Scaled = (0, 0)
     output_bytes: Scaled = (0, 0)
     sent_bytes: Scaled | None = None
-    """What crosses each cut between this op and its last reader, where that is less than its output."""
+    """The bytes that cross each cut between this op and its last reader, if fewer than its output's."""
     saved_bytes: Scaled = (0, 0)
     """Activations kept for the backward pass. Each is counted at one op only."""
     undivided_saved_bytes: Scaled = (0, 0)
-    """The part of them that every device of a tensor group keeps whole, though the op is in a block."""
+    """The part of `saved_bytes` that each device of a tensor group keeps whole, though the op is in a
+    block."""
     forward_scratch_bytes: Scaled = (0, 0)
     """The most that its forward pass allocates beside its output."""
     backward_scratch_bytes: Scaled = (0, 0)
     """The most that its backward pass allocates beside the gradients of its inputs and parameters."""
     deferred_input_bytes: Scaled | None = None
-    """If its weight's gradient can be computed apart, the input that is kept for that. Each counts once."""
+    """The input that is kept if its weight's gradient is computed later. Each is counted at one op only."""
     fp32_product: bool = False
     """It multiplies matrices in fp32, whatever the job's precision."""
     needs_grad: bool = False
@@ -77,14 +82,16 @@ class Op(Contract):
     tensor_block: Size | None = None
     """Index into `Graph.tensor_blocks`, if tensor parallelism divides this op's work."""
     exchanges: Size = 0
-    """How many values coupled replicas exchange for it. Its other amounts may be for the whole batch."""
+    """How many values replicas exchange for it when samples are coupled. Its other amounts may then be for
+    the whole batch."""
     exchanged_bytes: Size = 0
-    """Of those values, for the whole batch."""
+    """The size of those values, for the whole batch."""
     timing: Size | None = None
     """Index into each profile's timings; ops with the same kind and shapes share one."""
 
     @property
     def cut_bytes(self) -> Scaled:
+        """What crosses a cut between this op and its last reader."""
         return self.sent_bytes or self.output_bytes
 
 
@@ -92,27 +99,31 @@ class TensorBlock(Contract):
     """An attention or MLP block. With tensor parallelism no cut falls between its first and last op."""
 
     reduced_bytes: Scaled
-    """All-reduced in the forward pass."""
+    """What is all-reduced in the forward pass."""
     returned_bytes: Scaled | None = None
-    """All-reduced in the backward pass, if that is another amount."""
+    """What is all-reduced in the backward pass. None means as much as in the forward pass."""
 
 
 class ShardingUnit(Contract):
     """Weights that FSDP gathers together, while a module runs."""
 
     path: Text
-    """Of the module; empty for the whole model."""
+    """The module's path; empty for the whole model."""
     parameters: Annotated[list[Size], Field(max_length=MAX_OPS)]
     in_bf16: bool = False
     stays_gathered: bool = False
-    """From the forward pass to the backward pass."""
+    """The weights stay gathered from the forward pass to the backward pass."""
 
 
-class Graph(Versioned):
+class Graph(JobDocument):
+    """A model's forward pass as a list of ops in the traced order.
+
+    A plan may reorder the runs of ops between legal cuts, if it respects `Op.inputs` and `Op.after` and keeps
+    the first and the last run in place.
+    """
+
     fingerprint: Text
     """Digest of the ops and parameter shapes. Every rank traces again and checks it."""
-    plan_versions: Annotated[list[int], Field(max_length=100)] = [1]
-    """The `Plan` formats that the tracer's release can run."""
     ops: Annotated[list[Op], Field(min_length=1, max_length=MAX_OPS)]
     parameters: Annotated[list[Parameter], Field(max_length=MAX_OPS)]
     optimizer_state_factor: Annotated[float, Field(ge=0, le=1000)] = 2.0
@@ -122,9 +133,10 @@ class Graph(Versioned):
     whole_weights_reason: Text | None = None
     """Why no weight may be divided between devices, which rules out tensor parallelism and sharding."""
     sharding_units: Annotated[list[ShardingUnit], Field(max_length=MAX_OPS)] = []
-    """For a plan of one stage. A weight that none of them lists stays whole on every replica."""
+    """The units of a one-stage plan. A weight that none of them lists stays whole on every replica."""
     cached_bytes: Scaled = (0, 0)
-    """What the module's key-value cache holds until its forward pass ends, and no op saves."""
+    """The module's key-value cache, which lives until the forward pass ends and is in no op's
+    `saved_bytes`."""
     tensor_blocks: Annotated[list[TensorBlock], Field(max_length=MAX_OPS)] = []
     tensor_limit: Annotated[int, Field(ge=1)] = 1
     """A tensor degree must divide this."""
@@ -140,22 +152,15 @@ class Graph(Versioned):
     division: Division = Division()
     evaluation_batch_size: Annotated[int, Field(ge=1)] | None = None
     """Set where the evaluation loss depends on it, so that it is the same under every plan."""
-    reorderable: bool = False
-    """`Op.after` is complete, and the tracer's release follows `Plan.op_order`. The runs of ops between
-    legal cuts may then come in any order that keeps `inputs`, `after`, and the first and last run."""
     uneven_replicas: bool = False
-    """The tracer's release follows `Plan.replica_sizes`, and the ops hold for any micro-batch size."""
-    branches: bool = False
-    """`Op.overwrites` is complete, and the tracer's release runs plans that are `branched`."""
-    exchanges: bool = False
-    """The tracer's release follows `Plan.exchange`, and can be an aggregator."""
+    """The ops hold for any micro-batch size, so replicas may take different sizes."""
     compiles_safely: bool = False
-    """The tracer's release follows `Plan.compiled`, and its image has the tools. The ops have fixed shapes,
-    draw no random numbers and run none of the user's code, so the planner may compile them unasked."""
+    """The planner may compile the stages unasked: the image has the tools, and the ops have fixed shapes,
+    draw no random numbers and run none of the user's code."""
     cuda_version: Annotated[str, Field(max_length=20)] | None = None
     """The CUDA release that the image's torch was built for, such as 13.0."""
     cuda_architectures: Annotated[list[Annotated[str, Field(max_length=20)]], Field(max_length=100)] = []
-    """What the image's torch has kernels for, such as `sm_90` and `compute_120`."""
+    """The GPU architectures that the image's torch has kernels for, such as `sm_90` and `compute_120`."""
     notes: Annotated[list[Text], Field(max_length=100)] = []
 
     @model_validator(mode="after")
@@ -176,10 +181,10 @@ class Graph(Versioned):
         return self
 
     def pack(self) -> str:
-        """Compressed JSON, as text that fits a ConfigMap."""
+        """Returns compressed JSON, as text that fits a ConfigMap."""
         document = self.model_dump_json(exclude_defaults=True)
-        # The reader's defaults may be another release's, so these two are always spelt out.
-        header = self.model_dump_json(include={"version", "plan_versions"})
+        # The reader's defaults may be another release's, so the version is always written.
+        header = self.model_dump_json(include={"version"})
         packed = pack(f"{header[:-1]},{document[1:]}")
         if len(packed) > MAX_PACKED_BYTES:
             raise UserError(

@@ -16,7 +16,7 @@ DATA, UPDATE, COMMUNICATION = "data", "update", "communication"
 
 
 class Span(NamedTuple):
-    """Seconds from the step's start."""
+    """One interval of a timeline, in seconds from the step's start."""
 
     label: str
     """An `Action`, or `DATA`, `UPDATE` or `COMMUNICATION`. Only the last may lie within another span."""
@@ -25,7 +25,7 @@ class Span(NamedTuple):
 
 
 class StageMeasurement(Contract):
-    """Means over the steps and the stage's ranks. The five times add up to a step."""
+    """How one stage spends a step, as means over steps and ranks. The five times add up to a step."""
 
     compute_seconds: Seconds
     communication_seconds: Seconds
@@ -33,25 +33,27 @@ class StageMeasurement(Contract):
     idle_seconds: Seconds
     """Waiting for other ranks to compute or to load data."""
     data_wait_seconds: Seconds
-    """Of the replica that waits longest in each step."""
+    """Waiting for a batch, on the replica that waits longest in each step."""
     checkpoint_seconds: Seconds = 0
-    """Held up by saving."""
+    """Waiting for checkpoints to be saved."""
     timeline: list[Span] = []
     """One recent step of the stage's first rank. It is left out where it would not fit a ConfigMap."""
 
 
 class Measurements(Versioned):
+    """The measured time, memory and losses of a running job."""
+
     fingerprint: str
-    """Of the plan's graph."""
+    """The fingerprint of the plan's graph."""
     attempt: int
     step: int
-    """The last of the steps."""
+    """The last step that was measured."""
     steps: Annotated[int, Field(ge=1)]
-    """How many the means are over."""
+    """How many steps the means are taken over."""
     step_seconds: Annotated[float, Field(gt=0)]
     samples_per_second: Annotated[float, Field(ge=0)]
     peak_flops_ratio: Annotated[float, Field(ge=0)] | None = None
-    """The model's arithmetic over the devices' peak. A CPU's peak is that of a timed matrix product."""
+    """The model's FLOP/s over the devices' peak. A CPU's peak is that of a timed matrix product."""
     stages: Annotated[list[StageMeasurement], Field(min_length=1)]
     memory_bytes: list[Annotated[int, Field(ge=0)]]
     """For each rank, the peak so far: a GPU's tensors, or how much a CPU rank's process has grown."""
@@ -59,7 +61,7 @@ class Measurements(Versioned):
     """(step, loss) over the whole run, thinned to a few hundred."""
 
     def pack(self) -> str:
-        """Compressed JSON, as text that fits a ConfigMap."""
+        """Returns compressed JSON, as text that fits a ConfigMap."""
         packed = pack(self.model_dump_json())
         if len(packed) > MAX_PACKED_BYTES:
             packed = pack(self.model_dump_json(exclude={"stages": {"__all__": {"timeline"}}}))

@@ -5,10 +5,11 @@ from typing import Annotated
 
 from pydantic import Field
 
-from autostage.api.base import Contract, Versioned
+from autostage.api.base import Contract
 from autostage.api.dims import ParallelDims
 from autostage.api.documents.division import Division
 from autostage.api.documents.gradient_exchange import GradientExchange
+from autostage.api.documents.version import JobDocument
 from autostage.api.resources.job import DeviceType, Schedule
 
 Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
@@ -17,18 +18,18 @@ Backward its halves: the Input gradients and the Weight gradients."""
 
 
 class PassSeconds(Contract):
-    """Predicted, for one micro-batch. Ranks work out from them when to post each receive."""
+    """A chunk's predicted times for one micro-batch. Ranks work out from them when to post each receive."""
 
     forward: float = 1
     backward: float = 2
     weight_gradients: float = 1
-    """The part of `backward` that is W, where the two halves run apart."""
+    """The part of `backward` that is the W pass, under a schedule that splits the backward pass."""
     output_transfer: float = 0
     gradient_transfer: float = 0
 
 
 class Source(Contract):
-    """An earlier chunk whose values a chunk reads, with the predicted seconds for one micro-batch's."""
+    """An earlier chunk whose values a chunk reads, with the predicted transfer times for one micro-batch."""
 
     chunk: int
     output_transfer: float = 0
@@ -36,32 +37,36 @@ class Source(Contract):
 
 
 class Chunk(Contract):
-    """The ops from `start` up to, not including, `stop`. It feeds the next, unless the plan is `branched`."""
+    """A range of ops that one stage runs as a unit, from `start` up to but not including `stop`.
+
+    It feeds the next chunk, unless the plan is `branched`.
+    """
 
     stage: int
     start: int
     stop: int
     seconds: PassSeconds = PassSeconds()
     sources: list[Source] = []
-    """In a `branched` plan."""
+    """Set only in a `branched` plan."""
     segment_starts: list[int] | None = None
     """If its stage recomputes: the ops, other than its first, whose inputs are kept to recompute from."""
 
 
 class Stage(Contract):
-    """A group of replicas x tensor devices that hold the same chunks."""
+    """A pipeline stage: a group of devices that hold the same chunks."""
 
     nodes: list[str]
     layers: str
     """The modules it holds, for people."""
     parameters: int
-    """Elements, before any sharding."""
+    """The number of its parameters' elements, before any sharding."""
     peak_memory_bytes: int
-    """Predicted, for the tensors on its fullest device."""
+    """Predicted peak size of the tensors on its fullest device."""
     required_memory_bytes: int | None = None
-    """What had to fit that device: NCCL's buffers too, and transfers that come as early as they can."""
+    """What must fit that device: the tensors, NCCL's buffers, and transfers that arrive as early as they
+    can."""
     sent_bytes: int | None = None
-    """Predicted, for one of its ranks in one step. A collective counts as what a ring would send."""
+    """What one of its ranks is predicted to send in a step. A collective counts as what a ring would send."""
     busy_seconds: float
     """Predicted compute time in one step."""
     compute_seconds: float | None = None
@@ -71,9 +76,9 @@ class Stage(Contract):
     exchange_seconds: float = 0
     """Predicted wait for its replicas' gradients, after its last pass."""
     replica_bytes_per_second: float | None = None
-    """What a rank gets of the links between its replicas, if it has several."""
+    """One rank's bandwidth to its other replicas, if there are any."""
     tensor_bytes_per_second: float | None = None
-    """Likewise within a tensor-parallel group."""
+    """One rank's bandwidth within its tensor-parallel group, if there is one."""
     device: str = ""
     """What it runs on, for people."""
     recompute: bool = False
@@ -82,19 +87,19 @@ class Stage(Contract):
 
 
 class Pod(Contract):
-    """Ranks that share a node and one launcher."""
+    """One stage pod: ranks that share a node and a launcher."""
 
     node: str
     stage: int
     """Its lowest stage."""
     ranks: list[int]
-    """In rising order. With a pod for each node they are of several stages, and may have gaps."""
+    """In rising order. Under `podLayout: PerNode` they belong to several stages, and may have gaps."""
     memory_bytes: int
     """Predicted host memory of these ranks. It is requested unless the template says otherwise."""
 
 
 class PlannedNode(Contract):
-    """A node that holds ranks, as the planner saw it. It is for people: nothing that trains reads it."""
+    """A node that holds ranks, as the planner saw it. Reports show it; training does not read it."""
 
     name: str
     zone: str | None = None
@@ -102,62 +107,62 @@ class PlannedNode(Contract):
     """The network domains that it is in, from the widest to its rack."""
     device: str = ""
     device_memory_bytes: int | None = None
-    """None where ranks draw on the node's memory."""
+    """None where ranks use the node's host memory."""
     free_devices: int = 0
-    """Before this plan took its own."""
+    """Counted before this plan took any."""
 
 
 class StageLink(Contract):
-    """The way from one stage to another that reads its values, as it was costed."""
+    """The link from one stage to another that reads its values, as the planner costed it."""
 
     sender: int
     receiver: int
     bytes_per_second: float
-    """What the slowest rank gets while all ranks of the stage send."""
+    """The slowest rank's bandwidth while all ranks of the stage send."""
     latency_seconds: float
 
 
 class Alternative(Contract):
-    """A usual way to train the same job, tuned for the same free devices."""
+    """A common hand-made way to train the same job on the same free devices, for comparison."""
 
     name: str
     devices: int | None = None
     step_seconds: float | None = None
-    """Predicted. None if it cannot run."""
+    """Predicted time of a step. None if it cannot run."""
     remark: str = ""
     """Its settings, or why it cannot run."""
 
 
-class Plan(Versioned):
+class Plan(JobDocument):
+    """The planner's result: all that ranks need to train, and its predictions of time and memory."""
+
     fingerprint: str
-    """Of the `Graph` that the chunks index."""
+    """The fingerprint of the `Graph` that the chunks index."""
     placer: str
     device_type: DeviceType
     step_seconds: float
-    """Predicted."""
+    """Predicted time of a step."""
     replicas: int = 1
     tensor: int = 1
     sharded: bool = False
     microbatches: int
-    """For each replica."""
+    """How many each replica takes in a step."""
     micro_batch_size: int
     """The smallest, if they differ."""
     replica_sizes: list[int] = []
-    """Each replica's micro-batch size, if they differ. Only a graph with `uneven_replicas` gets them."""
+    """Each replica's micro-batch size, if they differ."""
     division: Division = Division()
-    """The graph's, if the plan divides a batch that `training.microBatchSize` does not."""
+    """The graph's `division`, if the plan divides a batch that `training.microBatchSize` does not."""
     evaluation_batch_size: int | None = None
     """Set where the evaluation loss depends on it. Else it is `micro_batch_size`."""
     schedule: Schedule = "1f1b"
     op_order: list[int] = []
-    """The `Graph`'s ops in the order in which they run; empty for the traced order. Chunks index this list.
-    Only a graph that is `reorderable` gets one, so no reader that would drop it ever meets it."""
+    """The `Graph`'s ops in the order in which they run; empty for the traced order. Chunks index this
+    list."""
     branched: bool = False
-    """The chunks form a graph, on any stages: a value goes straight from the chunk that made or last
-    overwrote it to each that reads it. The first chunk, on stage 0, has the batch, and the last the loss.
-    Only a graph with `branches` gets such a plan."""
+    """The chunks form a graph and not a chain: a value goes straight from the chunk that made or last
+    overwrote it to each that reads it. The first chunk, on stage 0, has the batch, and the last the loss."""
     exchange: GradientExchange = GradientExchange()
-    """Only a graph with `exchanges` gets any other than the ring."""
     compiled: bool = False
     """Each stage runs through `torch.compile`."""
     streams: bool = False
@@ -169,17 +174,18 @@ class Plan(Versioned):
     nodes: list[PlannedNode] = []
     links: list[StageLink] = []
     network_profile: str | None = None
-    """The profile that every pod needs, for the links that were costed."""
+    """The network profile that every pod needs in order to have the links that were costed."""
     lower_bound_seconds: float | None = None
-    """The planner could make no plan on as many of the free devices that it predicts to be faster."""
+    """A lower bound on the predicted step time of any plan on as many of the free devices."""
     measured: bool = False
     """The ops' times are from a profile of these devices, not from estimates."""
     step_flops: float | None = None
-    """The model's arithmetic in one step, without what is recomputed."""
+    """The model's floating-point operations in one step, without those that are recomputed."""
     peak_flops_per_second: float | None = None
-    """Of all its devices together: GPUs' data sheets at the job's precision, or the CPU cost model's rate."""
+    """The peak of all devices together: from GPUs' data sheets at the job's precision, or the CPU cost
+    model."""
     link_seconds: float | None = None
-    """How much shorter a step is predicted to be if all links were free."""
+    """How much shorter a step is predicted to be if transfers took no time."""
     bottleneck: str = ""
     alternatives: list[Alternative] = []
     notes: list[str] = []
@@ -213,7 +219,7 @@ class Plan(Versioned):
         return f"{self.micro_batch_size} to {largest}" if self.replica_sizes else str(largest)
 
     def without_slots(self) -> "Plan":
-        """On the same devices, with no aggregator and no reduction in the switches."""
+        """Returns the plan on the same devices, with no aggregator and no reduction in the switches."""
         if (fallback := self.exchange.fallback) is None:
             return self
         stages = [

@@ -1,4 +1,4 @@
-"""What one model's ops were measured to take on one kind of device."""
+"""The measured times of one model's ops on one kind of device."""
 
 from typing import Annotated, Self
 
@@ -12,10 +12,10 @@ Seconds = Annotated[float, Field(ge=0, le=1e6)]
 
 
 class Timing(Contract):
-    """One class of ops, at a few micro-batch sizes."""
+    """The measured times of one class of ops, at a few micro-batch sizes."""
 
     samples: Annotated[list[Annotated[int, Field(ge=1, le=2**31)]], Field(min_length=1, max_length=64)]
-    """In rising order."""
+    """The micro-batch sizes, in rising order."""
     forward_seconds: list[Seconds]
     backward_seconds: list[Seconds]
 
@@ -29,18 +29,21 @@ class Timing(Contract):
 
 
 class Profile(Versioned):
+    """Measured op times, which the planner uses in place of its estimates."""
+
     fingerprint: Text
-    """Of the `Graph` that was measured."""
+    """The fingerprint of the `Graph` that was measured."""
     digest: Text = ""
-    """Of what the fingerprint leaves out, such as the batch's shapes. It says if a stored profile holds."""
+    """A digest of what the fingerprint leaves out, such as the batch's shapes. A stored profile is reused
+    only if it matches."""
     device: Text
     """The GPU's product, or `cpu`."""
     cores: Annotated[float, Field(ge=0)] = 0
-    """Of a CPU device."""
+    """The cores of one CPU device."""
     precision: Precision
     timings: Annotated[dict[int, Timing], Field(max_length=MAX_OPS)]
     """By `Op.timing`. A class that was too slow or too large to measure, or that failed, is left out."""
     update_seconds_per_byte: Seconds | None = None
-    """A step of the job's optimizer, for each byte of parameters."""
+    """The time of the optimizer's step, for each byte of parameters."""
     on_more_cores: "Profile | None" = None
-    """Of the same machine divided between the job's fewest CPU devices."""
+    """A second profile of the same machine, with its cores divided between the job's fewest CPU devices."""

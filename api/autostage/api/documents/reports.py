@@ -1,4 +1,4 @@
-"""What pods tell the operator. All of it is tenant input: capped, and validated when read."""
+"""What pods report to the operator. A tenant can forge all of it, so it is limited in size and validated."""
 
 from typing import Annotated
 
@@ -12,7 +12,7 @@ GRAPH_KEY = "graph"
 PROGRESS_KEY = "progress"
 """Key that the pod with rank 0 sets to a `Progress`, every few seconds and after the last step."""
 MEASUREMENTS_KEY = "measurements"
-"""Key that the same pod sets to `Measurements.pack()`, now and then. The operator never reads it."""
+"""Key that the same pod sets to `Measurements.pack()` periodically. The operator never reads it."""
 
 MAX_PROGRESS_LENGTH, MAX_STAGES = 4096, 128
 MAX_MESSAGE_LENGTH = 900  # a termination message holds 4096 bytes of UTF-8
@@ -31,12 +31,14 @@ NO_GPU = "NoGPU"
 BAD_SETUP = "BadSetup"
 """Reason of a pod whose image, node and settings do not work together, on any attempt."""
 CUDA_ERROR, NCCL_ERROR = "CudaError", "NcclError"
-"""Reasons for those errors of the two that no other reason covers."""
+"""Reasons for the errors of CUDA and NCCL that no other reason covers."""
 AGGREGATOR_LOST = "AggregatorLost"
-"""Reason of a pod whose aggregator died or fell silent. The job can go on without any."""
+"""Reason of a pod whose aggregator died or stopped answering. The job can continue without one."""
 
 
 class Progress(Versioned):
+    """The latest step of an attempt, which the operator copies into the job's status."""
+
     attempt: Annotated[int, Field(ge=0, lt=2**31)]
     step: Annotated[int, Field(ge=0, lt=2**31)]
     first_step: Annotated[int, Field(ge=0, lt=2**31)] = 0
@@ -49,7 +51,7 @@ class Progress(Versioned):
 
 
 def steps_trained(first_step: int, step: int) -> str:
-    """What a job has done, after "the job"."""
+    """Returns the end of a sentence that begins with "The job"."""
     if first_step >= step:
         return f"trained no step, since its output folder was already at step {step}"
     trained = f"trained {format_count(step - first_step, 'step')}"

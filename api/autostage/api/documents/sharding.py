@@ -1,4 +1,4 @@
-"""Along which dimension replicas divide a weight. The runtime does it, and the planner counts on it."""
+"""Chooses the dimension along which replicas shard a weight. The runtime and the planner must agree on it."""
 
 import math
 from collections.abc import Sequence
@@ -7,12 +7,16 @@ _NOTABLE_ELEMENTS = 2**14
 
 
 def padding(shape: Sequence[int], replicas: int, dimension: int) -> float:
-    """What gathering it in equal shards adds, as a part of its size."""
+    """Returns the padding that equal shards along `dimension` need, as a fraction of the weight's size."""
     return -shape[dimension] % replicas / max(shape[dimension], 1) if shape else 0.0
 
 
 def shard_dimension(shape: Sequence[int], replicas: int) -> int:
-    """Only the first can be divided unevenly, and stacked experts may be fewer than the replicas."""
+    """Returns 0, unless that needs much padding and another dimension divides evenly.
+
+    Only dimension 0 can be sharded unevenly. It needs much padding in stacked experts, which may be fewer
+    than the replicas.
+    """
     if math.prod(shape) < _NOTABLE_ELEMENTS or padding(shape, replicas, 0) < 0.01:
         return 0
     return next((dimension for dimension, size in enumerate(shape) if size % replicas == 0), 0)

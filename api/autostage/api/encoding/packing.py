@@ -1,4 +1,4 @@
-"""JSON as compressed text, for the documents that travel in a ConfigMap."""
+"""Compresses JSON into base64 text, for the documents that travel in a ConfigMap."""
 
 import base64
 import zlib
@@ -11,7 +11,7 @@ def pack(document: str) -> str:
 
 
 def unpack(packed: str) -> bytes:
-    """For text that a tenant may have written. Raises `ValueError`."""
+    """Reverses `pack`, with a size limit since a tenant may have written the text. Raises `ValueError`."""
     inflater = zlib.decompressobj()
     try:
         document = inflater.decompress(base64.b64decode(packed, validate=True), MAX_JSON_BYTES)

@@ -1,4 +1,4 @@
-"""Kubernetes resource quantities, such as `500m`, `2Gi` and `1e3`."""
+"""Parses Kubernetes resource quantities, such as `500m`, `2Gi` and `1e3`."""
 
 import math
 import re
@@ -13,7 +13,7 @@ _QUANTITY = re.compile(r"([+-]?(?:\d+\.?\d*|\.\d+))(?:[eE]([+-]?\d{1,3})|([KMGTP
 
 
 def parse_quantity(value: object) -> float:
-    """The amount in base units (cores, bytes, devices). Raises ValueError for anything else."""
+    """Returns the amount in cores, bytes or devices. Raises `ValueError` if it is not a quantity."""
     amount = _parse(str(value)) if isinstance(value, str | int | float) else math.nan
     if not math.isfinite(amount):
         raise ValueError(f"{value!r:.60} is not a Kubernetes quantity, such as 2, 500m or 4Gi")

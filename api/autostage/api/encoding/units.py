@@ -1,4 +1,4 @@
-"""Sizes and times as people read them."""
+"""Formats sizes, times and counts for people."""
 
 
 def format_bytes(count: float) -> str:

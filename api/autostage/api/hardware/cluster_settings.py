@@ -1,4 +1,4 @@
-"""What an administrator says about a cluster's hardware, in the chart's values."""
+"""The chart's values that describe a cluster's hardware: its networks and unlisted GPUs."""
 
 import re
 from collections import Counter
@@ -58,42 +58,52 @@ NetworkResources = Annotated[Quantities, AfterValidator(_check_resources)]
 
 
 class ChartValues(Section):
-    """As strict as the chart's schema."""
+    """A section of the chart's values, validated as strictly as by the chart's schema."""
 
     model_config = ConfigDict(strict=True)
 
 
 class SpeedValues(ChartValues):
+    """The nominal speed of a network."""
+
     gigabits_per_second: Positive
     interfaces: Annotated[int, Field(ge=1)] = 1
     latency_microseconds: Positive
 
 
 class TcpSpeedValues(SpeedValues):
+    """The speed of the ordinary pod network, which has defaults."""
+
     gigabits_per_second: Positive = Network().gigabits_per_second
     latency_microseconds: Positive = Network().latency_microseconds
 
 
 class FabricValues(ChartValues, Fabric):
+    """The `fabric` section: the network between nodes, racks and zones."""
+
     tcp: TcpSpeedValues = TcpSpeedValues()  # type: ignore[assignment]
 
 
 class CatalogueEntry(ChartValues, DataSheet):
+    """An entry of `gpuCatalogue`: the data sheet of one GPU product."""
+
     product: Annotated[
         str, _matching(r".*[A-Za-z0-9].*", "give words of the GPU's name, such as RTX 6000 Ada")
     ]
 
 
 class ProfileResources(ChartValues):
+    """The extended resources that a pod requests in order to use a network profile."""
+
     per_pod: NetworkResources = {}
     per_gpu: NetworkResources = {}
 
 
 class SwitchReduction(ChartValues):
-    """The fabric adds up gradients in its switches."""
+    """A fabric's ability to add up gradients in its switches."""
 
     slots: Annotated[int, Field(ge=0)]
-    """For so many jobs at once."""
+    """How many jobs may use it at once."""
     features: Annotated[list[Literal["CollNet", "NVLS"]], Field(min_length=1)]
 
 
@@ -117,6 +127,8 @@ class NetworkProfile(ChartValues):
 
 
 class ClusterSettings(ChartValues):
+    """All the chart's values that the planner needs."""
+
     network_profiles: list[NetworkProfile] = []
     fabric: FabricValues = FabricValues()
     gpu_catalogue: list[CatalogueEntry] = []

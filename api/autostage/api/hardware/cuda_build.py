@@ -21,13 +21,17 @@ def parse_version(text: str | None) -> Version | None:
 
 
 class CudaBuild(Contract):
-    """What is not known, of the build or of a node, rules nothing out."""
+    """The CUDA release and GPU architectures that a torch was built for.
+
+    A fact that is unknown, of the build or of a node, rules no node out.
+    """
 
     version: Annotated[str, Field(max_length=20)] | None = None
     architectures: list[str] = []
 
     def driver_problem(self, driver: str | None, driver_cuda: str | None) -> str | None:
-        """`driver_cuda` is the newest CUDA that the driver knows, which `nvidia-smi` shows."""
+        """Returns why the driver cannot run this build, or None. `driver_cuda` is the newest CUDA that the
+        driver supports, as `nvidia-smi` shows it."""
         built, release, known = map(parse_version, (self.version, driver, driver_cuda))
         if built is None:
             return None
@@ -42,7 +46,7 @@ class CudaBuild(Contract):
         )
 
     def kernel_problem(self, capability: str | None, driver_cuda: str | None = None) -> str | None:
-        """`capability` is the GPU's compute capability, such as `9.0`."""
+        """Returns why a GPU of this compute capability, such as `9.0`, cannot run this build, or None."""
         gpu, built, known = map(parse_version, (capability, self.version, driver_cuda))
         codes = list(filter(None, map(_ARCHITECTURE.fullmatch, self.architectures)))
         # Unlike machine code, PTX needs a driver that is as new as the toolkit.

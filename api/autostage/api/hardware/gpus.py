@@ -15,7 +15,7 @@ GPUS_ANNOTATION = f"{GROUP}/gpus"
 MAX_GPUS = 64
 
 LinkClass = Annotated[str, Field(pattern=r"^(X|NV[1-9]\d?|PIX|PXB|PHB|NODE|SYS)$")]
-"""As `nvidia-smi topo -m` spells it."""
+"""The kind of link between two GPUs, as `nvidia-smi topo -m` spells it."""
 _MAX_TEXT = 200
 Text = Annotated[str, Field(max_length=_MAX_TEXT)]
 Rate = Annotated[float, Field(gt=0, le=1e14)]
@@ -23,14 +23,14 @@ Rate = Annotated[float, Field(gt=0, le=1e14)]
 PCIE_CLASSES = ("SYS", "NODE", "PHB", "PXB", "PIX")
 """From the worst to the best."""
 Grades = tuple[tuple[int, ...], ...]
-"""A symmetric matrix in which higher is better: k for k NVLinks, and from 0 down for PCIe."""
+"""A symmetric matrix of link quality. Higher is better: k for k NVLinks, and 0 or less for PCIe."""
 GRADES = {name: index + 1 - len(PCIE_CLASSES) for index, name in enumerate(PCIE_CLASSES)} | {
     f"NV{count}": count for count in range(1, 100)
 }
 
 
 class Gpu(Contract):
-    """Whatever its source does not tell is None."""
+    """One GPU of a node. A field is None if NVML or `nvidia-smi` did not report it."""
 
     product: Text | None = None
     uuid: Text | None = None
@@ -41,7 +41,7 @@ class Gpu(Contract):
     compute_capability: Text | None = None
     """Such as `9.0`."""
     mig: bool = False
-    """It is cut into MIG slices. The other fields describe the whole card."""
+    """It is divided into MIG slices. The other fields describe the whole GPU."""
 
     @property
     def locality(self) -> "Locality":
@@ -52,6 +52,8 @@ Locality = tuple[str | None, int | None]
 
 
 class NodeGpus(Versioned):
+    """A node's GPUs and the matrix of links between them."""
+
     gpus: Annotated[list[Gpu], Field(min_length=1, max_length=MAX_GPUS)]
     links: list[list[LinkClass]]
     """`links[i][j]` joins GPUs i and j."""
@@ -60,12 +62,13 @@ class NodeGpus(Versioned):
     pcie_bytes_per_second: Rate | None = None
     """One direction of the slowest GPU's slot."""
     nvswitch: bool | None = None
-    """Whether the NVLinks go through switches, so that `NV12` is all that a GPU has, to any peer."""
+    """Whether the NVLinks go through switches. `NV12` then means 12 links in all, shared between all
+    peers."""
     unreadable_gpus: Annotated[int, Field(ge=0)] = 0
-    """How many more the driver counts but cannot reach."""
+    """How many further GPUs the driver counts but cannot reach."""
     driver_version: Text | None = None
     cuda_version: Text | None = None
-    """The newest that the driver knows, such as `13.0`."""
+    """The newest CUDA release that the driver supports, such as `13.0`."""
 
     @model_validator(mode="after")
     def _check_square(self) -> Self:
@@ -74,7 +77,7 @@ class NodeGpus(Versioned):
         return self
 
     def only(self, indices: Sequence[int]) -> Self:
-        """The same record for some of the GPUs, in the order given."""
+        """Returns the same record for some of the GPUs, in the order given."""
         links = [[self.links[i][j] for j in indices] for i in indices]
         return self.model_copy(update={"gpus": [self.gpus[i] for i in indices], "links": links})
 
@@ -83,12 +86,12 @@ class NodeGpus(Versioned):
 
 
 def product_words(name: str) -> set[str]:
-    """A name such as `A100 80GB` matches each product that has all of its words."""
+    """Splits a GPU's name into words. `A100 80GB` matches each product that has both of its words."""
     return set(re.findall(r"[A-Z0-9]+", name.upper()))
 
 
 def cpu_list(text: str) -> str | None:
-    """Fits `Gpu.cpu_affinity`. Where sockets take the cores in turns, the list names every other core."""
+    """Shortens a list of cores to fit `Gpu.cpu_affinity`. It is long where sockets have alternate cores."""
     return (text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 4].rpartition(",")[0] + ",...") or None
 
 
@@ -113,10 +116,10 @@ def is_uniform(grades: Grades) -> bool:
 
 
 def rank_order(grades: Grades, ranks: int) -> list[int]:
-    """A GPU for each of a pod's ranks, so that consecutive ranks are well linked.
+    """Returns a GPU for each of a pod's ranks, so that consecutive ranks have fast links.
 
-    Small groups come first: tensor groups are the smallest runs of ranks, and talk the most. The order
-    does not depend on the plan, so the planner costs the very order that the launcher will choose.
+    Small groups of ranks count first, since tensor groups are the smallest and exchange the most. The order
+    does not depend on the plan, so the planner costs the same order that the launcher will choose.
     """
     count = len(grades)
     if is_uniform(grades):

@@ -1,4 +1,7 @@
-"""Puts measured figures in the place of a topology's assumed ones. The operator does so without a planner."""
+"""Replaces a topology's assumed link speeds with measured ones.
+
+It is here and not in `placement`, because the operator's main process needs it without loading the planner.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -12,7 +15,8 @@ MEASURED = "Links are costed as `autostage probe` measured them"
 
 
 def with_links(topology: Topology, links: Links) -> Topology:
-    """Figures of the other type of device change nothing, since gloo and NCCL get different rates."""
+    """Returns the topology with the measured speeds. Those of the other device type are ignored, since
+    gloo and NCCL get different rates."""
     if links.device_type != topology.device_type:
         return topology
     profile, nodes = links.network_profile, list(topology.nodes)
@@ -34,7 +38,7 @@ def with_links(topology: Topology, links: Links) -> Topology:
 
 
 def slowest(several: Sequence[Links]) -> Links:
-    """The worst of each figure, from probes of one kind on different nodes."""
+    """Combines probes of one kind on different nodes, by taking the worst of each figure."""
     if len(several) == 1:
         return several[0]
     inner = {}

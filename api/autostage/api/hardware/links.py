@@ -13,7 +13,8 @@ MAX_PRODUCTS = 16
 
 
 def links_annotation(device_type: DeviceType, with_profile: bool) -> str:
-    """On a Node. Each kind of probe has its own, so that it leaves the others' figures alone."""
+    """Returns the key of the Node annotation for one kind of probe. Each kind has its own, so that it does
+    not overwrite the others' figures."""
     return f"{GROUP}/links-{'profile' if with_profile else device_type}"
 
 
@@ -23,16 +24,16 @@ def links_annotations(device_type: DeviceType | None = None) -> list[str]:
 
 
 class Links(Versioned):
-    """What is None was not measured."""
+    """The measured speeds of a node's links. A field is None if it was not measured."""
 
     device_type: DeviceType
     network_profile: ProfileName | None = None
     measured_at: AwareDatetime
     inner: Annotated[dict[str, InnerLinks], Field(max_length=MAX_PRODUCTS)] = {}
-    """As in `Topology.inner_links`."""
+    """The links within a node, by product, as in `Topology.inner_links`."""
     network: Speed | None = None
-    """Between the nearest two nodes of a zone."""
+    """The link between the nearest two nodes of a zone."""
     oversubscription: Annotated[float, Field(ge=1, le=1e11)] | None = None
     uplink_bytes_per_second: Rate | None = None
-    """Only where a rack's nodes slowed each other down."""
+    """The bandwidth out of a rack. It is set only if the rack's nodes slowed each other down."""
     zones: Speed | None = None

@@ -9,7 +9,7 @@ from autostage.api.hardware.gpus import NodeGpus
 from autostage.api.resources.job import DeviceType
 
 BYTES_PER_GIGABIT = 0.9 * 1e9 / 8
-"""Headers take the rest."""
+"""The payload in a nominal gigabit. Headers take a tenth."""
 
 Positive = Annotated[float, Field(gt=0)]
 Rate = Annotated[float, Field(ge=1e3, le=1e14)]
@@ -17,12 +17,14 @@ Rate = Annotated[float, Field(ge=1e3, le=1e14)]
 
 
 class Speed(Contract):
+    """The bandwidth and latency of a link."""
+
     bytes_per_second: Rate
     latency_seconds: Annotated[float, Field(ge=1e-8, le=100)]
 
 
 class InnerLinks(Contract):
-    """What was measured inside one kind of node."""
+    """The measured speeds of the links within one kind of node."""
 
     message: Speed | None = None
     """From one rank of a pod to another."""
@@ -33,30 +35,31 @@ class InnerLinks(Contract):
 
 
 class Network(Contract):
-    """A node's way to other nodes. The defaults are those of TCP."""
+    """A node's network interfaces. The defaults are those of TCP."""
 
     profile: str | None = None
     """The network profile that pods need for these figures. It applies if all of a plan's nodes have it."""
     gigabits_per_second: Positive = 10
     """One direction of one interface."""
     interfaces: Annotated[int, Field(ge=1)] = 1
-    """A rank sends through one of them."""
+    """Each rank sends through one of them."""
     latency_microseconds: Positive = 200
     reduces_in_switch: bool = False
     """The fabric can add gradients up on their way, and has a slot for this job."""
 
 
 class Fabric(Contract):
-    """What lies between the nodes."""
+    """The network between nodes, racks and zones."""
 
     tcp: Network = Network()
-    """Where no profile applies."""
+    """The network of pods that have no network profile."""
     oversubscription: Annotated[float, Field(ge=1)] = 2
     """Traffic that leaves its rack is this many times slower."""
     uplink_gigabits_per_second: Positive | None = None
-    """What a rack's nodes get to other racks together, in one direction. It replaces `oversubscription`."""
+    """The bandwidth that a rack's nodes share to other racks, in one direction. It replaces
+    `oversubscription`."""
     zone_gigabits_per_second: Positive = 2.5
-    """The most that a node gets to another zone."""
+    """A node's highest bandwidth to another zone."""
     zone_latency_microseconds: Positive = 1000
 
 
@@ -66,15 +69,18 @@ class DataSheet(Contract):
     memory_gib: Positive
     fp32_teraflops: Positive
     bf16_teraflops: Positive
-    """Dense. A GPU without bf16 units has its fp32 rate here."""
+    """Without sparsity. A GPU that has no bf16 units has its fp32 rate here."""
     memory_gigabytes_per_second: Positive
     pcie_gigabytes_per_second: Positive = 16
     """One direction."""
     nvlink_gigabytes_per_second: Annotated[float, Field(ge=0)] = 0
-    """One direction between any two GPUs of a board that always has NVLink. The agent's record wins."""
+    """One direction between any two GPUs of a board that always has NVLink. The topology agent's record
+    overrides it."""
 
 
 class Node(Contract):
+    """A node that a job may use, with its free devices."""
+
     name: str
     free_devices: int = Field(ge=0)
     """Devices that this job could take here, once its CPU and memory requests are counted too."""
@@ -86,9 +92,10 @@ class Node(Contract):
     product: str | None = None
     """The GPU's model, as GPU Feature Discovery spells it."""
     family: str | None = None
-    """Of the GPU, such as `hopper`."""
+    """The GPU's architecture, such as `hopper`."""
     compute_capability: str | None = None
-    """Such as `9.0`, or `9` where only that is labelled. With the family, it places an unknown GPU."""
+    """Such as `9.0`, or `9` where only that is labelled. With the family, it gives an estimate for a GPU
+    that is not in the catalogue."""
     cores_per_device: float = 1.0
     free_pods: int | None = None
     """How many more pods of this job the node can take, where that is a limit."""
@@ -102,7 +109,7 @@ class Node(Contract):
     switches: list[str] = []
     """The network domains that it is in, from the widest to its rack."""
     network: Network | None = None
-    """From the profile that matches it, if its resources are free."""
+    """The network of the profile that selects this node, if the profile's resources are free."""
 
 
 class AggregationPoint(Contract):
@@ -112,13 +119,15 @@ class AggregationPoint(Contract):
     zone: str | None = None
     switches: list[str] = []
     slots: Annotated[int, Field(ge=1)] = 1
-    """Free or not. Each is costed at an even part of the node's network, whatever the others hold."""
+    """All its slots, free or not. Each is costed at an equal share of the node's network."""
 
 
 _UNMEASURED = InnerLinks()
 
 
 class Topology(Versioned):
+    """The planner's view of the cluster for one job: usable nodes, free devices and links."""
+
     device_type: DeviceType
     nodes: list[Node]
     aggregation_points: list[AggregationPoint] = []
@@ -128,11 +137,12 @@ class Topology(Versioned):
     """How many nodes were left out for each cause, such as `cordoned`. It explains a wait."""
     fabric: Fabric = Fabric()
     catalogue: dict[str, DataSheet] = {}
-    """Goes before the built-in catalogue. An entry matches if all the words of its key are in the product."""
+    """Data sheets that override the built-in ones. An entry matches if the product has all the words of
+    its key."""
     inner_links: dict[str, InnerLinks] = {}
-    """By the nodes' product, or "" for those without."""
+    """By the nodes' GPU product, or "" for nodes without one."""
     notes: list[str] = []
-    """For each plan, on where these figures are from."""
+    """Remarks on where these figures come from, which each plan repeats."""
 
     def inner_links_of(self, node: Node) -> InnerLinks:
         return self.inner_links.get(node.product or "", _UNMEASURED)

@@ -18,13 +18,13 @@ _FROM_HELM = ["global", "USER-SUPPLIED VALUES", "COMPUTED VALUES"]
 
 
 def read_settings(paths: Sequence[Path]) -> ClusterSettings:
-    """A later file overrides an earlier one."""
+    """Returns the hardware settings in the values files. A later file overrides an earlier one."""
     values = _read(paths)
     return _validated(paths, ClusterSettings, {key: value for key, value in values.items() if key in _OURS})
 
 
 def with_default_template(spec: JobSpec, paths: Sequence[Path]) -> JobSpec:
-    """As the operator would plan the job."""
+    """Returns the spec with its template merged over `jobDefaults.template`, as the operator merges them."""
     defaults = _validated(paths, JobDefaults, _read(paths).get("jobDefaults", {}), ("jobDefaults",))
     return spec.model_copy(update={"template": merged(defaults.template, spec.template)})
 

@@ -1,4 +1,4 @@
-"""What the chart's `jobDefaults` gives every job that does not say otherwise."""
+"""The chart's `jobDefaults`: settings for every job that does not give its own."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -13,19 +13,23 @@ _MERGE_KEYS = {"volumeMounts": "mountPath", "ports": "containerPort"}
 _NAMED = ("containers", "initContainers", "volumes", "env", "imagePullSecrets")
 _ADDED = ("tolerations", "envFrom")
 _WHOLE = ("volumes", "env", "volumeMounts")
-"""Their items have fields that exclude each other, so the job's replaces the default."""
+"""Lists whose items have fields that exclude each other, so a job's item replaces the default one."""
 
 
 class DefaultOutput(Section):
+    """The PersistentVolumeClaim for the output of jobs that name none."""
+
     claim_name: Annotated[str, Field(max_length=253)] = ""
     """A claim of this name in each job's namespace. Empty means that there is no default."""
     size: Annotated[str | int, AfterValidator(lambda size: size and check_quantity(size))] = ""
-    """With it, the operator makes the claim in a namespace that lacks it."""
+    """If set, the operator creates a claim of this size in each namespace that lacks it."""
     storage_class_name: str = ""
     access_mode: Literal["ReadWriteMany", "ReadWriteOnce"] = "ReadWriteMany"
 
 
 class JobDefaults(Section):
+    """The `jobDefaults` section of the chart's values."""
+
     output: DefaultOutput = DefaultOutput()
     template: dict[str, Any] = Field(default_factory=dict)
     ttl_seconds_after_finished: CountOrZero | None = None
@@ -40,7 +44,7 @@ class JobDefaults(Section):
 
 
 def merged(default: Any, own: Any, field: str = "") -> Any:
-    """A pod template over the default one. Maps merge by key, and lists of named things by name."""
+    """Merges a job's pod template over the default one: mappings by key, and lists of named items by name."""
     if isinstance(default, dict) and isinstance(own, dict):
         return default | {name: merged(default.get(name), value, name) for name, value in own.items()}
     if not (isinstance(default, list) and isinstance(own, list)):

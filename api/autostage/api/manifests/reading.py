@@ -9,26 +9,35 @@ from pathlib import Path
 from typing import Any
 
 from autostage.api.errors import UserError
+from autostage.api.manifests.cel import check_spec
 from autostage.api.manifests.validation import closest, validate
 from autostage.api.manifests.yaml_files import read_objects
 from autostage.api.resources.core_objects import ConfigMap, NodeObject, PodObject, PodTemplate
 from autostage.api.resources.job import GROUP, KIND, AutoParallelJob
 from autostage.api.resources.queue import QUEUE_KIND
-from autostage.api.resources.rules import check_spec
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """A job as read from a file, with the ConfigMaps in the same file."""
+
     job: AutoParallelJob
     config_maps: dict[str, dict[str, str]]
-    """The text files of each ConfigMap in the same file."""
+    """The `data` of each ConfigMap, by its name."""
     binary_files: dict[str, dict[str, bytes]]
-    """Likewise for their `binaryData`."""
+    """The `binaryData` of each ConfigMap, by its name."""
 
 
 def parse_job(document: dict[str, Any]) -> AutoParallelJob:
+    """Reads a job that the API server has accepted. Its template is checked here, since the CRD cannot."""
     job = validate(AutoParallelJob, document)
     validate(PodTemplate, job.spec.template, at=("spec", "template"))
+    return job
+
+
+def validate_job(document: dict[str, Any]) -> AutoParallelJob:
+    """Reads a job that no API server has seen, so the CRD's rules are evaluated too."""
+    job = parse_job(document)
     check_spec(job.spec)
     return job
 
@@ -41,7 +50,7 @@ def read_manifest(path: Path | str) -> Manifest:
             raise UserError(f"holds no {KIND}{_contents(objects)}; give a file with `kind: {KIND}`")
         if len(jobs) > 1:
             raise UserError(f"holds {len(jobs)} {KIND}s; put each in a file of its own")
-        job = parse_job(jobs[0])
+        job = validate_job(jobs[0])
         _check_kinds(objects, "ConfigMap", _is_config_map)
     config_maps = []
     for item in _of_kind(objects, "ConfigMap"):
@@ -55,7 +64,7 @@ def read_manifest(path: Path | str) -> Manifest:
 
 
 def read_nodes(path: Path | str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The nodes and the pods in what `kubectl get nodes,pods -A -o yaml` prints."""
+    """Returns the nodes and the pods in a file that `kubectl get nodes,pods -A -o yaml` printed."""
     objects = read_objects(Path(path))
     with _naming(str(path)):
         _check_kinds(objects, "Node", lambda item: _has(item, "status", "allocatable"))
@@ -77,6 +86,7 @@ def read_nodes(path: Path | str) -> tuple[list[dict[str, Any]], list[dict[str, A
 
 @contextmanager
 def _naming(source: str) -> Iterator[None]:
+    """Puts `source` before each line of a `UserError`."""
     try:
         yield
     except UserError as error:
@@ -85,7 +95,7 @@ def _naming(source: str) -> Iterator[None]:
 
 
 def _is_job(item: dict[str, Any]) -> bool:
-    """Near misses count, so that validation can name the misspelt word."""
+    """A misspelt kind counts too, so that validation can name the mistake."""
     if kind := closest(str(item.get("kind")), [KIND, QUEUE_KIND]):
         return kind == KIND
     return str(item.get("apiVersion")).startswith(GROUP)
@@ -102,7 +112,7 @@ def _has(item: dict[str, Any], section: str, *fields: str) -> bool:
 def _check_kinds(
     objects: list[dict[str, Any]], kind: str, resembles: Callable[[dict[str, Any]], bool]
 ) -> None:
-    """Other kinds are passed over, so an object whose kind is misspelt would vanish in silence."""
+    """Refuses an object that resembles `kind` but has another, since it would be skipped silently."""
     for item in objects:
         if item.get("kind") != kind and resembles(item):
             given = (

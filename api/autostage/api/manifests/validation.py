@@ -1,4 +1,4 @@
-"""Validates a document against a model, and words what is wrong for the person who wrote it."""
+"""Validates a document against a model, and explains each mistake to the person who wrote it."""
 
 import difflib
 import json
@@ -26,7 +26,7 @@ _EXPECTED = {
 
 
 def validate(model: type[Model], document: Any, at: Location = ()) -> Model:
-    """Only the wire spellings count, as in the cluster. `at` is where the document sits in its file."""
+    """Accepts only camelCase keys, as the cluster does. `at` is the document's path within its file."""
     try:
         return model.model_validate(document, by_name=False)
     except ValidationError as failure:
@@ -43,6 +43,7 @@ def validate(model: type[Model], document: Any, at: Location = ()) -> Model:
 
 
 def closest(word: str, choices: Sequence[str]) -> str | None:
+    """Returns the choice that `word` is probably a misspelling of."""
     spellings = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(word.lower().replace("_", ""), spellings, n=1, cutoff=0.7)
     return spellings[matches[0]] if matches else None
@@ -86,7 +87,7 @@ def _quoting_hint(kind: str, value: Any) -> str:
 
 
 def _meant(model: type[BaseModel], location: Location) -> Location | None:
-    """The field that an unknown one stands for: misspelt, or in the wrong section."""
+    """Returns the field that an unknown one was meant to be: misspelt, or in the wrong section."""
     name, parent = str(location[-1]), location[:-1]
     elsewhere = [path for path in _paths(model) if path[-1] == name]
     if len(elsewhere) == 1:

@@ -168,7 +168,7 @@ def _parse(content: bytes) -> list[Any]:
 
 
 def parse_value(text: str) -> Any:
-    """As it would be read in a manifest. Raises `yaml.YAMLError`."""
+    """Parses one value as it would be read in a manifest. Raises `yaml.YAMLError`."""
     return yaml.load(text, _Loader)
 
 
@@ -180,7 +180,7 @@ def _syntax_remedy(content: bytes) -> str:
 
 
 def read_objects(path: Path) -> list[dict[str, Any]]:
-    """Every object in the file, in order, with Lists opened up."""
+    """Returns every object in the file, in order, with each List replaced by its items."""
     try:
         documents = _parse(content := path.read_bytes())
     except OSError as error:

@@ -1,4 +1,4 @@
-"""What a job's earlier attempts have shown the cost model to have wrong."""
+"""Corrections to the cost model, from what a job's earlier attempts measured."""
 
 from pydantic import Field
 
@@ -9,28 +9,36 @@ _HEADROOM = 1.2
 
 
 class Pace(Contract):
+    """A factor on the estimated time of a range of ops."""
+
     start: int
-    """The first op that it holds for, in the traced order. It holds up to the next entry's."""
+    """The first op of the range, in the traced order. The range ends where the next entry's starts."""
     factor: float
-    """On these ops' estimated work."""
+    """The estimated work of these ops is multiplied by this."""
 
 
 class Corrections(Contract):
+    """How the planner adjusts its estimates of one job's memory and speed."""
+
     memory_factor: float = 1.0
-    """Plans count their tensors this many times over. Each attempt that runs out of memory raises it."""
+    """The estimated size of tensors is multiplied by this. Each attempt that runs out of memory raises it."""
     peak_memory_bytes: int | None = None
     """The most that a plan may put on a device whose size is not known. Running out of memory lowers it."""
     paces: list[Pace] = Field(default_factory=list)
-    """From the measured times of a pipeline's stages."""
+    """Factors on the ops' estimated times, from the measured times of a pipeline's stages."""
 
     def after_running_out(self, peak_bytes: int, memory_share: float | None) -> "Corrections":
-        """So that the next plan takes clearly less than one that did not fit."""
+        """Returns corrections under which the next plan takes clearly less memory than the one that ran
+        out."""
         if memory_share:
             return self.model_copy(update={"memory_factor": round(_HEADROOM / memory_share, 3)})
         return self.model_copy(update={"peak_memory_bytes": int(peak_bytes / _HEADROOM)})
 
     def fallbacks(self) -> list["Corrections"]:
-        """For where nothing is that lean: a plan that is at all leaner, then one as lean, then any."""
+        """Returns looser corrections to try in turn if no plan fits these.
+
+        They allow a plan with a little less memory than the one that ran out, then with as much, then any.
+        """
         if self.memory_factor == 1 and self.peak_memory_bytes is None:
             return []
         looser = [

@@ -1,4 +1,11 @@
-"""The AutoParallelJob resource. The CRD and the CLI's validation both come from these models."""
+"""The AutoParallelJob resource. The CRD, the field reference and the CLI's validation come from these models.
+
+To add a field, declare it here with a docstring, which users will read, and run `make crds`. A condition on
+several fields goes into `rules.py`. The planner and the ranks get the field with the rest of `JobSpec`.
+
+Give a new field the default None. The API server writes any other default into running jobs, and the previous
+release's operator, which is still running during an upgrade, would refuse the unknown field.
+"""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -41,13 +48,10 @@ Count = Annotated[int, Field(strict=True, ge=1, le=_INT32_MAX), BeforeValidator(
 CountOrZero = Annotated[int, Field(strict=True, ge=0, le=_INT32_MAX), BeforeValidator(_whole)]
 Degree = Annotated[int, Field(strict=True, ge=1, le=MAX_DEVICES), BeforeValidator(_whole)]
 ObjectName = Annotated[str, Field(pattern=_OBJECT_NAME, max_length=253)]
-_UNSTORED = Field(json_schema_extra=lambda schema: schema.__delitem__("default"))
-"""For the default of a field that a release lacks. The API server would fill it in on running jobs, and that
-release's operator, which goes on for a while in an upgrade, would refuse them."""
 
 
 class Section(Contract):
-    """Part of a manifest, read as the API server reads it: a null is unset, an unknown key an error."""
+    """A part of a manifest, read as the API server reads it: null is unset, and an unknown key an error."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -60,11 +64,15 @@ class Section(Contract):
 
 
 class Code(Section):
+    """A job's `spec.code`: where its Python files come from."""
+
     config_map: ObjectName
     """A ConfigMap in the job's namespace. Its files can be imported and are the working directory."""
 
 
 class TrainingSettings(Section):
+    """A job's `spec.training`: what is computed, whatever the plan."""
+
     steps: Count
     """Number of optimizer steps."""
     global_batch_size: Count
@@ -77,29 +85,35 @@ class TrainingSettings(Section):
     """Reshuffle a map-style data set for each epoch."""
     precision: Literal["fp32", "bf16"] = "fp32"
     """bf16 runs the forward pass under autocast; weights and optimizer state keep their type."""
-    gradient_compression: Annotated[Compression, _UNSTORED] = "none"
-    """Replicas exchange rounded or low-rank gradients. That changes the result, so unset means none."""
+    gradient_compression: Compression = "none"
+    """bf16 rounds the gradients that replicas exchange, and powersgd sends a low-rank approximation. Both
+    change the result."""
     compression_rank: Annotated[int, Field(strict=True, ge=1, le=1024), BeforeValidator(_whole)] | None = None
     """The rank of powersgd's approximation; unset means 4. Higher is closer, and sends more."""
     compile: StrictBool | None = None
-    """true runs each stage through torch.compile, and false none. Unset does so where it should pay."""
+    """true runs every stage through torch.compile, and false none. Unset compiles where the time saved
+    should exceed the time to compile."""
     max_grad_norm: Annotated[float, Field(strict=True, gt=0)] | None = None
     """Clip gradients to this L2 norm over the whole model. Unset means no clipping."""
     checkpoint_every_steps: Count | None = None
-    """Steps between checkpoints; unset means every 10 minutes. The end and SIGTERM save one too."""
+    """Steps between checkpoints; unset means every 10 minutes. One is also saved at the end and on
+    SIGTERM."""
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept."""
     eval_every_steps: Count | None = None
     """Steps between passes over eval_dataset. One always follows the last step."""
     loader_workers: Annotated[int, Field(strict=True, ge=0, le=256), BeforeValidator(_whole)] = 0
-    """Processes that prepare each reading rank's batches. With 0, a GPU rank has one and a CPU rank none."""
+    """DataLoader workers for each rank that reads data. With 0, a GPU rank has one and a CPU rank none."""
     peer_timeout_seconds: Count = 600
-    """How long a rank may wait on a stuck peer before the attempt ends and names it."""
+    """How long a rank waits for another before the attempt fails, naming the rank that is stuck."""
     stall_timeout_seconds: Count | None = None
-    """The attempt ends if training stands still this long. Unset means 30 minutes, or more for slow steps."""
+    """The attempt fails if training makes no progress for this long. Unset means 30 minutes, or more for
+    slow steps."""
 
 
 class Devices(Section):
+    """A job's `spec.devices`: the kind of device, and how many it may have."""
+
     type: DeviceType = "gpu"
     """gpu, or cpu, where a device is one process with its share of the cores."""
     min: Degree = 1
@@ -109,6 +123,8 @@ class Devices(Section):
 
 
 class Parallelism(Section):
+    """A job's `spec.parallelism`: pins, which are choices that the user makes in the planner's place."""
+
     stages: Degree | None = None
     """Pipeline stages: groups of devices that each hold a part of the model."""
     replicas: Degree | None = None
@@ -123,35 +139,39 @@ class Parallelism(Section):
     """true spreads weights and optimizer state over the replicas (FSDP); false copies them (DDP)."""
     recompute: StrictBool | None = None
     """true recomputes activations in the backward pass on every stage; false does so on none."""
-    gradient_exchange: Annotated[ExchangePin, _UNSTORED] = "auto"
-    """Replicas add up gradients by all-reduce, by node and rack, or on aggregators. Unset means auto."""
+    gradient_exchange: ExchangePin = "auto"
+    """How replicas add up gradients: ring is a plain all-reduce, hierarchical goes by node and rack, and
+    aggregator through aggregator pods. auto lets the planner choose."""
     bucket_mib: Annotated[int, Field(strict=True, ge=1, le=4096), BeforeValidator(_whole)] | None = None
     """Replicas exchange gradients in buckets of this size."""
-    streams: Annotated[StrictBool, _UNSTORED] = False
+    streams: StrictBool = False
     """true runs independent ops of a stage on several CUDA streams, as CUDA graphs where shapes allow."""
     pod_layout: PodLayout = "Auto"
-    """A pod for each stage on a node, or one for all of them. Auto shares a pod where that is 5% faster."""
+    """PerStage gives each stage on a node its own pod, and PerNode gives them one together. Auto takes
+    PerNode where that is 5% faster."""
     placer: Literal["auto", "dp", "learned"] = "auto"
-    """dp cuts a chain by dynamic programming, learned may also branch and loop, and auto takes the faster."""
+    """The search that assigns ops to stages. dp cuts a chain of ops by dynamic programming, learned may
+    also place branches side by side and return to a stage, and auto takes the faster plan."""
 
 
 class Output(Section):
+    """A job's `spec.output`: where its model, metrics and checkpoints go."""
+
     claim_name: ObjectName | None = None
     """A PersistentVolumeClaim in the job's namespace; unset means the cluster's default. ReadWriteOnce
     confines the job to one node."""
     path: Annotated[str, Field(min_length=1, max_length=1024)] | None = None
     """Folder inside the claim; unset means the job's name. On the default claim it is under the namespace."""
-    on_change: Annotated[OnChange, _UNSTORED] = "Refuse"
-    """If the folder holds another run, Resume goes on from it and Restart moves it aside. Unset refuses."""
-    discard: Annotated[StrictBool, _UNSTORED] = False
+    on_change: OnChange | None = None
+    """What to do if the folder holds another run: Resume continues from it, and Restart moves it aside.
+    Unset means Refuse."""
+    discard: StrictBool | None = None
     """true keeps nothing: no model and no checkpoints, so the job is never resized or evicted."""
-
-    @property
-    def names_a_place(self) -> bool:
-        return self.claim_name is not None or self.path is not None
 
 
 class JobSpec(Section):
+    """The `spec` of an AutoParallelJob."""
+
     entrypoint: Annotated[str, Field(pattern=rf"^{_DOTTED_NAME}:{_DOTTED_NAME}$", max_length=256)]
     """module:function. The function returns an autostage.runtime.Training."""
     params: dict[str, Any] = Field(default_factory=dict)
@@ -163,13 +183,13 @@ class JobSpec(Section):
     devices: Devices = Field(default_factory=Devices)
     """The kind and number of devices."""
     parallelism: Parallelism = Field(default_factory=Parallelism)
-    """Optional pins. The planner chooses whatever is left unset."""
+    """Pins: choices that you make in the planner's place. It chooses whatever is unset."""
     output: Output | None = None
     """Where the model, metrics and checkpoints go. Unset means the cluster's default place."""
     queue: ObjectName | None = None
-    """The AutoParallelQueue to draw on. Needed only where several serve the job's namespace."""
+    """The AutoParallelQueue whose quota the job uses. Needed only where several serve its namespace."""
     template: dict[str, Any] = Field(default_factory=dict)
-    """A pod template. The container named trainer is Autostage's; its resources are per device."""
+    """A pod template. Training runs in the container named trainer, whose resources are per device."""
     suspend: StrictBool = False
     """true stops the pods and frees the devices; false starts them again."""
     backoff_limit: CountOrZero = 6
@@ -201,6 +221,8 @@ class JobSpec(Section):
 
 
 class Metadata(Contract):
+    """A job's `metadata`."""
+
     name: Annotated[str, Field(pattern=_OBJECT_NAME, max_length=MAX_NAME_LENGTH)]
     namespace: str | None = None
 

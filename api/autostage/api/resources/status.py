@@ -19,6 +19,8 @@ ConditionType = Literal["Planned", "Admitted", "Running", "Suspended", "Complete
 
 
 class Condition(Contract):
+    """A standard Kubernetes condition."""
+
     type: str
     """Planned, Admitted, Running, Suspended, Complete or Failed."""
     status: Literal["True", "False", "Unknown"]
@@ -30,10 +32,12 @@ class Condition(Contract):
     last_transition_time: datetime
     """When status last changed."""
     observed_generation: int | None = None
-    """The generation of the spec that it was worked out from."""
+    """The generation of the spec that it describes."""
 
 
 class JobProgress(Contract):
+    """The latest step and loss that training reported."""
+
     step: int
     """The last optimizer step that was reported."""
     first_step: int | None = None
@@ -51,6 +55,8 @@ class JobProgress(Contract):
 
 
 class PodSummary(Contract):
+    """One stage pod of a plan."""
+
     name: str
     """Name of the pod."""
     node: str
@@ -64,17 +70,21 @@ class PodSummary(Contract):
     layers: str
     """The modules of its stages."""
     peak_memory_bytes: int
-    """Predicted, for the fullest device of its stages."""
+    """Predicted peak memory of the fullest device of its stages."""
 
 
 class AggregatorSummary(Contract):
+    """One aggregator pod of a plan."""
+
     name: str
     """Name of the pod."""
     node: str
-    """The node whose slot it holds."""
+    """The node whose aggregation slot it holds."""
 
 
 class PlanSummary(Contract):
+    """The main figures of a plan. The whole plan is too large for a status."""
+
     devices: int
     """Devices in all: stages x replicas x tensor."""
     stages: int
@@ -94,7 +104,7 @@ class PlanSummary(Contract):
     step_seconds: float
     """Predicted time of a step."""
     lower_bound_seconds: float | None = None
-    """No plan on as many of the free devices is predicted to be faster."""
+    """A lower bound on the predicted step time of any plan on as many of the free devices."""
     bottleneck: str | None = None
     """What limits the step time."""
     network_profile: str | None = None
@@ -102,23 +112,24 @@ class PlanSummary(Contract):
     exchange: str | None = None
     """How replicas add up their gradients: ring, hierarchical, aggregator or switch."""
     aggregators: list[AggregatorSummary] | None = None
-    """The pods that add them up."""
+    """The aggregator pods, which add up the replicas' gradients."""
     step_seconds_without_slots: float | None = None
-    """Predicted time of a step without the aggregators or the switches. Slots are shared by this."""
+    """Predicted time of a step without aggregators or reduction in switches. Slots go to the jobs that
+    gain the most."""
     stop_seconds: int | None = None
     """How long its pods may take to finish a step and save it."""
     memory_share: float | None = None
-    """The part of its fullest device's usable memory that it is predicted to take."""
+    """Predicted peak memory, as a fraction of the usable memory of its fullest device."""
     config_map: str
     """The ConfigMap that holds the whole plan."""
     pods: list[PodSummary]
     """The stage pods. The first holds rank 0."""
     notes: list[str] | None = None
-    """What the tracer and the planner want you to know."""
+    """Remarks from the tracer and the planner."""
 
     @property
     def pod_names(self) -> set[str]:
-        """With the aggregators'."""
+        """The names of the stage pods and the aggregator pods."""
         return {pod.name for pod in self.pods} | {pod.name for pod in self.aggregators or []}
 
     @property
@@ -127,64 +138,75 @@ class PlanSummary(Contract):
 
 
 class FailureSummary(Contract):
+    """Why an attempt ended early."""
+
     reason: str
     """The cause in one CamelCase word."""
     message: str
     """The cause, for people."""
     pod: str
-    """The pod that it began in. If that pod has ended, it is kept for its logs."""
+    """The pod that failed first. If it has ended, it is kept for its logs."""
     time: datetime
     """When the operator saw it."""
     node: str | None = None
-    """The pod's node, if that is a suspect."""
+    """The pod's node, if the node may be the cause."""
 
 
 class AvoidedNode(Contract):
+    """A node that a job avoids, because an attempt failed on it."""
+
     name: str
     """Name of the node."""
     faults: int = 0
     """Faults of its GPUs, driver or network that the job has met."""
     not_before: datetime
-    """The job keeps off it until then."""
+    """The job does not use the node before this time."""
     until: datetime
-    """Until then the job takes it only if no other node will do."""
+    """Before this time, the job uses the node only if no other will do."""
 
 
 class OutputPlace(Contract):
+    """A job's output folder."""
+
     claim_name: str
     """The PersistentVolumeClaim."""
     path: str
     """The folder inside it."""
     locks: list[str] | None = None
-    """Set once the job has the folder to itself: digests of its path and those above it."""
+    """Digests of the folder's path and of its parents' paths. Set once no other job can write there."""
 
 
 class Applied(Contract):
+    """What is fixed when a job is applied and traced, so that every attempt runs the same job."""
+
     output: OutputPlace | None = None
     """Where the results go."""
     discards_output: bool | None = None
-    """Nothing is kept."""
+    """The job keeps no model and no checkpoints."""
     code_digest: str | None = None
     """A digest of the files that were copied from spec.code."""
     image: str | None = None
     """The image that traced the model, by its digest where the node gave one. Every attempt runs it."""
     sets_fs_group: bool | None = None
-    """The job's volumes were empty or its group's already, so its pods may have an fsGroup."""
+    """The pods may set an fsGroup, since the job's volumes were empty or already belonged to that group."""
 
 
 class Scheduling(Contract):
+    """What the scheduler has done to a job, and must remember about it."""
+
     resizes: int = 0
-    """Times that the job was stopped to go on under another plan."""
+    """Times that the job was stopped to continue under another plan."""
     preemptions: int = 0
     """Times that it was stopped to give all of its devices to another job."""
     start_seconds: float | None = None
-    """From the latest admission to the first progress. A new plan must repay this."""
+    """Time from the latest admission to the first progress. A new plan must save more than this."""
     training_since: datetime | None = None
     """When the present attempt first reported progress. The minimum run time counts from here."""
     place_kept_until: datetime | None = None
-    """Until then the job goes before all that wait, since it stopped only to start again."""
+    """Before this time the job goes ahead of all waiting jobs, since it stopped only to start again."""
     step_seconds_before: float | None = None
-    """Before stage times last changed the plan. They do so again only if that made the steps faster."""
+    """The step time before measured stage times last changed the plan. They change it again only if steps
+    became faster."""
     aggregator_losses: int | None = None
     """Times that an aggregator was lost, or could not be started."""
     no_aggregators_until: datetime | None = None
@@ -192,15 +214,18 @@ class Scheduling(Contract):
     avoided_nodes: list[AvoidedNode] | None = None
     """Nodes on which an attempt went wrong."""
     unproven_faults: int | None = None
-    """Faults that were put down to the cluster since the job last got further. Only so many are free."""
+    """Faults that were blamed on the cluster since the job last made progress. Beyond a limit they count
+    as failures."""
     furthest_step: int | None = None
-    """How far it had got by then."""
+    """The step that the job had reached when that count began."""
 
     def has_no_aggregators(self, now: float) -> bool:
         return self.no_aggregators_until is not None and now < self.no_aggregators_until.timestamp()
 
 
 class JobStatus(Contract):
+    """The `status` of an AutoParallelJob."""
+
     phase: Phase | None = None
     """Where the job is in its life. Succeeded and Failed are final."""
     message: str | None = None
@@ -222,21 +247,21 @@ class JobStatus(Contract):
     applied: Applied | None = None
     """What was fixed when the job was applied and traced."""
     released: bool | None = None
-    """The job has ended, and the objects that only its pods needed are deleted."""
+    """The job has ended, and the objects that only its pods needed have been deleted."""
     progress: JobProgress | None = None
     """What training last reported."""
     plan: PlanSummary | None = None
     """The plan of the newest attempt."""
     queue: str | None = None
-    """The AutoParallelQueue that the newest attempt was admitted by."""
+    """The AutoParallelQueue that admitted the newest attempt."""
     scheduling: Scheduling = Field(default_factory=Scheduling)
-    """What the sharing of the cluster has done to the job."""
+    """The job's resizes and preemptions, and what else the scheduler remembers about it."""
     corrections: Corrections | None = None
-    """What earlier attempts have shown of its memory and speed."""
+    """Corrections to the planner's estimates of memory and speed, from earlier attempts."""
     last_failure: FailureSummary | None = None
     """The first cause of the latest failure or disruption."""
     warnings: list[str] | None = None
-    """What is allowed, but probably not what you want."""
+    """Settings that are allowed, but probably not what you want."""
     conditions: list[Condition] = Field(default_factory=list)
     """The standard Kubernetes conditions."""
 

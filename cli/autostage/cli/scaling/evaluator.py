@@ -9,8 +9,8 @@ from autostage.api.documents.plan import Plan
 from autostage.api.documents.profile import Profile
 from autostage.api.documents.reports import OUT_OF_MEMORY, STOPPED
 from autostage.api.errors import UserError
+from autostage.api.manifests.cel import check_spec
 from autostage.api.resources.job import Devices, JobSpec
-from autostage.api.resources.rules import check_spec
 from autostage.cli.scaling.hardware import Hardware, ThisMachine
 from autostage.cli.scaling.trial import run_trial
 from autostage.report import diagnosis

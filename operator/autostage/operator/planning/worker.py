@@ -12,7 +12,6 @@ from functools import lru_cache
 
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.graph import Graph
-from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.operator.planning.process import MORE_MEMORY, Answer, Question
@@ -32,15 +31,10 @@ def answer(question: Question) -> Answer:
         if question.build_only:
             build = CudaBuild(version=graph.cuda_version, architectures=graph.cuda_architectures)
             return Answer(build=None if build == CudaBuild() else build)
-        # An image that runs none of our formats must not wait for devices first.
-        if set(graph.plan_versions).isdisjoint(Plan.READS):
-            raise _mismatch(graph, max(Plan.READS))
         precision, reply = question.spec.training.precision, _judged(graph, question)
         topology = with_headroom(question.topology, question.corrections, precision)
         graph = paced(graph, reply.paces or question.corrections.paces)
         reply.plan = found = plan(graph, topology, question.spec, question.search_seconds)
-        if found.version not in graph.plan_versions:
-            raise _mismatch(graph, found.version)
         reply.memory_share = memory_share(found, question.topology, precision)
         reply.checkpoint_bytes = checkpoint_bytes(graph)
         return reply
@@ -69,14 +63,6 @@ def _judged(graph: Graph, question: Question) -> Answer:
     paces = paces_from(problem, present, question.evidence.stage_seconds, precision)
     seconds = Problem(paced(graph, paces), question.topology, precision).split_of(present).step_seconds
     return Answer(paces=paces, present_step_seconds=seconds)
-
-
-def _mismatch(graph: Graph, written: int) -> UserError:
-    return UserError(
-        f"the autostage in the job's image runs plans of format {graph.plan_versions}, and the operator "
-        f"writes format {written}; use an image with the operator's release of autostage",
-        "VersionMismatch",
-    )
 
 
 def main() -> None:

@@ -103,9 +103,6 @@ def describe(
         tensor_limit=math.gcd(*(block.limit for block in blocks)) or 1,
         min_micro_batch_size=2 if needs_two else 1,
         fixed_micro_batch_size=fixed_batch_size,
-        reorderable=True,
-        branches=True,
-        exchanges=True,
         uneven_replicas=not fixed_batch_size,
         compiles_safely=not (
             missing_tool(on_cpu)
@@ -140,7 +137,6 @@ def describe_without_graph(model: nn.Module, layout: BatchLayout, reason: str, p
         needs_grad=True,
     )
     return Graph(
-        exchanges=True,
         fingerprint=NO_GRAPH_FINGERPRINT,
         ops=[op],
         parameters=parameters,
