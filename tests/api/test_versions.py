@@ -1,7 +1,9 @@
 """One format version guards a job's documents, and what a release stored or admitted stays readable."""
 
 import json
+import os
 import subprocess
+import sys
 
 import pytest
 import yaml
@@ -13,10 +15,19 @@ from autostage.api.documents.graph import Graph, Op
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.packing import pack, unpack
 from autostage.api.errors import UserError
-from autostage.api.resources.job import JobSpec
+from autostage.api.resources.job import JobSpec, Output
+from autostage.api.resources.queue import QueueSpec, QueueStatus
+from autostage.api.resources.status import JobStatus
 from tests.api.test_crd import fields
 
 RELEASED = "5320f13ccf3562949064d2205032658e0bdab6b6"
+REMOVED_FROM_GRAPH = {
+    "planVersions": [1],
+    "reorderable": True,
+    "branches": True,
+    "exchanges": True,
+    "batchStatistics": True,
+}
 GRAPH = Graph(fingerprint="f", ops=[Op(name="x", kind="input")], parameters=[])
 
 
@@ -41,8 +52,7 @@ def test_another_version_is_refused_with_the_remedy(read):
 
 
 def test_a_graph_with_fields_that_were_removed_opens():
-    removed = {"planVersions": [1], "reorderable": True, "branches": True, "exchanges": True}
-    assert Graph.unpack(pack(json.dumps(json.loads(unpack(GRAPH.pack())) | removed))) == GRAPH
+    assert Graph.unpack(pack(json.dumps(json.loads(unpack(GRAPH.pack())) | REMOVED_FROM_GRAPH))) == GRAPH
 
 
 def spec_fields(crd):
@@ -50,17 +60,74 @@ def spec_fields(crd):
 
 
 @pytest.fixture(scope="module")
-def released_fields():
-    command = ["git", "show", f"{RELEASED}:crds/autostage.dev_autoparalleljobs.yaml"]
-    shown = subprocess.run(command, cwd=bundled("crds").parent, capture_output=True)
-    if shown.returncode:
+def release(tmp_path_factory):
+    """The released API package and CRDs, from git."""
+    command = ["git", "archive", RELEASED, "api", "crds"]
+    archive = subprocess.run(command, cwd=bundled("crds").parent, capture_output=True)
+    if archive.returncode:
         pytest.skip("needs the repository's history")
-    return set(spec_fields(yaml.safe_load(shown.stdout)))
+    folder = tmp_path_factory.mktemp("release")
+    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+    return folder
 
 
-def test_the_api_server_adds_no_field_that_the_released_operator_would_refuse(released_fields):
+def run_in_release(release, code, text=""):
+    """Runs `code` with the released `autostage.api`, and returns the JSON that it prints."""
+    environment = os.environ | {"PYTHONPATH": str(release / "api")}
+    result = subprocess.run(
+        [sys.executable, "-c", code], input=text, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def field_paths(schema):
+    """Returns the path of every field in a model's JSON schema, whatever its classes are called."""
+
+    def walk(part, path, within):
+        if (name := part.get("$ref", "").rpartition("/")[2]) and name not in within:
+            yield from walk(schema["$defs"][name], path, {*within, name})
+        for inner in (*part.get("anyOf", ()), *filter(None, [part.get("items")])):
+            yield from walk(inner, path, within)
+        for field, inner in part.get("properties", {}).items():
+            yield path + field
+            yield from walk(inner, f"{path}{field}.", within)
+
+    return set(walk(schema, "", set()))
+
+
+def test_every_field_that_the_release_stored_is_still_read(release):
+    code = """
+import json
+from autostage.api import assignment, graph, queue, status
+models = graph.Graph, assignment.Assignment, status.JobStatus, queue.QueueSpec, queue.QueueStatus
+print(json.dumps([model.model_json_schema() for model in models]))
+"""
+    models = Graph, Assignment, JobStatus, QueueSpec, QueueStatus
+    dropped = set()
+    for model, released in zip(models, run_in_release(release, code), strict=True):
+        dropped |= field_paths(released) - field_paths(model.model_json_schema())
+    assert dropped == set(REMOVED_FROM_GRAPH)
+
+
+def test_the_released_image_reads_the_assignment_that_is_written_now(release):
+    stored = (bundled("tests/runtime/stored/v2") / "assignment.json").read_text()
+    assignment = Assignment.from_json(stored)
+    assignment.spec.output = Output(claim_name="runs")
+    code = """
+import sys
+from autostage.api.assignment import Assignment
+print(Assignment.from_json(sys.stdin.read()).model_dump_json())
+"""
+    echoed = Assignment.model_validate(run_in_release(release, code, assignment.model_dump_json()))
+    assert echoed.spec == assignment.spec
+    assert [stage.actions for stage in echoed.plan.stages] == [s.actions for s in assignment.plan.stages]
+
+
+def test_the_api_server_adds_no_field_that_the_released_operator_would_refuse(release):
+    crd = yaml.safe_load((release / "crds/autostage.dev_autoparalleljobs.yaml").read_text())
     defaulted = {path for path, field in spec_fields(definition()).items() if "default" in field}
-    assert defaulted and defaulted <= released_fields
+    assert defaulted and defaulted <= set(spec_fields(crd))
 
 
 def test_an_assignment_keeps_all_of_the_spec_that_a_pod_reads():

@@ -37,6 +37,7 @@ LACKS = {
     "operator": ["torch", "matplotlib", "torch_geometric", "scipy", "transformers", "typer", "kopf"],
     "runtime": ["kopf", "numba", "torch_geometric", "kubernetes", "matplotlib", "aiohttp", "cryptography"],
 }
+ONLY_FOR_THE_COMMAND = ["celpy"]
 
 
 def python(env: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
@@ -50,7 +51,7 @@ def test_an_image_imports_its_own_modules_and_lacks_the_others_libraries(
     result = python(images[image], "-c", IMPORT_ALL, *RUNS[image])
     assert result.returncode == 0, result.stderr
     code = "import importlib.util, sys; print(list(filter(importlib.util.find_spec, sys.argv[1:])))"
-    assert python(images[image], "-c", code, *LACKS[image]).stdout == "[]\n"
+    assert python(images[image], "-c", code, *LACKS[image], *ONLY_FOR_THE_COMMAND).stdout == "[]\n"
 
 
 def test_the_command_says_what_an_image_lacks(images: dict[str, Path]) -> None:
@@ -63,7 +64,7 @@ def test_the_command_says_what_an_image_lacks(images: dict[str, Path]) -> None:
 def test_the_wheel_requires_the_libraries_of_every_role(wheel: Path) -> None:
     (distribution,) = importlib.metadata.distributions(path=[str(wheel)])
     needed = {entry.name for entry in map(Requirement, distribution.requires or []) if not entry.marker}
-    assert {"numpy", "kubernetes", "numba", "torch", "scipy", "typer", "matplotlib"} <= needed
+    assert {"numpy", "kubernetes", "numba", "torch", "scipy", "typer", "matplotlib", "cel-python"} <= needed
 
 
 def use_images(script: Path, images: dict[str, Path]) -> None:

@@ -9,6 +9,7 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.plan import Plan
 from autostage.api.documents.profile import Profile
 from autostage.api.hardware.topology import Topology
+from autostage.api.manifests.cel import check_spec
 from autostage.api.resources.job import JobSpec
 from autostage.api.schedule.plan_check import check
 from autostage.placement.candidates.candidate import Split
@@ -42,6 +43,18 @@ def plan(
 
     Raises `DoesNotFit` if other free devices could help, and a plain `UserError` if none could.
     """
+    check_spec(spec)
+    return plan_validated(graph, topology, spec, time_limit_seconds, profiles)
+
+
+def plan_validated(
+    graph: Graph,
+    topology: Topology,
+    spec: JobSpec,
+    time_limit_seconds: float,
+    profiles: Sequence[Profile] = (),
+) -> Plan:
+    """`plan` for a spec that the API server has validated, so that the operator needs no CEL library."""
     deadline = Deadline(time.monotonic() + time_limit_seconds)
     problem = Problem(graph, topology, spec.training.precision, profiles)
     placers = [PLACERS[name] for name in PLACERS if spec.parallelism.placer in ("auto", name)]

@@ -16,7 +16,7 @@ COUPLED = {"coupling_reason": "samples are compared with each other"}
 @pytest.mark.parametrize(
     ("fields", "spec", "message"),
     [
-        ({}, job(4, 30, replicas=4), "replicas is 4.* change training.globalBatchSize or the pins"),
+        ({}, job(4, 30, replicas=4), "30 does not divide into 4 replicas; use 28 or 32"),
         ({}, job(4, 30, stages=1, tensor=1), "30 divides into 1, 2 or 3 replicas. .* allow 3 or 5"),
         ({}, job(40, stages=40), "at most 23; use 23 or fewer"),
         ({}, job(12, stages=12, schedule="interleaved"), "at most 11 of 2 chunks each"),

@@ -1,7 +1,7 @@
 """Evaluates a job's CEL rules with cel-python, for a spec that no API server has seen.
 
-Loading the library and parsing the rules takes about 0.2 s. So it happens at first use, and never in the
-operator or a pod, whose jobs the API server has already validated.
+Loading the library and parsing the rules takes about 0.3 s, and each spec 20 ms. So it is loaded at first
+use, and never in the operator or a pod, whose jobs the API server has already validated.
 """
 
 from functools import cache

@@ -37,6 +37,8 @@ ExchangePin = Literal["auto", "ring", "hierarchical", "aggregator"]
 Compression = Literal["none", "bf16", "powersgd"]
 OnChange = Literal["Refuse", "Resume", "Restart"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
+SPLIT_BACKWARD_SCHEDULES: tuple[Schedule, ...] = ("zero-bubble",)
+"""The schedules that compute input gradients and weight gradients in separate passes, without DDP."""
 
 
 def _whole(value: Any) -> Any:

@@ -9,6 +9,7 @@ none either: they join ranks of one stage, which all take the same steps.
 from collections import defaultdict
 
 from autostage.api.documents.plan import Plan
+from autostage.api.resources.job import SPLIT_BACKWARD_SCHEDULES
 from autostage.api.schedule.transfer_order import (
     Order,
     Pass,
@@ -68,7 +69,7 @@ def _check_passes(plan: Plan, passes: list[list[Pass]]) -> None:
                 raise refusal(f"stage {stage} runs {one} before {Pass(chunk, _FOLLOWS[kind], microbatch)}")
             counts[kind] += 1
     for chunk, counts in enumerate(done):
-        kinds = "FIW" if counts["I"] and plan.schedule == "zero-bubble" else "FB"
+        kinds = "FIW" if counts["I"] and plan.schedule in SPLIT_BACKWARD_SCHEDULES else "FB"
         for kind, found in counts.items():
             if found != (due := plan.microbatches * (kind in kinds)):
                 raise refusal(f"chunk {chunk} has {found} passes of kind {kind}, not {due}")

@@ -16,9 +16,10 @@ from autostage.api.errors import UserError
 from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.operator.planning.process import MORE_MEMORY, Answer, Question
 from autostage.operator.specs.grace import checkpoint_bytes
-from autostage.placement import DoesNotFit, plan
+from autostage.placement import DoesNotFit
 from autostage.placement.candidates.problem import Problem
 from autostage.placement.corrections import memory_share, paced, paces_from, with_headroom
+from autostage.placement.planner import plan_validated
 
 logger = logging.getLogger(__name__)
 
@@ -34,7 +35,7 @@ def answer(question: Question) -> Answer:
         precision, reply = question.spec.training.precision, _judged(graph, question)
         topology = with_headroom(question.topology, question.corrections, precision)
         graph = paced(graph, reply.paces or question.corrections.paces)
-        reply.plan = found = plan(graph, topology, question.spec, question.search_seconds)
+        reply.plan = found = plan_validated(graph, topology, question.spec, question.search_seconds)
         reply.memory_share = memory_share(found, question.topology, precision)
         reply.checkpoint_bytes = checkpoint_bytes(graph)
         return reply
