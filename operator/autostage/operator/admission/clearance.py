@@ -19,8 +19,7 @@ from autostage.operator.core.requests import pod_requests
 from autostage.operator.core.settings import Sharing
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.planning.eligible_nodes import needs_of
-from autostage.operator.submission.refusals import Refused
-from autostage.operator.submission.refused_jobs import obstacle_for
+from autostage.operator.submission.refusals import Refused, obstacle_for
 
 _VALID_SECONDS = 30
 _AFTER_A_REFUSAL_SECONDS = 60

@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 from autostage.api.errors import UserError
 from autostage.operator.admission.loop import Admission
 from autostage.operator.controller.egress import Egress
+from autostage.operator.controller.errors import JobErrors
 from autostage.operator.controller.folder_locks import FolderLocks
 from autostage.operator.controller.mounts import Mounts, find_code, find_volumes
 from autostage.operator.controller.trace_slots import TraceSlots
@@ -30,16 +31,17 @@ class Observer:
         cache: Cache,
         admission: Admission,
         trace_slots: TraceSlots,
+        errors: JobErrors,
         settings: Settings,
         clock: Callable[[], float],
     ) -> None:
         self._client, self._cache, self._admission = client, cache, admission
         self._trace_slots, self._settings, self._clock = trace_slots, settings, clock
+        self._errors = errors
         self._folders = FolderLocks(cache)
         self._egress = Egress(client, settings.egress_rules == "Always", clock)
 
-    async def observe(self, job: Job, refusal: Obstacle | None) -> tuple[Observation, Sequence[Claim] | None]:
-        """Also returns the job's claims, or None if its pods could not be made now."""
+    async def observe(self, job: Job) -> Observation:
         cache, now = self._cache, datetime.fromtimestamp(self._clock(), UTC)
         usable = _is_usable(job)
         active = usable and not job.spec.suspend
@@ -63,9 +65,11 @@ class Observer:
             pods=pods,
             config_maps=[item for item in cache.config_maps.children_of(job.key) if job.owns(item)],
             missing=missing,
+            claims=None if missing else volumes.claims,
             to_make=[*code.to_make, *volumes.to_make],
             locks=locks,
-            refusal=refusal,
+            refusal=self._errors.refusal(job),
+            cleanup_denial=self._errors.cleanup_denial(job),
             verdict=self._admission.verdict(job),
             trouble=self._admission.trouble(job),
             lost_nodes=lost,
@@ -74,7 +78,7 @@ class Observer:
         has_place = active and bool(job.applied.output or job.applied.discards_output)
         if has_place and not missing and not job.status.holds("Admitted"):
             seen = await self._for_new_pods(seen, volumes.claims)
-        return seen, None if missing else volumes.claims
+        return seen
 
     async def _for_new_pods(self, seen: Observation, claims: Sequence[Claim]) -> Observation:
         job, cache, makes_pods = seen.job, self._cache, isinstance(seen.verdict, Grant)

@@ -1,7 +1,6 @@
 """Serves /metrics, /healthz and /readyz."""
 
 import time
-from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NoReturn
@@ -9,13 +8,12 @@ from typing import NoReturn
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from autostage.api.resources.status import PHASES
 from autostage.operator.admission.loop import Admission
 from autostage.operator.controller.work_queue import WorkQueue
 from autostage.operator.core import metrics
-from autostage.operator.core.objects import dig
 from autostage.operator.core.settings import Settings
 from autostage.operator.kube.cache import Cache
+from autostage.operator.monitoring.jobs import count_phases
 
 STUCK_SECONDS = 600
 """Far longer than the API calls of the largest gang take."""
@@ -51,9 +49,7 @@ async def serving(
     """On the reconcilers' own event loop, so that no answer comes while that is blocked."""
 
     async def show_metrics(_: web.Request) -> web.Response:
-        counts = Counter(dig(job, "status", "phase") or "Pending" for job in cache.jobs.all())
-        for phase in PHASES:
-            metrics.JOBS.labels(phase).set(counts[phase])
+        count_phases(cache.jobs)
         metrics.QUEUE_DEPTH.set(len(queue))
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 

@@ -19,10 +19,13 @@ class PerJob(Generic[Record]):
         uid, record = self._records.get(job.key, (None, None))
         return record if uid == job.uid else None
 
+    def set(self, job: Job, record: Record) -> None:
+        self._records[job.key] = job.uid, record
+
     def setdefault(self, job: Job, record: Record) -> Record:
         if (known := self.get(job)) is not None:
             return known
-        self._records[job.key] = job.uid, record
+        self.set(job, record)
         return record
 
     def forget(self, key: Key) -> None:

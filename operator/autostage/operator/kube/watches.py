@@ -11,7 +11,7 @@ from autostage.operator.core import metrics
 from autostage.operator.core.objects import Object, name_of, pick
 from autostage.operator.core.settings import Settings
 from autostage.operator.kube.cache import Cache, Store
-from autostage.operator.kube.client import FAILURES, NAMESPACES, QUEUES, ApiError, Client
+from autostage.operator.kube.client import FAILURES, NAMESPACES, Client
 from autostage.operator.kube.reflector import Reflector, pause
 
 logger = logging.getLogger(__name__)
@@ -52,7 +52,7 @@ class Watches:
             for reflector in self._cluster_wide:
                 await _first_list(reflector)
                 group.create_task(reflector.follow(self._settings.resync_seconds))
-            listed = [reflector for reflector in self._cluster_wide if reflector.listed_at]
+            listed = list(self._cluster_wide)
             metrics.LAST_RESYNC.set_function(lambda: min(reflector.listed_at for reflector in listed))
             tasks: dict[str, asyncio.Task[NoReturn]] = {}
             while True:
@@ -118,8 +118,6 @@ async def _first_list(reflector: Reflector) -> None:
         try:
             return await reflector.sync()
         except FAILURES as error:
-            if reflector.store.kind == QUEUES and isinstance(error, ApiError) and error.code == 404:
-                return logger.warning("The cluster has no AutoParallelQueue; apply crds/")
             reflector.complain(error)
             await pause(failures)
 

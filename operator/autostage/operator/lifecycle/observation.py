@@ -8,6 +8,7 @@ from autostage.operator.core.job import Job
 from autostage.operator.core.objects import Object, dig, name_of
 from autostage.operator.core.settings import Settings
 from autostage.operator.core.verdicts import Obstacle, Verdict
+from autostage.operator.nodes.claims import Claim
 from autostage.operator.specs.isolation import Endpoint
 
 
@@ -21,6 +22,8 @@ class Observation:
     config_maps: Sequence[Object] = ()
     missing: Obstacle | None = None
     """Something that the pods would mount does not exist, or is another job's."""
+    claims: Sequence[Claim] | None = None
+    """The PersistentVolumeClaims that the pods mount. None while something is `missing`."""
     to_make: Sequence[Object] = ()
     """What they would mount, and is the operator's to make."""
     locks: list[str] | None = None
@@ -30,6 +33,8 @@ class Observation:
     in_queue: bool = False
     refusal: Obstacle | None = None
     """The API server refused the last object that was made for the job."""
+    cleanup_denial: str | None = None
+    """The API server's message, if it denied the last attempt to delete an object or remove a finalizer."""
     verdict: Verdict | None = None
     """Admission's answer."""
     trouble: Obstacle | None = None

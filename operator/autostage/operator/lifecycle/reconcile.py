@@ -21,6 +21,7 @@ from autostage.operator.lifecycle.applied import (
 from autostage.operator.lifecycle.attempts import complete_if_done, launch, supervise
 from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, has_only_traced, wind_up
 from autostage.operator.lifecycle.decision import Decision
+from autostage.operator.lifecycle.errors import show_cleanup_denial
 from autostage.operator.lifecycle.failure_policy import enforce_backoff_limit
 from autostage.operator.lifecycle.observation import Observation
 from autostage.operator.lifecycle.tracing import is_traced, trace
@@ -46,6 +47,7 @@ def reconcile(seen: Observation) -> Decision:
         _keep_or_lose_place(seen, decision)
     clean_up(seen, decision)
     wind_up(seen, decision)
+    show_cleanup_denial(decision, seen.cleanup_denial)
     status.observed_generation = seen.job.raw["metadata"]["generation"]
     for condition in status.conditions:
         condition.observed_generation = status.observed_generation

@@ -1,15 +1,26 @@
 """What the status of each unfinished job says."""
 
+from collections import Counter
 from collections.abc import Iterator
 
+from prometheus_client import Gauge
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from autostage.api.resources.status import TERMINAL_PHASES
+from autostage.api.resources.status import PHASES, TERMINAL_PHASES
 from autostage.operator.core.objects import condition_of, dig, key_of
 from autostage.operator.kube.cache import Store
 
 _LABELS = ("tenant", "autostage_dev_job")
 """Prometheus gives the operator's own target a `namespace` and a `job`. The second is as on stage pods."""
+
+_JOBS = Gauge("autostage_jobs", "AutoParallelJobs in each phase", ["phase"])
+
+
+def count_phases(jobs: Store) -> None:
+    """Called before each scrape. A copy that stands by has no jobs in its cache, and reports zeros."""
+    counts = Counter(dig(job, "status", "phase") or "Pending" for job in jobs.all())
+    for phase in PHASES:
+        _JOBS.labels(phase).set(counts[phase])
 
 
 class JobMeter:

@@ -1,6 +1,10 @@
 """What it means when the API server will not make one of a job's objects."""
 
+from datetime import datetime
+
+from autostage.operator.core.job import Job
 from autostage.operator.core.objects import Object, name_of
+from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.kube.client import ApiError
 from autostage.operator.specs.network import refusal_advice
 
@@ -33,3 +37,12 @@ class Refused(Exception):
         remedy = "; correct spec.template" if self.is_invalid and self.kind == "Pod" else ""
         text = f"the cluster refused {self.kind} {name_of(self.item)}: {self.error.message:.1000}"
         return text + remedy + refusal_advice(self.item, self.error.message)
+
+
+def obstacle_for(job: Job, refused: Refused, until: datetime | None = None, tries: int = 1) -> Obstacle:
+    """Policies and quotas change. So does what makes a pod invalid, if the job has had valid ones."""
+    if refused.is_invalid and job.status.plan is None:
+        return Obstacle(
+            "InvalidTemplate" if refused.kind == "Pod" else "Refused", refused.message, final=True
+        )
+    return Obstacle("Refused", refused.message, until=until, tries=tries)
