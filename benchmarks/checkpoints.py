@@ -66,7 +66,7 @@ def _memory_bytes(field: str) -> int:
 
 def _instrument(records: Path, bytes_per_second: float) -> None:
     """Reads are the kernel's count for the process. Its count of writes would include the sockets."""
-    from autostage.runtime.checkpoint.run_storage import RunStorage
+    from autostage.runtime.checkpoint.manager import CheckpointManager
     from autostage.runtime.weights.initial_state import InitialState
 
     counts, held, write = Counter[str](), dict[str, int](), os.write
@@ -112,13 +112,13 @@ def _instrument(records: Path, bytes_per_second: float) -> None:
         original(initial, local)
 
     os.write, InitialState.fill = counted_write, fill  # type: ignore[assignment,method-assign]
-    measure(RunStorage, "__init__", "load")
+    measure(CheckpointManager, "__init__", "load")
     measure(InitialState, "__init__", "start")
     measure(InitialState, "fill", "load")
-    measure(RunStorage, "resume", "load")
-    measure(RunStorage, "save", "save")
-    measure(RunStorage, "finish", "wait")
-    measure(RunStorage, "write_model", "model")
+    measure(CheckpointManager, "resume", "load")
+    measure(CheckpointManager, "save", "save")
+    measure(CheckpointManager, "finish", "wait")
+    measure(CheckpointManager, "write_model", "model")
 
 
 def read_bytes() -> int:

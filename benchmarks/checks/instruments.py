@@ -10,7 +10,7 @@ from typing import Any
 
 from autostage.runtime.capture.export import exporter
 from autostage.runtime.capture.sizes import SymbolicSizes
-from autostage.runtime.checkpoint import python_values, run_storage
+from autostage.runtime.checkpoint import manager, python_values
 from autostage.runtime.checkpoint.formats import version_2
 from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.data import samples
@@ -49,7 +49,7 @@ _CHECKS: list[tuple[str, Any, str, Callable[..., Any]]] = [
     ("data", samples, "as_one_process", _no_context),
     ("data", samples, "seeded_entropy", _no_context),
     ("run's identity", loop, "IdentifiedJob", _nothing),
-    ("run's identity", run_storage, "take_over", _nothing),
+    ("run's identity", manager, "take_over", _nothing),
     (
         "variables",
         python_values,

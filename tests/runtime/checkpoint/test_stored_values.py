@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from autostage.runtime.checkpoint.formats import version_1
-from autostage.runtime.checkpoint.schedule_state import load_schedule, plain_schedule
+from autostage.runtime.checkpoint.formats.lr_scheduler import load_scheduler_state, plain_scheduler_state
 from autostage.runtime.tensor_io.checksum import MODULUS, checksum
 from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.user_code import plain_values
@@ -99,8 +99,8 @@ def test_a_scheduler_inside_another_still_steers_the_optimizer(version):
     saved, resumed = (Wrapping(torch.optim.SGD([torch.zeros(1)], lr=1.0)) for _ in range(2))
     saved.step()
     state = saved.state_dict()
-    state = as_version_1(None, state)["schedule"] if version == 1 else plain_schedule(state)
-    load_schedule(resumed, plain_values.loads(plain_values.dumps(state)))
+    state = as_version_1(None, state)["schedule"] if version == 1 else plain_scheduler_state(state)
+    load_scheduler_state(resumed, plain_values.loads(plain_values.dumps(state)))
     resumed.step()
     assert resumed.optimizer.param_groups[0]["lr"] == 0.25
 

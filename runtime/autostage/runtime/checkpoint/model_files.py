@@ -34,13 +34,15 @@ from autostage.runtime.weights.loading import INDEX_FILE, computed_keys, read_st
 _FILE_BYTES = 2 * 2**30
 _SMALLEST_FILE_BYTES = 2**18
 _LONGEST_WAIT = timedelta(days=1)
-"""For a rank that is still writing. The watchdog ends the gang if it hangs."""
+"""How long to wait for a rank that is still writing. The watchdog ends the gang if it hangs."""
 
 _Region = tuple[tuple[int, ...], tuple[int, ...]]
 """A piece's offsets and sizes."""
 
 
 class _Tensor(NamedTuple):
+    """One tensor of the model's files, and the ranks that hold each region of it."""
+
     key: str
     name: str
     shape: tuple[int, ...]
@@ -52,14 +54,15 @@ class _Tensor(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
     def senders(self, writer: int) -> list[tuple[_Region, int]]:
-        """The nearest holder of each piece, which is the writer itself where it can be."""
+        """Returns each region with the rank that sends it to `writer`, which is itself where possible."""
+        # Ranks with close numbers tend to share a node. Any holder would give the same values.
         return [(region, min(ranks, key=lambda r: abs(r - writer))) for region, ranks in self.holders.items()]
 
 
 def write_model(
     folder: OutputFolder, model: nn.Module, local: LocalState, training: Training, progress: SharedProgress
 ) -> None:
-    """Every rank calls this. `model/` appears only once it is complete."""
+    """Writes `model/`, which appears only once it is complete. Every rank must call this."""
     partial, entries = folder.partial(folder.root, "model"), extra_state.gather(model, local)
     has_hooks = bool(computed_keys(model))
     if has_hooks:
@@ -90,7 +93,10 @@ def write_model(
 def _through_hooks(
     folder: Path, factory: Callable[[], nn.Module], entries: dict[str, Any], advance: Callable[[], None]
 ) -> dict[str, Any]:
-    """The `state_dict` of a whole model with the tensors in `folder`, which it takes out of there."""
+    """Returns the `state_dict` that the model's own hooks make of the tensors in `folder`.
+
+    It builds the whole model on the host, and empties `folder`.
+    """
     model = build_materialized(factory, 0, advance)
     tensors = state_tensors(model)
     for name, values in read_state_dict(folder).items():
@@ -115,10 +121,13 @@ def _write_whole(folder: Path, tensors: dict[str, torch.Tensor], advance: Callab
 
 
 class _Writer:
-    """A tensor cannot span files, nor can nodes safely share one, so each tensor goes to one rank."""
+    """Writes the safetensors files in parallel.
+
+    A tensor cannot span files and nodes cannot safely share a file, so one rank writes each whole tensor.
+    """
 
     def __init__(self, keys: dict[str, list[str]], extra: dict[str, torch.Tensor], local: LocalState) -> None:
-        """`keys` are those of the share's tensors. Only rank 0 has the `extra` ones."""
+        """`keys` maps each of the model's tensors to its `state_dict` keys. Only rank 0 has `extra`."""
         self._parallel = parallel = local.parallel
         self._pieces = {
             (name, (piece.offsets, tuple(piece.values.shape))): piece
@@ -162,7 +171,7 @@ class _Writer:
             (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
     def _gather_layout(self, keys: dict[str, list[str]]) -> list[_Tensor]:
-        held: list[Any] = [None] * self._parallel.plan.devices
+        held: list[Any] = [None] * self._parallel.dims.devices
         own = [(*place, piece.whole_shape, piece.values.dtype) for place, piece in self._pieces.items()]
         dist.all_gather_object(held, own, self._parallel.host_group)
         tensors: dict[str, _Tensor] = {}
@@ -176,7 +185,10 @@ class _Writer:
         ]
 
     def _assign(self, tensors: list[_Tensor], local: LocalState) -> list[list[_Tensor]]:
-        """Largest first, each to the rank of its stages that has least to write so far."""
+        """Returns the tensors that each rank writes.
+
+        They are taken largest first, and each goes to the least loaded rank of the stages that hold it.
+        """
         plan = self._parallel.plan
         queues: list[list[_Tensor]] = [[] for _ in range(plan.devices)]
         loads, stages = [0] * plan.devices, [plan.dims.position(rank).stage for rank in range(plan.devices)]
@@ -189,7 +201,10 @@ class _Writer:
         return [sorted(queue, key=lambda tensor: -tensor.dtype.itemsize) for queue in queues]
 
     def _collect(self, turn: tuple[_Tensor | None, ...]) -> torch.Tensor | None:
-        """Receives are posted before any send, so no two ranks wait for each other."""
+        """Gathers this turn's tensors on their writers, and returns this rank's.
+
+        Receives are posted before any send, so no two ranks wait for each other.
+        """
         rank, whole, arriving = self._parallel.rank, None, []
         if own := turn[rank]:
             whole = torch.empty(own.shape, dtype=own.dtype)
@@ -215,7 +230,7 @@ class _Writer:
 
 
 def _is_source_of(local: LocalState, name: str) -> bool:
-    """Copies of a weight are equal. A buffer is taken from the first replica."""
+    """Whether this rank's copy may be saved. Any copy of a weight may, but only replica 0's of a buffer."""
     parallel, stages = local.parallel, local.stages.get(name, [0])
     if isinstance(local.tensors[name], nn.Parameter):
         return parallel.stage in stages
@@ -223,7 +238,7 @@ def _is_source_of(local: LocalState, name: str) -> bool:
 
 
 def _name_files(queues: list[list[_Tensor]]) -> dict[str, list[_Tensor]]:
-    """The layout that `from_pretrained` reads."""
+    """Divides the tensors into files, named as `from_pretrained` expects."""
     files: list[list[_Tensor]] = []
     for queue in queues:
         size = _FILE_BYTES

@@ -15,7 +15,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from autostage.api.documents.plan import Plan
-from autostage.runtime.checkpoint.schedule_state import load_schedule, plain_schedule
+from autostage.runtime.checkpoint.formats.lr_scheduler import load_scheduler_state, plain_scheduler_state
 from autostage.runtime.checkpoint.variables import Variables, code_in, is_data
 from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.distributed.local_state import LocalState
@@ -33,12 +33,14 @@ _STATE, _VARIABLES = "<state>", "<variables>"
 
 
 class PythonValues:
+    """Dumps and restores a run's Python state, by comparing it with the state before the first step."""
+
     def __init__(
         self, model: nn.Module, plan: Plan, update: WeightUpdate, loss: Any, data: Sequence[SampleStream]
     ) -> None:
-        """Call it before the first step."""
+        """Records the initial values, so it must run before the first step."""
         traced = plan.fingerprint != NO_GRAPH_FINGERPRINT  # Then a pass changes nothing in Python.
-        self._holds_all_weights = len(plan.stages) == plan.tensor == 1 and not plan.sharded
+        self._holds_all_weights = not plan.dims.splits_model and not plan.sharded
         self._reads_weights = update.reads_weights
         """The optimizer's factory looks at the weights, so on a resume it chooses other settings."""
         self._optimizer, self._scheduler = optimizer, scheduler = update.optimizer, update.scheduler
@@ -99,18 +101,18 @@ class PythonValues:
 
     def _load_schedule(self, scheduler: LRScheduler, stored: Any, step: int) -> None:
         if stored is not None:
-            load_schedule(scheduler, stored)
+            load_scheduler_state(scheduler, stored)
         elif not isinstance(scheduler, ReduceLROnPlateau):
-            # Such as a cosine over more steps than before: go to where the new schedule would be.
+            # The schedule has changed, as a cosine does with more steps, so fast-forward the new one.
             with warnings.catch_warnings(action="ignore"):
                 for _ in range(step):
                     scheduler.step()
 
     def _schedule(self) -> Any:
-        return plain_schedule(self._scheduler.state_dict()) if self._scheduler else None
+        return plain_scheduler_state(self._scheduler.state_dict()) if self._scheduler else None
 
     def _values(self) -> Iterator[tuple[_Key, Any, bytes]]:
-        """Each with its digest."""
+        """Yields each value that can be stored, with its key and its digest."""
         for key, value in self._candidates():
             with suppress(plain_values.NotPlain):
                 if is_data(value):
@@ -123,7 +125,7 @@ class PythonValues:
                     yield (index, name), value
         for owner, values in ((None, vars(self._optimizer)), (_STATE, named_state(self._optimizer))):
             for name, value in values.items():
-                # Its own tensors are of this rank's weights, which other ranks must not be given.
+                # Such tensors belong to this rank's weights, and must not be loaded on other ranks.
                 if name not in ("state", "param_groups", "defaults") and (
                     self._holds_all_weights or not holds_tensors(value)
                 ):
@@ -138,7 +140,7 @@ class PythonValues:
 
 
 def _in_place(live: Any, stored: Any) -> Any:
-    """An optimizer's tensors may be views, of the weights or of each other."""
+    """Copies into the live tensors, which may be views of the weights or of each other."""
     if isinstance(live, torch.Tensor) and isinstance(stored, torch.Tensor) and live.shape == stored.shape:
         return live.copy_(stored)
     if type(live) is type(stored) is list and len(live) == len(stored):
@@ -147,5 +149,5 @@ def _in_place(live: Any, stored: Any) -> Any:
 
 
 def _on_host(value: Any) -> bytes:
-    """So that two values compare equal wherever their tensors are."""
+    """Serialises a value with its tensors on the host, so that their device does not affect a comparison."""
     return plain_values.dumps(plain_values.loads(plain_values.dumps(value)))

@@ -17,7 +17,7 @@ _MOST_ITEMS = 1024
 
 
 class Scope(NamedTuple):
-    """A closure's cell, a module's globals, a class, an object's attributes or a container."""
+    """A place that holds variables: a closure's cell, globals, a class, an object or a container."""
 
     name: str
     holder: Any
@@ -30,7 +30,7 @@ class Scope(NamedTuple):
             return (vars(self.holder) if isinstance(self.holder, type) else self.holder)[key]
 
     def restore(self, key: Any, stored: Any) -> None:
-        """In place where it can be, since other names may lead to the same value."""
+        """Sets a variable, in place where possible, since other names may refer to the same object."""
         live = self.get(key)
         if type(live) is type(stored) is torch.Tensor and live.shape == stored.shape:
             live.copy_(stored)
@@ -48,7 +48,10 @@ class Scope(NamedTuple):
 def scopes(
     roots: Mapping[str, Any], closed: Collection[int], is_value: Callable[[Any], bool]
 ) -> Iterator[Scope]:
-    """Objects whose ids are `closed` are not entered, nor is one for which `is_value` holds."""
+    """Yields the scopes that can be reached from `roots`.
+
+    It does not enter objects whose ids are in `closed`, or for which `is_value` is true.
+    """
     pending, seen = deque(roots.items()), dict[int, Any]()
     while pending:
         path, value = pending.popleft()
@@ -85,7 +88,7 @@ def _scopes_of(path: str, value: Any) -> Iterator[Scope]:
         if is_job_module(value.__globals__):
             yield from _scopes_of_function(path, value)
     elif issubclass(kind, type):
-        if is_job_module(namespace_of(value)):  # What only builds an object has no part in a step.
+        if is_job_module(namespace_of(value)):  # `__init__` and the like do not run in a step.
             keys = [key for key in vars(value) if key == "__call__" or not key.startswith("__")]
             yield Scope(f"{value.__module__}.{value.__qualname__}", value, keys)
     elif issubclass(kind, dict):

@@ -16,8 +16,8 @@ from torch import nn
 
 from autostage.runtime.checkpoint.formats.reader import VALUES
 from autostage.runtime.checkpoint.formats.version_2 import RankItems
+from autostage.runtime.checkpoint.loader import CheckpointLoader, DamagedCheckpoint
 from autostage.runtime.checkpoint.python_values import PythonValues
-from autostage.runtime.checkpoint.resuming import DamagedCheckpoint, SavedRun
 from autostage.runtime.distributed.local_state import LocalState, local_values
 from autostage.runtime.optim.state import OptimizerState, serialised
 from autostage.runtime.parallel.grad_sync.power_sgd import PowerSgdState
@@ -31,6 +31,8 @@ _LARGEST_COPY_BYTES = 2**27
 
 @dataclass
 class TrainingState:
+    """All that a checkpoint holds of one rank: weights, optimizer, PowerSGD's state and Python values."""
+
     model: nn.Module
     local: LocalState
     optimizer: torch.optim.Optimizer
@@ -38,9 +40,9 @@ class TrainingState:
     compression: PowerSgdState
 
     def to_save(self) -> tuple[RankItems, bool]:
-        """This rank's part in host memory, and whether that is the memory that the optimizer updates."""
+        """Returns this rank's part in host memory, and whether it is the live tensors and not a copy."""
         local, parallel = self.local, self.local.parallel
-        # Weights and their state are loaded apart, so they are divided apart: a rank reads what it wrote.
+        # Weights and optimizer state are divided separately, as on loading, so a rank reads what it wrote.
         items, weights, replicated = (
             RankItems(self._buffers_to_save()),
             ReplicatedPieces(local),
@@ -68,7 +70,7 @@ class TrainingState:
         return items, live
 
     def require_savable(self) -> None:
-        """Raises what `to_save` would about the optimizer's values."""
+        """Raises now if a later `to_save` would fail on the optimizer's state."""
         OptimizerState(self.optimizer).require_savable(self.local.parameters)
 
     def weights_are_finite(self) -> bool:
@@ -77,20 +79,20 @@ class TrainingState:
         ends = [torch.aminmax(w) for w in weights if w.numel() and w.is_floating_point()]
         return not ends or bool(torch.stack([end.double() for pair in ends for end in pair]).isfinite().all())
 
-    def load(self, saved: SavedRun) -> None:
-        """All but the weights and buffers, which a rank gets before its optimizer is built.
+    def load(self, loader: CheckpointLoader) -> None:
+        """Loads all but the weights and buffers, which a rank loads before it builds its optimizer.
 
-        Where the rest proves damaged, the weights too are replaced by those of the checkpoint before.
+        If any of it is damaged, everything is loaded from the checkpoint before, the weights too.
         """
         while True:
             try:
-                slots = self._read_optimizer(saved)
-                buffers = self._read_new_buffers(saved)
-                self._load_compression(saved)
+                slots = self._read_optimizer(loader)
+                buffers = self._read_new_buffers(loader)
+                self._load_compression(loader)
                 break
             except DamagedCheckpoint as damage:
-                saved.skip_damaged(damage)
-                saved.load_weights(self.local)
+                loader.skip_damaged(damage)
+                loader.load_weights(self.local)
         for (name, slot), value in slots.items():
             OptimizerState(self.optimizer).put(self.local.tensors[name], slot, value)
         for name, buffer in buffers.items():
@@ -100,10 +102,10 @@ class TrainingState:
             # A name that was registered with None keeps its persistence.
             setattr(module, leaf, buffer) if hasattr(module, leaf) else module.register_buffer(leaf, buffer)
             self.local.tensors[name], self.local.stages[name] = buffer, [0]
-        self.values.load(saved.values(), saved.checkpoint.step)
+        self.values.load(loader.values(), loader.checkpoint.step)
 
-    def _read_optimizer(self, saved: SavedRun) -> dict[tuple[str, str], Any]:
-        """By weight and slot."""
+    def _read_optimizer(self, loader: CheckpointLoader) -> dict[tuple[str, str], Any]:
+        """Returns the optimizer's state by weight name and slot."""
         local, replicated = self.local, ReplicatedPieces(self.local)
         settings = {id(p): group for group in self.optimizer.param_groups for p in group["params"]}
         objects, state = {}, dict[tuple[str, str], Any]()
@@ -112,12 +114,12 @@ class TrainingState:
         }
         slots = [
             key.removeprefix("optimizer/").rpartition("/")
-            for key in saved.reader.entries
+            for key in loader.reader.entries
             if key.startswith("optimizer/")
         ]
         for _, name, slot in sorted((order[name], name, slot) for name, _, slot in slots if name in order):
             key, held = f"optimizer/{name}/{slot}", local.tensors[name]
-            dtype, shape, _ = saved.reader.entries[key]
+            dtype, shape, _ = loader.reader.entries[key]
             group = settings[id(held)]
             if dtype is None:
                 objects[key] = name, slot
@@ -132,13 +134,16 @@ class TrainingState:
             else:
                 state[name, slot] = torch.empty(shape, dtype=dtype, device=device)
                 replicated.add_whole(name, key, state[name, slot])
-        saved.load(replicated)
-        return state | {objects[key]: value for key, value in saved.read_objects(objects).items()}
+        loader.load(replicated)
+        return state | {objects[key]: value for key, value in loader.read_objects(objects).items()}
 
-    def _read_new_buffers(self, saved: SavedRun) -> dict[str, torch.Tensor]:
-        """Those that a pass has made. Only a model without a graph can, and that has one stage."""
+    def _read_new_buffers(self, loader: CheckpointLoader) -> dict[str, torch.Tensor]:
+        """Reads the buffers that a forward pass registered.
+
+        Only a model without a graph can register any, and such a model has one stage.
+        """
         local, buffers = self.local, {}
-        for key, (dtype, shape, _) in saved.reader.entries.items():
+        for key, (dtype, shape, _) in loader.reader.entries.items():
             if key.startswith("model/") and (name := key.removeprefix("model/")) not in local.stages:
                 buffers[name] = torch.empty(shape, dtype=dtype, device=local.parallel.device)
         if not buffers or not local.parallel.plan.runs_module:
@@ -146,7 +151,7 @@ class TrainingState:
         replicated = ReplicatedPieces(replace(local, tensors=buffers, stages={name: [0] for name in buffers}))
         for name, buffer in buffers.items():
             replicated.add(name, f"model/{name}", buffer)
-        saved.load(replicated)
+        loader.load(replicated)
         return buffers
 
     def _compression_to_save(self) -> ReplicatedPieces:
@@ -162,8 +167,8 @@ class TrainingState:
                 replicated.add_per_tensor_index(name, self._factor_key(name), state.right_factors[weight])
         return replicated
 
-    def _load_compression(self, saved: SavedRun) -> None:
-        local, replicated, entries = self.local, ReplicatedPieces(self.local), saved.reader.entries
+    def _load_compression(self, loader: CheckpointLoader) -> None:
+        local, replicated, entries = self.local, ReplicatedPieces(self.local), loader.reader.entries
         errors, factors = dict[torch.Tensor, torch.Tensor](), dict[torch.Tensor, torch.Tensor]()
         for name, weight in local.parameters.items():
             if (key := f"powersgd/{name}/error") in entries and local.parallel.stage in local.stages[name]:
@@ -174,19 +179,22 @@ class TrainingState:
                         entries[key].shape, dtype=weight.dtype, device=weight.device
                     )
                     replicated.add_per_tensor_index(name, key, factors[weight])
-        saved.load(replicated)
+        loader.load(replicated)
         self.compression.restored, self.compression.right_factors = errors, factors
 
     def _factor_key(self, name: str) -> str:
-        """Each tensor shard compresses its own part, so under another degree the factors start afresh."""
+        """Returns the key of a weight's PowerSGD factor.
+
+        Each tensor shard compresses its own part, so under another tensor degree the factors start afresh.
+        """
         parallel = self.local.parallel
-        suffix = f"-{parallel.tensor}-of-{parallel.plan.tensor}" if parallel.plan.tensor > 1 else ""
+        suffix = f"-{parallel.tensor_rank}-of-{parallel.dims.tensor}" if parallel.dims.tensor > 1 else ""
         return f"powersgd/{name}/factor{suffix}"
 
     def _buffers_to_save(self) -> list[TensorPiece]:
-        """The first replica's, which it hands to the others so that they can write their parts.
+        """Returns this rank's part of replica 0's buffers, which that replica sends to the others.
 
-        They are always copied, as a forward pass may write to them while the save is under way.
+        They are always copied, since a forward pass may write to them while the save is under way.
         """
         local, parallel = self.local, self.local.parallel
         buffers = {
@@ -197,7 +205,7 @@ class TrainingState:
             and local.stages.setdefault(name, [0])[0] == parallel.stage  # A pass may have made it.
         }
         # A buffer may be a cache that has grown, and on each replica to another size.
-        shapes: list[Any] = [None] * parallel.plan.devices
+        shapes: list[Any] = [None] * parallel.dims.devices
         own = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
         dist.all_gather_object(shapes, None if parallel.replica else own, parallel.host_group)
         first = shapes[parallel.peer(replica=0)]
@@ -209,7 +217,7 @@ class TrainingState:
                 name: torch.empty_like(like, device=parallel.device) if parallel.replica else buffers[name]
                 for like, name in zip(batch, names, strict=False)
             }
-            if parallel.plan.replicas > 1:
+            if parallel.dims.replicas > 1:
                 copy_from_first_replica(list(named.values()), parallel)
             replicated = ReplicatedPieces(
                 replace(local, tensors=named, stages={name: [parallel.stage] for name in named})

@@ -1,4 +1,4 @@
-"""Whether a job may have its output folder: it goes on with the run there, moves it aside, or is refused."""
+"""Decides what a job does with a used output folder: resume the run there, move it aside, or stop."""
 
 import itertools
 from contextlib import suppress
@@ -35,7 +35,7 @@ _LONGEST_LIST = 500
 
 
 def check_job(_launcher: Any, assignment: Assignment) -> None:
-    """A task of the launcher, so that a refusal comes before the trace. It writes nothing."""
+    """Raises if the job may not use its folder. The launcher runs it before the trace; it writes nothing."""
     folder, training = OutputFolder.of(assignment), load_training(assignment)
     with suppress(OSError):  # A trace pod may be unable to read what the ranks can. They check again.
         if not (folder.root / _MOVING).exists():
@@ -43,9 +43,12 @@ def check_job(_launcher: Any, assignment: Assignment) -> None:
 
 
 def take_over(folder: OutputFolder, job: IdentifiedJob) -> Path | None:
-    """For rank 0, before it reads a checkpoint. Returns where it has moved an earlier run."""
+    """Checks the folder, and moves an earlier run aside if the job restarts. Returns where it moved it.
+
+    Rank 0 calls this before it reads a checkpoint.
+    """
     folder.check_not_superseded()
-    # The ranks compare the model that they build anyway, but then it is too late to restart.
+    # The ranks compare the models again after building theirs, which is too late for a restart.
     restarts = job.assignment.when_changed == "Restart"
     if (folder.root / _MOVING).exists() or _must_restart(folder, job, compare_models=restarts):
         return _move_aside(folder)
@@ -78,7 +81,7 @@ def _must_restart(folder: OutputFolder, job: IdentifiedJob, compare_models: bool
 
 
 def _changes_from_version_1(checkpoint: CheckpointManifest, job: IdentifiedJob) -> list[str]:
-    """It recorded no identity, but its checkpoints show two of the settings."""
+    """Compares the seed and the batch size, which are all that a version 1 checkpoint shows of its job."""
     settings, changes = job.assignment.spec.training, []
     if checkpoint.seed != settings.seed:
         changes.append(f"training.seed was {checkpoint.seed} and is {settings.seed}")
@@ -89,7 +92,7 @@ def _changes_from_version_1(checkpoint: CheckpointManifest, job: IdentifiedJob) 
 
 
 def _obstacles(checkpoint: CheckpointManifest, job: IdentifiedJob, compare_models: bool) -> list[str]:
-    """What no job can go on in spite of."""
+    """Returns the reasons why the checkpoint cannot be resumed, even with `onChange: Resume`."""
     steps, found = job.assignment.spec.training.steps, []
     if checkpoint.step > steps:
         found.append(
@@ -135,7 +138,7 @@ def _refuse_moving_weights(folder: OutputFolder, job: IdentifiedJob) -> None:
 
 
 def _move_aside(folder: OutputFolder) -> Path:
-    """Each step can be repeated, so a kill at any moment leaves the rest to the next attempt."""
+    """Moves the folder's run to `previous/N`. After a kill at any point, the next attempt can finish it."""
     root, moving = folder.root, folder.root / _MOVING
     if (root / _PREVIOUS).is_file():
         raise not_ours(root / _PREVIOUS)

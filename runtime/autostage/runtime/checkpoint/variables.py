@@ -1,4 +1,4 @@
-"""What a step may change outside the model's tensors: a counter that anneals the loss, a hook's average."""
+"""Tracks the variables that a step may change, such as a counter that anneals the loss."""
 
 import random
 from collections import deque
@@ -27,13 +27,13 @@ _Place = tuple[str, Any]
 
 
 class Variables:
-    """In the closures, globals, classes and objects that the code of a step reaches.
+    """The variables in the closures, globals, classes and objects that the code of a step reaches.
 
-    What the data reaches is left out, since reading it again restores that. Only the numbers of a data set
-    that is not read again, such as a curriculum's level, are kept.
+    Those that the data set reaches are left out, since replaying the data restores them. Only the numbers of
+    a data set that is not replayed, such as a curriculum's level, are kept.
 
-    A flag that the run's first step set, and that has stayed so, is left out too: what it guards, such as
-    opening a log, the next process has yet to do.
+    A flag that the first step set, and that has not changed since, is left out too. It usually guards set-up,
+    such as opening a log, which a new process must do again.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Variables:
                 yield (scope.name, key), value
 
     def flags(self) -> dict[_Place, bool]:
-        """For each, whether every process sets it for itself."""
+        """Returns, for each flag, whether it guards set-up and so is not restored."""
         return {
             place: place in (self._set_once or ())
             for place in (*self._initial_flags, *(self._set_once or ()))
@@ -84,7 +84,10 @@ class Variables:
                 found[name].restore(key, value)
 
     def _may_guard(self, place: _Place) -> bool:
-        """A phase may begin in the first step after a resume, so only a flag that is new is judged by it."""
+        """Whether a flag that this process's first step set may guard set-up.
+
+        A training phase may begin just after a resume, so the checkpoint's answer counts where it has one.
+        """
         if self._earlier_flags is None:
             return True
         return self._earlier_flags.get(place, place in self._initial_flags)
@@ -112,13 +115,13 @@ class Variables:
 
 
 def _attributes(value: Any) -> Iterator[Any]:
-    """Unlike `vars`, this wakes no lazy proxy."""
+    """Yields the object's `__dict__`, if it has one. Unlike `vars`, this triggers no lazy proxy."""
     with suppress(AttributeError, TypeError):
         yield object.__getattribute__(value, "__dict__")
 
 
 def code_in(model: nn.Module) -> dict[str, Any]:
-    """The roots that a model's modules hold: their classes, their hooks, and attributes that are objects."""
+    """Returns the modules' classes, hooks and object attributes, as roots for `Variables`."""
     roots = {}
     for path, module in model.named_modules():
         roots[f"model/{path}/class"] = type(module)

@@ -26,7 +26,10 @@ from autostage.runtime.user_code.frames import summary
 
 
 class CheckpointWriter:
-    """Its thread handles only host memory: a CUDA call there would open a context on the pod's first GPU."""
+    """Writes this rank's part of a checkpoint on a background thread. Rank 0 then commits it.
+
+    The thread touches only host memory: a CUDA call there would open a context on the pod's first GPU.
+    """
 
     def __init__(
         self,
@@ -43,17 +46,17 @@ class CheckpointWriter:
         self._reads_live_tensors = False
 
     def start(self, items: RankItems, checkpoint: CheckpointManifest, reads_live_tensors: bool) -> None:
-        """Every rank calls this at the same step, after `finish`."""
+        """Starts a save. Every rank must call this at the same step, after `finish`."""
         self._reads_live_tensors = reads_live_tensors
         self._pending = self._thread.submit(self._write, items, checkpoint)
 
     def before_update(self) -> None:
-        """Holds the optimizer back while a save still reads the weights, and raises a failed save."""
+        """Waits for a save that still reads the live weights, and raises the error of a failed one."""
         if self._pending and (self._reads_live_tensors or self._pending.done()):
             self.finish()
 
     def finish(self) -> None:
-        """Waits for as long as any rank goes on writing."""
+        """Waits for the pending save, for as long as any rank makes progress with it."""
         pending, self._pending = self._pending, None
         if pending is None:
             return
@@ -80,7 +83,7 @@ class CheckpointWriter:
                 written = write_items(partial, parallel.rank, items, progress.advance)
             except Exception as error:
                 written = self._explain(error, checkpoint)
-        results: list[Any] = [None] * parallel.plan.devices
+        results: list[Any] = [None] * parallel.dims.devices
         dist.gather_object(
             written, results if parallel.rank == 0 else None, group=parallel.io_group, group_dst=0
         )

@@ -44,7 +44,7 @@ class Speedups:
         self._cache: CodeCache | None = None
         self._restored, self._began = False, 0.0
         self._heartbeat = CompileHeartbeat(tick)
-        self._long_wait_group = dist.new_group(timeout=_LONGEST_WAIT, backend="gloo")
+        self._long_wait_group = parallel.new_host_group(_LONGEST_WAIT)
         self.compiler: Compiler | None = None
         missing = missing_tool(parallel.device.type == "cpu") if self._plan.compiled else None
         if missing and settings.compile:

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import torch
 
+from autostage.runtime.cuda import gpus
+
 
 def _cpp_compiler() -> str:
     return os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
@@ -40,4 +42,4 @@ def describe_target(device: torch.device) -> list[str]:
         words += sorted({line for line in lines if line.startswith(("flags", "Features"))})
     with suppress(OSError):
         words.append(subprocess.run([_cpp_compiler(), "--version"], capture_output=True, text=True).stdout)
-    return [*words, torch.cuda.get_device_name(device)] if device.type == "cuda" else words
+    return [*words, gpus.name(device.index)] if device.type == "cuda" else words

@@ -10,7 +10,7 @@ _OPERANDS = ("query", "key", "value", "attn_mask")
 
 
 def lacks_grouped_kernel(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Of the fused kernels only flash takes groups, and it needs 16 bits and no mask."""
+    """Whether no fused kernel takes grouped heads here. Only flash does, in 16 bits and without a mask."""
     given = dict(zip(_OPERANDS, args, strict=False)) | kwargs
     is_wide = given["query"].element_size() > 2 and not torch.is_autocast_enabled("cuda")
     return is_wide or given.get("attn_mask") is not None
@@ -25,6 +25,8 @@ def attend_ungrouped(*args: Any, enable_gqa: bool = False, **kwargs: Any) -> tor
 
 
 class FusedAttention(TorchFunctionMode):
+    """Repeats the key and value heads wherever that lets attention use a fused kernel."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is F.scaled_dot_product_attention and lacks_grouped_kernel(args, kwargs):

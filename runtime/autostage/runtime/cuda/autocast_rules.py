@@ -38,7 +38,7 @@ _CASTABLE = (torch.float32, torch.bfloat16, torch.float16)
 
 
 def casts_operands_to_float32(op: Any) -> bool:
-    """The rule of all the other ops that have one."""
+    """Whether CUDA's autocast casts the op's operands to fp32, the rule of all ops not listed above."""
     others = LOWER_PRECISION | FLOAT32_RESULT | WIDEST_OPERAND
     return op in private.ops_with_kernel("AutocastCUDA") and op.overloadpacket.__name__ not in others
 

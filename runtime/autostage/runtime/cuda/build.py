@@ -13,7 +13,7 @@ _COMPATIBILITY_FOLDER = "/usr/local/cuda/compat"
 
 
 def this_build() -> CudaBuild:
-    """It needs no GPU, without which torch 2.11's `get_arch_list` is empty."""
+    """Describes this torch build. It avoids `get_arch_list`, which in torch 2.11 is empty without a GPU."""
     if torch.version.cuda is None:
         return CudaBuild()
     flags = getattr(torch._C, "_cuda_getArchFlags", str)() or ""
@@ -22,7 +22,10 @@ def this_build() -> CudaBuild:
 
 
 def _brings_its_own_driver() -> bool:
-    """NVIDIA's forward compatibility package lets a build run on some older drivers. Only a try tells."""
+    """Whether the image has NVIDIA's forward compatibility package.
+
+    With it a build runs on some older drivers, and only trying shows which.
+    """
     searched = [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if "compat" in path]
     return any(any(Path(path).rglob("libcuda.so.*")) for path in (_COMPATIBILITY_FOLDER, *searched))
 

@@ -1,4 +1,4 @@
-"""Chooses the device of a torch call, or of a tensor."""
+"""Finds and replaces the GPU that a torch call names, and copies host tensors to a GPU."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def send_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """From the host, without waiting for the work that the GPU has queued."""
+    """Copies a host tensor to `device`, without waiting for the work that the GPU has queued."""
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
@@ -19,7 +19,7 @@ def names_gpu(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
 def with_gpus_replaced(
     func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], device: torch.device
 ) -> Arguments:
-    """For a call that `names_gpu`."""
+    """Returns the arguments of a call that `names_gpu`, with `device` in place of that GPU."""
     if "device" in kwargs:
         return args, {**kwargs, "device": device}
     at = _position(func)
@@ -31,7 +31,7 @@ def _takes_device(func: Any, args: tuple[Any, ...]) -> bool:
 
 
 def _position(func: Any) -> int:
-    """`Module.to` hands its arguments to `_parse_to` first."""
+    """Returns the index of the device argument, in `Tensor.to` or in the `_parse_to` of `Module.to`."""
     return int(func.__name__ == "to")
 
 

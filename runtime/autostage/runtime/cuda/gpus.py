@@ -15,9 +15,14 @@ def count() -> int:
     return torch.cuda.device_count()
 
 
-def select(index: int) -> None:
-    """Makes a GPU the current one, and opens its context."""
+def select(index: int) -> torch.device:
+    """Makes a GPU the current one, opens its context, and returns it."""
     torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def disable_tf32() -> None:
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
 def name(index: int) -> str:
@@ -46,7 +51,7 @@ def default_generator(index: int) -> torch.Generator:
 
 
 def missing_gpu(index: int) -> UserError:
-    """A build without CUDA is the image's fault, and no other node would help."""
+    """Returns the error for a missing GPU. If torch lacks CUDA, it blames the image and not the node."""
     if not torch.backends.cuda.is_built():
         return UserError(
             f"this process needs a GPU, but torch {torch.__version__} was built without CUDA; use a CUDA "
@@ -61,7 +66,7 @@ def missing_gpu(index: int) -> UserError:
 
 
 def require_usable(index: int) -> None:
-    """Starts CUDA. NVML counts GPUs even where CUDA cannot use them."""
+    """Starts CUDA, and raises if it cannot run on this GPU. NVML also counts GPUs that CUDA cannot use."""
     build = this_build()
     try:
         major, minor = compute_capability(index)

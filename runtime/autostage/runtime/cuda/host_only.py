@@ -3,7 +3,7 @@
 The entrypoint, the model's factory, the data set and the trace all run this way, in the trace pod and on a
 rank alike. So both see the same model, and no rank puts more than its share of it on its GPU.
 
-Only the job's own code is told of a GPU. A library that was would go on to use CUDA itself.
+Only the job's own code is told of a GPU. A library that saw one would go on to use CUDA itself.
 """
 
 import sys
@@ -29,7 +29,7 @@ _TENSOR_FACTS = {
 _RESTORE = torch.serialization.default_restore_location
 _MEMORY_BYTES = 80 * 2**30
 _ANSWERS = {"is_available": True, "device_count": 1, "current_device": 0, "set_device": None}
-"""Of `torch.cuda`. A job is written for one device, and the launcher says which that is."""
+"""What these `torch.cuda` functions tell the job's code, which is written for a single device."""
 _ANSWERS_WITHOUT_A_GPU = {
     "is_bf16_supported": True,
     "get_device_capability": (8, 0),
@@ -43,18 +43,21 @@ _job_package: str | None = None
 
 
 def serve_gpu_job(entrypoint: str) -> None:
-    """For the rest of the process. The entrypoint's package is the job's own code, even if installed."""
+    """Turns `on_host` on for the rest of the process.
+
+    The entrypoint's package counts as the job's own code, even if it is installed.
+    """
     global _job_package
     _job_package = entrypoint.partition(":")[0].partition(".")[0]
 
 
 def on_host() -> AbstractContextManager[Any]:
-    """Around the user's code, outside of a pass. It does nothing in a job for CPUs."""
+    """Returns the context for the user's code outside of a pass. It does nothing in a job for CPUs."""
     return nullcontext() if _job_package is None else HostOnlyMode().entered()
 
 
 class HostOnlyMode(TorchFunctionMode):
-    """Moves to a GPU do nothing, and what is made on one is made on the host."""
+    """Keeps tensors on the host: moves to a GPU do nothing, and factories ignore a GPU as their device."""
 
     def __init__(self, tensors_claim_gpu: bool = True) -> None:
         super().__init__()
@@ -93,7 +96,7 @@ class HostOnlyMode(TorchFunctionMode):
 
 
 def _restore_on_host(storage: Any, location: str) -> Any:
-    """For `torch.load`."""
+    """Makes `torch.load` put GPU tensors on the host."""
     return _RESTORE(storage, "cpu" if location.startswith("cuda") else location)
 
 

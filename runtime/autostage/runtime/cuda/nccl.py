@@ -1,4 +1,4 @@
-"""What NCCL lacks and gloo has: some dtypes, and sums of sparse tensors."""
+"""Chooses NCCL for GPUs, and makes up for what it lacks and gloo has: some dtypes, and sparse sums."""
 
 import torch
 import torch.distributed as dist
@@ -9,22 +9,26 @@ _DTYPES = {
 }
 
 
-def sendable(tensor: torch.Tensor) -> torch.Tensor:
-    """The same contiguous memory, as bytes if need be."""
+def backend_for(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
+
+
+def as_nccl_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the contiguous tensor itself, or a view of its bytes if NCCL lacks its dtype."""
     return tensor if tensor.dtype in _DTYPES else tensor.view(-1).view(torch.uint8)
 
 
 def copy_from_first(tensor: torch.Tensor, group: dist.ProcessGroup) -> None:
-    """A broadcast, of any dtype and strides. A sparse or an expanded tensor stays as it is."""
+    """Broadcasts from the group's first rank, in any dtype and strides, unless sparse or expanded."""
     if tensor.layout == torch.strided and tensor.numel() and 0 not in tensor.stride():
         dense = tensor.data.contiguous()
-        dist.broadcast(sendable(dense), group=group, group_src=0)
+        dist.broadcast(as_nccl_dtype(dense), group=group, group_src=0)
         if not tensor.is_contiguous():
             tensor.data.copy_(dense)
 
 
 def sparse_sum(tensor: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
-    """Every rank gets all ranks' entries."""
+    """Returns the sum of a sparse tensor over the group, by gathering all ranks' entries."""
     own = tensor.coalesce()
     most = torch.tensor(own.values().shape[0], device=own.device)
     counts = [torch.empty_like(most) for _ in range(group.size())]

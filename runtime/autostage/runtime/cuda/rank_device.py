@@ -15,9 +15,9 @@ _ASSIGNMENTS = {"__setitem__", *(f"__i{name}__" for name in ("add", "sub", "mul"
 
 
 class RankDeviceMode(TorchFunctionMode):
-    """Any GPU that the code names is this one, and a host tensor that meets one of the GPU's is copied.
+    """Redirects any GPU that the code names to the rank's, and copies host tensors that meet GPU ones.
 
-    Some functions want an argument on the host, so one gets copies only after it has refused the mix.
+    Some functions want an argument on the host, so a function gets copies only after it has refused a mix.
     """
 
     def __init__(self, device: torch.device) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
+from itertools import product
 from typing import get_args
 
 import torch
@@ -10,7 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autostage.api.dims import Axis
 from autostage.api.documents.plan import Plan
-from autostage.runtime.distributed.communicators import connect
+from autostage.runtime.cuda.communicators import connect
 from autostage.runtime.timing.clock import ActivityClock
 
 _AXES: tuple[Axis, ...] = get_args(Axis)
@@ -26,9 +27,9 @@ class ParallelContext:
         self.plan, self.dims, self.device, self._timeout = plan, plan.dims, device, timeout
         self.rank = dist.get_rank()
         position = self.dims.position(self.rank)
-        self.stage, self.replica, self.tensor = position.stage, position.replica, position.tensor
+        self.stage, self.replica, self.tensor_rank = position.stage, position.replica, position.tensor
         self.clock = ActivityClock(device)
-        """Whoever waits for another rank books that time here."""
+        """Code that waits for another rank records that time here."""
 
         self.mesh = self._new_mesh()
         """Has one named dimension for each axis of `ParallelDims`."""
@@ -79,11 +80,13 @@ class ParallelContext:
         that spans all ranks, where a collective of the user's own code could get between ours.
         """
         groups = [self._unconnected_group(self.dims.groups(axis)) for axis in _AXES]
-        ranks = torch.arange(self.dims.devices, device="cpu").view(*self.dims)
+        positions = product(*map(range, self.dims))
+        ranks = torch.tensor([self.dims.rank(*each) for each in positions], device="cpu").view(*self.dims)
         return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=_AXES)
 
     def _unconnected_group(
         self, partition: Iterable[list[int]], backend: str | None = None, timeout: timedelta | None = None
     ) -> dist.ProcessGroup:
-        groups = [(ranks, dist.new_group(ranks, timeout or self._timeout, backend)) for ranks in partition]
+        timeout = timeout or self._timeout
+        groups = [(ranks, dist.new_group(ranks, timeout, backend)) for ranks in partition]  # noqa: TID251
         return next((group for ranks, group in groups if self.rank in ranks), groups[0][1])

@@ -15,6 +15,8 @@ from autostage.runtime.torch_private import foreach_mul_, foreach_norm
 
 @dataclass
 class LocalState:
+    """The parameters and buffers that this rank holds, and how each is divided among the ranks."""
+
     parallel: ParallelContext
     tensors: dict[str, torch.Tensor]
     """By the model's own names. Sharded ones are DTensors; tensor-parallel ones are plain local shards."""
@@ -27,12 +29,12 @@ class LocalState:
         return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
 
     def squared_norm(self) -> torch.Tensor:
-        """This rank's term of the squared gradient norm: over all ranks each element counts once."""
-        plan, gradients, copies = self.parallel.plan, [], []
+        """Returns this rank's term of the squared gradient norm. Over all ranks, each element counts once."""
+        dims, gradients, copies = self.parallel.dims, [], []
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                replicas = 1 if isinstance(parameter, DTensor) else plan.replicas
-                copies.append(len(self.stages[name]) * replicas * (1 if name in self.splits else plan.tensor))
+                replicas = 1 if isinstance(parameter, DTensor) else dims.replicas
+                copies.append(len(self.stages[name]) * replicas * (1 if name in self.splits else dims.tensor))
                 gradients.append(local_values(parameter.grad))
         if not gradients:
             return torch.zeros((), dtype=torch.float64, device=self.parallel.device)
@@ -45,7 +47,7 @@ class LocalState:
             foreach_mul_([g if g.is_sparse else local_values(g) for g in gradients], factor)
 
     def copy_buffers_from_first_replica(self) -> None:
-        if self.parallel.plan.replicas > 1:
+        if self.parallel.dims.replicas > 1:
             for tensor in self.tensors.values():
                 if not isinstance(tensor, nn.Parameter):
                     copy_from_first(tensor, self.parallel.replica_group)

@@ -28,8 +28,8 @@ def accumulates_in_groups(settings: TrainingSettings) -> bool:
 
 
 @dataclass
-class _Held:
-    """Takes a hook's place in its table, so that the user's handle still removes it."""
+class _DeferredHook:
+    """A no-op that takes a hook's place in its table, so that the user's handle still removes it."""
 
     hook: Callable[[torch.Tensor], Any]
 
@@ -38,8 +38,11 @@ class _Held:
 
 
 @dataclass
-class _OfOneGroup:
-    """Replicas are averaged later, so a pass's gradient is that many times its part of the step's."""
+class _MicroBatchHook:
+    """Shows a hook one micro-batch's gradient at the scale that plain PyTorch would give it.
+
+    The replicas are averaged later, so until then the gradient is `replicas` times too large.
+    """
 
     hook: Callable[[torch.Tensor], Any]
     replicas: int
@@ -53,13 +56,15 @@ class _OfOneGroup:
 
 
 class WeightHooks:
+    """Finds the user's gradient hooks before each step, and defers, rescales or refuses them."""
+
     def __init__(self, model: nn.Module, local: LocalState, settings: TrainingSettings) -> None:
         self._local, self._parallel, self._by_group = local, local.parallel, accumulates_in_groups(settings)
         self._weights = {**dict(model.named_parameters()), **local.parameters}
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Around a step's passes and sums. A hook may be added at any time before, as with the optimizer."""
+        """Wraps a step's passes and gradient sums. It looks each time, since hooks may be added late."""
         plan = self._parallel.plan
         is_divided = plan.devices * plan.microbatches > 1
         hooked = [name for name, w in self._weights.items() if has_gradient_hooks(w)] if is_divided else []
@@ -69,30 +74,30 @@ class WeightHooks:
             self._run(hooked)
 
     def _take_over(self, name: str) -> bool:
-        """Returns whether the weight has hooks of the user's."""
+        """Replaces the user's hooks on a weight, and returns whether any is deferred to the step's end."""
         weight, plan, found = self._weights[name], self._parallel.plan, False
         before, after = gradient_hooks(weight)
         for table in (before, after):
             for key, hook in list(table.items()):
-                found |= isinstance(hook, _Held)
+                found |= isinstance(hook, _DeferredHook)
                 if _is_ours(hook):
                     continue
                 if isinstance(weight, DTensor) or name in self._local.splits:
                     raise _cannot_run(name, "whole weight", "sharded to false and tensor to 1")
                 if not self._by_group:
-                    table[key], found = _Held(hook), True
+                    table[key], found = _DeferredHook(hook), True
                 elif not plan.runs_module or (table is after and plan.replicas > 1):
                     raise _cannot_run(
                         name, "gradients of the groups in their order", "stages and replicas to 1"
                     )
                 elif plan.replicas > 1:
-                    table[key] = _OfOneGroup(hook, plan.replicas)
+                    table[key] = _MicroBatchHook(hook, plan.replicas)
         return found
 
     @torch.no_grad()
     def _run(self, names: list[str]) -> None:
         parallel, seed = self._parallel, torch.randint(2**31, ())
-        if parallel.plan.devices > 1:  # A hook may draw noise, and a weight's copies must stay equal.
+        if parallel.dims.devices > 1:  # A hook may draw noise, and a weight's copies must stay equal.
             dist.broadcast(seed, group=parallel.host_group, group_src=0)
         for name in reversed(names):
             weight = self._weights[name]
@@ -100,7 +105,7 @@ class WeightHooks:
                 continue
             seed_device(stable_hash(int(seed), name), parallel.device)
             before, after = (
-                [h.hook for h in t.values() if isinstance(h, _Held)] for t in gradient_hooks(weight)
+                [h.hook for h in t.values() if isinstance(h, _DeferredHook)] for t in gradient_hooks(weight)
             )
             with blame_user(f"a hook on {name}"):
                 for hook in before:
@@ -111,7 +116,7 @@ class WeightHooks:
 
 
 def drop_weight_hooks(model: nn.Module) -> nn.Module:
-    """For a trial of how a batch may be divided. They see the same gradients under every plan."""
+    """Removes all gradient hooks, which do not affect an experiment on how a batch may be divided."""
     for weight in model.parameters():
         for table in gradient_hooks(weight):
             table.clear()

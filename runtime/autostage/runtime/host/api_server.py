@@ -18,7 +18,7 @@ class NoCredentials(OSError):
 
 
 def get_metadata(path: str) -> dict[str, Any]:
-    """From the server's cache, which may lag a moment and spares etcd."""
+    """Returns an object's metadata from the server's cache, which may lag a moment but spares etcd."""
     try:
         return json.loads(_request("GET", f"{path}?resourceVersion=0"))["metadata"]
     except (ValueError, KeyError, TypeError):
@@ -26,7 +26,7 @@ def get_metadata(path: str) -> dict[str, Any]:
 
 
 def get_data(path: str) -> dict[str, str]:
-    """Of a ConfigMap."""
+    """Returns a ConfigMap's data."""
     try:
         return json.loads(_request("GET", path, accept="application/json")).get("data", {})
     except (ValueError, AttributeError):
@@ -64,7 +64,7 @@ def _request(method: str, path: str, body: bytes | None = None, accept: str = _M
 
 
 def _reason(error: urllib.error.HTTPError) -> str:
-    """Which rule or policy refused."""
+    """Returns the server's message, which names the rule or policy that refused."""
     try:
         with error:
             return f" ({json.load(error)['message']:.300})"

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 @dataclass
 class CoreShare:
+    """The number of threads that one rank may use, and the cores to pin it to."""
+
     threads: int
     cores: list[int] | None
-    """None where the cores are not ours alone to divide."""
+    """None if other pods share the cores, so that the rank is not pinned."""
 
 
 def usable_cores() -> list[int]:

@@ -6,7 +6,10 @@ import psutil
 
 
 def use_interface_of(address: str) -> None:
-    """On a host's network, gloo may otherwise choose loopback, and NCCL a container's bridge."""
+    """Selects the interface that has `address`, unless the user has chosen one.
+
+    On a host's network, gloo may otherwise choose loopback, and NCCL a container's bridge.
+    """
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == address for entry in entries):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -23,7 +23,7 @@ from autostage.runtime.user_code.library_errors import LESS_MEMORY, diagnose
 
 
 class LauncherPipe:
-    """The parent, as a child sees it."""
+    """Sends a child's messages to the launcher, and receives its request to stop."""
 
     def __init__(self, pipe: Connection) -> None:
         self._pipe, self._lock = pipe, threading.Lock()
@@ -36,14 +36,14 @@ class LauncherPipe:
         with self._lock, suppress(OSError):
             self._pipe.send(event)
 
-    def exit(self, last_word: TaskFinished | UserError) -> NoReturn:
-        """Skips the interpreter's shutdown, which can wait for good on a peer that is gone."""
+    def exit(self, result: TaskFinished | UserError) -> NoReturn:
+        """Sends the result and exits at once. The interpreter's shutdown could hang on a dead peer."""
         for stream in (sys.stdout, sys.stderr):
             with suppress(OSError, ValueError):
                 stream.flush()
         _kill_children()
-        self.send(last_word)
-        os._exit(0 if isinstance(last_word, TaskFinished) else 1)
+        self.send(result)
+        os._exit(0 if isinstance(result, TaskFinished) else 1)
 
     def _request_stop(self, *_: Any) -> None:
         self.stop_requested = True
@@ -57,7 +57,7 @@ class LauncherPipe:
 
 
 def _kill_children() -> None:
-    """Loader workers ignore polite signals."""
+    """Kills all descendants, since loader workers ignore SIGTERM."""
     signal_safe = threading.current_thread() is threading.main_thread()
     if signal_safe:  # torch would raise about each worker's death
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -67,7 +67,7 @@ def _kill_children() -> None:
 
 
 def explain(error: BaseException) -> UserError:
-    """The one message for an exception. pipelining wraps the real one in errors of its own."""
+    """Turns an exception into the `UserError` to report. It follows causes, since pipelining wraps errors."""
     chain = _chain(error, lambda link: link.__cause__)
     cause = chain[-1]
     # Cleaning up after a GPU's error often raises another. A broken link may have been handled, though.

@@ -8,6 +8,9 @@ from autostage.runtime.output.folder import may_refuse
 
 
 def check_early(assignment: Assignment) -> None:
-    """Rank 0 decides again, but by then the job has waited for its devices. A new folder costs nothing."""
+    """Raises if the job may not use its output folder, before it waits for devices.
+
+    Rank 0 checks again later. For a new folder no child process is started.
+    """
     if assignment.output_dir and may_refuse(Path(assignment.output_dir)):
         launcher.call("autostage.runtime.checkpoint.takeover:check_job", assignment)

@@ -31,44 +31,43 @@ from autostage.api.documents.reports import (
     Progress,
 )
 from autostage.api.errors import UserError
+from autostage.runtime.cuda import environment as cuda_environment
 from autostage.runtime.host.cores import CoreShare, core_shares
 from autostage.runtime.launcher.native_output import NativeOutput, redirect_native_output
-from autostage.runtime.launcher.stall import StallClock, StillWorking
+from autostage.runtime.launcher.stall import StallDetector, StillWorking
 from autostage.runtime.topology.visible import ordered_gpus
 
 Observer = Callable[[Progress | str], None]
 """Gets each step's progress, and sentences for the user."""
 
 AGGREGATOR = "aggregator"
-"""How the name of one starts."""
+"""The first word of an aggregator's name; see `describe_member`."""
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 # After one rank fails, its peers get this long to finish a save or to report a better cause.
-_AFTERMATH_SECONDS = 3.0
+_GRACE_SECONDS = 3.0
 _LIKELY_EFFECTS = {NCCL_ERROR: 1, STOPPED: 2, PEER_LOST: 3}
 """The higher, the more likely that a failure only follows from another rank's."""
-_OF_A_DEVICE = (BAD_NODE, BAD_SETUP, CUDA_ERROR, NCCL_ERROR, OUT_OF_MEMORY)
-_ALLOCATOR_VARIABLES = (
-    *("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"),
-    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",  # NCCL cannot register a segment that grows.
-)
+_DEVICE_REASONS = (BAD_NODE, BAD_SETUP, CUDA_ERROR, NCCL_ERROR, OUT_OF_MEMORY)
 _Task = tuple[str, tuple[Any, ...]]
 
 
 @dataclass
 class TaskFinished:
+    """A child's last message when it succeeds, with its function's result."""
+
     result: Any
 
 
 @dataclass
 class CheckpointSaved:
-    """The newest checkpoint is of this step."""
+    """A rank's message that the newest checkpoint is now of this step."""
 
     step: int
 
 
 class AggregatorReady:
-    """An aggregator has joined its ranks."""
+    """An aggregator's message that it has connected to its ranks."""
 
 
 MeasurementObserver = Callable[[Measurements | CheckpointSaved], None]
@@ -76,6 +75,8 @@ MeasurementObserver = Callable[[Measurements | CheckpointSaved], None]
 
 @dataclass
 class RankTask:
+    """What one rank's process is started with."""
+
     assignment: Assignment
     rank: int
     local_rank: int
@@ -94,21 +95,16 @@ class _Child:
 
 def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     """Starts importing torch in the background. Children get the environment as it is now."""
-    _hash_alike()
+    _fix_hash_seed()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
-    os.environ.setdefault("NCCL_DEBUG", "WARN")
-    # Some CUDA ops would otherwise be compiled with Triton on first use, which needs a C compiler.
-    os.environ.setdefault("TORCH_DISABLE_NATIVE_JIT", "1")
-    # Segments of fixed sizes strand memory that the plan counts on.
-    if os.environ.keys().isdisjoint(_ALLOCATOR_VARIABLES):
-        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    cuda_environment.set_defaults()
     base = "autostage.runtime.worker.preload" if for_jobs else "autostage.runtime.launcher.child"
     _CONTEXT.set_forkserver_preload([base, *extra_modules])
     multiprocessing.forkserver.ensure_running()
 
 
-def _hash_alike() -> None:
-    """The order of a set of strings follows the hash seed, which the fork server takes when it starts."""
+def _fix_hash_seed() -> None:
+    """Makes sets of strings iterate alike in all pods. The fork server reads the seed when it starts."""
     if not os.environ.get("PYTHONHASHSEED", "").isdecimal():
         os.environ["PYTHONHASHSEED"] = "0"
 
@@ -116,12 +112,12 @@ def _hash_alike() -> None:
 def call(function: str, *arguments: Any) -> Any:
     """Runs `module:function` in a child, where tenant code cannot disturb this process."""
     tasks = {"the tracer": (function, arguments)}
-    return _supervise(tasks, lambda _: None, clock=None, environment={})[0]
+    return _supervise(tasks, lambda _: None, stall_detector=None, environment={})[0]
 
 
 def call_all(tasks: Mapping[str, _Task], observe: Observer, environment: Mapping[str, str]) -> list[Any]:
     """Runs each named `(module:function, arguments)` in a child. The results are in no order."""
-    return _supervise(tasks, observe, clock=None, environment=environment)
+    return _supervise(tasks, observe, stall_detector=None, environment=environment)
 
 
 def trace(assignment: Assignment) -> Graph:
@@ -149,12 +145,12 @@ def train(
     for index in range(len(assignment.plan.exchange.aggregators) if assignment.aggregates_here else 0):
         tasks |= _aggregator(assignment, index)
     environment = _gpu_environment(assignment, len(ranks))
-    _supervise(tasks, observe, StallClock(assignment.spec.training), environment, measured)
+    _supervise(tasks, observe, StallDetector(assignment.spec.training), environment, measured)
 
 
 def aggregate(assignment: Assignment, index: int, observe: Observer) -> None:
     """Runs one aggregator until its ranks have gone. It outlasts a first signal, so that they can save."""
-    _supervise(_aggregator(assignment, index), observe, clock=None, environment={})
+    _supervise(_aggregator(assignment, index), observe, stall_detector=None, environment={})
 
 
 def _aggregator(assignment: Assignment, index: int) -> dict[str, _Task]:
@@ -164,15 +160,15 @@ def _aggregator(assignment: Assignment, index: int) -> dict[str, _Task]:
 
 
 def _gpu_environment(assignment: Assignment, ranks: int) -> dict[str, str]:
-    """Local rank i takes CUDA device i, so renumbering the devices places the ranks."""
+    """Orders the visible GPUs so that neighbouring ranks are well linked. Local rank i takes device i."""
     if assignment.spec.devices.type != "gpu":
         return {}
     order = ordered_gpus(ranks, lambda: call("autostage.runtime.worker.local_gpus:cuda_uuids"))
-    return {"CUDA_VISIBLE_DEVICES": order} if order else {}
+    return {cuda_environment.VISIBLE_DEVICES: order} if order else {}
 
 
 def describe_member(assignment: Assignment, rank: int) -> str:
-    """Aggregators are numbered after the ranks."""
+    """Names a rank or an aggregator, with its node. Aggregators are numbered after the ranks."""
     assert assignment.plan
     if (index := rank - assignment.plan.devices) >= 0:
         return f"{AGGREGATOR} {index} (on {assignment.plan.exchange.aggregators[index]})"
@@ -183,7 +179,7 @@ def describe_member(assignment: Assignment, rank: int) -> str:
 def _start(name: str, task: _Task, environment: Mapping[str, str]) -> _Child:
     (ours, theirs), (read, written) = _CONTEXT.Pipe(), _CONTEXT.Pipe(duplex=False)
     process = _CONTEXT.Process(target=_child, args=(theirs, written, task, environment))
-    _hash_alike()
+    _fix_hash_seed()
     process.start()
     theirs.close()
     written.close()
@@ -213,14 +209,18 @@ def _on_stop_signals(handler: Callable[[], None]) -> Iterator[None]:
 def _supervise(
     tasks: Mapping[str, _Task],
     observe: Observer,
-    clock: StallClock | None,
+    stall_detector: StallDetector | None,
     environment: Mapping[str, str],
     measured: MeasurementObserver = lambda _: None,
 ) -> list[Any]:
-    """Only training has a `clock`."""
+    """Runs each task in a child, and returns their results or raises the likeliest cause of a failure.
+
+    It passes on the children's messages and this process's stop signals. Only training has a
+    `stall_detector`.
+    """
     running: dict[Connection, _Child] = {}
     results, failures, stops = [], list[UserError](), list[None]()
-    deadline, training, told = None, False, False
+    deadline, training, stop_forwarded = None, False, False
     with _on_stop_signals(lambda: stops.append(None)):
         try:
             for name, task in tasks.items():
@@ -230,8 +230,8 @@ def _supervise(
                 # Before the first step there is nothing to save, and a second signal means "now".
                 if stops and not (training and len(stops) == 1):
                     raise UserError("stopped at once; the newest checkpoint, if any, still holds", STOPPED)
-                if stops and not told:
-                    told = True
+                if stops and not stop_forwarded:
+                    stop_forwarded = True
                     observe("Stopping after this step. A second signal stops at once.")
                     for pipe in running:
                         with suppress(OSError):
@@ -245,10 +245,10 @@ def _supervise(
                             measured(event)
                             continue
                         if isinstance(event, AggregatorReady):
-                            training |= clock is None
+                            training |= stall_detector is None
                             continue
-                        if clock:
-                            clock.moved(event.step_seconds if isinstance(event, Progress) else 0)
+                        if stall_detector:
+                            stall_detector.moved(event.step_seconds if isinstance(event, Progress) else 0)
                         if isinstance(event, StillWorking):
                             continue
                         if isinstance(event, Progress | str):
@@ -262,9 +262,9 @@ def _supervise(
                             event = _attributed(child.name, child.output.explain(event))
                             failures.append(event)
                             if event.reason != STOPPED and deadline is None:
-                                deadline = time.monotonic() + _AFTERMATH_SECONDS
-                if clock and not failures:
-                    clock.check()
+                                deadline = time.monotonic() + _GRACE_SECONDS
+                if stall_detector and not failures:
+                    stall_detector.check()
         finally:
             for child in running.values():
                 _end(child)
@@ -276,14 +276,14 @@ def _supervise(
 def _attributed(name: str, error: UserError) -> UserError:
     """Names the process, and with it the node, where that helps."""
     aggregator = name.startswith(AGGREGATOR) and error.reason != PEER_LOST
-    if not (aggregator or error.reason in _OF_A_DEVICE):
+    if not (aggregator or error.reason in _DEVICE_REASONS):
         return error
     message = error.message if error.message.startswith(name) else f"{name} failed: {error.message}"
     return UserError(message, AGGREGATOR_LOST if aggregator else error.reason, details=error.details)
 
 
 def _events(pipe: Connection, name: str, process: Any) -> Iterator[Any]:
-    """What the child has sent, ending with its last word if it is done."""
+    """Yields the messages that the child has sent, and an error if it has died without a result."""
     alive = process.is_alive()
     try:
         while pipe.poll():

@@ -18,21 +18,21 @@ _NCCL_WARNINGS = 3
 
 
 def redirect_native_output(pipe: Connection) -> None:
-    """In the child. Python's own output keeps its terminal."""
+    """Sends the child's file descriptor 2 to the launcher. `sys.stderr` still goes to the terminal."""
     sys.stderr = os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace")
     os.dup2(pipe.fileno(), 2)
     pipe.close()
 
 
 class NativeOutput:
-    """The launcher's end."""
+    """The launcher's end of one child's native output, of which it keeps the last part."""
 
     def __init__(self, pipe: Connection) -> None:
         self.pipe, self._tail = pipe, b""
         os.set_blocking(pipe.fileno(), False)
 
     def relay(self) -> None:
-        """One read empties a pipe, and a rank that keeps printing cannot hold the launcher here."""
+        """Copies pending output to stderr. It reads once, so a noisy rank cannot hold the launcher up."""
         with suppress(OSError):
             data = os.read(self.pipe.fileno(), 2**20)
             self._tail = (self._tail + data)[-_KEPT_BYTES:]
@@ -44,7 +44,7 @@ class NativeOutput:
         self.pipe.close()
 
     def explain(self, failure: UserError) -> UserError:
-        """The same failure, unless the output says more."""
+        """Returns a more precise error if the output shows one, and otherwise `failure`."""
         text = self._tail.decode(errors="replace")
         if failure.reason == "ProcessDied" and "terminate called" in text:
             thrown = text.rpartition("terminate called")[2].partition("what():")[2].strip()

@@ -25,9 +25,9 @@ class BatchDispatcher:
     """Scatters the batches that rank 0 reads to the ranks of the first stage, each its replica's part."""
 
     def __init__(self, parallel: ParallelContext) -> None:
-        plan = self._plan = parallel.plan
+        self._dims = parallel.dims
         self.reads = parallel.rank == 0
-        self._group = parallel.new_group([list(range(plan.replicas * plan.tensor))], "gloo")
+        self._group = parallel.new_group([list(self._dims.ranks_of_stage(0))], "gloo")
 
     @classmethod
     def if_needed(cls, parallel: ParallelContext, samples: SampleStream) -> "BatchDispatcher | None":
@@ -35,16 +35,18 @@ class BatchDispatcher:
 
         Every rank calls this, before it skips ahead to its position.
         """
-        plan = parallel.plan
-        return cls(parallel) if plan.replicas * plan.tensor > 1 and _may_differ(samples, parallel) else None
+        return (
+            cls(parallel) if parallel.dims.devices_per_stage > 1 and _may_differ(samples, parallel) else None
+        )
 
     def share(self, rounds: Iterator[list[Part]]) -> Generator[Part, None, None]:
         """Yields this replica's part of each round. Only the rank that `reads` consumes `rounds`."""
-        plan = self._plan
+        dims = self._dims
+        replicas = [dims.position(rank).replica for rank in dims.ranks_of_stage(0)]
         while True:
-            parts: Any = next(rounds, [None] * plan.replicas) if self.reads else None
+            parts: Any = next(rounds, [None] * dims.replicas) if self.reads else None
             received: list[Any] = [None]
-            sent = parts and [part for part in parts for _ in range(plan.tensor)]
+            sent = parts and [parts[replica] for replica in replicas]
             dist.scatter_object_list(received, sent, group=self._group, group_src=0)
             if received[0] is None:
                 return

@@ -1,1 +1,1 @@
-"""Measures where the time and memory of a training run go."""
+"""Measures where the time and memory of a training run go. `reporting/prometheus.py` exports the figures."""

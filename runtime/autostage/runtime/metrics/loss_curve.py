@@ -4,9 +4,11 @@ _MOST_POINTS = 400
 
 
 class LossCurve:
+    """The (step, loss) points of a run. It halves their density whenever there are too many."""
+
     def __init__(self) -> None:
         self.points: list[tuple[int, float]] = []
-        """With the first step and the latest."""
+        """They always include the first step and the latest."""
         self._stride = 1
 
     def add(self, step: int, loss: float) -> None:

@@ -1,4 +1,4 @@
-"""Adds up each rank's segments, and every few seconds makes `Measurements` of the whole gang's."""
+"""Adds up each rank's timed intervals, and every few seconds combines all ranks' into `Measurements`."""
 
 import time
 from collections import deque
@@ -17,7 +17,7 @@ from autostage.runtime.timing.clock import Activity, Interval
 from autostage.runtime.timing.timeline import PipelineTimelines, StepTimeline, timeline_of
 
 _WARM_UP_STEPS = 2
-"""The second lap holds the first update, which makes the optimizer's state."""
+"""The first update, which makes the optimizer's state, is timed with the second step."""
 _PERIOD_SECONDS, _PERIODS = 5.0, 12
 _PERIOD_OVER_COST = 500
 """A large gang or a slow volume lengthens the period, so that measuring stays this cheap."""
@@ -37,6 +37,8 @@ class _Period(NamedTuple):
 
 
 class StepMeter:
+    """Collects this rank's time by activity, and publishes the means of each stage."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -57,7 +59,7 @@ class StepMeter:
         return self._steps_seen >= _WARM_UP_STEPS and time.perf_counter() > self._due_at
 
     def add(self, intervals: Sequence[Interval], step: int, loss: float, publish: bool) -> None:
-        """All ranks must agree on `publish`."""
+        """Records one step. Publishing is collective, so all ranks must pass the same `publish`."""
         if self._steps_seen <= _WARM_UP_STEPS:
             self._start_over()
         self._steps_seen += 1
@@ -79,13 +81,13 @@ class StepMeter:
         self._all = _Period(0, torch.zeros(()))
 
     def _gather_timelines(self, own: StepTimeline) -> list[StepTimeline]:
-        timelines: list[Any] = [own] * len(self._parallel.plan.stages)
+        timelines: list[Any] = [own] * self._parallel.dims.stages
         if len(timelines) > 1:
             dist.all_gather_object(timelines, own, self._parallel.host_pipeline_group)
         return timelines
 
     def _own_seconds(self, timelines: Sequence[StepTimeline]) -> torch.Tensor:
-        """The period's sums, with each wait put down to its cause."""
+        """Returns this rank's seconds by activity in the current period, with each wait under its cause."""
         steps = torch.tensor(self._steps, dtype=torch.float64)
         seconds = steps.sum(0)
         waits = seconds[[_COMMUNICATION, _IDLE, _DATA_WAIT, _RECEIVE]].sum()
@@ -98,18 +100,18 @@ class StepMeter:
         return seconds[: len(_COLUMNS)]
 
     def _shared_waits(self, steps: torch.Tensor) -> list[float]:
-        """For collectives and for data, as far as they hold up the whole stage.
+        """Returns the seconds that the whole stage waited for collectives, and for data.
 
         Only the rank that comes last to a collective waits for the links alone; the others also wait for
         that rank. And a step has its data only when the slowest replica has.
         """
-        parallel, stages = self._parallel, len(self._parallel.plan.stages)
+        parallel, stages = self._parallel, self._parallel.dims.stages
         collectives = steps[:, _COMMUNICATION] + (steps[:, _IDLE] if stages == 1 else 0)
         least = torch.full((stages, 2, len(steps)), torch.inf, dtype=torch.float64)
         least[parallel.stage] = torch.stack(
-            [collectives * (parallel.plan.devices > 1), -steps[:, _DATA_WAIT]]
+            [collectives * (parallel.dims.devices > 1), -steps[:, _DATA_WAIT]]
         )
-        if parallel.plan.devices > stages:
+        if parallel.dims.devices > stages:
             dist.all_reduce(least, dist.ReduceOp.MIN, parallel.host_group)
         return least[parallel.stage].sum(1).abs().tolist()
 
@@ -120,7 +122,9 @@ class StepMeter:
         table[parallel.rank] = torch.tensor(own, dtype=torch.float64)
         if plan.devices > 1:
             dist.all_reduce(table, group=parallel.host_group)
-        means = self._means(table[:, :-2].unflatten(0, (len(plan.stages), -1)).mean(1))
+        dims = parallel.dims
+        by_stage = torch.tensor([dims.ranks_of_stage(stage) for stage in range(dims.stages)])
+        means = self._means(table[by_stage, :-2].mean(1))
         step_seconds = float(means.sum(1).mean())
         peak = float(table[:, -1].sum()) or plan.peak_flops_per_second
         spans_by_stage = self._pipeline.spans(timelines) if parallel.rank == 0 else [[] for _ in timelines]
@@ -141,7 +145,10 @@ class StepMeter:
         )
 
     def _means(self, seconds: torch.Tensor) -> torch.Tensor:
-        """Over the latest periods. Checkpoints may be rarer than that, so theirs is over the attempt."""
+        """Returns the seconds in a step, averaged over the latest periods.
+
+        Checkpoints may be rarer than that, so their time is averaged over the whole attempt.
+        """
         steps, self._steps = len(self._steps), []
         self._periods.append(_Period(steps, seconds))
         self._all = _Period(self._all.steps + steps, self._all.seconds + seconds)

@@ -13,12 +13,14 @@ _BUSY = Activity.COMPUTE, Activity.COMMUNICATION
 
 
 class StageTimes:
+    """The median busy time of each stage over the latest steps."""
+
     def __init__(self, parallel: ParallelContext) -> None:
         self._parallel = parallel
         self._steps: deque[Sequence[float]] = deque(maxlen=_MOST_STEPS)
 
     def own_terms(self, intervals: Iterable[Interval]) -> list[float]:
-        """Summed over all ranks, these are each stage's mean seconds in its passes and its update."""
+        """Returns terms whose sums over all ranks are each stage's mean seconds in passes and update."""
         plan = self._parallel.plan
         if not 1 < len(plan.stages) <= MAX_STAGES:
             return []

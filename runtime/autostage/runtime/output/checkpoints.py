@@ -37,7 +37,7 @@ class CheckpointManifest(Versioned):
     optimizer_class: str
     attempt: int
     identity: RunIdentity | None = None
-    """Of the job that saved it. Version 1 has none."""
+    """The identity of the job that saved it. Version 1 has none."""
     files: dict[str, int] = {}
     """Sizes in bytes."""
     index_sha256: str | None = None
@@ -52,7 +52,7 @@ def step_of(path: Path) -> int:
 
 
 def committed(folder: OutputFolder) -> list[Path]:
-    """Ours, damaged or not, with the newest last."""
+    """Returns our checkpoints, damaged or not, with the newest last."""
     return sorted(filter(_is_ours, _named_like_ours(folder)), key=step_of)
 
 
@@ -101,7 +101,7 @@ def all_damaged(folder: OutputFolder, causes: dict[Path, str]) -> UserError:
 
 
 def remove_checkpoint(folder: OutputFolder, path: Path, advance: Callable[[], None]) -> None:
-    """Whatever the user has put into it stays where it is."""
+    """Removes a checkpoint's own files, and keeps any that the user has put there."""
     ours = [file for file in path.iterdir() if _OUR_FILE.fullmatch(file.name)]
     if path.is_symlink():
         return
@@ -129,7 +129,7 @@ def _named_like_ours(folder: OutputFolder) -> list[Path]:
 
 
 def _is_ours(path: Path) -> bool:
-    """Other programs write `.distcp` files too, and some a `checkpoint.json`, but not the two together."""
+    """Whether we wrote it. Other programs write `.distcp` files or a `checkpoint.json`, but not both."""
     has_manifest = (path / _MANIFEST).exists()
     if any(path.glob("rank-*.tensors")) or (has_manifest and any(path.glob("__*_0.distcp"))):
         return True

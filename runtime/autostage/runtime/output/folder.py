@@ -32,7 +32,7 @@ REPORTS: dict[str, type[Versioned]] = {
     MEASUREMENTS_FILE: Measurements,
     PROFILE_FILE: Profile,
 }
-"""A run can do without these, so where the user has a file of that name, it does."""
+"""Optional files. If the user has a file of the same name, the run does not write its own."""
 _START_OF_OURS = re.compile(rb'\{\s*"version": ?\d+,')
 _TAIL_BYTES = 2**16
 
@@ -54,7 +54,7 @@ class FolderOwner(Versioned):
 
 
 class RunRecord(FolderOwner):
-    """`run.json`."""
+    """The contents of `run.json`: the folder's owner, the run's identity, and which files are ours."""
 
     READS: ClassVar[tuple[int, ...]] = (1, 2)
 
@@ -78,7 +78,7 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def store_report(root: Path, name: str, document: str) -> None:
-    """One of `REPORTS`. Call it once the ranks have claimed the folder."""
+    """Writes one of `REPORTS`, unless the user has such a file. Call it once the folder is claimed."""
     with suppress(OSError, UserError):  # No run should fail for want of it.
         record = _read_record(root)
         if name not in (record.foreign if record else ()):
@@ -98,7 +98,7 @@ def may_refuse(root: Path) -> bool:
 
 
 def partials(parent: Path, name_pattern: str) -> list[Path]:
-    """What any attempt has made with `OutputFolder.partial`."""
+    """Returns the unfinished folders that any attempt has made with `OutputFolder.partial`."""
     pattern = re.compile(rf"\.{name_pattern}\.[\w-]{{0,8}}-\d+\.partial")
     return [path for path in parent.glob(".*.partial") if pattern.fullmatch(path.name)]
 
@@ -112,7 +112,7 @@ def sync(path: Path) -> None:
 
 
 def remove_folder(path: Path, advance: Callable[[], None]) -> None:
-    """File by file, since a network volume may take minutes over a large checkpoint."""
+    """Removes a folder and reports progress for each file, since a network volume may take minutes."""
     for file in path.glob("*"):
         with suppress(OSError):
             file.unlink()
@@ -121,7 +121,10 @@ def remove_folder(path: Path, advance: Callable[[], None]) -> None:
 
 
 class OutputFolder:
-    """All ranks use its paths; only rank 0 calls the methods that write."""
+    """The paths in a run's output folder, and writes that check that this attempt still owns it.
+
+    All ranks use its paths. Only rank 0 calls the methods that write.
+    """
 
     def __init__(self, root: str, owner: FolderOwner) -> None:
         self.root, self.owner = Path(root), owner
@@ -194,7 +197,7 @@ class OutputFolder:
             file.write(json.dumps(record) + "\n")
 
     def add_to_record(self, step: int, **fields: float) -> None:
-        """If the last line is that step's. Only that line is written again."""
+        """Adds fields to the last line of the metrics file, if it is `step`'s. No other line changes."""
         self.check_owner()
         with self._metrics.open("r+b", buffering=0) as file:
             size = os.fstat(file.fileno()).st_size
@@ -248,7 +251,7 @@ def _read_record(root: Path) -> RunRecord | None:
 
 
 def _is_report(path: Path) -> bool:
-    """Ours, whole or cut short."""
+    """Whether we wrote this file, even if it was cut short."""
     if path.is_symlink() or not path.is_file():
         return False
     text = path.read_bytes()
@@ -262,7 +265,7 @@ def _is_report(path: Path) -> bool:
 
 
 def _step_of(line: str | bytes) -> float:
-    """A line that the user has added has none, and is always kept."""
+    """Returns a metrics line's step: 0 for a line of the user's, so it is kept, and infinity if cut short."""
     try:
         return float(json.loads(line).get("step", 0))
     except (ValueError, AttributeError, TypeError):  # cut short by a kill

@@ -19,18 +19,21 @@ _TOLERANCE = 1e-4
 
 
 class DataProbe(Contract):
-    """A few samples of a data set."""
+    """A summary of a few samples of a data set, by which a later job sees whether the data has changed."""
 
     length: int | None
     digest: str
-    """Of their structure, shapes, integers and text."""
+    """A hash of the samples' structure, shapes, integers and text."""
     floats: dict[str, list[float]]
     """For each field, the norm of its values and then some projections of them."""
     marks: dict[str, list[tuple[float, float]]] = {}
     """For each field, two projections of each sample's values. They show the order in spite of noise."""
 
     def fields_in_order_of(self, other: "DataProbe", noise: float) -> set[str]:
-        """Those in which a sample is nearer to its like in `other` than to the next one, by that factor."""
+        """Returns the fields whose samples come in the same order in `other`, in spite of noise.
+
+        Matching samples must be nearer to each other than `noise` times the distance between successive ones.
+        """
         return {
             field
             for field, own in self.marks.items()
@@ -48,6 +51,8 @@ class DataProbe(Contract):
 
 
 class RunIdentity(Contract):
+    """All that decides a run's result. By default a job resumes only a run with the same identity."""
+
     entrypoint: str
     params: dict[str, Any]
     settings: dict[str, Any]
@@ -55,14 +60,14 @@ class RunIdentity(Contract):
     code: dict[str, str]
     """A digest of each of the user's modules."""
     data: dict[str, DataProbe]
-    """By the field of `Training`."""
+    """By the name of the data set's field in `Training`."""
     weights: str | None
     """A probe of `Training.weights`."""
     optimizer: dict[str, str]
     """Its class and settings, which may come from a file or the environment. Empty if they are unknown."""
 
     def differences(self, now: "RunIdentity") -> list[str]:
-        """All but those in the values of samples, which may be noise; see `changed_samples`."""
+        """Describes each change, except in the samples' values, which may be noise; see `changed_samples`."""
         found = _changed("", {"entrypoint": self.entrypoint}, {"entrypoint": now.entrypoint})
         found += _changed("params.", self.params, now.params)
         defaults = {field.alias or "": field.default for field in TrainingSettings.model_fields.values()}
@@ -83,7 +88,7 @@ class RunIdentity(Contract):
         return found
 
     def changed_samples(self, now: "RunIdentity") -> list[str]:
-        """The data sets of the same length that hold something else."""
+        """Returns the names of the data sets that have the same length but other samples."""
         both = ((name, self.data[name], probe) for name, probe in now.data.items() if name in self.data)
         return [name for name, old, new in both if old.length == new.length and not old.has_samples_of(new)]
 

@@ -16,7 +16,7 @@ _WHOLE_BYTES = 2**20
 
 
 def replace_model(folder: OutputFolder, partial: Path, advance: Callable[[], None]) -> None:
-    """`model/` is never a mixture of two models."""
+    """Makes `partial` the new `model/`, by renames, so that it is never a mixture of two models."""
     for path in _files(partial):
         sync(path)
         advance()
@@ -40,7 +40,7 @@ def replace_model(folder: OutputFolder, partial: Path, advance: Callable[[], Non
 
 
 def finish_replacing(folder: OutputFolder, advance: Callable[[], None]) -> None:
-    """Also for what a killed attempt left of `replace_model`."""
+    """Moves the user's files over from the old model and removes it, also after a killed attempt."""
     replaced, record = folder.root / _REPLACED, folder.record()
     if replaced.exists() and not folder.model.exists():
         replaced.rename(folder.model)
@@ -55,7 +55,7 @@ def finish_replacing(folder: OutputFolder, advance: Callable[[], None]) -> None:
 
 
 def _carry_over(path: Path, target: Path) -> None:
-    """Where the new model has a file of that name, the user's is kept beside it."""
+    """Moves a user's file into the new model. If the name is taken, it gets the suffix `.kept-N`."""
     target.parent.mkdir(parents=True, exist_ok=True)
     kept = (target.with_name(f"{target.name}.kept-{number}") for number in itertools.count(1))
     path.rename(next(free for free in itertools.chain([target], kept) if not os.path.lexists(free)))
@@ -66,7 +66,10 @@ def _files(folder: Path) -> Iterator[Path]:
 
 
 def _signature(folder: Path, path: Path) -> str:
-    """A file that the user has edited is theirs. Of a large one only the size, ends and middle count."""
+    """Returns a digest and name, which tell our files from those that the user has added or edited.
+
+    Of a large file only the size, the ends and the middle are read.
+    """
     digest = hashlib.sha256()
     if path.is_symlink():
         digest.update(bytes(path.readlink()))

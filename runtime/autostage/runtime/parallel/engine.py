@@ -26,6 +26,8 @@ from autostage.runtime.training import Training
 
 @dataclass
 class EngineSetup:
+    """What every engine is built from: the job, and this rank's place in the plan."""
+
     training: Training
     spec: JobSpec
     layout: BatchLayout
@@ -37,7 +39,7 @@ class EngineSetup:
         make_sync_batch_norm_plain()
 
     def trace(self, model: nn.Module) -> Program:
-        """The program that the plan was made for."""
+        """Traces the model again, and raises unless that gives the program that the plan was made for."""
         try:
             program, _ = capture(LossExporter.of_job(self.training, model, self.layout, self.spec), self.spec)
             if program.fingerprint == self.parallel.plan.fingerprint:
@@ -65,6 +67,8 @@ class EngineSetup:
 
 
 class Engine(Protocol):
+    """Runs one rank's forward and backward passes, and exchanges its gradients."""
+
     model: nn.Module
     """The user's model. Weights that are not in `local` may be deferred."""
     identity: str
@@ -72,7 +76,7 @@ class Engine(Protocol):
     local: LocalState
 
     def warm_up(self, microbatches: list[Batch] | None) -> None:
-        """Has the speedups' code made. It changes no weight, buffer or gradient, but draws random numbers."""
+        """Compiles or captures code. It changes no weight, buffer or gradient, but draws random numbers."""
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
         """Leaves one step's gradients in the weights. Only the first stage is given data.
@@ -81,4 +85,4 @@ class Engine(Protocol):
         """
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
-        """For each batch, (loss, its weight in the mean); the weight is zero on all but one rank."""
+        """Yields each batch's loss and its weight in the mean. The weight is zero on all but one rank."""

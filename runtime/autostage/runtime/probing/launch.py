@@ -10,6 +10,7 @@ import psutil
 from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeAssignment, ProbeResult
+from autostage.runtime.cuda.environment import VISIBLE_DEVICES
 from autostage.runtime.host.cores import core_shares
 from autostage.runtime.launcher import launcher
 from autostage.runtime.topology.visible import ordered_gpus
@@ -26,7 +27,7 @@ def warm_up() -> None:
 def probe_pod(
     assignment: ProbeAssignment, pod: int, address: str, say: Callable[[str], None]
 ) -> ProbeResult | None:
-    """The first pod gets the result. If it is the only one, port 0 gives it a free port."""
+    """Runs one pod's ranks. Only the first pod returns the result. If it is alone, port 0 means any port."""
     if pod:
         return _run(assignment, pod, address, None, say)
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
@@ -59,7 +60,7 @@ def _run(
     environment = _interfaces(address)
     try:
         if assignment.device_type == "gpu" and (order := ordered_gpus(len(ranks), _cuda_uuids)):
-            environment["CUDA_VISIBLE_DEVICES"] = order
+            environment[VISIBLE_DEVICES] = order
         results = launcher.call_all(tasks, lambda event: say(str(event)), environment)
     except UserError as error:
         if error.reason == STOPPED:
@@ -73,7 +74,7 @@ def _cuda_uuids() -> list[str]:
 
 
 def _interfaces(address: str) -> dict[str, str]:
-    """Left alone, gloo listens where the host's name resolves to, which need not be the pod's address."""
+    """Returns variables that select the interface of `address`; gloo would follow the host's name."""
     own = "127.0.0.1" if ip_address(address).is_loopback else address
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == own for entry in entries):

@@ -11,6 +11,7 @@ import torch.distributed as dist
 from autostage.api.documents.reports import PEER_LOST
 from autostage.api.errors import UserError
 from autostage.api.probe import Finding, ProbeAssignment, ProbeResult, Trial
+from autostage.runtime.cuda import gpus
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.host.cores import CoreShare, take_cores
 from autostage.runtime.launcher.child import LauncherPipe
@@ -29,7 +30,7 @@ def probe_rank(
     cores: CoreShare,
     listener: socket.socket | None,
 ) -> ProbeResult | None:
-    """Rank 0 has the `listener`, and returns the result."""
+    """Runs this rank's part of all trials. Rank 0 has the `listener`, and returns the result."""
     take_cores(cores)
     keep_freed_memory()
     device = _device(assignment, local_rank)
@@ -75,14 +76,13 @@ def _describe(assignment: ProbeAssignment, trial: Trial) -> str:
 def _device(assignment: ProbeAssignment, local_rank: int) -> torch.device:
     if assignment.device_type == "cpu":
         return torch.device("cpu")
-    if local_rank >= torch.cuda.device_count():
+    if local_rank >= gpus.count():
         raise UserError(
             f"the probe needs GPU {local_rank}, but torch {torch.__version__} sees "
-            f"{torch.cuda.device_count()}; use a CUDA build of torch, or pass --devices cpu",
+            f"{gpus.count()}; use a CUDA build of torch, or pass --devices cpu",
             "NoGPU",
         )
-    torch.cuda.set_device(local_rank)
-    return torch.device("cuda", local_rank)
+    return gpus.select(local_rank)
 
 
 def _join(

@@ -7,14 +7,14 @@ from typing import TypeVar
 from autostage.api.probe import ProbeGang, ProbePod, Span, Trial
 
 _PAIRS = 3
-"""Of each span. The fewest whose median passes over a bad one."""
+"""Pairs timed in each span: the fewest whose median ignores one bad pair."""
 _KINDS, _RACKS, _UPLINKS, _AT_ONCE, _RING_NODES = 4, 64, 2, 16, 16
 
 Item = TypeVar("Item")
 
 
 def trials_of(gang: ProbeGang) -> list[Trial]:
-    """From the nearest ranks to the farthest."""
+    """Returns the trials to run, from the nearest ranks to the farthest."""
     return [*_inside_nodes(gang), *_between_nodes(gang)]
 
 
@@ -30,7 +30,7 @@ def _inside_nodes(gang: ProbeGang) -> Iterator[Trial]:
 
 
 def _between_nodes(gang: ProbeGang) -> Iterator[Trial]:
-    """Each node takes part through its first rank."""
+    """Yields the trials between nodes, in which each node takes part through its first rank."""
     pods = gang.pods_by_rank()
     nodes = sorted(ranks[0] for ranks in grouped(range(len(pods)), lambda rank: pods[rank].node))
     racks = grouped(nodes, lambda rank: (pods[rank].zone, *pods[rank].switches))
@@ -53,7 +53,7 @@ def _between_nodes(gang: ProbeGang) -> Iterator[Trial]:
 
 
 def _uplinks(racks: list[list[int]], nodes: list[int], pods: list[ProbePod]) -> Iterator[Trial]:
-    """Each sender has its own receiver, so that nothing but the way out of the rack is shared."""
+    """Yields trials that fill a rack's uplink. Each sender has its own receiver, so only that is shared."""
     for rack in racks:
         outside = [rank for rank in nodes if _span(pods[rack[0]], pods[rank]) == "racks"]
         pairs = list(zip(rack[:_AT_ONCE], outside, strict=False))
@@ -68,7 +68,7 @@ def _span(one: ProbePod, other: ProbePod) -> Span:
 
 
 def grouped(items: Iterable[Item], key: Callable[[Item], Hashable]) -> list[list[Item]]:
-    """The largest first."""
+    """Groups the items by key, with the largest group first."""
     groups: dict[Hashable, list[Item]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)

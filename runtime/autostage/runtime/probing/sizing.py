@@ -5,7 +5,7 @@ from statistics import median
 from typing import NamedTuple
 
 CallTimer = Callable[[int, int], float]
-"""Seconds for each of so many calls on so many bytes. All ranks get the same answer, so they decide alike."""
+"""(bytes, calls) -> seconds for one call. All ranks get the same answer, so they decide alike."""
 
 SMALLEST_BYTES = 4
 _FIRST_BYTES = 2**14
@@ -16,30 +16,32 @@ _LONGEST_SAMPLE_SECONDS = 2.0
 
 
 class LinkReading(NamedTuple):
+    """A link's times for the smallest call and for one large one."""
+
     call_seconds: float
-    """Of the smallest call."""
+    """The time of the smallest call."""
     size_bytes: int
     transfer_seconds: float
     """What `size_bytes` add to that."""
 
 
-def measure_link(clock: CallTimer, seconds: float, largest_bytes: int) -> LinkReading:
-    clock(SMALLEST_BYTES, 1)  # The first call makes the connections.
-    calls = _calls(seconds / 50, clock(SMALLEST_BYTES, 2))
+def measure_link(timer: CallTimer, seconds: float, largest_bytes: int) -> LinkReading:
+    timer(SMALLEST_BYTES, 1)  # The first call makes the connections.
+    calls = _calls(seconds / 50, timer(SMALLEST_BYTES, 2))
     # Whatever else the machine does can only add to a latency.
-    call_seconds = min(clock(SMALLEST_BYTES, calls) for _ in range(_SAMPLES))
+    call_seconds = min(timer(SMALLEST_BYTES, calls) for _ in range(_SAMPLES))
     sample_seconds = max(seconds / 10, min(8 * call_seconds, _LONGEST_SAMPLE_SECONDS))
     size = min(_FIRST_BYTES, largest_bytes)
     while True:
-        taken = clock(size, 1)
+        taken = timer(size, 1)
         if taken > 0.7 * sample_seconds:  # A hiccup must not pass for a slow link.
-            taken = min(taken, clock(size, 1))
+            taken = min(taken, timer(size, 1))
         if taken > 0.7 * sample_seconds or size == largest_bytes:
             break
         size = min(int(size * min(sample_seconds / taken, _GROWTH)), largest_bytes)
         size -= size % SMALLEST_BYTES
     calls = _calls(sample_seconds, taken)
-    taken = median(clock(size, calls) for _ in range(_SAMPLES))
+    taken = median(timer(size, calls) for _ in range(_SAMPLES))
     return LinkReading(call_seconds, size, max(taken - call_seconds, taken / 2))
 
 

@@ -9,9 +9,9 @@ import torch.distributed as dist
 
 from autostage.api.hardware.topology import Speed
 from autostage.api.probe import Finding, Trial
+from autostage.runtime.cuda.nccl import backend_for
 from autostage.runtime.probing.sizing import measure_link
 
-_BACKENDS = {"cpu": "gloo", "cuda": "cpu:gloo,cuda:nccl"}
 _LARGEST_BYTES = {"cpu": 2**24, "cuda": 2**28}
 """Beyond these, rates no longer rise."""
 
@@ -19,13 +19,15 @@ _LARGEST_BYTES = {"cpu": 2**24, "cuda": 2**28}
 def run_trial(
     trial: Trial, rank: int, device: torch.device, store: dist.Store, seconds: float, timeout: timedelta
 ) -> Finding:
-    """A group of just these ranks spares a large gang the connections between all pairs."""
+    """Times one trial, in a group of just its ranks, so that a large gang need not connect all pairs."""
     members, largest = len(trial.ranks), _LARGEST_BYTES[device.type]
+    backend = "gloo" if device.type == "cpu" else f"cpu:gloo,{device.type}:{backend_for(device)}"
+    # The trial's ranks are the whole world here: a probe has no plan, and so no `ParallelDims`.
     dist.init_process_group(
-        _BACKENDS[device.type], store=store, rank=trial.ranks.index(rank), world_size=members, timeout=timeout
+        backend, store=store, rank=trial.ranks.index(rank), world_size=members, timeout=timeout
     )
     data = torch.zeros(largest // 4, dtype=torch.float32, device=device)
-    reading = measure_link(partial(_clock, trial, data), seconds, largest)
+    reading = measure_link(partial(_time_calls, trial, data), seconds, largest)
     dist.destroy_process_group()
     rate = reading.size_bytes / reading.transfer_seconds
     if trial.pattern == "all-reduce":
@@ -36,7 +38,7 @@ def run_trial(
     return Finding(**dict(trial), speed=speed, size_bytes=reading.size_bytes)
 
 
-def _clock(trial: Trial, data: torch.Tensor, size_bytes: int, calls: int) -> float:
+def _time_calls(trial: Trial, data: torch.Tensor, size_bytes: int, calls: int) -> float:
     numbers = size_bytes // data.element_size()
     _slowest(0.0)  # All start together.
     # A rate limiter lets a burst through after a pause, and TCP starts slowly after one.
@@ -57,8 +59,8 @@ def _call(trial: Trial, payload: torch.Tensor, calls: int) -> None:
         else:
             dist.recv(payload, position - 1)
             dist.send(receipt, position - 1)
-    if payload.is_cuda:
-        torch.cuda.synchronize()
+    if not payload.is_cpu:
+        torch.accelerator.synchronize()
 
 
 def _slowest(seconds: float) -> float:

@@ -11,6 +11,7 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.profile import Profile
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.program import Program
+from autostage.runtime.cuda import gpus
 from autostage.runtime.host.allocator import keep_freed_memory
 from autostage.runtime.host.cores import core_shares, take_cores, usable_cores
 from autostage.runtime.model.deferred_init import build_deferred
@@ -71,8 +72,7 @@ def _measured(
 def _device(profile: Profile) -> torch.device:
     if profile.cores:
         return torch.device("cpu")
-    names = [torch.cuda.get_device_name(i).replace(" ", "-") for i in range(torch.cuda.device_count())]
-    device = torch.device("cuda", names.index(profile.device) if profile.device in names else 0)
-    torch.cuda.set_device(device)
-    torch.cuda.synchronize(device)  # Starting CUDA takes longer than the whole budget.
+    names = [gpus.product(index) for index in range(gpus.count())]
+    device = gpus.select(names.index(profile.device) if profile.device in names else 0)
+    torch.accelerator.synchronize(device)  # Starting CUDA takes longer than the whole budget.
     return device

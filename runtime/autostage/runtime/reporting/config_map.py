@@ -19,12 +19,14 @@ _REPORT_SECONDS = 2.0
 
 
 class ReportConfigMap:
+    """The ConfigMap through which a pod gives the operator its graph, progress and measurements."""
+
     def __init__(self, target: ReportTarget) -> None:
         self._target = target
         self._path = f"/api/v1/namespaces/{target.namespace}/configmaps/{target.name}"
 
     def copy_graph(self, folder: Path) -> None:
-        """So that the output folder makes a whole report after the job is gone."""
+        """Copies the graph to the output folder, so that a report can be made after the job is deleted."""
         with suppress(OSError, KeyError, ValueError):
             store_report(folder, GRAPH_FILE, unpack(api_server.get_data(self._path)[GRAPH_KEY]).decode())
 
@@ -32,7 +34,7 @@ class ReportConfigMap:
         self.put_all({key: text}, patience_seconds)
 
     def put_all(self, data: dict[str, str], patience_seconds: float) -> None:
-        """Retries, since a new RoleBinding takes a moment to count and the API server may be restarting."""
+        """Writes the keys, with retries: a new RoleBinding takes a moment, and the server may restart."""
         deadline = time.monotonic() + patience_seconds
         while True:
             try:

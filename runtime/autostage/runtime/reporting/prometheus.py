@@ -1,4 +1,7 @@
-"""What a stage pod tells Prometheus. The scrape adds the job's name, so the series end with the pod."""
+"""The metrics that a stage pod exports. The scrape adds the job's name, so the series end with the pod.
+
+To add one, list it in `_HELP` and set it in `PodMetrics`.
+"""
 
 from collections.abc import Sequence
 from functools import cache
@@ -31,6 +34,8 @@ _ACTIVITIES = "compute", "communication", "idle", "data_wait", "checkpoint"
 
 
 class PodMetrics:
+    """Keeps a pod's Prometheus series up to date from its ranks' progress and measurements."""
+
     def __init__(self, assignment: Assignment, pod: int) -> None:
         assert assignment.plan
         self.registry, self._plan = CollectorRegistry(), assignment.plan

@@ -21,7 +21,7 @@ _RUN = 2**18
 
 
 def checksum(values: torch.Tensor, offsets: Sequence[int]) -> int:
-    """Of the piece that starts at `offsets`. `values` are on the host."""
+    """Returns the checksum of the piece that starts at `offsets`. `values` must be on the host."""
     if not values.numel():
         return 0
     shape, offsets = list(values.shape), list(offsets)

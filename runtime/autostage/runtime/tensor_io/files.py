@@ -58,7 +58,9 @@ class StoredTensor(NamedTuple):
             into.copy_(staged)
 
 
-class _SteadyFile(io.FileIO):
+class _ProgressFile(io.FileIO):
+    """A file that reports progress for each small write, and syncs at intervals."""
+
     def __init__(self, path: Path, advance: Callable[[], None]) -> None:
         super().__init__(path, "w")
         self._advance, self._unsynced = advance, 0
@@ -75,8 +77,8 @@ class _SteadyFile(io.FileIO):
 
 @contextmanager
 def writing(path: Path, advance: Callable[[], None]) -> Iterator[BinaryIO]:
-    """The file is on the disk once the block has ended."""
-    with io.BufferedWriter(_SteadyFile(path, advance)) as file:
+    """Opens a file for writing. It is synced to the disk when the block ends."""
+    with io.BufferedWriter(_ProgressFile(path, advance)) as file:
         yield file
         file.flush()
         os.fsync(file.fileno())

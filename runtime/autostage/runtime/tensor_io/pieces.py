@@ -67,12 +67,12 @@ def tensor_parallel_slice(whole: torch.Tensor, split: ShardedDim, index: int, de
 def whole_shape(local: LocalState, name: str) -> tuple[int, ...]:
     shape = tuple(local.tensors[name].shape)
     if split := local.splits.get(name):
-        return _with(shape, split.dimension, shape[split.dimension] * local.parallel.plan.tensor)
+        return _with(shape, split.dimension, shape[split.dimension] * local.parallel.dims.tensor)
     return shape
 
 
 def pieces_of(local: LocalState, name: str, key: str, tensor: torch.Tensor) -> list[TensorPiece]:
-    """For the share's tensor of that name, or for one that is sharded like it, such as its momentum."""
+    """Returns this rank's pieces of `tensor`, which is sharded like `local.tensors[name]`."""
     held, offsets = local.tensors[name], [0] * tensor.ndim
     if isinstance(held, DTensor):
         mesh = held.device_mesh
@@ -92,7 +92,9 @@ def pieces_of(local: LocalState, name: str, key: str, tensor: torch.Tensor) -> l
         start, stop = max(run * length, first), min((run + 1) * length, first + piece.values.shape[dimension])
         if start < stop:
             offset = (
-                (run * local.parallel.plan.tensor + local.parallel.tensor) * length + start - run * length
+                (run * local.parallel.dims.tensor + local.parallel.tensor_rank) * length
+                + start
+                - run * length
             )
             part = piece.narrow(dimension, start - first, stop - start)
             pieces.append(replace(part, offsets=_with(part.offsets, dimension, offset)))

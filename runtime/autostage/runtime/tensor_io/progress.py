@@ -14,9 +14,10 @@ ROUND_SECONDS = 0.25
 
 
 class SharedProgress:
-    """Ranks compare notes in short rounds, so no wait comes near a process group's timeout.
+    """Tells every rank's watchdog that some rank is still making progress with long I/O.
 
-    A round in which any rank has advanced ticks on all. Work that hangs stops the ticks.
+    The ranks all-reduce their status in short rounds, so no wait comes near a process group's timeout. If any
+    has advanced in a round, all call `tick`. Work that hangs stops those calls.
     """
 
     def __init__(self, parallel: ParallelContext, tick: Callable[[], None]) -> None:
@@ -31,7 +32,7 @@ class SharedProgress:
 
     @contextmanager
     def shared(self) -> Iterator[None]:
-        """Every rank enters this, from one thread at a time, and leaves it once all have done their work."""
+        """Wraps work that ends with a barrier. Every rank must enter it, from one thread at a time."""
         done = threading.Event()
         reporter = threading.Thread(target=self._report_until, args=[done], daemon=True)
         reporter.start()
@@ -51,12 +52,12 @@ class SharedProgress:
 
     def _round(self, working: bool) -> None:
         parallel, advances = self._parallel, self._advances
-        notes = torch.zeros(parallel.plan.devices + 1, dtype=torch.int32)
-        notes[parallel.rank], notes[-1] = working, advances > self._reported
+        status = torch.zeros(parallel.dims.devices + 1, dtype=torch.int32)
+        status[parallel.rank], status[-1] = working, advances > self._reported
         self._reported = advances
-        if parallel.plan.devices > 1:
-            dist.all_reduce(notes, group=parallel.io_group)
-        *flags, advanced = notes.tolist()
+        if parallel.dims.devices > 1:
+            dist.all_reduce(status, group=parallel.io_group)
+        *flags, advanced = status.tolist()
         self.working = [rank for rank, flag in enumerate(flags) if flag]
         if advanced:
             self.advanced_at = time.monotonic()

@@ -37,31 +37,34 @@ class Holders(NamedTuple):
 
 
 class ReplicatedPieces:
-    """A rank's tensors, by who else holds them. Those ranks must add them in the same order."""
+    """Divides the reading or writing of tensors among the ranks that hold copies of them.
+
+    Those ranks must add the tensors in the same order.
+    """
 
     def __init__(self, local: LocalState) -> None:
         self._local, self._parallel = local, local.parallel
         self._pieces: dict[Holders, list[TensorPiece]] = defaultdict(list)
 
     def add(self, name: str, key: str, tensor: torch.Tensor) -> None:
-        """A tensor that is sharded as the share's tensor of that name is."""
+        """Adds a tensor that is sharded like `local.tensors[name]`, such as that weight or its momentum."""
         local, held = self._local, self._local.tensors[name]
         sharded = isinstance(held, DTensor) and any(placement.is_shard() for placement in held.placements)
         holders = Holders(self._stages_of(name), not sharded, name not in local.splits)
         self._pieces[holders] += pieces_of(local, name, key, tensor)
 
     def add_whole(self, name: str, key: str, tensor: torch.Tensor) -> None:
-        """A tensor that every holder of the named one has whole, such as its count of steps."""
+        """Adds a tensor that every holder of `name` has whole, such as its count of steps."""
         self._pieces[Holders(self._stages_of(name))].append(TensorPiece.whole(key, tensor))
 
     def add_per_tensor_index(self, name: str, key: str, tensor: torch.Tensor) -> None:
-        """A tensor that only the replicas of this tensor shard have in common. `key` must name the shard."""
+        """Adds a tensor that only the replicas of this tensor shard share. `key` must name the shard."""
         self._pieces[Holders(self._stages_of(name), across_tensor=False)].append(
             TensorPiece.whole(key, tensor)
         )
 
     def _stages_of(self, name: str) -> tuple[int, ...]:
-        """A stage that only evaluates with a weight has it apart from the stages that train it."""
+        """Returns the stages that share the reading. One that only evaluates with a weight reads it alone."""
         stages, own = self._local.stages[name], self._parallel.stage
         return tuple(stages) if own in stages else (own,)
 
@@ -84,7 +87,7 @@ class ReplicatedPieces:
                         progress.advance()
 
     def _parts(self) -> Iterator[tuple[Holders, int, list[TensorPiece]]]:
-        """In one order on all ranks, so that their exchanges cannot deadlock."""
+        """Yields each holder's part, in one order on all ranks, so that their exchanges cannot deadlock."""
         for holders in sorted(self._pieces):
             ranks = holders.ranks(self._parallel)
             for rank, part in zip(ranks, divide(self._pieces[holders], len(ranks)), strict=True):
@@ -92,7 +95,7 @@ class ReplicatedPieces:
 
 
 def divide(pieces: list[TensorPiece], count: int) -> list[list[TensorPiece]]:
-    """Parts of equal size, made of pieces of at most `PIECE_BYTES`."""
+    """Divides the pieces into `count` parts of equal size, cutting them to at most `PIECE_BYTES`."""
     parts: list[list[TensorPiece]] = [[] for _ in range(count)]
     quota = -(-sum(piece.values.nbytes + _HEADER_BYTES for piece in pieces) // count)
     passed = 0
@@ -114,7 +117,7 @@ def divide(pieces: list[TensorPiece], count: int) -> list[list[TensorPiece]]:
 
 
 def in_batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    """Runs of at most `PIECE_BYTES`, or of one tensor."""
+    """Groups the tensors into lists of at most `PIECE_BYTES`, or of one tensor."""
     batch: list[torch.Tensor] = []
     size = 0
     for tensor in tensors:
@@ -128,7 +131,7 @@ def in_batches(tensors: Iterable[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """A view where the tensor is contiguous. NCCL lacks some dtypes, and NumPy others."""
+    """Returns the tensor's bytes, as a view if it is contiguous. NCCL lacks some dtypes, and NumPy others."""
     flat = tensor.resolve_conj().contiguous()
     return flat.as_strided([flat.numel()], [1]).view(torch.uint8)
 
@@ -138,7 +141,7 @@ def copy_from_first_replica(tensors: list[torch.Tensor], parallel: ParallelConte
 
 
 def _broadcast(tensors: list[torch.Tensor], source: int, holders: Holders, parallel: ParallelContext) -> None:
-    """Goes along one axis of the plan at a time, as a group of its own would cost GPU memory."""
+    """Sends tensors to all holders along one mesh axis at a time, as a new group would cost GPU memory."""
     dims, sizes = parallel.dims, [tensor.nbytes for tensor in tensors]
     origin, is_source = dims.position(source), parallel.rank == source
     if is_source:

@@ -58,7 +58,7 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 
 def header_for(tensors: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> bytes:
-    """The tensors' bytes must follow it in this order."""
+    """Returns a file's header. The tensors' bytes must follow it in this order."""
     header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     stop = 0
     for key, (shape, dtype) in tensors.items():

@@ -17,6 +17,8 @@ from autostage.runtime.torch_private import after_backward
 
 
 class Activity(IntEnum):
+    """The kinds of work and waiting that a rank's time is divided into."""
+
     COMPUTE = auto()
     COMMUNICATION = auto()
     IDLE = auto()
@@ -29,6 +31,8 @@ class Activity(IntEnum):
 
 
 class Interval(NamedTuple):
+    """A stretch of a rank's time with one activity."""
+
     activity: Activity
     label: str
     """The pass or the update that it is part of, or that it waits to start."""
@@ -36,10 +40,10 @@ class Interval(NamedTuple):
 
 
 class ActivityClock:
-    """Time that nothing claims is compute."""
+    """Records what a rank is doing, as a list of intervals. Time outside any `doing` block is compute."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.accelerator.current_stream(device) if device.type == "cuda" else None
+        self._stream = torch.accelerator.current_stream(device) if device.type != "cpu" else None
         self._spare_events: list[torch.Event] = []
         self._marks: list[tuple[Activity, str, Any]] = []
         self._mark(Activity.COMPUTE, "")
@@ -57,7 +61,7 @@ class ActivityClock:
 
     @contextmanager
     def exchanging_gradients(self, output: torch.Tensor) -> Iterator[None]:
-        """Around a backward pass from `output`, whose end waits for what is left of DDP's all-reduce."""
+        """Wraps a backward pass from `output`, and counts its final wait for DDP as communication."""
         with ExitStack() as stack:
 
             def begin_to_wait() -> None:
@@ -67,7 +71,7 @@ class ActivityClock:
             yield
 
     def take(self) -> list[Interval]:
-        """All since the last call. It waits for the GPU to get there."""
+        """Returns the intervals since the last call. It waits for the GPU to finish its queued work."""
         self._mark(*self._marks[-1][:2])
         marks, self._marks = self._marks, self._marks[-1:]
         if self._stream is None:

@@ -20,8 +20,8 @@ def timed(device: torch.device, work: Callable[[], Result]) -> tuple[float, Resu
 
 
 def spare_bytes(device: torch.device) -> int:
-    """What one measurement's tensors may take. The rest is for the temporaries inside an op."""
-    if device.type == "cuda":
+    """Returns the memory that one measurement's tensors may take, leaving room for an op's temporaries."""
+    if device.type != "cpu":
         return torch.accelerator.get_memory_info(device)[0] // 4
     # A container's limit does not show in the free memory.
     return min(psutil.virtual_memory().available // 8, 2**30)

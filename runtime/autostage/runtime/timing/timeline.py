@@ -1,7 +1,7 @@
-"""Lays one step's segments of all stages side by side.
+"""Combines the stages' intervals of one step into the pipeline's timeline.
 
-A lap runs from one step's sum of the loss to the next, which all ranks leave together. So their times
-compare without a shared clock, and a lap begins with the update of the step before.
+A step is timed from one all-reduce of the loss to the next, which all ranks leave together. So their times
+compare without a shared clock, and each timeline begins with the update of the step before.
 """
 
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _MOST_COMMUNICATION_SPANS = 100
 
 
 class StepTimeline(NamedTuple):
-    """Of one rank. The pairs are starts and stops, by label."""
+    """When one rank worked and waited in one step, as (start, stop) pairs by label."""
 
     work: dict[str, tuple[float, float]]
     receives: dict[str, tuple[float, float]]
@@ -48,7 +48,7 @@ def timeline_of(intervals: Sequence[Interval]) -> StepTimeline:
 
 
 class PipelineTimelines:
-    """Its methods take the same lap of each stage of one pipeline."""
+    """Relates the stages' timelines by the plan's data flow. Its methods take one step's, by stage."""
 
     def __init__(self, plan: Plan) -> None:
         sources = [[source.chunk for source in chunk] for chunk in sources_of(plan)]
@@ -62,7 +62,7 @@ class PipelineTimelines:
         }
 
     def transfers(self, timelines: Sequence[StepTimeline], stage: int) -> list[tuple[float, float]]:
-        """The parts of a stage's receives in which the data had been made already."""
+        """Returns the parts of a stage's receives after the sender had finished: the time on the link."""
         found = []
         for label, (start, stop) in timelines[stage].receives.items():
             if label == GRADIENT_SUMS:
@@ -74,7 +74,7 @@ class PipelineTimelines:
         return found
 
     def spans(self, timelines: Sequence[StepTimeline]) -> list[list[Span]]:
-        """For each stage, from the wait for data to the update."""
+        """Returns each stage's spans, from the wait for data to the update."""
         origin = min(
             start for timeline in timelines for label, (start, _) in timeline.work.items() if label != UPDATE
         )

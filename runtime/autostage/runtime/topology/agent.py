@@ -25,6 +25,8 @@ RESTART_AFTER_SECONDS = 600.0
 
 
 class TopologyAgent:
+    """Reads the node's GPUs at intervals, and patches the annotation when they change."""
+
     def __init__(self, node: str, read: Callable[[], NodeGpus], restart_after_seconds: float) -> None:
         self._node, self._read, self._restart_after_seconds = node, read, restart_after_seconds
         self._path = f"/api/v1/nodes/{quote(node, safe='')}"
@@ -71,7 +73,7 @@ class TopologyAgent:
         return True
 
     def _say(self, subject: str, message: str) -> None:
-        """Once, until there is something else to say on the subject."""
+        """Prints the message, unless it is the last one that was printed on this subject."""
         if self._said.get(subject) != message:
             self._said[subject] = message
             print(message, flush=True)

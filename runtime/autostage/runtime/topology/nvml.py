@@ -36,13 +36,13 @@ class _Card(NamedTuple):
 
 
 def read_gpus() -> NodeGpus:
-    """What a GPU does not support is left empty, and a GPU that does not answer is left out."""
+    """Reads the GPUs and their links. Unsupported fields stay empty, and unresponsive GPUs are left out."""
     try:
         pynvml.nvmlInit()
         try:
             return _read()
         finally:  # An open NVML keeps the driver from being unloaded for an upgrade.
-            _ask(pynvml.nvmlShutdown)
+            _query(pynvml.nvmlShutdown)
     except pynvml.NVMLError as error:
         raise UserError(
             f"the NVIDIA driver does not answer ({error}); check that `nvidia-smi` works here, "
@@ -65,7 +65,7 @@ def _read() -> NodeGpus:
         for j, other in enumerate(cards[:i]):
             links[i][j] = links[j][i] = _link_class(card, other)
     linked = [card for card in cards if card.direct_links or card.switch_links]
-    cuda = _ask(pynvml.nvmlSystemGetCudaDriverVersion)
+    cuda = _query(pynvml.nvmlSystemGetCudaDriverVersion)
     return NodeGpus(
         gpus=[card.gpu for card in cards],
         links=links,
@@ -73,13 +73,13 @@ def _read() -> NodeGpus:
         pcie_bytes_per_second=_slowest(_pcie_rate(card.handle) for card in cards),
         nvswitch=any(card.switch_links for card in cards),
         unreadable_gpus=count - len(cards),
-        driver_version=_ask(pynvml.nvmlSystemGetDriverVersion) or None,
+        driver_version=_query(pynvml.nvmlSystemGetDriverVersion) or None,
         cuda_version=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
     )
 
 
-def _ask(function: Callable[..., Any], *arguments: Any) -> Any:
-    """None for whatever this GPU, driver or container does not offer."""
+def _query(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls NVML, and returns None for whatever this GPU, driver or container does not offer."""
     try:
         return function(*arguments)
     except (pynvml.NVMLError, UnicodeDecodeError):  # Some WSL drivers return names that are not text.
@@ -94,14 +94,14 @@ def _card(handle: Any) -> _Card:
         if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
             raise
         memory_bytes = None
-    cores = _bits(_ask(pynvml.nvmlDeviceGetCpuAffinity, handle, _MASK_WORDS))
+    cores = _bits(_query(pynvml.nvmlDeviceGetCpuAffinity, handle, _MASK_WORDS))
     numa_nodes = _bits(
-        _ask(pynvml.nvmlDeviceGetMemoryAffinity, handle, _MASK_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE)
+        _query(pynvml.nvmlDeviceGetMemoryAffinity, handle, _MASK_WORDS, pynvml.NVML_AFFINITY_SCOPE_NODE)
     )
-    mig_modes = _ask(pynvml.nvmlDeviceGetMigMode, handle)
-    capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
+    mig_modes = _query(pynvml.nvmlDeviceGetMigMode, handle)
+    capability = _query(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
     gpu = Gpu(
-        product=_ask(pynvml.nvmlDeviceGetName, handle) or None,
+        product=_query(pynvml.nvmlDeviceGetName, handle) or None,
         uuid=uuid,
         memory_bytes=memory_bytes or None,
         cpu_affinity=_ranges(cores),
@@ -109,19 +109,19 @@ def _card(handle: Any) -> _Card:
         compute_capability=capability and ".".join(map(str, capability)),
         mig=bool(mig_modes and mig_modes[0] == pynvml.NVML_DEVICE_MIG_ENABLE),
     )
-    return _Card(handle, gpu, _address(_ask(pynvml.nvmlDeviceGetPciInfo, handle)), *_nvlinks(handle))
+    return _Card(handle, gpu, _address(_query(pynvml.nvmlDeviceGetPciInfo, handle)), *_nvlinks(handle))
 
 
 def _nvlinks(handle: Any) -> tuple[Counter[_Address], int]:
     """How many active links lead to each PCI address, and how many to switches."""
     direct, switched = Counter[_Address](), 0
     for link in range(pynvml.NVML_NVLINK_MAX_LINKS):
-        if not _ask(pynvml.nvmlDeviceGetNvLinkState, handle, link):
+        if not _query(pynvml.nvmlDeviceGetNvLinkState, handle, link):
             continue
-        kind = _ask(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
+        kind = _query(pynvml.nvmlDeviceGetNvLinkRemoteDeviceType, handle, link)
         if kind == pynvml.NVML_NVLINK_DEVICE_TYPE_SWITCH:
             switched += 1
-        elif remote := _address(_ask(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)):
+        elif remote := _address(_query(pynvml.nvmlDeviceGetNvLinkRemotePciInfo, handle, link)):
             direct[remote] += 1
     return direct, switched or _field(handle, pynvml.NVML_FI_DEV_NVSWITCH_CONNECTED_LINK_COUNT)
 
@@ -132,7 +132,7 @@ def _link_class(one: _Card, other: _Card) -> str:
         count += min(one.direct_links[other.address], other.direct_links[one.address])
     if count:
         return f"NV{min(count, 99)}"
-    return _ANCESTORS.get(_ask(pynvml.nvmlDeviceGetTopologyCommonAncestor, one.handle, other.handle), "SYS")
+    return _ANCESTORS.get(_query(pynvml.nvmlDeviceGetTopologyCommonAncestor, one.handle, other.handle), "SYS")
 
 
 def _address(pci: Any) -> _Address | None:
@@ -140,7 +140,7 @@ def _address(pci: Any) -> _Address | None:
 
 
 def _field(handle: Any, field: int) -> int:
-    values = _ask(pynvml.nvmlDeviceGetFieldValues, handle, [field])
+    values = _query(pynvml.nvmlDeviceGetFieldValues, handle, [field])
     return values[0].value.uiVal if values and values[0].nvmlReturn == pynvml.NVML_SUCCESS else 0
 
 
@@ -151,9 +151,9 @@ def _nvlink_rate(handle: Any) -> float:
 
 
 def _pcie_rate(handle: Any) -> float:
-    """The most that card and slot allow, since an idle GPU slows its link."""
-    lane = _LANE_BYTES_PER_SECOND.get(_ask(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle), 0)
-    return lane * min(_ask(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle) or 0, 32)
+    """Returns the highest rate that card and slot allow, not the current one, which drops when idle."""
+    lane = _LANE_BYTES_PER_SECOND.get(_query(pynvml.nvmlDeviceGetMaxPcieLinkGeneration, handle), 0)
+    return lane * min(_query(pynvml.nvmlDeviceGetMaxPcieLinkWidth, handle) or 0, 32)
 
 
 def _slowest(rates: Iterable[float]) -> float | None:

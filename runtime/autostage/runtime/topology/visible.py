@@ -9,7 +9,7 @@ from autostage.runtime.topology.nvml import read_gpus
 
 
 def among(node: NodeGpus, cuda_uuids: Sequence[str]) -> NodeGpus | None:
-    """The record of just these GPUs, still in NVML's order. None unless each is a whole GPU of `node`."""
+    """Returns these GPUs' record, in NVML's order, or None unless each is a whole GPU of `node`."""
     wanted = {_bare(uuid) for uuid in cuda_uuids}
     found = [index for index, gpu in enumerate(node.gpus) if not gpu.mig and _bare(gpu.uuid or "") in wanted]
     return node.only(found) if found and len(found) == len(cuda_uuids) else None

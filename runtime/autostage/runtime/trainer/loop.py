@@ -13,8 +13,8 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.measurements import DATA, UPDATE, Measurements
 from autostage.api.documents.reports import STOPPED, Progress
 from autostage.api.errors import UserError
+from autostage.runtime.checkpoint.manager import CheckpointManager
 from autostage.runtime.checkpoint.python_values import PythonValues
-from autostage.runtime.checkpoint.run_storage import RunStorage
 from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.compile.speedups import Speedups
 from autostage.runtime.data.batch import Batch
@@ -41,12 +41,15 @@ from autostage.runtime.user_code.seeding import seed_device, stable_hash
 from autostage.runtime.weights.initial_state import InitialState
 
 _SAVE_SECONDS = 600
-"""Between checkpoints, where the job does not set their interval."""
+"""The time between checkpoints, where the job does not set their interval."""
 
 
 @dataclass
 class TrainerCallbacks:
-    """How the loop talks to the process around it."""
+    """How the loop talks to the process around it.
+
+    `say` shows the user a sentence, and `tick` tells the watchdog that the rank is not stuck.
+    """
 
     progress: Callable[[Progress], None]
     say: Callable[[str], None]
@@ -57,6 +60,8 @@ class TrainerCallbacks:
 
 
 class Trainer:
+    """Builds one rank's engine and optimizer for the plan, and trains to the last step."""
+
     def __init__(
         self,
         assignment: Assignment,
@@ -77,13 +82,13 @@ class Trainer:
         self._clock, self._stage_times = parallel.clock, StageTimes(parallel)
         if plan.sharded:
             wrap_fsdp_exchanges(self._clock.doing(Activity.COMMUNICATION))
-        self._storage, self._folder, saved = None, None, None
+        self._checkpoints, self._folder, saved = None, None, None
         if assignment.output_dir is not None:
             job = None if parallel.rank else IdentifiedJob(assignment, training)
-            self._storage = RunStorage(
+            self._checkpoints = CheckpointManager(
                 assignment, job, parallel, callbacks.tick, callbacks.say, callbacks.saved
             )
-            self._folder, saved = self._storage.folder, self._storage.newest
+            self._folder, saved = self._checkpoints.folder, self._checkpoints.newest
         self._reader, self._evaluation_reader = self._choose_readers()
         initial = InitialState(training, self._settings.seed, parallel, callbacks.tick, saved)
         self._engine: Engine = (DataParallelEngine if plan.runs_module else PipelineEngine)(setup, initial)
@@ -93,7 +98,7 @@ class Trainer:
         values = PythonValues(model, plan, self._update, training.loss, data)
         self._compression = grad_sync.power_sgd
         self._state = TrainingState(model, self._local, optimizer, values, self._compression)
-        self._at = CheckpointManifest(
+        self._manifest = CheckpointManifest(
             step=0,
             samples=0,
             loss=0.0,
@@ -106,8 +111,8 @@ class Trainer:
         self._meter = StepMeter(assignment, parallel, self._local.tensors.values(), self._publish)
 
     def run(self) -> None:
-        if self._storage:
-            self._resume(self._storage)
+        if self._checkpoints:
+            self._resume(self._checkpoints)
         if self._parallel.device.type == "cpu":
             keep_freed_memory()
         try:
@@ -117,13 +122,15 @@ class Trainer:
             if self._speedups:
                 self._speedups.close()
             # Also after a failure: a save that is under way holds good weights from before it.
-            if self._storage:
-                self._storage.finish()
-        if self._storage:
-            self._storage.write_model(self._engine.model, self._local, self._training)
+            if self._checkpoints:
+                self._checkpoints.finish()
+        if self._checkpoints:
+            self._checkpoints.write_model(self._engine.model, self._local, self._training)
 
     def _choose_readers(self) -> tuple[BatchDispatcher | None, BatchDispatcher | None]:
-        """For training and for evaluation."""
+        """Returns the dispatchers of training and of evaluation data, or None where ranks read for
+        themselves.
+        """
         if reader := BatchDispatcher.if_needed(self._parallel, self._layout.samples):
             self._callbacks.say(
                 "Rank 0 reads the data for all ranks, since each process may get other samples from it. "
@@ -136,43 +143,45 @@ class Trainer:
         )
 
     def _train(self, stack: ExitStack) -> None:
-        settings, at = self._settings, self._at
-        if at.step:  # The checkpoint was taken just before this evaluation.
+        settings, manifest = self._settings, self._manifest
+        if manifest.step:  # The checkpoint was taken just before this evaluation.
             self._evaluate_if_due()
-        batches, not_warmed_up = self._batches(), self._speedups
+        batches, cold_speedups = self._batches(), self._speedups
         if batches:
             stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
-        while at.step < settings.steps:
+        while manifest.step < settings.steps:
             microbatches = None
             if batches:
                 with self._clock.doing(Activity.DATA_WAIT, DATA):
                     microbatches = next(batches)
-            if not_warmed_up:
-                self._warm_up(not_warmed_up, microbatches)
+            if cold_speedups:
+                self._warm_up(cold_speedups, microbatches)
             stopping, overdue = self._step(microbatches)
-            if not_warmed_up:
-                not_warmed_up.after_first_step()
-                not_warmed_up = None
-            if self._storage and at.step == 1:  # The first checkpoint may be hours away.
+            if cold_speedups:
+                cold_speedups.after_first_step()
+                cold_speedups = None
+            if self._checkpoints and manifest.step == 1:  # The first checkpoint may be hours away.
                 self._state.require_savable()
-            last = at.step == settings.steps
-            if last or stopping or overdue or _due(at.step, settings.checkpoint_every_steps):
+            last = manifest.step == settings.steps
+            if last or stopping or overdue or _due(manifest.step, settings.checkpoint_every_steps):
                 with self._clock.doing(Activity.CHECKPOINT):
                     self._checkpoint()
             if stopping and not last:
                 kept = "; its checkpoint is saved" if self._folder else ""
-                raise UserError(f"stopped after step {at.step}{kept}", STOPPED)
-            if last and self._storage:  # so that a failure in evaluation cannot lose the run
-                self._storage.finish()
+                raise UserError(f"stopped after step {manifest.step}{kept}", STOPPED)
+            if last and self._checkpoints:  # so that a failure in evaluation cannot lose the run
+                self._checkpoints.finish()
             self._evaluate_if_due()
 
     def _batches(self) -> Generator[list[Batch], None, None] | None:
-        """Only the first stage reads data."""
-        parallel, at, size = self._parallel, self._at, self._settings.global_batch_size
-        starts = range(at.samples, at.samples + (self._settings.steps - at.step) * size, size)
+        """Skips to the resumed position, and returns the steps' micro-batches on the first stage."""
+        parallel, manifest, size = self._parallel, self._manifest, self._settings.global_batch_size
+        starts = range(
+            manifest.samples, manifest.samples + (self._settings.steps - manifest.step) * size, size
+        )
         # In rounds, so that the stages that wait can tell a long replay from a hang.
         reads = self._reader.reads if self._reader else not parallel.stage
-        while starts and self._sum(reads and not self._layout.samples.skip_toward(at.samples, 1.0))[0]:
+        while starts and self._sum(reads and not self._layout.samples.skip_toward(manifest.samples, 1.0))[0]:
             self._callbacks.tick()
         self._clock.take()
         self._step_began = self._saved_at = time.perf_counter()
@@ -183,14 +192,14 @@ class Trainer:
         return training_batches(self._layout, self._settings, parallel.plan, parallel.replica, starts)
 
     def _warm_up(self, speedups: Speedups, microbatches: list[Batch] | None) -> None:
-        """The step seeds every generator afresh, so what is drawn here changes nothing."""
+        """Compiles before the first step. Steps are seeded afresh, so numbers drawn here change nothing."""
         speedups.warm_up(self._folder, lambda: self._engine.warm_up(microbatches))
         self._clock.take()
         self._step_began = time.perf_counter()
 
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
-        """Returns whether the gang has agreed to stop, and whether it has gone too long without saving."""
-        settings, parallel, at = self._settings, self._parallel, self._at
+        """Runs one step. Returns whether the ranks have agreed to stop, and whether a save is overdue."""
+        settings, parallel, manifest = self._settings, self._parallel, self._manifest
         terms = [self._accumulate(microbatches).double()]
         terms.append(self._local.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
         own = torch.stack(terms).to("cpu", non_blocking=True)
@@ -205,25 +214,33 @@ class Trainer:
         self._stage_times.add(busy)
         if not math.isfinite(loss + squared_norm):
             raise self._diverged(
-                f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {at.step + 1} is"
+                f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {manifest.step + 1} is"
             )
-        self._meter.add(intervals, at.step + 1, loss, bool(due or stopping) or at.step + 1 == settings.steps)
-        if self._storage:
+        self._meter.add(
+            intervals, manifest.step + 1, loss, bool(due or stopping) or manifest.step + 1 == settings.steps
+        )
+        if self._checkpoints:
             with self._clock.doing(Activity.CHECKPOINT):
-                self._storage.before_update()
+                self._checkpoints.before_update()
         with self._clock.doing(Activity.COMPUTE, UPDATE):
-            self._update.apply(at.step + 1, loss, squared_norm**0.5, lambda: self._recompute(microbatches))
+            self._update.apply(
+                manifest.step + 1, loss, squared_norm**0.5, lambda: self._recompute(microbatches)
+            )
         self._state.values.after_step()
-        at.step, at.samples, at.loss = at.step + 1, at.samples + settings.global_batch_size, loss
+        manifest.step, manifest.samples, manifest.loss = (
+            manifest.step + 1,
+            manifest.samples + settings.global_batch_size,
+            loss,
+        )
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began
         if self._folder and parallel.rank == 0:
-            self._folder.log({"step": at.step, "loss": loss, "seconds": seconds})
+            self._folder.log({"step": manifest.step, "loss": loss, "seconds": seconds})
         self._report(seconds)
         return stopping > 0, overdue > 0
 
     def _accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
-        parallel, step = self._parallel, self._at.step
+        parallel, step = self._parallel, self._manifest.step
         # Tensor shards must draw the same dropout masks for the values that they all hold.
         seed_device(
             stable_hash(self._settings.seed, "step", step, parallel.stage, parallel.replica), parallel.device
@@ -241,15 +258,15 @@ class Trainer:
         return loss, squared_norm**0.5
 
     def _report(self, seconds: float = 0.0, eval_loss: float | None = None) -> None:
-        """Without `seconds`, it is no new step."""
-        at = self._at
+        """Reports progress. Without `seconds`, it reports an evaluation or a resume and not a new step."""
+        manifest = self._manifest
         self._callbacks.tick()
         self._callbacks.progress(
             Progress(
-                attempt=at.attempt,
-                step=at.step,
-                first_step=self._storage.first_step if self._storage else 0,
-                loss=at.loss,
+                attempt=manifest.attempt,
+                step=manifest.step,
+                first_step=self._checkpoints.first_step if self._checkpoints else 0,
+                loss=manifest.loss,
                 step_seconds=seconds,
                 eval_loss=eval_loss,
                 stage_seconds=self._stage_times.usual,
@@ -262,7 +279,7 @@ class Trainer:
         self._callbacks.measured(measurements)
 
     def _evaluate_if_due(self) -> None:
-        step, settings = self._at.step, self._settings
+        step, settings = self._manifest.step, self._settings
         if self._training.eval_dataset is None or not (
             step == settings.steps
             or _due(step, settings.eval_every_steps)
@@ -288,26 +305,30 @@ class Trainer:
         self._step_began = time.perf_counter()
 
     def _checkpoint(self) -> None:
-        if self._storage:
-            self._storage.finish()
+        if self._checkpoints:
+            self._checkpoints.finish()
         # A finite loss says nothing about the update that followed it.
         if self._sum(not self._state.weights_are_finite())[0]:
-            raise self._diverged(f"the weights after step {self._at.step} are")
-        if self._storage:
-            self._storage.save(self._state, self._at)
+            raise self._diverged(f"the weights after step {self._manifest.step} are")
+        if self._checkpoints:
+            self._checkpoints.save(self._state, self._manifest)
         self._saved_at = time.perf_counter()
 
-    def _resume(self, storage: RunStorage) -> None:
-        at = self._at
-        if checkpoint := storage.resume(self._state, at):
-            at.step, at.samples, at.loss = checkpoint.step, checkpoint.samples, checkpoint.loss
+    def _resume(self, checkpoints: CheckpointManager) -> None:
+        manifest = self._manifest
+        if checkpoint := checkpoints.resume(self._state, manifest):
+            manifest.step, manifest.samples, manifest.loss = (
+                checkpoint.step,
+                checkpoint.samples,
+                checkpoint.loss,
+            )
             self._report()
-            for step, loss in storage.folder.losses() if self._parallel.rank == 0 else ():
+            for step, loss in checkpoints.folder.losses() if self._parallel.rank == 0 else ():
                 self._meter.losses.add(step, loss)
 
     def _sum(self, *terms: float) -> list[float]:
         totals = torch.tensor(terms, dtype=torch.float64)
-        if self._parallel.plan.devices > 1:
+        if self._parallel.dims.devices > 1:
             dist.all_reduce(totals, group=self._parallel.host_group)
         return totals.tolist()
 

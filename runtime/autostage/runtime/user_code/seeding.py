@@ -38,8 +38,8 @@ def seed_host(seed: int) -> None:
 
 def seed_device(seed: int, device: torch.device) -> None:
     seed_host(seed)
-    if device.type == "cuda":
-        torch.cuda.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

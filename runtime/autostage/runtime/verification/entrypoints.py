@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
+from autostage.runtime.cuda import gpus
 from autostage.runtime.entrypoint import call_entrypoint
 from autostage.runtime.training import Training
 from autostage.runtime.verification.fixed_noise import FixedNoise, switch_off_dropout
@@ -18,7 +19,7 @@ def without_noise(entrypoint: str, params: dict[str, Any]) -> Training:
     It evaluates nothing, and so leaves out a scheduler that waits for evaluations.
     """
     training = call_entrypoint(entrypoint, params)
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
+    gpus.disable_tf32()
 
     def model() -> nn.Module:
         built = training.model()

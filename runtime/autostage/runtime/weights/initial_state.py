@@ -86,7 +86,7 @@ class InitialState:
             was_deferred = is_deferred(tensor)
             value = torch.empty_like(tensor, device="meta") if was_deferred else tensor.data
             if split := split_of.get(id(tensor)):
-                value = tensor_parallel_slice(value, split, parallel.tensor, parallel.plan.tensor)
+                value = tensor_parallel_slice(value, split, parallel.tensor_rank, parallel.plan.tensor)
             if was_deferred:
                 tensor.data = torch.empty_like(value, device=parallel.device, memory_format=layout)
             else:

@@ -30,7 +30,7 @@ _LINK_TIMEOUT = timedelta(days=20)
 
 
 def serve(launcher: LauncherPipe, assignment: Assignment, index: int) -> None:
-    """It ends without an error whatever becomes of the ranks, since they report that themselves."""
+    """Runs one aggregator. If the ranks fail it ends without an error, since they report that themselves."""
     plan = assignment.plan
     assert plan
     torch.set_num_threads(1)

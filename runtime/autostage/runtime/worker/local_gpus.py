@@ -13,7 +13,7 @@ from autostage.runtime.topology.visible import among
 
 
 def cuda_uuids(_launcher: LauncherPipe) -> list[str]:
-    """Only CUDA knows what CUDA_VISIBLE_DEVICES leaves, since its numbers need not be NVML's."""
+    """Returns the visible GPUs' UUIDs. Only CUDA knows them, since its numbers need not be NVML's."""
     return [gpus.uuid(index) for index in range(gpus.count())]
 
 

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.reports import AGGREGATOR_LOST, PEER_LOST
 from autostage.api.errors import UserError
+from autostage.runtime.cuda.nccl import backend_for
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.launcher.launcher import RankTask, describe_member
 from autostage.runtime.parallel.grad_sync.exchange import GradSync, connect_grad_sync
@@ -27,7 +28,7 @@ def _timeout(assignment: Assignment) -> timedelta:
 
 
 def _client(assignment: Assignment, host: str, listen_fd: int | None = None) -> dist.Store:
-    """Keys carry the attempt, so a rank left over from an earlier one cannot join."""
+    """Connects to the store. Keys carry the attempt, so a rank left over from an earlier one cannot join."""
     store = dist.TCPStore(
         host,
         assignment.rendezvous_port,
@@ -45,6 +46,8 @@ def connect(task: RankTask, listen_fd: int | None = None) -> dist.Store:
 
 
 class _JoinDeadline:
+    """Waits for members to join, and names the one that is missing when time is up."""
+
     def __init__(self, assignment: Assignment, seconds: float) -> None:
         self._assignment, self._seconds = assignment, seconds
         self._deadline = time.monotonic() + self._seconds
@@ -74,7 +77,7 @@ class _JoinDeadline:
 
 
 def open_store(task: RankTask) -> dist.Store:
-    """Returns once every member has arrived."""
+    """Joins the store as a rank, and returns once every member has arrived."""
     deadline = _JoinDeadline(task.assignment, task.assignment.spec.training.peer_timeout_seconds)
     if task.listener is None:
         deadline.wait_for_the_host()
@@ -85,7 +88,7 @@ def open_store(task: RankTask) -> dist.Store:
 
 
 def open_store_as_aggregator(assignment: Assignment, member: int) -> dist.Store:
-    """It has no deadline: stage pods may take long to start, and whoever started it will end it."""
+    """Joins the store without a deadline, since stage pods may take long to start."""
     _JoinDeadline(assignment, math.inf).wait_for_the_host()
     store = _client(assignment, assignment.rendezvous_host)
     store.set(f"joined/{member}", "")
@@ -93,9 +96,10 @@ def open_store_as_aggregator(assignment: Assignment, member: int) -> dist.Store:
 
 
 def join_gang(task: RankTask, store: dist.Store, device: torch.device) -> tuple[ParallelContext, GradSync]:
+    """Makes this rank's process groups and its connections to any aggregators."""
     plan, timeout = task.assignment.plan, _timeout(task.assignment)
     assert plan
-    backend = "nccl" if device.type == "cuda" else "gloo"
+    backend = backend_for(device)
     dist.init_process_group(backend, store=store, rank=task.rank, world_size=plan.devices, timeout=timeout)
     parallel = ParallelContext(plan, device, timeout)
     return parallel, connect_grad_sync(parallel, store, timeout)

@@ -20,7 +20,7 @@ _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 
 
 def main_thread_stack() -> list[FrameSummary]:
-    """Outermost first; at most the innermost hundred frames."""
+    """Returns the main thread's frames, outermost first, and at most the innermost hundred."""
     file = _scratch_file()
     file.seek(0)
     file.truncate()
@@ -38,7 +38,7 @@ def main_thread_stack() -> list[FrameSummary]:
 
 @cache
 def _scratch_file() -> IO[bytes]:
-    """In memory where possible, since a pod may have no folder to write to."""
+    """Returns a temporary file, in memory where possible, since a pod may have no folder to write to."""
     if hasattr(os, "memfd_create"):
         return open(os.memfd_create("stack"), "w+b", buffering=0)  # noqa: PTH123
     return tempfile.TemporaryFile(buffering=0)

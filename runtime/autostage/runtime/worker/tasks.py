@@ -1,4 +1,4 @@
-"""What children of the launcher do."""
+"""The functions that the launcher runs in its children: trace a job, measure its ops, or train one rank."""
 
 import logging
 import warnings
@@ -39,7 +39,7 @@ def measure_job(
 
 def train_rank(launcher: LauncherPipe, task: RankTask) -> None:
     take_cores(task.cores)
-    if task.rank:  # Every rank would repeat the same ones.
+    if task.rank:  # Every rank would repeat the same warnings.
         warnings.simplefilter("ignore")
         logging.disable(logging.WARNING)
     device = _device(task)
@@ -77,5 +77,4 @@ def _device(task: RankTask) -> torch.device:
     if task.local_rank >= gpus.count():
         raise gpus.missing_gpu(task.local_rank)
     gpus.require_usable(task.local_rank)
-    gpus.select(task.local_rank)
-    return torch.device("cuda", task.local_rank)
+    return gpus.select(task.local_rank)

@@ -1,7 +1,7 @@
 """Ends a rank whose peer has failed, died or got stuck, and says which peer it was.
 
-Each rank writes a heartbeat to the rendezvous store and reads its successor's, and some aggregators'.
-Whoever first has a verdict publishes it there for all.
+Each rank writes a heartbeat to the rendezvous store, and reads those of the next rank and of some
+aggregators. The first to find a failure publishes its cause there, the verdict, which all then report.
 """
 
 import json
@@ -24,11 +24,14 @@ SILENCE_SECONDS = 60
 """A rank with no heartbeat for this long, or for `peerTimeoutSeconds` if that is less, is dead."""
 
 BEAT_SECONDS = 0.5
-# Each rank reaches these by itself, from a value that all have agreed on.
+# All ranks raise these at the same step, so they are no peer's fault.
 _AGREED = (STOPPED, "NonFiniteLoss")
+_DATA_FOLDERS = ("/runtime/data/", "/runtime/loader/")
 
 
 class Watchdog:
+    """One rank's heartbeat and its watch over its peers, on background threads."""
+
     def __init__(self, task: RankTask, end: Callable[[UserError], object]) -> None:
         assert task.assignment.plan
         self._task, self._end, self._ranks = task, end, task.assignment.plan.devices
@@ -48,7 +51,7 @@ class Watchdog:
         self._ticks += 1
 
     def finished(self) -> None:
-        """Rank 0 serves the store, and writes the model last, so all leave together and it after them."""
+        """Waits until all ranks have finished. Rank 0 serves the store, so it leaves last."""
         self._store.set(f"finished/{self._task.rank}", "")
         self._store.wait([f"finished/{rank}" for rank in range(self._ranks)])
         self._done.set()
@@ -66,13 +69,13 @@ class Watchdog:
             return error
         # NCCL has many ways to say that a peer has gone.
         if error.reason in (PEER_LOST, NCCL_ERROR) and (verdict := self._lost_peer()):
-            return _loss(self._publish(verdict), error.details)
+            return _lost_member_error(self._publish(verdict), error.details)
         self._done.set()
         self._publish(f"{self._name(self._task.rank)} failed: {error}")
         return error
 
     def _wait_for_the_others(self) -> None:
-        """Leaving early would look like a death to a peer that is still finishing its save."""
+        """Waits for all ranks to end, or a peer that is still saving would think this one died."""
         with suppress(dist.DistError):
             self._store.set(f"ending/{self._task.rank}", "")
             deadline = time.monotonic() + self._silence_seconds
@@ -98,6 +101,7 @@ class Watchdog:
 
     def _watch(self) -> None:
         rank = self._task.rank
+        # A ring, whatever the plan: each member is watched by exactly one rank.
         watched = [(rank + 1) % self._ranks, *range(self._ranks + rank, self._members, self._ranks)]
         position, moved = None, time.monotonic()
         beats: dict[int, bytes | None] = dict.fromkeys(watched)
@@ -125,7 +129,7 @@ class Watchdog:
             self._give_up(f"{self._name(0)} has died")
 
     def _watch_store(self) -> None:
-        """A call to a frozen host never returns, so `_watch` cannot report it."""
+        """Ends the rank if the store stops answering. `_watch` cannot, since its call then never returns."""
         while not self._done.wait(BEAT_SECONDS):
             if time.monotonic() - self._heard_from_store > self._silence_seconds + BEAT_SECONDS:
                 self._end(UserError(self._silent(0), PEER_LOST))
@@ -143,10 +147,10 @@ class Watchdog:
 
     def _give_up(self, verdict: str) -> None:
         if not self._done.is_set():
-            self._end(_loss(self._publish(verdict)))
+            self._end(_lost_member_error(self._publish(verdict)))
 
     def _publish(self, verdict: str) -> str:
-        """The first verdict stands."""
+        """Publishes the verdict unless there is one already, and returns the one that stands."""
         with suppress(dist.DistError):
             verdict = self._store.compare_set("verdict", "", verdict).decode()
             if self._task.rank == 0 and self._ranks > 1:
@@ -163,7 +167,7 @@ class Watchdog:
         return describe_member(self._task.assignment, rank)
 
 
-def _loss(verdict: str, details: str = "") -> UserError:
+def _lost_member_error(verdict: str, details: str = "") -> UserError:
     return UserError(verdict, AGGREGATOR_LOST if verdict.startswith(AGGREGATOR) else PEER_LOST, details)
 
 
@@ -173,6 +177,6 @@ def _suspicion(frames: list[traceback.FrameSummary]) -> tuple[int, str]:
     if "/torch/distributed/" in innermost or innermost.endswith("/watchdog.py"):
         return 0, ""
     where = user_line(frames)
-    if any("/runtime/data/" in frame.filename for frame in frames):
+    if any(folder in frame.filename for frame in frames for folder in _DATA_FOLDERS):
         return 3, f" reading data{where}"
     return (2, where) if where else (1, "")

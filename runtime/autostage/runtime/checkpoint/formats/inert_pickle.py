@@ -1,6 +1,6 @@
 """Reads a pickle without calling or importing anything that it names.
 
-Each name becomes a stand-in that only records what the pickle does with it. `to_value` then makes the few
+Each name becomes a placeholder that only records what the pickle does with it. `to_value` then makes the few
 kinds of value that version 1 held.
 """
 
@@ -34,7 +34,7 @@ _DEFAULTS = {kind.__name__: kind for kind in (int, float, list, dict, set)}
 
 
 class PickledCall:
-    """What a pickle would have got from calling `name`."""
+    """A record of a call that a pickle asked for, and of what it then did with the result."""
 
     module: ClassVar[str]
     name: ClassVar[str]
@@ -79,7 +79,10 @@ def to_value(
     device: torch.device,
     unknown: Callable[[PickledCall], Any],
 ) -> Any:
-    """`storage` gives the bytes behind a persistent id, and `unknown` a value for any other call."""
+    """Builds a real value from what `read` returned.
+
+    `storage` returns the bytes behind a persistent id. `unknown` returns a value for a call not known here.
+    """
 
     def convert(value: Any) -> Any:
         if type(value) is dict:

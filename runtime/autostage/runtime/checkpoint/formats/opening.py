@@ -19,7 +19,7 @@ def open_reader(path: Path, checkpoint: CheckpointManifest) -> CheckpointReader:
 
 
 def read_checkpoint(folder: str | os.PathLike[str]) -> dict[str, Any]:
-    """All that a checkpoint holds, whole and on the host, for use outside a run."""
+    """Returns everything in a checkpoint, as whole tensors on the host, for use outside a run."""
     path, state = Path(folder), dict[str, Any]()
     try:
         reader = open_reader(path, read_manifest(path))

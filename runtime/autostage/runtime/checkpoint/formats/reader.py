@@ -1,4 +1,4 @@
-"""What reading a checkpoint is like in every format: tensors lie in rectangular chunks, in several files."""
+"""The interface of all checkpoint formats. In each, tensors lie in rectangular chunks in several files."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -15,11 +15,13 @@ VALUES = "values"
 
 
 class IndexEntry(NamedTuple):
+    """Where one tensor or object is stored."""
+
     dtype: torch.dtype | None
     """None for an object."""
     shape: tuple[int, ...]
     chunks: np.ndarray
-    """A row for each: its file's number, its position and length there, its offsets and its sizes."""
+    """A row for each chunk: its file's number, its position and length there, its offsets and its sizes."""
 
 
 class ChunkOverlap(NamedTuple):
@@ -35,26 +37,29 @@ class ChunkOverlap(NamedTuple):
 
 
 class CheckpointReader(ABC):
-    """Small enough to send to every rank. Its methods raise ValueError for damage."""
+    """Reads pieces of a checkpoint's tensors. Its methods raise ValueError for damage.
+
+    Rank 0 makes it and pickles it for the other ranks, so it must stay small.
+    """
 
     files: list[Path]
     entries: dict[str, IndexEntry]
 
     @abstractmethod
     def read(self, piece: TensorPiece, advance: Callable[[], None]) -> None:
-        """Reads no byte outside the piece. The values are not to be trusted before `damage` has passed."""
+        """Fills the piece, and reads no other byte. Trust the values only once `damage` has found none."""
 
     @abstractmethod
     def read_object(self, key: str, device: torch.device) -> Any:
-        """Any tensor in it that was on a GPU goes to `device`."""
+        """Reads a value that is not a tensor. Any tensor inside it that was on a GPU goes to `device`."""
 
     @abstractmethod
     def evidence(self, rank: int, ranks: int, advance: Callable[[], None]) -> torch.Tensor:
-        """This rank's integers about what it has read since the last call."""
+        """Returns integers that describe what this rank has read since the last call; see `damage`."""
 
     @abstractmethod
     def damage(self, evidence: torch.Tensor) -> str | None:
-        """What the sum of all ranks' evidence shows."""
+        """Describes the damage, if any, given the sum of all ranks' `evidence`."""
 
     def overlaps(self, piece: TensorPiece) -> Iterator[ChunkOverlap]:
         _, shape, chunks = self.entries[piece.key]

@@ -18,8 +18,8 @@ import torch
 
 from autostage.runtime.checkpoint.formats import inert_pickle
 from autostage.runtime.checkpoint.formats.inert_pickle import PickledCall
+from autostage.runtime.checkpoint.formats.lr_scheduler import NESTED, plain_scheduler_state
 from autostage.runtime.checkpoint.formats.reader import VALUES, CheckpointReader, IndexEntry
-from autostage.runtime.checkpoint.schedule_state import NESTED, plain_schedule
 from autostage.runtime.tensor_io.files import StoredTensor
 from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.user_code.plain_values import dtype_named
@@ -27,13 +27,15 @@ from autostage.runtime.weights.extra_state import extra_state_key
 
 _METADATA = ".metadata"
 _LOCAL_HEADER = struct.Struct("<26xHH")
-"""Of a zip member: it ends with the lengths of the two fields that come before the data."""
+"""A zip member's header. It ends with the lengths of the two fields that come before the data."""
 
 
 class Version1Reader(CheckpointReader):
+    """Reads a checkpoint that `torch.distributed.checkpoint` wrote, without running its pickles."""
+
     def __init__(self, folder: Path) -> None:
         self.entries, self._checked = {}, False
-        with _understood(_METADATA):
+        with _as_damage(_METADATA):
             metadata = inert_pickle.read(io.BytesIO((folder / _METADATA).read_bytes())).state
             places = {
                 (index.state["fqn"], _size(index.state.get("offset"))): place.state
@@ -60,13 +62,13 @@ class Version1Reader(CheckpointReader):
         dtype = self.entries[piece.key].dtype
         assert dtype
         for part in self.overlaps(piece):
-            with _understood(piece.key):
+            with _as_damage(piece.key):
                 stored = _find_tensor(part.file, part.position, part.length, dtype)
                 stored.read(part.in_chunk, part.into, advance)
 
     def read_object(self, key: str, device: torch.device) -> Any:
         number, position, length = self.entries[key].chunks[0, :3].tolist()
-        with _understood(key), _archive(self.files[number], position, length) as (archive, members, _):
+        with _as_damage(key), _archive(self.files[number], position, length) as (archive, members, _):
             read = inert_pickle.read(io.BytesIO(archive.read(members["data.pkl"])))
             value = inert_pickle.to_value(
                 read, lambda held: archive.read(members[f"data/{held[2]}"]), device, _refuse
@@ -74,12 +76,15 @@ class Version1Reader(CheckpointReader):
             return _values(value.numpy().tobytes(), device) if key == VALUES else value[0]
 
     def evidence(self, rank: int, ranks: int, advance: Callable[[], None]) -> torch.Tensor:
-        """A zip member's CRC needs all of it, so the ranks divide the chunks and read them once more."""
+        """Counts each file's chunks that fail their CRC.
+
+        A CRC needs the whole chunk, so the ranks divide the chunks among them and read them once more.
+        """
         failures = torch.zeros(len(self.files), dtype=torch.int64)
         chunks = [row for entry in self.entries.values() for row in entry.chunks[:, :3].tolist()]
         for number, position, length in () if self._checked else chunks[rank::ranks]:
             try:
-                with _understood("a chunk"), _archive(self.files[number], position, length) as (archive, *_):
+                with _as_damage("a chunk"), _archive(self.files[number], position, length) as (archive, *_):
                     failures[number] += archive.testzip() is not None
             except ValueError:
                 failures[number] += 1
@@ -93,7 +98,7 @@ class Version1Reader(CheckpointReader):
 
 
 def _values(pickled: bytes, device: torch.device) -> dict[str, Any]:
-    """In the form that `PythonValues` loads."""
+    """Converts version 1's Python values to the form that `PythonValues` loads."""
 
     def load(stored: bytes, unknown: Callable[[PickledCall], Any] = _refuse) -> Any:
         return inert_pickle.to_value(inert_pickle.read(io.BytesIO(stored)), _refuse, device, unknown)
@@ -107,8 +112,8 @@ def _values(pickled: bytes, device: torch.device) -> dict[str, Any]:
 
     initial, schedule, changed = load(pickled)
     return {
-        "initial_schedule": plain_schedule(load(initial, in_schedule)),
-        "schedule": plain_schedule(load(schedule, in_schedule)),
+        "initial_schedule": plain_scheduler_state(load(initial, in_schedule)),
+        "schedule": plain_scheduler_state(load(schedule, in_schedule)),
         "changed": {key: load(value) for key, value in changed.items() if key[1] is not None},
         "extra": {extra_state_key(key[0]): load(value) for key, value in changed.items() if key[1] is None},
     }
@@ -123,8 +128,8 @@ def _size(call: PickledCall | None) -> tuple[int, ...]:
 
 
 @contextmanager
-def _understood(what: str) -> Iterator[None]:
-    """The stand-ins of a damaged or foreign pickle fail in any way."""
+def _as_damage(what: str) -> Iterator[None]:
+    """Turns any error from a damaged or foreign pickle into the ValueError that reports damage."""
     try:
         yield
     except (OSError, ValueError, MemoryError):
@@ -134,7 +139,7 @@ def _understood(what: str) -> Iterator[None]:
 
 
 class _Window(io.RawIOBase):
-    """A part of a file, as a file."""
+    """A byte range of a file, presented as a file of its own."""
 
     def __init__(self, path: Path, start: int, length: int) -> None:
         self._start, self._length, self._at = start, length, 0

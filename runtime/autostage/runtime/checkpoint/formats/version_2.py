@@ -27,13 +27,15 @@ _INDEX = "index.json"
 
 @dataclass
 class RankItems:
-    """What one rank writes."""
+    """The tensor pieces and serialised objects that one rank writes."""
 
     pieces: list[TensorPiece] = field(default_factory=list)
     objects: dict[str, bytes] = field(default_factory=dict)
 
 
 class StoredChunk(NamedTuple):
+    """The index's record of one piece that a rank has written."""
+
     key: str
     dtype: str | None
     """None for an object."""
@@ -44,7 +46,7 @@ class StoredChunk(NamedTuple):
 
 
 def write_items(folder: Path, rank: int, items: RankItems, advance: Callable[[], None]) -> list[StoredChunk]:
-    """Takes each piece out of `items`, so that a copy is freed as soon as it is written."""
+    """Writes one rank's file. It empties `items.pieces` as it goes, so that each copy is freed early."""
     chunks = []
     items.pieces += [TensorPiece.whole(key, _as_tensor(stored)) for key, stored in items.objects.items()]
     items.pieces.reverse()
@@ -62,7 +64,7 @@ def write_items(folder: Path, rank: int, items: RankItems, advance: Callable[[],
 
 
 def write_index(folder: Path, ranks: int, chunks: Iterable[StoredChunk], advance: Callable[[], None]) -> str:
-    """Returns its SHA-256."""
+    """Writes `index.json`, and returns its SHA-256."""
     entries: dict[str, Any] = {}
     for key, dtype, shape, row, term in chunks:
         entry = entries.setdefault(key, {"dtype": dtype, "shape": shape, "checksum": 0, "chunks": []})
@@ -79,6 +81,8 @@ def write_index(folder: Path, ranks: int, chunks: Iterable[StoredChunk], advance
 
 
 class Version2Reader(CheckpointReader):
+    """Reads the current format, and adds up checksums as it reads, so that no byte is read twice."""
+
     def __init__(self, folder: Path, index_sha256: str | None) -> None:
         text = (folder / _INDEX).read_bytes()
         if hashlib.sha256(text).hexdigest() != index_sha256:
@@ -103,7 +107,10 @@ class Version2Reader(CheckpointReader):
         return plain_values.loads(stored.numpy().tobytes(), device)
 
     def evidence(self, rank: int, ranks: int, advance: Callable[[], None]) -> torch.Tensor:
-        """Each sum goes in halves, which cannot overflow as the ranks add them."""
+        """Returns each key's checksum and element count so far.
+
+        A checksum is split into two 32-bit halves, which cannot overflow when the ranks add them up.
+        """
         sums, counts = self._sums, self._counts
         self._sums, self._counts = Counter(), Counter()
         return torch.tensor([(*divmod(sums[key] % MODULUS, 2**32), counts[key]) for key in self.entries])

@@ -33,6 +33,8 @@ class MicroBatchSizes:
 
 
 class ChunkModule(nn.Module):
+    """Runs one chunk's ops under autocast, in segments if its activations are recomputed."""
+
     def __init__(
         self,
         wiring: ChunkWiring,
@@ -67,7 +69,9 @@ class ChunkModule(nn.Module):
         self._written = {name for node, name in program.state.items() if dataflow.is_written_from(node, 0)}
         others = (op for op in program.ops[span.start : span.stop] if kind(op) not in _NEW_GRADIENT)
         reads = ((op, node) for op in others for node in op.all_input_nodes if node in program.trainable)
-        self._exposed = {program.state[node] for op, node in reads if not dataflow.reads_copy(op, node)}
+        self._may_share_gradient = {
+            program.state[node] for op, node in reads if not dataflow.reads_copy(op, node)
+        }
         self._state: Mapping[str, torch.Tensor] = {}
         self.copied_names = list(dict.fromkeys(name for f in self._fragments for name in f.copied_names))
         self.wrapped = nn.ParameterList()
@@ -75,15 +79,16 @@ class ChunkModule(nn.Module):
     def bind(self, state: Mapping[str, torch.Tensor], wrapped: Sequence[str] = ()) -> None:
         """`state` is read at each pass. Only the `wrapped` weights are this module's parameters, for DDP."""
         self._state = state
-        self._exposed.difference_update(wrapped)
+        self._may_share_gradient.difference_update(wrapped)
         self.wrapped.extend([state[name] for name in wrapped])
 
     def unshare_gradients(self) -> None:
-        """Autograd keeps a weight's first gradient as it comes, and adds the later ones to it in place.
+        """Clones the weight gradients that may share memory with another gradient.
 
-        Its memory may be that of a gradient which still waits to be sent, or for its W pass.
+        Autograd keeps a weight's first gradient as it comes, and adds later ones to it in place. That would
+        corrupt a gradient which still waits to be sent, or for its W pass.
         """
-        for weight in map(self._state.__getitem__, self._exposed):
+        for weight in map(self._state.__getitem__, self._may_share_gradient):
             if weight.grad is not None:
                 weight.grad = weight.grad.clone()
 
@@ -95,7 +100,11 @@ class ChunkModule(nn.Module):
                 run = partial(fragment, state, shape.values)
                 if self._recompute:
                     buffers = [state[name] for name in fragment.state_names if name in self._written]
-                    live = recomputed(run, buffers, *live) if live else self._from_nothing(run, buffers)
+                    live = (
+                        recomputed(run, buffers, *live)
+                        if live
+                        else self._recompute_without_inputs(run, buffers)
+                    )
                 else:
                     live = run(*live)
         return self._outgoing.pack(live)
@@ -106,13 +115,13 @@ class ChunkModule(nn.Module):
         with unchanged([state[name] for name in self._written if name in state]):
             return self.forward(*inputs, shape=shape)
 
-    def _from_nothing(self, run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Any:
-        """torch replays the random numbers of those devices only that it finds among the arguments."""
+    def _recompute_without_inputs(self, run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Any:
+        """Passes an empty tensor, since torch replays random numbers only on its arguments' devices."""
         return recomputed(lambda _: run(), buffers, torch.empty(0, device=self._device))
 
 
 def segment_starts(planned: PlannedChunk, legal_cuts: Iterable[int]) -> list[int]:
-    """Where the plan names none, there are about the square root of the number of layers."""
+    """Returns the cuts to recompute from: the plan's, or else about the square root of the layers."""
     cuts, ops = (
         [cut for cut in legal_cuts if planned.start < cut < planned.stop],
         planned.stop - planned.start,

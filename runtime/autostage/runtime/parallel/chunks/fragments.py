@@ -24,7 +24,10 @@ Rewrite = Callable[[fx.Node, fx.Node], fx.Node]
 
 
 class Fragment:
-    """Weights are arguments, not attributes, since each step may bring new copies of them."""
+    """A list of traced ops as a function: a whole chunk, or one of its recomputed segments.
+
+    Weights are arguments, not attributes, since each step may bring new copies of them.
+    """
 
     def __init__(
         self,
@@ -100,7 +103,7 @@ class Fragment:
             raise self._blamed(error) from error
 
     def _blamed(self, error: Exception) -> Exception:
-        """The generated code has no frames of the user's, but each op knows the line that it came from."""
+        """Names the user's line that the failed op came from, which the generated code's traceback lacks."""
         frames = traceback.extract_tb(error.__traceback__)
         line = next((frame.line for frame in frames if "<eval_with_key>" in frame.filename), None)
         op = self._ops.get((line or "").partition(" = ")[0])
@@ -138,7 +141,7 @@ def _adapt_to_cuda(op: fx.Node, copied: fx.Node, device: torch.device) -> None:
             return target(*args)
 
     def with_traced_dtypes(*args: Any, **kwargs: Any) -> Any:
-        """Under autocast, cuDNN chooses its own."""
+        """Under autocast, cuDNN chooses dtypes of its own."""
         return tuple(result.to(dtype) for result, dtype in zip(target(*args, **kwargs), dtypes, strict=True))
 
     if kind(op) in USER_CODE:
@@ -162,7 +165,7 @@ def _on_device(constant: Any, device: torch.device) -> Any:
 
 
 def _move(node: fx.Node, device: torch.device) -> None:
-    """The trace ran on the CPU, and wrote that into factory calls and casts."""
+    """Replaces the CPU, which the trace wrote into factory calls and casts, with `device`."""
 
     def moved(argument: Any) -> Any:
         return device if isinstance(argument, torch.device) and argument.type == "cpu" else argument

@@ -17,11 +17,13 @@ from autostage.runtime.parallel.chunks.fragments import Fragment
 
 
 def buffers_for_counts(program: Program) -> list[str]:
-    """Such as class weights. The first stage needs them."""
+    """Returns the buffers that counting reads, such as class weights. The first stage must hold them."""
     return [program.state[node] for node in ancestors(*program.counts) if node in program.state]
 
 
 class LabelCounter:
+    """Runs, on the host, only the ops that compute the denominators of the loss's masked means."""
+
     def __init__(self, dataflow: Dataflow, model: nn.Module) -> None:
         """By the first count, the model must hold the `buffers_for_counts`."""
         program = dataflow.program
@@ -38,7 +40,7 @@ class LabelCounter:
         return count_vector(self._count(self._buffers, values, *(tensor.cpu() for tensor in batch.tensors)))
 
     def reciprocals(self, counts: torch.Tensor) -> torch.Tensor:
-        """Of count vectors, each with its guard."""
+        """Returns one over each count, guarded against zero in the way that the user's code does it."""
         scales = UNGUARDED.reciprocal(counts)
         for index, guard in enumerate(self.guards):
             if guard != UNGUARDED:
@@ -46,13 +48,13 @@ class LabelCounter:
         return scales
 
     def of_every_mean(self, batch: Batch, values: SizeValues) -> list[float]:
-        """In the order in which the model itself computes them; NaN for one that needs no weight."""
+        """Returns each mean's count in the model's own order, with NaN for one that needs no weight."""
         counts = iter(self(batch, values).tolist())
         return [next(counts) if counted else math.nan for counted in self._counted]
 
 
 def count_vector(counts: Sequence[torch.Tensor | float]) -> torch.Tensor:
-    """Of one length whatever the model, so that ranks can always add theirs up."""
+    """Pads the counts to one fixed length, so that all ranks can add theirs up."""
     if len(counts) > MAX_MEANS:
         raise UserError(
             f"the loss has over {MAX_MEANS} means over labels; join some into one call", "InvalidLoss"

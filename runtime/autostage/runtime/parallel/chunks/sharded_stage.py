@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from autostage.api.documents.sharding import shard_dimension
-from autostage.runtime.cuda.nccl import sendable
+from autostage.runtime.cuda.nccl import as_nccl_dtype
 from autostage.runtime.distributed.local_state import LocalState, local_values, real_view
 from autostage.runtime.timing.clock import Activity
 
@@ -23,6 +23,8 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 
 
 class ShardedStage:
+    """Shards a stage's weights over its replicas, gathers them for a step, and reduce-scatters gradients."""
+
     def __init__(
         self,
         local: LocalState,
@@ -43,16 +45,18 @@ class ShardedStage:
         local.tensors.update(self._weights)
 
     def gather(self, in_bf16: Collection[str] = ()) -> dict[str, torch.Tensor]:
-        """Whole weights, whose gradients add up in the parameter's own dtype."""
+        """Returns the whole weights. Their gradients accumulate in the parameter's own dtype."""
         parallel, gathered, works = self._parallel, {}, []
         with parallel.clock.doing(Activity.COMMUNICATION):
             for name, weight in self._weights.items():
-                dimension, rows = self._division(weight)
+                dimension, rows = self._shard_layout(weight)
                 own = local_values(weight).movedim(dimension, 0)
                 dtype = torch.bfloat16 if name in in_bf16 else weight.dtype
-                shards = own.new_empty(parallel.plan.replicas, rows, *own.shape[1:], dtype=dtype)
+                shards = own.new_empty(parallel.dims.replicas, rows, *own.shape[1:], dtype=dtype)
                 shards[parallel.replica, : len(own)] = own
-                whole, part = (sendable(tensor.view(-1)) for tensor in (shards, shards[parallel.replica]))
+                whole, part = (
+                    as_nccl_dtype(tensor.view(-1)) for tensor in (shards, shards[parallel.replica])
+                )
                 works.append(_all_gather(whole, part, parallel.replica_group, async_op=True))
                 gathered[name] = shards.flatten(0, 1)[: weight.shape[dimension]].movedim(0, dimension)
             for name, weight in self._weights.items():
@@ -64,11 +68,11 @@ class ShardedStage:
 
     def reduce(self, gradients: dict[str, torch.Tensor | None]) -> None:
         """Gives each parameter its part of the replicas' mean, and lets go of the whole gradient."""
-        parallel, replicas = self._parallel, self._parallel.plan.replicas
+        parallel, replicas = self._parallel, self._parallel.dims.replicas
         with parallel.clock.doing(Activity.COMMUNICATION):
             for name in [name for name in self._weights if name in self._trained]:
                 weight, whole = self._weights[name], gradients.pop(name)
-                dimension, rows = self._division(weight)
+                dimension, rows = self._shard_layout(weight)
                 own = local_values(weight).movedim(dimension, 0)
                 whole = (own.new_zeros(weight.shape) if whole is None else whole.to_dense()).movedim(
                     dimension, 0
@@ -88,7 +92,7 @@ class ShardedStage:
         return {name: state[name].grad for name in self._weights}
 
     def _sharded(self, whole: torch.Tensor) -> nn.Parameter:
-        (dimension, rows), replica = self._division(whole), self._parallel.replica
+        (dimension, rows), replica = self._shard_layout(whole), self._parallel.replica
         own = (
             whole.detach().movedim(dimension, 0)[rows * replica : rows * (replica + 1)].movedim(0, dimension)
         )
@@ -100,11 +104,14 @@ class ShardedStage:
         return sharded
 
     def _as_dtensor(self, own: torch.Tensor, whole: torch.Tensor) -> DTensor:
-        strides, placement = torch.empty(whole.shape, device="meta").stride(), Shard(self._division(whole)[0])
+        strides, placement = (
+            torch.empty(whole.shape, device="meta").stride(),
+            Shard(self._shard_layout(whole)[0]),
+        )
         return DTensor.from_local(own, self._mesh, [placement], shape=whole.shape, stride=strides)
 
-    def _division(self, weight: torch.Tensor) -> tuple[int, int]:
-        """The dimension that is divided, and each replica's part of it. The last ones may have less."""
-        replicas = self._parallel.plan.replicas
+    def _shard_layout(self, weight: torch.Tensor) -> tuple[int, int]:
+        """Returns the sharded dimension, and the rows of each shard. The last shards may have fewer."""
+        replicas = self._parallel.dims.replicas
         dimension = shard_dimension(weight.shape, replicas)
         return dimension, -(-weight.shape[dimension] // replicas)

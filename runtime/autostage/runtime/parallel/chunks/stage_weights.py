@@ -10,6 +10,8 @@ from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 
 
 class StageWeights:
+    """The table from which chunks read weights: the held ones, and in a step the gathered and bf16 ones."""
+
     def __init__(
         self,
         held: Mapping[str, torch.Tensor],
@@ -23,7 +25,7 @@ class StageWeights:
 
     @contextmanager
     def step(self, reduces: bool = True) -> Iterator[None]:
-        """Whatever it adds is gone before the update."""
+        """Gathers and copies the weights for one step, and frees them before the update."""
         state, sharded = self.state, self._sharded
         state.update(sharded.gather(self._in_bf16) if sharded else {})
         state.update(self._copies.make(state))

@@ -23,18 +23,20 @@ def original(weight: torch.Tensor) -> torch.Tensor:
 
 
 class WeightCopies:
+    """Makes a step's bf16 copies of some weights. Gradients still accumulate in the originals, in fp32."""
+
     def __init__(self, names: Iterable[str], in_same_memory: bool = False) -> None:
-        """A CUDA graph needs them `in_same_memory` in every step. Otherwise the update may use it."""
+        """A CUDA graph needs them `in_same_memory` each step. Otherwise they are freed for the update."""
         self.names, self._in_same_memory = list(names), in_same_memory
         self._memory: dict[str, torch.Tensor] = {}
 
     def make(self, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """By `copy_key`. Each micro-batch's gradient goes on to the weight, and is added up there in fp32."""
+        """Returns new copies, under their `copy_key`."""
         return {copy_key(name): self._copy(name, state[name]) for name in self.names}
 
     @contextmanager
     def inside(self, model: nn.Module) -> Iterator[None]:
-        """The model has the copies in place of its parameters."""
+        """Puts the copies in place of the model's parameters while the block runs."""
         weights = dict(model.named_parameters()) if self.names else {}
         copies = {id(weights[name]): self._copy(name, weights[name]) for name in self.names}
         tables = map(own_parameters, model.modules() if copies else ())

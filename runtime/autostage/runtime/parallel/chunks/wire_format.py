@@ -12,11 +12,14 @@ from autostage.runtime.capture.sizes import SizeValues, expression
 
 
 class WireFormat:
-    """Each tensor travels in its traced memory order, so a transposed one needs no copy and keeps
-    the strides that later ops expect."""
+    """Converts a chunk's inputs or outputs to and from contiguous tensors that can be sent.
+
+    Each travels in its traced memory order, so a transposed one needs no copy and keeps the strides that
+    later ops expect.
+    """
 
     def __init__(self, dataflow: Dataflow, nodes: Sequence[fx.Node], is_batch: bool = False) -> None:
-        """The batch comes as the loader made it."""
+        """With `is_batch`, the tensors come from the loader and are not permuted."""
         self._sizes = dataflow.program.sizes
         self.nodes = nodes
         self.needs_grad = [node in dataflow.needs_grad for node in self.nodes]

@@ -13,7 +13,7 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 
 
 def wire(dataflow: Dataflow, plan: Plan) -> "ChunkWiring":
-    """Refuses a plan whose order of passes would not wait for a value that a chunk reads."""
+    """Returns the plan's wiring. It raises if a chunk reads from one that the plan does not wait for."""
     if plan.chunks[-1].stop != len(dataflow.program.ops):
         raise refusal(f"its chunks do not end with the last of the model's {len(dataflow.program.ops)} ops")
     wiring = ChunkWiring(dataflow, [0, *(chunk.stop for chunk in plan.chunks)], plan.branched)
@@ -27,8 +27,13 @@ def wire(dataflow: Dataflow, plan: Plan) -> "ChunkWiring":
 
 
 class ChunkWiring:
+    """The inputs and outputs of each chunk, and the values on each edge between two chunks."""
+
     def __init__(self, dataflow: Dataflow, borders: Sequence[int], branched: bool) -> None:
-        """`borders` has each chunk's first op, and the last one's end. A chain relays every live value."""
+        """`borders` has each chunk's first op, and then the end of the last.
+
+        If `branched`, a value goes straight to its reader. Otherwise every chunk between passes it on.
+        """
         self.dataflow, program = dataflow, dataflow.program
         self.spans = [range(*pair) for pair in pairwise(borders)]
         self.edges: dict[tuple[int, int], list[fx.Node]] = defaultdict(list)
@@ -45,7 +50,7 @@ class ChunkWiring:
             self.inputs[reader] += nodes
             outputs[source] += nodes
         self.outputs = [list(dict.fromkeys(nodes)) for nodes in outputs]
-        """The loss is the first of its chunk's."""
+        """Each chunk's outputs. The loss comes first in its chunk."""
 
     def live(self, chunk: int, cut: int) -> list[fx.Node]:
         """The values that a chunk has at a cut within it, or at either end, and still needs."""
@@ -56,7 +61,7 @@ class ChunkWiring:
         return [node for node in dict.fromkeys(self.inputs[chunk] + ops[span.start : cut]) if node in needed]
 
     def _connect(self, borders: Sequence[int]) -> int:
-        """Returns the chunk that ends up with the loss."""
+        """Adds the edges from each value's holder to its readers. Returns the chunk that holds the loss."""
         program, holder = self.dataflow.program, dict[fx.Node, int]()
         taken: set[tuple[fx.Node, int]] = set()
         for index, op in enumerate(program.ops):

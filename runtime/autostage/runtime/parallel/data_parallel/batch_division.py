@@ -34,6 +34,11 @@ Weighting = AbstractContextManager[MeanTerms | None]
 
 
 class BatchDivision:
+    """Corrects for micro-batches and replicas: it weights masked means and synchronises BatchNorm.
+
+    `ProgramDivision` does the same for pipelines.
+    """
+
     def __init__(
         self,
         setup: EngineSetup,
@@ -51,7 +56,7 @@ class BatchDivision:
         parallel, plan, in_groups = self._parallel, self._plan, bool(setup.spec.training.micro_batch_size)
         sizes = plan.replica_sizes or [plan.micro_batch_size] * plan.replicas
         self._weight = sizes[parallel.replica] * plan.replicas / sum(sizes)
-        """This replica's samples over an even share of them. DDP and FSDP average the replicas alike."""
+        """This replica's samples divided by an even share, since DDP and FSDP weight replicas equally."""
         parts = setup.spec.training.global_batch_size / sizes[parallel.replica]
         self.loss_factor = self._weight / plan.microbatches * parts**self._division.power
         self.has_means = parts > 1 and not in_groups
@@ -70,7 +75,7 @@ class BatchDivision:
 
     @contextmanager
     def step(self) -> Iterator[None]:
-        """Around all the passes of a step."""
+        """Wraps all the passes of a step."""
         with ExitStack() as stack:
             if self._watch:
                 stack.enter_context(self._watch.step())
@@ -83,13 +88,13 @@ class BatchDivision:
 
     @property
     def rewrites(self) -> list[Rewrite]:
-        """For the traced graph, where it runs in the module's place."""
+        """The same corrections as graph rewrites, for when the traced graph runs in the module's place."""
         if not (self._dataflow and self._replicas and self._division.syncs_norms):
             return []
         return [syncing(training_norms(self._dataflow.program), self._replicas)]
 
     def weightings(self, microbatches: list[Batch]) -> list[Weighting]:
-        """One for each forward pass to run in."""
+        """Returns, for each micro-batch, the context in which its forward pass must run."""
         return [self._pass(terms) for terms in self._terms(microbatches)]
 
     @contextmanager
@@ -145,7 +150,7 @@ class BatchDivision:
         return counts or [self.count_by_running(batch).counts for batch in microbatches]
 
     def count_by_running(self, batch: Batch) -> MeanTerms:
-        """A forward pass that leaves no mark on the model's attributes, buffers or random state."""
+        """Counts labels by a forward pass, then restores the attributes, buffers and random state."""
         device, terms = self._parallel.device, MeanTerms(by_site=self._dataflow is None)
         attributes = [
             (vars(module), name, copy.copy(value) if isinstance(value, list | dict) else value)
@@ -161,7 +166,7 @@ class BatchDivision:
         try:
             with ExitStack() as stack:
                 stack.callback(HostRandomState.current().restore)
-                stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
+                stack.enter_context(torch.random.fork_rng([device] if device.type != "cpu" else []))
                 stack.enter_context(unchanged([buffer for _, _, buffer in buffers]))
                 if self._division.syncs_norms:  # A replica may hold one sample, which has no variance.
                     stack.enter_context(replacing_batch_norm(lambda x, *_: x.clone()))

@@ -41,6 +41,8 @@ from autostage.runtime.weights.initial_state import InitialState
 
 
 class DataParallelEngine:
+    """The `Engine` for plans in which each rank computes the whole model."""
+
     def __init__(self, setup: EngineSetup, initial: InitialState) -> None:
         self.model, self.identity = initial.model, initial.identity
         self._setup, self._parallel, self._plan = setup, setup.parallel, setup.parallel.plan
@@ -62,17 +64,19 @@ class DataParallelEngine:
             TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
         )
         summed = self._weights_to_sum()
-        self._sums = PostBackwardAllReduce(self.local, setup.grad_sync, summed, may_branch=not self._traced)
+        self._post_backward = PostBackwardAllReduce(
+            self.local, setup.grad_sync, summed, may_branch=not self._traced
+        )
         self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._copies = WeightCopies(self._weights_to_copy())
-        apart = {tensors[name] for name in summed}
+        ignored = {tensors[name] for name in summed}
         if (
             plan.replicas > 1
             and not plan.sharded
-            and {w for w in root.parameters() if w.requires_grad} - apart
+            and {w for w in root.parameters() if w.requires_grad} - ignored
         ):
             self._loss = ReplicatedLoss(
-                root, self._parallel, setup.grad_sync, self._may_leave_weights_unused(), apart
+                root, self._parallel, setup.grad_sync, self._may_leave_weights_unused(), ignored
             )
 
     def warm_up(self, microbatches: list[Batch] | None) -> None:
@@ -134,7 +138,7 @@ class DataParallelEngine:
                 self._loss.end_step()
             if self._branches:
                 self._branches.end_step()
-        self._sums.run()
+        self._post_backward.run()
         if not self._traced and all(weight.grad is None for weight in self._root.parameters()):
             raise UserError(
                 "no weight got a gradient in this step; compute the loss from the model's outputs, without "
@@ -144,7 +148,7 @@ class DataParallelEngine:
 
     @contextmanager
     def _explaining_failures(self) -> Iterator[None]:
-        """Where torch's error would blame the user's code for what the plan cannot do."""
+        """Replaces those of torch's errors that blame the user's code for a limit of the plan."""
         try:
             yield
         except (UserError, RuntimeError) as error:
@@ -161,7 +165,7 @@ class DataParallelEngine:
             raise
 
     def _weights_to_sum(self) -> list[str]:
-        """Those that FSDP leaves whole on every replica, and those that DDP does not take."""
+        """Returns the weights that FSDP leaves whole or DDP does not take, for `PostBackwardAllReduce`."""
         if not self._plan.sharded:
             is_unknown = self._plan.replicas > 1 and not self._traced
             if is_unknown and may_make_sparse_gradients(self.model, self._setup.training.loss):
@@ -175,14 +179,22 @@ class DataParallelEngine:
         return [name for name in whole if name in trained]
 
     def _weights_to_copy(self) -> set[str]:
-        """FSDP's gathers are such copies, compiled code fuses its casts, and one pass casts once anyway."""
+        """Returns the weights that get one bf16 copy for the whole step.
+
+        None do under FSDP, whose gathers are such copies, in compiled code, which fuses its casts, or with a
+        single micro-batch.
+        """
         plan = self._plan
         if self._dataflow is None or plan.sharded or self._setup.speedups or plan.microbatches == 1:
             return set()
         return replaceable_by_bf16(self._dataflow) & self.local.parameters.keys()
 
     def _graph_to_run(self) -> Dataflow | None:
-        """FSDP gathers weights as the module calls its blocks, and a trace may hold for one size only."""
+        """Returns the traced graph if it is to run in the module's place, compiled or on streams.
+
+        It cannot under FSDP, which gathers weights as the module calls its blocks, or if it was traced for
+        another batch size only.
+        """
         speedups, dataflow, plan = self._setup.speedups, self._dataflow, self._plan
         if not speedups:
             return None
@@ -216,7 +228,7 @@ class DataParallelEngine:
         return not self._dataflow.needs_grad >= self._dataflow.program.trainable
 
     def _exchanging(self, last: bool) -> AbstractContextManager[Any]:
-        """DDP exchanges gradients once, during the last micro-batch's backward pass."""
+        """Turns DDP's all-reduce off for all micro-batches but the last."""
         return self._loss.no_sync() if isinstance(self._loss, ReplicatedLoss) and not last else nullcontext()
 
     def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:
@@ -231,7 +243,7 @@ class DataParallelEngine:
             self._reshard()
 
     def _reshard(self) -> None:
-        """FSDP keeps the root's weights whole after a forward pass, expecting a backward pass."""
+        """Frees the weights that FSDP keeps gathered after a forward pass, expecting a backward pass."""
         for module in self._root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()

@@ -1,6 +1,7 @@
-"""Weights the masked means of a model that runs whole by their share of the batch's labels.
+"""Weights each masked mean in the loss by its micro-batch's share of the whole batch's labels.
 
-Both ways take this replica's micro-batches' counts, for losses that are then multiplied by `weight`.
+Both functions take the label counts of this replica's micro-batches. `weight` is the factor by which the
+caller multiplies the loss afterwards.
 """
 
 from collections import defaultdict
@@ -22,10 +23,13 @@ from autostage.runtime.timing.clock import Activity
 def weights_by_place(
     counts: list[Sequence[torch.Tensor | float]], parallel: ParallelContext, weight: float, has_guards: bool
 ) -> list[MeanTerms | None]:
-    """With a graph, whose passes all take the same means. None where the loss is right already."""
+    """Weights the means of a model with a graph, which come in the same order in every pass.
+
+    It returns None for each micro-batch if the counts are all equal, so that no weighting is needed.
+    """
     own = torch.stack([count_vector(row) for row in counts])
-    totals, passes = own.sum(0), len(counts) * parallel.plan.replicas / weight
-    if parallel.plan.replicas > 1:
+    totals, passes = own.sum(0), len(counts) * parallel.dims.replicas / weight
+    if parallel.dims.replicas > 1:
         with parallel.clock.doing(Activity.IDLE):
             dist.all_reduce(totals, group=parallel.host_group)
     if not has_guards and ((own * passes == totals) | totals.isnan()).all():
@@ -41,9 +45,10 @@ def weights_by_place(
 def weights_by_site(
     calls: list[list[MeanCall]], parallel: ParallelContext, weight: float, plain: Collection[int]
 ) -> list[MeanTerms]:
+    """Weights the means of a model without a graph, which are matched by the code that calls them."""
     own = [[replace(call, count=call.count.cpu()) for call in one if call.site not in plain] for one in calls]
-    by_replica: list[Any] = [own] * parallel.plan.replicas
-    if parallel.plan.replicas > 1:
+    by_replica: list[Any] = [own] * parallel.dims.replicas
+    if parallel.dims.replicas > 1:
         with parallel.clock.doing(Activity.IDLE):
             dist.all_gather_object(by_replica, own, group=parallel.host_group)
     passes = [one for replica in by_replica for one in replica]

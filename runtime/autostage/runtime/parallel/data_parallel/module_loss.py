@@ -18,13 +18,15 @@ _NO_AUTOGRAD = "does not require grad"
 
 
 class ModuleLoss(nn.Module):
+    """Computes the loss of one micro-batch, on the rank's device and under autocast."""
+
     def __init__(self, model: nn.Module, setup: EngineSetup, has_graph: bool) -> None:
         super().__init__()
         self.model, self._setup, self._has_graph = model, setup, has_graph
         self.traced: TracedLoss | None = None
         """Takes the module's place in training, for the batches that it covers."""
         self._device = setup.parallel.device
-        self._own_device = RankDeviceMode(self._device) if self._device.type == "cuda" else None
+        self._device_mode = RankDeviceMode(self._device) if self._device.type == "cuda" else None
         self._has_run = False
         self._needs_autograd = False
         """The loss calls `autograd.grad`, so evaluation cannot do without."""
@@ -51,22 +53,25 @@ class ModuleLoss(nn.Module):
     def _run(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         setup, inputs = self._setup, batch.to(self._device).rebuild()
         means = MaskedMeans(terms) if terms is not None else nullcontext()
-        with autocast(setup.spec.training.precision, self._device.type), self._placing(), means:
+        with autocast(setup.spec.training.precision, self._device.type), self._device_mode_if_needed(), means:
             loss = checked_loss(setup.training.compute_loss(self.model, inputs))
         self._has_run |= self.model.training
         return loss.to(self._device)
 
     def backward(self, loss: torch.Tensor) -> None:
-        if not (self._own_device and self._own_device.is_needed and loss.requires_grad):
+        if not (self._device_mode and self._device_mode.is_needed and loss.requires_grad):
             loss.backward()
             return
         # A recomputed pass needs the mode too, and a call that is given a tensor runs outside of it.
         edge, seed = get_gradient_edge(loss), torch.ones_like(loss)
-        with self._own_device:
+        with self._device_mode:
             torch.autograd.backward([edge], [seed])
 
-    def _placing(self) -> AbstractContextManager[Any]:
-        """The mode costs time at each op, and a model with a graph does the same in every training pass."""
-        mode = self._own_device
+    def _device_mode_if_needed(self) -> AbstractContextManager[Any]:
+        """Returns `RankDeviceMode` unless it is known to change nothing, since it costs time at each op.
+
+        A model with a graph does the same in every training pass, so one pass shows that.
+        """
+        mode = self._device_mode
         is_known = self._has_graph and self._has_run and self.model.training and not self.traced
         return mode if mode and (mode.is_needed or not is_known) else nullcontext()

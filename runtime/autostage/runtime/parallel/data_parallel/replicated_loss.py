@@ -26,8 +26,8 @@ from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 from autostage.runtime.parallel.grad_sync.exchange import GradSync
 
 
-class _Reach(torch.autograd.Function):
-    """A zero that leads the backward pass to a weight, and gives it no gradient."""
+class _TouchWeight(torch.autograd.Function):
+    """A zero through which the backward pass reaches a weight without giving it a gradient."""
 
     @staticmethod
     def forward(ctx: Any, weight: torch.Tensor) -> torch.Tensor:
@@ -39,7 +39,9 @@ class _Reach(torch.autograd.Function):
         return None
 
 
-class _Calling(nn.Module):
+class _CallableModule(nn.Module):
+    """Holds the root's weights for DDP, and runs whatever function it is given as its forward pass."""
+
     def __init__(self, root: nn.Module) -> None:
         super().__init__()
         self.root = root
@@ -49,20 +51,22 @@ class _Calling(nn.Module):
 
 
 class ReplicatedLoss(ReplicatedModule):
+    """DDP around `ModuleLoss`. It delays the all-reduce to the step's end where DDP's rules are broken."""
+
     def __init__(
         self,
         root: ModuleLoss,
         parallel: ParallelContext,
         grad_sync: GradSync,
         may_leave_weights_unused: bool,
-        apart: Collection[torch.Tensor],
+        ignored: Collection[torch.Tensor],
     ) -> None:
-        """The weights that are `apart` are left to the caller."""
-        super().__init__(_Calling(root), parallel, grad_sync, may_leave_weights_unused, apart)
+        """DDP does not exchange the gradients of the `ignored` weights; the caller must."""
+        super().__init__(_CallableModule(root), parallel, grad_sync, may_leave_weights_unused, ignored)
         self._exchanges_late = self._owes_exchange = False
-        self._arrivals: Counter[torch.Tensor] = Counter()
-        """Of each weight's gradients in the pass that is examined, in their order."""
-        self._shown: set[torch.Tensor] = set()
+        self._gradient_counts: Counter[torch.Tensor] = Counter()
+        """How many gradients each weight got in the examined pass, in order of arrival."""
+        self._in_graph: set[torch.Tensor] = set()
         self._examination = ExitStack()
 
     def forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
@@ -71,16 +75,19 @@ class ReplicatedLoss(ReplicatedModule):
         return super().forward(partial(self._forward, batch, terms))
 
     def end_step(self) -> None:
+        """Runs the delayed all-reduce, if there is one, through an empty backward pass."""
         if not self._owes_exchange:
             return
         self._examination.close()
-        hidden = self.find_unused_parameters and not self._shown >= self._arrivals.keys()
-        self._exchanges_late |= hidden or any(count > 1 for count in self._arrivals.values())
+        hidden = self.find_unused_parameters and not self._in_graph >= self._gradient_counts.keys()
+        self._exchanges_late |= hidden or any(count > 1 for count in self._gradient_counts.values())
         # DDP makes its later buckets in the order of this pass, and autograd takes the newest node first.
-        order = list(dict.fromkeys([*self._arrivals, *reversed(self.exchanged)]))[::-1]
-        self._arrivals.clear()
+        order = list(dict.fromkeys([*self._gradient_counts, *reversed(self.exchanged)]))[::-1]
+        self._gradient_counts.clear()
         self._owes_exchange, self.require_backward_grad_sync = False, True
-        super().forward(lambda: torch.stack([_Reach.apply(weight) for weight in order]).sum()).backward()
+        super().forward(
+            lambda: torch.stack([_TouchWeight.apply(weight) for weight in order]).sum()
+        ).backward()
 
     def _forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         root = self.module.root
@@ -92,10 +99,9 @@ class ReplicatedLoss(ReplicatedModule):
         if is_late or (self.steps == 1 and self._examine(loss)):
             self._owes_exchange, self.require_backward_grad_sync = True, False
             self.accumulate_in_buckets()
-        elif (
-            self.find_unused_parameters
-        ):  # DDP starts with the first weight that is reached, and none may be.
-            loss = loss + _Reach.apply(self.exchanged[0])
+        elif self.find_unused_parameters:
+            # DDP starts its exchange at the first weight that is reached, and the loss may reach none.
+            loss = loss + _TouchWeight.apply(self.exchanged[0])
         return loss
 
     def _examine(self, loss: torch.Tensor) -> bool:
@@ -107,18 +113,21 @@ class ReplicatedLoss(ReplicatedModule):
                 pending += [source for source, _ in node.next_functions]
         if not any(isinstance(node, BackwardCFunction) for node in nodes):
             return False
-        self._shown = {node.variable for node in nodes if hasattr(node, "variable")}
+        self._in_graph = {node.variable for node in nodes if hasattr(node, "variable")}
         for weight in self.exchanged:
             self._examination.enter_context(weight.register_post_accumulate_grad_hook(self._count))
         return True
 
     def _count(self, weight: torch.Tensor) -> None:
-        self._arrivals[weight] += 1
+        self._gradient_counts[weight] += 1
 
 
 @contextmanager
 def _reentrant_checkpoints() -> Iterator[list[None]]:
-    """Has an item for each one that ran. A model without a graph may have them in some passes only."""
+    """Yields a list that gets an item for each reentrant checkpoint that runs.
+
+    A model without a graph may have them in some passes only.
+    """
     ran: list[None] = []
     forward = CheckpointFunction.forward
 

@@ -27,7 +27,10 @@ def cannot_shard(cause: str) -> UserError:
 
 
 class ShardedBranches:
-    """Weights that only some replicas reach get zeros from the others. Different blocks stop the run."""
+    """Keeps FSDP's collectives matched when the replicas take different branches.
+
+    A replica that did not reach a weight contributes zeros. Replicas that enter different blocks raise.
+    """
 
     def __init__(self, units: Sequence[nn.Module], parallel: ParallelContext) -> None:
         """The last of the units is the root."""
@@ -47,7 +50,7 @@ class ShardedBranches:
             )
 
     def end_step(self) -> None:
-        """A weight that no replica reached has no gradient, so that the optimizer leaves it alone."""
+        """Clears the gradients of weights that no replica reached, so that the optimizer skips them."""
         weights = self._weights
         reached = torch.tensor([id(weight) in self._reached for weight in weights], dtype=torch.uint8)
         if weights:

@@ -26,7 +26,10 @@ def shard_module(
     initial: InitialState,
     parallel: ParallelContext,
 ) -> ShardedBranches | None:
-    """`root` holds the model and computes its loss. One unit at a time is whole on the device."""
+    """Shards the model unit by unit, so that only one unit at a time is whole on the device.
+
+    `root` is the module that holds the model and computes its loss.
+    """
     weights = dict(model.named_parameters())
     # FSDP makes new parameters, and an optimizer factory may read what the user set on the old.
     marks = {name: dict(vars(weight)) for name, weight in weights.items()}
@@ -43,7 +46,7 @@ def shard_module(
             mesh=parallel.mesh["replica"],
             reshard_after_forward=not unit.stays_gathered,
             mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
-            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, parallel.plan.replicas)),
+            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, parallel.dims.replicas)),
             ignored_params=replicated,
         )
         allow_repeated_recomputation(module)

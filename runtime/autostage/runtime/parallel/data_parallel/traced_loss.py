@@ -21,6 +21,8 @@ from autostage.runtime.parallel.engine import EngineSetup
 
 
 class TracedLoss:
+    """Runs the whole traced graph as a single chunk, in place of the user's module."""
+
     def __init__(
         self,
         setup: EngineSetup,
@@ -50,7 +52,7 @@ class TracedLoss:
         self._has_missed = False
 
     def __call__(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor | None:
-        """None for a batch that the trace does not cover."""
+        """Returns the loss, or None for a batch that the trace does not cover."""
         prepared = self._prepare(batch, terms)
         return self._chunk(*prepared[0], shape=prepared[1])[0] if prepared else None
 

@@ -1,1 +1,1 @@
-"""How replicas add up their gradients, where the plan does not leave that to DDP alone."""
+"""Sums gradients over replicas: DDP and its hooks, hierarchical all-reduce, aggregators and PowerSGD."""

@@ -22,10 +22,10 @@ _SYNC_BUFFERS = next(
 
 
 class ReplicatedModule(DistributedDataParallel):
-    """Each replica keeps its own running statistics. The first one's are evaluated and saved.
+    """DDP that accumulates micro-batches' gradients directly in its buckets.
 
-    Micro-batches add their gradients up in DDP's buckets. Left alone, all but the last would use a second
-    set of tensors. A weight that no pass reaches still has no gradient.
+    Plain DDP would use a second set of tensors for all but the last. A weight that no pass reaches still has
+    no gradient. Buffers are not synchronised: replica 0's are the ones that are evaluated and saved.
     """
 
     def __init__(
@@ -34,11 +34,13 @@ class ReplicatedModule(DistributedDataParallel):
         parallel: ParallelContext,
         grad_sync: GradSync,
         may_leave_weights_unused: bool = False,
-        apart: Collection[torch.Tensor] = frozenset(),
+        ignored: Collection[torch.Tensor] = frozenset(),
     ) -> None:
         named = module.named_parameters(remove_duplicate=False)
-        leave_out_of_ddp(module, [name for name, weight in named if weight in apart])
-        exchanged = [weight for weight in module.parameters() if weight.requires_grad and weight not in apart]
+        leave_out_of_ddp(module, [name for name, weight in named if weight in ignored])
+        exchanged = [
+            weight for weight in module.parameters() if weight.requires_grad and weight not in ignored
+        ]
         # They start equal even if the factory drew from a generator that nothing seeds.
         for tensor in (*module.parameters(), *module.buffers()):
             copy_from_first(tensor, parallel.replica_group)
@@ -65,7 +67,7 @@ class ReplicatedModule(DistributedDataParallel):
         self._accumulates_in_buckets = True
 
     def begin_step(self) -> None:
-        """After one step DDP makes new buckets, in the order in which the gradients came."""
+        """Follows the new buckets that DDP makes after one step, in the order in which gradients came."""
         self.steps += 1
         if self.steps == 2 and self._bucket_views and not self.find_unused_parameters:
             weights, self._bucket_views = list(self._bucket_views), {}
@@ -79,7 +81,7 @@ class ReplicatedModule(DistributedDataParallel):
 
 
 def _give_placeholders(weights: Sequence[torch.Tensor]) -> None:
-    """As DDP makes its buckets, it replaces each gradient that exists with its view of them."""
+    """Gives each weight a gradient without memory, which DDP replaces with its view of a new bucket."""
     for weight in weights:
         weight.grad = weight.new_zeros(()).expand_as(weight)
 

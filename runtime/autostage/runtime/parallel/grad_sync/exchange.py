@@ -22,7 +22,7 @@ from autostage.runtime.parallel.grad_sync.hierarchical import (
     HierarchicalAllReduce,
     TopLevelReduce,
 )
-from autostage.runtime.parallel.grad_sync.levels import ReductionLevel
+from autostage.runtime.parallel.grad_sync.levels import DomainGroup
 from autostage.runtime.parallel.grad_sync.power_sgd import PowerSgdState
 from autostage.runtime.user_code.frames import summary
 
@@ -62,16 +62,16 @@ def connect_grad_sync(parallel: ParallelContext, store: dist.Store, timeout: tim
     return GradSync(hierarchical, links)
 
 
-def _new_levels(parallel: ParallelContext) -> tuple[list[ReductionLevel], TopLevelReduce | None]:
+def _new_levels(parallel: ParallelContext) -> tuple[list[DomainGroup], TopLevelReduce | None]:
     """Returns this rank's levels, lowest first, and the all-reduce above them if it takes part in one."""
     own_levels, top = [], None
     for stage, routes in enumerate(parallel.plan.exchange.routes):
-        levels, teams = routes.levels(parallel.plan.replicas)
+        levels, teams = routes.levels(parallel.dims.replicas)
         for level in levels:
             up = _new_group(parallel, stage, level.domains)
             down = _new_group(parallel, stage, level.domains) if parallel.device.type == "cpu" else up
             if up is not None and down is not None:
-                own_levels.append(ReductionLevel(up, down, level.width))
+                own_levels.append(DomainGroup(up, down, level.width))
         if levels and not routes.trees and (team := _new_group(parallel, stage, teams)) is not None:
             top = GroupAllReduce(team)
     return own_levels, top

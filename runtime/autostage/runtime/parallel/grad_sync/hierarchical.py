@@ -1,4 +1,4 @@
-"""Takes gradients up through the levels, across, and down again, while the backward pass goes on.
+"""An all-reduce in levels, such as nodes and racks, that overlaps the backward pass.
 
 Every rank must issue a group's collectives in the same order. On CPUs each direction has a thread and groups
 of its own. NCCL needs one order over all groups, so on GPUs the caller issues them, on a side stream.
@@ -13,18 +13,22 @@ from typing import Protocol
 import torch
 import torch.distributed as dist
 
-from autostage.runtime.parallel.grad_sync.levels import ReductionLevel
+from autostage.runtime.parallel.grad_sync.levels import DomainGroup
 
 Wait = Callable[[], object]
 _SMALL_BYTES = 2**18
 
 
 class TopLevelReduce(Protocol):
+    """Sums the parts that the highest level leaves: by a process group, or by aggregators."""
+
     def begin(self, part: torch.Tensor) -> Wait:
-        """After the wait, `part` holds the sum over all domains."""
+        """Starts the sum. Once the returned function has run, `part` holds the sum over all domains."""
 
 
 class GroupAllReduce:
+    """A `TopLevelReduce` by an ordinary all-reduce."""
+
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group = group
 
@@ -34,23 +38,25 @@ class GroupAllReduce:
 
 
 class HierarchicalAllReduce:
+    """Reduce-scatters up through the levels, sums at the top, and broadcasts back down."""
+
     def __init__(
         self,
-        levels: Sequence[ReductionLevel],
+        levels: Sequence[DomainGroup],
         top: TopLevelReduce | None,
         via_host: bool,
         piece_bytes: int,
         device: torch.device,
     ) -> None:
-        """A rank that owns no part in one level has no later ones, and no `across`."""
+        """A rank that owns no part at one level has no higher `levels`, and no `top`."""
         self._levels, self._top, self._piece_bytes = levels, top, piece_bytes
         self._via_host = via_host
-        self._stream = torch.Stream(device) if device.type == "cuda" else None
+        self._stream = torch.Stream(device) if device.type != "cpu" else None
         self._up, self._down = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._pending: list[Wait] = []
 
     def start(self, gradients: torch.Tensor) -> None:
-        """Of a flat tensor, which is summed in place. The caller keeps it until `finish`."""
+        """Starts summing a flat tensor in place. The caller must keep it until `finish`."""
         for piece in gradients.tensor_split(max(round(gradients.nbytes / self._piece_bytes), 1)):
             if self._stream is None:
                 reduced = self._up.submit(self._reduce_up, piece)
@@ -73,7 +79,7 @@ class HierarchicalAllReduce:
             torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
 
     def sum_now(self, gradients: Sequence[torch.Tensor]) -> None:
-        """All at once, for contiguous tensors that DDP has no bucket for. The small ones travel together."""
+        """Sums contiguous tensors that are in no DDP bucket, and waits. Small ones are sent together."""
         small: dict[torch.dtype, list[torch.Tensor]] = {}
         for gradient in gradients:
             if gradient.nbytes < _SMALL_BYTES:
@@ -88,7 +94,7 @@ class HierarchicalAllReduce:
             torch.split_with_sizes_copy(bundle, [len(part) for part in parts], out=parts)
 
     def _reduce_up(self, piece: torch.Tensor) -> Wait:
-        """Returns the way down."""
+        """Reduces a piece through the levels, and returns the function that broadcasts its sum back."""
         parts = [piece]
         for level in self._levels:
             if len(parts[-1]):

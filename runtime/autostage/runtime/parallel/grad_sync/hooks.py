@@ -17,7 +17,7 @@ from autostage.runtime.timing.clock import Activity
 
 
 class _AllReduceHook:
-    """As it is, the library's all-reduce."""
+    """Averages each bucket by a plain all-reduce. Subclasses replace that."""
 
     def __init__(self, parallel: ParallelContext) -> None:
         self.parallel = parallel
@@ -26,7 +26,7 @@ class _AllReduceHook:
         return default_hooks.allreduce_hook(self.parallel.replica_group, bucket)
 
     def finish(self) -> None:
-        """After a pass's last bucket."""
+        """Runs after a pass's last bucket."""
 
 
 class _HierarchicalHook(_AllReduceHook):
@@ -36,14 +36,14 @@ class _HierarchicalHook(_AllReduceHook):
         self._promises: list[Callable[[], None]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        gradients = bucket.buffer().div_(self.parallel.plan.replicas)
+        gradients = bucket.buffer().div_(self.parallel.dims.replicas)
         self._hierarchical.start(gradients)
-        future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
+        future = _future_for(gradients)
         self._promises.append(partial(future.set_result, gradients))
         return future
 
     def finish(self) -> None:
-        """DDP would wait now anyway, and from here an error reaches the training loop as it is."""
+        """Waits for all buckets. DDP would wait now anyway, and an error from here is not wrapped."""
         with self.parallel.clock.doing(Activity.COMMUNICATION):
             self._hierarchical.finish()
         while self._promises:
@@ -60,7 +60,7 @@ class _PowerSgdHook(_AllReduceHook):
         if self._state.sends_exactly:
             return super().average(bucket)
         gradients = bucket.buffer()
-        future: Future[torch.Tensor] = Future(devices=[gradients.device] if gradients.is_cuda else None)
+        future = _future_for(gradients)
         exchange = power_sgd.PowerSgdBucket(
             self._state, self.parallel, bucket.parameters(), bucket.gradients()
         )
@@ -77,7 +77,12 @@ class _PowerSgdHook(_AllReduceHook):
                 promise()
 
 
+def _future_for(gradients: torch.Tensor) -> Future[torch.Tensor]:
+    return Future(devices=None if gradients.is_cpu else [gradients.device])
+
+
 def attach(module: DistributedDataParallel, parallel: ParallelContext, grad_sync: GradSync) -> None:
+    """Registers the hook that the plan's exchange needs, if any."""
     exchange = parallel.plan.exchange
     if exchange.compression == "powersgd":
         hook: _AllReduceHook = _PowerSgdHook(parallel, grad_sync.power_sgd)

@@ -7,8 +7,8 @@ import torch.distributed as dist
 
 
 @dataclass
-class ReductionLevel:
-    """One rank's domain. Its first `width` members each become the owner of a part."""
+class DomainGroup:
+    """The ranks in this rank's node or rack. The first `width` of them each own one part of the sum."""
 
     up: dist.ProcessGroup
     down: dist.ProcessGroup
@@ -19,7 +19,7 @@ class ReductionLevel:
         return whole.tensor_split(self.width)[position] if position < self.width else whole[:0]
 
     def reduce_scatter(self, whole: torch.Tensor) -> torch.Tensor:
-        """Returns this rank's part. It is a reduce-scatter that needs no even parts, which gloo lacks."""
+        """Returns this rank's part of the sum. It uses all-to-all, as gloo cannot scatter uneven parts."""
         members, own = self.up.size(), self.own_part(whole)
         sizes = [len(part) for part in whole.tensor_split(self.width)] + [0] * (members - self.width)
         terms = whole.new_empty(members, len(own))

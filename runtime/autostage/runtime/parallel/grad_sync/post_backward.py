@@ -20,16 +20,16 @@ _NO_GRADIENT, _DENSE = -1, 100
 
 
 class PostBackwardAllReduce:
-    """Adds up, after the step, the gradients that DDP and FSDP do not: above all of tied weights."""
+    """All-reduces tied weights over their stages, and other weights that no wrapper manages."""
 
     def __init__(
         self, local: LocalState, grad_sync: GradSync, names: Collection[str], may_branch: bool = False
     ) -> None:
-        """`names` must be the same on every rank. If the model `may_branch`, steps reach other weights."""
+        """`names` must be the same on every rank. With `may_branch`, steps may reach other weights."""
         parallel = local.parallel
         by_holders: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name in sorted(names):
-            if len(local.stages[name]) * parallel.plan.replicas > 1:
+            if len(local.stages[name]) * parallel.dims.replicas > 1:
                 by_holders[tuple(local.stages[name])].append(name)
         self._parallel, self._may_branch = parallel, may_branch
         self._hierarchical = grad_sync.hierarchical
@@ -48,7 +48,7 @@ class PostBackwardAllReduce:
         self._routed = {id(local.tensors[name]) for name in own}
 
     def run(self) -> None:
-        parallel, replicas = self._parallel, self._parallel.plan.replicas
+        parallel, replicas = self._parallel, self._parallel.dims.replicas
         routed, bundles, waits = [], defaultdict(list), []
         self._agree_on_layouts()
         for parameter, group in self._sums:
@@ -82,7 +82,7 @@ class PostBackwardAllReduce:
                     wait()
 
     def _agree_on_layouts(self) -> None:
-        """As in one process, a sum is dense if any term is, and is None if all are."""
+        """Agrees on each sum's layout. As in one process, it is dense if any term is, and None if all are."""
         if self._is_settled:
             return
         layouts = torch.tensor([_layout(None if weight is None else weight.grad) for weight in self._all])

@@ -13,19 +13,21 @@ import torch.distributed as dist
 from autostage.runtime.distributed.context import ParallelContext
 
 _EXACT_STEPS = 2
-"""The first gradients are the least like any of low rank."""
+"""The first steps are not compressed, since their gradients are the furthest from low rank."""
 _LEAST_GAIN = 2
 """A matrix whose factors are not this much smaller goes whole."""
 
 
 @dataclass
 class PowerSgdState:
+    """What PowerSGD carries from one step to the next, by weight."""
+
     step: int = 0
     """The steps that the run has taken."""
     errors: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     """For each weight, what has not been sent yet."""
     right_factors: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
-    """Those of the last step, from which the next step's iteration starts."""
+    """The last step's, from which the next step's iteration starts."""
     restored: dict[torch.Tensor, torch.Tensor] = field(default_factory=dict)
     """A checkpoint's errors, until the first exchange takes them over."""
 
@@ -34,15 +36,18 @@ class PowerSgdState:
         return self.step < _EXACT_STEPS
 
     def average_errors(self, weights: Sequence[torch.Tensor], parallel: ParallelContext) -> None:
-        """The method is linear, so only the errors' mean counts, and any number of replicas can resume it."""
+        """Replaces each error with the replicas' mean, so that any number of replicas can resume it.
+
+        The method is linear, so this changes no later step.
+        """
         for weight in filter(self.errors.__contains__, weights):
             dist.all_reduce(
-                _in_memory_order(self.errors[weight]).div_(parallel.plan.replicas),
+                _in_memory_order(self.errors[weight]).div_(parallel.dims.replicas),
                 group=parallel.replica_group,
             )
 
     def release_restored(self) -> None:
-        """After a backward pass: a weight that this plan does not compress gets its error all at once."""
+        """Adds a checkpoint's errors to the gradients of the weights that this plan does not compress."""
         while self.restored:
             weight, error = self.restored.popitem()
             if weight.grad is not None and not weight.grad.is_sparse:
@@ -101,7 +106,7 @@ class PowerSgdBucket:
         self._shapes = [tensor.shape for tensor in tensors]
         if tensors:
             self._message = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(
-                self._parallel.plan.replicas
+                self._parallel.dims.replicas
             )
             self._work = dist.all_reduce(self._message, group=self._parallel.replica_group, async_op=True)
 

@@ -28,7 +28,7 @@ from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 from autostage.runtime.parallel.pipeline.evaluation import PipelineEvaluation
 from autostage.runtime.parallel.pipeline.program_division import ProgramDivision
-from autostage.runtime.parallel.pipeline.schedule import ScheduleRunner
+from autostage.runtime.parallel.pipeline.runner import ScheduleRunner
 from autostage.runtime.parallel.pipeline.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.pipeline.weight_gradients import WeightGradients
 from autostage.runtime.parallel.tensor.rewrite import TensorParallel
@@ -37,6 +37,8 @@ from autostage.runtime.weights.initial_state import InitialState
 
 
 class PipelineEngine:
+    """The `Engine` for plans that run chunks of the traced graph. It holds only its stage's weights."""
+
     def __init__(self, setup: EngineSetup, initial: InitialState) -> None:
         self._setup, self._parallel, self._plan = setup, setup.parallel, setup.parallel.plan
         plan, parallel = self._plan, self._parallel
@@ -45,7 +47,7 @@ class PipelineEngine:
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
         self._wiring = wire(dataflow, plan)
-        self._tensor = TensorParallel(dataflow, parallel) if plan.tensor > 1 else None
+        self._tensor = TensorParallel(dataflow, parallel) if plan.dims.tensor > 1 else None
         reads = [[program.state[node] for node in program.state_in(c.start, c.stop)] for c in plan.chunks]
         stages = {name: set[int]() for name in state_tensors(self.model)}
         for chunk, names in zip(plan.chunks, reads, strict=True):
@@ -70,7 +72,7 @@ class PipelineEngine:
         for traced in (program, *([evaluation.program] if evaluation else [])):
             self._refresh_constants(traced)
         initial.fill(self.local)
-        self._sums = PostBackwardAllReduce(self.local, setup.grad_sync, trained - exchanged)
+        self._post_backward = PostBackwardAllReduce(self.local, setup.grad_sync, trained - exchanged)
         self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._counter = LabelCounter(dataflow, self.model)
         self._division = ProgramDivision(setup, self.model, dataflow, self.local.tensors)
@@ -92,7 +94,7 @@ class PipelineEngine:
         with self._hooks.step():
             with self._division.step(), self._weights.step():
                 losses = self._schedule.run(*prepared)
-            self._sums.run()
+            self._post_backward.run()
         if not losses:
             return torch.zeros((), device=self._parallel.device)
         return torch.stack(losses).float().mean() / plan.dims.devices_per_stage
@@ -109,7 +111,7 @@ class PipelineEngine:
         if microbatches is not None:
             values = [sizes.values_of(batch, self._setup.layout.varying_extras) for batch in microbatches]
             scales = self._scales(microbatches, values)
-        if (self._setup.layout.lengths or sizes.facts) and len(plan.stages) > 1:
+        if (self._setup.layout.lengths or sizes.facts) and self._parallel.dims.stages > 1:
             header = torch.tensor(values)
             with self._parallel.clock.doing(Activity.IDLE):
                 dist.broadcast(header, group=self._parallel.host_pipeline_group, group_src=0)
@@ -122,7 +124,10 @@ class PipelineEngine:
         return inputs, [MicroBatchSizes(value) for value in values]
 
     def _scales(self, microbatches: list[Batch], values: list[tuple[int, ...]]) -> torch.Tensor:
-        """What each micro-batch's masked totals are multiplied by, given that all passes are averaged."""
+        """Returns the factors that turn each micro-batch's masked sums into its term of the batch's means.
+
+        They allow for the later averaging over all passes.
+        """
         plan, own = self._plan, torch.stack(list(map(self._counter, microbatches, values)))
         if self._setup.spec.training.micro_batch_size:
             return send_to(self._counter.reciprocals(own).float(), self._parallel.device)
@@ -163,7 +168,7 @@ class PipelineEngine:
         deferred = any("W" in action for action in plan.stages[parallel.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
         rewrites: list[Rewrite] = [*self._division.rewrites, *([self._tensor] if self._tensor else [])]
-        # It takes the linear layers out of compiled code, which only a schedule that defers them is worth.
+        # The rewrite takes linear layers out of compiled code, which pays only if they are deferred.
         if not under_ddp and not recompute and (deferred or not self._setup.speedups):
             rewrites.append(weight_gradients)
         inner_cuts = self._tensor.inner_cuts if self._tensor else set()

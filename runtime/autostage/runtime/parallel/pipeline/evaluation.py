@@ -21,6 +21,8 @@ from autostage.runtime.tracer.trace import capture_evaluation, evaluating, evalu
 
 
 class PipelineEvaluation:
+    """Traces the model in eval mode, and cuts that graph so that each op runs where its weights are."""
+
     def __init__(
         self,
         setup: EngineSetup,
@@ -28,7 +30,7 @@ class PipelineEvaluation:
         stages: dict[str, set[int]],
         trained: TensorParallel | None,
     ) -> None:
-        """`stages` says who holds each weight. One that training never reads can be loaded anywhere."""
+        """`stages` lists each weight's stages. A weight that training never reads can go on any."""
         self._setup, self._parallel, self._model = setup, setup.parallel, model
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
@@ -64,12 +66,12 @@ class PipelineEvaluation:
             while (announced := self._announce(batches)) is not None:
                 inputs, shape, weight = announced
                 loss = self._forward(chunks, inputs, shape)
-                yield (0.0, 0.0) if loss is None or parallel.tensor else (float(loss), weight)
+                yield (0.0, 0.0) if loss is None or parallel.tensor_rank else (float(loss), weight)
 
     def _announce(
         self, batches: Iterator[tuple[Batch, int]] | None
     ) -> tuple[list[torch.Tensor], MicroBatchSizes, float] | None:
-        """The first stage sends the next batch's weight and sizes; a weight below 0 ends the pass."""
+        """Broadcasts the next batch's weight and sizes from the first stage. Returns None after the last."""
         sizes, device = self.program.sizes, self._parallel.device
         inputs, header = [], torch.full([1 + len(sizes.symbols)], -1.0, dtype=torch.float64)
         if batches is not None and (item := next(batches, None)):
@@ -87,7 +89,7 @@ class PipelineEvaluation:
     def _forward(
         self, chunks: dict[int, ChunkModule], batch: list[torch.Tensor], shape: MicroBatchSizes
     ) -> torch.Tensor | None:
-        """All ranks take the chunks in one order, each followed by its transfers, so none can deadlock."""
+        """Runs one batch. All ranks take the chunks and their transfers in one order, so none deadlocks."""
         transfers, loss = self._transfers, None
         with transfers.step([shape]):
             for index, stage in enumerate(self._stage_of):
@@ -103,9 +105,9 @@ class PipelineEvaluation:
         return loss
 
     def _split(self, dataflow: Dataflow, stages: dict[str, set[int]]) -> dict[int, int]:
-        """Each chunk's first op and its stage. A chunk runs on for as long as its stage holds the weights.
+        """Maps each chunk's first op to its stage. A chunk lasts as long as its stage holds the weights.
 
-        Training's chunks are no guide, as they index other ops.
+        Training's chunks cannot be reused, since they index the ops of another graph.
         """
         program, starts, stage = self.program, {0: 0}, 0
         inner = self._tensor.inner_cuts if self._tensor else set()

@@ -20,10 +20,12 @@ from autostage.runtime.parallel.engine import EngineSetup
 
 
 class ProgramDivision:
+    """Corrects for micro-batches and replicas by graph rewrites. `BatchDivision` does so for a module."""
+
     def __init__(
         self, setup: EngineSetup, model: nn.Module, dataflow: Dataflow, held: Mapping[str, torch.Tensor]
     ) -> None:
-        """It may change the program's sizes, for the fragments that are made afterwards."""
+        """It may change the program's sizes, so it must be made before any `Fragment`."""
         parallel, program = setup.parallel, dataflow.program
         plan, division = parallel.plan, parallel.plan.division
         parts, norms = plan.replicas * plan.microbatches, training_norms(program)
@@ -38,7 +40,7 @@ class ProgramDivision:
             self.rewrites.append(scaling(program.loss, parts**division.power))
         if replicas and division.syncs_norms:
             self.rewrites.append(syncing(norms, replicas))
-        # Some may be inside the user's own code, which the graph calls as one op.
+        # A BatchNorm may be inside the user's own code, which the graph calls as one op.
         self._syncing = replicas if division.syncs_norms and not division.rewritten else None
         self._statistics = None
         if replicas and chains:

@@ -1,7 +1,7 @@
 """All that the runtime uses of `torch.distributed.pipelining`, which is partly private.
 
 torch's stage runs the passes, and drives DDP across micro-batches. Its transfers and its schedule
-runtime are left unused: they join each chunk to the next only, through buffers of one shape for good.
+runtime are left unused: they join each chunk to the next only, through buffers of one fixed shape.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,6 +20,8 @@ Gradients = Sequence[torch.Tensor | None]
 
 
 class ChunkStage:
+    """Runs one chunk's passes through torch's `PipelineStage`, and keeps each one's tensors for backward."""
+
     def __init__(
         self,
         chunk: ChunkModule,
@@ -34,7 +36,7 @@ class ChunkStage:
             module if isinstance(module, ReplicatedModule) else None,
         )
         self._last = parallel.plan.microbatches - 1
-        stages = len(parallel.plan.stages)
+        stages = parallel.dims.stages
         self._stage = PipelineStage(
             module, parallel.stage, stages, parallel.device, group=parallel.pipeline_group
         )
@@ -54,7 +56,7 @@ class ChunkStage:
         return self._chunk.warm_up(inputs, shape)
 
     def input_gradients(self, microbatch: int, gradients: Gradients) -> Gradients:
-        """The backward pass, but for the weight gradients that it puts off."""
+        """Runs the backward pass, except for the weight gradients that are deferred."""
         inputs, outputs = self._passes.pop(microbatch)
         arguments = {"stage_output": outputs, "output_grads": gradients, "input_values": inputs}
         last = microbatch == self._last

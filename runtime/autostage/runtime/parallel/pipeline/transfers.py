@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import fx
 
 from autostage.api.schedule.transfer_order import Transfer
-from autostage.runtime.cuda.nccl import sendable
+from autostage.runtime.cuda.nccl import as_nccl_dtype
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.chunks.chunk import MicroBatchSizes
 from autostage.runtime.parallel.chunks.wire_format import WireFormat
@@ -18,17 +18,17 @@ from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.timing.clock import Activity
 
 _GRADIENTS_IN_FLIGHT = 2
-"""From one chunk to another. Both ends post a transfer at the same planned moment, so older ones are done."""
+"""For each pair of chunks. Both ends post a transfer at the same planned moment, so older ones are done."""
 
 
 class PipelineTransfers:
-    """A message waits here from the pass that makes it until the one that takes it.
+    """Holds each message between two chunks, from the pass that makes it until the pass that takes it.
 
-    In between, both ends `post` it if they are different stages. Within a stage the reader gets the very
-    tensor, which is safe because a chunk copies each input that it writes to.
+    Between different stages, both ends must `post` it. Within a stage the reader gets the same tensor, which
+    is safe because a chunk copies each input that it writes to.
 
-    A send holds its tensors until it is waited for, so memory would else grow with the micro-batches.
-    `plan_check` has shown that no such wait can deadlock.
+    A send holds its tensors until it is waited for, so sends are waited for during the step, or memory would
+    grow with the micro-batches. `plan_check` has shown that no such wait can deadlock.
     """
 
     def __init__(self, wiring: ChunkWiring, stage_of: Sequence[int], parallel: ParallelContext) -> None:
@@ -36,7 +36,7 @@ class PipelineTransfers:
         self._contents: dict[tuple[int, int], WireFormat] = {}
         self._sources: dict[int, list[int]] = defaultdict(list)
         self.readers: dict[int, list[int]] = defaultdict(list)
-        """Of each chunk, as far as this stage is one of the two ends."""
+        """The chunks that read from each chunk, for the edges with an end on this stage."""
         dataflow = wiring.dataflow
         for (source, reader), nodes in wiring.edges.items():
             if parallel.stage in (stage_of[source], stage_of[reader]):
@@ -51,7 +51,7 @@ class PipelineTransfers:
         self._sends: dict[Transfer, list[dist.Work]] = {}
 
     def connect(self) -> None:
-        """NCCL sets up each pair and direction on first use, with memory that a step may not leave it."""
+        """Sends a token over each link at start-up, since NCCL allocates memory for it on first use."""
         parallel, token = self._parallel, torch.zeros(1, device=self._parallel.device)
         for sender, receiver in sorted({(self._stage_of[a], self._stage_of[b]) for a, b in self._contents}):
             if sender != parallel.stage:
@@ -107,7 +107,7 @@ class PipelineTransfers:
     def take_gradients(
         self, chunk: int, microbatch: int, of_loss: torch.Tensor | None
     ) -> Sequence[torch.Tensor | None]:
-        """For each of the chunk's outputs, the sum over its readers."""
+        """Returns the gradient of each of the chunk's outputs, summed over the chunks that read it."""
         sums = {} if of_loss is None else {self._wiring.dataflow.program.loss: of_loss}
         for node, gradient in self._take(self.readers[chunk], chunk, microbatch):
             # Not in place: a reader on this stage may have given one tensor for two of its inputs.
@@ -137,4 +137,4 @@ class PipelineTransfers:
 def _started(
     operation: Callable[..., Any], tensors: Sequence[torch.Tensor], peer: int, group: dist.ProcessGroup
 ) -> list[dist.Work]:
-    return [operation(sendable(tensor), peer, group) for tensor in tensors if tensor.numel()]
+    return [operation(as_nccl_dtype(tensor), peer, group) for tensor in tensors if tensor.numel()]

@@ -23,14 +23,17 @@ _OPERANDS = {"linear": (0, 1), "addmm": (1, 2), "conv2d": (0, 1)}
 
 
 class WeightGradients:
-    """A `Rewrite`. DDP relies on autograd's hooks, so it is not for weights that DDP manages."""
+    """A `Rewrite` that computes weight gradients itself, at once or in a later W pass.
+
+    DDP relies on autograd's hooks, so it must not be applied to weights that DDP manages.
+    """
 
     def __init__(self, dataflow: Dataflow, deferred: bool) -> None:
         self._dataflow, self._deferred = dataflow, deferred
         self._pending: list[Callable[[], None]] = []
 
     def take_pending(self) -> Callable[[], None]:
-        """The work that the latest backward pass put off."""
+        """Returns a function that computes the weight gradients that the latest backward pass deferred."""
         pending, self._pending = self._pending, []
 
         def run() -> None:
@@ -88,7 +91,7 @@ class WeightGradients:
 
 @cache
 def _can_widen(device: torch.device) -> bool:
-    """Before Ampere, torch has no product of bf16 matrices with a result in fp32."""
+    """Whether the GPU can multiply bf16 matrices into an fp32 result, which takes Ampere or later."""
     return gpus.compute_capability(device.index)[0] >= 8
 
 

@@ -24,7 +24,7 @@ def _summed(tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
 
 
 class _CopyToBlock(torch.autograd.Function):
-    """Every shard reads the value, so its gradient is the sum of theirs."""
+    """Enters a tensor-parallel block. Every shard reads the value, so backward sums their gradients."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
@@ -37,7 +37,7 @@ class _CopyToBlock(torch.autograd.Function):
 
 
 class _ReduceFromBlock(torch.autograd.Function):
-    """Each shard holds one term of the result."""
+    """Leaves a tensor-parallel block. Each shard holds one term of the result, so forward sums them."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
@@ -55,17 +55,18 @@ def _is_random(op: fx.Node) -> bool:
 
 
 def _seeded_by_tensor_index(target: Any, parallel: ParallelContext) -> Callable[..., Any]:
-    """Shards share a generator for the values that they all hold, so each would drop the same units.
+    """Wraps a random op so that each shard draws different numbers.
 
-    The op's seed is drawn from that generator, which keeps them in step and which recomputation replays.
+    Shards share a generator for the values that they all hold, so each would drop the same units. The op's
+    seed is drawn from that generator, which keeps them in step and which recomputation replays.
     """
     device = parallel.device
     generator = gpus.default_generator(device.index) if device.type == "cuda" else torch.default_generator
 
     def with_own_seed(*args: Any, **kwargs: Any) -> Any:
-        seeds = torch.randint(2**62, (parallel.plan.tensor,), device="cpu")
+        seeds = torch.randint(2**62, (parallel.dims.tensor,), device="cpu")
         shared = generator.get_state()
-        generator.manual_seed(int(seeds[parallel.tensor]))
+        generator.manual_seed(int(seeds[parallel.tensor_rank]))
         try:
             return target(*args, **kwargs)
         finally:
@@ -75,14 +76,13 @@ def _seeded_by_tensor_index(target: Any, parallel: ParallelContext) -> Callable[
 
 
 class TensorParallel:
-    """A `Rewrite`."""
+    """A `Rewrite` that shards attention and MLP blocks as Megatron does, with an all-reduce at each end."""
 
     def __init__(self, dataflow: Dataflow, parallel: ParallelContext) -> None:
         self._program, self._needs_grad, self._parallel = dataflow.program, dataflow.needs_grad, parallel
         self._only_in_bf16 = dataflow.only_in_bf16
-        blocks = find_tensor_blocks(
-            self._program.original or self._program
-        )  # Of two that overlap, the first wins.
+        # Of two overlapping blocks the first wins, so they are found in the traced order.
+        blocks = find_tensor_blocks(self._program.original or self._program)
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._entered: dict[fx.Node, fx.Node] = {}
         self.splits = {self._program.state[w]: split for b in blocks for w, split in b.weights.items()}
@@ -127,8 +127,8 @@ class TensorParallel:
     def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: ShardedDim) -> None:
         def shrunk(size: Any) -> Any:
             if isinstance(size, fx.Node):
-                return copied.graph.call_function(operator.floordiv, (size, self._parallel.plan.tensor))
-            return size if size == -1 else size // self._parallel.plan.tensor
+                return copied.graph.call_function(operator.floordiv, (size, self._parallel.dims.tensor))
+            return size if size == -1 else size // self._parallel.dims.tensor
 
         if kind(op) in ("view", "reshape", "expand"):
             sizes = list(copied.args[1])  # type: ignore[arg-type]

@@ -26,6 +26,8 @@ _Message = tuple[list[torch.Tensor], int, int]
 
 
 class AggregatorClient:
+    """A `TopLevelReduce` that streams chunks to the aggregators, through host memory."""
+
     def __init__(
         self, links: AggregatorLinks, trees: Sequence[ReductionTree], rank: int, bucket_bytes: int
     ) -> None:
@@ -37,7 +39,7 @@ class AggregatorClient:
         self._credits = Semaphore(_ROWS_UNDER_WAY * max(tree.depth for tree in trees))
 
     def begin(self, part: torch.Tensor) -> Wait:
-        if not part.is_cuda:
+        if part.is_cpu:
             return self._post(part)
         staged = torch.empty_like(part, device="cpu", pin_memory=True).copy_(part, non_blocking=True)
         copied = torch.accelerator.current_stream(part.device).record_event()
@@ -55,7 +57,7 @@ class AggregatorClient:
         return wait
 
     def _post(self, part: torch.Tensor) -> Wait:
-        """A sum lands on the chunk that went into it, which has left by then."""
+        """Starts the transfers. Each sum overwrites the chunk that went into it, which is sent by then."""
         values = torch.view_as_real(part).view(-1) if part.is_complex() else part
         announced: list[dist.Work] = []
         columns = []

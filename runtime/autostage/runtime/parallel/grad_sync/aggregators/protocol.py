@@ -24,13 +24,15 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 class SliceHeader(NamedTuple):
+    """The size, chunk size and dtype of the slice of gradients that follows it."""
+
     elements: int
     chunk_elements: int
     dtype_code: int
 
     @classmethod
     def of(cls, values: torch.Tensor, chunk_bytes: int) -> "SliceHeader":
-        """The chunks are even, since a short last one would take up a whole one's place under way."""
+        """Makes the chunks equal, since a short last one would use up a whole chunk's place in the window."""
         chunks = ceil(values.nbytes / chunk_bytes)
         return cls(len(values), ceil(len(values) / chunks), _DTYPES.index(values.dtype))
 
@@ -46,7 +48,7 @@ class SliceHeader(NamedTuple):
 
 @dataclass
 class ReductionTree:
-    """One tree for one team of ranks. Aggregators are numbered after the ranks."""
+    """The path along which some ranks' slices are summed. Aggregators are numbered after the ranks."""
 
     tag: int
     parents: dict[int, int]
@@ -63,7 +65,7 @@ class ReductionTree:
 
 
 def header_tag(tag: int) -> int:
-    """Headers run ahead of the chunks, so that every receive is posted before its chunk is due."""
+    """Returns the tag for headers. They run ahead, so that each receive is posted before its chunk is due."""
     return tag + 1
 
 
@@ -83,7 +85,9 @@ def reduction_trees(plan: Plan) -> Iterator[ReductionTree]:
 
 
 class AggregatorLinks:
-    """gloo between all ranks and aggregators of an attempt. Making it waits for them all.
+    """The gloo groups of all ranks and aggregators of an attempt. Making them waits for every member.
+
+    They are not `ParallelContext` groups, because aggregators are outside the ranks' world.
 
     A message leaves once its receiver has asked for it. With a group for each direction, that request does
     not queue behind the data that flows the other way.

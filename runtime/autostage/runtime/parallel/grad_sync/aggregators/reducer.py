@@ -21,6 +21,8 @@ _InFlight = tuple[torch.Tensor | None, list[dist.Work]]
 
 
 class TreeReducer:
+    """Receives its children's chunks, adds them up, and sends the sum to its parent or back down."""
+
     def __init__(self, links: AggregatorLinks, tree: ReductionTree, member: int) -> None:
         self._up, self._down, self._tag = links.up, links.down, tree.tag
         self._children, self._parent = tree.children(member), tree.parents.get(member)
@@ -29,7 +31,7 @@ class TreeReducer:
 
     @property
     def loops(self) -> list[Callable[[], None]]:
-        """Each needs a thread, and ends only by an error."""
+        """The functions to run, each on its own thread. They end only by raising."""
         return [self._receive, self._add, self._send_down] if self._children else []
 
     def _from_children(

@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 
 def connect(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Blocks until all members have called it, so all ranks must connect their groups in the same order."""
+    """Makes the group's communicator. It blocks, so all ranks must connect their groups in the same order."""
     if device.type == "cuda" and dist.get_world_size(group) > 1:  # It is -1 for a rank that is no member.
         token = torch.zeros(1, device=device)
         dist.all_reduce(token, group=group)

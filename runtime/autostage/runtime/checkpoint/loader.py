@@ -1,4 +1,4 @@
-"""The checkpoint that a gang goes on from: the newest one that proves sound as it is read."""
+"""Finds the newest checkpoint that is not damaged, and reads it on all ranks."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ from autostage.runtime.weights import extra_state
 
 
 class DamagedCheckpoint(Exception):
-    """Raised on all ranks at once, before any has made use of what it read."""
+    """A checkpoint failed its checks. All ranks raise it at once, before any has used what it read."""
 
 
 class _Opened(NamedTuple):
@@ -41,8 +41,11 @@ class _Opened(NamedTuple):
     values: bytes
 
 
-class SavedRun:
-    """Every rank makes the same calls. Only rank 0 lists the checkpoints and reads their indexes."""
+class CheckpointLoader:
+    """Reads the newest checkpoint, and falls back to the one before if it proves damaged.
+
+    Every rank must make the same calls. Only rank 0 lists the checkpoints and reads their indexes.
+    """
 
     def __init__(
         self,
@@ -58,7 +61,7 @@ class SavedRun:
         self.open_newest()
 
     def open_newest(self) -> bool:
-        """Of those not known to be damaged. Returns whether it is another than the one that was open."""
+        """Opens the newest checkpoint not known to be damaged. Returns whether it was not open already."""
         found: list[_Opened | UserError | None] = [None]
         with self._progress.shared():
             if self._parallel.rank == 0:
@@ -98,14 +101,14 @@ class SavedRun:
             raise self._mismatch(f"is already past training.steps ({steps})")
 
     def values(self) -> dict[str, Any]:
-        """What `PythonValues` dumped."""
+        """Returns what `PythonValues.dump` stored."""
         return plain_values.loads(self._values, self._parallel.device)
 
     def load_extra_state(self, model: nn.Module) -> None:
         extra_state.restore(model, plain_values.loads(self._values)["extra"])
 
     def load_weights(self, local: LocalState) -> None:
-        """Goes back through the checkpoints until one's are sound."""
+        """Loads the weights and buffers, from an older checkpoint each time that they prove damaged."""
         while True:
             try:
                 return self.load(self._weights_of(local))
@@ -140,7 +143,7 @@ class SavedRun:
         return replicated
 
     def _find(self) -> _Opened | UserError | None:
-        """None if there is no checkpoint, or none newer than the open one."""
+        """Returns None if there is no checkpoint, or none newer than the open one."""
         for path in reversed(committed(self._folder)):
             if path in self._damaged:
                 continue
@@ -172,8 +175,8 @@ class SavedRun:
     def _verify(self) -> None:
         parallel = self._parallel
         with self._progress.shared(), self._reading():
-            evidence = self.reader.evidence(parallel.rank, parallel.plan.devices, self._progress.advance)
-        causes: list[Any] = [None] * parallel.plan.devices
+            evidence = self.reader.evidence(parallel.rank, parallel.dims.devices, self._progress.advance)
+        causes: list[Any] = [None] * parallel.dims.devices
         dist.all_gather_object(causes, self._damage, parallel.host_group)
         dist.all_reduce(evidence, group=parallel.host_group)
         self._damage = None
@@ -182,7 +185,7 @@ class SavedRun:
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
-        """A volume that fails says nothing about the checkpoint, so that ends the attempt instead."""
+        """Records damage for `_verify`. An I/O error ends the attempt, since the checkpoint may be sound."""
         try:
             yield
         except ValueError as error:

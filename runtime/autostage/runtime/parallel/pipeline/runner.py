@@ -14,6 +14,11 @@ from autostage.runtime.timing.clock import Activity
 
 
 class ScheduleRunner:
+    """Runs any schedule's list of passes and transfers on this rank.
+
+    The kinds of pass are F (forward), B (backward), and B's two halves: I (inputs) and W (weights).
+    """
+
     def __init__(
         self,
         steps: Sequence[Pass | Transfer],
@@ -31,7 +36,10 @@ class ScheduleRunner:
         self._transfers.connect()
 
     def run(self, batches: Callable[[int], Tensors], shapes: Sequence[MicroBatchSizes]) -> list[torch.Tensor]:
-        """The first stage asks for each micro-batch's tensors in its turn. One stage gets each one's loss."""
+        """Runs one step. Returns the micro-batches' losses on the stage that has them, and else nothing.
+
+        The first stage calls `batches` for each micro-batch when it is due.
+        """
         losses: list[torch.Tensor] = []
         transfers = self._transfers
         with transfers.step(shapes):
@@ -47,7 +55,7 @@ class ScheduleRunner:
         return losses
 
     def warm_up(self, batches: Callable[[int], Tensors], shape: MicroBatchSizes) -> None:
-        """One micro-batch goes through eagerly. Every stage then has real inputs, and all compile at once."""
+        """Runs one micro-batch eagerly to give every stage real inputs, so that all compile in parallel."""
         transfers, inputs = self._transfers, dict[int, Tensors]()
         with transfers.step([shape]), torch.no_grad():
             for step in (step for step in self._steps if step.microbatch == 0):

@@ -1,12 +1,12 @@
-"""Resumes and saves a run, and writes its model. Every rank makes the same calls."""
+"""The trainer's one entry point to checkpoints and to the finished model."""
 
 from collections.abc import Callable
 
 from torch import nn
 
 from autostage.api.documents.assignment import Assignment
+from autostage.runtime.checkpoint.loader import CheckpointLoader
 from autostage.runtime.checkpoint.model_files import write_model
-from autostage.runtime.checkpoint.resuming import SavedRun
 from autostage.runtime.checkpoint.state import TrainingState
 from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.checkpoint.writer import CheckpointWriter
@@ -21,7 +21,12 @@ from autostage.runtime.training import Training
 from autostage.runtime.weights import extra_state
 
 
-class RunStorage:
+class CheckpointManager:
+    """Resumes a run, saves it in the background, and writes its model.
+
+    Its constructor and methods are collective: every rank must make the same calls in the same order.
+    """
+
     def __init__(
         self,
         assignment: Assignment,
@@ -44,39 +49,42 @@ class RunStorage:
         with self._progress.shared():
             if job and (aside := take_over(self.folder, job)):
                 say(f"The run that was in {self.folder.root} is now in {aside}.")
-        self._run = SavedRun(self.folder, parallel, self._progress, say)
+        self._loader = CheckpointLoader(self.folder, parallel, self._progress, say)
         self.first_step = 0
         """On rank 0, the step after which this job began, in whichever attempt."""
 
     @property
-    def newest(self) -> SavedRun | None:
-        """Where the model's weights come from, if there is a checkpoint."""
-        return self._run if self._run.exists else None
+    def newest(self) -> CheckpointLoader | None:
+        """The checkpoint to load the model's weights from, or None for a new run."""
+        return self._loader if self._loader.exists else None
 
     def resume(self, state: TrainingState, fresh: CheckpointManifest) -> CheckpointManifest | None:
-        """Takes the folder over. `fresh` describes the run at step 0. A refusal changes nothing."""
-        extra_state.gather(state.model, state.local)  # If it cannot be saved, that shows before any step.
+        """Loads the newest checkpoint into `state`, claims the folder, and returns the manifest, if any.
+
+        `fresh` describes this run at step 0. If the checkpoint does not match it, the folder is unchanged.
+        """
+        extra_state.gather(state.model, state.local)  # Fails early if the state cannot be saved.
         # A superseded attempt may have saved once more while this one built its model.
-        has_later, saved = self._run.open_newest(), self.newest
-        if saved:
-            saved.check_run(fresh, self._settings.steps)
+        has_later, loader = self._loader.open_newest(), self.newest
+        if loader:
+            loader.check_run(fresh, self._settings.steps)
             if has_later:
-                saved.load_weights(state.local)
-            state.load(saved)
-        step = saved.checkpoint.step if saved else 0
+                loader.load_weights(state.local)
+            state.load(loader)
+        step = loader.checkpoint.step if loader else 0
         with self._progress.shared():
             if self._parallel.rank == 0:
                 self._claim(step)
-        if saved is None:
+        if loader is None:
             return None
-        self._say(f"Resuming after step {step}, from {saved.path}.")
+        self._say(f"Resuming after step {step}, from {loader.path}.")
         self._saved(step)
-        return saved.checkpoint
+        return loader.checkpoint
 
-    def save(self, state: TrainingState, at: CheckpointManifest) -> None:
-        """Returns once the rank's part is in host memory. Call `finish` first."""
+    def save(self, state: TrainingState, manifest: CheckpointManifest) -> None:
+        """Starts a save, and returns once this rank's part is in host memory. Call `finish` first."""
         items, live = state.to_save()
-        self._writer.start(items, at.model_copy(update={"identity": self._identity}), live)
+        self._writer.start(items, manifest.model_copy(update={"identity": self._identity}), live)
 
     def before_update(self) -> None:
         self._writer.before_update()

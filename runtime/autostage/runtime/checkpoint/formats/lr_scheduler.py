@@ -1,4 +1,4 @@
-"""A scheduler's state as plain values."""
+"""Converts a learning-rate scheduler's state to and from plain values."""
 
 from typing import Any
 
@@ -11,26 +11,26 @@ NESTED = "<scheduler>"
 """The one key of a dict that stands for a scheduler inside another, as warm-up wrappers have."""
 
 
-def plain_schedule(state: Any) -> Any:
-    """Leaves out functions, loggers and the like. The entrypoint makes them again, and loading keeps them."""
+def plain_scheduler_state(state: Any) -> Any:
+    """Returns the state without functions, loggers and the like, which the entrypoint makes again."""
     if isinstance(state, LRScheduler):
-        return {NESTED: plain_schedule(state.state_dict())}
+        return {NESTED: plain_scheduler_state(state.state_dict())}
     if type(state) is dict:
-        plain = {key: plain_schedule(value) for key, value in state.items()}
+        plain = {key: plain_scheduler_state(value) for key, value in state.items()}
         return {key: value for key, value in plain.items() if _is_plain(value)}
-    return [plain_schedule(item) for item in state] if type(state) is list else state
+    return [plain_scheduler_state(item) for item in state] if type(state) is list else state
 
 
-def load_schedule(scheduler: LRScheduler, state: dict[str, Any]) -> None:
+def load_scheduler_state(scheduler: LRScheduler, state: dict[str, Any]) -> None:
     scheduler.load_state_dict(
         {key: _with_schedulers(getattr(scheduler, key, None), value) for key, value in state.items()}
     )
 
 
 def _with_schedulers(live: Any, stored: Any) -> Any:
-    """An inner scheduler is loaded in place, so that it still steers the real optimizer."""
+    """Returns the value to load. An inner scheduler is loaded in place, to keep its link to the optimizer."""
     if type(stored) is dict and NESTED in stored:
-        load_schedule(live, stored[NESTED])
+        load_scheduler_state(live, stored[NESTED])
         return live
     if type(stored) is list and type(live) is list and len(live) == len(stored):
         return list(map(_with_schedulers, live, stored))
