@@ -14,9 +14,10 @@ from autostage.operator.core.settings import Settings
 from autostage.operator.kube.client import JOBS, PODS, connect
 from autostage.operator.nodes.inventory import topology_for
 from autostage.operator.planning.shortlist import renamed
+from autostage.operator.specs.assignments import attempt_assignment, trace_assignment
+from autostage.operator.specs.children import report_channel, service
 from autostage.operator.specs.isolation import network_policy
 from autostage.operator.specs.pods import stage_pods
-from autostage.operator.specs.support import attempt_assignment, report_channel, service, trace_assignment
 from autostage.operator.specs.trace_pod import trace_pod
 from benchmarks.operator import load
 

@@ -8,7 +8,7 @@ import pytest
 
 from autostage.api.bundled import bundled
 from autostage.operator.core.job import Job
-from autostage.operator.specs.support import service
+from autostage.operator.specs.children import service
 from autostage.sandbox.layout import OPERATOR_NAMESPACE
 from tests.cluster import Cluster
 from tests.operator.fixtures import manifest

@@ -15,9 +15,9 @@ from autostage.operator.core.settings import Settings
 from autostage.operator.kube import reflector
 from autostage.operator.kube.cache import Cache
 from autostage.operator.kube.client import CONFIG_MAPS, ApiError, connect
+from autostage.operator.kube.informers import Informers
 from autostage.operator.kube.lease import Lease, LeaseLost
 from autostage.operator.kube.reflector import Reflector
-from autostage.operator.kube.watches import Watches
 from tests.e2e.accounts import call, kubeconfig_of
 from tests.operator.fixtures import manifest
 
@@ -69,7 +69,7 @@ async def until(holds):
 @asynccontextmanager
 async def watching(kubeconfig, **settings):
     async with connect(Path(kubeconfig)) as client:
-        watches = Watches(client, cache := Cache(), Settings(runtime_image="none", **settings))
+        watches = Informers(client, cache := Cache(), Settings(runtime_image="none", **settings))
         async with running(watches.run()):
             await until(watches.synced.is_set)
             yield cache

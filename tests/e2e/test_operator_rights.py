@@ -7,9 +7,9 @@ import pytest
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import FINALIZER, UID_LABEL, key_of
 from autostage.operator.kube.client import ELEVATED_LABEL, JOBS, NODES, PODS, POLICIES, ApiError, Kind
+from autostage.operator.specs.children import report_channel, service
 from autostage.operator.specs.isolation import network_policy
 from autostage.operator.specs.pods import sample_pod
-from autostage.operator.specs.support import report_channel, service
 from autostage.sandbox.layout import OPERATOR_NAMESPACE
 from tests.e2e.accounts import call, kubeconfig_of
 from tests.operator.fixtures import manifest, template

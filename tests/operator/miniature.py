@@ -15,7 +15,7 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL
 from autostage.api.resources.job import API_VERSION, JOB_LABEL, STAGE_LABEL
 from autostage.operator.admission.loop import Admission
-from autostage.operator.controller.reconciler import Controller
+from autostage.operator.controller.reconciler import Reconciler
 from autostage.operator.core.job import ROLE_LABEL, Job
 from autostage.operator.core.objects import key_of
 from autostage.operator.core.settings import Settings
@@ -163,8 +163,8 @@ class Miniature:
         self._cache, self._dirty, self._timers, self._writes_left = Cache(), {}, {}, None
         clock, settings = lambda: self.now, self.settings
         self.admission = Admission(self, self._cache, [InProcess(60)], self.add, settings, clock)
-        self._controller = Controller(self, self._cache, self, self.admission, settings, clock)
-        self.meters = self._controller.meters.collectors
+        self._reconciler = Reconciler(self, self._cache, self, self.admission, settings, clock)
+        self.collectors = self._reconciler.collectors.all
         self._desk = self.admission.desk
         for item in self.objects.values():
             self._cache.put(copy.deepcopy(item))
@@ -258,11 +258,11 @@ class Miniature:
             while self._dirty:
                 del self._dirty[key := next(iter(self._dirty))]
                 try:
-                    self._timers[key] = await self._controller.look_at(key)
+                    self._timers[key] = await self._reconciler.reconcile(key)
                 except Exception as error:
                     if not self.survives_errors:
                         raise
-                    await self._controller.report(key, error)
+                    await self._reconciler.handle_error(key, error)
             with suppress(Exception if self.survives_errors else ()):
                 self.admission.make_pass()
             if self._desk.tasks:

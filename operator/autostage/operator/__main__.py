@@ -1,4 +1,7 @@
-"""`python -m autostage.operator`. If any of its loops dies, the process ends and Kubernetes restarts it."""
+"""The operator's entry point, `python -m autostage.operator`: wires the parts together and runs their loops.
+
+If any loop dies, the process ends and Kubernetes restarts it.
+"""
 
 import asyncio
 import gc
@@ -15,7 +18,7 @@ from prometheus_client import REGISTRY
 
 from autostage.api.errors import UserError
 from autostage.operator.admission.loop import Admission
-from autostage.operator.controller.reconciler import Controller
+from autostage.operator.controller.reconciler import Reconciler
 from autostage.operator.controller.server import AdmissionProbe, serving
 from autostage.operator.controller.work_queue import WorkQueue
 from autostage.operator.core import metrics
@@ -23,10 +26,10 @@ from autostage.operator.core.objects import key_of
 from autostage.operator.core.settings import Settings
 from autostage.operator.kube.cache import Cache
 from autostage.operator.kube.client import Client, connect
+from autostage.operator.kube.informers import Informers
 from autostage.operator.kube.lease import Lease, LeaseLost
 from autostage.operator.kube.queue_writer import write_queue_statuses
-from autostage.operator.kube.watches import Watches
-from autostage.operator.monitoring.leader import WhileLeading
+from autostage.operator.monitoring.leader import LeaderOnlyCollector
 from autostage.operator.planning.process import Planner
 
 logger = logging.getLogger("autostage.operator")
@@ -42,8 +45,9 @@ async def resync(cache: Cache, queue: WorkQueue, settings: Settings) -> NoReturn
             queue.add(key_of(job))
 
 
-async def admit(controller: Controller, admission: Admission, probe: AdmissionProbe) -> NoReturn:
-    await controller.see_all()
+async def admit(reconciler: Reconciler, admission: Admission, probe: AdmissionProbe) -> NoReturn:
+    """Starts admission once every job has been reconciled, so that it knows which jobs are ahead."""
+    await reconciler.reconcile_all()
     await probe.run(admission)
 
 
@@ -57,30 +61,31 @@ async def lead(
     client: Client,
     cache: Cache,
     queue: WorkQueue,
-    watches: Watches,
+    informers: Informers,
     probe: AdmissionProbe,
     settings: Settings,
 ) -> NoReturn:
+    """Runs everything that only the holder of the Lease may run."""
     planners = [
         Planner(settings.planning_timeout_seconds, settings.planner_memory_mib)
         for _ in range(settings.planners)
     ]
     admission = Admission(client, cache, planners, queue.add, settings)
     admission.is_backlogged = lambda: len(queue) > WORKERS
-    controller = Controller(client, cache, queue, admission, settings)
+    reconciler = Reconciler(client, cache, queue, admission, settings)
     try:
         await planners[0].start()
-        async with running(watches.run()):
-            # Nothing is decided from a partial picture: an unseen pod would look like a free device.
-            await watches.synced.wait()
+        async with running(informers.run()):
+            # Wait for the whole cache: the devices of a pod that is missing from it would look free.
+            await informers.synced.wait()
             logger.info("Found %d jobs and %d nodes", len(cache.jobs.all()), len(cache.nodes.all()))
-            REGISTRY.register(WhileLeading(client.may_write, controller.meters.collectors))
+            REGISTRY.register(LeaderOnlyCollector(client.may_write, reconciler.collectors.all))
             async with running(
                 resync(cache, queue, settings),
                 report_on_queues(client, cache, admission),
-                *(controller.work() for _ in range(WORKERS)),
+                *(reconciler.run_worker() for _ in range(WORKERS)),
             ):
-                await admit(controller, admission, probe)
+                await admit(reconciler, admission, probe)
     finally:
         for planner in planners:
             await planner.stop()
@@ -88,7 +93,7 @@ async def lead(
 
 @asynccontextmanager
 async def running(*loops: Coroutine[Any, Any, NoReturn]) -> AsyncIterator[None]:
-    """They end with the block, and the block with the first of them to fail."""
+    """Runs the loops for the length of the block. If one of them fails, the block is cancelled."""
     async with asyncio.TaskGroup() as group:
         tasks = list(map(group.create_task, loops))
         yield
@@ -107,17 +112,17 @@ async def operate(settings: Settings) -> None:
         lease = Lease(own_client, (settings.namespace, settings.lease_name), identity)
         client.may_write = lease.is_held
         metrics.LEADER.set_function(lease.is_held)
-        watches = Watches(client, cache, settings)
+        informers = Informers(client, cache, settings)
 
         def is_ready() -> bool:
-            return watches.synced.is_set() or lease.standing_by
+            return informers.synced.is_set() or lease.standing_by
 
         async def take_over() -> NoReturn:
             await lease.acquire()
-            async with running(lead(client, cache, queue, watches, probe, settings)):
+            async with running(lead(client, cache, queue, informers, probe, settings)):
                 await lease.keep()
 
-        async with serving(settings, cache, queue, is_ready, probe.is_well):
+        async with serving(settings, cache, queue, is_ready, probe.is_healthy):
             async with running(take_over()):
                 await stopping.wait()
             await lease.release()
@@ -129,7 +134,7 @@ def main() -> None:
     except UserError as error:
         sys.exit(f"The operator cannot start. Correct these values with `helm upgrade`:\n{error}")
     logging.basicConfig(level=settings.log_level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    gc.freeze()  # Modules and classes never go, and each full collection would visit them.
+    gc.freeze()  # Modules and classes are never freed, so spare the collector from visiting them.
     try:
         asyncio.run(operate(settings))
     except* LeaseLost as lost:

@@ -80,7 +80,9 @@ def methods(cluster):
 
 
 def gauges(cluster):
-    samples = (s for meter in cluster.meters for family in meter.collect() for s in family.samples)
+    samples = (
+        s for collector in cluster.collectors for family in collector.collect() for s in family.samples
+    )
     return {
         (s.name.removeprefix("autostage_aggregation_"), s.labels["kind"]): s.value
         for s in samples

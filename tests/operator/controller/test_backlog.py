@@ -118,7 +118,7 @@ def test_jobs_under_way_go_first_but_starve_no_new_one() -> None:
         queue = WorkQueue(is_new=lambda key: key[1] == "new")
         for name in ("new", *map(str, range(50))):
             queue.add(("team", name))
-        return [(await queue.take())[1] for _ in range(51)]
+        return [(await queue.get())[1] for _ in range(51)]
 
     assert asyncio.run(order()).index("new") == 32
 
@@ -141,7 +141,7 @@ def test_an_error_is_written_together_with_the_deferred_status(miniature, monkey
         pause_admission(world)
     world.submit("a/job", 1)
     world.survives_errors = True
-    monkeypatch.setattr(reconciler, "reconcile", lambda _: 1 / 0)
+    monkeypatch.setattr(reconciler, "decide", lambda _: 1 / 0)
     world.add(("a", "job"))
     world.settle()
     status = world.job("a/job").status

@@ -52,7 +52,7 @@ def failing_on(name_of, original):
 @pytest.mark.parametrize(
     ("owner", "name", "name_of"),
     [
-        (reconciler, "reconcile", lambda seen: seen.job.name),
+        (reconciler, "decide", lambda seen: seen.job.name),
         (scene.Scene, "_gang", lambda _, ticket, queue: ticket.job.name),
         (loop, "decide", lambda picture: [gang.name[1] for gang in picture.gangs]),
         (loop.Admission, "_keep_outlook_current", lambda _, ticket: ticket.job.name),
@@ -117,7 +117,7 @@ def test_a_graph_that_is_no_longer_in_memory_is_read_again(miniature, monkeypatc
     world.submit("a/job", 2, model=graph(layers=3))
     assert world.sizes() == {"job": 2}
     with pytest.raises(graphs.GraphGone):
-        asyncio.run(graphs.Graphs().read(world, ("a", world.job("a/job").report_name), "another"))
+        asyncio.run(graphs.GraphCache().read(world, ("a", world.job("a/job").report_name), "another"))
 
 
 def test_a_denied_finalizer_patch_keeps_no_pod_running_and_is_shown(miniature):

@@ -56,15 +56,15 @@ def test_a_job_that_changes_while_it_is_looked_at_is_looked_at_again_afterwards(
     async def scenario() -> None:
         queue = WorkQueue()
         queue.add(KEY)
-        await queue.take()
+        await queue.get()
         queue.add(KEY)
         queue.add(KEY)
-        second = asyncio.create_task(queue.take())
+        second = asyncio.create_task(queue.get())
         assert not (await asyncio.wait([second], timeout=0.05))[0]
         queue.done(KEY)
         assert (await second, len(queue)) == (KEY, 0)
         queue.retry(KEY)
-        assert await asyncio.wait_for(queue.take(), 5) == KEY
+        assert await asyncio.wait_for(queue.get(), 5) == KEY
 
     asyncio.run(scenario())
 
@@ -174,7 +174,7 @@ def test_namespaces_take_turns_in_the_work_queue() -> None:
         queue = WorkQueue()
         for key in [("flood", str(index)) for index in range(50)] + [("other", "job")]:
             queue.add(key)
-        return [(await queue.take())[0] for _ in range(3)]
+        return [(await queue.get())[0] for _ in range(3)]
 
     assert asyncio.run(order()) == ["flood", "other", "flood"]
 
@@ -212,7 +212,7 @@ def test_liveness_fails_while_reconciling_is_stuck(monkeypatch: pytest.MonkeyPat
         async with server.serving(settings, Cache(), queue, lambda: True), aiohttp.ClientSession() as session:
             queue.add(KEY)
             idle = await session.get(url)
-            await queue.take()
+            await queue.get()
             return [idle.status, (await session.get(url)).status]
 
     assert asyncio.run(statuses()) == [200, 503]

@@ -30,7 +30,7 @@ def test_liveness_fails_only_while_admission_runs_and_no_pass_ends(monkeypatch):
             while await health() != status:
                 await asyncio.sleep(0.02)
 
-        serving = server.serving(settings, cache, WorkQueue(), lambda: True, probe.is_well)
+        serving = server.serving(settings, cache, WorkQueue(), lambda: True, probe.is_healthy)
         async with serving, aiohttp.ClientSession() as session, asyncio.timeout(30):
             await asyncio.sleep(0.4)  # as a standby, or a leader that still reads the cluster
             assert await health() == 200

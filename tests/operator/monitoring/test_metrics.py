@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from autostage.api.documents.assignment import METRICS_PORT
 from autostage.operator.kube.client import QUEUES
 from autostage.operator.monitoring.gpus import LINGER_SECONDS
-from autostage.operator.monitoring.leader import WhileLeading
+from autostage.operator.monitoring.leader import LeaderOnlyCollector
 from tests.monitoring import promtool
 from tests.operator.fixtures import exited
 from tests.operator.miniature import STOP_SECONDS
@@ -19,7 +19,7 @@ A4, A8, H4 = ("A100", 4), ("A100", 8), ("H100", 4)
 
 
 def exposition(world, leading=True):
-    return generate_latest(WhileLeading(lambda: leading, world.meters)).decode()
+    return generate_latest(LeaderOnlyCollector(lambda: leading, world.collectors)).decode()
 
 
 def scrape(world):

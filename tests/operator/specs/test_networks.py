@@ -101,7 +101,7 @@ def test_the_template_wins_over_the_profile() -> None:
 
 
 def test_a_template_can_decline_a_profile_but_not_choose_one() -> None:
-    check_template(spec_of(template=DECLINED), spelling=False)
+    check_template(spec_of(template=DECLINED), field_names=False)
     with pytest.raises(UserError, match="nodeSelector"):
         check_template(spec_of(template={"metadata": {"annotations": {PROFILE_ANNOTATION: "fast"}}}), False)
 

@@ -21,7 +21,7 @@ from autostage.cli.cluster.connection import NOT_FOUND, Connection
 from autostage.cli.terminal.escaping import printable
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import UID_LABEL, Object, dig, name_of
-from autostage.operator.specs.support import ASSIGNMENT_FILE
+from autostage.operator.specs.assignments import ASSIGNMENT_FILE
 
 _MAX_NAMES = 8
 

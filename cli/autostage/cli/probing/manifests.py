@@ -16,9 +16,9 @@ from autostage.operator.core.job import Job
 from autostage.operator.core.objects import Object
 from autostage.operator.core.requests import UNIT, device_requests
 from autostage.operator.nodes.network_profiles import profile_requests
+from autostage.operator.specs.assignments import ASSIGNMENT_FILE
 from autostage.operator.specs.network import join_network
 from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, pin
-from autostage.operator.specs.support import ASSIGNMENT_FILE
 from autostage.runtime.probing.sampling import trials_of
 
 PROBE_LABEL = f"{GROUP}/probe"

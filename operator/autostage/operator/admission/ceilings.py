@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from autostage.operator.accounting.allocation import Option
 from autostage.operator.core.backoff import retry_delay
 from autostage.operator.core.job import Job
-from autostage.operator.core.per_job import PerJob
+from autostage.operator.core.job_map import JobMap
 from autostage.operator.core.verdicts import Obstacle
 
 _KEPT_SECONDS = 300
@@ -26,7 +26,7 @@ class _Ceiling:
     is_pausing: bool = False
 
 
-class Ceilings(PerJob[_Ceiling]):
+class Ceilings(JobMap[_Ceiling]):
     def refuse(self, job: Job, devices: int, obstacle: Obstacle, now: float) -> None:
         """That size and all above it. With 0 devices the job only pauses."""
         ceiling = self.setdefault(job, _Ceiling(obstacle))

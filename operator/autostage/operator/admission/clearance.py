@@ -104,8 +104,8 @@ class Clearance:
 
     async def _step_down(self, ticket: Ticket, plan: Plan, refused: Refused) -> None:
         self._dry_runs.forget()
-        changed = not refused.is_passing and await self.sample(ticket)
-        whole = refused.is_passing or bool(ticket.mutations and ticket.mutations.refuses_all)
+        changed = not refused.is_transient and await self.sample(ticket)
+        whole = refused.is_transient or bool(ticket.mutations and ticket.mutations.refuses_all)
         obstacle = obstacle_for(ticket.job, refused)
         if obstacle.final and whole:
             self._desk.decide(ticket, obstacle)

@@ -43,7 +43,7 @@ class DryRuns:
             try:
                 assumed = await self._try(job, sample_pod(job, self._image, devices))
             except Refused as refused:
-                if refused.is_passing:
+                if refused.is_transient:
                     return replace(assumed, refusal=refused.message)
                 if not refused.is_over_quota:
                     refusal = refusal if found else refused.message

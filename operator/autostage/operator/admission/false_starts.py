@@ -7,7 +7,7 @@ so a restarted operator allows each such job one more try.
 from dataclasses import dataclass
 
 from autostage.operator.core.job import Job
-from autostage.operator.core.per_job import PerJob
+from autostage.operator.core.job_map import JobMap
 
 _FIRST_PAUSE_SECONDS, _GROWTH, _LONGEST_PAUSE_SECONDS = 300, 4, 6 * 3600
 
@@ -20,7 +20,7 @@ class _Record:
     """Others are stopping for it, and it has not had its chance yet."""
 
 
-class FalseStarts(PerJob[_Record]):
+class FalseStarts(JobMap[_Record]):
     def may_displace(self, job: Job, now: float) -> bool:
         record = self.get(job)
         return record is None or now >= record.barred_until

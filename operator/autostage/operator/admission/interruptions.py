@@ -18,7 +18,7 @@ from autostage.operator.kube.client import CONFIG_MAPS, Client
 from autostage.operator.planning.process import Evidence
 from autostage.operator.scheduler.sizing import repays
 from autostage.operator.scheduler.snapshot import Change, Gang
-from autostage.operator.specs.support import ASSIGNMENT_FILE
+from autostage.operator.specs.assignments import ASSIGNMENT_FILE
 
 ReadAssignment = Callable[[Job], Awaitable[str | None]]
 

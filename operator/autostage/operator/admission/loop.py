@@ -33,8 +33,8 @@ from autostage.operator.admission.ticket import Request, Ticket, Turn
 from autostage.operator.admission.waiting import obstacle_for
 from autostage.operator.core import metrics
 from autostage.operator.core.job import Job
+from autostage.operator.core.job_map import JobMap
 from autostage.operator.core.objects import Key, dig, name_of
-from autostage.operator.core.per_job import PerJob
 from autostage.operator.core.settings import Settings
 from autostage.operator.core.verdicts import Grant, Obstacle, Verdict
 from autostage.operator.kube.cache import Cache
@@ -79,7 +79,7 @@ class Admission:
         self._starts = Starts(desk, books, slots, adviser, clearance, image, settings)
         self._handovers = Handovers(desk, books, slots, adviser, clearance, settings)
         self._interruptions = Interruptions(desk, books, adviser, clearance, partial(read_assignment, client))
-        self._false_starts, self._remaining = FalseStarts(), PerJob[Remaining]()  # These outlast a ticket.
+        self._false_starts, self._remaining = FalseStarts(), JobMap[Remaining]()  # These outlast a ticket.
         self._last_pass = time.monotonic()
         self.is_backlogged: Callable[[], bool] = lambda: False
         """Whether jobs wait in line for the controller."""
@@ -134,7 +134,7 @@ class Admission:
     def refused(self, job: Job, granted: Grant, refused: Refused, tries: int) -> None:
         """A gang that had passed its dry run. If that happens again, its size is the likely cause."""
         self._dry_runs.forget()
-        if tries > 1 and refused.kind == "Pod" and not (refused.is_passing or is_aggregator(refused.item)):
+        if tries > 1 and refused.kind == "Pod" and not (refused.is_transient or is_aggregator(refused.item)):
             obstacle = Obstacle("Refused", refused.message)
             self._clearance.ceilings.refuse(job, granted.plan.devices, obstacle, self.desk.clock())
 

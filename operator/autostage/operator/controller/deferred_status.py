@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 from autostage.api.resources.status import JobStatus
 from autostage.operator.core.job import Job
+from autostage.operator.core.job_map import JobMap
 from autostage.operator.core.objects import Key, Object, has_ended, key_of
-from autostage.operator.core.per_job import PerJob
 from autostage.operator.kube.cache import Store
 from autostage.operator.lifecycle.decision import Decision
-from autostage.operator.lifecycle.observation import Observation
+from autostage.operator.lifecycle.observed_state import ObservedState
 
 MAX_DELAY = timedelta(seconds=30)
 _RECHECK = timedelta(seconds=10)
@@ -34,52 +34,52 @@ class DeferredStatuses:
 
     def __init__(self, quotas: Store, is_backlogged: Callable[[], bool]) -> None:
         self._quotas, self._is_backlogged = quotas, is_backlogged
-        self._deferred = PerJob[_Deferred]()
+        self._deferred = JobMap[_Deferred]()
 
     def get(self, stored: Job) -> JobStatus | None:
         """Returns the job's deferred status, unless its spec or its stored status has changed since."""
         deferred = self._deferred.get(stored)
         return deferred.status if deferred and deferred.basis == _basis(stored) else None
 
-    def defer(self, stored: Job, seen: Observation, decision: Decision) -> bool:
+    def defer(self, stored: Job, observed: ObservedState, decision: Decision) -> bool:
         """Returns whether the decision is deferred. If so, the caller must apply no part of it."""
         earlier = self._deferred.get(stored)
-        deadline = earlier.deadline if earlier else seen.now + MAX_DELAY
+        deadline = earlier.deadline if earlier else observed.now + MAX_DELAY
         if (
-            seen.now >= deadline
+            observed.now >= deadline
             or not self._is_backlogged()
-            or any((decision.create, decision.discard, decision.events, decision.untrack, seen.verdict))
+            or any((decision.create, decision.discard, decision.events, decision.untrack, observed.verdict))
             or not (
-                _only_enters_running(stored, decision) or self._only_records_image(stored, seen, decision)
+                _only_enters_running(stored, decision) or self._only_records_image(stored, observed, decision)
             )
         ):
             return False
         self._deferred.set(stored, _Deferred(decision.status, _basis(stored), deadline))
-        decision.reached(min(deadline, seen.now + _RECHECK))
+        decision.reached(min(deadline, observed.now + _RECHECK))
         return True
 
     def forget(self, key: Key) -> None:
         self._deferred.forget(key)
 
-    def _only_records_image(self, stored: Job, seen: Observation, decision: Decision) -> bool:
+    def _only_records_image(self, stored: Job, observed: ObservedState, decision: Decision) -> bool:
         before, after = stored.status, decision.status
-        pod = seen.pod(stored.trace_pod_name)
+        pod = observed.pod(stored.trace_pod_name)
         if not (decision.wants_devices and pod and [one.item for one in decision.delete] == [pod]):
             return False
         if not (before.applied and before.applied.image is None and after.applied and after.applied.image):
             return False
         applied = after.applied.model_copy(update={"image": None})
         rest_is_same = after.model_copy(update={"applied": applied}) == before
-        return rest_is_same and not self._blocks_stage_pods(pod, seen)
+        return rest_is_same and not self._blocks_stage_pods(pod, observed)
 
-    def _blocks_stage_pods(self, trace_pod: Object, seen: Observation) -> bool:
+    def _blocks_stage_pods(self, trace_pod: Object, observed: ObservedState) -> bool:
         """Whether keeping the trace pod would take up quota, cores or a volume that the stage pods need."""
-        job = seen.job
+        job = observed.job
         if any(key_of(quota)[0] == job.namespace for quota in self._quotas.all()):
             return True  # A quota may count even a pod that has ended.
         # The tracer exits once it has reported, but a sidecar holds the pod's requests until it is deleted.
         has_sidecars = len(trace_pod["spec"]["containers"]) > 1
-        competes = job.spec.devices.type == "cpu" or any(claim.single_node for claim in seen.claims or ())
+        competes = job.spec.devices.type == "cpu" or any(claim.single_node for claim in observed.claims or ())
         return (has_sidecars or competes) and not has_ended(trace_pod)
 
 

@@ -1,7 +1,7 @@
-"""Finds out whether a job's NetworkPolicy needs rules for egress.
+"""Finds out whether a job's NetworkPolicy needs egress rules.
 
-Any such rule cuts a pod off from all that no rule names, such as a model hub. So a job gets them only where
-its pods are cut off already.
+Any egress rule cuts a pod off from everything that no rule names, such as a model hub. So a job gets such
+rules only where another policy already restricts its pods.
 """
 
 import os
@@ -13,17 +13,19 @@ from autostage.operator.nodes.eligibility import meets
 from autostage.operator.specs.isolation import Endpoint
 
 _KEPT_SECONDS = 10
-"""The jobs of a sweep ask together."""
+"""How long a namespace's policies are cached. The jobs of a sweep all ask at about the same time."""
 
 
-class Egress:
+class EgressDetector:
+    """Reads a namespace's other NetworkPolicies to see whether they restrict a job's egress."""
+
     def __init__(self, client: Client, always: bool, clock: Callable[[], float]) -> None:
         self._client, self._always, self._clock = client, always, clock
         self._selectors: dict[str, list[Object]] = {}
         self._expiry = 0.0
 
     async def api_server(self, namespace: str, labels: list[dict[str, str]]) -> list[Endpoint] | None:
-        """Where it is, if pods with any of these labels need a rule to reach it."""
+        """Returns the API server's addresses if pods with any of these labels need a rule to reach it."""
         selectors = [{}] if self._always else await self._isolating(namespace)
         if not any(_selects(selector, one) for selector in selectors for one in labels):
             return None

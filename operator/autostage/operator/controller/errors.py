@@ -12,8 +12,8 @@ from autostage.api.documents.reports import AGGREGATOR_LOST
 from autostage.operator.core import metrics
 from autostage.operator.core.backoff import retry_delay
 from autostage.operator.core.job import Job
+from autostage.operator.core.job_map import JobMap
 from autostage.operator.core.objects import Key
-from autostage.operator.core.per_job import PerJob
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.kube.client import FAILURES, ApiError
 from autostage.operator.nodes.slots import is_aggregator
@@ -40,7 +40,7 @@ class JobErrors:
     """The writes that the API server last refused for each job: creating an object, or cleaning up."""
 
     def __init__(self) -> None:
-        self._creates, self._cleanups = PerJob[_RefusedCreate](), PerJob[str]()
+        self._creates, self._cleanups = JobMap[_RefusedCreate](), JobMap[str]()
 
     def refusal(self, job: Job) -> Obstacle | None:
         record = self._creates.get(job)
@@ -52,7 +52,7 @@ class JobErrors:
     def record_refusal(self, job: Job, refused: Refused, now: datetime) -> Obstacle | None:
         """Returns what the job now waits for, or None if the same request should simply be retried."""
         record = self._creates.setdefault(job, _RefusedCreate(now))
-        if refused.is_passing and now < record.since + _TRANSIENT_PATIENCE:
+        if refused.is_transient and now < record.since + _TRANSIENT_PATIENCE:
             return None
         tries = record.obstacle.tries + 1 if record.obstacle else 1
         until = now + retry_delay(tries)

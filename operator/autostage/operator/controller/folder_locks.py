@@ -1,4 +1,7 @@
-"""Lets one job at a time have an output folder. All of it follows from the jobs' status and their pods."""
+"""Lets only one job at a time use an output folder.
+
+The locks are recorded in the jobs' status and on their pods, so a restarted operator finds them again.
+"""
 
 import hashlib
 import posixpath
@@ -17,11 +20,12 @@ from autostage.operator.lifecycle.cleanup import DEAD_NODE_PATIENCE
 from autostage.operator.nodes.claims import Claim
 
 _ABOVE = "/"
-"""Starts the lock on a folder above the job's, which other jobs may share but not take."""
+"""The prefix of a shared lock on a parent of the job's folder. Other jobs may write beside it, not to it."""
 _DEEPEST = 16
 
 
 def _locks(storage: str, *path: str) -> list[str]:
+    """Returns an exclusive lock on the folder, and a shared lock on each of its parents."""
     folder = PurePosixPath(posixpath.normpath("/".join(("", ".", *path))))
     own, *above = (
         hashlib.sha256(f"{storage}:{one}".encode()).hexdigest()[:20]
@@ -30,7 +34,7 @@ def _locks(storage: str, *path: str) -> list[str]:
     return [own, *(_ABOVE + lock for lock in above)]
 
 
-def _rivals(locks: Sequence[str]) -> set[str]:
+def _conflicting(locks: Sequence[str]) -> set[str]:
     return {lock.removeprefix(_ABOVE) for lock in locks} | {_ABOVE + lock for lock in locks}
 
 
@@ -44,7 +48,7 @@ def _held_by_job(job: Object) -> Sequence[str]:
     if status.get("phase") in TERMINAL_PHASES:
         return ()
     locks: Sequence[str] = dig(status, "applied", "output", "locks") or ()
-    if not locks and status.get("attempt") and claim:  # It began under an earlier release.
+    if not locks and status.get("attempt") and claim:  # The previous release recorded no locks.
         namespace, name = key_of(job)
         return _locks(f"{namespace}/{claim}", dig(job, "spec", "output", "path") or name)
     return locks
@@ -55,23 +59,25 @@ def _held_by_pod(pod: Object) -> Sequence[str]:
 
 
 class FolderLocks:
+    """An index from each lock to the jobs and pods that hold it, kept current from the cache."""
+
     def __init__(self, cache: Cache) -> None:
         self._cache = cache
         self._jobs: defaultdict[str, set[Key]] = defaultdict(set)
         self._pods: defaultdict[str, set[Key]] = defaultdict(set)
         self._taken: dict[Key, Sequence[str]] = {}
-        """By each job, though its status may not say so yet."""
+        """The locks of each job, including those that its status does not record yet."""
         cache.jobs.listeners.append(self._job_changed)
         cache.pods.listeners.append(self._pod_changed)
 
-    def take(self, job: Job, claims: Sequence[Claim], now: datetime) -> list[str] | Obstacle:
-        """The job's locks, or why it must wait."""
+    def acquire(self, job: Job, claims: Sequence[Claim], now: datetime) -> list[str] | Obstacle:
+        """Returns the job's locks, or why it must wait for them."""
         place = job.applied.output
         if place is None or place.locks:
             return place.locks if place and place.locks else []
         locks = _locks_on(place, next(claim for claim in claims if claim.name == place.claim_name))
-        if job.key not in self._taken and (holder := self._holder(job, _rivals(locks), now)):
-            # Another namespace's names are not this one's to know.
+        if job.key not in self._taken and (holder := self._holder(job, _conflicting(locks), now)):
+            # A tenant must not learn the names of another namespace's jobs.
             who = f"job {holder[1]}" if holder[0] == job.namespace else "a job of another namespace"
             message = (
                 f"{who} has folder {place.path} of claim {place.claim_name}, or one above or below it; "

@@ -1,4 +1,7 @@
-"""Looks up what a job's pods would mount. A pod that lacks one of these hangs with its devices held."""
+"""Looks up the ConfigMaps and claims that a job's pods mount.
+
+A pod that lacks one would hang while it holds devices, so the job waits without pods instead.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,22 +12,24 @@ from autostage.operator.core.objects import Object, dig, is_deleted, name_of
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.kube.client import CLAIMS, CONFIG_MAPS, VOLUMES, Client
 from autostage.operator.nodes.claims import Claim, claim_names, modes_in_use
-from autostage.operator.specs.support import code_copy, default_claim
+from autostage.operator.specs.children import code_copy, default_claim
 
 POLL_INTERVAL = timedelta(seconds=3)
 
 
 @dataclass
 class Mounts:
+    """The result of such a lookup."""
+
     claims: Sequence[Claim] = ()
     missing: Obstacle | None = None
-    """The first thing that is in the way."""
-    to_make: list[Object] = field(default_factory=list)
-    """What is missing too, and is the operator's to make."""
+    """Why the job must wait, for the first object that is absent or unusable."""
+    to_create: list[Object] = field(default_factory=list)
+    """Absent objects that the operator creates itself."""
 
 
 async def find_code(client: Client, job: Job, own: Sequence[Object], now: datetime) -> Mounts:
-    """`own` are the job's ConfigMaps. The one that it names matters only until it has its copy."""
+    """Looks up the ConfigMap in `spec.code`, unless the job's copy of it is among its `own` ConfigMaps."""
     if job.spec.code is None or any(name_of(item) == job.code_name for item in own):
         return Mounts()
     name = job.spec.code.config_map
@@ -37,19 +42,19 @@ async def find_code(client: Client, job: Job, own: Sequence[Object], now: dateti
             "since it was made; restore the files, or delete the job and apply it again"
         )
         return Mounts(missing=Obstacle("CodeChanged", message, until=now + POLL_INTERVAL))
-    return Mounts(to_make=[copy])
+    return Mounts(to_create=[copy])
 
 
 async def find_volumes(client: Client, job: Job, now: datetime) -> Mounts:
     for name in _config_map_names(job):
         if await client.get(CONFIG_MAPS, (job.namespace, name)) is None:
             return Mounts(missing=_absent(job, now, CONFIG_MAPS.name, name))
-    claims, to_make = [], []
+    claims, to_create = [], []
     for name in claim_names(job.spec):
         claim = await client.get(CLAIMS, (job.namespace, name))
-        # A new, empty claim would have a job that has trained begin again in silence.
+        # On a new, empty claim, a job that has already trained would silently start from step 1.
         if claim is None and job.status.plan is None and (claim := default_claim(job, name)):
-            to_make.append(claim)
+            to_create.append(claim)
         if claim is None or is_deleted(claim):
             state = "is being deleted" if claim else "does not exist"
             return Mounts(missing=_absent(job, now, CLAIMS.name, name, state))
@@ -59,7 +64,7 @@ async def find_volumes(client: Client, job: Job, now: datetime) -> Mounts:
         modes = modes_in_use(job.spec, name, claim["spec"]["accessModes"])
         export = _export(volume["spec"]) if volume else None
         claims.append(Claim(job.namespace, name, modes, volume is not None, selector, export))
-    return Mounts(claims, to_make=to_make)
+    return Mounts(claims, to_create=to_create)
 
 
 def _absent(job: Job, now: datetime, kind: str, name: str, state: str = "does not exist") -> Obstacle:
@@ -68,6 +73,7 @@ def _absent(job: Job, now: datetime, kind: str, name: str, state: str = "does no
 
 
 def _export(volume: Object) -> tuple[str, str] | None:
+    """Returns the storage system and the path behind a PersistentVolume, where its spec tells."""
     if nfs := volume.get("nfs"):
         return nfs["server"], nfs["path"]
     if csi := volume.get("csi"):

@@ -1,4 +1,4 @@
-"""Notes a job's fault on its node, and tells the administrator when that closes the node."""
+"""Records a job's fault in its node's annotation, and posts an Event when that closes the node."""
 
 import logging
 
@@ -13,8 +13,10 @@ logger = logging.getLogger(__name__)
 _TRIES = 4
 
 
-async def note_fault(client: Client, cache: Cache, name: str, fault: Fault, first_seconds: int) -> None:
-    """The job avoids the node by its own status, so it goes on even if this fails."""
+async def record_node_fault(
+    client: Client, cache: Cache, name: str, fault: Fault, first_seconds: int
+) -> None:
+    """Only logs API errors: the job's own status already keeps it off the node."""
     try:
         for _ in range(_TRIES):
             try:

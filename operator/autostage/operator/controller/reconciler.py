@@ -1,4 +1,4 @@
-"""For each job that may have changed: observe, decide, carry out."""
+"""The reconcile loop: for each job that may have changed, read its state, decide, and apply the decision."""
 
 import asyncio
 import time
@@ -12,13 +12,14 @@ from autostage.api.hardware.node_faults import Fault
 from autostage.operator.admission.loop import Admission, Request
 from autostage.operator.controller.deferred_status import DeferredStatuses
 from autostage.operator.controller.errors import CleanupFailed, JobErrors, log_error
-from autostage.operator.controller.node_writer import note_fault
-from autostage.operator.controller.observer import Observer
+from autostage.operator.controller.node_writer import record_node_fault
+from autostage.operator.controller.state_reader import StateReader
 from autostage.operator.controller.trace_slots import TraceSlots
 from autostage.operator.controller.work_queue import WorkQueue
-from autostage.operator.controller.writer import OutdatedDefinition, Writer
+from autostage.operator.controller.writer import DecisionWriter, OutdatedDefinition
 from autostage.operator.core import metrics
 from autostage.operator.core.job import Job
+from autostage.operator.core.job_map import JobMap
 from autostage.operator.core.objects import (
     Key,
     Object,
@@ -29,21 +30,20 @@ from autostage.operator.core.objects import (
     name_of,
     owner_key,
 )
-from autostage.operator.core.per_job import PerJob
 from autostage.operator.core.settings import Settings
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.kube.cache import Cache
 from autostage.operator.kube.client import FAILURES, ApiError, Client
+from autostage.operator.lifecycle.decide import decide
 from autostage.operator.lifecycle.decision import Decision, Deletion
 from autostage.operator.lifecycle.errors import decide_after_error
-from autostage.operator.lifecycle.observation import Observation
-from autostage.operator.lifecycle.reconcile import reconcile
-from autostage.operator.monitoring.meters import Meters
+from autostage.operator.lifecycle.observed_state import ObservedState
+from autostage.operator.monitoring.collectors import Collectors
 from autostage.operator.monitoring.transitions import count_transitions
 from autostage.operator.submission.refusals import Refused
 
 
-class Controller:
+class Reconciler:
     """Reconciles the jobs that the work queue hands out, and enqueues a job when its pods or nodes change."""
 
     def __init__(
@@ -61,15 +61,15 @@ class Controller:
         self._admission = admission
         self._settings = settings
         self._clock = clock
-        self.meters = Meters(admission, clock)
-        self._writer = Writer(client, cache)
+        self.collectors = Collectors(admission, clock)
+        self._writer = DecisionWriter(client, cache)
         self._errors = JobErrors()
         self._trace_slots = TraceSlots(settings.max_traces_per_namespace, queue.add)
-        self._observer = Observer(client, cache, admission, self._trace_slots, self._errors, settings, clock)
+        self._reader = StateReader(client, cache, admission, self._trace_slots, self._errors, settings, clock)
         self._deferred = DeferredStatuses(cache.quotas, lambda: admission.is_backlogged())
-        self._parsed = PerJob[Job]()
+        self._parsed = JobMap[Job]()
         """Each unfinished job as it was last reconciled, so that an unchanged spec is not parsed again."""
-        self._unseen: set[Key] = set()
+        self._not_yet_reconciled: set[Key] = set()
         cache.jobs.listeners.append(lambda old, new: queue.add(key_of(new or old or {})))
         cache.pods.listeners.append(self._child_changed)
         cache.config_maps.listeners.append(self._child_changed)
@@ -87,29 +87,30 @@ class Controller:
                 if pod["spec"].get("nodeName") == name_of(old):
                     self._child_changed(None, pod)
 
-    async def see_all(self) -> None:
-        """Returns when every job has been looked at. Until then admission would not know who is ahead."""
-        self._unseen = set(map(key_of, self._cache.jobs.all()))
-        for key in self._unseen:
+    async def reconcile_all(self) -> None:
+        """Returns once every job in the cache has been reconciled."""
+        self._not_yet_reconciled = set(map(key_of, self._cache.jobs.all()))
+        for key in self._not_yet_reconciled:
             self._queue.add(key)
-        while self._unseen:
+        while self._not_yet_reconciled:
             await asyncio.sleep(0.02)
 
-    async def work(self) -> NoReturn:
+    async def run_worker(self) -> NoReturn:
+        """Reconciles one job after another. Several workers run at once, never on the same job."""
         while True:
-            key = await self._queue.take()
+            key = await self._queue.get()
             try:
                 with metrics.RECONCILE_SECONDS.time():
-                    again = await self.look_at(key)
+                    requeue_at = await self.reconcile(key)
             except Exception as error:
-                await self.report(key, error)
+                await self.handle_error(key, error)
                 self._queue.retry(key)
             else:
-                self._queue.done(key, again.timestamp() - self._clock() if again else None)
-            self._unseen.discard(key)
+                self._queue.done(key, requeue_at.timestamp() - self._clock() if requeue_at else None)
+            self._not_yet_reconciled.discard(key)
             await asyncio.sleep(0)  # A reconcile that writes nothing never yields to other tasks.
 
-    async def look_at(self, key: Key) -> datetime | None:
+    async def reconcile(self, key: Key) -> datetime | None:
         """Reads the job's state, decides, and applies the decision. Returns when to requeue the job."""
         raw = self._cache.jobs.get(key)
         if raw is None or is_deleted(raw):
@@ -117,67 +118,71 @@ class Controller:
             return None
         stored = Job(raw, self._settings.job_defaults)
         if earlier := self._parsed.get(stored):
-            stored.adopt_spec(earlier)
+            stored.reuse_parsed_spec(earlier)
         deferred = self._deferred.get(stored)
-        seen = await self._observer.observe(stored.with_status(deferred) if deferred else stored)
-        decision = reconcile(seen)
+        observed = await self._reader.read(stored.with_status(deferred) if deferred else stored)
+        decision = decide(observed)
         try:
-            cleanup_error = await self._apply_or_defer(stored, seen, decision)
+            cleanup_error = await self._apply_or_defer(stored, observed, decision)
         except Refused as refused:
-            self._record_refusal(seen, refused)
-            return seen.now
-        self._update_admission(seen, decision)
-        count_transitions(seen, decision, self.meters.waits)
+            self._record_refusal(observed, refused)
+            return observed.now
+        self._update_admission(observed, decision)
+        count_transitions(observed, decision, self.collectors.waits)
         await self._record_node_fault(stored, decision)
         self._errors.record_cleanup(stored, cleanup_error)
         if cleanup_error:
             raise CleanupFailed from cleanup_error
         # The status just written still warns of the denial, and one more reconcile removes that.
-        return seen.now if seen.cleanup_denial is not None else decision.recheck_time
+        return observed.now if observed.cleanup_denial is not None else decision.recheck_time
 
-    async def report(self, key: Key, error: Exception) -> None:
+    async def handle_error(self, key: Key, error: Exception) -> None:
         """Logs why a reconcile raised, and shows that in the job's status where it helps the user."""
         if (obstacle := log_error(key, error)) and (raw := self._cache.jobs.get(key)):
             with suppress(*FAILURES, OutdatedDefinition):
                 await self._write_error(Job(raw), obstacle)
 
-    async def _apply_or_defer(self, stored: Job, seen: Observation, decision: Decision) -> ApiError | None:
+    async def _apply_or_defer(
+        self, stored: Job, observed: ObservedState, decision: Decision
+    ) -> ApiError | None:
         """Returns the first error in cleaning up. Raises `Refused` if an object cannot be created."""
-        if self._deferred.defer(stored, seen, decision):
+        if self._deferred.defer(stored, observed, decision):
             if decision.wants_devices:  # Its trace pod stays, and so counts against the namespace's limit.
-                self._trace_slots.take(stored.key, anyway=True)
+                self._trace_slots.acquire(stored.key, force=True)
             return None
         if not (decision.tracing or decision.wants_trace_slot):
-            self._trace_slots.leave(stored.key)
-        cleanup_error = await self._writer.carry_out(stored, decision)
+            self._trace_slots.release(stored.key)
+        cleanup_error = await self._writer.apply(stored, decision)
         self._deferred.forget(stored.key)
         if decision.create:
             self._errors.clear_refusal(stored)
         return cleanup_error
 
-    def _record_refusal(self, seen: Observation, refused: Refused) -> None:
+    def _record_refusal(self, observed: ObservedState, refused: Refused) -> None:
         """The next reconcile shows it. A transient error is raised instead, to be retried with back-off."""
-        if (obstacle := self._errors.record_refusal(seen.job, refused, seen.now)) is None:
+        if (obstacle := self._errors.record_refusal(observed.job, refused, observed.now)) is None:
             raise refused.error from None
-        if isinstance(seen.verdict, Grant):
-            self._admission.refused(seen.job, seen.verdict, refused, obstacle.tries)
+        if isinstance(observed.verdict, Grant):
+            self._admission.refused(observed.job, observed.verdict, refused, obstacle.tries)
 
-    def _update_admission(self, seen: Observation, decision: Decision) -> None:
+    def _update_admission(self, observed: ObservedState, decision: Decision) -> None:
         """Tells admission whether the job holds or wants devices."""
-        key, status = seen.job.key, decision.status
+        key, status = observed.job.key, decision.status
         if status.finished:
             self._parsed.forget(key)
             self._admission.withdraw(key)
             return
-        self._parsed.set(seen.job, job := seen.job.with_status(status))
+        self._parsed.set(observed.job, job := observed.job.with_status(status))
         if not (decision.wants_devices or decision.keeps_place or status.holds("Admitted")):
             self._admission.withdraw(key)
             return
         # While it is traced again, it keeps its place in the queue with its previous graph.
         known = self._admission.known(job)
         previous = known.graph_digest if known and status.scheduling.place_kept_until else ""
-        graph = seen.report(GRAPH_KEY) or previous
-        self._admission.request(Request(job, status.attempt + 1, graph, seen.claims, decision.wants_devices))
+        graph = observed.report(GRAPH_KEY) or previous
+        self._admission.request(
+            Request(job, status.attempt + 1, graph, observed.claims, decision.wants_devices)
+        )
 
     async def _record_node_fault(self, job: Job, decision: Decision) -> None:
         if decision.node_fault:
@@ -189,7 +194,7 @@ class Controller:
                 reason=reason,
                 time=decision.timestamp,
             )
-            await note_fault(self._client, self._cache, node, fault, self._settings.bad_node_seconds)
+            await record_node_fault(self._client, self._cache, node, fault, self._settings.bad_node_seconds)
 
     async def _write_error(self, stored: Job, error: Obstacle) -> None:
         try:
@@ -202,9 +207,9 @@ class Controller:
             return
         if not status.holds("Admitted"):
             self._admission.withdraw(stored.key)
-            self._trace_slots.leave(stored.key)
+            self._trace_slots.release(stored.key)
         now = datetime.fromtimestamp(self._clock(), UTC)
-        await self._writer.carry_out(stored, decide_after_error(status, error, now))
+        await self._writer.apply(stored, decide_after_error(status, error, now))
         self._deferred.forget(stored.key)
 
     async def _finalize(self, key: Key) -> None:
@@ -213,7 +218,7 @@ class Controller:
         Pods that it has left as orphans run on until admission needs their devices.
         """
         self._admission.withdraw(key)
-        self._trace_slots.leave(key)
+        self._trace_slots.release(key)
         for by_job in (self._errors, self._deferred, self._parsed):
             by_job.forget(key)
         pods, watched = self._cache.pods.children_of(key), self._cache.watches(key[0])

@@ -16,13 +16,13 @@ from autostage.operator.kube.cache import Cache
 from autostage.operator.monitoring.jobs import count_phases
 
 STUCK_SECONDS = 600
-"""Far longer than the API calls of the largest gang take."""
+"""A reconcile that lasts this long fails /healthz. The API calls of the largest gang take far less."""
 STANDSTILL_SECONDS = 120
-"""Far longer than a pass of admission and the rest after it."""
+"""So does this long without a scheduling cycle. A cycle and the pause after it take far less."""
 
 
 class AdmissionProbe:
-    """It is well until admission starts, which is in the leader once that has looked at every job."""
+    """The liveness check of admission. It passes until admission starts, which only the leader does."""
 
     def __init__(self) -> None:
         self._running: tuple[Admission, float] | None = None
@@ -31,7 +31,7 @@ class AdmissionProbe:
         self._running = admission, time.monotonic()
         await admission.run()
 
-    def is_well(self) -> bool:
+    def is_healthy(self) -> bool:
         if self._running is None:
             return True
         admission, began = self._running
@@ -46,7 +46,7 @@ async def serving(
     is_ready: Callable[[], bool],
     is_admitting: Callable[[], bool] = lambda: True,
 ) -> AsyncIterator[None]:
-    """On the reconcilers' own event loop, so that no answer comes while that is blocked."""
+    """Serves on the reconcilers' own event loop, so that the probes fail while that loop is blocked."""
 
     async def show_metrics(_: web.Request) -> web.Response:
         count_phases(cache.jobs)
@@ -72,5 +72,5 @@ async def serving(
         await runner.cleanup()
 
 
-def _answer(well: bool, complaint: str) -> web.Response:
-    return web.Response(text="ok\n") if well else web.Response(status=503, text=f"{complaint}\n")
+def _answer(healthy: bool, problem: str) -> web.Response:
+    return web.Response(text="ok\n") if healthy else web.Response(status=503, text=f"{problem}\n")

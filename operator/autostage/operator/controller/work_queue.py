@@ -1,7 +1,7 @@
-"""A queue of jobs to look at, in which a job waits once and is never with two workers at a time.
+"""The queue of jobs to reconcile, modelled on client-go's workqueue.
 
-Namespaces take turns, so one's flood does not hold up the others. Within one, jobs under way go before
-new ones: a job that gets through quickly needs fewer writes of its status.
+Namespaces are served round-robin, so that a flood in one does not hold up the others. Within a namespace,
+jobs that have a status go before new ones: a job that gets through quickly needs fewer status writes.
 """
 
 import asyncio
@@ -13,25 +13,29 @@ from autostage.operator.core.objects import Key
 
 _FIRST_RETRY_SECONDS = 0.1
 _LAST_RETRY_SECONDS = 30
-_MOST_PASSES = 32
-"""Then a new job has its turn, however busy the others keep the line."""
+_MAX_OVERTAKES = 32
+"""After so many started jobs in a row, a new job goes next, so that new jobs cannot starve."""
 
 
-class _Line:
+class _NamespaceQueue:
+    """One namespace's waiting jobs, in two priorities."""
+
     def __init__(self) -> None:
-        self.under_way, self.new = deque[Key](), deque[Key]()
-        self._passes = 0
+        self.started, self.new = deque[Key](), deque[Key]()
+        self._overtakes = 0
 
     def pop(self) -> Key:
-        passes = bool(self.under_way) and self._passes < _MOST_PASSES
-        self._passes = self._passes + 1 if passes and self.new else 0
-        return (self.under_way if passes else self.new).popleft()
+        overtakes = bool(self.started) and self._overtakes < _MAX_OVERTAKES
+        self._overtakes = self._overtakes + 1 if overtakes and self.new else 0
+        return (self.started if overtakes else self.new).popleft()
 
 
 class WorkQueue:
+    """Holds each job at most once, and never gives one job to two workers at a time."""
+
     def __init__(self, is_new: Callable[[Key], bool] = lambda key: False) -> None:
         self._is_new = is_new
-        self._lines: dict[str, _Line] = {}
+        self._by_namespace: dict[str, _NamespaceQueue] = {}
         self._ready = asyncio.Semaphore(0)
         self._dirty: set[Key] = set()
         self._active_since: dict[Key, float] = {}
@@ -50,15 +54,15 @@ class WorkQueue:
         if key not in self._dirty:
             self._dirty.add(key)
             if key not in self._active_since:
-                self._line_up(key)
+                self._enqueue(key)
 
-    async def take(self) -> Key:
-        """Follow with `done` or `retry`."""
+    async def get(self) -> Key:
+        """Waits for the next job. The caller must follow with `done` or `retry`."""
         await self._ready.acquire()
-        line = self._lines.pop(next(iter(self._lines)))
-        key = line.pop()
-        if line.under_way or line.new:
-            self._lines[key[0]] = line
+        queue = self._by_namespace.pop(next(iter(self._by_namespace)))
+        key = queue.pop()
+        if queue.started or queue.new:
+            self._by_namespace[key[0]] = queue
         self._dirty.remove(key)
         self._active_since[key] = time.monotonic()
         if timer := self._timers.pop(key, None):
@@ -70,19 +74,20 @@ class WorkQueue:
         self._release(key, again_in_seconds)
 
     def retry(self, key: Key) -> None:
+        """Requeues a job whose reconcile failed, with exponential back-off."""
         errors = self._errors.get(key, 0)
         self._errors[key] = min(errors + 1, 20)
-        self._dirty.discard(key)  # The look's own writes must not bring the next one on at once.
+        self._dirty.discard(key)  # Or the failed reconcile's own writes would cut the back-off short.
         self._release(key, min(_FIRST_RETRY_SECONDS * 2**errors, _LAST_RETRY_SECONDS))
 
-    def _line_up(self, key: Key) -> None:
-        line = self._lines.setdefault(key[0], _Line())
-        (line.new if self._is_new(key) else line.under_way).append(key)
+    def _enqueue(self, key: Key) -> None:
+        queue = self._by_namespace.setdefault(key[0], _NamespaceQueue())
+        (queue.new if self._is_new(key) else queue.started).append(key)
         self._ready.release()
 
     def _release(self, key: Key, delay_seconds: float | None) -> None:
         del self._active_since[key]
         if key in self._dirty:
-            self._line_up(key)
+            self._enqueue(key)
         elif delay_seconds is not None:
             self._timers[key] = asyncio.get_running_loop().call_later(delay_seconds, self.add, key)

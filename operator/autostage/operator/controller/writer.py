@@ -1,4 +1,4 @@
-"""Carries out a `Decision`."""
+"""Applies a `Decision` to the cluster."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,18 +16,20 @@ _MAX_REMEMBERED = 10_000
 
 
 class OutdatedDefinition(Exception):
-    """The API server drops the fields of a status that its CRD lacks."""
+    """The installed CRD is older than the operator, so the API server drops fields of the status."""
 
 
-class Writer:
+class DecisionWriter:
+    """Sends a decision's requests in order, and puts the answers into the cache."""
+
     def __init__(self, client: Client, cache: Cache) -> None:
         self._client = client
         self._cache = cache
-        self._just_made: dict[tuple[str, Kind, Key], int] = {}
-        """Of kinds that are not watched. The first attempt need not make the trace's objects again."""
+        self._just_created: dict[tuple[str, Kind, Key], int] = {}
+        """Hashes of uncached objects that were created for a trace, which the first attempt can skip."""
 
-    async def carry_out(self, job: Job, decision: Decision) -> ApiError | None:
-        """Raises `Refused` if an object cannot be made. Returns what `clean_up` does."""
+    async def apply(self, job: Job, decision: Decision) -> ApiError | None:
+        """Returns the first error in cleaning up. Raises `Refused` if an object cannot be created."""
         for item in decision.create:
             await self._ensure(job, item, decision.tracing)
         for kind, name in decision.discard:
@@ -44,7 +46,10 @@ class Writer:
         return await self.clean_up(decision.untrack, decision.delete)
 
     async def clean_up(self, untrack: Sequence[Object], delete: Sequence[Deletion]) -> ApiError | None:
-        """Tries all, since any of them may free devices, and returns the first error."""
+        """Removes finalizers and deletes objects, and returns the first error.
+
+        An error stops none of the other calls, since any of them may free devices.
+        """
         calls = [
             *(partial(self._untrack, pod) for pod in untrack),
             *(partial(self._delete, one) for one in delete),
@@ -58,7 +63,7 @@ class Writer:
         return next(iter(errors), None)
 
     async def put_status(self, job: Object, status: Object) -> Object:
-        """It names the version that was read, so a decision about an outdated job stops here."""
+        """Writes the status at the resourceVersion that was read, so a stale decision fails with 409."""
         metadata = pick(job["metadata"], "namespace", "name", "uid", "resourceVersion")
         body = pick(job, "apiVersion", "kind") | {"metadata": metadata, "status": status}
         answer = await self._client.request("PUT", f"{JOBS.path(*key_of(job))}/status", body)
@@ -104,20 +109,21 @@ class Writer:
             return {}
 
     async def _ensure(self, job: Job, item: Object, for_trace: bool) -> None:
+        """Creates the object unless the job already has it."""
         kind, key = Kind.of(item), key_of(item)
         store = self._cache.stores.get(kind)
         if store and job.owns(store.get(key) or {}):
             return
-        if store is None and self._just_made.pop((job.uid, kind, key), None) == hash(repr(item)):
+        if store is None and self._just_created.pop((job.uid, kind, key), None) == hash(repr(item)):
             return
         try:
             self._cache.put(await self._create(item))
         except Refused as refused:
             await self._adopt(job, item, refused)
         if store is None and for_trace:
-            self._just_made[job.uid, kind, key] = hash(repr(item))
-            if len(self._just_made) > _MAX_REMEMBERED:
-                del self._just_made[next(iter(self._just_made))]
+            self._just_created[job.uid, kind, key] = hash(repr(item))
+            if len(self._just_created) > _MAX_REMEMBERED:
+                del self._just_created[next(iter(self._just_created))]
 
     async def _create(self, item: Object) -> Object:
         if Kind.of(item) == PODS:
@@ -128,10 +134,13 @@ class Writer:
             raise Refused(item, error) from error
 
     async def _adopt(self, job: Job, item: Object, refused: Refused) -> None:
-        """Policies and quotas are asked first, so an object that exists already may get any refusal."""
+        """Accepts an object that already exists, and otherwise raises the refusal.
+
+        Policies and quotas are checked before the name is, so any refusal may be for an existing object.
+        """
         kind, key = Kind.of(item), key_of(item)
         existing = (
-            None if refused.is_passing and refused.error.code != 409 else await self._client.get(kind, key)
+            None if refused.is_transient and refused.error.code != 409 else await self._client.get(kind, key)
         )
         if existing is None or not (job.owns(existing) or kind == CLAIMS):
             raise refused

@@ -19,21 +19,23 @@ ATTEMPT_LABEL = f"{GROUP}/attempt"
 ROLE_LABEL = f"{GROUP}/role"
 """`trace`, `train` or `aggregate`."""
 OUTPUT_ANNOTATION = f"{GROUP}/output-lock"
-"""On a pod that may write to an output folder."""
+"""The folder locks of a pod that may write to an output folder."""
 IMAGE_ANNOTATION = f"{GROUP}/image"
-"""On a trace pod: its image as the job names it, whatever a webhook makes of that."""
+"""The image that a trace pod was created with, which a webhook may have rewritten in its spec."""
 QUEUE_LABEL = f"{GROUP}/queue"
 CODE_LABEL = f"{GROUP}/code-digest"
 
 MAX_SPEC_BYTES = 128 * 1024
 TOO_LARGE = "tooLarge"
-"""In the cache's copy of a job whose spec was too large to keep."""
+"""The key that marks the cached copy of a job whose spec was too large to keep."""
 
 _STEM_LENGTH = 30  # leaves room in a 63-character host name for the longest suffix
 
 
 @dataclass(frozen=True)
 class Job:
+    """A read-only view of one AutoParallelJob. Its spec and status are parsed on first use."""
+
     raw: Object
     defaults: JobDefaults = field(default_factory=JobDefaults)
 
@@ -55,9 +57,9 @@ class Job:
 
     @cached_property
     def spec(self) -> JobSpec:
-        """With the cluster's defaults. Its `output` is complete, or None if nothing is kept.
+        """The spec with the cluster's defaults. Its `output` is complete, or None if nothing is kept.
 
-        Raises UserError for what the API server cannot check, which is the template.
+        Raises UserError for a bad template, which the API server cannot check.
         """
         written, place = self._written, self.applied.output
         output = place and (written.output or Output()).model_copy(
@@ -65,7 +67,7 @@ class Job:
         )
         template = merged(self.defaults.template, written.template)
         spec = written.model_copy(update={"output": output, "template": template})
-        check_template(spec, spelling=False)
+        check_template(spec, field_names=False)
         return spec
 
     @cached_property
@@ -83,26 +85,27 @@ class Job:
 
     @property
     def applied(self) -> Applied:
-        """The status's record, with the output's place as soon as there is one."""
+        """`status.applied`, with the output folder filled in as soon as it can be determined."""
         status, applied = self.status, self.status.applied or Applied()
         if applied.output or applied.discards_output:
             return applied
         output, default = self._written.output or Output(), self.defaults.output.claim_name
-        # A status without the record is of a release in which a job without `output` kept nothing.
-        began_so = status.phase and not status.applied and (status.attempt or not default)
-        if output.discard or (began_so and not self._written.output):
+        # The previous release wrote no `applied`, and ran a job without `output` while keeping nothing.
+        predates_applied = status.phase and not status.applied and (status.attempt or not default)
+        if output.discard or (predates_applied and not self._written.output):
             return applied.model_copy(update={"discards_output": True})
         if not (claim := output.claim_name or default):
             return applied
         path = PurePosixPath("" if output.claim_name else self.namespace, output.path or self.name)
         return applied.model_copy(update={"output": OutputPlace(claim_name=claim, path=str(path))})
 
-    def adopt_spec(self, earlier: "Job") -> None:
-        """Spares parsing it again."""
+    def reuse_parsed_spec(self, earlier: "Job") -> None:
+        """Takes the parsed spec from an earlier view of this job, if the spec has not changed since."""
         if all(earlier.raw["metadata"][key] == self.raw["metadata"][key] for key in ("uid", "generation")):
             vars(self).update(_written=earlier._written, spec=earlier.spec)
 
     def with_status(self, status: JobStatus) -> "Job":
+        """Returns a view with another status. `raw` still has the stored one."""
         job = Job(self.raw, self.defaults)
         vars(job).update(_written=self._written, spec=self.spec, status=status)
         return job
@@ -117,12 +120,12 @@ class Job:
         return condition.last_transition_time if condition else self.created
 
     def image(self, runtime_image: str) -> str:
-        """Of the pods that would be made now."""
+        """Returns the image that a new pod of the job gets."""
         return self.applied.image or self.spec.trainer.get("image") or runtime_image
 
     @property
     def prefix(self) -> str:
-        """A valid Service name. The UID keeps it apart from similar names, and from an earlier job's."""
+        """The start of its children's names. It is a valid Service name, and the UID makes it unique."""
         stem = self.name.replace(".", "-")
         stem = stem if stem[0].isalpha() else f"job-{stem}"
         return f"{stem[:_STEM_LENGTH].rstrip('-')}-{self.uid[:6]}"
@@ -133,12 +136,12 @@ class Job:
 
     @property
     def code_name(self) -> str:
-        """Of the ConfigMap with the job's own copy of its code."""
+        """The name of the ConfigMap with the job's own copy of its code."""
         return f"{self.prefix}-code"
 
     @property
     def trace_name(self) -> str:
-        """Of the ConfigMap with the trace pod's assignment."""
+        """The name of the ConfigMap with the trace pod's assignment."""
         return f"{self.prefix}-trace"
 
     @property
@@ -177,6 +180,6 @@ class Job:
 
 
 def attempt_of(item: Object) -> int | None:
-    """Tenants can edit labels, so this one may hold anything."""
+    """Returns the number in the attempt label, or None. A tenant can edit the label to anything."""
     label = dig(item, "metadata", "labels", ATTEMPT_LABEL) or ""
     return int(label) if label.isdecimal() and len(label) < 8 else None

@@ -1,4 +1,7 @@
-"""The metrics of the operator's own work, whose labels are fixed. `monitoring` describes the cluster."""
+"""The metrics of the operator's own loops: their durations, errors and backlog.
+
+They are here because the lower layers update them. Metrics of jobs, queues and nodes go in `monitoring`.
+"""
 
 from prometheus_client import Counter, Gauge, Histogram
 

@@ -1,4 +1,7 @@
-"""Kubernetes objects stay raw JSON, which costs a fifth of the CPU of typed models. These read them."""
+"""Functions that read Kubernetes objects.
+
+The objects stay raw JSON, which costs a fifth of the CPU of typed models.
+"""
 
 from typing import Any
 
@@ -35,7 +38,7 @@ def is_deleted(item: Object) -> bool:
 
 
 def has_ended(pod: Object) -> bool:
-    """An ended pod holds nothing on its node."""
+    """Whether the pod has succeeded or failed, and so no longer holds anything on its node."""
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
 
 
@@ -44,7 +47,7 @@ def condition_of(item: Object, kind: str) -> Object:
 
 
 def is_ready(node: Object) -> bool:
-    """A node list that was written by hand may leave the condition out."""
+    """A node without a Ready condition counts as ready, since a hand-written node list may omit it."""
     return condition_of(node, "Ready").get("status", "True") == "True"
 
 
@@ -57,14 +60,15 @@ def owning_job(item: Object) -> Object:
 
 
 def owner_key(item: Object) -> Key | None:
-    """Of the job that it was made for. An orphan has lost the reference, and keeps the labels."""
+    """Returns the key of the job that an object was created for. An orphan is known by its labels."""
     labels = dig(item, "metadata", "labels") or {}
     name = owning_job(item).get("name") or (UID_LABEL in labels and labels.get(JOB_LABEL))
-    name = name or (is_tracked(item) and name_of(item))  # Whatever was done to it, it must be let go.
+    name = name or (is_tracked(item) and name_of(item))  # Its finalizer must go even without labels.
     return (key_of(item)[0], name) if name else None
 
 
 def is_tracked(pod: Object) -> bool:
+    """Whether the pod still has the operator's finalizer."""
     return FINALIZER in (dig(pod, "metadata", "finalizers") or ())
 
 

@@ -1,4 +1,4 @@
-"""What a pod takes from its node, added up as the scheduler does it."""
+"""The resources that a pod takes from its node, added up as kube-scheduler does it."""
 
 import re
 from collections import defaultdict
@@ -13,7 +13,7 @@ from autostage.operator.core.objects import Object, dig, has_ended
 GPU = "nvidia.com/gpu"
 
 Resources = dict[str, int]
-"""In thousandths of a core, a byte or a device, so that sums are exact."""
+"""Amounts by resource name, in thousandths of a core, a byte or a device, so that sums are exact."""
 
 UNIT = 1000
 
@@ -35,12 +35,12 @@ def is_accelerator(resource: str) -> bool:
 
 
 def accelerators_in(resources: Resources) -> int:
-    """Of every kind. A queue counts each as one GPU."""
+    """Counts the accelerators of every kind. A queue counts each as one GPU."""
     return sum(amount for name, amount in resources.items() if is_accelerator(name)) // UNIT
 
 
 def gpu_resource(spec: JobSpec) -> str:
-    """What one device of a GPU job is."""
+    """Returns the resource name of one device of a GPU job, such as nvidia.com/gpu or a MIG slice."""
     requests = container_requests(spec.trainer)
     return next((name for name, amount in requests.items() if amount and is_accelerator(name)), GPU)
 
@@ -50,7 +50,7 @@ def parse_resources(quantities: Mapping[str, object] | None) -> Resources:
 
 
 def _amount(quantity: object) -> float:
-    """The API server has checked its form, but takes numbers that no float holds, and from anyone."""
+    """Parses a quantity and caps it, since the API server accepts numbers that no float holds."""
     try:
         return min(parse_quantity(quantity), _MOST)
     except ValueError:
@@ -96,7 +96,7 @@ def device_requests(spec: JobSpec) -> Resources:
 
 
 def node_of(pod: Object) -> str | None:
-    """Where a pod is, or for an attempt's that the scheduler has not reached yet, where it will be."""
+    """Returns the pod's node, or for an attempt's pod that is not scheduled yet, the node it is pinned to."""
     if bound := dig(pod, "spec", "nodeName"):
         return bound
     if {STAGE_LABEL, AGGREGATOR_LABEL}.isdisjoint(dig(pod, "metadata", "labels") or {}):
@@ -116,7 +116,7 @@ def usage_by_node(pods: Iterable[Object]) -> dict[str, Resources]:
 
 
 def free_on(node: Object, usage: Mapping[str, Resources]) -> Resources:
-    """Allocatable can fall below what is in use, as when a GPU fails."""
+    """Returns what is left of the node's allocatable. That can fall below the usage, as when a GPU fails."""
     used = usage.get(node["metadata"]["name"], {})
     allocatable = parse_resources(dig(node, "status", "allocatable"))
     # A node list that was written by hand may leave the pod limit out.
@@ -127,4 +127,5 @@ def free_on(node: Object, usage: Mapping[str, Resources]) -> Resources:
 
 
 def lacking(needed: Resources, free: Resources) -> list[str]:
+    """Returns the names of the resources of which too little is free."""
     return [name for name, amount in needed.items() if amount > free.get(name, 0)]

@@ -18,23 +18,25 @@ _AS_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, 
 
 
 class Sharing(BaseModel, frozen=True):
-    """The part that admission reads."""
+    """The settings that admission reads: how long jobs run, wait and stop when they share devices."""
 
     min_run_seconds: NonNegativeInt = 300
     patience_seconds: NonNegativeInt = 3600
     max_stop_seconds: PositiveInt | None = None
 
     def stop_limit_seconds(self, needed_seconds: int) -> int:
-        """The longest grace period of a job in a queue, whose checkpoint needs that long."""
+        """Returns the longest grace period allowed to a job in a queue whose checkpoint takes that long."""
         return self.max_stop_seconds or max(_USUAL_STOP_LIMIT_SECONDS, needed_seconds)
 
     def stop_wait_seconds(self, job: Object | None) -> int:
-        """How long others reckon with the job's pods stopping."""
+        """Returns how long other jobs should expect this job's pods to take to stop."""
         granted: int = dig(job, "status", "plan", "stopSeconds") or 0
         return max(self.stop_limit_seconds(0), granted)
 
 
 class Settings(Sharing, frozen=True):
+    """All of the operator's settings. The chart's values.yaml explains each."""
+
     runtime_image: str
     pod_ip: str = "127.0.0.1"
     pod_name: str | None = None
@@ -47,9 +49,9 @@ class Settings(Sharing, frozen=True):
     planner_memory_mib: NonNegativeInt = 1536
     watch_namespaces: Annotated[list[str], _AS_JSON] = []
     namespace_selector: str = ""
-    """As kubectl's --selector. The namespaces that it matches are watched too."""
+    """A label selector, as for kubectl's --selector. The namespaces that it matches are watched too."""
     system_namespaces: Annotated[list[str], _AS_JSON] = ["kube-*", "openshift*"]
-    """Patterns of those that are never watched."""
+    """Glob patterns of the namespaces that are never watched."""
     max_traces_per_namespace: PositiveInt = 32
     trace_timeout_seconds: PositiveInt = 3600
     trace_priority_class: str = ""
@@ -63,9 +65,9 @@ class Settings(Sharing, frozen=True):
     metrics_peers: Annotated[list[dict[str, Any]], _AS_JSON] = []
     scrape_annotations: bool = False
     cluster: ClusterSettings = ClusterSettings()
-    """As JSON."""
+    """Passed as JSON."""
     job_defaults: JobDefaults = JobDefaults()
-    """Likewise."""
+    """Passed as JSON."""
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> Self:

@@ -1,4 +1,4 @@
-"""What a job's pod template may not say, because Autostage would have to ignore it."""
+"""Checks a job's pod template for settings that Autostage would have to ignore."""
 
 from typing import Any
 
@@ -20,9 +20,12 @@ _SET_BY_AUTOSTAGE = {
 }
 
 
-def check_template(spec: JobSpec, spelling: bool = True) -> None:
-    """The operator leaves `spelling` to the API server, which may know newer fields."""
-    if spelling and spec.template:
+def check_template(spec: JobSpec, field_names: bool = True) -> None:
+    """Raises UserError for a bad template.
+
+    The operator does not check `field_names`, and leaves that to the API server, which may know newer fields.
+    """
+    if field_names and spec.template:
         for message in unknown_fields(spec.template, "V1PodTemplateSpec", "spec.template"):
             raise UserError(message, "InvalidTemplate")
     for field, advice in _problems(spec).items():
@@ -36,13 +39,13 @@ def check_template(spec: JobSpec, spelling: bool = True) -> None:
 
 
 def check_default_template(template: dict[str, Any]) -> None:
-    """It must suit every kind of job, or it would fail those that are running."""
+    """Checks the chart's default template. It must suit every kind of job, or it would fail running ones."""
     training, devices = {"steps": 1, "global_batch_size": 1}, {"type": "cpu"}
     mounts = {"code": {"config_map": "code"}, "output": {}}
     try:
         check_template(
             JobSpec(entrypoint="a:b", training=training, devices=devices, template=template, **mounts),
-            spelling=False,
+            field_names=False,
         )
     except UserError as error:
         raise UserError(error.message.replace("spec.template", "jobDefaults.template", 1)) from None
@@ -76,7 +79,7 @@ def _problems(spec: JobSpec) -> dict[str, str]:
 
 
 def uncounted_accelerators(spec: JobSpec) -> str | None:
-    """What is wrong if the template's other containers would hold more than a queue charges the job for."""
+    """Returns an error message if other containers ask for GPUs that a queue would not charge the job for."""
     pod, devices = spec.template.get("spec") or {}, spec.min_devices * (spec.devices.type == "gpu")
     others = [one for one in pod.get("containers") or [] if one["name"] != TRAINER_CONTAINER]
     trainer = {"resources": {"requests": {gpu_resource(spec): devices}}}
@@ -88,7 +91,7 @@ def uncounted_accelerators(spec: JobSpec) -> str | None:
 
 
 def warnings_for(spec: JobSpec) -> dict[str, str]:
-    """By reason."""
+    """Returns a message for each likely mistake in the template, by the reason of its Event."""
     warnings = {}
     if dig(spec.template, "spec", "containers") and not spec.trainer:
         warnings["NoTrainerContainer"] = (

@@ -7,7 +7,10 @@ from autostage.api.manifests.validation import closest
 
 
 def unknown_fields(value: Any, kind: str, path: str) -> Iterator[str]:
-    """A message for each. `kind` is a type as the Kubernetes client names it, such as List[V1Volume]."""
+    """Yields a message for each unknown field.
+
+    `kind` is a type as the Kubernetes client names it, such as List[V1Volume].
+    """
     from kubernetes import client  # takes a second, which a job without a template is spared
 
     if isinstance(value, list) and kind.startswith("List["):

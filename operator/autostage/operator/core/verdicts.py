@@ -24,7 +24,7 @@ class Obstacle:
 
 @dataclass(frozen=True)
 class Grant:
-    """Devices that are set aside for one attempt, until its pods exist and speak for themselves."""
+    """Devices that are reserved for one attempt, with its plan and pods, until those pods exist."""
 
     attempt: int
     plan: Plan
@@ -32,16 +32,16 @@ class Grant:
     queue: str | None = None
     memory_share: float | None = None
     aggregators: Sequence[Object] = ()
-    """Their pods."""
+    """The aggregators' pods."""
     stop_seconds: int | None = None
-    """What its checkpoint needs of the grace period."""
+    """How much of the grace period the job needs to write a checkpoint."""
     without_slots: str | None = None
-    """Why it has none, if it might have used some."""
+    """Why the job has no aggregation slots, if it could have used some."""
 
 
 @dataclass(frozen=True)
 class Interruption:
-    """A running attempt is to checkpoint and stop."""
+    """An order to a running attempt to write a checkpoint and stop."""
 
     cause: Literal["grow", "shrink", "rebalance", "evict", "take_slots", "yield_slots"]
     message: str

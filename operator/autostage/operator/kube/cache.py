@@ -1,8 +1,8 @@
-"""The operator's copy of the cluster.
+"""The operator's copy of the cluster, like client-go's informer cache.
 
-Watches, lists and the answers to our own writes all land here, in any order. The newest version of an
-object wins, so a job is never judged by a state older than what the operator last did to it. A list also
-overrules all that was known before it began, because versions go back when etcd is restored.
+Watch events, lists and the answers to our own writes all land here, in any order. The highest resourceVersion
+wins, so a reconcile never sees a state older than the operator's last write. A list also replaces everything
+known before it began, because versions go back when etcd is restored.
 """
 
 import logging
@@ -14,7 +14,7 @@ from functools import partial
 
 from autostage.operator.core.objects import Key, Object, dig, key_of, owner_key, owning_job
 from autostage.operator.kube.client import CONFIG_MAPS, JOBS, NODES, PODS, PRIORITIES, QUEUES, QUOTAS, Kind
-from autostage.operator.kube.graphs import Graphs
+from autostage.operator.kube.graphs import GraphCache
 from autostage.operator.kube.trimming import trim_config_map, trim_job, trim_node, trim_pod, trim_quota
 
 logger = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ def _version(item: Object) -> int:
 
 
 @contextmanager
-def alone(kind: Kind, key: Key) -> Iterator[None]:
-    """One object that the operator fails on must not end the list or the watch that brought it."""
+def isolating_errors(kind: Kind, key: Key) -> Iterator[None]:
+    """Logs and swallows an error on one object, so that it does not end the list or watch that brought it."""
     try:
         yield
     except Exception:
@@ -40,16 +40,18 @@ def alone(kind: Kind, key: Key) -> Iterator[None]:
 
 @dataclass(eq=False)
 class Listing:
-    """A list that is being read. The store shows nothing of it before it is whole."""
+    """A list request in progress. The store shows none of its items until it is complete."""
 
     namespace: str
     items: dict[Key, Object] = field(default_factory=dict)
     version: int = 0
     changed: set[Key] = field(default_factory=set)
-    """What the store has heard of since the list began."""
+    """The keys that the store has had updates for since the list began."""
 
 
 class Store:
+    """The cached objects of one kind, indexed by key and by the job that owns them."""
+
     def __init__(
         self,
         kind: Kind,
@@ -57,7 +59,7 @@ class Store:
         wants: Callable[[Object], object] = lambda item: True,
         covers: Callable[[str], bool] = lambda namespace: True,
     ) -> None:
-        """It keeps what it `wants`, of the namespaces that it `covers`."""
+        """It keeps the objects that it `wants`, in the namespaces that it `covers`, after `trim`."""
         self.kind = kind
         self.listeners: list[Listener] = []
         self._trim, self._wants, self._covers = trim, wants, covers
@@ -77,7 +79,7 @@ class Store:
 
     def put(self, item: Object) -> None:
         key = key_of(item)
-        if not self._is_news(item):
+        if not self._is_newer(item):
             return
         if self._wants(item) and self._covers(key[0]):
             self._note_change(key)
@@ -86,7 +88,7 @@ class Store:
             self.drop(item | {"metadata": item["metadata"] | {"uid": old["metadata"]["uid"]}})
 
     def drop(self, item: Object) -> None:
-        """`item` was deleted, or lost the label that it is watched by."""
+        """Removes an object that was deleted, or that lost the label by which it is watched."""
         uid = item["metadata"]["uid"]
         self._note_change(key_of(item))
         self._tombstones[uid] = max(_version(item), self._tombstones.get(uid, 0))
@@ -97,7 +99,7 @@ class Store:
 
     @contextmanager
     def listing(self, namespace: str = "") -> Iterator[Listing]:
-        """Enter before the list is asked for. Then `add` each of its items, and `commit`."""
+        """Enter this before requesting a list. Then `add` each of its items, and `commit`."""
         self._listings.append(listing := Listing(namespace))
         try:
             yield listing
@@ -114,9 +116,9 @@ class Store:
         for key, item in listing.items.items():
             if key not in listing.changed:
                 self._tombstones.pop(item["metadata"]["uid"], None)
-            overrules = self._is_news(item) if key in listing.changed else item is not self._items.get(key)
+            overrules = self._is_newer(item) if key in listing.changed else item is not self._items.get(key)
             if overrules and self._covers(key[0]):
-                with alone(self.kind, key):
+                with isolating_errors(self.kind, key):
                     self._replace(key, item)
         self.keep_only(listing.items, listing.version, listing.namespace, listing.changed)
 
@@ -127,16 +129,16 @@ class Store:
         namespace: str = "",
         changed: Container[Key] | None = None,
     ) -> None:
-        """Forget what a full list lacks. Only what has `changed` since it began can be too new for it."""
+        """Removes the objects that a full list lacks, except those that `changed` later than the list."""
         for key in [key for key in self._items if namespace in ("", key[0]) and key not in listed]:
             if _version(self._items[key]) <= list_version or (changed is not None and key not in changed):
-                with alone(self.kind, key):
+                with isolating_errors(self.kind, key):
                     self._replace(key, None)
 
     def forget(self, namespace: str) -> None:
         self.keep_only((), 0, namespace, changed=())
 
-    def _is_news(self, item: Object) -> bool:
+    def _is_newer(self, item: Object) -> bool:
         old = self._items.get(key_of(item))
         newest = max(self._tombstones.get(item["metadata"]["uid"], 0), _version(old) if old else 0)
         return _version(item) > newest
@@ -166,14 +168,16 @@ class Store:
 
 
 class Cache:
+    """One `Store` for each kind that the operator watches."""
+
     def __init__(self) -> None:
         self.watches: Callable[[str], bool] = lambda namespace: True
-        """Whether the jobs of a namespace are this operator's to run, and all of them are here."""
+        """Whether this operator runs a namespace's jobs, and has all of them in the cache."""
 
         def watched(namespace: str) -> bool:
             return self.watches(namespace)
 
-        self.graphs = Graphs()
+        self.graphs = GraphCache()
         self.jobs = Store(JOBS, trim_job, covers=watched)
         self.pods = Store(PODS, trim_pod)  # Every namespace's pods take devices.
         self.nodes = Store(NODES, trim_node)

@@ -1,4 +1,4 @@
-"""Raw JSON calls to the API server."""
+"""An asynchronous client for the API server that sends and returns raw JSON."""
 
 import asyncio
 import json
@@ -22,7 +22,7 @@ from autostage.operator.core.objects import Key, Object
 from autostage.operator.kube.json_stream import lines, list_parts
 
 ELEVATED_LABEL = f"{GROUP}/elevated"
-"""The chart's policy asks for it on a pod with Secrets or privileges, and then checks that pod further."""
+"""The chart's admission policy requires this on a pod with Secrets or privileges, and checks it further."""
 
 _TIMEOUT = aiohttp.ClientTimeout(total=60)
 _PAGE_SIZE = 500
@@ -34,6 +34,8 @@ _LONGEST_RETRY_AFTER_SECONDS = 300
 
 
 class Kind(NamedTuple):
+    """A kind of Kubernetes object, with the paths of its resource."""
+
     api_version: str
     name: str
 
@@ -68,6 +70,8 @@ ENDPOINTS = Kind("discovery.k8s.io/v1", "EndpointSlice")
 
 
 class ApiError(Exception):
+    """The API server answered with an error code."""
+
     def __init__(self, code: int, message: str) -> None:
         super().__init__(f"{code}: {message}")
         self.code = code
@@ -79,6 +83,8 @@ FAILURES = (ApiError, aiohttp.ClientError, TimeoutError)
 
 
 class Client:
+    """Calls the API server, retries transient errors, and refuses to write without the Lease."""
+
     def __init__(self, session: aiohttp.ClientSession, config: kubernetes.client.Configuration) -> None:
         self._session = session
         self._config = config
@@ -86,7 +92,7 @@ class Client:
         self._token: str | None = None
         self._token_due = 0.0
         self._not_before: dict[tuple[str, str], float] = {}
-        """By method and path, where a Retry-After has outlasted its call."""
+        """When each method and path may be called again, after a Retry-After too long to wait for."""
 
     async def request(
         self,
@@ -108,7 +114,7 @@ class Client:
         content_type: str = "application/json",
         limits: aiohttp.ClientTimeout = _TIMEOUT,
     ) -> aiohttp.ClientResponse:
-        """Returns a good response, unread. Writes can be repeated, as they name their object or version."""
+        """Returns a successful response, unread. A write is safe to retry: it names its object or version."""
         began, url, delays = time.monotonic(), self._config.host + path, iter(_RETRY_SECONDS)
         if (left := self._not_before.get((method, path), 0) - began) > 0:
             raise ApiError(429, f"the API server has asked to wait for another {left:.0f} s")
@@ -133,7 +139,7 @@ class Client:
             await asyncio.sleep(asked + delay * random.uniform(0.5, 1))
 
     def _authorization(self) -> dict[str, str]:
-        """The token file is rotated long before the token expires."""
+        """Rereads the token only every few seconds, since its file is rotated long before it expires."""
         if time.monotonic() >= self._token_due:
             self._token = self._config.get_api_key_with_prefix("BearerToken")
             self._token_due = time.monotonic() + _TOKEN_SECONDS
@@ -161,12 +167,12 @@ class Client:
         return await self.request("POST", path, item | {"metadata": metadata}, query)
 
     async def patch(self, kind: Kind, key: Key, patch: Object) -> Object:
-        """A strategic merge, which only Kubernetes' own kinds take."""
+        """Sends a strategic merge patch, which only the built-in kinds accept."""
         content_type = "application/strategic-merge-patch+json"
         return await self.request("PATCH", kind.path(*key), patch, content_type=content_type)
 
     async def pages(self, kind: Kind, selector: str, namespace: str = "") -> AsyncIterator[Object]:
-        """Pages of one item at most. The last has the list's metadata."""
+        """Lists a kind as a stream of pages with at most one item. The last page has the list's metadata."""
         query = {"limit": str(_PAGE_SIZE), "labelSelector": selector}
         while True:
             async with await self._send("GET", kind.path(namespace), query=query) as response:
@@ -179,12 +185,11 @@ class Client:
     async def watch(
         self, kind: Kind, selector: str, namespace: str, version: int, seconds: int
     ) -> AsyncIterator[Object]:
-        """The events after `version`, for that long at most."""
+        """Yields the events after `version`, for at most `seconds`."""
         query = {"watch": "true", "allowWatchBookmarks": "true", "labelSelector": selector}
         query |= {"resourceVersion": str(version), "timeoutSeconds": str(seconds)}
-        limits = aiohttp.ClientTimeout(
-            total=seconds + 30, connect=30
-        )  # A connection can die without a sound.
+        # A connection can die without being closed, so the client needs a timeout of its own.
+        limits = aiohttp.ClientTimeout(total=seconds + 30, connect=30)
         async with await self._send("GET", kind.path(namespace), query=query, limits=limits) as response:
             async for event in lines(response.content):
                 if event["type"] == "ERROR":
@@ -206,7 +211,7 @@ def _retry_after_seconds(response: aiohttp.ClientResponse) -> int:
 
 @asynccontextmanager
 async def connect(kubeconfig: Path | None = None) -> AsyncIterator[Client]:
-    """With the pod's ServiceAccount, or outside a pod with the current kubeconfig."""
+    """Connects with the pod's ServiceAccount, or outside a pod with the current kubeconfig."""
     config = kubernetes.client.Configuration()
     if kubeconfig is None and "KUBERNETES_SERVICE_HOST" in os.environ:
         kubernetes.config.load_incluster_config(config)

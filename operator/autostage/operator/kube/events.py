@@ -11,13 +11,15 @@ logger = logging.getLogger(__name__)
 
 
 class Event(NamedTuple):
+    """The content of a Kubernetes Event."""
+
     reason: str
     message: str
     warning: bool = False
 
 
 async def post_event(client: Client, subject: Object, event: Event, time: datetime) -> None:
-    """It never fails: the subject itself says the same, and what is to be done next must not wait."""
+    """Only logs API errors: the object's status says the same, and the caller's next steps must not wait."""
     where = "/".join(filter(None, (subject.get("namespace"), subject["name"])))
     logger.info("%s: %s: %r", where, event.reason, event.message)
     body = {

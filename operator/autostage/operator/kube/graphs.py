@@ -1,4 +1,4 @@
-"""The jobs' packed graphs. The latest few are kept, and the rest are read again when a planner needs them."""
+"""Caches the jobs' packed graphs, which are too large to keep them all in memory."""
 
 import hashlib
 
@@ -11,16 +11,18 @@ _ENTRY_BYTES = 256
 
 
 class GraphGone(Exception):
-    """The report holds another graph by now, or none. Its watch will say so."""
+    """The report ConfigMap now holds another graph, or none. A watch event for that will follow."""
 
 
-class Graphs:
+class GraphCache:
+    """The most recent graphs by digest. The others are read from the API server when a planner needs them."""
+
     def __init__(self) -> None:
         self._texts: dict[str, str] = {}
         self._size_bytes = 0
 
     def keep(self, text: str) -> str:
-        """Returns its digest. The jobs of a sweep have the same graph, which is kept once."""
+        """Stores a graph and returns its digest. The jobs of a sweep share one stored copy."""
         digest = hashlib.sha256(text.encode(errors="replace")).hexdigest()
         if self._texts.pop(digest, None) is None:
             self._size_bytes += len(text) + _ENTRY_BYTES

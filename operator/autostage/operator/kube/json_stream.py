@@ -12,7 +12,7 @@ from autostage.operator.core.objects import Object
 
 _DECODER = json.JSONDecoder()
 _DEEPEST = 10_000
-"""The API server takes an object that is nested this deeply, and Python would stop at a tenth."""
+"""The API server accepts objects nested this deeply, ten times Python's usual recursion limit."""
 
 
 def _parse(text: str, start: int = 0) -> tuple[Any, int]:
@@ -42,7 +42,7 @@ class _Reader:
             self._at += 1
 
     async def take(self, mark: str) -> bool:
-        """Passes the mark if it comes next."""
+        """Consumes the character `mark` if it comes next, and returns whether it did."""
         found = await self.skip(",:") == mark
         self._at += found
         return found
@@ -59,7 +59,7 @@ class _Reader:
                 return value
 
     async def _read_more(self) -> bool:
-        """Doubles what is left, so that a large value is not parsed again for each chunk."""
+        """Reads until the unparsed text has doubled, so that a large value is not reparsed for each chunk."""
         parts = [self._text[self._at :]]
         missing = len(parts[0]) + 1
         while missing > 0 and (chunk := await self._content.readany()):
@@ -70,7 +70,7 @@ class _Reader:
 
 
 async def list_parts(content: aiohttp.StreamReader) -> AsyncIterator[Object]:
-    """A list of one for each item, and then an empty one with the list's other fields."""
+    """Yields a one-item list for each item, and then an empty list that has the list's other fields."""
     reader, rest = _Reader(content), Object()
     if not await reader.take("{"):
         raise aiohttp.ClientPayloadError("the list is not a JSON object")
@@ -85,7 +85,7 @@ async def list_parts(content: aiohttp.StreamReader) -> AsyncIterator[Object]:
 
 
 async def lines(content: aiohttp.StreamReader) -> AsyncIterator[Object]:
-    """One object a line. aiohttp's own reader refuses long ones."""
+    """Yields the JSON object on each line. aiohttp's own line reader refuses long lines."""
     begun: list[bytes] = []
     async for chunk in content.iter_any():
         *ends, rest = chunk.split(b"\n")

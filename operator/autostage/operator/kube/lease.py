@@ -1,7 +1,7 @@
-"""Lets one copy of the operator act at a time.
+"""Leader election: a Lease lets one copy of the operator act at a time.
 
-No two clocks are compared: a holder is taken for dead when its Lease has not changed for the whole duration,
-and it stops writing well before that.
+No two clocks are compared. A holder counts as dead when its Lease has not changed for the whole duration, and
+it stops writing well before that.
 """
 
 import asyncio
@@ -22,12 +22,14 @@ _WRITING_PART, _RENEWING_PART, _POLLING_PART = 0.7, 0.2, 0.05
 
 
 class LeaseLost(Exception):
-    pass
+    """Another copy has held the Lease, so this one's memory is out of date and it must exit."""
 
 
 class Lease:
+    """This copy's view of the Lease, which it acquires, renews and releases."""
+
     def __init__(self, client: Client, key: Key, identity: str, seconds: int = DURATION_SECONDS) -> None:
-        """The `identity` is the pod's, so that a restarted container need not wait for itself."""
+        """`identity` is the pod's name, so that a restarted container need not wait for its own Lease."""
         self._client, self._key, self._identity, self._seconds = client, key, identity, seconds
         self._renewed = -math.inf
         self._seen: tuple[object, float] = None, 0
@@ -42,7 +44,7 @@ class Lease:
             await asyncio.sleep(_POLLING_PART * self._seconds)
 
     async def keep(self) -> NoReturn:
-        """Outlasts an outage. It raises once another copy has had the Lease, which outdates all we know."""
+        """Renews the Lease, through any outage of the API server. Raises `LeaseLost`."""
         while True:
             await asyncio.sleep(_RENEWING_PART * self._seconds)
             await self.acquire()
@@ -70,6 +72,7 @@ class Lease:
         return True
 
     def _claim(self, lease: Object | None) -> Object | None:
+        """Returns the spec that takes or renews the Lease, or None while another copy holds it."""
         spec = dig(lease, "spec") or {}
         holder, transitions = spec.get("holderIdentity"), spec.get("leaseTransitions", 0)
         others = holder not in (None, "", self._identity)
@@ -93,7 +96,7 @@ class Lease:
         }
 
     async def _write(self, lease: Object | None, spec: Object) -> None:
-        """It names the version that was read, so of two copies that try at once, one fails."""
+        """Writes at the resourceVersion that was read, so of two copies that try at once, one fails."""
         namespace, name = self._key
         if lease:
             await self._client.request("PUT", LEASES.path(namespace, name), lease | {"spec": spec})

@@ -1,4 +1,4 @@
-"""Keeps each queue's status as admission last found it."""
+"""Writes each AutoParallelQueue's status, as admission last computed it."""
 
 import logging
 from collections.abc import Mapping

@@ -10,19 +10,22 @@ from contextlib import asynccontextmanager
 from typing import NoReturn
 
 from autostage.operator.core.objects import UID_LABEL, key_of
-from autostage.operator.kube.cache import Listing, Store, alone
+from autostage.operator.kube.cache import Listing, Store, isolating_errors
 from autostage.operator.kube.client import CONFIG_MAPS, FAILURES, ApiError, Client
 
 logger = logging.getLogger(__name__)
 
 RETRY_SECONDS = (0.2, 1, 2, 4)
-"""After the first failure in a row, the second, and so on."""
+"""The delays after the first failure in a row, the second, and so on."""
 WATCH_SECONDS = 60
-"""Rights are checked only when a watch begins, so a lost one is noticed within this long."""
+"""The length of one watch. Permissions are checked only when it begins, so this bounds a revocation's delay.
+"""
 _SELECTORS = {CONFIG_MAPS: UID_LABEL}
 
 
 class Reflector:
+    """Keeps one store current for one namespace, or for the whole cluster."""
+
     def __init__(self, client: Client, store: Store, namespace: str = "", selector: str = "") -> None:
         self._client, self.store, self._namespace = client, store, namespace
         self._selector = selector or _SELECTORS.get(store.kind, "")
@@ -31,11 +34,11 @@ class Reflector:
 
     @asynccontextmanager
     async def listed(self) -> AsyncIterator[Listing]:
-        """For the block to commit."""
+        """Lists the objects, and yields the listing for the block to commit."""
         with self.store.listing(self._namespace) as listing:
             async for page in self._client.pages(self.store.kind, self._selector, self._namespace):
                 for item in page["items"]:
-                    with alone(self.store.kind, key_of(item)):
+                    with isolating_errors(self.store.kind, key_of(item)):
                         self.store.add(listing, item)
             listing.version = int(page["metadata"]["resourceVersion"])
             yield listing
@@ -46,7 +49,7 @@ class Reflector:
             self.store.commit(listing)
 
     async def follow(self, resync_seconds: float, gives_up: bool = False) -> NoReturn:
-        """After a first list. If it `gives_up`, it raises a 403 that lasts through all of its retries."""
+        """Watches and relists for ever, after a first list. With `gives_up`, a lasting 403 is raised."""
         failures = refusals = 0
         while True:
             try:
@@ -60,11 +63,11 @@ class Reflector:
                 if gives_up and refusals > len(RETRY_SECONDS):
                     raise
                 if code != 410 and not (gives_up and refusals):
-                    self.complain(error)
-                await pause(failures)
+                    self.log_failure(error)
+                await back_off(failures)
                 failures += 1
 
-    def complain(self, error: Exception) -> None:
+    def log_failure(self, error: Exception) -> None:
         where = self._namespace or "the cluster"
         logger.warning(
             "Cannot read the %s of %s, and will try again: %r", self.store.kind.plural, where, error
@@ -76,18 +79,18 @@ class Reflector:
         async for event in self._client.watch(kind, self._selector, self._namespace, self._version, seconds):
             item = event["object"]
             self._version = int(item["metadata"]["resourceVersion"])
-            with alone(kind, key_of(item)):
+            with isolating_errors(kind, key_of(item)):
                 if event["type"] == "DELETED":
                     store.drop(item)
                 elif event["type"] != "BOOKMARK":
                     store.put(item)
         if time.monotonic() < began + seconds - 1:
-            await pause(0)
+            await back_off(0)
             # The API server may have stopped for a restore. A watch from a future version would hang.
             page = await self._client.request("GET", kind.path(self._namespace), query={"limit": "1"})
             if int(page["metadata"]["resourceVersion"]) < self._version:
                 raise ApiError(410, "the resourceVersion has gone back")
 
 
-async def pause(failures: int) -> None:
+async def back_off(failures: int) -> None:
     await asyncio.sleep(RETRY_SECONDS[min(failures, len(RETRY_SECONDS) - 1)] * random.uniform(0.75, 1.25))

@@ -1,4 +1,7 @@
-"""What the cache keeps of each kind. Tenants make most objects, so their size must not become ours."""
+"""Cuts each object down to the fields that the operator reads, before it is cached.
+
+Tenants create most objects, so the operator's memory must not depend on their size.
+"""
 
 import json
 
@@ -20,7 +23,7 @@ from autostage.operator.core.objects import (
     owning_job,
     pick,
 )
-from autostage.operator.kube.graphs import Graphs
+from autostage.operator.kube.graphs import GraphCache
 
 _IDENTITY = ("namespace", "name", "uid", "resourceVersion")
 _TIMES = ("creationTimestamp", "deletionTimestamp", "deletionGracePeriodSeconds")
@@ -46,7 +49,7 @@ def _is_too_large(spec: Object) -> bool:
 
 
 def trim_pod(pod: Object) -> Object:
-    """Of other people's pods, which are most of a cluster, only what they take from a node is kept."""
+    """For pods that belong to no job, which are most of a cluster, keeps only what they take from a node."""
     whole = pod["spec"]
     spec = pick(whole, *_COUNTED)
     for part in ("containers", "initContainers"):
@@ -81,8 +84,8 @@ def trim_node(node: Object) -> Object:
     }
 
 
-def trim_config_map(item: Object, graphs: Graphs) -> Object:
-    """A report's graph is replaced by its digest in `graphs`. Assignments and code are seldom read back."""
+def trim_config_map(item: Object, graphs: GraphCache) -> Object:
+    """Replaces a report's graph by its digest in `graphs`, and drops the data of assignments and code."""
     whole, data = (item.get("data") or {}) if owning_job(item) and not item.get("immutable") else {}, {}
     if whole.get(GRAPH_KEY):
         data[GRAPH_KEY] = graphs.keep(whole[GRAPH_KEY])

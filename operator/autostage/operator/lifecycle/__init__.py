@@ -1,1 +1,1 @@
-"""Decides what happens to one job next. Pure functions."""
+"""Decides what happens to one job next, in pure functions. Start at `decide.py`."""

@@ -13,43 +13,45 @@ from autostage.operator.core.requests import node_of
 from autostage.operator.core.verdicts import Grant, Interruption
 from autostage.operator.lifecycle.aggregators import (
     aggregators_of,
-    as_loss,
+    as_aggregator_loss,
     do_without_aggregators,
-    weigh_losses,
+    merge_aggregator_failures,
 )
 from autostage.operator.lifecycle.applied import VERSION_MISMATCH, follow_runtime_image
-from autostage.operator.lifecycle.bad_nodes import weigh
+from autostage.operator.lifecycle.bad_nodes import avoid_suspect_nodes
 from autostage.operator.lifecycle.decision import Decision
-from autostage.operator.lifecycle.failure_policy import record_ending
+from autostage.operator.lifecycle.failure_policy import record_failure
 from autostage.operator.lifecycle.interruption import interrupt, keep_place
-from autostage.operator.lifecycle.lost_nodes import is_stranded
-from autostage.operator.lifecycle.observation import Observation
+from autostage.operator.lifecycle.lost_nodes import is_on_lost_node
+from autostage.operator.lifecycle.observed_state import ObservedState
 from autostage.operator.lifecycle.pod_states import (
     Blame,
-    Ending,
+    PodFailure,
     created_at,
-    ending_of,
+    failure_of,
     has_started,
     has_succeeded,
     obstacle_of,
 )
-from autostage.operator.lifecycle.tracing import surroundings
+from autostage.operator.lifecycle.tracing import pod_prerequisites
 from autostage.operator.nodes.slots import is_aggregator
+from autostage.operator.specs.assignments import attempt_assignment
+from autostage.operator.specs.children import service
 from autostage.operator.specs.scraping import scraped
-from autostage.operator.specs.support import attempt_assignment, service
 
 CAUSE_PATIENCE = timedelta(seconds=75)
-"""A peer of the pod that failed is often the first to be seen ending, and a dead node a minute later."""
+"""How long to wait for the root cause. Peers often fail first, and a dead node shows a minute later."""
 
 _MAX_TEXT_LENGTH = 300
 _MAX_NOTES = 10
 
 
-def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
-    job, plan, settings = seen.job, grant.plan, seen.settings
+def launch(observed: ObservedState, grant: Grant, decision: Decision) -> None:
+    """Starts the attempt that admission has granted."""
+    job, plan, settings = observed.job, grant.plan, observed.settings
     assignment = attempt_assignment(job, grant.attempt, plan)
     pods = map(scraped, grant.pods) if settings.scrape_annotations else grant.pods
-    decision.create += [*surroundings(seen), service(job), assignment, *pods, *grant.aggregators]
+    decision.create += [*pod_prerequisites(observed), service(job), assignment, *pods, *grant.aggregators]
     decision.status.queue = grant.queue
     decision.status.scheduling.training_since = decision.status.scheduling.place_kept_until = None
     decision.status.attempt, decision.status.plan = grant.attempt, _summary(job, grant)
@@ -63,11 +65,11 @@ def launch(seen: Observation, grant: Grant, decision: Decision) -> None:
     devices = (
         f"attempt {grant.attempt} has {format_count(plan.devices, f'{plan.device_type} device')} on {where}"
     )
-    decision.set("Planned", True, "Planned", shape)
-    decision.set("Admitted", True, "Admitted", devices)
-    decision.tell("Admitted", f"{devices}: {shape}")
+    decision.set_condition("Planned", True, "Planned", shape)
+    decision.set_condition("Admitted", True, "Admitted", devices)
+    decision.add_event("Admitted", f"{devices}: {shape}")
     if grant.without_slots:
-        decision.tell("NoAggregation", grant.without_slots)
+        decision.add_event("NoAggregation", grant.without_slots)
     _show_starting(decision, f"starting {format_count(len(plan.pods) + len(grant.aggregators), 'pod')}")
 
 
@@ -112,15 +114,16 @@ def _pod_summary(name: str, pod: Pod, plan: Plan) -> PodSummary:
     )
 
 
-def _gang(seen: Observation) -> dict[str, Object | None]:
-    plan = seen.job.status.plan
-    own = {name_of(pod): pod for pod in seen.pods if seen.job.owns(pod)}
+def _gang(observed: ObservedState) -> dict[str, Object | None]:
+    plan = observed.job.status.plan
+    own = {name_of(pod): pod for pod in observed.pods if observed.job.owns(pod)}
     return {member.name: own.get(member.name) for member in (plan.pods if plan else [])}
 
 
-def complete_if_done(seen: Observation, decision: Decision) -> bool:
-    job = seen.job
-    if not all(pod and has_succeeded(pod) for pod in _gang(seen).values()):
+def complete_if_done(observed: ObservedState, decision: Decision) -> bool:
+    """Completes the job if all of its stage pods have succeeded, and returns whether it did."""
+    job = observed.job
+    if not all(pod and has_succeeded(pod) for pod in _gang(observed).values()):
         return False
     model = (
         f"the model is in {job.spec.output.path}/model on claim {job.spec.output.claim_name}"
@@ -130,97 +133,108 @@ def complete_if_done(seen: Observation, decision: Decision) -> bool:
     steps, progress = job.spec.training.steps, decision.status.progress
     if progress or not job.spec.output:
         done = steps_trained((progress and progress.first_step) or 0, steps)
-    else:  # Only a report says how many of them the folder already held.
+    else:  # Without a report, it is unknown how many of the steps an earlier run had done.
         done = f"reached step {steps}"
     decision.complete(f"{done}; {model}")
     return True
 
 
-def supervise(seen: Observation, decision: Decision) -> None:
-    gang, aggregators = _gang(seen), aggregators_of(seen)
+def supervise(observed: ObservedState, decision: Decision) -> None:
+    """Follows an admitted attempt: ends it on a failure or an interruption, or else shows its progress."""
+    gang, aggregators = _gang(observed), aggregators_of(observed)
     starting = [pod for pod in (gang | aggregators).values() if pod and not has_started(pod)]
-    endings = _endings(seen, decision, gang, corroborated=False)
+    failures = _failures(observed, decision, gang, corroborated=False)
     if aggregators:
-        endings = weigh_losses(endings, _endings(seen, decision, aggregators, corroborated=bool(endings)))
-    if endings:
-        first = min(endings, key=lambda ending: (ending.blame, ending.time or seen.now))
-        unheard = len(gang) - len(endings) - sum(1 for pod in gang.values() if pod and has_succeeded(pod))
-        may_learn_more = first.blame is Blame.PEER and unheard > 0
+        failures = merge_aggregator_failures(
+            failures, _failures(observed, decision, aggregators, corroborated=bool(failures))
+        )
+    if failures:
+        first = min(failures, key=lambda failure: (failure.blame, failure.time or observed.now))
+        still_running = (
+            len(gang) - len(failures) - sum(1 for pod in gang.values() if pod and has_succeeded(pod))
+        )
+        may_learn_more = first.blame is Blame.PEER and still_running > 0
         if not may_learn_more or first.time is None or decision.reached(first.time + CAUSE_PATIENCE):
-            first = _end(seen, decision, _blame_stuck_peer(first, starting))
+            first = _end_attempt(observed, decision, _blame_stuck_peer(first, starting))
             if first.blame is Blame.CLUSTER and decision.status.scheduling.training_since:
-                keep_place(seen, decision)
-    elif isinstance(seen.verdict, Interruption):
-        interrupt(seen, decision, seen.verdict)
+                keep_place(observed, decision)
+    elif isinstance(observed.verdict, Interruption):
+        interrupt(observed, decision, observed.verdict)
     elif starting:
-        _await_start(seen, decision, starting)
+        _await_start(observed, decision, starting)
     else:
         message = f"attempt {decision.status.attempt} is training"
-        if seen.silent_nodes:
+        if observed.partitioned_nodes:
             message += (
                 ", as far as is known: its nodes fell silent with many others, and are not taken for dead"
             )
-        elif seen.trouble:
-            message += f", and will not be resized for now: {seen.trouble.message}"
-        decision.enter("Running", message)
-        decision.set("Running", True, "Running", message)
+        elif observed.admission_error:
+            message += f", and will not be resized for now: {observed.admission_error.message}"
+        decision.set_phase("Running", message)
+        decision.set_condition("Running", True, "Running", message)
 
 
-def _endings(
-    seen: Observation, decision: Decision, pods: dict[str, Object | None], corroborated: bool
-) -> list[Ending]:
-    endings = [ending for name, pod in pods.items() if (ending := ending_of(name, pod))]
+def _failures(
+    observed: ObservedState, decision: Decision, pods: dict[str, Object | None], corroborated: bool
+) -> list[PodFailure]:
+    """`corroborated` says that other pods have failed, which confirms that an unready node is lost."""
+    failures = [failure for name, pod in pods.items() if (failure := failure_of(name, pod))]
     live = [pod for pod in pods.values() if pod and not has_succeeded(pod)]
-    corroborated |= bool(endings)
-    return [*(_lost(pod) for pod in live if is_stranded(seen, decision, pod, corroborated)), *endings]
+    corroborated |= bool(failures)
+    return [
+        *(_lost(pod) for pod in live if is_on_lost_node(observed, decision, pod, corroborated)),
+        *failures,
+    ]
 
 
-def _end(seen: Observation, decision: Decision, ending: Ending) -> Ending:
-    if ending.pod in aggregators_of(seen):
-        ending = as_loss(ending)
-    if (ending.reason, ending.blame) == (AGGREGATOR_LOST, Blame.CLUSTER):
+def _end_attempt(observed: ObservedState, decision: Decision, failure: PodFailure) -> PodFailure:
+    if failure.pod in aggregators_of(observed):
+        failure = as_aggregator_loss(failure)
+    if (failure.reason, failure.blame) == (AGGREGATOR_LOST, Blame.CLUSTER):
         do_without_aggregators(decision)
-        ending = replace(ending, message=f"{ending.message}; the job goes on with all-reduce")
-    if ending.reason == VERSION_MISMATCH and follow_runtime_image(seen, decision):
-        ending = replace(ending, blame=Blame.CLUSTER)
+        failure = replace(failure, message=f"{failure.message}; the job goes on with all-reduce")
+    if failure.reason == VERSION_MISMATCH and follow_runtime_image(observed, decision):
+        failure = replace(failure, blame=Blame.CLUSTER)
     plan = decision.status.plan
-    ending = weigh(decision, ending, plan.devices_by_node if plan else ())
-    record_ending(decision, seen.job.spec, ending)
-    return ending
+    failure = avoid_suspect_nodes(decision, failure, plan.devices_by_node if plan else ())
+    record_failure(decision, observed.job.spec, failure)
+    return failure
 
 
-def _lost(pod: Object) -> Ending:
+def _lost(pod: Object) -> PodFailure:
     name, node = name_of(pod), pod["spec"]["nodeName"]
-    return Ending(
+    return PodFailure(
         Blame.CLUSTER, name, "NodeLost", f"node {node} of pod {name} is gone or not ready", node=node
     )
 
 
-def _blame_stuck_peer(ending: Ending, starting: list[Object]) -> Ending:
+def _blame_stuck_peer(failure: PodFailure, starting: list[Object]) -> PodFailure:
     """A rank that gave up on a peer which never started has not failed by its own fault."""
-    if ending.blame is Blame.PEER and starting:
+    if failure.blame is Blame.PEER and starting:
         name = name_of(starting[0])
-        return Ending(Blame.CLUSTER, name, "StartTimeout", f"pod {name} did not start: {ending.message}")
-    return ending
+        return PodFailure(Blame.CLUSTER, name, "StartTimeout", f"pod {name} did not start: {failure.message}")
+    return failure
 
 
-def _await_start(seen: Observation, decision: Decision, starting: list[Object]) -> None:
-    """The pods that did start hold devices meanwhile, so this has a limit."""
+def _await_start(observed: ObservedState, decision: Decision, starting: list[Object]) -> None:
+    """Waits for pods to start, for a limited time, since those that did start hold devices meanwhile."""
     pod = next((pod for pod in starting if obstacle_of(pod)), starting[0])
     name, obstacle = name_of(pod), obstacle_of(pod)
-    limit = seen.settings.stuck_pod_seconds if obstacle else seen.settings.start_timeout_seconds
+    limit = observed.settings.stuck_pod_seconds if obstacle else observed.settings.start_timeout_seconds
     if decision.reached(created_at(pod) + timedelta(seconds=limit)):
         late = f"pod {name} did not start in {limit:g} s; its Events say why"
         reason, message = (obstacle.reason, obstacle.message) if obstacle else ("StartTimeout", late)
-        _end(seen, decision, Ending(Blame.CLUSTER, name, reason, message, node=node_of(pod)))
+        _end_attempt(observed, decision, PodFailure(Blame.CLUSTER, name, reason, message, node=node_of(pod)))
         if is_aggregator(pod):
-            keep_place(seen, decision)
+            keep_place(observed, decision)
     elif obstacle:
         _show_starting(decision, obstacle.message, obstacle.reason)
     else:
-        _show_starting(decision, f"starting {format_count(len(_gang(seen) | aggregators_of(seen)), 'pod')}")
+        _show_starting(
+            decision, f"starting {format_count(len(_gang(observed) | aggregators_of(observed)), 'pod')}"
+        )
 
 
 def _show_starting(decision: Decision, message: str, reason: str = "Starting") -> None:
-    decision.enter("Starting", message)
-    decision.set("Running", False, reason, message)
+    decision.set_phase("Starting", message)
+    decision.set_condition("Running", False, reason, message)

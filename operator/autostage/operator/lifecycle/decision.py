@@ -14,16 +14,18 @@ MAX_MESSAGE_LENGTH = 1500
 
 
 class Deletion(NamedTuple):
+    """An object to delete. Without `grace_seconds`, its own grace period applies."""
+
     item: Object
     grace_seconds: int | None = None
 
 
 @dataclass
 class Decision:
-    """Carried out in this order: `create`, `discard`, `status`, `events`, `untrack`, `delete`.
+    """The result of one reconcile, applied as `create`, `discard`, `status`, `events`, `untrack`, `delete`.
 
-    So a status that says Admitted proves that every pod was made, and a failure's cause is stored
-    before the pods that show it are gone.
+    In that order, a status that says Admitted proves that every pod was created, and a failure's cause is
+    stored before the pods that show it are gone.
     """
 
     now: datetime
@@ -33,11 +35,14 @@ class Decision:
     """Objects to delete by name, since the cache does not hold their kind."""
     events: list[Event] = field(default_factory=list)
     untrack: list[Object] = field(default_factory=list)
-    """Pods whose end the status no longer waits for."""
+    """Pods whose finalizer to remove, since the status no longer depends on how they end."""
     delete: list[Deletion] = field(default_factory=list)
     wants_devices: bool = False
     keeps_place: bool = False
-    """It will want devices once its pods have stopped, or its trace pod needs the CPU and memory of one."""
+    """The job stays in admission's queue, though it cannot start yet.
+
+    Either its earlier pods are still stopping, or its trace pod needs the CPU and memory of one device.
+    """
     wants_trace_slot: bool = False
     tracing: bool = False
     """The trace pod is still needed."""
@@ -51,7 +56,7 @@ class Decision:
         return self.now.replace(microsecond=0)
 
     def reached(self, time: datetime) -> bool:
-        """Whether `time` has come. If not, the job is looked at again then."""
+        """Returns whether `time` has come. If not, the job is requeued for that time."""
         if self.now >= time:
             return True
         self.recheck_time = min(time, self.recheck_time or time)
@@ -62,14 +67,14 @@ class Decision:
         self.status.applied = self.status.applied or Applied()
         return self.status.applied
 
-    def enter(self, phase: Phase, message: str) -> None:
+    def set_phase(self, phase: Phase, message: str) -> None:
         self.status.phase, self.status.message = phase, message[:MAX_MESSAGE_LENGTH]
 
-    def tell(self, reason: str, message: str, warning: bool = False) -> None:
+    def add_event(self, reason: str, message: str, warning: bool = False) -> None:
         self.events.append(Event(reason, message[:MAX_MESSAGE_LENGTH], warning))
 
-    def set(self, kind: ConditionType, holds: bool, reason: str, message: str = "") -> bool:
-        """Returns whether that is news, which a change of wording alone is not."""
+    def set_condition(self, kind: ConditionType, holds: bool, reason: str, message: str = "") -> bool:
+        """Returns whether the condition's status or reason changed. A new message alone does not count."""
         old = self.status.condition(kind)
         unchanged = old if old and (old.status == "True") == holds else None
         new = Condition(
@@ -83,19 +88,20 @@ class Decision:
         self.status.conditions = [new if c is old else c for c in conditions] if old else [*conditions, new]
         return unchanged is None or unchanged.reason != reason
 
-    def release(self, reason: str, message: str = "") -> None:
-        """End the attempt, if there is one. Its pods are deleted because it is no longer admitted."""
-        self.set("Admitted", False, reason, message)
-        self.set("Running", False, reason)
+    def end_attempt(self, reason: str, message: str = "") -> None:
+        """Ends the attempt, if there is one. `clean_up` then deletes its pods."""
+        self.set_condition("Admitted", False, reason, message)
+        self.set_condition("Running", False, reason)
 
     def block(self, obstacle: Obstacle) -> None:
+        """Makes the job wait for the obstacle, or fails the job if that is final."""
         if obstacle.final:
             self.fail(obstacle.reason, obstacle.message)
             return
-        self.enter("Waiting", obstacle.message)
-        self.set("Planned", False, obstacle.reason)
-        if self.set("Admitted", False, obstacle.reason, obstacle.message):
-            self.tell(obstacle.reason, obstacle.message, warning=True)
+        self.set_phase("Waiting", obstacle.message)
+        self.set_condition("Planned", False, obstacle.reason)
+        if self.set_condition("Admitted", False, obstacle.reason, obstacle.message):
+            self.add_event(obstacle.reason, obstacle.message, warning=True)
         if obstacle.until:
             self.reached(obstacle.until)
 
@@ -106,10 +112,10 @@ class Decision:
         self._finish("Succeeded", "Complete", "Completed", message)
 
     def _finish(self, phase: Phase, kind: ConditionType, reason: str, message: str) -> None:
-        self.enter(phase, message)
-        self.release(phase)
+        self.set_phase(phase, message)
+        self.end_attempt(phase)
         if not self.status.holds("Planned"):
-            self.set("Planned", False, reason)
-        self.set(kind, True, reason, message)
+            self.set_condition("Planned", False, reason)
+        self.set_condition(kind, True, reason, message)
         self.status.completion_time, self.status.retry_time = self.timestamp, None
-        self.tell(reason, message, warning=phase == "Failed")
+        self.add_event(reason, message, warning=phase == "Failed")

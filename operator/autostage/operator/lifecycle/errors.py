@@ -16,7 +16,7 @@ def decide_after_error(status: JobStatus, error: Obstacle, now: datetime) -> Dec
     """Stands in for `decide` when a reconcile has raised. It changes the status and no other object."""
     decision = Decision(now, status.model_copy(deep=True))
     if status.holds("Admitted"):  # Its pods train on.
-        decision.enter(status.phase or "Running", error.message)
+        decision.set_phase(status.phase or "Running", error.message)
         return decision
     if status.phase is None:
         decision.status.applied = Applied()  # A phase without this marks a job of the previous release.

@@ -6,36 +6,40 @@ from autostage.api.resources.job import JobSpec
 from autostage.api.resources.status import FailureSummary, JobStatus
 from autostage.operator.core.backoff import retry_delay
 from autostage.operator.lifecycle.decision import MAX_MESSAGE_LENGTH, Decision
-from autostage.operator.lifecycle.pod_states import Blame, Ending
+from autostage.operator.lifecycle.pod_states import Blame, PodFailure
 
 
-def record_ending(decision: Decision, spec: JobSpec, ending: Ending) -> None:
+def record_failure(decision: Decision, spec: JobSpec, failure: PodFailure) -> None:
+    """Records a pod's failure in the status, and either fails the job or schedules its next attempt."""
     status = decision.status
-    message = ending.message[:MAX_MESSAGE_LENGTH]
+    message = failure.message[:MAX_MESSAGE_LENGTH]
     status.last_failure = FailureSummary(
-        reason=ending.reason, message=message, pod=ending.pod, time=decision.timestamp, node=ending.node
+        reason=failure.reason, message=message, pod=failure.pod, time=decision.timestamp, node=failure.node
     )
-    own = ending.blame is not Blame.CLUSTER
+    own = failure.blame is not Blame.CLUSTER
     status.failures += own
-    if ending.blame is Blame.FINAL:
-        decision.fail(ending.reason, message)
+    if failure.blame is Blame.FINAL:
+        decision.fail(failure.reason, message)
     elif not enforce_backoff_limit(decision, spec):
         status.restarts += 1
-        _add_headroom(status, spec, ending)
-        # A job that trains between disruptions is in no loop.
+        _add_headroom(status, spec, failure)
+        # A job that trained since the last disruption is not crash-looping, so it needs no back-off.
         disruptions = 1 if status.scheduling.training_since else status.restarts - status.failures
         delay = retry_delay(status.failures if own else disruptions)
         status.retry_time = decision.now + delay
         decision.reached(status.retry_time)
-        decision.release(ending.reason, message)
-        decision.enter("Restarting", message)
-        decision.tell(ending.reason, f"{message}; trying again in {delay.seconds} s", warning=True)
+        decision.end_attempt(failure.reason, message)
+        decision.set_phase("Restarting", message)
+        decision.add_event(failure.reason, f"{message}; trying again in {delay.seconds} s", warning=True)
 
 
-def _add_headroom(status: JobStatus, spec: JobSpec, ending: Ending) -> None:
-    """A GPU job that is killed lacks host memory, which no other plan would mend."""
+def _add_headroom(status: JobStatus, spec: JobSpec, failure: PodFailure) -> None:
+    """Makes the next plan leave more device memory free, after running out of it.
+
+    OOMKilled counts only for a CPU job. A GPU job then lacks host memory, which no other plan would mend.
+    """
     reasons = (OUT_OF_MEMORY, "OOMKilled") if spec.devices.type == "cpu" else (OUT_OF_MEMORY,)
-    if ending.reason in reasons and status.plan and status.holds("Admitted"):
+    if failure.reason in reasons and status.plan and status.holds("Admitted"):
         peak_bytes = max(pod.peak_memory_bytes for pod in status.plan.pods)
         corrections = status.corrections or Corrections()
         status.corrections = corrections.after_running_out(peak_bytes, status.plan.memory_share)

@@ -21,29 +21,34 @@ _LOG_TAIL_LENGTH = 400
 
 
 class Blame(IntEnum):
-    """Where pods end in several ways, the lowest explains the others."""
+    """Who is at fault for a pod's failure. Where several pods fail, the lowest value is the root cause."""
 
     FINAL = 0
     """The job's own failure, which another attempt would repeat."""
     CLUSTER = 1
+    """A disruption, such as an eviction. It does not count towards `backoffLimit`."""
     NODE = 2
     """The pod says that its node's GPU, driver or network card has failed."""
     JOB = 3
+    """The job's own failure, which another attempt may get past."""
     PEER = 4
+    """The pod stopped because another of the gang did."""
 
 
 _BLAMES = {PEER_LOST: Blame.PEER, STOPPED: Blame.PEER, BAD_NODE: Blame.NODE, NO_GPU: Blame.NODE}
 
 
 @dataclass(frozen=True)
-class Ending:
+class PodFailure:
+    """How one pod failed, and who is to blame."""
+
     blame: Blame
     pod: str
     reason: str
     message: str
     time: datetime | None = None
     reported: bool = False
-    """The runtime itself named the cause."""
+    """Whether the runtime itself named the cause, in the pod's termination message."""
     node: str | None = None
     """A node that may be at fault."""
 
@@ -69,8 +74,8 @@ def created_at(pod: Object) -> datetime:
     return datetime.fromisoformat(pod["metadata"]["creationTimestamp"])
 
 
-def ending_of(name: str, pod: Object | None) -> Ending | None:
-    """How a pod went wrong, or None if it has not."""
+def failure_of(name: str, pod: Object | None) -> PodFailure | None:
+    """Returns how the pod failed, or None if it has not. A `pod` of None has been deleted."""
     if pod is not None and has_succeeded(pod):
         return None
     if pod is None or is_deleted(pod) or has_ended(pod):
@@ -81,26 +86,26 @@ def ending_of(name: str, pod: Object | None) -> Ending | None:
     return _exit(pod, exited) if exited else None
 
 
-def _disruption(name: str, pod: Object | None) -> Ending | None:
+def _disruption(name: str, pod: Object | None) -> PodFailure | None:
     target = condition_of(pod or {}, "DisruptionTarget")
     if target.get("status") == "True":
         detail = target.get("message") or target.get("reason")
-        return Ending(Blame.CLUSTER, name, "PodEvicted", f"pod {name} was evicted: {detail}")
+        return PodFailure(Blame.CLUSTER, name, "PodEvicted", f"pod {name} was evicted: {detail}")
     if pod is None or is_deleted(pod):
-        return Ending(Blame.CLUSTER, name, "PodDeleted", f"pod {name} was deleted")
+        return PodFailure(Blame.CLUSTER, name, "PodDeleted", f"pod {name} was deleted")
     # Only a node sets this: Evicted, UnexpectedAdmissionError, OutOfcpu and the like.
     if (reason := dig(pod, "status", "reason")) not in (None, "DeadlineExceeded"):
         message = f"pod {name} was stopped by its node ({reason}): {dig(pod, 'status', 'message')}"
         # That is how a device plugin's failure shows.
         blame = Blame.NODE if reason == "UnexpectedAdmissionError" else Blame.CLUSTER
-        return Ending(blame, name, "PodEvicted", message, node=node_of(pod))
+        return PodFailure(blame, name, "PodEvicted", message, node=node_of(pod))
     return None
 
 
-def _failure(name: str, pod: Object) -> Ending:
+def _failure(name: str, pod: Object) -> PodFailure:
     if dig(pod, "status", "reason") == "DeadlineExceeded":
         message = f"pod {name} ran for longer than the activeDeadlineSeconds in spec.template"
-        return Ending(Blame.JOB, name, "PodFailed", message)
+        return PodFailure(Blame.JOB, name, "PodFailed", message)
     sidecars = {
         c["name"] for c in pod["spec"].get("initContainers", []) if c.get("restartPolicy") == "Always"
     }
@@ -111,32 +116,32 @@ def _failure(name: str, pod: Object) -> Ending:
                 f"{cause} (pod {name}); let that user write there, or set securityContext.runAsUser in "
                 "spec.template to the owner. With securityContext.fsGroup, that group takes over every file"
             )
-            return Ending(Blame.JOB, name, "OutputFailed", message)
+            return PodFailure(Blame.JOB, name, "OutputFailed", message)
         if status["name"] not in sidecars and dig(status, "state", "terminated", "exitCode"):
             how = _describe(status["state"]["terminated"])
-            return Ending(
+            return PodFailure(
                 Blame.JOB, name, "InitFailed", f"init container {status['name']} of pod {name} {how}"
             )
     if exited := trainer_state(pod).get("terminated"):
         return _exit(pod, exited)
-    return Ending(Blame.JOB, name, "PodFailed", f"pod {name} ended before training started")
+    return PodFailure(Blame.JOB, name, "PodFailed", f"pod {name} ended before training started")
 
 
-def _exit(pod: Object, exited: Object) -> Ending:
+def _exit(pod: Object, exited: Object) -> PodFailure:
     name, node = name_of(pod), node_of(pod)
     time = datetime.fromisoformat(exited["finishedAt"]) if exited.get("finishedAt") else None
     if exited.get("reason") == "OOMKilled":
         message = f"pod {name} ran out of host memory; raise the trainer's memory in spec.template"
-        return Ending(Blame.JOB, name, "OOMKilled", message, time)
+        return PodFailure(Blame.JOB, name, "OOMKilled", message, time)
     if exited.get("reason") in _NEVER_RAN and _GPU_RUNTIME.search(exited.get("message") or ""):
-        return Ending(Blame.NODE, name, BAD_NODE, f"pod {name} {_describe(exited)}", time, node=node)
+        return PodFailure(Blame.NODE, name, BAD_NODE, f"pod {name} {_describe(exited)}", time, node=node)
     try:
-        failure = Failure.from_json(exited.get("message") or "")
+        report = Failure.from_json(exited.get("message") or "")
     except (ValueError, UserError, RecursionError):
-        return Ending(Blame.JOB, name, "PodFailed", f"pod {name} {_describe(exited)}", time)
-    blame = _BLAMES.get(failure.reason, Blame.FINAL if failure.final else Blame.JOB)
-    message, suspect = f"{failure.message} (pod {name})", node if blame is Blame.NODE else None
-    return Ending(blame, name, failure.reason, message, time, reported=True, node=suspect)
+        return PodFailure(Blame.JOB, name, "PodFailed", f"pod {name} {_describe(exited)}", time)
+    blame = _BLAMES.get(report.reason, Blame.FINAL if report.final else Blame.JOB)
+    message, suspect = f"{report.message} (pod {name})", node if blame is Blame.NODE else None
+    return PodFailure(blame, name, report.reason, message, time, reported=True, node=suspect)
 
 
 def _describe(exited: Object) -> str:

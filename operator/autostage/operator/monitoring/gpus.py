@@ -20,14 +20,16 @@ class _Tenant:
     gpu_seconds: float = 0
 
 
-class GpuMeter:
+class GpuCollector:
+    """Collects each namespace's GPUs and GPU-seconds, and the cluster's total of GPUs."""
+
     def __init__(self, books: Books, clock: Callable[[], float]) -> None:
         self._books, self._clock = books, clock
         self._tenants: dict[str, _Tenant] = {}
         self._updated = clock()
 
     def update(self) -> None:
-        """After each pass of admission. A pod that comes or goes causes one."""
+        """Adds up the time since the last scheduling cycle. Every pod that comes or goes causes a cycle."""
         books, now, held = self._books, self._clock(), Counter[str]()
         for (namespace, _), pods in books.ledger.gangs.items():
             if books.watches(namespace):

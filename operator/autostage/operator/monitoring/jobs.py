@@ -1,4 +1,4 @@
-"""What the status of each unfinished job says."""
+"""The metrics that come from the jobs' status."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -11,7 +11,7 @@ from autostage.operator.core.objects import condition_of, dig, key_of
 from autostage.operator.kube.cache import Store
 
 _LABELS = ("tenant", "autostage_dev_job")
-"""Prometheus gives the operator's own target a `namespace` and a `job`. The second is as on stage pods."""
+"""Namespace and name. Prometheus itself sets `namespace` and `job`; stage pods have the second label too."""
 
 _JOBS = Gauge("autostage_jobs", "AutoParallelJobs in each phase", ["phase"])
 
@@ -23,7 +23,9 @@ def count_phases(jobs: Store) -> None:
         _JOBS.labels(phase).set(counts[phase])
 
 
-class JobMeter:
+class JobCollector:
+    """Collects each unfinished job's phase, devices, restarts, preemptions and resizes."""
+
     def __init__(self, jobs: Store) -> None:
         self._jobs = jobs
 
@@ -44,7 +46,7 @@ class JobMeter:
             status, key, admitted = job.get("status") or {}, key_of(job), condition_of(job, "Admitted")
             if (phase := status.get("phase") or "Pending") in TERMINAL_PHASES:
                 continue
-            # In other phases the reason may be a pod's own word, and so a tenant's text.
+            # In other phases the reason may come from a pod, and a tenant must not choose label values.
             phases.add_metric((*key, phase, admitted.get("reason", "") if phase == "Waiting" else ""), 1)
             held = dig(status, "plan", "devices") if admitted.get("status") == "True" else 0
             devices.add_metric(key, held or 0)

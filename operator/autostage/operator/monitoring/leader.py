@@ -6,13 +6,16 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 
-class WhileLeading:
-    """A copy that is cut off from the API server lives on for a while after another has taken over."""
+class LeaderOnlyCollector:
+    """Passes other collectors' metrics on only while this copy holds the Lease.
 
-    def __init__(self, is_leading: Callable[[], bool], meters: Sequence[Collector]) -> None:
-        self._is_leading, self._meters = is_leading, meters
+    A copy that is cut off from the API server lives on for a while after another has taken over.
+    """
+
+    def __init__(self, is_leading: Callable[[], bool], collectors: Sequence[Collector]) -> None:
+        self._is_leading, self._collectors = is_leading, collectors
 
     def collect(self) -> Iterator[Metric]:
         if self._is_leading():
-            for meter in self._meters:
-                yield from meter.collect()
+            for collector in self._collectors:
+                yield from collector.collect()

@@ -7,7 +7,9 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from autostage.operator.accounting.cluster_state import Books
 
 
-class NodeMeter:
+class NodeCollector:
+    """Collects a series for each node while it is closed, to all jobs or to some tenants'."""
+
     def __init__(self, books: Books, clock: Callable[[], float]) -> None:
         self._books, self._clock = books, clock
 

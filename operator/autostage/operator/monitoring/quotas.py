@@ -31,7 +31,9 @@ class _Amounts:
                     family.add_metric([queue, kind], amount)
 
 
-class QuotaMeter:
+class QuotaCollector:
+    """Collects each queue's used, guaranteed and maximum devices, by device type and by GPU product."""
+
     def __init__(self, books: Books, statuses: Callable[[], Mapping[str, QueueStatus]]) -> None:
         self._books, self._statuses = books, statuses
 

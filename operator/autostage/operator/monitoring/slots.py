@@ -10,7 +10,9 @@ from autostage.operator.admission.slots import Slots
 from autostage.operator.nodes.slots import SlotKind
 
 
-class SlotMeter:
+class SlotCollector:
+    """Collects the declared and the used slots, on aggregator nodes and in switches."""
+
     def __init__(self, books: Books, slots: Slots) -> None:
         self._books, self._slots = books, slots
 

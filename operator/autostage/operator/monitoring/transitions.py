@@ -4,8 +4,8 @@ from prometheus_client import Counter
 
 from autostage.operator.core.verdicts import Interruption
 from autostage.operator.lifecycle.decision import Decision
-from autostage.operator.lifecycle.observation import Observation
-from autostage.operator.monitoring.waits import WaitMeter
+from autostage.operator.lifecycle.observed_state import ObservedState
+from autostage.operator.monitoring.waits import WaitCollector
 
 RESTARTS = Counter(
     "autostage_job_restarts", "Restarts after a job's own failure or a disruption by the cluster", ["cause"]
@@ -22,16 +22,16 @@ for _cause in ("grow", "shrink", "rebalance", "evict", "take_slots", "yield_slot
     INTERRUPTIONS.labels(_cause)
 
 
-def count_transitions(seen: Observation, decision: Decision, waits: WaitMeter) -> None:
+def count_transitions(observed: ObservedState, decision: Decision, waits: WaitCollector) -> None:
     """Called once for each decision, after it has been applied."""
-    before, after = seen.job.status, decision.status
+    before, after = observed.job.status, decision.status
     if after.holds("Admitted") and not before.holds("Admitted"):
-        waits.admitted(seen.job, after.queue)
+        waits.admitted(observed.job, after.queue)
     if after.scheduling.preemptions > before.scheduling.preemptions:
         waits.preempted(after.queue)
     if after.restarts > before.restarts:
         RESTARTS.labels("failure" if after.failures > before.failures else "disruption").inc()
-    elif isinstance(seen.verdict, Interruption) and after.phase == "Restarting":
-        INTERRUPTIONS.labels(seen.verdict.cause).inc()
+    elif isinstance(observed.verdict, Interruption) and after.phase == "Restarting":
+        INTERRUPTIONS.labels(observed.verdict.cause).inc()
     if decision.node_fault:
         NODE_FAULTS.inc()

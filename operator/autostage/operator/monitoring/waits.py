@@ -14,10 +14,12 @@ from autostage.operator.admission.desk import Desk
 from autostage.operator.core.job import Job
 
 NO_QUEUE = "(none)"
-"""No object can have this name."""
+"""The label of jobs outside any queue. No Kubernetes object can have this name."""
 
 
-class WaitMeter:
+class WaitCollector:
+    """Collects each queue's waiting jobs, waiting times and preemptions."""
+
     def __init__(self, books: Books, desk: Desk) -> None:
         self._books, self._desk = books, desk
         self._queues: set[str] = set()
@@ -33,7 +35,7 @@ class WaitMeter:
         )
 
     def update(self) -> None:
-        """A queue's counts start at 0, or Prometheus would not see their first increase."""
+        """Adds and removes queues' series. They start at 0, or Prometheus would miss the first increase."""
         queues = {*self._books.queues.named, NO_QUEUE}
         for metric in (self._waits, self._preemptions):
             for name in queues - self._queues:
@@ -43,7 +45,7 @@ class WaitMeter:
         self._queues = queues
 
     def admitted(self, job: Job, queue: str | None) -> None:
-        """`job` is as it was while it waited."""
+        """Records a wait that has ended. `job` must have its status from before the admission."""
         self._waits.labels(self._label(queue)).observe(self._waited_seconds(job))
 
     def preempted(self, queue: str | None) -> None:

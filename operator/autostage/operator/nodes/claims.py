@@ -13,6 +13,8 @@ _MAX_TRACE_NODES = 32
 
 @dataclass(frozen=True)
 class Claim:
+    """What placement needs to know of one PersistentVolumeClaim and its volume."""
+
     namespace: str
     name: str
     access_modes: tuple[str, ...]
@@ -20,7 +22,7 @@ class Claim:
     node_selector: Object | None = None
     """The bound volume's node affinity."""
     export: tuple[str, str] | None = field(default=None, repr=False)
-    """The storage and the path there, where claims of other namespaces may lead to the same files."""
+    """The storage system and the path in it. Claims of other namespaces may lead to the same files."""
 
     @property
     def single_node(self) -> bool:
@@ -31,7 +33,7 @@ class Claim:
         return "ReadWriteOncePod" in self.access_modes
 
     def attached_nodes(self, pods: Iterable[Object]) -> set[str]:
-        """Where other pods tie the claim down. The scheduler does not check this for ReadWriteOnce."""
+        """Returns the nodes where pods use a single-node claim. kube-scheduler does not check this."""
         if not self.single_node:
             return set()
         users = (
@@ -42,6 +44,7 @@ class Claim:
         return {node for node in map(node_of, users) if node}
 
     def exclusion(self, node: Object, attached: set[str]) -> str | None:
+        """Returns why a pod on this node could not mount the claim, or None."""
         if not selects(self.node_selector, node):
             return f"out of reach of claim {self.name}"
         if attached and (self.single_pod or name_of(node) not in attached):
@@ -60,7 +63,7 @@ def claim_names(spec: JobSpec) -> list[str]:
 
 
 def modes_in_use(spec: JobSpec, name: str, offered: Sequence[str]) -> tuple[str, ...]:
-    """A disk that offers ReadOnlyMany as well attaches to several nodes only if none of them writes."""
+    """Returns the access modes that apply. ReadOnlyMany does not if the job writes to the claim."""
     sources = (dig(volume, "persistentVolumeClaim") for volume in dig(spec.template, "spec", "volumes") or [])
     written = (spec.output is not None and spec.output.claim_name == name) or any(
         dig(source, "claimName") == name and not dig(source, "readOnly") for source in sources

@@ -1,4 +1,4 @@
-"""The scheduler's rules on which nodes a pod may go to, apart from room."""
+"""kube-scheduler's rules on which nodes a pod may use, apart from free resources: taints and selectors."""
 
 from autostage.api.resources.job import JobSpec
 from autostage.operator.core.objects import REQUIRED, Object, dig, is_deleted, is_ready, name_of
@@ -6,7 +6,7 @@ from autostage.operator.core.requests import GPU, gpu_resource
 
 
 def tolerations_of(spec: JobSpec) -> list[Object]:
-    """The template's, and the taint that GPU nodes usually carry."""
+    """Returns the template's tolerations, and one for the taint that GPU nodes usually carry."""
     own = dig(spec.template, "spec", "tolerations") or []
     resource = gpu_resource(spec) if spec.devices.type == "gpu" else ""
     keys = dict.fromkeys(
@@ -64,6 +64,7 @@ def _matches(term: Object, node: Object) -> bool:
 
 
 def meets(rule: Object, value: str | None) -> bool:
+    """Whether a label's value satisfies one requirement of a selector."""
     values = rule.get("values") or []
     match rule["operator"]:
         case "In":

@@ -40,7 +40,10 @@ def topology_for(
     slots: bool = True,
     build: CudaBuild | None = None,
 ) -> Topology:
-    """A caller with many jobs passes `usage`, the result of `usage_by_node(pods)`, to add it up once."""
+    """Returns the nodes that the job may use, with their free devices, and why others are left out.
+
+    A caller with many jobs passes `usage`, the result of `usage_by_node(pods)`, to compute it only once.
+    """
     usage = usage_by_node(pods) if usage is None else usage
     settings = settings or ClusterSettings()
     attached = [claim.attached_nodes(pods) for claim in claims]
@@ -78,7 +81,7 @@ def topology_for(
 
 
 def _one_share_each(nodes: list[Node], spec: JobSpec, capacity: Mapping[str, int]) -> list[Node]:
-    """NCCL refuses two ranks on one GPU, so a job gets one slice or share of a node.
+    """Offers only one MIG slice or GPU share of each node, since NCCL refuses two ranks on one GPU.
 
     A job that could never start this way is offered all of them, and its plan's note gives the risk.
     """
@@ -143,7 +146,7 @@ class _Demand:
     def _network_and_pods(
         self, labels: Mapping[str, str], free: Resources, devices: int
     ) -> tuple[Network | None, int]:
-        """The first matching profile that has room for all `devices`, and how many pods may hold them."""
+        """Returns the first matching profile with room for all `devices`, and how many pods fit."""
         for profile, network, extra in self.profiles:
             if profile.selects(labels):
                 per_device, per_pod = (

@@ -15,6 +15,8 @@ from autostage.operator.core.requests import Resources, container_requests, pars
 
 
 class ProfileRequests(NamedTuple):
+    """The extended resources, such as RDMA devices, that a network profile adds to a pod."""
+
     per_pod: Resources
     per_gpu: Resources
 
@@ -29,6 +31,7 @@ def profiles_for(spec: JobSpec, settings: ClusterSettings) -> Sequence[NetworkPr
 
 
 def profile_requests(spec: JobSpec, profile: NetworkProfile) -> ProfileRequests:
+    """Leaves out the resources that the template requests itself."""
     own = container_requests(spec.trainer)
     parts = map(parse_resources, (profile.resources.per_pod, profile.resources.per_gpu))
     return ProfileRequests(*({name: part[name] for name in part if name not in own} for part in parts))

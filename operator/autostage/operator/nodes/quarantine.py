@@ -1,6 +1,6 @@
-"""When the faults that jobs meet on a node close it, to whom, and for how long.
+"""Decides when the faults that jobs report on a node close it, to whom, and for how long.
 
-A fault is a pod's own word. So one tenant's jobs can close a node only to that tenant.
+A tenant's pod can report any fault it likes, so one tenant's jobs can close a node only to that tenant.
 """
 
 from datetime import timedelta
@@ -10,13 +10,13 @@ from autostage.api.hardware.node_faults import FAULTS_ANNOTATION, Closure, Fault
 from autostage.operator.core.objects import Object, dig
 
 _MEMORY = timedelta(hours=24)
-"""Of a fault, and of a closure after its end. It is also the longest closure."""
+"""How long a fault is remembered, and a closure after its end. It is also the longest closure."""
 _JOBS_TO_CLOSE = 2
 _MOST_KEPT = 32
 
 
 def faults_of(node: Object) -> NodeFaults:
-    """A record that cannot be read closes nothing."""
+    """Returns the record in the node's annotation. One that cannot be read counts as empty."""
     try:
         text = dig(node, "metadata", "annotations", FAULTS_ANNOTATION)
         return NodeFaults.from_json(text) if text else NodeFaults()

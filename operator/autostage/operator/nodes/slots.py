@@ -21,17 +21,17 @@ from autostage.operator.nodes.hardware.location import ZONE_LABEL, switches_of
 SlotKind = Literal["aggregator", "switch"]
 
 AGGREGATOR_REQUESTS = {"cpu": "1", "memory": "1Gi"}
-"""Most of the memory is torch's own."""
+"""The requests of an aggregator pod. Most of the memory goes to importing torch."""
 _NEEDS = pod_requests({"containers": [{"resources": {"requests": AGGREGATOR_REQUESTS}}]})
 _PLATFORM_LABELS = ("kubernetes.io/os", "kubernetes.io/arch")
 
 
 class Place(NamedTuple):
-    """It has slots, of which a job takes at most one."""
+    """A node or a switch fabric that has aggregation slots. A job takes at most one slot of each."""
 
     kind: SlotKind
     name: str
-    """Of a node, or of a network profile."""
+    """The node's name, or for switches the network profile's."""
 
 
 def declared_slots(nodes: Iterable[Object], settings: ClusterSettings) -> dict[Place, int]:
@@ -76,11 +76,11 @@ def aggregator_tolerations(spec: JobSpec) -> list[Object]:
 def open_places(
     spec: JobSpec, places: Iterable[Place], nodes: Mapping[str, Object], workers: Collection[str]
 ) -> list[Place]:
-    """Those that a job on the `workers` may use, however full they are.
+    """Returns the places that a job on the `workers` may use, however full they are.
 
-    The template's selectors are for finding its devices, and do not apply. Its image has to run, though.
+    The template's selectors are for finding its devices, and do not apply. Its image must run there, though.
     """
-    # It could not give a slot back, and would begin again at step 1 if an aggregator died.
+    # Without checkpoints it could not give a slot back, and would restart at step 1 if an aggregator died.
     if (spec.output is None or spec.output.discard) and spec.parallelism.gradient_exchange != "aggregator":
         return []
     platforms = {_platform(nodes[name]) for name in workers if name in nodes}
@@ -104,7 +104,7 @@ def point_of(node: Object, slots: int) -> AggregationPoint:
 
 
 def offering(topology: Topology, slots: Mapping[Place, int], nodes: Mapping[str, Object]) -> Topology:
-    """The same topology with a slot at each of these places, which have so many in all."""
+    """Returns the topology with a slot at each of these places. `slots` has each place's total."""
     points = [point_of(nodes[name], count) for (kind, name), count in slots.items() if kind == "aggregator"]
     workers = [
         node.model_copy(update={"network": node.network.model_copy(update={"reduces_in_switch": True})})
@@ -123,7 +123,7 @@ def with_free_slots(
     usage: Mapping[str, Resources],
     settings: ClusterSettings,
 ) -> Topology:
-    """As far as the pods tell. Admission also knows what it has promised."""
+    """Returns the topology with the slots that no pod holds. It knows nothing of admission's grants."""
     named = {name_of(node): node for node in nodes}
     declared = declared_slots(named.values(), settings)
     taken = {(place, owning_job(pod).get("uid")) for pod in pods if (place := place_taken_by(pod))}

@@ -9,10 +9,17 @@ from autostage.operator.core.job import ATTEMPT_LABEL, ROLE_LABEL, Job
 from autostage.operator.core.objects import Object, dig, pick
 from autostage.operator.nodes.slots import AGGREGATOR_REQUESTS, aggregator_tolerations
 from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS
-from autostage.operator.specs.pods import ASSIGNMENT, WITHOUT_GPUS, add_environment, from_template, keep, pin
+from autostage.operator.specs.pods import (
+    ASSIGNMENT,
+    WITHOUT_GPUS,
+    add_environment,
+    from_template,
+    pin,
+    protect_until_saved,
+)
 from autostage.operator.specs.security import restrict
 
-# With the host's network the ranks are no pods to a NetworkPolicy, so their aggregators need it too.
+# A NetworkPolicy cannot select ranks on the host's network, so their aggregators use that network too.
 _OF_POD = (
     *("imagePullSecrets", "securityContext", "serviceAccountName", "priorityClassName", "schedulerName"),
     *("hostNetwork", "dnsPolicy", "dnsConfig", "enableServiceLinks", "restartPolicy"),
@@ -58,6 +65,6 @@ def _pod(job: Job, image: str, attempt: int, index: int, node: str, grace_second
     annotations = pod["metadata"]["annotations"].items()
     pod["metadata"]["annotations"] = {k: v for k, v in annotations if not k.startswith("prometheus.io/")}
     restrict(spec)
-    keep(pod, grace_seconds)
+    protect_until_saved(pod, grace_seconds)
     pin(spec, [node])
     return pod

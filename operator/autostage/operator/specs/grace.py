@@ -10,9 +10,9 @@ SHORTEST_GRACE_SECONDS = 300
 _LONGEST_SECONDS = 24 * 3600
 
 WRITE_BYTES_PER_SECOND = 100e6
-"""Of a modest network volume. All ranks share it, so more of them write no faster."""
+"""The speed of a modest network volume. All ranks share it, so more of them write no faster."""
 _SAVES = 2
-"""One may be under way when the signal comes."""
+"""The final checkpoint, and one that may already be under way when the signal comes."""
 _STEPS = 4
 """The step under way and the one in which the gang agrees to stop, each twice as slow as predicted."""
 _EXIT_SECONDS = 60
@@ -23,6 +23,6 @@ def checkpoint_bytes(graph: Graph) -> float:
 
 
 def grace_seconds(spec: JobSpec, plan: Plan, size_bytes: float) -> int:
-    """It is only a limit: pods end as soon as they have saved."""
+    """Returns the pods' termination grace period. It is only a limit: they end once they have saved."""
     saving = _SAVES * size_bytes / WRITE_BYTES_PER_SECOND + _STEPS * plan.step_seconds if spec.output else 0
     return math.ceil(min(max(saving + _EXIT_SECONDS, SHORTEST_GRACE_SECONDS), _LONGEST_SECONDS))

@@ -1,4 +1,4 @@
-"""Keeps other pods away from a job's. The rendezvous and the collectives have no passwords."""
+"""Builds a job's NetworkPolicy. It keeps other pods out, since ranks connect without passwords."""
 
 from collections.abc import Sequence
 from ipaddress import ip_network
@@ -15,7 +15,7 @@ _DNS_NAMESPACES = {
     "values": ["kube-system", "openshift-dns"],
 }
 _DNS = {
-    # The block is that of a cache on the node.
+    # The address is NodeLocal DNSCache's.
     "to": [
         {"namespaceSelector": {"matchExpressions": [_DNS_NAMESPACES]}},
         {"ipBlock": {"cidr": "169.254.20.10/32"}},
@@ -25,12 +25,14 @@ _DNS = {
 
 
 class Endpoint(NamedTuple):
+    """One address of the API server."""
+
     address: str
     port: int
 
 
 def pod_labels(job: Job) -> list[dict[str, str]]:
-    """Of each kind of its pods, as far as another NetworkPolicy is likely to select by them."""
+    """Returns, for each role of the job's pods, the labels that another NetworkPolicy may select by."""
     labels = (dig(job.spec.template, "metadata", "labels") or {}) | job.child_metadata("")["labels"]
     return [labels | {ROLE_LABEL: role} for role in ROLES]
 
@@ -65,7 +67,7 @@ def _rule_for(endpoint: Endpoint) -> Object | None:
 
 
 def _declared_ports(job: Job) -> list[Object]:
-    """Such as that of a sidecar's metrics."""
+    """Returns the ports that the template declares, such as a sidecar's metrics port."""
     pod = job.spec.template.get("spec") or {}
     containers = [*(pod.get("containers") or []), *(pod.get("initContainers") or [])]
     return [

@@ -12,7 +12,7 @@ _SWITCH_VARIABLES = {"CollNet": "NCCL_COLLNET_ENABLE", "NVLS": "NCCL_NVLS_ENABLE
 
 
 def join_network(pod: Object, trainer: Object, profile: NetworkProfile) -> None:
-    """The profile's annotations and capabilities."""
+    """Adds the profile's annotations and capabilities to the pod."""
     metadata = pod["metadata"]
     metadata["annotations"] = (
         profile.annotations | metadata["annotations"] | {PROFILE_ANNOTATION: profile.name}
@@ -23,7 +23,10 @@ def join_network(pod: Object, trainer: Object, profile: NetworkProfile) -> None:
 
 
 def set_switch_reduction(pod: Object, trainer: Object, profile: NetworkProfile, has_slot: bool) -> None:
-    """Here the template does not win: the switches' resources are shared, and NCCL fails without them."""
+    """Lets NCCL reduce in the switches only if the job has a slot there.
+
+    This overrides the template: the switches' resources are shared, and NCCL fails when they run out.
+    """
     if profile.switch_reduction is None:
         return
     names = sorted({_SWITCH_VARIABLES[feature] for feature in profile.switch_reduction.features})
@@ -34,7 +37,7 @@ def set_switch_reduction(pod: Object, trainer: Object, profile: NetworkProfile, 
 
 
 def refusal_advice(item: Object, refusal: str) -> str:
-    """For a pod that the API server refused, where that may be for something that its profile added."""
+    """Returns advice to append to a refusal, if the pod's network profile may have caused it."""
     name = dig(item, "metadata", "annotations", PROFILE_ANNOTATION)
     if name in (None, NO_PROFILE):
         return ""

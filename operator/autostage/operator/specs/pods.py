@@ -1,4 +1,4 @@
-"""The stage pods, and what all of a job's pods share: its template, filled in. What that sets wins."""
+"""Builds the stage pods, and the base of all of a job's pods: its template, filled in with defaults."""
 
 import copy
 from collections.abc import Sequence
@@ -14,10 +14,11 @@ from autostage.operator.core.requests import UNIT, Resources, device_requests, g
 from autostage.operator.core.template import ASSIGNMENT_DIR
 from autostage.operator.nodes.eligibility import tolerations_of
 from autostage.operator.nodes.network_profiles import profile_requests
+from autostage.operator.specs.assignments import ASSIGNMENT_FILE
+from autostage.operator.specs.children import service_account_name
 from autostage.operator.specs.grace import SHORTEST_GRACE_SECONDS
 from autostage.operator.specs.network import join_network, set_switch_reduction
 from autostage.operator.specs.security import restrict
-from autostage.operator.specs.support import ASSIGNMENT_FILE, service_account_name
 from autostage.operator.specs.volumes import add_volumes
 
 _SAMPLE_MEMORY_BYTES = 2**29
@@ -46,11 +47,11 @@ def stage_pods(
     profile: NetworkProfile | None = None,
     grace_seconds: int = SHORTEST_GRACE_SECONDS,
 ) -> list[Object]:
-    """`profile` is the one that the plan names."""
+    """Returns the stage pods of one attempt. `profile` is the network profile that the plan names."""
     pods = []
     for index, (name, planned) in enumerate(zip(job.stage_pod_names(attempt, plan), plan.pods, strict=True)):
         pod, trainer = _stage_pod(job, image, attempt, name, planned, profile)
-        keep(pod, grace_seconds)
+        protect_until_saved(pod, grace_seconds)
         trainer["command"] = [*POD_COMMAND, "train", ASSIGNMENT, "--pod", str(index)]
         if profile:
             set_switch_reduction(pod, trainer, profile, plan.exchange.method == "switch")
@@ -63,7 +64,7 @@ def sample_pod(job: Job, image: str, devices: int) -> Object:
     """A stage pod as far as it is known before there is a plan, for a dry run."""
     planned = Pod(node="", stage=0, ranks=list(range(devices)), memory_bytes=devices * _SAMPLE_MEMORY_BYTES)
     pod, trainer = _stage_pod(job, image, job.status.attempt + 1, f"{job.prefix}-sample", planned, None)
-    keep(pod, SHORTEST_GRACE_SECONDS)
+    protect_until_saved(pod, SHORTEST_GRACE_SECONDS)
     trainer["command"] = [*POD_COMMAND, "train", ASSIGNMENT]
     return pod
 
@@ -87,8 +88,8 @@ def _stage_pod(
     return pod, trainer
 
 
-def keep(pod: Object, grace_seconds: int) -> None:
-    """For the pods of an attempt, all of which are needed until the ranks have saved."""
+def protect_until_saved(pod: Object, grace_seconds: int) -> None:
+    """Gives an attempt's pod its grace period, and keeps the cluster autoscaler from evicting it."""
     pod["spec"].setdefault("terminationGracePeriodSeconds", grace_seconds)
     # The cluster autoscaler would otherwise stop the whole gang to tidy one node away.
     pod["metadata"]["annotations"].setdefault("cluster-autoscaler.kubernetes.io/safe-to-evict", "false")
@@ -97,7 +98,7 @@ def keep(pod: Object, grace_seconds: int) -> None:
 def from_template(
     job: Job, name: str, labels: dict[str, str], image: str, assignment: str, writes: bool
 ) -> tuple[Object, Object]:
-    """A pod with all that the kinds share, and its trainer container."""
+    """Returns a pod with what trace, stage and aggregator pods share, and its trainer container."""
     template = _without_nulls(job.spec.template)
     spec = template.get("spec", {})
     ours, theirs = job.child_metadata(name, labels), template.get("metadata", {})
@@ -139,7 +140,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def add_environment(container: Object, defaults: dict[str, str]) -> None:
-    """Ours go first, so that the template's values can refer to them as $(NAME)."""
+    """Adds the variables that are not set. They go first, so the template's can refer to them as $(NAME)."""
     taken = {variable["name"] for variable in container["env"]}
     container["env"][:0] = [{"name": n, "value": value} for n, value in defaults.items() if n not in taken]
 
@@ -187,7 +188,7 @@ def _add_servers(trainer: Object) -> None:
 
 
 def pin(spec: Object, nodes: Sequence[str]) -> None:
-    """Unlike nodeName, an affinity leaves the scheduler to check that the pod fits."""
+    """Pins the pod to the nodes by affinity. Unlike nodeName, that lets kube-scheduler check that it fits."""
     affinity = spec.setdefault("affinity", {}).setdefault("nodeAffinity", {})
     terms = dig(affinity, REQUIRED, "nodeSelectorTerms") or [{}]
     # Terms are alternatives, and a field requirement takes one value.

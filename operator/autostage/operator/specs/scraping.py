@@ -8,7 +8,7 @@ _ANNOTATIONS = {f"{_PREFIX}scrape": "true", f"{_PREFIX}port": str(METRICS_PORT)}
 
 
 def scraped(pod: Object) -> Object:
-    """A template with such annotations of its own keeps them as they are: they name one endpoint together."""
+    """Returns the pod with the annotations, unless its template has any: together they name one endpoint."""
     metadata = pod["metadata"]
     if any(name.startswith(_PREFIX) for name in metadata["annotations"]):
         return pod

@@ -7,13 +7,13 @@ _IDS = ("runAsUser", "runAsGroup", "fsGroup")
 
 
 def lacks_fs_group(spec: Object) -> bool:
-    """Of a pod that has been restricted."""
+    """Whether a pod that went through `restrict` runs as a non-root group and has no fsGroup."""
     pod = spec["securityContext"]
     return "fsGroup" not in pod and "runAsGroup" in pod and pod["runAsNonRoot"]
 
 
 def set_fs_group(spec: Object) -> None:
-    """The kubelet then gives that group every file of the pod's volumes, unless it has their roots."""
+    """Sets fsGroup. The kubelet then gives that group every file of a volume whose root it does not own."""
     if lacks_fs_group(spec):
         pod = spec["securityContext"]
         pod["fsGroup"] = pod["runAsGroup"]
@@ -21,7 +21,7 @@ def set_fs_group(spec: Object) -> None:
 
 
 def without_default_ids(pod: Object) -> Object | None:
-    """None if it has none."""
+    """Returns the pod without our default user and group IDs, or None if it has none of them."""
     context = pod["spec"].get("securityContext") or {}
     rest = {name: value for name, value in context.items() if not (name in _IDS and value == USER_ID)}
     return None if rest == context else pod | {"spec": pod["spec"] | {"securityContext": rest}}

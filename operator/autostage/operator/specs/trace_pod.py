@@ -1,4 +1,4 @@
-"""The trace pod. It passes no queue, so it holds little, displaces nobody and has a deadline."""
+"""Builds the trace pod. No queue admits it, so it requests little, preempts nobody and has a deadline."""
 
 from collections.abc import Sequence
 
@@ -13,7 +13,7 @@ from autostage.operator.specs.volumes import add_preparation
 # A quota on cpu or memory refuses a pod that does not ask for it.
 _REQUESTS = {"cpu": "250m", "memory": "512Mi"}
 _MOST_REQUESTS = {"cpu": "2", "memory": "16Gi"}
-"""Of each container. Its limits stay, so it may still use what the node has to spare."""
+"""The cap on each container's requests. Its limits stay, so it may use what the node has to spare."""
 _GRACE_SECONDS = 30
 
 

@@ -1,4 +1,4 @@
-"""The volumes of a job's pods. They write only the job's own folder, and no existing file changes hands."""
+"""Adds the volumes of a job's pods. They write only to its folder, and no existing file changes owner."""
 
 import inspect
 from pathlib import PurePosixPath
@@ -20,7 +20,7 @@ _SAFE_FROM_FS_GROUP = {
 
 
 def add_volumes(job: Job, spec: Object, assignment: str, writes: bool) -> None:
-    """To a pod whose first container is the trainer."""
+    """Adds Autostage's volumes to a pod spec whose first container is the trainer."""
     _mount(spec, "assignment", ASSIGNMENT_DIR, {"configMap": {"name": assignment}}, read_only=True)
     _mount(spec, "tmp", "/tmp", {"emptyDir": {}})
     # The default of 64 MB is too small for NCCL and for data loaders. This grows to the pod's memory.
@@ -39,7 +39,7 @@ def add_volumes(job: Job, spec: Object, assignment: str, writes: bool) -> None:
 
 
 def add_preparation(job: Job, spec: Object) -> None:
-    """To a trace pod. The kubelet would make the output folder too, but as root."""
+    """Adds the trace pod's init container that creates the output folder. The kubelet would do it as root."""
     volumes, trainer, folder = _existing(spec), spec["containers"][0], ""
     roots = {volume["name"]: f"{_ROOTS}/{index}" for index, volume in enumerate(volumes)}
     if place := job.applied.output:
@@ -80,7 +80,7 @@ def _existing(spec: Object) -> list[Object]:
 
 
 def _protect_what_is_only_read(spec: Object) -> None:
-    """The kubelet spares a volume from the fsGroup by its own flag, and not by those of its mounts."""
+    """Marks claims that are only read as readOnly. The kubelet spares only those from the fsGroup."""
     mounts = [mount for one in _containers(spec) for mount in one.get("volumeMounts", [])]
     written = {mount["name"] for mount in mounts if not mount.get("readOnly")}
     for volume in _existing(spec):
@@ -89,7 +89,7 @@ def _protect_what_is_only_read(spec: Object) -> None:
 
 
 def _needs_fs_group(spec: Object) -> bool:
-    """For a volume of the pod's own that only root could use otherwise."""
+    """Whether the pod has a volume of its own that only root could use without an fsGroup."""
     return any(kind == "ephemeral" or _sets_a_mode(source) for kind, source in map(_source, spec["volumes"]))
 
 
@@ -107,7 +107,7 @@ def _mount(spec: Object, name: str, path: str, source: Object, read_only: bool =
 
 
 def _output_volume(spec: Object, claim: str) -> Object:
-    """The kubelet never finishes mounting a claim that two volumes of one pod name."""
+    """Returns the claim's volume, reusing the template's: the kubelet hangs if two volumes name one claim."""
     for volume in spec["volumes"]:
         if dig(volume, "persistentVolumeClaim", "claimName") == claim:
             if volume["persistentVolumeClaim"].pop("readOnly", False):  # That would cover the output too.

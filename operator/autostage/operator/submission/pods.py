@@ -1,4 +1,4 @@
-"""Creates a pod, for real or as a dry run, and gives way where only one of our defaults is refused."""
+"""Creates a pod, for real or as a dry run, and adjusts any of our defaults that the cluster refuses."""
 
 import copy
 import re
@@ -13,17 +13,17 @@ from autostage.operator.submission.refusals import Refused
 _OVER_LIMIT = re.compile(r'Invalid value: "([^"]+)": must be less than or equal to ([-a-z]+) limit')
 _OVER_RATIO = re.compile(r"(cpu|memory) max limit to request ratio")
 _HEADROOM = 2
-"""A request for memory may be a prediction, which is not good enough to kill by."""
+"""A memory limit is this many times the request, which may be a prediction and too tight to kill by."""
 
 
 async def submit(client: Client, pod: Object, dry_run: bool = False) -> Object:
     """Returns the API server's answer, or raises `Refused`."""
-    while True:  # Each concession can be made only once.
+    while True:  # This ends, because each adjustment can be made only once.
         try:
             return await client.create(pod, dry_run)
         except ApiError as error:
             refused = Refused(pod, error)
-        if refused.is_passing or refused.is_over_quota or refused.error.code in (404, 409):
+        if refused.is_transient or refused.is_over_quota or refused.error.code in (404, 409):
             raise refused
         other = _within_limit_range(pod, refused.error.message)
         if other is None and not refused.is_invalid:
@@ -34,7 +34,10 @@ async def submit(client: Client, pod: Object, dry_run: bool = False) -> Object:
 
 
 def _within_limit_range(pod: Object, refusal: str) -> Object | None:
-    """Containers are not found by their index, which a webhook's sidecar may have moved."""
+    """Returns the pod adjusted to the LimitRange that refused it, or None if nothing can be adjusted.
+
+    Containers are matched by their amounts, since a webhook's sidecar may have shifted the message's indices.
+    """
     other = copy.deepcopy(pod)
     is_trace = dig(pod, "metadata", "labels", ROLE_LABEL) == "trace"
     for container in (*other["spec"]["containers"], *other["spec"].get("initContainers", [])):
@@ -51,10 +54,13 @@ def _within_limit_range(pod: Object, refusal: str) -> Object | None:
 
 
 async def _with_any_ids(client: Client, pod: Object) -> Object | None:
-    """OpenShift takes only the IDs of the project's range, and fills those in where a pod names none."""
+    """Returns the pod without our default user and group IDs, if only those are refused.
+
+    OpenShift accepts only IDs in the project's range, and fills them in where a pod names none.
+    """
     if (other := without_default_ids(pod)) is None:
         return None
-    # Ours are tried once more, in case a denial of all pods has just ended.
+    # Our IDs are tried once more, in case a denial of all pods has just ended.
     return other if not await _is_denied(client, other) and await _is_denied(client, pod) else None
 
 

@@ -1,4 +1,4 @@
-"""What it means when the API server will not make one of a job's objects."""
+"""Interprets the API server's refusal to create one of a job's objects."""
 
 from datetime import datetime
 
@@ -10,26 +10,28 @@ from autostage.operator.specs.network import refusal_advice
 
 
 class Refused(Exception):
+    """The API server did not create this object."""
+
     def __init__(self, item: Object, error: ApiError) -> None:
         super().__init__(name_of(item), error)
         self.item, self.kind, self.error = item, item["kind"], error
 
     @property
-    def is_passing(self) -> bool:
-        """It says nothing of the object. A quota's 409 is a race for its status, and not for the name."""
+    def is_transient(self) -> bool:
+        """Whether a retry may succeed. A 409 without "already exists" is a race for a quota's status."""
         code, message = self.error.code, self.error.message
         return code in (401, 408, 429) or code >= 500 or (code == 409 and "already exists" not in message)
 
     @property
     def is_invalid(self) -> bool:
-        """Kubernetes itself finds it malformed. A policy or a webhook may deny with the same codes."""
+        """Whether Kubernetes itself finds the object malformed. Policies and webhooks use the same codes."""
         code, message = self.error.code, self.error.message
         denied = "is forbidden" in message or message.startswith("admission webhook")
         return (code in (400, 422) and message.startswith(f"{self.kind} ")) or (code == 413 and not denied)
 
     @property
     def is_over_quota(self) -> bool:
-        """Quotas are asked last, so every other check has passed."""
+        """Whether a ResourceQuota refused it. Quotas are checked last, so all else has passed."""
         return self.error.code == 403 and "exceeded quota" in self.error.message
 
     @property
@@ -40,7 +42,11 @@ class Refused(Exception):
 
 
 def obstacle_for(job: Job, refused: Refused, until: datetime | None = None, tries: int = 1) -> Obstacle:
-    """Policies and quotas change. So does what makes a pod invalid, if the job has had valid ones."""
+    """Returns what the job waits for after a refusal.
+
+    That is final only for a malformed object of a job that has never started. Policies and quotas change, and
+    if the job has had valid pods, it is the cluster's rules that changed.
+    """
     if refused.is_invalid and job.status.plan is None:
         return Obstacle(
             "InvalidTemplate" if refused.kind == "Pod" else "Refused", refused.message, final=True

@@ -10,7 +10,7 @@ from autostage.operator.nodes.hardware.gpus import gpus_of
 from autostage.operator.nodes.hardware.records import record_of
 
 UNFIT = "unfit for the image's torch"
-"""How such a cause for leaving nodes out starts."""
+"""The start of the reason given for nodes that are left out for their driver or GPUs."""
 
 _NAMED_NODES = 3
 _CUDA = "nvidia.com/cuda"
@@ -18,10 +18,11 @@ _CAPABILITIES = {
     **{"K80": "3.7", "M60": "5.2", "P100": "6.0", "P4": "6.1", "P40": "6.1", "V100": "7.0", "V100S": "7.0"},
     **{"B200": "10.0", "GB200": "10.0", "B300": "10.3", "GB300": "10.3"},
 }
-"""Of the GPUs that some builds leave out, for nodes that have only a cloud's label."""
+"""The compute capabilities of GPUs that some builds leave out, for nodes with only a cloud's label."""
 
 
 def build_problem(build: CudaBuild, node: Object) -> str | None:
+    """Returns why this build of torch cannot run on the node, or None."""
     labels, record = dig(node, "metadata", "labels") or {}, record_of(node)
     if record and (record.driver_version or record.cuda_version):
         driver, cuda = record.driver_version, record.cuda_version

@@ -19,9 +19,11 @@ _CLOUD_PRODUCT_LABELS = [
 
 
 class GpuFacts(NamedTuple):
+    """The product, memory and sharing of the devices that a node offers under one resource name."""
+
     product: str | None = None
     memory_bytes: int | None = None
-    """Of one device. The shares of a GPU share its memory."""
+    """The memory of one device. A shared GPU's memory is divided among its shares."""
     shared_by: int = 1
     record: NodeGpus | None = None
 
@@ -54,7 +56,7 @@ def gpus_of(node: Object, resource: str = GPU) -> GpuFacts:
 
 
 def main_resource(node: Object) -> str:
-    """Whole NVIDIA GPUs if it has any, and otherwise the accelerator that it has most of."""
+    """Returns nvidia.com/gpu if the node has any, and otherwise the accelerator that it has most of."""
     offered = {name: amount for name, amount in free_on(node, {}).items() if amount and is_accelerator(name)}
     return GPU if GPU in offered or not offered else max(offered, key=offered.__getitem__)
 

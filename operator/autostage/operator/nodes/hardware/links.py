@@ -1,4 +1,4 @@
-"""The figures that `autostage probe --store` left on nodes. One that cannot be used costs a log line."""
+"""Reads the link speeds that `autostage probe --store` left on nodes. A bad one is logged and ignored."""
 
 import logging
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ MAX_LINKS_LENGTH = 2**13
 
 
 def with_stored_links(topology: Topology, nodes: Iterable[Object]) -> Topology:
-    """A topology has one figure for each kind of link, so where its nodes' differ, the slowest holds."""
+    """Returns the topology with measured links. Where its nodes' figures differ, the slowest is used."""
     annotations = {name_of(node): dig(node, "metadata", "annotations") for node in nodes}
     found: dict[str | None, dict[str, Links]] = {None: {}}
     for node in topology.nodes:
@@ -34,7 +34,7 @@ def with_stored_links(topology: Topology, nodes: Iterable[Object]) -> Topology:
 
 @lru_cache(maxsize=1024)
 def _parse(key: str, text: str) -> Links | None:
-    """Admission reads every node for every waiting job, and one probe's nodes all have the same text."""
+    """Cached, since admission reads every node for every job, and one probe's nodes share their text."""
     try:
         if len(text) <= MAX_LINKS_LENGTH:
             return Links.from_json(text)

@@ -21,7 +21,7 @@ _FAMILIES = [
 
 
 def switches_of(labels: Mapping[str, str]) -> list[str]:
-    """From the first family that the node has, since two of them describe the same switches twice."""
+    """Returns the switches above a node, from the first family of labels that it has. Families overlap."""
     for family in _FAMILIES:
         if found := [labels[key] for key in family if labels.get(key)]:
             return found

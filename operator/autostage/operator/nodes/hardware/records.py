@@ -1,4 +1,4 @@
-"""The topology agent's record on a node. A record that cannot be used costs a log line and no more."""
+"""Reads the topology agent's record of a node's GPUs. An unusable record is logged and ignored."""
 
 import logging
 
@@ -14,7 +14,8 @@ MAX_RECORD_LENGTH = 2**16
 _MAX_NODES = 20_000
 
 _latest: dict[str, tuple[str, NodeGpus | None]] = {}
-"""By node. Admission reads every node for every waiting job, and a record rarely changes."""
+"""The last parsed record of each node. Admission reads every node for every job, and records rarely change.
+"""
 
 
 def record_of(node: Object) -> NodeGpus | None:

@@ -1,4 +1,4 @@
-"""What the operator remembers of each job, in memory only."""
+"""A map for what the operator remembers of each job, in memory only."""
 
 from collections.abc import Callable
 from typing import Generic, TypeVar
@@ -9,8 +9,8 @@ from autostage.operator.core.objects import Key
 Record = TypeVar("Record")
 
 
-class PerJob(Generic[Record]):
-    """A job that is applied again under the same name inherits nothing."""
+class JobMap(Generic[Record]):
+    """Maps a job to a record. It checks the UID, so a job applied again under one name inherits nothing."""
 
     def __init__(self) -> None:
         self._records: dict[Key, tuple[str, Record]] = {}

@@ -1,4 +1,4 @@
-"""From what is observed of one job to what should happen to it. No I/O, no clock, no memory."""
+"""Decides what should happen to one job, from its observed state alone: no I/O, no clock, no memory."""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -19,91 +19,96 @@ from autostage.operator.lifecycle.applied import (
     traced_image,
 )
 from autostage.operator.lifecycle.attempts import complete_if_done, launch, supervise
-from autostage.operator.lifecycle.cleanup import clean_up, earlier_pods_gone, has_only_traced, wind_up
+from autostage.operator.lifecycle.cleanup import (
+    clean_up,
+    clean_up_finished_job,
+    earlier_pods_gone,
+    has_only_trace_pod,
+)
 from autostage.operator.lifecycle.decision import Decision
 from autostage.operator.lifecycle.errors import show_cleanup_denial
 from autostage.operator.lifecycle.failure_policy import enforce_backoff_limit
-from autostage.operator.lifecycle.observation import Observation
+from autostage.operator.lifecycle.observed_state import ObservedState
 from autostage.operator.lifecycle.tracing import is_traced, trace
 
 _LONGEST_START_SECONDS = 900
 _REFUSALS_IN_PLACE = 2
-"""By then a job that was stopped for a resize has stepped down in size."""
+"""A resizing job keeps its place through so many refused launches. By then it has tried a smaller size."""
 
 
-def reconcile(seen: Observation) -> Decision:
-    decision = Decision(seen.now, seen.job.status.model_copy(deep=True))
+def decide(observed: ObservedState) -> Decision:
+    decision = Decision(observed.now, observed.job.status.model_copy(deep=True))
     status = decision.status
-    _read_progress(seen, decision)
+    _read_progress(observed, decision)
     if not status.finished:
         try:
-            spec = seen.job.spec
+            spec = observed.job.spec
         except UserError as error:
             decision.fail(error.reason, error.message)
         else:
-            _advance(seen, decision, spec)
+            _advance(observed, decision, spec)
     if not status.holds("Admitted"):
-        _skip_abandoned_attempts(seen, decision)
-        _keep_or_lose_place(seen, decision)
-    clean_up(seen, decision)
-    wind_up(seen, decision)
-    show_cleanup_denial(decision, seen.cleanup_denial)
-    status.observed_generation = seen.job.raw["metadata"]["generation"]
+        _skip_abandoned_attempts(observed, decision)
+        _keep_or_lose_place(observed, decision)
+    clean_up(observed, decision)
+    clean_up_finished_job(observed, decision)
+    show_cleanup_denial(decision, observed.cleanup_denial)
+    status.observed_generation = observed.job.raw["metadata"]["generation"]
     for condition in status.conditions:
         condition.observed_generation = status.observed_generation
     return decision
 
 
-def _advance(seen: Observation, decision: Decision, spec: JobSpec) -> None:
+def _advance(observed: ObservedState, decision: Decision, spec: JobSpec) -> None:
     status = decision.status
     if status.phase is None:
-        _greet(decision, spec)
+        _initialize_status(decision, spec)
     admitted = status.holds("Admitted")
-    if (admitted and complete_if_done(seen, decision)) or enforce_backoff_limit(decision, spec):
+    if (admitted and complete_if_done(observed, decision)) or enforce_backoff_limit(decision, spec):
         return
-    record_applied(seen, decision)
-    if not admitted and is_traced(seen):
-        decision.applied.image = traced_image(seen)
+    record_applied(observed, decision)
+    if not admitted and is_traced(observed):
+        decision.applied.image = traced_image(observed)
     if spec.suspend:
         _suspend(decision)
         return
     if status.holds("Suspended"):
-        decision.set("Suspended", False, "Resumed")
-        decision.enter("Pending", "resuming")
-        decision.tell("Resumed", "the job was resumed")
+        decision.set_condition("Suspended", False, "Resumed")
+        decision.set_phase("Pending", "resuming")
+        decision.add_event("Resumed", "the job was resumed")
     status.start_time = status.start_time or decision.timestamp
     deadline = spec.active_deadline_seconds
     if deadline and decision.reached(status.start_time + timedelta(seconds=deadline)):
         message = f"the job was active for longer than activeDeadlineSeconds ({deadline})"
         decision.fail("DeadlineExceeded", f"{message}; its last state: {status.message}")
     elif admitted:
-        supervise(seen, decision)
+        supervise(observed, decision)
     else:
-        _prepare(seen, decision)
+        _prepare(observed, decision)
 
 
-def _greet(decision: Decision, spec: JobSpec) -> None:
-    decision.enter("Pending", "the operator has seen the job")
+def _initialize_status(decision: Decision, spec: JobSpec) -> None:
+    decision.set_phase("Pending", "the operator has seen the job")
     for kind in ("Planned", "Admitted", "Running"):
-        decision.set(kind, False, "Pending")
+        decision.set_condition(kind, False, "Pending")
     warnings = warnings_for(spec)
     decision.status.warnings = list(warnings.values()) or None
     for reason, message in warnings.items():
-        decision.tell(reason, message, warning=True)
+        decision.add_event(reason, message, warning=True)
 
 
 def _suspend(decision: Decision) -> None:
     message = "spec.suspend is true; set it to false to go on"
-    decision.enter("Suspended", message)
-    decision.release("Suspended")
+    decision.set_phase("Suspended", message)
+    decision.end_attempt("Suspended")
     decision.status.start_time = decision.status.retry_time = None
-    if decision.set("Suspended", True, "Suspended", message):
-        decision.tell("Suspended", message)
+    if decision.set_condition("Suspended", True, "Suspended", message):
+        decision.add_event("Suspended", message)
 
 
-def _prepare(seen: Observation, decision: Decision) -> None:
-    """Everything before an attempt. The job holds no devices here."""
-    status, refusal = decision.status, seen.refusal
+def _prepare(observed: ObservedState, decision: Decision) -> None:
+    """Takes a job that holds no devices one step towards an attempt: wait, trace, ask for devices, launch."""
+    status, refusal = decision.status, observed.refusal
     if status.retry_time and not decision.reached(status.retry_time):
         return
     status.retry_time = None
@@ -113,48 +118,48 @@ def _prepare(seen: Observation, decision: Decision) -> None:
         if refusal.reason == AGGREGATOR_LOST:
             do_without_aggregators(decision)
         decision.block(refusal)
-    elif seen.missing:
-        decision.block(seen.missing)
-    elif not is_traced(seen):
-        trace(seen, decision)
-    elif isinstance(seen.verdict, Grant):
-        launch(seen, seen.verdict, decision)
-    elif _is_mismatch(seen.verdict) and follow_runtime_image(seen, decision):
-        decision.enter("Pending", "its image cannot run this release's plans, so it takes the chart's")
-    elif has_only_traced(seen) or earlier_pods_gone(seen, decision):
-        if isinstance(seen.verdict, Obstacle):
-            decision.block(seen.verdict)
+    elif observed.missing:
+        decision.block(observed.missing)
+    elif not is_traced(observed):
+        trace(observed, decision)
+    elif isinstance(observed.verdict, Grant):
+        launch(observed, observed.verdict, decision)
+    elif _is_mismatch(observed.verdict) and follow_runtime_image(observed, decision):
+        decision.set_phase("Pending", "its image cannot run this release's plans, so it takes the chart's")
+    elif has_only_trace_pod(observed) or earlier_pods_gone(observed, decision):
+        if isinstance(observed.verdict, Obstacle):
+            decision.block(observed.verdict)
         decision.wants_devices = not status.finished
-    elif any(attempt_of(pod) is not None for pod in seen.pods) and status.phase in ("Pending", "Tracing"):
-        decision.enter("Pending", "waiting for earlier pods of this job's name to stop")
+    elif any(attempt_of(pod) is not None for pod in observed.pods) and status.phase in ("Pending", "Tracing"):
+        decision.set_phase("Pending", "waiting for earlier pods of this job's name to stop")
 
 
 def _is_mismatch(verdict: Verdict | None) -> bool:
     return isinstance(verdict, Obstacle) and verdict.reason == VERSION_MISMATCH
 
 
-def _keep_or_lose_place(seen: Observation, decision: Decision) -> None:
+def _keep_or_lose_place(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
     until = status.scheduling.place_kept_until
-    refused = seen.refusal and seen.refusal.tries > _REFUSALS_IN_PLACE
-    hindered = status.finished or status.holds("Suspended") or seen.missing or refused
+    refused = observed.refusal and observed.refusal.tries > _REFUSALS_IN_PLACE
+    hindered = status.finished or status.holds("Suspended") or observed.missing or refused
     if until and (hindered or decision.reached(until)):
         status.scheduling.place_kept_until = None
     decision.keeps_place |= status.scheduling.place_kept_until is not None
 
 
-def _skip_abandoned_attempts(seen: Observation, decision: Decision) -> None:
-    """A launch that was refused, or cut short by a crash, uses its number up. Its pods are then stale."""
-    children = [item for item in (*seen.pods, *seen.config_maps) if seen.job.owns(item)]
+def _skip_abandoned_attempts(observed: ObservedState, decision: Decision) -> None:
+    """Uses up the number of a launch that was refused or cut short, which makes its pods stale."""
+    children = [item for item in (*observed.pods, *observed.config_maps) if observed.job.owns(item)]
     numbers = [attempt_of(item) or 0 for item in children]
-    granted = seen.verdict.attempt if isinstance(seen.verdict, Grant) else 0
+    granted = observed.verdict.attempt if isinstance(observed.verdict, Grant) else 0
     decision.status.attempt = max(decision.status.attempt, granted, *numbers)
 
 
-def _read_progress(seen: Observation, decision: Decision) -> None:
+def _read_progress(observed: ObservedState, decision: Decision) -> None:
     # A tenant can write anything here. What cannot be read leaves the last good report in place.
     with suppress(ValueError, UserError, RecursionError):
-        report = Progress.from_json((seen.report(PROGRESS_KEY) or "")[:MAX_PROGRESS_LENGTH])
+        report = Progress.from_json((observed.report(PROGRESS_KEY) or "")[:MAX_PROGRESS_LENGTH])
         if report.attempt == decision.status.attempt:
             decision.status.progress = JobProgress(
                 step=report.step,
@@ -174,11 +179,11 @@ def _read_progress(seen: Observation, decision: Decision) -> None:
                 and decision.status.holds("Admitted")
             ):
                 scheduling.training_since = decision.timestamp
-                waited = (seen.now - seen.job.since("Admitted")).total_seconds() - report.step_seconds
+                waited = (observed.now - observed.job.since("Admitted")).total_seconds() - report.step_seconds
                 # An operator that was away, or is new to the job, did not see the first report.
                 scheduling.start_seconds = round(min(max(waited, 1), _LONGEST_START_SECONDS), 1)
 
 
 def _readable(number: float) -> float:
-    """kubectl prints every digit that it is given."""
+    """Rounds to six digits, since kubectl prints every digit that it is given."""
     return float(f"{number:.6g}")

@@ -1,4 +1,4 @@
-"""Keeps the cache current, and knows which namespaces are watched. Each of those comes and goes alone."""
+"""Runs the reflectors that keep the cache current, for the cluster and for each watched namespace."""
 
 import asyncio
 import logging
@@ -12,14 +12,16 @@ from autostage.operator.core.objects import Object, name_of, pick
 from autostage.operator.core.settings import Settings
 from autostage.operator.kube.cache import Cache, Store
 from autostage.operator.kube.client import FAILURES, NAMESPACES, Client
-from autostage.operator.kube.reflector import Reflector, pause
+from autostage.operator.kube.reflector import Reflector, back_off
 
 logger = logging.getLogger(__name__)
 
 _ALL = ""
 
 
-class Watches:
+class Informers:
+    """Starts and stops each namespace's reflectors by themselves, so one's failure affects no other."""
+
     def __init__(self, client: Client, cache: Cache, settings: Settings) -> None:
         self._client, self._settings = client, settings
         self.synced = asyncio.Event()
@@ -72,12 +74,12 @@ class Watches:
                 await self._selection_changed.wait()
 
     async def _watch_namespace(self, name: str, tried: asyncio.Event, needed: list[Reflector]) -> NoReturn:
-        """Through an outage the cache keeps what it has. Only a lasting 403 takes the namespace out."""
+        """Keeps a namespace in the cache, even through an outage. Only a lasting 403 takes it out."""
         reflectors = [Reflector(self._client, store, name) for store in self._per_namespace]
         failures = 0
         while True:
             try:
-                await self._take_up(name, reflectors)
+                await self._load_namespace(name, reflectors)
                 logger.info("Running the jobs of %s", name or "all namespaces")
                 needed += reflectors if name == _ALL else []
                 failures = 0
@@ -94,19 +96,19 @@ class Watches:
                 if name != _ALL:
                     tried.set()
             finally:
-                self._put_down(name)
-            await pause(failures)
+                self._unload_namespace(name)
+            await back_off(failures)
             failures += 1
 
-    async def _take_up(self, name: str, reflectors: list[Reflector]) -> None:
-        """All at once: in a watched namespace, a pod whose job is not in the cache is an orphan."""
+    async def _load_namespace(self, name: str, reflectors: list[Reflector]) -> None:
+        """Commits all kinds at once, since a cached pod whose job is not cached would look like an orphan."""
         async with AsyncExitStack() as stack:
             listings = [await stack.enter_async_context(reflector.listed()) for reflector in reflectors]
             self._read.add(name)
             for reflector, listing in zip(reflectors, listings, strict=True):
                 reflector.store.commit(listing)
 
-    def _put_down(self, name: str) -> None:
+    def _unload_namespace(self, name: str) -> None:
         if name in self._read:
             self._read.remove(name)
             for store in self._per_namespace:
@@ -118,8 +120,8 @@ async def _first_list(reflector: Reflector) -> None:
         try:
             return await reflector.sync()
         except FAILURES as error:
-            reflector.complain(error)
-            await pause(failures)
+            reflector.log_failure(error)
+            await back_off(failures)
 
 
 def _trim_namespace(namespace: Object) -> Object:

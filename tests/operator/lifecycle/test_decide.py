@@ -12,9 +12,9 @@ from autostage.operator.core.job import Job
 from autostage.operator.core.objects import name_of
 from autostage.operator.core.settings import Settings
 from autostage.operator.core.verdicts import Grant
+from autostage.operator.lifecycle.decide import decide
 from autostage.operator.lifecycle.decision import Decision
-from autostage.operator.lifecycle.observation import Observation
-from autostage.operator.lifecycle.reconcile import reconcile
+from autostage.operator.lifecycle.observed_state import ObservedState
 from autostage.operator.nodes.inventory import topology_for
 from autostage.operator.specs.pods import stage_pods
 from autostage.placement import plan
@@ -31,37 +31,37 @@ class World:
 
     def __init__(self, **spec: Any) -> None:
         job = job_of(**{"devices": {"min": 2}, "parallelism": {"stages": 2, "podLayout": "PerStage"}} | spec)
-        self.seen = Observation(job, START, Settings(runtime_image="runtime"))
+        self.observed = ObservedState(job, START, Settings(runtime_image="runtime"))
 
     @property
     def pods(self) -> list[Object]:
-        return list(self.seen.pods)
+        return list(self.observed.pods)
 
     def step(self, seconds: float = 0, store_status: bool = True, **changes: Any) -> Decision:
-        seen = replace(self.seen, now=self.seen.now + timedelta(seconds=seconds))
-        decision = reconcile(replace(seen, **changes))
+        observed = replace(self.observed, now=self.observed.now + timedelta(seconds=seconds))
+        decision = decide(replace(observed, **changes))
         for item in decision.create:
-            item["metadata"]["creationTimestamp"] = seen.now.isoformat()
+            item["metadata"]["creationTimestamp"] = observed.now.isoformat()
         status = decision.status.model_dump(mode="json", exclude_none=True)
-        known = set(map(name_of, seen.config_maps))
+        known = set(map(name_of, observed.config_maps))
         made = [
             item for item in decision.create if item["kind"] == "ConfigMap" and name_of(item) not in known
         ]
-        self.seen = replace(
-            seen,
-            job=Job(seen.job.raw | {"status": status}) if store_status else seen.job,
-            pods=[*seen.pods, *(item for item in decision.create if item["kind"] == "Pod")],
-            config_maps=[*seen.config_maps, *made],
+        self.observed = replace(
+            observed,
+            job=Job(observed.job.raw | {"status": status}) if store_status else observed.job,
+            pods=[*observed.pods, *(item for item in decision.create if item["kind"] == "Pod")],
+            config_maps=[*observed.config_maps, *made],
         )
         return decision
 
     def trace(self) -> Grant:
         self.step()
-        self.seen.config_maps[0]["data"] = {"graph": graph().pack()}
+        self.observed.config_maps[0]["data"] = {"graph": graph().pack()}
         self.step()
-        self.seen = replace(self.seen, pods=[])
+        self.observed = replace(self.observed, pods=[])
         assert self.step().wants_devices
-        job = self.seen.job
+        job = self.observed.job
         found = plan(graph(), topology_for(job.spec, [node("a", gpus=2)], []), job.spec)
         return Grant(1, found, stage_pods(job, "runtime", 1, found))
 
@@ -214,8 +214,8 @@ def test_the_deadline_counts_from_the_last_resume_and_ends_a_wait_too() -> None:
     world = World(activeDeadlineSeconds=100)
     world.trace()
     for suspend in (True, False):
-        spec = world.seen.job.raw["spec"] | {"suspend": suspend}
-        world.seen = replace(world.seen, job=Job(world.seen.job.raw | {"spec": spec}))
+        spec = world.observed.job.raw["spec"] | {"suspend": suspend}
+        world.observed = replace(world.observed, job=Job(world.observed.job.raw | {"spec": spec}))
         world.step(90)
     assert world.step(99).wants_devices
     assert world.step(1).status.condition("Failed").reason == "DeadlineExceeded"
@@ -229,7 +229,7 @@ def test_a_finished_job_gives_the_steps_that_it_trained(first_step: int, words: 
     world = World(training={"steps": 9, "globalBatchSize": 8}, output={"claimName": "runs"})
     world.launch(*[exited(0) | {"phase": "Succeeded"}] * 2)
     progress = Progress(attempt=1, step=9, first_step=first_step, loss=1.0, step_seconds=0)
-    world.seen.report_config_map["data"][PROGRESS_KEY] = progress.model_dump_json()
+    world.observed.report_config_map["data"][PROGRESS_KEY] = progress.model_dump_json()
     assert world.step().status.message.startswith(words)
 
 
