@@ -28,12 +28,13 @@ def candidate_on(
 ) -> Candidate:
     """Returns a candidate with a stage on each device, and a pod on each node, so its fast links count."""
     machines = {machine.node.name: machine for machine in problem.cluster.machines}
-    mapping = DeviceMapping(problem.cluster, tuple(((machines[name], 1),) for name in device_nodes), 1, True)
-    recompute = False if SCHEDULE_TRAITS[schedule].splits_backward else None
-    config = ParallelConfig(
-        ParallelDims(stages=len(device_nodes)), microbatches, 1, schedule, False, recompute
+    dims = ParallelDims(stages=len(device_nodes))
+    mapping = DeviceMapping(
+        problem.cluster, tuple(((machines[name], 1),) for name in device_nodes), dims, True
     )
-    return Candidate(problem.chains[1], config, mapping)
+    recompute = False if SCHEDULE_TRAITS[schedule].splits_backward else None
+    config = ParallelConfig(dims, microbatches, 1, schedule, False, recompute)
+    return Candidate(problem.chains.undivided, config, mapping)
 
 
 def one_device(problem: Problem, case: Case) -> Split | None:

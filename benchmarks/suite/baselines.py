@@ -137,7 +137,7 @@ class Tuner:
     def _has_room(self, batch: _Batch, config: ParallelConfig, stage: int) -> bool:
         """A stage needs as much on any GPU, so most misfits are told without costing a whole setup."""
         if (config, stage) not in self._needs:
-            chain, device = self._problem.chains[config.dims.tensor], min(batch.kinds[stage])
+            chain, device = self._problem.chains.of(config.dims), min(batch.kinds[stage])
             borders = [0, *np.searchsorted(chain.op_index, batch.cuts), chain.atoms]
             held = _held(
                 config.schedule, config.dims.stages, min(config.microbatches, 3 * config.dims.stages)
@@ -149,24 +149,27 @@ class Tuner:
                 self._needs[config, stage] += float(demand.footprint(held[chunk]).device_bytes)
         return self._needs[config, stage] <= min(map(usable_bytes, batch.kinds[stage]))
 
-    def _degrees(self) -> Iterator[tuple[int, int, int]]:
+    def _degrees(self) -> Iterator[ParallelDims]:
         graph, free = self._graph, [node.free_devices for node in self._nodes]
         divisible = graph.tensor_blocks and not graph.whole_weights_reason
         for tensor in range(1, max(free) + 1 if divisible else 2):
             groups = sum(count // tensor for count in free) * (graph.tensor_limit % tensor == 0)
             for replicas in range(1, groups + 1):
                 if self._batch % replicas == 0:
-                    yield from ((stages, replicas, tensor) for stages in range(1, groups // replicas + 1))
+                    yield from (
+                        ParallelDims(stages, replicas, tensor) for stages in range(1, groups // replicas + 1)
+                    )
 
     def _batches(self) -> Iterator[_Batch]:
         lists = node_lists(self._nodes, self._devices)
-        for stages, replicas, tensor in self._degrees():
+        for dims in self._degrees():
+            stages, replicas, tensor = dims.stages, dims.replicas, dims.tensor
             by_kinds: dict[Kinds, list[StageNodeNames]] = defaultdict(list)
             for stage_nodes in grid_mappings(lists, stages, replicas, tensor):
                 by_kinds[tuple(frozenset(self._devices[n] for n, _ in s) for s in stage_nodes)].append(
                     stage_nodes
                 )
-            chain, samples = self._problem.chains[tensor], self._batch // replicas
+            chain, samples = self._problem.chains.of(dims), self._batch // replicas
             # As in the planner, batch statistics are not taken over a single sample.
             smallest = self._graph.min_micro_batch_size
             sizes = [size for size in range(smallest, samples + 1) if samples % size == 0]
@@ -189,14 +192,7 @@ class Tuner:
                         sizes, _floors(passes, kinds, samples // np.array(sizes)), strict=True
                     ):
                         for sharded in (False, True) if shards else (False,):
-                            config = ParallelConfig(
-                                ParallelDims(stages, replicas, tensor),
-                                samples // size,
-                                size,
-                                schedule,
-                                sharded,
-                                False,
-                            )
+                            config = ParallelConfig(dims, samples // size, size, schedule, sharded, False)
                             yield _Batch(float(floor), config, tuple(cuts), kinds, alike)
 
 

@@ -33,7 +33,7 @@ def test_pruning_keeps_the_best_baseline(width):
 @pytest.mark.parametrize(("chunks", "expected"), [(2, [4, 4]), (3, [3, 3, 2]), (5, [1, 2, 2, 2, 1])])
 def test_cuts_give_equal_layers_and_spare_the_head(chunks, expected):
     graph = transformer(layers=8)
-    cuts = equal_cuts(Problem(graph, MIXED, "bf16").chains[1], layer_starts(graph), chunks)
+    cuts = equal_cuts(Problem(graph, MIXED, "bf16").chains.undivided, layer_starts(graph), chunks)
     held = [graph.ops[start:stop] for start, stop in pairwise([0, *cuts, len(graph.ops)])]
     assert [sum(op.module.endswith(".up") for op in ops) for ops in held] == expected
 

@@ -1,7 +1,7 @@
 """Writes the chosen split out as a `Plan`."""
 
 import re
-from itertools import count, islice, pairwise
+from itertools import islice, pairwise
 from math import ceil
 
 from autostage.api.documents.gradient_exchange import Fallback
@@ -25,7 +25,7 @@ _MAX_NAME_LENGTH, _MAX_RUNS = 80, 4
 
 def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     candidate = split.candidate
-    graph, config, mapped_stages = candidate.chain.graph, candidate.config, candidate.mapping.stages
+    graph, config, stage_ranks = candidate.chain.graph, candidate.config, candidate.mapping.stage_ranks
     borders = candidate.chain.op_index[split.positions].tolist()
     chunks = [
         Chunk(stage=stage, start=start, stop=stop, seconds=PassSeconds(**seconds._asdict()))
@@ -43,17 +43,15 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     exchange_seconds = _exchange_seconds(split)
 
     stages = []
-    for index, (mapped, footprint) in enumerate(zip(mapped_stages, split.footprints, strict=True)):
+    for index, (ranks, footprint) in enumerate(zip(stage_ranks, split.footprints, strict=True)):
         runs = [graph.ops[chunk.start : chunk.stop] for chunk in chunks if chunk.stage == index]
         held = {parameter for ops in runs for op in ops for parameter in op.parameters}
         held |= unread if index == 0 else set()
         collectives, hardware = split.seconds[1][index], candidate.stage_hardware[index]
         stages.append(
             Stage(
-                nodes=[on_node.machine.node.name for on_node in mapped.stage_ranks],
-                device=" and ".join(
-                    dict.fromkeys(on_node.machine.device.name for on_node in mapped.stage_ranks)
-                ),
+                nodes=[on_node.machine.node.name for on_node in ranks],
+                device=" and ".join(dict.fromkeys(on_node.machine.device.name for on_node in ranks)),
                 layers=_listed(runs) if config.dims.stages > 1 else "whole model",
                 parameters=sum(graph.parameters[parameter].elements for parameter in held),
                 peak_memory_bytes=0,
@@ -102,8 +100,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         measured=all(map(candidate.chain.op_times.is_measured, candidate.mapping.devices)),
         peak_flops_per_second=sum(
             on_node.ranks * peak_flops_per_second(on_node.machine.device)
-            for mapped in mapped_stages
-            for on_node in mapped.stage_ranks
+            for ranks in stage_ranks
+            for on_node in ranks
         ),
         link_seconds=max(sum(parts.traffic_seconds.values()), 0),
         bottleneck=bottleneck(parts),
@@ -134,11 +132,8 @@ def _stats_of(split: Split, stage: int) -> dict[int, ChunkStats]:
 
 def _peaks(split: Split, plan: Plan) -> list[float]:
     """Returns the peak bytes of each stage's tensors."""
-    chain, config, device = (
-        split.candidate.chain,
-        split.candidate.config,
-        split.candidate.stage_hardware[0].device,
-    )
+    chain, config = split.candidate.chain, split.candidate.config
+    device = split.candidate.stage_hardware[0].device
     if config.runs_module or device.is_cpu:  # A CPU posts all its receives first.
         return [
             footprint.device_bytes - MARGIN * communicator_bytes(config, device)
@@ -166,12 +161,11 @@ def _exchange_seconds(split: Split) -> list[float]:
 
 
 def _pods(split: Split) -> list[Pod]:
-    mapping, ranks = split.candidate.mapping, count()
+    mapping = split.candidate.mapping
     pods: dict[tuple[str, int], Pod] = {}
-    for stage, (stage_ranks, footprint) in enumerate(
-        zip(mapping.stage_machines, split.footprints, strict=True)
-    ):
-        for machine, held in stage_ranks:
+    for stage, (machines, footprint) in enumerate(zip(mapping.stage_machines, split.footprints, strict=True)):
+        ranks = iter(mapping.dims.ranks_of_stage(stage))
+        for machine, held in machines:
             name = machine.node.name
             empty = Pod(node=name, stage=stage, ranks=[], memory_bytes=0)
             pod = pods.setdefault((name, 0 if mapping.pod_per_node else stage), empty)
@@ -182,9 +176,9 @@ def _pods(split: Split) -> list[Pod]:
 
 def _listed(runs: list[list[Op]]) -> str:
     """Names a stage's layers. Of many chunks, it names only the first few that have weights."""
-    weighty = [ops for ops in runs if len(runs) <= 2 or any(op.parameters for op in ops)] or runs
-    more = [f"{len(weighty) - _MAX_RUNS} more"] * (len(weighty) > _MAX_RUNS)
-    return "; ".join([*map(_layers, weighty[:_MAX_RUNS]), *more])
+    with_weights = [ops for ops in runs if len(runs) <= 2 or any(op.parameters for op in ops)] or runs
+    more = [f"{len(with_weights) - _MAX_RUNS} more"] * (len(with_weights) > _MAX_RUNS)
+    return "; ".join([*map(_layers, with_weights[:_MAX_RUNS]), *more])
 
 
 def _layers(ops: list[Op]) -> str:

@@ -20,7 +20,7 @@ from autostage.placement.explain.alternatives import alternatives
 from autostage.placement.explain.coupling import coupling_notes
 from autostage.placement.explain.shortage import shortage
 from autostage.placement.placers.dp import DpPlacer
-from autostage.placement.placers.interface import Placer, PlacerInput
+from autostage.placement.placers.interface import Placer
 from autostage.placement.placers.learned.placer import LearnedPlacer
 from autostage.placement.plan_builder import plan_of
 from autostage.placement.search.budget import Deadline
@@ -72,8 +72,8 @@ def plan_validated(
         configs, result = legal, best_of(legal)
     if result is None:
         raise shortage(search, configs, spec)
-    inputs = PlacerInput(search, spec, configs, result, notes=[])
-    proposals = [(placer.name, split) for placer in placers for split in placer.splits(inputs)]
+    notes: list[str] = []
+    proposals = [(placer.name, split) for placer in placers for split in placer.splits(search, result, notes)]
     proposals = [
         proposal
         for proposal in proposals
@@ -86,10 +86,10 @@ def plan_validated(
     chosen = plan_of(split, spec, name)
     if chosen.branched:
         check(chosen)
-    bounds = (placer.bound_seconds(inputs, chosen.devices) for placer in PLACERS.values())
+    bounds = (placer.bound_seconds(search, result, chosen.devices) for placer in PLACERS.values())
     chosen.lower_bound_seconds = min(split.step_seconds, *bounds)
     chosen.alternatives = [alternative for alternative, _ in usual]
-    chosen.notes += inputs.notes + [CUT_SHORT] * deadline.was_hit
+    chosen.notes += notes + [CUT_SHORT] * deadline.was_hit
     chosen.notes += coupling_notes(chosen, search, spec)
     choose_speedups(chosen, split, graph, spec)
     return chosen

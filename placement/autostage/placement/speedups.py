@@ -90,11 +90,8 @@ def _saved_seconds(plan: Plan, split: Split) -> float:
     shares = np.array([_SAVED_SHARES.get(op.kind.removesuffix("_"), 0) for op in chain.graph.ops])
     busy = [stage.busy_seconds for stage in plan.stages]
     after = list(busy)
-    for stage, mapped in enumerate(split.candidate.mapping.stages):
-        seconds = (
-            chain.op_times.seconds(mapped.stage_ranks[0].machine.device, plan.micro_batch_size).sum(1)
-            * shares
-        )
+    for stage, ranks in enumerate(split.candidate.mapping.stage_ranks):
+        seconds = chain.op_times.seconds(ranks[0].machine.device, plan.micro_batch_size).sum(1) * shares
         own = [at for c in plan.chunks if c.stage == stage for at in range(c.start, c.stop)]
         after[stage] -= plan.microbatches * float(seconds[own].sum())
     return max(busy) - max(after)

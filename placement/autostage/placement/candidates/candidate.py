@@ -1,7 +1,7 @@
 """`Candidate`, a parallel config on chosen devices, and `Split`, a candidate with its cuts."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise, product
@@ -14,6 +14,7 @@ from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.timing import StageHardware, seconds_of
 from autostage.placement.gradients.choice import ExchangeChoice
+from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
 from autostage.placement.hardware.network import CostedMachine
 from autostage.placement.mapping.device_mapping import DeviceMapping
@@ -30,6 +31,14 @@ class ChunkCost(NamedTuple):
     passes: ChunkSeconds
     step: StageSeconds
     footprint: Footprint
+
+
+def _worst(costs: Iterable[ChunkCost]) -> ChunkCost:
+    """Returns the worst of each figure, since replicas wait for each other."""
+    passes, steps, footprints = zip(*costs, strict=True)
+    slowest = max(passes, key=lambda one: one.forward + one.backward)
+    step, footprint = (map(max, zip(*column, strict=True)) for column in (steps, footprints))
+    return ChunkCost(slowest, StageSeconds(*step), Footprint(*footprint))
 
 
 @dataclass(frozen=True)
@@ -73,11 +82,10 @@ class Candidate:
         """Each stage's device and links. Tied weights are taken to join the first stage to the last."""
         hops = [route.link for route in self.mapping.hops]
         replicas = [one.route.link for one in self.exchange.per_stage]
+        groups = self.mapping.group_links
         stage_hardware = [
-            StageHardware(
-                mapped.device, mapped.tensor_link, replicas[stage], hops[stage - 1], hops[stage], hops[-1]
-            )
-            for stage, mapped in enumerate(self.mapping.stages)
+            StageHardware(device, groups[stage], replicas[stage], hops[stage - 1], hops[stage], hops[-1])
+            for stage, device in enumerate(self.mapping.stage_devices)
         ]
         if self.links:
             return [replace(one, **self.links) for one in stage_hardware]  # type: ignore[arg-type]
@@ -136,10 +144,24 @@ class Split:
     recompute: list[bool]
     """For each stage."""
     replica_sizes: Sequence[int] = ()
-    """Each replica's micro-batch size, if they differ; see `UnevenSplit`."""
+    """Each replica's micro-batch size, if they differ. There is then one stage, and the config has the
+    smallest size."""
+
+    @cached_property
+    def _replica_costs(self) -> dict[tuple[Device, int], ChunkCost]:
+        """The cost of the whole model for each distinct device and size, if there are `replica_sizes`."""
+        candidate, chain, costs = self.candidate, self.candidate.chain, {}
+        replicas = zip(candidate.mapping.rank_devices(0), self.replica_sizes, strict=True)
+        for device, size in dict.fromkeys(replicas):
+            hardware = replace(candidate.stage_hardware[0], device=device)
+            stats = chain.stats_of_one(0, chain.atoms, device, size)
+            costs[device, size] = candidate.cost_at(hardware, stats, self.recompute[0], chunk=0)
+        return costs
 
     @cached_property
     def _costs(self) -> list[ChunkCost]:
+        if self.replica_sizes:
+            return [_worst(self._replica_costs.values())]
         ranges = zip(self.candidate.stage_of, pairwise(self.positions), strict=True)
         return [
             self.candidate.cost(chunk, start, stop, self.recompute[stage])
@@ -196,6 +218,10 @@ class Split:
 
     @cached_property
     def fits_devices(self) -> list[bool]:
+        """For each stage, whether it fits the memory of its devices."""
+        if self.replica_sizes:
+            costs = self._replica_costs.items()
+            return [all(cost.footprint.device_bytes <= usable_bytes(device) for (device, _), cost in costs)]
         pairs = zip(self.footprints, self.candidate.stage_hardware, strict=True)
         return [footprint.device_bytes <= usable_bytes(hardware.device) for footprint, hardware in pairs]
 

@@ -18,7 +18,7 @@ _UNTRAINED_STAGE = 1.25
 _EMPTY_STAGE = 10.0
 """A tiny model would run fastest with no weights on its other stages, but whoever pins them wants a split."""
 _TECHNIQUE = 1.02
-"""The factor for each of pipelining, tensor parallelism, sharding and a schedule other than 1F1B."""
+"""The factor for each degree that divides the model, for sharding, and for a schedule other than 1F1B."""
 BRANCHING = 1.03
 _SHARED_POD = 1.05
 _NODE_EXPONENT = 0.002
@@ -40,9 +40,8 @@ class Preference:
     pod_layout: PodLayout
 
     def of_config(self, config: ParallelConfig) -> float:
-        techniques = (
-            (config.dims.stages > 1) + (config.dims.tensor > 1) + config.sharded + (config.schedule != "1f1b")
-        )
+        model_degrees = sum(degree > 1 for degree in config.dims) - (config.dims.replicas > 1)
+        techniques = model_degrees + config.sharded + (config.schedule != "1f1b")
         return float(config.dims.devices**DEVICE_EXPONENT * _TECHNIQUE**techniques)
 
     def of_mapping(self, mapping: DeviceMapping) -> float:

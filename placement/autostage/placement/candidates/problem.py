@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -13,7 +14,6 @@ from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import Precision
 from autostage.placement.candidates.branched_split import split_with
 from autostage.placement.candidates.candidate import Candidate, Split
-from autostage.placement.candidates.uneven_split import UnevenSplit
 from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, Chains
@@ -56,15 +56,12 @@ class Problem:
 
         `cuts` are the indices of the ops that begin each chunk but the first.
         """
-        chain = self.chains[config.dims.tensor]
+        chain = self.chains.of(config.dims)
         chain = chain.reordered(op_order) if op_order else chain
         machines = tuple(tuple((self._named[name], ranks) for name, ranks in stage) for stage in stage_nodes)
-        mapping = DeviceMapping(self.cluster, machines, config.dims.tensor, pod_per_node)
-        if (
-            not mapping.has_room
-            or [sum(n for _, n in stage) for stage in stage_nodes]
-            != [config.dims.devices_per_stage] * config.dims.stages
-        ):
+        mapping = DeviceMapping(self.cluster, machines, config.dims, pod_per_node)
+        stage_sizes = [sum(ranks for _, ranks in stage) for stage in stage_nodes]
+        if not mapping.has_room or stage_sizes != [config.dims.devices_per_stage] * config.dims.stages:
             raise ValueError("the nodes do not match the degrees, or the nodes lack the devices")
         return Split(Candidate(chain, config, mapping, slack), _positions(chain, cuts), list(recompute))
 
@@ -94,9 +91,7 @@ class Problem:
         )
         if plan.branched:
             return split_with(split, PassOrder.of_actions(actions))
-        if plan.replica_sizes:
-            return UnevenSplit(split.candidate, split.positions, split.recompute, plan.replica_sizes)
-        return split
+        return replace(split, replica_sizes=plan.replica_sizes)
 
     @cached_property
     def _named(self) -> dict[str, CostedMachine]:

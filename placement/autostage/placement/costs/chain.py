@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.graph import Graph, Op
 from autostage.api.documents.profile import Profile
 from autostage.placement.costs.activations import ChunkTables, OpTables
@@ -115,7 +116,7 @@ class Chain:
     """
 
     def __init__(self, graph: Graph, tensor: int, profiles: Sequence[Profile] = ()) -> None:
-        self.graph, self._tensor, self._profiles = graph, tensor, profiles
+        self.graph, self.tensor, self._profiles = graph, tensor, profiles
         self.op_order: list[int] = []
         """`Plan.op_order`, if `graph` is not in its traced order."""
         ops = graph.ops
@@ -178,7 +179,7 @@ class Chain:
 
     @cached_property
     def activations(self) -> ChunkTables:
-        return ChunkTables(OpTables(self.graph, self._tensor), self.op_index)
+        return ChunkTables(OpTables(self.graph, self.tensor), self.op_index)
 
     @cached_property
     def module(self) -> ModuleMemory:
@@ -218,7 +219,7 @@ class Chain:
         return int(inner[len(inner) // 10]) if len(inner) else 0
 
     def reordered(self, op_order: Sequence[int]) -> "Chain":
-        chain = Chain(reordered(self.graph, list(op_order)), self._tensor, self._profiles)
+        chain = Chain(reordered(self.graph, list(op_order)), self.tensor, self._profiles)
         chain.op_order = list(op_order)
         return chain
 
@@ -370,12 +371,19 @@ def _scale(table: NDArray[np.float64], rows: Index, samples: int) -> Amount:
     return table[rows, 0] + samples * table[rows, 1]
 
 
-class Chains(dict[int, Chain]):
-    """A graph's chain for each tensor degree, built on first use."""
+class Chains:
+    """A graph's chains, built on first use. Degrees that divide the ops alike share one."""
 
     def __init__(self, graph: Graph, profiles: Sequence[Profile] = ()) -> None:
         self.graph, self._profiles = graph, profiles
+        self._by_tensor: dict[int, Chain] = {}
 
-    def __missing__(self, tensor: int) -> Chain:
-        self[tensor] = Chain(self.graph, tensor, self._profiles)
-        return self[tensor]
+    def of(self, dims: ParallelDims) -> Chain:
+        if dims.tensor not in self._by_tensor:
+            self._by_tensor[dims.tensor] = Chain(self.graph, dims.tensor, self._profiles)
+        return self._by_tensor[dims.tensor]
+
+    @property
+    def undivided(self) -> Chain:
+        """The chain in which one rank computes the whole of each op."""
+        return self.of(ParallelDims())

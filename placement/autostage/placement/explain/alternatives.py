@@ -7,28 +7,29 @@ from autostage.api.documents.plan import Alternative
 from autostage.api.errors import UserError
 from autostage.api.resources.job import Devices, JobSpec, Parallelism
 from autostage.placement.candidates.candidate import Split
+from autostage.placement.config.degrees import pins_for_only
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.search.cuts.equal_layers import layer_starts
 from autostage.placement.search.joint import JointSearch
 from autostage.placement.search.legal_configs import is_coupled, legal_configs
 
 _PIPELINE = "Equal-layer pipeline"
-_WAYS: dict[str, dict[str, Any]] = {
-    "DDP": {"stages": 1, "tensor": 1, "sharded": False},
-    "FSDP": {"stages": 1, "tensor": 1, "sharded": True},
-    _PIPELINE: {"replicas": 1, "tensor": 1},
+_PINS: dict[str, dict[str, Any]] = {
+    "DDP": {**pins_for_only("replicas"), "sharded": False},
+    "FSDP": {**pins_for_only("replicas"), "sharded": True},
+    _PIPELINE: pins_for_only("stages"),
 }
 
 
 def alternatives(search: JointSearch, spec: JobSpec) -> Iterator[tuple[Alternative, Split | None]]:
     """Yields DDP, FSDP and an equal-layer pipeline on the job's range of devices, ignoring other pins."""
     devices = Devices(type=spec.devices.type, min=spec.devices.min, max=spec.max_devices)
-    for name, pins in _WAYS.items():
+    for name, pins in _PINS.items():
         parallelism = Parallelism(**pins, gradient_exchange="ring")
         configs = _configs(search, spec.model_copy(update={"devices": devices, "parallelism": parallelism}))
         if name == _PIPELINE:
-            layers = len(layer_starts(search.problem.chains[1]))
-            configs = [s for s in configs if 1 < s.dims.stages <= layers and s.schedule in ("1f1b", "gpipe")]
+            layers = len(layer_starts(search.problem.chains.undivided))
+            configs = [c for c in configs if 1 < c.dims.stages <= layers and c.schedule in ("1f1b", "gpipe")]
         if split := search.best_baseline(configs):
             taken = split.candidate.config.dims.devices
             yield (

@@ -22,7 +22,7 @@ def _notes(graph: Graph, split: Split, spec: JobSpec) -> list[str]:
         notes.append(f"The model trains whole, because it cannot be split: {graph.whole_reason}")
     if spec.parallelism.schedule not in (None, config.schedule):
         notes.append(f"The {spec.parallelism.schedule} schedule does not apply, because there is one stage.")
-    for on_node in (on_node for mapped in mapping.stages for on_node in mapped.stage_ranks):
+    for on_node in (on_node for ranks in mapping.stage_ranks for on_node in ranks):
         notes += filter(None, [caveat_of(on_node.machine.node, mapping.cluster.topology, on_node.pod_ranks)])
     notes += passed_over(mapping.cluster.topology, {machine.node.name for machine in mapping.ranks_on})
     if spec.devices.type == "gpu" and spec.training.precision == "fp32":

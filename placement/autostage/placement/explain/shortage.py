@@ -2,11 +2,13 @@
 
 from typing import NamedTuple
 
+from autostage.api.dims import ParallelDims
 from autostage.api.encoding.units import format_bytes
 from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node, Topology
 from autostage.api.resources.job import MAX_DEVICES, Devices, JobSpec
 from autostage.placement.candidates.candidate import Split
+from autostage.placement.config.degrees import group_size
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.memory import nominal_bytes
 from autostage.placement.errors import DoesNotFit
@@ -26,14 +28,14 @@ def _left_out(topology: Topology) -> str:
 
 
 def _too_few_devices(configs: list[ParallelConfig], topology: Topology) -> DoesNotFit:
-    smallest = min((config.dims for config in configs), key=lambda d: (d.devices, d.tensor, d.stages))
-    free = [node.free_devices for node in topology.nodes if node.free_pods != 0]
+    smallest = min((config.dims for config in configs), key=lambda d: (d.devices, group_size(d), d.stages))
+    free, size = [node.free_devices for node in topology.nodes if node.free_pods != 0], group_size(smallest)
     cause = f"{sum(free)} {'is' if sum(free) == 1 else 'are'} free"
     if sum(free) >= smallest.devices:
         if topology.single_node and max(free) < smallest.devices:
             cause += f", but its volume confines it to one node and none has more than {max(free)}"
-        elif sum(count // smallest.tensor for count in free) * smallest.tensor < smallest.devices:
-            cause += f", but each tensor group needs {smallest.tensor} on one node"
+        elif sum(count // size for count in free) * size < smallest.devices:
+            cause += f", but each tensor group needs {size} on one node"
         else:
             cause += ", but their nodes cannot take a pod for each stage"
     elif full := sum(node.free_devices for node in topology.nodes if node.free_pods == 0):
@@ -68,10 +70,12 @@ class _Gap(NamedTuple):
 def _worst_gap(split: Split) -> _Gap:
     mapping = split.candidate.mapping
     gaps = [_Gap(need, max(mapping.host_bytes(m), 0), m.node, False) for m, need in split.host_bytes.items()]
-    for mapped, footprint in zip(mapping.stages, split.footprints, strict=True):
-        if (size := mapped.device.memory_bytes) is not None:
-            needed = nominal_bytes(mapped.device, footprint.device_bytes)
-            gaps.append(_Gap(needed, size, mapped.stage_ranks[0].machine.node, True))
+    for ranks, device, footprint in zip(
+        mapping.stage_ranks, mapping.stage_devices, split.footprints, strict=True
+    ):
+        if (size := device.memory_bytes) is not None:
+            needed = nominal_bytes(device, footprint.device_bytes)
+            gaps.append(_Gap(needed, size, ranks[0].machine.node, True))
     return max(gaps, key=lambda gap: gap.ratio)
 
 
@@ -98,9 +102,7 @@ def _devices_that_would_fit(first: JointSearch, spec: JobSpec, like: Node, tried
 def _looser_settings(spec: JobSpec) -> list[str]:
     pins = spec.parallelism
     limiting = [name for name in ("sharded", "recompute") if getattr(pins, name) is False]
-    limiting += [
-        name for name in ("stages", "replicas", "tensor", "microbatches", "schedule") if getattr(pins, name)
-    ]
+    limiting += [name for name in (*ParallelDims._fields, "microbatches", "schedule") if getattr(pins, name)]
     settings = [f"remove the pin on parallelism.{' or '.join(limiting)}"] if limiting else []
     return settings + ["lower training.microBatchSize"] * ((spec.training.micro_batch_size or 1) > 1)
 

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from autostage.api.dims import ParallelDims
 from autostage.api.documents.gradient_exchange import Method
 from autostage.api.hardware.topology import AggregationPoint, Topology
+from autostage.placement.config.degrees import group_size
 from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.costs.collectives import all_reduce
 from autostage.placement.gradients.methods import METHODS, StageExchange, StageReplicas
@@ -20,7 +22,6 @@ class ExchangeChoice(NamedTuple):
 
     method: Method
     per_stage: list[StageExchange]
-    """For each stage."""
     points: list[AggregationPoint]
 
 
@@ -34,14 +35,13 @@ class ExchangeChooser:
     def choose(
         self,
         stages: Sequence[StageRanks],
-        tensor: int,
+        dims: ParallelDims,
         routing: Routing,
         rules: ExchangeRules,
         gradient_bytes: float,
     ) -> ExchangeChoice:
         """`gradient_bytes` is about the size of one rank's gradients."""
         alone = all(len(stage_ranks) == 1 for stage_ranks in stages)
-        replicas = sum(on_node.ranks for on_node in stages[0]) // tensor
         methods = rules.methods if rules.pinned or not alone else rules.methods[-1:]
         choices: list[ExchangeChoice] = []
         for method in methods:
@@ -56,7 +56,7 @@ class ExchangeChooser:
                 points = nearest_points(nodes, self._topology.aggregation_points, rules.most_aggregators)
             per_stage = [
                 self._stage_exchange(
-                    method, StageReplicas(stage_ranks, tensor, routing, self._tcp, points, alone)
+                    method, StageReplicas(stage_ranks, group_size(dims), routing, self._tcp, points, alone)
                 )
                 for stage_ranks in stages
             ]
@@ -65,7 +65,9 @@ class ExchangeChooser:
 
         def seconds(choice: ExchangeChoice) -> float:
             links = (one.route.link for one in choice.per_stage)
-            each = [float(all_reduce(link, replicas, gradient_bytes * rules.sent_part)) for link in links]
+            each = [
+                float(all_reduce(link, dims.replicas, gradient_bytes * rules.sent_part)) for link in links
+            ]
             # All stages go through the same aggregators.
             shared = sum(
                 time * max((part for port, part in one.route.ports.items() if port[1] == "slot"), default=0)
@@ -79,7 +81,7 @@ class ExchangeChooser:
         key = (
             method,
             stage.stage_ranks,
-            stage.tensor,
+            stage.group_size,
             stage.routing,
             stage.alone,
             *(p.name for p in stage.points),

@@ -40,7 +40,8 @@ class StageReplicas:
     """Where one stage's replicas are, and the networks and aggregation points that they can use."""
 
     stage_ranks: StageRanks
-    tensor: int
+    group_size: int
+    """The ranks of one replica."""
     routing: Routing
     tcp: Routing
     points: Sequence[AggregationPoint]
@@ -49,7 +50,7 @@ class StageReplicas:
 
     @property
     def machines(self) -> list[CostedMachine]:
-        return replica_machines(self.stage_ranks, self.tensor)
+        return replica_machines(self.stage_ranks, self.group_size)
 
     @property
     def nodes(self) -> list[CostedMachine]:
@@ -63,14 +64,14 @@ class StageReplicas:
     def within_nodes(self) -> list[Traffic]:
         if not node_tier(self.machines):
             return []
-        width = self.owners // self.tensor
+        width = self.owners // self.group_size
         links = [
             (on_node, self.routing.peer(on_node, on_node.ranks))
             for on_node in self.stage_ranks
-            if on_node.ranks > self.tensor
+            if on_node.ranks > self.group_size
         ]
         costs: dict[Port, float] = {
-            (on_node.machine, "inside"): (on_node.ranks // self.tensor + width - 2)
+            (on_node.machine, "inside"): (on_node.ranks // self.group_size + width - 2)
             / width
             / link.bytes_per_second
             for on_node, link in links
@@ -95,7 +96,7 @@ class StageReplicas:
 
 
 def _ring(stage: StageReplicas) -> StageExchange:
-    return StageExchange(stage.routing.ring(stage.stage_ranks, stage.tensor))
+    return StageExchange(stage.routing.ring(stage.stage_ranks, stage.group_size))
 
 
 def _hierarchical(stage: StageReplicas) -> StageExchange:
@@ -105,7 +106,7 @@ def _hierarchical(stage: StageReplicas) -> StageExchange:
     traffic = stage.within_nodes()
     for flows, rounds in phases(stage.nodes):
         costs, latency = stage.routing.traffic(
-            {way: stage.tensor * n for way, n in flows.items()}, stage.owners
+            {way: stage.group_size * n for way, n in flows.items()}, stage.owners
         )
         traffic.append(Traffic(costs, rounds * latency))
     return StageExchange(stage.as_ring(traffic), Routes(tiers=tiers))
@@ -118,7 +119,7 @@ def _switch(stage: StageReplicas) -> StageExchange | None:
         return None
     if len(nodes) == 1:
         return None if stage.alone else _ring(stage)
-    flows = dict.fromkeys(zip(nodes, nodes[1:] + nodes[:1], strict=True), float(stage.tensor))
+    flows = dict.fromkeys(zip(nodes, nodes[1:] + nodes[:1], strict=True), float(stage.group_size))
     costs, latency = stage.routing.traffic(flows, stage.owners)
     for inside in stage.within_nodes():  # NCCL overlaps the two.
         costs = {**costs, **inside.seconds_per_byte}
@@ -135,7 +136,7 @@ def _aggregator(stage: StageReplicas) -> StageExchange | None:
     hosts = [_host(point, stage.nodes) for point in stage.points]
     trees = trees_for([place_of(machine.node) for machine in senders], list(map(place_of, stage.points)))
     flows, added = Counter[tuple[CostedMachine, CostedMachine]](), Counter[int]()
-    part = stage.tensor / len(trees)
+    part = stage.group_size / len(trees)
     for tree in trees:
         inner = ((hosts[child], parent) for child, parent in tree.parents.items())
         for child, parent in (*zip(senders, tree.entries, strict=True), *inner):
@@ -155,7 +156,7 @@ def _aggregator(stage: StageReplicas) -> StageExchange | None:
     ]
     if not machines[0].device.is_cpu:
         traffic.append(
-            Traffic({(machines[0], "host"): 2 * stage.tensor / stage.owners / _HOST_BYTES_PER_SECOND}, 0)
+            Traffic({(machines[0], "host"): 2 * stage.group_size / stage.owners / _HOST_BYTES_PER_SECOND}, 0)
         )
     if tiers:
         trees = [t.model_copy(update={"entries": [t.entries[node] for node in tiers[0]]}) for t in trees]

@@ -14,8 +14,8 @@ def place_of(node: Node | AggregationPoint) -> Place:
     return node.zone or "", *node.switches
 
 
-def replica_machines(stage_ranks: StageRanks, tensor: int) -> list[CostedMachine]:
-    return [on_node.machine for on_node in stage_ranks for _ in range(on_node.ranks // tensor)]
+def replica_machines(stage_ranks: StageRanks, group_size: int) -> list[CostedMachine]:
+    return [on_node.machine for on_node in stage_ranks for _ in range(on_node.ranks // group_size)]
 
 
 def node_tier(machines: list[CostedMachine]) -> list[list[int]]:

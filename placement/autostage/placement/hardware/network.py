@@ -76,8 +76,12 @@ class Routing:
         self._rings: dict[tuple[StageRanks, int], Route] = {}
         self._peers: dict[tuple[CostedMachine, int, int], Link] = {}
 
-    def tensor_link(self, stage_ranks: StageRanks, tensor: int) -> Link:
-        return _worst([self.peer(on_node, tensor) for on_node in stage_ranks]) if tensor > 1 else LOOPBACK
+    def group_link(self, stage_ranks: StageRanks, group_size: int) -> Link:
+        return (
+            _worst([self.peer(on_node, group_size) for on_node in stage_ranks])
+            if group_size > 1
+            else LOOPBACK
+        )
 
     def hop(self, senders: StageRanks, receivers: StageRanks) -> Route:
         """Returns the route on which each rank of one stage sends to the rank at its position in another."""
@@ -96,27 +100,31 @@ class Routing:
             self._hops[senders, receivers] = self._route(flows, {}, inside)
         return self._hops[senders, receivers]
 
-    def ring(self, stage_ranks: StageRanks, tensor: int) -> Route:
+    def ring(self, stage_ranks: StageRanks, group_size: int) -> Route:
         """Returns the route of a ring through a stage's replicas.
 
-        There is one for each position in a tensor group.
+        Each replica has `group_size` ranks, and there is one ring for each of them.
         """
-        if (stage_ranks, tensor) not in self._rings:
-            inside = [self.peer(on_node, on_node.ranks) for on_node in stage_ranks if on_node.ranks > tensor]
+        if (stage_ranks, group_size) not in self._rings:
+            inside = [
+                self.peer(on_node, on_node.ranks) for on_node in stage_ranks if on_node.ranks > group_size
+            ]
             machines = [on_node.machine for on_node in stage_ranks]
-            flows = dict.fromkeys(pairwise([*machines, machines[0]]), tensor) if len(stage_ranks) > 1 else {}
+            flows = (
+                dict.fromkeys(pairwise([*machines, machines[0]]), group_size) if len(stage_ranks) > 1 else {}
+            )
             # NCCL runs parallel rings, each leaving the node by another rank's interface.
             route = self._route(
-                flows, {on_node.machine: on_node.ranks // tensor for on_node in stage_ranks}, inside
+                flows, {on_node.machine: on_node.ranks // group_size for on_node in stage_ranks}, inside
             )
             if flows and inside:
                 crossing = (len(stage_ranks) - 1) / (
-                    sum(on_node.ranks for on_node in stage_ranks) // tensor - 1
+                    sum(on_node.ranks for on_node in stage_ranks) // group_size - 1
                 )
                 latency = crossing * route.link.latency_seconds + (1 - crossing) * inside[0].latency_seconds
                 route = route._replace(link=route.link._replace(latency_seconds=latency))
-            self._rings[stage_ranks, tensor] = route
-        return self._rings[stage_ranks, tensor]
+            self._rings[stage_ranks, group_size] = route
+        return self._rings[stage_ranks, group_size]
 
     def peer(self, on_node: NodeRanks, group: int) -> Link:
         key = (on_node.machine, on_node.pod_ranks, group)

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
+from autostage.api.dims import ParallelDims
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import Precision
+from autostage.placement.config.degrees import group_size
 from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.gradients.choice import ExchangeChoice, ExchangeChooser
 from autostage.placement.hardware.device import Device, slowest
@@ -17,14 +18,6 @@ from autostage.placement.hardware.node_devices import device_of
 
 StageMachines = tuple[tuple[tuple[CostedMachine, int], ...], ...]
 """For each stage, its nodes with the number of its ranks on each."""
-
-
-class MappedStage(NamedTuple):
-    """One stage's ranks, with the device and the tensor-parallel link that they are costed by."""
-
-    stage_ranks: StageRanks
-    device: Device
-    tensor_link: Link
 
 
 class Cluster:
@@ -47,8 +40,9 @@ class DeviceMapping:
 
     cluster: Cluster
     stage_machines: StageMachines
-    tensor: int
+    dims: ParallelDims
     pod_per_node: bool
+    """Whether the stages on one node share a pod. Otherwise each has its own."""
 
     @cached_property
     def ranks_on(self) -> Counter[CostedMachine]:
@@ -100,38 +94,41 @@ class DeviceMapping:
         return Counter(self.stage_devices)
 
     @cached_property
-    def stages(self) -> list[MappedStage]:
-        stages = []
-        for stage, device in zip(self.stage_machines, self.stage_devices, strict=True):
-            stage_ranks = tuple(
-                NodeRanks(m, ranks, self.ranks_on[m] if self.pod_per_node else ranks) for m, ranks in stage
-            )
-            stages.append(
-                MappedStage(stage_ranks, device, self._routing.tensor_link(stage_ranks, self.tensor))
-            )
-        return stages
+    def stage_ranks(self) -> list[StageRanks]:
+        """Like `stage_machines`, with the size of the pod that holds the ranks."""
+        return [
+            tuple(NodeRanks(m, ranks, self.ranks_on[m] if self.pod_per_node else ranks) for m, ranks in stage)
+            for stage in self.stage_machines
+        ]
+
+    @cached_property
+    def group_links(self) -> list[Link]:
+        """For each stage, the link between the ranks of one group."""
+        size = group_size(self.dims)
+        return [self._routing.group_link(ranks, size) for ranks in self.stage_ranks]
 
     @cached_property
     def hops(self) -> list[Route]:
         """The routes from each stage to the next, and from the last back to the first."""
-        return self._routes(self.stages, [*self.stages[1:], self.stages[0]])
+        return [self.hop(stage, (stage + 1) % self.dims.stages) for stage in range(self.dims.stages)]
 
     @cached_property
     def hops_back(self) -> list[Route]:
         """The routes from each stage to the one before."""
-        return self._routes(self.stages, [self.stages[-1], *self.stages[:-1]])
+        return [self.hop(stage, stage - 1) for stage in range(self.dims.stages)]
 
     def rank_devices(self, stage: int) -> list[Device]:
         return [machine.device for machine, ranks in self.stage_machines[stage] for _ in range(ranks)]
 
     def hop(self, sender: int, receiver: int) -> Route:
-        return self._routing.hop(self.stages[sender].stage_ranks, self.stages[receiver].stage_ranks)
+        return self._routing.hop(self.stage_ranks[sender], self.stage_ranks[receiver])
 
     def exchange(self, rules: ExchangeRules, gradient_bytes: float) -> ExchangeChoice:
         key = rules, gradient_bytes
         if key not in self._exchanges:
-            ranks = [stage.stage_ranks for stage in self.stages]
-            self._exchanges[key] = self.cluster.chooser.choose(ranks, self.tensor, self._routing, *key)
+            self._exchanges[key] = self.cluster.chooser.choose(
+                self.stage_ranks, self.dims, self._routing, *key
+            )
         return self._exchanges[key]
 
     @cached_property
@@ -139,15 +136,10 @@ class DeviceMapping:
         return {}
 
     def in_order(self, stages: Sequence[int]) -> "DeviceMapping":
-        return DeviceMapping(
-            self.cluster, tuple(self.stage_machines[s] for s in stages), self.tensor, self.pod_per_node
-        )
+        """Returns the mapping of only these stages, in this order."""
+        machines, dims = tuple(self.stage_machines[s] for s in stages), self.dims._replace(stages=len(stages))
+        return DeviceMapping(self.cluster, machines, dims, self.pod_per_node)
 
     @property
     def _routing(self) -> Routing:
         return self.cluster.routings[self.profile is not None]
-
-    def _routes(self, senders: list[MappedStage], receivers: list[MappedStage]) -> list[Route]:
-        return [
-            self._routing.hop(a.stage_ranks, b.stage_ranks) for a, b in zip(senders, receivers, strict=True)
-        ]

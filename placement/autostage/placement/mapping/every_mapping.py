@@ -6,6 +6,7 @@ from itertools import combinations_with_replacement, islice
 
 from autostage.api.dims import ParallelDims
 from autostage.api.resources.job import PodLayout
+from autostage.placement.config.degrees import group_size
 from autostage.placement.hardware.network import CostedMachine
 from autostage.placement.mapping.device_mapping import Cluster, DeviceMapping, StageMachines
 from autostage.placement.mapping.pools import pod_choices
@@ -23,7 +24,7 @@ def every_mapping(cluster: Cluster, dims: ParallelDims, pod_layout: PodLayout) -
     machines = cluster.machines
     if len(machines) > _MAX_NODES or (len(machines) > 1 and dims.replicas > _MAX_REPLICAS):
         return None
-    room = {machine: machine.node.free_devices // dims.tensor for machine in machines}
+    room = {machine: machine.node.free_devices // group_size(dims) for machine in machines}
     if sum(room.values()) < dims.stages * dims.replicas:
         return []
     assignments = list(islice(_assignments(room, dims, dims.stages), _MAX_ASSIGNMENTS + 1))
@@ -40,9 +41,7 @@ def every_mapping(cluster: Cluster, dims: ParallelDims, pod_layout: PodLayout) -
         if len(numbers) == 1 or not cluster.topology.single_node:
             distinct.setdefault(tuple(map(tuple, pattern)), stage_machines)
     choices = pod_choices(machines, pod_layout)
-    mappings = [
-        DeviceMapping(cluster, s, dims.tensor, per_node) for s in distinct.values() for per_node in choices
-    ]
+    mappings = [DeviceMapping(cluster, s, dims, per_node) for s in distinct.values() for per_node in choices]
     return [one for one in mappings if one.has_room and (one.pod_per_node == choices[0] or one.shares_pods)]
 
 
@@ -52,6 +51,6 @@ def _assignments(room: dict[CostedMachine, int], dims: ParallelDims, stages: int
         return
     for chosen in map(Counter, combinations_with_replacement(filter(room.get, room), dims.replicas)):
         if all(count <= room[machine] for machine, count in chosen.items()):
-            stage = tuple((machine, count * dims.tensor) for machine, count in chosen.items())
+            stage = tuple((machine, count * group_size(dims)) for machine, count in chosen.items())
             left = {machine: count - chosen[machine] for machine, count in room.items()}
             yield from ((stage, *rest) for rest in _assignments(left, dims, stages - 1))

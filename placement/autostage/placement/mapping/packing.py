@@ -1,6 +1,6 @@
 """Packs stages onto nodes of one kind, as near to each other as the network allows.
 
-Room is counted in tensor groups, which keeps each of them inside one pod.
+Room is counted in groups of ranks (see `group_size`), which keeps each of them inside one pod.
 """
 
 from collections import Counter

@@ -9,6 +9,7 @@ import numpy as np
 
 from autostage.api.dims import ParallelDims
 from autostage.api.resources.job import MAX_DEVICES, PodLayout
+from autostage.placement.config.degrees import group_size
 from autostage.placement.gradients.tiers import place_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.network import CostedMachine
@@ -56,7 +57,7 @@ class MachinePool:
         room = np.clip(self._host // rank_host_bytes, 0, self._free).astype(int) if tight else self._free
         key = (dims, room.tobytes() if tight else b"")
         if key not in self._known:
-            self._known[key] = list(dict.fromkeys(self._mappings(dims, room // dims.tensor)))
+            self._known[key] = list(dict.fromkeys(self._mappings(dims, room // group_size(dims))))
         return self._known[key]
 
     def first_devices(self, count: int) -> Counter[Device]:
@@ -81,7 +82,7 @@ class MachinePool:
             return self.mappings(dims)
         taken = np.clip(dims.devices - (self._free.cumsum() - self._free), 0, self._free).tolist()
         machines = [(machine, ranks) for machine, ranks in zip(self._machines, taken, strict=True) if ranks]
-        return [DeviceMapping(self._cluster, (_rack_by_rack(machines),), 1, False)]
+        return [DeviceMapping(self._cluster, (_rack_by_rack(machines),), dims, False)]
 
     def is_needless(self, dims: ParallelDims) -> bool:
         """Whether the pool without its last kind would give the same mappings."""
@@ -117,9 +118,9 @@ class MachinePool:
                     pods = np.full_like(room, MAX_DEVICES) if per_node else self._pods.copy()
                     stage_machines = self._assign(dims, room.copy(), pods, packing)
                 if stage_machines is not None:
-                    mapping = DeviceMapping(self._cluster, stage_machines, dims.tensor, per_node)
+                    mapping = DeviceMapping(self._cluster, stage_machines, dims, per_node)
                     if per_node and not mapping.shares_pods:
-                        mapping = DeviceMapping(self._cluster, stage_machines, dims.tensor, False)
+                        mapping = DeviceMapping(self._cluster, stage_machines, dims, False)
                     one_node = len(mapping.ranks_on) == 1
                     if mapping.has_room and (one_node or not self._cluster.topology.single_node):
                         yield mapping
@@ -134,14 +135,14 @@ class MachinePool:
             if count := min(dims.stages - len(stages), int(usable) // dims.replicas):
                 left = np.maximum(pods[kind], 0, out=pods[kind])
                 packed = pack(self._domains[:, kind], room[kind], left, count, dims.replicas, packing)
-                named = self._named(packed or [], kind.start, dims.tensor)
+                named = self._named(packed or [], kind.start, group_size(dims))
                 # A ring should enter each rack once. Across, a replica's stages must stay side by side.
                 stages += named if packing is Packing.ACROSS else map(_rack_by_rack, named)
         return tuple(stages) if len(stages) == dims.stages else None
 
-    def _named(self, packed: Packed, first: int, tensor: int) -> StageMachines:
+    def _named(self, packed: Packed, first: int, size: int) -> StageMachines:
         return tuple(
-            tuple((self._machines[first + node], count * tensor) for node, count in stage.items())
+            tuple((self._machines[first + node], count * size) for node, count in stage.items())
             for stage in packed
         )
 

@@ -3,7 +3,7 @@
 from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.config.parallel_config import ParallelConfig
-from autostage.placement.placers.interface import PlacerInput
+from autostage.placement.search.joint import JointSearch, SearchResult
 
 
 class DpPlacer:
@@ -14,8 +14,8 @@ class DpPlacer:
     def configs(self, spec: JobSpec, legal: list[ParallelConfig]) -> list[ParallelConfig]:
         return legal
 
-    def splits(self, inputs: PlacerInput) -> list[Split]:
-        return [inputs.result.best]
+    def splits(self, search: JointSearch, result: SearchResult, notes: list[str]) -> list[Split]:
+        return [result.best]
 
-    def bound_seconds(self, inputs: PlacerInput, devices: int) -> float:
-        return inputs.result.bound_seconds(devices)
+    def bound_seconds(self, search: JointSearch, result: SearchResult, devices: int) -> float:
+        return result.bound_seconds(devices)

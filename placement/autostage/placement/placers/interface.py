@@ -1,6 +1,6 @@
-"""What the planner gives a placer, and asks of it."""
+"""What the planner asks of a placer."""
 
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Split
@@ -8,20 +8,11 @@ from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.search.joint import JointSearch, SearchResult
 
 
-class PlacerInput(NamedTuple):
-    """The job and the joint search's result, from which every placer starts."""
-
-    search: JointSearch
-    spec: JobSpec
-    configs: list[ParallelConfig]
-    result: SearchResult
-    """The joint search runs first under every placer, since it finds the devices that are worth having."""
-    notes: list[str]
-    """Notes for the plan, to which a placer may add."""
-
-
 class Placer(Protocol):
-    """A search for splits, which `parallelism.placer` can name."""
+    """A search for splits, which `parallelism.placer` can name.
+
+    Each starts from the result of the joint search, since that finds the devices that are worth having.
+    """
 
     name: str
 
@@ -31,8 +22,8 @@ class Placer(Protocol):
         Raises `UserError` if another pin conflicts.
         """
 
-    def splits(self, inputs: PlacerInput) -> list[Split]:
-        """Returns its best splits, all of which fit. There may be none."""
+    def splits(self, search: JointSearch, result: SearchResult, notes: list[str]) -> list[Split]:
+        """Returns its best splits, all of which fit; there may be none. It may add to the plan's `notes`."""
 
-    def bound_seconds(self, inputs: PlacerInput, devices: int) -> float:
-        """A step time that none of its splits on up to so many devices can beat."""
+    def bound_seconds(self, search: JointSearch, result: SearchResult, devices: int) -> float:
+        """Returns a step time that none of its splits on up to so many devices can beat."""

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from autostage.api.hardware.gpus import MAX_GPUS, NodeGpus
 from autostage.api.resources.job import MAX_DEVICES
 from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.degrees import group_size
 from autostage.placement.config.parallel_config import ParallelConfig
-from autostage.placement.costs.chain import ChunkStats
+from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.collectives import all_reduce
 from autostage.placement.costs.memory import least_bytes, usable_bytes
 from autostage.placement.hardware.device import Device
@@ -47,12 +48,10 @@ class LowerBounds:
 
     def of(self, config: ParallelConfig, branched: bool = False) -> float:
         """Returns the bound, which is infinite if there are too few devices or too little memory."""
-        if config.dims.devices > len(self._memory) or config.dims.tensor > self._widest_node:
+        if config.dims.devices > len(self._memory) or group_size(config.dims) > self._widest_node:
             return math.inf
-        chain, whole = (
-            self._problem.chains[config.dims.tensor],
-            self._whole(config.dims.tensor, config.micro_batch_size),
-        )
+        chain = self._problem.chains.of(config.dims)
+        whole = self._whole(chain, config.micro_batch_size)
         width = config.dims.devices_per_stage
         # A stage is as small as its smallest device, and as slow as its slowest.
         room = self._memory[width - 1 :: width][: config.dims.stages].sum()
@@ -62,7 +61,7 @@ class LowerBounds:
         else:
             return math.inf
 
-        work, speeds = self._work(config.dims.tensor, config.micro_batch_size, recompute)
+        work, speeds = self._work(chain, config.micro_batch_size, recompute)
         speeds = speeds[width - 1 :: width][: config.dims.stages]
         traits = config.traits
         if traits.chunks_per_stage == 1 and not traits.splits_backward and not branched:
@@ -70,7 +69,7 @@ class LowerBounds:
             speeds = speeds * (1 - 1 / config.microbatches) ** np.arange(config.dims.stages)
         seconds = config.microbatches * work / speeds.sum()
         if width > self._widest_node:
-            link = Link(self._network_rate / config.dims.tensor, 0)
+            link = Link(self._network_rate / group_size(config.dims), 0)
             # However the gradients are exchanged, a node sends one copy, as each of two in a ring does.
             ranks = config.dims.replicas if config.exchange.methods == ("ring",) else 2
             sent_bytes = whole.trainable_bytes / config.dims.stages * config.exchange.sent_part
@@ -79,34 +78,34 @@ class LowerBounds:
                     sent_bytes + max(sent_bytes - whole.only_in_bf16_bytes / config.dims.stages, 0)
                 ) / 2
             seconds = max(seconds, all_reduce(link, ranks, sent_bytes))
-        update_seconds = whole.trainable_bytes * self._update_rate(config.dims.tensor) / config.dims.stages
+        update_seconds = whole.trainable_bytes * self._update_rate(chain) / config.dims.stages
         return float(seconds + update_seconds / (config.dims.replicas if config.sharded else 1))
 
     @property
     def _any_device(self) -> Device:
         return next(iter(self._free))
 
-    def _whole(self, tensor: int, samples: int) -> ChunkStats:
-        chain = self._problem.chains[tensor]
+    def _whole(self, chain: Chain, samples: int) -> ChunkStats:
         return chain.stats_of_one(0, chain.atoms, self._any_device, samples)
 
-    def _fastest_update(self, tensor: int) -> float:
-        return min(map(self._problem.chains[tensor].op_times.update_seconds_per_byte, self._free))
+    def _fastest_update(self, chain: Chain) -> float:
+        return min(map(chain.op_times.update_seconds_per_byte, self._free))
 
-    def _weighted_work(self, tensor: int, samples: int, recompute: bool) -> tuple[float, NDArray[np.float64]]:
+    def _weighted_work(
+        self, chain: Chain, samples: int, recompute: bool
+    ) -> tuple[float, NDArray[np.float64]]:
         """One micro-batch's work, and each free device's speed from the fastest down.
 
         An atom's work is its time multiplied by the speed, on the device where that is least, so no
         device gets through more work in a second than its speed.
         """
-        chain = self._problem.chains[tensor]
         times = np.array(
             [np.diff(chain.seconds(device, samples) @ (1 + recompute, 1)) for device in self._free]
         )
         speeds = 1 / np.maximum(times.sum(axis=1), 1e-12)
         work = (times * speeds[:, None]).min(axis=0).sum()
-        if tensor > 1:
-            whole = self._whole(tensor, samples)
+        if (tensor := chain.tensor) > 1:
+            whole = self._whole(chain, samples)
             reduced = whole.reduced_bytes + whole.returned_bytes
             work += speeds.min() * all_reduce(self._peer_link(tensor), tensor, reduced)
         counts = np.minimum(list(self._free.values()), MAX_DEVICES)

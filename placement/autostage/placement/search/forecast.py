@@ -93,10 +93,10 @@ class Forecaster:
         return Forecast(float(seconds + outside_passes(chunk, stage)), float(pressure), host_bytes)
 
     def _hardware_for(self, rules: ExchangeRules) -> StageHardware:
-        mapped_stages, hops = self._mapping.stages, [route.link for route in self._mapping.hops]
+        stages, hops = self._mapping.dims.stages, [route.link for route in self._mapping.hops]
         hop = _mean(hops[:-1] or hops)
-        tensor_link = _mean([mapped.tensor_link for mapped in mapped_stages])
-        per_stage = self._mapping.exchange(rules, self._chain.trainable_bytes / len(mapped_stages)).per_stage
+        tensor_link = _mean(self._mapping.group_links)
+        per_stage = self._mapping.exchange(rules, self._chain.trainable_bytes / stages).per_stage
         return StageHardware(
             self._device, tensor_link, min(one.route.link for one in per_stage), hop, hop, hops[-1]
         )

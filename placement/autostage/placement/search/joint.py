@@ -36,6 +36,8 @@ _LEAN_TRIES = 5
 class SearchResult(NamedTuple):
     """The splits that a joint search found, the baselines that it tried, and the best of both."""
 
+    configs: Sequence[ParallelConfig]
+    """The configs that were searched."""
     best: Split
     found: list[Split]
     baselines: list[Split]
@@ -49,7 +51,7 @@ class JointSearch:
     def __init__(self, problem: Problem, spec: JobSpec, deadline: Deadline) -> None:
         """The deadline is overrun only to find a first plan."""
         self.problem, self.deadline = problem, deadline
-        self._spec, pod_layout = spec, spec.parallelism.pod_layout
+        self.spec, pod_layout = spec, spec.parallelism.pod_layout
         self.preference = Preference(pod_layout)
         self._pools = pools_of(problem.cluster, pod_layout) if problem.cluster.machines else []
         self._ranker = Ranker(problem, self._pools, self.preference)
@@ -85,7 +87,7 @@ class JointSearch:
         found = found or [contiguous.refined(s) for s in self.lean_splits(options) if s.fits][:1]
         found += self._polished(found, baselines, effort)
         best_score = min(map(self.preference.score, found + baselines), default=math.inf)
-        uneven = UnevenSearch(self.problem.chains[1], self._spec, self.preference)
+        uneven = UnevenSearch(self.problem.chains.undivided, self.spec, self.preference)
         found += uneven.improvements(self._pools, best_score, Budget(effort, self.deadline))
         best_score = min(map(self.preference.score, found + baselines), default=math.inf)
         budget = Budget(_EXHAUSTIVE_EFFORT, self.deadline)
@@ -97,7 +99,7 @@ class JointSearch:
             even = (bound for config, bound in bounds.items() if config.dims.devices <= devices)
             return min([uneven.bound_seconds(devices), *even])
 
-        return SearchResult(best, found, baselines, bound_seconds)
+        return SearchResult(configs, best, found, baselines, bound_seconds)
 
     def best_baseline(self, configs: Sequence[ParallelConfig]) -> Split | None:
         """Returns the best split with equal layers in each stage."""

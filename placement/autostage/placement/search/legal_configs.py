@@ -10,6 +10,7 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.sharding import padding, shard_dimension
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
+from autostage.placement.config.degrees import pinned_dims
 from autostage.placement.config.exchange_rules import RING, ExchangeRules
 from autostage.placement.config.parallel_config import MAX_ACTIONS, ParallelConfig
 from autostage.placement.costs.chain import Chains
@@ -61,8 +62,9 @@ def _why_one_replica(graph: Graph, spec: JobSpec) -> str | None:
 
 def _check_pins(chains: Chains, spec: JobSpec) -> None:
     graph, pins = chains.graph, spec.parallelism
-    stages, tensor = pins.stages or 1, pins.tensor or 1
-    if graph.whole_reason and stages * tensor > 1:
+    dims = pinned_dims(pins)
+    stages, tensor = dims.stages, dims.tensor
+    if graph.whole_reason and dims.splits_model:
         pin = f"stages is {stages}" if stages > 1 else f"tensor is {tensor}"
         raise UserError(
             f"parallelism.{pin}, but the model cannot be split: {graph.whole_reason.rstrip('.')}; "
@@ -83,7 +85,7 @@ def _check_pins(chains: Chains, spec: JobSpec) -> None:
         )
         raise UserError(f"parallelism.tensor is {tensor}, but {cause}", "NoLegalPlan")
     per_stage = SCHEDULE_TRAITS[pins.schedule].chunks_per_stage if pins.schedule else 1
-    if stages > (most := max(chains[tensor].max_chunks // per_stage, 1)):
+    if stages > (most := max(chains.of(dims).max_chunks // per_stage, 1)):
         how = f" of {per_stage} chunks each, as the {pins.schedule} schedule needs" if per_stage > 1 else ""
         raise UserError(
             f"parallelism.stages is {stages}, but the model's legal cuts give work to at most {most}{how}; "
@@ -123,6 +125,7 @@ def _tensor_degrees(chains: Chains) -> list[int]:
 
 
 def _degrees(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[ParallelDims]:
+    """Yields the degrees to try on `fewest` to `most` devices. A new degree joins the search here."""
     pins = spec.parallelism
     batch_divisors = divisors(spec.training.global_batch_size)
     for tensor in _tensor_degrees(chains):
@@ -131,11 +134,12 @@ def _degrees(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[
         for replicas in batch_divisors:
             if pins.replicas not in (None, replicas):
                 continue
-            low = -(-fewest // (replicas * tensor))
-            high = min(most // (replicas * tensor), chains[tensor].max_chunks)
+            one_stage = ParallelDims(replicas=replicas, tensor=tensor)
+            low = -(-fewest // one_stage.devices)
+            high = min(most // one_stage.devices, chains.of(one_stage).max_chunks)
             counts = {pins.stages} if pins.stages else {*_STAGE_COUNTS, low, min(high, _STAGE_COUNTS[-1])}
             yield from (
-                ParallelDims(stages, replicas, tensor) for stages in sorted(counts) if low <= stages <= high
+                one_stage._replace(stages=stages) for stages in sorted(counts) if low <= stages <= high
             )
 
 
@@ -170,7 +174,7 @@ def _configs(
         for schedule, traits in SCHEDULE_TRAITS.items():
             if schedule != "1f1b" if stages == 1 else pins.schedule not in (None, schedule):
                 continue
-            if stages * traits.chunks_per_stage > chains[dims.tensor].max_chunks:
+            if stages * traits.chunks_per_stage > chains.of(dims).max_chunks:
                 continue
             if traits.splits_backward and (pins.recompute or (replicas > 1 and rules.needs_ddp)):
                 continue
@@ -224,8 +228,8 @@ def _why_none(chains: Chains, spec: JobSpec) -> str:
         facts.append(
             f"the model splits only with micro-batches of {graph.min_micro_batch_size} or more samples"
         )
-    if not graph.whole_reason and chains[1].max_chunks < most:
-        facts.append(f"its legal cuts allow at most {chains[1].max_chunks} stages")
+    if not graph.whole_reason and chains.undivided.max_chunks < most:
+        facts.append(f"its legal cuts allow at most {chains.undivided.max_chunks} stages")
     if 2 * batch // (training.micro_batch_size or batch) > MAX_ACTIONS // most:
         facts.append(f"a step may have at most {MAX_ACTIONS:,} passes")
 

@@ -58,13 +58,7 @@ def reordered(split: Split, score: Score, budget: Budget) -> Split:
     devices = [candidate.stage_hardware[stage].device for stage in candidate.stage_of]
     rate = min(hardware.exit_link.bytes_per_second for hardware in candidate.stage_hardware[:-1])
     order = better_order(
-        chain.graph,
-        config.dims.tensor,
-        chain.op_index,
-        devices,
-        config.micro_batch_size,
-        rate,
-        chain.op_times,
+        chain.graph, chain.tensor, chain.op_index, devices, config.micro_batch_size, rate, chain.op_times
     )
     if order and (other := contiguous.fastest(replace(candidate, chain=chain.reordered(order)))):
         other = recut(other, score, budget)

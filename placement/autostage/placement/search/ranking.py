@@ -46,7 +46,7 @@ class RankedOption:
                 spread = self.pool.mappings(self.config.dims, needed)
                 mappings += [self.mapping] if self.mapping in spread else spread[:2]
         for mapping in dict.fromkeys(mappings or [self.mapping]):
-            chain = problem.chains[self.config.dims.tensor]
+            chain = problem.chains.of(self.config.dims)
             same = mapping is self.mapping or not self.slack
             slack = self.slack if same else usual_slack(chain, self.config, mapping)
             yield Candidate(chain, self.config, mapping, slack)
@@ -111,7 +111,7 @@ class Ranker:
                 continue
             for mapping in pool.mappings(dims):
                 budget.spend(_MAPPING_EFFORT * (10 + sum(map(len, mapping.stage_machines))))
-                forecaster = Forecaster(self._problem.chains[dims.tensor], mapping, exchanges)
+                forecaster = Forecaster(self._problem.chains.of(dims), mapping, exchanges)
                 of_mapping, host_bytes = self._preference.of_mapping(mapping), pool.rank_host_bytes(dims)
                 if (signature := (forecaster.signature, of_mapping, host_bytes)) in seen:
                     continue
@@ -133,7 +133,7 @@ class Ranker:
     def _ideal_seconds(self, configs: list[ParallelConfig], pool: MachinePool) -> dict[ParallelConfig, float]:
         """Returns each config's step time with no traffic and no waiting."""
         dims = configs[0].dims
-        chain, devices = self._problem.chains[dims.tensor], pool.first_devices(dims.devices)
+        chain, devices = self._problem.chains.of(dims), pool.first_devices(dims.devices)
         seconds = {}
         for size in {config.micro_batch_size for config in configs}:
             wholes = (

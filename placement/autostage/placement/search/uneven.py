@@ -11,7 +11,7 @@ from autostage.api.dims import ParallelDims, divisors
 from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.candidates.preference import Preference
-from autostage.placement.candidates.uneven_split import UnevenSplit
+from autostage.placement.config.degrees import pinned_dims
 from autostage.placement.config.exchange_rules import RING, ExchangeRules
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain
@@ -71,7 +71,7 @@ class UnevenSearch:
     def _is_allowed(self) -> bool:
         graph, pins = self._chain.graph, self._spec.parallelism
         sized = self._spec.training.micro_batch_size or graph.coupling_reason or pins.replicas
-        split = (pins.stages or 1) * (pins.tensor or 1) > 1 or pins.schedule not in (None, "1f1b")
+        split = pinned_dims(pins).splits_model or pins.schedule not in (None, "1f1b")
         return graph.uneven_replicas and not (sized or split or graph.division.rewritten)
 
     def _seconds(self, device: Device, size: int) -> float:
@@ -98,7 +98,7 @@ class UnevenSearch:
                 budget.spend(_EFFORT * len(limits) + 5 * replicas)
                 sizes = self._shared_out(self._batch // microbatches, devices, limits)
                 config = self._config(replicas, microbatches, min(sizes), sharded)
-                split = UnevenSplit(
+                split = Split(
                     Candidate(self._chain, config, mapping), [0, self._chain.atoms], [recompute], sizes
                 )
                 if len(set(sizes)) > 1 and split.fits:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +13,13 @@ from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.candidates.preference import BRANCHING
 from autostage.placement.config.parallel_config import ParallelConfig
-from autostage.placement.placers.interface import PlacerInput
 from autostage.placement.placers.learned.local_search.groups import Indices, atoms_of
 from autostage.placement.placers.learned.local_search.task import PlacementTask
 from autostage.placement.placers.learned.local_search.to_split import split_of
 from autostage.placement.placers.learned.policy import Policy, UnusableWeights, shipped
 from autostage.placement.placers.learned.search import best_placement, screened
 from autostage.placement.search.budget import PacedBudget
+from autostage.placement.search.joint import JointSearch, SearchResult
 
 logger = logging.getLogger(__name__)
 
@@ -48,31 +48,31 @@ class LearnedPlacer:
             )
         return [config for config in legal if _can_branch(config)] or legal
 
-    def splits(self, inputs: PlacerInput) -> list[Split]:
-        if not _is_wanted(inputs.spec):
+    def splits(self, search: JointSearch, result: SearchResult, notes: list[str]) -> list[Split]:
+        if not _is_wanted(search.spec):
             return []
-        pinned, seeds = inputs.spec.parallelism.placer == self.name, _seeds(inputs)
+        pinned, seeds = search.spec.parallelism.placer == self.name, _seeds(search, result)
         if not seeds:
-            inputs.notes.extend([f"The dp placer was used, because {_why_not(inputs)}."] * pinned)
+            notes.extend([f"The dp placer was used, because {_why_not(search)}."] * pinned)
             return []
         try:
             policy = shipped()
         except UnusableWeights as error:
-            inputs.notes.append(f"The dp placer was used, because {error}; install autostage again.")
-            logger.warning("%s", inputs.notes[-1])
+            notes.append(f"The dp placer was used, because {error}; install autostage again.")
+            logger.warning("%s", notes[-1])
             return []
-        splits = [split for split in _searched(inputs, seeds, policy, pinned) if split.fits]
+        splits = [split for split in _searched(search, result, seeds, policy, pinned) if split.fits]
         if pinned and not splits:
-            inputs.notes.append("The dp placer was used, because no learned placement fits in memory.")
+            notes.append("The dp placer was used, because no learned placement fits in memory.")
         return splits
 
-    def bound_seconds(self, inputs: PlacerInput, devices: int) -> float:
-        if not _is_wanted(inputs.spec):
+    def bound_seconds(self, search: JointSearch, result: SearchResult, devices: int) -> float:
+        if not _is_wanted(search.spec):
             return math.inf
         configs = (
-            config for config in inputs.configs if config.dims.devices <= devices and _can_branch(config)
+            config for config in result.configs if config.dims.devices <= devices and _can_branch(config)
         )
-        return min((inputs.search.bounds.of(config, branched=True) for config in configs), default=math.inf)
+        return min((search.bounds.of(config, branched=True) for config in configs), default=math.inf)
 
 
 def _is_wanted(spec: JobSpec) -> bool:
@@ -85,32 +85,34 @@ def _can_branch(config: ParallelConfig) -> bool:
     return 1 < config.dims.stages <= _MOST_STAGES and not config.sharded
 
 
-def _why_not(inputs: PlacerInput) -> str:
-    if inputs.search.problem.graph.whole_reason:
+def _why_not(search: JointSearch) -> str:
+    if search.problem.graph.whole_reason:
         return "the model cannot be split"
     return f"the learned one needs 2 to {_MOST_STAGES} stages that are not sharded"
 
 
-def _seeds(inputs: PlacerInput) -> list[Split]:
+def _seeds(search: JointSearch, result: SearchResult) -> list[Split]:
     """Returns the splits to start from: the best contiguous one for each of the best few sets of degrees."""
-    result, seeds = inputs.result, dict[ParallelDims, Split]()
-    for split in sorted(result.found + result.baselines, key=inputs.search.preference.score):
+    seeds = dict[ParallelDims, Split]()
+    for split in sorted(result.found + result.baselines, key=search.preference.score):
         if _can_branch(split.candidate.config):
             seeds.setdefault(split.candidate.config.dims, split)
     return list(seeds.values())[:_SEEDS]
 
 
-def _searched(inputs: PlacerInput, seeds: list[Split], policy: Policy, pinned: bool) -> Iterator[Split]:
+def _searched(
+    search: JointSearch, result: SearchResult, seeds: list[Split], policy: Policy, pinned: bool
+) -> Iterator[Split]:
     """Screens each seed with a few proposals, searches from the best one, and yields the results."""
-    search, trials = inputs.search, list[tuple[float, PlacementTask, Indices]]()
-    to_beat = math.inf if pinned else search.preference.score(inputs.result.best) / BRANCHING
+    trials = list[tuple[float, PlacementTask, Indices]]()
+    to_beat = math.inf if pinned else search.preference.score(result.best) / BRANCHING
     for seed in seeds:
         factor = search.preference.score(seed) / max(seed.step_seconds, 1e-12)
         if search.bounds.of(seed.candidate.config, branched=True) * factor >= to_beat:
             continue
         if search.deadline.has_passed() and (trials or not pinned):
             break
-        task, start = _task_of(seed, inputs)
+        task, start = _task_of(seed, search.spec, result.configs)
         fastest = min(one.step_seconds for one in screened(task, policy, _SAMPLE, np.random.default_rng(0)))
         trials.append((factor * min(fastest, task.seconds(start[None])[0]), task, start))
     for score, task, start in sorted(trials, key=lambda trial: trial[0])[:1]:
@@ -118,34 +120,34 @@ def _searched(inputs: PlacerInput, seeds: list[Split], policy: Policy, pinned: b
             return
         choices = task.groups.count * task.devices
         budget = PacedBudget(
-            min(_SECONDS[inputs.spec.parallelism.placer], _SECONDS_PER_CHOICE * choices), search.deadline
+            min(_SECONDS[search.spec.parallelism.placer], _SECONDS_PER_CHOICE * choices), search.deadline
         )
         placement = best_placement(task, policy, [start], budget)
         if len(np.unique(placement)) < task.fewest_devices:  # The search only puts a price on that.
             placement = start
         yield split_of(task, placement)
         yield split_of(task, start)
-        for config in _siblings(task.candidate.config, inputs.configs):
+        for config in _siblings(task.candidate.config, result.configs):
             other = replace(task, candidate=replace(task.candidate, config=config))
             if not search.deadline.has_passed():
                 yield split_of(other, placement)
 
 
-def _task_of(seed: Split, inputs: PlacerInput) -> tuple[PlacementTask, Indices]:
+def _task_of(seed: Split, spec: JobSpec, configs: Sequence[ParallelConfig]) -> tuple[PlacementTask, Indices]:
     """Returns the task on the seed's devices, and the seed's own placement."""
     chain, config, recompute = seed.candidate.chain, seed.candidate.config, any(seed.recompute)
-    freest = replace(config, schedule="zero-bubble", recompute=False)
+    zero_bubble = replace(config, schedule="zero-bubble", recompute=False)
     candidate = Candidate(
-        chain, freest if freest in inputs.configs and not recompute else config, seed.candidate.mapping
+        chain, zero_bubble if zero_bubble in configs and not recompute else config, seed.candidate.mapping
     )
-    fewest = inputs.spec.parallelism.stages or -(-inputs.spec.devices.min // config.dims.devices_per_stage)
+    fewest = spec.parallelism.stages or -(-spec.devices.min // config.dims.devices_per_stage)
     task = PlacementTask(atoms_of(chain), candidate, recompute, max(fewest, 2)).merged(
         MOST_GROUPS, tuple(seed.positions)
     )
     return task, task.placement_of(seed)
 
 
-def _siblings(config: ParallelConfig, configs: list[ParallelConfig]) -> list[ParallelConfig]:
+def _siblings(config: ParallelConfig, configs: Sequence[ParallelConfig]) -> list[ParallelConfig]:
     """Returns similar configs, since more chunks may suit another micro-batch size or schedule."""
     return [
         other

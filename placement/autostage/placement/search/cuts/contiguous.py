@@ -151,14 +151,14 @@ class _CutTables:
         mapping, config = self._candidate.mapping, self._candidate.config
         parts = config.chunks // config.dims.stages if even else 1
         limits = []
-        for mapped in mapping.stages:
+        for ranks, device in zip(mapping.stage_ranks, mapping.stage_devices, strict=True):
             host = min(
                 mapping.host_bytes(on_node.machine)
                 / (mapping.ranks_on[on_node.machine] if even else on_node.ranks)
-                for on_node in mapped.stage_ranks
+                for on_node in ranks
             )
-            host -= process_bytes(mapped.device)
-            limits.append(Footprint(max(usable_bytes(mapped.device) / parts, 1), max(host / parts, 1)))
+            host -= process_bytes(device)
+            limits.append(Footprint(max(usable_bytes(device) / parts, 1), max(host / parts, 1)))
         return [limits[stage] for stage in self._candidate.stage_of]
 
     def _path(self, loads: list[Loads], counted: NDArray[np.float64]) -> list[int] | None:

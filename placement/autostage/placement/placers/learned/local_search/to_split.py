@@ -52,10 +52,11 @@ def _ordered(task: PlacementTask, placement: Indices, rule: PriorityRule) -> Bra
     passes[:, 1] = np.array(kinds)[passes[:, 1]]
     devices = list(dict.fromkeys(placement.tolist()))
     device_of_pass = task.chunks.device[passes[:, 0]]
+    mapping = task.candidate.mapping.in_order(devices)
     candidate = Candidate(
         task.candidate.chain,
-        replace(task.candidate.config, dims=task.candidate.config.dims._replace(stages=len(devices))),
-        task.candidate.mapping.in_order(devices),
+        replace(task.candidate.config, dims=mapping.dims),
+        mapping,
         given_order=PassOrder([passes[device_of_pass == device] for device in devices]),
     )
     positions = task.groups.positions[task.chunks.start[: count + 1]].tolist()

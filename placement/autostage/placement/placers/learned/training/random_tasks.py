@@ -50,8 +50,10 @@ def _task(graph: Graph, config: ParallelConfig, topology: Topology) -> Placement
     stage_machines = tuple(
         ((machine, 1),) for machine in problem.cluster.machines for _ in range(machine.node.free_devices)
     )
-    mapping = DeviceMapping(problem.cluster, stage_machines, 1, pod_per_node=True)
-    return PlacementTask(atoms_of(problem.chains[1]), Candidate(problem.chains[1], config, mapping))
+    mapping = DeviceMapping(problem.cluster, stage_machines, config.dims, pod_per_node=True)
+    return PlacementTask(
+        atoms_of(problem.chains.undivided), Candidate(problem.chains.undivided, config, mapping)
+    )
 
 
 def _cluster(rng: random.Random, devices: int, memory_gib: float) -> Topology:
