@@ -24,7 +24,7 @@ EFFORT = 2 * balance.STEPS_PER_SECOND
 DEADLINE_SECONDS = 8.5
 """A backstop for slow machines. Elsewhere the effort runs out first, so the result is always the same."""
 LARGEST_CONTIGUOUS_START = 20_000
-"""With more vertices, finding one would take most of the time."""
+"""A larger graph gets no contiguous split to start from, which would take most of the time."""
 
 Amount = Annotated[float, Field(ge=0, le=1e100)]
 Id = int | str

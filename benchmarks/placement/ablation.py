@@ -37,7 +37,7 @@ def _over_dp(prepared: PreparedCase, placement: Indices) -> float | None:
 def _judge(
     policy: Policy, prepared_cases: list[PreparedCase], seconds: float, seed: int
 ) -> tuple[float, float]:
-    """Alone and refined. A placement that does not fit counts as dp's."""
+    """The policy's results alone and after refinement. A placement that does not fit counts as dp's."""
     alone, refined = [], []
     for prepared in prepared_cases:
         alone.append(

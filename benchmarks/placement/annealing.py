@@ -34,12 +34,12 @@ from autostage.placement.placers.learned.local_search.to_split import split_of
 from benchmarks.placement.round_robin import assign_round_robin
 
 _TURN_SECONDS = 0.005
-"""Between two looks at the clock. A call into compiled code takes a twentieth of it."""
+"""The work between two readings of the clock. Calling compiled code costs a twentieth of that."""
 _ROUND_ROBIN = moves.FOLD + 1
 """A move of its own, after those that it shares with the product's refinement."""
 _HOTTEST = 0.008
 _FINALISTS = 4
-"""In a search of a second. Simulating them is not counted in its time."""
+"""How many placements a search of one second simulates. That is not counted in its time."""
 
 
 class Tuning(NamedTuple):
@@ -59,7 +59,7 @@ class Tuning(NamedTuple):
     opening: float = 0.12
     """The part of the time that goes to round-robin moves alone."""
     walkers: int = 8
-    """They share the time, and the worse half stops at each of a few even intervals."""
+    """The annealing chains share the time, and the worse half stops at each of a few even intervals."""
 
 
 def find_floors(tables: CostTables, chunks: ChunkArrays, count: int, firsts: Array, floors: Array) -> None:
@@ -182,7 +182,7 @@ class Walker:
         self._task, self._border_table, self._tuning = task, border_table, tuning
         self._placements = np.array([start, start], dtype=np.int64)
         self._scores = np.repeat(task.seconds(start[None]), 2)
-        """Of the present placement with its surcharges, and of the best one without."""
+        """The scores of the present placement, with its penalties, and of the best one, without them."""
         chunks = task.chunks.of_group[len(start) - 1] + 1
         self._scores[0] *= (1 + tuning.smoothing) * (1 + tuning.chunk_price * chunks)
 

@@ -16,7 +16,7 @@ from autostage.placement.placers.learned.local_search.task import Floats, Placem
 
 _METIS_SEEDS = 8
 _METIS_UNITS = 1e6
-"""Its weights are whole numbers."""
+"""METIS takes whole numbers as weights."""
 _METIS_IMBALANCES = (10, 30, 100)
 """In thousandths."""
 _LOAD_LIMITS = (1.02, 1.05, 1.1, 1.2, 1.4, np.inf)
@@ -69,7 +69,7 @@ def _unheard() -> Iterator[None]:
 
 
 def earliest_finish(task: PlacementTask) -> Indices:
-    """Plain list scheduling shortens one micro-batch's way, and so leaves a chain on one device.
+    """Plain list scheduling shortens one micro-batch's path, and so leaves a chain on one device.
 
     To be fair to it in a pipeline, it is also tried with limits on each device's share of the work.
     """
@@ -78,7 +78,7 @@ def earliest_finish(task: PlacementTask) -> Indices:
 
 
 def _list_scheduled(task: PlacementTask, traffic: Floats, load_limit: float) -> Indices:
-    """Again and again, the ready group and the device with room on which it would finish first."""
+    """Repeatedly places the ready group that would finish first, on a device with room for it."""
     tables, work = task.tables, task.work_seconds
     needs = np.diff(tables.totals[:, :, RESIDENT] + tables.totals[:, :, KEPT]).T
     most_load = load_limit / (1 / work.sum(axis=0)).sum()

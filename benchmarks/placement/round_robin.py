@@ -15,7 +15,7 @@ _MAX_ROUNDS = 5
 
 
 def assign_round_robin(border_table: BorderTable, trial: Array, rng: Array) -> None:
-    """Deals the graph out over the devices in a few rounds, in proportion to their speed."""
+    """Gives runs of groups to the devices in turn, for a few rounds, in proportion to their speed."""
     devices, rounds = len(border_table.loads), 1 + below(rng, _MAX_ROUNDS)
     order = np.arange(devices)
     if uniform(rng) < 0.5:

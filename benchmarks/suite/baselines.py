@@ -135,7 +135,7 @@ class Tuner:
                 return
 
     def _has_room(self, batch: _Batch, config: ParallelConfig, stage: int) -> bool:
-        """A stage needs as much on any GPU, so most misfits are told without costing a whole setup."""
+        """Whether a stage fits. Its need is the same on any GPU, so this spares costing most setups."""
         if (config, stage) not in self._needs:
             chain, device = self._problem.chains.of(config.dims), min(batch.kinds[stage])
             borders = [0, *np.searchsorted(chain.op_index, batch.cuts), chain.atoms]

@@ -42,7 +42,7 @@ class Outcome:
 
 @lru_cache(maxsize=8)
 def _model(name: str, seed: int | None) -> Problem:
-    """On no cluster yet. Its ops' times serve every cluster."""
+    """Returns the model's problem without a cluster, so that all clusters share its cost tables."""
     graph = graph_of(name, SUITE[name]) if seed is None else perturbed_graph(_model(name, None).graph, seed)
     return Problem(graph, Topology(device_type="gpu", nodes=[]), SUITE[name].spec(1).training.precision)
 

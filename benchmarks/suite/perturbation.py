@@ -5,7 +5,7 @@ import re
 
 from autostage.api.documents.graph import Graph, Op
 from autostage.api.hardware.topology import Network, Node, Topology
-from autostage.placement.hardware.node_devices import cards_of
+from autostage.placement.hardware.node_devices import gpu_kinds_of
 
 ERROR = 0.2
 _WORK = ("flops", "bytes_moved", "backward_flops", "backward_bytes_moved")
@@ -35,7 +35,7 @@ def perturbed_topology(topology: Topology, seed: int) -> Topology:
     """Each kind of GPU; each node's NVLink, PCIe and RDMA network; TCP; and the uplinks of racks."""
     changed = topology.model_copy(deep=True)
     for node in changed.nodes:
-        for card in cards_of(node, topology):
+        for card in gpu_kinds_of(node, topology):
             rates = ("fp32_teraflops", "bf16_teraflops", "memory_gigabytes_per_second")
             factor = _factor(seed, card.product)
             update = {name: getattr(card.sheet, name) * factor for name in rates}

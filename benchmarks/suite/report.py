@@ -6,25 +6,23 @@ from benchmarks.suite.clusters import CLUSTERS
 from benchmarks.suite.comparison import Outcome
 
 _TIE = 1 - 1e-6
-"""Rounding alone makes no loser."""
+"""A ratio above this counts as a tie, so that rounding alone is not reported as a loss."""
 
 
 def report(outcomes: list[Outcome], verbose: bool = False) -> str:
-    contested = [outcome for outcome in outcomes if outcome.baselines]
+    compared = [outcome for outcome in outcomes if outcome.baselines]
     lines = [
         "Best baseline's step over the plan's, simulated:",
         "",
         *_ratios(outcomes),
         "",
-        *_summary(contested),
+        *_summary(compared),
     ]
-    lost = [outcome for outcome in contested if outcome.ratio < _TIE]
+    lost = [outcome for outcome in compared if outcome.ratio < _TIE]
     unopposed = [outcome for outcome in outcomes if not outcome.baselines]
     sections = {"The plan is slower": lost, "No baseline fits": unopposed}
     if verbose:
-        sections["The plan is as fast or faster"] = [
-            outcome for outcome in contested if outcome.ratio >= _TIE
-        ]
+        sections["The plan is as fast or faster"] = [outcome for outcome in compared if outcome.ratio >= _TIE]
     for title, pairs in sections.items():
         lines += ["", f"{title} in {len(pairs)} of {len(outcomes)} pairs."]
         lines += [line for outcome in pairs for line in _setups(outcome)]
@@ -46,13 +44,13 @@ def _ratios(outcomes: list[Outcome]) -> list[str]:
     return _table(["Cluster", *models], [[cluster, *cells] for cluster, cells in rows.items()])
 
 
-def _summary(contested: list[Outcome]) -> list[str]:
+def _summary(compared: list[Outcome]) -> list[str]:
     kinds = dict.fromkeys(cluster.kind for cluster in CLUSTERS.values())
     groups = {kind: {kind} for kind in kinds}
     groups |= {"mixed and fragmented": {"mixed", "fragmented"}, "all": set(kinds)}
     rows = []
     for name, members in groups.items():
-        pairs = [outcome for outcome in contested if CLUSTERS[outcome.cluster].kind in members]
+        pairs = [outcome for outcome in compared if CLUSTERS[outcome.cluster].kind in members]
         planned = [outcome for outcome in pairs if outcome.step_seconds]
         if not planned:
             continue

@@ -174,7 +174,7 @@ def _fm_passes(level: Any, split: Any, room: Any, coefficients: Any, limits: Any
             if made - kept >= _PATIENCE or steps >= max_steps:
                 break
             seed = _draw(seed)
-            # Another opening, or the pass would repeat the last one.
+            # Start elsewhere, or the pass would repeat the last one.
             focus = seed * len(load) >> 31 if made == 0 and idle > 0 else focus
             best, chosen, target = 1e300, -1, 0
             for vertex in range(len(device)):

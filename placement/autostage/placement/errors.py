@@ -1,4 +1,4 @@
-"""The error that tells a job that should wait from one that can never run."""
+"""`DoesNotFit`, which distinguishes a job that should wait from one that can never run."""
 
 from autostage.api.errors import UserError
 

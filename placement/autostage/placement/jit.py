@@ -58,9 +58,8 @@ class Kernel:
 def _adopt_read_only_cache(function: Callable[..., Any], cache: Path) -> None:
     """Copies the cache beside the package into numba's own folder, if the former is read-only.
 
-    numba reads no cache that it cannot write, as in a container.
-
-    It still checks the copy against the source, its own version and the processor.
+    numba ignores a cache that it cannot write, as in a container. It still checks the copy against the
+    source, its own version and the processor.
     """
     source = Path(function.__code__.co_filename)
     beside = source.with_name("__pycache__")

@@ -50,7 +50,7 @@ def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> No
         for pod in plan.pods:
             pod.memory_bytes += len(pod.ranks) * _COMPILER_BYTES
     if spec.parallelism.streams:
-        obstacle = _against_streams(plan, graph)
+        obstacle = _why_no_streams(plan, graph)
         plan.streams = obstacle is None
         plan.notes += [f"parallelism.streams does not apply, because {obstacle}."] if obstacle else []
 
@@ -97,7 +97,7 @@ def _saved_seconds(plan: Plan, split: Split) -> float:
     return max(busy) - max(after)
 
 
-def _against_streams(plan: Plan, graph: Graph) -> str | None:
+def _why_no_streams(plan: Plan, graph: Graph) -> str | None:
     """Returns why the plan cannot use several streams, or None if it can."""
     if plan.device_type == "cpu":
         return "CPU devices have no streams"

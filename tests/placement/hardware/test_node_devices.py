@@ -4,7 +4,13 @@ import pytest
 
 from autostage.api.hardware.gpus import Gpu, NodeGpus
 from autostage.api.hardware.topology import DataSheet, Node, Topology
-from autostage.placement.hardware.node_devices import GIB, REACHED, caveat_of, device_of, passed_over
+from autostage.placement.hardware.node_devices import (
+    EFFICIENCY,
+    GIB,
+    device_of,
+    guesses_note,
+    unused_gpu_notes,
+)
 from tests.runtime.topology.boards import matrix
 
 A100, H100 = "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3"
@@ -19,8 +25,8 @@ def judge(product=None, catalogue=None, free_devices=1, **fields):
     node = Node(name="a", free_devices=free_devices, free_memory_bytes=0, product=product, **fields)
     topology = Topology(device_type="gpu", nodes=[node], catalogue=catalogue or {})
     device = device_of(node, topology, "bf16")
-    teraflops = round(device.flops_per_second / REACHED / 1e12, 1)
-    return teraflops, round(device.memory_bytes / GIB, 1), caveat_of(node, topology)
+    teraflops = round(device.flops_per_second / EFFICIENCY / 1e12, 1)
+    return teraflops, round(device.memory_bytes / GIB, 1), guesses_note(node, topology)
 
 
 @pytest.mark.parametrize(
@@ -95,9 +101,9 @@ def test_an_unknown_gpu_is_named_when_it_is_passed_over():
         for name, product in {"a": H100, "b": A100, "c": "Z9", "d": "Z9"}.items()
     ]
     topology = Topology(device_type="gpu", nodes=nodes)
-    (note,) = passed_over(topology, {"a"})
+    (note,) = unused_gpu_notes(topology, {"a"})
     assert "GPU Z9 was passed over" in note
-    assert passed_over(topology, {"c"}) == []
+    assert unused_gpu_notes(topology, {"c"}) == []
 
 
 def test_the_record_stands_in_for_labels():

@@ -9,7 +9,7 @@ from autostage.api.hardware.gpus import Gpu, NodeGpus
 from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.hardware import peers
 from autostage.placement.hardware.link import LOOPBACK
-from autostage.placement.hardware.node_devices import REACHED
+from autostage.placement.hardware.node_devices import EFFICIENCY
 from tests.runtime.topology.boards import CROSSED_PAIRS, CUBE_MESH, SWITCHED, TREE, matrix, record
 
 GPUS = Topology(device_type="gpu", nodes=[])
@@ -23,7 +23,7 @@ def node(product, gpus, **fields):
 def nominal(product, gpus, ranks, group):
     """In GB/s, as data sheets give it."""
     link = peers.peer_link(node(product, gpus), GPUS, ranks, group)
-    return round(link.bytes_per_second / REACHED / 1e9, 1)
+    return round(link.bytes_per_second / EFFICIENCY / 1e9, 1)
 
 
 SOCKETS = NodeGpus(gpus=[Gpu(numa_node=i % 2) for i in range(4)], links=matrix(4, lambda i, j: "SYS"))

@@ -6,9 +6,12 @@ from itertools import pairwise, product
 
 import pytest
 
-from autostage.api.resources.job import SCHEDULES
+from autostage.api.errors import UserError
+from autostage.api.resources.job import SCHEDULES, Parallelism
+from autostage.api.resources.rules import check_spec
 from autostage.api.schedule.transfer_order import Pass
-from autostage.placement.schedules.table import chunk_stages, order, slack_in
+from autostage.placement.schedules.table import SCHEDULE_TRAITS, chunk_stages, order, slack_in
+from tests.placement.builders import job
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
@@ -41,6 +44,24 @@ def test_every_order_is_complete_and_free_of_deadlock(schedule):
             for one in back:
                 waits.add(one._replace(kind="W"), one)
         waits.prepare()
+
+
+def _is_valid(schedule, **pins):
+    spec = job(4, 8).model_copy(
+        update={"parallelism": Parallelism.model_construct(schedule=schedule, **pins)}
+    )
+    try:
+        check_spec(spec)
+    except UserError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_the_rules_of_the_api_agree_with_the_traits(schedule):
+    traits = SCHEDULE_TRAITS[schedule]
+    assert _is_valid(schedule, sharded=True) == traits.can_shard
+    assert _is_valid(schedule, recompute=True) != traits.splits_backward
 
 
 def test_one_stage_accumulates_gradients():

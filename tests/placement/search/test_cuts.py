@@ -96,7 +96,7 @@ def _heaviest(split):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_cuts_on_mixed_devices_with_little_memory_match_brute_force(seed, monkeypatch):
-    monkeypatch.setattr(contiguous, "of_cuts", lambda *_: 1)
+    monkeypatch.setattr(contiguous, "cuts_factor", lambda *_: 1)
     rng = random.Random(seed)
     nodes = [
         node(name, 1, rng.choice([A100, "Tesla-T4"]), device_memory_bytes=int(rng.uniform(2.0, 3.1) * GIB))

@@ -10,7 +10,7 @@ from autostage.placement.candidates.candidate import Candidate, ChunkCost, Split
 from autostage.placement.candidates.value_reads import ValueReads
 from autostage.placement.costs.chain import ChunkStats, CutTraffic
 from autostage.placement.costs.memory import (
-    GRADIENTS_UNDER_WAY,
+    GRADIENTS_IN_FLIGHT,
     Footprint,
     MemoryDemand,
     communicator_bytes,
@@ -113,7 +113,7 @@ class BranchedSplit(Split):
                 if candidate.stage_of[reader] == stage and not hardware.device.is_cpu
             )
             sending = [
-                GRADIENTS_UNDER_WAY * stats.entry.gradient_bytes
+                GRADIENTS_IN_FLIGHT * stats.entry.gradient_bytes
                 for stats, at in zip(self.chunk_stats, candidate.stage_of, strict=True)
                 if at == stage
             ]
@@ -166,7 +166,7 @@ class BranchedSplit(Split):
         return simulate_graph(self.candidate.order, *self.seconds, edges, self._transfers, contention)
 
 
-def split_with(cut: Split, order: PassOrder) -> BranchedSplit:
+def branched_split(cut: Split, order: PassOrder) -> BranchedSplit:
     """Returns a branched split with the same cuts and devices, and each chunk where `order` has it."""
     chain, config, mapping = cut.candidate.chain, cut.candidate.config, cut.candidate.mapping
     candidate = Candidate(chain, config, mapping, given_order=order)

@@ -118,7 +118,7 @@ class Candidate:
     def fitted(self, positions: Sequence[int]) -> "Split | None":
         """Returns the split at these cuts, recomputing only where memory calls for it.
 
-        None if it cannot fit.
+        Returns None if it cannot fit.
         """
         pinned, stages = self.config.recompute, self.config.dims.stages
         split = Split(self, list(positions), [bool(pinned)] * stages)
@@ -186,7 +186,7 @@ class Split:
 
     @cached_property
     def edges(self) -> dict[tuple[int, int], CutTraffic]:
-        """What is sent from a chunk to one that reads it."""
+        """The traffic from each chunk to each chunk that reads its outputs."""
         return {(chunk, chunk + 1): stats.exit for chunk, stats in enumerate(self.chunk_stats[:-1])}
 
     @cached_property
@@ -195,6 +195,7 @@ class Split:
         return {}
 
     def on_links(self, **links: Link) -> "Split":
+        """Returns the same split with some links replaced; see `Candidate.links`."""
         return replace(self, candidate=replace(self.candidate, links=links))
 
     @cached_property

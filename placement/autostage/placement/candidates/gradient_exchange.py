@@ -9,7 +9,8 @@ from autostage.placement.candidates.candidate import Split
 from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.costs.timing import ring_in_effect
 
-_WORTH = 1.02
+_MAX_SLOWDOWN = 1.02
+"""A simpler exchange is taken if it makes the step at most this much longer."""
 _MIB = 2**20
 _LEAST_BUCKET_MIB, _MOST_BUCKET_MIB = 1, 128
 
@@ -20,23 +21,27 @@ def with_simplest_exchange(split: Split) -> Split:
     The search compares only the exchange's own time, which the step may hide.
     """
     rules, choice = split.candidate.config.exchange, split.candidate.exchange
-    plainer = [] if rules.pinned else [_under(split, rules._replace(methods=("ring",))), without_slots(split)]
+    simpler = (
+        []
+        if rules.pinned
+        else [_with_rules(split, rules._replace(methods=("ring",))), without_aggregation(split)]
+    )
     for count in range(1, len(choice.points)):
-        plainer.append(_under(split, rules._replace(most_aggregators=count)))
-    return next((one for one in plainer if one.step_seconds <= _WORTH * split.step_seconds), split)
+        simpler.append(_with_rules(split, rules._replace(most_aggregators=count)))
+    return next((one for one in simpler if one.step_seconds <= _MAX_SLOWDOWN * split.step_seconds), split)
 
 
-def without_slots(split: Split) -> Split:
+def without_aggregation(split: Split) -> Split:
     """Returns the split with the best exchange that needs no aggregation slot."""
     rules = split.candidate.config.exchange
     if split.candidate.exchange.method not in ("aggregator", "switch"):
         return split
     return with_simplest_exchange(
-        _under(split, rules._replace(methods=("hierarchical", "ring"), pinned=False))
+        _with_rules(split, rules._replace(methods=("hierarchical", "ring"), pinned=False))
     )
 
 
-def _under(split: Split, rules: ExchangeRules) -> Split:
+def _with_rules(split: Split, rules: ExchangeRules) -> Split:
     config = replace(split.candidate.config, exchange=rules)
     return replace(split, candidate=replace(split.candidate, config=config))
 

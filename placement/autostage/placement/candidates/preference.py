@@ -20,11 +20,14 @@ _EMPTY_STAGE = 10.0
 _TECHNIQUE = 1.02
 """The factor for each degree that divides the model, for sharding, and for a schedule other than 1F1B."""
 BRANCHING = 1.03
+"""The factor for chunks that form a graph rather than a chain."""
 _SHARED_POD = 1.05
+"""The factor for several stages in one pod, unless the job asks for that."""
 _NODE_EXPONENT = 0.002
+"""Of two plans that are equally fast, the one on fewer nodes wins."""
 
 
-def of_cuts(candidate: Candidate, positions: Sequence[int]) -> float:
+def cuts_factor(candidate: Candidate, positions: Sequence[int]) -> float:
     """Returns the factor on the score of cuts that leave a stage without weights, or with none to train."""
     chain, chunks = candidate.chain, list(zip(candidate.stage_of, pairwise(positions), strict=True))
     for counted, factor in ((chain.holding, _EMPTY_STAGE), (chain.training, _UNTRAINED_STAGE)):
@@ -51,19 +54,19 @@ class Preference:
         candidate = split.candidate
         factor = self.of_config(candidate.config) * self.of_mapping(candidate.mapping)
         factor *= BRANCHING if split.sources else 1
-        return split.step_seconds * factor * of_cuts(split.candidate, split.positions)
+        return split.step_seconds * factor * cuts_factor(split.candidate, split.positions)
 
     def baseline_score(self, split: Split) -> float:
         """Scores a baseline as a person would choose one: techniques are free, and devices nearly so."""
         config = split.candidate.config
         factor = config.dims.devices**BASELINE_DEVICE_EXPONENT
-        factor *= self._of_pods(split.candidate.mapping) * of_cuts(split.candidate, split.positions)
+        factor *= self._of_pods(split.candidate.mapping) * cuts_factor(split.candidate, split.positions)
         return float(split.step_seconds * factor)
 
     def choose(self, splits: Sequence[Split], baselines: Sequence[Split]) -> Split | None:
         """Returns the split with the best score among those that are no slower than the best baseline."""
-        pace = min(baselines, key=self.baseline_score).step_seconds if baselines else float("inf")
-        fast_enough = (split for split in (*splits, *baselines) if split.step_seconds <= pace)
+        limit = min(baselines, key=self.baseline_score).step_seconds if baselines else float("inf")
+        fast_enough = (split for split in (*splits, *baselines) if split.step_seconds <= limit)
         return min(fast_enough, key=self.score, default=None)
 
     def _of_pods(self, mapping: DeviceMapping) -> float:

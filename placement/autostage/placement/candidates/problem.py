@@ -1,4 +1,4 @@
-"""`Problem`, from which every search starts, and anyone who wants the cost of an existing plan."""
+"""`Problem`: a graph on a cluster. Every search starts from one, and it can cost an existing plan."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from autostage.api.documents.plan import Plan
 from autostage.api.documents.profile import Profile
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import Precision
-from autostage.placement.candidates.branched_split import split_with
+from autostage.placement.candidates.branched_split import branched_split
 from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.config.parallel_config import ParallelConfig
@@ -37,7 +37,7 @@ class Problem:
         self.cluster = Cluster(topology, precision)
 
     def on(self, topology: Topology) -> "Problem":
-        """The same graph on another cluster."""
+        """Returns the same graph on another cluster, with the same cost tables."""
         other = Problem(self.graph, topology, self._precision)
         other.chains = self.chains
         return other
@@ -52,7 +52,7 @@ class Problem:
         op_order: Sequence[int] = (),
         slack: tuple[int, ...] = (),
     ) -> Split:
-        """Costs a plan made elsewhere.
+        """Returns the split with the given choices, for a plan that no search made.
 
         `cuts` are the indices of the ops that begin each chunk but the first.
         """
@@ -90,7 +90,7 @@ class Problem:
             slack=() if plan.branched else slack_in(plan.schedule, actions),
         )
         if plan.branched:
-            return split_with(split, PassOrder.of_actions(actions))
+            return branched_split(split, PassOrder.of_actions(actions))
         return replace(split, replica_sizes=plan.replica_sizes)
 
     @cached_property

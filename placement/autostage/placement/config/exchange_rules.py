@@ -14,7 +14,7 @@ class ExchangeRules(NamedTuple):
     """The methods of gradient exchange that a job may use, and its gradient compression."""
 
     methods: tuple[Method, ...] = ("ring",)
-    """The fastest that the nodes offer is taken."""
+    """Of these, the fastest that the nodes offer is used."""
     pinned: bool = False
     """The job asks for one of `methods`. The last is then only a fallback, for nodes that offer no other."""
     compression: Compression = "none"
@@ -61,7 +61,7 @@ class ExchangeRules(NamedTuple):
 
     @property
     def passes_over_gradients(self) -> float:
-        """The reads and writes that compressing and expanding them take."""
+        """How many times compressing and expanding read or write the gradients' size in memory."""
         return {"none": 0.0, "bf16": 3.0, "powersgd": 14.0}[self.compression]
 
 

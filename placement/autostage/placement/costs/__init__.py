@@ -1,1 +1,1 @@
-"""The time and memory of any part of a graph."""
+"""The cost model: the time and memory of any part of a graph. Start at `chain`, `timing` and `memory`."""

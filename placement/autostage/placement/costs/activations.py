@@ -267,7 +267,7 @@ class ChunkTables:
     def gradients_made(self, start: int, stop: int, apart: bool) -> NDArray[np.float64]:
         """For each op between two positions, the weights' gradients that exist at its first backward pass.
 
-        Those that are computed `apart` come later.
+        With `apart`, those that a split backward pass defers are left out.
         """
         graph, first, last = self.ops.graph, self.op_index[start], self.op_index[stop]
         made, seen = np.zeros(last - first), set[int]()

@@ -62,7 +62,7 @@ class ChunkStats:
     exchanged_bytes: Amount = 0.0
     """Sent between replicas whose samples are coupled."""
     part: float = 1.0
-    """Below 1, it stands for that part of the atoms from `start` to `stop`."""
+    """Below 1 in a forecast, whose chunk is this fraction of the atoms from `start` to `stop`."""
 
 
 _Amounts = TypeVar("_Amounts", CutTraffic, ChunkStats)
@@ -101,6 +101,7 @@ class ParameterBytes:
         return np.minimum(repeats, self._read_by_several[stop] - self._read_by_several[start] - repeats)
 
     def also_outside(self, start: Index, stop: Index) -> Amount:
+        """Returns the bytes that atoms both inside and outside the range read."""
         several = self._read_by_several[stop] - self._read_by_several[start]
         return several - self._repeats.within(start, stop) - self._lifetimes.within(start, stop)
 

@@ -40,6 +40,6 @@ def load_seconds(
         wire_seconds(hardware.device, hardware.exit_link, stats.exit.gradient_bytes) + chunk.output_transfer
     )
     pace = passes + waiting(passes, entry, built_in + slack[0]) + waiting(passes, exit, built_in + slack[1])
-    # However many are under way, a link carries one at a time.
+    # However many micro-batches are in flight, a link carries one at a time.
     pace = np.maximum(pace, np.maximum(entry, exit) / 2)
     return config.microbatches * pace + entry + outside_passes(chunk, stage)

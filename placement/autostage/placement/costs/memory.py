@@ -15,8 +15,8 @@ from autostage.placement.costs.ranges import Amount
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.node_devices import GIB
 
-GRADIENTS_UNDER_WAY = 2
-"""A rank holds so many of the gradients that it has sent over a cut."""
+GRADIENTS_IN_FLIGHT = 2
+"""How many of the gradients that it has sent over a cut a rank still holds."""
 MARGIN = 1.01
 """For what is too small to count: the allocator's rounding, losses, step counts, padded shards."""
 
@@ -30,7 +30,7 @@ _COMMUNICATOR_BYTES = GIB / 2
 _GPU_USABLE = 0.93
 """The rest is lost to fragmentation."""
 _UPDATE_BATCH_BYTES = 2**27
-"""An optimizer without a fused kernel updates so much at a time, or one larger weight."""
+"""An optimizer without a fused kernel updates this many bytes at a time, or one larger weight."""
 _UPDATE_TEMPORARIES = 2
 _STEPS_OF_BATCHES = 4
 """Steps whose batches are on the host: the one running, those in pinned memory, and the one being made."""
@@ -191,7 +191,7 @@ def demand_of(
     return MemoryDemand(
         resident_bytes=weights.lasting_bytes + in_step + buffers,
         kept_bytes=np.maximum(kept, activations.deferred_bytes * stats.part + exit.gradient_bytes),
-        passing_bytes=passing + GRADIENTS_UNDER_WAY * entry.gradient_bytes,
+        passing_bytes=passing + GRADIENTS_IN_FLIGHT * entry.gradient_bytes,
         update_bytes=np.maximum(weights.update_bytes - in_step, 0),
         staged_bytes=staged,
         early_bytes=early,

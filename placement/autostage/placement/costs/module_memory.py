@@ -120,7 +120,7 @@ class ModuleMemory:
     def _passing_gradients(self) -> dict[bool, Floats]:
         """Temporary gradients at each op, unsharded and sharded.
 
-        One waits in autograd for all its weight's readers.
+        Autograd holds a weight's gradient until all the ops that read the weight have run.
         """
         passing = {}
         for sharded in (False, True):

@@ -11,7 +11,7 @@ from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.activations import BackwardMode
 from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.memory import (
-    GRADIENTS_UNDER_WAY,
+    GRADIENTS_IN_FLIGHT,
     MARGIN,
     WeightMemory,
     backward_of,
@@ -19,8 +19,8 @@ from autostage.placement.costs.memory import (
     weights_of,
 )
 
-Edges = Mapping[tuple[int, int], CutTraffic]
-"""What goes from a chunk to one that reads it."""
+EdgeTraffic = Mapping[tuple[int, int], CutTraffic]
+"""The traffic from each chunk to each chunk that reads its outputs."""
 
 
 class _Passes(NamedTuple):
@@ -38,8 +38,8 @@ def peak_bytes(
     chain: Chain,
     config: ParallelConfig,
     chunk_stats: Mapping[int, ChunkStats],
-    edges: Edges,
-    local_edges: Edges,
+    edges: EdgeTraffic,
+    local_edges: EdgeTraffic,
     steps: Sequence[Pass | Transfer],
     recompute: bool,
 ) -> float:
@@ -70,7 +70,7 @@ def peak_bytes(
                 level += edge.output_bytes if sender < receiver else edge.gradient_bytes
             elif edge := edges.get((receiver, sender)):
                 sent[sender, receiver] += 1
-                level += edge.gradient_bytes * (sent[sender, receiver] <= GRADIENTS_UNDER_WAY)
+                level += edge.gradient_bytes * (sent[sender, receiver] <= GRADIENTS_IN_FLIGHT)
             peak = max(peak, level)
             continue
         chunk, own = step.chunk, passes[step.chunk]

@@ -19,11 +19,12 @@ WEIGHT_GRADIENT_PART = 0.4
 _PASS_OVERHEAD_OPS = 20
 """The schedule's own Python for each pass, in units of an op's overhead."""
 _ACCUMULATION_TRAFFIC = 3
+"""Bytes read and written to add one byte to the gradients."""
 _DIRECT_ACCUMULATION_TRAFFIC = 1
 """A chunk that is not under DDP adds its products straight into the gradients."""
 _WIDENING_TRAFFIC = _COPYING_TRAFFIC = 3
 """For each byte of a bf16 copy: it is read and its gradient written in fp32, or the other way round."""
-_CROWDING = 1.15
+_CPU_CONTENTION = 1.15
 """Ranks on CPUs share the memory channels, and wait for whichever is slower at the moment."""
 _SPLIT_REREADING = 1.05
 """On a CPU, the second half of a split backward pass finds its tensors out of the cache."""
@@ -86,8 +87,8 @@ def seconds_of(
 ) -> tuple[ChunkSeconds, StageSeconds]:
     """Returns a chunk's times for each micro-batch, and what it adds to its stage's times for each step."""
     device = hardware.device
-    crowding = _CROWDING if device.is_cpu and config.dims.devices > 1 else 1
-    forward, backward = crowding * stats.forward_seconds, crowding * stats.backward_seconds
+    contention = _CPU_CONTENTION if device.is_cpu and config.dims.devices > 1 else 1
+    forward, backward = contention * stats.forward_seconds, contention * stats.backward_seconds
     if config.dims.tensor > 1:
         forward, backward = (
             seconds

@@ -4,11 +4,15 @@ from collections.abc import Mapping
 
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
-from autostage.placement.costs.peaks import Edges
+from autostage.placement.costs.peaks import EdgeTraffic
 
 
 def sent_bytes(
-    chain: Chain, config: ParallelConfig, chunk_stats: Mapping[int, ChunkStats], edges: Edges, recompute: bool
+    chain: Chain,
+    config: ParallelConfig,
+    chunk_stats: Mapping[int, ChunkStats],
+    edges: EdgeTraffic,
+    recompute: bool,
 ) -> float:
     """`chunk_stats` are those of the rank's chunks, and `edges` leave out what stays within a stage."""
     between_stages = sum(

@@ -34,11 +34,11 @@ def step_parts(split: Split) -> StepParts:
 
 
 def bottleneck(step: StepParts) -> str:
-    """The parts of the step from the largest down, such as `compute on stage 1 (71%); then ...`."""
+    """Names the parts of the step from the largest down, such as `compute on stage 1 (71%); then ...`."""
     parts, busy = dict(step.traffic_seconds), step.compute_seconds
     busiest = busy.index(max(busy))
     parts["compute" if len(busy) == 1 else f"compute on stage {busiest}"] = busy[busiest]
-    # One stage has no pipeline. What is left there is the part of the exchange that needs no link.
+    # One stage has no pipeline. Its remainder is the part of the exchange that needs no link.
     remainder = _EXCHANGE if len(busy) == 1 else "filling and draining the pipeline"
     parts[remainder] = parts.get(remainder, 0) + step.step_seconds - sum(parts.values())
     whole = max(step.step_seconds, 1e-12)

@@ -5,7 +5,7 @@ from autostage.api.documents.graph import Graph
 from autostage.api.documents.plan import Plan
 from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Split
-from autostage.placement.hardware.node_devices import caveat_of, device_of, passed_over
+from autostage.placement.hardware.node_devices import device_of, guesses_note, unused_gpu_notes
 from autostage.placement.mapping.device_mapping import DeviceMapping
 
 _NOTABLE_GAIN = 1.5
@@ -23,8 +23,10 @@ def _notes(graph: Graph, split: Split, spec: JobSpec) -> list[str]:
     if spec.parallelism.schedule not in (None, config.schedule):
         notes.append(f"The {spec.parallelism.schedule} schedule does not apply, because there is one stage.")
     for on_node in (on_node for ranks in mapping.stage_ranks for on_node in ranks):
-        notes += filter(None, [caveat_of(on_node.machine.node, mapping.cluster.topology, on_node.pod_ranks)])
-    notes += passed_over(mapping.cluster.topology, {machine.node.name for machine in mapping.ranks_on})
+        notes += filter(
+            None, [guesses_note(on_node.machine.node, mapping.cluster.topology, on_node.pod_ranks)]
+        )
+    notes += unused_gpu_notes(mapping.cluster.topology, {machine.node.name for machine in mapping.ranks_on})
     if spec.devices.type == "gpu" and spec.training.precision == "fp32":
         notes += _bf16_gain(mapping)
     if mapping.profile is None and len(mapping.ranks_on) > 1 and any(m.profile for m in mapping.ranks_on):

@@ -39,8 +39,6 @@ def phases(nodes: list[CostedMachine]) -> Iterator[tuple[Flows, int]]:
     """Yields each phase between nodes: the bytes sent for each byte of gradient, and the number of rounds.
 
     Within a domain all routes are about as long, so a node's traffic is counted as going to the next node.
-
-    Within a domain all ways are about as long, so a node's traffic is booked to the next one's.
     """
     levels, teams = Routes(tiers=network_tiers(nodes)).levels(len(nodes))
     part = 1.0

@@ -27,7 +27,7 @@ def nearest_points(
 def trees_for(senders: Sequence[Place], aggregators: Sequence[Place]) -> list[Tree]:
     """Returns a tree for each aggregator, so that they share the gradient evenly.
 
-    A domain that has an aggregator sends one sum on. Each choice goes to the one with the least to add.
+    A domain that has an aggregator forwards a single sum. Of several aggregators, the least loaded is used.
     """
     load = Counter[int]()
     depth = max(map(len, senders))
@@ -37,7 +37,10 @@ def trees_for(senders: Sequence[Place], aggregators: Sequence[Place]) -> list[Tr
     )
 
     def leaving(members: list[int], level: int, parents: dict[int, int]) -> list[int]:
-        """Senders are numbered from -1 down."""
+        """Returns the members or aggregators that send out of this domain, and adds to `parents`.
+
+        Senders are numbered from -1 down, and aggregators from 0 up.
+        """
         domains = defaultdict(list)
         for member in members:
             domains[senders[~member][: level + 1]].append(member)

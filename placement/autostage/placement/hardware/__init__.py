@@ -1,1 +1,1 @@
-"""How fast devices and links are."""
+"""How fast devices and links are. To add a GPU, add a line to `gpu_catalogue`."""

@@ -67,15 +67,15 @@ def _inner(findings: Sequence[Finding]) -> InnerLinks:
     return inner
 
 
-def _uplink(crowds: Sequence[Finding], alone: Speed) -> float | None:
+def _uplink(trials: Sequence[Finding], alone: Speed) -> float | None:
     """Returns the capacity between racks, from trials in which many pairs sent at once.
 
-    None if none filled it.
+    Returns None if no trial saturated the uplink.
     """
     full = [
-        crowd.speed.bytes_per_second
-        for crowd in crowds
-        if crowd.speed.bytes_per_second < _SHARED_BELOW * alone.bytes_per_second * (len(crowd.ranks) // 2)
+        trial.speed.bytes_per_second
+        for trial in trials
+        if trial.speed.bytes_per_second < _SHARED_BELOW * alone.bytes_per_second * (len(trial.ranks) // 2)
     ]
     # Pairs that compete lose packets, and the link carries at least what one pair got.
     return max(median_low(full), alone.bytes_per_second) if full else None

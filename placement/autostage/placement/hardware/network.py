@@ -177,7 +177,7 @@ class Routing:
         return (self._with_profile and machine.node.network) or self._topology.fabric.tcp
 
     def _towards(self, network: Network, one: Node, other: Node) -> Link:
-        """A node's whole capacity, were all of its traffic to go that far."""
+        """Returns the link that `one` would have if all of its traffic went as far as `other`."""
         fabric, rate, latency = self._topology.fabric, fastest_rate(network), network.latency_microseconds
         if one.zone != other.zone and one.zone and other.zone:
             rate = min(rate / fabric.oversubscription, fabric.zone_gigabits_per_second * BYTES_PER_GIGABIT)

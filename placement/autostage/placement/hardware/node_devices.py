@@ -14,18 +14,18 @@ from autostage.placement.hardware.gpu_catalogue import sheet_of
 from autostage.placement.hardware.unknown_gpus import estimate
 
 GIB = 2**30
-REACHED = 0.7
-"""The part of a nominal rate that training gets."""
+EFFICIENCY = 0.7
+"""The fraction of a data sheet's rate that training reaches."""
 
 _GPU_OP_SECONDS = 8e-6
 _ADAMW_TRAFFIC = 7
 """Bytes that the fused update reads and writes for each byte of parameters."""
-_MOST_PASSED_OVER = 3
+_MOST_UNUSED_GPU_NOTES = 3
 _MIG_SLICES = 7
 _MIG_USABLE = 0.95
 _MIG = re.compile(r"\bMIG\b\W*(?:(?:([1-7])C\.)?([1-7])G\.([1-9]\d{0,3})GB)?", re.IGNORECASE)
 _SWITCHED_GIGABYTES_PER_SECOND = 100
-"""Boards with more NVLink than this join all their GPUs alike, so a record has little to add."""
+"""Boards with more NVLink than this join all their GPUs alike, so the agent's record has little to add."""
 
 
 class GpuKind(NamedTuple):
@@ -50,6 +50,8 @@ class GpuKind(NamedTuple):
 
 
 class _Label(NamedTuple):
+    """The parts of a node's `nvidia.com/gpu.product` label."""
+
     model: str
     mig_slices: int | None
     mig_bytes: int | None
@@ -71,13 +73,13 @@ def _offered(node: Node) -> list[Gpu]:
     return [gpu for gpu in gpus if not gpu.mig] or gpus
 
 
-def cards_of(node: Node, topology: Topology) -> list[GpuKind]:
+def gpu_kinds_of(node: Node, topology: Topology) -> list[GpuKind]:
     overrides = topology.catalogue
     label, gpus = _read_label(node.product or ""), _offered(node)
-    # The label names one GPU, so the record speaks for mixed cards, and where the label is of no use.
+    # The label names only one GPU. The agent's record is used for mixed cards, and for an unknown label.
     names = {gpu.product for gpu in gpus if gpu.product}
-    useless = names and not label.mig_slices and (len(names) > 1 or not sheet_of(label.model, overrides))
-    products = sorted(name.replace(" ", "-") for name in names) if useless else [node.product or ""]
+    uses_record = names and not label.mig_slices and (len(names) > 1 or not sheet_of(label.model, overrides))
+    products = sorted(name.replace(" ", "-") for name in names) if uses_record else [node.product or ""]
     mig_slices = label.mig_slices or (1 if gpus and gpus[0].mig else None)
     shared_by = max(node.shared_by, 2 if label.shared else 1)
     recorded = min((gpu.memory_bytes for gpu in gpus if gpu.memory_bytes), default=None)
@@ -102,28 +104,28 @@ def cards_of(node: Node, topology: Topology) -> list[GpuKind]:
 def device_of(node: Node, topology: Topology, precision: Precision) -> Device:
     if topology.device_type == "cpu":
         return cpu_device(node, topology.inner_links_of(node))
-    return slowest({_device(card, precision) for card in cards_of(node, topology)})
+    return slowest({_device(card, precision) for card in gpu_kinds_of(node, topology)})
 
 
 def _device(card: GpuKind, precision: Precision) -> Device:
     teraflops = card.sheet.bf16_teraflops if precision == "bf16" else card.sheet.fp32_teraflops
-    reached = REACHED * card.share
-    bytes_per_second = card.sheet.memory_gigabytes_per_second * 1e9 * reached
+    fraction = EFFICIENCY * card.share
+    bytes_per_second = card.sheet.memory_gigabytes_per_second * 1e9 * fraction
     return Device(
-        flops_per_second=teraflops * 1e12 * reached,
+        flops_per_second=teraflops * 1e12 * fraction,
         bytes_per_second=bytes_per_second,
         op_seconds=_GPU_OP_SECONDS,
         update_seconds_per_byte=_ADAMW_TRAFFIC / bytes_per_second,
         memory_bytes=card.memory_bytes,
         is_cpu=False,
         name=card.product or "GPU",
-        fp32_flops_per_second=card.sheet.fp32_teraflops * 1e12 * reached,
+        fp32_flops_per_second=card.sheet.fp32_teraflops * 1e12 * fraction,
     )
 
 
 def peak_flops_per_second(device: Device) -> float:
     """A CPU has no data sheet here, so its peak is the rate of its matrix products."""
-    return device.flops_per_second / (1 if device.is_cpu else REACHED)
+    return device.flops_per_second / (1 if device.is_cpu else EFFICIENCY)
 
 
 def _not_known(card: GpuKind) -> str:
@@ -131,7 +133,7 @@ def _not_known(card: GpuKind) -> str:
     return f"{lack}, so it is costed as {card.costed_as}"
 
 
-def passed_over(topology: Topology, taken: Collection[str]) -> list[str]:
+def unused_gpu_notes(topology: Topology, taken: Collection[str]) -> list[str]:
     """Returns notes on the unknown GPUs that a plan leaves unused, since a wrong estimate may be the cause.
 
     `taken` names the plan's nodes.
@@ -139,7 +141,7 @@ def passed_over(topology: Topology, taken: Collection[str]) -> list[str]:
     unknown: dict[str, GpuKind] = {}
     used = set()
     for node in topology.nodes if topology.device_type == "gpu" else ():
-        for card in cards_of(node, topology):
+        for card in gpu_kinds_of(node, topology):
             if node.name in taken:
                 used.add(card.product)
             elif card.costed_as and node.free_devices:
@@ -149,17 +151,17 @@ def passed_over(topology: Topology, taken: Collection[str]) -> list[str]:
         "the chart's catalogue can give its figures."
         for product, card in sorted(unknown.items())
         if product not in used
-    ][:_MOST_PASSED_OVER]
+    ][:_MOST_UNUSED_GPU_NOTES]
 
 
-def caveat_of(node: Node, topology: Topology, ranks: int | None = None) -> str | None:
+def guesses_note(node: Node, topology: Topology, ranks: int | None = None) -> str | None:
     """Returns a note on what was guessed about this node's GPUs. Nodes that are alike get the same words.
 
     `ranks` is the most that one pod has here, by default all that are free. One rank uses no link.
     """
     if topology.device_type == "cpu":
         return None
-    cards = cards_of(node, topology)
+    cards = gpu_kinds_of(node, topology)
     card = min(cards, key=lambda card: (card.costed_as is None, card.memory_bytes))
     name = f"GPU {card.product}" if card.product else "A GPU"
     guesses = []

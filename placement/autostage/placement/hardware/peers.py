@@ -10,7 +10,7 @@ from autostage.api.hardware.gpus import GRADES, Grades, Locality, grade_links, i
 from autostage.api.hardware.topology import Node, Topology
 from autostage.placement.hardware.gpu_catalogue import nvlink_bytes_per_second
 from autostage.placement.hardware.link import LOOPBACK, Link, link_of
-from autostage.placement.hardware.node_devices import REACHED, cards_of
+from autostage.placement.hardware.node_devices import EFFICIENCY, gpu_kinds_of
 
 _LATENCY_SECONDS = 10e-6
 _PCIE_SHARES = {"PIX": 1, "PXB": 1, "PHB": 5 / 6, "NODE": 5 / 6, "SYS": 1 / 2}
@@ -37,8 +37,8 @@ def peer_link(node: Node, topology: Topology, ranks: int, group: int) -> Link:
     With a `group` of one, it is the slowest link from any rank to the next.
     """
     measured = topology.inner_links_of(node)
-    # Slices and shares talk through the host's memory.
-    if topology.device_type == "cpu" or not cards_of(node, topology)[0].whole:
+    # MIG slices and shared GPUs communicate through the host's memory.
+    if topology.device_type == "cpu" or not gpu_kinds_of(node, topology)[0].whole:
         return link_of(measured.message, LOOPBACK)
     nominal = _nominal(node, topology, ranks, group)
     if measured.ring is None:
@@ -52,14 +52,14 @@ def peer_link(node: Node, topology: Topology, ranks: int, group: int) -> Link:
 
 
 def _nominal(node: Node, topology: Topology, ranks: int, group: int) -> Link:
-    cards = cards_of(node, topology)
+    cards = gpu_kinds_of(node, topology)
     record, ranks = node.gpus, max(ranks, 2)
     if record and any(gpu.mig for gpu in record.gpus):
         record = record.only([index for index, gpu in enumerate(record.gpus) if not gpu.mig])
     pcie = min(card.sheet.pcie_gigabytes_per_second for card in cards) * 1e9
     if record is None or len(record.gpus) < ranks:
         nvlink = min(card.sheet.nvlink_gigabytes_per_second for card in cards) * 1e9
-        return Link((nvlink or pcie * _PCIE_SHARES["SYS"]) * REACHED, _LATENCY_SECONDS)
+        return Link((nvlink or pcie * _PCIE_SHARES["SYS"]) * EFFICIENCY, _LATENCY_SECONDS)
     pcie = record.pcie_bytes_per_second or pcie
     nvlink = record.nvlink_bytes_per_second or min(
         nvlink_bytes_per_second(card.product, topology.catalogue) for card in cards
@@ -67,7 +67,7 @@ def _nominal(node: Node, topology: Topology, ranks: int, group: int) -> Link:
     grades = _grades(tuple(map(tuple, record.links)), tuple(gpu.locality for gpu in record.gpus))
     routes = _routes(grades, record.nvswitch, ranks, min(group, ranks))
     rate = min(route.nvlinks * nvlink or route.pcie_share * pcie for route in routes)
-    return Link(rate * REACHED, _LATENCY_SECONDS)
+    return Link(rate * EFFICIENCY, _LATENCY_SECONDS)
 
 
 @lru_cache(maxsize=256)

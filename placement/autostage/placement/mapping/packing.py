@@ -64,7 +64,7 @@ def _in_order(domains: Counts, room: Counts, need: int, group: int, near: bool) 
     for tier in domains[::-1] if near else ():
         totals = np.bincount(tier, room)
         if len(holding := np.flatnonzero(totals >= need)):
-            # One that parts the fewest groups, on few and even nodes; then the tightest.
+            # Prefer the domain that splits the fewest groups, then few and even nodes, then the tightest fit.
             ranked = np.lexsort((-room, tier))
             before = np.cumsum(room[ranked]) - room[ranked] - (np.cumsum(totals) - totals)[tier[ranked]]
             nodes_needed = np.bincount(tier[ranked], before < need)
@@ -80,7 +80,7 @@ def _in_order(domains: Counts, room: Counts, need: int, group: int, near: bool) 
         order += [tier, -np.bincount(tier, room)[tier]]
     nodes = np.lexsort(order)
     nodes = nodes[room[nodes] > 0]
-    # A domain is used up before the next is begun, unless whole nodes count for more.
+    # With `near`, offering only the first nodes makes `_fill` use up a domain before it begins the next.
     return nodes[: np.searchsorted(np.cumsum(room[nodes]), 2 * need) + 1] if near else nodes
 
 
@@ -92,7 +92,7 @@ def _fill(nodes: Counts, all_room: Counts, all_pods: Counts, groups: int, size: 
         taken, missing = Counter[int](), size
         while missing:
             index = int(np.minimum(room, missing).argmax())
-            if pods[index] == 1 and room[index] > missing:  # The rest of this node would be lost.
+            if pods[index] == 1 and room[index] > missing:  # Its last pod would strand the other devices.
                 index = int(np.where(room >= missing, room, room.max() + 1).argmin())
             if not (count := min(int(room[index]), missing)):
                 return None

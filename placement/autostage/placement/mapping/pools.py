@@ -26,9 +26,9 @@ MachineKind = tuple[CostedMachine, ...]
 
 
 class MachinePool:
-    """A list of kinds of node that a plan fills in turn.
+    """A list of kinds of node, which a mapping fills one kind after the other.
 
-    A stage mixes kinds only out of what is left over.
+    A stage spans kinds only if it is made of the devices that the other stages left over.
     """
 
     def __init__(self, cluster: Cluster, kinds: Sequence[MachineKind], pod_layout: PodLayout) -> None:
@@ -41,11 +41,11 @@ class MachinePool:
         self._free = np.array([min(node.free_devices, MAX_DEVICES) for node in nodes])
         self._pods = np.array([min(node.free_pods or MAX_DEVICES, MAX_DEVICES) for node in nodes])
         self._host = np.array([node.free_memory_bytes - node.pod_memory_bytes for node in nodes], dtype=float)
-        self._roomy_below = float((self._host / self._free).min())
+        self._least_host_bytes = float((self._host / self._free).min())
         self._pod_choices = pod_choices(self._machines, pod_layout)
         self._host_per_rank: dict[int, float] = {}
         self._known: dict[tuple[ParallelDims, bytes], list[DeviceMapping]] = {}
-        self.lesser: MachinePool | None = None
+        self.without_last_kind: MachinePool | None = None
         self.devices = int(self._free.sum())
         self._supply: Counter[Device] = Counter()
         for machine in self._machines:
@@ -53,7 +53,7 @@ class MachinePool:
 
     def mappings(self, dims: ParallelDims, rank_host_bytes: float = 0) -> list[DeviceMapping]:
         """Returns mappings on the fewest nodes that have the devices, and `rank_host_bytes` for each rank."""
-        tight = rank_host_bytes > max(self._roomy_below, 0)
+        tight = rank_host_bytes > max(self._least_host_bytes, 0)
         room = np.clip(self._host // rank_host_bytes, 0, self._free).astype(int) if tight else self._free
         key = (dims, room.tobytes() if tight else b"")
         if key not in self._known:
@@ -61,13 +61,14 @@ class MachinePool:
         return self._known[key]
 
     def first_devices(self, count: int) -> Counter[Device]:
+        """Returns how many devices of each model are among the pool's first `count`."""
         taken: Counter[Device] = Counter()
         for device, free in self._supply.items():
             taken[device] = min(free, count - taken.total())
         return +taken
 
     def whole_node_counts(self, fewest: int, most: int) -> list[int]:
-        """Some numbers of devices that end with a node, or at a limit, and that need its last kind."""
+        """Returns a few device counts that fill whole nodes, or equal `most`, and reach the last kind."""
         fewest, most = (
             max(fewest, self.devices - int(self._free[self._kinds[-1]].sum()) + 1),
             min(most, self.devices),
@@ -84,16 +85,17 @@ class MachinePool:
         machines = [(machine, ranks) for machine, ranks in zip(self._machines, taken, strict=True) if ranks]
         return [DeviceMapping(self._cluster, (_rack_by_rack(machines),), dims, False)]
 
-    def is_needless(self, dims: ParallelDims) -> bool:
+    def is_redundant(self, dims: ParallelDims) -> bool:
         """Whether the pool without its last kind would give the same mappings."""
-        if self.lesser is None or self.lesser.devices < dims.devices:
+        if self.without_last_kind is None or self.without_last_kind.devices < dims.devices:
             return False
-        if self.lesser._host.max() < self._host.max():
+        if self.without_last_kind._host.max() < self._host.max():
             return False
-        return self.lesser.is_needless(dims) or any(self.lesser.mappings(dims))
+        return self.without_last_kind.is_redundant(dims) or any(self.without_last_kind.mappings(dims))
 
-    def is_roomy(self, rank_host_bytes: float) -> bool:
-        return rank_host_bytes <= self._roomy_below
+    def has_host_memory(self, rank_host_bytes: float) -> bool:
+        """Whether every node has this much host memory for each of its free devices."""
+        return rank_host_bytes <= self._least_host_bytes
 
     def rank_host_bytes(self, dims: ParallelDims) -> float:
         """The most host memory that each rank can have, however the ranks are spread."""
@@ -136,7 +138,7 @@ class MachinePool:
                 left = np.maximum(pods[kind], 0, out=pods[kind])
                 packed = pack(self._domains[:, kind], room[kind], left, count, dims.replicas, packing)
                 named = self._named(packed or [], kind.start, group_size(dims))
-                # A ring should enter each rack once. Across, a replica's stages must stay side by side.
+                # A ring should enter each rack once, but sorting would part the stages that ACROSS joined.
                 stages += named if packing is Packing.ACROSS else map(_rack_by_rack, named)
         return tuple(stages) if len(stages) == dims.stages else None
 
@@ -178,7 +180,7 @@ def pools_of(cluster: Cluster, pod_layout: PodLayout) -> list[MachinePool]:
     choices += _by_zone(kinds)
     pools = {choice: MachinePool(cluster, choice, pod_layout) for choice in dict.fromkeys(choices) if choice}
     for choice, pool in pools.items():
-        pool.lesser = pools.get(choice[:-1])
+        pool.without_last_kind = pools.get(choice[:-1])
     return list(pools.values())
 
 

@@ -94,7 +94,7 @@ class LowerBounds:
     def _weighted_work(
         self, chain: Chain, samples: int, recompute: bool
     ) -> tuple[float, NDArray[np.float64]]:
-        """One micro-batch's work, and each free device's speed from the fastest down.
+        """Returns one micro-batch's work, and each free device's speed from the fastest down.
 
         An atom's work is its time multiplied by the speed, on the device where that is least, so no
         device gets through more work in a second than its speed.

@@ -35,7 +35,7 @@ class Budget:
 
 
 class PacedBudget:
-    """A budget that tells what fraction is spent, for a search that plans to use all of it."""
+    """A budget that reports the fraction spent, for a search that plans to use all of it."""
 
     def __init__(self, seconds: float, deadline: Deadline) -> None:
         self.seconds, self._budget = seconds, Budget(seconds * 1e6, deadline)

@@ -1,6 +1,6 @@
 """A quick, optimistic estimate of a candidate, as if the model could be cut anywhere.
 
-It orders the search.
+The search cuts the candidates with the best forecasts first.
 """
 
 import math
@@ -21,7 +21,7 @@ from autostage.placement.mapping.device_mapping import DeviceMapping
 
 _NO_CUT = CutTraffic(0.0, 0.0, 0.0)
 _NOTICEABLE = 0.05
-"""A cut's round trip, relative to a stage's passes."""
+"""A cut gets slack if its round trip takes at least this part of the time of a stage's passes."""
 _MAX_SLACK = 2
 
 

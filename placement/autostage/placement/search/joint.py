@@ -25,8 +25,9 @@ from autostage.placement.search.ranking import RankedOption, Ranker
 from autostage.placement.search.uneven import UnevenSearch
 
 _FORECAST_ERROR = 1.25
+"""An option is cut only if its forecast is within this factor of the best split so far."""
 _EFFORT = 0.5e6
-"""For the cuts of a job on 4 devices. It grows with the square root of the devices."""
+"""The `Budget` for the cuts of a job on 4 devices. It grows with the square root of the devices."""
 _EXHAUSTIVE_EFFORT = 1.5e6
 _SHORTAGE_EFFORT = 3e6
 _FINALISTS = 4
@@ -132,7 +133,7 @@ class JointSearch:
         return self._ranker.options(most_devices_first, Budget(_SHORTAGE_EFFORT, self.deadline), None)
 
     def lean_splits(self, options: Sequence[RankedOption]) -> Iterator[Split]:
-        """The splits that come nearest to fitting."""
+        """Yields the splits that come nearest to fitting in memory."""
         ranked = sorted(options, key=lambda option: option.pressure)
         # A forecast errs alike for similar configs, so the best of other degrees get a turn too.
         firsts = {option.config.dims: option for option in reversed(ranked)}

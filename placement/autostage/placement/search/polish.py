@@ -10,8 +10,8 @@ from autostage.placement.search.cuts import contiguous
 from autostage.placement.search.forecast import slacks_for, usual_slack
 from autostage.placement.search.reordering.op_order import better_order
 
-_GAIN = 0.9995
-_REORDERING_GAIN = 0.99
+_GAIN, _REORDERING_GAIN = 0.9995, 0.99
+"""A change is kept if it brings the score below this part of what it was."""
 _CHUNK_EFFORT = 100
 
 Score = Callable[[Split], float]

@@ -17,8 +17,10 @@ from autostage.placement.search.forecast import Forecast, Forecaster, usual_slac
 _PRUNE_FACTOR = 1.1
 """An option is skipped if its bound is this much worse than the best split so far. A baseline may be that
 far off."""
-_PROMISING = 0.97
+_TRY_OUT_BELOW = 0.97
+"""An option is cut at once, to tighten the pruning, if its forecast is below this part of the best score."""
 _LAST_TRIES = 12
+"""How many more sets of degrees are tried after the budget is spent, while nothing has fitted."""
 _FORECAST_EFFORT = 80
 _MAPPING_EFFORT = 40
 
@@ -40,7 +42,7 @@ class RankedOption:
         """Yields the tightest packing first, and then ones on more nodes if host memory is short."""
         mappings = []
         for margin in (1, 1.5, 3):
-            if self.pool.is_roomy(needed := margin * self.forecast.rank_host_bytes):
+            if self.pool.has_host_memory(needed := margin * self.forecast.rank_host_bytes):
                 mappings.append(self.mapping)
             else:
                 spread = self.pool.mappings(self.config.dims, needed)
@@ -91,7 +93,7 @@ class Ranker:
                 key=lambda option: option.score,
                 default=None,
             )
-            if try_out and best and best.score < _PROMISING * incumbent:
+            if try_out and best and best.score < _TRY_OUT_BELOW * incumbent:
                 incumbent = min(incumbent, try_out(best))
         return sorted(options, key=lambda option: (option.score, option.config.actions))
 
@@ -105,9 +107,11 @@ class Ranker:
                 continue
             ideals = self._ideal_seconds(configs, pool)
             promising = [
-                (s, factor) for s, factor in zip(configs, factors, strict=True) if ideals[s] * factor <= limit
+                (config, factor)
+                for config, factor in zip(configs, factors, strict=True)
+                if ideals[config] * factor <= limit
             ]
-            if not promising or pool.is_needless(dims):
+            if not promising or pool.is_redundant(dims):
                 continue
             for mapping in pool.mappings(dims):
                 budget.spend(_MAPPING_EFFORT * (10 + sum(map(len, mapping.stage_machines))))

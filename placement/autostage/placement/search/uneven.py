@@ -96,7 +96,7 @@ class UnevenSearch:
             fitting = (m for m in counts if self._smallest * replicas <= self._batch // m <= room)
             for microbatches in islice(fitting, _MICROBATCH_CHOICES):
                 budget.spend(_EFFORT * len(limits) + 5 * replicas)
-                sizes = self._shared_out(self._batch // microbatches, devices, limits)
+                sizes = self._replica_sizes(self._batch // microbatches, devices, limits)
                 config = self._config(replicas, microbatches, min(sizes), sharded)
                 split = Split(
                     Candidate(self._chain, config, mapping), [0, self._chain.atoms], [recompute], sizes
@@ -122,8 +122,8 @@ class UnevenSearch:
 
         return bisect_left(range(1, self._batch + 1), True, key=is_too_large)
 
-    def _shared_out(self, samples: int, devices: list[Device], limits: dict[Device, int]) -> list[int]:
-        """The sizes, within the limits, with which the last replica to finish does so soonest."""
+    def _replica_sizes(self, samples: int, devices: list[Device], limits: dict[Device, int]) -> list[int]:
+        """Divides `samples` between the replicas, within `limits`, so that the slowest ends soonest."""
         low, typical = self._smallest, max(2 * samples // len(devices), self._smallest + 1)
         first = {device: self._seconds(device, low) for device in limits}
         slope = {d: max((self._seconds(d, typical) - first[d]) / (typical - low), 1e-15) for d in limits}

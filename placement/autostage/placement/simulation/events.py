@@ -18,7 +18,7 @@ Array = Any
 _FORWARD, _BACKWARD, _WEIGHTS = range(3)
 _BEFORE, _AFTER, _UPDATE, _OVERLAPPED = range(4)
 _SENT, _LEFT, _THROUGH = range(3)
-"""A message's times: when it was sent, what it still needs on a free link, and when its last byte left."""
+"""A message's times: when it was sent, its remaining seconds on a free link, and when it ended."""
 _QUEUED, _DONE = range(2)
 
 

@@ -85,7 +85,7 @@ def simulate(
     table = np.array(chunks, dtype=float)
     transfers = np.concatenate([table[:-1, 3:], table[1:, 3:]], axis=1).take((0, 5, 2, 7), axis=1)
     contention = contention or Contention([{}] * len(chunks), [{}] * len(chunks), [{}] * len(stages))
-    return _played(order, table, stages, chained(order.stage_of), transfers, contention)
+    return _step_seconds(order, table, stages, chained(order.stage_of), transfers, contention)
 
 
 def simulate_graph(
@@ -98,10 +98,10 @@ def simulate_graph(
 ) -> float:
     """Like `simulate`, for chunks that form a graph."""
     table = np.array(transfers, dtype=float).reshape(-1, 4)
-    return _played(order, np.array(chunks, dtype=float), stages, edges, table, contention)
+    return _step_seconds(order, np.array(chunks, dtype=float), stages, edges, table, contention)
 
 
-def _played(
+def _step_seconds(
     order: PassOrder,
     chunks: events.Array,
     stages: Sequence[StageSeconds],

@@ -68,7 +68,7 @@ class Episodes:
         self.group = 0
         self.placements = np.zeros((count, task.groups.count), dtype=np.int64)
         self._finish = np.zeros((count, task.groups.count))
-        """Of the first micro-batch's forward pass."""
+        """When each group ends its forward pass of the first micro-batch."""
         self._load, self._run, self._runs, self._left_at, self._free_at = np.zeros((5, count, devices))
         self._resident, self._kept, self._scratch, self._own_run_before = np.zeros((4, count, devices))
         self._run_before = np.zeros((count, 1))

@@ -1,7 +1,7 @@
 """The features of each group of ops, which the policy sees before it places any.
 
-Times are in units of the pace that a perfect balance would have, and bytes are shares or times on a link. So
-no feature changes with the size of the model's numbers, or with the way in which its groups are numbered.
+Times are in units of the *pace*, which is one micro-batch's time under a perfect balance. Bytes are
+shares of memory or times on a link. So no feature depends on the model's scale or on its groups' numbering.
 """
 
 from collections import Counter
@@ -130,14 +130,15 @@ def _structure(task: PlacementTask, scale: Scale) -> dict[str, Floats]:
 
 
 def _repeats(task: PlacementTask) -> Floats:
-    """The mean over a group's ops of how often the same op occurs after the same ops, as in like blocks."""
+    """The mean over a group's ops of how often the same op occurs after the same ops, as in equal blocks."""
     chain = task.candidate.chain
     own = [hash((op.kind, op.flops, op.bytes_moved, op.output_bytes)) for op in chain.graph.ops]
-    looks = [
-        (look, *sorted(own[i] for i in op.inputs)) for look, op in zip(own, chain.graph.ops, strict=True)
+    patterns = [
+        (pattern, *sorted(own[i] for i in op.inputs))
+        for pattern, op in zip(own, chain.graph.ops, strict=True)
     ]
-    counts, starts = Counter(looks), chain.op_index[task.groups.positions]
-    return np.add.reduceat([counts[look] for look in looks], starts[:-1]) / np.diff(starts)
+    counts, starts = Counter(patterns), chain.op_index[task.groups.positions]
+    return np.add.reduceat([counts[pattern] for pattern in patterns], starts[:-1]) / np.diff(starts)
 
 
 def _job(task: PlacementTask, scale: Scale) -> dict[str, Floats]:

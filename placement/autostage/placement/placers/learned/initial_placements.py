@@ -12,7 +12,7 @@ _CROSSOVER_RANGE = (0.15, 0.85)
 
 
 def round_robin(scale: Scale, fewest_devices: int, rng: np.random.Generator) -> Indices:
-    """Deals the graph out over some of the devices in a few rounds, or to and fro, in proportion to speed."""
+    """Gives runs of groups to the devices in turn, for a few rounds, in proportion to their speed."""
     order = np.arange(len(scale.shares))[:: rng.choice((1, -1))]
     if rng.random() < 0.2:
         order = order[: rng.integers(fewest_devices, len(order) + 1)]

@@ -59,8 +59,6 @@ class Variant(StrEnum):
 class UnusableWeights(Exception):
     """The policy's file is missing, damaged or of another format."""
 
-    pass
-
 
 @dataclass(frozen=True, eq=False)
 class Policy:

@@ -25,7 +25,7 @@ from autostage.placement.search.budget import PacedBudget
 
 _POLICY_PART = 0.06
 """The fraction of the budget that goes to the policy's proposals."""
-_PROPOSALS, _ROUND_ROBINS_A_SECOND, _CROSSOVERS_A_SECOND = 128, 128, 48
+_PROPOSALS, _ROUND_ROBINS_PER_SECOND, _CROSSOVERS_PER_SECOND = 128, 128, 48
 _START_EFFORT = 60
 """The effort of making one round-robin placement or crossover."""
 _HANDICAP = 0.02
@@ -37,8 +37,8 @@ _FINALISTS, _FINISH = 4, 0.99
 _SIMULATION_COST = 100
 """The effort of ordering and simulating a placement, in estimates of its step."""
 _FIRST_TRIES, _DEEPER = 400, 3
-_TRIES_AT_ONCE, _TRIES_AT_ONCE_A_SECOND = 2000, 20_000
-"""The second keeps a very short search from overrunning."""
+_TRIES_AT_ONCE, _TRIES_AT_ONCE_PER_SECOND = 2000, 20_000
+"""Limits on the moves between two checks of the budget. The second is for very short searches."""
 _FIRST_LOSS, _MOST_LOSS, _LAST_LOSS = 0.003, 0.008, 0.0004
 _BY_SECONDS = attrgetter("step_seconds")
 
@@ -100,10 +100,10 @@ class _SuccessiveHalving:
     def round_robins(self) -> list[ScoredPlacement]:
         """Returns round-robin placements.
 
-        The policy seldom makes over two rounds, which long chains can repay.
+        Long chains can gain from visiting each device more than twice, which the policy seldom proposes.
         """
         scale, fewest = scale_of(self.task), min(self.task.fewest_devices, self.task.devices)
-        count = math.ceil(_ROUND_ROBINS_A_SECOND * self.budget.seconds)
+        count = math.ceil(_ROUND_ROBINS_PER_SECOND * self.budget.seconds)
         return self._charged(
             self._scored_starts([round_robin(scale, fewest, self.rng) for _ in range(count)])
         )
@@ -119,7 +119,7 @@ class _SuccessiveHalving:
         parents, spent = population[:_PARENTS], self.budget.part_spent
         if len(parents) < 2 or spent >= round_end:
             return population
-        count = math.ceil(_CROSSOVERS_A_SECOND * self.budget.seconds)
+        count = math.ceil(_CROSSOVERS_PER_SECOND * self.budget.seconds)
         pairs = (self.rng.choice(len(parents), 2, replace=False) for _ in range(count))
         children = [
             crossover(self.task, parents[a].placement, parents[b].placement, self.rng) for a, b in pairs
@@ -131,7 +131,7 @@ class _SuccessiveHalving:
     def refine_each(self, starts: list[ScoredPlacement], tries: float, end: float) -> list[ScoredPlacement]:
         """Refines one after another until the fraction `end` of the budget is spent.
 
-        Returns those, fastest first.
+        Returns the refined ones, fastest first.
         """
         task, budget, population = self.task, self.budget, []
         first_loss = min(_FIRST_LOSS * (8 / task.devices) ** 2 * max(budget.seconds, 1) ** 0.3, _MOST_LOSS)
@@ -139,7 +139,7 @@ class _SuccessiveHalving:
             left = tries
             while left >= 1 and budget.part_spent < end:
                 loss = first_loss * (_LAST_LOSS / first_loss) ** budget.part_spent
-                now = int(min(left, _TRIES_AT_ONCE, 1 + _TRIES_AT_ONCE_A_SECOND * budget.seconds))
+                now = int(min(left, _TRIES_AT_ONCE, 1 + _TRIES_AT_ONCE_PER_SECOND * budget.seconds))
                 one = refined(task, one.placement, now, loss, self.rng, FOR_SEARCH)
                 budget.spend(one.effort)
                 left -= now
@@ -177,7 +177,7 @@ def _scored(task: PlacementTask, placements: Iterable[Indices], making: float) -
 def _mixed(devices: int, *sources: list[ScoredPlacement]) -> list[ScoredPlacement]:
     """Merges the sources, fastest first.
 
-    For variety, each faster one of the same source and rounds is a handicap.
+    For variety, a placement is ranked lower for each faster one with the same source and number of rounds.
     """
     ranked = []
     for source in sources:

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.placement.candidates.candidate import Candidate, Split
-from autostage.placement.candidates.preference import of_cuts
+from autostage.placement.candidates.preference import cuts_factor
 from autostage.placement.costs.chain import ChunkStats
 from autostage.placement.costs.closed_form import load_seconds
 from autostage.placement.costs.memory import Footprint, MemoryDemand, demand_of, process_bytes, usable_bytes
@@ -16,8 +16,8 @@ from autostage.placement.search.cuts.min_max import Loads, balance
 Borders = list[NDArray[np.intp]]
 """The positions open to each chunk's start, and to the last chunk's stop."""
 
-COARSE = 80
-FINE = 400
+COARSE, FINE = 80, 400
+"""Resolutions: how many positions the dynamic programme chooses its cuts from."""
 _MANY_CHUNKS = 40
 _WINDOW = np.arange(-16, 17)
 
@@ -28,7 +28,7 @@ def fastest(candidate: Candidate) -> Split | None:
 
 
 def leanest(candidate: Candidate, resolution: int) -> Split | None:
-    """The cuts that leave the most memory free, whether or not they fit."""
+    """Returns the split that leaves the most memory free, whether or not it fits."""
     return _CutTables(candidate, _shortlisted(candidate, resolution)).leanest()
 
 
@@ -43,7 +43,7 @@ def refined(split: Split) -> Split:
 
 
 def effort(candidate: Candidate) -> float:
-    """What `fastest` and a simulation cost, in about microseconds."""
+    """Returns the work of `fastest` and one simulation, in the units of `Budget`."""
     config = candidate.config
     cells = min(
         max(config.chunks - 2, 0) * min(_resolution(candidate, COARSE), candidate.chain.atoms) ** 2, 10**6
@@ -59,7 +59,7 @@ def _resolution(candidate: Candidate, at_least: int) -> int:
 def _shortlisted(candidate: Candidate, resolution: int) -> Borders:
     chain, chunks = candidate.chain, candidate.config.chunks
     shortlist = chain.shortlist(_resolution(candidate, resolution))
-    # With these, some split gives every chunk work.
+    # These positions guarantee that at least one split gives every chunk some work.
     even = np.searchsorted(chain.working, np.arange(1, chunks) * chain.max_chunks // chunks)
     if chunks <= _MANY_CHUNKS:
         inner = [np.union1d(shortlist, even)] * (chunks - 1)
@@ -77,7 +77,7 @@ def _shortlisted(candidate: Candidate, resolution: int) -> Borders:
 
 
 class _CutTables:
-    """Each chunk's time and memory for every start and stop open to it. Like chunks share their tables."""
+    """Each chunk's time and memory for every start and stop open to it. Equal chunks share tables."""
 
     def __init__(self, candidate: Candidate, borders: Borders) -> None:
         self._candidate, self._borders = candidate, borders
@@ -162,7 +162,7 @@ class _CutTables:
         return [limits[stage] for stage in self._candidate.stage_of]
 
     def _path(self, loads: list[Loads], counted: NDArray[np.float64]) -> list[int] | None:
-        """The best split in which each of several chunks has an atom that `counted` counts."""
+        """Returns the best cuts that give each chunk an atom counted by the running total `counted`."""
         if len(loads) == 1:
             return balance(loads)
         return balance(
@@ -175,11 +175,11 @@ class _CutTables:
     def _path_that_trains(self, loads: list[Loads]) -> list[int] | None:
         def score(path: list[int]) -> float:
             heaviest = max(load[ends] for load, ends in zip(loads, pairwise(path), strict=True))
-            return heaviest * of_cuts(self._candidate, self._positions(path))
+            return heaviest * cuts_factor(self._candidate, self._positions(path))
 
         chain = self._candidate.chain
         path = self._path(loads, chain.working)
-        if path is None or of_cuts(self._candidate, self._positions(path)) == 1:
+        if path is None or cuts_factor(self._candidate, self._positions(path)) == 1:
             return path
         others = (self._path(loads, counted) for counted in (chain.training, chain.holding))
         return min((*filter(None, others), path), key=score)

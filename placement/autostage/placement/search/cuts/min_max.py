@@ -9,7 +9,7 @@ Loads = NDArray[np.float64]
 
 
 def balance(loads: Sequence[Loads]) -> list[int] | None:
-    """Which choice to take at each border, both ends included, or None if every split is forbidden.
+    """Returns the choice at each border, both ends included, or None if every split is forbidden.
 
     `loads[c][i, j]` is chunk c's load if it starts at choice i and stops at choice j; inf forbids it.
     Of the splits with the least maximum, the most even one is returned.

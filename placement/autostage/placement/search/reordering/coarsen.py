@@ -1,4 +1,4 @@
-"""Groups of vertices that share a device. Each function numbers its groups for `Dag.contracted`."""
+"""Coarsens a `Dag` by grouping vertices. Each function numbers its groups for `Dag.contracted`."""
 
 from collections import defaultdict, deque
 

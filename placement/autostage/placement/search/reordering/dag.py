@@ -104,7 +104,7 @@ class Dag:
         return np.bincount(assignment, self.size_bytes, self.devices).astype(float)
 
     def score(self, assignment: Indices) -> float:
-        """The top load if all fits, and else at least `overflow_seconds`."""
+        """Returns the highest load if everything fits in memory, and else at least `overflow_seconds`."""
         fullness = self.held_bytes(assignment) / self.room_bytes
         return float((self.loads(assignment) + self.overflow_seconds * fullness * (fullness > 1)).max())
 

@@ -17,8 +17,6 @@ _SIZE, _PROGRESS, _WORK = range(3)
 class OutOfSteps(Exception):
     """The search has used up its steps."""
 
-    pass
-
 
 @dataclass
 class StepCounter:
@@ -43,7 +41,7 @@ def progress(dag: Dag) -> Floats:
 class Ideals:
     """A pool of ideals: sets of vertices that can lie before a cut.
 
-    `kernels` has the layout; ideal 0 is empty.
+    `kernels` describes the arrays. Ideal 0 is the empty set.
     """
 
     def __init__(self, dag: Dag, capacity: int, counter: StepCounter) -> None:
@@ -124,7 +122,7 @@ class Ideals:
             source, source_value = source[falling], source_value[falling]
             nearest = np.searchsorted(-work[source], -work[target] - ROUNDING * work[self._whole])
             value, choice = np.full(len(target), np.inf if squares else bound), np.full(len(target), -1)
-            if counter.urgency:  # Beside the interpreted kernel, numpy's share is nothing.
+            if counter.urgency:  # numpy's own work matters only beside a compiled kernel.
                 counter.steps += len(offered) + 20 * (len(source) + len(target))
             counter.steps += kernels.extend(
                 counter.urgency * min(len(source) * len(target), max_steps),

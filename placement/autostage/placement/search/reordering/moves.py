@@ -1,4 +1,4 @@
-"""Moves single vertices, also past several cuts at once, which no window around one cut can do."""
+"""Local search that moves single vertices, even past several cuts, which moving one cut cannot do."""
 
 import numpy as np
 

@@ -11,7 +11,7 @@ from autostage.placement.hardware.device import Device
 from autostage.placement.search.reordering.dag import Dag, Indices, sum_transfers
 from autostage.placement.search.reordering.partition import PartitionLimits, best_split, lower_bound, thinned
 
-_WORTHWHILE = 1.01
+_MIN_SPEEDUP = 1.01
 _LIMITS = PartitionLimits(steps=60_000, visits=4_000, ideals=300, vertices=240, compiles=False)
 
 
@@ -37,14 +37,14 @@ def better_order(
         return None
     traced = atoms.heaviest_chunk_seconds(np.arange(atoms.count))
     dag = atoms.dag()
-    if traced <= _WORTHWHILE * lower_bound(dag):
+    if traced <= _MIN_SPEEDUP * lower_bound(dag):
         return None
     dag, group = thinned(dag, limits.vertices)
     split = best_split(dag.between(group[0], group[-1]), limits)
     if split.assignment is None:
         return None
     chunk = split.assignment[group]
-    if atoms.heaviest_chunk_seconds(np.argsort(chunk, kind="stable")) * _WORTHWHILE > traced:
+    if atoms.heaviest_chunk_seconds(np.argsort(chunk, kind="stable")) * _MIN_SPEEDUP > traced:
         return None
     return np.argsort(chunk[atoms.of_op], kind="stable").tolist()
 

@@ -34,7 +34,7 @@ def positions(order: Indices) -> Floats:
 
 
 def varied(dag: Dag) -> Iterator[Indices]:
-    """The vertices' own order, and then others without end, always the same ones."""
+    """Yields the vertices' own order, and then endless random ones from a fixed seed."""
     random = np.random.default_rng(0)
     own = np.arange(dag.vertices, dtype=float)
     yield by_rank(dag, own)

@@ -57,7 +57,7 @@ def best_split(dag: Dag, limits: PartitionLimits | None = None, deadline: float 
         return DagPartition(None, math.inf, math.inf)
     roomy = replace(acyclic, memory_bytes=room * np.inf)
     if acyclic.memory_binds and coarsen.dominated(roomy).max() < 0.8 * coarsen.dominated(acyclic).max():
-        # The graph gets much smaller if memory is no object, and often its best split fits anyway.
+        # Without memory limits the graph coarsens much further, and its best split often fits anyway.
         half = replace(limits, steps=limits.steps // 2, visits=limits.visits // 2)
         assignment, bound = _solve(roomy, half, deadline)
         if (acyclic.held_bytes(assignment) > room).any():
@@ -91,20 +91,22 @@ def _solve(dag: Dag, limits: PartitionLimits, deadline: float, bound: float = 0.
     safe = dag.contracted(group)
     bound = max(bound, lower_bound(dag), lower_bound(safe))
     if _FEW_LOOSE < len(safe.loose) < safe.vertices <= limits.vertices:
-        # Each doubles the number of cuts, which rules out a proof for the graph itself.
+        # Each vertex without edges doubles the number of cuts, so the bound is proven without them.
         inputs = replace(limits, steps=limits.steps // 8, visits=0)
         bound = max(bound, _solve(safe.without_loose(), inputs, deadline)[1])
         if math.isinf(bound):
             return np.zeros_like(group), bound
     thin, joined = thinned(safe, limits.vertices)
-    search = _Search(thin, limits, deadline, bound)
+    search = _PartitionSearch(thin, limits, deadline, bound)
     search.run()
     if thin is safe:
         return search.best[group], math.inf if search.bound >= safe.overflow_seconds else search.bound
     return after_moves(safe, search.best[joined])[group], bound
 
 
-class _Search:
+class _PartitionSearch:
+    """The state of one search: its best assignment, its lower bound and the work that it may still do."""
+
     def __init__(self, dag: Dag, limits: PartitionLimits, deadline: float, bound: float) -> None:
         self._dag, self._limits, self._deadline, self.bound = dag, limits, deadline, bound
         self._counter = StepCounter(urgency=float(limits.compiles))

@@ -63,10 +63,10 @@ class ChunkArrays(NamedTuple):
     last_reader: Array
     times: Array
     counts: Array
-    """These two are the list scheduler's: a row for each of its variables."""
+    """`times` and `counts` have a row for each variable of the list scheduler."""
     ready: Array
     missing: Array
-    """And these a row for each kind of pass of each chunk, and a column for each micro-batch."""
+    """`ready` and `missing` have a row for each kind of pass of each chunk, and a column per micro-batch."""
 
 
 def scratch_for(tables: CostTables) -> ChunkArrays:

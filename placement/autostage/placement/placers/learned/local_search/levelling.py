@@ -1,6 +1,6 @@
 """Passes load from one device to another by shifting few borders, in the arrays that numba compiles.
 
-Stretching every run would move borders that lie well. Here each device on a shortest way from the most
+Stretching every run would move borders that lie well. Here each device on a shortest path from the most
 loaded to the least hands its excess to the next.
 """
 
@@ -13,19 +13,19 @@ from autostage.placement.placers.learned.local_search.moves import (
     uniform,
 )
 
-_MOST_WAYS = 3
+_MOST_PATHS = 3
 _TRAFFIC_WEIGHT = 2.0
 """The most that a border's transfer counts, once in a step, beside the load that is left uneven."""
 
 
-def find_way(
-    trial: Array, starts: Array, runs: int, fixed: int, over: int, under: int, ways: Array, rng: Array
+def find_path(
+    trial: Array, starts: Array, runs: int, fixed: int, over: int, under: int, paths: Array, rng: Array
 ) -> bool:
     """Finds a shortest path of neighbouring runs from device `over` to `under`. Returns whether there is one.
 
-    `ways` gets each device's hops to `under`, and the run at whose start its first hop is.
+    `paths` gets each device's hops to `under`, and the run at whose start its first hop is.
     """
-    hops, via = ways[0], ways[1]
+    hops, via = paths[0], paths[1]
     for device in range(len(hops)):
         hops[device] = -1
     hops[under] = 0
@@ -63,7 +63,7 @@ def level(
     starts: Array,
     excess: Array,
     fixed: int,
-    ways: Array,
+    paths: Array,
     rng: Array,
 ) -> None:
     """Evens out each device's `excess` load. The border `fixed` stays where it is."""
@@ -71,16 +71,16 @@ def level(
     weight = _TRAFFIC_WEIGHT * uniform(rng) / tables.microbatches
     for device in range(devices):
         mean += excess[device] / devices
-    for _ in range(1 + below(rng, _MOST_WAYS)):
+    for _ in range(1 + below(rng, _MOST_PATHS)):
         runs, over, under = find_runs(trial, starts), 0, 0
         for device in range(devices):
             over = device if excess[device] > excess[over] else over
             under = device if excess[device] < excess[under] else under
-        if runs < 2 or not find_way(trial, starts, runs, fixed, over, under, ways, rng):
+        if runs < 2 or not find_path(trial, starts, runs, fixed, over, under, paths, rng):
             return
         giver, keeps = over, max(mean, (excess[over] + excess[under]) / 2)
         while giver != under:
-            run = ways[1, giver]
+            run = paths[1, giver]
             border = starts[run]
             if not starts[run - 1] < border < starts[run + 1]:
                 break
@@ -100,4 +100,4 @@ def level(
             giver, keeps = taker, mean
 
 
-HELPERS = (find_way, border_shedding, level)
+HELPERS = (find_path, border_shedding, level)

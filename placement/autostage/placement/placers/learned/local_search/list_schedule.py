@@ -28,7 +28,7 @@ from autostage.placement.placers.learned.local_search.chunking import (
 MIN_PENALTY = 10.0
 """The least factor on the time of a placement that cannot run. It grows with the fault, to guide a search."""
 _WEIGHTLESS = 0.25
-_WAY, _LANE, _URGENCY, _HEAD, _CLOCK, _SOONEST = range(6)
+_PATH, _LANE, _URGENCY, _HEAD, _CLOCK, _SOONEST = range(6)
 """The rows of `ChunkArrays.times`. An item's head is when its next pass is ready."""
 _FIRST_OUT, _NEXT_OUT, _READERS, _ITEM, _FIRST_ITEM, _CHUNK, _TURN, _ADMITTED, _UNFINISHED = range(9)
 """The rows of `ChunkArrays.counts`. An item's turn is its next micro-batch."""
@@ -60,7 +60,7 @@ def penalty(tables: CostTables, chunks: ChunkArrays, count: int) -> float:
 
 def find_urgencies(tables: CostTables, chunks: ChunkArrays, count: int) -> float:
     """For each F and B, the time from its start to its micro-batch's end. Returns the pace."""
-    way, lanes, seconds, ends = chunks.times[_WAY], chunks.times[_LANE], chunks.seconds, chunks.ends
+    path, lanes, seconds, ends = chunks.times[_PATH], chunks.times[_LANE], chunks.seconds, chunks.ends
     pace, devices = 0.0, len(chunks.devices)
     for lane in range(devices * devices):
         lanes[lane] = 0.0
@@ -70,14 +70,14 @@ def find_urgencies(tables: CostTables, chunks: ChunkArrays, count: int) -> float
         longest = 0.0
         for edge in range(chunks.first_edge[chunk], chunks.first_edge[chunk + 1]):
             latency = tables.latency_seconds[chunks.device[chunk], chunks.device[ends[edge, 0]]]
-            longest = max(longest, way[3 * ends[edge, 0] + 1] + chunks.transfer[edge, 1] + latency)
-        way[3 * chunk + 1] = longest + seconds[chunk, 1]
-        way[3 * chunk] = longest + seconds[chunk, 1] + seconds[chunk, 0]
+            longest = max(longest, path[3 * ends[edge, 0] + 1] + chunks.transfer[edge, 1] + latency)
+        path[3 * chunk + 1] = longest + seconds[chunk, 1]
+        path[3 * chunk] = longest + seconds[chunk, 1] + seconds[chunk, 0]
     for edge in range(chunks.first_edge[count] - 1, -1, -1):
         source, reader = ends[edge, 0], ends[edge, 1]
         one, other = chunks.device[source], chunks.device[reader]
-        onward = chunks.transfer[edge, 0] + tables.latency_seconds[one, other] + way[3 * reader]
-        way[3 * source] = max(way[3 * source], seconds[source, 0] + onward)
+        onward = chunks.transfer[edge, 0] + tables.latency_seconds[one, other] + path[3 * reader]
+        path[3 * source] = max(path[3 * source], seconds[source, 0] + onward)
         lanes[tables.lane[one, other]] += chunks.transfer[edge, 0]
         lanes[tables.lane[other, one]] += chunks.transfer[edge, 1]
     for lane in range(devices * devices):
@@ -90,7 +90,7 @@ def lay_out(
 ) -> None:
     """Resets the scheduler's state.
 
-    An *item* is one kind of pass of one chunk; a device's lie side by side.
+    An *item* is one kind of pass of one chunk; a device's items are numbered consecutively.
     """
     times, counts, held, played, item = chunks.times, chunks.counts, chunks.devices, rule.microbatches, 0
     for chunk in range(count):
@@ -114,7 +114,7 @@ def lay_out(
                 chunks.missing[item, 0] += tables.forward_first and kind == 1
                 chunks.missing[item, played] = 1
                 counts[_CHUNK, item], counts[_TURN, item] = chunk, 0
-                times[_URGENCY, item] = times[_WAY, 3 * chunk + kind] if kind < 2 else last_urgency
+                times[_URGENCY, item] = times[_PATH, 3 * chunk + kind] if kind < 2 else last_urgency
                 times[_HEAD, item] = np.inf if needs else 0.0
                 times[_SOONEST, device] = min(times[_SOONEST, device], times[_HEAD, item])
                 item += 1

@@ -161,7 +161,7 @@ def _refine(
     settings: RefineSettings,
     rows: Array,
     times: Array,
-    ways: Array,
+    paths: Array,
     seen: Array,
     tries: int,
     usual_loss: float,
@@ -200,7 +200,7 @@ def _refine(
                         trial_loads[device] += part * floors[device] - loads[device]
                     shifted = min(runs, trial_runs) if move <= moves.SLIDE else 0
                     fixed = _first_new_border(starts, trial_starts, shifted)
-                    levelling.level(tables, border_table, trial, trial_starts, trial_loads, fixed, ways, rng)
+                    levelling.level(tables, border_table, trial, trial_starts, trial_loads, fixed, paths, rng)
                 else:
                     _stretch(border_table, trial, trial_starts, trial_runs, loads, trial_loads, rng)
                 trial_runs = find_runs(trial, trial_starts)

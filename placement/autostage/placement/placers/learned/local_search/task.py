@@ -153,7 +153,7 @@ class PlacementTask:
         )
 
     def _costs_on(self, stage: int) -> tuple[Floats, Floats, float]:
-        """The planner's own costs of each group, less those of an empty chunk, which are returned apart."""
+        """Returns the groups' running costs without overhead, an empty chunk's costs, and the free bytes."""
         chain, config, mapping = self.candidate.chain, self.candidate.config, self.candidate.mapping
         hardware, positions = self.candidate.stage_hardware[stage], self.groups.positions
 

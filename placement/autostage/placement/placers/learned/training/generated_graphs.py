@@ -13,6 +13,8 @@ def log_uniform(rng: random.Random, low: float, high: float) -> float:
 
 
 class _Builder:
+    """Appends random ops and their parameters to a graph."""
+
     def __init__(self, rng: random.Random) -> None:
         self._rng = rng
         self.ops = [Op(name="batch", kind="input", output_bytes=(0, 10**5), cut_after=True)]

@@ -60,11 +60,11 @@ class Rollouts(NamedTuple):
     slowdowns: Floats
     """Each placement's step over that of a perfect balance."""
 
-    def of_chosen(self, log_chances: torch.Tensor) -> torch.Tensor:
-        return log_chances.gather(-1, self.chosen[..., None])[..., 0]
+    def of_chosen(self, per_device: torch.Tensor) -> torch.Tensor:
+        return per_device.gather(-1, self.chosen[..., None])[..., 0]
 
 
-def log_chances(network: PolicyNetwork, batch: Sequence[Rollouts]) -> list[torch.Tensor]:
+def log_probs(network: PolicyNetwork, batch: Sequence[Rollouts]) -> list[torch.Tensor]:
     """Returns the log-probability of every device at every step. The batch's graphs are encoded as one."""
     sizes = [len(one.training_task.features) for one in batch]
     offsets = np.cumsum([0, *sizes[:-1]])

@@ -18,7 +18,7 @@ from autostage.placement.placers.learned.training.dataset import TaskDataset
 from autostage.placement.placers.learned.training.network import PolicyNetwork
 from autostage.placement.placers.learned.training.updates import imitate, improve
 
-_TASKS, _HELD_OUT, _IN_A_ROUND = 1000, 40, 8
+_TASKS, _HELD_OUT, _TASKS_PER_ROUND = 1000, 40, 8
 _IMITATING_ROUNDS, _STEPS_OF_IMITATION = 100, 10
 """The first rounds imitate, but at most a quarter of all."""
 _IMITATION_RATE, _PPO_RATE = 3e-3, 1e-3
@@ -73,11 +73,11 @@ class PolicyTrainer:
             rng, rates = np.random.default_rng([seed, number]), self._optimizer.param_groups[0]
             if number <= imitating:
                 rates["lr"] = _IMITATION_RATE * _tapering(number / imitating)
-                for numbers in rng.choice(tasks, (_STEPS_OF_IMITATION, _IN_A_ROUND)).tolist():
+                for numbers in rng.choice(tasks, (_STEPS_OF_IMITATION, _TASKS_PER_ROUND)).tolist():
                     imitate(self._network, self._optimizer, list(map(dataset.demonstration, numbers)))
             else:
                 rates["lr"], policy = _PPO_RATE * _tapering(number / rounds), self._network.policy()
-                demonstrations = map(dataset.demonstration, rng.choice(tasks, _IN_A_ROUND).tolist())
+                demonstrations = map(dataset.demonstration, rng.choice(tasks, _TASKS_PER_ROUND).tolist())
                 improve(
                     self._network,
                     self._optimizer,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import torch
 
 from autostage.placement.placers.learned.training.network import PolicyNetwork
-from autostage.placement.placers.learned.training.rollouts import Rollouts, log_chances
+from autostage.placement.placers.learned.training.rollouts import Rollouts, log_probs
 
 _EPOCHS, _TASKS_IN_A_STEP, _CLIP, _ENTROPY_BONUS = 2, 4, 0.2, 0.02
 _MOST_GRADIENT = 1.0
@@ -19,21 +19,22 @@ _MOST_CHANGE = 1.0
 def imitate(
     network: PolicyNetwork, optimizer: torch.optim.Optimizer, demonstrations: Sequence[Rollouts]
 ) -> None:
-    pairs = zip(demonstrations, log_chances(network, demonstrations), strict=True)
+    pairs = zip(demonstrations, log_probs(network, demonstrations), strict=True)
     _descend(
         network,
         optimizer,
-        [-demonstration.of_chosen(chances).sum(0).mean() for demonstration, chances in pairs],
+        [-demonstration.of_chosen(predicted).sum(0).mean() for demonstration, predicted in pairs],
     )
 
 
 def improve(network: PolicyNetwork, optimizer: torch.optim.Optimizer, round_: Sequence[Rollouts]) -> None:
+    """Runs the PPO updates of one round."""
     with torch.no_grad():
-        when_sampled = log_chances(network, round_)
+        when_sampled = log_probs(network, round_)
     for _ in range(_EPOCHS):
         for first in range(0, len(round_), _TASKS_IN_A_STEP):
             batch = slice(first, first + _TASKS_IN_A_STEP)
-            now = log_chances(network, round_[batch])
+            now = log_probs(network, round_[batch])
             _descend(network, optimizer, list(map(_loss, round_[batch], when_sampled[batch], now)))
 
 
