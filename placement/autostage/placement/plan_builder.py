@@ -10,7 +10,7 @@ from autostage.api.documents.plan import Chunk, PassSeconds, Plan, Pod, Stage
 from autostage.api.resources.job import JobSpec
 from autostage.api.schedule.transfer_order import with_transfers
 from autostage.placement.candidates.candidate import Split
-from autostage.placement.candidates.gradient_exchange import exchange_of, without_aggregation
+from autostage.placement.candidates.gradient_exchange import exchange_of, without_slots
 from autostage.placement.costs.chain import ChunkStats
 from autostage.placement.costs.memory import MARGIN, communicator_bytes
 from autostage.placement.costs.peaks import peak_bytes
@@ -109,7 +109,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     for stage, peak in zip(plan.stages, _peaks(split, plan), strict=True):
         stage.peak_memory_bytes = ceil(peak)
     if plan.exchange.method in ("aggregator", "switch"):
-        other = without_aggregation(split)
+        other = without_slots(split)
         plan.exchange.fallback = Fallback(
             exchange=exchange_of(other, spec),
             step_seconds=other.step_seconds,

@@ -84,7 +84,7 @@ def test_slots_are_left_alone_where_they_gain_nothing():
 
 def test_without_its_slots_a_plan_is_what_the_planner_makes_without_any():
     offered = replicated(cluster("aabb", "aabb", uplink=0.2), gradientExchange="aggregator")
-    bare, stripped = replicated(cluster("aabb", uplink=0.2)), offered.without_aggregation()
+    bare, stripped = replicated(cluster("aabb", uplink=0.2)), offered.without_slots()
     assert (offered.exchange.method, bare.exchange.method) == ("aggregator", "hierarchical")
     assert stripped.exchange == bare.exchange and stripped.pods == offered.pods
     assert stripped.step_seconds == pytest.approx(bare.step_seconds)

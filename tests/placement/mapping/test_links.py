@@ -123,7 +123,7 @@ def test_the_alternatives_are_what_their_pins_would_give():
     found = plan(MODEL, topology, job(4))
     ddp, fsdp, pipeline = found.alternatives
     for usual, sharded in ((ddp, False), (fsdp, True)):
-        pinned = plan(MODEL, topology, job(4, stages=1, tensor=1, sharded=sharded))
+        pinned = plan(MODEL, topology, job(4, stages=1, tensor=1, sharded=sharded, gradient_exchange="ring"))
         assert usual.step_seconds == pytest.approx(pinned.step_seconds)
     assert found.lower_bound_seconds < found.step_seconds < pipeline.step_seconds < ddp.step_seconds
 

@@ -61,7 +61,8 @@ def test_small_jobs_on_mixed_clusters_match_brute_force(seed):
         )
         for name, count in zip("abc", rng.choice([(1, 1, 1), (2, 1), (2, 1, 1)]), strict=False)
     ]
-    graph, topology, spec = random_graph(rng, 7), gpus(*nodes), job((rng.choice([1, 2, 3]), 3), 6)
+    graph, topology, devices = random_graph(rng, 7), gpus(*nodes), (rng.choice([1, 2, 3]), 3)
+    spec = job(devices, 6, placer="dp")  # Brute force tries only chains, which the learned placer can beat.
     problem, preference = Problem(graph, topology, "fp32"), Preference("Auto")
     splits, bounds = list(every_split(problem, spec)), LowerBounds(problem)
     if not splits:
@@ -71,6 +72,8 @@ def test_small_jobs_on_mixed_clusters_match_brute_force(seed):
     found = plan(graph, topology, spec)
     best = min(splits, key=preference.score)
     assert preference.score(problem.split_of(found)) == pytest.approx(preference.score(best))
+    unpinned = problem.split_of(plan(graph, topology, job(devices, 6)))
+    assert preference.score(unpinned) <= preference.score(best) * (1 + 1e-9)
     for split in splits:
         assert bounds.of(split.candidate.config) <= split.step_seconds
         if split.candidate.config.dims.devices <= found.devices:

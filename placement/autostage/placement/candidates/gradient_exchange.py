@@ -22,16 +22,14 @@ def with_simplest_exchange(split: Split) -> Split:
     """
     rules, choice = split.candidate.config.exchange, split.candidate.exchange
     simpler = (
-        []
-        if rules.pinned
-        else [_with_rules(split, rules._replace(methods=("ring",))), without_aggregation(split)]
+        [] if rules.pinned else [_with_rules(split, rules._replace(methods=("ring",))), without_slots(split)]
     )
     for count in range(1, len(choice.points)):
         simpler.append(_with_rules(split, rules._replace(most_aggregators=count)))
     return next((one for one in simpler if one.step_seconds <= _MAX_SLOWDOWN * split.step_seconds), split)
 
 
-def without_aggregation(split: Split) -> Split:
+def without_slots(split: Split) -> Split:
     """Returns the split with the best exchange that needs no aggregation slot."""
     rules = split.candidate.config.exchange
     if split.candidate.exchange.method not in ("aggregator", "switch"):
