@@ -5,7 +5,7 @@ import pytest
 from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.operator.nodes.inventory import topology_for
 from autostage.placement import plan
-from autostage.placement.hardware.node_devices import REACHED, device_of
+from autostage.placement.hardware.node_devices import EFFICIENCY, device_of
 from tests.operator.fixtures import GIB, GPU, Object, graph, node, record, spec_of
 
 GKE = "cloud.google.com/gke"
@@ -17,7 +17,7 @@ def figures(item: Object) -> tuple[int, float]:
     """Nominal bf16 TFLOP/s and GiB of one device."""
     topology = topology_for(spec_of(), [item], [])
     device = device_of(topology.nodes[0], topology, "bf16")
-    return round(device.flops_per_second / REACHED / 1e12), device.memory_bytes / GIB
+    return round(device.flops_per_second / EFFICIENCY / 1e12), device.memory_bytes / GIB
 
 
 @pytest.mark.parametrize(
