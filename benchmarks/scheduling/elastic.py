@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from autostage.operator.accounting.allocation import Lot
+from autostage.operator.accounting.allocation import Allocation
 from autostage.operator.accounting.queues import Queues
-from autostage.operator.admission.interruptions import GROWTH_PAUSE_SECONDS
+from autostage.operator.admission.actions.interrupt import GROWTH_PAUSE_SECONDS
 from autostage.operator.core.settings import Sharing
-from autostage.operator.scheduler.policy import decide
+from autostage.operator.scheduler.policy import schedule
 from autostage.operator.scheduler.sizing import repays
-from autostage.operator.scheduler.snapshot import Change, Gang, Picture
-from benchmarks.scheduling.speeds import FLOOR, GPUS
+from autostage.operator.scheduler.snapshot import Gang, Reallocation, Snapshot
+from benchmarks.scheduling.speeds import GPUS, NODE_TABLE
 from benchmarks.scheduling.workload import START_SECONDS, STOP_SECONDS, TEAMS, Job
 
 _SHARING = Sharing()
 _SPECS = {team: {"namespaces": [team], "gpus": {"guaranteed": GPUS // len(TEAMS)}} for team in TEAMS}
-_QUEUES = Queues(({"metadata": {"name": name}, "spec": spec} for name, spec in _SPECS.items()), FLOOR)
+_QUEUES = Queues(({"metadata": {"name": name}, "spec": spec} for name, spec in _SPECS.items()), NODE_TABLE)
 _DEMAND = np.array([1.0, 1.0, 0.0])
 
 
@@ -30,20 +30,20 @@ class Run:
     estimate: float
     """The policy takes the job to be this many times as long as it is."""
     waiting_since: float
-    lot: Lot | None = None
+    allocation: Allocation | None = None
     trains_from: float = math.inf
     stops_at: float | None = None
     returning: bool = False
-    hint: Lot | None = None
+    preferred: Allocation | None = None
     next_growth: float = 0
 
     @property
     def is_holding(self) -> bool:
-        return self.lot is not None and self.stops_at is None
+        return self.allocation is not None and self.stops_at is None
 
     def end(self, now: float) -> float:
-        assert self.lot
-        return max(now, self.trains_from) + self.steps_left * self.lot.step_seconds
+        assert self.allocation
+        return max(now, self.trains_from) + self.steps_left * self.allocation.step_seconds
 
     def next_event(self, now: float) -> float:
         if not self.is_holding:
@@ -51,30 +51,39 @@ class Run:
         times = (self.end(now), self.trains_from + _SHARING.min_run_seconds, self.next_growth)
         return min(time for time in times if time > now)
 
-    def on(self, lot: Lot) -> Lot:
+    def on(self, allocation: Allocation) -> Allocation:
         """With the step that these very seats give."""
-        return Lot(lot.seats, self.job.model.step_seconds(lot.seats.values()))
+        return Allocation(
+            allocation.devices_by_node, self.job.model.step_seconds(allocation.devices_by_node.values())
+        )
 
     def gangs(self, now: float) -> list[Gang]:
-        team, outlook = _QUEUES.named[self.job.team].teams["gpu"], self.job.model.outlook
+        team, curve = _QUEUES.named[self.job.team].quotas["gpu"], self.job.model.curve
         gang = Gang(
             self,
             team,
             _DEMAND,
-            outlook.reach.counts(FLOOR),
-            outlook.options(FLOOR),
+            curve.eligible.counts(NODE_TABLE),
+            curve.options(NODE_TABLE),
             self.steps_left * self.estimate,
             self.job.arrival,
             restart_seconds=START_SECONDS + STOP_SECONDS,
         )
         if self.is_holding:
-            gang.lot, gang.settled = self.lot, self.trains_from + _SHARING.min_run_seconds
+            gang.allocation, gang.interruptible_at = (
+                self.allocation,
+                self.trains_from + _SHARING.min_run_seconds,
+            )
             gang.grows = now >= self.next_growth
             return [gang]
-        gang.waiting_since, gang.returning, gang.hint = self.waiting_since, self.returning, self.hint
+        gang.waiting_since, gang.returning, gang.preferred = (
+            self.waiting_since,
+            self.returning,
+            self.preferred,
+        )
         return (
-            [gang, Gang(None, team, _DEMAND, FLOOR.nowhere, lot=self.lot, leaving=True)]
-            if self.lot
+            [gang, Gang(None, team, _DEMAND, NODE_TABLE.zeros, allocation=self.allocation, terminating=True)]
+            if self.allocation
             else [gang]
         )
 
@@ -92,7 +101,7 @@ class Replay:
         self.interruptions = 0
         while self._coming or self._runs:
             self._advance()
-            while self._make_pass():
+            while self._run_cycle():
                 pass
 
     def _advance(self) -> None:
@@ -103,38 +112,44 @@ class Replay:
             if run.is_holding and run.end(before) <= now + 1e-6:
                 self._runs.remove(run)
                 self.completion_seconds.append(now - run.job.arrival)
-            elif run.is_holding and run.lot:
-                run.steps_left -= max(now - max(before, run.trains_from), 0) / run.lot.step_seconds
+            elif run.is_holding and run.allocation:
+                run.steps_left -= max(now - max(before, run.trains_from), 0) / run.allocation.step_seconds
             elif run.stops_at is not None and run.stops_at <= now:
-                run.lot = run.stops_at = None
+                run.allocation = run.stops_at = None
         if arrival <= now:
             self._runs.append(self._coming.popleft())
 
-    def _make_pass(self) -> bool:
+    def _run_cycle(self) -> bool:
         """Returns whether that changed anything for another."""
-        now, free = self._now, FLOOR.allocatable.copy()
+        now, free = self._now, NODE_TABLE.allocatable.copy()
         for run in self._runs:
-            for node, devices in run.lot.seats.items() if run.lot else ():
+            for node, devices in run.allocation.devices_by_node.items() if run.allocation else ():
                 free[node] -= devices * _DEMAND
         assert free.min() >= 0, "a node is overcommitted"
         gangs = [gang for run in self._runs for gang in run.gangs(now)]
-        orders, changed = decide(Picture(now, free, gangs, {}, _SHARING.patience_seconds)), False
-        for gang, start in orders.starts.items():
+        result, changed = schedule(Snapshot(now, free, gangs, {}, _SHARING.patience_seconds)), False
+        for gang, start in result.nominations.items():
             run = _run_of(gang)
-            run.hint = start.lot
-            if run.lot is None:
-                run.lot, run.trains_from, run.returning = run.on(start.lot), now + START_SECONDS, False
+            run.preferred = start.allocation
+            if run.allocation is None:
+                run.allocation, run.trains_from, run.returning = (
+                    run.on(start.allocation),
+                    now + START_SECONDS,
+                    False,
+                )
                 changed = True
-        for beneficiary in dict.fromkeys(change.beneficiary for change in orders.changes.values()):
+        for beneficiary in dict.fromkeys(change.beneficiary for change in result.reallocations.values()):
             changed = True
-            if beneficiary.lot and not _growth_repays(beneficiary, orders.changes.get(beneficiary)):
+            if beneficiary.allocation and not _growth_repays(
+                beneficiary, result.reallocations.get(beneficiary)
+            ):
                 _run_of(beneficiary).next_growth = now + GROWTH_PAUSE_SECONDS
                 continue
-            for gang, change in orders.changes.items():
+            for gang, change in result.reallocations.items():
                 if change.beneficiary is beneficiary:
                     run = _run_of(gang)
                     run.stops_at, run.waiting_since = now + STOP_SECONDS, now
-                    run.hint, run.returning = change.lot, change.lot is not None
+                    run.preferred, run.returning = change.allocation, change.allocation is not None
                     self.interruptions += 1
         return changed
 
@@ -144,7 +159,7 @@ def _run_of(gang: Gang) -> Run:
     return gang.name
 
 
-def _growth_repays(gang: Gang, change: Change | None) -> bool:
-    if not (gang.lot and change and change.lot and change.beneficiary is gang):
+def _growth_repays(gang: Gang, change: Reallocation | None) -> bool:
+    if not (gang.allocation and change and change.allocation and change.beneficiary is gang):
         return False
-    return repays(gang, gang.lot.step_seconds, _run_of(gang).on(change.lot).step_seconds)
+    return repays(gang, gang.allocation.step_seconds, _run_of(gang).on(change.allocation).step_seconds)

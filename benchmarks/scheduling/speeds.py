@@ -10,10 +10,10 @@ from functools import cache
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.corrections import Corrections
 from autostage.api.resources.job import Parallelism
-from autostage.operator.accounting.node_table import Floor
-from autostage.operator.planning.eligible_nodes import Reach
-from autostage.operator.planning.process import Answer, Question
-from autostage.operator.planning.scaling_curve import for_planner, survey
+from autostage.operator.accounting.node_table import NodeTable
+from autostage.operator.planning.eligible_nodes import EligibleNodes
+from autostage.operator.planning.process import PlanRequest, PlanResponse
+from autostage.operator.planning.scaling_curve import estimate_curve, for_planner
 from autostage.operator.planning.worker import answer
 from benchmarks.suite.clusters import DGX_A100, HDR
 from benchmarks.suite.graphs import graph_file
@@ -25,11 +25,11 @@ MODELS = ("bert-large", "resnet-152", "vit-huge", "gpt2-xl", "qwen2-1.5b", "llam
 
 _NAMES = [f"node-{index}" for index in range(NODES)]
 _SIZE = {"nvidia.com/gpu": NODE_GPUS, "cpu": 128, "memory": f"{DGX_A100.host_memory_gib}Gi"}
-FLOOR = Floor({"metadata": {"name": name}, "status": {"allocatable": _SIZE}} for name in _NAMES)
+NODE_TABLE = NodeTable({"metadata": {"name": name}, "status": {"allocatable": _SIZE}} for name in _NAMES)
 
 
-def _topology(seats: Collection[int]) -> Topology:
-    nodes = [DGX_A100.node(name, HDR, free) for name, free in zip(_NAMES, seats, strict=False)]
+def _topology(devices_by_node: Collection[int]) -> Topology:
+    nodes = [DGX_A100.node(name, HDR, free) for name, free in zip(_NAMES, devices_by_node, strict=False)]
     return Topology(device_type="gpu", nodes=nodes)
 
 
@@ -40,38 +40,38 @@ class Model:
         self._spec = SUITE[name].spec(MOST_GPUS).model_copy(update={"parallelism": Parallelism(placer="dp")})
         idle = _topology([NODE_GPUS] * NODES)
 
-        async def ask(question: Question) -> Answer:
-            return self._answer(question)
+        async def ask(request: PlanRequest) -> PlanResponse:
+            return self._answer(request)
 
-        reach = Reach(idle, MOST_GPUS)
-        self.outlook = asyncio.run(survey(ask, self._spec, Corrections(), reach, lambda: idle))
-        self.packed = {speed.devices: speed.step_seconds for speed in self.outlook.speeds}
+        eligible = EligibleNodes(idle, MOST_GPUS)
+        self.curve = asyncio.run(estimate_curve(ask, self._spec, Corrections(), eligible, lambda: idle))
+        self.packed = {point.devices: point.step_seconds for point in self.curve.points}
         """The step at each size, on as few nodes as can be."""
         self.least_gpu_seconds = min(devices * seconds for devices, seconds in self.packed.items())
         self._scattered = cache(self._plan_scattered)
 
-    def step_seconds(self, seats: Collection[int]) -> float:
+    def step_seconds(self, devices_by_node: Collection[int]) -> float:
         """On these numbers of GPUs on different nodes."""
-        devices = sum(seats)
-        if len(seats) == -(-devices // NODE_GPUS):
+        devices = sum(devices_by_node)
+        if len(devices_by_node) == -(-devices // NODE_GPUS):
             return self.packed[devices]
         return max(self.packed[devices], self._scattered(devices))
 
     def _plan_scattered(self, devices: int) -> float:
         """A lot with more nodes than it needs is costed as if it were spread over all that it could be."""
         nodes = min(devices, NODES)
-        seats = [devices // nodes + (index < devices % nodes) for index in range(nodes)]
+        devices_by_node = [devices // nodes + (index < devices % nodes) for index in range(nodes)]
         spec = for_planner(self._spec, devices)
-        plan = self._answer(Question(topology=_topology(seats), spec=spec)).plan
+        plan = self._answer(PlanRequest(topology=_topology(devices_by_node), spec=spec)).plan
         assert plan
         return plan.step_seconds
 
-    def _answer(self, question: Question) -> Answer:
-        question = question.model_copy(update={"packed_graph": self._graph})
+    def _answer(self, request: PlanRequest) -> PlanResponse:
+        request = request.model_copy(update={"packed_graph": self._graph})
         """Kept between runs."""
-        file = self._folder / hashlib.sha256(question.model_dump_json().encode()).hexdigest()[:24]
+        file = self._folder / hashlib.sha256(request.model_dump_json().encode()).hexdigest()[:24]
         if not file.exists():
-            print(f"Planning {self.name} on up to {question.spec.max_devices} GPUs", file=sys.stderr)
+            print(f"Planning {self.name} on up to {request.spec.max_devices} GPUs", file=sys.stderr)
             self._folder.mkdir(exist_ok=True)
-            file.write_text(answer(question).model_dump_json())
-        return Answer.model_validate(json.loads(file.read_text()))
+            file.write_text(answer(request).model_dump_json())
+        return PlanResponse.model_validate(json.loads(file.read_text()))

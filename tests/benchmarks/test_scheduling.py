@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from autostage.operator.accounting.allocation import Option
+from autostage.operator.accounting.allocation import SizeOption
 from benchmarks.scheduling.elastic import Replay
 from benchmarks.scheduling.fixed import best_sizes, completion_seconds
 from benchmarks.scheduling.speeds import GPUS, NODE_GPUS, NODES
@@ -28,11 +28,13 @@ class Linear:
         return {size: 1 / size for size in self.sizes}
 
     @property
-    def outlook(self):
-        return SimpleNamespace(reach=_EVERYWHERE, options=lambda _: [Option(*o) for o in self.packed.items()])
+    def curve(self):
+        return SimpleNamespace(
+            eligible=_EVERYWHERE, options=lambda _: [SizeOption(*o) for o in self.packed.items()]
+        )
 
-    def step_seconds(self, seats):
-        return 1 / sum(seats)
+    def step_seconds(self, devices_by_node):
+        return 1 / sum(devices_by_node)
 
 
 def rigid(number, gpus, arrival, seconds):

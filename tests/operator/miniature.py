@@ -21,7 +21,7 @@ from autostage.operator.core.objects import key_of
 from autostage.operator.core.settings import Settings
 from autostage.operator.kube.cache import Cache
 from autostage.operator.kube.client import CLAIMS, CONFIG_MAPS, JOBS, NODES, PODS, ApiError, Kind
-from autostage.operator.planning.process import Planner
+from autostage.operator.planning.process import PlannerProcess
 from autostage.operator.planning.worker import answer
 from tests.operator.fixtures import GPU, exited, graph, manifest, node, trainer_status
 
@@ -35,7 +35,7 @@ class Killed(BaseException):
     pass
 
 
-class InProcess(Planner):
+class InProcess(PlannerProcess):
     answers = {}
 
     async def ask(self, question):
@@ -63,7 +63,7 @@ class Miniature:
         self.slow_nodes = set()
         """Pods never start on these."""
         self._versions, self._writes_left, self._loop = count(1), None, asyncio.new_event_loop()
-        self._desk = None
+        self._store = None
         self.restart()
         for index, (kind, gpus) in enumerate(nodes):
             self.put(node(f"n{index}", gpus, labels={f"{GPU}.product": PRODUCTS[kind]}))
@@ -165,7 +165,7 @@ class Miniature:
         self.admission = Admission(self, self._cache, [InProcess(60)], self.add, settings, clock)
         self._reconciler = Reconciler(self, self._cache, self, self.admission, settings, clock)
         self.collectors = self._reconciler.collectors.all
-        self._desk = self.admission.desk
+        self._store = self.admission.store
         for item in self.objects.values():
             self._cache.put(copy.deepcopy(item))
 
@@ -264,17 +264,17 @@ class Miniature:
                         raise
                     await self._reconciler.handle_error(key, error)
             with suppress(Exception if self.survives_errors else ()):
-                self.admission.make_pass()
-            if self._desk.tasks:
-                await asyncio.gather(*self._desk.tasks)
+                self.admission.run_cycle()
+            if self._store.tasks:
+                await asyncio.gather(*self._store.tasks)
             elif not self._dirty:
                 self._run_pods()
-            if not (self._dirty or self._desk.changed.is_set()):
+            if not (self._dirty or self._store.changed.is_set()):
                 return
         raise AssertionError("the operator does not come to rest")
 
     def _drop_tasks(self):
-        if self._desk and (tasks := list(self._desk.tasks)):
+        if self._store and (tasks := list(self._store.tasks)):
             for task in tasks:
                 task.cancel()
             self._loop.run_until_complete(asyncio.wait(tasks))

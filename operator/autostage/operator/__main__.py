@@ -30,7 +30,7 @@ from autostage.operator.kube.informers import Informers
 from autostage.operator.kube.lease import Lease, LeaseLost
 from autostage.operator.kube.queue_writer import write_queue_statuses
 from autostage.operator.monitoring.leader import LeaderOnlyCollector
-from autostage.operator.planning.process import Planner
+from autostage.operator.planning.process import PlannerProcess
 
 logger = logging.getLogger("autostage.operator")
 
@@ -67,7 +67,7 @@ async def lead(
 ) -> NoReturn:
     """Runs everything that only the holder of the Lease may run."""
     planners = [
-        Planner(settings.planning_timeout_seconds, settings.planner_memory_mib)
+        PlannerProcess(settings.planning_timeout_seconds, settings.planner_memory_mib)
         for _ in range(settings.planners)
     ]
     admission = Admission(client, cache, planners, queue.add, settings)

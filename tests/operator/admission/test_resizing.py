@@ -3,7 +3,7 @@
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.reports import OUT_OF_MEMORY
 from autostage.operator.kube.client import CONFIG_MAPS
-from autostage.operator.planning.process import Answer
+from autostage.operator.planning.process import PlanResponse
 from tests.operator.fixtures import GIB, exited, graph
 from tests.operator.miniature import InProcess
 
@@ -137,7 +137,7 @@ def test_a_new_cut_that_did_not_help_is_the_last(miniature):
 
 def test_a_planner_that_fails_while_a_job_runs_does_not_fail_it_later(miniature, monkeypatch):
     async def dying(planner, question):
-        return Answer(reason="PlannerFailed", message="it died", final=True)
+        return PlanResponse(reason="PlannerFailed", message="it died", final=True)
 
     world = miniature(A4)
     world.submit("a/job", 4)

@@ -84,7 +84,7 @@ def test_a_job_that_must_wait_says_so_at_once(miniature):
 def test_a_kept_trace_pod_holds_its_slot_and_goes_in_time(miniature):
     world = miniature(A4, max_traces_per_namespace=1)
     watched(world)
-    world.admission.make_pass = world.admission.desk.changed.clear
+    world.admission.run_cycle = world.admission.store.changed.clear
     world.submit("a/first", 1)
     world.submit("a/second", 1)
     assert world.job("a/second").status.phase == "Pending" and len(trace_pods(world)) == 1
@@ -108,7 +108,7 @@ def test_a_trace_pod_that_is_in_the_way_goes_first(miniature, cause):
         world.quota("a", {"pods": "1"})
     if cause == "claim":
         world.get = with_narrow_claims
-    world.admission.make_pass = world.admission.desk.changed.clear
+    world.admission.run_cycle = world.admission.store.changed.clear
     world.submit("a/job", 1, **{"devices": {"type": "cpu", "min": 1}} if cause == "cores" else {})
     assert phases == ["Tracing", "Tracing"] and not trace_pods(world)
 
@@ -124,7 +124,7 @@ def test_jobs_under_way_go_first_but_starve_no_new_one() -> None:
 
 
 def pause_admission(world):
-    world.admission.make_pass = world.admission.desk.changed.clear
+    world.admission.run_cycle = world.admission.store.changed.clear
 
 
 def edit(world, name, **spec):
@@ -185,7 +185,7 @@ def test_only_losing_both_the_pod_and_the_operator_repeats_a_trace(miniature, lo
     _, roles = watched(world)
     pause_admission(world)
     world.submit("a/job", 1)
-    del world.admission.make_pass
+    del world.admission.run_cycle
     if loses_pod:
         world.remove(*trace_pods(world))
     if restarts:
@@ -212,7 +212,7 @@ def test_a_job_applied_again_inherits_no_deferred_status(miniature):
     old = world.job("a/job")
     for item in [old.raw, *filter(old.owns, world.objects.values())]:
         world.remove(item)
-    del world.admission.make_pass
+    del world.admission.run_cycle
     world.submit("a/job", 1)
     world.advance(60, 6)
     assert roles.count("trace") == 2 and world.sizes() == {"job": 1}

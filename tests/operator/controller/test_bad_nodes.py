@@ -90,7 +90,7 @@ def test_two_jobs_that_find_no_gpu_anywhere_end_and_leave_the_cluster_open(minia
                 world.put(pod | {"status": exited(1, {"reason": "NoGPU", "message": "none"})})
         world.settle()
         world.advance(60)
-        assert len(world.admission.books.floor.closed_to("c", world.now)) < 3
+        assert len(world.admission.cluster.node_table.closed_to("c", world.now)) < 3
     assert {job.status.phase for job in world.jobs()} == {"Failed"}
 
 

@@ -9,7 +9,7 @@ import pytest
 from autostage.api.errors import UserError
 from autostage.api.manifests.reading import parse_job
 from autostage.operator.accounting import node_table
-from autostage.operator.admission import loop, scene
+from autostage.operator.admission import loop, snapshot_builder
 from autostage.operator.controller import reconciler
 from autostage.operator.kube import graphs
 from autostage.operator.kube.cache import Cache
@@ -53,11 +53,11 @@ def failing_on(name_of, original):
     ("owner", "name", "name_of"),
     [
         (reconciler, "decide", lambda seen: seen.job.name),
-        (scene.Scene, "_gang", lambda _, ticket, queue: ticket.job.name),
-        (loop, "decide", lambda picture: [gang.name[1] for gang in picture.gangs]),
-        (loop.Admission, "_keep_outlook_current", lambda _, ticket: ticket.job.name),
+        (snapshot_builder.SnapshotBuilder, "_gang", lambda _, workload, *rest: workload.job.name),
+        (loop, "schedule", lambda snapshot: [gang.name[1] for gang in snapshot.gangs]),
+        (loop.CurveUpdater, "update", lambda _, workload: workload.job.name),
     ],
-    ids=["reconciling", "the picture", "the policy", "the survey"],
+    ids=["reconciling", "the snapshot", "the scheduler", "the scaling curve"],
 )
 def test_an_exception_becomes_its_jobs_status_and_the_others_start(
     miniature, monkeypatch, owner, name, name_of

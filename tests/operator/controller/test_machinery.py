@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from autostage.api.hardware.gpus import GPUS_ANNOTATION
-from autostage.operator.admission.loop import Admission, Request
+from autostage.operator.admission.loop import Admission, WorkloadRequest
 from autostage.operator.controller import server
 from autostage.operator.controller.work_queue import WorkQueue
 from autostage.operator.core.objects import Key
@@ -16,8 +16,8 @@ from autostage.operator.core.settings import Settings
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.kube.cache import Cache
 from autostage.operator.nodes.inventory import topology_for
-from autostage.operator.planning.pool import Pool, StoredGraph
-from autostage.operator.planning.process import Answer, Planner, Question
+from autostage.operator.planning.pool import PlannerPool, StoredGraph
+from autostage.operator.planning.process import PlannerProcess, PlanRequest, PlanResponse
 from autostage.operator.planning.worker import answer
 from tests.operator.fixtures import GIB, GPU, Object, graph, job_of, node, record, spec_of
 
@@ -71,10 +71,10 @@ def test_a_job_that_changes_while_it_is_looked_at_is_looked_at_again_afterwards(
 
 def test_the_planner_is_killed_at_its_time_limit_and_replaced_when_it_dies() -> None:
     topology = topology_for(spec_of(), [node("a", 1)], [])
-    question = Question(packed_graph=graph().pack(), topology=topology, spec=spec_of())
+    question = PlanRequest(packed_graph=graph().pack(), topology=topology, spec=spec_of())
 
     async def scenario() -> None:
-        hasty, patient = Planner(0.001), Planner(60, memory_mib=512)
+        hasty, patient = PlannerProcess(0.001), PlannerProcess(60, memory_mib=512)
         try:
             process = await hasty.start()
             assert (await hasty.ask(question)).reason == "PlanningTimeout"
@@ -91,7 +91,7 @@ def test_the_planner_is_killed_at_its_time_limit_and_replaced_when_it_dies() -> 
 def test_a_search_that_runs_out_of_time_still_answers_with_a_plan() -> None:
     spec = spec_of(devices={"min": 4})
     topology = topology_for(spec, [node("a", 2), node("b", 2)], [])
-    question = Question(packed_graph=graph().pack(), topology=topology, spec=spec, search_seconds=0)
+    question = PlanRequest(packed_graph=graph().pack(), topology=topology, spec=spec, search_seconds=0)
     assert any("time limit" in note for note in answer(question).plan.notes)
 
 
@@ -102,16 +102,16 @@ class Accepting:
         return item
 
 
-def admission_on(cache: Cache, planner: Planner, notify) -> Admission:
+def admission_on(cache: Cache, planner: PlannerProcess, notify) -> Admission:
     return Admission(Accepting(), cache, [planner], notify, Settings(runtime_image="runtime"))
 
 
-async def verdicts(cache: Cache, planner: Planner, count: int) -> list[Grant | Obstacle | None]:
+async def verdicts(cache: Cache, planner: PlannerProcess, count: int) -> list[Grant | Obstacle | None]:
     decided: asyncio.Queue[Key] = asyncio.Queue()
     admission = admission_on(cache, planner, decided.put_nowait)
     jobs = [job_of(f"job{index}", devices={"min": 2}) for index in range(count)]
     for job in jobs:
-        admission.request(Request(job, 1, cache.graphs.keep(graph().pack()), []))
+        admission.request(WorkloadRequest(job, 1, cache.graphs.keep(graph().pack()), []))
     loop = asyncio.create_task(admission.run())
     try:
         for _ in jobs:
@@ -125,7 +125,7 @@ async def verdicts(cache: Cache, planner: Planner, count: int) -> list[Grant | O
 def test_a_grant_holds_its_devices_before_any_pod_exists() -> None:
     cache = Cache()
     cache.put(node("a", gpus=5))
-    assert list(map(type, asyncio.run(verdicts(cache, Planner(60), 3)))) == [Grant, Grant, Obstacle]
+    assert list(map(type, asyncio.run(verdicts(cache, PlannerProcess(60), 3)))) == [Grant, Grant, Obstacle]
 
 
 def test_a_new_record_wakes_a_waiting_job() -> None:
@@ -137,14 +137,14 @@ def test_a_new_record_wakes_a_waiting_job() -> None:
         changed["metadata"] |= {"resourceVersion": str(version), "annotations": annotations}
         cache.put(changed)
 
-    class InProcess(Planner):
-        async def ask(self, question: Question) -> Answer:
+    class InProcess(PlannerProcess):
+        async def ask(self, question: PlanRequest) -> PlanResponse:
             return answer(question)
 
     async def scenario() -> None:
         decided: asyncio.Queue[Key] = asyncio.Queue()
         admission, job = admission_on(cache, InProcess(60), decided.put_nowait), job_of()
-        admission.request(Request(job, 1, cache.graphs.keep(graph(layer_bytes=GIB).pack()), []))
+        admission.request(WorkloadRequest(job, 1, cache.graphs.keep(graph(layer_bytes=GIB).pack()), []))
         loop = asyncio.create_task(admission.run())
         for version, gib, kind in ((1, 4, Obstacle), (2, 80, Grant)):
             publish(version, gib)
@@ -159,8 +159,8 @@ def test_devices_that_are_taken_during_the_search_are_not_granted() -> None:
     cache = Cache()
     cache.put(node("a", gpus=2))
 
-    class Overtaken(Planner):
-        async def ask(self, question: Question) -> Answer:
+    class Overtaken(PlannerProcess):
+        async def ask(self, question: PlanRequest) -> PlanResponse:
             cache.pods.put(pod("rival", 2, gpus=1))
             return await super().ask(question)
 
@@ -180,18 +180,18 @@ def test_namespaces_take_turns_in_the_work_queue() -> None:
 
 
 def test_one_namespaces_slow_graphs_leave_a_planner_for_the_others() -> None:
-    class Slow(Planner):
-        async def ask(self, question: Question) -> Answer:
+    class Slow(PlannerProcess):
+        async def ask(self, question: PlanRequest) -> PlanResponse:
             await asyncio.sleep(600 * question.packed_graph.startswith("slow"))
-            return Answer(reason=question.packed_graph)
+            return PlanResponse(reason=question.packed_graph)
 
     async def scenario() -> str:
-        pool, topology = Pool([Slow(60), Slow(60)]), topology_for(spec_of(), [], [])
+        pool, topology = PlannerPool([Slow(60), Slow(60)]), topology_for(spec_of(), [], [])
 
-        def ask(namespace: str, text: str) -> asyncio.Task[Answer]:
+        def ask(namespace: str, text: str) -> asyncio.Task[PlanResponse]:
             stored = StoredGraph(text, lambda: asyncio.sleep(0, text))
             return asyncio.create_task(
-                pool.ask(namespace, stored, Question(topology=topology, spec=spec_of()))
+                pool.ask(namespace, stored, PlanRequest(topology=topology, spec=spec_of()))
             )
 
         flood = [ask("flood", f"slow{index}") for index in range(20)]

@@ -35,7 +35,7 @@ def test_liveness_fails_only_while_admission_runs_and_no_pass_ends(monkeypatch):
             await asyncio.sleep(0.4)  # as a standby, or a leader that still reads the cluster
             assert await health() == 200
             with monkeypatch.context() as broken:
-                broken.setattr(admission, "make_pass", lambda: 1 / 0)
+                broken.setattr(admission, "run_cycle", lambda: 1 / 0)
                 async with running(probe.run(admission)):
                     await until(503)
                     broken.undo()

@@ -12,11 +12,11 @@ Amounts = NDArray[np.float64]
 """GPUs, cores and bytes of host memory, in the last dimension."""
 
 
-Seats = Mapping[int, int]
+DevicesByNode = Mapping[int, int]
 """Devices on each node."""
 
 
-class Option(NamedTuple):
+class SizeOption(NamedTuple):
     """A size at which a job could run."""
 
     devices: int
@@ -26,14 +26,14 @@ class Option(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Lot:
+class Allocation:
     """The devices of one gang."""
 
-    seats: Seats
+    devices_by_node: DevicesByNode
     step_seconds: float
     taken: Mapping[int, Amounts] | None = field(default=None, compare=False)
     """What its pods really request on each node, where that is known."""
 
     @cached_property
     def devices(self) -> int:
-        return sum(self.seats.values())
+        return sum(self.devices_by_node.values())

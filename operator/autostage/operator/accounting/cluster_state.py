@@ -6,11 +6,11 @@ from autostage.api.hardware.cluster_settings import ClusterSettings
 from autostage.api.hardware.cuda_build import CudaBuild
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import JobSpec
-from autostage.operator.accounting.node_table import Floor
-from autostage.operator.accounting.pod_usage import Ledger
+from autostage.operator.accounting.node_table import NodeTable
+from autostage.operator.accounting.pod_usage import PodUsage
 from autostage.operator.accounting.priorities import Priorities
 from autostage.operator.accounting.queues import Queues
-from autostage.operator.accounting.quotas import Quotas
+from autostage.operator.accounting.resource_quotas import ResourceQuotas
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import Object, dig, key_of
 from autostage.operator.core.requests import Resources
@@ -20,15 +20,15 @@ from autostage.operator.nodes.inventory import topology_for
 from autostage.operator.nodes.slots import Place, declared_slots
 
 
-class Books:
-    floor: Floor
+class ClusterState:
+    node_table: NodeTable
     queues: Queues
-    quotas: Quotas
+    quotas: ResourceQuotas
     priorities: Priorities
     slots: dict[Place, int]
 
     def __init__(self, cache: Cache, settings: ClusterSettings, on_change: Callable[[], None]) -> None:
-        self.ledger, self.jobs, self.settings = Ledger(cache.pods), cache.jobs, settings
+        self.pod_usage, self.jobs, self.settings = PodUsage(cache.pods), cache.jobs, settings
         self._cache, self._on_change = cache, on_change
         self._outdated = True
         cache.pods.listeners.append(self._pod_changed)
@@ -44,16 +44,18 @@ class Books:
         """Only the ledger is current without this."""
         cache = self._cache
         if self._outdated:
-            self._outdated, self.floor = False, Floor(cache.nodes.all())
-            self.queues = Queues(cache.queues.all(), self.floor)
-            self.slots = declared_slots(self.floor.nodes, self.settings)
-        self.quotas = Quotas(cache.quotas.all(), self.ledger)
+            self._outdated, self.node_table = False, NodeTable(cache.nodes.all())
+            self.queues = Queues(cache.queues.all(), self.node_table)
+            self.slots = declared_slots(self.node_table.nodes, self.settings)
+        self.quotas = ResourceQuotas(cache.quotas.all(), self.pod_usage)
         self.priorities = Priorities(cache.priorities.all())
 
     def claim_users(self, job: Job, claims: Sequence[Claim]) -> list[Object]:
         """Other pods that tie one of the job's claims to a node."""
         names = [claim.name for claim in claims if claim.single_node]
-        return [pod for name in names for pod in self.ledger.users(job.namespace, name) if not job.owns(pod)]
+        return [
+            pod for name in names for pod in self.pod_usage.users(job.namespace, name) if not job.owns(pod)
+        ]
 
     def topology(
         self,
@@ -65,8 +67,8 @@ class Books:
         build: CudaBuild | None = None,
     ) -> Topology:
         """Of the named nodes, or of all. It has no slots, so that outlooks hold while those change hands."""
-        nodes = list(filter(None, map(self.node, self.floor.names if names is None else names)))
-        usage: Mapping[str, Resources] = {} if idle else self.ledger.usage
+        nodes = list(filter(None, map(self.node, self.node_table.names if names is None else names)))
+        usage: Mapping[str, Resources] = {} if idle else self.pod_usage.usage
         users = self.claim_users(job, claims)
         return topology_for(spec, nodes, users, claims, usage, self.settings, slots=False, build=build)
 
@@ -77,7 +79,7 @@ class Books:
         return self._cache.nodes.get(("", name))
 
     def _pod_changed(self, old: Object | None, new: Object | None) -> None:
-        if self.ledger.update(key_of(new or old or {})):
+        if self.pod_usage.update(key_of(new or old or {})):
             self._on_change()
 
     def _layout_changed(self, old: Object | None, new: Object | None) -> None:

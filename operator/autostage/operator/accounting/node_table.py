@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from autostage.operator.accounting.allocation import Amounts, Seats
-from autostage.operator.accounting.queue_quota import Counts
+from autostage.operator.accounting.allocation import Amounts, DevicesByNode
+from autostage.operator.accounting.queue_quota import NodeCounts
 from autostage.operator.core.objects import Object, is_ready, name_of
 from autostage.operator.core.requests import UNIT, Resources, accelerators_in, free_on
 from autostage.operator.nodes.hardware.gpus import gpus_of, main_resource
@@ -30,7 +30,7 @@ def _read(node: Object) -> tuple[str, Amounts] | None:
         return None
 
 
-class Floor:
+class NodeTable:
     def __init__(self, nodes: Iterable[Object]) -> None:
         facts = {name_of(node): (node, *found) for node in nodes if (found := _read(node))}
         self.nodes = [facts[name][0] for name in sorted(facts)]
@@ -40,7 +40,7 @@ class Floor:
         self.ready = {name_of(node) for node in self.nodes if is_ready(node)}
         self.products = [facts[name][1] for name in self.names]
         self.allocatable = np.array([facts[name][2] for name in self.names]).reshape(-1, 3)
-        self.nowhere: Counts = np.zeros(len(self.nodes), np.int64)
+        self.zeros: NodeCounts = np.zeros(len(self.nodes), np.int64)
         self.closures = [
             (name_of(node), closure) for node in self.nodes for closure in faults_of(node).closures
         ]
@@ -59,8 +59,8 @@ class Floor:
             -1, 3
         )
 
-    def seats(self, devices: Mapping[str, int]) -> Seats:
+    def by_index(self, devices: Mapping[str, int]) -> DevicesByNode:
         return {self.index[name]: count for name, count in devices.items() if name in self.index}
 
-    def named(self, seats: Seats) -> dict[str, int]:
-        return {self.names[node]: count for node, count in seats.items()}
+    def by_node_name(self, devices_by_node: DevicesByNode) -> dict[str, int]:
+        return {self.names[node]: count for node, count in devices_by_node.items()}

@@ -16,7 +16,7 @@ from autostage.operator.nodes.slots import Place, place_taken_by
 
 
 @dataclass(eq=False)
-class Entry:
+class CountedPod:
     pod: Object
     node: str | None
     requests: Resources
@@ -30,41 +30,41 @@ class Entry:
         return place_taken_by(self.pod)
 
 
-class Ledger:
+class PodUsage:
     def __init__(self, pods: Store) -> None:
         self._pods = pods
-        self._vouched: dict[Key, Object] = {}
-        self._vouched_by: dict[Key, list[Key]] = {}
+        self._assumed: dict[Key, Object] = {}
+        self._assumed_by: dict[Key, list[Key]] = {}
         self.usage: dict[str, Resources] = {}
-        self.namespaces: defaultdict[str, dict[str, Entry]] = defaultdict(dict)
+        self.namespaces: defaultdict[str, dict[str, CountedPod]] = defaultdict(dict)
         """All pods that have not ended."""
-        self.gangs: defaultdict[Key, dict[str, Entry]] = defaultdict(dict)
+        self.gangs: defaultdict[Key, dict[str, CountedPod]] = defaultdict(dict)
         """The pods that have a node and are of an attempt or hold GPUs, by their job, which may have gone."""
         for pod in pods.all():
             self.update(key_of(pod))
 
-    def vouch(self, job: Key, pods: Sequence[Object]) -> None:
+    def assume(self, job: Key, pods: Sequence[Object]) -> None:
         """These count before they are bound, or even made. Anyone could pin a pod that never will be."""
-        earlier = self._vouched_by.pop(job, [])
+        earlier = self._assumed_by.pop(job, [])
         for key in earlier:
-            self._vouched.pop(key, None)
+            self._assumed.pop(key, None)
         if pods:
-            self._vouched_by[job] = list(map(key_of, pods))
-            self._vouched |= {key_of(pod): pod for pod in pods}
+            self._assumed_by[job] = list(map(key_of, pods))
+            self._assumed |= {key_of(pod): pod for pod in pods}
         for key in {*earlier, *map(key_of, pods)}:
             self.update(key)
 
     def update(self, key: Key) -> bool:
         """Returns whether a node's usage has changed."""
         namespace, name = key
-        pod = self._pods.get(key) or self._vouched.get(key)
+        pod = self._pods.get(key) or self._assumed.get(key)
         old, new = self.namespaces[namespace].pop(name, None), None
         if old:
-            self._book(key, old, -1)
+            self._charge(key, old, -1)
         if pod and not has_ended(pod):
-            node = node_of(pod) if key in self._vouched else dig(pod, "spec", "nodeName")
-            self.namespaces[namespace][name] = new = Entry(pod, node, pod_requests(pod["spec"]))
-            self._book(key, new, 1)
+            node = node_of(pod) if key in self._assumed else dig(pod, "spec", "nodeName")
+            self.namespaces[namespace][name] = new = CountedPod(pod, node, pod_requests(pod["spec"]))
+            self._charge(key, new, 1)
         if not self.namespaces[namespace]:
             del self.namespaces[namespace]
         before, after = ((one.node, one.requests) if one and one.node else None for one in (old, new))
@@ -74,7 +74,7 @@ class Ledger:
         entries = self.namespaces.get(namespace, {}).values()
         return [entry.pod for entry in entries if entry.node and claim in claims_in(entry.pod["spec"])]
 
-    def _book(self, key: Key, entry: Entry, sign: int) -> None:
+    def _charge(self, key: Key, entry: CountedPod, sign: int) -> None:
         if entry.node is None:
             return
         change = {name: sign * amount for name, amount in entry.requests.items()}

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-Counts = NDArray[np.int64]
+NodeCounts = NDArray[np.int64]
 """One for each node."""
-Usage = Sequence[int]
+UsageByKind = Sequence[int]
 """Devices of each of a team's kinds."""
 
 
@@ -42,9 +42,9 @@ class Allowance:
 
 
 @dataclass(frozen=True, eq=False)
-class Team:
+class QueueQuota:
     name: str
-    kind_of: Counts
+    kind_of: NodeCounts
     """A *kind* is a GPU type that the queue names. The last one is every other type."""
     guaranteed: float = 0
     limit: float = math.inf
@@ -54,13 +54,13 @@ class Team:
     metered: bool = False
     """Its gangs that cannot resume must stay within the guarantee, since nothing can be taken from them."""
 
-    def borrowed(self, usage: Usage) -> float:
+    def borrowed(self, usage: UsageByKind) -> float:
         return max(-self._general_left(usage), 0)
 
-    def share(self, usage: Usage) -> float:
+    def share(self, usage: UsageByKind) -> float:
         return self.borrowed(usage) / self.weight
 
-    def allowance(self, usage: Usage, counted: Usage | None) -> Allowance:
+    def allowance(self, usage: UsageByKind, counted: UsageByKind | None) -> Allowance:
         """If `counted` is given, it must stay within the guarantee."""
         by_kind = [limit - used for limit, used in zip(self.limit_by_kind, usage, strict=True)]
         own = [
@@ -69,7 +69,7 @@ class Team:
         general = math.inf if counted is None else max(self._general_left(counted), 0)
         return Allowance(self.limit - sum(usage), by_kind, own, general)
 
-    def _general_left(self, usage: Usage) -> float:
+    def _general_left(self, usage: UsageByKind) -> float:
         """Of the part of the guarantee that is tied to no kind."""
         beyond = (max(used - mine, 0) for mine, used in zip(self.guaranteed_by_kind, usage, strict=True))
         return max(self.guaranteed - sum(self.guaranteed_by_kind), 0) - sum(beyond)

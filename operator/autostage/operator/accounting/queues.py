@@ -11,8 +11,8 @@ from pydantic import ValidationError
 from autostage.api.hardware.gpus import product_words
 from autostage.api.resources.job import DeviceType
 from autostage.api.resources.queue import QueueSpec, Quota
-from autostage.operator.accounting.node_table import Floor
-from autostage.operator.accounting.queue_quota import Team
+from autostage.operator.accounting.node_table import NodeTable
+from autostage.operator.accounting.queue_quota import QueueQuota
 from autostage.operator.core.objects import Object, name_of
 from autostage.operator.core.verdicts import Obstacle
 
@@ -22,7 +22,7 @@ _LISTED = 5
 
 
 class Queue:
-    def __init__(self, name: str | None, spec: QueueSpec, floor: Floor) -> None:
+    def __init__(self, name: str | None, spec: QueueSpec, node_table: NodeTable) -> None:
         """Without a name, it stands for all jobs that have no queue."""
         self.name, self.spec = name, spec
         wanted = [product_words(quota.product) for quota in spec.gpu_types]
@@ -30,13 +30,13 @@ class Queue:
             product: next(
                 (i for i, words in enumerate(wanted) if words <= product_words(product)), len(wanted)
             )
-            for product in set(floor.products)
+            for product in set(node_table.products)
         }
         cpus = spec.cpu_devices or Quota()
-        self.teams: Mapping[DeviceType, Team] = {
-            "gpu": Team(
+        self.quotas: Mapping[DeviceType, QueueQuota] = {
+            "gpu": QueueQuota(
                 name or "",
-                np.array([kinds[product] for product in floor.products], np.int64),
+                np.array([kinds[product] for product in node_table.products], np.int64),
                 spec.gpus.guaranteed,
                 _limit(spec.gpus),
                 spec.weight,
@@ -44,9 +44,9 @@ class Queue:
                 [*map(_limit, spec.gpu_types), math.inf],
                 metered=name is not None,
             ),
-            "cpu": Team(
+            "cpu": QueueQuota(
                 name or "",
-                floor.nowhere,
+                node_table.zeros,
                 cpus.guaranteed,
                 _limit(cpus),
                 spec.weight,
@@ -64,16 +64,16 @@ def _limit(quota: Quota) -> float:
 
 
 class Queues:
-    def __init__(self, items: Iterable[Object], floor: Floor) -> None:
+    def __init__(self, items: Iterable[Object], node_table: NodeTable) -> None:
         self.named: dict[str, Queue] = {}
-        self.none = Queue(None, QueueSpec(namespaces=["*"]), floor)
+        self.none = Queue(None, QueueSpec(namespaces=["*"]), node_table)
         self._defined = False
         self._serving: dict[str, list[Queue]] = {}
         for item in sorted(items, key=name_of):
             self._defined = True
             try:
                 self.named[name_of(item)] = Queue(
-                    name_of(item), QueueSpec.model_validate(item["spec"]), floor
+                    name_of(item), QueueSpec.model_validate(item["spec"]), node_table
                 )
             except ValidationError as error:  # The definition may be a newer release's.
                 logger.error("Queue %s admits nothing, since it cannot be read: %s", name_of(item), error)

@@ -1,12 +1,12 @@
-"""The one place that gives devices to jobs and takes them back.
+"""The scheduling loop: the one place that gives devices to jobs and takes them back.
 
-Each pass draws the cluster afresh, lets the policy decide, and acts on that without awaiting anything.
-Whatever is slow runs in a task, and leaves its result in the job's ticket for a later pass.
+Each cycle builds a snapshot, runs the scheduler on it and applies the result, without awaiting anything.
+Slow work, such as planning and dry runs, runs in tasks and leaves its result in the workload for a later
+cycle. `workloads/states.py` has the states that a workload goes through.
 """
 
 import asyncio
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -16,21 +16,29 @@ from functools import partial
 from typing import NoReturn
 
 from autostage.api.resources.queue import QueueStatus
-from autostage.operator.accounting.cluster_state import Books
-from autostage.operator.admission.adviser import Adviser
-from autostage.operator.admission.clearance import Clearance
-from autostage.operator.admission.desk import Desk
-from autostage.operator.admission.dry_runs import DryRuns
-from autostage.operator.admission.false_starts import FalseStarts
-from autostage.operator.admission.handovers import Handovers
-from autostage.operator.admission.interruptions import Interruptions, read_assignment
+from autostage.operator.accounting.cluster_state import ClusterState
+from autostage.operator.admission.actions.admit import Admitter
+from autostage.operator.admission.actions.interrupt import Interrupter
+from autostage.operator.admission.actions.reassign_slots import SlotReassigner
+from autostage.operator.admission.checks.dry_runs import DryRuns
+from autostage.operator.admission.checks.preflight import Preflight
+from autostage.operator.admission.curve_updater import CurveUpdater
 from autostage.operator.admission.queue_status import queue_statuses
-from autostage.operator.admission.remaining import Remaining
-from autostage.operator.admission.scene import Scene
-from autostage.operator.admission.slots import Slots
-from autostage.operator.admission.starts import Starts
-from autostage.operator.admission.ticket import Request, Ticket, Turn
-from autostage.operator.admission.waiting import obstacle_for
+from autostage.operator.admission.slot_usage import SlotUsage
+from autostage.operator.admission.snapshot_builder import Cycle, SnapshotBuilder
+from autostage.operator.admission.wait_reasons import explain_wait
+from autostage.operator.admission.workload_planner import WorkloadPlanner
+from autostage.operator.admission.workloads.preemption_backoff import PreemptionBackoff
+from autostage.operator.admission.workloads.remaining_work import RemainingWork
+from autostage.operator.admission.workloads.size_limits import SizeLimits
+from autostage.operator.admission.workloads.states import (
+    Pending,
+)
+from autostage.operator.admission.workloads.store import WorkloadStore
+from autostage.operator.admission.workloads.workload import (
+    Workload,
+    WorkloadRequest,
+)
 from autostage.operator.core import metrics
 from autostage.operator.core.job import Job
 from autostage.operator.core.job_map import JobMap
@@ -40,132 +48,65 @@ from autostage.operator.core.verdicts import Grant, Obstacle, Verdict
 from autostage.operator.kube.cache import Cache
 from autostage.operator.kube.client import Client
 from autostage.operator.nodes.slots import is_aggregator
-from autostage.operator.planning.eligible_nodes import needs_of
-from autostage.operator.planning.pool import Pool
-from autostage.operator.planning.process import Planner
-from autostage.operator.scheduler.policy import decide
-from autostage.operator.scheduler.snapshot import Orders
+from autostage.operator.planning.pool import PlannerPool
+from autostage.operator.planning.process import PlannerProcess
+from autostage.operator.scheduler.policy import schedule
+from autostage.operator.scheduler.snapshot import ScheduleResult
 from autostage.operator.submission.refusals import Refused
 
-__all__ = ["Admission", "Request"]
+__all__ = ["Admission", "WorkloadRequest"]
 
 logger = logging.getLogger(__name__)
 
 _PERIOD_SECONDS = 2
-"""Minimum run times end, and jobs near their end, without any event."""
-_RESURVEY_SECONDS = 300
-"""After a survey that failed."""
+"""The longest pause between cycles. No event tells that a minimum run time is over or a job nearly done."""
 _REST_FACTOR, _BUSY_REST_FACTOR = 3, 15
-"""Passes take at most a quarter of the operator's time, and far less while verdicts would only queue."""
+"""Cycles take at most a quarter of the operator's time, and far less while the controller has a backlog."""
 
 
 class Admission:
+    """Runs the scheduling cycles. The controller tells it of jobs with `request`, and reads `verdict`."""
+
     def __init__(
         self,
         client: Client,
         cache: Cache,
-        planners: Sequence[Planner],
+        planners: Sequence[PlannerProcess],
         notify: Callable[[Key], None],
         settings: Settings,
         clock: Callable[[], float] = time.time,
     ) -> None:
         self._cache, self._sharing, image = cache, settings, settings.runtime_image
-        self.desk = desk = Desk(notify, clock)
-        self.books = books = Books(cache, settings.cluster, desk.changed.set)
-        self.slots = slots = Slots(desk, books)
-        self._adviser = adviser = Adviser(books, slots, Pool(planners), partial(cache.graphs.read, client))
-        self._dry_runs = DryRuns(client, books, image, clock)
-        self._clearance = clearance = Clearance(desk, books, adviser, self._dry_runs, image, settings)
-        self._starts = Starts(desk, books, slots, adviser, clearance, image, settings)
-        self._handovers = Handovers(desk, books, slots, adviser, clearance, settings)
-        self._interruptions = Interruptions(desk, books, adviser, clearance, partial(read_assignment, client))
-        self._false_starts, self._remaining = FalseStarts(), JobMap[Remaining]()  # These outlast a ticket.
-        self._last_pass = time.monotonic()
+        self.store = store = WorkloadStore(notify, clock)
+        self.cluster = cluster = ClusterState(cache, settings.cluster, store.changed.set)
+        self.slots = slots = SlotUsage(store, cluster)
+        # These are kept by job, since they must outlast a workload that is withdrawn and comes back.
+        self._size_limits = SizeLimits()
+        self._backoff = PreemptionBackoff()
+        self._remaining = JobMap[RemainingWork]()
+
+        planner = WorkloadPlanner(cluster, slots, PlannerPool(planners), partial(cache.graphs.read, client))
+        self._dry_runs = DryRuns(client, cluster, image, clock)
+        preflight = Preflight(store, cluster, planner, self._dry_runs, self._size_limits, image, settings)
+        self._curves = CurveUpdater(store, planner, preflight)
+        self._admitter = Admitter(store, cluster, slots, planner, preflight)
+        self._interrupter = Interrupter(store, cluster, planner, preflight, client)
+        self._reassigner = SlotReassigner(store, cluster, slots, planner, preflight, settings)
+
+        self._last_cycle = time.monotonic()
         self.is_backlogged: Callable[[], bool] = lambda: False
-        """Whether jobs wait in line for the controller."""
+        """Whether jobs wait in the controller's work queue."""
         self.queue_statuses: dict[str, QueueStatus] = {}
         self.after_cycle: Callable[[], None] = lambda: None
-
-    @property
-    def standstill_seconds(self) -> float:
-        """Since a pass last got to its end."""
-        return time.monotonic() - self._last_pass
-
-    def request(self, new: Request) -> None:
-        """For a job that holds devices or wants some, whenever it has been looked at."""
-        job = new.job
-        if self.known(job) is None:
-            self.withdraw(job.key)
-        ticket = self.desk.tickets.setdefault(
-            job.key, Ticket(new, remaining=self._remaining.setdefault(job, Remaining()))
-        )
-        old, ticket.request = ticket.request, new
-        if new.admitted and job.status.scheduling.training_since:
-            self._false_starts.trains(job)
-        same_model = old is not new and (old.claims, old.graph_digest) == (new.claims, new.graph_digest)
-        if not same_model or old.corrections != new.corrections:
-            ticket.cancel()
-            ticket.needs = needs_of(ticket.spec, new.claims or ())
-            ticket.outlook, ticket.outlook_is_stale = ticket.outlook if same_model else None, True
-            ticket.outlook_basis = ticket.surveying = None
-        elif (old.attempt, old.admitted) == (new.attempt, new.admitted):
-            if old.ready != new.ready:
-                self.desk.changed.set()
-            if new.admitted:
-                self._vouch(new)
-            return
-        for task in filter(None, (ticket.turn.task, ticket.turn.clearing)):
-            task.cancel()
-        if not (same_model and new.admitted):  # The cluster's rules may have changed since it last started.
-            ticket.sample_due = 0
-        self._handovers.turn_ends(ticket)
-        ticket.turn = Turn()
-        if ticket.survey_due < math.inf and not ticket.surveying:
-            ticket.survey_due = 0
-        self._vouch(new)
-        self.desk.changed.set()
-
-    def withdraw(self, key: Key) -> None:
-        if ticket := self.desk.tickets.pop(key, None):
-            ticket.cancel()
-            self.books.ledger.vouch(key, ())
-            self.desk.changed.set()
-
-    def refused(self, job: Job, granted: Grant, refused: Refused, tries: int) -> None:
-        """A gang that had passed its dry run. If that happens again, its size is the likely cause."""
-        self._dry_runs.forget()
-        if tries > 1 and refused.kind == "Pod" and not (refused.is_transient or is_aggregator(refused.item)):
-            obstacle = Obstacle("Refused", refused.message)
-            self._clearance.ceilings.refuse(job, granted.plan.devices, obstacle, self.desk.clock())
-
-    def trouble(self, job: Job) -> Obstacle | None:
-        """An error of admission's own that keeps it from seeing to the job."""
-        fault = self.desk.tickets[job.key].turn.fault if self.known(job) else None
-        return fault[0] if fault and self.desk.clock() < fault[1] else None
-
-    def takes_from_orphans(self, job: Key) -> bool:
-        """Whether the pods that the job has left behind are to be evicted. It says so once."""
-        evicted = job in self.desk.evicted_orphans
-        self.desk.evicted_orphans.discard(job)
-        return evicted
-
-    def known(self, job: Job) -> Request | None:
-        ticket = self.desk.tickets.get(job.key)
-        return ticket.request if ticket and ticket.job.uid == job.uid else None
-
-    def verdict(self, job: Job) -> Verdict | None:
-        request = self.known(job)
-        current = request and request.attempt == job.status.attempt + 1
-        return self.desk.tickets[job.key].turn.verdict if current else None
 
     async def run(self) -> NoReturn:
         while True:
             began = time.monotonic()
             try:
-                self.make_pass()
-                self._last_pass = time.monotonic()
+                self.run_cycle()
+                self._last_cycle = time.monotonic()
             except Exception:
-                logger.exception("A pass of admission failed")
+                logger.exception("A scheduling cycle failed")
                 metrics.RECONCILE_ERRORS.inc()
             seconds = time.monotonic() - began
             metrics.ADMISSION_SECONDS.observe(seconds)
@@ -175,87 +116,138 @@ class Admission:
                 await asyncio.sleep(seconds)
             with suppress(TimeoutError):
                 async with asyncio.timeout(_PERIOD_SECONDS):
-                    await self.desk.changed.wait()
+                    await self.store.changed.wait()
 
-    def make_pass(self) -> None:
-        desk, books = self.desk, self.books
-        desk.changed.clear()
-        books.refresh()
-        for ticket in desk.tickets.values():
-            try:
-                self._keep_outlook_current(ticket)
-            except Exception as error:
-                desk.blame(ticket, error)
-        for by_job in (self._clearance.ceilings, self._false_starts, self._remaining):
+    def run_cycle(self) -> None:
+        store, cluster = self.store, self.cluster
+        store.changed.clear()
+
+        # 1. Bring the inputs up to date.
+        cluster.refresh()
+        for by_job in (self._size_limits, self._backoff, self._remaining):
             by_job.keep_only(self._cache.jobs.get)
-        scene = Scene(books, desk, self._clearance.ceilings, self._sharing)
-        orders = self._orders_for(scene)
-        for ticket, obstacle in scene.blocked.items():
-            desk.hold_up(ticket, obstacle)
-        for gang, cause in orders.waits.items():
-            ticket = scene.tickets[gang]
-            ticket.turn.proposal = ticket.turn.seated_since = None
-            closed = scene.closed.get(ticket, 0)
-            desk.hold_up(
-                ticket, obstacle_for(cause, gang, ticket, scene.queues[ticket], books.quotas, closed)
-            )
-        self._starts.carry_out(scene, orders.starts)
-        self._interruptions.carry_out(scene, orders.changes)
-        self._handovers.carry_out(scene, orders.changes)
-        waiting = Counter(queue.name for ticket, queue in scene.queues.items() if not ticket.holds)
-        self.queue_statuses = queue_statuses(books.queues, books.floor, scene.picture, waiting)
+        for workload in store.workloads.values():
+            try:
+                self._curves.update(workload)
+            except Exception as error:
+                store.record_error(workload, error)
+
+        # 2. Take a snapshot, and schedule on it.
+        cycle = SnapshotBuilder(cluster, store, self._size_limits, self._backoff, self._sharing).build()
+        try:
+            result = schedule(cycle.snapshot)
+        except Exception:
+            self._isolate_failure(cycle)
+            raise
+
+        # 3. Apply the result.
+        self._record_preemptions(cycle, result)
+        self._record_waits(cycle, result)
+        self._admitter.apply(cycle, result.nominations)
+        self._interrupter.apply(cycle, result.reallocations)
+        self._reassigner.apply(cycle, result.reallocations)
+
+        # 4. Publish the queues' statuses and the metrics.
+        waiting = Counter(queue.name for one, queue in cycle.queues.items() if not one.holds_devices)
+        self.queue_statuses = queue_statuses(cluster.queues, cluster.node_table, cycle.snapshot, waiting)
         self.after_cycle()
 
-    def _orders_for(self, scene: Scene) -> Orders:
-        false_starts, now = self._false_starts, scene.picture.now
-        for gang, ticket in scene.tickets.items():
-            gang.displaces &= gang.lot is not None or false_starts.may_displace(ticket.job, now)
-        try:
-            orders = decide(scene.picture)
-        except Exception:
-            self._find_culprits(scene)
-            raise
-        for gang in orders.starts:
-            false_starts.has_its_chance(scene.tickets[gang].job, now)
-        for gang in {change.beneficiary for change in orders.changes.values()}:
-            if gang.lot is None:
-                false_starts.displaces(scene.tickets[gang].job)
-        return orders
+    @property
+    def standstill_seconds(self) -> float:
+        """The time since a cycle last completed."""
+        return time.monotonic() - self._last_cycle
 
-    def _find_culprits(self, scene: Scene) -> None:
-        """The next pass leaves out the jobs on which the policy fails by themselves."""
-        for gang, ticket in scene.tickets.items():
-            try:
-                decide(replace(scene.picture, gangs=[gang]))
-            except Exception as error:
-                self.desk.blame(ticket, error)
-
-    def _keep_outlook_current(self, ticket: Ticket) -> None:
-        async def look(samples: bool) -> None:
-            if samples:
-                await self._clearance.sample(ticket)
-            ticket.outlook_basis, needs = self._adviser.basis(ticket), ticket.needs
-            outlook = await self._adviser.outlook(ticket)
-            # A job that runs has a plan, so it was the planner that failed.
-            if not (ticket.request.admitted and outlook.obstacle and outlook.obstacle.final):
-                ticket.outlook, ticket.outlook_is_stale, ticket.survey_due = outlook, False, math.inf
-                ticket.outlook_needs = needs
-
-        if ticket.surveying and ticket.surveying.done():
-            ticket.surveying = None
-        # Nothing will change for a running job that cannot resume.
-        if ticket.surveying or (ticket.request.admitted and ticket.job.spec.output is None):
+    def request(self, new: WorkloadRequest) -> None:
+        """Adds or updates the workload of a job that holds devices or wants some, after each reconcile."""
+        job = new.job
+        if (old := self.known(job)) is None:
+            self.withdraw(job.key)
+            remaining = self._remaining.setdefault(job, RemainingWork())
+            self.store.workloads[job.key] = Workload(new, remaining=remaining)
+        workload = self.store.workloads[job.key]
+        workload.request = new
+        if new.admitted and job.status.scheduling.training_since:
+            self._backoff.record_training(job)
+        same_model = old is not None and (old.claims, old.graph_digest) == (new.claims, new.graph_digest)
+        if old is None or not same_model or old.corrections != new.corrections:
+            self._curves.invalidate(workload, keep_curve=same_model)
+        elif (old.attempt, old.admitted) == (new.attempt, new.admitted):  # It stays in its state.
+            if old.ready != new.ready:
+                self.store.changed.set()
+            if new.admitted:
+                self._assume_unbound_pods(new)
             return
-        basis, now = self._adviser.basis(ticket), self.desk.clock()
-        samples = now >= ticket.sample_due and bool(ticket.request.graph_digest)
-        if samples or basis != ticket.outlook_basis or now >= ticket.survey_due:
-            ticket.outlook_basis, ticket.survey_began, ticket.survey_due = basis, now, now + _RESURVEY_SECONDS
-            ticket.sample_due = ticket.survey_due if samples else ticket.sample_due
-            ticket.surveying = self.desk.spawn(ticket, look(samples))
+        if not (same_model and new.admitted):  # The cluster's rules may have changed since it last started.
+            workload.sample.due = 0
+        self._reassigner.carry_over_slots(workload)
+        self.store.reset(workload)
+        self._curves.retry_now(workload)
+        self._assume_unbound_pods(new)
 
-    def _vouch(self, request: Request) -> None:
-        """For the attempt's pods that the scheduler has not reached yet."""
+    def withdraw(self, key: Key) -> None:
+        """Forgets the workload of a job that neither holds devices nor wants any."""
+        if workload := self.store.workloads.pop(key, None):
+            workload.cancel_tasks()
+            self.cluster.pod_usage.assume(key, ())
+            self.store.changed.set()
+
+    def refused(self, job: Job, granted: Grant, refused: Refused, tries: int) -> None:
+        """Notes that a pod was refused despite its dry run. If that repeats, its size is the likely cause."""
+        self._dry_runs.forget()
+        if tries > 1 and refused.kind == "Pod" and not (refused.is_transient or is_aggregator(refused.item)):
+            obstacle = Obstacle("Refused", refused.message)
+            self._size_limits.refuse(job, granted.plan.devices, obstacle, self.store.clock())
+
+    def known(self, job: Job) -> WorkloadRequest | None:
+        """Returns the job's latest request, but not that of an earlier job with the same name."""
+        workload = self.store.workloads.get(job.key)
+        return workload.request if workload and workload.job.uid == job.uid else None
+
+    def verdict(self, job: Job) -> Verdict | None:
+        """Returns admission's answer, unless it is for an attempt that has begun since."""
+        request = self.known(job)
+        current = request and request.attempt == job.status.attempt + 1
+        return self.store.workloads[job.key].state.verdict if current else None
+
+    def trouble(self, job: Job) -> Obstacle | None:
+        """Returns the error of admission's own for which the job is set aside, if there is one."""
+        return self.store.workloads[job.key].active_error(self.store.clock()) if self.known(job) else None
+
+    def takes_from_orphans(self, job: Key) -> bool:
+        """Whether the pods that a deleted job has left behind are to be evicted. It says so only once."""
+        evicted = job in self.store.evicted_orphans
+        self.store.evicted_orphans.discard(job)
+        return evicted
+
+    def _isolate_failure(self, cycle: Cycle) -> None:
+        """Sets aside each workload on which the scheduler fails even when it is alone."""
+        for gang, workload in cycle.workloads.items():
+            try:
+                schedule(replace(cycle.snapshot, gangs=[gang]))
+            except Exception as error:
+                self.store.record_error(workload, error)
+
+    def _record_preemptions(self, cycle: Cycle, result: ScheduleResult) -> None:
+        for gang in result.nominations:
+            self._backoff.record_nomination(cycle.workloads[gang].job, cycle.snapshot.now)
+        for gang in {change.beneficiary for change in result.reallocations.values()}:
+            if gang.allocation is None:
+                self._backoff.record_preemption(cycle.workloads[gang].job)
+
+    def _record_waits(self, cycle: Cycle, result: ScheduleResult) -> None:
+        for workload, obstacle in cycle.blocked.items():
+            self.store.keep_waiting(workload, obstacle)
+        for gang, reason in result.waits.items():
+            workload = cycle.workloads[gang]
+            if isinstance(workload.state, Pending):
+                workload.state.proposal = workload.state.nominated_since = None
+                queue, closed = cycle.queues[workload], cycle.closed_nodes.get(workload, 0)
+                obstacle = explain_wait(reason, gang, workload, queue, self.cluster.quotas, closed)
+                self.store.keep_waiting(workload, obstacle)
+
+    def _assume_unbound_pods(self, request: WorkloadRequest) -> None:
+        """Keeps counting those pods of the attempt that kube-scheduler has not bound yet."""
         job, plan = request.job, request.job.status.plan
         names = plan.pod_names if plan and request.admitted else set()
         pods = (pod for pod in self._cache.pods.children_of(job.key) if name_of(pod) in names)
-        self.books.ledger.vouch(job.key, [pod for pod in pods if not dig(pod, "spec", "nodeName")])
+        self.cluster.pod_usage.assume(job.key, [pod for pod in pods if not dig(pod, "spec", "nodeName")])

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from autostage.api.documents.reports import GRAPH_KEY
 from autostage.api.hardware.node_faults import Fault
-from autostage.operator.admission.loop import Admission, Request
+from autostage.operator.admission.loop import Admission, WorkloadRequest
 from autostage.operator.controller.deferred_status import DeferredStatuses
 from autostage.operator.controller.errors import CleanupFailed, JobErrors, log_error
 from autostage.operator.controller.node_writer import record_node_fault
@@ -181,7 +181,7 @@ class Reconciler:
         previous = known.graph_digest if known and status.scheduling.place_kept_until else ""
         graph = observed.report(GRAPH_KEY) or previous
         self._admission.request(
-            Request(job, status.attempt + 1, graph, observed.claims, decision.wants_devices)
+            WorkloadRequest(job, status.attempt + 1, graph, observed.claims, decision.wants_devices)
         )
 
     async def _record_node_fault(self, job: Job, decision: Decision) -> None:

@@ -15,15 +15,15 @@ class Collectors:
     """The Prometheus collectors that read admission's state. Two are updated after each scheduling cycle."""
 
     def __init__(self, admission: Admission, clock: Callable[[], float]) -> None:
-        books = admission.books
-        self.waits, self._gpus = WaitCollector(books, admission.desk), GpuCollector(books, clock)
+        cluster = admission.cluster
+        self.waits, self._gpus = WaitCollector(cluster, admission.store), GpuCollector(cluster, clock)
         self.all = (
-            JobCollector(books.jobs),
-            QuotaCollector(books, lambda: admission.queue_statuses),
+            JobCollector(cluster.jobs),
+            QuotaCollector(cluster, lambda: admission.queue_statuses),
             self.waits,
             self._gpus,
-            SlotCollector(books, admission.slots),
-            NodeCollector(books, clock),
+            SlotCollector(cluster, admission.slots),
+            NodeCollector(cluster, clock),
         )
         admission.after_cycle = self._update
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.cluster_state import ClusterState
 from autostage.operator.core.requests import accelerators_in
 
 LINGER_SECONDS = 120
@@ -23,23 +23,23 @@ class _Tenant:
 class GpuCollector:
     """Collects each namespace's GPUs and GPU-seconds, and the cluster's total of GPUs."""
 
-    def __init__(self, books: Books, clock: Callable[[], float]) -> None:
-        self._books, self._clock = books, clock
+    def __init__(self, cluster: ClusterState, clock: Callable[[], float]) -> None:
+        self._cluster, self._clock = cluster, clock
         self._tenants: dict[str, _Tenant] = {}
         self._updated = clock()
 
     def update(self) -> None:
         """Adds up the time since the last scheduling cycle. Every pod that comes or goes causes a cycle."""
-        books, now, held = self._books, self._clock(), Counter[str]()
-        for (namespace, _), pods in books.ledger.gangs.items():
-            if books.watches(namespace):
+        cluster, now, held = self._cluster, self._clock(), Counter[str]()
+        for (namespace, _), pods in cluster.pod_usage.gangs.items():
+            if cluster.watches(namespace):
                 # A pod on a dead node can stay for days, and its GPUs are of no use to anyone.
-                live = (pod for pod in pods.values() if pod.node in books.floor.ready)
+                live = (pod for pod in pods.values() if pod.node in cluster.node_table.ready)
                 held[namespace] += sum(accelerators_in(pod.requests) for pod in live)
         for tenant in self._tenants.values():
             tenant.gpu_seconds += tenant.gpus * max(now - self._updated, 0)
         self._updated = now
-        for namespace in {job["metadata"]["namespace"] for job in books.jobs.all()} | set(+held):
+        for namespace in {job["metadata"]["namespace"] for job in cluster.jobs.all()} | set(+held):
             self._tenants.setdefault(namespace, _Tenant()).seen = now
         for namespace, tenant in list(self._tenants.items()):
             tenant.gpus = held[namespace]
@@ -57,4 +57,4 @@ class GpuCollector:
             gpus.add_metric([namespace], tenant.gpus)
             seconds.add_metric([namespace], tenant.gpu_seconds)
         yield from (gpus, seconds)
-        yield GaugeMetricFamily("autostage_cluster_gpus", "GPUs of the nodes", self._books.floor.gpus)
+        yield GaugeMetricFamily("autostage_cluster_gpus", "GPUs of the nodes", self._cluster.node_table.gpus)

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterator
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.cluster_state import ClusterState
 
 
 class NodeCollector:
     """Collects a series for each node while it is closed, to all jobs or to some tenants'."""
 
-    def __init__(self, books: Books, clock: Callable[[], float]) -> None:
-        self._books, self._clock = books, clock
+    def __init__(self, cluster: ClusterState, clock: Callable[[], float]) -> None:
+        self._cluster, self._clock = cluster, clock
 
     def collect(self) -> Iterator[Metric]:
         closed = GaugeMetricFamily(
@@ -19,7 +19,9 @@ class NodeCollector:
             "1 while faults keep jobs off the node: all of them, or some tenants'",
             labels=["node", "scope"],
         )
-        current = (pair for pair in self._books.floor.closures if self._clock() < pair[1].until.timestamp())
+        current = (
+            pair for pair in self._cluster.node_table.closures if self._clock() < pair[1].until.timestamp()
+        )
         for labels in sorted({(name, "tenant" if one.tenant else "all") for name, one in current}):
             closed.add_metric(labels, 1)
         yield closed

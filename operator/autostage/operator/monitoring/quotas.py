@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from autostage.api.resources.queue import QueueStatus, Quota
-from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.cluster_state import ClusterState
 
 
 class _Amounts:
@@ -34,13 +34,13 @@ class _Amounts:
 class QuotaCollector:
     """Collects each queue's used, guaranteed and maximum devices, by device type and by GPU product."""
 
-    def __init__(self, books: Books, statuses: Callable[[], Mapping[str, QueueStatus]]) -> None:
-        self._books, self._statuses = books, statuses
+    def __init__(self, cluster: ClusterState, statuses: Callable[[], Mapping[str, QueueStatus]]) -> None:
+        self._cluster, self._statuses = cluster, statuses
 
     def collect(self) -> Iterator[Metric]:
         devices, gpus = _Amounts("devices", "device_type"), _Amounts("gpus", "product")
         for name, status in self._statuses().items():
-            if (queue := self._books.queues.named.get(name)) is None:
+            if (queue := self._cluster.queues.named.get(name)) is None:
                 continue
             overall = queue.spec.gpus.model_copy(update={"guaranteed": queue.guaranteed_gpus})
             devices.add(name, "gpu", status.gpus.used, overall)

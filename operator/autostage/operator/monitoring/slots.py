@@ -5,21 +5,21 @@ from typing import get_args
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
-from autostage.operator.accounting.cluster_state import Books
-from autostage.operator.admission.slots import Slots
+from autostage.operator.accounting.cluster_state import ClusterState
+from autostage.operator.admission.slot_usage import SlotUsage
 from autostage.operator.nodes.slots import SlotKind
 
 
 class SlotCollector:
     """Collects the declared and the used slots, on aggregator nodes and in switches."""
 
-    def __init__(self, books: Books, slots: Slots) -> None:
-        self._books, self._slots = books, slots
+    def __init__(self, cluster: ClusterState, slots: SlotUsage) -> None:
+        self._cluster, self._slots = cluster, slots
 
     def collect(self) -> Iterator[Metric]:
         held = {place: len(jobs) for place, jobs in self._slots.holders().items()}
         for name, meaning, counts in (
-            ("autostage_aggregation_slots", "Slots that are declared", self._books.slots),
+            ("autostage_aggregation_slots", "Slots that are declared", self._cluster.slots),
             ("autostage_aggregation_used_slots", "Slots that jobs hold", held),
         ):
             gauge = GaugeMetricFamily(name, meaning, labels=["kind"])

@@ -8,9 +8,10 @@ from prometheus_client import Counter, Histogram
 from prometheus_client.core import GaugeMetricFamily, Metric
 
 from autostage.api.resources.job import DeviceType
-from autostage.operator.accounting.cluster_state import Books
+from autostage.operator.accounting.cluster_state import ClusterState
 from autostage.operator.accounting.queues import Queue
-from autostage.operator.admission.desk import Desk
+from autostage.operator.admission.workloads.states import Pending
+from autostage.operator.admission.workloads.store import WorkloadStore
 from autostage.operator.core.job import Job
 
 NO_QUEUE = "(none)"
@@ -20,8 +21,8 @@ NO_QUEUE = "(none)"
 class WaitCollector:
     """Collects each queue's waiting jobs, waiting times and preemptions."""
 
-    def __init__(self, books: Books, desk: Desk) -> None:
-        self._books, self._desk = books, desk
+    def __init__(self, cluster: ClusterState, store: WorkloadStore) -> None:
+        self._cluster, self._store = cluster, store
         self._queues: set[str] = set()
         self._waits = Histogram(
             "autostage_queue_wait_duration_seconds",
@@ -36,7 +37,7 @@ class WaitCollector:
 
     def update(self) -> None:
         """Adds and removes queues' series. They start at 0, or Prometheus would miss the first increase."""
-        queues = {*self._books.queues.named, NO_QUEUE}
+        queues = {*self._cluster.queues.named, NO_QUEUE}
         for metric in (self._waits, self._preemptions):
             for name in queues - self._queues:
                 metric.labels(name)
@@ -55,10 +56,10 @@ class WaitCollector:
         waits: dict[tuple[str, str], list[float]] = {
             key: [] for key in product(sorted(self._queues), get_args(DeviceType))
         }
-        for ticket in self._desk.tickets.values():
-            if ticket.wants and not ticket.request.admitted:
-                job = ticket.job
-                queue = self._books.queues.admitting(job.namespace, job.spec.queue)
+        for workload in self._store.workloads.values():
+            if isinstance(workload.state, Pending):
+                job = workload.job
+                queue = self._cluster.queues.admitting(job.namespace, job.spec.queue)
                 name = self._label(queue.name if isinstance(queue, Queue) else None)
                 waits.setdefault((name, job.spec.devices.type), []).append(self._waited_seconds(job))
         labels = ["queue", "device_type"]
@@ -77,4 +78,4 @@ class WaitCollector:
 
     def _waited_seconds(self, job: Job) -> float:
         since = max(job.since("Admitted"), job.status.start_time or job.created)
-        return max(self._desk.clock() - since.timestamp(), 0)
+        return max(self._store.clock() - since.timestamp(), 0)

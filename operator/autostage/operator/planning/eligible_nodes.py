@@ -1,4 +1,4 @@
-"""The nodes that a job could use if they were idle. Jobs that ask the same of a node share one `Reach`."""
+"""The nodes that a job could use if they were idle."""
 
 import json
 from collections.abc import Collection, Mapping, Sequence
@@ -11,56 +11,59 @@ from numpy.typing import NDArray
 from autostage.api.hardware.cluster_settings import PROFILE_ANNOTATION
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import TRAINER_CONTAINER, JobSpec
-from autostage.operator.accounting.node_table import Floor
-from autostage.operator.accounting.queue_quota import Counts
+from autostage.operator.accounting.node_table import NodeTable
+from autostage.operator.accounting.queue_quota import NodeCounts
 from autostage.operator.core.objects import Object, dig
 from autostage.operator.nodes.claims import Claim
-from autostage.operator.planning.shortlist import Site, anonymous, shortlist, site_of
+from autostage.operator.planning.shortlist import NodeSummary, anonymous, shortlist, summary_of
 
 _PLACING = ("nodeSelector", "affinity", "tolerations", "overhead", "resources", "hostNetwork")
 
 
-def needs_of(spec: JobSpec, claims: Sequence[Claim], pod_devices: int | None = None) -> str:
+def node_requirements_of(spec: JobSpec, claims: Sequence[Claim], pod_devices: int | None = None) -> str:
     """All that `topology_for` reads of a job, and the size of its largest pod."""
     pod = spec.template.get("spec") or {}
     parts: list[Any] = [spec.devices.type, spec.min_devices, spec.devices.min, spec.max_devices, pod_devices]
     parts += [*map(pod.get, _PLACING), dig(spec.template, "metadata", "annotations", PROFILE_ANNOTATION)]
     for group in ("containers", "initContainers"):
-        parts.append(list(map(_needs_of_container, pod.get(group) or [])))
+        parts.append(list(map(_container_requirements, pod.get(group) or [])))
     parts += [repr(claim) for claim in claims if claim.single_node or claim.node_selector]
     return json.dumps(parts)
 
 
-def _needs_of_container(container: Object) -> list[Any]:
+def _container_requirements(container: Object) -> list[Any]:
     return [container["name"] == TRAINER_CONTAINER, *map(container.get, ("resources", "restartPolicy"))]
 
 
-class Reach:
+class EligibleNodes:
     def __init__(self, idle: Topology, most_devices: int) -> None:
         nodes = {node.name: node for node in idle.nodes if node.free_devices}
         self.excluded, self.single_node = idle.excluded, idle.single_node
-        self.sites: Mapping[str, Site] = {name: site_of(node) for name, node in nodes.items()}
+        self.summaries: Mapping[str, NodeSummary] = {name: summary_of(node) for name, node in nodes.items()}
 
         def sample(names: Collection[str]) -> Topology:
-            offer = {name: self.sites[name].devices for name in names}
-            chosen = [nodes[name] for name in shortlist(offer, most_devices, self.sites)]
+            offer = {name: self.summaries[name].devices for name in names}
+            chosen = [nodes[name] for name in shortlist(offer, most_devices, self.summaries)]
             return anonymous(idle.model_copy(update={"nodes": chosen}), most_devices)[0]
 
         self.sample = sample(nodes)
         """The best few of all the nodes."""
         self.samples = {
-            product: sample([name for name, site in self.sites.items() if site.product == product])
-            for product in sorted({site.product for site in self.sites.values()})
+            product: sample([name for name, site in self.summaries.items() if site.product == product])
+            for product in sorted({site.product for site in self.summaries.values()})
         }
         # The nodes may have changed since, and the policy tells like gangs by the identity of their arrays.
         self.counts = lru_cache(maxsize=1)(self._counts)
         self.mask = lru_cache(maxsize=len(self.samples))(self._mask)
 
-    def _counts(self, floor: Floor) -> Counts:
-        usable = self.sites.keys() & floor.ready
-        return np.array([self.sites[name].devices if name in usable else 0 for name in floor.names], np.int64)
-
-    def _mask(self, floor: Floor, product: str) -> NDArray[np.bool_]:
+    def _counts(self, node_table: NodeTable) -> NodeCounts:
+        usable = self.summaries.keys() & node_table.ready
         return np.array(
-            [name in self.sites and self.sites[name].product == product for name in floor.names], bool
+            [self.summaries[name].devices if name in usable else 0 for name in node_table.names], np.int64
+        )
+
+    def _mask(self, node_table: NodeTable, product: str) -> NDArray[np.bool_]:
+        return np.array(
+            [name in self.summaries and self.summaries[name].product == product for name in node_table.names],
+            bool,
         )

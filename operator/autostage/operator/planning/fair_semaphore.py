@@ -3,45 +3,45 @@
 import asyncio
 from collections import Counter, deque
 
-Line = deque[asyncio.Future[None]]
+Waiters = deque[asyncio.Future[None]]
 
 
-class Turns:
+class FairSemaphore:
     def __init__(self, slots: int) -> None:
         self._free, self._most = slots, max(slots - 1, 1)
         """One namespace leaves a slot for the others."""
         self._held = Counter[str]()
-        self._lines: dict[str, tuple[Line, Line]] = {}
+        self._waiters: dict[str, tuple[Waiters, Waiters]] = {}
 
-    async def take(self, namespace: str, urgent: bool = False) -> None:
-        """Follow with `give_back`. What is urgent passes only its own namespace's."""
-        turn = asyncio.get_running_loop().create_future()
-        self._lines.setdefault(namespace, (deque(), deque()))[not urgent].append(turn)
-        self._hand_out()
+    async def acquire(self, namespace: str, urgent: bool = False) -> None:
+        """Follow with `release`. What is urgent passes only its own namespace's."""
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(namespace, (deque(), deque()))[not urgent].append(waiter)
+        self._wake_waiters()
         try:
-            await turn
+            await waiter
         except asyncio.CancelledError:
-            if not turn.cancelled():
-                self.give_back(namespace)
+            if not waiter.cancelled():
+                self.release(namespace)
             raise
 
-    def give_back(self, namespace: str) -> None:
+    def release(self, namespace: str) -> None:
         self._free += 1
         self._held -= Counter([namespace])
-        if namespace in self._lines:  # to the end of the round
-            self._lines[namespace] = self._lines.pop(namespace)
-        self._hand_out()
+        if namespace in self._waiters:  # to the end of the round
+            self._waiters[namespace] = self._waiters.pop(namespace)
+        self._wake_waiters()
 
-    def _hand_out(self) -> None:
+    def _wake_waiters(self) -> None:
         while self._free:
-            namespace = next((name for name in self._lines if self._held[name] < self._most), None)
+            namespace = next((name for name in self._waiters if self._held[name] < self._most), None)
             if namespace is None:
                 return
-            urgent, usual = lines = self._lines.pop(namespace)
-            turn = (urgent or usual).popleft()
+            urgent, usual = lines = self._waiters.pop(namespace)
+            waiter = (urgent or usual).popleft()
             if urgent or usual:
-                self._lines[namespace] = lines
-            if not turn.cancelled():
+                self._waiters[namespace] = lines
+            if not waiter.cancelled():
                 self._free -= 1
                 self._held[namespace] += 1
-                turn.set_result(None)
+                waiter.set_result(None)

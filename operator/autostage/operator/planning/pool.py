@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from autostage.operator.core import metrics
-from autostage.operator.planning.fair_semaphore import Turns
-from autostage.operator.planning.process import Answer, Planner, Question
+from autostage.operator.planning.fair_semaphore import FairSemaphore
+from autostage.operator.planning.process import PlannerProcess, PlanRequest, PlanResponse
 
 _KEPT_BYTES = 4 * 2**20
 """Of the answers as JSON. As objects they take about ten times that."""
@@ -21,39 +21,41 @@ class StoredGraph(NamedTuple):
     read: Callable[[], Awaitable[str]]
 
 
-class Pool:
-    def __init__(self, planners: Sequence[Planner]) -> None:
-        self._idle, self._turns = list(reversed(planners)), Turns(len(planners))
-        self._answers: dict[bytes, tuple[Answer, int]] = {}
+class PlannerPool:
+    def __init__(self, planners: Sequence[PlannerProcess]) -> None:
+        self._idle, self._semaphore = list(reversed(planners)), FairSemaphore(len(planners))
+        self._responses: dict[bytes, tuple[PlanResponse, int]] = {}
         self._size_bytes = 0
 
-    async def ask(self, namespace: str, graph: StoredGraph, question: Question) -> Answer:
+    async def ask(self, namespace: str, graph: StoredGraph, request: PlanRequest) -> PlanResponse:
         """The answer may be another job's too, and must not be changed."""
-        key = hashlib.sha256((graph.digest + question.model_dump_json()).encode()).digest()
-        if key not in self._answers:
-            await self._turns.take(namespace, urgent=not question.hurried)
-            if key not in self._answers:
+        key = hashlib.sha256((graph.digest + request.model_dump_json()).encode()).digest()
+        if key not in self._responses:
+            await self._semaphore.acquire(namespace, urgent=not request.hurried)
+            if key not in self._responses:
                 # A process whose answer was left unread would give it to the next question.
-                return await asyncio.shield(self._answer(namespace, graph, question, key))
-            self._turns.give_back(namespace)
-        self._answers[key] = self._answers.pop(key)
-        return self._answers[key][0]
+                return await asyncio.shield(self._plan(namespace, graph, request, key))
+            self._semaphore.release(namespace)
+        self._responses[key] = self._responses.pop(key)
+        return self._responses[key][0]
 
-    async def _answer(self, namespace: str, graph: StoredGraph, question: Question, key: bytes) -> Answer:
+    async def _plan(
+        self, namespace: str, graph: StoredGraph, request: PlanRequest, key: bytes
+    ) -> PlanResponse:
         planner = self._idle.pop()
         try:
-            question = question.model_copy(update={"packed_graph": await graph.read()})
+            request = request.model_copy(update={"packed_graph": await graph.read()})
             with metrics.PLANNING_SECONDS.time():
-                answer = await planner.ask(question)
-            if answer.reason not in _PASSING and key not in self._answers:
-                self._keep(key, answer)
-            return answer
+                response = await planner.ask(request)
+            if response.reason not in _PASSING and key not in self._responses:
+                self._keep(key, response)
+            return response
         finally:
             self._idle.append(planner)
-            self._turns.give_back(namespace)
+            self._semaphore.release(namespace)
 
-    def _keep(self, key: bytes, answer: Answer) -> None:
-        self._answers[key] = answer, len(answer.model_dump_json())
-        self._size_bytes += self._answers[key][1]
+    def _keep(self, key: bytes, response: PlanResponse) -> None:
+        self._responses[key] = response, len(response.model_dump_json())
+        self._size_bytes += self._responses[key][1]
         while self._size_bytes > _KEPT_BYTES:
-            self._size_bytes -= self._answers.pop(next(iter(self._answers)))[1]
+            self._size_bytes -= self._responses.pop(next(iter(self._responses)))[1]

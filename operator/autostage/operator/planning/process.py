@@ -21,7 +21,7 @@ _SEARCH_SHARE = 0.25
 _HURRIED_SECONDS = 1.0
 
 
-class Evidence(Contract):
+class MeasuredStages(Contract):
     """What a running attempt has measured."""
 
     assignment: str
@@ -29,23 +29,23 @@ class Evidence(Contract):
     stage_seconds: list[float]
 
 
-class Question(Contract):
+class PlanRequest(Contract):
     packed_graph: str = ""
-    """`Pool` fills it in."""
+    """`PlannerPool` fills it in."""
     topology: Topology
     spec: JobSpec
     search_seconds: float = 30
-    """After this long the search gives its best plan so far. `Planner` sets it."""
+    """After this long the search gives its best plan so far. `PlannerProcess` sets it."""
     hurried: bool = False
     """An estimate will do."""
     corrections: Corrections = Corrections()
-    evidence: Evidence | None = None
+    measured: MeasuredStages | None = None
     """It replaces the paces of the corrections."""
     build_only: bool = False
     """No plan is wanted, only the graph's `build`, which decides the nodes to plan on."""
 
 
-class Answer(Contract):
+class PlanResponse(Contract):
     """A plan, or why there is none."""
 
     plan: Plan | None = None
@@ -60,7 +60,7 @@ class Answer(Contract):
     """With the paces, both from the evidence: the prediction for the plan that is running."""
 
 
-class Planner:
+class PlannerProcess:
     """Takes one question at a time. A process pool would not do: it cannot stop a single task."""
 
     def __init__(self, timeout_seconds: float, memory_mib: int = 0) -> None:
@@ -87,27 +87,27 @@ class Planner:
                 process.kill()
             await process.communicate()
 
-    async def ask(self, question: Question) -> Answer:
+    async def ask(self, request: PlanRequest) -> PlanResponse:
         seconds = self._timeout_seconds * _SEARCH_SHARE
-        seconds = min(seconds, _HURRIED_SECONDS) if question.hurried else seconds
-        question = question.model_copy(update={"search_seconds": seconds})
+        seconds = min(seconds, _HURRIED_SECONDS) if request.hurried else seconds
+        request = request.model_copy(update={"search_seconds": seconds})
         # Twice, because the process may have died before this question and through no fault of it.
         for _ in range(2):
             process = await self.start()
             assert process.stdin and process.stdout
             try:
                 async with asyncio.timeout(self._timeout_seconds):
-                    process.stdin.write(question.model_dump_json().encode() + b"\n")
+                    process.stdin.write(request.model_dump_json().encode() + b"\n")
                     await process.stdin.drain()
-                    return Answer.model_validate_json(await process.stdout.readline())
+                    return PlanResponse.model_validate_json(await process.stdout.readline())
             except TimeoutError:
                 await self.stop()
                 message = (
                     f"no plan was found in {self._timeout_seconds:g} s; pin more of spec.parallelism, "
                     "or raise the chart's operator.planningTimeoutSeconds"
                 )
-                return Answer(reason="PlanningTimeout", message=message, final=True)
+                return PlanResponse(reason="PlanningTimeout", message=message, final=True)
             except (ConnectionError, ValueError):
                 await self.stop()
         message = f"the planner's process died twice on this job; {MORE_MEMORY}"
-        return Answer(reason="PlannerFailed", message=message, final=True)
+        return PlanResponse(reason="PlannerFailed", message=message, final=True)

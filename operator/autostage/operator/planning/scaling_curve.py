@@ -9,13 +9,13 @@ from autostage.api.documents.plan import Plan
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.corrections import Corrections
 from autostage.api.resources.job import Devices, JobSpec
-from autostage.operator.accounting.allocation import Option
-from autostage.operator.accounting.node_table import Floor
+from autostage.operator.accounting.allocation import SizeOption
+from autostage.operator.accounting.node_table import NodeTable
 from autostage.operator.core.verdicts import Obstacle
-from autostage.operator.planning.eligible_nodes import Reach
-from autostage.operator.planning.process import Answer, Question
+from autostage.operator.planning.eligible_nodes import EligibleNodes
+from autostage.operator.planning.process import PlanRequest, PlanResponse
 
-Ask = Callable[[Question], Awaitable[Answer]]
+Ask = Callable[[PlanRequest], Awaitable[PlanResponse]]
 
 SHORTEST_STEP_SECONDS = 1e-6
 _LADDER = sorted({base * 2**power for base in (1, 3) for power in range(13)})
@@ -28,35 +28,37 @@ _PLANNED_SETTINGS = {
 }
 
 
-class Speed(NamedTuple):
+class SizeEstimate(NamedTuple):
     devices: int
     step_seconds: float
     product: str | None
     """None for any mix."""
     host_bytes: float
     """For each device."""
-    grain: int
+    node_multiple: int
     """The plan's devices on each node are a multiple of this."""
     guessed: bool = False
 
 
 @dataclass(frozen=True)
-class Outlook:
-    reach: Reach
+class ScalingCurve:
+    eligible: EligibleNodes
     corrections: Corrections
     """The job's, or looser ones if nothing fits with those."""
-    speeds: tuple[Speed, ...] = ()
+    points: tuple[SizeEstimate, ...] = ()
     obstacle: Obstacle | None = None
     """Why there are none."""
     sampled: bool = True
     """The reach's samples decided it, so it holds as long as they do."""
 
-    def options(self, floor: Floor, guesses: bool = True) -> list[Option]:
+    def options(self, node_table: NodeTable, guesses: bool = True) -> list[SizeOption]:
         return [
-            Option(
-                s.devices, s.step_seconds, None if s.product is None else self.reach.mask(floor, s.product)
+            SizeOption(
+                s.devices,
+                s.step_seconds,
+                None if s.product is None else self.eligible.mask(node_table, s.product),
             )
-            for s in self.speeds
+            for s in self.points
             if guesses or not s.guessed
         ]
 
@@ -77,18 +79,18 @@ def for_a_start(spec: JobSpec, most_devices: int) -> JobSpec:
     return planned
 
 
-async def survey(
+async def estimate_curve(
     ask: Ask,
     spec: JobSpec,
     corrections: Corrections,
-    reach: Reach,
+    eligible: EligibleNodes,
     idle: Callable[[], Topology],
-) -> Outlook:
+) -> ScalingCurve:
     """`ask` adds the job's graph, and `idle` gives all the nodes of the reach."""
     if spec.parallelism.placer == "auto":
         spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"placer": "dp"})})
-    whole = Question(
-        topology=reach.sample,
+    whole = PlanRequest(
+        topology=eligible.sample,
         spec=for_planner(spec, spec.max_devices),
         hurried=True,
     )
@@ -97,36 +99,36 @@ async def survey(
         answer = await ask(whole)
         if answer.plan or answer.final:
             break
-    outlook = Outlook(reach, whole.corrections)
+    curve = ScalingCurve(eligible, whole.corrections)
     if answer.plan is None and not answer.final:
         # With more time and more nodes it may fit after all, and else the message needs their names.
-        outlook = replace(outlook, sampled=False)
+        curve = replace(curve, sampled=False)
         answer = await ask(whole.model_copy(update={"topology": idle(), "hurried": False}))
     if answer.plan is None:
         message = answer.message if answer.final else f"even on idle nodes, {answer.message}"
-        return replace(outlook, obstacle=Obstacle(answer.reason, message, answer.final))
-    speeds = await _all_speeds(ask, whole, reach) if outlook.sampled else []
-    speeds = sorted(speeds or [_speed(answer.plan, None)], key=lambda speed: speed[:2])
-    return replace(outlook, speeds=tuple(speeds))
+        return replace(curve, obstacle=Obstacle(answer.reason, message, answer.final))
+    points = await _all_points(ask, whole, eligible) if curve.sampled else []
+    points = sorted(points or [_point(answer.plan, None)], key=lambda point: point[:2])
+    return replace(curve, points=tuple(points))
 
 
-async def _all_speeds(ask: Ask, whole: Question, reach: Reach) -> list[Speed]:
-    if len(reach.samples) == 1:
-        return [_speed(plan, None) for plan in await _plans(ask, whole)]
-    speeds = [
-        _speed(plan, product)
-        for product, sample in reach.samples.items()
+async def _all_points(ask: Ask, whole: PlanRequest, eligible: EligibleNodes) -> list[SizeEstimate]:
+    if len(eligible.samples) == 1:
+        return [_point(plan, None) for plan in await _plans(ask, whole)]
+    points = [
+        _point(plan, product)
+        for product, sample in eligible.samples.items()
         for plan in await _plans(ask, whole.model_copy(update={"topology": sample}))
     ]
     # A mix of the types that can each run the job is taken to be as fast as the slowest.
-    slowest = {speed.devices: speed for speed in sorted(speeds) if speed.devices > 1}
-    mixed = {devices: speed._replace(product=None, guessed=True) for devices, speed in slowest.items()}
+    slowest = {point.devices: point for point in sorted(points) if point.devices > 1}
+    mixed = {devices: point._replace(product=None, guessed=True) for devices, point in slowest.items()}
     for plan in await _plans(ask, whole, above=max(slowest, default=1)):
-        mixed[plan.devices] = _speed(plan, None)
-    return speeds + list(mixed.values())
+        mixed[plan.devices] = _point(plan, None)
+    return points + list(mixed.values())
 
 
-async def _plans(ask: Ask, whole: Question, above: int = 0) -> list[Plan]:
+async def _plans(ask: Ask, whole: PlanRequest, above: int = 0) -> list[Plan]:
     """From the largest size down the ladder, and by halves to the smallest that fits."""
     plans, fewest = list[Plan](), max(whole.spec.min_devices, above + 1)
     most, failed = whole.spec.max_devices, False
@@ -144,7 +146,7 @@ async def _plans(ask: Ask, whole: Question, above: int = 0) -> list[Plan]:
     return plans
 
 
-def _speed(plan: Plan, product: str | None) -> Speed:
+def _point(plan: Plan, product: str | None) -> SizeEstimate:
     host_bytes = sum(pod.memory_bytes for pod in plan.pods) / plan.devices
     seconds = max(plan.step_seconds, SHORTEST_STEP_SECONDS)
-    return Speed(plan.devices, seconds, product, host_bytes, math.gcd(*plan.ranks_by_node.values()))
+    return SizeEstimate(plan.devices, seconds, product, host_bytes, math.gcd(*plan.ranks_by_node.values()))

@@ -20,7 +20,7 @@ _KIND = {
 _MEMORY_BITS = 4
 
 
-class Site(NamedTuple):
+class NodeSummary(NamedTuple):
     devices: int
     product: str
     kind: int
@@ -28,23 +28,23 @@ class Site(NamedTuple):
     switches: tuple[str, ...]
 
 
-def site_of(node: Node) -> Site:
+def summary_of(node: Node) -> NodeSummary:
     kind = hash(node.model_dump_json(include=_KIND, exclude={"gpus": {"driver_version", "cuda_version"}}))
-    return Site(node.free_devices, node.product or "", kind, tuple(node.switches))
+    return NodeSummary(node.free_devices, node.product or "", kind, tuple(node.switches))
 
 
 def shortlist(
-    offer: Mapping[str, int], devices: int, sites: Mapping[str, Site], first: Collection[str] = ()
+    offer: Mapping[str, int], devices: int, summaries: Mapping[str, NodeSummary], first: Collection[str] = ()
 ) -> list[str]:
     """The `first`, and of each kind the fullest node that takes all, else a rack and the roomiest nodes."""
     kinds, chosen = defaultdict[int, list[str]](list), dict.fromkeys(first)
     for name in sorted(offer, key=lambda name: (-offer[name], name not in first)):
-        kinds[sites[name].kind].append(name)
+        kinds[summaries[name].kind].append(name)
     for names in kinds.values():
         if whole := [name for name in names if offer[name] >= devices]:
             chosen[min(whole, key=lambda name: (name not in first, offer[name]))] = None
         else:
-            nearest = _nearest(names, offer, devices, sites, first)
+            nearest = _nearest(names, offer, devices, summaries, first)
             chosen |= dict.fromkeys(_enough(nearest, offer, devices) + _enough(names, offer, devices))
     return list(chosen)
 
@@ -60,14 +60,14 @@ def _nearest(
     names: list[str],
     offer: Mapping[str, int],
     devices: int,
-    sites: Mapping[str, Site],
+    summaries: Mapping[str, NodeSummary],
     first: Collection[str],
 ) -> list[str]:
     """The nodes of the narrowest domain that has room."""
-    for depth in range(max(len(sites[name].switches) for name in names), 0, -1):
+    for depth in range(max(len(summaries[name].switches) for name in names), 0, -1):
         domains = defaultdict[tuple[str, ...], list[str]](list)
         for name in names:
-            domains[sites[name].switches[:depth]].append(name)
+            domains[summaries[name].switches[:depth]].append(name)
         rooms = [(sum(offer[name] for name in inside), inside) for inside in domains.values()]
         ranks = [
             (len(_enough(inside, offer, devices)), not any(name in first for name in inside), room, inside)

@@ -1,4 +1,4 @@
-"""The planner process: one `Question` a line on stdin, one `Answer` a line on stdout.
+"""The planner process: one `PlanRequest` a line on stdin, one `PlanResponse` a line on stdout.
 
 A tenant's graph is unpacked and searched only here, where it can be killed. It ends with its stdin,
 and so with the operator.
@@ -14,7 +14,7 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
 from autostage.api.hardware.cuda_build import CudaBuild
-from autostage.operator.planning.process import MORE_MEMORY, Answer, Question
+from autostage.operator.planning.process import MORE_MEMORY, PlanRequest, PlanResponse
 from autostage.operator.specs.grace import checkpoint_bytes
 from autostage.placement import DoesNotFit
 from autostage.placement.candidates.problem import Problem
@@ -26,44 +26,46 @@ logger = logging.getLogger(__name__)
 _unpacked = lru_cache(maxsize=1)(Graph.unpack)
 
 
-def answer(question: Question) -> Answer:
+def answer(request: PlanRequest) -> PlanResponse:
     try:
-        graph = _unpacked(question.packed_graph)
-        if question.build_only:
+        graph = _unpacked(request.packed_graph)
+        if request.build_only:
             build = CudaBuild(version=graph.cuda_version, architectures=graph.cuda_architectures)
-            return Answer(build=None if build == CudaBuild() else build)
-        precision, reply = question.spec.training.precision, _judged(graph, question)
-        topology = with_headroom(question.topology, question.corrections, precision)
-        graph = paced(graph, reply.paces or question.corrections.paces)
-        reply.plan = found = plan_validated(graph, topology, question.spec, question.search_seconds)
-        reply.memory_share = memory_share(found, question.topology, precision)
+            return PlanResponse(build=None if build == CudaBuild() else build)
+        precision, reply = request.spec.training.precision, _judged(graph, request)
+        topology = with_headroom(request.topology, request.corrections, precision)
+        graph = paced(graph, reply.paces or request.corrections.paces)
+        reply.plan = found = plan_validated(graph, topology, request.spec, request.search_seconds)
+        reply.memory_share = memory_share(found, request.topology, precision)
         reply.checkpoint_bytes = checkpoint_bytes(graph)
         return reply
     except UserError as error:
-        return Answer(reason=error.reason, message=error.message, final=not isinstance(error, DoesNotFit))
+        return PlanResponse(
+            reason=error.reason, message=error.message, final=not isinstance(error, DoesNotFit)
+        )
     except MemoryError:
-        return Answer(
+        return PlanResponse(
             reason="PlannerFailed", message=f"the planner ran out of memory; {MORE_MEMORY}", final=True
         )
     except Exception as error:
         logger.exception("The planner failed")
         message = f"the planner failed with {error!r:.300}; the operator's log has the traceback"
-        return Answer(reason="PlannerFailed", message=message, final=True)
+        return PlanResponse(reason="PlannerFailed", message=message, final=True)
 
 
-def _judged(graph: Graph, question: Question) -> Answer:
-    """What the question's evidence says of the plan that is running."""
-    if question.evidence is None:
-        return Answer()
+def _judged(graph: Graph, request: PlanRequest) -> PlanResponse:
+    """What the request's evidence says of the plan that is running."""
+    if request.measured is None:
+        return PlanResponse()
     present, precision = (
-        Assignment.from_json(question.evidence.assignment).plan,
-        question.spec.training.precision,
+        Assignment.from_json(request.measured.assignment).plan,
+        request.spec.training.precision,
     )
     assert present
-    problem = Problem(graph, question.topology, precision)
-    paces = paces_from(problem, present, question.evidence.stage_seconds, precision)
-    seconds = Problem(paced(graph, paces), question.topology, precision).split_of(present).step_seconds
-    return Answer(paces=paces, present_step_seconds=seconds)
+    problem = Problem(graph, request.topology, precision)
+    paces = paces_from(problem, present, request.measured.stage_seconds, precision)
+    seconds = Problem(paced(graph, paces), request.topology, precision).split_of(present).step_seconds
+    return PlanResponse(paces=paces, present_step_seconds=seconds)
 
 
 def main() -> None:
@@ -74,7 +76,7 @@ def main() -> None:
     with os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8") as answers:
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
         for line in sys.stdin.buffer:
-            print(answer(Question.model_validate_json(line)).model_dump_json(), file=answers, flush=True)
+            print(answer(PlanRequest.model_validate_json(line)).model_dump_json(), file=answers, flush=True)
 
 
 if __name__ == "__main__":

@@ -4,19 +4,19 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from autostage.operator.accounting.allocation import Amounts, Lot
-from autostage.operator.accounting.queue_quota import Team
-from autostage.operator.scheduler.node_fit import seat, within
-from autostage.operator.scheduler.snapshot import CAUTION, PROMISE_SECONDS, Gang, Picture
-from autostage.operator.scheduler.usage import Room
+from autostage.operator.accounting.allocation import Allocation, Amounts
+from autostage.operator.accounting.queue_quota import QueueQuota
+from autostage.operator.scheduler.capacity import Capacity
+from autostage.operator.scheduler.node_fit import available_for, find_allocation
+from autostage.operator.scheduler.snapshot import CAUTION, PROMISE_SECONDS, Gang, Snapshot
 
 
 class Reservation(NamedTuple):
-    room: Room
+    capacity: Capacity
     """As it will be when the gang has started."""
     in_seconds: float
-    """Others that end sooner need not fit in `room`."""
-    borrower: Team | None = None
+    """Others that end sooner need not fit in `capacity`."""
+    borrower: QueueQuota | None = None
     """The gang's team, if that would go beyond its guarantee."""
 
     def binds(self, gang: Gang, step_seconds: float) -> bool:
@@ -24,28 +24,30 @@ class Reservation(NamedTuple):
 
 
 def reserve(
-    gang: Gang, soon: Room, picture: Picture, may_evict: Callable[[Gang], bool]
+    gang: Gang, eventual: Capacity, snapshot: Snapshot, may_evict: Callable[[Gang], bool]
 ) -> Reservation | None:
     """None if it would not fit even when all other gangs have gone."""
 
     def seconds_until_free(holder: Gang) -> float:
-        left = holder.seconds_left(soon.lots[holder].step_seconds)
-        return min(left, max(holder.settled - picture.now, 0)) if may_evict(holder) else left
+        left = holder.seconds_left(eventual.allocations[holder].step_seconds)
+        return min(left, max(holder.interruptible_at - snapshot.now, 0)) if may_evict(holder) else left
 
-    room, holders = soon.copy(), sorted(soon.lots, key=seconds_until_free)
+    capacity, holders = eventual.copy(), sorted(eventual.allocations, key=seconds_until_free)
     # Devices that are busy now are the ones to wait for, which leaves the idle ones to others.
-    idle = soon.devices_for(gang).astype(float)
+    idle = eventual.devices_for(gang).astype(float)
     for holder in holders:
-        room.set(holder, None)
-        if lot := _any_lot(gang, room, idle):
-            room.set(gang, lot)
+        capacity.set(holder, None)
+        if allocation := _any_allocation(gang, capacity, idle):
+            capacity.set(gang, allocation)
             seconds = seconds_until_free(holder)
-            trusting = picture.now - gang.waiting_since < picture.patience_seconds and seconds < math.inf
+            trusting = snapshot.now - gang.waiting_since < snapshot.patience_seconds and seconds < math.inf
             # A holder that claims to be slow must not let long gangs pass.
-            return Reservation(room, min(seconds, PROMISE_SECONDS) if trusting else 0)
+            return Reservation(capacity, min(seconds, PROMISE_SECONDS) if trusting else 0)
     return None
 
 
-def _any_lot(gang: Gang, room: Room, aversion: Amounts) -> Lot | None:
-    left = within(gang, [room])
-    return next(filter(None, (seat(gang, option, *left, aversion) for option in gang.options)), None)
+def _any_allocation(gang: Gang, capacity: Capacity, contention: Amounts) -> Allocation | None:
+    left = available_for(gang, [capacity])
+    return next(
+        filter(None, (find_allocation(gang, option, *left, contention) for option in gang.options)), None
+    )

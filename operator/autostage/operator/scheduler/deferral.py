@@ -3,35 +3,37 @@
 Shrinking a third gang for it would cost that one a restart, and start this one at a size that it soon leaves.
 """
 
-from autostage.operator.scheduler.assignment import Draft
 from autostage.operator.scheduler.snapshot import NEARLY_DONE_SECONDS, Gang
+from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
 
 
 class Deferral:
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        holders = [gang for gang in draft.soon.lots if gang.lot and gang.options]
+    def __init__(self, tentative: TentativeSchedule) -> None:
+        self._tentative = tentative
+        holders = [gang for gang in tentative.eventual.allocations if gang.allocation and gang.options]
         self._ending = {
-            gang: gang.lot.devices
+            gang: gang.allocation.devices
             for gang in holders
-            if gang.lot and gang.is_nearly_done(gang.lot.step_seconds)
+            if gang.allocation and gang.is_nearly_done(gang.allocation.step_seconds)
         }
         """The devices of each that no gang waits for yet."""
         self._lowest_priority = {
-            gang.team.name: gang.priority for gang in sorted(holders, key=lambda gang: -gang.priority)
+            gang.queue.name: gang.priority for gang in sorted(holders, key=lambda gang: -gang.priority)
         }
 
     def defers(self, gang: Gang) -> bool:
         """Never a gang that has a guarantee or a priority on its side."""
-        draft, devices = self._draft, gang.options[0].devices
-        if gang.returning or draft.picture.now - gang.waiting_since >= NEARLY_DONE_SECONDS:
+        tentative, devices = self._tentative, gang.options[0].devices
+        if gang.returning or tentative.snapshot.now - gang.waiting_since >= NEARLY_DONE_SECONDS:
             return False
-        outranks = gang.priority > self._lowest_priority.get(gang.team.name, gang.priority)
-        if outranks or draft.is_entitled(gang, devices):
+        outranks = gang.priority > self._lowest_priority.get(gang.queue.name, gang.priority)
+        if outranks or tentative.is_entitled(gang, devices):
             return False
         for holder, left in self._ending.items():
-            assert holder.lot
-            usable = sum(min(count, gang.reach[node]) for node, count in holder.lot.seats.items())
+            assert holder.allocation
+            usable = sum(
+                min(count, gang.eligible[node]) for node, count in holder.allocation.devices_by_node.items()
+            )
             if min(left, usable) >= devices:
                 self._ending[holder] -= devices
                 return True

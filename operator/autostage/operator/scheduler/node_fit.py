@@ -6,75 +6,97 @@ from operator import and_
 
 import numpy as np
 
-from autostage.operator.accounting.allocation import Amounts, Lot, Option
-from autostage.operator.accounting.queue_quota import Allowance, Counts
+from autostage.operator.accounting.allocation import Allocation, Amounts, SizeOption
+from autostage.operator.accounting.queue_quota import Allowance, NodeCounts
+from autostage.operator.scheduler.capacity import Capacity, without
 from autostage.operator.scheduler.snapshot import Gang
-from autostage.operator.scheduler.usage import Room, without
 
 
-def within(gang: Gang, rooms: Sequence[Room], entitled: bool = False) -> tuple[Counts, Allowance]:
+def available_for(
+    gang: Gang, capacities: Sequence[Capacity], entitled: bool = False
+) -> tuple[NodeCounts, Allowance]:
     """What all the rooms have for the gang, its own lot included."""
-    with without(gang, rooms):
-        devices = reduce(np.minimum, (room.devices_for(gang) for room in rooms))
-        if gang.refused is not None and not (rooms[0].free > gang.refused)[gang.reach > 0].any():
+    with without(gang, capacities):
+        devices = reduce(np.minimum, (capacity.devices_for(gang) for capacity in capacities))
+        if (
+            gang.free_at_no_fit is not None
+            and not (capacities[0].free > gang.free_at_no_fit)[gang.eligible > 0].any()
+        ):
             devices = np.zeros_like(devices)
-        return devices, reduce(and_, (room.allowance(gang, entitled) for room in rooms))
+        return devices, reduce(and_, (capacity.allowance(gang, entitled) for capacity in capacities))
 
 
-def admits(gang: Gang, lot: Lot, devices: Counts, allowance: Allowance) -> bool:
+def fits_within(gang: Gang, allocation: Allocation, devices: NodeCounts, allowance: Allowance) -> bool:
     allowance = allowance & allowance
-    for node, count in lot.seats.items():
-        if count > min(devices[node], allowance.most(kind := gang.team.kind_of[node])):
+    for node, count in allocation.devices_by_node.items():
+        if count > min(devices[node], allowance.most(kind := gang.queue.kind_of[node])):
             return False
         allowance.take(kind, count)
     return True
 
 
-def seat(
-    gang: Gang, option: Option, devices: Counts, allowance: Allowance, aversion: Amounts, hinted: bool = True
-) -> Lot | None:
-    """On the tightest node that takes all, or else on the roomiest. Less `aversion` goes before both."""
-    devices = devices // gang.grain * gang.grain
+def find_allocation(
+    gang: Gang,
+    option: SizeOption,
+    devices: NodeCounts,
+    allowance: Allowance,
+    contention: Amounts,
+    prefer: bool = True,
+) -> Allocation | None:
+    """On the tightest node that takes all, or else on the roomiest. Less `contention` goes before both."""
+    devices = devices // gang.node_multiple * gang.node_multiple
     devices = devices if option.nodes is None else devices * option.nodes
     if min(devices.sum(), allowance.total) < option.devices:
         return None
-    hint = gang.hint if hinted and gang.hint and gang.hint.seats.keys().isdisjoint(gang.shunned) else None
-    if hint and hint.devices == option.devices and admits(gang, hint, devices, allowance):
-        return Lot(hint.seats, option.step_seconds)
-    kind_of, allowance = gang.team.kind_of, allowance & allowance
+    preferred = (
+        gang.preferred
+        if prefer and gang.preferred and gang.preferred.devices_by_node.keys().isdisjoint(gang.avoided_nodes)
+        else None
+    )
+    if preferred and preferred.devices == option.devices and fits_within(gang, preferred, devices, allowance):
+        return Allocation(preferred.devices_by_node, option.step_seconds)
+    kind_of, allowance = gang.queue.kind_of, allowance & allowance
     most = np.array([allowance.most(kind) for kind in range(len(allowance.by_kind))])[kind_of]
     whole = np.flatnonzero(np.minimum(devices, most) >= option.devices)
-    shunned = np.zeros(len(devices), bool)
-    shunned[list(gang.shunned)] = True
-    whole = whole if gang.single_node else whole[~shunned[whole]]
+    avoided_nodes = np.zeros(len(devices), bool)
+    avoided_nodes[list(gang.avoided_nodes)] = True
+    whole = whole if gang.single_node else whole[~avoided_nodes[whole]]
     if len(whole):
-        node = whole[np.lexsort((devices[whole], aversion[whole], shunned[whole]))[0]]
-        return Lot({int(node): option.devices}, option.step_seconds)
+        node = whole[np.lexsort((devices[whole], contention[whole], avoided_nodes[whole]))[0]]
+        return Allocation({int(node): option.devices}, option.step_seconds)
     if gang.single_node:
         return None
-    seats, wanted, nodes = {}, option.devices, np.flatnonzero(devices)
-    order = nodes[np.lexsort((-devices[nodes], aversion[nodes], shunned[nodes]))].tolist()
+    devices_by_node, wanted, nodes = {}, option.devices, np.flatnonzero(devices)
+    order = nodes[np.lexsort((-devices[nodes], contention[nodes], avoided_nodes[nodes]))].tolist()
     for place, node in enumerate(order):
         if devices[node] > wanted:  # The rest goes where it fits most tightly, which keeps whole nodes free.
-            terms = (aversion[node], shunned[node], kind_of[node])
-            alike = (one for one in order[place:] if (aversion[one], shunned[one], kind_of[one]) == terms)
+            terms = (contention[node], avoided_nodes[node], kind_of[node])
+            alike = (
+                one for one in order[place:] if (contention[one], avoided_nodes[one], kind_of[one]) == terms
+            )
             node = min((one for one in alike if devices[one] >= wanted), key=devices.__getitem__)
-        count = int(min(devices[node], wanted, allowance.most(kind_of[node]))) // gang.grain * gang.grain
-        if count > 0 and node not in seats:
-            seats[node], wanted = count, wanted - count
+        count = (
+            int(min(devices[node], wanted, allowance.most(kind_of[node])))
+            // gang.node_multiple
+            * gang.node_multiple
+        )
+        if count > 0 and node not in devices_by_node:
+            devices_by_node[node], wanted = count, wanted - count
             allowance.take(kind_of[node], count)
         if not wanted:
-            return Lot(seats, option.step_seconds)
+            return Allocation(devices_by_node, option.step_seconds)
     return None
 
 
-def offer_for(gang: Gang, lot: Lot, devices: Counts, allowance: Allowance) -> Counts:
+def candidate_nodes(
+    gang: Gang, allocation: Allocation, devices: NodeCounts, allowance: Allowance
+) -> NodeCounts:
     """Around the lot, and so that no choice of as many devices goes beyond the allowance."""
-    kind_of, offer = gang.team.kind_of, devices.copy()
-    offer[list(gang.shunned)] = 0
+    kind_of, offer = gang.queue.kind_of, devices.copy()
+    offer[list(gang.avoided_nodes)] = 0
     for kind in range(len(allowance.by_kind)):
-        if allowance.most(kind) < lot.devices:
+        if allowance.most(kind) < allocation.devices:
             offer[kind_of == kind] = 0
-    for node, count in lot.seats.items():
+    for node, count in allocation.devices_by_node.items():
         offer[node] = max(offer[node], count)
     return offer

@@ -5,164 +5,186 @@ from collections.abc import Hashable, Iterator
 from functools import cached_property
 
 from autostage.operator.accounting.allocation import Amounts
-from autostage.operator.accounting.queue_quota import Team
-from autostage.operator.scheduler.assignment import Draft
+from autostage.operator.accounting.queue_quota import QueueQuota
 from autostage.operator.scheduler.backfill import reserve
+from autostage.operator.scheduler.capacity import Capacity
 from autostage.operator.scheduler.deferral import Deferral
-from autostage.operator.scheduler.node_fit import admits, offer_for, seat, within
+from autostage.operator.scheduler.node_fit import available_for, candidate_nodes, find_allocation, fits_within
 from autostage.operator.scheduler.packing import repack
-from autostage.operator.scheduler.preemption import make_room, may_evict, title_of
+from autostage.operator.scheduler.preemption import entitlement_of, may_evict, preempt_for
 from autostage.operator.scheduler.sizing import Sizing
-from autostage.operator.scheduler.snapshot import Cause, Gang, Orders, Picture, Start
-from autostage.operator.scheduler.usage import Room
+from autostage.operator.scheduler.snapshot import Gang, Nomination, ScheduleResult, Snapshot, WaitReason
+from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
 
-_MOST_VAIN_SEARCHES = 8
+_MOST_FAILED_SEARCHES = 8
 """For victims, by each team in one pass."""
 
 
-def decide(picture: Picture) -> Orders:
+def schedule(snapshot: Snapshot) -> ScheduleResult:
     """It may set a gang's `planned` to false."""
-    draft = Draft(picture)
-    line = _Line(draft)
-    for gang in _in_fair_order(draft):
-        line.serve(gang)
-    Sizing(draft).run()
-    repack(draft)
-    starts, waits = {}, line.waits
-    for gang, free in line.served.items():
-        lot = draft.soon.lots[gang]
-        left = within(gang, [draft.now])
-        if not admits(gang, lot, *left):
-            waits[gang] = Cause.RELEASE
+    tentative = TentativeSchedule(snapshot)
+    pending = _PendingGangs(tentative)
+    for gang in _in_fair_order(tentative):
+        pending.serve(gang)
+    Sizing(tentative).run()
+    repack(tentative)
+    nominations, waits = {}, pending.waits
+    for gang, free in pending.served.items():
+        allocation = tentative.eventual.allocations[gang]
+        left = available_for(gang, [tentative.immediate])
+        if not fits_within(gang, allocation, *left):
+            waits[gang] = WaitReason.RELEASE
             continue
-        draft.now.set(gang, lot)
-        if not gang.planned:
-            left = within(gang, [*draft.rooms(gang, lot), draft.now])
-        starts[gang] = Start(lot, offer_for(gang, lot, *left), free)
+        tentative.immediate.set(gang, allocation)
+        keeps_plan = gang in tentative.keeping_plan
+        if not keeps_plan:
+            left = available_for(gang, [*tentative.capacities(gang, allocation), tentative.immediate])
+        nominations[gang] = Nomination(allocation, candidate_nodes(gang, allocation, *left), free, keeps_plan)
     changes = {
         gang: change
-        for gang, change in draft.changes.items()
-        if not (gang.lot and change.lot and change.lot.seats == gang.lot.seats)
+        for gang, change in tentative.changes.items()
+        if not (
+            gang.allocation
+            and change.allocation
+            and change.allocation.devices_by_node == gang.allocation.devices_by_node
+        )
     }
-    return Orders(starts, changes, waits)
+    return ScheduleResult(nominations, changes, waits)
 
 
-def _in_fair_order(draft: Draft) -> Iterator[Gang]:
+def _in_fair_order(tentative: TentativeSchedule) -> Iterator[Gang]:
     """Guarantees first, then the team that borrows least for its weight. Within one, priority and age.
 
     Returning gangs lead each of the two groups.
     """
     waiting = sorted(
-        (gang for gang in draft.picture.gangs if gang.lot is None), key=lambda g: (-g.priority, g.created)
+        (gang for gang in tentative.snapshot.gangs if gang.allocation is None),
+        key=lambda g: (-g.priority, g.created),
     )
-    lines, borrowers = defaultdict[Team, deque[Gang]](deque), list[Gang]()
+    pending, borrowers = defaultdict[QueueQuota, deque[Gang]](deque), list[Gang]()
     for gang in waiting:
         if not gang.returning:
-            lines[gang.team].append(gang)
-        elif draft.is_entitled(gang, gang.options[0].devices):
+            pending[gang.queue].append(gang)
+        elif tentative.is_entitled(gang, gang.options[0].devices):
             yield gang
         else:
             borrowers.append(gang)
 
-    def turn(team: Team) -> tuple[bool, float, float]:
-        head = lines[team][0]
-        return not draft.is_entitled(head, head.options[0].devices), draft.soon.share(team), head.created
+    def rank(queue: QueueQuota) -> tuple[bool, float, float]:
+        head = pending[queue][0]
+        return (
+            not tentative.is_entitled(head, head.options[0].devices),
+            tentative.eventual.share(queue),
+            head.created,
+        )
 
     # Another team's turn comes sooner only if it loses devices, and then it can wait for the next pass.
-    turns = {team: turn(team) for team in lines}
-    while turns:
-        team = min(turns, key=turns.__getitem__)
-        if borrowers and turns[team][0]:
+    ranks = {queue: rank(queue) for queue in pending}
+    while ranks:
+        queue = min(ranks, key=ranks.__getitem__)
+        if borrowers and ranks[queue][0]:
             yield from borrowers
-            borrowers, turns = [], {team: turn(team) for team in turns}
+            borrowers, ranks = [], {queue: rank(queue) for queue in ranks}
             continue
-        yield lines[team].popleft()
-        if lines[team]:
-            turns[team] = turn(team)
+        yield pending[queue].popleft()
+        if pending[queue]:
+            ranks[queue] = rank(queue)
         else:
-            del turns[team]
+            del ranks[queue]
     yield from borrowers
 
 
-class _Line:
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._deferral = draft, Deferral(draft)
+class _PendingGangs:
+    def __init__(self, tentative: TentativeSchedule) -> None:
+        self._tentative, self._deferral = tentative, Deferral(tentative)
         self.served: dict[Gang, Amounts] = {}
-        self.waits: dict[Gang, Cause] = {}
-        self._hopeless: dict[Hashable, Cause] = {}
-        self._reserved, self._vain = set[Team](), Counter[Team]()
+        self.waits: dict[Gang, WaitReason] = {}
+        self._unschedulable: dict[Hashable, WaitReason] = {}
+        self._reserved, self._failed_searches = set[QueueQuota](), Counter[QueueQuota]()
 
     def serve(self, gang: Gang) -> None:
-        draft = self._draft
-        if cause := self._hopeless.get(gang.likeness):
-            self.waits[gang] = cause
+        tentative, key = self._tentative, gang.equivalence_key
+        if reason := self._unschedulable.get(key):
+            self.waits[gang] = reason
             return
-        free = draft.soon.free.copy()
-        seated = self._seat(gang)
-        deferred = not seated and self._deferral.defers(gang)
-        if seated or (not deferred and self._displace(gang)):
+        free = tentative.eventual.free.copy()
+        found = self._allocate(gang)
+        deferred = not found and self._deferral.defers(gang)
+        if found or (not deferred and self._displace(gang)):
             self.served[gang] = free
             return
-        self.waits[gang] = cause = self._cause(gang)
+        self.waits[gang] = reason = self._wait_reason(gang)
         if deferred:  # A reservation would keep the gangs behind it from making room for themselves.
             return
-        if cause is not Cause.RESERVED:
-            self._hopeless[gang.likeness] = cause
-        if gang.team not in self._reserved and self._could_ever_fit(gang):
-            title = title_of(draft, gang, gang.options[0].devices)
-            found = reserve(
-                gang, draft.soon, draft.picture, lambda one: may_evict(gang, one, draft.soon, title)
+        if reason is not WaitReason.RESERVED:
+            self._unschedulable[key] = reason
+        if gang.queue not in self._reserved and self._could_ever_fit(gang):
+            entitlement = entitlement_of(tentative, gang, gang.options[0].devices)
+            reservation = reserve(
+                gang,
+                tentative.eventual,
+                tentative.snapshot,
+                lambda one: may_evict(gang, one, tentative.eventual, entitlement),
             )
-            if found:
-                draft.reservations.append(found._replace(borrower=None if title.entitled else gang.team))
-                self._reserved.add(gang.team)
+            if reservation:
+                tentative.reservations.append(
+                    reservation._replace(borrower=None if entitlement.entitled else gang.queue)
+                )
+                self._reserved.add(gang.queue)
 
-    def _seat(self, gang: Gang) -> bool:
-        draft, plan = self._draft, gang.hint
+    def _allocate(self, gang: Gang) -> bool:
+        tentative, plan = self._tentative, gang.preferred
         if plan and gang.planned:
-            if admits(gang, plan, *within(gang, [*draft.rooms(gang, plan), draft.now])):
-                draft.give(gang, plan)
+            capacities = [*tentative.capacities(gang, plan), tentative.immediate]
+            if fits_within(gang, plan, *available_for(gang, capacities)):
+                tentative.give(gang, plan)
+                tentative.keeping_plan.add(gang)
                 return True
-            gang.planned = False
         # A larger size may be the only one for the free GPU type, or end in time for a reservation.
         for option in gang.options:
-            if lot := draft.seat(gang, option):
-                draft.give(gang, lot)
+            if allocation := tentative.find_allocation(gang, option):
+                tentative.give(gang, allocation)
                 return True
         return False
 
     def _displace(self, gang: Gang) -> bool:
-        if gang.refused is not None or not gang.displaces or self._vain[gang.team] >= _MOST_VAIN_SEARCHES:
+        if (
+            gang.free_at_no_fit is not None
+            or not gang.displaces
+            or self._failed_searches[gang.queue] >= _MOST_FAILED_SEARCHES
+        ):
             return False
         smallest = {id(option.nodes): option for option in reversed(gang.options)}
-        if make_room(self._draft, gang, sorted(smallest.values(), key=lambda option: option[:2])):
-            self._hopeless.clear()
+        if preempt_for(self._tentative, gang, sorted(smallest.values(), key=lambda option: option[:2])):
+            self._unschedulable.clear()
             return True
-        self._vain[gang.team] += 1
+        self._failed_searches[gang.queue] += 1
         return False
 
-    def _fits(self, gang: Gang, room: Room) -> bool:
-        left = within(gang, [room])
-        return any(seat(gang, option, *left, self._draft.aversion) for option in gang.options)
+    def _fits(self, gang: Gang, capacity: Capacity) -> bool:
+        left = available_for(gang, [capacity])
+        return any(
+            find_allocation(gang, option, *left, self._tentative.contention) for option in gang.options
+        )
 
-    def _cause(self, gang: Gang) -> Cause:
-        soon, team, devices = self._draft.soon, gang.team, gang.options[0].devices
-        if self._fits(gang, soon):
-            return Cause.RESERVED
-        kinds = set(team.kind_of[gang.reach > 0].tolist())
-        limits, allowance = team.allowance(soon.usage(team), None), soon.allowance(gang)
+    def _wait_reason(self, gang: Gang) -> WaitReason:
+        eventual, queue, devices = self._tentative.eventual, gang.queue, gang.options[0].devices
+        if self._fits(gang, eventual):
+            return WaitReason.RESERVED
+        kinds = set(queue.kind_of[gang.eligible > 0].tolist())
+        limits, allowance = queue.allowance(eventual.usage(queue), None), eventual.allowance(gang)
         if kinds and min(limits.total, sum(limits.by_kind[kind] for kind in kinds)) < devices:
-            return Cause.LIMIT
+            return WaitReason.QUEUE_LIMIT
         if kinds and allowance.general + sum(allowance.own[kind] for kind in kinds) < devices:
-            return Cause.GUARANTEE
-        return Cause.ACCOUNT if soon.affordable(gang) < devices else Cause.DEVICES
+            return WaitReason.GUARANTEE
+        return WaitReason.RESOURCE_QUOTA if eventual.affordable(gang) < devices else WaitReason.DEVICES
 
     def _could_ever_fit(self, gang: Gang) -> bool:
         return self._fits(gang, self._emptied)
 
     @cached_property
-    def _emptied(self) -> Room:
-        room = self._draft.soon.copy()
-        for gang in list(room.lots):
-            room.set(gang, None)
-        return room
+    def _emptied(self) -> Capacity:
+        capacity = self._tentative.eventual.copy()
+        for gang in list(capacity.allocations):
+            capacity.set(gang, None)
+        return capacity

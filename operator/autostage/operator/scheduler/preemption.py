@@ -3,21 +3,21 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from autostage.operator.accounting.allocation import Lot, Option
-from autostage.operator.scheduler.assignment import Draft
-from autostage.operator.scheduler.node_fit import within
+from autostage.operator.accounting.allocation import Allocation, SizeOption
+from autostage.operator.scheduler.capacity import Capacity, without
+from autostage.operator.scheduler.node_fit import available_for
 from autostage.operator.scheduler.snapshot import Gang
-from autostage.operator.scheduler.usage import Room, without
-from autostage.operator.scheduler.utility import Worth
+from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
+from autostage.operator.scheduler.utility import Utility
 
 
-class Cut(NamedTuple):
+class Preemption(NamedTuple):
     victim: Gang
-    lot: Lot | None
+    allocation: Allocation | None
     """What it keeps."""
 
 
-class Title(NamedTuple):
+class Entitlement(NamedTuple):
     """What a gang's guarantee gives it, at one size."""
 
     entitled: bool
@@ -25,181 +25,217 @@ class Title(NamedTuple):
     """Those of which its team is guaranteed enough for all of it."""
 
 
-def title_of(draft: Draft, gang: Gang, devices: int) -> Title:
-    held = draft.soon.lots[gang].devices if gang in draft.soon.lots else 0
-    if not draft.is_entitled(gang, devices - held):
-        return Title(False)
-    if not any(gang.team.guaranteed_by_kind):
-        return Title(True)
-    with without(gang, [draft.soon]):
-        own = draft.soon.allowance(gang, entitled=True).own
-    return Title(True, [kind for kind, left in enumerate(own) if left >= devices])
+def entitlement_of(tentative: TentativeSchedule, gang: Gang, devices: int) -> Entitlement:
+    held = tentative.eventual.allocations[gang].devices if gang in tentative.eventual.allocations else 0
+    if not tentative.is_entitled(gang, devices - held):
+        return Entitlement(False)
+    if not any(gang.queue.guaranteed_by_kind):
+        return Entitlement(True)
+    with without(gang, [tentative.eventual]):
+        own = tentative.eventual.allowance(gang, entitled=True).own
+    return Entitlement(True, [kind for kind, left in enumerate(own) if left >= devices])
 
 
-def _are_teammates(gang: Gang, other: Gang) -> bool:
-    """A queue has one `Team` for each type of device."""
-    return gang.team.name == other.team.name
+def _share_a_queue(gang: Gang, other: Gang) -> bool:
+    """A queue has one `QueueQuota` for each type of device."""
+    return gang.queue.name == other.queue.name
 
 
-def _is_ahead(gang: Gang, victim: Gang, room: Room) -> bool:
+def _is_ahead(gang: Gang, victim: Gang, capacity: Capacity) -> bool:
     """Whether it is older, and would start first if both waited. Then the victim may have been backfilled."""
-    if victim.created <= gang.created or victim not in room.lots:
+    if victim.created <= gang.created or victim not in capacity.allocations:
         return False
-    if _are_teammates(gang, victim):
+    if _share_a_queue(gang, victim):
         return victim.priority == gang.priority
-    borrowed = victim.team.borrowed(room.usage(victim.team)) - room.lots[victim].devices
-    return borrowed / victim.team.weight >= room.share(gang.team)
+    borrowed = victim.queue.borrowed(capacity.usage(victim.queue)) - capacity.allocations[victim].devices
+    return borrowed / victim.queue.weight >= capacity.share(gang.queue)
 
 
-def may_evict(gang: Gang, victim: Gang, room: Room, title: Title) -> bool:
-    if not (gang.displaces and victim.resumable and victim.lot):
+def may_evict(gang: Gang, victim: Gang, capacity: Capacity, entitlement: Entitlement) -> bool:
+    if not (gang.displaces and victim.resumable and victim.allocation):
         return False
-    if victim.overdue and gang.lot is None and _is_ahead(gang, victim, room):
+    if victim.overdue and gang.allocation is None and _is_ahead(gang, victim, capacity):
         return True
-    if _are_teammates(gang, victim):
+    if _share_a_queue(gang, victim):
         return gang.preempts and victim.priority < gang.priority
-    if title.entitled and room.borrows(victim.team):
+    if entitlement.entitled and capacity.borrows(victim.queue):
         return True
     # A guarantee of any GPUs gives way to one of this type.
-    team, usage = victim.team, room.usage(victim.team)
-    kinds = (team.kind_of[node] for node in victim.lot.seats if gang.team.kind_of[node] in title.kinds)
-    return any(usage[kind] > team.guaranteed_by_kind[kind] for kind in kinds)
+    queue, usage = victim.queue, capacity.usage(victim.queue)
+    kinds = (
+        queue.kind_of[node]
+        for node in victim.allocation.devices_by_node
+        if gang.queue.kind_of[node] in entitlement.kinds
+    )
+    return any(usage[kind] > queue.guaranteed_by_kind[kind] for kind in kinds)
 
 
-def may_shrink(gang: Gang, victim: Gang, room: Room) -> bool:
+def may_shrink(gang: Gang, victim: Gang, capacity: Capacity) -> bool:
     """Without a claim on it, as between equals."""
-    if victim.is_nearly_done(room.lots[victim].step_seconds):
+    if victim.is_nearly_done(capacity.allocations[victim].step_seconds):
         return False
-    return victim.priority <= gang.priority if _are_teammates(gang, victim) else room.borrows(victim.team)
+    return (
+        victim.priority <= gang.priority if _share_a_queue(gang, victim) else capacity.borrows(victim.queue)
+    )
 
 
-def smaller_lots(victim: Gang, lot: Lot, gang: Gang) -> Iterator[Lot]:
+def smaller_allocations(victim: Gang, allocation: Allocation, gang: Gang) -> Iterator[Allocation]:
     """Parts of the lot, the smallest first. They leave the gang as much as they can."""
-    nodes = sorted(lot.seats, key=lambda node: (gang.reach[node] > 0, -lot.seats[node]))
+    nodes = sorted(
+        allocation.devices_by_node,
+        key=lambda node: (gang.eligible[node] > 0, -allocation.devices_by_node[node]),
+    )
     found = 0
     for option in victim.options:
-        seats, wanted = {}, option.devices
-        for node in nodes if found < wanted < lot.devices else ():
+        devices_by_node, wanted = {}, option.devices
+        for node in nodes if found < wanted < allocation.devices else ():
             if wanted and (option.nodes is None or option.nodes[node]):
-                seats[node] = min(lot.seats[node], wanted)
-                wanted -= seats[node]
+                devices_by_node[node] = min(allocation.devices_by_node[node], wanted)
+                wanted -= devices_by_node[node]
         if not wanted:
             found = option.devices
-            yield Lot(seats, option.step_seconds)
+            yield Allocation(devices_by_node, option.step_seconds)
 
 
-def make_room(draft: Draft, gang: Gang, options: Sequence[Option], entitled_only: bool = False) -> bool:
+def preempt_for(
+    tentative: TentativeSchedule, gang: Gang, options: Sequence[SizeOption], entitled_only: bool = False
+) -> bool:
     """Seats the gang at one of the options, if its claims allow."""
     for evicting in (False, True):
         for option in options:
-            full = title_of(draft, gang, option.devices)
-            for title in [full] * full.entitled + [Title(False)] * (not entitled_only):
-                if _Search(draft, gang, option, title).run(evicting):
+            full = entitlement_of(tentative, gang, option.devices)
+            for entitlement in [full] * full.entitled + [Entitlement(False)] * (not entitled_only):
+                if _VictimSearch(tentative, gang, option, entitlement).run(evicting):
                     return True
     return False
 
 
-class _Search:
-    def __init__(self, draft: Draft, gang: Gang, option: Option, title: Title) -> None:
-        self._draft, self._gang, self._option, self._title = draft, gang, option, title
-        self._room = draft.soon.copy()
-        self._made: list[Cut] = []
+class _VictimSearch:
+    def __init__(
+        self, tentative: TentativeSchedule, gang: Gang, option: SizeOption, entitlement: Entitlement
+    ) -> None:
+        self._tentative, self._gang, self._option, self._entitlement = tentative, gang, option, entitlement
+        self._capacity = tentative.eventual.copy()
+        self._made: list[Preemption] = []
 
     def run(self, evicting: bool) -> bool:
-        cuts = self._cuts(evicting)
-        for cut in cuts:
-            if self._allows(cut) and self._make(cut):
+        preemptions = self._candidates(evicting)
+        for preemption in preemptions:
+            if self._allows(preemption) and self._make(preemption):
                 break
         else:
             return False
         self._spare_needless()
-        self._lighten_last(cuts)
-        lot = self._lot()
+        self._lighten_last(preemptions)
+        allocation = self._allocation()
         for victim, kept in self._made:
-            self._draft.give(victim, kept, self._gang)
-        self._draft.give(self._gang, lot)
+            self._tentative.give(victim, kept, self._gang)
+        self._tentative.give(self._gang, allocation)
         return True
 
-    def _cuts(self, evicting: bool) -> list[Cut]:
+    def _candidates(self, evicting: bool) -> list[Preemption]:
         """Shrinks before evictions, then the lowest priority, then whatever frees most, then the youngest."""
-        draft, cuts = self._draft, []
-        for victim, lot in self._room.lots.items():
-            if victim is not self._gang and draft.may_interrupt(victim):
-                kept = next(smaller_lots(victim, lot, self._gang), None)
-                cuts += [Cut(victim, kept)] * (kept is not None) + [Cut(victim, None)] * evicting
+        tentative, preemptions = self._tentative, []
+        for victim, allocation in self._capacity.allocations.items():
+            if victim is not self._gang and tentative.may_interrupt(victim):
+                kept = next(smaller_allocations(victim, allocation, self._gang), None)
+                preemptions += [Preemption(victim, kept)] * (kept is not None) + [
+                    Preemption(victim, None)
+                ] * evicting
         return sorted(
-            cuts,
-            key=lambda cut: (cut.lot is None, cut.victim.priority, -self._frees(cut), -cut.victim.created),
+            preemptions,
+            key=lambda preemption: (
+                preemption.allocation is None,
+                preemption.victim.priority,
+                -self._frees(preemption),
+                -preemption.victim.created,
+            ),
         )
 
-    def _frees(self, cut: Cut) -> int:
-        kept, seats = cut.lot.seats if cut.lot else {}, self._draft.soon.lots[cut.victim].seats
-        own = cut.victim.team is self._gang.team  # That frees quota, wherever it is.
+    def _frees(self, preemption: Preemption) -> int:
+        kept, devices_by_node = (
+            preemption.allocation.devices_by_node if preemption.allocation else {},
+            self._tentative.eventual.allocations[preemption.victim].devices_by_node,
+        )
+        own = preemption.victim.queue is self._gang.queue  # That frees quota, wherever it is.
         return sum(
-            count - kept.get(node, 0) for node, count in seats.items() if own or self._gang.reach[node]
+            count - kept.get(node, 0)
+            for node, count in devices_by_node.items()
+            if own or self._gang.eligible[node]
         )
 
-    def _allows(self, cut: Cut) -> bool:
-        gang, victim, room = self._gang, cut.victim, self._room
-        if not self._frees(cut):
+    def _allows(self, preemption: Preemption) -> bool:
+        gang, victim, capacity = self._gang, preemption.victim, self._capacity
+        if not self._frees(preemption):
             return False
-        if may_evict(gang, victim, room, self._title):
+        if may_evict(gang, victim, capacity, self._entitlement):
             return True
-        if cut.lot is None or not may_shrink(gang, victim, room):
+        if preemption.allocation is None or not may_shrink(gang, victim, capacity):
             return False
-        return _are_teammates(gang, victim) or room.share(gang.team) < room.share(victim.team)
+        return _share_a_queue(gang, victim) or capacity.share(gang.queue) < capacity.share(victim.queue)
 
-    def _lot(self) -> Lot | None:
-        return self._draft.seat(self._gang, self._option, self._room, self._title.entitled)
+    def _allocation(self) -> Allocation | None:
+        return self._tentative.find_allocation(
+            self._gang, self._option, self._capacity, self._entitlement.entitled
+        )
 
-    def _make(self, cut: Cut) -> bool:
-        self._made.append(cut)
-        self._room.set(*cut)
-        return self._lot() is not None
+    def _make(self, preemption: Preemption) -> bool:
+        self._made.append(preemption)
+        self._capacity.set(*preemption)
+        return self._allocation() is not None
 
-    def _undo(self, cut: Cut) -> None:
-        self._made.remove(cut)
-        left = [other.lot for other in self._made if other.victim is cut.victim]
-        self._room.set(cut.victim, left[-1] if left else self._draft.soon.lots[cut.victim])
+    def _undo(self, preemption: Preemption) -> None:
+        self._made.remove(preemption)
+        left = [other.allocation for other in self._made if other.victim is preemption.victim]
+        self._capacity.set(
+            preemption.victim, left[-1] if left else self._tentative.eventual.allocations[preemption.victim]
+        )
 
     def _spare_needless(self) -> None:
-        for cut in self._made[::-1]:
-            if cut.lot is not None and Cut(cut.victim, None) in self._made:
-                self._made.remove(cut)
+        for preemption in self._made[::-1]:
+            if preemption.allocation is not None and Preemption(preemption.victim, None) in self._made:
+                self._made.remove(preemption)
                 continue
-            self._undo(cut)
-            if self._lot() is None:
-                self._make(cut)
+            self._undo(preemption)
+            if self._allocation() is None:
+                self._make(preemption)
 
-    def _lighten_last(self, cuts: list[Cut]) -> None:
+    def _lighten_last(self, preemptions: list[Preemption]) -> None:
         """A victim that loses less may do for the one that frees least."""
         if not self._made:
             return
-        last = max(self._made, key=cuts.index)
+        last = max(self._made, key=preemptions.index)
         self._undo(last)
-        taken = {cut.victim for cut in self._made}
-        rank = (last.lot is None, last.victim.priority)
+        taken = {preemption.victim for preemption in self._made}
+        rank = (last.allocation is None, last.victim.priority)
         peers = [
-            cut for cut in cuts if (cut.lot is None, cut.victim.priority) == rank and cut.victim not in taken
+            preemption
+            for preemption in preemptions
+            if (preemption.allocation is None, preemption.victim.priority) == rank
+            and preemption.victim not in taken
         ]
         harm = self._harms([last, *peers])
-        for cut in sorted(peers, key=lambda cut: harm[cut.victim]):
-            if harm[cut.victim] < harm[last.victim] and self._allows(cut):
-                if self._make(cut):
+        for preemption in sorted(peers, key=lambda preemption: harm[preemption.victim]):
+            if harm[preemption.victim] < harm[last.victim] and self._allows(preemption):
+                if self._make(preemption):
                     return
-                self._undo(cut)
+                self._undo(preemption)
         self._make(last)
 
-    def _harms(self, cuts: list[Cut]) -> dict[Gang, float]:
+    def _harms(self, preemptions: list[Preemption]) -> dict[Gang, float]:
         """Of cuts that all evict, or all shrink. A shrunk victim takes back what the gang does not need."""
-        if cuts[0].lot is None or len(cuts) == 1:
-            return {cut.victim: self._frees(cut) for cut in cuts}
-        worth, harms = Worth(self._draft), dict[Gang, float]()
-        needed = max(self._option.devices - int(within(self._gang, [self._room])[0].sum()), 1)
-        for victim, smallest in cuts:
-            lot = self._draft.soon.lots[victim]
+        if preemptions[0].allocation is None or len(preemptions) == 1:
+            return {preemption.victim: self._frees(preemption) for preemption in preemptions}
+        utility, harms = Utility(self._tentative), dict[Gang, float]()
+        needed = max(self._option.devices - int(available_for(self._gang, [self._capacity])[0].sum()), 1)
+        for victim, smallest in preemptions:
+            allocation = self._tentative.eventual.allocations[victim]
             enough = [
-                one for one in smaller_lots(victim, lot, self._gang) if one.devices <= lot.devices - needed
+                one
+                for one in smaller_allocations(victim, allocation, self._gang)
+                if one.devices <= allocation.devices - needed
             ]
-            harms[victim] = -worth.gain(victim, lot, enough[-1] if enough else smallest or lot)
+            harms[victim] = -utility.gain(
+                victim, allocation, enough[-1] if enough else smallest or allocation
+            )
         return harms

@@ -9,11 +9,11 @@ from collections.abc import Hashable
 from itertools import count
 from typing import NamedTuple
 
-from autostage.operator.accounting.allocation import Lot, Option
-from autostage.operator.scheduler.assignment import Draft
-from autostage.operator.scheduler.preemption import Cut, make_room, may_shrink, smaller_lots
+from autostage.operator.accounting.allocation import Allocation, SizeOption
+from autostage.operator.scheduler.preemption import Preemption, may_shrink, preempt_for, smaller_allocations
 from autostage.operator.scheduler.snapshot import Gang
-from autostage.operator.scheduler.utility import Worth
+from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
+from autostage.operator.scheduler.utility import Utility
 
 DEVICE_EXPONENT = 0.14
 """Twice the devices must be 10% faster, as in the planner."""
@@ -40,117 +40,148 @@ def steps_in_sight(gang: Gang, step_seconds: float) -> float:
     return max(min(gang.steps_left, max(_HORIZON_SECONDS, 20 * gang.restart_seconds) / step_seconds), 1e-3)
 
 
-def _is_efficient(gang: Gang, option: Option) -> bool:
+def _is_efficient(gang: Gang, option: SizeOption) -> bool:
     """Against its best size on the same type of GPU."""
     least = min(one.devices * one.step_seconds for one in gang.options if one.nodes is option.nodes)
     return least >= _LEAST_EFFICIENCY * option.devices * option.step_seconds
 
 
-class _Offer(NamedTuple):
+class _Shrink(NamedTuple):
     """A victim's next smaller size."""
 
-    cut: Cut
+    preemption: Preemption
     loss: float
     loss_per_device: float
 
 
 class Sizing:
-    def __init__(self, draft: Draft) -> None:
-        self._draft, self._trades = draft, 0
-        self._worth = Worth(draft)
-        self._wishes: list[tuple[bool, float, int, Gang, Lot, Option]] = []
+    def __init__(self, tentative: TentativeSchedule) -> None:
+        self._tentative, self._trades = tentative, 0
+        self._utility = Utility(tentative)
+        self._growths: list[tuple[bool, float, int, Gang, Allocation, SizeOption]] = []
         self._numbers, self._tried = count(), set[tuple[Gang, int]]()
-        self._offers: dict[Hashable, _Offer | None] = {}
+        self._shrinks: dict[Hashable, _Shrink | None] = {}
 
     def run(self) -> None:
-        draft = self._draft
-        for gang in self._worth.weights:
-            self._wish(gang)
-        while self._wishes:
-            *_, gang, lot, option = heapq.heappop(self._wishes)
-            if draft.soon.lots.get(gang) is not lot or (gang, id(option)) in self._tried:
+        tentative = self._tentative
+        for gang in self._utility.weights:
+            self._push_growths(gang)
+        while self._growths:
+            *_, gang, allocation, option = heapq.heappop(self._growths)
+            if (
+                tentative.eventual.allocations.get(gang) is not allocation
+                or (gang, id(option)) in self._tried
+            ):
                 continue
-            if seated := draft.seat(gang, option):
-                draft.give(gang, seated)
-                self._wish(gang)
+            if found := tentative.find_allocation(gang, option):
+                tentative.give(gang, found)
+                self._push_growths(gang)
             elif gang.displaces and self._trades < _MOST_TRADES:
                 self._trades += 1
                 self._tried.add((gang, id(option)))
-                before = dict(draft.soon.lots)
+                before = dict(tentative.eventual.allocations)
                 if self._trade(gang, option) or self._reclaim(gang, option):
-                    for changed in (one for one, lot in draft.soon.lots.items() if before[one] is not lot):
-                        self._wish(changed)
+                    for changed in (
+                        one
+                        for one, allocation in tentative.eventual.allocations.items()
+                        if before[one] is not allocation
+                    ):
+                        self._push_growths(changed)
 
-    def _reclaim(self, gang: Gang, option: Option) -> bool:
-        return _is_efficient(gang, option) and make_room(self._draft, gang, [option], entitled_only=True)
+    def _reclaim(self, gang: Gang, option: SizeOption) -> bool:
+        return _is_efficient(gang, option) and preempt_for(
+            self._tentative, gang, [option], entitled_only=True
+        )
 
     def _is_open(self, gang: Gang) -> bool:
-        if gang.lot is None:
-            return not gang.planned
-        return self._draft.may_interrupt(gang)
+        if gang.allocation is None:
+            return gang not in self._tentative.keeping_plan
+        return self._tentative.may_interrupt(gang)
 
-    def _wish(self, gang: Gang) -> None:
-        draft, lot = self._draft, self._draft.soon.lots[gang]
-        if not self._is_open(gang) or not (gang.grows or draft.is_moving(gang)):
+    def _push_growths(self, gang: Gang) -> None:
+        tentative, allocation = self._tentative, self._tentative.eventual.allocations[gang]
+        if not self._is_open(gang) or not (gang.grows or tentative.is_moving(gang)):
             return
-        score = lot.step_seconds * lot.devices**DEVICE_EXPONENT
+        score = allocation.step_seconds * allocation.devices**DEVICE_EXPONENT
         for option in gang.options:
-            if option.devices < lot.devices or option.step_seconds * option.devices**DEVICE_EXPONENT >= score:
+            if (
+                option.devices < allocation.devices
+                or option.step_seconds * option.devices**DEVICE_EXPONENT >= score
+            ):
                 continue
-            if draft.is_moving(gang) or repays(gang, lot.step_seconds, option.step_seconds):
-                more = option.devices - lot.devices
-                gain = self._worth.gain(gang, lot, option) / max(more, 0.5)
-                borrows = not (draft.is_entitled(gang, more) and _is_efficient(gang, option))
-                heapq.heappush(self._wishes, (borrows, -gain, next(self._numbers), gang, lot, option))
+            if tentative.is_moving(gang) or repays(gang, allocation.step_seconds, option.step_seconds):
+                more = option.devices - allocation.devices
+                gain = self._utility.gain(gang, allocation, option) / max(more, 0.5)
+                borrows = not (tentative.is_entitled(gang, more) and _is_efficient(gang, option))
+                heapq.heappush(self._growths, (borrows, -gain, next(self._numbers), gang, allocation, option))
 
-    def _offer(self, victim: Gang, lot: Lot, gang: Gang) -> _Offer | None:
+    def _next_shrink(self, victim: Gang, allocation: Allocation, gang: Gang) -> _Shrink | None:
         """Kept, since every trade of a pass asks every victim."""
-        stays = lot is self._draft.soon.lots[victim] and not self._draft.is_moving(victim)
-        key = victim, tuple(lot.seats.items()), lot.step_seconds, stays, id(gang.reach)
-        if key not in self._offers:
-            self._offers[key] = None
-            if (smaller := list(smaller_lots(victim, lot, gang))) and any(gang.reach[n] for n in lot.seats):
+        stays = allocation is self._tentative.eventual.allocations[victim] and not self._tentative.is_moving(
+            victim
+        )
+        key = (
+            victim,
+            tuple(allocation.devices_by_node.items()),
+            allocation.step_seconds,
+            stays,
+            id(gang.eligible),
+        )
+        if key not in self._shrinks:
+            self._shrinks[key] = None
+            if (smaller := list(smaller_allocations(victim, allocation, gang))) and any(
+                gang.eligible[n] for n in allocation.devices_by_node
+            ):
                 kept = smaller[-1]
                 # A cut must not pay for another: its victim takes back whatever stays idle.
-                loss = max(-self._worth.gain(victim, lot, kept, stays), 0)
-                self._offers[key] = _Offer(Cut(victim, kept), loss, loss / (lot.devices - kept.devices))
-        return self._offers[key]
+                loss = max(-self._utility.gain(victim, allocation, kept, stays), 0)
+                self._shrinks[key] = _Shrink(
+                    Preemption(victim, kept), loss, loss / (allocation.devices - kept.devices)
+                )
+        return self._shrinks[key]
 
-    def _trade(self, gang: Gang, option: Option) -> bool:
+    def _trade(self, gang: Gang, option: SizeOption) -> bool:
         """Takes the devices that others miss least, if the gang gains clearly more."""
-        draft = self._draft
+        tentative = self._tentative
         # Even a gang that has not started waits for the others to stop.
-        budget = self._worth.gain(gang, draft.soon.lots[gang], option, stays=True) / _MARGIN
+        budget = self._utility.gain(gang, tentative.eventual.allocations[gang], option, stays=True) / _MARGIN
         if budget <= 0:
             return False
-        room, cuts = draft.soon.copy(), list[Cut]()
-        offers: list[tuple[float, int, float, Cut]] = []
+        capacity, preemptions = tentative.eventual.copy(), list[Preemption]()
+        shrinks: list[tuple[float, int, float, Preemption]] = []
 
         def ask(victim: Gang) -> None:
-            if offer := self._offer(victim, room.lots[victim], gang):
-                heapq.heappush(offers, (offer.loss_per_device, next(self._numbers), offer.loss, offer.cut))
+            if offer := self._next_shrink(victim, capacity.allocations[victim], gang):
+                heapq.heappush(
+                    shrinks, (offer.loss_per_device, next(self._numbers), offer.loss, offer.preemption)
+                )
 
-        for victim in self._worth.weights:
-            change = draft.changes.get(victim)
+        for victim in self._utility.weights:
+            change = tentative.changes.get(victim)
             has_grown = change is not None and change.beneficiary is victim
-            if victim is not gang and victim in room.lots and self._is_open(victim) and not has_grown:
+            if (
+                victim is not gang
+                and victim in capacity.allocations
+                and self._is_open(victim)
+                and not has_grown
+            ):
                 ask(victim)
-        while offers and budget > 0:
-            *_, loss, cut = heapq.heappop(offers)
-            if loss >= budget or not may_shrink(gang, cut.victim, room):
+        while shrinks and budget > 0:
+            *_, loss, preemption = heapq.heappop(shrinks)
+            if loss >= budget or not may_shrink(gang, preemption.victim, capacity):
                 continue
             budget -= loss
-            room.set(*cut)
-            cuts.append(cut)
-            if lot := draft.seat(gang, option, room):
-                for victim, kept in dict(cuts).items():
-                    room.set(victim, draft.soon.lots[victim])
-                    if without_it := draft.seat(gang, option, room):
-                        lot = without_it
+            capacity.set(*preemption)
+            preemptions.append(preemption)
+            if allocation := tentative.find_allocation(gang, option, capacity):
+                for victim, kept in dict(preemptions).items():
+                    capacity.set(victim, tentative.eventual.allocations[victim])
+                    if without_it := tentative.find_allocation(gang, option, capacity):
+                        allocation = without_it
                     else:
-                        room.set(victim, kept)
-                        draft.give(victim, kept, gang)
-                draft.give(gang, lot)
+                        capacity.set(victim, kept)
+                        tentative.give(victim, kept, gang)
+                tentative.give(gang, allocation)
                 return True
-            ask(cut.victim)
+            ask(preemption.victim)
         return False

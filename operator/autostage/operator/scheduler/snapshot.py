@@ -4,11 +4,10 @@ import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
 from typing import NamedTuple
 
-from autostage.operator.accounting.allocation import Amounts, Lot, Option
-from autostage.operator.accounting.queue_quota import Counts, Team
+from autostage.operator.accounting.allocation import Allocation, Amounts, SizeOption
+from autostage.operator.accounting.queue_quota import NodeCounts, QueueQuota
 
 PROMISE_SECONDS = 3600
 """No gang gets ahead of another team by a predicted end that is further off than this."""
@@ -22,12 +21,12 @@ class Gang:
     """A job that has devices or wants some."""
 
     name: Hashable
-    team: Team
+    queue: QueueQuota
     demand: Amounts
     """For each device."""
-    reach: Counts
+    eligible: NodeCounts
     """The most that it could have of each node. Gangs that are alike share one array."""
-    options: Sequence[Option] = ()
+    options: Sequence[SizeOption] = ()
     """By rising size, then time. Without any, a gang keeps what it has."""
     steps_left: float = math.inf
     """Scaled by how far its measured steps are from the predicted ones."""
@@ -36,18 +35,18 @@ class Gang:
     preempts: bool = True
     resumable: bool = True
     restart_seconds: float = 0
-    grain: int = 1
+    node_multiple: int = 1
     """Its devices on each node are a multiple of this."""
     single_node: bool = False
-    draws: Mapping[Hashable, float] = field(default_factory=dict)
-    """For each device, on `Picture.accounts`."""
+    quota_per_device: Mapping[Hashable, float] = field(default_factory=dict)
+    """For each device, on `Snapshot.quota_left`."""
 
     # Of a gang that has devices.
-    lot: Lot | None = None
-    settled: float = math.inf
+    allocation: Allocation | None = None
+    interruptible_at: float = math.inf
     """From this time on it may be interrupted."""
     grows: bool = True
-    leaving: bool = False
+    terminating: bool = False
     """Its pods are stopping."""
 
     # Of one that wants some.
@@ -56,13 +55,13 @@ class Gang:
     """It was stopped only to start again, so it goes before the others."""
     displaces: bool = True
     """Otherwise no other gang is stopped for it."""
-    hint: Lot | None = None
+    preferred: Allocation | None = None
     """Where it would like to be."""
     planned: bool = False
     """The hint is a plan's, and it takes that or starts afresh."""
-    refused: Amounts | None = None
+    free_at_no_fit: Amounts | None = None
     """What was free when no plan fitted. It needs more than that somewhere."""
-    shunned: Sequence[int] = ()
+    avoided_nodes: Sequence[int] = ()
     """Nodes that it takes only if no others will do."""
 
     overdue: bool = False
@@ -78,58 +77,67 @@ class Gang:
         limit = min(_NEARLY_DONE_RESTARTS * self.restart_seconds, NEARLY_DONE_SECONDS)
         return self.seconds_left(step_seconds) < limit
 
-    @cached_property
-    def likeness(self) -> Hashable:
+    @property
+    def equivalence_key(self) -> Hashable:
         """Two waiting gangs with the same one fit in the same places."""
         places = tuple((option.devices, id(option.nodes)) for option in self.options)
         rights = (self.priority, self.preempts, self.displaces, self.resumable)
-        terms = (*rights, self.grain, self.single_node, id(self.refused))
-        return self.team, id(self.reach), self.demand.tobytes(), tuple(self.draws.items()), places, terms
+        terms = (*rights, self.node_multiple, self.single_node, id(self.free_at_no_fit))
+        return (
+            self.queue,
+            id(self.eligible),
+            self.demand.tobytes(),
+            tuple(self.quota_per_device.items()),
+            places,
+            terms,
+        )
 
 
 @dataclass(frozen=True)
-class Picture:
+class Snapshot:
     now: float
     free: Amounts
     """On each node, beside all pods."""
     gangs: Sequence[Gang]
-    accounts: Mapping[Hashable, float] = field(default_factory=dict)
+    quota_left: Mapping[Hashable, float] = field(default_factory=dict)
     """What is left of each limit outside the queues, such as a ResourceQuota."""
     patience_seconds: float = math.inf
     """Once a gang has waited this long, no other may use its devices for being predicted to end in time."""
 
 
-class Cause(Enum):
+class WaitReason(Enum):
     """Of a wait."""
 
     DEVICES = auto()
-    LIMIT = auto()
+    QUEUE_LIMIT = auto()
     GUARANTEE = auto()
-    ACCOUNT = auto()
+    RESOURCE_QUOTA = auto()
     RESERVED = auto()
     """The free devices are kept for a gang that is ahead."""
     RELEASE = auto()
     """It has its devices as soon as others have stopped."""
 
 
-class Start(NamedTuple):
-    lot: Lot
-    offer: Counts
+class Nomination(NamedTuple):
+    allocation: Allocation
+    offer: NodeCounts
     """A plan may take as many devices as the lot has, from any of these."""
     free: Amounts
-    """For `Gang.refused`."""
+    """What was free on each node before it was placed. See `Gang.free_at_no_fit`."""
+    keeps_plan: bool
+    """The gang has a plan, and the allocation is that plan's."""
 
 
-class Change(NamedTuple):
+class Reallocation(NamedTuple):
     """For a gang that has devices."""
 
-    lot: Lot | None
+    allocation: Allocation | None
     """None evicts it."""
     beneficiary: Gang
     """Itself, if it grows."""
 
 
-class Orders(NamedTuple):
-    starts: dict[Gang, Start]
-    changes: dict[Gang, Change]
-    waits: dict[Gang, Cause]
+class ScheduleResult(NamedTuple):
+    nominations: dict[Gang, Nomination]
+    reallocations: dict[Gang, Reallocation]
+    waits: dict[Gang, WaitReason]

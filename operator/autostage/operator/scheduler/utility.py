@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from itertools import groupby
 
-from autostage.operator.accounting.allocation import Lot, Option
-from autostage.operator.accounting.queue_quota import Team
-from autostage.operator.scheduler.assignment import Draft
+from autostage.operator.accounting.allocation import Allocation, SizeOption
+from autostage.operator.accounting.queue_quota import QueueQuota
 from autostage.operator.scheduler.snapshot import Gang
+from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
 
 _HORIZON_SECONDS, _HORIZON_RESTARTS = 900, 10
 """Sizes are compared over this time, since the cluster will have changed by then."""
@@ -41,54 +41,62 @@ def urgency(gang: Gang, now: float) -> float:
 
 def weights_of(gangs: Iterable[Gang], now: float) -> dict[Gang, float]:
     """A team's add up to its own, whatever its jobs claim. Within it they go by priority, then by urgency."""
-    teams, weights = defaultdict[Team, list[Gang]](list), dict[Gang, float]()
+    queues, weights = defaultdict[QueueQuota, list[Gang]](list), dict[Gang, float]()
     for gang in sorted(gangs, key=lambda gang: -gang.priority):
-        teams[gang.team].append(gang)
-    for team, members in teams.items():
+        queues[gang.queue].append(gang)
+    for queue, members in queues.items():
         parts, ceiling = dict[Gang, float](), 1.0
         for _, peers in groupby(members, key=lambda gang: gang.priority):
             urgencies = {gang: urgency(gang, now) for gang in peers}
             scale = ceiling / max(urgencies.values())
             parts |= {gang: scale * one for gang, one in urgencies.items()}
             ceiling = scale * min(urgencies.values()) / _PRIORITY_RATIO
-        scale = team.weight / sum(parts.values())
+        scale = queue.weight / sum(parts.values())
         weights |= {gang: scale * part for gang, part in parts.items()}
     return weights
 
 
-class Worth:
+class Utility:
     """For the gangs that have a lot in the draft, and a choice of sizes."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self.weights = weights_of((gang for gang in draft.soon.lots if gang.options), draft.picture.now)
+    def __init__(self, tentative: TentativeSchedule) -> None:
+        self._tentative = tentative
+        self.weights = weights_of(
+            (gang for gang in tentative.eventual.allocations if gang.options), tentative.snapshot.now
+        )
         self._all_weights = sum(self.weights.values())
-        self._quiet_seconds = draft.picture.now - max((gang.settled for gang in self.weights), default=0)
+        self._quiet_seconds = tentative.snapshot.now - max(
+            (gang.interruptible_at for gang in self.weights), default=0
+        )
         self._terms: dict[Gang, tuple[float, float]] = {}
 
-    def gain(self, gang: Gang, lot: Lot, size: Lot | Option, stays: bool | None = None) -> float:
-        """Of going from `lot` to `size`. `stays` says that keeping `lot` needs no restart."""
-        stays = not self._draft.is_moving(gang) if stays is None else stays
-        restart, present = gang.restart_seconds, _credible_step_seconds(gang, lot)
-        lasting = max(_LASTING_PART * (self._draft.picture.now - gang.settled), self._quiet_seconds)
+    def gain(
+        self, gang: Gang, allocation: Allocation, size: Allocation | SizeOption, stays: bool | None = None
+    ) -> float:
+        """Of going from `allocation` to `size`. `stays` says that keeping `allocation` needs no restart."""
+        stays = not self._tentative.is_moving(gang) if stays is None else stays
+        restart, present = gang.restart_seconds, _credible_step_seconds(gang, allocation)
+        lasting = max(
+            _LASTING_PART * (self._tentative.snapshot.now - gang.interruptible_at), self._quiet_seconds
+        )
         horizon = max(_HORIZON_SECONDS, _HORIZON_RESTARTS * restart, lasting)
-        left = gang.seconds_left(present) if size.devices < lot.devices else gang.steps_left * present
+        left = gang.seconds_left(present) if size.devices < allocation.devices else gang.steps_left * present
         steps = max(min(left, horizon) / present, 1e-3)
         before = steps * present + (not stays) * restart
         after = steps * _credible_step_seconds(gang, size) + restart
         least_device_seconds, price = self._terms_of(gang)
         least = steps * least_device_seconds
-        wasted = size.devices - least / after - (lot.devices - least / before)
+        wasted = size.devices - least / after - (allocation.devices - least / before)
         return self.weights[gang] * math.log(before / after) - price * wasted
 
     def _terms_of(self, gang: Gang) -> tuple[float, float]:
         """The device time of a step at its most efficient size, and the price of a device that it wastes."""
         if gang not in self._terms:
             least = min(option.devices * _credible_step_seconds(gang, option) for option in gang.options)
-            self._terms[gang] = least, _WASTE * self._all_weights / max(int(gang.reach.sum()), 1)
+            self._terms[gang] = least, _WASTE * self._all_weights / max(int(gang.eligible.sum()), 1)
         return self._terms[gang]
 
 
-def _credible_step_seconds(gang: Gang, size: Lot | Option) -> float:
+def _credible_step_seconds(gang: Gang, size: Allocation | SizeOption) -> float:
     smallest = gang.options[0]
     return max(size.step_seconds, smallest.step_seconds * smallest.devices / size.devices / _MOST_SUPERLINEAR)

@@ -16,22 +16,22 @@ _FIRST_PAUSE_SECONDS, _GROWTH, _LONGEST_PAUSE_SECONDS = 300, 4, 6 * 3600
 class _Record:
     pause_seconds: float = _FIRST_PAUSE_SECONDS
     barred_until: float = 0
-    is_owed: bool = False
+    awaits_victims: bool = False
     """Others are stopping for it, and it has not had its chance yet."""
 
 
-class FalseStarts(JobMap[_Record]):
-    def may_displace(self, job: Job, now: float) -> bool:
+class PreemptionBackoff(JobMap[_Record]):
+    def may_preempt(self, job: Job, now: float) -> bool:
         record = self.get(job)
         return record is None or now >= record.barred_until
 
-    def displaces(self, job: Job) -> None:
-        self.setdefault(job, _Record()).is_owed = True
+    def record_preemption(self, job: Job) -> None:
+        self.setdefault(job, _Record()).awaits_victims = True
 
-    def has_its_chance(self, job: Job, now: float) -> None:
-        if (record := self.get(job)) and record.is_owed:
-            record.is_owed, record.barred_until = False, now + record.pause_seconds
+    def record_nomination(self, job: Job, now: float) -> None:
+        if (record := self.get(job)) and record.awaits_victims:
+            record.awaits_victims, record.barred_until = False, now + record.pause_seconds
             record.pause_seconds = min(_GROWTH * record.pause_seconds, _LONGEST_PAUSE_SECONDS)
 
-    def trains(self, job: Job) -> None:
+    def record_training(self, job: Job) -> None:
         self.forget(job.key)

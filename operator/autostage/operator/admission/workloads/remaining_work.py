@@ -17,7 +17,7 @@ _START_SECONDS = 120
 """Allowed for a job's first start, and for each one that the operator causes."""
 
 
-class Remaining:
+class RemainingWork:
     """Of one job. Steps are counted at the predicted step time, so that they carry over to other sizes."""
 
     def __init__(self) -> None:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from weakref import WeakValueDictionary
 
 from autostage.api.resources.job import STAGE_LABEL
-from autostage.operator.accounting.cluster_state import Books
-from autostage.operator.admission.mutations import Mutations, mutations_of
+from autostage.operator.accounting.cluster_state import ClusterState
+from autostage.operator.admission.workloads.mutations import Mutations, mutations_of
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import Object, dig
 from autostage.operator.core.requests import UNIT, device_requests, node_of
@@ -24,8 +24,8 @@ _SIZES = (512, 256, 128, 64, 32, 16, 12, 8, 7, 6, 5, 4, 3, 2, 1)
 
 
 class DryRuns:
-    def __init__(self, client: Client, books: Books, image: str, clock: Callable[[], float]) -> None:
-        self._client, self._books, self._image, self._clock = client, books, image, clock
+    def __init__(self, client: Client, cluster: ClusterState, image: str, clock: Callable[[], float]) -> None:
+        self._client, self._cluster, self._image, self._clock = client, cluster, image, clock
         self._accepted: dict[bytes, Mutations] = {}
         self._asking = WeakValueDictionary[bytes, asyncio.Lock]()
         self._expiry = 0.0
@@ -36,7 +36,7 @@ class DryRuns:
     async def sample(self, job: Job) -> Mutations:
         """From the largest pod that the job could have, or else the largest that is accepted."""
         largest, found, refusal = self._largest_pod(job), None, None
-        default = self._books.priorities.default_name
+        default = self._cluster.priorities.default_name
         named = dig(job.spec.template, "spec", "priorityClassName")
         assumed = Mutations({"priorityClassName": default} if default and not named else {})
         for devices in (largest, *(size for size in _SIZES if size < largest)):
@@ -49,7 +49,7 @@ class DryRuns:
                     refusal = refusal if found else refused.message
                     continue
                 found = found or devices
-                if self._books.quotas.short_for(
+                if self._cluster.quotas.short_for(
                     job.namespace, [assumed.on_pod(sample_pod(job, self._image, 1))]
                 ):
                     break
@@ -63,25 +63,25 @@ class DryRuns:
         shown: dict[bytes, Mutations] = {}
         counted = []
         for pod in pods:
-            if (likeness := _likeness(job, pod)) not in shown:
+            if (equivalence_key := _equivalence_key(job, pod)) not in shown:
                 try:
-                    shown[likeness] = await self._try(job, pod)
+                    shown[equivalence_key] = await self._try(job, pod)
                 except Refused as refused:
                     if not refused.is_over_quota:
                         raise
-                    shown[likeness] = known
-            counted.append(shown[likeness].on_pod(pod))
+                    shown[equivalence_key] = known
+            counted.append(shown[equivalence_key].on_pod(pod))
         return counted
 
     async def _try(self, job: Job, pod: Object) -> Mutations:
         if job.status.plan:
             return await self._ask(pod)
-        likeness = _likeness(job, pod)
-        async with self._asking.setdefault(likeness, asyncio.Lock()):
+        equivalence_key = _equivalence_key(job, pod)
+        async with self._asking.setdefault(equivalence_key, asyncio.Lock()):
             if self._clock() >= self._expiry:
                 self._accepted, self._expiry = {}, self._clock() + _KEPT_SECONDS
-            if (found := self._accepted.get(likeness)) is None:
-                self._accepted[likeness] = found = await self._ask(pod)
+            if (found := self._accepted.get(equivalence_key)) is None:
+                self._accepted[equivalence_key] = found = await self._ask(pod)
         return found
 
     async def _ask(self, pod: Object) -> Mutations:
@@ -91,12 +91,12 @@ class DryRuns:
             raise Refused(pod, ApiError(503, f"it did not answer: {error!r}")) from error
 
     def _largest_pod(self, job: Job) -> int:
-        gpus, cores, _ = self._books.floor.allocatable.max(axis=0, initial=0).tolist()
+        gpus, cores, _ = self._cluster.node_table.allocatable.max(axis=0, initial=0).tolist()
         most = gpus if job.spec.devices.type == "gpu" else cores * UNIT // device_requests(job.spec)["cpu"]
         return max(int(min(most, job.spec.max_devices)), 1)
 
 
-def _likeness(job: Job, pod: Object) -> bytes:
+def _equivalence_key(job: Job, pod: Object) -> bytes:
     """The same for pods that differ only in their names and nodes."""
     trainer, metadata = pod["spec"]["containers"][0], pod["metadata"]
     parts = [

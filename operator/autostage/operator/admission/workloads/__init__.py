@@ -1,0 +1,1 @@
+"""What admission remembers of each job. All of it can be worked out again after a restart."""
