@@ -157,5 +157,5 @@ def test_only_readers_share_a_disk_between_nodes(spec: Object, offered: list[str
 
 
 def test_the_cli_can_import_it_without_the_kubernetes_libraries() -> None:
-    check = "import sys, autostage.operator.inventory; assert 'kubernetes' not in sys.modules"
+    check = "import sys, autostage.operator.nodes.inventory; assert 'kubernetes' not in sys.modules"
     subprocess.run([sys.executable, "-c", check], check=True)
