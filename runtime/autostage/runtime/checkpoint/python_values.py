@@ -1,7 +1,8 @@
-"""The part of a checkpoint that is not tensors: the scheduler, the model's extra state, and what training
-has changed in the optimizer, in the model's attributes and in the variables of the job's code.
+"""The part of a checkpoint that is not tensors.
 
-Of the last three only changes are restored, so a setting that the user has since edited takes effect.
+It holds the scheduler's state, the model's extra state, and what training has changed in the optimizer, in
+the model's attributes and in the variables of the job's code. Of the last three only changes are restored, so
+a setting that the user has since edited takes effect.
 """
 
 import hashlib

@@ -128,9 +128,7 @@ class Trainer:
             self._checkpoints.write_model(self._engine.model, self._local, self._training)
 
     def _choose_readers(self) -> tuple[BatchDispatcher | None, BatchDispatcher | None]:
-        """Returns the dispatchers of training and of evaluation data, or None where ranks read for
-        themselves.
-        """
+        """Returns the dispatchers for training and evaluation. Each is None if ranks read their own data."""
         if reader := BatchDispatcher.if_needed(self._parallel, self._layout.samples):
             self._callbacks.say(
                 "Rank 0 reads the data for all ranks, since each process may get other samples from it. "
