@@ -552,8 +552,8 @@ spec:
                 || self.parallelism.schedule in [''gpipe'', ''1f1b'']'
               message: parallelism.sharded works with the gpipe and 1f1b schedules only; change parallelism.schedule
                 or remove sharded
-            - rule: '!has(self.parallelism.recompute) || !self.parallelism.recompute || !has(self.parallelism.schedule)
-                || self.parallelism.schedule != ''zero-bubble'''
+            - rule: '!has(self.parallelism.recompute) || !self.parallelism.recompute || !(has(self.parallelism.schedule)
+                && self.parallelism.schedule in [''zero-bubble''])'
               message: parallelism.recompute does not work with the zero-bubble schedule; change parallelism.schedule
                 or remove recompute
             - rule: '!(has(self.parallelism.gradientExchange) && self.parallelism.gradientExchange in [''hierarchical'',
@@ -563,7 +563,7 @@ spec:
                 to auto or ring, or do without them
             - rule: '!(has(self.training.gradientCompression) && self.training.gradientCompression != ''none'')
                 || !(has(self.parallelism.sharded) && self.parallelism.sharded || has(self.parallelism.schedule)
-                && self.parallelism.schedule == ''zero-bubble'')'
+                && self.parallelism.schedule in [''zero-bubble''])'
               message: training.gradientCompression needs DDP, which sharded weights and the zero-bubble schedule
                 do without; remove the one or the other
             - rule: '!has(self.training.compressionRank) || has(self.training.gradientCompression) && self.training.gradientCompression

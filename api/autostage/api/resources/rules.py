@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from autostage.api.resources.job import MAX_DEVICES
+from autostage.api.resources.job import MAX_DEVICES, SPLIT_BACKWARD_SCHEDULES
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,10 @@ _FEWEST = f"(({_MIN} + {_PINNED_DEVICES} - 1) / {_PINNED_DEVICES} * {_PINNED_DEV
 _MAX = f"(has(self.devices.max) ? self.devices.max : {_FEWEST})"
 
 _SHARDED = "has(self.parallelism.sharded) && self.parallelism.sharded"
+_SPLITS_BACKWARD = (
+    f"has(self.parallelism.schedule) && self.parallelism.schedule in {list(SPLIT_BACKWARD_SCHEDULES)}"
+)
+_SPLIT_BACKWARD_NAMES = " or ".join(SPLIT_BACKWARD_SCHEDULES)
 _OWN_EXCHANGE = (
     "has(self.parallelism.gradientExchange) && "
     "self.parallelism.gradientExchange in ['hierarchical', 'aggregator']"
@@ -118,9 +122,8 @@ JOB_RULES: tuple[Rule, ...] = (
         "change parallelism.schedule or remove sharded",
     ),
     Rule(
-        cel="!has(self.parallelism.recompute) || !self.parallelism.recompute || "
-        "!has(self.parallelism.schedule) || self.parallelism.schedule != 'zero-bubble'",
-        message="parallelism.recompute does not work with the zero-bubble schedule; "
+        cel=f"!has(self.parallelism.recompute) || !self.parallelism.recompute || !({_SPLITS_BACKWARD})",
+        message=f"parallelism.recompute does not work with the {_SPLIT_BACKWARD_NAMES} schedule; "
         "change parallelism.schedule or remove recompute",
     ),
     Rule(
@@ -129,10 +132,9 @@ JOB_RULES: tuple[Rule, ...] = (
         "set parallelism.gradientExchange to auto or ring, or do without them",
     ),
     Rule(
-        cel=f"!({_COMPRESSED}) || !({_SHARDED} || "
-        "has(self.parallelism.schedule) && self.parallelism.schedule == 'zero-bubble')",
-        message="training.gradientCompression needs DDP, which sharded weights and the zero-bubble schedule "
-        "do without; remove the one or the other",
+        cel=f"!({_COMPRESSED}) || !({_SHARDED} || {_SPLITS_BACKWARD})",
+        message="training.gradientCompression needs DDP, which sharded weights and the "
+        f"{_SPLIT_BACKWARD_NAMES} schedule do without; remove the one or the other",
     ),
     Rule(
         cel=f"!has(self.training.compressionRank) || {_POWER_SGD}",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 import torch.distributed as dist
 
+from autostage.api.resources.job import SPLIT_BACKWARD_SCHEDULES
 from autostage.api.schedule.plan_check import check
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.sparse_gradients import sparse_weights
@@ -157,7 +158,7 @@ class PipelineEngine:
         if self._plan.sharded:
             weights = self.model.named_parameters()
             return {name for name, weight in weights if len(stages[name]) == 1 and weight.ndim}
-        if self._plan.replicas == 1 or self._plan.schedule == "zero-bubble":
+        if self._plan.replicas == 1 or self._plan.schedule in SPLIT_BACKWARD_SCHEDULES:
             return set()
         readers = Counter(name for names in reads for name in names)
         return {name for name in trained if readers[name] == 1}
