@@ -26,6 +26,7 @@ data:
     import torch
 binaryData: {table.bin: AP8=}
 """
+FULL_WIDTH_KIND = "".join(chr(ord(letter) + 0xFEE0) for letter in "ConfigMap")
 QUEUE = "apiVersion: autostage.dev/v1alpha1\nkind: AutoParallelQueue\nmetadata: {name: team}\n"
 NODE = {"kind": "Node", "metadata": {"name": "a"}, "status": {"allocatable": {"cpu": "8", "memory": "1Gi"}}}
 POD = {"kind": "Pod", "metadata": {"name": "p"}, "spec": {"nodeName": "a", "containers": [{"name": "c"}]}}
@@ -142,6 +143,7 @@ def trainer(fields):
         (trainer("resources: {limit: {}}"), "did you mean limits?"),
         (f"{JOB}---\n{CODE.replace('train.py', '../train.py')}", "is not a file name"),
         (f"{JOB}---\n{CODE.replace('ConfigMap', 'Configmap')}", 'code has the kind "Configmap"; write'),
+        (f"{JOB}---\n{CODE.replace('ConfigMap', FULL_WIDTH_KIND)}", "write `kind: ConfigMap`"),
         (f"```yaml\n{JOB}```", "remove the Markdown fence in line 1"),
         (JOB.replace("apiVersion: ", "apiVersion:\xa0"), "line 1 has a no-break space"),
         (f"// mine\n{JOB}", "line 1 is a comment"),
@@ -194,6 +196,12 @@ def test_node_lists(saved, dump):
 def test_a_bad_node_list(saved, items, message):
     with pytest.raises(UserError, match=message):
         read_nodes(saved(json.dumps({"kind": "List", "items": items})))
+
+
+def test_pods_in_a_list_with_a_misspelt_kind_are_not_skipped(saved):
+    documents = NODE, {"kind": "Podlist", "items": [POD]}
+    with pytest.raises(UserError, match='has the kind "Podlist"; write `kind: List`'):
+        read_nodes(saved("\n---\n".join(map(json.dumps, documents))))
 
 
 @pytest.mark.parametrize(

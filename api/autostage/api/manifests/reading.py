@@ -52,6 +52,7 @@ def read_manifest(path: Path | str) -> Manifest:
             raise UserError(f"holds {len(jobs)} {KIND}s; put each in a file of its own")
         job = validate_job(jobs[0])
         _check_kinds(objects, "ConfigMap", _is_config_map)
+        _check_kinds(objects, "List", _is_list)
     config_maps = []
     for item in _of_kind(objects, "ConfigMap"):
         with _naming(f"{path}: ConfigMap {_name(item)}"):
@@ -67,6 +68,7 @@ def read_nodes(path: Path | str) -> tuple[list[dict[str, Any]], list[dict[str, A
     """Returns the nodes and the pods in a file that `kubectl get nodes,pods -A -o yaml` printed."""
     objects = read_objects(Path(path))
     with _naming(str(path)):
+        _check_kinds(objects, "List", _is_list)
         _check_kinds(objects, "Node", lambda item: _has(item, "status", "allocatable"))
         _check_kinds(objects, "Pod", lambda item: _has(item, "spec", "nodeName", "containers"))
     nodes, pods = _of_kind(objects, "Node"), _of_kind(objects, "Pod")
@@ -103,6 +105,10 @@ def _is_job(item: dict[str, Any]) -> bool:
 
 def _is_config_map(item: dict[str, Any]) -> bool:
     return "data" in item and closest(str(item.get("kind") or "ConfigMap"), ["ConfigMap"]) is not None
+
+
+def _is_list(item: dict[str, Any]) -> bool:
+    return isinstance(item.get("items"), list)
 
 
 def _has(item: dict[str, Any], section: str, *fields: str) -> bool:

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar, get_args
 
@@ -45,7 +46,8 @@ def validate(model: type[Model], document: Any, at: Location = ()) -> Model:
 def closest(word: str, choices: Sequence[str]) -> str | None:
     """Returns the choice that `word` is probably a misspelling of."""
     spellings = {choice.lower(): choice for choice in choices}
-    matches = difflib.get_close_matches(word.lower().replace("_", ""), spellings, n=1, cutoff=0.7)
+    plain = unicodedata.normalize("NFKC", word).lower().replace("_", "")
+    matches = difflib.get_close_matches(plain, spellings, n=1, cutoff=0.7)
     return spellings[matches[0]] if matches else None
 
 
