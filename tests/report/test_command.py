@@ -136,10 +136,10 @@ def test_measurements_of_another_plan_are_left_out(pins, report, tmp_path):
 def test_devices_much_slower_than_predicted_are_pointed_out():
     plan = deep_plan()
     subject = ReportInputs("slow", plan, measurements=measurements_of(plan, data_wait_seconds=100))
-    assert not bottleneck_figure(subject).doubt
+    assert not bottleneck_figure(subject).slowdown_warning
     for stage in subject.measurements.stages:
         stage.compute_seconds *= 3
-    assert "3.0 times as long" in bottleneck_figure(subject).doubt
+    assert "3.0 times as long" in bottleneck_figure(subject).slowdown_warning
 
 
 def test_damaged_files_are_left_out_with_a_notice(tmp_path):

@@ -35,11 +35,11 @@ class ParallelDims(NamedTuple):
 
     @property
     def splits_model(self) -> bool:
-        """Whether ranks compute different parts of the model, which takes its graph."""
+        """Whether ranks compute different parts of the model, which needs its graph."""
         return self.devices > self.replicas
 
     def rank(self, *indices: int) -> int:
-        """The rank at `Position(*indices)`."""
+        """Returns the rank at `Position(*indices)`."""
         rank = 0
         for index, size in zip(Position(*indices), self, strict=True):
             rank = rank * size + index
@@ -53,7 +53,7 @@ class ParallelDims(NamedTuple):
         return Position(rank, *inner)
 
     def peer(self, rank: int, **indices: int) -> int:
-        """The rank that is where `rank` is but for `indices`, as in `peer(rank, stage=0)`."""
+        """Returns the rank at the position of `rank` with `indices` replaced, as in `peer(rank, stage=0)`."""
         return self.rank(*self.position(rank)._replace(**indices))
 
     def ranks_of_stage(self, stage: int) -> range:

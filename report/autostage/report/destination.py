@@ -5,9 +5,9 @@ from pathlib import Path
 from autostage.api.errors import UserError
 
 PAGE = "<!doctype html><!-- autostage report -->"
-"""How every page begins."""
+"""The first characters of every page, by which an earlier report is recognised."""
 TRACE = '{"otherData": {"generator": "autostage report"}'
-"""How every trace begins."""
+"""The first characters of every trace."""
 
 
 def check_destination(path: Path, beginning: str) -> None:

@@ -15,7 +15,7 @@ from autostage.api.encoding.units import format_seconds
 
 Cause = Literal["compute", "links", "idle stages", "memory", "input", "checkpoints"]
 
-_WORTH_NAMING = 0.15
+_MIN_BOTTLENECK_SHARE = 0.15
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ def predicted(plan: Plan, data_wait_seconds: float = 0) -> Diagnosis:
     """Diagnoses a plan. A plan does not predict the wait for data, so the caller may add that to the step."""
     compute = [s.busy_seconds if s.compute_seconds is None else s.compute_seconds for s in plan.stages]
     links = plan.link_seconds
-    if links is None:  # An older plan. Without a pipeline, only its links can make it wait.
+    if links is None:  # A stored plan may lack it. Without a pipeline, only the links cause waiting.
         links = max(plan.step_seconds - compute[0], 0) if len(compute) == 1 < plan.devices else 0
     waits: dict[Cause, float] = {"links": links, "input": data_wait_seconds}
     return _diagnose(plan, plan.step_seconds + data_wait_seconds, compute, waits)
@@ -68,8 +68,8 @@ def _diagnose(
     seconds[waiting] = seconds.get(waiting, 0) + rest
     total = sum(seconds.values()) or 1
     shares = {cause: amount / total for cause, amount in seconds.items()}
-    loss = max((cause for cause in shares if cause != "compute"), key=shares.__getitem__)
-    cause = loss if shares[loss] >= _WORTH_NAMING else "compute"
+    overhead = max((cause for cause in shares if cause != "compute"), key=shares.__getitem__)
+    cause = overhead if shares[overhead] >= _MIN_BOTTLENECK_SHARE else "compute"
     amount = f"{format_seconds(seconds[cause])} ({shares[cause]:.0%} of a step)"
     if cause == "idle stages":
         return Diagnosis(cause, *_why_idle(plan, compute, rest, amount), shares)

@@ -30,8 +30,8 @@ def read_folder(folder: Path) -> ReportInputs:
             "InvalidFile",
         )
     plan, notices = _read_plan(folder / PLAN_FILE), list[str]()
-    graph = _read_if_sound(Graph, folder / GRAPH_FILE, notices)
-    measurements = _read_if_sound(Measurements, folder / MEASUREMENTS_FILE, notices)
+    graph = _read_optional(Graph, folder / GRAPH_FILE, notices)
+    measurements = _read_optional(Measurements, folder / MEASUREMENTS_FILE, notices)
     history = _read_history(folder / METRICS_FILE, notices)
     return ReportInputs(folder.resolve().name, plan, graph, measurements, history, notices)
 
@@ -45,7 +45,7 @@ def _read_plan(path: Path) -> Plan:
         ) from error
 
 
-def _read_if_sound(kind: type[Document], path: Path, notices: list[str]) -> Document | None:
+def _read_optional(kind: type[Document], path: Path, notices: list[str]) -> Document | None:
     try:
         return _read(kind, path) if path.exists() else None
     except UserError as error:

@@ -41,7 +41,7 @@ class History:
             try:
                 record = _Record.model_validate_json(line)
             except ValidationError:
-                # A last line without its end is one that is being written, or was when the run was killed.
+                # A last line with no newline is still being written, or was when the run was killed.
                 history.unread_lines += bool(line.strip()) and line.endswith(b"\n")
                 continue
             history.steps.append(record.step)

@@ -21,7 +21,7 @@ class Tree(Contract):
     """Where each aggregator but the root sends its sum. The total comes back the same way."""
 
 
-class ReductionLevel(NamedTuple):
+class TierReduction(NamedTuple):
     """One tier of a hierarchical exchange, such as the sums within each node."""
 
     domains: list[list[int]]
@@ -39,20 +39,22 @@ class Routes(Contract):
     trees: list[Tree] = []
     """The aggregators that add up across domains. Without any, an all-reduce does."""
 
-    def levels(self, replicas: int) -> tuple[list[ReductionLevel], list[list[int]]]:
+    def levels(self, replicas: int) -> tuple[list[TierReduction], list[list[int]]]:
         """Returns each tier's reduction, and the groups of replicas that own the same part after the last."""
-        levels, teams = [], [list(range(replicas))]
+        levels, owner_groups = [], [list(range(replicas))]
         for numbers in self.tiers:
-            divided = [_by_domain(team, numbers) for team in teams]
+            divided = [_by_domain(group, numbers) for group in owner_groups]
             width = min(len(domain) for domains in divided for domain in domains)
-            levels.append(ReductionLevel([domain for domains in divided for domain in domains], width))
-            teams = [[domain[part] for domain in domains] for domains in divided for part in range(width)]
-        return levels, teams
+            levels.append(TierReduction([domain for domains in divided for domain in domains], width))
+            owner_groups = [
+                [domain[part] for domain in domains] for domains in divided for part in range(width)
+            ]
+        return levels, owner_groups
 
 
-def _by_domain(team: list[int], numbers: list[int]) -> list[list[int]]:
+def _by_domain(group: list[int], numbers: list[int]) -> list[list[int]]:
     domains: dict[int, list[int]] = {}
-    for replica in sorted(team):  # as a process group orders its ranks
+    for replica in sorted(group):  # as a process group orders its ranks
         domains.setdefault(numbers[replica], []).append(replica)
     return list(domains.values())
 

@@ -8,7 +8,7 @@ from autostage.api.base import Contract, Versioned
 from autostage.api.encoding.packing import pack, unpack
 from autostage.api.errors import UserError
 
-MAX_PACKED_BYTES = 120_000  # what a graph leaves of the report ConfigMap
+MAX_PACKED_BYTES = 120_000  # the room in the report ConfigMap beside the largest graph
 
 Seconds = Annotated[float, Field(ge=0)]
 

@@ -200,7 +200,7 @@ class Plan(JobDocument):
 
     @property
     def runs_module(self) -> bool:
-        """The ranks run the user's own module, and not its graph."""
+        """Whether the ranks run the user's own module, and not its traced graph."""
         return not self.dims.splits_model and not self.division.rewritten
 
     @property

@@ -10,12 +10,12 @@ from autostage.api.base import Contract
 Version = tuple[int, int]
 
 _FIRST_DRIVERS = {11: 450, 12: 525, 13: 580}
-"""By CUDA's major release. Each of its minor releases runs on that driver."""
+"""The oldest NVIDIA driver for each major release of CUDA. All its minor releases run on that driver."""
 _ARCHITECTURE = re.compile(r"(sm|compute)_([0-9]{1,3})([0-9])([af]?)")
 
 
 def parse_version(text: str | None) -> Version | None:
-    """The first two numbers, as of `13.0` or `580.95.05`."""
+    """Returns the major and minor number of a version such as `13.0` or `580.95.05`."""
     match = re.match(r"([0-9]{1,5})(?:\.([0-9]{1,5}))?", text or "")
     return (int(match[1]), int(match[2] or 0)) if match else None
 

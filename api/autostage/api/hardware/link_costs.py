@@ -25,7 +25,7 @@ def with_links(topology: Topology, links: Links) -> Topology:
             nodes[index] = node.model_copy(update={"network": _network(node.network, links.network)})
     over = f" over network profile {profile}" if profile else ""
     note = f"{MEASURED}{over} on {links.measured_at:%Y-%m-%d}."
-    # Only a probe without a profile times a node's pods, so its figures go first.
+    # Only a probe without a profile times the links between a node's pods, so its figures take precedence.
     inner = links.inner | topology.inner_links if profile else topology.inner_links | links.inner
     return topology.model_copy(
         update={
@@ -44,7 +44,7 @@ def slowest(several: Sequence[Links]) -> Links:
     inner = {}
     for product in sorted({product for links in several for product in links.inner}):
         each = [links.inner[product] for links in several if product in links.inner]
-        # A ring's rate means something only beside its size.
+        # A ring's rate depends on its number of ranks, so both come from the same probe.
         ring = min(each, key=lambda one: one.ring.bytes_per_second if one.ring else math.inf)
         inner[product] = InnerLinks(
             message=_worst(one.message for one in each),
@@ -92,10 +92,10 @@ def _fabric(fabric: Fabric, links: Links) -> Fabric:
         changes["tcp"] = _network(fabric.tcp, links.network)
     if links.oversubscription:
         changes["oversubscription"] = links.oversubscription
-    elif links.network and links.zones:  # The way to another zone leaves the rack too.
+    elif links.network and links.zones:  # Traffic to another zone leaves the rack too.
         slower = max(links.network.bytes_per_second / links.zones.bytes_per_second, 1)
         changes["oversubscription"] = min(fabric.oversubscription, slower)
-    # A declared uplink that the probe did not fill stands: a whole rack might.
+    # If the probe did not fill the uplink, the declared limit is kept, since a whole rack might reach it.
     if links.uplink_bytes_per_second:
         changes["uplink_gigabits_per_second"] = links.uplink_bytes_per_second / BYTES_PER_GIGABIT
     if links.zones:

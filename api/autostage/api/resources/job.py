@@ -1,7 +1,8 @@
 """The AutoParallelJob resource. The CRD, the field reference and the CLI's validation come from these models.
 
 To add a field, declare it here with a docstring, which users will read, and run `make crds`. A condition on
-several fields goes into `rules.py`. The planner and the ranks get the field with the rest of `JobSpec`.
+several fields goes into `rules.py`. The planner and the ranks get the field with the rest of `JobSpec`. It
+cannot be edited on an applied job, unless you list it in `codegen.crd.MUTABLE_FIELDS`.
 
 Give a new field the default None. The API server writes any other default into running jobs, and the previous
 release's operator, which is still running during an upgrade, would refuse the unknown field.

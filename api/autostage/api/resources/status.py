@@ -177,7 +177,7 @@ class OutputPlace(Contract):
 
 
 class Applied(Contract):
-    """What is fixed when a job is applied and traced, so that every attempt runs the same job."""
+    """Settings that are fixed when a job is applied and traced, so that all attempts run the same job."""
 
     output: OutputPlace | None = None
     """Where the results go."""

@@ -36,7 +36,7 @@ class LogPrinter:
     def __init__(self, job: ClusterJob, timestamps: bool) -> None:
         self._job, self._timestamps = job, timestamps
         self._logs: dict[str, ContainerLog] = {}
-        """By label."""
+        """The logs that have been found, by their label."""
         self._complete: set[str] = set()
         self._followers: dict[str, Thread] = {}
         self._arrived: Queue[LogLine] = Queue(_BUFFERED_LINES)

@@ -60,12 +60,12 @@ def report(
             raise UserError("--output and --trace are the same file; give each its own")
 
     if source is None:
-        subject = _from_cluster(job or "", namespace, context)
+        inputs = _from_cluster(job or "", namespace, context)
     elif is_manifest:
-        subject = _from_manifest(source, cluster, values or [])
+        inputs = _from_manifest(source, cluster, values or [])
     else:
-        subject = read_folder(source) if source.is_dir() else read_plan_file(source)
-    _show(subject, output, trace)
+        inputs = read_folder(source) if source.is_dir() else read_plan_file(source)
+    _show(inputs, output, trace)
 
 
 def _is_manifest(path: Path) -> bool:
@@ -96,16 +96,16 @@ def _from_cluster(name: str, namespace: str | None, context: str | None) -> Repo
     return ReportInputs(f"{job.namespace}/{job.name}", plan, job.graph(), job.measurements())
 
 
-def _show(subject: ReportInputs, output: Path, trace: Path | None) -> None:
+def _show(inputs: ReportInputs, output: Path, trace: Path | None) -> None:
     from autostage.report.figures.bottleneck import bottleneck_figure
     from autostage.report.page import render_page
     from autostage.report.trace import render_trace
 
-    write(output, render_page(subject))
+    write(output, render_page(inputs))
     if trace:
-        write(trace, render_trace(subject))
-    found = bottleneck_figure(subject)
-    for notice in filter(None, [found.doubt, *subject.notices]):
+        write(trace, render_trace(inputs))
+    found = bottleneck_figure(inputs)
+    for notice in filter(None, [found.slowdown_warning, *inputs.notices]):
         typer.echo(f"Note: {notice}", err=True)
     diagnosis, side = (found.measured, "measured") if found.measured else (found.predicted, "predicted")
     print(f"Bottleneck ({side}): {diagnosis.cause}. {diagnosis.finding}")

@@ -20,7 +20,7 @@ def verify(manifest: ManifestArgument, steps: StepsOption = STEPS) -> None:
     with open_job(manifest) as job:
         topology, real = job.this_machine(), job.trace()
         verified = check.verified_job(job.assignment, steps)
-        # With its randomness off, a model may trace further than the real one, whose limits must still hold.
+        # Without dropout a model may trace where the real one does not. The real one's limits still apply.
         graph = real if len(real.ops) == 1 else launcher.trace(verified)
         graph.whole_reason = graph.whole_reason or real.whole_reason
         graph.whole_weights_reason = graph.whole_weights_reason or real.whole_weights_reason

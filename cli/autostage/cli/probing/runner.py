@@ -37,7 +37,7 @@ def run_probe(connection: Connection, probe: ProbeManifests, say: Say) -> ProbeR
 
     def create(item: Object) -> Object:
         collection = _collection(connection.namespace, item["apiVersion"], item["kind"])
-        # Before the request, which may succeed although its answer never comes.
+        # Recorded before the request, which may succeed although its answer never comes.
         created.append(f"{collection}/{name_of(item)}")
         try:
             return _post(connection, collection, item)

@@ -32,7 +32,7 @@ def spec_at(job: JobSpec, sweep: Sweep, setting: Setting) -> JobSpec:
             f"the pins in spec.parallelism need a multiple of {job.pinned_devices} devices; "
             "change --devices, or remove the pins"
         )
-    # Points compare only if all are compiled or none.
+    # Points are comparable only if all are compiled or none is.
     settings = {"global_batch_size": setting.batch, "compile": bool(job.training.compile)}
     spec = job.model_copy(
         update={
@@ -70,7 +70,7 @@ class PointEvaluator:
         """`steps` is the length of each run, if the study is measured."""
         self._job, self._hardware, self._study, self._steps = job, hardware, study, steps
         self._latest: dict[int, _Traced | UserError] = {}
-        """By variant. It holds one, since a variant's points come together."""
+        """The latest variant's trace or error, by its index. A variant's points are evaluated in a row."""
 
     def evaluate(self, setting: Setting) -> PointResult | PointFailure:
         kind: FailureKind = "no plan"

@@ -9,7 +9,7 @@ from autostage.report.diagnosis import Cause, Diagnosis
 from autostage.report.figures.formatting import format_share
 from autostage.report.inputs import ReportInputs
 
-_FAR_OFF = 1.5
+_MUCH_SLOWER = 1.5
 _CLEARLY_FASTER = 0.9
 
 
@@ -29,7 +29,7 @@ class BottleneckFigure(NamedTuple):
     causes: list[Cause]
     """The causes that take a visible share of the step."""
     headlines: list[Headline]
-    doubt: str
+    slowdown_warning: str
     """A warning if the run is much slower than its plan for a reason that the bottleneck does not explain."""
     faster: Alternative | None
     """The fastest alternative, if it is predicted to be clearly faster than the plan."""
@@ -41,7 +41,9 @@ def bottleneck_figure(inputs: ReportInputs) -> BottleneckFigure:
     measured = diagnosis.measured(plan, measurements) if measurements else None
     sides = [side for side in (predicted, measured) if side]
     causes = [cause for cause in get_args(Cause) if any(s.shares.get(cause, 0) >= 0.005 for s in sides)]
-    return BottleneckFigure(predicted, measured, causes, _headlines(inputs), _doubt(inputs), _faster(plan))
+    return BottleneckFigure(
+        predicted, measured, causes, _headlines(inputs), _slowdown_warning(inputs), _faster(plan)
+    )
 
 
 def _faster(plan: Plan) -> Alternative | None:
@@ -71,19 +73,19 @@ def _rate(samples: float) -> str:
     return f"{samples:,.0f}" if samples >= 99.5 else f"{samples:.3g}"
 
 
-def _doubt(inputs: ReportInputs) -> str:
+def _slowdown_warning(inputs: ReportInputs) -> str:
     plan = inputs.plan
     if inputs.measurements:
         planned = sum(stage.compute_seconds or stage.busy_seconds for stage in plan.stages)
         ran = sum(stage.compute_seconds for stage in inputs.measurements.stages)
-        if not planned or ran < _FAR_OFF * planned:
+        if not planned or ran < _MUCH_SLOWER * planned:
             return ""
         return (
             f"The devices compute for {ran / planned:.1f} times as long as predicted. They may be shared or "
             "throttled, or the planner's times may not suit this model."
         )
     seconds = inputs.history.step_seconds
-    if not seconds or seconds < _FAR_OFF * plan.step_seconds:
+    if not seconds or seconds < _MUCH_SLOWER * plan.step_seconds:
         return ""
     return (
         f"The run's last steps took {seconds / plan.step_seconds:.1f} times as long as predicted, and "

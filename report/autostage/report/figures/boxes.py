@@ -49,7 +49,7 @@ def blocks_in(modules: ModuleTree, fold: Fold) -> Counter[Path]:
     """Counts the ops that each repeated block has in this fold."""
     depth = len(fold.path)
     blocks = (modules.path_of[op][: depth + 1] for op in fold.ops)
-    return Counter(block for block in blocks if block[:depth] == fold.path and block in modules.twins)
+    return Counter(block for block in blocks if block[:depth] == fold.path and block in modules.copies)
 
 
 def _box(modules: ModuleTree, fold: Fold, root: Path, all_flops: int, last: bool) -> Box:

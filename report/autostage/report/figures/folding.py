@@ -16,7 +16,7 @@ from autostage.report.figures.modules import ModuleTree, Path
 Role = Literal["input", "module", "siblings", "repeats", "glue"]
 """What a fold stands for. `glue` is the ops that a module runs between the calls of its children."""
 
-_ROOM, _LENGTH = 72, 28
+_MAX_BOXES, _MAX_PATH_BOXES = 72, 28
 """The most boxes in all, and on the longest path. Each change of stage allows one more."""
 _LONGEST_CHAIN = 5
 _LARGE_MODULE, _LARGE_GLUE = 0.2, 0.01
@@ -50,7 +50,7 @@ class Folding:
         changes = sum(one != other for one, other in pairwise(stages))
 
         def fit(folds: list[Fold]) -> bool:
-            return len(folds) <= _ROOM + changes and _length(folds) <= _LENGTH + changes
+            return len(folds) <= _MAX_BOXES + changes and _length(folds) <= _MAX_PATH_BOXES + changes
 
         deepest = max(len(self._modules.path_of[op]) for op in self._ops)
         for depth in range(max(deepest, len(self._root) + 1), len(self._root), -1):
@@ -59,13 +59,13 @@ class Folding:
                 folds = self._connected(self._without_chains(folds))
             if fit(folds):
                 return folds
-        return self._connected(self._in_batches(folds, 1 + len(folds) // _LENGTH))
+        return self._connected(self._in_batches(folds, 1 + len(folds) // _MAX_PATH_BOXES))
 
     def _repeats(self, path: Path) -> bool:
         """Whether a block is folded with its copies. One whose branches are on several stages is shown
         alone."""
         modules = self._modules
-        return path in modules.twins and not (modules.branched and modules.is_cut(path))
+        return path in modules.copies and not (modules.branched and modules.is_cut(path))
 
     def _shows_more_when_open(self, path: Path) -> bool:
         modules = self._modules
@@ -73,9 +73,9 @@ class Folding:
         if any(self._is_folded(child) or self._is_worth_opening(child) for child in children):
             return True
         joins = any(sum(modules.varies[i] for i in set(modules.ops[op].inputs)) > 1 for op in ops)
-        weighty = sum(modules.elements(modules.ops_in[child]) > 0 for child in children)
+        with_weights = sum(modules.elements(modules.ops_in[child]) > 0 for child in children)
         large = sum(modules.flops[op] for op in ops) > _LARGE_MODULE * self.flops
-        return weighty >= 2 and (joins or (large and weighty >= 3))
+        return with_weights >= 2 and (joins or (large and with_weights >= 3))
 
     def _place(self, path: Path, depth: int) -> tuple[Role, Path]:
         for length in range(len(self._root) + 1, len(path) + 1):

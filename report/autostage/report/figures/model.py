@@ -41,18 +41,18 @@ def model_figure(inputs: ReportInputs, width: float) -> ModelFigure:
 def _blocks(modules: ModuleTree, folds: list[Fold], width: float) -> Iterator[RepeatedBlock]:
     """Draws one block of each of the largest kinds, preferring one that a cut divides."""
     folded = [block for fold in folds if fold.role == "repeats" for block in blocks_in(modules, fold)]
-    kinds = list(dict.fromkeys(modules.twins[block][0] for block in folded if modules.twins[block][1:]))
+    kinds = list(dict.fromkeys(modules.copies[block][0] for block in folded if modules.copies[block][1:]))
 
     def flops(kind: Path) -> int:
-        return len(modules.twins[kind]) * sum(modules.flops[op] for op in modules.ops_in[kind])
+        return len(modules.copies[kind]) * sum(modules.flops[op] for op in modules.ops_in[kind])
 
     def ops_beyond_a_cut(block: Path) -> int:
         stages = Counter(modules.stage_of[op] for op in modules.ops_in[block])
         return stages.total() - max(stages.values())
 
     for kind in sorted(sorted(kinds, key=flops, reverse=True)[:_MOST_BLOCKS], key=kinds.index):
-        block = max(modules.twins[kind], key=ops_beyond_a_cut)
+        block = max(modules.copies[kind], key=ops_beyond_a_cut)
         folding = Folding(modules, block)
         if len(inside := folding.folds()) >= _FEWEST_BOXES:
             drawing = draw(boxes_of(modules, folding, inside, block), width)
-            yield RepeatedBlock(".".join(block), len(modules.twins[kind]), drawing)
+            yield RepeatedBlock(".".join(block), len(modules.copies[kind]), drawing)

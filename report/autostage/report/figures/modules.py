@@ -29,7 +29,7 @@ class ModuleTree:
             tuple(op.module.split(".")[:_DEEPEST]) if op.module else () for op in self.ops
         ]
         self.ops_in: dict[Path, list[int]] = defaultdict(list)
-        """Only those that vary."""
+        """The ops within each module, without those that depend on neither the batch nor trained weights."""
         for index, path in enumerate(self.path_of):
             for depth in range(len(path) + 1) if self.varies[index] else ():
                 self.ops_in[path[:depth]].append(index)
@@ -60,21 +60,21 @@ class ModuleTree:
         return varies if any(varies) else [True] * len(varies)
 
     @cached_property
-    def twins(self) -> dict[Path, list[Path]]:
+    def copies(self) -> dict[Path, list[Path]]:
         """For each block that repeats, all the blocks that are identical to it."""
-        twins: dict[Path, list[Path]] = {}
+        copies: dict[Path, list[Path]] = {}
         for parent, children in self.children.items():
             kinds = list(self._alike(parent))
-            twins |= {block: alike for alike in kinds for block in alike}
+            copies |= {block: alike for alike in kinds for block in alike}
             if kinds and (usual := self._outline(max(kinds, key=len)[0])):
                 # A first block often has more than the others, such as a projection or a position table.
-                twins |= {c: [c] for c in children if c not in twins and self._outline(c) > usual}
-        return twins
+                copies |= {c: [c] for c in children if c not in copies and self._outline(c) > usual}
+        return copies
 
     def _outline(self, block: Path) -> set[tuple[Path, str]]:
-        """The kind of each op with weights, by the inner module that runs it."""
-        weighty = (op for op in self.ops_in[block] if self.ops[op].parameters)
-        inner = ((self.path_of[op][len(block) :], self.ops[op].kind) for op in weighty)
+        """Returns the kind of each op with weights, with the inner module that runs it."""
+        with_weights = (op for op in self.ops_in[block] if self.ops[op].parameters)
+        inner = ((self.path_of[op][len(block) :], self.ops[op].kind) for op in with_weights)
         return {(path, kind) for path, kind in inner if path}
 
     def _alike(self, parent: Path) -> Iterator[list[Path]]:

@@ -11,7 +11,7 @@ from autostage.sandbox.client import Object, SandboxClient, core_path, timestamp
 from autostage.sandbox.network import NODE_PORT
 
 _CPUS = 16
-"""More than a small machine has, so that several jobs can be scheduled on it at once."""
+"""The fewest CPUs that a node reports, so that several jobs can be scheduled on a small machine."""
 _LEASES = "/apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"
 _RENEW_SECONDS = 10
 

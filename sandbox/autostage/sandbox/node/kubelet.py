@@ -111,7 +111,7 @@ class SandboxKubelet:
                 pod.context.write_hosts(text)
 
     def _find_log(self, namespace: str, name: str, container_name: str, previous: bool) -> LogFile:
-        # The newest, because a pod that was force-deleted may still be stopping under the same name.
+        # Newest first, because a pod that was force-deleted may still be stopping under the same name.
         for pod, _ in reversed(self._pods.values()):
             if (pod.object["metadata"]["namespace"], pod.object["metadata"]["name"]) == (namespace, name):
                 container = next(c for c in pod.containers if c.spec["name"] == container_name)
