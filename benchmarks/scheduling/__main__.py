@@ -16,7 +16,7 @@ def main() -> None:
     parser.add_argument("--loads", nargs="+", type=float, default=[0.5, 0.8, 0.95])
     parser.add_argument("--jobs", type=int, default=300, help="in each workload")
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3], help="one for each workload")
-    parser.add_argument("--misjudgement", type=float, default=0.2, help="of job lengths, by the policy")
+    parser.add_argument("--misjudgement", type=float, default=0.2, help="of job lengths, by the scheduler")
     options = parser.parse_args()
     if (
         options.jobs < 2

@@ -1,4 +1,4 @@
-"""Replays a workload through the product's admission policy, with its default settings."""
+"""Replays a workload through the product's scheduler, with its default settings."""
 
 import math
 from collections import deque
@@ -10,14 +10,14 @@ import numpy as np
 from autostage.operator.accounting.allocation import Allocation
 from autostage.operator.accounting.queues import Queues
 from autostage.operator.admission.actions.interrupt import GROWTH_PAUSE_SECONDS
-from autostage.operator.core.settings import Sharing
+from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.scheduler.policy import schedule
 from autostage.operator.scheduler.sizing import repays
 from autostage.operator.scheduler.snapshot import Gang, Reallocation, Snapshot
 from benchmarks.scheduling.speeds import GPUS, NODE_TABLE
 from benchmarks.scheduling.workload import START_SECONDS, STOP_SECONDS, TEAMS, Job
 
-_SHARING = Sharing()
+_SETTINGS = SchedulingSettings()
 _SPECS = {team: {"namespaces": [team], "gpus": {"guaranteed": GPUS // len(TEAMS)}} for team in TEAMS}
 _QUEUES = Queues(({"metadata": {"name": name}, "spec": spec} for name, spec in _SPECS.items()), NODE_TABLE)
 _DEMAND = np.array([1.0, 1.0, 0.0])
@@ -25,10 +25,12 @@ _DEMAND = np.array([1.0, 1.0, 0.0])
 
 @dataclass(eq=False)
 class Run:
+    """One job's progress and devices during a replay."""
+
     job: Job
     steps_left: float
     estimate: float
-    """The policy takes the job to be this many times as long as it is."""
+    """The scheduler takes the job to be this many times as long as it is."""
     waiting_since: float
     allocation: Allocation | None = None
     trains_from: float = math.inf
@@ -48,11 +50,11 @@ class Run:
     def next_event(self, now: float) -> float:
         if not self.is_holding:
             return self.stops_at or math.inf
-        times = (self.end(now), self.trains_from + _SHARING.min_run_seconds, self.next_growth)
+        times = (self.end(now), self.trains_from + _SETTINGS.min_run_seconds, self.next_growth)
         return min(time for time in times if time > now)
 
     def on(self, allocation: Allocation) -> Allocation:
-        """With the step that these very seats give."""
+        """Returns the allocation with the step time that a real plan has on its nodes."""
         return Allocation(
             allocation.devices_by_node, self.job.model.step_seconds(allocation.devices_by_node.values())
         )
@@ -72,7 +74,7 @@ class Run:
         if self.is_holding:
             gang.allocation, gang.interruptible_at = (
                 self.allocation,
-                self.trains_from + _SHARING.min_run_seconds,
+                self.trains_from + _SETTINGS.min_run_seconds,
             )
             gang.grows = now >= self.next_growth
             return [gang]
@@ -89,6 +91,8 @@ class Run:
 
 
 class Replay:
+    """Simulates a workload to its end, event by event, and records each job's completion time."""
+
     def __init__(self, jobs: Sequence[Job], misjudgement: float = 0, seed: int = 0) -> None:
         """`misjudgement` is the deviation of the logarithm of each job's predicted length."""
         estimates = np.random.default_rng(seed).lognormal(0, misjudgement, len(jobs)).tolist()
@@ -120,14 +124,14 @@ class Replay:
             self._runs.append(self._coming.popleft())
 
     def _run_cycle(self) -> bool:
-        """Returns whether that changed anything for another."""
+        """Runs the scheduler and applies its result. Returns whether another cycle is needed."""
         now, free = self._now, NODE_TABLE.allocatable.copy()
         for run in self._runs:
             for node, devices in run.allocation.devices_by_node.items() if run.allocation else ():
                 free[node] -= devices * _DEMAND
         assert free.min() >= 0, "a node is overcommitted"
         gangs = [gang for run in self._runs for gang in run.gangs(now)]
-        result, changed = schedule(Snapshot(now, free, gangs, {}, _SHARING.patience_seconds)), False
+        result, changed = schedule(Snapshot(now, free, gangs, {}, _SETTINGS.patience_seconds)), False
         for gang, start in result.nominations.items():
             run = _run_of(gang)
             run.preferred = start.allocation

@@ -34,6 +34,8 @@ def _topology(devices_by_node: Collection[int]) -> Topology:
 
 
 class Model:
+    """One model of the benchmark suite, with its scaling curve on the simulated cluster."""
+
     def __init__(self, name: str) -> None:
         file = graph_file(name, SUITE[name])
         self.name, self._graph, self._folder = name, file.read_text(), file.parent.with_name("answers")
@@ -58,7 +60,7 @@ class Model:
         return max(self.packed[devices], self._scattered(devices))
 
     def _plan_scattered(self, devices: int) -> float:
-        """A lot with more nodes than it needs is costed as if it were spread over all that it could be."""
+        """Devices on more nodes than they need are costed as if spread as widely as possible."""
         nodes = min(devices, NODES)
         devices_by_node = [devices // nodes + (index < devices % nodes) for index in range(nodes)]
         spec = for_planner(self._spec, devices)
@@ -67,8 +69,8 @@ class Model:
         return plan.step_seconds
 
     def _answer(self, request: PlanRequest) -> PlanResponse:
+        """Plans the request, or reads the response that an earlier run has kept."""
         request = request.model_copy(update={"packed_graph": self._graph})
-        """Kept between runs."""
         file = self._folder / hashlib.sha256(request.model_dump_json().encode()).hexdigest()[:24]
         if not file.exists():
             print(f"Planning {self.name} on up to {request.spec.max_devices} GPUs", file=sys.stderr)

@@ -15,6 +15,8 @@ _MEDIAN_GPU_SECONDS, _SPREAD, _MOST_GPU_SECONDS = 4 * 3600, 1.5, 400 * 3600
 
 
 class Job(NamedTuple):
+    """A job of the simulated workload. `arrival` is in seconds."""
+
     number: int
     team: str
     model: Model

@@ -1,4 +1,4 @@
-"""How the policy divides devices, on pictures that can be worked out by hand."""
+"""How the scheduler divides devices, on snapshots that can be worked out by hand."""
 
 from collections import Counter
 

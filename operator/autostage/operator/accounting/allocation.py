@@ -13,21 +13,21 @@ Amounts = NDArray[np.float64]
 
 
 DevicesByNode = Mapping[int, int]
-"""Devices on each node."""
+"""A number of devices for each node index."""
 
 
 class SizeOption(NamedTuple):
-    """A size at which a job could run."""
+    """A size at which a job could run, and its step time there."""
 
     devices: int
     step_seconds: float
     nodes: NDArray[np.bool_] | None = None
-    """Those with the GPU type for which this holds. None for any mix."""
+    """A mask of the nodes with the GPU type for which this holds. None for any mix."""
 
 
 @dataclass(frozen=True)
 class Allocation:
-    """The devices of one gang."""
+    """The devices of one gang on each node, and its step time on them."""
 
     devices_by_node: DevicesByNode
     step_seconds: float

@@ -1,4 +1,4 @@
-"""All the books together, kept in step with the cache."""
+"""Everything that admission counts, in one object that follows the cache."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 
@@ -21,6 +21,8 @@ from autostage.operator.nodes.slots import Place, declared_slots
 
 
 class ClusterState:
+    """The nodes, queues, quotas, priorities and pod usage. It calls `on_change` when they change."""
+
     node_table: NodeTable
     queues: Queues
     quotas: ResourceQuotas
@@ -41,7 +43,7 @@ class ClusterState:
         self.refresh()
 
     def refresh(self) -> None:
-        """Only the ledger is current without this."""
+        """Brings everything up to date for a cycle. Only `pod_usage` is current without this."""
         cache = self._cache
         if self._outdated:
             self._outdated, self.node_table = False, NodeTable(cache.nodes.all())
@@ -51,7 +53,7 @@ class ClusterState:
         self.priorities = Priorities(cache.priorities.all())
 
     def claim_users(self, job: Job, claims: Sequence[Claim]) -> list[Object]:
-        """Other pods that tie one of the job's claims to a node."""
+        """Returns the pods of others that tie one of the job's volume claims to a node."""
         names = [claim.name for claim in claims if claim.single_node]
         return [
             pod for name in names for pod in self.pod_usage.users(job.namespace, name) if not job.owns(pod)
@@ -66,7 +68,10 @@ class ClusterState:
         idle: bool = False,
         build: CudaBuild | None = None,
     ) -> Topology:
-        """Of the named nodes, or of all. It has no slots, so that outlooks hold while those change hands."""
+        """Returns the named nodes, or all, as the planner sees them.
+
+        It has no aggregation slots, so that scaling curves stay valid while those change hands.
+        """
         nodes = list(filter(None, map(self.node, self.node_table.names if names is None else names)))
         usage: Mapping[str, Resources] = {} if idle else self.pod_usage.usage
         users = self.claim_users(job, claims)
@@ -89,7 +94,7 @@ class ClusterState:
 
 
 def _substance(item: Object | None) -> object:
-    """Without what changes all the time, such as a queue's status."""
+    """Returns the fields that matter to scheduling, without those that change all the time."""
     paths = (("spec",), ("value",), ("globalDefault",), ("status", "allocatable"), ("status", "conditions"))
     parts = ("labels", "annotations", "deletionTimestamp")
     return item and [*(dig(item, *path) for path in paths), *map(item["metadata"].get, parts)]

@@ -1,4 +1,4 @@
-"""The nodes at one moment, numbered for the policy's arrays."""
+"""The nodes at one moment, numbered for the scheduler's arrays."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -22,7 +22,7 @@ def amounts_of(resources: Resources) -> Amounts:
 
 
 def _read(node: Object) -> tuple[str, Amounts] | None:
-    """Its product and allocatable. A node that makes no sense is left out, and harms no other."""
+    """Returns a node's GPU product and allocatable resources, or None, so that a bad node harms no other."""
     try:
         return gpus_of(node, main_resource(node)).product or "", amounts_of(free_on(node, {}))
     except Exception:
@@ -31,6 +31,8 @@ def _read(node: Object) -> tuple[str, Amounts] | None:
 
 
 class NodeTable:
+    """The nodes in order of name. A new table is built whenever one of them changes."""
+
     def __init__(self, nodes: Iterable[Object]) -> None:
         facts = {name_of(node): (node, *found) for node in nodes if (found := _read(node))}
         self.nodes = [facts[name][0] for name in sorted(facts)]
@@ -46,7 +48,7 @@ class NodeTable:
         ]
 
     def closed_to(self, tenant: str, now: float) -> set[str]:
-        """The nodes that faults have closed."""
+        """Returns the nodes that faults have closed to this tenant."""
         current = ((name, one) for name, one in self.closures if now < one.until.timestamp())
         return {name for name, closure in current if closure.tenant in (None, tenant)}
 

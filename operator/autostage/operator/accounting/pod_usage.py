@@ -17,6 +17,8 @@ from autostage.operator.nodes.slots import Place, place_taken_by
 
 @dataclass(eq=False)
 class CountedPod:
+    """A pod that has not ended, with its requests and the node that they are charged to."""
+
     pod: Object
     node: str | None
     requests: Resources
@@ -31,6 +33,8 @@ class CountedPod:
 
 
 class PodUsage:
+    """The requests of all pods, by node, namespace and job, including pods that are only assumed."""
+
     def __init__(self, pods: Store) -> None:
         self._pods = pods
         self._assumed: dict[Key, Object] = {}
@@ -39,12 +43,15 @@ class PodUsage:
         self.namespaces: defaultdict[str, dict[str, CountedPod]] = defaultdict(dict)
         """All pods that have not ended."""
         self.gangs: defaultdict[Key, dict[str, CountedPod]] = defaultdict(dict)
-        """The pods that have a node and are of an attempt or hold GPUs, by their job, which may have gone."""
+        """By job, which may have gone: its pods that have a node, and belong to an attempt or hold GPUs."""
         for pod in pods.all():
             self.update(key_of(pod))
 
     def assume(self, job: Key, pods: Sequence[Object]) -> None:
-        """These count before they are bound, or even made. Anyone could pin a pod that never will be."""
+        """Counts these pods on their nodes before they are bound or even exist, replacing the job's last.
+
+        Other unbound pods do not count, since anyone could pin a pod to a node that never takes it.
+        """
         earlier = self._assumed_by.pop(job, [])
         for key in earlier:
             self._assumed.pop(key, None)
@@ -55,7 +62,7 @@ class PodUsage:
             self.update(key)
 
     def update(self, key: Key) -> bool:
-        """Returns whether a node's usage has changed."""
+        """Counts that pod afresh. Returns whether a node's usage has changed."""
         namespace, name = key
         pod = self._pods.get(key) or self._assumed.get(key)
         old, new = self.namespaces[namespace].pop(name, None), None

@@ -8,11 +8,15 @@ from autostage.operator.core.objects import Object, dig, name_of
 
 
 class Priority(NamedTuple):
+    """A PriorityClass's value, and whether its pods may preempt."""
+
     value: int = 0
     preempts: bool = True
 
 
 class Priorities:
+    """The cluster's PriorityClasses by name, and its default."""
+
     def __init__(self, classes: Iterable[Object]) -> None:
         self._named: dict[str | None, Priority] = {}
         self.default_name: str | None = None

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 NodeCounts = NDArray[np.int64]
-"""One for each node."""
+"""A number for each node of the node table."""
 UsageByKind = Sequence[int]
-"""Devices of each of a team's kinds."""
+"""The devices in use, for each kind of a `QueueQuota`."""
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Allowance:
     by_kind: list[float]
     own: list[float]
     general: float
-    """Where it must stay within the guarantee, a kind draws on its `own` part first, and then on this."""
+    """If the gang must stay within the guarantee, each kind draws on its `own` part first, then on this."""
 
     def most(self, kind: int) -> float:
         return min(self.total, self.by_kind[kind], self.own[kind] + self.general)
@@ -33,6 +33,7 @@ class Allowance:
         self.own[kind] = max(self.own[kind] - devices, 0)
 
     def __and__(self, other: "Allowance") -> "Allowance":
+        """Returns a new allowance with the stricter of each bound."""
         return Allowance(
             min(self.total, other.total),
             list(map(min, self.by_kind, other.by_kind)),
@@ -43,9 +44,12 @@ class Allowance:
 
 @dataclass(frozen=True, eq=False)
 class QueueQuota:
+    """One queue's guarantee, limit and weight, for GPUs or for CPU devices."""
+
     name: str
     kind_of: NodeCounts
-    """A *kind* is a GPU type that the queue names. The last one is every other type."""
+    """Each node's *kind*: the index of its GPU type among those that the queue names. The last is all others.
+    """
     guaranteed: float = 0
     limit: float = math.inf
     weight: float = 1
@@ -58,10 +62,11 @@ class QueueQuota:
         return max(-self._general_left(usage), 0)
 
     def share(self, usage: UsageByKind) -> float:
+        """Returns what it borrows for its weight. The queue with the smallest share is served first."""
         return self.borrowed(usage) / self.weight
 
     def allowance(self, usage: UsageByKind, counted: UsageByKind | None) -> Allowance:
-        """If `counted` is given, it must stay within the guarantee."""
+        """Returns what is left under the limits. If `counted` is given, it must stay within the guarantee."""
         by_kind = [limit - used for limit, used in zip(self.limit_by_kind, usage, strict=True)]
         own = [
             max(mine - used, 0) for mine, used in zip(self.guaranteed_by_kind, counted or usage, strict=True)
@@ -70,6 +75,6 @@ class QueueQuota:
         return Allowance(self.limit - sum(usage), by_kind, own, general)
 
     def _general_left(self, usage: UsageByKind) -> float:
-        """Of the part of the guarantee that is tied to no kind."""
+        """Returns what is left of the guarantee that is tied to no kind. Negative if it borrows."""
         beyond = (max(used - mine, 0) for mine, used in zip(self.guaranteed_by_kind, usage, strict=True))
         return max(self.guaranteed - sum(self.guaranteed_by_kind), 0) - sum(beyond)

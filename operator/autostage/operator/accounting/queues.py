@@ -22,6 +22,8 @@ _LISTED = 5
 
 
 class Queue:
+    """One AutoParallelQueue, with a quota for each type of device."""
+
     def __init__(self, name: str | None, spec: QueueSpec, node_table: NodeTable) -> None:
         """Without a name, it stands for all jobs that have no queue."""
         self.name, self.spec = name, spec
@@ -64,6 +66,8 @@ def _limit(quota: Quota) -> float:
 
 
 class Queues:
+    """All the queues, and the rules that choose one for a job."""
+
     def __init__(self, items: Iterable[Object], node_table: NodeTable) -> None:
         self.named: dict[str, Queue] = {}
         self.none = Queue(None, QueueSpec(namespaces=["*"]), node_table)
@@ -79,6 +83,7 @@ class Queues:
                 logger.error("Queue %s admits nothing, since it cannot be read: %s", name_of(item), error)
 
     def admitting(self, namespace: str, wanted: str | None) -> Queue | Obstacle:
+        """Returns the queue for a job there whose `spec.queue` is `wanted`, or why there is none."""
         if not self._defined:
             return self.none
         serving = self._of(namespace)
@@ -101,7 +106,7 @@ class Queues:
         return Obstacle("NoQueue", message)
 
     def charged(self, namespace: str, admitted_by: str | None) -> Queue:
-        """For devices that are held already. Their queue may have gone, or have come later."""
+        """Returns the queue that pays for held devices. The admitting one may have gone, or come later."""
         serving = self._of(namespace)
         if queue := next((queue for queue in serving if queue.name == admitted_by), None):
             return queue

@@ -1,4 +1,4 @@
-"""What is left of the ResourceQuotas, counted from the pods so that it agrees with the ledger."""
+"""What is left of the ResourceQuotas, counted from the pods so that it agrees with `PodUsage`."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -22,12 +22,16 @@ _SHORT_NAMES["count/pods"] = "pods"
 
 
 class QuotaKey(NamedTuple):
+    """One resource of one ResourceQuota."""
+
     namespace: str
     quota: str
     resource: str
 
 
 class ResourceQuotas:
+    """The room left in each ResourceQuota. It is built afresh for every cycle."""
+
     def __init__(self, items: Iterable[Object], pod_usage: PodUsage) -> None:
         self.left: dict[QuotaKey, int] = {}
         self._of: defaultdict[str, list[tuple[Object, list[QuotaKey]]]] = defaultdict(list)
@@ -41,7 +45,7 @@ class ResourceQuotas:
                 self._take(self._of_pod(namespace, entry.pod["spec"], entry.requests))
 
     def quota_per_device(self, namespace: str, spec: JobSpec) -> dict[QuotaKey, int]:
-        """For each device, as far as the spec tells."""
+        """Returns what each of the job's devices takes from each quota, as far as the spec tells."""
         if namespace not in self._of:
             return {}
         limits = parse_resources(dig(spec.trainer, "resources", "limits"))
@@ -50,11 +54,12 @@ class ResourceQuotas:
     def short_for(
         self, namespace: str, pods: Sequence[Object], replaced: Sequence[Object] = ()
     ) -> QuotaKey | None:
+        """Returns a quota that the pods would exceed once the `replaced` ones have gone, or None."""
         needs, freed = self._needs(namespace, pods), self._needs(namespace, replaced)
         return next((one for one in needs if needs[one] - freed.get(one, 0) > self.left[one]), None)
 
     def admit(self, namespace: str, pods: Sequence[Object]) -> QuotaKey | None:
-        """Counts all of the pods, or returns an account that is short."""
+        """Counts all of the pods, or none of them and returns a quota that they would exceed."""
         if (short := self.short_for(namespace, pods)) is None:
             self._take(self._needs(namespace, pods))
         return short
@@ -92,7 +97,7 @@ class ResourceQuotas:
 
 
 def _covers(quota: Object, pod: Object) -> bool:
-    """A scope that is not known here is left to the API server."""
+    """Whether the quota's scopes include the pod. An unknown scope is left to the API server."""
     deadline = "activeDeadlineSeconds" in pod
     plain = {"Terminating": deadline, "NotTerminating": not deadline, "NotBestEffort": True}
     rules = [{"scopeName": scope, "operator": "Exists"} for scope in quota.get("scopes") or []]

@@ -1,1 +1,1 @@
-"""Hands out devices: the one loop that accounts for them, and the planner process it asks."""
+"""Gives devices to jobs and takes them back: the scheduling loop, and each workload's state."""

@@ -1,6 +1,6 @@
-"""Pods that no running attempt accounts for: those that are left of one, orphans, and trace pods with GPUs.
+"""Pods that belong to no running attempt: those of one that has ended, orphans, and trace pods with GPUs.
 
-They count for their queue until they have gone.
+They count against their queue until they have gone.
 """
 
 import math
@@ -17,7 +17,7 @@ from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.job import QUEUE_LABEL
 from autostage.operator.core.objects import Key, Object, dig, is_deleted, owning_job
 from autostage.operator.core.requests import UNIT, accelerators_in
-from autostage.operator.core.settings import Sharing
+from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.nodes.slots import is_aggregator
 from autostage.operator.planning.scaling_curve import SHORTEST_STEP_SECONDS
 from autostage.operator.scheduler.snapshot import Gang
@@ -26,9 +26,9 @@ _OVERDUE_SECONDS = 60
 
 
 def leftover_gang(
-    cluster: ClusterState, key: Key, workload: Workload | None, sharing: Sharing, now: float
+    cluster: ClusterState, key: Key, workload: Workload | None, settings: SchedulingSettings, now: float
 ) -> Gang | None:
-    """Only orphans are `interruptible_at`, and so may be evicted."""
+    """Returns a gang that stands for one job's leftover pods. Only orphans may be evicted."""
     job = cluster.jobs.get(key)
     entries = {
         name: one
@@ -60,11 +60,12 @@ def leftover_gang(
         allocation=allocation_of(cluster.node_table, +devices_by_node, 1, entries.values()),
         interruptible_at=0 if orphaned else math.inf,
         grows=False,
-        terminating=all(_is_terminating(pod, workload, sharing.stop_wait_seconds(job), now) for pod in pods),
+        terminating=all(_is_terminating(pod, workload, settings.stop_wait_seconds(job), now) for pod in pods),
     )
 
 
 def _is_terminating(pod: Object, workload: Workload | None, wait_seconds: int, now: float) -> bool:
+    """Whether the pod can be expected to go soon, so that others may plan on its devices."""
     if (due := dig(pod, "metadata", "deletionTimestamp")) is None:
         return workload is not None and not workload.holds_devices
     seconds = datetime.fromisoformat(due).timestamp() - now
@@ -77,6 +78,7 @@ def allocation_of(
     step_seconds: float,
     entries: Collection[CountedPod],
 ) -> Allocation:
+    """Returns a gang's devices, with what its pods really request on each node."""
     taken = dict[int, Amounts]()
     for entry in entries:
         if (node := node_table.index.get(entry.node or "")) is not None:

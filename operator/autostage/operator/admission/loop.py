@@ -31,14 +31,9 @@ from autostage.operator.admission.workload_planner import WorkloadPlanner
 from autostage.operator.admission.workloads.preemption_backoff import PreemptionBackoff
 from autostage.operator.admission.workloads.remaining_work import RemainingWork
 from autostage.operator.admission.workloads.size_limits import SizeLimits
-from autostage.operator.admission.workloads.states import (
-    Pending,
-)
+from autostage.operator.admission.workloads.states import Pending
 from autostage.operator.admission.workloads.store import WorkloadStore
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-    WorkloadRequest,
-)
+from autostage.operator.admission.workloads.workload import Workload, WorkloadRequest
 from autostage.operator.core import metrics
 from autostage.operator.core.job import Job
 from autostage.operator.core.job_map import JobMap
@@ -76,7 +71,7 @@ class Admission:
         settings: Settings,
         clock: Callable[[], float] = time.time,
     ) -> None:
-        self._cache, self._sharing, image = cache, settings, settings.runtime_image
+        self._cache, self._settings, image = cache, settings, settings.runtime_image
         self.store = store = WorkloadStore(notify, clock)
         self.cluster = cluster = ClusterState(cache, settings.cluster, store.changed.set)
         self.slots = slots = SlotUsage(store, cluster)
@@ -133,7 +128,7 @@ class Admission:
                 store.record_error(workload, error)
 
         # 2. Take a snapshot, and schedule on it.
-        cycle = SnapshotBuilder(cluster, store, self._size_limits, self._backoff, self._sharing).build()
+        cycle = SnapshotBuilder(cluster, store, self._size_limits, self._backoff, self._settings).build()
         try:
             result = schedule(cycle.snapshot)
         except Exception:
@@ -160,7 +155,7 @@ class Admission:
     def request(self, new: WorkloadRequest) -> None:
         """Adds or updates the workload of a job that holds devices or wants some, after each reconcile."""
         job = new.job
-        if (old := self.known(job)) is None:
+        if (old := self.last_request(job)) is None:
             self.withdraw(job.key)
             remaining = self._remaining.setdefault(job, RemainingWork())
             self.store.workloads[job.key] = Workload(new, remaining=remaining)
@@ -198,22 +193,24 @@ class Admission:
             obstacle = Obstacle("Refused", refused.message)
             self._size_limits.refuse(job, granted.plan.devices, obstacle, self.store.clock())
 
-    def known(self, job: Job) -> WorkloadRequest | None:
+    def last_request(self, job: Job) -> WorkloadRequest | None:
         """Returns the job's latest request, but not that of an earlier job with the same name."""
         workload = self.store.workloads.get(job.key)
         return workload.request if workload and workload.job.uid == job.uid else None
 
     def verdict(self, job: Job) -> Verdict | None:
         """Returns admission's answer, unless it is for an attempt that has begun since."""
-        request = self.known(job)
+        request = self.last_request(job)
         current = request and request.attempt == job.status.attempt + 1
         return self.store.workloads[job.key].state.verdict if current else None
 
-    def trouble(self, job: Job) -> Obstacle | None:
+    def error(self, job: Job) -> Obstacle | None:
         """Returns the error of admission's own for which the job is set aside, if there is one."""
-        return self.store.workloads[job.key].active_error(self.store.clock()) if self.known(job) else None
+        return (
+            self.store.workloads[job.key].active_error(self.store.clock()) if self.last_request(job) else None
+        )
 
-    def takes_from_orphans(self, job: Key) -> bool:
+    def pop_orphan_eviction(self, job: Key) -> bool:
         """Whether the pods that a deleted job has left behind are to be evicted. It says so only once."""
         evicted = job in self.store.evicted_orphans
         self.store.evicted_orphans.discard(job)

@@ -1,4 +1,4 @@
-"""What each queue's status should say."""
+"""Works out each AutoParallelQueue's status from a cycle's snapshot."""
 
 from collections import Counter
 

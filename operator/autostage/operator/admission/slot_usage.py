@@ -1,4 +1,4 @@
-"""Who has the slots for aggregation, and which of them a job could have."""
+"""Tracks which jobs hold the slots for gradient aggregation, and which slots a job could get."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -15,17 +15,23 @@ JobsBySlot = Mapping[Place, set[Key]]
 
 
 def gain_of(plan: Plan | PlanSummary) -> float:
-    """The devices that its slots are worth: all of its own, times the part of a step that they save."""
+    """Returns its slots' value in devices: the plan's devices times the part of a step that slots save."""
     slower = plan.without_slots().step_seconds if isinstance(plan, Plan) else plan.step_seconds_without_slots
     return plan.devices * (1 - plan.step_seconds / slower) if slower else 0
 
 
 class SlotUsage:
+    """Answers questions about slots from the pods and the workloads. It keeps no state of its own."""
+
     def __init__(self, store: WorkloadStore, cluster: ClusterState) -> None:
         self._store, self._cluster = store, cluster
 
     def holders(self) -> defaultdict[Place, set[Key]]:
-        """Pods speak for attempts that start or stop. A tenant can relabel those, but not edit a status."""
+        """Returns the jobs that hold a slot at each place.
+
+        Pods cover attempts that are starting or stopping. Statuses count too, since a tenant can relabel
+        pods.
+        """
         cluster, holders = self._cluster, defaultdict[Place, set[Key]](set)
         for job, pods in cluster.pod_usage.gangs.items():
             for entry in pods.values():
@@ -37,32 +43,34 @@ class SlotUsage:
                     holders[place].add(key)
         return holders
 
-    def takers(self) -> JobsBySlot:
-        """The holders, and the jobs that slots are kept for."""
+    def claimants(self) -> JobsBySlot:
+        """Returns the holders together with the jobs for which slots are reserved."""
         if not self._cluster.slots:
             return {}
-        takers, now = self.holders(), self._store.clock()
+        claimants, now = self.holders(), self._store.clock()
         for key, workload in self._store.workloads.items():
             if workload.slot_reservation and now < workload.slot_reservation.until:
                 for place in workload.slot_reservation.places:
-                    takers[place].add(key)
-        return takers
+                    claimants[place].add(key)
+        return claimants
 
     def open_to(self, workload: Workload, workers: Collection[str]) -> list[Place]:
-        """However full they are."""
+        """Returns the places that the job may use from these worker nodes, whether or not they are full."""
         cluster, job = self._cluster, workload.job
         barred = job.status.scheduling.has_no_aggregators(self._store.clock())
         places = [place for place in cluster.slots if place.kind == "switch" or not barred]
         return open_places(job.spec, places, cluster.node_table.by_name, workers) if places else []
 
     def free_for(
-        self, workload: Workload, workers: Collection[str], takers: JobsBySlot | None = None
+        self, workload: Workload, workers: Collection[str], claimants: JobsBySlot | None = None
     ) -> list[Place]:
-        """Its own count as free. The emptiest come first."""
+        """Returns the places with a free slot for the job, the emptiest first. Its own count as free."""
         cluster, key = self._cluster, workload.job.key
-        takers = self.takers() if takers is None else takers
+        claimants = self.claimants() if claimants is None else claimants
         own = {entry.place for entry in cluster.pod_usage.gangs.get(key, {}).values()}
-        others = {place: len(takers.get(place, set()) - {key}) for place in self.open_to(workload, workers)}
+        others = {
+            place: len(claimants.get(place, set()) - {key}) for place in self.open_to(workload, workers)
+        }
         free = [
             place
             for place, count in others.items()
@@ -72,7 +80,7 @@ class SlotUsage:
         return sorted(free, key=lambda place: others[place] / cluster.slots[place])
 
     def moved_to(self, plan: Plan, places: Collection[Place]) -> Plan | None:
-        """The same plan on the first of these places that are as good as its own, if there are enough."""
+        """Returns the plan on the first of these places that match its own, or None if too few."""
         left, chosen = list(places), []
         workers = {pod.node for pod in plan.pods}
         for wanted in places_of(plan):

@@ -13,21 +13,13 @@ from autostage.operator.admission.leftover_pods import allocation_of, leftover_g
 from autostage.operator.admission.wait_reasons import blocking_obstacle, error_obstacle
 from autostage.operator.admission.workloads.preemption_backoff import PreemptionBackoff
 from autostage.operator.admission.workloads.size_limits import SizeLimits
-from autostage.operator.admission.workloads.states import (
-    Assumed,
-    Pending,
-    QuotaShortfall,
-    Running,
-    Stopping,
-)
+from autostage.operator.admission.workloads.states import Assumed, Pending, QuotaShortfall, Running, Stopping
 from autostage.operator.admission.workloads.store import WorkloadStore
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-)
+from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import Key
 from autostage.operator.core.requests import device_requests
-from autostage.operator.core.settings import Sharing
+from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.planning.scaling_curve import SHORTEST_STEP_SECONDS
 from autostage.operator.scheduler.snapshot import Gang, Snapshot
@@ -67,9 +59,9 @@ class SnapshotBuilder:
         store: WorkloadStore,
         size_limits: SizeLimits,
         backoff: PreemptionBackoff,
-        sharing: Sharing,
+        settings: SchedulingSettings,
     ) -> None:
-        self._cluster, self._store, self._sharing, self._now = cluster, store, sharing, store.clock()
+        self._cluster, self._store, self._settings, self._now = cluster, store, settings, store.clock()
         self._size_limits, self._backoff = size_limits, backoff
         self._narrowed: dict[Hashable, NodeCounts] = {}
         self._queues: dict[Workload, Queue] = {}
@@ -91,14 +83,14 @@ class SnapshotBuilder:
             gang: key
             for key in cluster.pod_usage.gangs
             if key not in holding
-            and (gang := leftover_gang(cluster, key, store.workloads.get(key), self._sharing, now))
+            and (gang := leftover_gang(cluster, key, store.workloads.get(key), self._settings, now))
         }
         snapshot = Snapshot(
             now,
             cluster.node_table.free(cluster.pod_usage.usage),
             [*workloads, *leftovers],
             dict[Hashable, float](cluster.quotas.left.items()),
-            self._sharing.patience_seconds,
+            self._settings.patience_seconds,
         )
         orphans = {gang: key for gang, key in leftovers.items() if gang.interruptible_at < math.inf}
         return Cycle(
@@ -199,7 +191,7 @@ class SnapshotBuilder:
     def _interruptible_at(self, job: Job, queue: Queue) -> float:
         """Returns the end of the minimum run time. A job that reports no progress at most doubles it."""
         own = queue.spec.min_run_seconds
-        seconds = self._sharing.min_run_seconds if own is None else own
+        seconds = self._settings.min_run_seconds if own is None else own
         training = job.status.scheduling.training_since
         latest = job.since("Admitted").timestamp() + seconds
         return min(training.timestamp() if training else math.inf, latest) + seconds

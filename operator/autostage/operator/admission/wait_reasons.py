@@ -8,12 +8,8 @@ A message must stay the same while other jobs come and go, since each change is 
 from autostage.api.encoding.units import format_count
 from autostage.operator.accounting.queues import Queue
 from autostage.operator.accounting.resource_quotas import QuotaKey, ResourceQuotas
-from autostage.operator.admission.workloads.states import (
-    Pending,
-)
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-)
+from autostage.operator.admission.workloads.states import Pending
+from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.objects import dig
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.scheduler.snapshot import Gang, WaitReason

@@ -1,4 +1,4 @@
-"""Puts admission's questions to the planner, each with the nodes that it needs."""
+"""Builds the planner's requests for a workload, each with only the nodes that it needs."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -27,12 +27,14 @@ from autostage.operator.planning.scaling_curve import (
 from autostage.operator.planning.shortlist import anonymous, renamed, shortlist
 
 ReadGraph = Callable[[Key, str], Awaitable[str]]
-"""Takes the report that holds it, and its digest."""
+"""Reads a packed graph, given the key of the report that holds it and its digest."""
 
 _TRACE = SizeEstimate(devices=1, step_seconds=1, product=None, host_bytes=2**29, node_multiple=1)
 
 
 class WorkloadPlanner:
+    """Plans workloads through the pool. Requests leave out node names, so that similar jobs share answers."""
+
     def __init__(
         self, cluster: ClusterState, slots: SlotUsage, pool: PlannerPool, read_graph: ReadGraph
     ) -> None:
@@ -41,11 +43,12 @@ class WorkloadPlanner:
         self._reading_nodes = FairSemaphore(1)
 
     def basis(self, workload: Workload) -> object:
-        """What the job's reach depends on."""
+        """Returns all that the workload's eligible nodes depend on, for comparing and as a cache key."""
         users = self._cluster.claim_users(workload.job, workload.request.claims or ())
         return self._cluster.node_table, workload.node_requirements, frozenset(map(node_of, users))
 
     async def curve(self, workload: Workload) -> ScalingCurve:
+        """Estimates the scaling curve, or reuses the old one if the sampled nodes have not changed."""
         wanted, job, old = (
             workload.request,
             workload.job,
@@ -78,7 +81,7 @@ class WorkloadPlanner:
     async def plan_to_start(
         self, workload: Workload, devices_by_node: Mapping[str, int], offer: Mapping[str, int]
     ) -> PlanResponse:
-        """On as many devices as the `devices_by_node` have, out of the `offer`."""
+        """Plans on as many devices as were nominated, choosing among those of the `offer`."""
         assert workload.curve
         devices, summaries = sum(devices_by_node.values()), workload.curve.eligible.summaries
         offer = {name: count for name, count in offer.items() if name in summaries}
@@ -93,21 +96,24 @@ class WorkloadPlanner:
     async def plan_to_grow(
         self, workload: Workload, devices_by_node: Mapping[str, int], places: Sequence[Place] | None = None
     ) -> PlanResponse:
-        """With a slot at each of the `places`, or else with those that are free or its own."""
+        """Plans as if those devices were idle, with slots at `places` or else the free ones and its own."""
         topology = self._topology(workload, devices_by_node, idle=True, places=places)
         return await self._ask_anonymously(workload, topology, sum(devices_by_node.values()))
 
     async def plan_to_rebalance(
         self, workload: Workload, devices_by_node: Mapping[str, int], measured: MeasuredStages
     ) -> PlanResponse:
-        """With the slots that it has, by which the running plan is costed too."""
+        """Plans with measured stage times, on the slots that the job has, as the running plan is costed."""
         own = places_of(workload.job.status.plan) if workload.job.status.plan else []
         topology = self._topology(workload, devices_by_node, idle=True, places=own)
         request = self._request(workload, topology, sum(devices_by_node.values()))
-        return await self._ask(workload, request.model_copy(update={"evidence": measured}))
+        return await self._ask(workload, request.model_copy(update={"measured": measured}))
 
     async def _build(self, workload: Workload) -> CudaBuild | None:
-        """Only a planner's process may unpack a tenant's graph. If it cannot, the survey says why."""
+        """Returns the CUDA build in the graph, which only a planner process may unpack.
+
+        If that fails it returns None, and the curve's estimate reports why.
+        """
         job, graph = workload.job, workload.request.graph_digest
         if (
             job.spec.devices.type != "gpu"
@@ -127,7 +133,10 @@ class WorkloadPlanner:
         return await self._pool.ask(job.namespace, graph, request)
 
     def _idle_nodes(self, workload: Workload) -> Topology:
-        """Where large pods are refused, the job takes no more of a node than one pod may hold, if it can."""
+        """Returns the usable nodes as if idle. Where large pods are refused, each offers one pod's devices.
+
+        That cap is dropped if it would leave the job too few.
+        """
         spec, claims = workload.spec, workload.request.claims or ()
         topology = self._cluster.topology(
             workload.job, spec, claims, idle=True, build=workload.estimate.build
@@ -151,7 +160,7 @@ class WorkloadPlanner:
         idle: bool = False,
         places: Sequence[Place] | None = None,
     ) -> Topology:
-        """Its nodes are in the offer's order, which decides between equals."""
+        """Returns the offered nodes in the offer's order, which breaks the planner's ties."""
         claims = workload.request.claims or ()
         topology = self._cluster.topology(
             workload.job, workload.spec, claims, offer, idle, workload.estimate.build

@@ -177,7 +177,7 @@ class Reconciler:
             self._admission.withdraw(key)
             return
         # While it is traced again, it keeps its place in the queue with its previous graph.
-        known = self._admission.known(job)
+        known = self._admission.last_request(job)
         previous = known.graph_digest if known and status.scheduling.place_kept_until else ""
         graph = observed.report(GRAPH_KEY) or previous
         self._admission.request(
@@ -223,7 +223,7 @@ class Reconciler:
             by_job.forget(key)
         pods, watched = self._cache.pods.children_of(key), self._cache.watches(key[0])
         tracked = [pod for pod in pods if is_tracked(pod) and (watched or is_deleted(pod))]
-        evicted = pods if self._admission.takes_from_orphans(key) else []
+        evicted = pods if self._admission.pop_orphan_eviction(key) else []
         if failed := await self._writer.clean_up(
             tracked, [Deletion(pod) for pod in evicted if not is_deleted(pod)]
         ):

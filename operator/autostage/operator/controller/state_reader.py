@@ -76,7 +76,7 @@ class StateReader:
             refusal=self._errors.refusal(job),
             cleanup_denial=self._errors.cleanup_denial(job),
             verdict=self._admission.verdict(job),
-            admission_error=self._admission.trouble(job),
+            admission_error=self._admission.error(job),
             lost_nodes=lost,
             partitioned_nodes=partitioned_nodes(lost, cache.nodes, now),
         )
@@ -108,7 +108,7 @@ class StateReader:
 
     async def _volumes(self, job: Job, now: datetime) -> Mounts:
         """Looks up the job's volumes. For a running job that is done again only before an interruption."""
-        known = self._admission.known(job)
+        known = self._admission.last_request(job)
         if known and known.admitted and known.claims is not None and self._admission.verdict(job) is None:
             return Mounts(known.claims)
         return await find_volumes(self._client, job, now)

@@ -17,7 +17,7 @@ _USUAL_STOP_LIMIT_SECONDS = 900
 _AS_JSON = BeforeValidator(lambda value: json.loads(value) if isinstance(value, str) else value)
 
 
-class Sharing(BaseModel, frozen=True):
+class SchedulingSettings(BaseModel, frozen=True):
     """The settings that admission reads: how long jobs run, wait and stop when they share devices."""
 
     min_run_seconds: NonNegativeInt = 300
@@ -34,7 +34,7 @@ class Sharing(BaseModel, frozen=True):
         return max(self.stop_limit_seconds(0), granted)
 
 
-class Settings(Sharing, frozen=True):
+class Settings(SchedulingSettings, frozen=True):
     """All of the operator's settings. The chart's values.yaml explains each."""
 
     runtime_image: str

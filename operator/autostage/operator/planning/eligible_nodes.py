@@ -21,7 +21,10 @@ _PLACING = ("nodeSelector", "affinity", "tolerations", "overhead", "resources", 
 
 
 def node_requirements_of(spec: JobSpec, claims: Sequence[Claim], pod_devices: int | None = None) -> str:
-    """All that `topology_for` reads of a job, and the size of its largest pod."""
+    """Returns a key that is equal for jobs that can use the same nodes.
+
+    It has all that `topology_for` reads of a job, and the size of its largest pod.
+    """
     pod = spec.template.get("spec") or {}
     parts: list[Any] = [spec.devices.type, spec.min_devices, spec.devices.min, spec.max_devices, pod_devices]
     parts += [*map(pod.get, _PLACING), dig(spec.template, "metadata", "annotations", PROFILE_ANNOTATION)]
@@ -36,6 +39,8 @@ def _container_requirements(container: Object) -> list[Any]:
 
 
 class EligibleNodes:
+    """A job's usable nodes, and small samples to plan on. Jobs with equal requirements share one."""
+
     def __init__(self, idle: Topology, most_devices: int) -> None:
         nodes = {node.name: node for node in idle.nodes if node.free_devices}
         self.excluded, self.single_node = idle.excluded, idle.single_node
@@ -47,12 +52,12 @@ class EligibleNodes:
             return anonymous(idle.model_copy(update={"nodes": chosen}), most_devices)[0]
 
         self.sample = sample(nodes)
-        """The best few of all the nodes."""
+        """The best few of all the nodes. `samples` has the same for each GPU type."""
         self.samples = {
             product: sample([name for name, site in self.summaries.items() if site.product == product])
             for product in sorted({site.product for site in self.summaries.values()})
         }
-        # The nodes may have changed since, and the policy tells like gangs by the identity of their arrays.
+        # Cached by node table, since the scheduler tells equivalent gangs by the identity of their arrays.
         self.counts = lru_cache(maxsize=1)(self._counts)
         self.mask = lru_cache(maxsize=len(self.samples))(self._mask)
 

@@ -1,4 +1,4 @@
-"""A few slots that namespaces take in turn, so that one's flood does not hold up the others."""
+"""A semaphore that serves namespaces in turn, so that one's flood does not hold up the others."""
 
 import asyncio
 from collections import Counter, deque
@@ -7,14 +7,16 @@ Waiters = deque[asyncio.Future[None]]
 
 
 class FairSemaphore:
+    """Hands out its slots round-robin over the namespaces that wait."""
+
     def __init__(self, slots: int) -> None:
         self._free, self._most = slots, max(slots - 1, 1)
-        """One namespace leaves a slot for the others."""
+        """One namespace never holds all of several slots."""
         self._held = Counter[str]()
         self._waiters: dict[str, tuple[Waiters, Waiters]] = {}
 
     async def acquire(self, namespace: str, urgent: bool = False) -> None:
-        """Follow with `release`. What is urgent passes only its own namespace's."""
+        """Waits for a slot, which `release` returns. An urgent caller passes only its own namespace's."""
         waiter = asyncio.get_running_loop().create_future()
         self._waiters.setdefault(namespace, (deque(), deque()))[not urgent].append(waiter)
         self._wake_waiters()
@@ -28,7 +30,7 @@ class FairSemaphore:
     def release(self, namespace: str) -> None:
         self._free += 1
         self._held -= Counter([namespace])
-        if namespace in self._waiters:  # to the end of the round
+        if namespace in self._waiters:  # Its next waiter goes to the end of the round.
             self._waiters[namespace] = self._waiters.pop(namespace)
         self._wake_waiters()
 

@@ -1,4 +1,4 @@
-"""Shares the planner processes between namespaces, and remembers their answers."""
+"""Shares the planner processes between namespaces, and caches their responses."""
 
 import asyncio
 import hashlib
@@ -10,30 +10,32 @@ from autostage.operator.planning.fair_semaphore import FairSemaphore
 from autostage.operator.planning.process import PlannerProcess, PlanRequest, PlanResponse
 
 _KEPT_BYTES = 4 * 2**20
-"""Of the answers as JSON. As objects they take about ten times that."""
-_PASSING = ("PlanningTimeout", "PlannerFailed")
+"""The cache's size, counted as JSON. As objects the responses take about ten times that."""
+_TRANSIENT_REASONS = ("PlanningTimeout", "PlannerFailed")
 
 
 class StoredGraph(NamedTuple):
-    """It is read only when a planner is free, so that questions in line take little memory."""
+    """A graph that is read only once a planner is free, so that waiting requests take little memory."""
 
     digest: str
     read: Callable[[], Awaitable[str]]
 
 
 class PlannerPool:
+    """Sends each request to an idle planner process, unless an equal one was answered lately."""
+
     def __init__(self, planners: Sequence[PlannerProcess]) -> None:
         self._idle, self._semaphore = list(reversed(planners)), FairSemaphore(len(planners))
         self._responses: dict[bytes, tuple[PlanResponse, int]] = {}
         self._size_bytes = 0
 
     async def ask(self, namespace: str, graph: StoredGraph, request: PlanRequest) -> PlanResponse:
-        """The answer may be another job's too, and must not be changed."""
+        """The response may be shared with other jobs, and must not be changed."""
         key = hashlib.sha256((graph.digest + request.model_dump_json()).encode()).digest()
         if key not in self._responses:
             await self._semaphore.acquire(namespace, urgent=not request.hurried)
             if key not in self._responses:
-                # A process whose answer was left unread would give it to the next question.
+                # Shielded, since a process whose response was left unread would give it to the next request.
                 return await asyncio.shield(self._plan(namespace, graph, request, key))
             self._semaphore.release(namespace)
         self._responses[key] = self._responses.pop(key)
@@ -47,7 +49,7 @@ class PlannerPool:
             request = request.model_copy(update={"packed_graph": await graph.read()})
             with metrics.PLANNING_SECONDS.time():
                 response = await planner.ask(request)
-            if response.reason not in _PASSING and key not in self._responses:
+            if response.reason not in _TRANSIENT_REASONS and key not in self._responses:
                 self._keep(key, response)
             return response
         finally:

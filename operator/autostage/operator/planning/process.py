@@ -22,14 +22,16 @@ _HURRIED_SECONDS = 1.0
 
 
 class MeasuredStages(Contract):
-    """What a running attempt has measured."""
+    """The stage times that a running attempt has reported, and the plan that they belong to."""
 
     assignment: str
-    """As stored, where a tenant can replace it."""
+    """The attempt's assignment as stored in its ConfigMap. A tenant can replace it, so it is untrusted."""
     stage_seconds: list[float]
 
 
 class PlanRequest(Contract):
+    """What a planner process is asked to plan."""
+
     packed_graph: str = ""
     """`PlannerPool` fills it in."""
     topology: Topology
@@ -37,10 +39,10 @@ class PlanRequest(Contract):
     search_seconds: float = 30
     """After this long the search gives its best plan so far. `PlannerProcess` sets it."""
     hurried: bool = False
-    """An estimate will do."""
+    """An estimate will do, so the search gets only a second."""
     corrections: Corrections = Corrections()
     measured: MeasuredStages | None = None
-    """It replaces the paces of the corrections."""
+    """If given, these times replace the paces of the corrections."""
     build_only: bool = False
     """No plan is wanted, only the graph's `build`, which decides the nodes to plan on."""
 
@@ -57,11 +59,11 @@ class PlanResponse(Contract):
     checkpoint_bytes: float = 0
     paces: list[Pace] = []
     present_step_seconds: float = 0
-    """With the paces, both from the evidence: the prediction for the plan that is running."""
+    """For a request with measured stages: the running plan's predicted step time under `paces`."""
 
 
 class PlannerProcess:
-    """Takes one question at a time. A process pool would not do: it cannot stop a single task."""
+    """One worker process, with one request at a time. A process pool cannot stop a single task."""
 
     def __init__(self, timeout_seconds: float, memory_mib: int = 0) -> None:
         self._timeout_seconds, self._memory_mib = timeout_seconds, memory_mib
@@ -91,7 +93,7 @@ class PlannerProcess:
         seconds = self._timeout_seconds * _SEARCH_SHARE
         seconds = min(seconds, _HURRIED_SECONDS) if request.hurried else seconds
         request = request.model_copy(update={"search_seconds": seconds})
-        # Twice, because the process may have died before this question and through no fault of it.
+        # Twice, because the process may have died before this request and through no fault of it.
         for _ in range(2):
             process = await self.start()
             assert process.stdin and process.stdout

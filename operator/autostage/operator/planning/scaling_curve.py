@@ -1,4 +1,4 @@
-"""Asks the planner how fast a job would be at each size, on each type of GPU."""
+"""Estimates a job's scaling curve: the planner's step time at each size, on each type of GPU."""
 
 import math
 from collections.abc import Awaitable, Callable
@@ -29,12 +29,14 @@ _PLANNED_SETTINGS = {
 
 
 class SizeEstimate(NamedTuple):
+    """One point of a scaling curve."""
+
     devices: int
     step_seconds: float
     product: str | None
-    """None for any mix."""
+    """The GPU type, or None for any mix."""
     host_bytes: float
-    """For each device."""
+    """The host memory for each device."""
     node_multiple: int
     """The plan's devices on each node are a multiple of this."""
     guessed: bool = False
@@ -42,16 +44,19 @@ class SizeEstimate(NamedTuple):
 
 @dataclass(frozen=True)
 class ScalingCurve:
+    """Where a job could run and how fast, if no other job held any device."""
+
     eligible: EligibleNodes
     corrections: Corrections
-    """The job's, or looser ones if nothing fits with those."""
+    """The job's corrections, or looser ones if nothing fits with those."""
     points: tuple[SizeEstimate, ...] = ()
     obstacle: Obstacle | None = None
-    """Why there are none."""
+    """Why there are no points."""
     sampled: bool = True
-    """The reach's samples decided it, so it holds as long as they do."""
+    """It was estimated on the samples of `eligible`, so it holds as long as those stay the same."""
 
     def options(self, node_table: NodeTable, guesses: bool = True) -> list[SizeOption]:
+        """Returns the points for the scheduler. `guesses` adds mixes of GPU types that were not planned."""
         return [
             SizeOption(
                 s.devices,
@@ -64,14 +69,14 @@ class ScalingCurve:
 
 
 def for_planner(spec: JobSpec, most_devices: int) -> JobSpec:
-    """With nothing that the planner does not read, so that like jobs ask the same question."""
+    """Returns the spec without what the planner does not read, so that similar jobs make equal requests."""
     training = spec.training.model_dump(include=_PLANNED_SETTINGS) | {"steps": 1}
     devices = Devices(type=spec.devices.type, min=spec.devices.min, max=most_devices)
     return JobSpec(entrypoint="job:job", training=training, devices=devices, parallelism=spec.parallelism)
 
 
 def for_a_start(spec: JobSpec, most_devices: int) -> JobSpec:
-    """Also with what decides on compiling, which changes no predicted time."""
+    """Like `for_planner`, but keeps what decides on compiling, which changes no predicted time."""
     planned, own = for_planner(spec, most_devices), spec.training
     planned.training.compile = own.compile
     if own.compile is None and spec.devices.type == "cpu":
@@ -86,7 +91,7 @@ async def estimate_curve(
     eligible: EligibleNodes,
     idle: Callable[[], Topology],
 ) -> ScalingCurve:
-    """`ask` adds the job's graph, and `idle` gives all the nodes of the reach."""
+    """Plans the job at a ladder of sizes. `ask` adds its graph, and `idle` returns all its eligible nodes."""
     if spec.parallelism.placer == "auto":
         spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"placer": "dp"})})
     whole = PlanRequest(
@@ -129,7 +134,7 @@ async def _all_points(ask: Ask, whole: PlanRequest, eligible: EligibleNodes) -> 
 
 
 async def _plans(ask: Ask, whole: PlanRequest, above: int = 0) -> list[Plan]:
-    """From the largest size down the ladder, and by halves to the smallest that fits."""
+    """Plans from the largest size down the ladder, then bisects to find the smallest that fits."""
     plans, fewest = list[Plan](), max(whole.spec.min_devices, above + 1)
     most, failed = whole.spec.max_devices, False
     while most >= fewest:

@@ -1,4 +1,4 @@
-"""Narrows the nodes down to those that a plan might take, and words them so that answers can be reused."""
+"""Narrows nodes down to those that a plan might take, and anonymizes them so that responses can be reused."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
@@ -21,10 +21,12 @@ _MEMORY_BITS = 4
 
 
 class NodeSummary(NamedTuple):
+    """What `shortlist` needs to know of a node."""
+
     devices: int
     product: str
     kind: int
-    """The same for nodes whose GPUs, links and zone are."""
+    """Equal for nodes with the same GPUs, links and zone."""
     switches: tuple[str, ...]
 
 
@@ -36,7 +38,10 @@ def summary_of(node: Node) -> NodeSummary:
 def shortlist(
     offer: Mapping[str, int], devices: int, summaries: Mapping[str, NodeSummary], first: Collection[str] = ()
 ) -> list[str]:
-    """The `first`, and of each kind the fullest node that takes all, else a rack and the roomiest nodes."""
+    """Returns the nodes worth planning on: `first`, and a few of each kind.
+
+    Those are the fullest node that takes all the devices, or else the best rack and the emptiest nodes.
+    """
     kinds, chosen = defaultdict[int, list[str]](list), dict.fromkeys(first)
     for name in sorted(offer, key=lambda name: (-offer[name], name not in first)):
         kinds[summaries[name].kind].append(name)
@@ -63,7 +68,7 @@ def _nearest(
     summaries: Mapping[str, NodeSummary],
     first: Collection[str],
 ) -> list[str]:
-    """The nodes of the narrowest domain that has room."""
+    """Returns the nodes under the lowest switch that has enough devices."""
     for depth in range(max(len(summaries[name].switches) for name in names), 0, -1):
         domains = defaultdict[tuple[str, ...], list[str]](list)
         for name in names:
@@ -80,7 +85,7 @@ def _nearest(
 
 
 def anonymous(topology: Topology, devices: int) -> tuple[Topology, dict[str, str]]:
-    """The same nodes without what a job of this size cannot tell apart, and the real name of each alias."""
+    """Returns the nodes without what a job of this size cannot tell apart, and each alias's real name."""
     domains: defaultdict[tuple[str, str], str] = defaultdict(lambda: f"d{len(domains)}")
     aliases: defaultdict[str, str] = defaultdict(lambda: f"{len(aliases):04}")
 
@@ -106,6 +111,8 @@ def anonymous(topology: Topology, devices: int) -> tuple[Topology, dict[str, str
 
 
 def renamed(plan: Plan, names: Mapping[str, str]) -> Plan:
+    """Returns a plan that was made on anonymous nodes, with their real names."""
+
     def real(aliases: list[str]) -> list[str]:
         return [names[alias] for alias in aliases]
 

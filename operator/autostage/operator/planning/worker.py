@@ -27,6 +27,7 @@ _unpacked = lru_cache(maxsize=1)(Graph.unpack)
 
 
 def answer(request: PlanRequest) -> PlanResponse:
+    """Plans one request. Every failure becomes a response, so that the process goes on."""
     try:
         graph = _unpacked(request.packed_graph)
         if request.build_only:
@@ -54,7 +55,7 @@ def answer(request: PlanRequest) -> PlanResponse:
 
 
 def _judged(graph: Graph, request: PlanRequest) -> PlanResponse:
-    """What the request's evidence says of the plan that is running."""
+    """Returns the paces that the measured stage times imply, and the running plan's step time under them."""
     if request.measured is None:
         return PlanResponse()
     present, precision = (

@@ -1,4 +1,4 @@
-"""Keeps devices for a gang that cannot start yet, and lets others use them until then."""
+"""Backfill: reserves devices for a gang that cannot start yet, and lets others use them until then."""
 
 import math
 from collections.abc import Callable
@@ -12,21 +12,24 @@ from autostage.operator.scheduler.snapshot import CAUTION, PROMISE_SECONDS, Gang
 
 
 class Reservation(NamedTuple):
+    """Devices that are kept for a pending gang, from the time when enough others will have ended."""
+
     capacity: Capacity
-    """As it will be when the gang has started."""
+    """The cluster as it will be when the gang has started."""
     in_seconds: float
-    """Others that end sooner need not fit in `capacity`."""
+    """Gangs that end sooner than this need not fit in `capacity`."""
     borrower: QueueQuota | None = None
-    """The gang's team, if that would go beyond its guarantee."""
+    """The gang's queue, if the gang would take it beyond its guarantee."""
 
     def binds(self, gang: Gang, step_seconds: float) -> bool:
+        """Whether that gang might still run when the reservation falls due."""
         return CAUTION * (gang.seconds_left(step_seconds) + gang.restart_seconds) > self.in_seconds
 
 
 def reserve(
     gang: Gang, eventual: Capacity, snapshot: Snapshot, may_evict: Callable[[Gang], bool]
 ) -> Reservation | None:
-    """None if it would not fit even when all other gangs have gone."""
+    """Finds the earliest time at which the gang fits. Returns None if it would not even on its own."""
 
     def seconds_until_free(holder: Gang) -> float:
         left = holder.seconds_left(eventual.allocations[holder].step_seconds)

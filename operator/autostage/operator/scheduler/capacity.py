@@ -1,4 +1,4 @@
-"""The books of one moment: who has what, and what is left."""
+"""Free resources and quota under one assignment of devices to gangs."""
 
 import copy
 import math
@@ -15,11 +15,13 @@ _ROUNDING = 1e-6
 
 
 class Capacity:
+    """What is free on each node and in each quota. The scheduler tries out changes on copies of it."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.free, self.quota_left = snapshot.free.copy(), dict(snapshot.quota_left)
         self.allocations = {gang: gang.allocation for gang in snapshot.gangs if gang.allocation}
         self._usage: dict[tuple[QueueQuota, bool], list[int]] = {}
-        """Of all of a team's gangs, and of those that cannot resume."""
+        """Each queue's devices by kind: of all its gangs (False), and of those that cannot resume (True)."""
         for gang, allocation in self.allocations.items():
             self._count(gang, allocation, 1)
 
@@ -34,6 +36,7 @@ class Capacity:
         return other
 
     def usage(self, queue: QueueQuota, fixed: bool = False) -> UsageByKind:
+        """Returns the queue's devices by kind. With `fixed`, only those of gangs that cannot resume."""
         return self._usage.get((queue, fixed)) or [0] * len(queue.limit_by_kind)
 
     def borrows(self, queue: QueueQuota) -> bool:
@@ -43,6 +46,7 @@ class Capacity:
         return queue.share(self.usage(queue))
 
     def set(self, gang: Gang, allocation: Allocation | None) -> None:
+        """Replaces the gang's allocation. None releases it."""
         if old := self.allocations.pop(gang, None):
             self._charge(gang, old, -1)
         if allocation:
@@ -50,12 +54,13 @@ class Capacity:
             self._charge(gang, allocation, 1)
 
     def devices_for(self, gang: Gang) -> NodeCounts:
+        """Returns how many more of the gang's devices fit on each node."""
         needed = gang.demand > 0
         devices = (self.free[:, needed] / gang.demand[needed]).min(axis=1) + _ROUNDING
         return np.minimum(np.maximum(devices, 0), gang.eligible).astype(np.int64)
 
     def lacks_gpus(self, gang: Gang, devices: int) -> bool:
-        """Even with its own, and wherever they are. This is much quicker than a search for seats."""
+        """Whether all free GPUs and the gang's own are too few. Much quicker than a search for nodes."""
         each, allocation, own = gang.demand[0], self.allocations.get(gang), 0.0
         if allocation:
             own = (
@@ -66,7 +71,7 @@ class Capacity:
         return bool(np.maximum(self.free[:, 0], 0).sum() + own < (devices - 0.5) * each)
 
     def allowance(self, gang: Gang, entitled: bool = False) -> Allowance:
-        """With `entitled`, only as far as the team's guarantee goes."""
+        """Returns how many more devices the quotas allow. With `entitled`, only within the guarantee."""
         queue = gang.queue
         bound = entitled or (queue.metered and not gang.resumable)
         allowance = queue.allowance(
@@ -76,6 +81,7 @@ class Capacity:
         return allowance
 
     def affordable(self, gang: Gang) -> float:
+        """Returns how many more devices the ResourceQuotas allow the gang."""
         devices = (
             self.quota_left[name] / each + _ROUNDING for name, each in gang.quota_per_device.items() if each
         )
@@ -101,7 +107,7 @@ class Capacity:
 
 @contextmanager
 def without(gang: Gang, capacities: Iterable[Capacity]) -> Iterator[None]:
-    """A gang may have its own devices again."""
+    """Releases the gang's allocation for the duration of the block, so that its devices count as free."""
     allocations = [
         (capacity, capacity.allocations[gang]) for capacity in capacities if gang in capacity.allocations
     ]

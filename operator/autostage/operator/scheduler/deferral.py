@@ -8,6 +8,8 @@ from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
 
 
 class Deferral:
+    """Pairs pending gangs with the devices of gangs that are nearly done, within one cycle."""
+
     def __init__(self, tentative: TentativeSchedule) -> None:
         self._tentative = tentative
         holders = [gang for gang in tentative.eventual.allocations if gang.allocation and gang.options]
@@ -16,13 +18,13 @@ class Deferral:
             for gang in holders
             if gang.allocation and gang.is_nearly_done(gang.allocation.step_seconds)
         }
-        """The devices of each that no gang waits for yet."""
+        """For each gang that is nearly done, its devices that no pending gang waits for yet."""
         self._lowest_priority = {
             gang.queue.name: gang.priority for gang in sorted(holders, key=lambda gang: -gang.priority)
         }
 
     def defers(self, gang: Gang) -> bool:
-        """Never a gang that has a guarantee or a priority on its side."""
+        """Whether the gang should wait rather than preempt. Never if a guarantee or priority favours it."""
         tentative, devices = self._tentative, gang.options[0].devices
         if gang.returning or tentative.snapshot.now - gang.waiting_since >= NEARLY_DONE_SECONDS:
             return False

@@ -15,7 +15,10 @@ from autostage.operator.scheduler.snapshot import Gang
 def available_for(
     gang: Gang, capacities: Sequence[Capacity], entitled: bool = False
 ) -> tuple[NodeCounts, Allowance]:
-    """What all the rooms have for the gang, its own lot included."""
+    """Returns the devices on each node and the quota that the gang has in all the capacities.
+
+    Its own allocation counts as free.
+    """
     with without(gang, capacities):
         devices = reduce(np.minimum, (capacity.devices_for(gang) for capacity in capacities))
         if (
@@ -27,6 +30,7 @@ def available_for(
 
 
 def fits_within(gang: Gang, allocation: Allocation, devices: NodeCounts, allowance: Allowance) -> bool:
+    """Whether the allocation stays within those devices and that quota."""
     allowance = allowance & allowance
     for node, count in allocation.devices_by_node.items():
         if count > min(devices[node], allowance.most(kind := gang.queue.kind_of[node])):
@@ -43,7 +47,10 @@ def find_allocation(
     contention: Amounts,
     prefer: bool = True,
 ) -> Allocation | None:
-    """On the tightest node that takes all, or else on the roomiest. Less `contention` goes before both."""
+    """Places the gang on the fullest node that takes all of it, or else on the emptiest nodes.
+
+    Its preferred allocation comes first if it fits. Nodes with less `contention` go before others.
+    """
     devices = devices // gang.node_multiple * gang.node_multiple
     devices = devices if option.nodes is None else devices * option.nodes
     if min(devices.sum(), allowance.total) < option.devices:
@@ -91,7 +98,10 @@ def find_allocation(
 def candidate_nodes(
     gang: Gang, allocation: Allocation, devices: NodeCounts, allowance: Allowance
 ) -> NodeCounts:
-    """Around the lot, and so that no choice of as many devices goes beyond the allowance."""
+    """Returns the devices that the planner may choose from: the allocation and other free ones.
+
+    No choice of as many devices among them exceeds the allowance.
+    """
     kind_of, offer = gang.queue.kind_of, devices.copy()
     offer[list(gang.avoided_nodes)] = 0
     for kind in range(len(allowance.by_kind)):

@@ -9,7 +9,10 @@ _MOST_GANGS = 16
 
 
 def repack(tentative: TentativeSchedule) -> None:
-    """Devices were given out a few at a time, which scatters them. This seats the largest gangs first."""
+    """Places the starting gangs again, the largest first, and keeps the result if it spans fewer nodes.
+
+    Sizing gives out devices a few at a time, which scatters them.
+    """
     allocations = tentative.eventual.allocations
     starting = (
         gang for gang in allocations if gang.allocation is None and gang not in tentative.keeping_plan
@@ -20,14 +23,14 @@ def repack(tentative: TentativeSchedule) -> None:
         return
     prompt = {gang for gang in before if gang in tentative.immediate.allocations}
     for gang in before:
-        tentative.give(gang, None)
+        tentative.assign(gang, None)
     for gang, old in before.items():
         allocation = tentative.find_allocation(gang, _option_of(gang, old), prefer=False)
         if allocation is None or (
             gang in prompt and not fits_within(gang, allocation, *available_for(gang, [tentative.immediate]))
         ):
             break
-        tentative.give(gang, allocation)
+        tentative.assign(gang, allocation)
     else:
         if (
             sum(
@@ -38,13 +41,13 @@ def repack(tentative: TentativeSchedule) -> None:
         ):
             return
     for gang in before:
-        tentative.give(gang, None)
+        tentative.assign(gang, None)
     for gang in sorted(before, key=lambda gang: gang not in prompt):
-        tentative.give(gang, before[gang])
+        tentative.assign(gang, before[gang])
 
 
 def _option_of(gang: Gang, allocation: Allocation) -> SizeOption:
-    """The one that it was seated at, which says on what type of GPU."""
+    """Returns the option from which the allocation was made, which says what type of GPU it needs."""
     alike = (one for one in gang.options if one[:2] == (allocation.devices, allocation.step_seconds))
     return next(
         one for one in alike if one.nodes is None or one.nodes[list(allocation.devices_by_node)].all()

@@ -1,4 +1,4 @@
-"""First every waiting gang gets its smallest size, in fair order. Then the rest is shared out by gain."""
+"""The entry point. Pending gangs get their smallest size in fair order, then the rest is shared."""
 
 from collections import Counter, defaultdict, deque
 from collections.abc import Hashable, Iterator
@@ -17,11 +17,11 @@ from autostage.operator.scheduler.snapshot import Gang, Nomination, ScheduleResu
 from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
 
 _MOST_FAILED_SEARCHES = 8
-"""For victims, by each team in one pass."""
+"""The most searches for victims that may fail for one queue in one cycle."""
 
 
 def schedule(snapshot: Snapshot) -> ScheduleResult:
-    """It may set a gang's `planned` to false."""
+    """Decides which gangs start, wait, change size or are evicted. It does not change the snapshot."""
     tentative = TentativeSchedule(snapshot)
     pending = _PendingGangs(tentative)
     for gang in _in_fair_order(tentative):
@@ -42,7 +42,7 @@ def schedule(snapshot: Snapshot) -> ScheduleResult:
         nominations[gang] = Nomination(allocation, candidate_nodes(gang, allocation, *left), free, keeps_plan)
     changes = {
         gang: change
-        for gang, change in tentative.changes.items()
+        for gang, change in tentative.reallocations.items()
         if not (
             gang.allocation
             and change.allocation
@@ -53,9 +53,9 @@ def schedule(snapshot: Snapshot) -> ScheduleResult:
 
 
 def _in_fair_order(tentative: TentativeSchedule) -> Iterator[Gang]:
-    """Guarantees first, then the team that borrows least for its weight. Within one, priority and age.
+    """Yields the pending gangs: those within a guarantee first, then by least borrowing for the weight.
 
-    Returning gangs lead each of the two groups.
+    Within a queue they go by priority, then age. Returning gangs lead each of the two groups.
     """
     waiting = sorted(
         (gang for gang in tentative.snapshot.gangs if gang.allocation is None),
@@ -78,7 +78,7 @@ def _in_fair_order(tentative: TentativeSchedule) -> Iterator[Gang]:
             head.created,
         )
 
-    # Another team's turn comes sooner only if it loses devices, and then it can wait for the next pass.
+    # Another queue's rank improves only if it loses devices, and that can wait for the next cycle.
     ranks = {queue: rank(queue) for queue in pending}
     while ranks:
         queue = min(ranks, key=ranks.__getitem__)
@@ -95,6 +95,8 @@ def _in_fair_order(tentative: TentativeSchedule) -> Iterator[Gang]:
 
 
 class _PendingGangs:
+    """Serves pending gangs one by one: from free devices, by preemption, or with a reservation."""
+
     def __init__(self, tentative: TentativeSchedule) -> None:
         self._tentative, self._deferral = tentative, Deferral(tentative)
         self.served: dict[Gang, Amounts] = {}
@@ -137,13 +139,13 @@ class _PendingGangs:
         if plan and gang.planned:
             capacities = [*tentative.capacities(gang, plan), tentative.immediate]
             if fits_within(gang, plan, *available_for(gang, capacities)):
-                tentative.give(gang, plan)
+                tentative.assign(gang, plan)
                 tentative.keeping_plan.add(gang)
                 return True
         # A larger size may be the only one for the free GPU type, or end in time for a reservation.
         for option in gang.options:
             if allocation := tentative.find_allocation(gang, option):
-                tentative.give(gang, allocation)
+                tentative.assign(gang, allocation)
                 return True
         return False
 

@@ -1,4 +1,4 @@
-"""Makes room for a gang that has a claim to it: by shrinking others if that is enough, and by the fewest."""
+"""Frees devices for a gang with a right to them: from the fewest victims, by shrinking them if possible."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -12,17 +12,19 @@ from autostage.operator.scheduler.utility import Utility
 
 
 class Preemption(NamedTuple):
+    """One victim, shrunk or evicted."""
+
     victim: Gang
     allocation: Allocation | None
-    """What it keeps."""
+    """What the victim keeps. None evicts it."""
 
 
 class Entitlement(NamedTuple):
-    """What a gang's guarantee gives it, at one size."""
+    """Whether a gang would be within its queue's guarantee at one size."""
 
     entitled: bool
     kinds: Collection[int] = ()
-    """Those of which its team is guaranteed enough for all of it."""
+    """The GPU types of which its queue's own guarantee covers the whole gang."""
 
 
 def entitlement_of(tentative: TentativeSchedule, gang: Gang, devices: int) -> Entitlement:
@@ -37,12 +39,12 @@ def entitlement_of(tentative: TentativeSchedule, gang: Gang, devices: int) -> En
 
 
 def _share_a_queue(gang: Gang, other: Gang) -> bool:
-    """A queue has one `QueueQuota` for each type of device."""
+    """Compares names, since a queue has one `QueueQuota` for each type of device."""
     return gang.queue.name == other.queue.name
 
 
 def _is_ahead(gang: Gang, victim: Gang, capacity: Capacity) -> bool:
-    """Whether it is older, and would start first if both waited. Then the victim may have been backfilled."""
+    """Whether the gang is older, and would start first if both waited: the victim may be a backfill."""
     if victim.created <= gang.created or victim not in capacity.allocations:
         return False
     if _share_a_queue(gang, victim):
@@ -52,6 +54,7 @@ def _is_ahead(gang: Gang, victim: Gang, capacity: Capacity) -> bool:
 
 
 def may_evict(gang: Gang, victim: Gang, capacity: Capacity, entitlement: Entitlement) -> bool:
+    """Whether priority, a guarantee or the victim's being overdue lets the gang take all its devices."""
     if not (gang.displaces and victim.resumable and victim.allocation):
         return False
     if victim.overdue and gang.allocation is None and _is_ahead(gang, victim, capacity):
@@ -71,7 +74,7 @@ def may_evict(gang: Gang, victim: Gang, capacity: Capacity, entitlement: Entitle
 
 
 def may_shrink(gang: Gang, victim: Gang, capacity: Capacity) -> bool:
-    """Without a claim on it, as between equals."""
+    """Whether the gang may take some of the victim's devices for fairness alone, with no right to evict."""
     if victim.is_nearly_done(capacity.allocations[victim].step_seconds):
         return False
     return (
@@ -80,7 +83,7 @@ def may_shrink(gang: Gang, victim: Gang, capacity: Capacity) -> bool:
 
 
 def smaller_allocations(victim: Gang, allocation: Allocation, gang: Gang) -> Iterator[Allocation]:
-    """Parts of the lot, the smallest first. They leave the gang as much as they can."""
+    """Yields parts of the victim's allocation, the smallest first, that free the nodes the gang can use."""
     nodes = sorted(
         allocation.devices_by_node,
         key=lambda node: (gang.eligible[node] > 0, -allocation.devices_by_node[node]),
@@ -100,7 +103,7 @@ def smaller_allocations(victim: Gang, allocation: Allocation, gang: Gang) -> Ite
 def preempt_for(
     tentative: TentativeSchedule, gang: Gang, options: Sequence[SizeOption], entitled_only: bool = False
 ) -> bool:
-    """Seats the gang at one of the options, if its claims allow."""
+    """Gives the gang one of the options by shrinking or evicting others. Returns whether it could."""
     for evicting in (False, True):
         for option in options:
             full = entitlement_of(tentative, gang, option.devices)
@@ -111,6 +114,8 @@ def preempt_for(
 
 
 class _VictimSearch:
+    """Adds victims until the gang fits at one size, then drops those that turn out not to be needed."""
+
     def __init__(
         self, tentative: TentativeSchedule, gang: Gang, option: SizeOption, entitlement: Entitlement
     ) -> None:
@@ -129,12 +134,12 @@ class _VictimSearch:
         self._lighten_last(preemptions)
         allocation = self._allocation()
         for victim, kept in self._made:
-            self._tentative.give(victim, kept, self._gang)
-        self._tentative.give(self._gang, allocation)
+            self._tentative.assign(victim, kept, self._gang)
+        self._tentative.assign(self._gang, allocation)
         return True
 
     def _candidates(self, evicting: bool) -> list[Preemption]:
-        """Shrinks before evictions, then the lowest priority, then whatever frees most, then the youngest."""
+        """Orders shrinks before evictions, then by lowest priority, most devices freed, and youngest."""
         tentative, preemptions = self._tentative, []
         for victim, allocation in self._capacity.allocations.items():
             if victim is not self._gang and tentative.may_interrupt(victim):
@@ -201,7 +206,7 @@ class _VictimSearch:
                 self._make(preemption)
 
     def _lighten_last(self, preemptions: list[Preemption]) -> None:
-        """A victim that loses less may do for the one that frees least."""
+        """Swaps the last victim for one of the same rank that would lose less, if the gang still fits."""
         if not self._made:
             return
         last = max(self._made, key=preemptions.index)
@@ -223,7 +228,10 @@ class _VictimSearch:
         self._make(last)
 
     def _harms(self, preemptions: list[Preemption]) -> dict[Gang, float]:
-        """Of cuts that all evict, or all shrink. A shrunk victim takes back what the gang does not need."""
+        """Returns what each victim would lose. The preemptions either all evict or all shrink.
+
+        A shrunk victim takes back what the gang does not need.
+        """
         if preemptions[0].allocation is None or len(preemptions) == 1:
             return {preemption.victim: self._frees(preemption) for preemption in preemptions}
         utility, harms = Utility(self._tentative), dict[Gang, float]()

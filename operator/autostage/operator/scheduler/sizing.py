@@ -1,7 +1,7 @@
-"""Gives each further device to the job that gains most from it.
+"""Elastic sizing: gives each further device to the job that gains most from it.
 
-Devices pass from one job to another only if that raises the sum of all worths by a margin, restarts included,
-so they do not pass back while the cluster stays the same.
+Devices pass from one job to another only if that raises the total utility by a margin, restarts included, so
+they do not pass back while the cluster stays the same.
 """
 
 import heapq
@@ -24,11 +24,11 @@ _MARGIN = 1.25
 _LEAST_EFFICIENCY = 0.5
 """A guarantee takes no devices back for a job to grow to a size at which it would waste most of them."""
 _MOST_TRADES = 32
-"""Searches for devices to take from others, in one pass."""
+"""The most searches for devices to take from others, in one cycle."""
 
 
 def repays(gang: Gang, step_seconds: float, faster_seconds: float) -> bool:
-    """Whether a restart is worth it."""
+    """Whether restarting at the faster step time saves clearly more than the restart costs."""
     steps = steps_in_sight(gang, step_seconds)
     return (
         steps * step_seconds
@@ -37,17 +37,18 @@ def repays(gang: Gang, step_seconds: float, faster_seconds: float) -> bool:
 
 
 def steps_in_sight(gang: Gang, step_seconds: float) -> float:
+    """Returns the steps within which a restart must pay off."""
     return max(min(gang.steps_left, max(_HORIZON_SECONDS, 20 * gang.restart_seconds) / step_seconds), 1e-3)
 
 
 def _is_efficient(gang: Gang, option: SizeOption) -> bool:
-    """Against its best size on the same type of GPU."""
+    """Whether the option uses devices at least half as well as the gang's best size on that GPU type."""
     least = min(one.devices * one.step_seconds for one in gang.options if one.nodes is option.nodes)
     return least >= _LEAST_EFFICIENCY * option.devices * option.step_seconds
 
 
 class _Shrink(NamedTuple):
-    """A victim's next smaller size."""
+    """A victim's next smaller size, and the utility that it would lose."""
 
     preemption: Preemption
     loss: float
@@ -55,6 +56,8 @@ class _Shrink(NamedTuple):
 
 
 class Sizing:
+    """Grows gangs step by step, the greatest gain for each device first, from a heap of possible growths."""
+
     def __init__(self, tentative: TentativeSchedule) -> None:
         self._tentative, self._trades = tentative, 0
         self._utility = Utility(tentative)
@@ -74,7 +77,7 @@ class Sizing:
             ):
                 continue
             if found := tentative.find_allocation(gang, option):
-                tentative.give(gang, found)
+                tentative.assign(gang, found)
                 self._push_growths(gang)
             elif gang.displaces and self._trades < _MOST_TRADES:
                 self._trades += 1
@@ -89,11 +92,13 @@ class Sizing:
                         self._push_growths(changed)
 
     def _reclaim(self, gang: Gang, option: SizeOption) -> bool:
+        """Grows the gang with devices that others have borrowed from its queue's guarantee."""
         return _is_efficient(gang, option) and preempt_for(
             self._tentative, gang, [option], entitled_only=True
         )
 
     def _is_open(self, gang: Gang) -> bool:
+        """Whether the gang's size may change in this cycle."""
         if gang.allocation is None:
             return gang not in self._tentative.keeping_plan
         return self._tentative.may_interrupt(gang)
@@ -116,7 +121,7 @@ class Sizing:
                 heapq.heappush(self._growths, (borrows, -gain, next(self._numbers), gang, allocation, option))
 
     def _next_shrink(self, victim: Gang, allocation: Allocation, gang: Gang) -> _Shrink | None:
-        """Kept, since every trade of a pass asks every victim."""
+        """Returns the victim's next smaller size. It is cached, since every trade asks every victim."""
         stays = allocation is self._tentative.eventual.allocations[victim] and not self._tentative.is_moving(
             victim
         )
@@ -133,7 +138,7 @@ class Sizing:
                 gang.eligible[n] for n in allocation.devices_by_node
             ):
                 kept = smaller[-1]
-                # A cut must not pay for another: its victim takes back whatever stays idle.
+                # A shrink never counts as a gain, since its victim takes back whatever stays idle.
                 loss = max(-self._utility.gain(victim, allocation, kept, stays), 0)
                 self._shrinks[key] = _Shrink(
                     Preemption(victim, kept), loss, loss / (allocation.devices - kept.devices)
@@ -157,7 +162,7 @@ class Sizing:
                 )
 
         for victim in self._utility.weights:
-            change = tentative.changes.get(victim)
+            change = tentative.reallocations.get(victim)
             has_grown = change is not None and change.beneficiary is victim
             if (
                 victim is not gang
@@ -180,8 +185,8 @@ class Sizing:
                         allocation = without_it
                     else:
                         capacity.set(victim, kept)
-                        tentative.give(victim, kept, gang)
-                tentative.give(gang, allocation)
+                        tentative.assign(victim, kept, gang)
+                tentative.assign(gang, allocation)
                 return True
             ask(preemption.victim)
         return False

@@ -1,4 +1,4 @@
-"""What the policy is told, and what it answers. Nodes are indices, and times are seconds."""
+"""The scheduler's input and its result. Nodes are indices into the node table, and times are seconds."""
 
 import math
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,7 +10,7 @@ from autostage.operator.accounting.allocation import Allocation, Amounts, SizeOp
 from autostage.operator.accounting.queue_quota import NodeCounts, QueueQuota
 
 PROMISE_SECONDS = 3600
-"""No gang gets ahead of another team by a predicted end that is further off than this."""
+"""A predicted end is relied on only this far ahead, so that no queue gains much by a false one."""
 CAUTION = 1.2
 """A gang may take this much longer than predicted."""
 NEARLY_DONE_SECONDS, _NEARLY_DONE_RESTARTS = 360, 4
@@ -18,18 +18,18 @@ NEARLY_DONE_SECONDS, _NEARLY_DONE_RESTARTS = 360, 4
 
 @dataclass(eq=False)
 class Gang:
-    """A job that has devices or wants some."""
+    """A job as the scheduler sees it: devices that it holds or wants, all at once or not at all."""
 
     name: Hashable
     queue: QueueQuota
     demand: Amounts
-    """For each device."""
+    """The resources that each of its devices takes from a node."""
     eligible: NodeCounts
-    """The most that it could have of each node. Gangs that are alike share one array."""
+    """The most devices that it could have on each node. Equivalent gangs share one array."""
     options: Sequence[SizeOption] = ()
-    """By rising size, then time. Without any, a gang keeps what it has."""
+    """Its possible sizes, by rising size and then step time. Without any, it keeps what it has."""
     steps_left: float = math.inf
-    """Scaled by how far its measured steps are from the predicted ones."""
+    """Scaled by its measured step time over the predicted one."""
     created: float = 0
     priority: int = 0
     preempts: bool = True
@@ -39,28 +39,28 @@ class Gang:
     """Its devices on each node are a multiple of this."""
     single_node: bool = False
     quota_per_device: Mapping[Hashable, float] = field(default_factory=dict)
-    """For each device, on `Snapshot.quota_left`."""
+    """What each device takes from the entries of `Snapshot.quota_left`."""
 
-    # Of a gang that has devices.
+    # These apply to a gang that holds devices.
     allocation: Allocation | None = None
     interruptible_at: float = math.inf
-    """From this time on it may be interrupted."""
+    """The end of its minimum run time."""
     grows: bool = True
     terminating: bool = False
     """Its pods are stopping."""
 
-    # Of one that wants some.
+    # These apply to a pending gang.
     waiting_since: float = 0
     returning: bool = False
     """It was stopped only to start again, so it goes before the others."""
     displaces: bool = True
-    """Otherwise no other gang is stopped for it."""
+    """If false, no other gang is stopped for it."""
     preferred: Allocation | None = None
-    """Where it would like to be."""
+    """The allocation that it should get if that is free."""
     planned: bool = False
-    """The hint is a plan's, and it takes that or starts afresh."""
+    """`preferred` comes from a plan, so it gets exactly that or is placed from scratch."""
     free_at_no_fit: Amounts | None = None
-    """What was free when no plan fitted. It needs more than that somewhere."""
+    """What was free when no plan fitted. It is tried again only once some node has more."""
     avoided_nodes: Sequence[int] = ()
     """Nodes that it takes only if no others will do."""
 
@@ -68,18 +68,18 @@ class Gang:
     """It has run past its predicted end, so `steps_left` no longer counts in its favour."""
 
     def seconds_left(self, step_seconds: float) -> float:
-        """As far as others can rely on it."""
+        """Returns its remaining time, as far as others can rely on it."""
         seconds = self.steps_left * step_seconds
         return max(seconds, PROMISE_SECONDS) if self.overdue else seconds
 
     def is_nearly_done(self, step_seconds: float) -> bool:
-        """Then it is left alone, unless a guarantee or a priority asks for its devices."""
+        """Such a gang is left alone, unless a guarantee or a priority asks for its devices."""
         limit = min(_NEARLY_DONE_RESTARTS * self.restart_seconds, NEARLY_DONE_SECONDS)
         return self.seconds_left(step_seconds) < limit
 
     @property
     def equivalence_key(self) -> Hashable:
-        """Two waiting gangs with the same one fit in the same places."""
+        """Pending gangs with equal keys fit in the same places, so one failure stands for all of them."""
         places = tuple((option.devices, id(option.nodes)) for option in self.options)
         rights = (self.priority, self.preempts, self.displaces, self.resumable)
         terms = (*rights, self.node_multiple, self.single_node, id(self.free_at_no_fit))
@@ -95,9 +95,11 @@ class Gang:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The cluster at one moment. It is all that the scheduler reads, and the scheduler never changes it."""
+
     now: float
     free: Amounts
-    """On each node, beside all pods."""
+    """The resources on each node that no pod requests."""
     gangs: Sequence[Gang]
     quota_left: Mapping[Hashable, float] = field(default_factory=dict)
     """What is left of each limit outside the queues, such as a ResourceQuota."""
@@ -106,7 +108,7 @@ class Snapshot:
 
 
 class WaitReason(Enum):
-    """Of a wait."""
+    """Why the scheduler has no devices for a pending gang. `admission/wait_reasons.py` words each one."""
 
     DEVICES = auto()
     QUEUE_LIMIT = auto()
@@ -119,9 +121,11 @@ class WaitReason(Enum):
 
 
 class Nomination(NamedTuple):
+    """Devices on which a pending gang can start now."""
+
     allocation: Allocation
     offer: NodeCounts
-    """A plan may take as many devices as the lot has, from any of these."""
+    """The devices on each node from which the planner may choose as many as the allocation has."""
     free: Amounts
     """What was free on each node before it was placed. See `Gang.free_at_no_fit`."""
     keeps_plan: bool
@@ -129,15 +133,17 @@ class Nomination(NamedTuple):
 
 
 class Reallocation(NamedTuple):
-    """For a gang that has devices."""
+    """A new size, or an eviction, for a gang that holds devices."""
 
     allocation: Allocation | None
     """None evicts it."""
     beneficiary: Gang
-    """Itself, if it grows."""
+    """The gang for whose sake it changes. That is itself if it grows."""
 
 
 class ScheduleResult(NamedTuple):
+    """What one cycle has decided. Every pending gang is in either `nominations` or `waits`."""
+
     nominations: dict[Gang, Nomination]
     reallocations: dict[Gang, Reallocation]
     waits: dict[Gang, WaitReason]

@@ -1,4 +1,4 @@
-"""The next allocation, while the policy works on it."""
+"""The assignment of devices to gangs, while the scheduler works on it."""
 
 import numpy as np
 
@@ -10,17 +10,21 @@ from autostage.operator.scheduler.snapshot import Gang, Reallocation, Snapshot
 
 
 class TentativeSchedule:
+    """All that the scheduler changes during a cycle, kept apart from the snapshot."""
+
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.immediate = Capacity(snapshot)
-        """With the gangs that can start at once. It gives back nothing that a pod still holds."""
+        """The capacity with the gangs that can start at once. Nothing that a pod still holds is free in it.
+        """
         self.eventual = self.immediate.copy()
-        """When all that are to stop have done so, and all that are to start."""
+        """The capacity once all gangs that are to stop have stopped, and all that are to start have started.
+        """
         for gang in snapshot.gangs:
             if gang.terminating:
                 self.eventual.set(gang, None)
         self.reservations: list[Reservation] = []
-        self.changes: dict[Gang, Reallocation] = {}
+        self.reallocations: dict[Gang, Reallocation] = {}
         self.keeping_plan: set[Gang] = set()
         """Gangs that got the allocation of their plan, which must not be resized or moved."""
         self.contention = _contention(snapshot)
@@ -28,7 +32,10 @@ class TentativeSchedule:
     def capacities(
         self, gang: Gang, size: Allocation | SizeOption, eventual: Capacity | None = None
     ) -> list[Capacity]:
-        """What another team would borrow is not kept from a gang within its guarantee."""
+        """Returns those in which the gang must fit: the eventual one, and each reservation that binds it.
+
+        Devices that another queue would only borrow are not kept from a gang within its guarantee.
+        """
         binding = [one for one in self.reservations if one.binds(gang, size.step_seconds)]
         firm = [one for one in binding if one.borrower in (None, gang.queue)]
         if len(firm) < len(binding) and gang.allocation is None:
@@ -44,7 +51,7 @@ class TentativeSchedule:
         entitled: bool = False,
         prefer: bool = True,
     ) -> Allocation | None:
-        """On idle devices if it can be."""
+        """Finds nodes for the gang at that size, and prefers devices that are idle already."""
         if (eventual or self.eventual).lacks_gpus(gang, option.devices):
             return None
         capacities = self.capacities(gang, option, eventual)
@@ -60,7 +67,8 @@ class TentativeSchedule:
             else find_allocation(gang, option, *idle, self.contention, prefer) or allocation
         )
 
-    def give(self, gang: Gang, allocation: Allocation | None, beneficiary: Gang | None = None) -> None:
+    def assign(self, gang: Gang, allocation: Allocation | None, beneficiary: Gang | None = None) -> None:
+        """Records the gang's new allocation in every capacity. `beneficiary` is whom it makes room for."""
         self.eventual.set(gang, allocation)
         for reservation in self.reservations:
             reservation.capacity.set(
@@ -74,21 +82,21 @@ class TentativeSchedule:
                 else None,
             )
         else:
-            # What a victim takes from a third gang is also for the one that began it.
-            earlier = self.changes.get(gang) or self.changes.get(beneficiary or gang)
-            self.changes[gang] = Reallocation(
+            # If a victim takes from a third gang, the beneficiary is still the gang that began the chain.
+            earlier = self.reallocations.get(gang) or self.reallocations.get(beneficiary or gang)
+            self.reallocations[gang] = Reallocation(
                 allocation, earlier.beneficiary if earlier else beneficiary or gang
             )
 
     def is_moving(self, gang: Gang) -> bool:
-        """It starts anyway, so another size costs it nothing."""
-        return gang.allocation is None or gang in self.changes
+        """Whether the gang starts or restarts anyway, so that another size costs it nothing."""
+        return gang.allocation is None or gang in self.reallocations
 
     def may_interrupt(self, gang: Gang) -> bool:
         return gang.allocation is not None and gang.resumable and gang.interruptible_at <= self.snapshot.now
 
     def is_entitled(self, gang: Gang, devices: int) -> bool:
-        """Whether so many more might come out of its team's guarantee."""
+        """Whether so many more devices might come out of its queue's guarantee."""
         allowance = self.eventual.allowance(gang, entitled=True)
         if not any(allowance.own):
             return allowance.general >= devices
@@ -97,7 +105,7 @@ class TentativeSchedule:
 
 
 def _contention(snapshot: Snapshot) -> Amounts:
-    """High on the nodes of waiting gangs that can use few."""
+    """Returns a score for each node, which is high where pending gangs with few eligible nodes need it."""
     contention = np.zeros(len(snapshot.free))
     for eligible in {
         id(gang.eligible): gang.eligible for gang in snapshot.gangs if gang.allocation is None

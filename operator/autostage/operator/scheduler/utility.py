@@ -1,4 +1,4 @@
-"""What a size is worth: the job's weight times the logarithm of its speed, less a price for waste."""
+"""A size's utility: the job's weight times the logarithm of its speed, less a price for wasted devices."""
 
 import math
 from collections import defaultdict
@@ -13,7 +13,9 @@ from autostage.operator.scheduler.tentative_schedule import TentativeSchedule
 _HORIZON_SECONDS, _HORIZON_RESTARTS = 900, 10
 """Sizes are compared over this time, since the cluster will have changed by then."""
 _LASTING_PART = 0.25
-"""Or over this part of the time that the job has had its size, or all the time since any job got one."""
+"""The horizon is at least this part of the time that the job has had its size, or all the time since any job
+got one.
+"""
 _WASTE = 4
 """The price of a device that adds no speed, in weights for each device that the job could reach."""
 _MOST_SUPERLINEAR = 2
@@ -26,8 +28,9 @@ _MOST_DEVICE_SECONDS = 1e15
 
 
 def urgency(gang: Gang, now: float) -> float:
-    """Little work left raises it, which lowers the mean time to completion. So does age, which cuts the tail.
+    """Returns a gang's weight among its queue's gangs of the same priority.
 
+    Little work left raises it, which lowers the mean time to completion. So does age, which cuts the tail.
     The age is the one at which the job would end if it ran at its fastest from now on.
     """
     smallest, age = gang.options[0], max(now - gang.created, 0)
@@ -40,7 +43,10 @@ def urgency(gang: Gang, now: float) -> float:
 
 
 def weights_of(gangs: Iterable[Gang], now: float) -> dict[Gang, float]:
-    """A team's add up to its own, whatever its jobs claim. Within it they go by priority, then by urgency."""
+    """Divides each queue's weight among its gangs, by priority and then by urgency.
+
+    So whatever a job claims, it cannot raise its queue's share.
+    """
     queues, weights = defaultdict[QueueQuota, list[Gang]](list), dict[Gang, float]()
     for gang in sorted(gangs, key=lambda gang: -gang.priority):
         queues[gang.queue].append(gang)
@@ -57,7 +63,7 @@ def weights_of(gangs: Iterable[Gang], now: float) -> dict[Gang, float]:
 
 
 class Utility:
-    """For the gangs that have a lot in the draft, and a choice of sizes."""
+    """Compares sizes, for the gangs that have an allocation in the schedule and a choice of sizes."""
 
     def __init__(self, tentative: TentativeSchedule) -> None:
         self._tentative = tentative
@@ -73,7 +79,7 @@ class Utility:
     def gain(
         self, gang: Gang, allocation: Allocation, size: Allocation | SizeOption, stays: bool | None = None
     ) -> float:
-        """Of going from `allocation` to `size`. `stays` says that keeping `allocation` needs no restart."""
+        """The utility of going from `allocation` to `size`. With `stays`, keeping it needs no restart."""
         stays = not self._tentative.is_moving(gang) if stays is None else stays
         restart, present = gang.restart_seconds, _credible_step_seconds(gang, allocation)
         lasting = max(
@@ -90,7 +96,7 @@ class Utility:
         return self.weights[gang] * math.log(before / after) - price * wasted
 
     def _terms_of(self, gang: Gang) -> tuple[float, float]:
-        """The device time of a step at its most efficient size, and the price of a device that it wastes."""
+        """Returns a step's device time at the most efficient size, and the price of a wasted device."""
         if gang not in self._terms:
             least = min(option.devices * _credible_step_seconds(gang, option) for option in gang.options)
             self._terms[gang] = least, _WASTE * self._all_weights / max(int(gang.eligible.sum()), 1)

@@ -11,17 +11,9 @@ from autostage.operator.admission.checks.preflight import Preflight
 from autostage.operator.admission.slot_usage import SlotUsage, gain_of
 from autostage.operator.admission.snapshot_builder import Cycle
 from autostage.operator.admission.workload_planner import WorkloadPlanner
-from autostage.operator.admission.workloads.states import (
-    NoFit,
-    Pending,
-    Proposal,
-    QuotaShortfall,
-    is_busy,
-)
+from autostage.operator.admission.workloads.states import NoFit, Pending, Proposal, QuotaShortfall, is_busy
 from autostage.operator.admission.workloads.store import WorkloadStore
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-)
+from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.nodes.slots import places_of
 from autostage.operator.scheduler.snapshot import Gang, Nomination

@@ -9,15 +9,9 @@ from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.checks.preflight import Preflight
 from autostage.operator.admission.snapshot_builder import Cycle
 from autostage.operator.admission.workload_planner import WorkloadPlanner
-from autostage.operator.admission.workloads.states import (
-    Running,
-    VerifiedGrowth,
-    is_busy,
-)
+from autostage.operator.admission.workloads.states import Running, VerifiedGrowth, is_busy
 from autostage.operator.admission.workloads.store import WorkloadStore
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-)
+from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import dig
 from autostage.operator.core.verdicts import Interruption

@@ -15,16 +15,10 @@ from autostage.operator.admission.checks.preflight import Preflight
 from autostage.operator.admission.slot_usage import JobsBySlot, SlotUsage, gain_of
 from autostage.operator.admission.snapshot_builder import Cycle
 from autostage.operator.admission.workload_planner import WorkloadPlanner
-from autostage.operator.admission.workloads.states import (
-    Running,
-    is_busy,
-)
+from autostage.operator.admission.workloads.states import Running, is_busy
 from autostage.operator.admission.workloads.store import WorkloadStore
-from autostage.operator.admission.workloads.workload import (
-    SlotReservation,
-    Workload,
-)
-from autostage.operator.core.settings import Sharing
+from autostage.operator.admission.workloads.workload import SlotReservation, Workload
+from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.core.verdicts import Interruption
 from autostage.operator.nodes.slots import Place, places_of
 from autostage.operator.scheduler.sizing import repays, steps_in_sight
@@ -32,18 +26,20 @@ from autostage.operator.scheduler.snapshot import Gang
 from autostage.operator.specs.aggregators import aggregator_pods
 
 _MARGIN = 2
-"""A job takes slots from others if it gains this many times as much. So they never pass back."""
+"""A job takes slots from others only if it gains this many times as much, so they never pass back."""
 _RETRY_SECONDS = 3600
-"""A job that was restarted for slots may still not get them, as when their nodes fill up meanwhile."""
+"""The pause after a bid. A restarted job may still get no slots, if their nodes fill up meanwhile."""
 _PLANNING_SECONDS = 120
 _PATIENCE_SECONDS = 60
-"""Those whose gain is known wait this long for the others', so that the greatest goes first."""
+"""Known bids wait this long for those that are still being planned, so that the best one wins."""
 _LONGEST_RESTART_SECONDS = 180
 _KEPT_PLANS = 8
 
 
 @dataclass
 class _Bid:
+    """A plan with slots for a running gang, and the gangs that would lose theirs."""
+
     gang: Gang
     plan: Plan
     gain: float
@@ -51,6 +47,8 @@ class _Bid:
 
 
 class SlotReassigner:
+    """Collects bids from running jobs without slots, and awards at most one in each cycle."""
+
     def __init__(
         self,
         store: WorkloadStore,
@@ -58,10 +56,10 @@ class SlotReassigner:
         slots: SlotUsage,
         planner: WorkloadPlanner,
         preflight: Preflight,
-        sharing: Sharing,
+        settings: SchedulingSettings,
     ) -> None:
         self._store, self._cluster, self._slots, self._planner = store, cluster, slots, planner
-        self._preflight, self._sharing = preflight, sharing
+        self._preflight, self._settings = preflight, settings
         self._planning: asyncio.Task[None] | None = None
         self._all_known = store.clock()
 
@@ -69,7 +67,7 @@ class SlotReassigner:
         if not self._cluster.slots:
             return
         now = self._store.clock()
-        takers, holders, bidders = self._slots.takers(), dict[Gang, float](), list[Gang]()
+        claimants, holders, bidders = self._slots.claimants(), dict[Gang, float](), list[Gang]()
         for gang, workload in cycle.workloads.items():
             plan = workload.job.status.plan
             if not (plan and isinstance(workload.state, Running) and gang.allocation) or gang in changing:
@@ -80,10 +78,12 @@ class SlotReassigner:
                 if not gang.is_nearly_done(gang.allocation.step_seconds):
                     holders[gang] = gain_of(plan)
             elif workload.slot_reservation and now < workload.slot_reservation.until:
-                self._claim_reserved(cycle, workload, takers)
+                self._claim_reserved(cycle, workload, claimants)
             elif plan.devices > 1 and now >= workload.next_slot_bid and not workload.estimate.is_stale:
                 bidders.append(gang)
-        bids = [bid for gang in bidders for bid in self._bids(gang, cycle.workloads[gang], takers, holders)]
+        bids = [
+            bid for gang in bidders for bid in self._bids(gang, cycle.workloads[gang], claimants, holders)
+        ]
         if not is_busy(self._planning):
             self._all_known = now
         if bids and (not is_busy(self._planning) or now >= self._all_known + _PATIENCE_SECONDS):
@@ -92,7 +92,7 @@ class SlotReassigner:
             )
 
     def carry_over_slots(self, workload: Workload) -> None:
-        """A job that is resized keeps its slots, since the new size was costed with them."""
+        """Reserves a resized job's slots for its next attempt, since the new size was costed with them."""
         verdict, plan = workload.state.verdict, workload.job.status.plan
         if not (isinstance(verdict, Interruption) and plan):
             return
@@ -102,22 +102,25 @@ class SlotReassigner:
             workload.slot_reservation = SlotReservation(places_of(plan), self._kept_until(workload))
 
     def _kept_until(self, stopping: Workload) -> float:
-        return self._store.clock() + self._sharing.stop_wait_seconds(stopping.job.raw) + _PLANNING_SECONDS
+        return self._store.clock() + self._settings.stop_wait_seconds(stopping.job.raw) + _PLANNING_SECONDS
 
     def _bids(
-        self, gang: Gang, workload: Workload, takers: JobsBySlot, holders: dict[Gang, float]
+        self, gang: Gang, workload: Workload, claimants: JobsBySlot, holders: dict[Gang, float]
     ) -> Iterator[_Bid]:
-        """On the free slots, and on those together with the ones that it might take."""
+        """Yields a bid for the free slots, and one for those together with the slots that it might take."""
         assert workload.job.status.plan
         devices_by_node = workload.job.status.plan.devices_by_node
         places = self._slots.open_to(workload, devices_by_node)
         if (best := self._plan_with_slots(gang, workload, places)) is None:
             return
-        free, most_loss = self._slots.free_for(workload, devices_by_node, takers), _gain(gang, best) / _MARGIN
+        free, most_loss = (
+            self._slots.free_for(workload, devices_by_node, claimants),
+            _gain(gang, best) / _MARGIN,
+        )
         cheapest: dict[Place, Gang] = {}
         for holder in sorted((one for one in holders if holders[one] <= most_loss), key=holders.__getitem__):
             for place in places:
-                taken = takers.get(place, set())
+                taken = claimants.get(place, set())
                 if holder.name in taken and len(taken) == self._cluster.slots[place]:
                     cheapest.setdefault(place, holder)
         for offer in (free, [*free, *cheapest]) if cheapest else (free,):
@@ -133,7 +136,7 @@ class SlotReassigner:
         return self._cluster.quotas.short_for(workload.job.namespace, pods) is None
 
     def _plan_with_slots(self, gang: Gang, workload: Workload, places: Sequence[Place]) -> Plan | None:
-        """A plan on its own devices that repays a restart with these slots, once the planner has answered."""
+        """Returns a plan with these slots, if one repays a restart. It is None until the planner answers."""
         slot_plans, key = workload.state_as(Running).slot_plans, frozenset(places)
         # One request at a time, since jobs that wait to start need the planners more.
         if places and key not in slot_plans and not is_busy(self._planning):
@@ -150,7 +153,7 @@ class SlotReassigner:
             assert present
             plan = (await self._planner.plan_to_grow(workload, present.devices_by_node, sorted(places))).plan
         finally:
-            # The first is for all places, and is looked up in each pass.
+            # The oldest entry is for all places and is read in every cycle, so it stays.
             for old in list(slot_plans)[1 : 1 - _KEPT_PLANS]:
                 del slot_plans[old]
             slot_plans[frozenset(places)] = plan if plan and places_of(plan) else None
@@ -167,10 +170,11 @@ class SlotReassigner:
             self._restart(cycle.workloads[loser], Interruption("yield_slots", message))
         self._store.changed.set()
 
-    def _claim_reserved(self, cycle: Cycle, workload: Workload, takers: JobsBySlot) -> None:
+    def _claim_reserved(self, cycle: Cycle, workload: Workload, claimants: JobsBySlot) -> None:
+        """Restarts a job that was awarded slots, once they are all free."""
         reservation, plan = workload.slot_reservation, workload.job.status.plan
         assert reservation and plan
-        free = set(reservation.places) <= set(self._slots.free_for(workload, plan.devices_by_node, takers))
+        free = set(reservation.places) <= set(self._slots.free_for(workload, plan.devices_by_node, claimants))
         if reservation.step_seconds and free and self._may_restart(cycle, workload):
             workload.slot_reservation = reservation._replace(until=self._kept_until(workload))
             step = format_seconds(reservation.step_seconds)
@@ -188,13 +192,13 @@ class SlotReassigner:
 
 
 def _gain(gang: Gang, plan: Plan) -> float:
-    """As `gain_of`, against the plan that is running."""
+    """Returns how many devices' worth of time the plan saves over the running one, as `gain_of` does."""
     assert gang.allocation
     return gang.allocation.devices * (1 - plan.step_seconds / gang.allocation.step_seconds)
 
 
 def _outweighs(gang: Gang, plan: Plan, losses: dict[Gang, float]) -> bool:
-    """In the time of devices, for which every restart is counted too."""
+    """Whether the gain exceeds the others' losses and all the restarts, in device-seconds."""
     assert gang.allocation
     gain, loss = _gain(gang, plan), sum(max(one, 0) for one in losses.values())
     seconds = steps_in_sight(gang, gang.allocation.step_seconds) * gang.allocation.step_seconds

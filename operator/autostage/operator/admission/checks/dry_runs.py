@@ -19,11 +19,13 @@ from autostage.operator.submission.pods import submit
 from autostage.operator.submission.refusals import Refused
 
 _KEPT_SECONDS = 30
-"""The jobs of a sweep have the same pods. What is accepted holds this long for their first attempts."""
+"""The jobs of a sweep have equivalent pods, so for first attempts an acceptance is reused this long."""
 _SIZES = (512, 256, 128, 64, 32, 16, 12, 8, 7, 6, 5, 4, 3, 2, 1)
 
 
 class DryRuns:
+    """Creates pods with `dryRun`, and caches the answers for equivalent pods."""
+
     def __init__(self, client: Client, cluster: ClusterState, image: str, clock: Callable[[], float]) -> None:
         self._client, self._cluster, self._image, self._clock = client, cluster, image, clock
         self._accepted: dict[bytes, Mutations] = {}
@@ -31,10 +33,11 @@ class DryRuns:
         self._expiry = 0.0
 
     def forget(self) -> None:
+        """Drops the cache, after a refusal has shown that the cluster's rules changed."""
         self._accepted = {}
 
     async def sample(self, job: Job) -> Mutations:
-        """From the largest pod that the job could have, or else the largest that is accepted."""
+        """Dry-runs the largest pod that the job could have, then smaller ones until one is accepted."""
         largest, found, refusal = self._largest_pod(job), None, None
         default = self._cluster.priorities.default_name
         named = dig(job.spec.template, "spec", "priorityClassName")
@@ -59,7 +62,10 @@ class DryRuns:
         return replace(assumed, pod_devices=found if refusal else None, refusal=refusal)
 
     async def gang(self, job: Job, pods: Sequence[Object], known: Mutations) -> list[Object]:
-        """The pods as they would count. Raises `Refused`, but not for a quota, which the books check."""
+        """Returns the pods as the API server would change them.
+
+        Raises `Refused`, except for a ResourceQuota, which admission counts itself.
+        """
         shown: dict[bytes, Mutations] = {}
         counted = []
         for pod in pods:
@@ -97,7 +103,7 @@ class DryRuns:
 
 
 def _equivalence_key(job: Job, pod: Object) -> bytes:
-    """The same for pods that differ only in their names and nodes."""
+    """Returns a digest that is equal for pods that differ only in their names and nodes."""
     trainer, metadata = pod["spec"]["containers"][0], pod["metadata"]
     parts = [
         job.namespace,

@@ -5,17 +5,11 @@ from autostage.api.encoding.units import format_count
 from autostage.operator.accounting.cluster_state import ClusterState
 from autostage.operator.accounting.queues import Queue
 from autostage.operator.admission.wait_reasons import over_quota
-from autostage.operator.admission.workloads.states import (
-    GangPods,
-    Proposal,
-    QuotaShortfall,
-)
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-)
+from autostage.operator.admission.workloads.states import GangPods, Proposal, QuotaShortfall
+from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.job import QUEUE_LABEL
 from autostage.operator.core.requests import accelerators_in, free_on, lacking, usage_by_node
-from autostage.operator.core.settings import Sharing
+from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.nodes.hardware.drivers import UNFIT
 from autostage.operator.specs.aggregators import aggregator_pods
@@ -30,7 +24,7 @@ def gang_pods(
     queue: Queue,
     cluster: ClusterState,
     image: str,
-    sharing: Sharing,
+    settings: SchedulingSettings,
     earlier: GangPods | None = None,
 ) -> GangPods:
     """Returns `earlier` if it was built from the same inputs, since building is much of a job's CPU cost."""
@@ -44,7 +38,7 @@ def gang_pods(
     aggregators = aggregator_pods(job, image, attempt, plan, stop_seconds)
     if queue.name is not None:
         # Without a limit, a job could keep borrowed devices by being slow to stop.
-        limit_seconds = sharing.stop_limit_seconds(stop_seconds)
+        limit_seconds = settings.stop_limit_seconds(stop_seconds)
         for pod in (*stages, *aggregators):
             pod["metadata"]["labels"][QUEUE_LABEL] = queue.name
             spec = pod["spec"]
@@ -99,6 +93,7 @@ def grant(
 
 
 def _unfit_nodes(workload: Workload) -> list[str]:
+    """Returns notes on the nodes whose driver or GPUs the job's torch cannot use."""
     excluded = workload.curve.eligible.excluded if workload.curve else {}
     return [
         f"Nodes left out: {count} {cause}." for cause, count in excluded.items() if cause.startswith(UNFIT)

@@ -22,12 +22,10 @@ from autostage.operator.admission.workloads.states import (
     is_busy,
 )
 from autostage.operator.admission.workloads.store import WorkloadStore
-from autostage.operator.admission.workloads.workload import (
-    Workload,
-)
+from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.objects import Object
 from autostage.operator.core.requests import pod_requests
-from autostage.operator.core.settings import Sharing
+from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.planning.eligible_nodes import node_requirements_of
 from autostage.operator.planning.process import PlanResponse
@@ -50,10 +48,10 @@ class Preflight:
         dry_runs: DryRuns,
         size_limits: SizeLimits,
         image: str,
-        sharing: Sharing,
+        settings: SchedulingSettings,
     ) -> None:
         self._store, self._cluster, self._planner, self._dry_runs = store, cluster, planner, dry_runs
-        self._size_limits, self._image, self._sharing = size_limits, image, sharing
+        self._size_limits, self._image, self._settings = size_limits, image, settings
 
     async def sample(self, workload: Workload) -> bool:
         """Updates `workload.sample`. Returns whether that changes which nodes the job can use."""
@@ -138,7 +136,7 @@ class Preflight:
         earlier: GangPods | None = None,
     ) -> GangPods:
         return gang_pods(
-            workload, plan, checkpoint_bytes, queue, self._cluster, self._image, self._sharing, earlier
+            workload, plan, checkpoint_bytes, queue, self._cluster, self._image, self._settings, earlier
         )
 
     async def _dry_run(self, workload: Workload, plan: Plan, pods: GangPods) -> list[Object] | None:

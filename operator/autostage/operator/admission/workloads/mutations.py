@@ -11,23 +11,23 @@ _PLACING = ("nodeSelector", "tolerations", "overhead", "priorityClassName", "act
 
 @dataclass(frozen=True)
 class Mutations:
-    """Of LimitRanges, RuntimeClasses, the default PriorityClass and webhooks."""
+    """The changes that LimitRanges, RuntimeClasses, the default PriorityClass and webhooks make to a pod."""
 
     fields: Object = field(default_factory=dict)
-    """Of the pod's spec, as they come back. `containers` has those beside the trainer."""
+    """Fields of the pod's spec as the API server returned them. `containers` leaves out the trainer."""
     limits: Object = field(default_factory=dict)
-    """Those that the trainer gets without asking."""
+    """Resource limits that the trainer gets without asking for them."""
     pod_devices: int | None = None
-    """Larger pods are refused."""
+    """The most devices that one pod may have, if larger pods are refused."""
     refusal: str | None = None
-    """The API server's words for a larger pod, or for all."""
+    """The API server's message when it refused a larger pod, or every pod."""
 
     @property
     def refuses_all(self) -> bool:
         return self.refusal is not None and self.pod_devices is None
 
     def on_spec(self, spec: JobSpec) -> JobSpec:
-        """To plan with."""
+        """Returns the job's spec with these changes, to plan with."""
         pod = (spec.template.get("spec") or {}) | self.fields
         if "containers" in self.fields:
             pod["containers"] = [spec.trainer | {"name": TRAINER_CONTAINER}, *pod["containers"]]
@@ -37,7 +37,7 @@ class Mutations:
         return spec.model_copy(update={"template": spec.template | {"spec": pod}, "parallelism": pins})
 
     def on_pod(self, pod: Object) -> Object:
-        """To count, where the API server has not shown that very pod."""
+        """Returns the pod with these changes, to count its requests without a dry run of its own."""
         trainer, *others = pod["spec"]["containers"]
         limits = self.limits | (dig(trainer, "resources", "limits") or {})
         trainer = trainer | {"resources": trainer["resources"] | {"limits": limits}}
@@ -48,7 +48,7 @@ class Mutations:
 
 
 def mutations_of(sent: Object, answer: Object) -> Mutations:
-    """The affinity is kept only of a pod that was not pinned to a node."""
+    """Compares a pod with its dry run's result. The affinity is kept only if it was not pinned to a node."""
     spec = answer["spec"]
     fields = pick(spec, *_PLACING) | ({} if node_of(sent) else pick(spec, "affinity"))
     for group in ("containers", "initContainers"):

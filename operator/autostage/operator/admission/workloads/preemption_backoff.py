@@ -1,6 +1,6 @@
 """Keeps a job that cannot start from having others stopped again and again.
 
-The policy sees neither sidecars nor all that a webhook or a registry will refuse. This is in memory only,
+The scheduler sees neither sidecars nor all that a webhook or a registry will refuse. This is in memory only,
 so a restarted operator allows each such job one more try.
 """
 
@@ -17,10 +17,12 @@ class _Record:
     pause_seconds: float = _FIRST_PAUSE_SECONDS
     barred_until: float = 0
     awaits_victims: bool = False
-    """Others are stopping for it, and it has not had its chance yet."""
+    """Others are stopping for it, and it has not been nominated yet."""
 
 
 class PreemptionBackoff(JobMap[_Record]):
+    """Bars a job that has preempted from doing so again, for a growing time, until it trains."""
+
     def may_preempt(self, job: Job, now: float) -> bool:
         record = self.get(job)
         return record is None or now >= record.barred_until

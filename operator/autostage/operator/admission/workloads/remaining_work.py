@@ -1,7 +1,7 @@
-"""How much work a job has left, from its manifest and its pods' reports. A tenant can falsify both.
+"""Estimates how much work a job has left, from its manifest and its pods' reports. A tenant can falsify both.
 
-Looking short gets a job ahead of others, so a predicted end is a promise. A job that breaks one is overdue
-for good. This is in memory only: after a restart of the operator, each job may make one more promise.
+A job that looks short gets ahead of others, so it is held to its predicted end. One that runs past that stays
+overdue. This is in memory only: a restarted operator believes one more prediction of each job.
 """
 
 import math
@@ -11,14 +11,14 @@ from autostage.operator.planning.scaling_curve import SHORTEST_STEP_SECONDS
 from autostage.operator.scheduler.snapshot import CAUTION, PROMISE_SECONDS
 
 _FASTEST_PACE, _SLOWEST_PACE = 0.1, 1e6
-"""A measured step over the predicted one."""
+"""Bounds on the measured step time over the predicted one."""
 _GRACE_SECONDS = 60
 _START_SECONDS = 120
 """Allowed for a job's first start, and for each one that the operator causes."""
 
 
 class RemainingWork:
-    """Of one job. Steps are counted at the predicted step time, so that they carry over to other sizes."""
+    """One job's remaining steps, counted at the predicted step time, to carry over to other sizes."""
 
     def __init__(self) -> None:
         self.overdue = False
@@ -26,11 +26,11 @@ class RemainingWork:
         self._step, self._step_time, self._pace = 0.0, -math.inf, 1.0
         self._promised_steps = math.inf
         self._held: tuple[int, float] | None = None
-        """The attempt that had devices at the last look, and the time of that."""
+        """The attempt that held devices in the last cycle, and the time of that cycle."""
         self._interruptions = 0
 
     def steps(self, job: Job, now: float) -> float:
-        """Scaled by how far its measured steps are from the predicted ones. Call it in each pass."""
+        """Returns the steps left, scaled by measured over predicted step time. Call it in every cycle."""
         if (plan := job.status.plan) is None:
             return job.spec.training.steps
         step_seconds = max(plan.step_seconds, SHORTEST_STEP_SECONDS)
@@ -58,6 +58,7 @@ class RemainingWork:
             self._pace = min(max(progress.step_seconds / step_seconds, _FASTEST_PACE), _SLOWEST_PACE)
 
     def _hold_to_promise(self, job: Job, now: float, step_seconds: float, steps: float) -> None:
+        """Counts down the steps the job was predicted to need, and marks it overdue when they run out."""
         status, before = job.status, self._held
         self._held = (status.attempt, now) if status.holds("Admitted") else None
         if self._held is None:

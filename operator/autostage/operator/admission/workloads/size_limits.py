@@ -1,4 +1,4 @@
-"""The sizes at which the API server has refused a job's pods. The job steps down, and later tries again.
+"""The sizes at which the API server has refused a job's pods. The job runs smaller, and later tries again.
 
 This is in memory only, so a restarted operator asks again.
 """
@@ -22,13 +22,15 @@ class _SizeLimit:
     devices: float = math.inf
     until: float = 0
     rounds: int = 0
-    """Times that no smaller size was left."""
+    """How often no smaller size was left, which sets the back-off."""
     is_pausing: bool = False
 
 
 class SizeLimits(JobMap[_SizeLimit]):
+    """For each job, the smallest size that was refused lately."""
+
     def refuse(self, job: Job, devices: int, obstacle: Obstacle, now: float) -> None:
-        """That size and all above it. With 0 devices the job only pauses."""
+        """Rules out that size and all above it for a while. With 0 devices the job only pauses."""
         limit = self.setdefault(job, _SizeLimit(obstacle))
         limit.devices = min(devices, limit.devices if now < limit.until else math.inf)
         limit.obstacle, limit.until, limit.is_pausing = obstacle, now + _KEPT_SECONDS, False
@@ -36,7 +38,10 @@ class SizeLimits(JobMap[_SizeLimit]):
     def below(
         self, job: Job, options: Sequence[SizeOption], now: float, held: int = 0
     ) -> Sequence[SizeOption]:
-        """A job may always stay as large as it is, and shrink."""
+        """Returns the options under the limit, and those up to the `held` devices that it has now.
+
+        If none is left, the limit expires after a back-off.
+        """
         limit = self.get(job)
         if limit is None or now >= limit.until:
             return options

@@ -14,10 +14,7 @@ from autostage.operator.admission.workloads.states import (
     State,
     Stopping,
 )
-from autostage.operator.admission.workloads.workload import (
-    CycleError,
-    Workload,
-)
+from autostage.operator.admission.workloads.workload import CycleError, Workload
 from autostage.operator.core import metrics
 from autostage.operator.core.objects import Key
 from autostage.operator.core.verdicts import Grant, Interruption, Obstacle

@@ -15,13 +15,7 @@ from autostage.api.resources.corrections import Corrections
 from autostage.api.resources.job import JobSpec
 from autostage.operator.admission.workloads.mutations import Mutations
 from autostage.operator.admission.workloads.remaining_work import RemainingWork
-from autostage.operator.admission.workloads.states import (
-    Assumed,
-    Pending,
-    Running,
-    State,
-    Stopping,
-)
+from autostage.operator.admission.workloads.states import Assumed, Pending, Running, State, Stopping
 from autostage.operator.core.job import Job
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.nodes.claims import Claim
