@@ -9,9 +9,9 @@ from autostage.operator.accounting.cluster_state import ClusterState
 from autostage.operator.admission.workloads.store import WorkloadStore
 from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.objects import Key
-from autostage.operator.nodes.slots import Place, has_room, open_places, places_of, point_of
+from autostage.operator.nodes.slots import SlotPlace, has_room, open_places, places_of, point_of
 
-JobsBySlot = Mapping[Place, set[Key]]
+JobsBySlot = Mapping[SlotPlace, set[Key]]
 
 
 def gain_of(plan: Plan | PlanSummary) -> float:
@@ -26,13 +26,13 @@ class SlotUsage:
     def __init__(self, store: WorkloadStore, cluster: ClusterState) -> None:
         self._store, self._cluster = store, cluster
 
-    def holders(self) -> defaultdict[Place, set[Key]]:
+    def holders(self) -> defaultdict[SlotPlace, set[Key]]:
         """Returns the jobs that hold a slot at each place.
 
         Pods cover attempts that are starting or stopping. Statuses count too, since a tenant can relabel
         pods.
         """
-        cluster, holders = self._cluster, defaultdict[Place, set[Key]](set)
+        cluster, holders = self._cluster, defaultdict[SlotPlace, set[Key]](set)
         for job, pods in cluster.pod_usage.gangs.items():
             for entry in pods.values():
                 if entry.place and entry.node in cluster.node_table.ready:
@@ -54,7 +54,7 @@ class SlotUsage:
                     claimants[place].add(key)
         return claimants
 
-    def open_to(self, workload: Workload, workers: Collection[str]) -> list[Place]:
+    def open_to(self, workload: Workload, workers: Collection[str]) -> list[SlotPlace]:
         """Returns the places that the job may use from these worker nodes, whether or not they are full."""
         cluster, job = self._cluster, workload.job
         barred = job.status.scheduling.has_no_aggregators(self._store.clock())
@@ -63,7 +63,7 @@ class SlotUsage:
 
     def free_for(
         self, workload: Workload, workers: Collection[str], claimants: JobsBySlot | None = None
-    ) -> list[Place]:
+    ) -> list[SlotPlace]:
         """Returns the places with a free slot for the job, the emptiest first. Its own count as free."""
         cluster, key = self._cluster, workload.job.key
         claimants = self.claimants() if claimants is None else claimants
@@ -79,7 +79,7 @@ class SlotUsage:
         ]
         return sorted(free, key=lambda place: others[place] / cluster.slots[place])
 
-    def moved_to(self, plan: Plan, places: Collection[Place]) -> Plan | None:
+    def moved_to(self, plan: Plan, places: Collection[SlotPlace]) -> Plan | None:
         """Returns the plan on the first of these places that match its own, or None if too few."""
         left, chosen = list(places), []
         workers = {pod.node for pod in plan.pods}
@@ -97,7 +97,7 @@ class SlotUsage:
             return plan
         return plan.model_copy(update={"exchange": plan.exchange.model_copy(update={"aggregators": chosen})})
 
-    def _equivalence_key(self, place: Place, workers: Collection[str]) -> object:
+    def _equivalence_key(self, place: SlotPlace, workers: Collection[str]) -> object:
         if place.kind == "switch" or place.name in workers:
             return place
         point = point_of(self._cluster.node_table.by_name[place.name], self._cluster.slots[place])

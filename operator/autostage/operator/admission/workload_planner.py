@@ -12,7 +12,7 @@ from autostage.operator.admission.slot_usage import SlotUsage
 from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.objects import Key
 from autostage.operator.core.requests import gpu_resource, node_of
-from autostage.operator.nodes.slots import Place, offering, places_of
+from autostage.operator.nodes.slots import SlotPlace, offering, places_of
 from autostage.operator.planning.eligible_nodes import EligibleNodes
 from autostage.operator.planning.fair_semaphore import FairSemaphore
 from autostage.operator.planning.pool import PlannerPool, StoredGraph
@@ -94,7 +94,10 @@ class WorkloadPlanner:
         return await self._ask(workload, self._request(workload, self._topology(workload, offer), devices))
 
     async def plan_to_grow(
-        self, workload: Workload, devices_by_node: Mapping[str, int], places: Sequence[Place] | None = None
+        self,
+        workload: Workload,
+        devices_by_node: Mapping[str, int],
+        places: Sequence[SlotPlace] | None = None,
     ) -> PlanResponse:
         """Plans as if those devices were idle, with slots at `places` or else the free ones and its own."""
         topology = self._topology(workload, devices_by_node, idle=True, places=places)
@@ -158,7 +161,7 @@ class WorkloadPlanner:
         workload: Workload,
         offer: Mapping[str, int],
         idle: bool = False,
-        places: Sequence[Place] | None = None,
+        places: Sequence[SlotPlace] | None = None,
     ) -> Topology:
         """Returns the offered nodes in the offer's order, which breaks the planner's ties."""
         claims = workload.request.claims or ()

@@ -26,7 +26,7 @@ _NEEDS = pod_requests({"containers": [{"resources": {"requests": AGGREGATOR_REQU
 _PLATFORM_LABELS = ("kubernetes.io/os", "kubernetes.io/arch")
 
 
-class Place(NamedTuple):
+class SlotPlace(NamedTuple):
     """A node or a switch fabric that has aggregation slots. A job takes at most one slot of each."""
 
     kind: SlotKind
@@ -34,39 +34,39 @@ class Place(NamedTuple):
     """The node's name, or for switches the network profile's."""
 
 
-def declared_slots(nodes: Iterable[Object], settings: ClusterSettings) -> dict[Place, int]:
+def declared_slots(nodes: Iterable[Object], settings: ClusterSettings) -> dict[SlotPlace, int]:
     slots = {}
     for node in nodes:
         if (label := _labels(node).get(SLOTS_LABEL, "")).isdecimal():
-            slots[Place("aggregator", name_of(node))] = int(label)
+            slots[SlotPlace("aggregator", name_of(node))] = int(label)
     for profile in settings.network_profiles:
         if profile.switch_reduction:
-            slots[Place("switch", profile.name)] = profile.switch_reduction.slots
+            slots[SlotPlace("switch", profile.name)] = profile.switch_reduction.slots
     return {place: count for place, count in slots.items() if count}
 
 
-def places_of(plan: Plan | PlanSummary) -> list[Place]:
+def places_of(plan: Plan | PlanSummary) -> list[SlotPlace]:
     method: str | None
     if isinstance(plan, Plan):
         method, nodes = plan.exchange.method, plan.exchange.aggregators
     else:
         method, nodes = plan.exchange, [pod.node for pod in plan.aggregators or []]
     if method == "switch" and plan.network_profile:
-        return [Place("switch", plan.network_profile)]
-    return [Place("aggregator", node) for node in nodes]
+        return [SlotPlace("switch", plan.network_profile)]
+    return [SlotPlace("aggregator", node) for node in nodes]
 
 
 def is_aggregator(pod: Object) -> bool:
     return AGGREGATOR_LABEL in _labels(pod)
 
 
-def place_taken_by(pod: Object) -> Place | None:
+def place_taken_by(pod: Object) -> SlotPlace | None:
     if has_ended(pod) or not owning_job(pod):
         return None
     if is_aggregator(pod) and (node := node_of(pod)):
-        return Place("aggregator", node)
+        return SlotPlace("aggregator", node)
     profile = _labels(pod).get(SWITCH_SLOT_LABEL)
-    return Place("switch", profile) if profile else None
+    return SlotPlace("switch", profile) if profile else None
 
 
 def aggregator_tolerations(spec: JobSpec) -> list[Object]:
@@ -74,8 +74,8 @@ def aggregator_tolerations(spec: JobSpec) -> list[Object]:
 
 
 def open_places(
-    spec: JobSpec, places: Iterable[Place], nodes: Mapping[str, Object], workers: Collection[str]
-) -> list[Place]:
+    spec: JobSpec, places: Iterable[SlotPlace], nodes: Mapping[str, Object], workers: Collection[str]
+) -> list[SlotPlace]:
     """Returns the places that a job on the `workers` may use, however full they are.
 
     The template's selectors are for finding its devices, and do not apply. Its image must run there, though.
@@ -93,7 +93,7 @@ def open_places(
     ]
 
 
-def has_room(place: Place, nodes: Mapping[str, Object], usage: Mapping[str, Resources]) -> bool:
+def has_room(place: SlotPlace, nodes: Mapping[str, Object], usage: Mapping[str, Resources]) -> bool:
     return place.kind == "switch" or not lacking(_NEEDS, free_on(nodes[place.name], usage))
 
 
@@ -103,12 +103,12 @@ def point_of(node: Object, slots: int) -> AggregationPoint:
     return AggregationPoint(name=name_of(node), zone=zone, switches=switches_of(labels), slots=slots)
 
 
-def offering(topology: Topology, slots: Mapping[Place, int], nodes: Mapping[str, Object]) -> Topology:
+def offering(topology: Topology, slots: Mapping[SlotPlace, int], nodes: Mapping[str, Object]) -> Topology:
     """Returns the topology with a slot at each of these places. `slots` has each place's total."""
     points = [point_of(nodes[name], count) for (kind, name), count in slots.items() if kind == "aggregator"]
     workers = [
         node.model_copy(update={"network": node.network.model_copy(update={"reduces_in_switch": True})})
-        if node.network and Place("switch", node.network.profile or "") in slots
+        if node.network and SlotPlace("switch", node.network.profile or "") in slots
         else node
         for node in topology.nodes
     ]

@@ -20,7 +20,7 @@ from autostage.operator.admission.workloads.store import WorkloadStore
 from autostage.operator.admission.workloads.workload import SlotReservation, Workload
 from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.core.verdicts import Interruption
-from autostage.operator.nodes.slots import Place, places_of
+from autostage.operator.nodes.slots import SlotPlace, places_of
 from autostage.operator.scheduler.sizing import repays, steps_in_sight
 from autostage.operator.scheduler.snapshot import Gang
 from autostage.operator.specs.aggregators import aggregator_pods
@@ -117,7 +117,7 @@ class SlotReassigner:
             self._slots.free_for(workload, devices_by_node, claimants),
             _gain(gang, best) / _MARGIN,
         )
-        cheapest: dict[Place, Gang] = {}
+        cheapest: dict[SlotPlace, Gang] = {}
         for holder in sorted((one for one in holders if holders[one] <= most_loss), key=holders.__getitem__):
             for place in places:
                 taken = claimants.get(place, set())
@@ -135,7 +135,7 @@ class SlotReassigner:
         pods = aggregator_pods(workload.job, "", workload.request.attempt, plan)
         return self._cluster.quotas.short_for(workload.job.namespace, pods) is None
 
-    def _plan_with_slots(self, gang: Gang, workload: Workload, places: Sequence[Place]) -> Plan | None:
+    def _plan_with_slots(self, gang: Gang, workload: Workload, places: Sequence[SlotPlace]) -> Plan | None:
         """Returns a plan with these slots, if one repays a restart. It is None until the planner answers."""
         slot_plans, key = workload.state_as(Running).slot_plans, frozenset(places)
         # One request at a time, since jobs that wait to start need the planners more.
@@ -146,7 +146,10 @@ class SlotReassigner:
         return plan if plan and repays(gang, gang.allocation.step_seconds, plan.step_seconds) else None
 
     async def _ask(
-        self, workload: Workload, slot_plans: dict[frozenset[Place], Plan | None], places: Sequence[Place]
+        self,
+        workload: Workload,
+        slot_plans: dict[frozenset[SlotPlace], Plan | None],
+        places: Sequence[SlotPlace],
     ) -> None:
         present, plan = workload.job.status.plan, None
         try:
