@@ -151,7 +151,7 @@ def test_levelling_passes_load_through_a_device_between_but_not_over_a_fixed_bor
     assert np.bincount(trial[1:-2]).tolist() == lengths
 
 
-@pytest.mark.parametrize("style", [FOR_IMITATION, FOR_SEARCH], ids=["imitation", "search"])
+@pytest.mark.parametrize("settings", [FOR_IMITATION, FOR_SEARCH], ids=["imitation", "search"])
 def test_refinement_finds_what_brute_force_finds(settings):
     rng, ratios = np.random.default_rng(0), []
     for task, _ in random_cases(12):
