@@ -9,8 +9,10 @@ import pytest
 from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.api.resources.job import SCHEDULES
+from autostage.api.schedule.plan_check import check
 from autostage.placement import DoesNotFit, plan
 from autostage.placement.candidates.problem import Problem
+from autostage.placement.costs.chain import reordered
 from autostage.placement.schedules.table import chunk_stages, order, slack_in
 from tests.placement.builders import A100, GIB, gpus, job, node, random_graph, transformer
 
@@ -83,7 +85,7 @@ def check_pins(found, graph, spec):
         assert found.micro_batch_size >= graph.min_micro_batch_size
 
 
-def check_chunks(found, graph):
+def check_chain(found, graph):
     stages = len(found.stages)
     assert [chunk.stage for chunk in found.chunks] == chunk_stages(found.schedule, stages)
     actions = [stage.actions for stage in found.stages]
@@ -91,13 +93,21 @@ def check_chunks(found, graph):
         actions
         == order(found.schedule, stages, found.microbatches, slack_in(found.schedule, actions)).actions
     )
+    for chunk in found.chunks:
+        assert any(op.flops[1] or op.bytes_moved[1] for op in graph.ops[chunk.start : chunk.stop])
+
+
+def check_chunks(found, graph):
+    graph = reordered(graph, found.op_order) if found.op_order else graph
+    if found.branched:
+        check(found)
+    else:
+        check_chain(found, graph)
     assert (found.chunks[0].start, found.chunks[-1].stop) == (0, len(graph.ops))
     for before, after in pairwise(found.chunks):
         last, first = graph.ops[before.stop - 1], graph.ops[after.start]
         assert before.stop == after.start and last.cut_after
         assert found.tensor == 1 or last.tensor_block is None or last.tensor_block != first.tensor_block
-    for chunk in found.chunks:
-        assert any(op.flops[1] or op.bytes_moved[1] for op in graph.ops[chunk.start : chunk.stop])
     assert found.step_seconds >= max(stage.busy_seconds for stage in found.stages) * 0.999
 
 
