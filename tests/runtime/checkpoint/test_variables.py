@@ -5,6 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from autostage.runtime.checkpoint.variables import Variables
 from tests.runtime import harness
 from tests.runtime.harness import check, job
 from tests.runtime.jobs import drawing_data
@@ -38,3 +39,10 @@ def test_flags_that_are_state_outlast_resumes_and_one_that_opens_a_log_does_not(
     """The phase begins in the first step of the second process, and the fourth must still be in it."""
     for steps in (3, 4, 5, 6):
         check(job("annealing:in_phases", training={"steps": steps}), tmp_path)
+
+
+def test_an_older_checkpoint_restores_the_items_of_a_container_that_is_now_stored_whole():
+    state = {"steps": 0, "dtype": torch.float32}
+    variables = Variables({"hook 0": lambda: state}, [], [])
+    variables.restore({("hook 0/state/state", "steps"): 2}, {})
+    assert state == {"steps": 2, "dtype": torch.float32}

@@ -79,6 +79,9 @@ class Variables:
     def restore(self, stored: dict[_Place, Any], flags: dict[_Place, bool]) -> None:
         self._earlier_flags = flags
         found = {scope.name: scope for scope in self._scopes()} if stored else {}
+        if any(name not in found for name, _ in stored):
+            # An older checkpoint names the items of a container that also holds an enum or a dtype.
+            found = {scope.name: scope for scope in scopes(self._roots, self._closed, self._is_leaf)} | found
         for (name, key), value in stored.items():
             if name in found:
                 found[name].restore(key, value)
@@ -107,6 +110,9 @@ class Variables:
 
     def _is_value(self, value: Any) -> bool:
         return (isinstance(value, Enum) or id(value) not in self._data) and is_data(value)
+
+    def _is_leaf(self, value: Any) -> bool:
+        return not isinstance(value, dict | list | tuple) and self._is_value(value)
 
     def _is_kept(self, scope: Scope, key: Any, value: Any) -> bool:
         if isinstance(value, _NUMBER):
