@@ -5,6 +5,7 @@ import os
 import random
 import sys
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -121,6 +122,37 @@ def timed_and_noisy():
         yield row, noise.random(), time.time() - began
 
 
+class SeededByDefault:
+    """Its first epoch is in order, so no sample shows the seed."""
+
+    def __init__(self, seed=None):
+        self.rows, self.began = list(range(100)), time.time()
+        self.seed = time.time_ns() if seed is None else seed
+
+    def __iter__(self):
+        yield from self.rows
+        random.Random(self.seed).shuffle(self.rows)
+
+
+class LogsItsSeed:
+    def __init__(self):
+        self.config = SimpleNamespace(seed=0)
+
+    def __iter__(self):
+        print(time.time(), self.config.seed)
+        return iter(random.Random(self.config.seed).sample(range(100), 100))
+
+
+class Reseeded:
+    def __init__(self):
+        self.rows, self.generator = list(range(100)), random.Random(0)
+
+    def __iter__(self):
+        yield from self.rows
+        self.generator.seed(time.time())
+        self.generator.shuffle(self.rows)
+
+
 @pytest.mark.parametrize(
     ("make", "is_refused"),
     [
@@ -133,6 +165,10 @@ def timed_and_noisy():
         pytest.param(lambda: Augmented(range(100), 0.1, False), False, id="slight noise"),
         pytest.param(lambda: Augmented(range(100), 10, True), False, id="labels show the order"),
         pytest.param(lambda: Stream(timed_and_noisy), False, id="the clock has no part in the order"),
+        pytest.param(SeededByDefault, True, id="the clock as the default seed"),
+        pytest.param(lambda: SeededByDefault(7), False, id="a seed in place of that default"),
+        pytest.param(LogsItsSeed, False, id="a fixed seed that is logged with the time"),
+        pytest.param(Reseeded, True, id="reseeded after the first epoch"),
     ],
 )
 def test_an_order_that_cannot_be_repeated_shows_but_noise_does_not(make, is_refused):

@@ -4,11 +4,14 @@ Samples cannot show it: it may act only in a later epoch, or happen to be equal 
 """
 
 import dis
+import hashlib
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType
 
 from autostage.runtime.data.samples import SampleStream
+from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.references import job_codes
 
 _ENTROPY = {"SystemRandom", "secrets", "urandom", "getrandom", "uuid1", "uuid4"}
@@ -34,22 +37,49 @@ def may_seed_nondeterministically(samples: SampleStream) -> bool:
     return bool(names & _ENTROPY or (names & _VARYING and names & _SEEDING))
 
 
-def shuffles_nondeterministically(samples: SampleStream) -> bool:
-    """Whether such a seed reaches an iterable's shuffle.
+def shuffle_seeds(samples: SampleStream) -> str | None:
+    """Returns a digest of such seeds that reach an iterable's shuffle, or None if they cannot be compared.
 
-    A clock that only times it, or seeds noise, does not count.
+    Only attributes that the constructor sets can be compared. It may take the clock merely when it is given
+    no seed, which their values show and its code does not. A clock that only times the data set, or seeds
+    noise, does not count. With no such seed the digest is empty.
     """
     if samples.map_style:
-        return False
-    statements = [statement for code in job_codes([samples.dataset]) for statement in _statements(code)]
-    tainted: set[_Name] = {*_ENTROPY, *_VARYING}
-    while more := {name for each in statements if each.reads & tainted for name in each.writes} - tainted:
-        tainted |= more
-    return any(each.reads & tainted and each.reads & _REORDERING for each in statements)
+        return ""
+    constructors = {
+        getattr(vars(base).get(name), "__code__", None)
+        for base in type(samples.dataset).__mro__
+        for name in ("__init__", "__post_init__")
+    }
+    building, reading = list[_Statement](), list[_Statement]()
+    for code in job_codes([samples.dataset]):
+        (building if code in constructors else reading).extend(_statements(code))
+    tainted = _spread({*_ENTROPY, *_VARYING}, building + reading)
+    if not _reorders(tainted, building + reading):
+        return ""
+    if _reorders(tainted, building) or _reorders(_spread({*_ENTROPY, *_VARYING}, reading), reading):
+        return None
+    written = {name for each in building for name in each.writes & tainted if isinstance(name, str)}
+    seeds = sorted(name for name in written if _reorders(_spread({name}, reading), reading))
+    with suppress(KeyError, TypeError, plain_values.NotPlain):
+        values = [vars(samples.dataset)[name] for name in seeds]
+        return hashlib.sha256(plain_values.dumps(values)).hexdigest()[:32]
+    return None
+
+
+def _spread(names: set[_Name], statements: list[_Statement]) -> set[_Name]:
+    """Returns the names, and all that the statements compute from them."""
+    while more := {name for each in statements if each.reads & names for name in each.writes} - names:
+        names = names | more
+    return names
+
+
+def _reorders(names: set[_Name], statements: list[_Statement]) -> bool:
+    return any(each.reads & names and each.reads & _REORDERING for each in statements)
 
 
 def _statements(code: CodeType) -> Iterator[_Statement]:
-    statement, last = _Statement(), list[_Name]()
+    statement, last, last_op = _Statement(), list[_Name](), ""
     for instruction in dis.get_instructions(code):
         op, names = instruction.opname, list[_Name]()
         if instruction.opcode in dis.haslocal:  # One instruction may stand for two.
@@ -65,8 +95,10 @@ def _statements(code: CodeType) -> Iterator[_Statement]:
         if op.startswith(_STATEMENT_ENDS):
             yield statement
             statement = _Statement()
-        if _RESEEDING.intersection(names) and "self" not in [name[-1] for name in last]:
+        # `self.config.seed` only reads a setting. For a method, `argrepr` says more than the name.
+        is_setting = op == last_op == "LOAD_ATTR" and instruction.argrepr == instruction.argval
+        if _RESEEDING.intersection(names) and not is_setting and "self" not in [name[-1] for name in last]:
             statement.writes.update(last)  # `rng.seed(...)` changes `rng`.
         if names != ["time"] or op == "LOAD_GLOBAL":  # An attribute of that name may be a column.
             statement.reads.update(names)
-        last = names[-1:]
+        last, last_op = names[-1:], op

@@ -4,7 +4,7 @@ import json
 from functools import cached_property
 
 from autostage.api.documents.assignment import Assignment
-from autostage.runtime.data.nondeterministic_seeds import shuffles_nondeterministically
+from autostage.runtime.data.nondeterministic_seeds import shuffle_seeds
 from autostage.runtime.data.samples import SampleStream, evaluation_samples, training_samples
 from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
@@ -30,12 +30,14 @@ class IdentifiedJob:
         optimizer = optimizer_settings(training)
         follows_evaluation = optimizer.watches_plateaus and training.eval_dataset is not None
         datasets = ["dataset", "eval_dataset"] if follows_evaluation else ["dataset"]
+        streams = {name: self._samples(name) for name in datasets}
         self.identity = RunIdentity(
             entrypoint=spec.entrypoint,
             params=json.loads(spec.model_dump_json(include={"params"}))["params"],
             settings=settings_of(spec, follows_evaluation),
             code=module_digests(spec.entrypoint),
-            data={name: self._probe(name) for name in datasets},
+            shuffle_seeds=shuffle_seeds(streams["dataset"]),
+            data={name: self._probe(samples) for name, samples in streams.items()},
             weights=None if training.weights is None else probe_files(training.weights),
             optimizer=optimizer.values,
         )
@@ -48,10 +50,10 @@ class IdentifiedJob:
     def differences_from(self, stored: RunIdentity) -> list[str]:
         """Returns a sentence for each way in which this job differs from the stored run."""
         found = stored.differences(self.identity)
-        if shuffles_nondeterministically(self._samples("dataset")):
+        if (seeds := self.identity.shuffle_seeds) is None or (seeds and seeds != stored.shuffle_seeds):
             found.append(_NEW_ORDER)
         for name in stored.changed_samples(self.identity):
-            now, again = self.identity.data[name], self._probe(name)
+            now, again = self.identity.data[name], self._probe(self._samples(name))
             if again.has_samples_of(now):
                 found.append(f"the samples of Training.{name} have changed")
             # Each evaluation reads all of its samples, so their order does not count.
@@ -63,8 +65,8 @@ class IdentifiedJob:
                 found.append(_NEW_ORDER)
         return found
 
-    def _probe(self, name: str) -> DataProbe:
-        return summarize_samples(self._samples(name), getattr(self.training, name), self.assignment.code_dirs)
+    def _probe(self, samples: SampleStream) -> DataProbe:
+        return summarize_samples(samples, samples.dataset, self.assignment.code_dirs)
 
     def _samples(self, name: str) -> SampleStream:
         """Returns a data set's stream under seed 0, so that a new `training.seed` is not new data."""

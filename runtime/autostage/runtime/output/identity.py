@@ -61,6 +61,8 @@ class RunIdentity(Contract):
     """A digest of each of the user's modules."""
     data: dict[str, DataProbe]
     """By the name of the data set's field in `Training`."""
+    shuffle_seeds: str | None = ""
+    """A digest of the data set's seeds that may come from the clock, or None if they cannot be compared."""
     weights: str | None
     """A probe of `Training.weights`."""
     optimizer: dict[str, str]
