@@ -7,8 +7,8 @@ from itertools import pairwise, product
 import pytest
 
 from autostage.api.errors import UserError
+from autostage.api.manifests.cel import check_spec
 from autostage.api.resources.job import SCHEDULES, Parallelism
-from autostage.api.resources.rules import check_spec
 from autostage.api.schedule.transfer_order import Pass
 from autostage.placement.schedules.table import SCHEDULE_TRAITS, chunk_stages, order, slack_in
 from tests.placement.builders import job
