@@ -4,7 +4,6 @@ To add one, write a file like `gpipe.py`, list it in `table.py`, and add its nam
 An order must not deadlock while sends do not block, and each chunk must take its micro-batches in rising
 order. The runtime runs whatever order a plan lists.
 
-The API cannot read `ScheduleTraits`, so it names the schedules that can shard or that split their backward
-passes, in `api/resources/rules.py`; a test holds the two together. One that splits them must also be named
-beside `zero-bubble` in `api/schedule/plan_check.py` and `runtime/parallel/pipeline/engine.py`.
+The API cannot read `ScheduleTraits`. So a schedule that splits its backward passes also goes in
+`SPLIT_BACKWARD_SCHEDULES`, and one that can shard in `api/resources/rules.py`. A test checks both.
 """
