@@ -1031,6 +1031,7 @@ spec:
                 x-kubernetes-list-map-keys:
                 - type
             type: object
+            x-kubernetes-map-type: atomic
         x-kubernetes-validations:
         - rule: size(self.metadata.name) <= 63
           message: metadata.name must have at most 63 characters, because it becomes a label of the job's pods
