@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from autostage.api.resources.status import FailureSummary, JobStatus
 from autostage.operator.core.objects import Object, name_of
-from autostage.operator.lifecycle.pod_states import Blame, created_at, ending_of
+from autostage.operator.lifecycle.pod_states import Blame, created_at, failure_of
 
 
 def first_failure(status: JobStatus, pods: Sequence[Object]) -> FailureSummary | None:
@@ -12,12 +12,12 @@ def first_failure(status: JobStatus, pods: Sequence[Object]) -> FailureSummary |
     if status.plan and status.holds("Admitted"):
         gang = {member.name for member in status.plan.pods}
         causes = [
-            (ending.blame, ending.time or created_at(pod), ending)
+            (failure.blame, failure.time or created_at(pod), failure)
             for pod in pods
             if name_of(pod) in gang
-            and (ending := ending_of(name_of(pod), pod))
+            and (failure := failure_of(name_of(pod), pod))
             # The operator may have deleted a pod since the status was read, and losing a peer is an effect.
-            and ending.blame in (Blame.FINAL, Blame.JOB)
+            and failure.blame in (Blame.FINAL, Blame.JOB)
         ]
         if causes:
             _, time, first = min(causes, key=lambda cause: cause[:2])

@@ -22,7 +22,7 @@ from autostage.cli.cluster.job import ClusterJob
 from autostage.cli.terminal.escaping import printable
 from autostage.cli.terminal.plan_table import describe_dims
 from autostage.operator.core.objects import Object, dig, is_deleted, name_of
-from autostage.operator.lifecycle.pod_states import ending_of, has_started, has_succeeded, obstacle_of
+from autostage.operator.lifecycle.pod_states import failure_of, has_started, has_succeeded, obstacle_of
 from autostage.report import diagnosis
 
 _Row = tuple[str, str]
@@ -197,7 +197,7 @@ def _pod_state(pod: Object | None) -> str:
         return "Succeeded"
     if is_deleted(pod):
         return "Stopping"
-    if trouble := ending_of(name_of(pod), pod) or obstacle_of(pod):
+    if trouble := failure_of(name_of(pod), pod) or obstacle_of(pod):
         return trouble.reason
     return "Running" if has_started(pod) else "Starting" if dig(pod, "spec", "nodeName") else "Pending"
 
