@@ -17,7 +17,7 @@ from autostage.operator.core.requests import Resources
 from autostage.operator.kube.cache import Cache
 from autostage.operator.nodes.claims import Claim
 from autostage.operator.nodes.inventory import topology_for
-from autostage.operator.nodes.slots import SlotPlace, declared_slots
+from autostage.operator.nodes.slots import SlotProvider, declared_slots
 
 
 class ClusterState:
@@ -27,7 +27,7 @@ class ClusterState:
     queues: Queues
     quotas: ResourceQuotas
     priorities: Priorities
-    slots: dict[SlotPlace, int]
+    slots: dict[SlotProvider, int]
 
     def __init__(self, cache: Cache, settings: ClusterSettings, on_change: Callable[[], None]) -> None:
         self.pod_usage, self.jobs, self.settings = PodUsage(cache.pods), cache.jobs, settings

@@ -12,7 +12,7 @@ from autostage.operator.core.objects import Key, Object, dig, has_ended, key_of,
 from autostage.operator.core.requests import Resources, node_of, pod_requests, total
 from autostage.operator.kube.cache import Store
 from autostage.operator.nodes.claims import claims_in
-from autostage.operator.nodes.slots import SlotPlace, place_taken_by
+from autostage.operator.nodes.slots import SlotProvider, slot_provider_of_pod
 
 
 @dataclass(eq=False)
@@ -28,8 +28,8 @@ class CountedPod:
         return amounts_of(self.requests)
 
     @cached_property
-    def place(self) -> SlotPlace | None:
-        return place_taken_by(self.pod)
+    def provider(self) -> SlotProvider | None:
+        return slot_provider_of_pod(self.pod)
 
 
 class PodUsage:

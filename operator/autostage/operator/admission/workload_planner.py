@@ -12,7 +12,7 @@ from autostage.operator.admission.slot_usage import SlotUsage
 from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.objects import Key
 from autostage.operator.core.requests import gpu_resource, node_of
-from autostage.operator.nodes.slots import SlotPlace, offering, places_of
+from autostage.operator.nodes.slots import SlotProvider, offering, slot_providers_of
 from autostage.operator.planning.eligible_nodes import EligibleNodes
 from autostage.operator.planning.fair_semaphore import FairSemaphore
 from autostage.operator.planning.pool import PlannerPool, StoredGraph
@@ -97,18 +97,18 @@ class WorkloadPlanner:
         self,
         workload: Workload,
         devices_by_node: Mapping[str, int],
-        places: Sequence[SlotPlace] | None = None,
+        providers: Sequence[SlotProvider] | None = None,
     ) -> PlanResponse:
-        """Plans as if those devices were idle, with slots at `places` or else the free ones and its own."""
-        topology = self._topology(workload, devices_by_node, idle=True, places=places)
+        """Plans as if those devices were idle, with slots at `providers`, or else free ones and its own."""
+        topology = self._topology(workload, devices_by_node, idle=True, providers=providers)
         return await self._ask_anonymously(workload, topology, sum(devices_by_node.values()))
 
     async def plan_to_rebalance(
         self, workload: Workload, devices_by_node: Mapping[str, int], measured: MeasuredStages
     ) -> PlanResponse:
         """Plans with measured stage times, on the slots that the job has, as the running plan is costed."""
-        own = places_of(workload.job.status.plan) if workload.job.status.plan else []
-        topology = self._topology(workload, devices_by_node, idle=True, places=own)
+        own = slot_providers_of(workload.job.status.plan) if workload.job.status.plan else []
+        topology = self._topology(workload, devices_by_node, idle=True, providers=own)
         request = self._request(workload, topology, sum(devices_by_node.values()))
         return await self._ask(workload, request.model_copy(update={"measured": measured}))
 
@@ -161,7 +161,7 @@ class WorkloadPlanner:
         workload: Workload,
         offer: Mapping[str, int],
         idle: bool = False,
-        places: Sequence[SlotPlace] | None = None,
+        providers: Sequence[SlotProvider] | None = None,
     ) -> Topology:
         """Returns the offered nodes in the offer's order, which breaks the planner's ties."""
         claims = workload.request.claims or ()
@@ -173,8 +173,8 @@ class WorkloadPlanner:
         for node in topology.nodes:
             node.free_devices = min(node.free_devices, offer[node.name])
         declared = self._cluster.slots
-        places = self._slots.free_for(workload, nodes) if places is None else places
-        slots = {place: declared[place] for place in places if place in declared}
+        providers = self._slots.free_for(workload, nodes) if providers is None else providers
+        slots = {provider: declared[provider] for provider in providers if provider in declared}
         return offering(topology, slots, self._cluster.node_table.by_name)
 
     def _request(self, workload: Workload, topology: Topology, devices: int) -> PlanRequest:

@@ -17,12 +17,14 @@ class SlotCollector:
         self._cluster, self._slots = cluster, slots
 
     def collect(self) -> Iterator[Metric]:
-        held = {place: len(jobs) for place, jobs in self._slots.holders().items()}
+        held = {provider: len(jobs) for provider, jobs in self._slots.holders().items()}
         for name, meaning, counts in (
             ("autostage_aggregation_slots", "Slots that are declared", self._cluster.slots),
             ("autostage_aggregation_used_slots", "Slots that jobs hold", held),
         ):
             gauge = GaugeMetricFamily(name, meaning, labels=["kind"])
             for kind in get_args(SlotKind):
-                gauge.add_metric([kind], sum(count for place, count in counts.items() if place.kind == kind))
+                gauge.add_metric(
+                    [kind], sum(count for provider, count in counts.items() if provider.kind == kind)
+                )
             yield gauge

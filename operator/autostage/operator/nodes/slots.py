@@ -26,7 +26,7 @@ _NEEDS = pod_requests({"containers": [{"resources": {"requests": AGGREGATOR_REQU
 _PLATFORM_LABELS = ("kubernetes.io/os", "kubernetes.io/arch")
 
 
-class SlotPlace(NamedTuple):
+class SlotProvider(NamedTuple):
     """A node or a switch fabric that has aggregation slots. A job takes at most one slot of each."""
 
     kind: SlotKind
@@ -34,49 +34,49 @@ class SlotPlace(NamedTuple):
     """The node's name, or for switches the network profile's."""
 
 
-def declared_slots(nodes: Iterable[Object], settings: ClusterSettings) -> dict[SlotPlace, int]:
+def declared_slots(nodes: Iterable[Object], settings: ClusterSettings) -> dict[SlotProvider, int]:
     slots = {}
     for node in nodes:
         if (label := _labels(node).get(SLOTS_LABEL, "")).isdecimal():
-            slots[SlotPlace("aggregator", name_of(node))] = int(label)
+            slots[SlotProvider("aggregator", name_of(node))] = int(label)
     for profile in settings.network_profiles:
         if profile.switch_reduction:
-            slots[SlotPlace("switch", profile.name)] = profile.switch_reduction.slots
-    return {place: count for place, count in slots.items() if count}
+            slots[SlotProvider("switch", profile.name)] = profile.switch_reduction.slots
+    return {provider: count for provider, count in slots.items() if count}
 
 
-def places_of(plan: Plan | PlanSummary) -> list[SlotPlace]:
+def slot_providers_of(plan: Plan | PlanSummary) -> list[SlotProvider]:
     method: str | None
     if isinstance(plan, Plan):
         method, nodes = plan.exchange.method, plan.exchange.aggregators
     else:
         method, nodes = plan.exchange, [pod.node for pod in plan.aggregators or []]
     if method == "switch" and plan.network_profile:
-        return [SlotPlace("switch", plan.network_profile)]
-    return [SlotPlace("aggregator", node) for node in nodes]
+        return [SlotProvider("switch", plan.network_profile)]
+    return [SlotProvider("aggregator", node) for node in nodes]
 
 
 def is_aggregator(pod: Object) -> bool:
     return AGGREGATOR_LABEL in _labels(pod)
 
 
-def place_taken_by(pod: Object) -> SlotPlace | None:
+def slot_provider_of_pod(pod: Object) -> SlotProvider | None:
     if has_ended(pod) or not owning_job(pod):
         return None
     if is_aggregator(pod) and (node := node_of(pod)):
-        return SlotPlace("aggregator", node)
+        return SlotProvider("aggregator", node)
     profile = _labels(pod).get(SWITCH_SLOT_LABEL)
-    return SlotPlace("switch", profile) if profile else None
+    return SlotProvider("switch", profile) if profile else None
 
 
 def aggregator_tolerations(spec: JobSpec) -> list[Object]:
     return [*tolerations_of(spec), {"key": SLOTS_LABEL, "operator": "Exists"}]
 
 
-def open_places(
-    spec: JobSpec, places: Iterable[SlotPlace], nodes: Mapping[str, Object], workers: Collection[str]
-) -> list[SlotPlace]:
-    """Returns the places that a job on the `workers` may use, however full they are.
+def usable_providers(
+    spec: JobSpec, providers: Iterable[SlotProvider], nodes: Mapping[str, Object], workers: Collection[str]
+) -> list[SlotProvider]:
+    """Returns the providers that a job on the `workers` may use, however full they are.
 
     The template's selectors are for finding its devices, and do not apply. Its image must run there, though.
     """
@@ -86,15 +86,15 @@ def open_places(
     platforms = {_platform(nodes[name]) for name in workers if name in nodes}
     tolerations = aggregator_tolerations(spec)
     return [
-        place
-        for place in places
-        if place.kind == "switch"
-        or (_platform(node := nodes[place.name]) in platforms and not closed_to(tolerations, node))
+        provider
+        for provider in providers
+        if provider.kind == "switch"
+        or (_platform(node := nodes[provider.name]) in platforms and not closed_to(tolerations, node))
     ]
 
 
-def has_room(place: SlotPlace, nodes: Mapping[str, Object], usage: Mapping[str, Resources]) -> bool:
-    return place.kind == "switch" or not lacking(_NEEDS, free_on(nodes[place.name], usage))
+def has_room(provider: SlotProvider, nodes: Mapping[str, Object], usage: Mapping[str, Resources]) -> bool:
+    return provider.kind == "switch" or not lacking(_NEEDS, free_on(nodes[provider.name], usage))
 
 
 def point_of(node: Object, slots: int) -> AggregationPoint:
@@ -103,12 +103,12 @@ def point_of(node: Object, slots: int) -> AggregationPoint:
     return AggregationPoint(name=name_of(node), zone=zone, switches=switches_of(labels), slots=slots)
 
 
-def offering(topology: Topology, slots: Mapping[SlotPlace, int], nodes: Mapping[str, Object]) -> Topology:
-    """Returns the topology with a slot at each of these places. `slots` has each place's total."""
+def offering(topology: Topology, slots: Mapping[SlotProvider, int], nodes: Mapping[str, Object]) -> Topology:
+    """Returns the topology with a slot at each of these providers. `slots` has each provider's total."""
     points = [point_of(nodes[name], count) for (kind, name), count in slots.items() if kind == "aggregator"]
     workers = [
         node.model_copy(update={"network": node.network.model_copy(update={"reduces_in_switch": True})})
-        if node.network and SlotPlace("switch", node.network.profile or "") in slots
+        if node.network and SlotProvider("switch", node.network.profile or "") in slots
         else node
         for node in topology.nodes
     ]
@@ -126,11 +126,13 @@ def with_free_slots(
     """Returns the topology with the slots that no pod holds. It knows nothing of admission's grants."""
     named = {name_of(node): node for node in nodes}
     declared = declared_slots(named.values(), settings)
-    taken = {(place, owning_job(pod).get("uid")) for pod in pods if (place := place_taken_by(pod))}
+    taken = {
+        (provider, owning_job(pod).get("uid")) for pod in pods if (provider := slot_provider_of_pod(pod))
+    }
     free = {
-        place: declared[place]
-        for place in open_places(spec, declared, named, [node.name for node in topology.nodes])
-        if sum(place == one for one, _ in taken) < declared[place] and has_room(place, named, usage)
+        provider: declared[provider]
+        for provider in usable_providers(spec, declared, named, [node.name for node in topology.nodes])
+        if sum(provider == one for one, _ in taken) < declared[provider] and has_room(provider, named, usage)
     }
     return offering(topology, free, named)
 

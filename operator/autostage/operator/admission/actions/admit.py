@@ -15,7 +15,7 @@ from autostage.operator.admission.workloads.states import NoFit, Pending, Propos
 from autostage.operator.admission.workloads.store import WorkloadStore
 from autostage.operator.admission.workloads.workload import Workload
 from autostage.operator.core.verdicts import Grant, Obstacle
-from autostage.operator.nodes.slots import places_of
+from autostage.operator.nodes.slots import slot_providers_of
 from autostage.operator.scheduler.snapshot import Gang, Nomination
 
 _NO_FIT_SECONDS = 30
@@ -67,7 +67,11 @@ class Admitter:
 
         proposal, state.proposal = state.proposal, None
         if proposal and nomination.keeps_plan:
-            if places_of(proposal.plan) and not all_planned and now < proposal.planned_at + _RIVALS_SECONDS:
+            if (
+                slot_providers_of(proposal.plan)
+                and not all_planned
+                and now < proposal.planned_at + _RIVALS_SECONDS
+            ):
                 state.proposal = proposal
             elif obstacle := self._grant(workload, state, proposal, queue):
                 no_fit(obstacle)
@@ -94,12 +98,12 @@ class Admitter:
         self._store.changed.set()
         wanted, workers = proposal.plan, {pod.node for pod in proposal.plan.pods}
         free = self._slots.free_for(workload, workers)
-        kept = workload.slot_reservation.places if workload.slot_reservation else ()
-        plan = self._slots.moved_to(wanted, sorted(free, key=lambda place: place not in kept))
+        kept = workload.slot_reservation.providers if workload.slot_reservation else ()
+        plan = self._slots.moved_to(wanted, sorted(free, key=lambda provider: provider not in kept))
         if plan is None and state.lost_slots < _MOST_REPLANS:
             state.lost_slots += 1  # The slots that are left may call for quite another plan.
             return None
-        has_slots = plan is not None and places_of(plan)
+        has_slots = plan is not None and slot_providers_of(plan)
         cause = None if has_slots else self._why_no_slots(workload, wanted, bool(free))
         result = self._preflight.grant(workload, proposal, plan or wanted.without_slots(), queue)
         if plan and plan.exchange.aggregators and not isinstance(result, Grant):
@@ -118,13 +122,13 @@ class Admitter:
         job, workers = workload.job, {pod.node for pod in plan.pods}
         pin = job.spec.parallelism.gradient_exchange
         spans = pin == "auto" and len(workers) > 1 and not plan.sharded
-        if plan.replicas == 1 or not (pin == "aggregator" or spans or places_of(plan)):
+        if plan.replicas == 1 or not (pin == "aggregator" or spans or slot_providers_of(plan)):
             return None
         if job.status.scheduling.has_no_aggregators(self._store.clock()):
             return "an aggregator was lost"
         if not self._slots.open_to(workload, workers):
             return "the cluster has no slot for aggregation that it can use" if pin == "aggregator" else None
-        return "no slot for aggregation was free" if places_of(plan) or not any_free else None
+        return "no slot for aggregation was free" if slot_providers_of(plan) or not any_free else None
 
 
 def _explained(granted: Grant, cause: str) -> Grant:
@@ -136,5 +140,5 @@ def _explained(granted: Grant, cause: str) -> Grant:
 
 def _gain_per_slot(workload: Workload) -> float:
     proposal = workload.state.proposal if isinstance(workload.state, Pending) else None
-    places = places_of(proposal.plan) if proposal else []
-    return gain_of(proposal.plan) / len(places) if proposal and places else 0
+    providers = slot_providers_of(proposal.plan) if proposal else []
+    return gain_of(proposal.plan) / len(providers) if proposal and providers else 0

@@ -20,7 +20,7 @@ from autostage.operator.admission.workloads.store import WorkloadStore
 from autostage.operator.admission.workloads.workload import SlotReservation, Workload
 from autostage.operator.core.settings import SchedulingSettings
 from autostage.operator.core.verdicts import Interruption
-from autostage.operator.nodes.slots import SlotPlace, places_of
+from autostage.operator.nodes.slots import SlotProvider, slot_providers_of
 from autostage.operator.scheduler.sizing import repays, steps_in_sight
 from autostage.operator.scheduler.snapshot import Gang
 from autostage.operator.specs.aggregators import aggregator_pods
@@ -74,7 +74,7 @@ class SlotReassigner:
                 continue
             if not (gang.options and gang.resumable and now >= gang.interruptible_at):
                 continue
-            if places_of(plan):
+            if slot_providers_of(plan):
                 if not gang.is_nearly_done(gang.allocation.step_seconds):
                     holders[gang] = gain_of(plan)
             elif workload.slot_reservation and now < workload.slot_reservation.until:
@@ -98,8 +98,8 @@ class SlotReassigner:
             return
         if verdict.cause == "evict":
             workload.slot_reservation = None
-        elif verdict.cause in ("grow", "shrink", "rebalance") and places_of(plan):
-            workload.slot_reservation = SlotReservation(places_of(plan), self._kept_until(workload))
+        elif verdict.cause in ("grow", "shrink", "rebalance") and slot_providers_of(plan):
+            workload.slot_reservation = SlotReservation(slot_providers_of(plan), self._kept_until(workload))
 
     def _kept_until(self, stopping: Workload) -> float:
         return self._store.clock() + self._settings.stop_wait_seconds(stopping.job.raw) + _PLANNING_SECONDS
@@ -110,23 +110,23 @@ class SlotReassigner:
         """Yields a bid for the free slots, and one for those together with the slots that it might take."""
         assert workload.job.status.plan
         devices_by_node = workload.job.status.plan.devices_by_node
-        places = self._slots.open_to(workload, devices_by_node)
-        if (best := self._plan_with_slots(gang, workload, places)) is None:
+        providers = self._slots.open_to(workload, devices_by_node)
+        if (best := self._plan_with_slots(gang, workload, providers)) is None:
             return
         free, most_loss = (
             self._slots.free_for(workload, devices_by_node, claimants),
             _gain(gang, best) / _MARGIN,
         )
-        cheapest: dict[SlotPlace, Gang] = {}
+        cheapest: dict[SlotProvider, Gang] = {}
         for holder in sorted((one for one in holders if holders[one] <= most_loss), key=holders.__getitem__):
-            for place in places:
-                taken = claimants.get(place, set())
-                if holder.name in taken and len(taken) == self._cluster.slots[place]:
-                    cheapest.setdefault(place, holder)
+            for provider in providers:
+                taken = claimants.get(provider, set())
+                if holder.name in taken and len(taken) == self._cluster.slots[provider]:
+                    cheapest.setdefault(provider, holder)
         for offer in (free, [*free, *cheapest]) if cheapest else (free,):
             candidate = self._slots.moved_to(best, offer) or self._plan_with_slots(gang, workload, offer)
             if plan := candidate and self._slots.moved_to(candidate, offer):
-                losers = {cheapest[place] for place in places_of(plan) if place in cheapest}
+                losers = {cheapest[provider] for provider in slot_providers_of(plan) if provider in cheapest}
                 losses = {loser: holders[loser] for loser in losers}
                 if _outweighs(gang, plan, losses) and self._is_within_quota(workload, plan):
                     yield _Bid(gang, plan, _gain(gang, plan), losers)
@@ -135,12 +135,14 @@ class SlotReassigner:
         pods = aggregator_pods(workload.job, "", workload.request.attempt, plan)
         return self._cluster.quotas.short_for(workload.job.namespace, pods) is None
 
-    def _plan_with_slots(self, gang: Gang, workload: Workload, places: Sequence[SlotPlace]) -> Plan | None:
+    def _plan_with_slots(
+        self, gang: Gang, workload: Workload, providers: Sequence[SlotProvider]
+    ) -> Plan | None:
         """Returns a plan with these slots, if one repays a restart. It is None until the planner answers."""
-        slot_plans, key = workload.state_as(Running).slot_plans, frozenset(places)
+        slot_plans, key = workload.state_as(Running).slot_plans, frozenset(providers)
         # One request at a time, since jobs that wait to start need the planners more.
-        if places and key not in slot_plans and not is_busy(self._planning):
-            self._planning = self._store.spawn(workload, self._ask(workload, slot_plans, places))
+        if providers and key not in slot_plans and not is_busy(self._planning):
+            self._planning = self._store.spawn(workload, self._ask(workload, slot_plans, providers))
         plan = slot_plans.get(key)
         assert gang.allocation
         return plan if plan and repays(gang, gang.allocation.step_seconds, plan.step_seconds) else None
@@ -148,25 +150,27 @@ class SlotReassigner:
     async def _ask(
         self,
         workload: Workload,
-        slot_plans: dict[frozenset[SlotPlace], Plan | None],
-        places: Sequence[SlotPlace],
+        slot_plans: dict[frozenset[SlotProvider], Plan | None],
+        providers: Sequence[SlotProvider],
     ) -> None:
         present, plan = workload.job.status.plan, None
         try:
             assert present
-            plan = (await self._planner.plan_to_grow(workload, present.devices_by_node, sorted(places))).plan
+            plan = (
+                await self._planner.plan_to_grow(workload, present.devices_by_node, sorted(providers))
+            ).plan
         finally:
-            # The oldest entry is for all places and is read in every cycle, so it stays.
+            # The oldest entry is for all providers and is read in every cycle, so it stays.
             for old in list(slot_plans)[1 : 1 - _KEPT_PLANS]:
                 del slot_plans[old]
-            slot_plans[frozenset(places)] = plan if plan and places_of(plan) else None
+            slot_plans[frozenset(providers)] = plan if plan and slot_providers_of(plan) else None
 
     def _award(self, cycle: Cycle, bid: _Bid) -> None:
         workload, now = cycle.workloads[bid.gang], self._store.clock()
         if not self._may_restart(cycle, *map(cycle.workloads.__getitem__, (bid.gang, *bid.losers))):
             return
         until = max(self._kept_until(one) for one in (workload, *(cycle.workloads[g] for g in bid.losers)))
-        workload.slot_reservation = SlotReservation(places_of(bid.plan), until, bid.plan.step_seconds)
+        workload.slot_reservation = SlotReservation(slot_providers_of(bid.plan), until, bid.plan.step_seconds)
         workload.next_slot_bid = now + _RETRY_SECONDS
         for loser in bid.losers:
             message = "it gives its slots for aggregation to a job that gains far more from them"
@@ -177,7 +181,9 @@ class SlotReassigner:
         """Restarts a job that was awarded slots, once they are all free."""
         reservation, plan = workload.slot_reservation, workload.job.status.plan
         assert reservation and plan
-        free = set(reservation.places) <= set(self._slots.free_for(workload, plan.devices_by_node, claimants))
+        free = set(reservation.providers) <= set(
+            self._slots.free_for(workload, plan.devices_by_node, claimants)
+        )
         if reservation.step_seconds and free and self._may_restart(cycle, workload):
             workload.slot_reservation = reservation._replace(until=self._kept_until(workload))
             step = format_seconds(reservation.step_seconds)

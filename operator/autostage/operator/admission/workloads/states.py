@@ -19,7 +19,7 @@ from autostage.operator.accounting.node_table import NodeTable
 from autostage.operator.accounting.resource_quotas import QuotaKey
 from autostage.operator.core.objects import Object
 from autostage.operator.core.verdicts import Grant, Interruption, Obstacle
-from autostage.operator.nodes.slots import SlotPlace
+from autostage.operator.nodes.slots import SlotProvider
 
 
 class GangPods(NamedTuple):
@@ -131,8 +131,8 @@ class Running:
     """Dry-runs the pods of a new size."""
     checked: CheckedSize | None = None
     next_resize: float = 0
-    slot_plans: dict[frozenset[SlotPlace], Plan | None] = field(default_factory=dict)
-    """For a job without aggregation slots: the plan that it would have with one at each of those places."""
+    slot_plans: dict[frozenset[SlotProvider], Plan | None] = field(default_factory=dict)
+    """For a job without aggregation slots: its plan if it had one from each of those providers."""
 
 
 @dataclass(frozen=True)

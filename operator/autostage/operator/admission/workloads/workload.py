@@ -19,7 +19,7 @@ from autostage.operator.admission.workloads.states import Assumed, Pending, Runn
 from autostage.operator.core.job import Job
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.nodes.claims import Claim
-from autostage.operator.nodes.slots import SlotPlace
+from autostage.operator.nodes.slots import SlotProvider
 from autostage.operator.planning.scaling_curve import ScalingCurve
 
 _S = TypeVar("_S", bound=State)
@@ -51,7 +51,7 @@ class WorkloadRequest:
 class SlotReservation(NamedTuple):
     """Aggregation slots that are kept for a job's next attempt."""
 
-    places: Sequence[SlotPlace]
+    providers: Sequence[SlotProvider]
     until: float
     step_seconds: float | None = None
     """The step time with them. It is set only if the job must still be stopped in order to take them."""
