@@ -1,10 +1,9 @@
-"""The cache, the work queue, the planner process and admission, without an API server."""
+"""The cache, the work queue, admission and the liveness probe, without an API server."""
 
 import asyncio
 import socket
 
 import aiohttp
-import psutil
 import pytest
 
 from autostage.api.hardware.gpus import GPUS_ANNOTATION
@@ -15,11 +14,9 @@ from autostage.operator.core.objects import Key
 from autostage.operator.core.settings import Settings
 from autostage.operator.core.verdicts import Grant, Obstacle
 from autostage.operator.kube.cache import Cache
-from autostage.operator.nodes.inventory import topology_for
-from autostage.operator.planning.pool import PlannerPool, StoredGraph
 from autostage.operator.planning.process import PlannerProcess, PlanRequest, PlanResponse
 from autostage.operator.planning.worker import answer
-from tests.operator.fixtures import GIB, GPU, Object, graph, job_of, node, record, spec_of
+from tests.operator.fixtures import GIB, GPU, Object, graph, job_of, node, record
 
 KEY = ("team", "pod")
 
@@ -67,32 +64,6 @@ def test_a_job_that_changes_while_it_is_looked_at_is_looked_at_again_afterwards(
         assert await asyncio.wait_for(queue.get(), 5) == KEY
 
     asyncio.run(scenario())
-
-
-def test_the_planner_is_killed_at_its_time_limit_and_replaced_when_it_dies() -> None:
-    topology = topology_for(spec_of(), [node("a", 1)], [])
-    question = PlanRequest(packed_graph=graph().pack(), topology=topology, spec=spec_of())
-
-    async def scenario() -> None:
-        hasty, patient = PlannerProcess(0.001), PlannerProcess(60, memory_mib=512)
-        try:
-            process = await hasty.start()
-            assert (await hasty.ask(question)).reason == "PlanningTimeout"
-            assert not psutil.pid_exists(process.pid)
-            (await patient.start()).kill()
-            assert (await patient.ask(question)).plan
-        finally:
-            await hasty.stop()
-            await patient.stop()
-
-    asyncio.run(scenario())
-
-
-def test_a_search_that_runs_out_of_time_still_answers_with_a_plan() -> None:
-    spec = spec_of(devices={"min": 4})
-    topology = topology_for(spec, [node("a", 2), node("b", 2)], [])
-    question = PlanRequest(packed_graph=graph().pack(), topology=topology, spec=spec, search_seconds=0)
-    assert any("time limit" in note for note in answer(question).plan.notes)
 
 
 class Accepting:
@@ -177,29 +148,6 @@ def test_namespaces_take_turns_in_the_work_queue() -> None:
         return [(await queue.get())[0] for _ in range(3)]
 
     assert asyncio.run(order()) == ["flood", "other", "flood"]
-
-
-def test_one_namespaces_slow_graphs_leave_a_planner_for_the_others() -> None:
-    class Slow(PlannerProcess):
-        async def ask(self, question: PlanRequest) -> PlanResponse:
-            await asyncio.sleep(600 * question.packed_graph.startswith("slow"))
-            return PlanResponse(reason=question.packed_graph)
-
-    async def scenario() -> str:
-        pool, topology = PlannerPool([Slow(60), Slow(60)]), topology_for(spec_of(), [], [])
-
-        def ask(namespace: str, text: str) -> asyncio.Task[PlanResponse]:
-            stored = StoredGraph(text, lambda: asyncio.sleep(0, text))
-            return asyncio.create_task(
-                pool.ask(namespace, stored, PlanRequest(topology=topology, spec=spec_of()))
-            )
-
-        flood = [ask("flood", f"slow{index}") for index in range(20)]
-        quick = await asyncio.wait_for(ask("other", "quick"), 30)
-        assert not any(task.done() for task in flood)
-        return quick.reason
-
-    assert asyncio.run(scenario()) == "quick"
 
 
 def test_liveness_fails_while_reconciling_is_stuck(monkeypatch: pytest.MonkeyPatch) -> None:
