@@ -13,7 +13,8 @@ from autostage.api.resources.job import Parallelism
 from autostage.operator.accounting.node_table import NodeTable
 from autostage.operator.planning.eligible_nodes import EligibleNodes
 from autostage.operator.planning.process import PlanRequest, PlanResponse
-from autostage.operator.planning.scaling_curve import estimate_curve, for_planner
+from autostage.operator.planning.request_spec import spec_for_estimate
+from autostage.operator.planning.scaling_curve import estimate_curve
 from autostage.operator.planning.worker import answer
 from benchmarks.suite.clusters import DGX_A100, HDR
 from benchmarks.suite.graphs import graph_file
@@ -63,7 +64,7 @@ class Model:
         """Devices on more nodes than they need are costed as if spread as widely as possible."""
         nodes = min(devices, NODES)
         devices_by_node = [devices // nodes + (index < devices % nodes) for index in range(nodes)]
-        spec = for_planner(self._spec, devices)
+        spec = spec_for_estimate(self._spec, devices)
         plan = self._answer(PlanRequest(topology=_topology(devices_by_node), spec=spec)).plan
         assert plan
         return plan.step_seconds

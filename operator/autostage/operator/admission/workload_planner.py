@@ -17,13 +17,8 @@ from autostage.operator.planning.eligible_nodes import EligibleNodes
 from autostage.operator.planning.fair_semaphore import FairSemaphore
 from autostage.operator.planning.pool import PlannerPool, StoredGraph
 from autostage.operator.planning.process import MeasuredStages, PlanRequest, PlanResponse
-from autostage.operator.planning.scaling_curve import (
-    ScalingCurve,
-    SizeEstimate,
-    estimate_curve,
-    for_a_start,
-    for_planner,
-)
+from autostage.operator.planning.request_spec import spec_for_attempt, spec_for_estimate
+from autostage.operator.planning.scaling_curve import ScalingCurve, SizeEstimate, estimate_curve
 from autostage.operator.planning.shortlist import anonymous, renamed, shortlist
 
 ReadGraph = Callable[[Key, str], Awaitable[str]]
@@ -54,7 +49,7 @@ class WorkloadPlanner:
             workload.job,
             None if workload.estimate.is_stale else workload.curve,
         )
-        workload.estimate.build = build = await self._build(workload)
+        workload.estimate.build = build = await self._read_cuda_build(workload)
         idle = partial(self._idle_nodes, workload)
         if (eligible := self._eligible_nodes.get((self.basis(workload), repr(build)))) is None:
             await self._reading_nodes.acquire(job.namespace)
@@ -112,7 +107,7 @@ class WorkloadPlanner:
         request = self._request(workload, topology, sum(devices_by_node.values()))
         return await self._ask(workload, request.model_copy(update={"measured": measured}))
 
-    async def _build(self, workload: Workload) -> CudaBuild | None:
+    async def _read_cuda_build(self, workload: Workload) -> CudaBuild | None:
         """Returns the CUDA build in the graph, which only a planner process may unpack.
 
         If that fails it returns None, and the curve's estimate reports why.
@@ -126,7 +121,8 @@ class WorkloadPlanner:
             return None
         if not workload.estimate.is_stale and workload.curve and workload.curve.points:
             return workload.estimate.build
-        no_nodes, spec = Topology(device_type="gpu", nodes=[]), for_planner(job.spec, job.spec.max_devices)
+        no_nodes = Topology(device_type="gpu", nodes=[])
+        spec = spec_for_estimate(job.spec, job.spec.max_devices)
         request = PlanRequest(topology=no_nodes, spec=spec, hurried=True, build_only=True)
         return (await self._ask(workload, request)).build
 
@@ -181,6 +177,6 @@ class WorkloadPlanner:
         wanted = workload.request
         return PlanRequest(
             topology=topology,
-            spec=for_a_start(workload.spec, devices),
+            spec=spec_for_attempt(workload.spec, devices),
             corrections=workload.curve.corrections if workload.curve else wanted.corrections,
         )

@@ -8,24 +8,18 @@ from typing import NamedTuple
 from autostage.api.documents.plan import Plan
 from autostage.api.hardware.topology import Topology
 from autostage.api.resources.corrections import Corrections
-from autostage.api.resources.job import Devices, JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.operator.accounting.allocation import SizeOption
 from autostage.operator.accounting.node_table import NodeTable
 from autostage.operator.core.verdicts import Obstacle
 from autostage.operator.planning.eligible_nodes import EligibleNodes
 from autostage.operator.planning.process import PlanRequest, PlanResponse
+from autostage.operator.planning.request_spec import spec_for_estimate
 
 Ask = Callable[[PlanRequest], Awaitable[PlanResponse]]
 
 SHORTEST_STEP_SECONDS = 1e-6
 _LADDER = sorted({base * 2**power for base in (1, 3) for power in range(13)})
-_PLANNED_SETTINGS = {
-    "global_batch_size",
-    "micro_batch_size",
-    "precision",
-    "gradient_compression",
-    "compression_rank",
-}
 
 
 class SizeEstimate(NamedTuple):
@@ -68,22 +62,6 @@ class ScalingCurve:
         ]
 
 
-def for_planner(spec: JobSpec, most_devices: int) -> JobSpec:
-    """Returns the spec without what the planner does not read, so that similar jobs make equal requests."""
-    training = spec.training.model_dump(include=_PLANNED_SETTINGS) | {"steps": 1}
-    devices = Devices(type=spec.devices.type, min=spec.devices.min, max=most_devices)
-    return JobSpec(entrypoint="job:job", training=training, devices=devices, parallelism=spec.parallelism)
-
-
-def for_a_start(spec: JobSpec, most_devices: int) -> JobSpec:
-    """Like `for_planner`, but keeps what decides on compiling, which changes no predicted time."""
-    planned, own = for_planner(spec, most_devices), spec.training
-    planned.training.compile = own.compile
-    if own.compile is None and spec.devices.type == "cpu":
-        planned.training.steps = 1 << own.steps.bit_length() - 1  # Jobs of about one length stay alike.
-    return planned
-
-
 async def estimate_curve(
     ask: Ask,
     spec: JobSpec,
@@ -94,51 +72,53 @@ async def estimate_curve(
     """Plans the job at a ladder of sizes. `ask` adds its graph, and `idle` returns all its eligible nodes."""
     if spec.parallelism.placer == "auto":
         spec = spec.model_copy(update={"parallelism": spec.parallelism.model_copy(update={"placer": "dp"})})
-    whole = PlanRequest(
+    full_size = PlanRequest(
         topology=eligible.sample,
-        spec=for_planner(spec, spec.max_devices),
+        spec=spec_for_estimate(spec, spec.max_devices),
         hurried=True,
     )
     for tried in (corrections, *corrections.fallbacks()):
-        whole = whole.model_copy(update={"corrections": tried})
-        answer = await ask(whole)
+        full_size = full_size.model_copy(update={"corrections": tried})
+        answer = await ask(full_size)
         if answer.plan or answer.final:
             break
-    curve = ScalingCurve(eligible, whole.corrections)
+    curve = ScalingCurve(eligible, full_size.corrections)
     if answer.plan is None and not answer.final:
         # With more time and more nodes it may fit after all, and else the message needs their names.
         curve = replace(curve, sampled=False)
-        answer = await ask(whole.model_copy(update={"topology": idle(), "hurried": False}))
+        answer = await ask(full_size.model_copy(update={"topology": idle(), "hurried": False}))
     if answer.plan is None:
         message = answer.message if answer.final else f"even on idle nodes, {answer.message}"
         return replace(curve, obstacle=Obstacle(answer.reason, message, answer.final))
-    points = await _all_points(ask, whole, eligible) if curve.sampled else []
+    points = await _all_points(ask, full_size, eligible) if curve.sampled else []
     points = sorted(points or [_point(answer.plan, None)], key=lambda point: point[:2])
     return replace(curve, points=tuple(points))
 
 
-async def _all_points(ask: Ask, whole: PlanRequest, eligible: EligibleNodes) -> list[SizeEstimate]:
+async def _all_points(ask: Ask, full_size: PlanRequest, eligible: EligibleNodes) -> list[SizeEstimate]:
     if len(eligible.samples) == 1:
-        return [_point(plan, None) for plan in await _plans(ask, whole)]
+        return [_point(plan, None) for plan in await _plans(ask, full_size)]
     points = [
         _point(plan, product)
         for product, sample in eligible.samples.items()
-        for plan in await _plans(ask, whole.model_copy(update={"topology": sample}))
+        for plan in await _plans(ask, full_size.model_copy(update={"topology": sample}))
     ]
     # A mix of the types that can each run the job is taken to be as fast as the slowest.
     slowest = {point.devices: point for point in sorted(points) if point.devices > 1}
     mixed = {devices: point._replace(product=None, guessed=True) for devices, point in slowest.items()}
-    for plan in await _plans(ask, whole, above=max(slowest, default=1)):
+    for plan in await _plans(ask, full_size, above=max(slowest, default=1)):
         mixed[plan.devices] = _point(plan, None)
     return points + list(mixed.values())
 
 
-async def _plans(ask: Ask, whole: PlanRequest, above: int = 0) -> list[Plan]:
+async def _plans(ask: Ask, full_size: PlanRequest, above: int = 0) -> list[Plan]:
     """Plans from the largest size down the ladder, then bisects to find the smallest that fits."""
-    plans, fewest = list[Plan](), max(whole.spec.min_devices, above + 1)
-    most, failed = whole.spec.max_devices, False
+    plans, fewest = list[Plan](), max(full_size.spec.min_devices, above + 1)
+    most, failed = full_size.spec.max_devices, False
     while most >= fewest:
-        plan = (await ask(whole.model_copy(update={"spec": for_planner(whole.spec, most)}))).plan
+        plan = (
+            await ask(full_size.model_copy(update={"spec": spec_for_estimate(full_size.spec, most)}))
+        ).plan
         if plan and plan.devices > above:
             plans.append(plan)
         elif plans and not plan:
