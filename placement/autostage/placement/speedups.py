@@ -110,7 +110,7 @@ def _why_no_streams(plan: Plan, graph: Graph) -> str | None:
     if any(stage.recompute for stage in plan.stages):
         return "a recomputed pass runs inside the backward pass, on whichever stream that is"
     if _defers_weight_gradients(plan):
-        return "the zero-bubble schedule computes weight gradients outside autograd"
+        return f"the {plan.schedule} schedule computes weight gradients outside autograd"
     if plan.sharded:
         return "sharded weights are gathered to a new address in each step"
     return None

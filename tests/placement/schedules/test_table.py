@@ -1,8 +1,10 @@
 """Each schedule's order of passes, against a topological sort of what the passes wait for."""
 
 import random
+import re
 from graphlib import TopologicalSorter
 from itertools import pairwise, product
+from pathlib import Path
 
 import pytest
 
@@ -27,7 +29,7 @@ def test_every_order_is_complete_and_free_of_deadlock(schedule):
         )
         waits = TopologicalSorter()
         for stage, passes in enumerate(played.of_stages):
-            kinds = "FIW" if schedule == "zero-bubble" and stage else "FB"
+            kinds = "FIW" if SCHEDULE_TRAITS[schedule].splits_backward and stage else "FB"
             chunks = [chunk for chunk, owner in enumerate(owners) if owner == stage]
             assert len(passes) == len(chunks) * len(kinds) * microbatches
             for chunk, kind in product(chunks, kinds):
@@ -62,6 +64,12 @@ def test_the_rules_of_the_api_agree_with_the_traits(schedule):
     traits = SCHEDULE_TRAITS[schedule]
     assert _is_valid(schedule, sharded=True) == traits.can_shard
     assert _is_valid(schedule, recompute=True) != traits.splits_backward
+
+
+def test_the_manual_has_a_row_for_each_schedule():
+    page = (Path(__file__).parents[3] / "docs/train/plans.md").read_text()
+    table = page.partition("\n| `schedule` |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"^\| `(.+?)` \|", table, re.MULTILINE)) == sorted(SCHEDULES)
 
 
 def test_one_stage_accumulates_gradients():

@@ -1,8 +1,9 @@
 """The AutoParallelJob resource. The CRD, the field reference and the CLI's validation come from these models.
 
 To add a field, declare it here with a docstring, which users will read, and run `make crds`. A condition on
-several fields goes into `rules.py`. The planner and the ranks get the field with the rest of `JobSpec`. It
-cannot be edited on an applied job, unless you list it in `codegen.crd.MUTABLE_FIELDS`.
+several fields goes into `rules.py`. The planner and the ranks get the field with the rest of `JobSpec`. If
+the planner ignores it, list it in the operator's `planning/request_spec.py`, so that jobs share cached plans.
+It cannot be edited on an applied job, unless you list it in `codegen.crd.MUTABLE_FIELDS`.
 
 Give a new field the default None. The API server writes any other default into running jobs, and the previous
 release's operator, which is still running during an upgrade, would refuse the unknown field.
@@ -40,6 +41,8 @@ OnChange = Literal["Refuse", "Resume", "Restart"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 SPLIT_BACKWARD_SCHEDULES: tuple[Schedule, ...] = ("zero-bubble",)
 """The schedules that compute input gradients and weight gradients in separate passes, without DDP."""
+SHARDABLE_SCHEDULES: tuple[Schedule, ...] = ("gpipe", "1f1b")
+"""The schedules that the runtime can run with sharded weights."""
 
 
 def _whole(value: Any) -> Any:

@@ -5,7 +5,7 @@
 
 from dataclasses import dataclass
 
-from autostage.api.resources.job import MAX_DEVICES, SPLIT_BACKWARD_SCHEDULES
+from autostage.api.resources.job import MAX_DEVICES, SHARDABLE_SCHEDULES, SPLIT_BACKWARD_SCHEDULES
 
 
 @dataclass(frozen=True)
@@ -117,8 +117,8 @@ JOB_RULES: tuple[Rule, ...] = (
     ),
     Rule(
         cel=f"!({_SHARDED}) || !has(self.parallelism.schedule) || "
-        "self.parallelism.schedule in ['gpipe', '1f1b']",
-        message="parallelism.sharded works with the gpipe and 1f1b schedules only; "
+        f"self.parallelism.schedule in {list(SHARDABLE_SCHEDULES)}",
+        message=f"parallelism.sharded works with the {' and '.join(SHARDABLE_SCHEDULES)} schedules only; "
         "change parallelism.schedule or remove sharded",
     ),
     Rule(

@@ -32,7 +32,7 @@ def load_seconds(
 ) -> Amount:
     """Returns a chunk's load, the time that the cuts balance. `slack` is that of its entry and its exit."""
     chunk, stage = seconds_of(chain, stats, config, hardware, recompute)
-    passes, built_in = chunk.forward + chunk.backward, config.traits.slack
+    passes, built_in = chunk.forward + chunk.backward, config.traits.spare_microbatches
     entry = (
         wire_seconds(hardware.device, hardware.entry_link, stats.entry.output_bytes) + chunk.gradient_transfer
     )

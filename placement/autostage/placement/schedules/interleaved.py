@@ -6,7 +6,7 @@ from autostage.placement.schedules.pass_order import B, F, Passes, merged_by_tur
 from autostage.placement.schedules.traits import ScheduleTraits
 
 
-def _passes(stage: int, stages: int, microbatches: int, extra: int) -> Passes:
+def _passes(stage: int, stages: int, microbatches: int, slack: int) -> Passes:
     """In rounds of `stages` micro-batches, each through one of the stage's chunks and then the other."""
     turns = np.arange(-(-microbatches // stages) * 2 * stages)
     second, each = turns // stages % 2, turns // (2 * stages) * stages + turns % stages
@@ -18,4 +18,4 @@ def _passes(stage: int, stages: int, microbatches: int, extra: int) -> Passes:
     return padded[padded[:, 2] < microbatches]
 
 
-INTERLEAVED = ScheduleTraits(_passes, bubble=1 / 2, slack=1, can_shard=False, chunks_per_stage=2)
+INTERLEAVED = ScheduleTraits(_passes, bubble=1 / 2, spare_microbatches=1, can_shard=False, chunks_per_stage=2)

@@ -39,4 +39,4 @@ def slack_in(schedule: Schedule, actions: Sequence[Sequence[str]]) -> tuple[int,
     """The `slack` that gives these actions."""
     ahead = [next(i for i, action in enumerate(stage) if "F" not in action) for stage in actions]
     slack = tuple(max(one - following - 1, 0) for one, following in pairwise(ahead))
-    return slack if any(slack) and not SCHEDULE_TRAITS[schedule].slack else ()
+    return slack if any(slack) and not SCHEDULE_TRAITS[schedule].spare_microbatches else ()

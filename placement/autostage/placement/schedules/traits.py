@@ -10,12 +10,12 @@ class ScheduleTraits(NamedTuple):
     """A schedule's order of passes, and the facts about it that the search and the cost model need."""
 
     passes: Callable[[int, int, int, int], Passes]
-    """Returns one stage's passes, from its index, the numbers of stages and of micro-batches, and the number
-    of extra forward passes to begin with."""
+    """Returns one stage's passes, from its index, the numbers of stages and of micro-batches, and its slack:
+    the number of extra forward passes to begin with."""
     bubble: float
     """Idle time at best, relative to 1F1B's."""
-    slack: int
-    """About how many spare micro-batches hide each cut's transfers. At 0, the search may add some."""
+    spare_microbatches: int
+    """About how many are ready to run during a cut's transfers. At 0, the search may add slack."""
     can_shard: bool
     """The runtime can run it with sharded weights."""
     chunks_per_stage: int = 1

@@ -7,10 +7,10 @@ from autostage.placement.schedules.pass_order import F, I, Passes, W, merged_by_
 from autostage.placement.schedules.traits import ScheduleTraits
 
 
-def _passes(stage: int, stages: int, microbatches: int, extra: int) -> Passes:
+def _passes(stage: int, stages: int, microbatches: int, slack: int) -> Passes:
     if stage == 0:
-        return ONE_F_ONE_B.passes(stage, stages, microbatches, extra)
-    each, ahead = np.arange(microbatches), stages - stage - 1 + extra
+        return ONE_F_ONE_B.passes(stage, stages, microbatches, slack)
+    each, ahead = np.arange(microbatches), stages - stage - 1 + slack
     # Lagging by `stage` fills the wait at the end and keeps no more activations than stage 0 does.
     return merged_by_turn(
         (passes_of(stage, F, each), each),
@@ -19,4 +19,6 @@ def _passes(stage: int, stages: int, microbatches: int, extra: int) -> Passes:
     )
 
 
-ZERO_BUBBLE = ScheduleTraits(_passes, bubble=1 / 3, slack=0, can_shard=False, splits_backward=True)
+ZERO_BUBBLE = ScheduleTraits(
+    _passes, bubble=1 / 3, spare_microbatches=0, can_shard=False, splits_backward=True
+)

@@ -54,7 +54,7 @@ class Forecaster:
 
     def slacks(self, config: ParallelConfig) -> list[tuple[int, ...]]:
         """Returns the slacks to try: none, and on slow links enough spare micro-batches to hide them."""
-        if config.traits.slack or not 1 < config.dims.stages < config.microbatches:
+        if config.traits.spare_microbatches or not 1 < config.dims.stages < config.microbatches:
             return [()]
         stats = self._even_stats(config)
         crossing = (stats.exit.output_bytes + stats.exit.gradient_bytes) / max(_compute(stats), 1e-12)
@@ -83,7 +83,7 @@ class Forecaster:
         one_pass = chunk.forward + chunk.backward - spared
         round_trip = chunk.output_transfer + chunk.gradient_transfer
         slowest = chunk.output_transfer * hardware.exit_link.bytes_per_second / self._slowest_hop
-        waits = waiting(one_pass, round_trip, traits.slack + max(slack, default=0))
+        waits = waiting(one_pass, round_trip, traits.spare_microbatches + max(slack, default=0))
         pace = max(one_pass + waits, slowest * traits.chunks_per_stage)
         filling = (config.dims.stages - 1) * (one_pass * traits.bubble + round_trip)
         # However a step is arranged, one micro-batch passes through every stage in turn.
