@@ -144,7 +144,10 @@ class Graph(JobDocument):
     fixed_micro_batch_size: Annotated[int, Field(ge=1)] | None = None
     """The model bakes its batch size in, so the ops hold only for micro-batches of this size."""
     whole_reason: Text | None = None
-    """Why the model cannot be split, with the user's line. It then trains on one stage, tensor 1."""
+    """Why the model must train whole, on one stage and without tensor parallelism, or None if it can be cut.
+
+    It names the line of the user's code that is the cause.
+    """
     coupling_reason: Text | None = None
     """Why a batch cannot be taken in micro-batches, unless `training.microBatchSize` asks for them."""
     sequence_reason: Text | None = None

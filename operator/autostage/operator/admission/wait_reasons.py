@@ -1,7 +1,10 @@
 """Why a workload waits, as the reason and message of its job's Admitted condition.
 
-A new reason goes in `blocking_obstacle` if it holds whatever devices are free. If it depends on other jobs,
-add a `WaitReason`, return it from `_wait_reason` in `scheduler/policy.py`, and word it in `explain_wait`.
+A new reason goes in `blocking_obstacle` if the job would wait even with every device free. If it depends on
+other jobs, add a `WaitReason`, return it from `_wait_reason` in `scheduler/policy.py`, and give it a message
+in `explain_wait`. Reasons outside admission are in `controller/state_reader.py`, for an object that must be
+looked up, and in `lifecycle/pod_states.py`, for a pod that does not start.
+
 A message must stay the same while other jobs come and go, since each change is a write to the API server.
 """
 
@@ -37,10 +40,11 @@ def blocking_obstacle(workload: Workload, queue: Queue | Obstacle) -> Obstacle |
 def explain_wait(
     reason: WaitReason, gang: Gang, workload: Workload, queue: Queue, quotas: ResourceQuotas, closed: int
 ) -> Obstacle:
-    """Words the scheduler's reason. `closed` counts the workload's nodes that faults have closed."""
+    """Returns the scheduler's reason as a message. `closed` counts nodes that faults took out of use."""
     noun = "GPU" if workload.job.spec.devices.type == "gpu" else "CPU device"
     needs = f"the job needs {format_count(gang.options[0].devices, noun)}"
-    if (mutations := workload.sample.mutations) and mutations.refuses_all:  # So it may not preempt.
+    # A job whose every pod is refused may not preempt, so the refusal is the real cause of its wait.
+    if (mutations := workload.sample.mutations) and mutations.refuses_all:
         return Obstacle("Refused", str(mutations.refusal))
     match reason:
         case WaitReason.QUEUE_LIMIT:

@@ -55,7 +55,7 @@ class DeferredStatuses:
         ):
             return False
         self._deferred.set(stored, _Deferred(decision.status, _basis(stored), deadline))
-        decision.reached(min(deadline, observed.now + _RECHECK))
+        decision.requeue_at(min(deadline, observed.now + _RECHECK))
         return True
 
     def forget(self, key: Key) -> None:

@@ -24,7 +24,11 @@ def record_applied(observed: ObservedState, decision: Decision) -> None:
     if applied.output and observed.locks:
         applied.output.locks = observed.locks
     refusal = observed.refusal
-    making = observed.to_create if not refusal or (refusal.until and decision.reached(refusal.until)) else ()
+    making = (
+        observed.to_create
+        if not refusal or (refusal.until and decision.reached_or_requeue(refusal.until))
+        else ()
+    )
     decision.create += making
     for item in (*observed.config_maps, *making):
         if name_of(item) == observed.job.code_name and applied.code_digest is None:

@@ -154,7 +154,11 @@ def supervise(observed: ObservedState, decision: Decision) -> None:
             len(gang) - len(failures) - sum(1 for pod in gang.values() if pod and has_succeeded(pod))
         )
         may_learn_more = first.blame is Blame.PEER and still_running > 0
-        if not may_learn_more or first.time is None or decision.reached(first.time + CAUSE_PATIENCE):
+        if (
+            not may_learn_more
+            or first.time is None
+            or decision.reached_or_requeue(first.time + CAUSE_PATIENCE)
+        ):
             first = _end_attempt(observed, decision, _blame_stuck_peer(first, starting))
             if first.blame is Blame.CLUSTER and decision.status.scheduling.training_since:
                 keep_place(observed, decision)
@@ -221,7 +225,7 @@ def _await_start(observed: ObservedState, decision: Decision, starting: list[Obj
     pod = next((pod for pod in starting if obstacle_of(pod)), starting[0])
     name, obstacle = name_of(pod), obstacle_of(pod)
     limit = observed.settings.stuck_pod_seconds if obstacle else observed.settings.start_timeout_seconds
-    if decision.reached(created_at(pod) + timedelta(seconds=limit)):
+    if decision.reached_or_requeue(created_at(pod) + timedelta(seconds=limit)):
         late = f"pod {name} did not start in {limit:g} s; its Events say why"
         reason, message = (obstacle.reason, obstacle.message) if obstacle else ("StartTimeout", late)
         _end_attempt(observed, decision, PodFailure(Blame.CLUSTER, name, reason, message, node=node_of(pod)))

@@ -24,7 +24,7 @@ def earlier_pods_gone(observed: ObservedState, decision: Decision) -> bool:
     def gone(pod: Object) -> bool:
         due = dig(pod, "metadata", "deletionTimestamp")
         return has_ended(pod) or bool(
-            due and decision.reached(datetime.fromisoformat(due) + DEAD_NODE_PATIENCE)
+            due and decision.reached_or_requeue(datetime.fromisoformat(due) + DEAD_NODE_PATIENCE)
         )
 
     return all(map(gone, observed.pods))
@@ -68,7 +68,7 @@ def clean_up_finished_job(observed: ObservedState, decision: Decision) -> None:
     job, ended = observed.job, decision.status.completion_time
     # Read raw, because a job that failed for its spec expires too.
     ttl = job.raw["spec"].get("ttlSecondsAfterFinished", job.defaults.ttl_seconds_after_finished)
-    if ttl is not None and ended and decision.reached(ended + timedelta(seconds=ttl)):
+    if ttl is not None and ended and decision.reached_or_requeue(ended + timedelta(seconds=ttl)):
         decision.delete.append(Deletion(job.raw))
     elif job.status.finished and not job.status.released and earlier_pods_gone(observed, decision):
         decision.discard, decision.status.released = unwatched_children(job), True

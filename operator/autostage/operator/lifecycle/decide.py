@@ -32,8 +32,11 @@ from autostage.operator.lifecycle.observed_state import ObservedState
 from autostage.operator.lifecycle.tracing import is_traced, trace
 
 _LONGEST_START_SECONDS = 900
-_REFUSALS_IN_PLACE = 2
-"""A resizing job keeps its place through so many refused launches. By then it has tried a smaller size."""
+_MAX_REFUSALS_KEEPING_PLACE = 2
+"""A job that stopped to resize loses its place in line after more refused launches than this.
+
+That is enough for it to have tried a smaller size.
+"""
 
 
 def decide(observed: ObservedState) -> Decision:
@@ -78,7 +81,7 @@ def _advance(observed: ObservedState, decision: Decision, spec: JobSpec) -> None
         decision.add_event("Resumed", "the job was resumed")
     status.start_time = status.start_time or decision.timestamp
     deadline = spec.active_deadline_seconds
-    if deadline and decision.reached(status.start_time + timedelta(seconds=deadline)):
+    if deadline and decision.reached_or_requeue(status.start_time + timedelta(seconds=deadline)):
         message = f"the job was active for longer than activeDeadlineSeconds ({deadline})"
         decision.fail("DeadlineExceeded", f"{message}; its last state: {status.message}")
     elif admitted:
@@ -109,12 +112,12 @@ def _suspend(decision: Decision) -> None:
 def _prepare(observed: ObservedState, decision: Decision) -> None:
     """Takes a job that holds no devices one step towards an attempt: wait, trace, ask for devices, launch."""
     status, refusal = decision.status, observed.refusal
-    if status.retry_time and not decision.reached(status.retry_time):
+    if status.retry_time and not decision.reached_or_requeue(status.retry_time):
         return
     status.retry_time = None
     if not (decision.applied.output or decision.applied.discards_output):
         decision.block(NO_OUTPUT)
-    elif refusal and (refusal.until is None or not decision.reached(refusal.until)):
+    elif refusal and (refusal.until is None or not decision.reached_or_requeue(refusal.until)):
         if refusal.reason == AGGREGATOR_LOST:
             do_without_aggregators(decision)
         decision.block(refusal)
@@ -141,9 +144,9 @@ def _is_mismatch(verdict: Verdict | None) -> bool:
 def _keep_or_lose_place(observed: ObservedState, decision: Decision) -> None:
     status = decision.status
     until = status.scheduling.place_kept_until
-    refused = observed.refusal and observed.refusal.tries > _REFUSALS_IN_PLACE
+    refused = observed.refusal and observed.refusal.tries > _MAX_REFUSALS_KEEPING_PLACE
     hindered = status.finished or status.holds("Suspended") or observed.missing or refused
-    if until and (hindered or decision.reached(until)):
+    if until and (hindered or decision.reached_or_requeue(until)):
         status.scheduling.place_kept_until = None
     decision.keeps_place |= status.scheduling.place_kept_until is not None
 

@@ -55,12 +55,15 @@ class Decision:
         """Now, as Kubernetes writes times."""
         return self.now.replace(microsecond=0)
 
-    def reached(self, time: datetime) -> bool:
+    def requeue_at(self, time: datetime) -> None:
+        """Has the job reconciled again by `time`, if that is in the future."""
+        if time > self.now:
+            self.recheck_time = min(time, self.recheck_time or time)
+
+    def reached_or_requeue(self, time: datetime) -> bool:
         """Returns whether `time` has come. If not, the job is requeued for that time."""
-        if self.now >= time:
-            return True
-        self.recheck_time = min(time, self.recheck_time or time)
-        return False
+        self.requeue_at(time)
+        return self.now >= time
 
     @property
     def applied(self) -> Applied:
@@ -103,7 +106,7 @@ class Decision:
         if self.set_condition("Admitted", False, obstacle.reason, obstacle.message):
             self.add_event(obstacle.reason, obstacle.message, warning=True)
         if obstacle.until:
-            self.reached(obstacle.until)
+            self.requeue_at(obstacle.until)
 
     def fail(self, reason: str, message: str) -> None:
         self._finish("Failed", "Failed", reason, message)

@@ -27,7 +27,7 @@ def record_failure(decision: Decision, spec: JobSpec, failure: PodFailure) -> No
         disruptions = 1 if status.scheduling.training_since else status.restarts - status.failures
         delay = retry_delay(status.failures if own else disruptions)
         status.retry_time = decision.now + delay
-        decision.reached(status.retry_time)
+        decision.requeue_at(status.retry_time)
         decision.end_attempt(failure.reason, message)
         decision.set_phase("Restarting", message)
         decision.add_event(failure.reason, f"{message}; trying again in {delay.seconds} s", warning=True)

@@ -68,7 +68,7 @@ def is_on_lost_node(
     if corroborated:
         return True
     if node in observed.partitioned_nodes:
-        decision.reached(decision.now + _AT_ONCE)
+        decision.requeue_at(decision.now + _AT_ONCE)
         due = dig(pod, "metadata", "deletionTimestamp")
-        return bool(due) and decision.reached(datetime.fromisoformat(due))
-    return decision.reached(since + timedelta(seconds=observed.settings.lost_node_seconds))
+        return bool(due) and decision.reached_or_requeue(datetime.fromisoformat(due))
+    return decision.reached_or_requeue(since + timedelta(seconds=observed.settings.lost_node_seconds))

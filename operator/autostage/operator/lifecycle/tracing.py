@@ -117,7 +117,9 @@ def _overdue(observed: ObservedState, decision: Decision, pod: Object) -> PodFai
     killed = dig(pod, "status", "reason") == "DeadlineExceeded"
     if not killed and (failure_of(name, pod) or not began):
         return None
-    if not (killed or decision.reached(datetime.fromisoformat(began) + timedelta(seconds=seconds))):
+    if not (
+        killed or decision.reached_or_requeue(datetime.fromisoformat(began) + timedelta(seconds=seconds))
+    ):
         return None
     if not _was_running(pod):
         return PodFailure(Blame.CLUSTER, name, "StartTimeout", f"pod {name} did not start in {seconds} s")

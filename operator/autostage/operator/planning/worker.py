@@ -33,7 +33,7 @@ def answer(request: PlanRequest) -> PlanResponse:
         if request.build_only:
             build = CudaBuild(version=graph.cuda_version, architectures=graph.cuda_architectures)
             return PlanResponse(build=None if build == CudaBuild() else build)
-        precision, reply = request.spec.training.precision, _judged(graph, request)
+        precision, reply = request.spec.training.precision, _measured_paces(graph, request)
         topology = with_headroom(request.topology, request.corrections, precision)
         graph = paced(graph, reply.paces or request.corrections.paces)
         reply.plan = found = plan_validated(graph, topology, request.spec, request.search_seconds)
@@ -54,7 +54,7 @@ def answer(request: PlanRequest) -> PlanResponse:
         return PlanResponse(reason="PlannerFailed", message=message, final=True)
 
 
-def _judged(graph: Graph, request: PlanRequest) -> PlanResponse:
+def _measured_paces(graph: Graph, request: PlanRequest) -> PlanResponse:
     """Returns the paces that the measured stage times imply, and the running plan's step time under them."""
     if request.measured is None:
         return PlanResponse()

@@ -1,4 +1,4 @@
-"""Which runs of ops read values that other runs send."""
+"""Finds the values that pass between ranges of consecutive ops, wherever a graph is cut."""
 
 from collections.abc import Sequence
 
@@ -22,10 +22,10 @@ class ValueReads:
         self._needs_grad = np.array([op.needs_grad for op in ops])
 
     def between(self, positions: Sequence[int] | NDArray[np.int64]) -> NDArray[np.int64]:
-        """Sorted rows of reading run, sending run and op, for the runs between these positions."""
-        runs = np.searchsorted(self.chain.op_index[positions], self._reads[:, :2], side="right") - 1
-        rows = np.column_stack([runs, self._reads[:, 2]])
-        return np.unique(rows[runs[:, 0] != runs[:, 1]], axis=0)
+        """Sorted rows of reading range, sending range and op, for the ranges between these positions."""
+        ranges = np.searchsorted(self.chain.op_index[positions], self._reads[:, :2], side="right") - 1
+        rows = np.column_stack([ranges, self._reads[:, 2]])
+        return np.unique(rows[ranges[:, 0] != ranges[:, 1]], axis=0)
 
     def sizes(self, ops: NDArray[np.int64], samples: int) -> CutTraffic:
         """Returns the traffic of each op's output, as arrays."""

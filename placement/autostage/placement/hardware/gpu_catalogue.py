@@ -1,6 +1,8 @@
 """The catalogue of GPUs: their data sheets, and how a product name finds one.
 
-A new GPU is one line in `_TABLE`. docs/reference/gpu-catalogue.md gives the sources.
+A new GPU is one line in `_TABLE`. docs/reference/gpu-catalogue.md gives the sources. The first GPU of a
+new generation also goes in `_GENERATIONS` of `unknown_gpus.py`. One that some builds of torch have no kernels
+for also goes in `_CAPABILITIES` of the operator's `nodes/hardware/drivers.py`.
 """
 
 from collections.abc import Mapping

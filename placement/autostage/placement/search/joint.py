@@ -25,7 +25,7 @@ from autostage.placement.search.ranking import RankedOption, Ranker
 from autostage.placement.search.uneven import UnevenSearch
 
 _FORECAST_ERROR = 1.25
-"""An option is cut only if its forecast is within this factor of the best split so far."""
+"""The search for an option's cuts is skipped if its forecast exceeds the best step time by this factor."""
 _EFFORT = 0.5e6
 """The `Budget` for the cuts of a job on 4 devices. It grows with the square root of the devices."""
 _EXHAUSTIVE_EFFORT = 1.5e6

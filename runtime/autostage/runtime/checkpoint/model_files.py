@@ -28,7 +28,7 @@ from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import blame_user
 from autostage.runtime.user_code.stale_models import relinking_copies
 from autostage.runtime.weights import extra_state
-from autostage.runtime.weights.extra_state import EXTRA_STATE_FILE, is_dense
+from autostage.runtime.weights.extra_state import EXTRA_STATE_FILE, EXTRA_STATE_VERSION, is_dense
 from autostage.runtime.weights.loading import INDEX_FILE, computed_keys, read_state_dict, state_names
 
 _FILE_BYTES = 2 * 2**30
@@ -82,7 +82,8 @@ def write_model(
                     entries = _through_hooks(partial, factory, entries, progress.advance)
                 _write_whole(partial, {k: v for k, v in entries.items() if is_dense(v)}, progress.advance)
             if others := {k: plain_values.to_json(v) for k, v in entries.items() if not is_dense(v)}:
-                (partial / EXTRA_STATE_FILE).write_text(json.dumps({"version": 1, "entries": others}))
+                document = {"version": EXTRA_STATE_VERSION, "entries": others}
+                (partial / EXTRA_STATE_FILE).write_text(json.dumps(document))
             _write_configuration(partial, model)
             if training.on_save:
                 with blame_user("Training.on_save"):

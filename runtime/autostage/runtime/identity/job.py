@@ -10,7 +10,7 @@ from autostage.runtime.identity.code import module_digests
 from autostage.runtime.identity.optimizer import optimizer_settings
 from autostage.runtime.identity.samples import summarize_samples
 from autostage.runtime.model.deferred_init import build_deferred
-from autostage.runtime.output.identity import DataProbe, RunIdentity, settings_of
+from autostage.runtime.output.identity import DataSummary, RunIdentity, settings_of
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import model_identity, probe_files
 
@@ -37,7 +37,7 @@ class IdentifiedJob:
             settings=settings_of(spec, follows_evaluation),
             code=module_digests(spec.entrypoint),
             shuffle_seeds=shuffle_seeds(streams["dataset"]),
-            data={name: self._probe(samples) for name, samples in streams.items()},
+            data={name: self._summarize(samples) for name, samples in streams.items()},
             weights=None if training.weights is None else probe_files(training.weights),
             optimizer=optimizer.values,
         )
@@ -53,7 +53,7 @@ class IdentifiedJob:
         if (seeds := self.identity.shuffle_seeds) is None or (seeds and seeds != stored.shuffle_seeds):
             found.append(_NEW_ORDER)
         for name in stored.changed_samples(self.identity):
-            now, again = self.identity.data[name], self._probe(self._samples(name))
+            now, again = self.identity.data[name], self._summarize(self._samples(name))
             if again.has_samples_of(now):
                 found.append(f"the samples of Training.{name} have changed")
             # Each evaluation reads all of its samples, so their order does not count.
@@ -65,7 +65,7 @@ class IdentifiedJob:
                 found.append(_NEW_ORDER)
         return found
 
-    def _probe(self, samples: SampleStream) -> DataProbe:
+    def _summarize(self, samples: SampleStream) -> DataSummary:
         return summarize_samples(samples, samples.dataset, self.assignment.code_dirs)
 
     def _samples(self, name: str) -> SampleStream:
@@ -74,7 +74,7 @@ class IdentifiedJob:
         return (training_samples if name == "dataset" else evaluation_samples)(self.training, settings)
 
 
-def _keeps_order(stored: DataProbe, now: DataProbe, again: DataProbe) -> bool:
+def _keeps_order(stored: DataSummary, now: DataSummary, again: DataSummary) -> bool:
     """Whether samples whose noise differs at each reading still come in the stored order.
 
     It needs a field that tells them apart despite the noise.

@@ -1,4 +1,4 @@
-"""Summarises a few samples of a data set as a `DataProbe`, which shows whether the data has changed."""
+"""Summarises a few samples of a data set as a `DataSummary`, which shows whether the data has changed."""
 
 import hashlib
 import zlib
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from autostage.runtime.data.samples import SampleStream
-from autostage.runtime.output.identity import DataProbe
+from autostage.runtime.output.identity import DataSummary
 
 _SAMPLES = 32
 _MAX_DEPTH = 6
@@ -21,8 +21,8 @@ _MAX_VALUES = 2**16
 """How many values of one tensor are read, at even distances."""
 
 
-def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[str]) -> DataProbe:
-    summary, length = _Summary(code_dirs), None
+def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[str]) -> DataSummary:
+    summary, length = _Accumulator(code_dirs), None
     for sample in samples.one_pass(_SAMPLES):
         summary.add(sample, "sample", _MAX_DEPTH)
         summary.count += 1
@@ -33,10 +33,10 @@ def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[s
         field: [(mark.real, mark.imag) for mark in each[: summary.count].tolist()]
         for field, each in summary.marks.items()
     }
-    return DataProbe(length=length, digest=summary.digest.hexdigest()[:32], floats=floats, marks=marks)
+    return DataSummary(length=length, digest=summary.digest.hexdigest()[:32], floats=floats, marks=marks)
 
 
-class _Summary:
+class _Accumulator:
     """Accumulates a digest of exact values, and sums of floats, which may differ by rounding."""
 
     def __init__(self, code_dirs: Sequence[str]) -> None:

@@ -18,7 +18,7 @@ _TOLERANCE = 1e-4
 """Another CPU rounds the same preprocessing differently."""
 
 
-class DataProbe(Contract):
+class DataSummary(Contract):
     """A summary of a few samples of a data set, by which a later job sees whether the data has changed."""
 
     length: int | None
@@ -27,9 +27,12 @@ class DataProbe(Contract):
     floats: dict[str, list[float]]
     """For each field, the norm of its values and then some projections of them."""
     marks: dict[str, list[tuple[float, float]]] = {}
-    """For each field, two projections of each sample's values. They show the order in spite of noise."""
+    """For each field, a point for each sample: two projections of the sample's values.
 
-    def fields_in_order_of(self, other: "DataProbe", noise: float) -> set[str]:
+    Slight noise moves a point only slightly, so the points show whether the samples keep their order.
+    """
+
+    def fields_in_order_of(self, other: "DataSummary", noise: float) -> set[str]:
         """Returns the fields whose samples come in the same order in `other`, in spite of noise.
 
         Matching samples must be nearer to each other than `noise` times the distance between successive ones.
@@ -42,7 +45,7 @@ class DataProbe(Contract):
             < noise * math.hypot(*(math.dist(*pair) for pair in pairwise(own)))
         }
 
-    def has_samples_of(self, other: "DataProbe") -> bool:
+    def has_samples_of(self, other: "DataSummary") -> bool:
         return (self.digest, self.floats.keys()) == (other.digest, other.floats.keys()) and all(
             abs(one - two) <= _TOLERANCE * own[0]
             for field, own in self.floats.items()
@@ -59,7 +62,7 @@ class RunIdentity(Contract):
     """Those of `spec.training` that change the result, unless they have their defaults."""
     code: dict[str, str]
     """A digest of each of the user's modules."""
-    data: dict[str, DataProbe]
+    data: dict[str, DataSummary]
     """By the name of the data set's field in `Training`."""
     shuffle_seeds: str | None = ""
     """A digest of the data set's seeds that may come from the clock, or None if they cannot be compared."""

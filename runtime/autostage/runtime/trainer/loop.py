@@ -222,7 +222,7 @@ class Trainer:
                 self._checkpoints.before_update()
         with self._clock.doing(Activity.COMPUTE, UPDATE):
             self._update.apply(
-                manifest.step + 1, loss, squared_norm**0.5, lambda: self._recompute(microbatches)
+                manifest.step + 1, loss, squared_norm**0.5, lambda: self._reevaluate_loss(microbatches)
             )
         self._state.values.after_step()
         manifest.step, manifest.samples, manifest.loss = (
@@ -248,7 +248,7 @@ class Trainer:
         self._compression.release_restored()
         return loss
 
-    def _recompute(self, microbatches: list[Batch] | None) -> tuple[float, float]:
+    def _reevaluate_loss(self, microbatches: list[Batch] | None) -> tuple[float, float]:
         """The loss and the gradients' norm at the weights as they are now, for an optimizer's closure."""
         own_loss = self._accumulate(microbatches)
         loss, squared_norm = self._sum(float(own_loss), float(self._local.squared_norm()))

@@ -14,6 +14,7 @@ from autostage.runtime.user_code.frames import blame_user
 
 EXTRA_STATE_FILE = "extra_state.json"
 """The file of a saved model with the entries that safetensors cannot hold: all but dense tensors."""
+EXTRA_STATE_VERSION = 1
 
 
 def extra_state_key(module_path: str) -> str:

@@ -20,7 +20,7 @@ from autostage.runtime.tensor_io.safetensors_header import read_header
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.frames import blame_user
 from autostage.runtime.weights import extra_state
-from autostage.runtime.weights.extra_state import EXTRA_STATE_FILE, is_dense
+from autostage.runtime.weights.extra_state import EXTRA_STATE_FILE, EXTRA_STATE_VERSION, is_dense
 from autostage.runtime.weights.pretrained import (
     ConvertedTensor,
     can_convert,
@@ -210,8 +210,8 @@ def _other_entries(path: Path) -> dict[str, Any]:
         return {}
     try:
         document = json.loads(file.read_bytes())
-        if document["version"] != 1:
-            raise ValueError(f"it has format version {document['version']}, and this release reads 1")
+        if (version := document["version"]) != EXTRA_STATE_VERSION:
+            raise ValueError(f"it has format version {version}, and this release reads {EXTRA_STATE_VERSION}")
         return {key: plain_values.from_json(value) for key, value in document["entries"].items()}
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise UserError(f"Training.weights: {file} cannot be read: {error}", "InvalidWeights") from error

@@ -19,10 +19,17 @@ from autostage.operator.nodes.slots import slot_providers_of
 from autostage.operator.scheduler.snapshot import Gang, Nomination
 
 _NO_FIT_SECONDS = 30
-"""Planning is retried after this even if nothing was freed: the scheduler sees only part of its needs."""
-_RIVALS_SECONDS = 10
-"""A plan with slots waits this long for the plans of jobs that start with it, which may gain more."""
+"""A job for which no plan fitted is planned again after this long, even if no device was freed.
+
+The scheduler tracks only some of what a plan needs, so it can miss the change that lets one fit.
+"""
+_SLOT_WAIT_SECONDS = 10
+"""How long a plan that uses aggregation slots waits for the plans of other jobs that are about to start.
+
+The slots then go to the job that gains most from them.
+"""
 _MOST_REPLANS = 2
+"""How often a job is planned again because other jobs took its plan's aggregation slots."""
 
 
 class Admitter:
@@ -70,7 +77,7 @@ class Admitter:
             if (
                 slot_providers_of(proposal.plan)
                 and not all_planned
-                and now < proposal.planned_at + _RIVALS_SECONDS
+                and now < proposal.planned_at + _SLOT_WAIT_SECONDS
             ):
                 state.proposal = proposal
             elif obstacle := self._grant(workload, state, proposal, queue):

@@ -18,7 +18,10 @@ _CAPABILITIES = {
     **{"K80": "3.7", "M60": "5.2", "P100": "6.0", "P4": "6.1", "P40": "6.1", "V100": "7.0", "V100S": "7.0"},
     **{"B200": "10.0", "GB200": "10.0", "B300": "10.3", "GB300": "10.3"},
 }
-"""The compute capabilities of GPUs that some builds leave out, for nodes with only a cloud's label."""
+"""The compute capabilities of the GPUs that some builds of torch have no kernels for.
+
+It serves nodes that have only a cloud's product label. A GPU that is not listed is taken to run any build.
+"""
 
 
 def build_problem(build: CudaBuild, node: Object) -> str | None:
