@@ -1,12 +1,15 @@
 """Why a workload waits, as the reason and message of its job's Admitted condition.
 
 A new reason goes in `blocking_obstacle` if the job would wait even with every device free. If it depends on
-other jobs, add a `WaitReason`, return it from `_wait_reason` in `scheduler/policy.py`, and give it a message
-in `explain_wait`. Reasons outside admission are in `controller/state_reader.py`, for an object that must be
-looked up, and in `lifecycle/pod_states.py`, for a pod that does not start.
+other jobs, `scheduler/policy.py` must hold the gang back, and then name the cause in `_wait_reason`: add a
+`WaitReason`, and give it a message in `explain_wait`. Reasons outside admission are in `lifecycle/decide.py`
+if the job alone shows them, in `controller/state_reader.py` for an object that must be looked up, and in
+`lifecycle/pod_states.py` for a pod that does not start.
 
 A message must stay the same while other jobs come and go, since each change is a write to the API server.
 """
+
+from typing import assert_never
 
 from autostage.api.encoding.units import format_count
 from autostage.operator.accounting.queues import Queue
@@ -71,6 +74,10 @@ def explain_wait(
             return Obstacle("DevicesReserved", f"{needs}, and the free ones are kept for a job that is ahead")
         case WaitReason.RELEASE:
             return Obstacle("AwaitingRelease", f"{needs}, and starts when other pods have saved and stopped")
+        case WaitReason.DEVICES:
+            pass
+        case _:
+            assert_never(reason)
     if gang.free_at_no_fit is not None and (no_fit := workload.state_as(Pending).no_fit):
         return no_fit.obstacle
     excluded = workload.curve.eligible.excluded if workload.curve else {}

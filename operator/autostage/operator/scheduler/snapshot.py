@@ -49,7 +49,7 @@ class Gang:
     terminating: bool = False
     """Its pods are stopping."""
 
-    # These apply to a pending gang.
+    # These apply to a pending gang. Any field that decides whether it fits belongs in `equivalence_key`.
     waiting_since: float = 0
     returning: bool = False
     """It was stopped only to start again, so it goes before the others."""

@@ -50,7 +50,7 @@ def _generation(words: set[str], capability: str | None, gib: float) -> Version:
     newest = (10, 0) if gib > _DATA_CENTRE_GIB else (12, 0)
     named = next((version for family, version in _FAMILIES.items() if family in words), None)
     if version := parse_version(capability):
-        if version[0] > 12:
+        if version[0] > max(_GENERATIONS)[0]:
             return newest
         lacks_minor = "." not in (capability or "")
         return named if lacks_minor and named and named[0] == version[0] else version

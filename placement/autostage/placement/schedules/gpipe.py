@@ -1,7 +1,8 @@
 """GPipe: all forward passes, then all backward passes. It is also the example to copy for a new schedule.
 
 An order must not deadlock while sends do not block, and each chunk must take its micro-batches in rising
-order. The tests check both for every schedule.
+order. The tests check both for every schedule. Chunks go to the stages round-robin; another layout, such as
+a V, would also change `chunk_stages` in `table.py`.
 """
 
 import numpy as np
