@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -12,8 +13,10 @@ import torch
 
 from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.cuda.host_only import on_host, serve_gpu_job
 from autostage.runtime.data.single_process import hide_launcher_variables
+from autostage.runtime.settings import resolve_settings
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import as_user_error, blame_user
 from autostage.runtime.user_code.references import name_job_package
@@ -23,7 +26,10 @@ from autostage.runtime.weights.loading import with_stored_state
 
 
 def load_training(assignment: Assignment) -> Training:
-    """Imports the job's code and calls its entrypoint, seeded the same way in every process."""
+    """Imports the job's code and calls its entrypoint, seeded the same way in every process.
+
+    It also completes the assignment's `spec.training`; see `resolve_settings`.
+    """
     _enter(assignment.code_dirs)
     spec = assignment.spec
     # Every process must build the same data set, also when the entrypoint splits it at random.
@@ -34,6 +40,7 @@ def load_training(assignment: Assignment) -> Training:
         serve_gpu_job(spec.entrypoint)
     with on_host(), seeded_entropy():
         training = call_entrypoint(spec.entrypoint, spec.params)
+        spec.training = resolve_settings(training, spec.training)
     factory = training.model
 
     def model() -> torch.nn.Module:
@@ -61,6 +68,24 @@ def call_entrypoint(entrypoint: str, params: dict[str, Any]) -> Training:
     if training.weights is not None:
         training.model = with_stored_state(training.model, training.weights)
     return training
+
+
+def call_for_trial(entrypoint: str, params: dict[str, Any], settings: dict[str, Any]) -> Training:
+    """Returns the job for a run with `TrainingSettings.for_trial`. `settings` are those of its manifest.
+
+    It evaluates nothing, which could outlast the run, and has no callback that might publish the result.
+    """
+    training = call_entrypoint(entrypoint, params)
+    real = resolve_settings(training, TrainingSettings.model_validate(settings))
+    kept = {"seed": real.seed, "shuffle": real.shuffle, "max_grad_norm": real.max_grad_norm}
+    return replace(
+        training,
+        configure=lambda trial: trial.model_copy(update=kept),
+        eval_dataset=None,
+        compute_metrics=None,
+        on_save=None,
+        on_metrics=None,
+    )
 
 
 def _enter(code_dirs: Sequence[str]) -> None:

@@ -126,8 +126,10 @@ class Graph(JobDocument):
     """Digest of the ops and parameter shapes. Every rank traces again and checks it."""
     ops: Annotated[list[Op], Field(min_length=1, max_length=MAX_OPS)]
     parameters: Annotated[list[Parameter], Field(max_length=MAX_OPS)]
+    steps: Annotated[int, Field(ge=1, lt=2**31)] | None = None
+    """What `training.epochs` comes to."""
     optimizer_state_factor: Annotated[float, Field(ge=0, le=1000)] = 2.0
-    """Bytes of optimizer state for each byte of trainable parameters."""
+    """Bytes of optimizer state and moving average for each byte of trainable parameters."""
     fused_update: bool = False
     """The optimizer's step is one kernel, which needs no temporaries."""
     whole_weights_reason: Text | None = None

@@ -43,11 +43,15 @@ class Progress(Versioned):
     step: Annotated[int, Field(ge=0, lt=2**31)]
     first_step: Annotated[int, Field(ge=0, lt=2**31)] = 0
     """The step that the output folder had reached when the job began."""
+    last_step: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """The step after which the job ends, which is `step` once it has stopped early."""
     loss: float
     step_seconds: Annotated[float, Field(ge=0)]
     eval_loss: float | None = None
     stage_seconds: Annotated[list[Annotated[float, Field(ge=0, le=1e6)]], Field(max_length=MAX_STAGES)] = []
     """How long each stage of a pipeline computes in a step, without its waits."""
+    values: Annotated[dict[str, float], Field(exclude=True)] = {}
+    """The step's or the evaluation's finite values, by their names in metrics.jsonl. They stay in the pod."""
 
 
 def steps_trained(first_step: int, step: int) -> str:

@@ -9,7 +9,7 @@ Give a new field the default None. The API server writes any other default into 
 release's operator, which is still running during an upgrade, would refuse the unknown field.
 """
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, model_validator
 
@@ -38,6 +38,7 @@ PodLayout = Literal["Auto", "PerStage", "PerNode"]
 ExchangePin = Literal["auto", "ring", "hierarchical", "aggregator"]
 Compression = Literal["none", "bf16", "powersgd"]
 OnChange = Literal["Refuse", "Resume", "Restart"]
+TrackerName = Literal["tensorboard", "wandb", "mlflow"]
 SCHEDULES: tuple[Schedule, ...] = get_args(Schedule)
 SPLIT_BACKWARD_SCHEDULES: tuple[Schedule, ...] = ("zero-bubble",)
 """The schedules that compute input gradients and weight gradients in separate passes, without DDP."""
@@ -76,11 +77,24 @@ class Code(Section):
     """A ConfigMap in the job's namespace. Its files can be imported and are the working directory."""
 
 
+class KeepBest(Section):
+    """A job's `spec.training.keepBest`: which evaluation counts as the best."""
+
+    metric: Annotated[str, Field(min_length=1, max_length=100)] = "eval_loss"
+    """A value of the evaluation, by its name in metrics.jsonl, such as eval_loss or eval_accuracy."""
+    mode: Literal["min", "max"] | None = None
+    """Whether less or more is better. Unset means min for a name that ends in loss; any other needs it."""
+    patience: Count | None = None
+    """Training stops after this many evaluations in a row that are no better. Unset never stops early."""
+
+
 class TrainingSettings(Section):
     """A job's `spec.training`: what is computed, whatever the plan."""
 
-    steps: Count
-    """Number of optimizer steps."""
+    steps: Count | None = None
+    """Number of optimizer steps. Set this or epochs."""
+    epochs: Annotated[float, Field(strict=True, gt=0, le=1e9)] | None = None
+    """Number of passes over the data set, rounded up to a whole step. It may be a fraction."""
     global_batch_size: Count
     """Samples in one optimizer step, over all devices."""
     micro_batch_size: Count | None = None
@@ -107,7 +121,14 @@ class TrainingSettings(Section):
     keep_checkpoints: Count = 3
     """How many of the newest checkpoints are kept."""
     eval_every_steps: Count | None = None
-    """Steps between passes over eval_dataset. One always follows the last step."""
+    """Steps between passes over eval_dataset. One always follows the last step. If unset, one also follows
+    each epoch of a job with epochs or keepBest."""
+    keep_best: KeepBest | None = None
+    """Keeps the checkpoint of the best evaluation, and writes its model to model-best/."""
+    ema_decay: Annotated[float, Field(strict=True, gt=0, lt=1)] | None = None
+    """Keeps an exponential moving average of the weights with this decay, and writes it to model-ema/."""
+    log_to: Annotated[list[TrackerName], Field(max_length=3)] | None = None
+    """Experiment trackers that get every step's metrics: tensorboard, wandb or mlflow."""
     loader_workers: Annotated[int, Field(strict=True, ge=0, le=256), BeforeValidator(_whole)] = 0
     """DataLoader workers for each rank that reads data. With 0, a GPU rank has one and a CPU rank none."""
     peer_timeout_seconds: Count = 600
@@ -115,6 +136,17 @@ class TrainingSettings(Section):
     stall_timeout_seconds: Count | None = None
     """The attempt fails if training makes no progress for this long. Unset means 30 minutes, or more for
     slow steps."""
+
+    @property
+    def last_step(self) -> int:
+        """`steps`, once the runtime has loaded the data set and worked it out from `epochs`."""
+        assert self.steps
+        return self.steps
+
+    def for_trial(self, steps: int) -> Self:
+        """Returns the settings of a short run that evaluates nothing, and whose result nobody keeps."""
+        unset = ("epochs", "checkpoint_every_steps", "eval_every_steps", "keep_best", "log_to")
+        return self.model_copy(update={"steps": steps} | dict.fromkeys(unset))
 
 
 class Devices(Section):

@@ -70,6 +70,21 @@ def _divides_batch(what: str, *factors: str) -> Rule:
 
 JOB_RULES: tuple[Rule, ...] = (
     Rule(
+        cel="has(self.steps) || has(self.epochs)",
+        message="training.steps is missing; set it, or set training.epochs",
+        path=("spec", "training"),
+    ),
+    Rule(
+        cel="!has(self.steps) || !has(self.epochs)",
+        message="training.steps and training.epochs both say how long to train; remove one of them",
+        path=("spec", "training"),
+    ),
+    Rule(
+        cel="has(self.mode) || self.metric.endsWith('loss')",
+        message="training.keepBest.mode is missing; set max if more of this metric is better, and else min",
+        path=("spec", "training", "keepBest"),
+    ),
+    Rule(
         cel=f"{_MIN} <= {_MAX}",
         message="devices.min %d is above devices.max %d; lower min or raise max",
         values=(_MIN, _MAX),

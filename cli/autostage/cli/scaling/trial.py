@@ -16,12 +16,15 @@ _STEPS_PER_WORKER = 6
 def run_trial(assignment: Assignment, plan: Plan, steps: int | None) -> Measurements:
     spec = assignment.spec
     steps = steps or max(_DEFAULT_STEPS, _STEPS_PER_WORKER * spec.training.loader_workers)
-    brief = {"steps": steps, "checkpoint_every_steps": None, "eval_every_steps": None}
     short = spec.model_copy(
         update={
-            "entrypoint": "autostage.runtime.profiling.steps_only:job",
-            "params": {"entrypoint": spec.entrypoint, "params": spec.params},
-            "training": spec.training.model_copy(update=brief),
+            "entrypoint": "autostage.runtime.entrypoint:call_for_trial",
+            "params": {
+                "entrypoint": spec.entrypoint,
+                "params": spec.params,
+                "settings": spec.training.model_dump(),
+            },
+            "training": spec.training.for_trial(steps),
         }
     )
     events: list[object] = []

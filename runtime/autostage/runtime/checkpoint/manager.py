@@ -67,7 +67,7 @@ class CheckpointManager:
         # A superseded attempt may have saved once more while this one built its model.
         has_later, loader = self._loader.open_newest(), self.newest
         if loader:
-            loader.check_run(fresh, self._settings.steps)
+            loader.check_run(fresh, self._settings.last_step)
             if has_later:
                 loader.load_weights(state.local)
             state.load(loader)

@@ -58,7 +58,7 @@ def take_over(folder: OutputFolder, job: IdentifiedJob) -> Path | None:
 def _must_restart(folder: OutputFolder, job: IdentifiedJob, compare_models: bool) -> bool:
     assignment, record, saved = job.assignment, folder.record(), committed(folder)
     newest = newest_manifest(folder)
-    _refuse_users_files(folder, record is not None or bool(saved), assignment.spec.training.steps)
+    _refuse_users_files(folder, record is not None or bool(saved), assignment.spec.training.last_step)
     if not saved and not folder.holds_model():
         return False  # No run has got far enough to lose anything.
     same_job = record is not None and record.run_id == assignment.run_id != ""
@@ -93,7 +93,7 @@ def _changes_from_version_1(checkpoint: CheckpointManifest, job: IdentifiedJob) 
 
 def _obstacles(checkpoint: CheckpointManifest, job: IdentifiedJob, compare_models: bool) -> list[str]:
     """Returns the reasons why the checkpoint cannot be resumed, even with `onChange: Resume`."""
-    steps, found = job.assignment.spec.training.steps, []
+    steps, found = job.assignment.spec.training.last_step, []
     if checkpoint.step > steps:
         found.append(
             f"it has trained {checkpoint.step} steps, so it is already past training.steps ({steps})"

@@ -26,7 +26,7 @@ class PlateauStepper:
         if not isinstance(scheduler, ReduceLROnPlateau):
             return None
         evaluates, length = training.eval_dataset is not None, training_samples(training, settings).length
-        every, steps = settings.eval_every_steps, settings.steps
+        every, steps = settings.eval_every_steps, settings.last_step
         remedy = f"{'' if evaluates else 'give Training.eval_dataset, '}set training.evalEverySteps"
         if every and every > steps:
             problem, remedy = f"training.evalEverySteps is above the {steps} steps", "lower it"

@@ -84,5 +84,11 @@ class Engine(Protocol):
         Returns this rank's term of the loss, on its device: the terms of all ranks add up to it.
         """
 
+    def take_named_values(self) -> dict[str, float]:
+        """Returns what the loss gave beside itself in the latest `accumulate`, for the whole batch.
+
+        Every rank must call it, and gets the same.
+        """
+
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         """Yields each batch's loss and its weight in the mean. The weight is zero on all but one rank."""

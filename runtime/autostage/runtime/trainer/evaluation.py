@@ -25,8 +25,8 @@ def evaluate(
     parallel: ParallelContext,
     reader: BatchDispatcher | None,
     tick: Callable[[], None],
-) -> float:
-    """Returns the mean loss, on every rank."""
+) -> dict[str, float]:
+    """Returns the mean loss under "loss", and the loss's other values, on every rank."""
     plan, batches = parallel.plan, None
     seed_device(stable_hash(settings.seed, "evaluation", parallel.stage, parallel.replica), parallel.device)
     engine.local.copy_buffers_from_first_replica()
@@ -46,7 +46,7 @@ def evaluate(
     if plan.devices > 1:
         dist.all_reduce(sums, group=parallel.host_group)
     total, weights = sums.tolist()
-    return total / weights if weights else math.nan
+    return {"loss": total / weights if weights else math.nan}
 
 
 @lru_cache(maxsize=1)

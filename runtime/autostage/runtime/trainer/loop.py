@@ -147,7 +147,7 @@ class Trainer:
         batches, cold_speedups = self._batches(), self._speedups
         if batches:
             stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
-        while manifest.step < settings.steps:
+        while manifest.step < settings.last_step:
             microbatches = None
             if batches:
                 with self._clock.doing(Activity.DATA_WAIT, DATA):
@@ -160,7 +160,7 @@ class Trainer:
                 cold_speedups = None
             if self._checkpoints and manifest.step == 1:  # The first checkpoint may be hours away.
                 self._state.require_savable()
-            last = manifest.step == settings.steps
+            last = manifest.step == settings.last_step
             if last or stopping or overdue or _due(manifest.step, settings.checkpoint_every_steps):
                 with self._clock.doing(Activity.CHECKPOINT):
                     self._checkpoint()
@@ -175,7 +175,7 @@ class Trainer:
         """Skips to the resumed position, and returns the steps' micro-batches on the first stage."""
         parallel, manifest, size = self._parallel, self._manifest, self._settings.global_batch_size
         starts = range(
-            manifest.samples, manifest.samples + (self._settings.steps - manifest.step) * size, size
+            manifest.samples, manifest.samples + (self._settings.last_step - manifest.step) * size, size
         )
         # In rounds, so that the stages that wait can tell a long replay from a hang.
         reads = self._reader.reads if self._reader else not parallel.stage
@@ -215,7 +215,10 @@ class Trainer:
                 f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {manifest.step + 1} is"
             )
         self._meter.add(
-            intervals, manifest.step + 1, loss, bool(due or stopping) or manifest.step + 1 == settings.steps
+            intervals,
+            manifest.step + 1,
+            loss,
+            bool(due or stopping) or manifest.step + 1 == settings.last_step,
         )
         if self._checkpoints:
             with self._clock.doing(Activity.CHECKPOINT):
@@ -279,7 +282,7 @@ class Trainer:
     def _evaluate_if_due(self) -> None:
         step, settings = self._manifest.step, self._settings
         if self._training.eval_dataset is None or not (
-            step == settings.steps
+            step == settings.last_step
             or _due(step, settings.eval_every_steps)
             or self._update.wants_evaluation(step)
         ):
@@ -292,7 +295,7 @@ class Trainer:
                 self._parallel,
                 self._evaluation_reader,
                 self._callbacks.tick,
-            )
+            )["loss"]
         self._update.after_evaluation(step, loss)
         if math.isfinite(loss):
             if self._folder and self._parallel.rank == 0:

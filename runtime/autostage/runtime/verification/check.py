@@ -50,13 +50,12 @@ def verified_job(assignment: Assignment, steps: int = STEPS) -> Assignment:
     return _with(
         assignment,
         "without_noise",
-        {"entrypoint": spec.entrypoint, "params": spec.params},
-        steps=min(steps, spec.training.steps),
+        {"entrypoint": spec.entrypoint, "params": spec.params, "settings": spec.training.model_dump()},
+        steps=min(steps, spec.training.steps or steps),
         precision="fp32",
         gradient_compression="none",
         compression_rank=None,
-        eval_every_steps=None,
-        checkpoint_every_steps=None,
+        ema_decay=None,
     )
 
 
@@ -65,7 +64,7 @@ def verify(job: Assignment, plan: Plan, observe: launcher.Observer) -> Verificat
 
     It runs twice: once as it is, and once to save its first gradients.
     """
-    gradient_job = _with(job, "gradients_as_weights", job.spec.params, steps=1, max_grad_norm=None)
+    gradient_job = _with(job, "gradients_as_weights", job.spec.params, steps=1)
     with tempfile.TemporaryDirectory(prefix="autostage-verify-") as folder:
         trained, gradients = Path(folder, "trained"), Path(folder, "gradients")
         for assignment, output, observer in (
@@ -77,11 +76,13 @@ def verify(job: Assignment, plan: Plan, observe: launcher.Observer) -> Verificat
         return launcher.call(f"{_PACKAGE}.comparison:compare", job, trained, gradients)
 
 
-def _with(assignment: Assignment, function: str, params: dict[str, Any], **settings: Any) -> Assignment:
+def _with(
+    assignment: Assignment, function: str, params: dict[str, Any], steps: int, **settings: Any
+) -> Assignment:
     spec = assignment.spec
     update = {
         "entrypoint": f"{_PACKAGE}.entrypoints:{function}",
         "params": params,
-        "training": spec.training.model_copy(update=settings),
+        "training": spec.training.for_trial(steps).model_copy(update=settings),
     }
     return assignment.model_copy(update={"spec": spec.model_copy(update=update)})

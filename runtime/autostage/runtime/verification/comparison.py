@@ -40,7 +40,7 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
     size = settings.micro_batch_size or batch
     steps = [
         [samples.batch(at, size).rebuild() for at in range(start, start + batch, size)]
-        for start in range(0, settings.steps * batch, batch)
+        for start in range(0, settings.last_step * batch, batch)
     ]
 
     def plain(perturbation: int) -> PlainRun:

@@ -8,17 +8,18 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR, LRScheduler, ReduceLROnPlateau
 
 from autostage.runtime.cuda import gpus
-from autostage.runtime.entrypoint import call_entrypoint
+from autostage.runtime.entrypoint import call_for_trial
+from autostage.runtime.settings import resolve_settings
 from autostage.runtime.training import Training
 from autostage.runtime.verification.fixed_noise import FixedNoise, switch_off_dropout
 
 
-def without_noise(entrypoint: str, params: dict[str, Any]) -> Training:
+def without_noise(entrypoint: str, params: dict[str, Any], settings: dict[str, Any]) -> Training:
     """Returns the job with dropout off and other noise fixed.
 
     It evaluates nothing, and so leaves out a scheduler that waits for evaluations.
     """
-    training = call_entrypoint(entrypoint, params)
+    training = call_for_trial(entrypoint, params, settings)
     gpus.disable_tf32()
 
     def model() -> nn.Module:
@@ -37,20 +38,15 @@ def without_noise(entrypoint: str, params: dict[str, Any]) -> Training:
         return LambdaLR(optimizer, lambda _: 1.0) if isinstance(built, ReduceLROnPlateau) else built
 
     loss.__module__ = getattr(training.loss, "__module__", __name__)  # so that it traces as the real one does
+    return replace(training, model=model, loss=loss, scheduler=scheduler if training.scheduler else None)
+
+
+def gradients_as_weights(entrypoint: str, params: dict[str, Any], settings: dict[str, Any]) -> Training:
+    """Returns a job whose step overwrites each weight with its gradient, so any plan saves its gradients."""
+    training = without_noise(entrypoint, params, settings)
     return replace(
         training,
-        model=model,
-        loss=loss,
-        scheduler=scheduler if training.scheduler else None,
-        eval_dataset=None,
-        on_save=None,
-    )
-
-
-def gradients_as_weights(entrypoint: str, params: dict[str, Any]) -> Training:
-    """Returns a job whose step overwrites each weight with its gradient, so any plan saves its gradients."""
-    return replace(
-        without_noise(entrypoint, params),
+        configure=lambda trial: resolve_settings(training, trial).model_copy(update={"max_grad_norm": None}),
         optimizer=lambda named: _KeepGradients([parameter for _, parameter in named], {}),
         scheduler=None,
     )

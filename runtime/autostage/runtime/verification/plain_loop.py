@@ -56,8 +56,7 @@ def run_plain_loop(
         model.zero_grad()
         before, total = _random_state(), torch.zeros((), dtype=torch.float64)
         for group in copy.deepcopy(groups):
-            assert training.loss
-            loss = training.loss(model, group).reshape(()) / len(groups)
+            loss = training.compute_loss(model, group).reshape(()) / len(groups)
             loss.backward()
             total += loss.detach()
         run.draws_noise |= _random_state() != before

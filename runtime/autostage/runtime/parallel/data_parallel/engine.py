@@ -114,6 +114,9 @@ class DataParallelEngine:
             self.local.tensors.update(self.model.named_buffers())
         return torch.stack(losses).sum() / self._plan.replicas
 
+    def take_named_values(self) -> dict[str, float]:
+        return {}
+
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert batches is not None
         with evaluating(self.model), torch.no_grad():

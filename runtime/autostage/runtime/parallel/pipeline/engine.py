@@ -100,6 +100,9 @@ class PipelineEngine:
             return torch.zeros((), device=self._parallel.device)
         return torch.stack(losses).float().mean() / plan.dims.devices_per_stage
 
+    def take_named_values(self) -> dict[str, float]:
+        return {}
+
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
         return self._evaluation.run(self._weights.for_evaluation(self._evaluation.only_in_bf16), batches)

@@ -1,0 +1,50 @@
+"""Completes `spec.training` with what only the job's code knows."""
+
+import math
+from fractions import Fraction
+
+from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.data.samples import training_samples
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.frames import blame_user
+
+_CONFIGURABLE = {
+    *("seed", "shuffle", "max_grad_norm", "checkpoint_every_steps", "keep_checkpoints"),
+    *("eval_every_steps", "keep_best", "ema_decay", "log_to"),
+}
+"""What `Training.configure` may change. The operator acts on the others, and sees only the manifest."""
+_MAX_STEPS = 2**31 - 1
+
+
+def resolve_settings(training: Training, settings: TrainingSettings) -> TrainingSettings:
+    """Returns the settings to train with: `steps` is set, and `Training.configure` has had its say."""
+    if settings.steps is None:
+        settings = settings.model_copy(update={"steps": _steps_of_epochs(training, settings)})
+    if training.configure is None:
+        return settings
+    with blame_user("Training.configure"):
+        returned = training.configure(settings.model_copy(deep=True))
+        if returned is None:
+            return settings
+        configured = TrainingSettings.model_validate(dict(returned))
+    for name, field in TrainingSettings.model_fields.items():
+        if name not in _CONFIGURABLE and getattr(configured, name) != getattr(settings, name):
+            raise UserError(
+                f"Training.configure changes training.{field.alias}, which only the manifest can set",
+                "InvalidEntrypoint",
+            )
+    return configured
+
+
+def _steps_of_epochs(training: Training, settings: TrainingSettings) -> int:
+    if not (length := training_samples(training, settings).length):
+        raise UserError(
+            "training.epochs needs a data set with a length; give it __len__, or set training.steps instead",
+            "InvalidData",
+        )
+    # By its digits, since in binary 1.1 epochs of 100 samples would be a little more than 110.
+    steps = math.ceil(Fraction(str(settings.epochs)) * length / settings.global_batch_size)
+    if steps > _MAX_STEPS:
+        raise UserError(f"training.epochs comes to {steps:,} steps, and a job may have {_MAX_STEPS:,}")
+    return steps
