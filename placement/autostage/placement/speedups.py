@@ -37,7 +37,7 @@ def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> No
         start_seconds = _START_SECONDS + _START_SECONDS_PER_KIND * len({op.timing for op in graph.ops})
         plan.compiled = (
             saved_seconds >= _LEAST_GAIN * plan.step_seconds
-            and saved_seconds * spec.training.steps >= _LEAST_RETURN * start_seconds
+            and saved_seconds * (spec.training.steps or graph.steps or 1) >= _LEAST_RETURN * start_seconds
         )
         if plan.compiled:
             plan.notes.append(

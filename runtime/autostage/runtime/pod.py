@@ -23,6 +23,7 @@ from autostage.api.documents.reports import (
     NO_GPU,
     OUT_OF_MEMORY,
     PEER_LOST,
+    STEPS_KEY,
     STOPPED,
     TERMINATION_LOG,
     Failure,
@@ -49,7 +50,7 @@ class StageObserver:
     """Sends progress to the log, to Prometheus and, from the first pod, to the operator."""
 
     def __init__(self, assignment: Assignment, reporter: ProgressReporter | None, pod: int = 0) -> None:
-        self._settings, self._reporter, self._logged = assignment.spec.training, reporter, 0.0
+        self._reporter, self._logged = reporter, 0.0
         self._metrics = PodMetrics(assignment, pod)
         self.registry = self._metrics.registry
         self.latest: Progress | None = None
@@ -62,12 +63,12 @@ class StageObserver:
         self._metrics.progressed(event)
         if self._reporter:
             self._reporter.update(event)
-        position = f"step {event.step}/{self._settings.steps}"
+        position = f"step {event.step}/{event.last_step}"
         if event.eval_loss is not None:
-            print(f"{position}  eval loss {event.eval_loss:.4f}", flush=True)
+            print(f"{position}  {event.evaluation_text()}", flush=True)
         if not event.step_seconds:  # an evaluation, or where a resumed run stands
             return
-        if event.step == self._settings.steps or time.monotonic() > self._logged + _LOG_SECONDS:
+        if event.step == event.last_step or time.monotonic() > self._logged + _LOG_SECONDS:
             self._logged = time.monotonic()
             print(f"{position}  loss {event.loss:.4f}  {event.step_seconds:.3f} s", flush=True)
 
@@ -81,7 +82,8 @@ def trace(assignment: Assignment) -> None:
     check_early(assignment)
     graph = launcher.trace(assignment)
     if assignment.report:
-        ReportConfigMap(assignment.report).put(GRAPH_KEY, graph.pack())
+        steps = {STEPS_KEY: str(graph.steps)} if graph.steps else {}
+        ReportConfigMap(assignment.report).put({GRAPH_KEY: graph.pack(), **steps})
     print(f"Traced {len(graph.ops):,} ops.")
 
 

@@ -37,6 +37,27 @@ def resolve_settings(training: Training, settings: TrainingSettings) -> Training
     return configured
 
 
+def require_evaluation_data(training: Training, settings: TrainingSettings) -> None:
+    """Raises if the job asks for something that needs an evaluation, and has nothing to evaluate on."""
+    needing = {
+        "training.evalEverySteps": settings.eval_every_steps,
+        "training.keepBest": settings.keep_best,
+        "Training.compute_metrics": training.compute_metrics,
+    }
+    for name, value in needing.items():
+        if value and training.eval_dataset is None:
+            raise UserError(f"{name} is set, but the entrypoint gives no Training.eval_dataset")
+    if (
+        settings.keep_best
+        and not settings.eval_every_steps
+        and not training_samples(training, settings).length
+    ):
+        raise UserError(
+            "training.keepBest compares evaluations, and a data set without a length has no epochs to "
+            "evaluate after; set training.evalEverySteps"
+        )
+
+
 def _steps_of_epochs(training: Training, settings: TrainingSettings) -> int:
     if not (length := training_samples(training, settings).length):
         raise UserError(

@@ -9,6 +9,8 @@ from autostage.api.encoding.units import format_count
 
 GRAPH_KEY = "graph"
 """Key of the report ConfigMap that the trace pod sets to `Graph.pack()`."""
+STEPS_KEY = "steps"
+"""Key that it sets to `Graph.steps`, if any, so that the operator need not unpack the graph for it."""
 PROGRESS_KEY = "progress"
 """Key that the pod with rank 0 sets to a `Progress`, every few seconds and after the last step."""
 MEASUREMENTS_KEY = "measurements"
@@ -16,6 +18,7 @@ MEASUREMENTS_KEY = "measurements"
 
 MAX_PROGRESS_LENGTH, MAX_STAGES = 4096, 128
 MAX_MESSAGE_LENGTH = 900  # a termination message holds 4096 bytes of UTF-8
+_SHOWN_VALUES = 4
 TERMINATION_LOG = "/dev/termination-log"
 
 STOPPED = "Stopped"
@@ -52,6 +55,12 @@ class Progress(Versioned):
     """How long each stage of a pipeline computes in a step, without its waits."""
     values: Annotated[dict[str, float], Field(exclude=True)] = {}
     """The step's or the evaluation's finite values, by their names in metrics.jsonl. They stay in the pod."""
+
+    def evaluation_text(self) -> str:
+        """Returns an evaluation's loss and its first few other values, for a line of the log."""
+        others = [(name, value) for name, value in self.values.items() if name != "eval_loss"]
+        shown = (f"  {name.removeprefix('eval_')} {value:.4g}" for name, value in others[:_SHOWN_VALUES])
+        return f"eval loss {self.eval_loss:.4f}{''.join(shown)}"
 
 
 def steps_trained(first_step: int, step: int) -> str:

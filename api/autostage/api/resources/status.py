@@ -248,6 +248,8 @@ class JobStatus(Contract):
     """What was fixed when the job was applied and traced."""
     released: bool | None = None
     """The job has ended, and the objects that only its pods needed have been deleted."""
+    steps: int | None = None
+    """The job's last step, where training.steps does not give it: with epochs, or after an early stop."""
     progress: JobProgress | None = None
     """What training last reported."""
     plan: PlanSummary | None = None

@@ -83,8 +83,9 @@ def _state(status: JobStatus, now: datetime) -> Iterator[_Row]:
 
 def _progress(job: ClusterJob, measurements: Measurements | None, now: datetime) -> Iterator[_Row]:
     # Read raw, because a job that failed for its spec has a status too.
-    status, steps = job.status, job.raw["spec"]["training"]["steps"]
-    progress = status.progress
+    status, progress = job.status, job.status.progress
+    if not (steps := status.steps or job.raw["spec"]["training"].get("steps")):
+        return
     if progress:
         evaluated = "" if progress.eval_loss is None else f", eval loss {progress.eval_loss:.4g}"
         done = f"step {progress.step:,} of {steps:,} ({100 * progress.step // steps}%)"

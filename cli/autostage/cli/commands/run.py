@@ -75,7 +75,7 @@ def run(
 
         print_plan(plan, progress_console)
         progress_console.print()
-        with _ProgressDisplay(job.assignment.spec.training.steps) as display:
+        with _ProgressDisplay() as display:
             local.train(job.assignment, plan, output, observe, measured)
             if latest:
                 found = diagnosis.measured(plan, latest)
@@ -88,7 +88,7 @@ def run(
 class _ProgressDisplay(Bar):
     """Prints a line for each tenth of the run, and on a terminal a progress bar too."""
 
-    def __init__(self, steps: int) -> None:
+    def __init__(self) -> None:
         columns = (BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}"), TimeRemainingColumn())
         super().__init__(
             *columns,
@@ -97,22 +97,22 @@ class _ProgressDisplay(Bar):
             refresh_per_second=2,
             disable=not progress_console.is_terminal,
         )
-        self._steps, self._task = steps, self.add_task("starting", total=steps)
+        self._task = self.add_task("starting", total=None)
         self.latest: Progress | None = None
 
     def show(self, event: Progress | str) -> None:
         if isinstance(event, str):
             self._say(event)
             return
-        self.latest = event
+        self.latest, steps = event, event.last_step or event.step
         if event.eval_loss is not None:
-            self._say(f"step {event.step}/{self._steps}  eval loss {event.eval_loss:.4f}")
+            self._say(f"step {event.step}/{steps}  {event.evaluation_text()}")
         if not event.step_seconds:
             return
         figures = f"loss {event.loss:.4f}  {format_seconds(event.step_seconds)}"
-        self.update(self._task, completed=event.step, description=figures)
-        if event.step in (1, self._steps) or event.step % max(1, self._steps // _LOGGED_STEPS) == 0:
-            self._say(f"step {event.step}/{self._steps}  {figures}")
+        self.update(self._task, completed=event.step, total=steps, description=figures)
+        if event.step in (1, steps) or event.step % max(1, steps // _LOGGED_STEPS) == 0:
+            self._say(f"step {event.step}/{steps}  {figures}")
 
     def _say(self, text: str) -> None:
         self.console.print(text, markup=False, highlight=False, soft_wrap=True)

@@ -5,7 +5,7 @@ Tenants create most objects, so the operator's memory must not depend on their s
 
 import json
 
-from autostage.api.documents.reports import GRAPH_KEY, MAX_PROGRESS_LENGTH, PROGRESS_KEY
+from autostage.api.documents.reports import GRAPH_KEY, MAX_PROGRESS_LENGTH, PROGRESS_KEY, STEPS_KEY
 from autostage.api.hardware.gpus import GPUS_ANNOTATION
 from autostage.api.hardware.links import links_annotations
 from autostage.api.hardware.node_faults import FAULTS_ANNOTATION
@@ -89,8 +89,8 @@ def trim_config_map(item: Object, graphs: GraphCache) -> Object:
     whole, data = (item.get("data") or {}) if owning_job(item) and not item.get("immutable") else {}, {}
     if whole.get(GRAPH_KEY):
         data[GRAPH_KEY] = graphs.keep(whole[GRAPH_KEY])
-    if PROGRESS_KEY in whole:
-        data[PROGRESS_KEY] = whole[PROGRESS_KEY][:MAX_PROGRESS_LENGTH]
+    for key in whole.keys() & {PROGRESS_KEY, STEPS_KEY}:
+        data[key] = whole[key][:MAX_PROGRESS_LENGTH]
     return pick(item, "apiVersion", "kind") | {"metadata": _of_child(item), "data": data}
 
 

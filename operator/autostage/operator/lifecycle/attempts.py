@@ -130,8 +130,10 @@ def complete_if_done(observed: ObservedState, decision: Decision) -> bool:
         if job.spec.output
         else "the model was not kept, since the job discards its output"
     )
-    steps, progress = job.spec.training.steps, decision.status.progress
-    if progress or not job.spec.output:
+    steps, progress = decision.status.steps or job.spec.training.steps, decision.status.progress
+    if steps is None:
+        done = "trained all its epochs"
+    elif progress or not job.spec.output:
         done = steps_trained((progress and progress.first_step) or 0, steps)
     else:  # Without a report, it is unknown how many of the steps an earlier run had done.
         done = f"reached step {steps}"

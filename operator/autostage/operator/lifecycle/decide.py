@@ -3,7 +3,13 @@
 from contextlib import suppress
 from datetime import timedelta
 
-from autostage.api.documents.reports import AGGREGATOR_LOST, MAX_PROGRESS_LENGTH, PROGRESS_KEY, Progress
+from autostage.api.documents.reports import (
+    AGGREGATOR_LOST,
+    MAX_PROGRESS_LENGTH,
+    PROGRESS_KEY,
+    STEPS_KEY,
+    Progress,
+)
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.api.resources.status import JobProgress
@@ -161,6 +167,9 @@ def _skip_abandoned_attempts(observed: ObservedState, decision: Decision) -> Non
 
 def _read_progress(observed: ObservedState, decision: Decision) -> None:
     # A tenant can write anything here. What cannot be read leaves the last good report in place.
+    with suppress(ValueError):
+        if not decision.status.steps and 0 < (steps := int(observed.report(STEPS_KEY) or "")) < 2**31:
+            decision.status.steps = steps
     with suppress(ValueError, UserError, RecursionError):
         report = Progress.from_json((observed.report(PROGRESS_KEY) or "")[:MAX_PROGRESS_LENGTH])
         if report.attempt == decision.status.attempt:
@@ -173,6 +182,10 @@ def _read_progress(observed: ObservedState, decision: Decision) -> None:
                 attempt=report.attempt,
                 stage_seconds=report.stage_seconds or None,
             )
+            if report.last_step and (
+                decision.status.steps or report.last_step != observed.job.spec.training.steps
+            ):
+                decision.status.steps = report.last_step
             scheduling = decision.status.scheduling
             if report.step > (scheduling.furthest_step or 0):
                 scheduling.unproven_faults = scheduling.furthest_step = None

@@ -26,6 +26,10 @@ IGNORED_SETTINGS = (
     "checkpoint_every_steps",
     "keep_checkpoints",
     "eval_every_steps",
+    "epochs",
+    "keep_best",
+    "ema_decay",
+    "log_to",
     "loader_workers",
     "peer_timeout_seconds",
     "stall_timeout_seconds",
@@ -43,15 +47,15 @@ def spec_for_attempt(spec: JobSpec, most_devices: int) -> JobSpec:
     """Returns the spec for a plan that may run, so the planner must also decide whether to compile.
 
     Only an unpinned CPU job's length counts for that. It is rounded down to a power of two, so that jobs of
-    about one length make equal requests.
+    about one length make equal requests. With `epochs`, the graph has the length.
     """
     training = spec.training
     length_counts = training.compile is None and spec.devices.type == "cpu"
-    steps = 2 ** (training.steps.bit_length() - 1) if length_counts else 1
+    steps = training.steps and 2 ** (training.steps.bit_length() - 1) if length_counts else 1
     return _blanked(spec, most_devices, compile=training.compile, steps=steps)
 
 
-def _blanked(spec: JobSpec, most_devices: int, compile: bool | None, steps: int) -> JobSpec:
+def _blanked(spec: JobSpec, most_devices: int, compile: bool | None, steps: int | None) -> JobSpec:
     fields = {name: getattr(_BLANK, name) for name in IGNORED_FIELDS}
     settings = {name: getattr(_BLANK.training, name) for name in IGNORED_SETTINGS}
     training = spec.training.model_copy(update=settings | {"compile": compile, "steps": steps})

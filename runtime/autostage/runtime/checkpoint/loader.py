@@ -53,7 +53,10 @@ class CheckpointLoader:
         parallel: ParallelContext,
         progress: SharedProgress,
         say: Callable[[str], None],
+        step: int | None = None,
     ) -> None:
+        """With `step`, it reads that checkpoint or none."""
+        self._step = step
         self._folder, self._parallel, self._progress, self._say = folder, parallel, progress, say
         self._damaged: dict[Path, str] = {}
         self._damage: str | None = None
@@ -145,7 +148,7 @@ class CheckpointLoader:
     def _find(self) -> _Opened | UserError | None:
         """Returns None if there is no checkpoint, or none newer than the open one."""
         for path in reversed(committed(self._folder)):
-            if path in self._damaged:
+            if path in self._damaged or self._step not in (None, step_of(path)):
                 continue
             if self._opened and path == self.path:
                 return None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import nn
 
 from autostage.api.documents.assignment import Assignment
+from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.loader import CheckpointLoader
 from autostage.runtime.checkpoint.model_files import write_model
 from autostage.runtime.checkpoint.state import TrainingState
@@ -14,7 +15,7 @@ from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.identity.job import IdentifiedJob
 from autostage.runtime.output.checkpoints import CheckpointManifest, clean_up
-from autostage.runtime.output.folder import OutputFolder
+from autostage.runtime.output.folder import MODEL, OutputFolder
 from autostage.runtime.output.model_folder import finish_replacing
 from autostage.runtime.tensor_io.progress import SharedProgress
 from autostage.runtime.training import Training
@@ -92,8 +93,21 @@ class CheckpointManager:
     def finish(self) -> None:
         self._writer.finish()
 
-    def write_model(self, model: nn.Module, local: LocalState, training: Training) -> None:
-        write_model(self.folder, model, local, training, self._progress)
+    def write_model(self, model: nn.Module, local: LocalState, training: Training, name: str = MODEL) -> None:
+        write_model(self.folder, model, local, training, self._progress, name)
+
+    def load_best(self, model: nn.Module, local: LocalState, step: int) -> bool:
+        """Puts the weights of that step's checkpoint into the model. Returns False if they are lost."""
+        try:
+            loader = CheckpointLoader(self.folder, self._parallel, self._progress, self._say, step)
+            if loader.exists:
+                loader.load_weights(local)
+                loader.load_extra_state(model)
+        except UserError as error:
+            if error.reason != "CheckpointDamaged":
+                raise
+            return False
+        return loader.exists
 
     def _claim(self, step: int) -> None:
         folder, advance = self.folder, self._progress.advance

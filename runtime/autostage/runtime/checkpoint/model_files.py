@@ -60,10 +60,15 @@ class _Tensor(NamedTuple):
 
 
 def write_model(
-    folder: OutputFolder, model: nn.Module, local: LocalState, training: Training, progress: SharedProgress
+    folder: OutputFolder,
+    model: nn.Module,
+    local: LocalState,
+    training: Training,
+    progress: SharedProgress,
+    name: str,
 ) -> None:
-    """Writes `model/`, which appears only once it is complete. Every rank must call this."""
-    partial, entries = folder.partial(folder.root, "model"), extra_state.gather(model, local)
+    """Writes one of `MODEL_FOLDERS`, which appears only once it is complete. Every rank must call this."""
+    partial, entries = folder.partial(folder.root, name), extra_state.gather(model, local)
     has_hooks = bool(computed_keys(model))
     if has_hooks:
         writer = _Writer(
@@ -88,7 +93,7 @@ def write_model(
             if training.on_save:
                 with blame_user("Training.on_save"):
                     training.on_save(partial)
-            replace_model(folder, partial, progress.advance)
+            replace_model(folder, partial, progress.advance, name)
 
 
 def _through_hooks(

@@ -2,6 +2,7 @@
 
 model/<name>              a parameter or buffer, whole
 optimizer/<name>/<key>    the optimizer's state for that parameter; see `OptimizerState`
+average/<name>            that parameter's moving average
 powersgd/<name>/error     what PowerSGD has not yet sent of that parameter's gradients, as the replicas' mean
 powersgd/<name>/factor    where its next iteration starts
 values                    see `PythonValues`
@@ -19,6 +20,7 @@ from autostage.runtime.checkpoint.formats.version_2 import RankItems
 from autostage.runtime.checkpoint.loader import CheckpointLoader, DamagedCheckpoint
 from autostage.runtime.checkpoint.python_values import PythonValues
 from autostage.runtime.distributed.local_state import LocalState, local_values
+from autostage.runtime.optim.moving_average import MovingAverage
 from autostage.runtime.optim.state import OptimizerState, serialised
 from autostage.runtime.parallel.grad_sync.power_sgd import PowerSgdState
 from autostage.runtime.tensor_io.pieces import TensorPiece, local_tensor, whole_shape
@@ -38,6 +40,7 @@ class TrainingState:
     optimizer: torch.optim.Optimizer
     values: PythonValues
     compression: PowerSgdState
+    average: MovingAverage | None
 
     def to_save(self) -> tuple[RankItems, bool]:
         """Returns this rank's part in host memory, and whether it is the live tensors and not a copy."""
@@ -61,7 +64,8 @@ class TrainingState:
                     replicated.add(name, key, value.to_dense() if value.is_sparse else value)
                 else:
                     replicated.add_whole(name, key, value)
-        own = weights.own_part() + replicated.own_part()
+        averages = self._divided_averages(self.average.tensors if self.average else {})
+        own = weights.own_part() + replicated.own_part() + averages.own_part()
         live = parallel.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
         items.pieces += own if live else map(_on_host, own)
         items.pieces += map(_on_host, self._compression_to_save().own_part())  # A backward pass writes to it.
@@ -89,6 +93,7 @@ class TrainingState:
                 slots = self._read_optimizer(loader)
                 buffers = self._read_new_buffers(loader)
                 self._load_compression(loader)
+                self._load_average(loader)
                 break
             except DamagedCheckpoint as damage:
                 loader.skip_damaged(damage)
@@ -153,6 +158,23 @@ class TrainingState:
             replicated.add(name, f"model/{name}", buffer)
         loader.load(replicated)
         return buffers
+
+    def _divided_averages(self, averages: dict[str, torch.Tensor]) -> ReplicatedPieces:
+        replicated = ReplicatedPieces(self.local)
+        for name in filter(averages.__contains__, self.local.parameters):
+            replicated.add(name, f"average/{name}", averages[name])
+        return replicated
+
+    def _load_average(self, loader: CheckpointLoader) -> None:
+        if self.average is None:
+            return
+        local = self.local
+        self.average.tensors = {
+            name: self.average.allocate(name)
+            for name in local.parameters
+            if f"average/{name}" in loader.reader.entries and local.parallel.stage in local.stages[name]
+        }
+        loader.load(self._divided_averages(self.average.tensors))
 
     def _compression_to_save(self) -> ReplicatedPieces:
         local, replicated, state = (

@@ -8,6 +8,7 @@ from typing import Any
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.output_files import METRICS_FILE
 from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.entrypoint import load_training
 from autostage.runtime.identity.job import IdentifiedJob
 from autostage.runtime.output.checkpoints import (
@@ -18,11 +19,15 @@ from autostage.runtime.output.checkpoints import (
     step_of,
 )
 from autostage.runtime.output.folder import (
+    AVERAGE_MODEL,
+    BEST_MODEL,
+    MODEL_FOLDERS,
     REPORTS,
     RUN_FILE,
     OutputFolder,
     RunRecord,
     not_ours,
+    read_record,
     sync,
     write_atomically,
 )
@@ -58,7 +63,7 @@ def take_over(folder: OutputFolder, job: IdentifiedJob) -> Path | None:
 def _must_restart(folder: OutputFolder, job: IdentifiedJob, compare_models: bool) -> bool:
     assignment, record, saved = job.assignment, folder.record(), committed(folder)
     newest = newest_manifest(folder)
-    _refuse_users_files(folder, record is not None or bool(saved), assignment.spec.training.last_step)
+    _refuse_users_files(folder, record is not None or bool(saved), assignment.spec.training)
     if not saved and not folder.holds_model():
         return False  # No run has got far enough to lose anything.
     same_job = record is not None and record.run_id == assignment.run_id != ""
@@ -119,22 +124,25 @@ def _refusal(folder: OutputFolder, reasons: list[str], can_resume: bool, same_jo
     )
 
 
-def _refuse_users_files(folder: OutputFolder, holds_run: bool, steps: int) -> None:
-    taken = [] if holds_run else [p for p in (folder.model, folder.root / METRICS_FILE) if p.exists()]
-    taken += [path for path in (folder.model, folder.checkpoints) if path.is_file()]
-    taken += [folder.model] if folder.model.is_symlink() else []
-    taken += [path for path in name_clashes(folder) if 0 < step_of(path) <= steps]
+def _refuse_users_files(folder: OutputFolder, holds_run: bool, settings: TrainingSettings) -> None:
+    others = {BEST_MODEL: settings.keep_best, AVERAGE_MODEL: settings.ema_decay}
+    models = [folder.model, *(folder.root / name for name, wanted in others.items() if wanted)]
+    taken = [] if holds_run else [p for p in (*models, folder.root / METRICS_FILE) if p.exists()]
+    taken += [path for path in (*models, folder.checkpoints) if path.is_file()]
+    taken += [path for path in models if path.is_symlink()]
+    taken += [path for path in name_clashes(folder) if 0 < step_of(path) <= settings.last_step]
     if taken:
         raise not_ours(taken[0])
 
 
 def _refuse_moving_weights(folder: OutputFolder, job: IdentifiedJob) -> None:
-    if job.training.weights and Path(job.training.weights).resolve().is_relative_to(folder.model.resolve()):
-        raise UserError(
-            f"Training.weights is in {folder.model}, which Restart would move aside; copy the weights "
-            "elsewhere, or choose another output folder",
-            "OutputChanged",
-        )
+    for model in (folder.root / name for name in MODEL_FOLDERS):
+        if job.training.weights and Path(job.training.weights).resolve().is_relative_to(model.resolve()):
+            raise UserError(
+                f"Training.weights is in {model}, which Restart would move aside; copy the weights "
+                "elsewhere, or choose another output folder",
+                "OutputChanged",
+            )
 
 
 def _move_aside(folder: OutputFolder) -> Path:
@@ -152,7 +160,9 @@ def _move_aside(folder: OutputFolder) -> Path:
     # From here on the old run, should it still be alive, is shut out.
     folder.write_record(RunRecord(run_id=folder.owner.run_id, attempt=folder.owner.attempt, foreign=foreign))
     reports = [root / name for name in REPORTS if name not in foreign]
-    for path in (folder.model, root / METRICS_FILE, *reports, *committed(folder)):
+    old = read_record(moving)
+    others = [root / name for name in MODEL_FOLDERS if old and name in old.other_model_files]
+    for path in (folder.model, *others, root / METRICS_FILE, *reports, *committed(folder)):
         with suppress(FileNotFoundError):
             path.rename(moving / path.relative_to(root))
     for changed in filter(Path.exists, (folder.checkpoints, moving / "checkpoints", moving)):

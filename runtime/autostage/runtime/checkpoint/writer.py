@@ -15,7 +15,7 @@ from autostage.runtime.checkpoint.formats.version_2 import RankItems, StoredChun
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.output.checkpoints import (
     CheckpointManifest,
-    committed,
+    expired,
     name_of,
     remove_checkpoint,
     write_manifest,
@@ -114,7 +114,7 @@ class CheckpointWriter:
         folder.check_owner()
         partial.rename(final)
         sync(folder.checkpoints)
-        for path in committed(folder)[: -self._settings.keep_checkpoints]:
+        for path in expired(folder, self._settings.keep_checkpoints):
             remove_checkpoint(folder, path, advance)
 
     def _explain(self, error: BaseException, checkpoint: CheckpointManifest) -> UserError:

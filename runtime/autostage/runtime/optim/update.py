@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from itertools import count
+from numbers import Real
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from autostage.runtime.optim.factory import (
     watching_values,
 )
 from autostage.runtime.optim.known_optimizers import code_of, step_hooks, writable_shared_numbers
+from autostage.runtime.optim.moving_average import MovingAverage
 from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.tensor_io.pieces import whole_shape
 from autostage.runtime.training import Training
@@ -37,6 +39,7 @@ class WeightUpdate:
         self._settings, self._local, own = settings, local, local.parameters
         relink([training.optimizer, training.scheduler, training.loss, training.on_save], model)
         self._seed("optimizer")
+        self.average = MovingAverage(local, settings.ema_decay) if settings.ema_decay else None
         shapes = {name: whole_shape(local, name) for name in own if name in local.splits}
         with watching_values(own.values()) as reads:
             self.optimizer, self.scheduler = build_optimizer(
@@ -64,12 +67,21 @@ class WeightUpdate:
                 self.optimizer.step(self._closure(step, loss, again))
             else:
                 self.optimizer.step()
+        if self.average:
+            self.average.update()
         with blame_user("the scheduler step"), seeded_entropy():
             if self._plateau:
                 self._plateau.after_step(step, loss)
             elif self.scheduler is not None:
                 self.scheduler.step()
         self._drop_gradients()
+
+    @property
+    def learning_rate(self) -> float | None:
+        """That of the first parameter group, for the next step."""
+        groups = self.optimizer.param_groups
+        rate = groups[0].get("lr") if groups else None
+        return float(rate) if isinstance(rate, Real | torch.Tensor) else None
 
     def wants_evaluation(self, step: int) -> bool:
         return self._plateau is not None and self._plateau.evaluates and self._plateau.is_due(step)

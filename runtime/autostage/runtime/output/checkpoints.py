@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
-from autostage.api.base import Versioned
+from autostage.api.base import Contract, Versioned
 from autostage.api.errors import UserError
 from autostage.runtime.output.folder import OutputFolder, partials, remove_folder, write_atomically
 from autostage.runtime.output.identity import RunIdentity
@@ -17,6 +17,17 @@ from autostage.runtime.output.identity import RunIdentity
 _MANIFEST = "checkpoint.json"
 _NAME = re.compile(r"step-(\d{8}|[1-9]\d{8,})")
 _OUR_FILE = re.compile(r"checkpoint\.json|index\.json|rank-\d+\.tensors|\.metadata|__\d+_0\.distcp")
+
+
+class BestEvaluation(Contract):
+    """The best evaluation so far, for `training.keepBest`."""
+
+    metric: str
+    mode: str
+    step: int
+    value: float
+    misses: int = 0
+    """How many evaluations have followed it."""
 
 
 class CheckpointManifest(Versioned):
@@ -38,6 +49,8 @@ class CheckpointManifest(Versioned):
     attempt: int
     identity: RunIdentity | None = None
     """The identity of the job that saved it. Version 1 has none."""
+    best: BestEvaluation | None = None
+    """As it stood before this step's evaluation, which a resume repeats."""
     files: dict[str, int] = {}
     """Sizes in bytes."""
     index_sha256: str | None = None
@@ -54,6 +67,16 @@ def step_of(path: Path) -> int:
 def committed(folder: OutputFolder) -> list[Path]:
     """Returns our checkpoints, damaged or not, with the newest last."""
     return sorted(filter(_is_ours, _named_like_ours(folder)), key=step_of)
+
+
+def expired(folder: OutputFolder, keep: int) -> list[Path]:
+    """Returns the checkpoints that are neither among the newest nor the best that one of those knows."""
+    paths, best_steps = committed(folder), set()
+    for path in paths[-keep:]:
+        with suppress(OSError, ValueError):
+            if best := read_manifest(path).best:
+                best_steps.add(best.step)
+    return [path for path in paths[:-keep] if step_of(path) not in best_steps]
 
 
 def name_clashes(folder: OutputFolder) -> list[Path]:

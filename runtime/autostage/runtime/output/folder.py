@@ -26,6 +26,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.output.identity import RunIdentity
 
 RUN_FILE = "run.json"
+MODEL, BEST_MODEL, AVERAGE_MODEL = MODEL_FOLDERS = ("model", "model-best", "model-ema")
 REPORTS: dict[str, type[Versioned]] = {
     PLAN_FILE: Plan,
     GRAPH_FILE: Graph,
@@ -66,6 +67,20 @@ class RunRecord(FolderOwner):
     """The names in `REPORTS` that are the user's files."""
     model_files: list[str] | None = None
     """A digest and the name of each file that we wrote to `model/`. None if version 1 wrote them."""
+    other_model_files: dict[str, list[str]] = {}
+    """The same for the other `MODEL_FOLDERS`."""
+    reported_step: int = 0
+    """A checkpoint's step for which `Training.on_metrics` has been called, so a resume need not call it."""
+    stopped_short_of: int | None = None
+    """The job's last step, if that call ended training."""
+
+    def files_of(self, model: str) -> list[str] | None:
+        return self.model_files if model == MODEL else self.other_model_files.get(model, [])
+
+    def with_files(self, model: str, files: list[str]) -> "RunRecord":
+        if model == MODEL:
+            return self.model_copy(update={"model_files": files})
+        return self.model_copy(update={"other_model_files": self.other_model_files | {model: files}})
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -80,7 +95,7 @@ def write_atomically(path: Path, text: str) -> None:
 def store_report(root: Path, name: str, document: str) -> None:
     """Writes one of `REPORTS`, unless the user has such a file. Call it once the folder is claimed."""
     with suppress(OSError, UserError):  # No run should fail for want of it.
-        record = _read_record(root)
+        record = read_record(root)
         if name not in (record.foreign if record else ()):
             write_atomically(root / name, document)
 
@@ -94,7 +109,9 @@ def not_ours(path: Path) -> UserError:
 
 def may_refuse(root: Path) -> bool:
     """Whether the folder holds anything that could keep a job out."""
-    return any(os.path.lexists(root / name) for name in (RUN_FILE, METRICS_FILE, "model", "checkpoints"))
+    return any(
+        os.path.lexists(root / name) for name in (RUN_FILE, METRICS_FILE, *MODEL_FOLDERS, "checkpoints")
+    )
 
 
 def partials(parent: Path, name_pattern: str) -> list[Path]:
@@ -128,7 +145,7 @@ class OutputFolder:
 
     def __init__(self, root: str, owner: FolderOwner) -> None:
         self.root, self.owner = Path(root), owner
-        self.checkpoints, self.model = self.root / "checkpoints", self.root / "model"
+        self.checkpoints, self.model = self.root / "checkpoints", self.root / MODEL
         self.compiled = self.root / "compiled"
         self._metrics, self._owner_file = self.root / METRICS_FILE, self.root / RUN_FILE
 
@@ -142,7 +159,7 @@ class OutputFolder:
         return parent / f".{name}.{self.owner.run_id[:8]}-{self.owner.attempt}.partial"
 
     def record(self) -> RunRecord | None:
-        return _read_record(self.root)
+        return read_record(self.root)
 
     def write_record(self, record: RunRecord) -> None:
         write_atomically(self._owner_file, record.model_dump_json())
@@ -166,8 +183,12 @@ class OutputFolder:
             identity=identity,
             first_step=min(step, previous.first_step) if previous and self._is_same_job(previous) else step,
             foreign=foreign,
-            model_files=previous.model_files if previous else None,
         )
+        if previous:
+            record.model_files, record.other_model_files = previous.model_files, previous.other_model_files
+            record.reported_step = min(previous.reported_step, step)
+            if previous.reported_step == step and _has_same_code(previous.identity, identity):
+                record.stopped_short_of = previous.stopped_short_of
         if record.model_files is None and not self.holds_model():
             record.model_files = []
         self.checkpoints.mkdir(parents=True, exist_ok=True)
@@ -196,7 +217,7 @@ class OutputFolder:
         with self._metrics.open("a") as file:
             file.write(json.dumps(record) + "\n")
 
-    def add_to_record(self, step: int, **fields: float) -> None:
+    def add_to_record(self, step: int, /, **fields: float) -> None:
         """Adds fields to the last line of the metrics file, if it is `step`'s. No other line changes."""
         self.check_owner()
         with self._metrics.open("r+b", buffering=0) as file:
@@ -208,11 +229,16 @@ class OutputFolder:
                 line = json.dumps(json.loads(last) | fields).ljust(len(last) - 1) + "\n"
                 os.pwrite(file.fileno(), line.encode(), size - len(last))
 
-    def losses(self) -> Iterator[tuple[int, float]]:
+    def logged(self) -> Iterator[dict[str, Any]]:
+        """Yields the steps' lines of the metrics file, without any that the user has added."""
         with self._metrics.open() as file:
-            for record in map(json.loads, file):
-                with suppress(KeyError):
-                    yield record["step"], record["loss"]
+            yield from (record for record in map(json.loads, file) if record.keys() >= {"step", "loss"})
+
+    def note_reported(self, step: int, stopped_short_of: int | None) -> None:
+        self.check_owner()
+        if record := self.record():
+            record.reported_step, record.stopped_short_of = step, stopped_short_of
+            self.write_record(record)
 
     def store_measurements(self, measurements: Measurements) -> None:
         self.check_owner()
@@ -236,7 +262,7 @@ class OutputFolder:
         return UserError(f"{who} has taken over {self.root}; give each job its own output.path", "Superseded")
 
 
-def _read_record(root: Path) -> RunRecord | None:
+def read_record(root: Path) -> RunRecord | None:
     try:
         text = (root / RUN_FILE).read_bytes()
         if "runId" not in json.loads(text):
@@ -248,6 +274,12 @@ def _read_record(root: Path) -> RunRecord | None:
         if not text.strip(b"\0") or (text.startswith(b'{"version":') and b'"runId"' in text):
             return None  # Ours, but damaged. The checkpoints say whose run it is.
         raise not_ours(root / RUN_FILE) from None
+
+
+def _has_same_code(old: RunIdentity | None, new: RunIdentity | None) -> bool:
+    return bool(
+        old and new and (old.entrypoint, old.params, old.code) == (new.entrypoint, new.params, new.code)
+    )
 
 
 def _is_report(path: Path) -> bool:

@@ -7,51 +7,62 @@ import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from autostage.runtime.output.folder import OutputFolder, partials, remove_folder, sync
+from autostage.runtime.output.folder import MODEL, MODEL_FOLDERS, OutputFolder, partials, remove_folder, sync
 
-_REPLACED = ".model.replaced"
 _OF_VERSION_1 = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _END_BYTES = 2**12
 _WHOLE_BYTES = 2**20
 
 
-def replace_model(folder: OutputFolder, partial: Path, advance: Callable[[], None]) -> None:
-    """Makes `partial` the new `model/`, by renames, so that it is never a mixture of two models."""
+def replace_model(
+    folder: OutputFolder, partial: Path, advance: Callable[[], None], name: str = MODEL
+) -> None:
+    """Makes `partial` the new model of that name, by renames, so that it is never a mixture of two."""
     for path in _files(partial):
         sync(path)
         advance()
     folder.check_owner()
     record, new = folder.record(), [_signature(partial, path) for path in _files(partial)]
     assert record
-    old = record.model_files
+    model, old = folder.root / name, record.files_of(name)
     if old is None:  # Version 1 kept no list. Its files are the weights, and those that this job writes too.
         old = [
-            _signature(folder.model, path)
-            for path in _files(folder.model)
-            if _OF_VERSION_1.fullmatch(name := str(path.relative_to(folder.model)))
-            or (partial / name).exists()
+            _signature(model, path)
+            for path in _files(model)
+            if _OF_VERSION_1.fullmatch(file := str(path.relative_to(model))) or (partial / file).exists()
         ]
-    folder.write_record(record.model_copy(update={"model_files": [*old, *new]}))
-    if folder.model.exists():
-        folder.model.rename(folder.root / _REPLACED)
-    partial.rename(folder.model)
-    finish_replacing(folder, advance)
-    folder.write_record(record.model_copy(update={"model_files": new}))
+    folder.write_record(record.with_files(name, [*old, *new]))
+    if model.exists():
+        model.rename(_replaced(model))
+    partial.rename(model)
+    _finish_replacing(folder, name, advance)
+    folder.write_record(record.with_files(name, new))
 
 
 def finish_replacing(folder: OutputFolder, advance: Callable[[], None]) -> None:
-    """Moves the user's files over from the old model and removes it, also after a killed attempt."""
-    replaced, record = folder.root / _REPLACED, folder.record()
-    if replaced.exists() and not folder.model.exists():
-        replaced.rename(folder.model)
+    """Completes whatever `replace_model` a killed attempt left unfinished."""
+    for name in MODEL_FOLDERS:
+        _finish_replacing(folder, name, advance)
+
+
+def _finish_replacing(folder: OutputFolder, name: str, advance: Callable[[], None]) -> None:
+    """Moves the user's files over from the old model, and removes it."""
+    model, record = folder.root / name, folder.record()
+    replaced = _replaced(model)
+    if replaced.exists() and not model.exists():
+        replaced.rename(model)
     elif replaced.exists():
-        ours = set(record.model_files or () if record else ())
+        ours = set(record.files_of(name) or () if record else ())
         for path in _files(replaced):
             if _signature(replaced, path) not in ours:
-                _carry_over(path, folder.model / path.relative_to(replaced))
+                _carry_over(path, model / path.relative_to(replaced))
         remove_folder(replaced, advance)
-    for path in partials(folder.root, r"model(\.old)?"):
+    for path in partials(folder.root, rf"{name}(\.old)?"):
         remove_folder(path, advance)
+
+
+def _replaced(model: Path) -> Path:
+    return model.with_name(f".{model.name}.replaced")
 
 
 def _carry_over(path: Path, target: Path) -> None:

@@ -30,10 +30,7 @@ class ReportConfigMap:
         with suppress(OSError, KeyError, ValueError):
             store_report(folder, GRAPH_FILE, unpack(api_server.get_data(self._path)[GRAPH_KEY]).decode())
 
-    def put(self, key: str, text: str, patience_seconds: float = 60) -> None:
-        self.put_all({key: text}, patience_seconds)
-
-    def put_all(self, data: dict[str, str], patience_seconds: float) -> None:
+    def put(self, data: dict[str, str], patience_seconds: float = 60) -> None:
         """Writes the keys, with retries: a new RoleBinding takes a moment, and the server may restart."""
         deadline = time.monotonic() + patience_seconds
         while True:
@@ -91,7 +88,7 @@ class ProgressReporter:
         if measurements and measurements is not self._sent_measurements:
             data[MEASUREMENTS_KEY] = measurements.pack()
         try:
-            self._reporter.put_all(data, patience_seconds)
+            self._reporter.put(data, patience_seconds)
             self._sent, self._sent_measurements, self._warned = latest, measurements, False
         except UserError as error:
             if not self._warned:

@@ -59,7 +59,12 @@ class PodMetrics:
             )
 
     def progressed(self, progress: Progress) -> None:
-        self._set(step=progress.step, loss=progress.loss, eval_loss=progress.eval_loss)
+        self._set(
+            step=progress.step,
+            target_steps=progress.last_step,
+            loss=progress.loss,
+            eval_loss=progress.eval_loss,
+        )
         self._gauge("training_last_step_timestamp_seconds").set_to_current_time()
         if progress.step_seconds:  # not an evaluation, or where a resumed run stands
             self._set(step_seconds=progress.step_seconds)

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 
 from autostage.api.documents.graph import Graph
-from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.exporter import ForwardFailed, LossExporter
@@ -18,7 +17,9 @@ from autostage.runtime.division.decision import decide_division, evaluation_batc
 from autostage.runtime.division.experiment.comparison import DivisionExperiment
 from autostage.runtime.division.proof.propagation import SampleFlow, non_additive_counts
 from autostage.runtime.model.deferred_init import build_deferred
+from autostage.runtime.optim import moving_average
 from autostage.runtime.optim.divisibility import inspect_optimizer
+from autostage.runtime.settings import require_evaluation_data
 from autostage.runtime.tracer.describe import describe, describe_without_graph
 from autostage.runtime.tracer.eager_check import check_forward, is_small
 from autostage.runtime.tracer.limits import add_group_limits, add_limits
@@ -53,12 +54,12 @@ def trace(training: Training, spec: JobSpec) -> Graph:
 
 def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | None]:
     """Returns the graph and the program that it describes, which is None if the model cannot be captured."""
+    require_evaluation_data(training, spec.training)
     layout = training_layout(training, spec)
     model = build_deferred(training.model, spec.training.seed).model
     optimizer = inspect_optimizer(training, spec, model)
     notes = WeightFiles(training.weights, model).notes() if training.weights is not None else []
-    if spec.training.eval_every_steps and training.eval_dataset is None:
-        raise UserError("training.evalEverySteps is set, but the entrypoint gives no Training.eval_dataset")
+    average_factor = moving_average.size_factor(model) if spec.training.ema_decay else 0
     program = None
     experiment = DivisionExperiment(
         training, spec, layout, lambda: build_deferred(training.model, spec.training.seed).model
@@ -67,7 +68,8 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
         graph, program = _captured(training, spec, model, experiment)
     except Uncapturable as reason:
         graph = _uncaptured(training, spec, experiment, reason)
-    graph.optimizer_state_factor = optimizer.state_factor
+    graph.steps = spec.training.steps if spec.training.epochs else None
+    graph.optimizer_state_factor = optimizer.state_factor + average_factor
     graph.fused_update = optimizer.fused
     graph.whole_reason = graph.whole_reason or optimizer.one_stage_reason
     graph.whole_weights_reason = optimizer.whole_weights_reason or graph.whole_weights_reason

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.measurements import DATA, UPDATE, Measurements
 from autostage.api.documents.reports import STOPPED, Progress
+from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.manager import CheckpointManager
 from autostage.runtime.checkpoint.python_values import PythonValues
@@ -28,6 +29,7 @@ from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
 from autostage.runtime.optim.update import WeightUpdate
 from autostage.runtime.output.checkpoints import CheckpointManifest
+from autostage.runtime.output.folder import AVERAGE_MODEL, BEST_MODEL
 from autostage.runtime.parallel.data_parallel.engine import DataParallelEngine
 from autostage.runtime.parallel.engine import Engine, EngineSetup
 from autostage.runtime.parallel.grad_sync.exchange import GradSync
@@ -35,7 +37,9 @@ from autostage.runtime.parallel.pipeline.engine import PipelineEngine
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.tracer.trace import training_layout
+from autostage.runtime.trainer.best import best_after, is_out_of_patience
 from autostage.runtime.trainer.evaluation import evaluate
+from autostage.runtime.trainer.step_log import StepLog, count_tokens, finite
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.seeding import seed_device, stable_hash
 from autostage.runtime.weights.initial_state import InitialState
@@ -97,7 +101,9 @@ class Trainer:
         optimizer, data = self._update.optimizer, all_samples(training, self._settings)
         values = PythonValues(model, plan, self._update, training.loss, data)
         self._compression = grad_sync.power_sgd
-        self._state = TrainingState(model, self._local, optimizer, values, self._compression)
+        self._state = TrainingState(
+            model, self._local, optimizer, values, self._compression, self._update.average
+        )
         self._manifest = CheckpointManifest(
             step=0,
             samples=0,
@@ -109,13 +115,16 @@ class Trainer:
             attempt=assignment.attempt,
         )
         self._meter = StepMeter(assignment, parallel, self._local.tensors.values(), self._publish)
+        self._log = None if parallel.rank else StepLog(training, self._folder)
+        self._last_step, self._saved_step, self._evaluated_step = self._settings.last_step, 0, 0
+        self._step_began = self._saved_at = time.perf_counter()
 
     def run(self) -> None:
-        if self._checkpoints:
-            self._resume(self._checkpoints)
-        if self._parallel.device.type == "cpu":
-            keep_freed_memory()
         try:
+            if self._checkpoints:
+                self._resume(self._checkpoints)
+            if self._parallel.device.type == "cpu":
+                keep_freed_memory()
             with ExitStack() as stack:
                 self._train(stack)
         finally:
@@ -125,7 +134,7 @@ class Trainer:
             if self._checkpoints:
                 self._checkpoints.finish()
         if self._checkpoints:
-            self._checkpoints.write_model(self._engine.model, self._local, self._training)
+            self._write_models(self._checkpoints)
 
     def _choose_readers(self) -> tuple[BatchDispatcher | None, BatchDispatcher | None]:
         """Returns the dispatchers for training and evaluation. Each is None if ranks read their own data."""
@@ -142,12 +151,10 @@ class Trainer:
 
     def _train(self, stack: ExitStack) -> None:
         settings, manifest = self._settings, self._manifest
-        if manifest.step:  # The checkpoint was taken just before this evaluation.
-            self._evaluate_if_due()
         batches, cold_speedups = self._batches(), self._speedups
         if batches:
             stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
-        while manifest.step < settings.last_step:
+        while manifest.step < self._last_step:
             microbatches = None
             if batches:
                 with self._clock.doing(Activity.DATA_WAIT, DATA):
@@ -160,23 +167,20 @@ class Trainer:
                 cold_speedups = None
             if self._checkpoints and manifest.step == 1:  # The first checkpoint may be hours away.
                 self._state.require_savable()
-            last = manifest.step == settings.last_step
+            last = manifest.step == self._last_step
             if last or stopping or overdue or _due(manifest.step, settings.checkpoint_every_steps):
-                with self._clock.doing(Activity.CHECKPOINT):
-                    self._checkpoint()
+                self._checkpoint()
             if stopping and not last:
                 kept = "; its checkpoint is saved" if self._folder else ""
                 raise UserError(f"stopped after step {manifest.step}{kept}", STOPPED)
             if last and self._checkpoints:  # so that a failure in evaluation cannot lose the run
                 self._checkpoints.finish()
-            self._evaluate_if_due()
+            self._finish_step()
 
     def _batches(self) -> Generator[list[Batch], None, None] | None:
         """Skips to the resumed position, and returns the steps' micro-batches on the first stage."""
         parallel, manifest, size = self._parallel, self._manifest, self._settings.global_batch_size
-        starts = range(
-            manifest.samples, manifest.samples + (self._settings.last_step - manifest.step) * size, size
-        )
+        starts = range(manifest.samples, manifest.samples + (self._last_step - manifest.step) * size, size)
         # In rounds, so that the stages that wait can tell a long replay from a hang.
         reads = self._reader.reads if self._reader else not parallel.stage
         while starts and self._sum(reads and not self._layout.samples.skip_toward(manifest.samples, 1.0))[0]:
@@ -198,19 +202,21 @@ class Trainer:
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
         """Runs one step. Returns whether the ranks have agreed to stop, and whether a save is overdue."""
         settings, parallel, manifest = self._settings, self._parallel, self._manifest
-        terms = [self._accumulate(microbatches).double()]
-        terms.append(self._local.squared_norm() if settings.max_grad_norm else torch.zeros_like(terms[0]))
+        tokens = count_tokens(microbatches) if microbatches and not parallel.tensor_rank else 0
+        terms = [self._accumulate(microbatches).double(), self._local.squared_norm()]
         own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
         intervals = self._clock.take()  # The step's one wait for the GPU, by which the copy has arrived.
         flags = self._callbacks.stop_requested(), late, self._meter.due
         with self._clock.doing(Activity.IDLE):
-            loss, squared_norm, stopping, overdue, due, *busy = self._sum(
-                *own.tolist(), *flags, *self._stage_times.own_terms(intervals)
+            loss, squared_norm, all_tokens, stopping, overdue, due, *busy = self._sum(
+                *own.tolist(), tokens, *flags, *self._stage_times.own_terms(intervals)
             )
+            named = self._engine.take_named_values()
         intervals += self._clock.take()
         self._stage_times.add(busy)
-        if not math.isfinite(loss + squared_norm):
+        # Without clipping, the optimizer or its hooks may cope with such a gradient.
+        if not math.isfinite(loss + (squared_norm if settings.max_grad_norm else 0)):
             raise self._diverged(
                 f"the {'gradient' if math.isfinite(loss) else 'loss'} of step {manifest.step + 1} is"
             )
@@ -223,6 +229,7 @@ class Trainer:
         if self._checkpoints:
             with self._clock.doing(Activity.CHECKPOINT):
                 self._checkpoints.before_update()
+        learning_rate = self._update.learning_rate
         with self._clock.doing(Activity.COMPUTE, UPDATE):
             self._update.apply(
                 manifest.step + 1, loss, squared_norm**0.5, lambda: self._reevaluate_loss(microbatches)
@@ -235,9 +242,19 @@ class Trainer:
         )
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began
-        if self._folder and parallel.rank == 0:
-            self._folder.log({"step": manifest.step, "loss": loss, "seconds": seconds})
-        self._report(seconds)
+        if self._log:
+            length = self._layout.samples.length
+            ours = {
+                "loss": loss,
+                "seconds": seconds,
+                "learning_rate": learning_rate,
+                "grad_norm": squared_norm**0.5,
+                "epoch": manifest.samples / length if length else None,
+                "samples_per_second": settings.global_batch_size / seconds,
+                "tokens_per_second": all_tokens / seconds or None,
+            }
+            self._log.trained(manifest.step, ours, named)
+        self._report(seconds, self._log.values if self._log else None)
         return stopping > 0, overdue > 0
 
     def _accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
@@ -258,9 +275,9 @@ class Trainer:
         self._callbacks.tick()
         return loss, squared_norm**0.5
 
-    def _report(self, seconds: float = 0.0, eval_loss: float | None = None) -> None:
+    def _report(self, seconds: float = 0.0, values: dict[str, float] | None = None) -> None:
         """Reports progress. Without `seconds`, it reports an evaluation or a resume and not a new step."""
-        manifest = self._manifest
+        manifest, values = self._manifest, dict(values or {})
         self._callbacks.tick()
         self._callbacks.progress(
             Progress(
@@ -269,7 +286,9 @@ class Trainer:
                 first_step=self._checkpoints.first_step if self._checkpoints else 0,
                 loss=manifest.loss,
                 step_seconds=seconds,
-                eval_loss=eval_loss,
+                last_step=self._last_step,
+                eval_loss=values.get("eval_loss"),
+                values=values,
                 stage_seconds=self._stage_times.usual,
             )
         )
@@ -279,53 +298,125 @@ class Trainer:
             self._folder.store_measurements(measurements)
         self._callbacks.measured(measurements)
 
-    def _evaluate_if_due(self) -> None:
-        step, settings = self._manifest.step, self._settings
-        if self._training.eval_dataset is None or not (
-            step == settings.last_step
-            or _due(step, settings.eval_every_steps)
-            or self._update.wants_evaluation(step)
-        ):
-            return
+    def _finish_step(self, was_evaluated: bool = False, was_reported: bool = False) -> None:
+        """Evaluates if that is due, and reports the step. Either may end training."""
+        step, began = self._manifest.step, time.perf_counter()
+        if self._training.eval_dataset is not None and (was_evaluated or self._is_evaluation_due()):
+            self._evaluate()
+        if self._training.on_metrics and not was_reported:
+            stops = self._sum(self._log is not None and self._log.call_back(step))[0] > 0
+            if self._log and self._folder and (stops or self._saved_step == step):
+                self._folder.note_reported(step, self._settings.last_step if stops else None)
+            if stops and step < self._last_step:
+                self._end_early("Training.on_metrics returned True")
+        self._step_began += time.perf_counter() - began
+
+    def _is_evaluation_due(self) -> bool:
+        step, settings, length = self._manifest.step, self._settings, self._layout.samples.length
+        if step == self._last_step or self._update.wants_evaluation(step):
+            return True
+        if settings.eval_every_steps or not length or not (settings.epochs or settings.keep_best):
+            return _due(step, settings.eval_every_steps)
+        return self._manifest.samples % length < settings.global_batch_size
+
+    def _evaluate(self) -> None:
+        step, rule, manifest = self._manifest.step, self._settings.keep_best, self._manifest
+        self._evaluated_step = step
         with self._clock.doing(Activity.EVALUATION):
-            loss = evaluate(
+            results = evaluate(
                 self._engine,
                 self._training,
-                settings,
+                self._settings,
                 self._parallel,
                 self._evaluation_reader,
                 self._callbacks.tick,
-            )["loss"]
-        self._update.after_evaluation(step, loss)
+            )
+        values = {name if name.startswith("eval_") else f"eval_{name}": v for name, v in results.items()}
+        values["eval_loss"] = loss = results["loss"]
+        if self._log:
+            self._log.evaluated(step, values)
         if math.isfinite(loss):
-            if self._folder and self._parallel.rank == 0:
-                self._folder.add_to_record(step, eval_loss=loss)
-            self._report(eval_loss=loss)
+            self._report(values=finite(values))
         else:
             self._callbacks.say(f"The evaluation loss of step {step} is {loss}.")
-        self._step_began = time.perf_counter()
+        if rule:
+            # A checkpoint holds the state from before its step's evaluation, so it is saved first.
+            try:
+                best = best_after(rule, manifest.best, step, values)
+            except UserError:
+                self._checkpoint()
+                raise
+            ends = is_out_of_patience(rule, best) and step < self._last_step
+            if ends or (best and best.step == step):
+                self._checkpoint()
+            manifest.best = best
+            if ends and best:
+                self._end_early(f"{best.metric} was no better in {format_count(best.misses, 'evaluation')}")
+        self._update.after_evaluation(step, loss)
+
+    def _end_early(self, cause: str) -> None:
+        self._last_step = self._manifest.step
+        self._callbacks.say(f"Training ends after step {self._last_step}, since {cause}.")
+        self._checkpoint()
+        if self._training.eval_dataset is not None and self._evaluated_step != self._last_step:
+            self._evaluate()
+        else:
+            self._report()
 
     def _checkpoint(self) -> None:
-        if self._checkpoints:
-            self._checkpoints.finish()
-        # A finite loss says nothing about the update that followed it.
-        if self._sum(not self._state.weights_are_finite())[0]:
-            raise self._diverged(f"the weights after step {self._manifest.step} are")
-        if self._checkpoints:
-            self._checkpoints.save(self._state, self._manifest)
-        self._saved_at = time.perf_counter()
+        """Saves this step, unless it is saved already."""
+        if self._saved_step == self._manifest.step:
+            return
+        with self._clock.doing(Activity.CHECKPOINT):
+            if self._checkpoints:
+                self._checkpoints.finish()
+            # A finite loss says nothing about the update that followed it.
+            if self._sum(not self._state.weights_are_finite())[0]:
+                raise self._diverged(f"the weights after step {self._manifest.step} are")
+            if self._checkpoints:
+                self._checkpoints.save(self._state, self._manifest)
+        self._saved_step, self._saved_at = self._manifest.step, time.perf_counter()
 
     def _resume(self, checkpoints: CheckpointManager) -> None:
+        """Loads the newest checkpoint, if any, and finishes its step, which was saved before that."""
         manifest = self._manifest
-        if checkpoint := checkpoints.resume(self._state, manifest):
-            manifest.step, manifest.samples, manifest.loss = (
-                checkpoint.step,
-                checkpoint.samples,
-                checkpoint.loss,
-            )
-            self._report()
-            for step, loss in checkpoints.folder.losses() if self._parallel.rank == 0 else ():
-                self._meter.losses.add(step, loss)
+        if not (saved := checkpoints.resume(self._state, manifest)):
+            return
+        manifest.step, manifest.samples, manifest.loss = saved.step, saved.samples, saved.loss
+        manifest.best, self._saved_step = saved.best if self._settings.keep_best else None, saved.step
+        self._report()
+        flags = False, False, False
+        if self._log:
+            for line in checkpoints.folder.logged():
+                self._meter.losses.add(line["step"], line["loss"])
+                if line["step"] == saved.step:
+                    self._log.resume(line)
+            record = checkpoints.folder.record()
+            assert record
+            # What was a shorter run's last evaluation may still be the best.
+            counts = bool(self._settings.keep_best) and "eval_loss" in self._log.values
+            flags = counts, record.reported_step == saved.step, record.stopped_short_of == self._last_step
+        was_evaluated, was_reported, was_stopped = map(bool, self._sum(*flags))
+        self._finish_step(was_evaluated, was_reported)
+        if was_stopped and saved.step < self._last_step:
+            self._end_early("Training.on_metrics returned True")
+
+    def _write_models(self, checkpoints: CheckpointManager) -> None:
+        """Writes the last weights, and then overwrites them with the average and the best to write those."""
+        model, local, best = self._engine.model, self._local, self._manifest.best
+        checkpoints.write_model(model, local, self._training)
+        if self._update.average:
+            self._update.average.overwrite_weights()
+            checkpoints.write_model(model, local, self._training, AVERAGE_MODEL)
+            self._callbacks.say(f"The moving average of the weights is in {AVERAGE_MODEL}/.")
+        if best is None:
+            return
+        found = f"The best {best.metric} was {best.value:.4g}, after step {best.step}"
+        if checkpoints.load_best(model, local, best.step):
+            checkpoints.write_model(model, local, self._training, BEST_MODEL)
+            self._callbacks.say(f"{found}; that model is in {BEST_MODEL}/.")
+        else:
+            self._callbacks.say(f"{found}, but its checkpoint is damaged or gone, so it is not written.")
 
     def _sum(self, *terms: float) -> list[float]:
         totals = torch.tensor(terms, dtype=torch.float64)

@@ -12,6 +12,8 @@ from autostage.operator.scheduler.snapshot import CAUTION, PROMISE_SECONDS
 
 _FASTEST_PACE, _SLOWEST_PACE = 0.1, 1e6
 """Bounds on the measured step time over the predicted one."""
+_UNKNOWN_STEPS = 2**20
+"""For a job with epochs, until it is traced. It must not look short."""
 _GRACE_SECONDS = 60
 _START_SECONDS = 120
 """Allowed for a job's first start, and for each one that the operator causes."""
@@ -31,11 +33,12 @@ class RemainingWork:
 
     def steps(self, job: Job, now: float) -> float:
         """Returns the steps left, scaled by measured over predicted step time. Call it in every cycle."""
+        total = job.spec.training.steps or job.status.steps or _UNKNOWN_STEPS
         if (plan := job.status.plan) is None:
-            return job.spec.training.steps
+            return total
         step_seconds = max(plan.step_seconds, SHORTEST_STEP_SECONDS)
         self._read_progress(job, now, step_seconds, plan.devices)
-        steps = max(job.spec.training.steps - self._step, 1) * self._pace
+        steps = max(total - self._step, 1) * self._pace
         self._hold_to_promise(job, now, step_seconds, steps)
         return steps
 
