@@ -29,7 +29,6 @@ from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
 from autostage.runtime.optim.update import WeightUpdate
 from autostage.runtime.output.checkpoints import CheckpointManifest
-from autostage.runtime.output.folder import AVERAGE_MODEL, BEST_MODEL
 from autostage.runtime.parallel.data_parallel.engine import DataParallelEngine
 from autostage.runtime.parallel.engine import Engine, EngineSetup
 from autostage.runtime.parallel.grad_sync.exchange import GradSync
@@ -39,6 +38,7 @@ from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.tracer.trace import training_layout
 from autostage.runtime.trainer.best import best_after, is_out_of_patience
 from autostage.runtime.trainer.evaluation import evaluate
+from autostage.runtime.trainer.final_models import write_final_models
 from autostage.runtime.trainer.step_log import StepLog, count_tokens, finite
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.seeding import seed_device, stable_hash
@@ -134,7 +134,9 @@ class Trainer:
             if self._checkpoints:
                 self._checkpoints.finish()
         if self._checkpoints:
-            self._write_models(self._checkpoints)
+            write_final_models(
+                self._checkpoints, self._state, self._training, self._manifest.best, self._callbacks.say
+            )
 
     def _choose_readers(self) -> tuple[BatchDispatcher | None, BatchDispatcher | None]:
         """Returns the dispatchers for training and evaluation. Each is None if ranks read their own data."""
@@ -400,23 +402,6 @@ class Trainer:
         self._finish_step(was_evaluated, was_reported)
         if was_stopped and saved.step < self._last_step:
             self._end_early("Training.on_metrics returned True")
-
-    def _write_models(self, checkpoints: CheckpointManager) -> None:
-        """Writes the last weights, and then overwrites them with the average and the best to write those."""
-        model, local, best = self._engine.model, self._local, self._manifest.best
-        checkpoints.write_model(model, local, self._training)
-        if self._update.average:
-            self._update.average.overwrite_weights()
-            checkpoints.write_model(model, local, self._training, AVERAGE_MODEL)
-            self._callbacks.say(f"The moving average of the weights is in {AVERAGE_MODEL}/.")
-        if best is None:
-            return
-        found = f"The best {best.metric} was {best.value:.4g}, after step {best.step}"
-        if checkpoints.load_best(model, local, best.step):
-            checkpoints.write_model(model, local, self._training, BEST_MODEL)
-            self._callbacks.say(f"{found}; that model is in {BEST_MODEL}/.")
-        else:
-            self._callbacks.say(f"{found}, but its checkpoint is damaged or gone, so it is not written.")
 
     def _sum(self, *terms: float) -> list[float]:
         totals = torch.tensor(terms, dtype=torch.float64)
