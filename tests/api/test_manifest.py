@@ -117,7 +117,7 @@ def trainer(fields):
             JOB.replace("min", "count"),
             "spec.devices.count: unknown field; the fields here are type, min, max",
         ),
-        (JOB.replace("steps: 10, ", ""), "spec.training.steps: is required"),
+        (JOB.replace("steps: 10, ", ""), "training.steps is missing; set it, or set training.epochs"),
         (JOB.replace("10", "'10'"), 'steps: must be a whole number, not "10"; write plain digits'),
         (JOB.replace("10", "0"), "steps: must be greater than or equal to 1, not 0"),
         (JOB.replace("cpu", "CPU"), 'spec.devices.type: "CPU" is not allowed; did you mean cpu?'),

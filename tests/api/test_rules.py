@@ -31,7 +31,14 @@ def spec(batch=32, size=None, devices=(None, None), path=None, compress=None, ra
     )
 
 
+def trained(**settings):
+    return {"entrypoint": "train:job", "training": {"globalBatchSize": 8, **settings}}
+
+
 REFUSED = [
+    (trained(), "training.steps is missing"),
+    (trained(steps=1, epochs=1), "remove one of them"),
+    (trained(epochs=1, keepBest={"metric": "eval_accuracy"}), "keepBest.mode is missing"),
     (spec() | {"output": {"claimName": "runs", "discard": True}}, "keeps nothing"),
     (spec(devices=(4, 2)), "devices.min 4 is above devices.max 2"),
     (spec(stages=4096, tensor=2), "need 8192 devices"),
@@ -55,6 +62,8 @@ REFUSED = [
     *((spec(path=path), "inside the claim") for path in ("/runs", "..", "../a", "a/../b", "a/..")),
 ]
 ACCEPTED = [
+    trained(epochs=0.5, keepBest={}),
+    trained(epochs=3, keepBest={"metric": "eval_f1", "mode": "max"}, emaDecay=0.99, logTo=["wandb"]),
     spec(),
     spec(devices=(3, None), stages=2),
     spec(devices=(1, 8), stages=2, replicas=2, tensor=1),

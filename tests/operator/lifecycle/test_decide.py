@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from autostage.api.documents.reports import PROGRESS_KEY, Progress
+from autostage.api.documents.reports import PROGRESS_KEY, STEPS_KEY, Progress
 from autostage.operator.core.backoff import retry_delay
 from autostage.operator.core.job import Job
 from autostage.operator.core.objects import name_of
@@ -231,6 +231,23 @@ def test_a_finished_job_gives_the_steps_that_it_trained(first_step: int, words: 
     progress = Progress(attempt=1, step=9, first_step=first_step, loss=1.0, step_seconds=0)
     world.observed.report_config_map["data"][PROGRESS_KEY] = progress.model_dump_json()
     assert world.step().status.message.startswith(words)
+
+
+@pytest.mark.parametrize("length", [{"epochs": 2}, {"steps": 50}])
+def test_the_status_has_the_steps_that_epochs_or_an_early_stop_come_to(length: Object) -> None:
+    world = World(training={"globalBatchSize": 8, **length}, output={"claimName": "runs"})
+    world.launch(RUNNING, RUNNING)
+    report = world.observed.report_config_map["data"]
+    for forged in ("many", "-1", "9" * 12):
+        report[STEPS_KEY] = forged
+        assert world.step().status.steps is None
+    report[STEPS_KEY] = "50" if "epochs" in length else ""
+    report[PROGRESS_KEY] = Progress(attempt=1, step=3, last_step=50, loss=1, step_seconds=1).model_dump_json()
+    assert world.step().status.steps == (50 if "epochs" in length else None)
+    report[PROGRESS_KEY] = Progress(attempt=1, step=9, last_step=9, loss=1, step_seconds=1).model_dump_json()
+    for pod in world.pods:
+        pod["status"] = exited(0) | {"phase": "Succeeded"}
+    assert world.step().status.message.startswith("trained 9 steps;")
 
 
 def test_a_trace_that_hangs_fails_the_job_and_one_that_cannot_start_does_not() -> None:
