@@ -100,10 +100,16 @@ spec:
                 description: What is computed. The result does not depend on the plan.
                 properties:
                   steps:
-                    description: Number of optimizer steps.
                     maximum: 2147483647
                     minimum: 1
                     type: integer
+                    description: Number of optimizer steps. Set this or epochs.
+                  epochs:
+                    exclusiveMinimum: true
+                    maximum: 1000000000.0
+                    type: number
+                    description: Number of passes over the data set, rounded up to a whole step. It may be a fraction.
+                    minimum: 0
                   globalBatchSize:
                     description: Samples in one optimizer step, over all devices.
                     maximum: 2147483647
@@ -173,7 +179,53 @@ spec:
                     maximum: 2147483647
                     minimum: 1
                     type: integer
-                    description: Steps between passes over eval_dataset. One always follows the last step.
+                    description: Steps between passes over eval_dataset. One always follows the last step. If unset,
+                      one also follows each epoch of a job with epochs or keepBest.
+                  keepBest:
+                    description: Keeps the checkpoint of the best evaluation, and writes its model to model-best/.
+                    properties:
+                      metric:
+                        default: eval_loss
+                        description: A value of the evaluation, by its name in metrics.jsonl, such as eval_loss
+                          or eval_accuracy.
+                        maxLength: 100
+                        minLength: 1
+                        type: string
+                      mode:
+                        enum:
+                        - min
+                        - max
+                        type: string
+                        description: Whether less or more is better. Unset means min for a name that ends in loss;
+                          any other needs it.
+                      patience:
+                        maximum: 2147483647
+                        minimum: 1
+                        type: integer
+                        description: Training stops after this many evaluations in a row that are no better. Unset
+                          never stops early.
+                    type: object
+                    x-kubernetes-validations:
+                    - rule: has(self.mode) || self.metric.endsWith('loss')
+                      message: training.keepBest.mode is missing; set max if more of this metric is better, and
+                        else min
+                  emaDecay:
+                    exclusiveMaximum: 1
+                    exclusiveMinimum: true
+                    type: number
+                    description: Keeps an exponential moving average of the weights with this decay, and writes
+                      it to model-ema/.
+                    minimum: 0
+                  logTo:
+                    items:
+                      enum:
+                      - tensorboard
+                      - wandb
+                      - mlflow
+                      type: string
+                    maxItems: 3
+                    type: array
+                    description: 'Experiment trackers that get every step''s metrics: tensorboard, wandb or mlflow.'
                   loaderWorkers:
                     default: 0
                     description: DataLoader workers for each rank that reads data. With 0, a GPU rank has one and
@@ -195,9 +247,13 @@ spec:
                     description: The attempt fails if training makes no progress for this long. Unset means 30 minutes,
                       or more for slow steps.
                 required:
-                - steps
                 - globalBatchSize
                 type: object
+                x-kubernetes-validations:
+                - rule: has(self.steps) || has(self.epochs)
+                  message: training.steps is missing; set it, or set training.epochs
+                - rule: '!has(self.steps) || !has(self.epochs)'
+                  message: training.steps and training.epochs both say how long to train; remove one of them
               devices:
                 description: The kind and number of devices.
                 properties:
@@ -702,6 +758,10 @@ spec:
               released:
                 type: boolean
                 description: The job has ended, and the objects that only its pods needed have been deleted.
+              steps:
+                type: integer
+                description: 'The job''s last step, where training.steps does not give it: with epochs, or after
+                  an early stop.'
               progress:
                 description: What training last reported.
                 properties:
