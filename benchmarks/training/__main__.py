@@ -13,6 +13,7 @@ from statistics import geometric_mean, median, quantiles
 
 from rich.console import Console
 from rich.table import Table
+from torch import nn
 
 from benchmarks.training import baselines
 from benchmarks.training.jobs import start_autostage
@@ -21,11 +22,15 @@ from benchmarks.training.turns import RANKS, Contender
 
 TRIAL_TURNS = 2
 AUTOMATIC, TWO_STAGES = "automatic", "2 stages"
+GROUPED = " in groups"
+"""Marks a job whose BatchNorm, like that of the baselines, sees only a part of the batch."""
 HAND_SPLIT = {"pipelining", "deepspeed"}
 RATIOS = {
     "automatic / fastest by hand": (AUTOMATIC, {"ddp", "fsdp", *HAND_SPLIT}),
     "2 stages / pipelining": (TWO_STAGES, {"pipelining"}),
     "2 stages / faster hand split": (TWO_STAGES, HAND_SPLIT),
+    "automatic in groups / fastest by hand": (AUTOMATIC + GROUPED, {"ddp", "fsdp", *HAND_SPLIT}),
+    "2 stages in groups / faster hand split": (TWO_STAGES + GROUPED, HAND_SPLIT),
     "automatic / limit": (AUTOMATIC, {"independent"}),
     "2 stages / limit": (TWO_STAGES, {"independent"}),
 }
@@ -52,13 +57,28 @@ def _measure(model: str, names: list[str], rounds: int) -> dict[str, list[float]
             )
             print(f"{model}: {best[1]}", file=sys.stderr)
             contenders[name] = best[2]
+            if name == "pipelining" and _has_batch_norm(model):
+                microbatches = int(best[1].split()[1])
+                for ours, pins, groups in (
+                    (AUTOMATIC, {}, RANKS),
+                    (TWO_STAGES, {"stages": RANKS}, microbatches),
+                ):
+                    start = partial(start_autostage, model, pins, groups=groups)
+                    contenders[ours + GROUPED] = enter(ours + GROUPED, start)[2]
             for _, _, slower in rest:
                 slower.end()
         seconds: dict[str, list[float]] = {name: [] for name in contenders}
         for number in range(rounds):
             for name in list(contenders)[:: -1 if number % 2 else 1]:
                 seconds[name].append(contenders[name].turn())
-        return seconds
+        # Without BatchNorm, groups change nothing.
+        return {name + GROUPED: seconds[name] for name in (AUTOMATIC, TWO_STAGES)} | seconds
+
+
+def _has_batch_norm(model: str) -> bool:
+    return any(
+        isinstance(part, nn.BatchNorm2d) for layer in CASES[model].layers() for part in layer.modules()
+    )
 
 
 def _ratio(seconds: dict[str, list[float]], ours: str, rivals: set[str]) -> list[float]:
@@ -88,7 +108,7 @@ def main() -> None:
             file=sys.stderr,
         )
     speeds = Table("", *results, title="Samples per second (CPU, measured)")
-    for name in (AUTOMATIC, TWO_STAGES, *names):
+    for name in (AUTOMATIC, TWO_STAGES, AUTOMATIC + GROUPED, TWO_STAGES + GROUPED, *names):
         speeds.add_row(name, *(f"{CASES[m].batch_size / median(s[name]):.1f}" for m, s in results.items()))
     ratios = Table("", *results, "geometric mean", title="Ratios: median, and the quartiles")
     for title, (ours, rivals) in RATIOS.items():

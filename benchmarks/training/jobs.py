@@ -18,13 +18,15 @@ def start_autostage(
     compiled: bool = False,
     output: Path | None = None,
     environment: Mapping[str, str] | None = None,
+    groups: int | None = None,
 ) -> Callable[[], None]:
-    """Returns what ends the run."""
+    """Returns what ends the run. With `groups`, BatchNorm sees that many parts of the batch, one by one."""
     size = CASES[model].batch_size
+    training = {"steps": 10**6, "globalBatchSize": size, "shuffle": False, "compile": compiled}
     spec = {
         "entrypoint": "benchmarks.training.models:job",
         "params": {"name": model, "referee": address},
-        "training": {"steps": 10**6, "globalBatchSize": size, "shuffle": False, "compile": compiled},
+        "training": training | {"microBatchSize": groups and size // groups},
         "devices": {"type": "cpu", "min": RANKS, "max": RANKS},
         "parallelism": pins,
     }
