@@ -1,5 +1,7 @@
 """A flag that a pass restores or sets only once is no state, unless the first pass differs from the rest."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -15,6 +17,7 @@ class Flagged(nn.Module):
     def __init__(self, habit):
         super().__init__()
         self.habit, self.layer, self.flag, self.seen = habit, nn.Linear(4, 4), False, {}
+        self.act = partial(torch.clamp, min=0.5)
 
     def forward(self, x):
         match self.habit:
@@ -38,6 +41,14 @@ class Flagged(nn.Module):
                 x = x.tanh()
             case "assigns data":
                 self.layer.bias.data = x.mean(0)
+            case "freezes":
+                self.layer.bias.requires_grad = False
+            case "remakes a callable":
+                x = self.act(x)
+                self.act = partial(torch.clamp, min=0.5)
+            case "changes a callable":
+                x = self.act(x)
+                self.act = partial(torch.clamp, min=self.act.keywords["min"] / 2)
             case "toggled":
                 self.flag = not self.flag
         return self.layer(x).square().mean()
@@ -49,7 +60,7 @@ def tracer_of(habit):
     return LossExporter.of_job(training, training.model(), training_layout(training, spec), spec)
 
 
-@pytest.mark.parametrize("habit", ["restored", "installs a hook", "noted in a dict"])
+@pytest.mark.parametrize("habit", ["restored", "installs a hook", "noted in a dict", "remakes a callable"])
 def test_a_flag_is_no_state(habit):
     tracer = tracer_of(habit)
     for program in (tracer.trace(), tracer.trace()):
@@ -59,6 +70,15 @@ def test_a_flag_is_no_state(habit):
 @pytest.mark.parametrize("habit", ["scales the first pass", "initialises from data", "toggled"])
 def test_a_flag_that_tells_passes_apart_is_state(habit):
     with pytest.raises(Uncapturable, match=r"Flagged\.flag carries state.*test_python_state\.py:\d+"):
+        tracer_of(habit).trace()
+
+
+@pytest.mark.parametrize(
+    ("habit", "cause"),
+    [("freezes", r"requires_grad of layer\.bias"), ("changes a callable", r"Flagged\.act carries state")],
+)
+def test_what_a_pass_does_not_restore_is_state(habit, cause):
+    with pytest.raises(Uncapturable, match=rf"{cause}.*test_python_state\.py:\d+"):
         tracer_of(habit).trace()
 
 

@@ -6,9 +6,10 @@ that describe a micro-batch, so a cut is legal wherever only tensors are live.
 
 import re
 import traceback
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import sympy
@@ -16,8 +17,8 @@ import torch
 from torch import fx
 
 from autostage.api.errors import UserError
-from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import Dimension, same_extra
+from autostage.runtime.data.batch import Batch, Dimension
+from autostage.runtime.data.layout import BatchDimensions, same_extra
 from autostage.runtime.data.samples import HOW_TO_PAD
 from autostage.runtime.user_code.frames import is_user_file, user_line
 
@@ -49,18 +50,23 @@ class SymbolicSizes:
     """The symbols of a trace, the formula of each size, and the conditions under which the trace holds."""
 
     def __init__(
-        self, graph: fx.Graph, traced: list[torch.Tensor], example: Batch, batch: Sequence[Dimension]
+        self, graph: fx.Graph, traced: list[torch.Tensor], example: Batch, batch: BatchDimensions
     ) -> None:
         self._example = example
         self._shapes = [[expression(size) for size in tensor.shape] for tensor in traced]
         self._sources: dict[Any, Dimension] = {}
+        self._rows = {place: rows.per_sample for place, rows in batch.items()}
         for index, shape in enumerate(self._shapes):
             for dimension, size in enumerate(shape):
-                if getattr(size, "is_Symbol", False):
-                    self._sources.setdefault(size, (index, dimension))
+                symbol = sympy.sympify(size) / self._rows.get((index, dimension), 1)
+                if symbol.is_Symbol:
+                    self._sources.setdefault(symbol, (index, dimension))
+        unread = {id(node.meta.get("val")) for node in graph.find_nodes(op="placeholder") if not node.users}
+        self._is_read = [id(tensor) not in unread for tensor in traced]
         self.symbols = list(self._sources)
         self.example_values = self._read(example)
         self.batch_symbol = next((s for s in self.symbols if self._sources[s] in batch), None)
+        """The number of samples, of which a batch dimension may be a multiple."""
         self.expressions = {
             node: expression(node.meta["val"])
             for node in graph.nodes
@@ -106,7 +112,8 @@ class SymbolicSizes:
                 raise _refusal(f"{path} is not a tensor, yet changes between batches", "make it a tensor")
         dimensions = self._read(batch)
         values = dimensions + (0,) * len(self.facts)
-        for path, tensor, shape in zip(batch.paths, batch.tensors, self._shapes, strict=True):
+        shaped = zip(batch.paths, batch.tensors, self._shapes, strict=True)
+        for path, tensor, shape in compress(shaped, self._is_read):
             expected = [self.evaluate(size, values) for size in shape]
             if list(tensor.shape) != expected:
                 raise _refusal(
@@ -131,7 +138,10 @@ class SymbolicSizes:
         return None
 
     def _read(self, batch: Batch) -> SizeValues:
-        return tuple(batch.tensors[index].shape[dimension] for index, dimension in self._sources.values())
+        return tuple(
+            batch.tensors[index].shape[dimension] // self._rows.get((index, dimension), 1)
+            for index, dimension in self._sources.values()
+        )
 
     def _evaluate(self, size: Any, values: SizeValues) -> Any:
         if not hasattr(size, "subs"):

@@ -8,6 +8,9 @@ from typing import Any
 
 import torch
 
+Dimension = tuple[int, int]
+"""(index of a tensor in the batch, dimension of that tensor)"""
+
 
 @dataclass(frozen=True)
 class _Slot:

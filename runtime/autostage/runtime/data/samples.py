@@ -198,7 +198,8 @@ class SampleStream:
         if self.collate_fn is not None:
             seed_host(stable_hash(self.seed, "collate", position, *self._purpose))
             with _calling("Training.collate_fn"):
-                return Batch.of(self.collate_fn(samples))
+                # A sample may be collated several times, and a collate_fn may pop its label.
+                return Batch.of(self.collate_fn([dict(s) if type(s) is dict else s for s in samples]))
         try:
             return Batch.of(default_collate(samples))
         except (RuntimeError, TypeError) as error:

@@ -36,7 +36,7 @@ class ShardedDim(NamedTuple):
 
 
 class LinearOp(NamedTuple):
-    """The operands of a `linear` or `addmm` op whose weight no other op uses."""
+    """The operands of a `linear` or `addmm` op whose weight only such ops use."""
 
     input: fx.Node
     weight: fx.Node
@@ -75,11 +75,18 @@ def as_linear(program: Program, op: fx.Node) -> LinearOp | None:
     else:
         return None
     weights = [linear.weight] + ([linear.bias] if linear.bias else [])
-    own = all(node in program.state and len(node.users) == 1 for node in weights)
+    own = all(
+        node in program.state and all(kind(user) == kind(op) for user in node.users) for node in weights
+    )
     return linear if own and value(linear.weight).ndim == 2 else None
 
 
 def find_tensor_blocks(program: Program) -> list[TensorParallelBlock]:
+    """Returns disjoint blocks. A low-rank pair, as in LoRA, is divided with the block around it."""
+    return _blocks(program, low_rank_pairs=False) or _blocks(program, low_rank_pairs=True)
+
+
+def _blocks(program: Program, low_rank_pairs: bool) -> list[TensorParallelBlock]:
     blocks: list[TensorParallelBlock] = []
     taken: set[fx.Node] = set()
     for op in program.ops:
@@ -88,13 +95,35 @@ def find_tensor_blocks(program: Program) -> list[TensorParallelBlock]:
                 block = _Search(program).block_ending_at(op)
             except _NotDivisible:
                 continue
+            if len(block.values) == 1 and not low_rank_pairs:
+                continue
             # An odd block would rule out every usual degree for the others.
             if math.gcd(block.limit, 6) > 1 and taken.isdisjoint(block.ops):
                 blocks.append(block)
                 taken.update(block.ops)
+    blocks = _agreeing(program, blocks)
     if any(block.limit % 2 == 0 for block in blocks) and math.gcd(*(block.limit for block in blocks)) == 1:
-        return [block for block in blocks if block.limit % 2 == 0]
+        return _agreeing(program, [block for block in blocks if block.limit % 2 == 0])
     return blocks
+
+
+def _agreeing(program: Program, blocks: list[TensorParallelBlock]) -> list[TensorParallelBlock]:
+    """Keeps the blocks whose weights every reader divides alike, as when two passes run one layer."""
+    while True:
+        block_of = {op: block for block in blocks for op in (*block.columns, *block.rows)}
+        kept = [
+            block
+            for block in blocks
+            if all(
+                user in block_of and block_of[user].weights.get(weight) == split
+                for weight, split in block.weights.items()
+                for user in weight.users
+                if user in program.index
+            )
+        ]
+        if len(kept) == len(blocks):
+            return kept
+        blocks = kept
 
 
 class _Search:

@@ -8,12 +8,14 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from autostage.runtime.capture.export.frozen_weights import SETS_REQUIRES_GRAD
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.torch_private import tree_leaves
 
 _QUESTIONS = {
     *(getattr(torch.Tensor, name).__get__ for name in ("dtype", "data", "itemsize", "nbytes")),
     *(torch.Tensor.element_size, torch.Tensor.type),
+    *SETS_REQUIRES_GRAD,  # A copy is no leaf, so it has no flag to set.
 }
 
 

@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 import torch
 from torch import fx, nn
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import DeviceType, JobSpec, Precision
@@ -30,13 +30,13 @@ from autostage.runtime.capture.export.python_state import (
     line_that_changes,
     user_modules,
 )
+from autostage.runtime.capture.export.traced_inputs import TracedInputs
 from autostage.runtime.capture.export.zero_probabilities import ZeroProbabilities
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.regions import inline_regions
 from autostage.runtime.cuda.attention import FusedAttention
 from autostage.runtime.cuda.autocast_rules import cuda_autocast_on_cpu
 from autostage.runtime.cuda.host_only import HostOnlyMode
-from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.model.masked_means import MAX_MEANS, MaskedMeans
 from autostage.runtime.training import Training
@@ -122,10 +122,11 @@ class LossExporter:
         example = self.layout.example(fixed_batch_size or TRACED_BATCH_SIZE)
         unavailable = {path: _Unavailable(path) for path in self.layout.varying_extras}
         example = replace(example, extras={**example.extras, **unavailable})
-        groups = self.layout.lengths + ([] if fixed_batch_size else [self.layout.batch_dimensions])
+        traced = TracedInputs(self.layout, example, has_fixed_size=bool(fixed_batch_size))
         on_gpu, dtype_reads = self.device_type == "gpu", DtypeReads(self.model)
-        export = partial(self._export, example, groups, view, dtype_reads)
+        export = partial(self._export, traced, view, dtype_reads)
         exported, opaque = self._without_state(export)
+        traced.remove_extra(exported)
         inline_regions(exported.graph_module, on_gpu)
         opaque.restore(exported.graph)
         program = lower(exported, self.model, example, self.layout.batch_dimensions, on_gpu)
@@ -157,18 +158,15 @@ class LossExporter:
         return again
 
     def _export(
-        self, example: Batch, groups: list[Any], view: HostOnlyMode, dtype_reads: DtypeReads, watch: Any
+        self, traced: TracedInputs, view: HostOnlyMode, dtype_reads: DtypeReads, watch: Any
     ) -> _Exported:
         opaque = OpaqueCalls()
 
         def loss(model: nn.Module, tensors: list[torch.Tensor]) -> torch.Tensor:
-            for (first, first_dimension), *rest in filter(None, groups):
-                for index, dimension in rest:
-                    private.assume(tensors[index].shape[dimension] == tensors[first].shape[first_dimension])
             means = MaskedMeans(
                 lambda total, count, guard: opaque.mark(MEAN_MARKER, divided_total, total, count, *guard)
             )
-            batch = example.with_tensors(tensors).rebuild()
+            batch = traced.as_batch(tensors)
             with (
                 opaque.recording(model),
                 private.trust_causal_hints(),
@@ -182,11 +180,7 @@ class LossExporter:
             ):
                 return checked_loss(self.training.compute_loss(model, batch))
 
-        dynamic: list[dict[int, Any]] = [{} for _ in example.tensors]
-        for index, dimension in (member for group in groups for member in group):
-            dynamic[index][dimension] = Dim.AUTO
-        # Cloned, as export would merge the two inputs in `labels = input_ids`.
-        inputs = ([tensor.clone() for tensor in example.tensors], torch.ones(MAX_MEANS))
+        inputs, dynamic = (traced.tensors(), torch.ones(MAX_MEANS)), traced.dynamic_shapes()
         try:
             with _quiet(), host_autocast(self.precision, self.device_type):
                 root = _Root(self.model, loss)

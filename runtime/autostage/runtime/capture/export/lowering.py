@@ -1,6 +1,5 @@
 """Turns what `torch.export` returns into a `Program`."""
 
-from collections.abc import Sequence
 from functools import reduce
 from typing import Any, cast
 
@@ -16,7 +15,7 @@ from autostage.runtime.capture.export.shared_biases import share_biases
 from autostage.runtime.capture.program import Program, ancestors, kind, source_of, value
 from autostage.runtime.capture.sizes import SymbolicSizes
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import Dimension
+from autostage.runtime.data.layout import BatchDimensions
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.model.masked_means import MAX_MEANS, CountGuard
 from autostage.runtime.torch_private import FakeTensor
@@ -60,7 +59,7 @@ def use_in_pass_counts(program: Program, counts: set[fx.Node]) -> None:
 
 
 def lower(
-    exported: ExportedProgram, model: nn.Module, example: Batch, batch: Sequence[Dimension], on_gpu: bool
+    exported: ExportedProgram, model: nn.Module, example: Batch, batch: BatchDimensions, on_gpu: bool
 ) -> Program:
     graph = exported.graph
     (loss,) = graph.output_node().args[0]

@@ -7,7 +7,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from functools import partial
+from types import FrameType, MethodType, ModuleType
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from autostage.runtime.capture.errors import Uncapturable
+from autostage.runtime.capture.export.frozen_weights import FrozenWeights
 from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks, tree_leaves
 from autostage.runtime.user_code.frames import current_user_line, is_installed, is_user_file, user_line
 
@@ -58,12 +60,13 @@ class PassRecord:
         probes = dict(_state_readers(self._model, self._loss))
         before = {what: probe() for what, probe in probes.items()}
         attributes = [(*place, _frozen(place[2])) for place in _containers(self._model)]
-        with _watching_attributes() as writes, _CallLog(self.calls):
+        with _watching_attributes() as writes, _CallLog(self.calls), FrozenWeights(self._model) as frozen:
             yield
+        frozen.require_restored()
         for write in writes.values():
             value = getattr(write.module, write.name, _MISSING)
             is_plain = isinstance(value, _PLAIN | None) or _is_plain_collection(value)
-            if value is write.old or (is_plain and _same(value, write.old)):
+            if _is_restored(value, write.old) or (is_plain and _same(value, write.old)):
                 continue
             if write.was_read:
                 owner = type(write.module).__name__
@@ -187,6 +190,16 @@ def _containers(model: nn.Module) -> Iterator[tuple[nn.Module, str, Any]]:
 def _is_plain_collection(value: Any) -> bool:
     return isinstance(value, list | tuple | dict) and all(
         isinstance(leaf, _PLAIN | None) for leaf in tree_leaves(value)
+    )
+
+
+def _is_restored(value: Any, old: Any) -> bool:
+    """Whether it is the old object, or a callable made anew from the same parts."""
+    if type(value) is type(old) is partial:
+        parts, old_parts = ([f.func, *f.args, *f.keywords, *f.keywords.values()] for f in (value, old))
+        return len(parts) == len(old_parts) and all(map(_is_restored, parts, old_parts))
+    return value is old or (
+        type(value) is type(old) and isinstance(value, MethodType | _PLAIN) and value == old
     )
 
 

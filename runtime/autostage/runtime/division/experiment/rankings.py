@@ -47,7 +47,8 @@ class RankingLog(TorchFunctionMode):
 def pairing_of_samples(whole: RankingLog, part: RankingLog, sizes: tuple[int, int]) -> str | None:
     """Says where two dimensions both follow the number of samples. `sizes` are the two passes' numbers."""
     for site, shape in whole.squares.items():
-        if list(zip(shape, part.squares.get(site, ()), strict=False)).count(sizes) > 1:
+        pairs = zip(shape, part.squares.get(site, ()), strict=False)
+        if sum(large * sizes[1] == small * sizes[0] for large, small in pairs) > 1:
             return f"samples are compared or mixed with each other{site[1]}"
     return None
 

@@ -76,7 +76,6 @@ class SampleAxes:
     def elements_after(self, tensor: torch.Tensor, dim: int) -> int:
         return math.prod(self.number(size) for size in tensor.shape[dim + 1 :])
 
-    @property
-    def has_lengths(self) -> bool:
-        """Whether sizes other than the batch's vary."""
-        return len(self._sizes.symbols) - len(self._sizes.facts) > 1
+    def holds_length(self, size: Any) -> bool:
+        """Whether the size depends on a length that varies between batches."""
+        return bool(symbols_in(size) - {self._sizes.batch_symbol})

@@ -32,6 +32,7 @@ from autostage.runtime.capture.program import (
     tensors,
     value,
 )
+from autostage.runtime.data.layout import BatchDimensions
 from autostage.runtime.division.proof.axes import SAMPLES, SampleAxes, SampleAxis
 from autostage.runtime.division.proof.linear_ops import is_affine_in
 from autostage.runtime.division.proof.op_dims import CASTS, RESHAPES, VIEWS, base_name, is_elementwise
@@ -95,19 +96,19 @@ class SampleFlow:
     """Why replicas could not make these exchanges."""
 
 
-def propagate(dataflow: Dataflow, batch_dimensions: list[tuple[int, int]]) -> SampleFlow:
+def propagate(dataflow: Dataflow, batch_dimensions: BatchDimensions) -> SampleFlow:
     """Follows the samples through a program, whose batch size must be symbolic."""
     program = dataflow.program
     ops = needed_ops(program.loss.graph, program, [program.loss, *program.counts], effects=True)
-    return _Propagation(dataflow, batch_dimensions, ops).flow
+    return _flow_through(dataflow, batch_dimensions, ops)
 
 
-def non_additive_counts(program: Program, batch_dimensions: list[tuple[int, int]]) -> set[fx.Node]:
+def non_additive_counts(program: Program, batch_dimensions: BatchDimensions) -> set[fx.Node]:
     """Returns the counts whose value for the batch is not the sum of its parts', as a count of pairs."""
     if not program.counts or program.sizes.batch_symbol is None:
         return set()
     ops = needed_ops(program.loss.graph, program, program.counts, effects=False)
-    flow = _Propagation(Dataflow(program), batch_dimensions, ops).flow
+    flow = _flow_through(Dataflow(program), batch_dimensions, ops)
     coupled = {coupling.op for coupling in flow.couplings} | flow.whole
     axes, additive = SampleAxes(program.sizes), set(flow.sums)
     coupled |= {op for op in ops if any(map(axes.holds_batch_size, op.args)) and is_elementwise(op)}
@@ -119,21 +120,40 @@ def non_additive_counts(program: Program, batch_dimensions: list[tuple[int, int]
     return {n for n in program.counts if n not in additive or not coupled.isdisjoint(ancestors(n))}
 
 
+def _flow_through(dataflow: Dataflow, batch_dimensions: BatchDimensions, ops: list[fx.Node]) -> SampleFlow:
+    """Returns the flow through the ops.
+
+    With several rows for a sample, `arange(number of rows)` counts as rows only if it just picks each row's
+    own entry, since no offset gives the whole batch's numbers. Its uses show that, so it may take two tries.
+    """
+    whole_ranges: set[fx.Node] = set()
+    while (tried := _Propagation(dataflow, batch_dimensions, ops, whole_ranges)).misused_ranges:
+        whole_ranges |= tried.misused_ranges
+    return tried.flow
+
+
 class _Propagation:
     """Visits the ops in order, and fills in a `SampleFlow`."""
 
     def __init__(
-        self, dataflow: Dataflow, batch_dimensions: list[tuple[int, int]], ops: list[fx.Node]
+        self,
+        dataflow: Dataflow,
+        batch_dimensions: BatchDimensions,
+        ops: list[fx.Node],
+        whole_ranges: set[fx.Node],
     ) -> None:
         self._dataflow, self._program = dataflow, dataflow.program
         self._axes, self.flow = SampleAxes(self._program.sizes), SampleFlow()
         self._positions: set[fx.Node] = set()
+        self._range_behind: dict[fx.Node, fx.Node] = {}
+        """The `arange` of each of the positions that number several rows of a sample."""
+        self._whole_ranges, self.misused_ranges = whole_ranges, set[fx.Node]()
         self._ranks: set[fx.Node] = set()
         self._histograms: set[fx.Node] = set()
         """Partial values that may only say how many of a part's tokens go to each expert."""
         self._held = {dataflow.aliases.group(node): name for node, name in self._program.state.items()}
-        for index, dim in batch_dimensions:
-            self.flow.rows[self._program.inputs[index]] = SampleAxis(dim, 1, 1)
+        for (index, dim), rows in batch_dimensions.items():
+            self.flow.rows[self._program.inputs[index]] = SampleAxis(dim, rows.per_sample, rows.inner)
         for op in ops:
             self._follow(op)
             self._follow_ranks(op)
@@ -191,10 +211,12 @@ class _Propagation:
         if axis is None or axis.per_sample is None:
             return False
         if name == "arange":
-            is_position = self._axes.number(given["end"]) == SAMPLES and not given.get("start")
-            if not is_position or axis.per_sample != 1:
+            is_position = self._axes.number(given["end"]) == SAMPLES * axis.per_sample
+            if not is_position or given.get("start") or op in self._whole_ranges:
                 return False
             self._positions.add(op)
+            if axis.per_sample > 1:
+                self._range_behind[op] = op
         elif name == "repeat":
             source = value(given["self"]).shape
             at = axis.dim - (len(given["repeats"]) - len(source))
@@ -233,10 +255,20 @@ class _Propagation:
         numbered = self._positions.intersection(rows)
         if name in VIEWS | CASTS | RESHAPES | {"slice"} and op.args[0] in numbered:
             self._positions.add(op)
+            self._follow_range(op, op.all_input_nodes[0])
         elif not name.endswith("_like"):
             for node in numbered - self._own_row_indices(op):
                 self._convert(op, node, Conversion(ConversionKind.OFFSET))
                 flow.couplings.append(Coupling(op, _PLACE, False))
+
+    def _follow_range(self, view: fx.Node, source: fx.Node) -> None:
+        if (origin := self._range_behind.get(source)) is None:
+            return
+        self._range_behind[view], axis = origin, self.flow.rows.get(view)
+        if axis and axis.per_sample == self.flow.rows[origin].per_sample:
+            self.flow.rows[view] = axis._replace(inner=None)  # It suits rows that lie in any way.
+        else:
+            self.misused_ranges.add(origin)
 
     def _own_row_indices(self, op: fx.Node) -> set[fx.Node]:
         """Returns the index that picks each sample's own row: the `arange` of `x[arange(len(x)), labels]`."""
@@ -287,6 +319,8 @@ class _Propagation:
 
     def _convert(self, op: fx.Node, node: fx.Node, conversion: Conversion) -> None:
         self.flow.conversions.setdefault(op, {}).setdefault(node, []).append(conversion)
+        if node in self._range_behind:
+            self.misused_ranges.add(self._range_behind[node])
         axis = conversion.axis
         if not isinstance(value(node), torch.Tensor) or kind(node) == ATTENTION_MASK:
             self._obstruct(op, "what it reads is not a tensor")
@@ -294,7 +328,7 @@ class _Propagation:
             self._obstruct(op, "it has a gradient hook")
         elif axis and axis.per_sample is None:
             self._obstruct(op, "the number of its rows depends on the data")
-        elif axis and axis.inner != axis.per_sample and self._axes.has_lengths:
+        elif axis and axis.inner != axis.per_sample and self._axes.holds_length(value(node).shape[axis.dim]):
             self._obstruct(op, "its samples are interleaved, and their lengths vary")
         elif self._is_view_written_later(op, node) or (
             node in written_inputs(op) and self._aliases_read_later(op, node)

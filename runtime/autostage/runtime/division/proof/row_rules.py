@@ -51,8 +51,8 @@ def effect_on_rows(
 ) -> RowsKept | RowEffect:
     """Returns what the op does to the rows of its operands.
 
-    `rows` are the operands that have a sample axis, and `positions` those of them that are `arange(batch
-    size)`.
+    `rows` are the operands that have a sample axis, and `positions` those of them that are `arange(number
+    of rows)`.
     """
     name = base_name(op)
     if name in RESHAPES and op.args[0] in rows and not isinstance(op.args[-1], torch.dtype):
@@ -183,7 +183,7 @@ def _reshaped(op: fx.Node, source: SampleAxis, axes: SampleAxes) -> RowsKept | R
 
 
 def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleAxes) -> RowsKept | None:
-    """Handles an op that joins, splits or repeats whole copies of the batch, as for two views of a sample."""
+    """Handles an op that joins, splits or repeats whole copies of the batch, as for a sample's two views."""
     name, given, kept = base_name(op), arguments(op), _common_inner(rows)
     results = [axes.of(tensor) for tensor in tensors(op)]
     if kept is None or None in results:
@@ -199,9 +199,12 @@ def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleA
     if name == "repeat_interleave" and isinstance(given["repeats"], int):
         keeps_shape = given["dim"] is not None or value(given["self"]).ndim == 1
         return RowsKept(inner * given["repeats"]) if keeps_shape else None
-    if name not in ("slice", "narrow", "split", "split_with_sizes", "chunk") or given.get("step", 1) != 1:
+    if name not in ("slice", "narrow", "split", "split_with_sizes", "chunk", "tensor_split"):
         return None
-    start = axes.number(given.get("start") or 0)
+    start, step = axes.number(given.get("start") or 0), axes.number(given.get("step", 1))
+    if step != 1:  # As in `x[1::2]`, it may take the same rows of each sample's run.
+        is_even = step and start is not None and inner % step == 0 and 0 <= start < step
+        return RowsKept(inner // step) if is_even and _is_open(given["end"]) else None
     whole_runs = all(axis and axis.per_sample and axis.per_sample % inner == 0 for axis in results)
     return RowsKept(inner) if whole_runs and start is not None and start % (SAMPLES * inner) == 0 else None
 

@@ -1,0 +1,78 @@
+"""LoRA, DPO and packed rows train under every kind of plan as they do in a plain loop."""
+
+import pytest
+import torch
+
+from autostage.runtime.tracer.trace import trace
+from tests.runtime import harness
+from tests.runtime.harness import job
+from tests.runtime.jobs import preferences
+
+slow = pytest.mark.slow
+STAGES, REPLICAS = {"stages": 2, "microbatches": 2}, {"replicas": 2, "microbatches": 2}
+SHARDED, TENSOR = REPLICAS | {"sharded": True}, {"tensor": 2}
+
+
+def check(name, params, pins, folder, tolerance=harness.TOLERANCE):
+    """Compares the trained weights only, which is all that an adapter's output holds."""
+    assignment = job(f"preferences:{name}", params, training={"steps": 5}, **pins)
+    actual, expected = harness.train(assignment, folder), harness.plain(assignment)
+    torch.testing.assert_close(actual.losses, expected.losses, rtol=tolerance, atol=0)
+    trained = {name for name, weight in expected.model.named_parameters() if weight.requires_grad}
+    expected.initial = {name: expected.initial[name] for name in trained}
+    saved = {name.replace(".default", ""): weight for name, weight in actual.weights.items()}
+    actual.weights = {name: saved[name.replace(".default", "")] for name in trained}
+    assert harness.update_error(actual, expected) < tolerance
+    return assignment
+
+
+@pytest.mark.parametrize(
+    ("params", "pins"),
+    [
+        ({"reference": "disabled"}, STAGES),
+        pytest.param({"reference": "disabled"}, SHARDED, marks=slow),
+        pytest.param({"reference": "disabled", "policy_first": True}, TENSOR, marks=slow),
+        pytest.param({"reference": "second", "policy_first": True}, SHARDED, marks=slow),
+        pytest.param({"reference": "second", "collator": "apart"}, REPLICAS, marks=slow),
+        pytest.param({"reference": "closure"}, STAGES, marks=slow),
+    ],
+    ids=str,
+)
+def test_dpo(params, pins, tmp_path):
+    check("dpo", params, pins, tmp_path)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("params", "pins"),
+    [
+        ({"checkpointing": "reentrant", "layers_to_transform": [1], "target_modules": ["v_proj"]}, STAGES),
+        ({"checkpointing": "usual", "rows": "packed"}, SHARDED),
+        ({"rows": "packed"}, STAGES),
+        ({"rows": "one row"}, REPLICAS),
+    ],
+    ids=str,
+)
+def test_lora(params, pins, tmp_path):
+    assignment = check("lora", params, pins, tmp_path)
+    if "rows" in params:
+        training = harness.training_of(assignment)
+        alone = preferences.document_by_document(training.model(), training.dataset[:8])
+        assert harness.read_metrics(tmp_path)[0]["loss"] == pytest.approx(alone.item(), rel=1e-5)
+
+
+@slow
+def test_a_bf16_base_with_fp32_adapters(tmp_path):
+    check("lora", {"dtype": "bfloat16"}, TENSOR, tmp_path, tolerance=5e-2)
+
+
+@slow
+def test_tensor_parallelism_divides_the_base_weights_whatever_the_rank():
+    assignment = job("preferences:lora", {"dtype": "bfloat16", "lora_dropout": 0.1, "r": 4})
+    graph = trace(harness.training_of(assignment), assignment.spec)
+    assert len(graph.tensor_blocks) == 4
+    assert all(weight.tensor_sharded for weight in graph.parameters if "base_layer" in weight.name)
+
+
+def test_a_weight_gets_no_gradient_from_where_the_pass_froze_it(tmp_path):
+    harness.check(job("preferences:adversarial", training={"steps": 5}, **STAGES), tmp_path)
