@@ -3,6 +3,7 @@
 import gc
 
 import fsspec  # noqa: F401
+import peft  # noqa: F401
 import torch
 import transformers
 from transformers import (  # noqa: F401

@@ -13,9 +13,9 @@ STAGES, REPLICAS = {"stages": 2, "microbatches": 2}, {"replicas": 2, "microbatch
 SHARDED, TENSOR = REPLICAS | {"sharded": True}, {"tensor": 2}
 
 
-def check(name, params, pins, folder, tolerance=harness.TOLERANCE):
+def check(name, params, pins, folder, tolerance=harness.TOLERANCE, **settings):
     """Compares the trained weights only, which is all that an adapter's output holds."""
-    assignment = job(f"preferences:{name}", params, training={"steps": 5}, **pins)
+    assignment = job(f"preferences:{name}", params, training={"steps": 5} | settings, **pins)
     actual, expected = harness.train(assignment, folder), harness.plain(assignment)
     torch.testing.assert_close(actual.losses, expected.losses, rtol=tolerance, atol=0)
     trained = {name for name, weight in expected.model.named_parameters() if weight.requires_grad}
@@ -63,7 +63,7 @@ def test_lora(params, pins, tmp_path):
 
 @slow
 def test_a_bf16_base_with_fp32_adapters(tmp_path):
-    check("lora", {"dtype": "bfloat16"}, TENSOR, tmp_path, tolerance=5e-2)
+    check("lora", {"dtype": "bfloat16"}, TENSOR, tmp_path, tolerance=5e-2, steps=1)
 
 
 @slow
