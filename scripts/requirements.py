@@ -8,6 +8,9 @@ from itertools import filterfalse
 from pathlib import Path
 from typing import Any
 
+_IN_RUNTIME_IMAGE = ("transformers", "tensorboard", "mlflow", "wandb")
+"""The extras that a job can use with nothing but a manifest."""
+
 
 def is_torch(requirement: str) -> bool:
     return re.split(r"[^\w.-]", requirement)[0] == "torch"
@@ -23,7 +26,8 @@ def main(folder: Path) -> None:
     pyproject = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())
     groups, extras = pyproject["dependency-groups"], pyproject["project"]["optional-dependencies"]
     tested_torch = list(filter(is_torch, extras["dev"]))
-    runtime = [*tested_torch, *filterfalse(is_torch, expand(groups, "runtime")), *extras["transformers"]]
+    optional = [entry for name in _IN_RUNTIME_IMAGE for entry in extras[name]]
+    runtime = [*tested_torch, *filterfalse(is_torch, expand(groups, "runtime")), *optional]
     files = {"operator": list(expand(groups, "operator")), "torch": tested_torch, "runtime": runtime}
     folder.mkdir(parents=True, exist_ok=True)
     for name, requirements in files.items():

@@ -1,0 +1,1 @@
+"""Experiment trackers, for `training.logTo`. Each runs in a process of its own, and imports no torch."""
