@@ -60,15 +60,20 @@ class Training:
         return adapter.from_lightning(module_factory, data)
 
     def compute_loss(self, model: "torch.nn.Module", batch: Any) -> Any:
-        """Returns a batch's loss, from `loss` or else from calling the model on the batch."""
+        """Returns a batch's loss, without the values beside it."""
+        return loss_in(self.compute_result(model, batch))
+
+    def compute_result(self, model: "torch.nn.Module", batch: Any) -> Any:
+        """Returns what `loss` gives for a batch, or else what the model does."""
         if self.loss is not None:
-            result = self.loss(model, batch)
-        elif isinstance(batch, Mapping):
-            result = model(**batch)
-        elif isinstance(batch, list | tuple):
-            result = model(*batch)
-        else:
-            result = model(batch)
-        if isinstance(result, Mapping) and "loss" in result:
-            return result["loss"]
-        return getattr(result, "loss", result)
+            return self.loss(model, batch)
+        if isinstance(batch, Mapping):
+            return model(**batch)
+        return model(*batch) if isinstance(batch, list | tuple) else model(batch)
+
+
+def loss_in(result: Any) -> Any:
+    """Returns the loss in a result of `Training.compute_result`."""
+    if isinstance(result, Mapping) and "loss" in result:
+        return result["loss"]
+    return getattr(result, "loss", result)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autostage.runtime.capture.formulas import ValueFormulas
 from autostage.runtime.capture.sizes import SymbolicSizes, expression
 from autostage.runtime.model.masked_means import CountGuard
 from autostage.runtime.torch_private import is_aten_op, named_arguments, tree_leaves
@@ -51,6 +52,18 @@ class Program:
     """The weights whose dtype the model's code looks at, which no op shows."""
     original: "Program | None" = None
     """The program in its traced order, if this one was reordered."""
+    named: dict[str, fx.Node | float] = field(default_factory=dict)
+    """The numbers that the loss returns beside itself."""
+    named_rows: dict[str, fx.Node] = field(default_factory=dict)
+    """The tensors that it returns with a row for each sample, if they were asked for."""
+    values: ValueFormulas = field(default_factory=ValueFormulas)
+    side_ops: set[fx.Node] = field(default_factory=set)
+    """The ops that only those need. Not all are in `ops`: the host runs the rest, or nobody does."""
+
+    def forget_order(self) -> None:
+        """Drops what was worked out from `ops`, after they have changed."""
+        for cached in ("index", "last_use", "fingerprint"):
+            vars(self).pop(cached, None)
 
     def reordered(self, order: Sequence[int]) -> "Program":
         return replace(self, ops=[self.ops[index] for index in order], original=self.original or self)

@@ -114,7 +114,8 @@ def by_graph(
 
 def has_in_pass_counts(program: Program) -> bool:
     """Whether a mean divides by a count that varies and is not known ahead, so that no rank can weight it."""
-    counts = (op.all_input_nodes[-1] for op in program.ops if op.target is divided_total)
+    means = (op for op in program.ops if op.target is divided_total and op not in program.side_ops)
+    counts = (op.all_input_nodes[-1] for op in means)
     return not ancestors(*counts).isdisjoint(program.inputs)
 
 

@@ -113,6 +113,7 @@ class MaskedMeans(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if parts := self._total_and_count(func, name, args, kwargs):
             self.findings += 1
+            self._found_mean(*parts)
             if self._watcher:
                 return self._watcher(*parts, func not in _CLASS_LOSSES or any(map(self.follows, args)))
             return self._divide(*parts)
@@ -137,6 +138,9 @@ class MaskedMeans(TorchFunctionMode):
                 self._track_selection(name, args, selections, result)
             self.findings += bool(self._counts or self._selections) and self.follows(result)
         return result
+
+    def _found_mean(self, total: torch.Tensor, count: torch.Tensor, guard: CountGuard) -> None:
+        """Tells a subclass what the current call was taken apart into."""
 
     def _total_and_count(
         self, func: Any, name: str, args: Any, kwargs: dict[str, Any]
@@ -261,7 +265,7 @@ class MeanTerms:
 def user_lines() -> tuple[tuple[int, ...], str]:
     """The line numbers of the user's frames within the loss, and the innermost one for a message."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
-    inside = takewhile(lambda frame: frame.f_code is not Training.compute_loss.__code__, frames)
+    inside = takewhile(lambda frame: frame.f_code is not Training.compute_result.__code__, frames)
     theirs = [frame for frame in inside if is_user_file(frame.f_code.co_filename)]
     where = f" at {Path(theirs[0].f_code.co_filename).name}:{theirs[0].f_lineno}" if theirs else ""
     return tuple(frame.f_lineno for frame in reversed(theirs)), where

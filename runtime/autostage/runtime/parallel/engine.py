@@ -20,6 +20,7 @@ from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.division.exchange.batch_norm import make_sync_batch_norm_plain
 from autostage.runtime.parallel.grad_sync.exchange import GradSync
+from autostage.runtime.parallel.named_values import ValueLog
 from autostage.runtime.tracer.trace import capture
 from autostage.runtime.training import Training
 
@@ -74,6 +75,8 @@ class Engine(Protocol):
     identity: str
     """See `model_identity`."""
     local: LocalState
+    evaluation_log: ValueLog
+    """What this rank's passes of the latest `evaluate` add to the named values. Empty without any."""
 
     def warm_up(self, microbatches: list[Batch] | None) -> None:
         """Compiles or captures code. It changes no weight, buffer or gradient, but draws random numbers."""
@@ -87,7 +90,7 @@ class Engine(Protocol):
     def take_named_values(self) -> dict[str, float]:
         """Returns what the loss gave beside itself in the latest `accumulate`, for the whole batch.
 
-        Every rank must call it, and gets the same.
+        Every rank must call it once the loss has reached the host. Only rank 0 gets the values.
         """
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:

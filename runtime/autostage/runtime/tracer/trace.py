@@ -16,6 +16,7 @@ from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, train
 from autostage.runtime.division.decision import decide_division, evaluation_batch_size
 from autostage.runtime.division.experiment.comparison import DivisionExperiment
 from autostage.runtime.division.proof.propagation import SampleFlow, non_additive_counts
+from autostage.runtime.division.values.from_graph import add_formulas
 from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.optim import moving_average
 from autostage.runtime.optim.divisibility import inspect_optimizer
@@ -23,8 +24,12 @@ from autostage.runtime.settings import require_evaluation_data
 from autostage.runtime.tracer.describe import describe, describe_without_graph
 from autostage.runtime.tracer.eager_check import check_forward, is_small
 from autostage.runtime.tracer.limits import add_group_limits, add_limits
+from autostage.runtime.tracer.values import notes_of_programs, notes_without_graph
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import WeightFiles
+
+_UNKNOWN_LENGTH = 2**17
+"""The samples that an evaluation set without a length is taken to have."""
 
 
 def training_layout(training: Training, spec: JobSpec) -> BatchLayout:
@@ -81,6 +86,14 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
 
 def capture(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]:
     """Returns the program, and the one micro-batch size that it holds for if the model fixes that."""
+    program, fixed_size = _capture_loss(exporter, spec)
+    size = spec.training.global_batch_size
+    per_pass = bool(spec.training.micro_batch_size) or fixed_size == size
+    add_formulas(program, exporter.layout, size, per_pass, trains=True)
+    return program, fixed_size
+
+
+def _capture_loss(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]:
     fixed_size = None
     try:
         program = exporter.trace()
@@ -110,10 +123,13 @@ def capture_evaluation(
     if fixed_size:
         raise Uncapturable("it fixes its batch size, and evaluation must also take a short last batch")
     layout = evaluation_layout(training, spec)
+    exporter = LossExporter.of_job(training, model, layout, spec)
+    exporter.keeps_rows = training.compute_metrics is not None
     with evaluating(model):
-        program, fixed_size = capture(LossExporter.of_job(training, model, layout, spec), spec)
+        program, fixed_size = _capture_loss(exporter, spec)
     if fixed_size:
         raise Uncapturable("it fixes its batch size in evaluation")
+    add_formulas(program, layout, layout.samples.length or _UNKNOWN_LENGTH, per_pass=False, trains=False)
     return program
 
 
@@ -143,6 +159,7 @@ def _captured(
     if evaluation:
         layout = evaluation_layout(training, spec)
         graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, evaluation)
+    graph.notes += notes_of_programs(experiment, program, evaluation)
     if fixed_size and not settings.micro_batch_size:
         graph.notes.append(
             f"The model fixes its batch size, so a pipeline uses micro-batches of {fixed_size}; "
@@ -159,7 +176,8 @@ def _uncaptured(
     if isinstance(reason, ForwardFailed) and is_small(model):
         check_forward(training, spec, model, layout)
     decide_division(experiment, model, None).write_into(graph)
-    if training.eval_dataset is not None:
-        layout = evaluation_layout(training, spec)
-        graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, None)
+    evaluation = None if training.eval_dataset is None else evaluation_layout(training, spec)
+    if evaluation:
+        graph.evaluation_batch_size = evaluation_batch_size(experiment, evaluation, model, None)
+    graph.notes += notes_without_graph(experiment, evaluation)
     return graph

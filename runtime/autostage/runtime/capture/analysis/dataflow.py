@@ -103,8 +103,10 @@ class Dataflow:
         program = self.program
         count = len(program.ops)
         blocked = np.zeros(count + 1, dtype=bool)
-        blocked[: len(program.inputs) + 1] = True
+        own = (at for at in range(len(program.inputs), count) if program.ops[at] not in program.side_ops)
+        blocked[: next(own, count) + 1] = True
         for index, op in enumerate(program.ops):
+            blocked[index] |= op in program.side_ops  # It stays with the op whose result it reduces.
             if not self._can_be_sent(op):
                 blocked[index + 1 : program.last_use.get(op, index) + 1] = True
             if kind(op) in ("gradient_hook", "as_strided"):

@@ -36,7 +36,7 @@ class ShardedDim(NamedTuple):
 
 
 class LinearOp(NamedTuple):
-    """The operands of a `linear` or `addmm` op whose weight only such ops use."""
+    """The operands of a `linear` or `addmm` op whose weight only such ops use, side ops aside."""
 
     input: fx.Node
     weight: fx.Node
@@ -75,9 +75,8 @@ def as_linear(program: Program, op: fx.Node) -> LinearOp | None:
     else:
         return None
     weights = [linear.weight] + ([linear.bias] if linear.bias else [])
-    own = all(
-        node in program.state and all(kind(user) == kind(op) for user in node.users) for node in weights
-    )
+    users = (user for node in weights for user in node.users if user not in program.side_ops)
+    own = all(node in program.state for node in weights) and all(kind(user) == kind(op) for user in users)
     return linear if own and value(linear.weight).ndim == 2 else None
 
 
@@ -90,7 +89,7 @@ def _blocks(program: Program, low_rank_pairs: bool) -> list[TensorParallelBlock]
     blocks: list[TensorParallelBlock] = []
     taken: set[fx.Node] = set()
     for op in program.ops:
-        if op not in taken and as_linear(program, op):
+        if op not in taken and op not in program.side_ops and as_linear(program, op):
             try:
                 block = _Search(program).block_ending_at(op)
             except _NotDivisible:
@@ -118,7 +117,7 @@ def _agreeing(program: Program, blocks: list[TensorParallelBlock]) -> list[Tenso
                 user in block_of and block_of[user].weights.get(weight) == split
                 for weight, split in block.weights.items()
                 for user in weight.users
-                if user in program.index
+                if user in program.index and user not in program.side_ops
             )
         ]
         if len(kept) == len(blocks):
@@ -151,7 +150,7 @@ class _Search:
                 raise _NotDivisible
             pending += self._divided_inputs(node, split)
         for node, split in block.values.items():
-            for user in node.users:
+            for user in (user for user in node.users if user not in self.program.side_ops):
                 if user in self.program.index and user not in block.values:
                     self._add_row(user, node, split)
         # A divided value must not also be read whole by another op of the block.

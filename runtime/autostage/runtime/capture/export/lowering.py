@@ -54,15 +54,14 @@ def use_in_pass_counts(program: Program, counts: set[fx.Node]) -> None:
     remaining = iter(before)
     program.counted_means = [counted and next(remaining) not in counts for counted in program.counted_means]
     program.ops = program.inputs + needed_ops(graph, program, [program.loss], effects=True)
-    for cached in ("index", "last_use", "fingerprint"):
-        vars(program).pop(cached, None)
+    program.forget_order()
 
 
 def lower(
     exported: ExportedProgram, model: nn.Module, example: Batch, batch: BatchDimensions, on_gpu: bool
 ) -> Program:
     graph = exported.graph
-    (loss,) = graph.output_node().args[0]
+    loss = graph.output_node().args[0][0]
     if not isinstance(loss, fx.Node):
         raise Uncapturable("its loss is a constant")
     for node in list(graph.nodes):

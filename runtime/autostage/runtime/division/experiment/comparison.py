@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
+from autostage.runtime.capture.formulas import PassValues
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.distributed.weight_hooks import drop_weight_hooks
@@ -101,6 +102,25 @@ class DivisionExperiment:
         finally:
             before.restore()
             torch.set_num_threads(threads)
+
+    def record_values(self, samples: int) -> list[PassValues]:
+        """Returns the loss's values in a pass over all samples and, if it has any, in each of unequal parts.
+
+        Raises `Inconclusive`.
+        """
+        with ExitStack() as stack:
+            stack.callback(HostRandomState.current().restore)
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            batches, passes = _Batches(self.layout, samples, 2), self._passes(torch.float32)
+            stack.callback(passes.start.restore)
+            try:
+                whole, sizes = passes.record_values(batches.whole(), samples), _doubling_sizes(samples, 2)
+                parts = batches.parts(sizes) if any(whole.expressions.values()) else []
+                return [whole, *map(passes.record_values, parts, sizes)]
+            except Exception as error:
+                if isinstance(error, UserError) and error.reason == "InvalidLoss":
+                    raise
+                raise Inconclusive(summary(error)) from error
 
     def _first_that_runs(
         self, batches: "_Batches", powers: Sequence[float], may_run_long: bool

@@ -1,7 +1,7 @@
 """Runs forward and backward passes of the user's model on the host, each from the same state."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from autostage.api.resources.job import DeviceType
 from autostage.runtime.capture.export.exporter import checked_loss, gpu_calls
+from autostage.runtime.capture.formulas import PassValues
 from autostage.runtime.cuda.host_only import HostOnlyMode
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm
@@ -20,6 +21,7 @@ from autostage.runtime.division.experiment.proxy_model import ProxyModel
 from autostage.runtime.division.experiment.rankings import RankingLog
 from autostage.runtime.division.experiment.snapshot import StateSnapshot
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.model.scalar_tape import ScalarTape
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import current_user_line
 from autostage.runtime.user_code.seeding import seed_host
@@ -66,7 +68,7 @@ class TrialPasses:
             self.start.restore()
         seed_host(0)
         self.proxy.take_gradients()
-        inputs = [t.to(self._dtype, copy=True) if t.is_floating_point() else t.clone() for t in batch.tensors]
+        inputs = self._inputs(batch)
         with (
             self._repeatable(),
             torch.enable_grad(),
@@ -76,9 +78,9 @@ class TrialPasses:
                 MaskedMeans(terms),
                 RankingLog() as rankings,
                 self.log or nullcontext(),
-                gpu_calls(self._device_type, HostOnlyMode(tensors_claim_gpu=False)),
+                self._gpu_calls(),
             ):
-                loss = checked_loss(self._training.compute_loss(model, batch.with_tensors(inputs).rebuild()))
+                loss = checked_loss(self._training.compute_loss(model, inputs))
             if loss.requires_grad and self._trains:
                 with self.proxy:  # Recomputed passes need it too, and a call with a tensor would leave it.
                     edge = torch.autograd.graph.get_gradient_edge(loss)
@@ -86,12 +88,28 @@ class TrialPasses:
         gradients = {name: gradient / scale for name, gradient in self.proxy.take_gradients().items()}
         return PassResult(float(loss.detach()), gradients, terms, rankings)
 
+    def record_values(self, batch: Batch, samples: int) -> PassValues:
+        """Runs a forward pass from the start state, and returns how it computed the loss's values."""
+        self.start.restore()
+        seed_host(0)
+        inputs, tape = self._inputs(batch), ScalarTape(MeanTerms())
+        with self._repeatable(), torch.enable_grad(), self.proxy, tape, self._gpu_calls():
+            result = self._training.compute_result(self.proxy.model, inputs)
+        return PassValues(samples, expressions=tape.expressions_in(result, samples))
+
     def fast_forward(self, batch: Batch, passes: int) -> None:
         """Moves the start state on by one pass, and each counter as far as `passes` passes would."""
         if passes:
             self.run(batch)
             self.snapshot().extrapolate(self.start, passes)
             self.start = self.snapshot()
+
+    def _inputs(self, batch: Batch) -> Any:
+        copies = [t.to(self._dtype, copy=True) if t.is_floating_point() else t.clone() for t in batch.tensors]
+        return batch.with_tensors(copies).rebuild()
+
+    def _gpu_calls(self) -> AbstractContextManager[None]:
+        return gpu_calls(self._device_type, HostOnlyMode(tensors_claim_gpu=False))
 
     def _is_too_large(self, tensor: torch.Tensor) -> bool:
         return self.proxy.is_view(tensor) or tensor.numel() > 2**24

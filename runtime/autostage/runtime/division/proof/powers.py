@@ -43,6 +43,8 @@ def power_of_loss(dataflow: Dataflow, flow: SampleFlow) -> float | None:
     powers: dict[fx.Node, float] = {}
     try:
         for op in program.ops[len(program.inputs) :]:
+            if op in program.side_ops:
+                continue
             for number in numbers_of(op, axes):
                 powers[number] = _power_of_number(number, axes)
             is_scaled = any(powers.get(node) for node in _values_read(op, axes))

@@ -49,7 +49,8 @@ class ChunkModule(nn.Module):
         super().__init__()
         dataflow, span, program = wiring.dataflow, wiring.spans[index], wiring.dataflow.program
         self._incoming = WireFormat(dataflow, wiring.inputs[index], is_batch=index == 0)
-        self._outgoing = WireFormat(dataflow, wiring.outputs[index])
+        self._sent = len(wiring.outputs[index]) - len(wiring.terms[index])
+        self._outgoing = WireFormat(dataflow, wiring.outputs[index][: self._sent])
         self._device = device
         self._autocast = partial(autocast, precision, device.type)
         self._recompute = segment_cuts is not None
@@ -107,7 +108,7 @@ class ChunkModule(nn.Module):
                     )
                 else:
                     live = run(*live)
-        return self._outgoing.pack(live)
+        return *self._outgoing.pack(live[: self._sent]), *live[self._sent :]
 
     def warm_up(self, inputs: Sequence[torch.Tensor], shape: MicroBatchSizes) -> tuple[torch.Tensor, ...]:
         """A forward pass that DDP does not see, and that leaves the buffers as they were."""

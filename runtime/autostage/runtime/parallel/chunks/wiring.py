@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 
+import torch
 from torch import fx
 
 from autostage.api.documents.plan import Plan
@@ -49,8 +50,16 @@ class ChunkWiring:
         for (source, reader), nodes in self.edges.items():
             self.inputs[reader] += nodes
             outputs[source] += nodes
+        terms = program.values.outputs
+        self.terms = [[at for at, op in enumerate(terms) if program.index[op] in span] for span in self.spans]
+        """The terms of the named values that each chunk computes."""
+        for nodes, own in zip(outputs, self.terms, strict=True):
+            nodes += [terms[at] for at in own]
         self.outputs = [list(dict.fromkeys(nodes)) for nodes in outputs]
-        """Each chunk's outputs. The loss comes first in its chunk."""
+        """Each chunk's outputs. The loss comes first in its chunk, and the terms come last."""
+
+    def terms_in(self, chunk: int, outputs: Sequence[torch.Tensor]) -> dict[int, torch.Tensor]:
+        return dict(zip(reversed(self.terms[chunk]), reversed(outputs), strict=False))
 
     def live(self, chunk: int, cut: int) -> list[fx.Node]:
         """The values that a chunk has at a cut within it, or at either end, and still needs."""

@@ -2,10 +2,12 @@
 
 import traceback
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -26,6 +28,7 @@ from autostage.runtime.model.recompute import recompute_blocks
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 from autostage.runtime.parallel.data_parallel.batch_division import BatchDivision
 from autostage.runtime.parallel.data_parallel.module_loss import ModuleLoss
+from autostage.runtime.parallel.data_parallel.module_values import ModuleValues
 from autostage.runtime.parallel.data_parallel.replicated_loss import ReplicatedLoss
 from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches, cannot_shard
 from autostage.runtime.parallel.data_parallel.sharded_module import shard_module
@@ -34,8 +37,10 @@ from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.tracer.describe import NO_GRAPH_FINGERPRINT
-from autostage.runtime.tracer.trace import evaluating
+from autostage.runtime.tracer.trace import capture_evaluation, evaluating, evaluation_layout
 from autostage.runtime.user_code.frames import blame_user, user_line
+from autostage.runtime.user_code.plain_numbers import HeldNumber, numbers_in
+from autostage.runtime.user_code.seeding import HostRandomState
 from autostage.runtime.user_code.stale_models import relinking_copies
 from autostage.runtime.weights.initial_state import InitialState
 
@@ -53,6 +58,14 @@ class DataParallelEngine:
         self._division = BatchDivision(setup, self.model, self._dataflow, self._forward_only)
         self._branches: ShardedBranches | None = None
         graph = self._graph_to_run()
+        self._values = ModuleValues(setup, self.model, lambda: setup.layout, trains=True)
+        self._evaluation_values = ModuleValues(
+            setup, self.model, partial(evaluation_layout, setup.training, setup.spec), trains=False
+        )
+        self.evaluation_log, self._has_evaluated = self._evaluation_values.log, False
+        self._steps, self._replicas_have_values = 0, False
+        self._follow_values(runs_graph=graph is not None)
+        numbers = self._numbers_in_graph()
         root = self._build(initial, compile_modules=graph is None)
         self._root = root
         self._loss: nn.Module = root
@@ -78,12 +91,13 @@ class DataParallelEngine:
             self._loss = ReplicatedLoss(
                 root, self._parallel, setup.grad_sync, self._may_leave_weights_unused(), ignored
             )
+        self._traced_numbers = [number._replace(value=number.now()) for number in numbers]
 
     def warm_up(self, microbatches: list[Batch] | None) -> None:
         assert microbatches
         if self._traced_loss:
             self._traced_loss.warm_up(microbatches[0])
-        elif self._division.has_means or self._parallel.device.type == "cuda":
+        elif self._watches_calls() or self._parallel.device.type == "cuda":
             # The first step compiles the blocks. This finds those with a mean, and any tensor on the host.
             self._division.count_by_running(microbatches[0])
 
@@ -96,6 +110,11 @@ class DataParallelEngine:
         losses, clock, weightings = [], self._parallel.clock, self._division.weightings(microbatches)
         if isinstance(self._loss, ReplicatedLoss):
             self._loss.begin_step()
+        values = self._values
+        values.log.clear()
+        values.samples = self._plan.pass_sizes[self._parallel.replica * self._plan.microbatches]
+        if values.program and values.program.named and not self._traced_loss and self._has_left_graph():
+            values.follow(None)
         weights = self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model)
         with self._division.step(), weights:
             for index, (batch, weighting) in enumerate(zip(microbatches, weightings, strict=True)):
@@ -106,6 +125,7 @@ class DataParallelEngine:
                         blame_user("the forward pass"),
                     ):
                         loss = self._loss(batch, terms) * self._division.loss_factor
+                        values.add_latest(index)
                     with clock.doing(Activity.COMPUTE, f"0B{index}"), self._timing_exchange(loss):
                         self._root.backward(loss)
                 losses.append(loss.detach().float())
@@ -115,17 +135,74 @@ class DataParallelEngine:
         return torch.stack(losses).sum() / self._plan.replicas
 
     def take_named_values(self) -> dict[str, float]:
-        return {}
+        log, dataflow = self._values.log, self._dataflow
+        has_values = dataflow.program.named if dataflow else self._any_replica_has_values()
+        return log.finish(log.gather()) if has_values else {}
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert batches is not None
+        values = self._root.values = self._evaluation_values
+        if not self._traced or self._has_left_graph():
+            values.follow(None)
         with evaluating(self.model), torch.no_grad():
-            for batch, samples in batches:
-                terms = MeanTerms()
+            for index, (batch, samples) in enumerate(batches):
+                terms, values.samples = MeanTerms(), samples or 1
                 with self._explaining_failures(), blame_user("evaluation"):
-                    loss = float(self._loss(batch, terms))
-                yield loss, float(terms.counts[0]) if samples and terms.counts else samples
+                    if not (self._has_evaluated or values.uses_tape):
+                        self._trace_evaluation_if_needed(batch)
+                    loss, self._has_evaluated = float(self._loss(batch, terms)), True
+                if samples:
+                    values.add_latest(index)
+                counts = values.counts_of_loss(terms)
+                yield loss, float(counts[0]) if samples and counts else samples
+        self._root.values = self._values
         self._reshard()
+
+    def _follow_values(self, runs_graph: bool) -> None:
+        """Chooses how a step gets its named values. A whole batch's or a group's are taken as they are."""
+        plan, program = self._plan, self._dataflow.program if self._dataflow else None
+        is_divided = plan.replicas * plan.microbatches > 1 and not self._setup.spec.training.micro_batch_size
+        if runs_graph or (is_divided and program and program.sizes.batch_symbol is not None):
+            self._values.follow(program)
+        elif is_divided and (program is None or program.named):
+            self._values.follow(None)
+
+    def _numbers_in_graph(self) -> list[HeldNumber]:
+        """Returns the Python numbers that a formula may have taken in, as an annealed weight of a term."""
+        training, program = self._setup.training, self._values.program
+        if not ((program and program.named) or (self._traced and training.eval_dataset is not None)):
+            return []
+        held = numbers_in([training.loss, self.model])
+        return [number for number in held if not isinstance(number.now(), torch.Tensor)]
+
+    def _has_left_graph(self) -> bool:
+        return any(number.now() != number.value for number in self._traced_numbers)
+
+    def _any_replica_has_values(self) -> bool:
+        """Without a graph, only some replicas may have values. They ask after steps 1, 2, 4, 8 and so on."""
+        values, self._steps = self._values, self._steps + 1
+        if self._plan.replicas == 1:
+            return values.has_seen_values
+        if not self._replicas_have_values and self._steps.bit_count() == 1:
+            seen = torch.tensor(int(values.has_seen_values or values.has_seen_dict))
+            dist.all_reduce(seen, group=self._parallel.host_group)
+            self._replicas_have_values = bool(seen)
+        return self._replicas_have_values
+
+    def _trace_evaluation_if_needed(self, batch: Batch) -> None:
+        """Tries a pass first, so that a job without values is spared the trace."""
+        values, setup = self._evaluation_values, self._setup
+        self._division.count_by_running(batch)
+        if not values.has_seen_values:
+            return
+        with relinking_copies(self.model, setup.training.model) as factory, ExitStack() as stack:
+            stack.callback(HostRandomState.current().restore)
+            stack.enter_context(torch.enable_grad())
+            model = build_deferred(factory, setup.spec.training.seed).model
+            values.follow(capture_evaluation(setup.training, setup.spec, model, None))
+
+    def _watches_calls(self) -> bool:
+        return self._division.has_means or self._values.watches_calls
 
     def _trace(self) -> Program:
         setup = self._setup
@@ -214,10 +291,10 @@ class DataParallelEngine:
     def _build(self, initial: InitialState, compile_modules: bool) -> ModuleLoss:
         setup, plan = self._setup, self._plan
         if compile_modules and setup.speedups and setup.speedups.compiler:
-            compile_blocks(setup.speedups.compiler, self.model, lambda: self._division.has_means)
+            compile_blocks(setup.speedups.compiler, self.model, self._watches_calls)
         if plan.stages[0].recompute:
             recompute_blocks(self.model)
-        root = ModuleLoss(self.model, setup, self._traced)
+        root = ModuleLoss(self.model, setup, self._traced, self._values)
         if plan.sharded:
             units = sharding_units(self.model, self._dataflow)
             self._branches = shard_module(root, self.model, units, initial, self._parallel)

@@ -1,6 +1,7 @@
 """The user's loss as a module, since DDP and FSDP hook into a forward call."""
 
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from torch.autograd.graph import get_gradient_edge
 from autostage.runtime.capture.export.exporter import autocast, checked_loss
 from autostage.runtime.cuda.rank_device import RankDeviceMode
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.model.masked_means import MeanTerms
+from autostage.runtime.parallel.data_parallel.module_values import ModuleValues
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.training import loss_in
 
 _NO_AUTOGRAD = "does not require grad"
 
@@ -20,9 +23,10 @@ _NO_AUTOGRAD = "does not require grad"
 class ModuleLoss(nn.Module):
     """Computes the loss of one micro-batch, on the rank's device and under autocast."""
 
-    def __init__(self, model: nn.Module, setup: EngineSetup, has_graph: bool) -> None:
+    def __init__(self, model: nn.Module, setup: EngineSetup, has_graph: bool, values: ModuleValues) -> None:
         super().__init__()
         self.model, self._setup, self._has_graph = model, setup, has_graph
+        self.values = values
         self.traced: TracedLoss | None = None
         """Takes the module's place in training, for the batches that it covers."""
         self._device = setup.parallel.device
@@ -33,6 +37,7 @@ class ModuleLoss(nn.Module):
 
     def forward(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         if self.traced and torch.is_grad_enabled() and (loss := self.traced(batch, terms)) is not None:
+            self.values.latest = replace(self.traced.values, samples=self.values.samples)
             return loss
         if torch.is_grad_enabled():
             loss = self._run(batch, terms)
@@ -52,9 +57,11 @@ class ModuleLoss(nn.Module):
 
     def _run(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor:
         setup, inputs = self._setup, batch.to(self._device).rebuild()
-        means = MaskedMeans(terms) if terms is not None else nullcontext()
+        means = self.values.mode(terms) or nullcontext()
         with autocast(setup.spec.training.precision, self._device.type), self._device_mode_if_needed(), means:
-            loss = checked_loss(setup.training.compute_loss(self.model, inputs))
+            result = setup.training.compute_result(self.model, inputs)
+            loss = checked_loss(loss_in(result))
+        self.values.read(result, batch)
         self._has_run |= self.model.training
         return loss.to(self._device)
 

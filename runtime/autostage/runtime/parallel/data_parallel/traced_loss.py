@@ -8,6 +8,7 @@ from torch import nn
 from autostage.api.errors import UserError
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.export.lowering import attribute
+from autostage.runtime.capture.formulas import PassValues
 from autostage.runtime.cuda.devices import send_to
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.model.masked_means import MeanCall, MeanTerms
@@ -18,6 +19,7 @@ from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.parallel.named_values import pass_of_terms
 
 
 class TracedLoss:
@@ -35,8 +37,9 @@ class TracedLoss:
         for node, path in self._program.attribute_paths.items():
             self._program.constants[node] = attribute(model, path).detach()
         plan = setup.parallel.plan
+        self._wiring = ChunkWiring(dataflow, [0, len(self._program.ops)], branched=False)
         self._chunk = ChunkModule(
-            ChunkWiring(dataflow, [0, len(self._program.ops)], branched=False),
+            self._wiring,
             0,
             setup.parallel.device,
             setup.spec.training.precision,
@@ -50,11 +53,17 @@ class TracedLoss:
         self.weights = StageWeights(state, WeightCopies(copied, plan.streams))
         self._chunk.bind(self.weights.state)
         self._has_missed = False
+        self.values = PassValues()
+        """What the latest pass adds to the named values, but for its number of samples."""
 
     def __call__(self, batch: Batch, terms: MeanTerms | None) -> torch.Tensor | None:
         """Returns the loss, or None for a batch that the trace does not cover."""
-        prepared = self._prepare(batch, terms)
-        return self._chunk(*prepared[0], shape=prepared[1])[0] if prepared else None
+        if not (prepared := self._prepare(batch, terms)):
+            return None
+        inputs, shape = prepared
+        outputs = self._chunk(*inputs, shape=shape)
+        self.values = pass_of_terms(self._program.values, self._wiring.terms_in(0, outputs), 0, shape.values)
+        return outputs[0]
 
     def warm_up(self, batch: Batch) -> None:
         if prepared := self._prepare(batch, None):

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -27,6 +28,7 @@ from autostage.runtime.parallel.chunks.wiring import wire
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
+from autostage.runtime.parallel.named_values import ValueLog, finished_values, pass_of_terms
 from autostage.runtime.parallel.pipeline.evaluation import PipelineEvaluation
 from autostage.runtime.parallel.pipeline.program_division import ProgramDivision
 from autostage.runtime.parallel.pipeline.runner import ScheduleRunner
@@ -84,6 +86,10 @@ class PipelineEngine:
         built = {i: self._stage(*chunks[i], wrapped[i]) for i in own}
         self._schedule = ScheduleRunner(steps, built, self._wiring, parallel)
         self._evaluation = evaluation
+        self._log = ValueLog(parallel, True, partial(finished_values, program.values))
+        self.evaluation_log = ValueLog(
+            parallel, False, partial(finished_values, evaluation.program.values if evaluation else None)
+        )
 
     def warm_up(self, microbatches: list[Batch] | None) -> None:
         inputs, shapes = self._prepare(microbatches)
@@ -96,16 +102,21 @@ class PipelineEngine:
             with self._division.step(), self._weights.step():
                 losses = self._schedule.run(*prepared)
             self._post_backward.run()
+        self._log.clear()
+        for index, terms in enumerate(self._schedule.terms if self._program.values.formulas else ()):
+            terms, sizes = self._division.unscaled(terms), prepared[1][index].values
+            self._log.add(index, pass_of_terms(self._program.values, terms, plan.micro_batch_size, sizes))
         if not losses:
             return torch.zeros((), device=self._parallel.device)
         return torch.stack(losses).float().mean() / plan.dims.devices_per_stage
 
     def take_named_values(self) -> dict[str, float]:
-        return {}
+        return self._log.finish(self._log.gather()) if self._program.values.formulas else {}
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
-        return self._evaluation.run(self._weights.for_evaluation(self._evaluation.only_in_bf16), batches)
+        state = self._weights.for_evaluation(self._evaluation.only_in_bf16)
+        return self._evaluation.run(state, batches, self.evaluation_log)
 
     def _prepare(
         self, microbatches: list[Batch] | None

@@ -15,6 +15,7 @@ from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter, buffers_for_counts
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.parallel.named_values import ValueLog, pass_of_terms
 from autostage.runtime.parallel.pipeline.transfers import PipelineTransfers
 from autostage.runtime.parallel.tensor.rewrite import TensorParallel
 from autostage.runtime.tracer.trace import capture_evaluation, evaluating, evaluation_layout
@@ -55,42 +56,47 @@ class PipelineEvaluation:
         self._counter = LabelCounter(dataflow, model)
 
     def run(
-        self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None
+        self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None, log: ValueLog
     ) -> Iterator[tuple[float, float]]:
         parallel, precision = self._parallel, self._setup.spec.training.precision
-        rewrites = [self._tensor] if self._tensor else []
+        rewrites, values = [self._tensor] if self._tensor else [], self.program.values
         chunks = {i: ChunkModule(self._wiring, i, parallel.device, precision, rewrites) for i in self._own}
         for chunk in chunks.values():
             chunk.bind(state)
         with evaluating(self._model), torch.no_grad():
-            while (announced := self._announce(batches)) is not None:
-                inputs, shape, weight = announced
-                loss = self._forward(chunks, inputs, shape)
+            announced = iter(lambda: self._announce(batches), None)
+            for index, (inputs, shape, weight, samples) in enumerate(announced):
+                loss, terms = self._forward(chunks, inputs, shape)
+                if samples and (values.formulas or values.rows):
+                    log.add(index, pass_of_terms(values, terms, samples, shape.values))
                 yield (0.0, 0.0) if loss is None or parallel.tensor_rank else (float(loss), weight)
 
     def _announce(
         self, batches: Iterator[tuple[Batch, int]] | None
-    ) -> tuple[list[torch.Tensor], MicroBatchSizes, float] | None:
-        """Broadcasts the next batch's weight and sizes from the first stage. Returns None after the last."""
+    ) -> tuple[list[torch.Tensor], MicroBatchSizes, float, int] | None:
+        """Sends the next batch's weight, samples and sizes to all stages. Returns None after the last."""
         sizes, device = self.program.sizes, self._parallel.device
-        inputs, header = [], torch.full([1 + len(sizes.symbols)], -1.0, dtype=torch.float64)
+        inputs, header = [], torch.full([2 + len(sizes.symbols)], -1.0, dtype=torch.float64)
         if batches is not None and (item := next(batches, None)):
             batch, samples = item
             values = sizes.values_of(batch, self._varying_extras)
             counts = self._counter(batch, values)
             inputs = [*batch.to(device).tensors, self._counter.reciprocals(counts).to(device, torch.float32)]
             header[:] = torch.tensor(
-                [float(counts[0]) if samples and self._counter.means else samples, *values]
+                [float(counts[0]) if samples and self._counter.means else samples, samples, *values]
             )
         dist.broadcast(header, group=self._parallel.host_pipeline_group, group_src=0)
-        weight, *numbers = header.tolist()
-        return None if weight < 0 else (inputs, MicroBatchSizes(tuple(map(int, numbers))), weight)
+        weight, count, *numbers = header.tolist()
+        return None if weight < 0 else (inputs, MicroBatchSizes(tuple(map(int, numbers))), weight, int(count))
 
     def _forward(
         self, chunks: dict[int, ChunkModule], batch: list[torch.Tensor], shape: MicroBatchSizes
-    ) -> torch.Tensor | None:
-        """Runs one batch. All ranks take the chunks and their transfers in one order, so none deadlocks."""
-        transfers, loss = self._transfers, None
+    ) -> tuple[torch.Tensor | None, dict[int, torch.Tensor]]:
+        """Runs one batch, and returns its loss and the terms of its values where this stage has them.
+
+        All ranks take the chunks and their transfers in one order, so none deadlocks.
+        """
+        transfers, loss, terms = self._transfers, None, dict[int, torch.Tensor]()
         with transfers.step([shape]):
             for index, stage in enumerate(self._stage_of):
                 if index in chunks:
@@ -99,10 +105,11 @@ class PipelineEvaluation:
                     )
                     transfers.give_outputs(index, 0, outputs)
                     loss = outputs[0] if index == self._wiring.loss_chunk else loss
+                    terms |= self._wiring.terms_in(index, outputs)
                 for reader in transfers.readers[index]:
                     if self._stage_of[reader] != stage:
                         transfers.post(Transfer(index, reader, 0))
-        return loss
+        return loss, terms
 
     def _split(self, dataflow: Dataflow, stages: dict[str, set[int]]) -> dict[int, int]:
         """Maps each chunk's first op to its stage. A chunk lasts as long as its stage holds the weights.

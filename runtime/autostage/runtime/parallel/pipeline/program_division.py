@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.program import training_norms
+from autostage.runtime.capture.program import kind, training_norms
 from autostage.runtime.division.exchange.batch_norm import replacing_batch_norm, synced_batch_norm
 from autostage.runtime.division.exchange.collectives import ReplicaGroup
 from autostage.runtime.division.exchange.rewrite import WholeBatchRewrite, scaling, syncing
@@ -32,12 +32,18 @@ class ProgramDivision:
         chains = needs_chaining(model, setup.spec.training, plan)
         replicas = ReplicaGroup(parallel) if division.exchanges or chains else None
         self.rewrites: list[Rewrite] = []
+        self._factors: dict[int, float] = {}
+        """What the rewrites multiply terms of the named values by."""
+        terms = list(enumerate(program.values.terms))
         if division.rewritten:
             flow = propagate(Dataflow(program.original or program), setup.layout.batch_dimensions)
             self.rewrites.append(WholeBatchRewrite(dataflow, flow, plan.micro_batch_size, parts, replicas))
             norms = flow.norms
+            sums = ((at, op.args[0] if kind(op) == "div" else op) for at, op in terms)
+            self._factors = {at: parts for at, op in sums if op in flow.sums}
         elif division.power:
             self.rewrites.append(scaling(program.loss, parts**division.power))
+            self._factors = {at: parts**division.power for at, op in terms if op is program.loss}
         if replicas and division.syncs_norms:
             self.rewrites.append(syncing(norms, replicas))
         # A BatchNorm may be inside the user's own code, which the graph calls as one op.
@@ -47,6 +53,11 @@ class ProgramDivision:
             read = (program.state.get(node, "") for op in norms for node in op.all_input_nodes)
             calls = Counter([*read] * plan.microbatches)
             self._statistics = RunningStatistics(model, held, replicas, calls)
+
+    def unscaled(self, terms: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        """Returns a pass's terms of the named values as the user's code would have computed them."""
+        scaled = {at: factor for at, factor in self._factors.items() if at in terms}
+        return terms | {at: (terms[at].double() / by).to(terms[at].dtype) for at, by in scaled.items()}
 
     def step(self) -> AbstractContextManager[None]:
         if self._syncing:

@@ -29,6 +29,9 @@ class ScheduleRunner:
         self._clock = parallel.clock
         stage_of = [chunk.stage for chunk in parallel.plan.chunks]
         self._steps, self._stages, self._loss_chunk = list(steps), stages, wiring.loss_chunk
+        self._wiring = wiring
+        self.terms: list[dict[int, torch.Tensor]] = []
+        """This stage's terms of the named values, for each micro-batch of the latest step."""
         if parallel.device.type == "cpu":
             # gloo sends nothing until the receive is posted, and a posted receive blocks nothing.
             self._steps.sort(key=lambda s: isinstance(s, Pass) or stage_of[s.sender] == parallel.stage)
@@ -41,7 +44,7 @@ class ScheduleRunner:
         The first stage calls `batches` for each micro-batch when it is due.
         """
         losses: list[torch.Tensor] = []
-        transfers = self._transfers
+        transfers, self.terms = self._transfers, [{} for _ in shapes]
         with transfers.step(shapes):
             for stage in self._stages.values():
                 stage.begin_step()
@@ -78,6 +81,7 @@ class ScheduleRunner:
         with self._clock.doing(Activity.COMPUTE, str(step)):
             outputs = self._stages[chunk].forward(microbatch, inputs, shape)
         self._transfers.give_outputs(chunk, microbatch, outputs)
+        self.terms[microbatch] |= self._wiring.terms_in(chunk, outputs)
         return [outputs[0].detach()] if chunk == self._loss_chunk else []
 
     def _backward(self, step: Pass, losses: Tensors, weight: float) -> None:

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from autostage.runtime.capture.program import arguments, kind, value
 from autostage.runtime.cuda import gpus
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.timing.clock import Activity
+from autostage.runtime.torch_private import tree_map_only
 
 
 def _summed(tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
@@ -21,6 +23,14 @@ def _summed(tensor: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
     with parallel.clock.doing(Activity.COMMUNICATION):
         dist.all_reduce(total, group=parallel.tensor_group)
     return total
+
+
+def _joined(split: ShardedDim, parallel: ParallelContext, shard: torch.Tensor) -> torch.Tensor:
+    own = shard.detach().unflatten(split.dimension, (split.groups, -1)).contiguous()
+    shards = [torch.empty_like(own) for _ in range(parallel.dims.tensor)]
+    with parallel.clock.doing(Activity.COMMUNICATION):
+        dist.all_gather(shards, own, group=parallel.tensor_group)
+    return torch.cat(shards, split.dimension + 1).flatten(split.dimension, split.dimension + 1)
 
 
 class _CopyToBlock(torch.autograd.Function):
@@ -84,6 +94,7 @@ class TensorParallel:
         # Of two overlapping blocks the first wins, so they are found in the traced order.
         blocks = find_tensor_blocks(self._program.original or self._program)
         self._block_of = {op: block for block in blocks for op in block.ops}
+        self._divided = {node: split for b in blocks for node, split in (b.values | b.weights).items()}
         self._entered: dict[fx.Node, fx.Node] = {}
         self.splits = {self._program.state[w]: split for b in blocks for w, split in b.weights.items()}
         spans = [[self._program.index[op] for op in block.ops] for block in blocks]
@@ -91,6 +102,8 @@ class TensorParallel:
 
     def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         block = self._block_of.get(op)
+        if op in self._program.side_ops:
+            self._read_whole(op, copied)
         if block is None:
             return copied
         if op in block.rows:
@@ -104,6 +117,18 @@ class TensorParallel:
             copied.target = _seeded_by_tensor_index(copied.target, self._parallel)
         return copied
 
+    def _read_whole(self, op: fx.Node, copied: fx.Node) -> None:
+        """Gathers the divided values and weights that an op reads only for a logged value."""
+
+        def gathered(shards: Any, dimension: int, groups: int) -> Any:
+            join = partial(_joined, ShardedDim(dimension, groups), self._parallel)
+            return tree_map_only(torch.Tensor, join, shards)
+
+        for source, local in zip(op.all_input_nodes, copied.all_input_nodes, strict=True):
+            if split := self._divided.get(source):
+                with copied.graph.inserting_before(copied):
+                    copied.replace_input_with(local, copied.graph.call_function(gathered, (local, *split)))
+
     def _enter(self, node: fx.Node, in_bf16: bool) -> fx.Node:
         def enter_block(tensor: torch.Tensor) -> torch.Tensor:
             return _CopyToBlock.apply(tensor.bfloat16() if in_bf16 else tensor, self._parallel)
@@ -113,8 +138,8 @@ class TensorParallel:
         return self._entered[node]
 
     def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
-        def leave_block(partial: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            total = _ReduceFromBlock.apply(partial, self._parallel)
+        def leave_block(term: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+            total = _ReduceFromBlock.apply(term, self._parallel)
             return total if bias is None else total + bias.to(total.dtype)
 
         linear = as_linear(self._program, op)

@@ -1,0 +1,156 @@
+"""The values that a loss returns beside itself, against a plain loop on the whole batch and the whole set."""
+
+import numbers
+
+import pytest
+import torch
+from torch.utils.data import default_collate
+
+from autostage.api.errors import UserError
+from autostage.runtime.tracer.trace import trace
+from tests.runtime import harness
+from tests.runtime.jobs import logged_values
+
+slow = pytest.mark.slow
+_OURS = {"step", "seconds", "learning_rate", "grad_norm", "epoch", "samples_per_second"}
+_NEED_VARYING_ROWS = {"ragged_median"}
+_NEED_A_GRAPH = _NEED_VARYING_ROWS | {"kept_dimension", "median", "spread"}
+
+
+def _numbers(result):
+    def is_number(value):
+        return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
+
+    return {name: torch.as_tensor(value).item() for name, value in result.items() if is_number(value)}
+
+
+def _plain_records(assignment):
+    training, settings = harness.training_of(assignment), assignment.spec.training
+    torch.manual_seed(settings.seed)
+    model, collate = training.model(), training.collate_fn or default_collate
+    optimizer, records = training.optimizer(list(model.named_parameters())), []
+    batch, size = settings.global_batch_size, settings.micro_batch_size or settings.global_batch_size
+    for start in range(0, settings.steps * batch, batch):
+        firsts = range(start, start + batch, size)
+        results = [training.loss(model, collate(training.dataset[at : at + size])) for at in firsts]
+        (sum(result["loss"] for result in results) / len(results)).backward()
+        groups = list(map(_numbers, results))
+        records.append({name: sum(group[name] for group in groups) / len(groups) for name in groups[0]})
+        optimizer.step()
+        optimizer.zero_grad()
+    result = training.loss(model.eval(), collate(training.eval_dataset))
+    evaluated = _numbers(result) | _numbers(
+        training.compute_metrics(result) if training.compute_metrics else {}
+    )
+    records[-1] |= {f"eval_{name}": value for name, value in evaluated.items()}
+    return records
+
+
+def _check(assignment, output, left_out, plan=None):
+    plan = plan or harness.plan_of(assignment)
+    harness.train(assignment, output, plan)
+    unchecked = set(_OURS)
+    if assignment.spec.params.get("form", "masked") != "masked":
+        unchecked.add("eval_loss")  # A summed loss is taken over batches.
+    missing = set()
+    for actual, expected in zip(harness.read_metrics(output), _plain_records(assignment), strict=True):
+        missing |= {name.removeprefix("eval_") for name in expected.keys() - actual.keys()}
+        logged = {name: value for name, value in actual.items() if name not in unchecked}
+        assert logged == pytest.approx({name: expected[name] for name in logged}, rel=1e-4, abs=1e-6)
+    assert missing == left_out
+    return plan
+
+
+def _job(params=None, entrypoint="job", **options):
+    return harness.job(f"logged_values:{entrypoint}", params, **options)
+
+
+@pytest.mark.parametrize(
+    ("params", "pins"),
+    [
+        ({"metrics": True}, {"replicas": 2, "microbatches": 2}),
+        ({"metrics": True}, {"stages": 2, "microbatches": 2}),
+        pytest.param({}, {"microbatches": 8}, marks=slow),
+        pytest.param({}, {"replicas": 2, "sharded": True, "recompute": True}, marks=slow),
+        pytest.param({}, {"tensor": 2, "microbatches": 2}, marks=slow),
+        pytest.param({}, {"stages": 2, "microbatches": 4, "schedule": "zero-bubble"}, marks=slow),
+        pytest.param({"metrics": True}, {"stages": 2, "replicas": 2, "recompute": True}, marks=slow),
+        pytest.param({"form": "sum"}, {"stages": 2, "microbatches": 2}, marks=slow),
+        pytest.param({"form": "mixed"}, {"replicas": 2, "microbatches": 2}, marks=slow),
+    ],
+)
+def test_values_are_those_of_the_whole_batch(params, pins, tmp_path):
+    plan = _check(_job(params, **pins), tmp_path, _NEED_VARYING_ROWS)
+    notes = [note for note in plan.notes if note.startswith("Left out")]
+    assert len(notes) == 2
+    assert all(": ragged_median, because" in note and "compute_metrics" in note for note in notes)
+
+
+def test_a_model_without_a_graph(tmp_path):
+    plan = _check(
+        _job({"branches": True, "metrics": True}, replicas=2, microbatches=2), tmp_path, _NEED_A_GRAPH
+    )
+    assert any(": kept_dimension, median, spread, ragged_median, because" in note for note in plan.notes)
+
+
+@slow
+@pytest.mark.parametrize("pins", [{"replicas": 2}, {"stages": 2}])
+def test_rows_of_different_lengths(pins, tmp_path):
+    _check(_job({"ragged": True, "metrics": True}, microbatches=2, **pins), tmp_path, set())
+
+
+@slow
+@pytest.mark.parametrize("pins", [{"replicas": 2}, {"stages": 2}])
+def test_groups_give_the_mean_of_their_values(pins, tmp_path):
+    _check(_job(training={"microBatchSize": 4}, **pins), tmp_path, _NEED_VARYING_ROWS)
+    assert "ragged_median" in harness.read_metrics(tmp_path)[0]
+
+
+@slow
+def test_uneven_replicas(tmp_path):
+    assignment = _job(replicas=2, microbatches=1)
+    plan = harness.plan_of(assignment).model_copy(update={"replica_sizes": [5, 3], "micro_batch_size": 5})
+    _check(assignment, tmp_path, _NEED_VARYING_ROWS, plan)
+
+
+@slow
+def test_a_number_that_a_hook_changes_is_not_taken_from_the_trace(tmp_path):
+    _check(_job({"anneals": True}, microbatches=2), tmp_path, _NEED_A_GRAPH)
+
+
+@slow
+def test_a_value_that_only_some_passes_have(tmp_path):
+    _check(_job(entrypoint="sometimes", replicas=2, microbatches=2), tmp_path, set())
+
+
+@slow
+def test_values_of_a_loss_that_pairs_its_samples(tmp_path):
+    _check(_job(entrypoint="contrastive", replicas=2), tmp_path, set())
+
+
+@slow
+@pytest.mark.parametrize("pins", [{"microbatches": 2}, {"replicas": 2, "sharded": True}])
+def test_compiled_passes(pins, tmp_path):
+    _check(_job({"ragged": True}, training={"compile": True}, **pins), tmp_path, set())
+
+
+def _graph(values, **training):
+    return trace(logged_values.with_values(values), _job(training=training).spec)
+
+
+def test_entries_that_are_not_logged_add_no_op():
+    plain = _graph(lambda logits, labels: {})
+    assert _graph(lambda logits, labels: {"scores": logits.softmax(-1), "note": "text"}) == plain
+
+
+@pytest.mark.parametrize(
+    ("values", "training", "message"),
+    [
+        (dict.fromkeys(map(str, range(65)), 1), {}, "65 values to log, and a job may have 64"),
+        ({"x" * 101: 1}, {}, "name has 101 characters"),
+        ({"accuracy": 1}, {"keepBest": {"metric": "acuracy"}}, "has only eval_accuracy, eval_loss"),
+    ],
+)
+def test_refusals_at_the_trace(values, training, message):
+    with pytest.raises(UserError, match=message):
+        _graph(lambda logits, labels: values, **training)
