@@ -55,12 +55,27 @@ def _overview() -> list[Panel]:
     ]
 
 
+def _named(operator: str) -> str:
+    return f'max by (name) (autostage_training_value{{{_PODS}, name{operator}"eval_.*"}})'
+
+
+def _learning() -> list[Panel]:
+    return [
+        lines("Learning rate", "sci", {"learning rate": _training("learning_rate")}),
+        lines("Gradient norm", "none", {"before clipping": _training("grad_norm")}),
+        lines("Epoch", "none", {"epoch": _training("epoch")}),
+        lines("Values of the loss", "none", {"{{name}}": _named("!~")}, 12),
+        lines("Values of the evaluation", "none", {"{{name}}": _named("=~")}, 12),
+    ]
+
+
 def _speed() -> list[Panel]:
     step = {"measured": _training("step_seconds"), "predicted": _training("predicted_step_seconds")}
     return [
-        lines("Step time", "s", step),
-        lines("Samples a second", "short", {"samples": _training("samples_per_second")}),
-        lines("Share of peak FLOP/s", "percentunit", {"share": _training("peak_flops_ratio")}),
+        lines("Step time", "s", step, 6),
+        lines("Samples a second", "short", {"samples": _training("samples_per_second")}, 6),
+        lines("Tokens a second", "short", {"tokens": _training("tokens_per_second")}, 6),
+        lines("Share of peak FLOP/s", "percentunit", {"share": _training("peak_flops_ratio")}, 6),
     ]
 
 
@@ -86,4 +101,5 @@ def dashboard() -> Dashboard:
             "job", f'autostage_job_status_phase{{{OPERATOR}, tenant="$namespace"}}', "autostage_dev_job"
         ),
     ]
-    return assemble("job", variables, {"Overview": _overview(), "Speed": _speed(), "Stages": _stages()})
+    rows = {"Overview": _overview(), "Learning": _learning(), "Speed": _speed(), "Stages": _stages()}
+    return assemble("job", variables, rows)

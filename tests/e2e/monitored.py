@@ -1,4 +1,4 @@
-"""A small job that evaluates, and trains slowly enough to leave the cores to others."""
+"""A small job that has every kind of metric, and trains slowly enough to leave the cores to others."""
 
 import time
 
@@ -14,11 +14,17 @@ class Slow(list):
         return super().__getitem__(index)
 
 
+def loss(model, batch):
+    target = batch["input_ids"].float()
+    error = model(target) - target
+    return {"loss": error.square().mean(), "distance": error.abs().mean()}
+
+
 def job():
     return Training(
         lambda: nn.Sequential(nn.Linear(8, 24), nn.Tanh(), nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 8)),
-        Slow(torch.randn(32, 8)),
+        Slow({"input_ids": ids} for ids in torch.randint(2, (32, 8))),
         lambda named: torch.optim.SGD(named, 0.05, 0.9),
-        loss=lambda model, batch: (model(batch) - batch).square().mean(),
-        eval_dataset=list(torch.randn(8, 8)),
+        loss=loss,
+        eval_dataset=[{"input_ids": ids} for ids in torch.randint(2, (8, 8))],
     )

@@ -149,7 +149,8 @@ def test_damaged_files_are_left_out_with_a_notice(tmp_path):
     with (tmp_path / METRICS_FILE).open("ab") as file:
         file.write(b'\x00\xff\n{"step": 3, "loss": 2, "eval_loss": 2.5}\n{"step": 4, "loss": 0.')
     subject = read_folder(tmp_path)
-    assert (list(subject.history.steps), subject.history.evaluations) == ([1, 2, 3], [(3, 2.5)])
+    evaluated = subject.history.values["eval_loss"]
+    assert (list(subject.history.loss.steps), list(evaluated.steps), evaluated.at(3)) == ([1, 2, 3], [3], 2.5)
     assert [notice.split()[0] for notice in subject.notices] == [GRAPH_FILE, MEASUREMENTS_FILE, "1"]
 
 

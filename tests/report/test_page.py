@@ -1,11 +1,13 @@
 """The page, as a browser shows it."""
 
+import json
 from math import nan
 
 import pytest
 
 from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.report.files import read_folder
+from autostage.report.history import MOST_NAMES
 from autostage.report.inputs import ReportInputs
 from autostage.report.page import render_page
 from tests.placement.builders import gpus, transformer
@@ -147,3 +149,39 @@ def test_thousands_of_passes_make_a_small_page(opened):
     html = render_page(ReportInputs("many", plan, measurements=measurements_of(plan)))
     assert len(html) < 100_000
     assert "drawn together" in opened(html).inner_text("#timeline")
+
+
+def test_every_value_is_plotted_and_the_best_evaluation_is_marked(opened, tmp_path):
+    write_folder(tmp_path, deep_plan())
+    losses, accuracies = {2: 3.0, 4: 1.0, 6: 2.0, 8: 2.5}, {2: 0.1, 4: 0.2, 6: 0.9, 8: 0.9}
+    with (tmp_path / "metrics.jsonl").open("w") as file:
+        for step in range(1, 9):
+            line = {"step": step, "loss": 1, "learning_rate": step / 10, "accuracy": 0.5, MARKUP: -step}
+            if step in losses:
+                line |= {"eval_loss": losses[step], "eval_accuracy": accuracies[step], "eval_bleu": 7}
+            print(json.dumps(line | {"note": "text", "flag": True, "huge": 10**400}), file=file)
+
+    page = opened(render_page(read_folder(tmp_path)))
+    assert page.locator(".values bdi").all_inner_texts() == ["accuracy", MARKUP, "eval_bleu", "learning_rate"]
+    assert [plot.locator(".s1").count() for plot in page.locator("#loss svg").all()] == [4, 4, 0, 4, 0]
+    assert page.locator("img, script, [onerror]").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+    assert page.locator("svg.loss .best").text_content() == "step 4: 1"
+
+    # A checkpoint has the best from before its own step's evaluation.
+    best = {"metric": "eval_accuracy", "mode": "max", "step": 4, "value": 0.2}
+    (saved := tmp_path / "checkpoints/step-00000006").mkdir(parents=True)
+    (saved / "checkpoint.json").write_text(json.dumps({"step": 6, "best": best}))
+    page = opened(render_page(read_folder(tmp_path)))
+    assert page.locator(".best").all_text_contents() == ["step 6: 0.9"]
+    assert "highest eval_accuracy: 0.9 at step 6" in page.inner_text("#loss")
+
+
+def test_a_name_for_every_step_makes_a_small_page(tmp_path):
+    write_folder(tmp_path, deep_plan())
+    lines = [{"step": step, "loss": 1, f"class_{step}": 1} for step in range(1, 2000)]
+    lines.append({"step": 2000, "loss": 1, "eval_loss": 0.5})
+    (tmp_path / "metrics.jsonl").write_text("".join(f"{json.dumps(line)}\n" for line in lines))
+    html = render_page(read_folder(tmp_path))
+    assert html.count('<svg class="value ') == MOST_NAMES and f"Only the first {MOST_NAMES}" in html
+    assert "lowest eval_loss: 0.5 at step 2,000" in html

@@ -1,9 +1,10 @@
 """Reads a report's inputs from an output folder or a plan file."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from autostage.api.base import Versioned
 from autostage.api.documents.graph import Graph
@@ -12,10 +13,17 @@ from autostage.api.documents.output_files import GRAPH_FILE, MEASUREMENTS_FILE, 
 from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
-from autostage.report.history import History
+from autostage.report.history import MOST_NAMES, BestValue, History
 from autostage.report.inputs import ReportInputs
 
 Document = TypeVar("Document", bound=Versioned)
+
+
+class _Checkpoint(BaseModel):
+    """What a report needs of a checkpoint.json: `training.keepBest` as it stood before that step."""
+
+    step: int = 0
+    best: BestValue | None = None
 
 
 def read_plan_file(path: Path) -> ReportInputs:
@@ -33,6 +41,8 @@ def read_folder(folder: Path) -> ReportInputs:
     graph = _read_optional(Graph, folder / GRAPH_FILE, notices)
     measurements = _read_optional(Measurements, folder / MEASUREMENTS_FILE, notices)
     history = _read_history(folder / METRICS_FILE, notices)
+    saved = _newest_checkpoint(folder)
+    history.find_best(saved.best, saved.step)
     return ReportInputs(folder.resolve().name, plan, graph, measurements, history, notices)
 
 
@@ -75,6 +85,15 @@ def _read_history(path: Path, notices: list[str]) -> History:
     except OSError as error:
         notices.append(f"{path.name} cannot be read ({error.strerror}), and is left out.")
         return History()
+    if history.has_more_names:
+        notices.append(f"Only the first {MOST_NAMES} values of steps, and of evaluations, are plotted.")
     if history.unread_lines:
         notices.append(f"{format_count(history.unread_lines, 'line')} of {path.name} could not be read.")
     return history
+
+
+def _newest_checkpoint(folder: Path) -> _Checkpoint:
+    for path in sorted(folder.glob("checkpoints/step-*/checkpoint.json"), reverse=True):
+        with suppress(OSError, ValidationError):
+            return _Checkpoint.model_validate_json(path.read_bytes())
+    return _Checkpoint()

@@ -30,7 +30,7 @@ class ReportInputs:
         if self.measurements and not _are_measurements_of(self.plan, self.measurements):
             self.measurements = None
             self.notices.append("The stored measurements are of another plan, and are left out.")
-        if self.measurements and not self.history.steps:
+        if self.measurements and not self.history.loss.steps:
             self.history = History.of_losses(self.measurements.losses)
 
     @property

@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from autostage.api.encoding.units import format_bytes, format_count, format_seconds
 from autostage.report.destination import PAGE
-from autostage.report.figures import flow, loss, timeline
+from autostage.report.figures import curve, flow, loss, timeline
 from autostage.report.figures.bottleneck import bottleneck_figure
 from autostage.report.figures.cluster import cluster_figure
 from autostage.report.figures.formatting import format_amount, format_rate, format_share
@@ -36,7 +36,7 @@ def render_page(inputs: ReportInputs, width: int = 1080) -> str:
         px=lambda length: f"{length:.2f}".rstrip("0").rstrip("."),
         percent=lambda part: f"{100 * min(max(part, 0), 1):.2f}%",
     )
-    templates.globals.update(width=width, flow=flow, timeline_layout=timeline, loss_layout=loss)
+    templates.globals.update(width=width, flow=flow, timeline_layout=timeline, curve_layout=curve)
     return PAGE + templates.get_template("page.html").render(
         inputs=inputs,
         plan=inputs.plan,
@@ -47,4 +47,5 @@ def render_page(inputs: ReportInputs, width: int = 1080) -> str:
         timeline=timeline.timeline_figure(inputs, width),
         memory=memory_figure(inputs),
         loss=loss.loss_figure(inputs.history, width),
+        value_curves=loss.value_figures(inputs.history, width),
     )

@@ -3,7 +3,8 @@
 To add one, list it in `_HELP` and set it in `PodMetrics`.
 """
 
-from collections.abc import Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from functools import cache
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
@@ -18,6 +19,11 @@ _HELP = {
     "training_target_steps": "The steps that the job is to make.",
     "training_loss": "Loss of the latest step.",
     "training_eval_loss": "Loss of the latest evaluation.",
+    "training_learning_rate": "The learning rate of the latest step.",
+    "training_grad_norm": "The norm of the latest gradient, before clipping.",
+    "training_epoch": "Passes over the data set so far.",
+    "training_tokens_per_second": "Of the whole job, in the latest step.",
+    "training_value": "A value that the loss or the evaluation names, by its name in metrics.jsonl.",
     "training_step_seconds": "Time of the latest step.",
     "training_predicted_step_seconds": "Time of a step, as the plan predicts it.",
     "training_samples_per_second": "Of the whole job, over the latest steps.",
@@ -31,6 +37,12 @@ _HELP = {
     "stage_predicted_memory_bytes": "Peak memory of the stage's fullest device, as the plan predicts it.",
 }
 _ACTIVITIES = "compute", "communication", "idle", "data_wait", "checkpoint"
+_OWN_GAUGES = {"learning_rate", "grad_norm", "epoch", "tokens_per_second"}
+_EXPORTED_OTHERWISE = {"loss", "eval_loss", "seconds", "samples_per_second"}
+MOST_NAMES = 32
+"""Of steps, and of evaluations. Prometheus drops a whole scrape that has too many series."""
+_LONGEST_LABEL_BYTES = 200
+"""Likewise for a label that is longer than this, the limit in the chart."""
 
 
 class PodMetrics:
@@ -42,6 +54,7 @@ class PodMetrics:
         self._gauge = cache(self._new_gauge)  # A figure has no series until it has a value.
         plan, settings = self._plan, assignment.spec.training
         self._batch_size = settings.global_batch_size
+        self._step_names, self._evaluation_names = set[str](), set[str]()
         self._stages = sorted({plan.dims.position(rank).stage for rank in plan.pods[pod].ranks})
         self._samples = Counter(
             "autostage_training_samples", "Samples in this attempt.", registry=self.registry
@@ -69,6 +82,9 @@ class PodMetrics:
         if progress.step_seconds:  # not an evaluation, or where a resumed run stands
             self._set(step_seconds=progress.step_seconds)
             self._samples.inc(self._batch_size)
+        self._set_values(
+            progress.values, self._step_names if progress.step_seconds else self._evaluation_names
+        )
 
     def measured(self, event: Measurements | CheckpointSaved) -> None:
         if isinstance(event, CheckpointSaved):
@@ -88,9 +104,25 @@ class PodMetrics:
             if value is not None:
                 self._gauge(f"training_{name}").set(value)
 
+    def _set_values(self, values: Mapping[str, float], exported: set[str]) -> None:
+        for name, value in values.items():
+            if name in _OWN_GAUGES:
+                self._set(**{name: value})
+            elif name not in _EXPORTED_OTHERWISE and (name in exported or len(exported) < MOST_NAMES):
+                exported.add(name)
+                self._gauge("training_value", ("name",)).labels(_label(name)).set(value)
+
     def _set_stage(self, stage: int, **values: float) -> None:
         for name, value in values.items():
             self._gauge(f"stage_{name}", ("stage",)).labels(stage).set(value)
 
     def _new_gauge(self, name: str, labels: Sequence[str] = ()) -> Gauge:
         return Gauge(f"autostage_{name}", _HELP[name], labels, registry=self.registry)
+
+
+def _label(name: str) -> str:
+    """Returns the name as valid UTF-8, or if that is too long its start and a checksum."""
+    text = name.encode(errors="backslashreplace")
+    if len(text) <= _LONGEST_LABEL_BYTES:
+        return text.decode()
+    return f"{text[: _LONGEST_LABEL_BYTES - 9].decode(errors='ignore')}-{zlib.crc32(text):08x}"
