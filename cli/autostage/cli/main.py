@@ -13,6 +13,8 @@ from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.cli.commands import (
     demo,
+    fetch,
+    init,
     logs,
     plan,
     probe,
@@ -27,6 +29,7 @@ from autostage.cli.commands import (
 )
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.command()(init.init)
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(verify.verify)
@@ -34,6 +37,7 @@ app.command()(report.report)
 app.command()(scale.scale)
 app.command()(status.status)
 app.command()(logs.logs)
+app.command()(fetch.fetch)
 app.command()(topology.topology)
 app.command()(probe.probe)
 app.command()(demo.demo)

@@ -32,7 +32,7 @@ def write_credentials(sandbox: Sandbox, network: LoopbackNetwork) -> None:
     for name in ("kube-controller-manager", "kube-scheduler"):
         users.issue(name, user=f"system:{name}")
         write_kubeconfig(folder / f"{name}.conf", network.api_url, folder, name)
-    # etcd and the log server have no authorization, so they trust an authority that signs for no user.
+    # etcd and the kubelet have no authorization, so they trust an authority that signs for no user.
     Authority(folder, "backend-ca").issue("backend", address=network.node_ip)
     write_key(folder / "service-account.key")
 

@@ -2,15 +2,17 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import urllib3
+import websocket
 import yaml
 from kubernetes.client import ApiClient, ApiException, Configuration
 from kubernetes.config import ConfigException, load_incluster_config
 from kubernetes.config.kube_config import KubeConfigLoader, KubeConfigMerger
+from kubernetes.stream.ws_client import V4_CHANNEL_PROTOCOL, create_websocket, get_websocket_url
 
 from autostage.api.errors import UserError
 from autostage.cli.terminal.escaping import printable
@@ -74,6 +76,20 @@ class Connection:
             for line in response:
                 yield line.decode(errors="replace").rstrip("\r\n")
 
+    def open_channels(
+        self, path: str, query: Sequence[tuple[str, str]], forbidden: str
+    ) -> websocket.WebSocket:
+        """Opens a WebSocket, as for exec. The first byte of each message is the number of its channel."""
+        _, url, headers, *_ = self._client.param_serialize("GET", path, auth_settings=["BearerToken"])
+        headers["sec-websocket-protocol"] = V4_CHANNEL_PROTOCOL
+        websocket.setdefaulttimeout(READ_SECONDS)  # The client has no argument for it.
+        try:
+            return create_websocket(self._client.configuration, get_websocket_url(url, query), headers)
+        except websocket.WebSocketBadStatusException as error:
+            raise _refusal(error.status_code, error.resp_body or b"", "to a WebSocket", forbidden) from error
+        except (websocket.WebSocketException, OSError) as error:
+            raise self._unreachable(error) from error
+
     @contextmanager
     def _request(
         self,
@@ -97,7 +113,7 @@ class Connection:
             answer = self._client.call_api(*request, _request_timeout=(CONNECT_SECONDS, read_seconds))
             with answer.response as response:
                 if response.status >= 300:
-                    raise _refusal(response, forbidden)
+                    raise _refusal(response.status, response.data, response.reason, forbidden)
                 yield response
         except (urllib3.exceptions.HTTPError, OSError) as error:
             raise self._unreachable(error.__cause__ or error) from error
@@ -112,12 +128,12 @@ class Connection:
         )
 
 
-def _refusal(response: urllib3.HTTPResponse, forbidden: str | None) -> UserError:
+def _refusal(status: int, body: bytes, phrase: str | None, forbidden: str | None) -> UserError:
     try:
-        message = str(json.loads(response.data)["message"])
+        message = str(json.loads(body)["message"])
     except (ValueError, KeyError, TypeError):
-        message = f"{response.status} {response.reason}"
-    reason, remedy = _REFUSALS.get(response.status, (SERVER_ERROR, "; try again"))
+        message = f"{status} {phrase}"
+    reason, remedy = _REFUSALS.get(status, (SERVER_ERROR, "; try again"))
     if reason == FORBIDDEN and forbidden is not None:
         remedy = forbidden
     return UserError(f"the cluster answered: {printable(message)}{remedy}", reason)

@@ -10,12 +10,13 @@ from autostage.sandbox.layout import Sandbox
 from autostage.sandbox.network import LoopbackNetwork
 from autostage.sandbox.node.bubblewrap.image import HostImage
 from autostage.sandbox.node.heartbeat import NodeHeartbeat
-from autostage.sandbox.node.logs import LogFile, log_server
 from autostage.sandbox.node.modes import Mode, is_held, mode_of
+from autostage.sandbox.node.pods.container import ContainerWorker
 from autostage.sandbox.node.pods.context import PodContext, SharedRuntime
 from autostage.sandbox.node.pods.hosts import PodEndpoint, hosts_text, service_records
 from autostage.sandbox.node.pods.sources import PodSources
 from autostage.sandbox.node.pods.worker import FINISHED, PodWorker
+from autostage.sandbox.node.server import kubelet_server
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +41,10 @@ class SandboxKubelet:
         self._pod_ips: set[str] = set()
 
     async def run(self) -> None:
-        async with log_server(self._network, self._sandbox.state / "pki", self._find_log), self._tasks:
+        async with (
+            kubelet_server(self._network, self._sandbox.state / "pki", self._find_container),
+            self._tasks,
+        ):
             for informer in (
                 Informer(self._client, "nodes", self._node_changed),
                 self._services,
@@ -110,14 +114,9 @@ class SandboxKubelet:
                 text = hosts_text(pod.object, pod.context.sources.pod_ip, records, self._machine_hosts)
                 pod.context.write_hosts(text)
 
-    def _find_log(self, namespace: str, name: str, container_name: str, previous: bool) -> LogFile:
+    def _find_container(self, namespace: str, name: str, container_name: str) -> ContainerWorker:
         # Newest first, because a pod that was force-deleted may still be stopping under the same name.
         for pod, _ in reversed(self._pods.values()):
             if (pod.object["metadata"]["namespace"], pod.object["metadata"]["name"]) == (namespace, name):
-                container = next(c for c in pod.containers if c.spec["name"] == container_name)
-                waiting = container.state.get("waiting")
-                if log := container.previous_log if previous and not waiting else container.log:
-                    return log
-                problem = f"is waiting to start: {waiting['reason']}" if waiting else "has no previous run"
-                raise LookupError(f'container "{container_name}" in pod "{name}" {problem}')
+                return next(c for c in pod.containers if c.spec["name"] == container_name)
         raise LookupError(f'pod "{name}" is not running on this node')

@@ -15,15 +15,18 @@ class ContainerLauncher:
     arguments: list[str]
     environment: dict[str, str]
 
-    async def start(self, command: list[str], output: int) -> asyncio.subprocess.Process:
+    async def start(
+        self, command: list[str], output: int, interactive: bool = False
+    ) -> asyncio.subprocess.Process:
+        """An interactive command has pipes for stdin and stderr. Otherwise its stderr joins its `output`."""
         return await asyncio.create_subprocess_exec(
             *self.arguments,
             "--",
             *command,
             env=self.environment,
-            stdin=asyncio.subprocess.DEVNULL,
+            stdin=asyncio.subprocess.PIPE if interactive else asyncio.subprocess.DEVNULL,
             stdout=output,
-            stderr=asyncio.subprocess.STDOUT,
+            stderr=asyncio.subprocess.PIPE if interactive else asyncio.subprocess.STDOUT,
         )
 
 

@@ -37,6 +37,8 @@ class ContainerWorker:
         self.role = role
         self._context = context
         self._process: asyncio.subprocess.Process | None = None
+        self._launcher: ContainerLauncher | None = None
+        self._beside: list[asyncio.subprocess.Process] = []
         self._stopping = asyncio.Event()
         self._last_state: Object = {}
         self._restarts = 0
@@ -90,6 +92,13 @@ class ContainerWorker:
         self._stopping.set()
         if self._process:
             send_signal(self._process, number)
+
+    async def start_beside(self, command: list[str]) -> asyncio.subprocess.Process | None:
+        """Starts another command, which ends with the container. Returns None unless that runs."""
+        if self._launcher is None:
+            return None
+        self._beside.append(await self._launcher.start(command, asyncio.subprocess.PIPE, interactive=True))
+        return self._beside[-1]
 
     def _restartable(self) -> bool:
         policy = self.spec.get("restartPolicy") or self._context.sources.pod["spec"]["restartPolicy"]
@@ -163,6 +172,7 @@ class ContainerWorker:
         except (OSError, ValueError) as error:
             return {"exitCode": _START_ERROR, "reason": "StartError", "message": str(error)}
         assert process.stdout
+        self._launcher = launcher
         probing = asyncio.create_task(self._probe(Prober(self.spec, self._context.sources.pod_ip, launcher)))
         try:
             if not self._stopping.is_set():
@@ -170,6 +180,9 @@ class ContainerWorker:
                 await process.wait()
         finally:
             probing.cancel()
+            self._launcher = None
+            while self._beside:
+                send_signal(self._beside.pop(), signal.SIGKILL)
             send_signal(process, signal.SIGKILL)
             await process.communicate()
         code = await process.wait()

@@ -1,0 +1,1 @@
+"""`autostage fetch`: copies a job's output from its claim, through a pod that reads it."""
