@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from itertools import count, islice
@@ -163,6 +163,9 @@ class SampleStream:
         """Yields each sample once, in order. With a limit, a map-style set is sampled at even distances.
 
         It gives the same samples each time, and training reads on as if it had not happened.
+
+        A map-style set may list its longest and shortest samples as `extreme_indices`. A limited pass then
+        starts with those. So does a whole pass over the training set, which only looks for them, and ends.
         """
         if self._initial_state.has_iterator and self._training_stream is None and self.sequential:
             for position in islice(count(), min(filter(None, (limit, self.length)), default=None)):
@@ -293,7 +296,13 @@ class SampleStream:
             return
         length = len(self.dataset)
         wanted = min(length, limit or length)
-        for index in (i * length // wanted for i in range(wanted)):
+        indices: Iterable[int] = (i * length // wanted for i in range(wanted))
+        if extremes := getattr(self.dataset, "extreme_indices", None):
+            if limit:
+                indices = list(dict.fromkeys([*extremes, *indices]))[:limit]
+            elif self._training_stream is None:
+                indices = extremes
+        for index in indices:
             yield self._read(index, index)
 
     def _stream(self, start: int, size: int) -> list[Any]:
@@ -348,7 +357,8 @@ def _calling(doing: str) -> Iterator[None]:
 
 @lru_cache(maxsize=2)
 def _permutation(length: int, seed: int) -> torch.Tensor:
-    return torch.randperm(length, generator=torch.Generator().manual_seed(seed))
+    dtype = torch.int32 if length < 2**31 else torch.int64  # The order is the same in either.
+    return torch.randperm(length, dtype=dtype, generator=torch.Generator().manual_seed(seed))
 
 
 def _samples_of(training: Training, settings: TrainingSettings) -> tuple[SampleStream, SampleStream | None]:

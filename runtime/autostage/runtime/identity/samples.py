@@ -26,6 +26,8 @@ def summarize_samples(samples: SampleStream, dataset: Any, code_dirs: Sequence[s
     for sample in samples.one_pass(_SAMPLES):
         summary.add(sample, "sample", _MAX_DEPTH)
         summary.count += 1
+    if isinstance(digest := getattr(dataset, "content_digest", None), str):  # It covers every sample.
+        summary.digest.update(digest.encode())
     with suppress(TypeError, NotImplementedError):  # A stream may have a __len__ that only raises.
         length = len(dataset) if isinstance(dataset, Sized) else None
     floats = {field: [float(np.sqrt(sums[0])), *sums[1:].tolist()] for field, sums in summary.sums.items()}

@@ -1,0 +1,93 @@
+"""Turns the `lora` parameter into a PEFT adapter on the pretrained model."""
+
+import dataclasses
+import warnings
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, Field, ValidationError
+
+from autostage.runtime.huggingface.params import Number, Whole, invalid, invalid_value, require, suggestion
+from autostage.runtime.huggingface.pretrained import PretrainedFolder
+from autostage.runtime.user_code.frames import summary
+
+
+class _Options(BaseModel):
+    """The keys of `LoraConfig` that are known to train rightly. Their defaults are PEFT's.
+
+    The others need a pass over data, a loss of their own, or a base whose weights they have changed.
+    """
+
+    r: Whole = Field(8, ge=1)
+    lora_alpha: Number = 8
+    lora_dropout: Number = Field(0.0, lt=1)
+    target_modules: list[str] | str | None = None
+    target_parameters: list[str] | None = None
+    exclude_modules: list[str] | str | None = None
+    layers_to_transform: list[Whole] | Whole | None = None
+    layers_pattern: list[str] | str | None = None
+    rank_pattern: dict[str, Whole] | None = None
+    alpha_pattern: dict[str, Number] | None = None
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[Whole] | dict[str, list[Whole]] | None = None
+    ensure_weight_tying: bool = False
+    bias: Literal["none", "all", "lora_only"] = "none"
+    lora_bias: bool = False
+    fan_in_fan_out: bool = False
+    use_rslora: bool = False
+    use_dora: bool = False
+    init_lora_weights: Literal[True, False, "gaussian", "orthogonal"] = True
+    task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
+
+
+class LoraAdapter:
+    """Checked keys of PEFT's `LoraConfig`, and the factory of a model with that adapter."""
+
+    def __init__(self, given: dict[str, Any]) -> None:
+        require("peft")
+        import peft
+
+        defaults = dataclasses.asdict(peft.LoraConfig())
+        for key in sorted(given.keys() - _Options.model_fields.keys()):
+            if key not in defaults:
+                hint = suggestion("r" if key == "rank" else key, list(_Options.model_fields))
+                raise invalid("lora", f": LoraConfig has no key {key!r}{hint}")
+            if given[key] != defaults[key]:
+                raise invalid(f"lora.{key}", " is not supported; remove it, or write an entrypoint")
+        try:
+            self.options = _Options.model_validate(given)
+        except ValidationError as error:
+            raise invalid_value(error, "lora") from None
+
+    def build(self, pretrained: PretrainedFolder, dtype: torch.dtype) -> Any:
+        """Returns the frozen model in `dtype`, with an adapter in fp32."""
+        import peft
+
+        options = self.options
+        # These start as copies or norms of the base's weights, which must then be there already.
+        reads_base = options.use_dora or options.modules_to_save or options.trainable_token_indices
+        base = pretrained.build(dtype, with_values=bool(reads_base))
+        keys = options.model_dump(exclude_unset=True, exclude_none=True) | {"task_type": options.task_type}
+        if float(options.lora_alpha).is_integer():  # Some servers read it as an integer.
+            keys["lora_alpha"] = int(options.lora_alpha)
+        names = [name for name, _ in base.named_modules()]
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself.
+                model = peft.get_peft_model(base, peft.LoraConfig(**keys))
+        except (TypeError, ValueError) as error:
+            raise invalid("lora", f" does not fit {pretrained.name}: {summary(error)}") from None
+        _require_matches("target_modules", model.active_peft_config.target_modules, names)
+        _require_matches("modules_to_save", options.modules_to_save, names)
+        for weight in model.parameters():
+            if weight.requires_grad and weight.dtype != torch.float32:
+                weight.data = weight.data.float()
+        return model
+
+
+def _require_matches(key: str, wanted: Any, names: list[str]) -> None:
+    """Refuses a listed name that no module has. PEFT passes over it if another matches."""
+    for target in () if wanted is None or isinstance(wanted, str) else sorted(wanted):
+        if not any(f".{name}".endswith(f".{target}") for name in names):
+            hint = suggestion(target, sorted({name.rpartition(".")[2] for name in names}))
+            raise invalid(f"lora.{key}", f": the model has no module {target!r}{hint}")

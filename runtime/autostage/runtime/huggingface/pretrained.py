@@ -1,0 +1,148 @@
+"""The model that a recipe starts from: its folder, configuration and tokenizer."""
+
+import copy
+import inspect
+import math
+import re
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autostage.api.errors import UserError
+from autostage.runtime.huggingface.params import invalid, suggestion
+from autostage.runtime.tensor_io.safetensors_header import read_header
+from autostage.runtime.user_code.frames import summary
+
+_TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_USUAL_LENGTH = 1024
+
+
+class PretrainedFolder:
+    """A causal language model's files, downloaded if `model` is a name on the Hub."""
+
+    def __init__(self, model: str, overrides: dict[str, Any] | None) -> None:
+        import transformers
+
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        is_local = Path(model).expanduser().is_dir()
+        self.path = Path(model).expanduser().resolve() if is_local else _download(model)
+        self.name = str(self.path) if is_local else model
+        """What an adapter calls its base model, so that it loads from any directory."""
+        _check_files(self.path, model)
+        self.config = transformers.AutoConfig.from_pretrained(self.path)
+        self.text_config = self.config.get_text_config(decoder=True)
+        if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise invalid("model", f": {model} is a {self.config.model_type}, not a causal language model")
+        if getattr(self.config, "quantization_config", None):
+            raise invalid("model", f": {model} is quantized; name the model that it was made from")
+        for key, value in (overrides or {}).items():
+            self._override(key, value)
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.path)
+        self.stop_tokens: list[int] = []
+        """Tokens at which the trained model must stop generating, beside those of its base."""
+
+    @property
+    def tokenizer_files(self) -> list[Path]:
+        return sorted(file for pattern in _TOKENIZER_FILES for file in self.path.glob(pattern))
+
+    @cached_property
+    def stored_dtype(self) -> torch.dtype:
+        """The dtype of the largest stored weight. The configuration may name none, or another."""
+        tensors = read_header(min(self.path.glob("*.safetensors"))).values()
+        return max(tensors, key=lambda tensor: math.prod(tensor.shape)).dtype
+
+    @property
+    def selects_logits(self) -> bool:
+        """Whether `logits_to_keep` takes other positions for each row, as it does in later releases."""
+        import transformers
+
+        kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
+        takes_it = "logits_to_keep" in inspect.signature(kind.forward).parameters
+        return takes_it and hasattr(inspect.getmodule(kind), "slice_logits_to_keep")
+
+    def checked_length(self, field: str, length: int | None) -> int:
+        """Returns the most tokens that a sample may have."""
+        positions = getattr(self.text_config, "max_position_embeddings", None) or math.inf
+        if length is not None and not 2 <= length <= positions:
+            raise invalid(field, f" must be from 2 to {positions} for {self.name}")
+        return length or int(min(_USUAL_LENGTH, positions))
+
+    def build(self, dtype: torch.dtype = torch.float32, with_values: bool = False) -> Any:
+        """Builds the model, whose values normally come later from `Training.weights`.
+
+        Like `from_pretrained`, it leaves the generator as it was, so a seed gives the adapter that it gives
+        in a plain script.
+        """
+        import transformers
+
+        kind, config = transformers.AutoModelForCausalLM, copy.deepcopy(self.config)
+        with torch.random.fork_rng(devices=[]):
+            if with_values:
+                model = kind.from_pretrained(self.path, config=config, dtype=dtype).train()
+            else:
+                model = kind.from_config(config, dtype=dtype)
+                _keep_in_fp32(model)
+        model.name_or_path = model.config.name_or_path = self.name
+        if (self.path / "generation_config.json").is_file():
+            model.generation_config = transformers.GenerationConfig.from_pretrained(self.path)
+        if self.stop_tokens:
+            own = model.generation_config.eos_token_id
+            known = [own] if isinstance(own, int) else list(own or ())
+            if missing := [token for token in self.stop_tokens if token not in known]:
+                model.generation_config.eos_token_id = known + missing
+        return model
+
+    def _override(self, key: str, value: Any) -> None:
+        owner = self.config if hasattr(self.config, key) else self.text_config
+        if not hasattr(owner, key):
+            hint = suggestion(key, list(owner.to_dict()))
+            raise invalid("config", f": {self.name} has no setting {key!r}{hint}")
+        present = getattr(owner, key)
+        is_number = type(present) is float or (type(present) is int and isinstance(value, str))
+        try:
+            if is_number and value is not None:
+                value = int(value) if type(present) is int and value.isdecimal() else float(value)
+            setattr(owner, key, value)
+        except Exception as error:  # A configuration checks its fields with errors of its own.
+            raise invalid(f"config.{key}", f" cannot be {value!r}: {summary(error)}") from None
+
+
+def _keep_in_fp32(model: Any) -> None:
+    """Widens the tensors that a model wants in fp32 whatever its dtype. Only `from_pretrained` does that."""
+    if patterns := getattr(model, "_keep_in_fp32_modules_strict", None):
+        for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+            if tensor.is_floating_point() and any(re.search(p.replace("*", ".*"), name) for p in patterns):
+                tensor.data = tensor.data.float()
+
+
+def _check_files(folder: Path, model: str) -> None:
+    if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
+        return
+    if (folder / "adapter_config.json").is_file():
+        raise invalid(
+            "model",
+            f": {model} is an adapter; merge it into its base with PEFT's merge_and_unload, write the model "
+            "and its tokenizer to a folder with save_pretrained, and name that folder",
+        )
+    raise invalid(
+        "model",
+        f": {model} needs a config.json and safetensors weights; load it with from_pretrained, write it to "
+        "a folder with save_pretrained, and name that folder",
+    )
+
+
+def _download(model: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    wanted = [*_TOKENIZER_FILES, "model*.safetensors"]
+    try:
+        return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
+    except Exception as error:
+        raise UserError(
+            f"spec.params.model: {model} is not a folder, and could not be downloaded ({summary(error)}); "
+            "check the name, and set HF_TOKEN in the template for a gated model",
+            "DownloadFailed",
+        ) from None

@@ -1,0 +1,168 @@
+"""The parameters of `sft` and `dpo`, the models that they build, and what a run leaves."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import yaml
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.huggingface import dpo, sft
+from autostage.runtime.huggingface.isolation import require_isolation
+from autostage.runtime.settings import resolve_settings
+from tests.runtime import harness
+from tests.runtime.huggingface import tiny
+
+
+@pytest.fixture
+def params(model, cache, tmp_path):
+    return {"model": model, "data": tiny.write(tmp_path / "a.jsonl", tiny.rows("messages", 8))}
+
+
+def configured(training, **settings):
+    resolve_settings(training, TrainingSettings(**{"steps": 10, "globalBatchSize": 2} | settings))
+    return training
+
+
+def held_out_loss(network, tokenizer, path):
+    """The mean loss of the last answers' tokens, one conversation at a time."""
+    total = count = 0
+    for line in Path(path).read_text().splitlines():
+        messages = json.loads(line)["messages"]
+        asked = len(tokenizer.apply_chat_template(messages[:-1], add_generation_prompt=True)["input_ids"])
+        ids = torch.tensor(tokenizer.apply_chat_template(messages)["input_ids"])
+        logits = network(ids[None]).logits[0, asked - 1 : -1]
+        total += torch.nn.functional.cross_entropy(logits, ids[asked:], reduction="sum").item()
+        count += len(logits)
+    return total / count
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"lora": {"alpha": 16}}, "no key 'alpha'; did you mean 'lora_alpha'"),
+        ({"lora": {"r": 0}}, "lora.r is 0"),
+        ({"lora": {"init_lora_weights": "pissa"}}, "lora.init_lora_weights is 'pissa'"),
+        ({"lora": {"layer_replication": [[0, 1]]}}, "lora.layer_replication is not supported"),
+        ({"lora": {"target_modules": ["q_proj", "v_porj"]}}, "no module 'v_porj'; did you mean 'v_proj'"),
+        ({"lora": {"target_modules": "nothing"}}, "lora does not fit"),
+        ({"lora": True}, "lora is True"),
+        ({"lr": "fast"}, "lr is 'fast'"),
+        ({"lr": -1}, "lr is -1"),
+        ({"schedule": "cosin"}, "use one of constant"),
+        ({"warmup_steps": 2.5}, "give whole steps"),
+        ({"max_length": 10**6}, "max_length must be from 2 to 2048"),
+        ({"chat_template": "chatml"}, "neither a Jinja template nor"),
+        (
+            {"chat_template": "{{ raise_exception('No system') }}"},
+            "line 1: the chat template fails .*No system",
+        ),
+        ({"config": {"rms_norm_eps": "small"}}, "config.rms_norm_eps cannot be 'small'"),
+    ],
+)
+def test_a_mistake_in_the_params_is_named(change, words, params):
+    with pytest.raises(UserError, match=words):
+        sft(**params | change).model()
+
+
+def test_a_model_that_cannot_be_used_is_named(params, tmp_path):
+    folder = shutil.copytree(params["model"], tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(UserError, match="chat_template is needed for messages"):
+        sft(folder, params["data"])
+    config = json.loads((folder / "config.json").read_text()) | {
+        "quantization_config": {"quant_method": "fp8"}
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match="is quantized"):
+        sft(folder, params["data"])
+    (folder / "config.json").rename(folder / "adapter_config.json")
+    with pytest.raises(UserError, match="is an adapter; merge it"):
+        sft(folder, params["data"])
+    with pytest.raises(UserError, match="the reference model's biases"):
+        dpo(**params, lora={"bias": "all"})
+
+
+def test_numbers_are_taken_as_yaml_and_kubernetes_deliver_them(params):
+    given = {"lr": "2e-4", "warmup_steps": 0.2, "schedule": "linear", "max_length": 64.0}
+    lora, config = {"lora_dropout": "5e-2", "r": 4.0}, {"attention_dropout": 0, "rms_norm_eps": "1e-4"}
+    training = configured(sft(**params, **given, lora=lora, config=config), steps=None, epochs=2.5)
+    network = training.model()
+    assert (network.config.rms_norm_eps, network.active_peft_config.lora_dropout) == (1e-4, 0.05)
+    scheduler = training.scheduler(training.optimizer(list(network.named_parameters())))
+    assert scheduler.base_lrs == [2e-4]
+    assert [scheduler.lr_lambdas[0](step) for step in (1, 2, 6, 10)] == [0.5, 1, 0.5, 0]
+
+
+@pytest.mark.parametrize(
+    ("lora", "precision", "frozen"),
+    [
+        ({"modules_to_save": ["norm"]}, "bf16", {torch.bfloat16}),
+        ({}, "bf16", {torch.bfloat16}),
+        ({}, "fp32", {torch.float32}),
+        (None, "bf16", set()),
+    ],
+)
+def test_only_frozen_weights_stay_in_bf16(lora, precision, frozen, params, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.save_model("narrow", torch.bfloat16)
+    network = configured(sft("narrow", params["data"], lora=lora), precision=precision).model()
+    assert {weight.dtype for weight in network.parameters() if weight.requires_grad} == {torch.float32}
+    assert {weight.dtype for weight in network.parameters() if not weight.requires_grad} == frozen
+    assert lora is None or network.active_peft_config.base_model_name_or_path == str(tmp_path / "narrow")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mamba", "bloom", "lfm2"])
+def test_packing_is_refused_for_a_model_that_would_mix_documents(family):
+    layers = {"layer_types": ["full_attention", "conv"]} if family == "lfm2" else {}
+    config = AutoConfig.for_model(family, num_hidden_layers=2, **layers)
+    if family in ("llama", "gpt2"):
+        require_isolation(config)
+    else:
+        with pytest.raises(UserError, match=f"this {family} model .* set packing to false"):
+            require_isolation(config)
+
+
+@pytest.mark.slow
+def test_a_full_model_in_bf16_loads_with_its_evaluated_loss_and_is_saved_unrounded(tmp_path):
+    rows = [{"messages": row["messages"][:3]} for row in tiny.rows("messages", 25)]
+    params = {"model": tiny.save_model(tmp_path / "narrow", torch.bfloat16), "lr": 1e-3}
+    params |= {"data": tiny.write(tmp_path / "a.jsonl", rows[:20])}
+    params |= {"eval_data": tiny.write(tmp_path / "b.jsonl", rows[20:])}
+    (output := tmp_path / "run").mkdir()
+    harness.train(tiny.job("sft", params, replicas=2, sharded=True), output)
+    loaded, tokenizer = (
+        kind.from_pretrained(output / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
+    )
+    assert loaded.dtype == torch.float32 and loaded.generation_config.eos_token_id == [0, 2]
+    expected = held_out_loss(loaded, tokenizer, params["eval_data"])
+    assert harness.read_metrics(output)[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+def test_the_example_tunes_smollm2_on_two_stages_and_peft_loads_the_adapter(tmp_path):
+    from peft import PeftModel
+
+    files, job = yaml.safe_load_all((harness.ROOT / "manifests/examples/sft.yaml").read_text())
+    job["spec"]["training"] |= {"epochs": 1}
+    (tmp_path / "job.yaml").write_text(yaml.safe_dump_all([files, job]))
+    command = [sys.executable, "-m", "autostage.cli", "run", "job.yaml", "--output", "run", "--no-measure"]
+    subprocess.run(command, cwd=tmp_path, check=True)
+
+    name, adapter = job["spec"]["params"]["model"], tmp_path / "run/model"
+    assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == name
+    (held_out := tmp_path / "held-out.jsonl").write_text(files["data"][job["spec"]["params"]["eval_data"]])
+    base, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+        AutoTokenizer.from_pretrained(adapter),
+    )
+    before = held_out_loss(base, tokenizer, held_out)
+    after = held_out_loss(PeftModel.from_pretrained(base, adapter), tokenizer, held_out)
+    assert harness.read_metrics(tmp_path / "run")[-1]["eval_loss"] == pytest.approx(after, rel=1e-4)
+    assert after < 0.95 * before
