@@ -60,7 +60,7 @@ class OutputSource:
         own = (pod for pod in job.pods() if pod["spec"]["containers"][0]["name"] == TRAINER_CONTAINER)
         pod = max(own, key=lambda pod: pod["metadata"]["creationTimestamp"], default=None)
         image = applied.image or (pod["spec"]["containers"][0] if pod else job.spec.trainer).get("image")
-        if not applied.output or not (image or job.status.attempt):
+        if not applied.output:
             raise UserError(
                 f"job {job.name} has no output yet; `autostage status {job.name}` says what it waits for"
             )
