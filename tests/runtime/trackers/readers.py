@@ -2,7 +2,10 @@
 
 import json
 import struct
+import subprocess
+import time
 from collections import defaultdict
+from contextlib import contextmanager
 
 _BLOCK_BYTES, _HEADER = 2**15, struct.Struct("<IHB")
 
@@ -21,6 +24,33 @@ def served_values(reader):
         tag: [(one.step, one.tensor_proto.float_val[0]) for one in reader.Tensors(tag)]
         for tag in reader.Tags()["tensors"]
     }
+
+
+@contextmanager
+def data_server(folder, port_file):
+    """Runs the reader that `tensorboard` uses by default, and gives a function for its values."""
+    import grpc
+    from tensorboard.context import RequestContext
+    from tensorboard.data import grpc_provider
+    from tensorboard_data_server import server_binary
+
+    flags = [f"--logdir={folder}", "--host=127.0.0.1", "--port=0", f"--port-file={port_file}", "--reload=1"]
+    with subprocess.Popen([server_binary(), *flags, "--die-after-stdin"], stdin=subprocess.PIPE) as server:
+        while not (port_file.exists() and port_file.read_text().endswith("\n")):
+            assert server.poll() is None
+            time.sleep(0.05)
+        address = f"127.0.0.1:{int(port_file.read_text())}"
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            provider = grpc_provider.GrpcDataProvider(address, grpc_provider.make_stub(channel))
+
+            def values():
+                runs = provider.read_scalars(
+                    RequestContext(), experiment_id="", plugin_name="scalars", downsample=1000
+                )
+                tags = runs.get(".", {})
+                return {tag: [(one.step, one.value) for one in points] for tag, points in tags.items()}
+
+            yield values
 
 
 def mlflow_runs(store):

@@ -18,7 +18,13 @@ from autostage.runtime.trackers import session, table
 from autostage.runtime.trackers.folder import tracker_folders
 from autostage.runtime.trackers.redaction import HIDDEN, redacted
 from autostage.runtime.trackers.session import Trackers, require_installed
-from tests.runtime.trackers.readers import mlflow_runs, served_values, tensorboard_values, wandb_runs
+from tests.runtime.trackers.readers import (
+    data_server,
+    mlflow_runs,
+    served_values,
+    tensorboard_values,
+    wandb_runs,
+)
 
 ALL = ["tensorboard", "wandb", "mlflow"]
 SECRET = "s3cr3t-value"
@@ -143,7 +149,10 @@ def test_steps_that_a_changed_job_computes_otherwise_are_not_kept(tmp_path, runs
     old = [record(step) for step in range(1, 10)]
     new = [*old[:4], *(record(step, scale=2) for step in range(5, 13))]
     attempt(job(ALL), tmp_path, [], old, finished=False)
-    attempt(job(ALL, lr=0.25), tmp_path, new[:4], new[4:])
+    with data_server(tmp_path / "tensorboard", tmp_path / "port") as served:
+        until(lambda: served() == by_name(old))
+        attempt(job(ALL, lr=0.25), tmp_path, new[:4], new[4:])
+        until(lambda: served() == by_name(new))
     assert tensorboard_values(tmp_path / "tensorboard") == by_name(new)
     assert [values for _, values, _ in wandb_runs(tmp_path / "wandb")] == [by_name(new)]
     runs = [(run.data.params["params.lr"], run.info.status, values) for run, values in runs_of(tmp_path)]
@@ -165,13 +174,18 @@ def test_training_longer_goes_on_with_the_run_and_any_name_arrives(tmp_path, run
 
 
 @pytest.mark.slow
-def test_a_server_that_never_answers_holds_up_neither_training_nor_other_trackers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["mlflow", "wandb"])
+def test_a_server_that_never_answers_holds_up_neither_training_nor_other_trackers(
+    name, tmp_path, monkeypatch
+):
     records = [record(step) for step in range(1, 3001)]  # more than a pipe would hold
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        for variable in ("MLFLOW_TRACKING_URI", "WANDB_BASE_URL"):
+            monkeypatch.setenv(variable, f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("WANDB_API_KEY", "0" * 40)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(session, "FINISH_SECONDS", 0.5)
-        trackers = Trackers(job(["mlflow", "tensorboard"]), tmp_path, (said := []).append)
+        trackers = Trackers(job([name, "tensorboard"]), tmp_path, (said := []).append)
         trackers.start([])
         silent.settimeout(120)
         with silent.accept()[0]:
@@ -180,7 +194,7 @@ def test_a_server_that_never_answers_holds_up_neither_training_nor_other_tracker
             until(lambda: list(tmp_path.glob("tensorboard/events*")))
             until(lambda: tensorboard_values(tmp_path / "tensorboard") == by_name(records))
             trackers.close(finished=True)
-    assert any("may not have reached mlflow" in line for line in said)
+    assert any(f"may not have reached {name}" in line for line in said)
 
 
 @pytest.mark.slow

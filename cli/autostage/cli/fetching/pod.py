@@ -76,7 +76,7 @@ class OutputSource:
 def fetch_pod(name: str, source: OutputSource, holder: Object | None, user: int | None = None) -> Object:
     """Returns the manifest. `holder` is a pod that has the claim, if that confines it to one node."""
     given = copy.deepcopy(source.template.get("spec", {}))
-    trainer = next((c for c in given.get("containers") or [] if c["name"] == TRAINER_CONTAINER), {})
+    trainer: Object = next((c for c in given.get("containers") or [] if c["name"] == TRAINER_CONTAINER), {})
     security = given.get("securityContext") or {}
     security |= pick(trainer.get("securityContext"), "runAsUser", "runAsGroup", "runAsNonRoot")
     security |= {} if user is None else {"runAsUser": user, "runAsNonRoot": user != 0}

@@ -15,7 +15,7 @@ _MAKERS = {"Training", "sft", "dpo", "causal_lm"}
 """What autostage has that returns a `Training`."""
 _TAKEN = {*sys.stdlib_module_names, "autostage", "torch", "numpy", "transformers"} - {"test"}
 _UNKNOWN = object()
-_SCRIPT_SETTINGS = {
+_SCRIPT_SETTINGS: dict[str, dict[str, Any]] = {
     "from_trainer": {
         "per_device_train_batch_size": 8,
         "gradient_accumulation_steps": 1,

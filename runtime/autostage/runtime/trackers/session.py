@@ -17,6 +17,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrackerName
@@ -137,7 +139,11 @@ class _Sender:
         """Waits until the deadline at most, and returns whether the tracker has every step."""
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(max(deadline - time.monotonic(), 0))
-        self._process.kill()
+        if self._process.poll() is None:
+            with suppress(psutil.Error):  # W&B's own process would go on trying.
+                for child in psutil.Process(self._process.pid).children(recursive=True):
+                    child.kill()
+            self._process.kill()
         self._relay.join(1)
         return self._process.wait() == 0
 
