@@ -18,6 +18,7 @@ from autostage.api.documents.assignment import Assignment
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import local
 from autostage.runtime.launcher import launcher
+from autostage.runtime.weights.stored_files import read_tensors
 from tests import gpus
 from tests.stand_in.events import Events
 
@@ -109,9 +110,7 @@ def read_metrics(output):
 
 
 def read_result(output):
-    weights = {}
-    for file in (Path(output) / "model").glob("*.safetensors"):
-        weights |= load_file(file)
+    weights = read_tensors(Path(output) / "model")
     return Result([record["loss"] for record in read_metrics(output)], weights)
 
 

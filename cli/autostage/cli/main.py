@@ -13,6 +13,7 @@ from autostage.api.documents.reports import STOPPED
 from autostage.api.errors import UserError
 from autostage.cli.commands import (
     demo,
+    export,
     fetch,
     init,
     logs,
@@ -33,6 +34,7 @@ app.command()(init.init)
 app.command()(run.run)
 app.command()(plan.plan)
 app.command()(verify.verify)
+app.command()(export.export)
 app.command()(report.report)
 app.command()(scale.scale)
 app.command()(status.status)

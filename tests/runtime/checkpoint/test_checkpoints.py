@@ -182,8 +182,8 @@ def test_a_checkpoint_that_cannot_be_resumed_is_refused_and_left_as_it_was(param
 
 def test_a_checkpoint_of_a_later_format_is_refused_not_skipped(output):
     manifest = output / "checkpoints" / "step-00000004" / "checkpoint.json"
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
-    with pytest.raises(UserError, match="format version 3"):
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 99}))
+    with pytest.raises(UserError, match="format version 99"):
         harness.train(job(MODEL, training=SETTINGS), output)
 
 

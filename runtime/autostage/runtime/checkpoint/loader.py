@@ -11,7 +11,8 @@ from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.formats.opening import open_reader
-from autostage.runtime.checkpoint.formats.reader import VALUES, CheckpointReader
+from autostage.runtime.checkpoint.formats.reader import VALUES, CheckpointReader, OmittedWeight
+from autostage.runtime.checkpoint.frozen import FrozenWatch
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.output.checkpoints import (
@@ -39,6 +40,7 @@ class _Opened(NamedTuple):
     checkpoint: CheckpointManifest
     reader: CheckpointReader
     values: bytes
+    omitted: dict[str, OmittedWeight]
 
 
 class CheckpointLoader:
@@ -74,7 +76,7 @@ class CheckpointLoader:
             raise found[0]
         if found[0]:
             self._opened = found[0]
-            self.path, self.checkpoint, self.reader, self._values = found[0]
+            self.path, self.checkpoint, self.reader, self._values, self.omitted = found[0]
         return found[0] is not None
 
     @property
@@ -86,7 +88,7 @@ class CheckpointLoader:
         self.open_newest()
 
     def __contains__(self, name: str) -> bool:
-        return f"model/{name}" in self.reader.entries
+        return f"model/{name}" in self.reader.entries or name in self.omitted
 
     def check_model(self, identity: str) -> None:
         if self.checkpoint.model != identity:
@@ -110,11 +112,12 @@ class CheckpointLoader:
     def load_extra_state(self, model: nn.Module) -> None:
         extra_state.restore(model, plain_values.loads(self._values)["extra"])
 
-    def load_weights(self, local: LocalState) -> None:
+    def load_weights(self, local: LocalState, frozen: FrozenWatch) -> None:
         """Loads the weights and buffers, from an older checkpoint each time that they prove damaged."""
         while True:
             try:
-                return self.load(self._weights_of(local))
+                self.load(self._weights_of(local))
+                return frozen.restore(local, self.omitted, self.path)
             except DamagedCheckpoint as damage:
                 self.skip_damaged(damage)
 
@@ -134,7 +137,7 @@ class CheckpointLoader:
     def _weights_of(self, local: LocalState) -> ReplicatedPieces:
         replicated = ReplicatedPieces(local)
         for name, tensor in local.tensors.items():
-            if name not in self or not extra_state.is_dense(tensor):
+            if f"model/{name}" not in self.reader.entries or not extra_state.is_dense(tensor):
                 continue
             dtype, shape, _ = self.reader.entries[f"model/{name}"]
             # A buffer may be a cache that has grown, or a view that cannot be written to.
@@ -156,7 +159,7 @@ class CheckpointLoader:
                 checkpoint = read_manifest(path)
                 reader = open_reader(path, checkpoint)
                 values = reader.read_object(VALUES, self._parallel.device)
-                return _Opened(path, checkpoint, reader, plain_values.dumps(values))
+                return _Opened(path, checkpoint, reader, plain_values.dumps(values), reader.omitted())
             except UserError as error:
                 return error
             except (FileNotFoundError, IsADirectoryError, ValueError) as error:

@@ -7,8 +7,8 @@ from torch import nn
 from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.loader import CheckpointLoader
-from autostage.runtime.checkpoint.model_files import write_model
 from autostage.runtime.checkpoint.state import TrainingState
+from autostage.runtime.checkpoint.stored_model import StoredModel
 from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.checkpoint.writer import CheckpointWriter
 from autostage.runtime.distributed.context import ParallelContext
@@ -51,13 +51,14 @@ class CheckpointManager:
             if job and (aside := take_over(self.folder, job)):
                 say(f"The run that was in {self.folder.root} is now in {aside}.")
         self._loader = CheckpointLoader(self.folder, parallel, self._progress, say)
+        self._model = StoredModel(self._loader, self.folder, parallel, self._settings.seed, self._progress)
         self.first_step = 0
         """On rank 0, the step after which this job began, in whichever attempt."""
 
     @property
-    def newest(self) -> CheckpointLoader | None:
-        """The checkpoint to load the model's weights from, or None for a new run."""
-        return self._loader if self._loader.exists else None
+    def newest(self) -> StoredModel:
+        """What `InitialState` loads the model's weights from, if the run has a checkpoint."""
+        return self._model
 
     def resume(self, state: TrainingState, fresh: CheckpointManifest) -> CheckpointManifest | None:
         """Loads the newest checkpoint into `state`, claims the folder, and returns the manifest, if any.
@@ -66,12 +67,12 @@ class CheckpointManager:
         """
         extra_state.gather(state.model, state.local)  # Fails early if the state cannot be saved.
         # A superseded attempt may have saved once more while this one built its model.
-        has_later, loader = self._loader.open_newest(), self.newest
+        has_later, loader = self._loader.open_newest(), self._loader if self._loader.exists else None
         if loader:
             loader.check_run(fresh, self._settings.last_step)
             if has_later:
-                loader.load_weights(state.local)
-            state.load(loader)
+                loader.load_weights(state.local, self._model.frozen)
+            state.load(loader, self._model.frozen)
         step = loader.checkpoint.step if loader else 0
         with self._progress.shared():
             if self._parallel.rank == 0:
@@ -84,8 +85,11 @@ class CheckpointManager:
 
     def save(self, state: TrainingState, manifest: CheckpointManifest) -> None:
         """Starts a save, and returns once this rank's part is in host memory. Call `finish` first."""
-        items, live = state.to_save()
-        self._writer.start(items, manifest.model_copy(update={"identity": self._identity}), live)
+        omitted, objects = self._model.to_save(state.model, state.local)
+        items, live = state.to_save(omitted)
+        items.objects |= objects
+        known = {"identity": self._identity, "keep_best": self._settings.keep_best}
+        self._writer.start(items, manifest.model_copy(update=known), live)
 
     def before_update(self) -> None:
         self._writer.before_update()
@@ -94,14 +98,14 @@ class CheckpointManager:
         self._writer.finish()
 
     def write_model(self, model: nn.Module, local: LocalState, training: Training, name: str = MODEL) -> None:
-        write_model(self.folder, model, local, training, self._progress, name)
+        self._model.write(model, local, training, name)
 
     def load_best(self, model: nn.Module, local: LocalState, step: int) -> bool:
         """Puts the weights of that step's checkpoint into the model. Returns False if they are lost."""
         try:
             loader = CheckpointLoader(self.folder, self._parallel, self._progress, self._say, step)
             if loader.exists:
-                loader.load_weights(local)
+                loader.load_weights(local, self._model.frozen)
                 loader.load_extra_state(model)
         except UserError as error:
             if error.reason != "CheckpointDamaged":

@@ -6,8 +6,11 @@ average/<name>            that parameter's moving average
 powersgd/<name>/error     what PowerSGD has not yet sent of that parameter's gradients, as the replicas' mean
 powersgd/<name>/factor    where its next iteration starts
 values                    see `PythonValues`
+omitted                   the frozen weights that are not under model/; see `OmittedWeight`
+layout                    see `ModelLayout`
 """
 
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -17,6 +20,7 @@ from torch import nn
 
 from autostage.runtime.checkpoint.formats.reader import VALUES
 from autostage.runtime.checkpoint.formats.version_2 import RankItems
+from autostage.runtime.checkpoint.frozen import FrozenWatch
 from autostage.runtime.checkpoint.loader import CheckpointLoader, DamagedCheckpoint
 from autostage.runtime.checkpoint.python_values import PythonValues
 from autostage.runtime.distributed.local_state import LocalState, local_values
@@ -42,7 +46,7 @@ class TrainingState:
     compression: PowerSgdState
     average: MovingAverage | None
 
-    def to_save(self) -> tuple[RankItems, bool]:
+    def to_save(self, omitted: Collection[str]) -> tuple[RankItems, bool]:
         """Returns this rank's part in host memory, and whether it is the live tensors and not a copy."""
         local, parallel = self.local, self.local.parallel
         # Weights and optimizer state are divided separately, as on loading, so a rank reads what it wrote.
@@ -54,7 +58,8 @@ class TrainingState:
         for name, parameter in local.parameters.items():
             if parallel.stage not in local.stages[name]:
                 continue
-            weights.add(name, f"model/{name}", parameter)
+            if name not in omitted:
+                weights.add(name, f"model/{name}", parameter)
             for slot, value in OptimizerState(self.optimizer).slots(parameter):
                 key = f"optimizer/{name}/{slot}"
                 if not isinstance(value, torch.Tensor):
@@ -83,7 +88,7 @@ class TrainingState:
         ends = [torch.aminmax(w) for w in weights if w.numel() and w.is_floating_point()]
         return not ends or bool(torch.stack([end.double() for pair in ends for end in pair]).isfinite().all())
 
-    def load(self, loader: CheckpointLoader) -> None:
+    def load(self, loader: CheckpointLoader, frozen: FrozenWatch) -> None:
         """Loads all but the weights and buffers, which a rank loads before it builds its optimizer.
 
         If any of it is damaged, everything is loaded from the checkpoint before, the weights too.
@@ -97,7 +102,7 @@ class TrainingState:
                 break
             except DamagedCheckpoint as damage:
                 loader.skip_damaged(damage)
-                loader.load_weights(self.local)
+                loader.load_weights(self.local, frozen)
         for (name, slot), value in slots.items():
             OptimizerState(self.optimizer).put(self.local.tensors[name], slot, value)
         for name, buffer in buffers.items():

@@ -25,3 +25,11 @@ class WithReference(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.model(*args, **kwargs)
+
+
+def saved_part(model: nn.Module) -> nn.Module:
+    """Returns the module that a run's output is of: the job's model, without its reference."""
+    if not isinstance(model, WithReference):
+        return model
+    inside = {*map(id, model.model.parameters()), *map(id, model.reference.parameters())}
+    return model.model if inside.issuperset(map(id, model.parameters())) else model

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from autostage.api.base import Contract, Versioned
 from autostage.api.errors import UserError
+from autostage.api.resources.job import KeepBest
 from autostage.runtime.output.folder import OutputFolder, partials, remove_folder, write_atomically
 from autostage.runtime.output.identity import RunIdentity
 
@@ -33,9 +34,9 @@ class BestEvaluation(Contract):
 class CheckpointManifest(Versioned):
     """`checkpoint.json`, written last. From version 2 on it also has the `sha256` of its other fields."""
 
-    READS: ClassVar[tuple[int, ...]] = (1, 2)
+    READS: ClassVar[tuple[int, ...]] = (1, 2, 3)
 
-    version: int = 2
+    version: int = 3
     step: int
     samples: int
     """Position in the stream of samples."""
@@ -51,6 +52,7 @@ class CheckpointManifest(Versioned):
     """The identity of the job that saved it. Version 1 has none."""
     best: BestEvaluation | None = None
     """As it stood before this step's evaluation, which a resume repeats."""
+    keep_best: KeepBest | None = None
     files: dict[str, int] = {}
     """Sizes in bytes."""
     index_sha256: str | None = None

@@ -165,7 +165,8 @@ class OutputFolder:
         write_atomically(self._owner_file, record.model_dump_json())
 
     def holds_model(self) -> bool:
-        return any(self.root.glob("model/model*.safetensors"))
+        patterns = "model*.safetensors", "adapter_model.safetensors", "*/adapter_model.safetensors"
+        return any(any(self.model.glob(pattern)) for pattern in patterns)
 
     def foreign_reports(self, holds_run: bool) -> list[str]:
         record = self.record()

@@ -37,13 +37,7 @@ _LENGTH_BYTES = 8
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
     """Raises ValueError for a file that is damaged or of another format."""
-    size = path.stat().st_size
-    with path.open("rb", buffering=0) as file:
-        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
-        if _LENGTH_BYTES + length > size:
-            raise ValueError("its header is longer than the file")
-        header = json.loads(file.read(length))
-    tensors, data = {}, _LENGTH_BYTES + length
+    (header, data), size, tensors = _parse(path), path.stat().st_size, {}
     try:
         for key in header.keys() - {"__metadata__"}:
             dtype, shape = _DTYPES[header[key]["dtype"]], header[key]["shape"]
@@ -57,9 +51,24 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
     return tensors
 
 
-def header_for(tensors: Mapping[str, tuple[Sequence[int], torch.dtype]]) -> bytes:
+def read_metadata(path: Path) -> dict[str, str]:
+    return _parse(path)[0].get("__metadata__") or {}
+
+
+def _parse(path: Path) -> tuple[Any, int]:
+    """Returns the header, and the position at which the tensors begin."""
+    with path.open("rb", buffering=0) as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if _LENGTH_BYTES + length > path.stat().st_size:
+            raise ValueError("its header is longer than the file")
+        return json.loads(file.read(length)), _LENGTH_BYTES + length
+
+
+def header_for(
+    tensors: Mapping[str, tuple[Sequence[int], torch.dtype]], metadata: Mapping[str, str] = {}
+) -> bytes:
     """Returns a file's header. The tensors' bytes must follow it in this order."""
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     stop = 0
     for key, (shape, dtype) in tensors.items():
         start, stop = stop, stop + math.prod(shape) * dtype.itemsize

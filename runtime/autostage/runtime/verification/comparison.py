@@ -8,13 +8,14 @@ from functools import cache
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 
 from autostage.api.documents.assignment import Assignment
 from autostage.api.errors import UserError
+from autostage.runtime.checkpoint.formats.opening import open_reader
 from autostage.runtime.cuda.host_only import on_host
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.entrypoint import load_training
+from autostage.runtime.output.checkpoints import read_manifest
 from autostage.runtime.user_code.frames import blame_user, summary
 from autostage.runtime.verification.check import TOLERANCE, Difference, VerificationResult
 from autostage.runtime.verification.plain_loop import PlainRun, Tensors, run_plain_loop, wide
@@ -53,7 +54,7 @@ def compare(_launcher: object, job: Assignment, trained: Path, gradients: Path) 
     perturbed = cache(lambda: plain(1))
     run, records = plain(0), (trained / "metrics.jsonl").read_text().splitlines()
     losses = [json.loads(record)["loss"] for record in records]
-    saved, saved_gradients = _reader(trained / "model", run), _reader(gradients / "model", run)
+    saved, saved_gradients = _reader(trained, run), _reader(gradients, run)
     kinds: dict[str, tuple[Callable[[str], torch.Tensor], Callable[[PlainRun], Tensors]]] = {
         "Losses": (_loss_tensor(losses[: len(run.losses)]).__getitem__, lambda run: _loss_tensor(run.losses)),
         "Gradients": (saved_gradients, lambda run: run.gradients),
@@ -104,14 +105,20 @@ def _loss_tensor(losses: list[float]) -> Tensors:
     return {"": torch.tensor(losses, dtype=torch.float64)}
 
 
-def _reader(folder: Path, run: PlainRun) -> Callable[[str], torch.Tensor]:
-    files = [safe_open(file, "pt") for file in folder.glob("*.safetensors")]
-    holders = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+def _reader(output: Path, run: PlainRun) -> Callable[[str], torch.Tensor]:
+    """Reads the last checkpoint, since model/ may be only an adapter, or rounded to another dtype."""
+    path = max(output.glob("checkpoints/step-*"))
+    reader = open_reader(path, read_manifest(path))
+    omitted = reader.omitted()
 
     def read(name: str) -> torch.Tensor:
-        for key in filter(holders.__contains__, run.keys[name]):
-            return wide(holders[key].get_tensor(key))
-        raise UserError(f"the job's saved model lacks {name}, which plain PyTorch's has", "RuntimeFailed")
+        if name in omitted:  # The ranks found it unchanged, and a wrong first value shows in the losses.
+            return wide(run.initial[name])
+        if (key := f"model/{name}") not in reader.entries:
+            raise UserError(
+                f"the job's checkpoint lacks {name}, which plain PyTorch's model has", "RuntimeFailed"
+            )
+        return wide(reader.read_whole(key))
 
     return read
 

@@ -4,7 +4,10 @@ It imports nothing of the runtime's own way to build or load a model, so that a 
 """
 
 import random
+import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -14,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from autostage.runtime.model.with_reference import WithReference
 from autostage.runtime.training import Training
 
 
@@ -34,12 +38,50 @@ def plain_model(training: Training, seed: int) -> nn.Module:
         return train(module, mode)
 
     seed_everything(seed)
-    with patch.object(nn.Module, "train", recording_train):
+    with patch.object(nn.Module, "train", recording_train), _loading_bases(training) as bases:
         model = training.model()
     _enter_training(model, chosen)
-    if training.weights is not None:
-        model.load_state_dict(_stored_state(Path(training.weights), model), strict=False)
+    parts = [model.model, model.reference] if isinstance(model, WithReference) else [model]
+    for part in parts if training.weights is not None else ():
+        _load(part, training, has_base=any(module in bases for module in part.modules()))
     return model
+
+
+@contextmanager
+def _loading_bases(training: Training) -> Iterator[list[nn.Module]]:
+    """Loads a PEFT model's base before its adapters are added, as a script does. Yields those bases."""
+    bases: list[nn.Module] = []
+    if training.weights is None or "peft" not in sys.modules:
+        yield bases
+        return
+    from peft import PeftModel
+    from peft.tuners.tuners_utils import BaseTuner
+
+    def loading_first(kind: Any) -> Any:
+        construct = kind.__init__
+
+        def load_and_construct(wrapper: Any, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+            if model not in bases:
+                bases.append(model)
+                with torch.random.fork_rng(devices=[]):
+                    _load(model, training, has_base=False)
+            construct(wrapper, model, *args, **kwargs)
+
+        return patch.object(kind, "__init__", load_and_construct)
+
+    with loading_first(PeftModel), loading_first(BaseTuner):
+        yield bases
+
+
+def _load(model: nn.Module, training: Training, has_base: bool) -> None:
+    assert training.weights is not None
+    path = Path(training.weights)
+    if (path / "adapter_config.json").is_file() and getattr(model, "peft_config", None):
+        from peft import set_peft_model_state_dict
+
+        set_peft_model_state_dict(model, load_file(path / "adapter_model.safetensors"))
+    else:
+        model.load_state_dict(_stored_state(path, model, converts=not has_base), strict=False)
 
 
 def _enter_training(model: nn.Module, chosen: dict[nn.Module, bool]) -> None:
@@ -66,7 +108,7 @@ def _is_from_transformers(module: Any) -> bool:
     return hasattr(module, "from_pretrained") and hasattr(module, "config")
 
 
-def _stored_state(path: Path, model: Any) -> dict[str, Any]:
+def _stored_state(path: Path, model: Any, converts: bool) -> dict[str, Any]:
     stored: dict[str, Any] = {}
     for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
         stored |= load_file(file)
@@ -74,7 +116,8 @@ def _stored_state(path: Path, model: Any) -> dict[str, Any]:
     for key in model.state_dict():
         if found := [name for name in (key, key.removeprefix(prefix), prefix + key) if name in stored]:
             state[key] = stored[found[0]]
-    if len(state) < len(stored) and _is_from_transformers(model) and (path / "config.json").is_file():
+    converts &= _is_from_transformers(model) and (path / "config.json").is_file()
+    if converts and len(state) < len(stored):
         # transformers renames and fuses the weights of some checkpoints.
         loaded, report = type(model).from_pretrained(
             path, config=model.config, dtype=model.dtype, output_loading_info=True

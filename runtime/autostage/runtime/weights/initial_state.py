@@ -1,6 +1,6 @@
 """Builds a rank's model and gives its tensors their initial values."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Protocol
 
 import torch
@@ -29,15 +29,15 @@ from autostage.runtime.weights.random_init import build_exact_deferred, initiali
 
 
 class SavedWeights(Protocol):
-    """What `InitialState` needs of a checkpoint, which lives in a higher layer."""
+    """What `InitialState` needs of a run's checkpoints, if it has any. They live in a higher layer."""
+
+    def prepare(self, model: nn.Module, identity: str, training: Training) -> None:
+        """Gets the model before it is traced or sharded."""
 
     def __contains__(self, name: str) -> bool: ...
 
-    def check_model(self, identity: str) -> None: ...
-
-    def load_extra_state(self, model: nn.Module) -> None: ...
-
-    def load_weights(self, local: LocalState) -> None: ...
+    def load_weights(self, local: LocalState, as_read: Collection[str]) -> None:
+        """Fills the tensors that it contains. Of the others, `Training.weights` had those `as_read`."""
 
 
 class InitialState:
@@ -63,8 +63,7 @@ class InitialState:
             self._deferred = self._build()
             self.model, self.identity = self._deferred.model, model_identity(self._deferred.model)
             if checkpoint is not None:
-                checkpoint.check_model(self.identity)
-                checkpoint.load_extra_state(self.model)  # before the trace, whose constants it may change
+                checkpoint.prepare(self.model, self.identity, training)
             self._unsaved = [
                 n for n in state_tensors(self.model) if checkpoint is None or n not in checkpoint
             ]
@@ -119,7 +118,7 @@ class InitialState:
         if files:
             stored.load(files.read_into, self._progress)
         if self._checkpoint is not None:
-            self._checkpoint.load_weights(local)
+            self._checkpoint.load_weights(local, [n for n in self._unsaved if files and n in files])
         if self._runs_the_module and not self._parallel.plan.sharded:
             nn.Sequential(self.model).to(
                 self._parallel.device

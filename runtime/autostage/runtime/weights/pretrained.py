@@ -25,9 +25,9 @@ _SAME_VALUES = {"alias", "clone", "detach", "_to_copy"}
 class ConvertedTensor(torch.Tensor):
     """A lazy tensor that stands for a stored one, or for one result of an op on such tensors."""
 
-    origin: "StoredTensor | _Op"
+    origin: "StoredTensor | ConvertedTensor | _Op"
 
-    def __new__(cls, like: torch.Tensor, origin: "StoredTensor | _Op") -> "ConvertedTensor":
+    def __new__(cls, like: torch.Tensor, origin: "StoredTensor | ConvertedTensor | _Op") -> "ConvertedTensor":
         tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_CPU)
         tensor.origin = origin
         return tensor
@@ -108,6 +108,11 @@ def _name(func: Any) -> str:
 
 def _on_meta(tensor: torch.Tensor | StoredTensor) -> torch.Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def lazily(source: StoredTensor | ConvertedTensor, dtype: torch.dtype) -> ConvertedTensor:
+    """Returns a tensor whose ops are put off until a part of their result is read."""
+    return ConvertedTensor(torch.empty(source.shape, dtype=dtype, device="meta"), source)
 
 
 def can_convert(folder: Path, model: nn.Module) -> bool:

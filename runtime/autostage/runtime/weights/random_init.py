@@ -80,6 +80,8 @@ class _Weight:
 
     def evict(self) -> None:
         if self.given is not None or self.unsaved:
+            if _is_low_rank_factor(self.tensor):
+                return
             _copy(self.tensor if self.given is None else self.given, self.pieces)
             self.discard_value()
             self.saved = True
@@ -276,6 +278,13 @@ def build_exact_deferred(
         if not any_alive(emptied):  # Else a buffer, an attribute or a closure holds a weight's values.
             return deferred
     return DeferredModel.of(build_materialized(factory, seed, advance), [])
+
+
+def _is_low_rank_factor(weight: torch.Tensor) -> bool:
+    """Such a weight stays whole: it is small, and peft casts it again after it has made all the others."""
+    return (
+        weight.ndim == 2 and min(weight.shape) <= min(256, max(weight.shape) / 4) and weight.nbytes <= 2**25
+    )
 
 
 def _checked(model: nn.Module, deferred: DeferredModel) -> dict[str, torch.Tensor]:

@@ -12,6 +12,22 @@ from autostage.runtime.tensor_io.pieces import TensorPiece, narrowed
 
 VALUES = "values"
 """The key of what `PythonValues` dumps."""
+OMITTED = "omitted"
+"""The key of the `OmittedWeight`s, as lists by their names."""
+LAYOUT = "layout"
+"""The key of the `ModelLayout`'s fields."""
+
+
+class OmittedWeight(NamedTuple):
+    """A frozen weight that a checkpoint leaves out, since a file holds it."""
+
+    checksum: int
+    dtype: torch.dtype
+    shape: list[int]
+    path: str
+    """The file or folder, where the run saw it."""
+    key: str | None
+    """Its key there, unless transformers converts it."""
 
 
 class IndexEntry(NamedTuple):
@@ -60,6 +76,15 @@ class CheckpointReader(ABC):
     @abstractmethod
     def damage(self, evidence: torch.Tensor) -> str | None:
         """Describes the damage, if any, given the sum of all ranks' `evidence`."""
+
+    def read_whole(self, key: str) -> torch.Tensor:
+        whole = torch.empty(self.entries[key].shape, dtype=self.entries[key].dtype)
+        self.read(TensorPiece.whole(key, whole), lambda: None)
+        return whole
+
+    def omitted(self) -> dict[str, OmittedWeight]:
+        stored = self.read_object(OMITTED, torch.device("cpu")) if OMITTED in self.entries else {}
+        return {name: OmittedWeight(*fields) for name, fields in stored.items()}
 
     def overlaps(self, piece: TensorPiece) -> Iterator[ChunkOverlap]:
         _, shape, chunks = self.entries[piece.key]

@@ -1,6 +1,7 @@
 """Version 2: a file of bare values for each rank, and `index.json`, which says where each chunk lies.
 
 The index has each key's checksum. An object is stored as the bytes of `plain_values.dumps`.
+Version 3 is stored alike, but may leave out frozen weights.
 """
 
 import hashlib

@@ -1,0 +1,1 @@
+"""`autostage export`: writes a checkpoint as a model's folder, in one process and outside the run."""
