@@ -20,11 +20,11 @@ def loss(model, batch):
     return {"loss": error.square().mean(), "distance": error.abs().mean()}
 
 
-def job():
+def job(named=False):
     return Training(
         lambda: nn.Sequential(nn.Linear(8, 24), nn.Tanh(), nn.Linear(24, 24), nn.Tanh(), nn.Linear(24, 8)),
         Slow({"input_ids": ids} for ids in torch.randint(2, (32, 8))),
         lambda named: torch.optim.SGD(named, 0.05, 0.9),
-        loss=loss,
+        loss=loss if named else lambda model, batch: loss(model, batch)["loss"],
         eval_dataset=[{"input_ids": ids} for ids in torch.randint(2, (8, 8))],
     )

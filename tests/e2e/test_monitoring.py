@@ -25,6 +25,7 @@ from tests.operator.fixtures import manifest
 JOB = manifest(
     "watched.v2",
     entrypoint="monitored:job",
+    params={"named": True},
     code={"configMap": "code"},
     devices={"type": "cpu", "min": 2},
     parallelism={"stages": 2, "podLayout": "PerStage"},

@@ -193,13 +193,18 @@ def follow_comments(start, env=None):
 
 
 @pytest.mark.slow
-def test_the_commands_in_the_comments_train_here_and_on_a_cluster(namespace, tmp_path_factory):
+@pytest.mark.parametrize("in_package", [False, True], ids=["ConfigMap", "claim"])
+def test_the_commands_in_the_comments_train_here_and_on_a_cluster(in_package, namespace, tmp_path_factory):
     from tests.runtime.harness import read_metrics
 
     namespace.need_sandbox()
     write("train.py", TRAIN)
-    write("net.py", NET)
+    write("net/__init__.py" if in_package else "net.py", NET)
     init("train.py", "--param", "lr=0.01")
+    if in_package:
+        claim = namespace.claim("data")
+        for local, there in re.findall(r"(?m)^#     (\S+) as (\S+)$", Path("job.yaml").read_text()):
+            subprocess.run(["cp", "-r", local, claim / there], check=True)
     config = json.loads(namespace.kubectl("config", "view", "--minify", "--flatten", "--output=json"))
     config["contexts"][0]["context"]["namespace"] = namespace.namespace
     (kubeconfig := tmp_path_factory.mktemp("cluster") / "config").write_text(json.dumps(config))
