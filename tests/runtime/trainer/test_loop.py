@@ -155,3 +155,18 @@ def test_a_lost_best_checkpoint_is_named_and_a_restart_moves_every_model(tmp_pat
 def test_the_average_is_planned_for():
     plain, averaged = (harness.graph_of(job(**settings)) for settings in ({}, {"emaDecay": 0.9}))
     assert averaged.optimizer_state_factor == plain.optimizer_state_factor + 1
+
+
+def test_tensorboard_finds_each_step_once_after_a_kill_and_a_resume(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    params, output = {"calls": str(tmp_path / "calls"), "kill_at": 6}, tmp_path / "out"
+    assignment = job(params, steps=8, checkpointEverySteps=4, evalEverySteps=2, logTo=["tensorboard"])
+    with pytest.raises(UserError, match="SIGKILL"):
+        harness.train(assignment, output)
+    harness.train(assignment, output)
+    events, records = EventAccumulator(str(output / "tensorboard")).Reload(), harness.read_metrics(output)
+    for name in ("loss", "eval_loss"):
+        expected = [(r["step"], pytest.approx(r[name])) for r in records if name in r]
+        assert [(event.step, event.value) for event in events.Scalars(name)] == expected
+    assert len(records) == 8

@@ -36,6 +36,7 @@ from autostage.runtime.parallel.pipeline.engine import PipelineEngine
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.tracer.trace import training_layout
+from autostage.runtime.trackers.session import Trackers
 from autostage.runtime.trainer.best import best_after, is_out_of_patience
 from autostage.runtime.trainer.evaluation import evaluate
 from autostage.runtime.trainer.final_models import write_final_models
@@ -116,13 +117,26 @@ class Trainer:
         )
         self._meter = StepMeter(assignment, parallel, self._local.tensors.values(), self._publish)
         self._log = None if parallel.rank else StepLog(training, self._folder)
+        root = self._folder.root if self._folder else None
+        self._trackers = None if parallel.rank else Trackers(assignment, root, callbacks.say)
         self._last_step, self._saved_step, self._evaluated_step = self._settings.last_step, 0, 0
         self._step_began = self._saved_at = time.perf_counter()
 
     def run(self) -> None:
+        finished = False
+        try:
+            self._run()
+            finished = True
+        finally:
+            if self._trackers:
+                self._trackers.close(finished)
+
+    def _run(self) -> None:
         try:
             if self._checkpoints:
                 self._resume(self._checkpoints)
+            if self._trackers:
+                self._trackers.start(self._folder.logged() if self._folder else ())
             if self._parallel.device.type == "cpu":
                 keep_freed_memory()
             with ExitStack() as stack:
@@ -178,6 +192,8 @@ class Trainer:
             if last and self._checkpoints:  # so that a failure in evaluation cannot lose the run
                 self._checkpoints.finish()
             self._finish_step()
+            if self._trackers and self._log:
+                self._trackers.log(manifest.step, self._log.values)
 
     def _batches(self) -> Generator[list[Batch], None, None] | None:
         """Skips to the resumed position, and returns the steps' micro-batches on the first stage."""

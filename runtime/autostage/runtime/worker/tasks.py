@@ -18,13 +18,15 @@ from autostage.runtime.launcher.stall import StillWorking
 from autostage.runtime.profiling.measure import trace_and_measure
 from autostage.runtime.profiling.request import ProfileRequest
 from autostage.runtime.tracer.trace import trace
+from autostage.runtime.trackers.session import require_installed
 from autostage.runtime.trainer.loop import Trainer, TrainerCallbacks
+from autostage.runtime.training import Training
 from autostage.runtime.worker.rendezvous import join_gang, open_store
 from autostage.runtime.worker.watchdog import Watchdog
 
 
 def trace_job(_launcher: LauncherPipe, assignment: Assignment) -> Graph:
-    graph = trace(load_training(assignment), assignment.spec)
+    graph = trace(_load_checked(assignment), assignment.spec)
     if assignment.spec.devices.type == "gpu":
         build = this_build()
         graph.cuda_version, graph.cuda_architectures = build.version, build.architectures
@@ -34,7 +36,7 @@ def trace_job(_launcher: LauncherPipe, assignment: Assignment) -> Graph:
 def measure_job(
     _launcher: LauncherPipe, assignment: Assignment, request: ProfileRequest
 ) -> tuple[Graph, Profile | None]:
-    return trace_and_measure(load_training(assignment), assignment.spec, request)
+    return trace_and_measure(_load_checked(assignment), assignment.spec, request)
 
 
 def train_rank(launcher: LauncherPipe, task: RankTask) -> None:
@@ -69,6 +71,12 @@ def train_rank(launcher: LauncherPipe, task: RankTask) -> None:
     except Exception as error:
         launcher.exit(watchdog.failed(explain(error)))
     watchdog.finished()
+
+
+def _load_checked(assignment: Assignment) -> Training:
+    training = load_training(assignment)
+    require_installed(assignment.spec.training.log_to)
+    return training
 
 
 def _device(task: RankTask) -> torch.device:
