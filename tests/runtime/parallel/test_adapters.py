@@ -39,7 +39,11 @@ def check(name, params, pins, folder, tolerance=harness.TOLERANCE, **settings):
     ids=str,
 )
 def test_dpo(params, pins, tmp_path):
-    check("dpo", params, pins, tmp_path)
+    graph = harness.graph_of(check("dpo", params, pins, tmp_path))
+    if params["reference"] != "closure":  # One cut can then give each stage one layer, for both passes.
+        read = (graph.parameters[index].name for op in graph.ops for index in op.parameters)
+        layers = [name.split("layers.")[1][0] for name in read if "layers." in name]
+        assert layers == sorted(layers)
 
 
 @slow

@@ -11,6 +11,7 @@ from torch.export.graph_signature import InputKind
 from autostage.runtime.capture.analysis.aliases import Aliases, written_inputs
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.attention_masks import localise_masks
+from autostage.runtime.capture.export.interleaving import interleave_passes
 from autostage.runtime.capture.export.shared_biases import share_biases
 from autostage.runtime.capture.program import Program, ancestors, kind, source_of, value
 from autostage.runtime.capture.sizes import SymbolicSizes
@@ -78,6 +79,7 @@ def lower(
     _scale_masked_means(graph, program, _read_only_buffers(graph, program, model))
     share_biases(graph)
     localise_masks(graph, program, example, on_gpu)
+    interleave_passes(graph, program, model)
     program.ops = inputs + needed_ops(graph, program, [program.loss], effects=True)
     _refuse_lost_updates(graph, program)
     _refuse_transforms(program)
