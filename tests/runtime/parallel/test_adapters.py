@@ -13,10 +13,11 @@ STAGES, REPLICAS = {"stages": 2, "microbatches": 2}, {"replicas": 2, "microbatch
 SHARDED, TENSOR = REPLICAS | {"sharded": True}, {"tensor": 2}
 
 
-def check(name, params, pins, folder, tolerance=harness.TOLERANCE, **settings):
+def check(name, params, pins, folder, tolerance=harness.TOLERANCE, replan=None, **settings):
     """Compares the trained weights only, which is all that an adapter's output holds."""
     assignment = job(f"preferences:{name}", params, training={"steps": 5} | settings, **pins)
-    actual, expected = harness.train(assignment, folder), harness.plain(assignment)
+    plan = replan(assignment) if replan else None
+    actual, expected = harness.train(assignment, folder, plan), harness.plain(assignment)
     torch.testing.assert_close(actual.losses, expected.losses, rtol=tolerance, atol=0)
     trained = {name for name, weight in expected.model.named_parameters() if weight.requires_grad}
     expected.initial = {name: expected.initial[name] for name in trained}
@@ -50,7 +51,6 @@ def test_dpo(params, pins, tmp_path):
 @pytest.mark.parametrize(
     ("params", "pins"),
     [
-        ({"checkpointing": "reentrant", "layers_to_transform": [1], "target_modules": ["v_proj"]}, STAGES),
         ({"checkpointing": "usual", "rows": "packed"}, SHARDED),
         ({"rows": "packed"}, STAGES),
         ({"rows": "one row"}, REPLICAS),
@@ -63,6 +63,23 @@ def test_lora(params, pins, tmp_path):
         training = harness.training_of(assignment)
         alone = preferences.document_by_document(training.model(), training.dataset[:8])
         assert harness.read_metrics(tmp_path)[0]["loss"] == pytest.approx(alone.item(), rel=1e-5)
+
+
+@slow
+def test_a_first_stage_without_trainable_weights(tmp_path):
+    def cut_before_the_adapter(assignment):
+        first = next(at for at, op in enumerate(harness.graph_of(assignment).ops) if "layers.1" in op.module)
+        return harness.cut_at(harness.plan_of(assignment), first)
+
+    params = {"checkpointing": "reentrant", "layers_to_transform": [1], "target_modules": ["v_proj"]}
+    check("lora", params, STAGES | REPLICAS | {"schedule": "1f1b"}, tmp_path, replan=cut_before_the_adapter)
+
+
+@slow
+@pytest.mark.gpu
+def test_a_reference_in_a_closure_reaches_the_gpu(tmp_path):
+    on_cpu, on_gpu = (job("preferences:dpo", {"reference": "closure"}, device=d) for d in ("cpu", "gpu"))
+    harness.assert_matches(harness.train(on_gpu, tmp_path), harness.plain(on_cpu))
 
 
 @slow

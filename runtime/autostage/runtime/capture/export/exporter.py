@@ -161,7 +161,10 @@ class LossExporter:
 
     def _trace(self, fixed_batch_size: int | None, view: HostOnlyMode) -> Program:
         if not self.layout.regular:
-            raise Uncapturable("the batch is not made of tensors that each have one batch dimension")
+            raise Uncapturable(
+                "the batch is not made of tensors that each have one batch dimension, as when "
+                "Training.collate_fn is padding-free or gives samples different numbers of rows"
+            )
         example = self.layout.example(fixed_batch_size or TRACED_BATCH_SIZE)
         unavailable = {path: _Unavailable(path) for path in self.layout.varying_extras}
         example = replace(example, extras={**example.extras, **unavailable})
