@@ -158,6 +158,7 @@ def test_the_manifest_agrees_with_a_trainer_script_in_a_package():
         ([MODEL, "a.jsonl"], CHAT[:-5], "first row cannot be read"),
         ([MODEL, "a.parquet"], "PAR1", "first row cannot be read"),
         ([MODEL, "a.txt"], CHAT, "suffix .jsonl"),
+        ([MODEL, "a.txt.gz"], gzip.compress(b"text"), "not UTF-8"),
         (["train.py"], TRAIN, "--param lr=VALUE"),
         (["train.py"], f"{TRAIN}\ndef other():\n    return _parts(1)", "several jobs"),
         (["train.py"], "def main():\n    return 1", "no function that returns"),

@@ -133,7 +133,7 @@ def _columns(path: Path) -> list[str] | None:
             return (
                 pyarrow.parquet.read_schema(table) if is_parquet else pyarrow.ipc.open_stream(table).schema
             ).names
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" and suffix in _ROW_SUFFIXES else open
     with opener(path, "rt", encoding="utf-8-sig") as file:
         start = file.read(_LONGEST_ROW)
     if "\0" in start:
