@@ -35,7 +35,7 @@ RUNS = {
 }
 LACKS = {
     "operator": ["torch", "matplotlib", "torch_geometric", "scipy", "transformers", "typer", "kopf"],
-    "runtime": ["kopf", "numba", "torch_geometric", "kubernetes", "matplotlib", "aiohttp", "cryptography"],
+    "runtime": ["kopf", "numba", "torch_geometric", "kubernetes", "matplotlib"],
 }
 ONLY_FOR_THE_COMMAND = ["celpy"]
 
