@@ -14,7 +14,7 @@ from autostage.cli.fetching import in_pod, remote, transfer
 from autostage.cli.fetching.destination import STATE_FOLDER, open_destination
 from autostage.cli.fetching.pod import OutputSource, fetch_pod
 from autostage.cli.fetching.remote import RemoteFile, RemoteFolder
-from autostage.cli.fetching.transfer import CHECKPOINTS, RESULTS, Transfer
+from autostage.cli.fetching.transfer import CHECKPOINTS, RESULTS, OutputTransfer
 
 BLOCK = 1000
 WEIGHTS = "model/model.safetensors"
@@ -67,7 +67,7 @@ def fetch(source, tmp_path):
     def run(names=RESULTS, meddle=lambda data: data, job="uid"):
         folder = RemoteFolder(lambda: Pipe(source, meddle), print)
         with open_destination(tmp_path / "here", job) as local, closing(folder):
-            (done := Transfer(folder, local, print)).run(names)
+            (done := OutputTransfer(folder, local, print)).run(names)
         return done.copied_bytes
 
     return run

@@ -55,7 +55,7 @@ def fetch(
     from autostage.cli.fetching.destination import open_destination
     from autostage.cli.fetching.pod import reading_pod
     from autostage.cli.fetching.remote import RemoteFolder
-    from autostage.cli.fetching.transfer import CHECKPOINTS, RESULTS, Transfer
+    from autostage.cli.fetching.transfer import CHECKPOINTS, RESULTS, OutputTransfer
 
     if only and (checkpoints or everything):
         raise UserError("--only names all that is fetched; leave out --checkpoints and --all")
@@ -73,7 +73,7 @@ def fetch(
         ) as bar,
     ):
         task = bar.add_task("", total=None)
-        transfer = Transfer(
+        transfer = OutputTransfer(
             remote, local, _say, lambda done, total: bar.update(task, completed=done, total=total)
         )
         paths = [PurePosixPath(file.path) for file in transfer.run(names)]

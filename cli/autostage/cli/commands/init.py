@@ -12,7 +12,7 @@ import yaml
 from autostage.api.errors import UserError
 from autostage.api.hardware.gpus import Gpu
 from autostage.api.manifests.yaml_files import parse_value
-from autostage.cli.scaffolding.draft import Draft, Setting
+from autostage.cli.scaffolding.draft import Draft, Entry
 from autostage.cli.scaffolding.manifest_text import job_name, manifest_text
 from autostage.cli.scaffolding.python_source import draft_for_source, import_root
 from autostage.cli.scaffolding.recipes import draft_fine_tuning
@@ -54,7 +54,7 @@ def init(
     path, draft = _draft(source, data, given, output)
     known = {setting.name: setting for setting in draft.params}
     for name, value in given.items():
-        known[name] = known.get(name, Setting(name, value))._replace(value=value, active=True)
+        known[name] = known.get(name, Entry(name, value))._replace(value=value, active=True)
     draft.params = list(known.values())
     _write(path, manifest_text(draft, path, _usable_gpus()))
     for note in draft.notes:

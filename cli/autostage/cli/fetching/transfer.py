@@ -27,7 +27,7 @@ _LISTINGS = 5
 
 
 @dataclass
-class Transfer:
+class OutputTransfer:
     """One fetch. `progress` gets the bytes that are done, and all that are to be checked or copied."""
 
     remote: RemoteFolder

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 
-class Setting(NamedTuple):
+class Entry(NamedTuple):
     """A line of the manifest. One that is not `active` is written as a comment, to show what can be set."""
 
     name: str
@@ -21,8 +21,8 @@ class Draft:
 
     name: str
     entrypoint: str
-    params: list[Setting]
-    training: list[Setting]
+    params: list[Entry]
+    training: list[Entry]
     inputs: list[Path]
     """The local files and folders that the job reads, as absolute paths."""
     notes: list[str] = field(default_factory=list)

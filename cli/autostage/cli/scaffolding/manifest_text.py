@@ -13,7 +13,7 @@ import yaml
 
 from autostage.api.hardware.gpus import Gpu
 from autostage.api.resources.job import API_VERSION, KIND, TRAINER_CONTAINER
-from autostage.cli.scaffolding.draft import Draft, Setting, path_from
+from autostage.cli.scaffolding.draft import Draft, Entry, path_from
 
 _CONFIG_MAP_BYTES = 10**6
 """A ConfigMap holds 1 MiB, names included."""
@@ -31,20 +31,18 @@ def manifest_text(draft: Draft, path: Path, gpus: Sequence[Gpu]) -> str:
     steps, inputs = _delivery(name, draft.inputs, path.parent)
     has_bf16 = bool(gpus) and all(float(gpu.compute_capability or 0) >= 8 for gpu in gpus)
     is_recipe = draft.entrypoint.startswith("autostage.")
-    precision = Setting("precision", "bf16", "faster on A100 and later GPUs", active=has_bf16 and is_recipe)
+    precision = Entry("precision", "bf16", "faster on A100 and later GPUs", active=has_bf16 and is_recipe)
     training = [
         *draft.training,
         *([] if any(setting.name == precision.name for setting in draft.training) else [precision]),
-        Setting("logTo", ["tensorboard"], "or wandb, mlflow", active=False),
-        Setting(
-            "keepBest", {"metric": "eval_loss"}, "writes model-best/; needs evaluation data", active=False
-        ),
+        Entry("logTo", ["tensorboard"], "or wandb, mlflow", active=False),
+        Entry("keepBest", {"metric": "eval_loss"}, "writes model-best/; needs evaluation data", active=False),
     ]
     devices = [
-        Setting("type", "gpu")
+        Entry("type", "gpu")
         if gpus
-        else Setting("type", "cpu", "this machine has no GPU; gpu for a cluster's"),
-        Setting("max", max(len(gpus), 1), "the planner splits the job over as many of these as help"),
+        else Entry("type", "cpu", "this machine has no GPU; gpu for a cluster's"),
+        Entry("max", max(len(gpus), 1), "the planner splits the job over as many of these as help"),
     ]
     header = [
         "Run these in this file's folder. On this machine:",
@@ -56,14 +54,14 @@ def manifest_text(draft: Draft, path: Path, gpus: Sequence[Gpu]) -> str:
         f"  autostage fetch {name}",
         *draft.notes,
     ]
-    output = Setting(
+    output = Entry(
         "output", {"claimName": "runs"}, "needed if the cluster has no default claim", active=False
     )
     lines = [
         *(f"# {_one_line(line)}" for line in header),
         f"apiVersion: {API_VERSION}",
         f"kind: {KIND}",
-        *_section("metadata", [Setting("name", name)], ""),
+        *_section("metadata", [Entry("name", name)], ""),
         "spec:",
         f"  entrypoint: {_flow(draft.entrypoint)}",
         *_section("params", draft.params, "  "),
@@ -97,7 +95,7 @@ def _delivery(name: str, inputs: list[Path], folder: Path) -> tuple[list[str], l
     if is_small and keys == paths:
         remark = "the pods' working directory; holds 1 MiB, so add any other small file that the job opens"
         command = " ".join([create, *(f"--from-file={key}" for key in keys)])
-        return [command], list(_settings([Setting("code", {"configMap": config_map}, remark)], "  "))
+        return [command], list(_settings([Entry("code", {"configMap": config_map}, remark)], "  "))
     if is_small and len(inputs) == 1:
         steps = [f"{create} --from-file={keys[0]}=/dev/stdin < {shlex.quote(paths[0])}"]
         volume: dict[str, Any] = {"configMap": {"name": config_map}}
@@ -131,11 +129,11 @@ def _delivery(name: str, inputs: list[Path], folder: Path) -> tuple[list[str], l
     ]
 
 
-def _section(name: str, settings: list[Setting], indent: str) -> list[str]:
+def _section(name: str, settings: list[Entry], indent: str) -> list[str]:
     return [f"{indent}{name}:", *_settings(settings, f"{indent}  ")] if settings else []
 
 
-def _settings(settings: Iterable[Setting], indent: str) -> Iterator[str]:
+def _settings(settings: Iterable[Entry], indent: str) -> Iterator[str]:
     for name, value, remark, active in settings:
         line = f"{indent}{'' if active else '# '}{_flow(name)}: {_flow(value)}"
         yield f"{line}  # {remark}" if remark else line

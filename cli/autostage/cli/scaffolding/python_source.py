@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from autostage.api.errors import UserError
-from autostage.cli.scaffolding.draft import Draft, Setting
+from autostage.cli.scaffolding.draft import Draft, Entry
 
 _MAKERS = {"Training", "sft", "dpo", "causal_lm"}
 """What autostage has that returns a `Training`."""
@@ -108,7 +108,7 @@ def _literal(node: ast.expr | None) -> Any:
     return _UNKNOWN
 
 
-def _params(function: ast.FunctionDef, given: Collection[str]) -> Iterator[Setting]:
+def _params(function: ast.FunctionDef, given: Collection[str]) -> Iterator[Entry]:
     """Yields the defaults that YAML can spell, as comments, so that the code's own stay in force."""
     signature = function.args
     positional = [*signature.posonlyargs, *signature.args]
@@ -129,12 +129,12 @@ def _params(function: ast.FunctionDef, given: Collection[str]) -> Iterator[Setti
         )
     for name, default in arguments.items():
         if isinstance(value := _literal(default), str | int | float):
-            yield Setting(name, value, active=False)
+            yield Entry(name, value, active=False)
 
 
-def _training(tree: ast.Module, defaults: dict[str, Any], notes: list[str]) -> list[Setting]:
+def _training(tree: ast.Module, defaults: dict[str, Any], notes: list[str]) -> list[Entry]:
     """Returns `spec.training`, which must agree with what a script tells its own trainer."""
-    length, size, groups, used = Setting("steps", 100, "or epochs"), 8, 1, _names(tree)
+    length, size, groups, used = Entry("steps", 100, "or epochs"), 8, 1, _names(tree)
     adapter = next((name for name in _SCRIPT_SETTINGS if name in used), None)
     keywords = _keywords(tree, defaults) if adapter else {}
     if adapter:
@@ -144,14 +144,14 @@ def _training(tree: ast.Module, defaults: dict[str, Any], notes: list[str]) -> l
             if steps > 0:
                 length = length._replace(value=steps)
             elif epochs > 0:
-                length = Setting("epochs", epochs, "or steps")
+                length = Entry("epochs", epochs, "or steps")
         else:
             notes.append("The source does not spell out its batch size or length; set them as in the code.")
-    settings = [length, Setting("globalBatchSize", size * groups, "samples in a step, over all devices")]
+    settings = [length, Entry("globalBatchSize", size * groups, "samples in a step, over all devices")]
     if groups > 1:
-        settings.append(Setting("microBatchSize", size, "the script accumulates gradients over such groups"))
+        settings.append(Entry("microBatchSize", size, "the script accumulates gradients over such groups"))
     if keywords.get("bf16") is True or keywords.get("precision") in ("bf16", "bf16-mixed"):
-        settings.append(Setting("precision", "bf16", "as in the script"))
+        settings.append(Entry("precision", "bf16", "as in the script"))
     return settings
 
 

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from autostage.api.errors import UserError
-from autostage.cli.scaffolding.draft import Draft, Setting, path_from
+from autostage.cli.scaffolding.draft import Draft, Entry, path_from
 
 _PACKAGE = "autostage.runtime.huggingface"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
@@ -50,32 +50,32 @@ def draft_fine_tuning(model: str, data: str, folder: Path) -> Draft:
         notes.append(f"{data} is taken to be a data set on the Hub. If it has chosen and rejected, use dpo.")
     else:
         raise UserError(f"there is no file {data}; give a file, a folder, a glob, or a data set on the Hub")
-    params = [Setting("model", model, "a name on the Hub, or a folder"), *_params(recipe, data)]
+    params = [Entry("model", model, "a name on the Hub, or a folder"), *_params(recipe, data)]
     training = [
-        Setting("epochs", 1, "or steps"),
-        Setting("globalBatchSize", 8, "samples in a step, over all devices"),
-        Setting("maxGradNorm", 1),
+        Entry("epochs", 1, "or steps"),
+        Entry("globalBatchSize", 8, "samples in a step, over all devices"),
+        Entry("maxGradNorm", 1),
     ]
     return Draft(name, f"{_PACKAGE}:{recipe}", params, training, inputs, notes)
 
 
-def _params(recipe: str, data: str) -> list[Setting]:
+def _params(recipe: str, data: str) -> list[Entry]:
     if recipe == "causal_lm":
         return [
-            Setting("text", data),
-            Setting("eval_text", "held-out.txt", "gives eval_loss", active=False),
-            Setting("sequence_length", 128, "tokens in a sample"),
-            Setting("lr", 5e-5),
+            Entry("text", data),
+            Entry("eval_text", "held-out.txt", "gives eval_loss", active=False),
+            Entry("sequence_length", 128, "tokens in a sample"),
+            Entry("lr", 5e-5),
         ]
-    packing = Setting("packing", True, "joins short rows into one sample, for speed", active=False)
+    packing = Entry("packing", True, "joins short rows into one sample, for speed", active=False)
     return [
-        Setting("data", data),
-        Setting("eval_data", "held-out.jsonl", "gives eval_loss", active=False),
-        Setting("max_length", 2048, "tokens in a row, at most", active=False),
-        packing if recipe == "sft" else Setting("beta", 0.1, "higher keeps closer to the original model"),
-        Setting("lora", _LORA, "remove it, and lr, to train every weight"),
-        Setting("lr", 2e-4 if recipe == "sft" else 1e-5),
-        Setting("schedule", "linear", "or constant, cosine"),
+        Entry("data", data),
+        Entry("eval_data", "held-out.jsonl", "gives eval_loss", active=False),
+        Entry("max_length", 2048, "tokens in a row, at most", active=False),
+        packing if recipe == "sft" else Entry("beta", 0.1, "higher keeps closer to the original model"),
+        Entry("lora", _LORA, "remove it, and lr, to train every weight"),
+        Entry("lr", 2e-4 if recipe == "sft" else 1e-5),
+        Entry("schedule", "linear", "or constant, cosine"),
     ]
 
 
