@@ -210,12 +210,13 @@ spec:
                       message: training.keepBest.mode is missing; set max if more of this metric is better, and
                         else min
                   emaDecay:
-                    exclusiveMaximum: 1
+                    exclusiveMaximum: true
                     exclusiveMinimum: true
                     type: number
                     description: Keeps an exponential moving average of the weights with this decay, and writes
                       it to model-ema/.
                     minimum: 0
+                    maximum: 1
                   logTo:
                     items:
                       enum:

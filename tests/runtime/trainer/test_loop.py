@@ -138,6 +138,7 @@ def test_a_shorter_runs_last_evaluation_can_stay_the_best(tmp_path):
 @pytest.mark.slow
 def test_a_lost_best_checkpoint_is_named_and_a_restart_moves_every_model(tmp_path):
     settings, said = {"steps": 30, "evalEverySteps": 2, "emaDecay": DECAY, "keepBest": {}}, []
+    settings["logTo"] = ["tensorboard"]
     harness.train(job(**settings), tmp_path)
     best, _ = best_and_end(plain_run(30), every=2, patience=1)
     shutil.rmtree(tmp_path / "checkpoints" / f"step-{best:08d}")
@@ -149,7 +150,7 @@ def test_a_lost_best_checkpoint_is_named_and_a_restart_moves_every_model(tmp_pat
     harness.train(restart, tmp_path)
     assert {path.name for path in tmp_path.glob("model*")} == {"model"}
     assert (tmp_path / "previous/1/model-best/notes.txt").read_text() == "mine"
-    assert (tmp_path / "previous/1/model-ema").is_dir()
+    assert {"model-ema", "tensorboard"} <= {path.name for path in (tmp_path / "previous/1").iterdir()}
 
 
 def test_the_average_is_planned_for():

@@ -67,8 +67,9 @@ def _structural(schema: Schema, definitions: dict[str, Schema]) -> Schema:
         schema["description"] = " ".join(schema["description"].split())
     if "const" in schema:
         schema["enum"] = [schema.pop("const")]
-    if "exclusiveMinimum" in schema:
-        schema |= {"minimum": schema["exclusiveMinimum"], "exclusiveMinimum": True}
+    for bound, exclusive in (("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")):
+        if exclusive in schema:
+            schema |= {bound: schema[exclusive], exclusive: True}
     if schema.pop("additionalProperties", False):
         schema["x-kubernetes-preserve-unknown-fields"] = True
     if "items" in schema:

@@ -2,18 +2,17 @@
 
 import signal
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from typing import Any
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from autostage.api.documents.reports import PEER_LOST, STOPPED, Failure
 from autostage.api.errors import UserError
 from autostage.api.probe import ProbeResult
-from autostage.cli.cluster.connection import FORBIDDEN, NOT_FOUND, SERVER_ERROR, UNREACHABLE, Connection
+from autostage.cli.cluster.connection import NOT_FOUND, SERVER_ERROR, UNREACHABLE, Connection
+from autostage.cli.cluster.temporary import CANNOT_START, create_object, on_stop_signals
 from autostage.cli.probing.manifests import PROBE_LABEL, ProbeManifests
 from autostage.cli.terminal.escaping import printable
 from autostage.operator.core.objects import Object, condition_of, dig, is_deleted, name_of
-from autostage.operator.specs.security import without_default_ids
 
 _PLURALS = {
     "ConfigMap": "configmaps",
@@ -24,10 +23,8 @@ _PLURALS = {
 _FORBIDDEN_REMEDY = (
     "; the probe needs the `edit` role in a namespace that admits its pods; choose one with --namespace"
 )
-_CANNOT_START = ("ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull", "CreateContainerConfigError")
 _UNSCHEDULABLE_SECONDS = 20
 _POLL_SECONDS = 0.5
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 Say = Callable[[str], None]
 
@@ -40,45 +37,25 @@ def run_probe(connection: Connection, probe: ProbeManifests, say: Say) -> ProbeR
         # Recorded before the request, which may succeed although its answer never comes.
         created.append(f"{collection}/{name_of(item)}")
         try:
-            return _post(connection, collection, item)
+            return create_object(connection, collection, item, _FORBIDDEN_REMEDY)
         except UserError as error:
             if error.reason not in (UNREACHABLE, SERVER_ERROR, STOPPED):
                 created.pop()
             raise
 
     try:
-        with _on_stop_signals(_stop):
+        with on_stop_signals(_stop):
             for item in probe.dependents(create(probe.config_map())["metadata"]["uid"]):
                 create(item)
             _wait(connection, probe, say)
             return _result(connection, probe)
     finally:
-        with _on_stop_signals(signal.SIG_IGN):
+        with on_stop_signals(signal.SIG_IGN):
             _remove(connection, probe, created, say)
-
-
-def _post(connection: Connection, collection: str, item: Object) -> Object:
-    """Tries a refused pod again without our user and group IDs, since OpenShift accepts only its own."""
-    try:
-        return connection.send("POST", collection, item, forbidden=_FORBIDDEN_REMEDY)
-    except UserError as error:
-        if error.reason != FORBIDDEN or item["kind"] != "Pod" or not (other := without_default_ids(item)):
-            raise
-    return connection.send("POST", collection, other, forbidden=_FORBIDDEN_REMEDY)
 
 
 def _stop(*_: object) -> None:
     raise UserError("The probe was stopped.", STOPPED)
-
-
-@contextmanager
-def _on_stop_signals(handler: Any) -> Iterator[None]:
-    previous = {number: signal.signal(number, handler) for number in _STOP_SIGNALS}
-    try:
-        yield
-    finally:
-        for number, old in previous.items():
-            signal.signal(number, old)
 
 
 def _collection(namespace: str, api_version: str = "v1", kind: str = "Pod") -> str:
@@ -137,7 +114,7 @@ def _problem(pod: Object | None, waited_seconds: float, start_seconds: float) ->
         return _failure(dig(state, "terminated") or status)
     if status.get("phase") != "Pending":
         return None
-    if (reason := dig(state, "waiting", "reason")) in _CANNOT_START:
+    if (reason := dig(state, "waiting", "reason")) in CANNOT_START:
         return UserError(f"cannot start: {dig(state, 'waiting', 'message') or reason}; check --image")
     scheduled = condition_of(pod, "PodScheduled")
     if scheduled.get("reason") == "Unschedulable" and waited_seconds > _UNSCHEDULABLE_SECONDS:

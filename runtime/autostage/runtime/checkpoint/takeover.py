@@ -32,6 +32,7 @@ from autostage.runtime.output.folder import (
     write_atomically,
 )
 from autostage.runtime.output.model_folder import finish_replacing
+from autostage.runtime.trackers.folder import tracker_folders
 
 _PREVIOUS = "previous"
 _MOVING = ".previous.partial"
@@ -162,7 +163,14 @@ def _move_aside(folder: OutputFolder) -> Path:
     reports = [root / name for name in REPORTS if name not in foreign]
     old = read_record(moving)
     others = [root / name for name in MODEL_FOLDERS if old and name in old.other_model_files]
-    for path in (folder.model, *others, root / METRICS_FILE, *reports, *committed(folder)):
+    for path in (
+        folder.model,
+        *others,
+        root / METRICS_FILE,
+        *reports,
+        *tracker_folders(root),
+        *committed(folder),
+    ):
         with suppress(FileNotFoundError):
             path.rename(moving / path.relative_to(root))
     for changed in filter(Path.exists, (folder.checkpoints, moving / "checkpoints", moving)):
