@@ -19,6 +19,7 @@ from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.weights import random_init
 from autostage.runtime.weights.loading import WeightFiles, read_state_dict, with_stored_state
 from autostage.runtime.weights.origins import Origins
+from tests.runtime.jobs import zoo
 from tests.runtime.jobs.saved_models import new_model, save_base
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -100,6 +101,15 @@ def test_a_hugging_face_model_is_saved_as_it_saves_itself(family, load, tmp_path
     assert len(sizes) > 1 and max(sizes) <= 40_000
     for state in (read_state_dict(folder), pretrained(folder).state_dict()):
         torch.testing.assert_close(state, dict(model.state_dict()), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("family", ["bert", "gpt2", "resnet", "t5", "vit"])
+def test_so_are_other_architectures(family, tmp_path):
+    model = getattr(zoo, family)().model()
+    folder = train_and_write(model, tmp_path / "ours")
+    model.save_pretrained(tmp_path / "theirs")
+    assert_same_folders(folder, tmp_path / "theirs")
+    torch.testing.assert_close(read_state_dict(folder), dict(model.state_dict()), rtol=0, atol=0)
 
 
 def test_a_model_that_trains_in_fp32_keeps_the_dtype_and_generation_config_of_its_files(tmp_path):

@@ -16,6 +16,7 @@ from autostage.cli.main import app
 from autostage.runtime.checkpoint.formats.opening import read_checkpoint
 from autostage.runtime.export.choosing import opened
 from autostage.runtime.export.request import ExportRequest, export
+from autostage.runtime.output.folder import FolderOwner, OutputFolder
 from autostage.runtime.tensor_io import checksum
 from autostage.runtime.tensor_io.replicated import as_bytes
 from autostage.runtime.verification import check
@@ -87,6 +88,7 @@ def test_an_adapter_is_trained_resumed_and_exported(params, plans, tmp_path):
     assert saved_names(output, 2) & expected.initial.keys() == {
         name for name, weight in expected.model.named_parameters() if weight.requires_grad
     }
+    assert OutputFolder(str(output), FolderOwner(run_id="", attempt=0)).holds_model()
     if params.get("prompt"):
         with pytest.raises(UserError, match="add --job"):
             exported(output, tmp_path / "new")
@@ -194,9 +196,13 @@ def test_a_checkpoint_is_read_after_the_run_has_removed_it_and_refused_if_damage
     assert not (tmp_path / "new").exists()
 
 
-def test_frozen_weights_that_have_changed_or_moved_are_noticed(tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.quick_cases(1)
+def test_frozen_weights_that_have_changed_or_moved_are_noticed(device, tmp_path):
     weights, output = Path(start_file(tmp_path)), tmp_path / "out"
-    harness.train(job("saved_models:partly_frozen", {"weights": str(weights)}, replicas=2), output)
+    harness.train(
+        job("saved_models:partly_frozen", {"weights": str(weights)}, device=device, replicas=2), output
+    )
     state, moved = load_file(weights), weights.rename(tmp_path / "moved.safetensors")
     with pytest.raises(UserError, match=r"leaves out frozen weights.*add --job"):
         exported(output, tmp_path / "new")
