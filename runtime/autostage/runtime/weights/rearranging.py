@@ -15,6 +15,7 @@ from autostage.runtime.torch_private import tree_map_only
 
 Expression = dict[str, Any]
 
+_CPU = torch.device("cpu")
 _SAME = {"alias", "clone", "detach"}
 _RESHAPES = {"view", "_unsafe_view", "reshape"}
 _OPS = {
@@ -29,7 +30,7 @@ class RecordingTensor(torch.Tensor):
     expression: Expression
 
     def __new__(cls, like: torch.Tensor, expression: Expression) -> "RecordingTensor":
-        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device="cpu")
+        tensor = torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=_CPU)
         tensor.expression = expression
         return tensor
 

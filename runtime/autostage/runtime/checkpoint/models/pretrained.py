@@ -1,9 +1,9 @@
 """Finds out what `save_pretrained` would write of a transformers model, without giving it the weights."""
 
-import io
+import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -66,12 +66,23 @@ def stored_generation_config(model: Any, weights: WeightFiles | None) -> dict[st
 def _save_stand_ins(model: Any, folder: Path, keys: Mapping[str, list[str]]) -> None:
     """Saves one number for each tensor. The keys that reach the file are those that transformers keeps."""
     tied = {key: stand_in for own in keys.values() for stand_in in [torch.zeros(1)] for key in own}
-    with redirect_stderr(io.StringIO()):  # for its progress bar
+    with _without_progress_bars():
         try:
             model.save_pretrained(folder, state_dict=dict(tied), save_original_format=False)
         except RuntimeError:  # It refuses a tie that the model does not declare, so both names are saved.
             apart = {key: torch.zeros(1) for key in tied}
             model.save_pretrained(folder, state_dict=apart, save_original_format=False)
+
+
+@contextmanager
+def _without_progress_bars() -> Iterator[None]:
+    from transformers import logging
+
+    with warnings.catch_warnings(action="ignore"), ExitStack() as stack:  # The environment may overrule it.
+        if logging.is_progress_bar_enabled():
+            logging.disable_progress_bar()
+            stack.callback(logging.enable_progress_bar)
+        yield
 
 
 @contextmanager

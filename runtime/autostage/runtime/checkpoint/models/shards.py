@@ -48,8 +48,7 @@ class Shards:
 
     def __init__(self, layout: ModelLayout, stem: str, queues: list[list[Bundle]]) -> None:
         self._layout, self._stem, self._expressions = layout, stem, layout.tensors[stem]
-        # Wide dtypes first, so that every tensor is aligned in its file.
-        self.queues = [sorted(q, key=lambda b: -next(iter(b.keys.values())).itemsize) for q in queues]
+        self.queues = [sorted(queue, key=_place_in_file) for queue in queues]
         self._operands = {
             name: like for q in queues for bundle in q for name, like in bundle.operands.items()
         }
@@ -111,6 +110,12 @@ class Shards:
         if (own := self._layout.state_keys.get(expression["tensor"])) is None:
             return True
         return key in own and all(other in self._expressions for other in own) and "/" not in self._stem
+
+
+def _place_in_file(bundle: Bundle) -> tuple[int, str]:
+    """Wide dtypes come first, so that every tensor is aligned. The key makes the order one for all plans."""
+    key, like = next(iter(bundle.keys.items()))
+    return -like.itemsize, key
 
 
 def write_alone(
