@@ -81,13 +81,14 @@ def test_a_later_sample_with_more_rows_is_refused():
 
 
 APART = [
-    *(("stacked", loss) for loss in ("chunk", "split", "halves", "two rows", "joined again")),
+    *(("stacked", loss) for loss in ("chunk", "split", "halves", "two rows", "joined again", "swapped")),
     *(("interleaved", loss) for loss in ("strides", "two columns", "summed strides")),
     ("choices", "best of three"),
 ]
 COUPLED = [
     *(("stacked", loss) for loss in ("strides", "two columns", "centred", "by place", "contrastive")),
-    *(("interleaved", loss) for loss in ("chunk", "two rows", "contrastive")),
+    *(("interleaved", loss) for loss in ("chunk", "two rows", "swapped", "contrastive")),
+    ("stacked", "neighbours"),
 ]
 
 

@@ -65,6 +65,8 @@ SCORE_LOSSES = {
     "halves": lambda s, _: _ranked(s[: len(s) // 2], s[len(s) // 2 :]),
     "two rows": lambda s, _: _ranked(*s.view(2, -1)),
     "joined again": lambda s, _: (s - torch.cat([s.chunk(2)[0]] * 2)).square().mean(),
+    "swapped": lambda s, _: (s - s.roll(len(s) // 2, 0).detach()).square().mean(),
+    "neighbours": lambda s, _: (s - s.roll(1, 0)).square().mean(),
     "strides": lambda s, _: _ranked(s[::2], s[1::2]),
     "two columns": lambda s, _: _ranked(*s.view(-1, 2).unbind(1)),
     "summed strides": lambda s, _: (s[::2] - s[1::2]).sigmoid().sum(),

@@ -199,6 +199,9 @@ def _whole_copies(op: fx.Node, rows: Mapping[fx.Node, SampleAxis], axes: SampleA
     if name == "repeat_interleave" and isinstance(given["repeats"], int):
         keeps_shape = given["dim"] is not None or value(given["self"]).ndim == 1
         return RowsKept(inner * given["repeats"]) if keeps_shape else None
+    if name == "roll" and len(given["dims"]) == 1:
+        shift = axes.number(given["shifts"][0])
+        return kept if shift is not None and shift % (SAMPLES * inner) == 0 else None
     if name not in ("slice", "narrow", "split", "split_with_sizes", "chunk", "tensor_split"):
         return None
     start, step = axes.number(given.get("start") or 0), axes.number(given.get("step", 1))
