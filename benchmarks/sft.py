@@ -123,7 +123,14 @@ def start_trl(referee: str, params: dict[str, Any], accumulation: int) -> Callab
     command += ["--rdzv-backend=c10d", f"--rdzv-endpoint={referee}.agent", "--rdzv-conf=store_type=file"]
     command += ["--local-addr=127.0.0.1", "-m", "benchmarks.sft", "--trl-rank", settings]
     environment = os.environ | {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
-    return subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL).terminate
+    torchrun = subprocess.Popen(command, cwd=ROOT, env=environment, stdout=subprocess.DEVNULL)
+
+    def end() -> None:
+        with suppress(subprocess.TimeoutExpired):  # The ranks leave with the referee, and quietly.
+            torchrun.wait(60)
+        torchrun.terminate()
+
+    return end
 
 
 def trl_rank(referee: str, accumulation: int, model: str, data: str, lora: dict[str, Any] | None) -> None:
@@ -164,6 +171,7 @@ def trl_rank(referee: str, accumulation: int, model: str, data: str, lora: dict[
     keep_freed_memory()
     with suppress(EOFError):  # The referee has gone.
         trainer.train()
+    os._exit(0)
 
 
 def compare_speed(folder: Path, model: str, case: str, rounds: int) -> None:

@@ -5,7 +5,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from autostage.api.errors import UserError
 from autostage.runtime.huggingface import sft
-from autostage.runtime.huggingface.data.chat import ChatTemplate
+from autostage.runtime.huggingface.data.chat import ChatTemplate, UnusableChat
 from tests.runtime.huggingface import tiny
 from tests.runtime.huggingface.tiny import say
 
@@ -91,6 +91,13 @@ def test_marks_that_leave_out_the_end_of_the_turn_are_extended():
     )
     text, spans = ChatTemplate(source, {}).render(TALK, 0, {})
     assert [text[start:end] for start, end in spans] == ["<i>one</i><end>", "one<end>"]
+
+
+def test_a_template_may_not_lose_a_message():
+    with pytest.raises(UnusableChat, match="leaves out the system message"):
+        labelled("mistral_7b_v0_3", [say("system", "Be brief."), *TALK])
+    with pytest.raises(UnusableChat, match="leaves out message 3, from tool"):
+        labelled("phi3", WITH_TOOLS)
 
 
 def test_the_text_does_not_depend_on_the_day():

@@ -10,6 +10,7 @@ import json
 import re
 from collections.abc import Callable
 from datetime import datetime
+from functools import cached_property
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -71,6 +72,11 @@ class ChatTemplate:
 
         `options` are the template's variables, such as `tools`.
         """
+        if messages[0]["role"] == "system" and not self._keeps_system_message:
+            raise UnusableChat(
+                "the chat template leaves out the system message once there is an answer; put its text into "
+                "the user's message, or set chat_template"
+            )
         answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
         wanted = [index for index in answers if index >= first and messages[index].get("weight") != 0]
         if wanted == answers and _GENERATION_BLOCK.search(self._source):
@@ -82,6 +88,10 @@ class ChatTemplate:
             text += glue.closing
             found[answers[-1]] = found[answers[-1]][0], len(text)
         return text, [found[index] for index in wanted]
+
+    @cached_property
+    def _keeps_system_message(self) -> bool:
+        return _placeholder(0) in self._text(_placeholders("system", "user", "assistant"), {})
 
     def _turns(self, text: str, messages: list[Message], options: dict[str, Any]) -> dict[int, Span]:
         """Returns the span of each of the assistant's messages, by its index."""
@@ -148,8 +158,7 @@ class ChatTemplate:
 
 
 def _probe(render: Callable[[list[Message], bool], str]) -> _Glue:
-    roles = ("user", "assistant", "user", "assistant")
-    chat = [{"role": role, "content": _placeholder(index)} for index, role in enumerate(roles)]
+    chat = _placeholders("user", "assistant", "user", "assistant")
     opening, asked = (_after(render(chat[:1], prompt), chat, 0) for prompt in (True, False))
     last = _after(render(chat[:2], False), chat, 1)
     between = _after(render(chat, False), chat, 1).partition(_placeholder(2))[0]
@@ -208,6 +217,10 @@ def _cannot_find(index: int) -> UnusableChat:
 
 def _placeholder(index: int) -> str:
     return f"AUTOSTAGE{index}PLACEHOLDER"
+
+
+def _placeholders(*roles: str) -> list[Message]:
+    return [{"role": role, "content": _placeholder(index)} for index, role in enumerate(roles)]
 
 
 def _after(text: str, messages: list[Message], index: int) -> str:
