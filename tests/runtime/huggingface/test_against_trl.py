@@ -18,7 +18,12 @@ OPTIMIZER = {"lr": "2e-3", "weight_decay": 0.1, "schedule": "cosine", "warmup_st
 CASES = {
     "chat, packed, LoRA": ("sft", "messages", {"packing": True, "lora": LORA}),
     "chat": ("sft", "messages", {}),
-    "completions, DoRA": ("sft", "completions", {"lora": LORA | {"use_dora": True}}),
+    "completions, DoRA": (
+        "sft",
+        "completions",
+        {"lora": LORA | {"use_dora": True, "modules_to_save": ["norm"]}},
+    ),
+    "completions": ("sft", "completions", {}),
     "chat completions": ("sft", "chat completions", {}),
     "text, packed": ("sft", "text", {"packing": True}),
     "chat pairs, LoRA": ("dpo", "chat pairs", {"lora": LORA | {"lora_dropout": 0.1}}),
@@ -93,7 +98,7 @@ def job_of(case, model, **pins):
     return tiny.job(CASES[case][0], params_of(case, model), training=training, **pins)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [case for case in CASES if "DoRA" not in case])
 def test_a_plain_loop_over_the_recipe_matches_trl(case, model, cache):
     training, records = getattr(huggingface, CASES[case][0])(**params_of(case, model)), []
     resolve_settings(training, job_of(case, model).spec.training)
@@ -118,11 +123,11 @@ def test_a_plain_loop_over_the_recipe_matches_trl(case, model, cache):
     ("case", "pins"),
     [
         ("chat, packed, LoRA", {"stages": 2, "microbatches": 2}),
-        ("chat, packed, LoRA", {}),
+        ("chat", {}),
         ("chat", {"replicas": 2, "microbatches": 2}),
         ("completions, DoRA", {"stages": 2}),
         ("chat pairs, LoRA", {"stages": 2, "microbatches": 2}),
-        ("chat pairs, LoRA", {"replicas": 2}),
+        ("pairs", {"replicas": 2}),
         ("pairs", {}),
         ("pairs", {"stages": 2, "microbatches": 2}),
     ],

@@ -1,6 +1,7 @@
 """Which parts of a conversation are labelled, under real models' templates."""
 
 import pytest
+from transformers import GenerationConfig
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from autostage.api.errors import UserError
@@ -115,8 +116,11 @@ def test_openais_format_is_trained_on_as_the_template_means_it(model, cache, tmp
     training = sft(model, data, chat_template=str(tiny.TEMPLATES / "qwen2_5.jinja"))
     ((tokens, is_label),), tokenizer = training.dataset[0], tiny.tokenizer()
     assert tokenizer.decode(tokens[is_label]) == QWEN_CALL + " A  bit. <|im_end|>\n"
-    assert training.model().generation_config.eos_token_id == [0, tokenizer.vocab["<|im_end|>"]]
     training.on_save(tmp_path / "saved")
+    assert GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id == [
+        0,
+        tokenizer.vocab["<|im_end|>"],
+    ]
     assert (tmp_path / "saved/chat_template.jinja").read_text() == tiny.template("qwen2_5")
     with pytest.raises(UserError, match="line 1: the chat template leaves out the tool weather"):
         sft(model, data)

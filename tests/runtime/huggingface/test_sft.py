@@ -130,19 +130,24 @@ def test_packing_is_refused_for_a_model_that_would_mix_documents(family):
 
 
 @pytest.mark.slow
-def test_a_full_model_in_bf16_loads_with_its_evaluated_loss_and_is_saved_unrounded(tmp_path):
+@pytest.mark.parametrize(
+    ("precision", "dtype", "tolerance"), [("fp32", torch.float32, 1e-5), ("bf16", torch.bfloat16, 2e-3)]
+)
+def test_a_bf16_model_is_saved_as_it_was_evaluated(precision, dtype, tolerance, tmp_path):
     rows = [{"messages": row["messages"][:3]} for row in tiny.rows("messages", 25)]
     params = {"model": tiny.save_model(tmp_path / "narrow", torch.bfloat16), "lr": 1e-3}
     params |= {"data": tiny.write(tmp_path / "a.jsonl", rows[:20])}
     params |= {"eval_data": tiny.write(tmp_path / "b.jsonl", rows[20:])}
     (output := tmp_path / "run").mkdir()
-    harness.train(tiny.job("sft", params, replicas=2, sharded=True), output)
+    harness.train(
+        tiny.job("sft", params, training={"precision": precision}, replicas=2, sharded=True), output
+    )
     loaded, tokenizer = (
         kind.from_pretrained(output / "model") for kind in (AutoModelForCausalLM, AutoTokenizer)
     )
-    assert loaded.dtype == torch.float32 and loaded.generation_config.eos_token_id == [0, 2]
-    expected = held_out_loss(loaded, tokenizer, params["eval_data"])
-    assert harness.read_metrics(output)[-1]["eval_loss"] == pytest.approx(expected, rel=1e-5)
+    assert loaded.dtype == dtype and loaded.generation_config.eos_token_id == [0, 2]
+    expected = held_out_loss(loaded.float(), tokenizer, params["eval_data"])
+    assert harness.read_metrics(output)[-1]["eval_loss"] == pytest.approx(expected, rel=tolerance)
 
 
 @pytest.mark.slow

@@ -24,14 +24,9 @@ class FineTuning:
     optimizer: Callable[[Iterable[Any]], torch.optim.Optimizer]
     schedule: RateSchedule
     _steps: int = 1
-    _precision: str = "fp32"
 
     def model(self) -> Any:
-        """Builds the model. Trained weights are fp32, since bf16 would round small updates away."""
-        if self.adapter is None:
-            return self.pretrained.build()
-        is_narrow = self._precision == "bf16" and self.pretrained.stored_dtype.itemsize == 2
-        return self.adapter.build(self.pretrained, torch.bfloat16 if is_narrow else torch.float32)
+        return self.adapter.build(self.pretrained) if self.adapter else self.pretrained.build_trained()
 
     def training(self, model: Callable[[], torch.nn.Module], **fields: Any) -> Training:
         return Training(
@@ -39,13 +34,14 @@ class FineTuning:
             optimizer=lambda named: self.optimizer(decay_groups(named)),
             scheduler=lambda optimizer: self.schedule.build(optimizer, self._steps),
             weights=self.pretrained.path,
-            on_save=self.pretrained.tokenizer.save_pretrained,
+            on_save=self.pretrained.save_beside,
             configure=self._configure,
             **fields,
         )
 
     def _configure(self, settings: TrainingSettings) -> None:
-        self._steps, self._precision = settings.last_step, settings.precision
+        self._steps = settings.last_step
+        self.pretrained.configure(settings)
 
 
 def forward(model: Any, batch: dict[str, torch.Tensor], **inputs: Any) -> Any:

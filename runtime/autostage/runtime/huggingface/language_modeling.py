@@ -29,13 +29,14 @@ def causal_lm(
     pretrained = PretrainedFolder(model, config)
     length = pretrained.checked_length("sequence_length", sequence_length)
     training = Training(
-        model=pretrained.build,
+        model=pretrained.build_trained,
         dataset=text_windows("text", text, pretrained, length),
         eval_dataset=text_windows("eval_text", eval_text, pretrained, length) if eval_text else None,
         optimizer=build_optimizer,
         loss=lambda network, batch: network(**batch, use_cache=False).loss,
         weights=pretrained.path,
-        on_save=pretrained.tokenizer.save_pretrained,
+        on_save=pretrained.save_beside,
+        configure=pretrained.configure,
     )
     if warmup_steps:
         training.scheduler = lambda built: torch.optim.lr_scheduler.LambdaLR(

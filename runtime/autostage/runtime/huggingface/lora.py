@@ -59,14 +59,11 @@ class LoraAdapter:
         except ValidationError as error:
             raise invalid_value(error, "lora") from None
 
-    def build(self, pretrained: PretrainedFolder, dtype: torch.dtype) -> Any:
-        """Returns the frozen model in `dtype`, with an adapter in fp32."""
+    def build(self, pretrained: PretrainedFolder) -> Any:
+        """Returns the frozen model with an adapter in fp32."""
         import peft
 
-        options = self.options
-        # These start as copies or norms of the base's weights, which must then be there already.
-        reads_base = options.use_dora or options.modules_to_save or options.trainable_token_indices
-        base = pretrained.build(dtype, with_values=bool(reads_base))
+        options, base = self.options, pretrained.build_frozen()
         keys = options.model_dump(exclude_unset=True, exclude_none=True) | {"task_type": options.task_type}
         if float(options.lora_alpha).is_integer():  # Some servers read it as an integer.
             keys["lora_alpha"] = int(options.lora_alpha)
@@ -77,17 +74,17 @@ class LoraAdapter:
                 model = peft.get_peft_model(base, peft.LoraConfig(**keys))
         except (TypeError, ValueError) as error:
             raise invalid("lora", f" does not fit {pretrained.name}: {summary(error)}") from None
-        _require_matches("target_modules", model.active_peft_config.target_modules, names)
-        _require_matches("modules_to_save", options.modules_to_save, names)
+        _require_matches("target_modules", model.active_peft_config.target_modules, names, ".")
+        _require_matches("modules_to_save", options.modules_to_save, names, "")
         for weight in model.parameters():
             if weight.requires_grad and weight.dtype != torch.float32:
                 weight.data = weight.data.float()
         return model
 
 
-def _require_matches(key: str, wanted: Any, names: list[str]) -> None:
-    """Refuses a listed name that no module has. PEFT passes over it if another matches."""
+def _require_matches(key: str, wanted: Any, names: list[str], border: str) -> None:
+    """Refuses a listed name that ends no module's name. PEFT passes over it if another matches."""
     for target in () if wanted is None or isinstance(wanted, str) else sorted(wanted):
-        if not any(f".{name}".endswith(f".{target}") for name in names):
+        if not any(f".{name}".endswith(border + target) for name in names):
             hint = suggestion(target, sorted({name.rpartition(".")[2] for name in names}))
             raise invalid(f"lora.{key}", f": the model has no module {target!r}{hint}")

@@ -2,20 +2,23 @@
 
 import copy
 import inspect
+import json
 import math
 import re
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from autostage.api.errors import UserError
+from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.huggingface.params import invalid, suggestion
+from autostage.runtime.model.stored_dtypes import keep_stored_dtypes
 from autostage.runtime.tensor_io.safetensors_header import read_header
 from autostage.runtime.user_code.frames import summary
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+_GENERATION_CONFIG = "generation_config.json"
 _USUAL_LENGTH = 1024
 
 
@@ -43,16 +46,11 @@ class PretrainedFolder:
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.path)
         self.stop_tokens: list[int] = []
         """Tokens at which the trained model must stop generating, beside those of its base."""
+        self._precision = "fp32"
 
     @property
     def tokenizer_files(self) -> list[Path]:
         return sorted(file for pattern in _TOKENIZER_FILES for file in self.path.glob(pattern))
-
-    @cached_property
-    def stored_dtype(self) -> torch.dtype:
-        """The dtype of the largest stored weight. The configuration may name none, or another."""
-        tensors = read_header(min(self.path.glob("*.safetensors"))).values()
-        return max(tensors, key=lambda tensor: math.prod(tensor.shape)).dtype
 
     @property
     def selects_logits(self) -> bool:
@@ -70,29 +68,48 @@ class PretrainedFolder:
             raise invalid(field, f" must be from 2 to {positions} for {self.name}")
         return length or int(min(_USUAL_LENGTH, positions))
 
-    def build(self, dtype: torch.dtype = torch.float32, with_values: bool = False) -> Any:
-        """Builds the model, whose values normally come later from `Training.weights`.
+    def configure(self, settings: TrainingSettings) -> None:
+        self._precision = settings.precision
+
+    def build_trained(self) -> Any:
+        """Builds the model to train in full. That takes fp32, since bf16 would round small updates away.
+
+        Under bf16 the passes see rounded weights already, so those are what is saved.
+        """
+        model = self._build(torch.float32)
+        return keep_stored_dtypes(model) if self._precision == "bf16" else model
+
+    def build_frozen(self) -> Any:
+        """Builds the base of an adapter."""
+        stored = read_header(min(self.path.glob("*.safetensors"))).values()
+        largest = max(stored, key=lambda tensor: math.prod(tensor.shape))  # The configuration may be wrong.
+        is_narrow = self._precision == "bf16" and largest.dtype.itemsize == 2
+        return self._build(torch.bfloat16 if is_narrow else torch.float32)
+
+    def save_beside(self, output: Path) -> None:
+        """Adds the tokenizer to a saved model or adapter, and any stop token that it has newly learnt."""
+        self.tokenizer.save_pretrained(output)
+        files = [file for folder in (output, self.path) if (file := folder / _GENERATION_CONFIG).is_file()]
+        generation = json.loads(files[0].read_bytes()) if files else {}
+        own = generation.get("eos_token_id", getattr(self.text_config, "eos_token_id", None))
+        known = [own] if isinstance(own, int) else list(own or ())
+        if missing := [token for token in self.stop_tokens if token not in known]:
+            generation["eos_token_id"] = known + missing
+            generation.pop("_from_model_config", None)
+            (output / _GENERATION_CONFIG).write_text(json.dumps(generation, indent=2))
+
+    def _build(self, dtype: torch.dtype) -> Any:
+        """Builds the model, whose values come later from `Training.weights`.
 
         Like `from_pretrained`, it leaves the generator as it was, so a seed gives the adapter that it gives
         in a plain script.
         """
         import transformers
 
-        kind, config = transformers.AutoModelForCausalLM, copy.deepcopy(self.config)
         with torch.random.fork_rng(devices=[]):
-            if with_values:
-                model = kind.from_pretrained(self.path, config=config, dtype=dtype).train()
-            else:
-                model = kind.from_config(config, dtype=dtype)
-                _keep_in_fp32(model)
+            model = transformers.AutoModelForCausalLM.from_config(copy.deepcopy(self.config), dtype=dtype)
+        _keep_in_fp32(model)
         model.name_or_path = model.config.name_or_path = self.name
-        if (self.path / "generation_config.json").is_file():
-            model.generation_config = transformers.GenerationConfig.from_pretrained(self.path)
-        if self.stop_tokens:
-            own = model.generation_config.eos_token_id
-            known = [own] if isinstance(own, int) else list(own or ())
-            if missing := [token for token in self.stop_tokens if token not in known]:
-                model.generation_config.eos_token_id = known + missing
         return model
 
     def _override(self, key: str, value: Any) -> None:
