@@ -74,8 +74,6 @@ def of_everything(model, logits, labels, inner, loss):
         "kept_dimension": said.reshape(-1).float().sum(0, keepdim=True).mul_(100.0 / labels.size(0)),
         "weights": model.head.weight.square().sum(),
         "annealed": model.beta * logits.square().mean(),
-        "as_float": float(loss.detach()),
-        "in_python": math.exp(loss.item()),
         "median": logits[:, 0, 0].median(),
         "spread": logits[:, :, 1].std(),
         "ragged_median": logits[labels != -100].sum(-1).sort().values[0],
@@ -83,7 +81,7 @@ def of_everything(model, logits, labels, inner, loss):
     return values if model.training else {**values, "only_here": logits.mean()}
 
 
-def job(form="masked", branches=False, ragged=False, metrics=False, anneals=False):
+def job(form="masked", branches=False, ragged=False, metrics=False, anneals=False, in_python=False):
     built = []
 
     def model():
@@ -100,6 +98,9 @@ def job(form="masked", branches=False, ragged=False, metrics=False, anneals=Fals
         values = {"early": early, "total": total, **of_tokens(model, logits, labels, mean)}
         if not ragged:
             values |= of_everything(model, logits, labels, inner, mean)
+        if in_python:
+            values |= {"as_float": float(mean.detach()), "in_python": math.exp(mean.item())}
+            values |= {"as_int": int((labels > 0).sum())}
         rows = {"predictions": logits.argmax(-1).masked_fill(labels == -100, -100), "labels": labels}
         return {"loss": own, **values, **rows, "text": "ignored", 7: None}
 
@@ -125,25 +126,83 @@ def order_sensitive(outputs):
     return {"digest": (places * (outputs["labels"] + 3 * outputs["predictions"])).sum(), "rows": len(places)}
 
 
-def with_values(values, training=None):
+def with_values(values):
     """Returns a small job whose loss also returns `values(logits, labels)`."""
 
     def loss(model, batch):
         logits = model(batch[0])[0][:, 0]
         return {"loss": F.cross_entropy(logits, batch[1][:, 0]), **values(logits, batch[1][:, 0])}
 
-    plain = training or job()
+    plain = job()
     plain.loss = loss
     return plain
 
 
-def sometimes():
-    """Only some passes have the value."""
-
+def accuracy():
     def values(logits, labels):
-        return {"rare": logits[labels == 4].mean()} if (labels == 4).any() else {}
+        return {"accuracy": (logits.argmax(-1) == labels).float().mean(), "median": logits[:, 0].median()}
 
     return with_values(values)
+
+
+def habits():
+    def values(logits, labels):
+        said, truth, first = logits.argmax(-1), labels.float(), logits[:, 0].detach()
+        table = torch.zeros(CLASSES**2).index_add_(0, labels * CLASSES + said, torch.ones_like(truth))
+        hits = (F.one_hot(said, CLASSES) * F.one_hot(labels, CLASSES)).sum(0)
+        running, clipped = torch.zeros(()), first.clone()
+        for column in range(2):
+            running += logits[:, column].sum()
+        clipped[labels == 0] = 0
+        with torch.no_grad():
+            top = (logits.topk(2).indices == labels[:, None]).any(-1).double().mean()
+        return {
+            "top_two": top,
+            "own_logit": logits[torch.arange(len(labels)), labels].mean(),
+            "by_place": (first * torch.arange(len(labels))).sum(),
+            "r_squared": 1 - (first - truth).square().sum() / (truth - truth.mean()).square().sum(),
+            "macro_recall": (hits / F.one_hot(labels, CLASSES).sum(0).clamp(min=1)).mean(),
+            "confused": table.view(CLASSES, CLASSES).diagonal().sum() / table.sum(),
+            "running": running,
+            "clipped": clipped.mean(),
+            "two_views": torch.cat([first, truth]).diff().abs().sum(),
+            "any_right": (said == labels).any(),
+            "norm": logits.norm(),
+            "samples": len(labels),
+            "elements": logits.numel(),
+            "guarded": (said == labels).sum().item() / max((labels > 0).sum().item(), 1),
+        }
+
+    return with_values(values)
+
+
+def sometimes():
+    """Only some passes have each class's value, and one value pairs the samples."""
+
+    def values(logits, labels):
+        hits, scores = (logits.argmax(-1) == labels).float(), logits[:, 0].detach()
+        by_class = {f"class_{c}": hits[labels == c].mean() for c in range(CLASSES) if (labels == c).any()}
+        return {**by_class, "pairs": (scores[:, None] - scores).abs().mean()}
+
+    return with_values(values)
+
+
+def language_model():
+    import transformers
+
+    config = transformers.LlamaConfig(
+        vocab_size=20, hidden_size=8, intermediate_size=16, num_hidden_layers=2, num_attention_heads=2
+    )
+
+    def loss(model, batch):
+        tokens, labels = batch
+        output = model(tokens, attention_mask=torch.ones_like(tokens), labels=labels, use_cache=False)
+        hits, mask = output.logits[:, :-1].argmax(-1) == labels[:, 1:], labels[:, 1:] != -100
+        return {**output, "accuracy": hits.sum() / mask.sum(), "perplexity": output.loss.exp()}
+
+    training = job(ragged=True)
+    training.model, training.loss = lambda: transformers.LlamaForCausalLM(config), loss
+    return training
 
 
 def contrastive():

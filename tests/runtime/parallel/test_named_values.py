@@ -21,7 +21,9 @@ def _numbers(result):
     def is_number(value):
         return isinstance(value, numbers.Real) or (torch.is_tensor(value) and value.numel() == 1)
 
-    return {name: torch.as_tensor(value).item() for name, value in result.items() if is_number(value)}
+    return {
+        name: torch.as_tensor(value).double().item() for name, value in result.items() if is_number(value)
+    }
 
 
 def _plain_records(assignment):
@@ -68,15 +70,13 @@ def _job(params=None, entrypoint="job", **options):
 @pytest.mark.parametrize(
     ("params", "pins"),
     [
-        ({"metrics": True}, {"replicas": 2, "microbatches": 2}),
         ({"metrics": True}, {"stages": 2, "microbatches": 2}),
-        pytest.param({}, {"microbatches": 8}, marks=slow),
-        pytest.param({}, {"replicas": 2, "sharded": True, "recompute": True}, marks=slow),
-        pytest.param({}, {"tensor": 2, "microbatches": 2}, marks=slow),
-        pytest.param({}, {"stages": 2, "microbatches": 4, "schedule": "zero-bubble"}, marks=slow),
-        pytest.param({"metrics": True}, {"stages": 2, "replicas": 2, "recompute": True}, marks=slow),
-        pytest.param({"form": "sum"}, {"stages": 2, "microbatches": 2}, marks=slow),
-        pytest.param({"form": "mixed"}, {"replicas": 2, "microbatches": 2}, marks=slow),
+        pytest.param({"metrics": True}, {"replicas": 2, "sharded": True, "recompute": True}, marks=slow),
+        pytest.param({"metrics": True}, {"tensor": 2, "microbatches": 2}, marks=slow),
+        pytest.param({"metrics": True}, {"stages": 2, "replicas": 2, "schedule": "zero-bubble"}, marks=slow),
+        pytest.param({"in_python": True}, {"microbatches": 8}, marks=slow),
+        pytest.param({"form": "sum"}, {"stages": 2, "microbatches": 2, "recompute": True}, marks=slow),
+        pytest.param({"form": "mixed"}, {"microbatches": 2}, marks=slow),
     ],
 )
 def test_values_are_those_of_the_whole_batch(params, pins, tmp_path):
@@ -93,10 +93,33 @@ def test_a_model_without_a_graph(tmp_path):
     assert any(": kept_dimension, median, spread, ragged_median, because" in note for note in plan.notes)
 
 
+def test_uneven_replicas_with_rows_of_different_lengths(tmp_path):
+    assignment = _job({"ragged": True, "metrics": True}, replicas=2, microbatches=1)
+    plan = harness.plan_of(assignment).model_copy(update={"replica_sizes": [5, 3], "micro_batch_size": 5})
+    _check(assignment, tmp_path, set(), plan)
+
+
 @slow
-@pytest.mark.parametrize("pins", [{"replicas": 2}, {"stages": 2}])
-def test_rows_of_different_lengths(pins, tmp_path):
-    _check(_job({"ragged": True, "metrics": True}, microbatches=2, **pins), tmp_path, set())
+def test_a_transformers_model_takes_other_ways_than_in_its_trace(tmp_path):
+    _check(_job(entrypoint="language_model", replicas=2, sharded=True), tmp_path, set())
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}])
+def test_values_add_no_wait_for_the_gpu(pins, tmp_path):
+    settings = {"steps": 4, "precision": "bf16"}
+    assignment = _job(entrypoint="accuracy", training=settings, device="gpu", microbatches=2, **pins)
+    events = harness.train(assignment, tmp_path).events
+    assert {"accuracy", "eval_accuracy", "eval_median"} <= harness.read_metrics(tmp_path)[-1].keys()
+    if events is not None:
+        assert max(len(events.where(kind="sync", rank=rank, step=2)) for rank in (0, 1)) <= 2
+
+
+@slow
+@pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}])
+def test_other_ways_to_write_a_value(pins, tmp_path):
+    _check(_job(entrypoint="habits", microbatches=2, **pins), tmp_path, set())
 
 
 @slow
@@ -107,20 +130,13 @@ def test_groups_give_the_mean_of_their_values(pins, tmp_path):
 
 
 @slow
-def test_uneven_replicas(tmp_path):
-    assignment = _job(replicas=2, microbatches=1)
-    plan = harness.plan_of(assignment).model_copy(update={"replica_sizes": [5, 3], "micro_batch_size": 5})
-    _check(assignment, tmp_path, _NEED_VARYING_ROWS, plan)
-
-
-@slow
 def test_a_number_that_a_hook_changes_is_not_taken_from_the_trace(tmp_path):
     _check(_job({"anneals": True}, microbatches=2), tmp_path, _NEED_A_GRAPH)
 
 
 @slow
-def test_a_value_that_only_some_passes_have(tmp_path):
-    _check(_job(entrypoint="sometimes", replicas=2, microbatches=2), tmp_path, set())
+def test_values_of_some_passes_or_of_pairs_leave_the_batch_divisible(tmp_path):
+    _check(_job(entrypoint="sometimes", replicas=2, microbatches=2), tmp_path, {"pairs"})
 
 
 @slow
@@ -134,13 +150,20 @@ def test_compiled_passes(pins, tmp_path):
     _check(_job({"ragged": True}, training={"compile": True}, **pins), tmp_path, set())
 
 
-def _graph(values, **training):
-    return trace(logged_values.with_values(values), _job(training=training).spec)
+def _graph(values, evaluates=False, **settings):
+    training = logged_values.with_values(values)
+    training.eval_dataset = training.eval_dataset if evaluates else None
+    return trace(training, _job(training=settings).spec)
 
 
 def test_entries_that_are_not_logged_add_no_op():
     plain = _graph(lambda logits, labels: {})
     assert _graph(lambda logits, labels: {"scores": logits.softmax(-1), "note": "text"}) == plain
+
+
+def test_a_fixed_batch_size_is_not_logged_as_a_constant():
+    graph = _graph(lambda logits, labels: {"rows": sum(1 for _ in logits)})
+    assert any(": rows, because the model fixes its batch size" in note for note in graph.notes)
 
 
 @pytest.mark.parametrize(
@@ -153,4 +176,4 @@ def test_entries_that_are_not_logged_add_no_op():
 )
 def test_refusals_at_the_trace(values, training, message):
     with pytest.raises(UserError, match=message):
-        _graph(lambda logits, labels: values, **training)
+        _graph(lambda logits, labels: values, evaluates=True, **training)

@@ -198,6 +198,7 @@ class MeanCall:
     branches: int = 0
     """For a mean over selected rows, a digest of the branches that loops took on tensors before it."""
     where: str = ""
+    has_gradient: bool = True
 
     @property
     def site(self) -> int:
@@ -236,7 +237,7 @@ class MeanTerms:
     def __call__(
         self, total: torch.Tensor, count: torch.Tensor, guard: CountGuard, is_selection: bool = False
     ) -> torch.Tensor:
-        call = MeanCall(len(self.calls), count, guard)
+        call = MeanCall(len(self.calls), count, guard, has_gradient=total.requires_grad)
         if self.by_site:
             call.lines, call.where = user_lines()
             call.repeat = self._repeats[call.lines]

@@ -184,6 +184,18 @@ class _Batches:
         return batch.with_tensors(tensors)
 
 
+class _Falsified(MeanTerms):
+    """Makes the means at some sites too large."""
+
+    def __init__(self, sites: set[int]) -> None:
+        super().__init__(by_site=True)
+        self._sites = sites
+
+    def __call__(self, *parts: Any, **options: Any) -> torch.Tensor:
+        mean = super().__call__(*parts, **options)
+        return 2 * mean + 1 if self.calls[-1].site in self._sites else mean
+
+
 class _Comparison:
     """Compares a pass over all of the samples with passes over parts of them, in one dtype."""
 
@@ -239,7 +251,7 @@ class _Comparison:
                     return
         result.state_of_samples = self._state_of_samples(once, again, result.state is not None)
         calls = [part.terms.calls for part in parts]
-        plain = unevenly_called([whole.terms.calls, *calls])
+        plain = unevenly_called([whole.terms.calls, *calls]) | self._only_logged(whole)
         result.plain_means = sorted(plain)
         result.has_means = any(call.site not in plain for call in whole.terms.calls)
         result.coupling = mismatch([whole.terms.calls, *calls], plain) or self._reads_a_count(whole, parts[0])
@@ -304,6 +316,24 @@ class _Comparison:
         """
         first, part, both = (snapshot.attributes.get(name) for snapshot in (once, after_part, after_both))
         return part != first != both
+
+    def _only_logged(self, whole: PassResult) -> set[int]:
+        """Returns the sites of the means that only logged values use, such as an accuracy for each class.
+
+        They have no gradient, and falsifying them changes neither the loss nor its gradients.
+        """
+        calls = whole.terms.calls if whole.has_values else []
+        sites = {call.site for call in calls} - {call.site for call in calls if call.has_gradient}
+        if not sites:
+            return set()
+        terms = _Falsified(sites)
+        with suppress(Inconclusive):
+            other = self._run(self._batches.whole(), terms)
+            if self._close(whole.loss, other.loss) and not self._differing(
+                whole.gradients, [other.gradients], [1.0]
+            ):
+                return sites
+        return set()
 
     def _reads_a_count(self, whole: PassResult, part: PassResult) -> str | None:
         """Checks whether the loss uses a label count that it reads into Python.

@@ -3,10 +3,12 @@
 A limit on the rank may bind only in a larger batch, and a hinge on pairs only after some training.
 """
 
+from itertools import islice
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from autostage.runtime.model.masked_means import user_lines
 
@@ -23,6 +25,14 @@ class RankingLog(TorchFunctionMode):
         """The length of the ranked dimension, by call site."""
         self.squares: dict[tuple[tuple[int, ...], str, str], tuple[int, ...]] = {}
         """The shapes with two equal dimensions, by call site and function."""
+        self._logged_before = WeakTensorKeyDictionary()
+        """For each result of one element, how many lengths and squares had been logged."""
+
+    def forget_after(self, loss: torch.Tensor) -> None:
+        """Drops the sites that were first reached once the loss was made. They can only serve its values."""
+        lengths, squares = self._logged_before.get(loss, (None, None))
+        self.lengths = dict(islice(self.lengths.items(), lengths))
+        self.squares = dict(islice(self.squares.items(), squares))
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -41,6 +51,8 @@ class RankingLog(TorchFunctionMode):
                 )
             if any(size > 1 and shape.count(size) > 1 for size in shape):
                 self.squares[*user_lines(), name] = shape
+            if result.numel() == 1 and not (args and result is args[0] and not name.endswith("_")):
+                self._logged_before[result] = len(self.lengths), len(self.squares)
         return result
 
 

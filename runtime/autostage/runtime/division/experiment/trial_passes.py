@@ -21,8 +21,9 @@ from autostage.runtime.division.experiment.proxy_model import ProxyModel
 from autostage.runtime.division.experiment.rankings import RankingLog
 from autostage.runtime.division.experiment.snapshot import StateSnapshot
 from autostage.runtime.model.masked_means import MaskedMeans, MeanTerms
+from autostage.runtime.model.named_values import numbers_of_result
 from autostage.runtime.model.scalar_tape import ScalarTape
-from autostage.runtime.training import Training
+from autostage.runtime.training import Training, loss_in
 from autostage.runtime.user_code.frames import current_user_line
 from autostage.runtime.user_code.seeding import seed_host
 
@@ -35,6 +36,8 @@ class PassResult:
     gradients: dict[str, torch.Tensor]
     terms: MeanTerms
     rankings: RankingLog
+    has_values: bool
+    """Whether the loss returned numbers to log."""
 
 
 class TrialPasses:
@@ -80,13 +83,16 @@ class TrialPasses:
                 self.log or nullcontext(),
                 self._gpu_calls(),
             ):
-                loss = checked_loss(self._training.compute_loss(model, inputs))
+                result = self._training.compute_result(model, inputs)
+                loss = checked_loss(loss_in(result))
+            if has_values := bool(numbers_of_result(result, None)):
+                rankings.forget_after(loss_in(result))
             if loss.requires_grad and self._trains:
                 with self.proxy:  # Recomputed passes need it too, and a call with a tensor would leave it.
                     edge = torch.autograd.graph.get_gradient_edge(loss)
                     torch.autograd.backward([edge], [torch.full_like(loss, scale)])
         gradients = {name: gradient / scale for name, gradient in self.proxy.take_gradients().items()}
-        return PassResult(float(loss.detach()), gradients, terms, rankings)
+        return PassResult(float(loss.detach()), gradients, terms, rankings, has_values)
 
     def record_values(self, batch: Batch, samples: int) -> PassValues:
         """Runs a forward pass from the start state, and returns how it computed the loss's values."""

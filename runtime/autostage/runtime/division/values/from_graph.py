@@ -119,14 +119,14 @@ class _Builder:
         return self.terms.setdefault((node, at_end), len(self.terms))
 
     def formula(self, root: fx.Node | float) -> Formula:
+        if self._sizes.batch_symbol is None and not self._per_pass:
+            raise _LeftOut("the model fixes its batch size, which hides it from plans that run the graph")
         if not isinstance(root, fx.Node):
             return Formula(lambda: root, [], [], per_pass=True)
         if any("_functorch" in str(getattr(op.target, "__module__", "")) for op in ancestors(root)):
             raise _LeftOut("it uses a transform of torch.func")
         if self._per_pass:
             return self._of_each_pass(root)
-        if self._sizes.batch_symbol is None:
-            raise _LeftOut("the model fixes its batch size")
         tail, leaves = self._tail(root, self._late | self._pure, whole=True)
         pairs = (t for op in self._own.intersection(tail) for t in tensors(op))
         if not self._trains and any(len(self._axes.growing(tensor)) > 1 for tensor in pairs):
