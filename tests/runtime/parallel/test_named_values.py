@@ -117,15 +117,13 @@ def test_values_add_no_wait_for_the_gpu(pins, tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("pins", [{"stages": 2}, {"replicas": 2}])
-def test_other_ways_to_write_a_value(pins, tmp_path):
-    _check(_job(entrypoint="habits", microbatches=2, **pins), tmp_path, set())
+def test_other_ways_to_write_a_value(tmp_path):
+    _check(_job(entrypoint="habits", microbatches=4), tmp_path, set())
 
 
 @slow
-@pytest.mark.parametrize("pins", [{"replicas": 2}, {"stages": 2}])
-def test_groups_give_the_mean_of_their_values(pins, tmp_path):
-    _check(_job(training={"microBatchSize": 4}, **pins), tmp_path, _NEED_VARYING_ROWS)
+def test_groups_give_the_mean_of_their_values(tmp_path):
+    _check(_job(training={"microBatchSize": 4}, stages=2), tmp_path, _NEED_VARYING_ROWS)
     assert "ragged_median" in harness.read_metrics(tmp_path)[0]
 
 

@@ -21,7 +21,7 @@ def symbolic_numbers(modules: Iterable[ModuleType]) -> Iterator[None]:
     The two types no longer work as dtypes, so this is only for a loss that cannot be traced without it.
     """
     functions = {name: _math_function(name) for name in _FUNCTIONS}
-    imported = {id(getattr(math, name)): function for name, function in functions.items()}
+    imported: dict[int, Any] = {id(getattr(math, name)): function for name, function in functions.items()}
     imported[id(math)] = SimpleNamespace(**vars(math) | functions)
     built_in = {"float": _cast(float, torch.sym_float), "int": _cast(int, torch.sym_int), "round": _round}
     with ExitStack() as stack:
