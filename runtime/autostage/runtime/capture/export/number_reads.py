@@ -23,7 +23,11 @@ def symbolic_numbers(modules: Iterable[ModuleType]) -> Iterator[None]:
     functions = {name: _math_function(name) for name in _FUNCTIONS}
     imported: dict[int, Any] = {id(getattr(math, name)): function for name, function in functions.items()}
     imported[id(math)] = SimpleNamespace(**vars(math) | functions)
-    built_in = {"float": _cast(float, torch.sym_float), "int": _cast(int, torch.sym_int), "round": _round}
+    built_in: dict[str, Any] = {
+        "float": _cast(float, torch.sym_float),
+        "int": _cast(int, torch.sym_int),
+        "round": _round,
+    }
     with ExitStack() as stack:
         for module in modules:
             names = vars(module)
