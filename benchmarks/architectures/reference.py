@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
 from torch.utils.data import default_collate
 
 from autostage.api.resources.job import JobSpec, TrainingSettings
+from autostage.runtime.checkpoint.formats.opening import read_checkpoint
 from autostage.runtime.user_code.frames import summary
 from autostage.runtime.verification.plain_loop import PlainRun, run_plain_loop
+from autostage.runtime.weights.loading import read_state_dict
 from benchmarks.architectures.jobs import job
 
 _MOST_WEIGHTS = 30_000_000
@@ -48,10 +49,9 @@ def shrink(_launcher: object, name: str, settings: TrainingSettings) -> dict[str
 def compare(_launcher: object, spec: JobSpec, output: Path) -> float:
     """The largest relative L2 error of losses, updates and buffers."""
     run = _plain(spec.params, spec.training, spec.training.steps)
-    saved: dict[str, torch.Tensor] = {}
-    for file in (output / "model").glob("*.safetensors"):
-        saved |= load_file(file)
-    final = {name: next(saved[key] for key in keys if key in saved) for name, keys in run.keys.items()}
+    saved, last = read_state_dict(output / "model"), read_checkpoint(max(output.glob("checkpoints/step-*")))
+    # transformers leaves some weights out of its files, such as fixed position tables.
+    final = {name: saved.get(keys[0], last.get(f"model/{name}")) for name, keys in run.keys.items()}
     losses = [json.loads(line)["loss"] for line in (output / "metrics.jsonl").read_text().splitlines()]
     updates = {name: final[name] - start for name, start in run.initial.items()}
     return _error(run, losses, updates, final)

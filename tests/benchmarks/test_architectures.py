@@ -6,6 +6,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from autostage.runtime import local
+from autostage.runtime.tensor_io.safetensors_header import read_metadata
 from benchmarks.architectures import trial
 from benchmarks.architectures.__main__ import main
 from tests.runtime import harness
@@ -37,7 +38,7 @@ def test_a_wrong_weight_is_an_exception(capsys, monkeypatch):
         file = next((output / "model").glob("*.safetensors"))
         weights = {name: weight.clone() for name, weight in load_file(file).items()}
         next(iter(weights.values())).view(-1)[0] += 1e-3
-        save_file(weights, file)
+        save_file(weights, file, read_metadata(file))
 
     monkeypatch.setattr(local, "train", spoiling)
     assert main(["--only", "image/vit"]) == 1

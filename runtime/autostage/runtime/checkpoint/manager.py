@@ -51,14 +51,11 @@ class CheckpointManager:
             if job and (aside := take_over(self.folder, job)):
                 say(f"The run that was in {self.folder.root} is now in {aside}.")
         self._loader = CheckpointLoader(self.folder, parallel, self._progress, say)
-        self._model = StoredModel(self._loader, self.folder, parallel, self._settings.seed, self._progress)
+        self.stored_model = StoredModel(
+            self._loader, self.folder, parallel, self._settings.seed, self._progress
+        )
         self.first_step = 0
         """On rank 0, the step after which this job began, in whichever attempt."""
-
-    @property
-    def newest(self) -> StoredModel:
-        """What `InitialState` loads the model's weights from, if the run has a checkpoint."""
-        return self._model
 
     def resume(self, state: TrainingState, fresh: CheckpointManifest) -> CheckpointManifest | None:
         """Loads the newest checkpoint into `state`, claims the folder, and returns the manifest, if any.
@@ -71,8 +68,8 @@ class CheckpointManager:
         if loader:
             loader.check_run(fresh, self._settings.last_step)
             if has_later:
-                loader.load_weights(state.local, self._model.frozen)
-            state.load(loader, self._model.frozen)
+                loader.load_weights(state.local, self.stored_model.frozen)
+            state.load(loader, self.stored_model.frozen)
         step = loader.checkpoint.step if loader else 0
         with self._progress.shared():
             if self._parallel.rank == 0:
@@ -85,7 +82,7 @@ class CheckpointManager:
 
     def save(self, state: TrainingState, manifest: CheckpointManifest) -> None:
         """Starts a save, and returns once this rank's part is in host memory. Call `finish` first."""
-        omitted, objects = self._model.to_save(state.model, state.local)
+        omitted, objects = self.stored_model.to_save(state.model, state.local)
         items, live = state.to_save(omitted)
         items.objects |= objects
         known = {"identity": self._identity, "keep_best": self._settings.keep_best}
@@ -98,14 +95,14 @@ class CheckpointManager:
         self._writer.finish()
 
     def write_model(self, model: nn.Module, local: LocalState, training: Training, name: str = MODEL) -> None:
-        self._model.write(model, local, training, name)
+        self.stored_model.write(model, local, training, name)
 
     def load_best(self, model: nn.Module, local: LocalState, step: int) -> bool:
         """Puts the weights of that step's checkpoint into the model. Returns False if they are lost."""
         try:
             loader = CheckpointLoader(self.folder, self._parallel, self._progress, self._say, step)
             if loader.exists:
-                loader.load_weights(local, self._model.frozen)
+                loader.load_weights(local, self.stored_model.frozen)
                 loader.load_extra_state(model)
         except UserError as error:
             if error.reason != "CheckpointDamaged":

@@ -93,7 +93,7 @@ class Trainer:
             self._checkpoints = CheckpointManager(
                 assignment, job, parallel, callbacks.tick, callbacks.say, callbacks.saved
             )
-            self._folder, saved = self._checkpoints.folder, self._checkpoints.newest
+            self._folder, saved = self._checkpoints.folder, self._checkpoints.stored_model
         self._reader, self._evaluation_reader = self._choose_readers()
         initial = InitialState(training, self._settings.seed, parallel, callbacks.tick, saved)
         self._engine: Engine = (DataParallelEngine if plan.runs_module else PipelineEngine)(setup, initial)
