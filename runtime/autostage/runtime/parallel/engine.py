@@ -87,10 +87,14 @@ class Engine(Protocol):
         Returns this rank's term of the loss, on its device: the terms of all ranks add up to it.
         """
 
+    @property
+    def has_named_values(self) -> bool:
+        """Whether this rank's loss gives values to log. Without a graph, only some replicas' may."""
+
     def take_named_values(self) -> dict[str, float]:
         """Returns what the loss gave beside itself in the latest `accumulate`, for the whole batch.
 
-        Every rank must call it once the loss has reached the host. Only rank 0 gets the values.
+        If any rank has values, all must call it once the loss has reached the host. Only rank 0 gets them.
         """
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:

@@ -225,12 +225,12 @@ class Trainer:
         own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS
         intervals = self._clock.take()  # The step's one wait for the GPU, by which the copy has arrived.
-        flags = self._callbacks.stop_requested(), late, self._meter.due
+        flags = self._callbacks.stop_requested(), late, self._meter.due, self._engine.has_named_values
         with self._clock.doing(Activity.IDLE):
-            loss, squared_norm, all_tokens, stopping, overdue, due, *busy = self._sum(
+            loss, squared_norm, all_tokens, stopping, overdue, due, has_values, *busy = self._sum(
                 *own.tolist(), tokens, *flags, *self._stage_times.own_terms(intervals)
             )
-            named = self._engine.take_named_values()
+            named = self._engine.take_named_values() if has_values else {}
         intervals += self._clock.take()
         self._stage_times.add(busy)
         # Without clipping, the optimizer or its hooks may cope with such a gradient.

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -63,7 +62,6 @@ class DataParallelEngine:
             setup, self.model, partial(evaluation_layout, setup.training, setup.spec), trains=False
         )
         self.evaluation_log, self._has_evaluated = self._evaluation_values.log, False
-        self._steps, self._replicas_have_values = 0, False
         self._follow_values(runs_graph=graph is not None)
         numbers = self._numbers_in_graph()
         root = self._build(initial, compile_modules=graph is None)
@@ -134,10 +132,12 @@ class DataParallelEngine:
             self.local.tensors.update(self.model.named_buffers())
         return torch.stack(losses).sum() / self._plan.replicas
 
+    @property
+    def has_named_values(self) -> bool:
+        return bool(self._dataflow.program.named) if self._dataflow else self._values.has_seen_values
+
     def take_named_values(self) -> dict[str, float]:
-        log, dataflow = self._values.log, self._dataflow
-        has_values = dataflow.program.named if dataflow else self._any_replica_has_values()
-        return log.finish(log.gather()) if has_values else {}
+        return self._values.log.finish(self._values.log.gather())
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert batches is not None
@@ -177,17 +177,6 @@ class DataParallelEngine:
 
     def _has_left_graph(self) -> bool:
         return any(number.now() != number.value for number in self._traced_numbers)
-
-    def _any_replica_has_values(self) -> bool:
-        """Without a graph, only some replicas may have values. They ask after steps 1, 2, 4, 8 and so on."""
-        values, self._steps = self._values, self._steps + 1
-        if self._plan.replicas == 1:
-            return values.has_seen_values
-        if not self._replicas_have_values and self._steps.bit_count() == 1:
-            seen = torch.tensor(int(values.has_seen_values or values.has_seen_dict))
-            dist.all_reduce(seen, group=self._parallel.host_group)
-            self._replicas_have_values = bool(seen)
-        return self._replicas_have_values
 
     def _trace_evaluation_if_needed(self, batch: Batch) -> None:
         """Tries a pass first, so that a job without values is spared the trace."""

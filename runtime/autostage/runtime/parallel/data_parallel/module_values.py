@@ -46,8 +46,8 @@ class ModuleValues:
         """The size of the next pass."""
         self.latest = PassValues()
         self.log = ValueLog(setup.parallel, trains, self._finish)
-        self.has_seen_values = self.has_seen_dict = False
-        """Whether any pass has returned a number to log, and a dict that might have had one."""
+        self.has_seen_values = False
+        """Whether any pass has returned a number to log."""
         self._logged_means: set[int] = set()
         self._lines: set[tuple[Any, ...]] = set()
         self._sites: dict[CallSite, int] = {}
@@ -81,7 +81,6 @@ class ModuleValues:
         program, tape, own = self.program, self._tape, PassValues(self.samples)
         numbers = numbers_of_result(result, None)
         self.has_seen_values |= bool(numbers)
-        self.has_seen_dict |= type(result) is dict
         if not self._trains and self._setup.training.compute_metrics:
             own.rows = rows_of_result(result, self.samples)
         if tape:

@@ -110,8 +110,12 @@ class PipelineEngine:
             return torch.zeros((), device=self._parallel.device)
         return torch.stack(losses).float().mean() / plan.dims.devices_per_stage
 
+    @property
+    def has_named_values(self) -> bool:
+        return bool(self._program.values.formulas)
+
     def take_named_values(self) -> dict[str, float]:
-        return self._log.finish(self._log.gather()) if self._program.values.formulas else {}
+        return self._log.finish(self._log.gather())
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
