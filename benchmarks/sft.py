@@ -103,7 +103,9 @@ def watched_job(peaks: str, **params: Any) -> Training:
     return training
 
 
-def start_autostage(name: str, function: str, params: dict[str, Any], **training: Any) -> subprocess.Popen:
+def start_autostage(
+    name: str, function: str, params: dict[str, Any], *options: str, **training: Any
+) -> subprocess.Popen:
     spec = {
         "entrypoint": f"benchmarks.sft:{function}",
         "params": {"max_length": LENGTH, "packing": True, "lr": 1e-5} | params,
@@ -113,7 +115,7 @@ def start_autostage(name: str, function: str, params: dict[str, Any], **training
     header = {"apiVersion": "autostage.dev/v1alpha1", "kind": "AutoParallelJob", "metadata": {"name": "sft"}}
     Path(f"{name}.yaml").write_text(json.dumps(header | {"spec": spec}))
     command = [sys.executable, "-m", "autostage.cli", "run", f"{name}.yaml", "--output", f"{name}.run"]
-    return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
+    return subprocess.Popen([*command, *options], cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
 def start_trl(referee: str, params: dict[str, Any], accumulation: int) -> Callable[[], None]:
@@ -222,7 +224,8 @@ def measure_memory(folder: Path, model: str, megabytes: float) -> int:
             if (size := size + file.write(line)) >= megabytes * 1e6:
                 break
     began, params = time.time(), {"peaks": str(peaks), "model": model, "data": str(data)}
-    if start_autostage(str(peaks), "watched_job", params, steps=50).wait():
+    # Measured times could give the two sizes different plans.
+    if start_autostage(str(peaks), "watched_job", params, "--no-measure", steps=50).wait():
         sys.exit("autostage run failed")
     ranks = max(int(file.read_text()) for file in peaks.glob("rank *"))
     seconds, peak = (tokenizing := peaks / "tokenizing").stat().st_mtime - began, int(tokenizing.read_text())

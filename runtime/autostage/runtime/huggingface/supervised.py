@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from autostage.runtime.huggingface.data.collator import IGNORED, PaddingCollator
 from autostage.runtime.huggingface.data.encoding import RowEncoder
-from autostage.runtime.huggingface.data.tokenized import tokenize_rows
+from autostage.runtime.huggingface.data.tokenized import Form, tokenize_rows
 from autostage.runtime.huggingface.fine_tuning import FineTuning, forward
 from autostage.runtime.huggingface.isolation import require_isolation
 from autostage.runtime.huggingface.lora import LoraAdapter
@@ -50,7 +50,7 @@ def sft(
     encoder = RowEncoder(pretrained, pretrained.checked_length("max_length", max_length), chat_template)
     if packing:
         require_isolation(pretrained.config)
-    form = "packed" if packing else "single"
+    form: Form = "packed" if packing else "single"
     trained = tokenize_rows("data", data, encoder, form)
     evaluated = None if eval_data is None else tokenize_rows("eval_data", eval_data, encoder, form)
     if trained.counts["chats"]:

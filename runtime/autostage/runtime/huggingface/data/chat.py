@@ -102,7 +102,8 @@ class ChatTemplate:
             message | {"content": _placeholder(index)} if index in neighbours else message
             for index, message in enumerate(messages)
         ]
-        outline, glue, spans, cursor = self._text(marked, options), self._glue(options), {}, 0
+        outline, glue = self._text(marked, options), self._glue(options)
+        spans, cursor = dict[int, Span](), 0
         for run in runs:
             before, after = run[0] - 1, run[-1] + 1
 
