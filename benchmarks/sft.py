@@ -203,7 +203,9 @@ def compare_speed(folder: Path, model: str, case: str, rounds: int) -> None:
             contenders[name] = Contender(referee, partial(start, referee), patience_seconds=PATIENCE_SECONDS)
             stack.callback(contenders[name].end)
         speeds: dict[str, list[float]] = {name: [] for name in contenders}
-        for turn in range(1, rounds + 1):
+        for contender in contenders.values():  # Its heap still grows.
+            contender.turn()
+        for turn in range(2, rounds + 2):
             for name in list(contenders)[:: 1 if turn % 2 else -1]:
                 speeds[name].append(tokens_in_a_step(turn) / contenders[name].turn())
     ours = speeds.pop("Autostage")

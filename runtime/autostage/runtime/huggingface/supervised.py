@@ -56,10 +56,7 @@ def sft(
     if trained.counts["chats"]:
         pretrained.stop_tokens = encoder.stop_tokens()
     has_sparse_labels = trained.counts["labels"] < _DENSE_LABELS * trained.counts["tokens"]
-    collator = PaddingCollator(
-        selects_logits=pretrained.selects_logits and has_sparse_labels,
-        packed_length=max(trained.longest, evaluated.longest if evaluated else 0) if packing else None,
-    )
+    collator = PaddingCollator(pretrained.selects_logits and has_sparse_labels, packed=packing)
     routing = pretrained.text_config
     balance = routing.router_aux_loss_coef if getattr(routing, "output_router_logits", False) else 0
     return tuning.training(

@@ -21,19 +21,19 @@ class PaddingCollator:
     """
 
     selects_logits: bool
-    packed_length: int | None = None
-    """The length of every row, if a sample's documents share one. `position_ids` then show their borders."""
+    packed: bool = False
+    """Whether a sample's documents share a row, in which `position_ids` show their borders."""
     paired: bool = False
     """Whether a sample has a row for each of its two documents, in a dimension after the batch's."""
 
     def __call__(self, samples: list[list[TokenDocument]]) -> dict[str, torch.Tensor]:
         rows = [[document] for sample in samples for document in sample] if self.paired else samples
         lengths = [[len(document.tokens) for document in row] for row in rows]
-        width = self.packed_length or max(map(sum, lengths))
+        width = max(map(sum, lengths))
         tokens = _padded([np.concatenate([d.tokens for d in row]) for row in rows], width, 0)
         labelled = _padded([np.concatenate([d.labelled for d in row]) for row in rows], width, 0)
         batch = {"input_ids": tokens, "attention_mask": _padded([np.ones(sum(n)) for n in lengths], width, 0)}
-        if self.packed_length:  # The padding is one more document.
+        if self.packed:  # The padding is one more document.
             positions = [np.concatenate([np.arange(n) for n in (*own, width - sum(own))]) for own in lengths]
             batch["position_ids"] = _padded(positions, width, 0)
         # No document's first token is labelled, so none is predicted from the one before.

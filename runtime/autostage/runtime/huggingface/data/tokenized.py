@@ -43,10 +43,8 @@ class TokenizedRows:
             for start, block in zip(self._starts, blocks, strict=False)
             for tokens, labels, index in block["extremes"]
         ]
-        extremes = _extremes(sizes)
-        self.extreme_indices = [index for _, _, index in extremes]
+        self.extreme_indices = [index for _, _, index in _extremes(sizes)]
         """Spares the search for the longest sample, which could miss it; see `SampleStream.one_pass`."""
-        self.longest = max((tokens for tokens, _, _ in extremes), default=0)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
