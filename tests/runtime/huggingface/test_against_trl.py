@@ -17,6 +17,7 @@ LORA = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
 OPTIMIZER = {"lr": "2e-3", "weight_decay": 0.1, "schedule": "cosine", "warmup_steps": 2}
 CASES = {
     "chat, packed, LoRA": ("sft", "messages", {"packing": True, "lora": LORA}),
+    "chat pairs, LoRA": ("dpo", "chat pairs", {"lora": LORA | {"lora_dropout": 0.1}}),
     "chat": ("sft", "messages", {}),
     "completions, DoRA": (
         "sft",
@@ -26,7 +27,6 @@ CASES = {
     "completions": ("sft", "completions", {}),
     "chat completions": ("sft", "chat completions", {}),
     "text, packed": ("sft", "text", {"packing": True}),
-    "chat pairs, LoRA": ("dpo", "chat pairs", {"lora": LORA | {"lora_dropout": 0.1}}),
     "pairs": ("dpo", "pairs", {"beta": 0.05}),
 }
 VALUES = {
@@ -98,6 +98,7 @@ def job_of(case, model, **pins):
     return tiny.job(CASES[case][0], params_of(case, model), training=training, **pins)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("case", [case for case in CASES if "DoRA" not in case])
 def test_a_plain_loop_over_the_recipe_matches_trl(case, model, cache):
     training, records = getattr(huggingface, CASES[case][0])(**params_of(case, model)), []
