@@ -121,6 +121,11 @@ class SampleStream:
         return sequential
 
     @property
+    def collates_apart(self) -> bool:
+        """Whether the collate_fn says that it may get each micro-batch alone, which spares it padding."""
+        return getattr(self.collate_fn, "collates_apart", False) is True
+
+    @property
     def is_under_way(self) -> bool:
         """Whether this process has started an iterable's iterator."""
         return not self.map_style and self._iterator is not None

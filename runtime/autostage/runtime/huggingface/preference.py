@@ -62,7 +62,9 @@ def dpo(
         build,
         dataset=trained,
         eval_dataset=None if eval_data is None else tokenize_rows("eval_data", eval_data, encoder, "paired"),
-        collate_fn=PaddingCollator(selects_logits=pretrained.selects_logits, paired=True),
+        collate_fn=PaddingCollator(
+            selects_logits=pretrained.selects_logits, paired=True, collates_apart=pretrained.ignores_padding
+        ),
         loss=partial(_loss, beta=beta),
     )
 

@@ -61,6 +61,13 @@ class PretrainedFolder:
         takes_it = "logits_to_keep" in inspect.signature(kind.forward).parameters
         return takes_it and hasattr(inspect.getmodule(kind), "slice_logits_to_keep")
 
+    @property
+    def ignores_padding(self) -> bool:
+        """Whether a row's result is the same beside any other. Some rotary embeddings follow the longest."""
+        rope = str(getattr(self.text_config, "rope_parameters", None))
+        balances = getattr(self.text_config, "output_router_logits", False)
+        return not (balances or "dynamic" in rope or "longrope" in rope)
+
     def checked_length(self, field: str, length: int | None) -> int:
         """Returns the most tokens that a sample may have."""
         positions = getattr(self.text_config, "max_position_embeddings", None) or math.inf

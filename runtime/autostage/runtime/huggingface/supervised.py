@@ -56,7 +56,11 @@ def sft(
     if trained.counts["chats"]:
         pretrained.stop_tokens = encoder.stop_tokens()
     has_sparse_labels = trained.counts["labels"] < _DENSE_LABELS * trained.counts["tokens"]
-    collator = PaddingCollator(pretrained.selects_logits and has_sparse_labels, packed=packing)
+    collator = PaddingCollator(
+        pretrained.selects_logits and has_sparse_labels,
+        packed=packing,
+        collates_apart=pretrained.ignores_padding,
+    )
     routing = pretrained.text_config
     balance = routing.router_aux_loss_coef if getattr(routing, "output_router_logits", False) else 0
     return tuning.training(

@@ -123,7 +123,8 @@ def _microbatches(
     own = range(len(sizes))
     if replica is not None:
         own = own[replica * plan.microbatches :][: plan.microbatches]
-    if samples.collate_fn is not None and layout.sliceable and not settings.micro_batch_size:
+    is_whole = layout.sliceable and not (settings.micro_batch_size or samples.collates_apart)
+    if samples.collate_fn is not None and is_whole:
         # A collate_fn may pad to the longest sample or mix samples, so it sees the batch that
         # plain PyTorch would give it.
         whole = samples.batch(start, settings.global_batch_size)

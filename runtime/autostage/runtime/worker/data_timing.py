@@ -37,5 +37,5 @@ def time_data(layout: BatchLayout) -> DataCost:
         sample_cpu_seconds=(time.process_time() - cpu_began) / count,
         sample_bytes=size_bytes // count,
         samples=None if samples.sequential else samples.length,
-        collated_whole=samples.collate_fn is not None and layout.sliceable,
+        collated_whole=samples.collate_fn is not None and layout.sliceable and not samples.collates_apart,
     )

@@ -25,6 +25,8 @@ class PaddingCollator:
     """Whether a sample's documents share a row, in which `position_ids` show their borders."""
     paired: bool = False
     """Whether a sample has a row for each of its two documents, in a dimension after the batch's."""
+    collates_apart: bool = False
+    """Whether padding changes no result; see `SampleStream.collates_apart`."""
 
     def __call__(self, samples: list[list[TokenDocument]]) -> dict[str, torch.Tensor]:
         rows = [[document] for sample in samples for document in sample] if self.paired else samples
