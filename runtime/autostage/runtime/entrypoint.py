@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -78,9 +79,17 @@ def call_for_trial(entrypoint: str, params: dict[str, Any], settings: dict[str, 
     training = call_entrypoint(entrypoint, params)
     real = resolve_settings(training, TrainingSettings.model_validate(settings))
     kept = {"seed": real.seed, "shuffle": real.shuffle, "max_grad_norm": real.max_grad_norm}
+
+    def configure(trial: TrainingSettings) -> TrainingSettings:
+        if training.configure and trial.precision != real.precision:
+            # A recipe picks its dtypes by the precision. A script that states one refuses any other.
+            with suppress(UserError):
+                training.configure(real.model_copy(update={"precision": trial.precision}))
+        return trial.model_copy(update=kept)
+
     return replace(
         training,
-        configure=lambda trial: trial.model_copy(update=kept),
+        configure=configure,
         eval_dataset=None,
         compute_metrics=None,
         on_save=None,

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.entrypoint import call_for_trial
 from autostage.runtime.huggingface import dpo, sft
 from autostage.runtime.huggingface.isolation import require_isolation
 from autostage.runtime.settings import resolve_settings
@@ -116,6 +117,13 @@ def test_only_frozen_weights_stay_in_bf16(lora, precision, frozen, params, tmp_p
     assert {weight.dtype for weight in network.parameters() if weight.requires_grad} == {torch.float32}
     assert {weight.dtype for weight in network.parameters() if not weight.requires_grad} == frozen
     assert lora is None or network.active_peft_config.base_model_name_or_path == str(tmp_path / "narrow")
+
+
+def test_a_bf16_job_is_verified_with_fp32_weights(params, tmp_path):
+    params |= {"model": tiny.save_model(tmp_path / "narrow", torch.bfloat16), "lora": {}}
+    settings = {"steps": 1, "globalBatchSize": 2, "precision": "bf16"}
+    training = configured(call_for_trial("autostage.runtime.huggingface:sft", params, settings))
+    assert {weight.dtype for weight in training.model().parameters()} == {torch.float32}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mamba", "bloom", "lfm2"])
