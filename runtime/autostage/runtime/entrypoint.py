@@ -1,13 +1,15 @@
 """Imports and calls `spec.entrypoint`."""
 
 import importlib
+import importlib.util
 import inspect
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import reduce
+from types import CodeType
 from typing import Any
 
 import torch
@@ -20,10 +22,20 @@ from autostage.runtime.data.single_process import hide_launcher_variables
 from autostage.runtime.settings import resolve_settings
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import as_user_error, blame_user
-from autostage.runtime.user_code.references import name_job_package
+from autostage.runtime.user_code.references import codes_in, job_codes, name_job_package
 from autostage.runtime.user_code.seeding import seed_host, seeded_entropy
 from autostage.runtime.user_code.stale_models import remember
 from autostage.runtime.weights.loading import with_stored_state
+
+_PREPARATIONS = {"from_trainer": "hf", "from_lightning": "lit"}
+"""The adapter whose `preparing()` must be in force while code that names this method runs."""
+
+_device_counts: Sequence[int] | None = ()
+
+
+def may_have_devices(count: int) -> bool:
+    """Whether the job that is being loaded may have this many devices, or replicas."""
+    return _device_counts is None or count in _device_counts
 
 
 def load_training(assignment: Assignment) -> Training:
@@ -31,8 +43,10 @@ def load_training(assignment: Assignment) -> Training:
 
     It also completes the assignment's `spec.training`; see `resolve_settings`.
     """
+    global _device_counts
     _enter(assignment.code_dirs)
     spec = assignment.spec
+    _device_counts = [*range(spec.min_devices, spec.max_devices + 1), spec.parallelism.replicas or 1]
     # Every process must build the same data set, also when the entrypoint splits it at random.
     seed_host(spec.training.seed)
     name_job_package(spec.entrypoint)
@@ -54,17 +68,14 @@ def load_training(assignment: Assignment) -> Training:
 
 def call_entrypoint(entrypoint: str, params: dict[str, Any]) -> Training:
     """Calls `module:function` with the job's params, and checks the `Training` that it returns."""
-    function = _find(entrypoint)
-    signature = inspect.signature(function)
-    try:
-        signature.bind(**params)
-    except TypeError as error:
-        takes = ", ".join(signature.parameters) or "no arguments"
-        raise UserError(
-            f"spec.params do not fit {entrypoint}: {error}; it takes {takes}", "InvalidEntrypoint"
-        ) from None
-    with blame_user(f"the entrypoint {entrypoint}"):
-        training = function(**params)
+    with ExitStack() as stack:
+        # A script may build its trainer as it is imported.
+        prepared = _prepare(_codes_of_module(entrypoint), stack, set())
+        function = _find(entrypoint)
+        _prepare(job_codes([function]), stack, prepared)
+        _check_params(function, entrypoint, params)
+        with blame_user(f"the entrypoint {entrypoint}"):
+            training = function(**params)
     _check(training, entrypoint)
     if training.weights is not None:
         training.model = with_stored_state(training.model, training.weights)
@@ -76,6 +87,8 @@ def call_for_trial(entrypoint: str, params: dict[str, Any], settings: dict[str, 
 
     It evaluates nothing, which could outlast the run, and has no callback that might publish the result.
     """
+    global _device_counts
+    _device_counts = None  # A trial has other devices than its job.
     training = call_entrypoint(entrypoint, params)
     real = resolve_settings(training, TrainingSettings.model_validate(settings))
     kept = {"seed": real.seed, "shuffle": real.shuffle, "max_grad_norm": real.max_grad_norm}
@@ -103,6 +116,37 @@ def _enter(code_dirs: Sequence[str]) -> None:
     importlib.invalidate_caches()
     if code_dirs:
         os.chdir(code_dirs[0])
+
+
+def _codes_of_module(entrypoint: str) -> Iterable[CodeType]:
+    """Returns the code of the entrypoint's module without running it. `_find` reports any failure."""
+    name = entrypoint.partition(":")[0]
+    with suppress(Exception, SystemExit):
+        loader: Any = getattr(importlib.util.find_spec(name), "loader", None)
+        return list(codes_in(loader.get_code(name)))
+    return []
+
+
+def _prepare(codes: Iterable[CodeType], stack: ExitStack, done: set[str]) -> set[str]:
+    """Enters the preparations that the code needs, and returns the methods that it names."""
+    named = {name for code in codes for name in code.co_names if name in _PREPARATIONS}
+    for method in sorted(named - done):
+        # Without the library, the script's own import fails and is reported.
+        with suppress(ModuleNotFoundError):
+            adapter = f"autostage.runtime.adapters.{_PREPARATIONS[method]}.preparation"
+            stack.enter_context(importlib.import_module(adapter).preparing())
+    return named
+
+
+def _check_params(function: Any, entrypoint: str, params: dict[str, Any]) -> None:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**params)
+    except TypeError as error:
+        takes = ", ".join(signature.parameters) or "no arguments"
+        raise UserError(
+            f"spec.params do not fit {entrypoint}: {error}; it takes {takes}", "InvalidEntrypoint"
+        ) from None
 
 
 def _find(entrypoint: str) -> Any:

@@ -1,0 +1,212 @@
+"""A LightningModule's `training_step` and `validation_step`, as `Training.loss` and `compute_metrics`."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from autostage.api.errors import UserError
+from autostage.runtime.adapters.common.batches import first_tensor
+from autostage.runtime.adapters.common.refusal import refused
+from autostage.runtime.adapters.lit.hooks import overrides
+from autostage.runtime.adapters.lit.metrics import (
+    alone,
+    divert_metrics,
+    is_metric,
+    outer_metrics,
+    value_on_batch,
+)
+from autostage.runtime.adapters.lit.trainer_view import BatchIndex, TrainerView
+from autostage.runtime.adapters.lit.validation_outputs import ValidationOutputs
+from autostage.runtime.data.single_process import as_one_process
+
+_MEANS = ("mean", "avg", torch.mean)
+_PARTS = "_autostage_parts"
+
+
+class ModuleSteps:
+    """Calls a module's steps, and takes the place of its `log` and of its metrics meanwhile."""
+
+    def __init__(self, view: TrainerView) -> None:
+        self._view, self._outputs = view, ValidationOutputs()
+        self._skeleton: Any = None
+        self.needs_whole_set = False
+        self._logged: dict[str, Any] | None = None
+        self._updates: dict[str, list[Any]] = {}
+        """The arguments that each metric has got in this pass."""
+        self._logged_metrics: dict[str, str] = {}
+        """The paths of the metrics that `validation_step` logs as objects, by name."""
+        self.monitor: str | None = None
+        """The logged value that must be the evaluation's loss."""
+
+    def attach(self, module: Any) -> None:
+        """Connects a new module."""
+        parts = [part for part in module.modules() if hasattr(type(part), "log_dict")]
+        for part in parts:
+            vars(part).update(
+                _trainer=self._view, log=self._log, optimizers=self._optimizer, all_gather=_gathered
+            )
+        vars(module)[_PARTS] = _Parts(parts)
+
+    def use_skeleton(self, skeleton: Any) -> None:
+        """The skeleton keeps its metrics, and ends each validation."""
+        self._skeleton = skeleton
+        self.needs_whole_set = overrides(skeleton, "on_validation_epoch_end") or any(outer_metrics(skeleton))
+        alone(skeleton)
+
+    def divert(self, module: Any) -> None:
+        """Call it once the module has all its metrics."""
+        divert_metrics(module, self._metric_call)
+
+    def as_function(self) -> Callable[[nn.Module, Any], dict[str, Any]]:
+        """Returns the loss in a form that keeps the data and the skeleton out of the runtime's searches."""
+        hidden = ContextVar("steps", default=self)
+        return lambda module, batch: hidden.get()(module, batch)
+
+    def __call__(self, module: Any, batch: Any) -> dict[str, Any]:
+        self._view.training, self._view.validating = module.training, not module.training
+        self._logged, self._updates = (logged := {}), {}
+        like = first_tensor(batch)
+        for part in vars(module)[_PARTS].modules:
+            vars(part)["_device"] = like.device
+        try:
+            batch = self._transferred(module, batch, like.device)
+            if module.training:
+                loss = self._training_loss(module, batch)
+                return {**logged, "loss": loss}
+            return self._validate(module, batch, like, logged)
+        finally:
+            self._logged, self._updates = None, {}
+            self._view.training, self._view.validating = True, False
+
+    def compute_metrics(self, rows: dict[str, torch.Tensor]) -> dict[str, float]:
+        """Gives the skeleton what the validation's passes left, and has it end the epoch."""
+        module, rows = self._skeleton, {name[1:-1]: tensor for name, tensor in rows.items()}
+        self._logged, self._view.training, self._view.validating = (logged := {}), False, True
+        try:
+            for _, metric in outer_metrics(module):
+                metric.reset()
+            with as_one_process(), torch.no_grad():
+                module.on_validation_epoch_start()
+                for updates, appended in self._outputs.unpack(rows):
+                    for path, calls in updates.items():
+                        for args, kwargs in calls:
+                            module.get_submodule(path).update(*args, **kwargs)
+                    for name, items in appended.items():
+                        getattr(module, name).extend(items)
+                logged |= {
+                    n: module.get_submodule(path).compute() for n, path in self._logged_metrics.items()
+                }
+                module.on_validation_epoch_end()
+        finally:
+            self._logged, self._view.training, self._view.validating = None, True, False
+        return {name: float(value) for name, value in logged.items()}
+
+    def _transferred(self, module: Any, batch: Any, device: torch.device) -> Any:
+        for hook, args in (
+            ("on_before_batch_transfer", (0,)),
+            ("transfer_batch_to_device", (device, 0)),
+            ("on_after_batch_transfer", (0,)),
+        ):
+            if owner := next((o for o in (self._view.datamodule, module) if overrides(o, hook)), None):
+                batch = getattr(owner, hook)(batch, *args)
+        return batch
+
+    def _step(self, step: Callable[..., Any], batch: Any) -> Any:
+        parameters = inspect.signature(step).parameters.values()
+        takes_index = len(parameters) > 1 or any(each.kind is each.VAR_POSITIONAL for each in parameters)
+        result = step(batch, BatchIndex(self._view)) if takes_index else step(batch)
+        return result.get("loss") if isinstance(result, Mapping) else result
+
+    def _training_loss(self, module: Any, batch: Any) -> torch.Tensor:
+        if not isinstance(loss := self._step(module.training_step, batch), torch.Tensor):
+            raise refused("a training_step that returns no loss", "to skip a batch, multiply its loss by 0")
+        return loss
+
+    def _validate(
+        self, module: Any, batch: Any, like: torch.Tensor, logged: dict[str, Any]
+    ) -> dict[str, Any]:
+        lists = _lists(module)
+        before = {name: len(items) for name, items in lists.items()}
+        try:
+            returned = self._step(module.validation_step, batch)
+        finally:
+            appended = {
+                name: items[before[name] :] for name, items in lists.items() if len(items) > before[name]
+            }
+            for name in appended:
+                del lists[name][before[name] :]
+        ends_epoch = overrides(module, "on_validation_epoch_end")
+        left = self._updates, appended if ends_epoch else {}
+        rows = self._outputs.pack(left, like) if self.needs_whole_set else {}
+        name = self.monitor or min((name for name in logged if "loss" in name), key=len, default=None)
+        if self.monitor and self.monitor not in logged:
+            raise UserError(
+                f"ReduceLROnPlateau has monitor={self.monitor!r}, and validation_step logs only "
+                f"{', '.join(logged) or 'nothing'}; let it follow the loss that validation_step logs",
+                "InvalidEntrypoint",
+            )
+        if name and isinstance(logged[name], torch.Tensor):
+            loss = logged[name]
+        elif isinstance(returned, torch.Tensor) and not returned.ndim and not name:
+            loss = returned
+        elif name:
+            loss = torch.scalar_tensor(logged[name])
+        else:
+            self._logged, self._updates, self._view.validating = {}, {}, False
+            loss = self._training_loss(module, batch)
+        return {**logged, **{f"<{key}>": tensor for key, tensor in rows.items()}, "loss": loss}
+
+    def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        if self._logged is None:
+            raise refused(f"logging {name!r} outside of a step", "log it in training_step")
+        if (reduction := options.get("reduce_fx", args[4] if len(args) > 4 else "mean")) not in _MEANS:
+            raise refused(f"self.log({name!r}, reduce_fx={reduction!r})", "values are averaged over samples")
+        if is_metric(value) and isinstance(value.compute, partial) and self._view.validating:
+            self._logged_metrics[name] = value.compute.args[0]
+            return
+        if is_metric(value):
+            value = value.compute()
+        if isinstance(value, torch.Tensor):
+            if any(str(size) != "1" for size in value.shape):
+                raise refused(f"logging {name!r}, which is not one number,", "log its mean")
+            value = value.reshape(()) if value.ndim else value
+        self._logged[name] = value
+
+    def _metric_call(self, path: str, method: str, *args: Any, **kwargs: Any) -> Any:
+        if method == "reset":
+            return None
+        if method != "compute":
+            self._updates.setdefault(path, []).append((args, kwargs))
+        elif path in self._updates and not self._view.validating:
+            args, kwargs = self._updates[path][-1]
+        else:
+            raise refused(
+                f"{path}.compute() in this step", "log the metric itself, as in self.log(name, metric)"
+            )
+        return (
+            None if method == "update" else value_on_batch(self._skeleton.get_submodule(path), args, kwargs)
+        )
+
+    def _optimizer(self, use_pl_optimizer: bool = True) -> Any:
+        return self._view.optimizers[0]
+
+
+class _Parts:
+    """The LightningModules in a module. A list would look to the tracer like the module's own state."""
+
+    def __init__(self, modules: list[Any]) -> None:
+        self.modules = modules
+
+
+def _lists(module: Any) -> dict[str, list[Any]]:
+    return {name: value for name, value in vars(module).items() if type(value) is list}
+
+
+def _gathered(values: Any, *_: Any, **__: Any) -> Any:
+    """`all_gather`, for the one device that the module is written for."""
+    return values

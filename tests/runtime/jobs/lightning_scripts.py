@@ -1,0 +1,140 @@
+"""Lightning modules, which train alone or as jobs."""
+
+import importlib
+
+import lightning as L
+import torch
+import torch.nn.functional as F
+import torchmetrics
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from autostage.runtime import Training
+from autostage.runtime.adapters.lightning_module import from_lightning
+
+
+def points(count, seed=0):
+    x = torch.randn(count, 6, generator=torch.Generator().manual_seed(seed))
+    return TensorDataset(x, x[:, :3].argmax(1))
+
+
+class Points(L.LightningDataModule):
+    def __init__(self, batch_size=8):
+        super().__init__()
+        self.batch_size = batch_size
+
+    def setup(self, stage):
+        self.train_set, self.held_out = points(16), points(21, seed=1)
+
+    def train_dataloader(self):
+        return DataLoader(self.train_set, self.batch_size)
+
+    def val_dataloader(self):
+        return DataLoader(
+            self.held_out, 5, collate_fn=lambda rows: tuple(map(torch.stack, zip(*rows, strict=True)))
+        )
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return 2 * batch[0], batch[1]
+
+
+class Classifier(L.LightningModule):
+    def __init__(self, lr=0.3):
+        super().__init__()
+        self.save_hyperparameters()
+        self.net = nn.Sequential(nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 3))
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0]) + torch.arange(3, device=self.device)
+        loss = F.cross_entropy(logits, batch[1])
+        self.log_dict({"train_loss": loss, "confidence": logits.softmax(1).amax(1).mean().item()})
+        return {"loss": loss}
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", F.cross_entropy(self.net(batch[0]), batch[1]))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), self.hparams.lr, momentum=0.9)
+        return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+
+
+class Measured(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.accuracy, self.f1 = torchmetrics.Accuracy("multiclass", num_classes=3), _f1()
+        self.others, self.outputs = torchmetrics.MetricCollection({"f1": _f1()}, prefix="all_"), []
+
+    def training_step(self, batch, batch_idx):
+        self.accuracy(self.net(batch[0]), batch[1])
+        self.log("accuracy", self.accuracy)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        super().validation_step(batch, batch_idx)
+        logits = self.net(batch[0])
+        self.f1(logits, batch[1])
+        self.others.update(logits, batch[1])
+        self.log("val_f1", self.f1)
+        self.outputs.append(
+            {"logits": logits, "right": (logits.argmax(1) == batch[1]).sum(), "n": len(logits)}
+        )
+
+    def on_validation_epoch_end(self):
+        self.log_dict(self.others.compute())
+        self.log("median", torch.cat([each["logits"] for each in self.outputs]).median())
+        self.log(
+            "right", sum(each["right"] for each in self.outputs) / sum(each["n"] for each in self.outputs)
+        )
+        self.others.reset()
+        self.outputs.clear()
+
+
+def _f1():
+    return torchmetrics.F1Score("multiclass", num_classes=3, average="macro")
+
+
+class Warming(Classifier):
+    def configure_optimizers(self):
+        self.total = self.trainer.estimated_stepping_batches
+        optimizer = torch.optim.AdamW(
+            [{"params": self.net[0].parameters()}, {"params": self.net[2:].parameters()}]
+        )
+        rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 30 * (step + 1) / self.total)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rate, "interval": "step"}}
+
+
+class Counting(Classifier):
+    def training_step(self, batch, batch_idx):
+        weight = 1 + self.current_epoch / 4 + self.global_step / 10 + batch_idx * 0.5
+        return weight * F.cross_entropy(self.net(batch[0]), batch[1])
+
+
+class Patient(Classifier):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), 0.3)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.5)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
+
+
+def job(module="Classifier", batch_size=8, trainer=None):
+    if trainer is None:
+        return Training.from_lightning(globals()[module], Points(batch_size))
+    return from_lightning(globals()[module], Points(batch_size), L.Trainer(**trainer))
+
+
+def older_package():
+    class Regressor(importlib.import_module("pytorch_lightning").LightningModule):
+        def setup(self, stage):
+            self.layer = nn.Linear(6, 3)
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.layer(batch[0]), batch[1])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    return Regressor, DataLoader(points(20), 8, drop_last=True)
+
+
+def older_job():
+    return Training.from_lightning(*older_package())
