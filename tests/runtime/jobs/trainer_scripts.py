@@ -22,7 +22,7 @@ ARGUMENTS = {
 
 
 def save_model(folder, **sizes):
-    """Stored in bf16, so that loading it has to cast. Its embedding and head are large enough to stay unread."""
+    """Stored in bf16, so that loading it has to cast. Its embedding and head stay unread."""
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(["pad", "eos", "?", *WORDS])}, "?"))

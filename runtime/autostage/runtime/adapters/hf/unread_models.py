@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from autostage.runtime.adapters.common.refusal import refused
-from autostage.runtime.adapters.common.skeletons import keeping_random_state
+from autostage.runtime.adapters.common.skeletons import build_skeleton, keeping_random_state
 from autostage.runtime.adapters.hf import unread_weights
 from autostage.runtime.adapters.hf.unread_weights import PendingValues, UnreadWeight, WeightOrigin
 from autostage.runtime.model.deferred_init import SMALLEST_DEFERRED_BYTES, DeferredModel, is_deferred
@@ -27,6 +27,8 @@ from autostage.runtime.weights.random_init import build_exact_deferred, initiali
 
 SMALLEST_UNDRAWN_BYTES = 2**26
 """A smaller model is constructed as usual, which takes less time."""
+_SINGLE_DRAWS = 8
+"""Each draw of one weight runs the constructor. A script that needs more is likely to need them all."""
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "use_kernels", "disable_mmap")
 _QUANTIZATION = ("quantization_config", "load_in_4bit", "load_in_8bit")
 
@@ -158,7 +160,8 @@ class _Construction:
     def __init__(self, kind: Any, args: Any, kwargs: Any) -> None:
         self._kind, self._arguments = kind, (args, kwargs)
         self._state, self._dtype = HostRandomState.current(), torch.get_default_dtype()
-        self._deferred: DeferredModel | None = None
+        self._creation_order: list[str | None] = []
+        self._draws, self._whole = 0, dict[str, torch.Tensor]()
 
     def initialize(self, model: nn.Module) -> None:
         args, kwargs = self._arguments
@@ -166,8 +169,8 @@ class _Construction:
             self._kind.__init__(model, *args, **kwargs)
             return
         first_arguments = copy.deepcopy(self._arguments)
-        self._deferred = build_exact_deferred(lambda: self._construct(model), 0, lambda: None)
-        self._arguments = first_arguments
+        deferred = build_exact_deferred(lambda: self._construct(model), 0, lambda: None)
+        self._arguments, self._creation_order = first_arguments, deferred.creation_order
 
         def replacement(name: str, weight: torch.Tensor) -> torch.Tensor | None:
             if not is_deferred(weight):
@@ -175,7 +178,6 @@ class _Construction:
             return _unread_like(weight, WeightOrigin(name, partial(self._draw, name), construct=self))
 
         _replace_tensors(model, replacement)
-        self._deferred.model = nn.Module()  # It is the script's to change.
 
     def __call__(self) -> nn.Module:
         model = object.__new__(self._kind)
@@ -204,7 +206,13 @@ class _Construction:
         return model
 
     def _draw(self, name: str, into: torch.Tensor) -> None:
-        assert self._deferred
+        self._draws += 1
+        if self._draws == _SINGLE_DRAWS + 1:
+            self._whole = {name: weight.data for name, weight in self().named_parameters()}
+        if name in self._whole:
+            into.copy_(self._whole.pop(name))
+            return
         pieces = [TensorPiece.whole(name, into)]
         with keeping_random_state():
-            initialize_pieces(self, 0, self._deferred, pieces, pieces)
+            deferred = DeferredModel(build_skeleton(self), self._creation_order, set())
+            initialize_pieces(self, 0, deferred, pieces, pieces)

@@ -22,7 +22,7 @@ class TrainerView:
 
     def __init__(self, datamodule: Any, clock: StepClock) -> None:
         self.datamodule, self._clock = datamodule, clock
-        self._settings: TrainingSettings | None = None
+        self._size = 1
         self._samples: int | None = None
         self.training, self.validating = True, False
 
@@ -30,7 +30,7 @@ class TrainerView:
         self, settings: TrainingSettings, samples: int | None, groups: int, accumulation: int
     ) -> None:
         """A step has `groups` of the script's batches, of which each of its devices takes `accumulation`."""
-        self._settings, self._samples = settings, samples
+        self._size, self._samples = settings.global_batch_size, samples
         self.max_steps = self.estimated_stepping_batches = settings.last_step
         self.accumulate_grad_batches, self.gradient_clip_val = accumulation, settings.max_grad_norm
         self.world_size = self.num_devices = groups // accumulation
@@ -66,10 +66,10 @@ class TrainerView:
 
     def _position(self, step: int) -> tuple[int, int]:
         """Returns the epoch in which the next step begins, and how many steps of it are done."""
-        if not (self._settings and self._samples):
+        if not self._samples:
             return 0, step
-        epoch, done = divmod(step * self._settings.global_batch_size, self._samples)
-        return epoch, done // self._settings.global_batch_size
+        epoch, done = divmod(step * self._size, self._samples)
+        return epoch, done // self._size
 
     def _scheduler(self, asked_as: str) -> Any:
         if (scheduler := self._clock.scheduler(asked_as)) is None:
