@@ -5,6 +5,7 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from types import MethodType
 from typing import Any
 
 import torch
@@ -80,9 +81,8 @@ class TrainerLoss:
         self.state = trainer.state = StateInLoss(clock)
         trainer.accelerator, trainer.current_gradient_accumulation_steps = _OneDevice(trainer.accelerator), 1
         trainer.is_in_train, trainer.callback_handler = True, None
-        count_items = trainer._get_num_items_in_batch
-        # A count is recognised by its last op being a sum, and is then taken over the whole batch.
-        trainer._get_num_items_in_batch = lambda *args: _summed(count_items(*args))
+        if getattr(trainer._get_num_items_in_batch, "__func__", None) is Trainer._get_num_items_in_batch:
+            trainer._get_num_items_in_batch = MethodType(_count_labels, trainer)
         if trainer.label_smoother is not None:
             trainer.label_smoother = _dividing_once(trainer.label_smoother)
 
@@ -166,8 +166,17 @@ class TrainerLoss:
             raise Uncapturable("compute_loss_func keeps a number from one pass to the next")
 
 
-def _summed(count: Any) -> Any:
-    return count.sum() if isinstance(count, torch.Tensor) else count
+def _count_labels(trainer: Any, batches: list[Any], _device: torch.device) -> torch.Tensor | None:
+    """`num_items_in_batch` as a plain sum, which the runtime recognises and takes over the whole batch."""
+    (batch,) = batches
+    is_wanted = trainer.model_accepts_loss_kwargs or trainer.compute_loss_func is not None
+    if not (is_wanted and isinstance(labels := batch.get("labels"), torch.Tensor)):
+        return None
+    if "shift_labels" in batch:
+        labels = batch["shift_labels"]
+    elif getattr(trainer, "_loss_shifts_labels", False):
+        labels = labels[..., 1:]
+    return (labels != -100).sum()
 
 
 def _dividing_once(smoother: Any) -> Callable[..., torch.Tensor]:

@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import nn
 
 from autostage.runtime.adapters.common.refusal import refused
-from autostage.runtime.torch_private import FakeTensor
+from autostage.runtime.torch_private import FakeTensor, tree_leaves
 
+_TENSOR = "<tensor>"
 MetricCall = Callable[..., Any]
 """(a metric's path, the method's name, its arguments)"""
 
@@ -48,45 +49,59 @@ def alone(metric: nn.Module) -> None:
         vars(part).update(sync_on_compute=False, _to_sync=False, dist_sync_on_step=False)
 
 
-def value_on_batch(metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    """Returns what `metric(*args, **kwargs)` does, as one op of a graph."""
+_computations: dict[str, Callable[..., torch.Tensor]] = {}
 
-    def compute(*values: Any) -> torch.Tensor:
+
+def value_on_batch(path: str, metric: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """Returns what `metric(*args, **kwargs)` does, as one op, which the runtime can run on a whole batch.
+
+    The tracer could not look inside, where metrics branch on their inputs' values.
+    """
+    given = [*args, *kwargs.values()]
+    template = [_TENSOR if isinstance(value, torch.Tensor) else value for value in given]
+    if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(template)):
+        raise refused(f"calling the metric {path} on nested tensors", "call its update method in a validation")
+    names, count = list(kwargs), len(args)
+
+    def compute(tensors: list[torch.Tensor]) -> torch.Tensor:
+        values = [tensors.pop(0) if value is _TENSOR else value for value in template]
         own = copy.deepcopy(metric).to(next(v.device for v in values if isinstance(v, torch.Tensor)))
-        result = own(*values[: len(args)], **dict(zip(kwargs, values[len(args) :], strict=True)))
+        result = own(*values[:count], **dict(zip(names, values[count:], strict=True)))
         if not isinstance(result, torch.Tensor) or result.numel() != 1:
             raise refused(
-                f"using a batch's {type(metric).__name__}, which is not one number,",
+                f"using a batch's {path}, which is not one number,",
                 "call its update method, and compute it in on_validation_epoch_end",
             )
-        return result.float().reshape(())
+        return result.float().reshape(()).clone()
 
-    return _MetricValue.apply(compute, *args, *kwargs.values())
+    _computations[key := repr((path, template, names))] = compute
+    return _metric_value(key, [value for value in given if isinstance(value, torch.Tensor)])
 
 
-class _MetricValue(torch.autograd.Function):
-    """The tracer does not look inside, where metrics branch on their inputs' values."""
+@torch.library.custom_op("autostage::metric", mutates_args=())
+def _metric_value(key: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return _computations[key](list(tensors))
 
-    @staticmethod
-    def forward(ctx: Any, compute: Callable[..., torch.Tensor], *values: Any) -> torch.Tensor:
-        tensors = [value for value in values if isinstance(value, torch.Tensor)]
-        ctx.compute, ctx.others = compute, [None if isinstance(v, torch.Tensor) else v for v in values]
-        ctx.places = [index for index, value in enumerate(values) if isinstance(value, torch.Tensor)]
-        ctx.save_for_backward(*tensors)
-        if any(isinstance(tensor, FakeTensor) or tensor.is_meta for tensor in tensors):
-            return tensors[0].new_empty((), dtype=torch.float32)
-        return compute(*values).detach()
 
-    @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        """For a metric that is also a part of the loss."""
-        values, needed = list(ctx.others), ctx.needs_input_grad[1:]
-        for index, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
-            values[index] = tensor.detach().requires_grad_(needed[index])
-        wanted = [value for value, is_needed in zip(values, needed, strict=True) if is_needed]
-        found = iter(map(torch.zeros_like, wanted))
-        if not isinstance(gradients[0], FakeTensor) and not gradients[0].is_meta:
-            with torch.enable_grad():
-                if (result := ctx.compute(*values)).requires_grad:
-                    found = iter(torch.autograd.grad(result, wanted, gradients[0], materialize_grads=True))
-        return None, *(next(found) if is_needed else None for is_needed in needed)
+@_metric_value.register_fake
+def _like_value(key: str, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    return tensors[0].new_empty((), dtype=torch.float32)
+
+
+def _keep_inputs(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    ctx.key = inputs[0]
+    ctx.save_for_backward(*inputs[1])
+
+
+def _backward(ctx: Any, gradient: torch.Tensor) -> Any:
+    """For a metric that is also a part of the loss."""
+    tensors = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in ctx.saved_tensors]
+    if not isinstance(gradient, FakeTensor) and not gradient.is_meta:
+        with torch.enable_grad():
+            if (result := _computations[ctx.key](list(tensors))).requires_grad:
+                result.backward(gradient)
+    zeros = (torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in tensors)
+    return None, [zero if tensor.grad is None else tensor.grad for tensor, zero in zip(tensors, zeros, strict=True)]
+
+
+_metric_value.register_autograd(_backward, setup_context=_keep_inputs)

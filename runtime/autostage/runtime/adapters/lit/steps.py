@@ -189,7 +189,7 @@ class ModuleSteps:
                 f"{path}.compute() in this step", "log the metric itself, as in self.log(name, metric)"
             )
         return (
-            None if method == "update" else value_on_batch(self._skeleton.get_submodule(path), args, kwargs)
+            None if method == "update" else value_on_batch(path, self._skeleton.get_submodule(path), args, kwargs)
         )
 
     def _optimizer(self, use_pl_optimizer: bool = True) -> Any:
