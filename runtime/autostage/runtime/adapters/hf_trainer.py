@@ -109,6 +109,7 @@ def from_trainer(given: Any) -> Training:
         compute_metrics=metrics_function(trainer) if loss.with_predictions else None,
         configure=configure,
     )
+    trainer.compute_metrics = None  # Its state changes in one process only, and is not the loss's.
     return training
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.adapters.common.agreement import ScriptBatch, Stated, agreed
 from autostage.runtime.adapters.common.loaders import LoaderParts, with_one_collator
+from autostage.runtime.adapters.common.opaque import unreachable
 from autostage.runtime.adapters.common.refusal import refused
 from autostage.runtime.adapters.common.skeletons import build_skeleton
 from autostage.runtime.adapters.common.step_clock import StepClock
@@ -36,7 +38,7 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
     steps, optimizer = ModuleSteps(view), ModuleOptimizer(clock)
     if view.datamodule is not None:
         check_hooks(data, also=("state_dict", "load_state_dict"))
-        data.trainer = view
+        data.trainer = weakref.proxy(view)
         data.prepare_data()
         data.setup("fit")
     elif data is not None and not isinstance(data, DataLoader):
@@ -94,7 +96,7 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
         model=build,
         dataset=loader.dataset,
         optimizer=optimizer.optimizer,
-        loss=steps.as_function(),
+        loss=unreachable(steps),
         collate_fn=collate_fn,
         scheduler=optimizer.scheduler,
         eval_dataset=eval_dataset,

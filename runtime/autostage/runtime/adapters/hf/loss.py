@@ -4,7 +4,6 @@ import contextlib
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from types import MethodType
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import nn
 from transformers import Trainer
 
 from autostage.runtime.adapters.common.batches import first_tensor
+from autostage.runtime.adapters.common.opaque import unreachable
 from autostage.runtime.adapters.common.refusal import refused
 from autostage.runtime.adapters.common.step_clock import StepClock
 from autostage.runtime.adapters.hf.accumulation import Accumulation
@@ -88,14 +88,14 @@ class TrainerLoss:
 
     def as_function(self) -> Callable[[nn.Module, Any], dict[str, Any]]:
         """Returns the loss in a form that shows the runtime the script's own state, and not the library's."""
-        hidden = ContextVar("loss", default=self)
+        compute = unreachable(self)
         trainer, function = (
             (self._trainer, self._trainer.compute_loss_func) if self._own_code else (None, None)
         )
 
         def loss(model: nn.Module, batch: Any) -> dict[str, Any]:
             _ = trainer, function  # The tracer watches the closure for changes.
-            return hidden.get()(model, batch)
+            return compute(model, batch)
 
         if self._own_code:
             vars(loss)["__wrapped__"] = (self._trainer, *self._own_code)

@@ -60,7 +60,9 @@ def value_on_batch(path: str, metric: Any, args: tuple[Any, ...], kwargs: dict[s
     given = [*args, *kwargs.values()]
     template = [_TENSOR if isinstance(value, torch.Tensor) else value for value in given]
     if any(isinstance(leaf, torch.Tensor) for leaf in tree_leaves(template)):
-        raise refused(f"calling the metric {path} on nested tensors", "call its update method in a validation")
+        raise refused(
+            f"calling the metric {path} on nested tensors", "call its update method in a validation"
+        )
     names, count = list(kwargs), len(args)
 
     def compute(tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -101,7 +103,9 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> Any:
             if (result := _computations[ctx.key](list(tensors))).requires_grad:
                 result.backward(gradient)
     zeros = (torch.zeros_like(tensor) if tensor.requires_grad else None for tensor in tensors)
-    return None, [zero if tensor.grad is None else tensor.grad for tensor, zero in zip(tensors, zeros, strict=True)]
+    return None, [
+        zero if tensor.grad is None else tensor.grad for tensor, zero in zip(tensors, zeros, strict=True)
+    ]
 
 
 _metric_value.register_autograd(_backward, setup_context=_keep_inputs)

@@ -1,16 +1,16 @@
 """A LightningModule's `training_step` and `validation_step`, as `Training.loss` and `compute_metrics`."""
 
 import inspect
+import weakref
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
 
 from autostage.api.errors import UserError
 from autostage.runtime.adapters.common.batches import first_tensor
+from autostage.runtime.adapters.common.opaque import unreachable
 from autostage.runtime.adapters.common.refusal import refused
 from autostage.runtime.adapters.lit.hooks import overrides
 from autostage.runtime.adapters.lit.metrics import (
@@ -46,10 +46,10 @@ class ModuleSteps:
     def attach(self, module: Any) -> None:
         """Connects a new module."""
         parts = [part for part in module.modules() if hasattr(type(part), "log_dict")]
+        # What changes in here, and in one process only, must not pass for a change of the module.
+        own = {"log": unreachable(self._log), "optimizers": unreachable(self._optimizer)}
         for part in parts:
-            vars(part).update(
-                _trainer=self._view, log=self._log, optimizers=self._optimizer, all_gather=_gathered
-            )
+            vars(part).update(own, _trainer=weakref.proxy(self._view), all_gather=_gathered)
         vars(module)[_PARTS] = _Parts(parts)
 
     def use_skeleton(self, skeleton: Any) -> None:
@@ -60,12 +60,7 @@ class ModuleSteps:
 
     def divert(self, module: Any) -> None:
         """Call it once the module has all its metrics."""
-        divert_metrics(module, self._metric_call)
-
-    def as_function(self) -> Callable[[nn.Module, Any], dict[str, Any]]:
-        """Returns the loss in a form that keeps the data and the skeleton out of the runtime's searches."""
-        hidden = ContextVar("steps", default=self)
-        return lambda module, batch: hidden.get()(module, batch)
+        divert_metrics(module, unreachable(self._metric_call))
 
     def __call__(self, module: Any, batch: Any) -> dict[str, Any]:
         self._view.training, self._view.validating = module.training, not module.training
@@ -189,7 +184,9 @@ class ModuleSteps:
                 f"{path}.compute() in this step", "log the metric itself, as in self.log(name, metric)"
             )
         return (
-            None if method == "update" else value_on_batch(path, self._skeleton.get_submodule(path), args, kwargs)
+            None
+            if method == "update"
+            else value_on_batch(path, self._skeleton.get_submodule(path), args, kwargs)
         )
 
     def _optimizer(self, use_pl_optimizer: bool = True) -> Any:
