@@ -60,7 +60,7 @@ def load_training(assignment: Assignment) -> Training:
 
     def model() -> torch.nn.Module:
         with on_host(), seeded_entropy():
-            return remember(factory())
+            return remember(_without_hub_kernels(factory()))
 
     training.model = model
     return training
@@ -108,6 +108,17 @@ def call_for_trial(entrypoint: str, params: dict[str, Any], settings: dict[str, 
         on_save=None,
         on_metrics=None,
     )
+
+
+def _without_hub_kernels(model: Any) -> Any:
+    """Keeps a model's layers as they were traced.
+
+    On a GPU, `train()` and `eval()` of a model from `from_pretrained` would download others from the Hub.
+    """
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if vars(module).get("_use_kernels"):
+            vars(module)["_use_kernels"] = False
+    return model
 
 
 def _enter(code_dirs: Sequence[str]) -> None:

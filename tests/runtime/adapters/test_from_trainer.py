@@ -48,10 +48,11 @@ def settings_of(trainer, **manifest):
 @pytest.mark.parametrize(
     "script",
     [
-        *("accumulating", "resized", "own_optimizer", "initialised", "loss_function", "distilling"),
-        *("annealing", "classifier", "translator", "sft", "sft_packed_lora", "dpo", "dpo_lora", "reward"),
+        *("accumulating", "own_optimizer", "loss_function", "distilling", "sft", "dpo", "resized"),
+        *("initialised", "annealing", "classifier", "translator", "sft_packed_lora", "dpo_lora", "reward"),
     ],
 )
+@pytest.mark.quick_cases(6)
 def test_a_plain_loop_over_the_training_has_the_trainers_losses(script, folder):
     training, spec = in_process.load(job(script, folder))
     assert_same(in_process.losses(training, spec.training), their_logs(script, folder)[0])
@@ -77,6 +78,22 @@ def test_adapters_and_teachers_train_in_stages(script, folder, tmp_path):
     assert_same(losses, their_logs(script, folder)[0])
 
 
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_script_trains_and_evaluates_on_gpus_in_bf16(folder, tmp_path):
+    changes = {"bf16": True, "use_cpu": False}
+    assignment = job("with_metrics", folder, {"precision": "bf16"}, changes, device="gpu", stages=2)
+    theirs = [log["loss"] for log in their_logs("with_metrics", folder)[0]]
+    torch.testing.assert_close(harness.train(assignment, tmp_path).losses, theirs, rtol=3e-2, atol=0)
+
+
+@pytest.mark.slow
+def test_a_batch_for_each_device_trains_sharded(folder, tmp_path):
+    assignment = job("sft", folder, None, {"per_device_train_batch_size": 4}, replicas=2, sharded=True)
+    assert_same(harness.train(assignment, tmp_path).losses, their_logs("sft", folder)[0])
+
+
+@pytest.mark.slow
 def test_a_loss_that_reads_the_step_is_not_traced(folder):
     assert "state.global_step" in trace(*in_process.load(job("annealing", folder))).whole_reason
 

@@ -29,7 +29,7 @@ SMALLEST_UNDRAWN_BYTES = 2**26
 """A smaller model is constructed as usual, which takes less time."""
 _SINGLE_DRAWS = 8
 """Each draw of one weight runs the constructor. A script that needs more is likely to need them all."""
-_PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "use_kernels", "disable_mmap")
+_PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan", "kernel_config", "disable_mmap")
 _QUANTIZATION = ("quantization_config", "load_in_4bit", "load_in_8bit")
 
 _is_on = False
@@ -63,6 +63,8 @@ def _load(from_pretrained: Callable[..., Any], kind: type, *args: Any, **options
         if options.get(name) and not getattr(options[name], "dequantize", False):
             raise refused(f"from_pretrained({name}=...)", "load the model in bfloat16; a plan divides it")
     options = {name: value for name, value in options.items() if name not in _PLACEMENT}
+    if hasattr(PreTrainedModel, "set_use_kernels"):
+        options["use_kernels"] = False
     if "flash" in str(options.get("attn_implementation")):  # The runtime picks the flash kernel through sdpa.
         del options["attn_implementation"]
     if not _is_on or not hasattr(PreTrainedModel, "_load_pretrained_model"):
