@@ -84,7 +84,7 @@ def test_ranks_log_what_lightning_does(pins, tmp_path):
     (batches, validations), ours = their_logs("Measured"), harness.read_metrics(tmp_path)
     for name in ("loss", "train_loss", "confidence", *["accuracy"] * (not pins)):
         assert_same([log[name] for log in ours], batches, name)
-    for name in ("val_loss", "val_f1", "all_f1", "median", "right"):
+    for name in ("val_loss", "val_f1", "all_f1", "median", "right", "v/loss", "worst"):
         assert_same([log[f"eval_{name}"] for log in ours if "eval_loss" in log], validations, name)
     assert (tmp_path / "model" / "hparams.yaml").exists()
 
@@ -149,7 +149,7 @@ def _decay(module):
     ("members", "words"),
     [
         ({"automatic_optimization": False}, "automatic_optimization"),
-        ({"on_after_backward": lambda self: None}, "Changed.on_after_backward"),
+        ({"on_after_backward": lambda self: self.zero_grad()}, "Changed.on_after_backward"),
         ({"optimizer_step": lambda self: None}, "Changed.optimizer_step"),
         ({"on_validation_epoch_end": _decay}, "`net` in Changed.on_validation_epoch_end"),
         ({"setup": lambda self, stage: self.logger}, "trainer.logger"),

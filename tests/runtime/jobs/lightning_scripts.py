@@ -62,6 +62,7 @@ class Measured(Classifier):
     def __init__(self):
         super().__init__()
         self.accuracy, self.f1 = torchmetrics.Accuracy("multiclass", num_classes=3), _f1()
+        self.mean_loss, self.worst = torchmetrics.MeanMetric(), torchmetrics.MaxMetric()
         self.others, self.outputs = torchmetrics.MetricCollection({"f1": _f1()}, prefix="all_"), []
 
     def training_step(self, batch, batch_idx):
@@ -75,6 +76,8 @@ class Measured(Classifier):
         self.f1(logits, batch[1])
         self.others.update(logits, batch[1])
         self.log("val_f1", self.f1)
+        self.mean_loss.update(F.cross_entropy(logits, batch[1], reduction="none"))
+        self.log("v/loss", self.mean_loss)
         self.outputs.append(
             {"logits": logits, "right": (logits.argmax(1) == batch[1]).sum(), "n": len(logits)}
         )
@@ -85,6 +88,8 @@ class Measured(Classifier):
         self.log(
             "right", sum(each["right"] for each in self.outputs) / sum(each["n"] for each in self.outputs)
         )
+        self.worst(1 - self.others.compute()["all_f1"])
+        self.log("worst", self.worst.compute())
         self.others.reset()
         self.outputs.clear()
 
@@ -94,12 +99,20 @@ def _f1():
 
 
 class Warming(Classifier):
+    def setup(self, stage):
+        self.total = 2 * self.trainer.max_steps / self.trainer.world_size
+
+    def on_train_epoch_end(self):
+        """Left over from a template."""
+
     def configure_optimizers(self):
-        self.total = self.trainer.estimated_stepping_batches
+        steps = self.trainer.estimated_stepping_batches
         optimizer = torch.optim.AdamW(
             [{"params": self.net[0].parameters()}, {"params": self.net[2:].parameters()}]
         )
-        rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 30 * (step + 1) / self.total)
+        rate = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda step: 30 * (step + 1) / (self.total + steps)
+        )
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": rate, "interval": "step"}}
 
 

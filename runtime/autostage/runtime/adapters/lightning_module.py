@@ -34,7 +34,9 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
             "InvalidEntrypoint",
         )
     fit, clock, seed = FitArguments.of(trainer), StepClock(), os.environ.get(SEED_VARIABLE)
-    view = TrainerView(data if _is_a(data, "LightningDataModule") else None, clock)
+    view = TrainerView(
+        data if _is_a(data, "LightningDataModule") else None, clock, fit.devices or 1, fit.accumulation
+    )
     steps, optimizer = ModuleSteps(view), ModuleOptimizer(clock)
     if view.datamodule is not None:
         check_hooks(data, also=("state_dict", "load_state_dict"))
@@ -67,7 +69,10 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
         module.training = True  # It tells a training pass from a validation.
         return module
 
-    loader, held_out, skeleton = _data_and_skeleton(data, view, fit, lambda: set_up(is_first=True))
+    view.guesses = []  # The manifest's sizes may depend on the module's data.
+    skeleton = build_skeleton(lambda: set_up(is_first=True))
+    has_guessed, view.guesses = bool(view.guesses), None
+    loader, held_out = _loaders(data, view, fit, skeleton)
     eval_dataset, collate_fn = with_one_collator(loader, held_out)
     steps.use_skeleton(skeleton)
     source = f"batch_size={loader.batch_size}, accumulate_grad_batches={fit.accumulation}"
@@ -76,7 +81,8 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
         batch.source += f", {fit.devices} devices"
 
     def configure(settings: TrainingSettings) -> TrainingSettings:
-        groups = batch.count_groups(settings)
+        nonlocal skeleton
+        batch.count_groups(settings)
         batch.require_groups(settings)
         fit.check_against(settings, loader.length)
         callbacks = skeleton.configure_callbacks()
@@ -87,7 +93,9 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
         if seed is not None:
             stated["seed"] = Stated(f"seed_everything({seed})", int(seed))
         settings = agreed(settings, stated)
-        view.configure(settings, loader.length, groups, fit.accumulation)
+        view.configure(settings, loader.length)
+        if has_guessed:
+            steps.use_skeleton(skeleton := build_skeleton(set_up))
         optimizer.configure(skeleton, settings, loader.length, fit.accumulation)
         steps.monitor = optimizer.monitor
         return settings
@@ -111,11 +119,9 @@ def _is_a(value: Any, name: str) -> bool:
     return any(kind.__name__ == name and is_lightnings(kind) for kind in type(value).__mro__)
 
 
-def _data_and_skeleton(
-    data: Any, view: TrainerView, fit: FitArguments, set_up: Callable[[], Any]
-) -> tuple[LoaderParts, LoaderParts | None, Any]:
-    skeleton = build_skeleton(set_up)
-
+def _loaders(
+    data: Any, view: TrainerView, fit: FitArguments, skeleton: Any
+) -> tuple[LoaderParts, LoaderParts | None]:
     def own_loader(hook: str) -> Any:
         owner = next((each for each in (view.datamodule, skeleton) if overrides(each, hook)), None)
         loader = None if owner is None else getattr(owner, hook)()
@@ -125,15 +131,15 @@ def _data_and_skeleton(
     loader = LoaderParts.of(view.train_dataloader, "train_dataloader")
     loader.drop_short_batch()
     if not overrides(skeleton, "validation_step") or (validation := own_loader("val_dataloader")) is None:
-        return loader, None, skeleton
+        return loader, None
     held_out = LoaderParts.of(validation, "val_dataloader")
     if (kept := fit.validation_samples(held_out.length, held_out.batch_size)) == 0:
-        return loader, None, skeleton
+        return loader, None
     if kept is not None:
         if held_out.shuffle is None or not held_out.length:
             raise refused("limit_val_batches for a stream or a sampler", "give a smaller data set")
         held_out.dataset = Subset(held_out.dataset, range(min(kept, held_out.length)))
-    return loader, held_out, skeleton
+    return loader, held_out
 
 
 def _save_hyperparameters(module: Any, folder: Path) -> None:

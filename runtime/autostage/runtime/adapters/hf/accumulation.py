@@ -30,7 +30,8 @@ class Accumulation:
     def __init__(self, trainer: Any, loader: LoaderParts) -> None:
         self._trainer, self._loader, steps = trainer, loader, trainer.args.gradient_accumulation_steps
         source = f"per_device_train_batch_size={loader.batch_size}, gradient_accumulation_steps={steps}"
-        self._batch = ScriptBatch(loader.batch_size, steps, source)
+        is_whole = trainer.args.accelerator_config.split_batches
+        self._batch = ScriptBatch(loader.batch_size, steps, source, devices=1 if is_whole else None)
         self._unchecked: TrainingSettings | None = None
         self._has_equal_counts = False
         self.factor = 1

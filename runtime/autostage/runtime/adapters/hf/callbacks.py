@@ -63,7 +63,8 @@ def _require_observer(callback: Any) -> None:
             continue
         if event not in _OBSERVERS:
             raise refused(f"the callback {name}", "a callback may have on_log and on_evaluate only")
-        for code in codes_in(method.__code__) if hasattr(method, "__code__") else ():
+        own = getattr(method, "__code__", None)
+        for code in codes_in(own) if own else ():
             for op in dis.get_instructions(code):
                 for word in op.argval if isinstance(op.argval, tuple) else [op.argval]:
                     if isinstance(word, str) and word.lstrip("_") in _ON_ONE_RANK:

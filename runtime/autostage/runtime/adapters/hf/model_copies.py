@@ -45,7 +45,8 @@ class ModelCopies:
             vars(copied).update({name: mark for name, mark in vars(weight).items() if name != "pending"})
         model = copy.deepcopy(self._original, memo)
         for module in model.modules():
-            for table in (vars(module), *forward_hooks(module)):
+            tables: list[dict[Any, Any]] = [vars(module), *forward_hooks(module)]
+            for table in tables:
                 table.update({key: _rebound(item, memo) for key, item in table.items()})
         return model
 
@@ -61,7 +62,8 @@ class ModelCopies:
                 copied = nn.Parameter(copied.detach().clone())
             for dtype in pending.dtypes[1:]:
                 copied.data = copied.data.to(dtype)
-            return copied.requires_grad_(weight.requires_grad)
+            copied.requires_grad_(weight.requires_grad)
+            return copied
         copied = nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype), weight.requires_grad)
         if not (pending and (self.folder or is_deferred(copied))):
             with torch.no_grad():

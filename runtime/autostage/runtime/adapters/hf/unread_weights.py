@@ -106,6 +106,7 @@ class UnreadWeight(nn.Parameter):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        copied: nn.Parameter
         if pending := unread(self):
             copied = self.of(PendingValues(pending.origin, self.shape, pending.dtypes), self.requires_grad)
         else:

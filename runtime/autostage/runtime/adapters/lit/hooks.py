@@ -29,14 +29,31 @@ _REMEDIES = {
     **dict.fromkeys(("on_fit_end", "on_train_end", "teardown"), "set on_save on the Training"),
     **dict.fromkeys(("state_dict", "load_state_dict"), "a resumed job finds its place in the data by itself"),
 }
+_ACTING = {
+    "backward",
+    "optimizer_step",
+    "optimizer_zero_grad",
+    "lr_scheduler_step",
+    "configure_gradient_clipping",
+}
+"""Lightning's own versions do something, so even an empty one is a change."""
 _EPOCH_HOOKS = ("on_validation_epoch_start", "on_validation_epoch_end")
 
 
 def overrides(owner: Any, name: str) -> bool:
     """Whether the script defines this method of a module or a DataModule."""
     kind = next((kind for kind in type(owner).__mro__ if name in vars(kind)), None)
-    is_theirs = kind is not None and not is_lightnings(kind) and not kind.__module__.startswith("torch.")
-    return is_theirs or callable(getattr(owner, "__dict__", {}).get(name))
+    if kind is not None and not is_lightnings(kind) and not kind.__module__.startswith("torch."):
+        return name in _ACTING or not _does_nothing(getattr(kind, name))
+    return callable(getattr(owner, "__dict__", {}).get(name))
+
+
+def _does_nothing(method: Any) -> bool:
+    """Whether its body is only `pass` or a docstring, as in a project's template."""
+    if not inspect.isfunction(method):
+        return False
+    ops = (op for op in dis.get_instructions(method) if op.opname not in ("RESUME", "NOP", "RETURN_VALUE"))
+    return all(op.opname.endswith("_CONST") and op.argval is None for op in ops)
 
 
 def check_hooks(owner: Any, also: tuple[str, ...] = ()) -> None:

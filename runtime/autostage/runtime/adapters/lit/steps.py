@@ -40,6 +40,9 @@ class ModuleSteps:
         """The arguments that each metric has got in this pass."""
         self._logged_metrics: dict[str, str] = {}
         """The paths of the metrics that `validation_step` logs as objects, by name."""
+        self._ended_metrics: list[Any] = []
+        self._logged_losses: dict[str, torch.Tensor] = {}
+        """What this pass has given to such metrics that average a loss."""
         self.monitor: str | None = None
         """The logged value that must be the evaluation's loss."""
 
@@ -64,7 +67,7 @@ class ModuleSteps:
 
     def __call__(self, module: Any, batch: Any) -> dict[str, Any]:
         self._view.training, self._view.validating = module.training, not module.training
-        self._logged, self._updates = (logged := {}), {}
+        self._logged, self._updates = (logged := dict[str, Any]()), {}
         like = first_tensor(batch)
         for part in vars(module)[_PARTS].modules:
             vars(part)["_device"] = like.device
@@ -75,16 +78,14 @@ class ModuleSteps:
                 return {**logged, "loss": loss}
             return self._validate(module, batch, like, logged)
         finally:
-            self._logged, self._updates = None, {}
+            self._logged, self._updates, self._logged_losses = None, {}, {}
             self._view.training, self._view.validating = True, False
 
     def compute_metrics(self, rows: dict[str, torch.Tensor]) -> dict[str, float]:
         """Gives the skeleton what the validation's passes left, and has it end the epoch."""
         module, rows = self._skeleton, {name[1:-1]: tensor for name, tensor in rows.items()}
-        self._logged, self._view.training, self._view.validating = (logged := {}), False, True
+        self._logged, self._view.training, self._view.validating = (logged := dict[str, Any]()), False, True
         try:
-            for _, metric in outer_metrics(module):
-                metric.reset()
             with as_one_process(), torch.no_grad():
                 module.on_validation_epoch_start()
                 for updates, appended in self._outputs.unpack(rows):
@@ -93,10 +94,12 @@ class ModuleSteps:
                             module.get_submodule(path).update(*args, **kwargs)
                     for name, items in appended.items():
                         getattr(module, name).extend(items)
-                logged |= {
-                    n: module.get_submodule(path).compute() for n, path in self._logged_metrics.items()
-                }
+                for name, path in self._logged_metrics.items():
+                    self._log(name, module.get_submodule(path))
                 module.on_validation_epoch_end()
+                # Lightning resets only these. Another may keep the best of all validations.
+                while self._ended_metrics:
+                    self._ended_metrics.pop().reset()
         finally:
             self._logged, self._view.training, self._view.validating = None, True, False
         return {name: float(value) for name, value in logged.items()}
@@ -138,23 +141,24 @@ class ModuleSteps:
         ends_epoch = overrides(module, "on_validation_epoch_end")
         left = self._updates, appended if ends_epoch else {}
         rows = self._outputs.pack(left, like) if self.needs_whole_set else {}
-        name = self.monitor or min((name for name in logged if "loss" in name), key=len, default=None)
+        loss = self._validation_loss({**logged, **self._logged_losses}, returned)
+        if loss is None:
+            self._logged, self._updates, self._view.validating = {}, {}, False
+            loss = self._training_loss(module, batch)
+        return {**logged, **{f"<{key}>": tensor for key, tensor in rows.items()}, "loss": loss}
+
+    def _validation_loss(self, logged: dict[str, Any], returned: Any) -> torch.Tensor | None:
         if self.monitor and self.monitor not in logged:
             raise UserError(
                 f"ReduceLROnPlateau has monitor={self.monitor!r}, and validation_step logs only "
                 f"{', '.join(logged) or 'nothing'}; let it follow the loss that validation_step logs",
                 "InvalidEntrypoint",
             )
-        if name and isinstance(logged[name], torch.Tensor):
-            loss = logged[name]
-        elif isinstance(returned, torch.Tensor) and not returned.ndim and not name:
-            loss = returned
-        elif name:
-            loss = torch.scalar_tensor(logged[name])
-        else:
-            self._logged, self._updates, self._view.validating = {}, {}, False
-            loss = self._training_loss(module, batch)
-        return {**logged, **{f"<{key}>": tensor for key, tensor in rows.items()}, "loss": loss}
+        if name := self.monitor or min((name for name in logged if "loss" in name), key=len, default=None):
+            return (
+                logged[name] if isinstance(logged[name], torch.Tensor) else torch.scalar_tensor(logged[name])
+            )
+        return returned if isinstance(returned, torch.Tensor) and not returned.ndim else None
 
     def _log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
         if self._logged is None:
@@ -162,9 +166,14 @@ class ModuleSteps:
         if (reduction := options.get("reduce_fx", args[4] if len(args) > 4 else "mean")) not in _MEANS:
             raise refused(f"self.log({name!r}, reduce_fx={reduction!r})", "values are averaged over samples")
         if is_metric(value) and isinstance(value.compute, partial) and self._view.validating:
-            self._logged_metrics[name] = value.compute.args[0]
+            self._logged_metrics[name] = path = value.compute.args[0]
+            if type(value).__name__ == "MeanMetric" and (calls := self._updates.get(path)):
+                given = next(iter(calls[-1][0]), None)
+                if isinstance(given, torch.Tensor):
+                    self._logged_losses[name] = given.mean() if given.ndim else given
             return
         if is_metric(value):
+            self._ended_metrics += [] if isinstance(value.compute, partial) else [value]
             value = value.compute()
         if isinstance(value, torch.Tensor):
             if any(str(size) != "1" for size in value.shape):

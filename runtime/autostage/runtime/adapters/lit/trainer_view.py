@@ -14,30 +14,32 @@ _CONSTANTS = {
     "num_nodes": 1,
     "progress_bar_callback": None,
 }
+_SIZES = ("max_steps", "max_epochs", "estimated_stepping_batches", "num_training_batches")
 _REMEDIES = dict.fromkeys(("logger", "loggers"), "use self.log, and training.logTo")
 
 
 class TrainerView:
     """Answers as a Trainer would that runs the job, and refuses by name what it cannot answer."""
 
-    def __init__(self, datamodule: Any, clock: StepClock) -> None:
+    def __init__(self, datamodule: Any, clock: StepClock, devices: int, accumulation: int) -> None:
         self.datamodule, self._clock = datamodule, clock
         self._size = 1
         self._samples: int | None = None
         self.training, self.validating = True, False
+        self.world_size = self.num_devices = devices
+        self.accumulate_grad_batches = accumulation
+        self.train_dataloader: Any = None
+        self.guesses: list[str] | None = None
+        """While this is a list, sizes that only the manifest gives are answered with 1, and noted here."""
 
-    def configure(
-        self, settings: TrainingSettings, samples: int | None, groups: int, accumulation: int
-    ) -> None:
-        """A step has `groups` of the script's batches, of which each of its devices takes `accumulation`."""
+    def configure(self, settings: TrainingSettings, samples: int | None) -> None:
         self._size, self._samples = settings.global_batch_size, samples
         self.max_steps = self.estimated_stepping_batches = settings.last_step
-        self.accumulate_grad_batches, self.gradient_clip_val = accumulation, settings.max_grad_norm
-        self.world_size = self.num_devices = groups // accumulation
+        self.gradient_clip_val = settings.max_grad_norm
         self.precision = {"fp32": "32-true", "bf16": "bf16-mixed"}[settings.precision]
         if samples:
             size = settings.global_batch_size
-            self.num_training_batches = math.ceil(samples * accumulation / size)
+            self.num_training_batches = math.ceil(samples * self.accumulate_grad_batches / size)
             epochs = settings.epochs or settings.last_step / math.ceil(samples / size)
             self.max_epochs = math.ceil(epochs)
 
@@ -79,6 +81,9 @@ class TrainerView:
     def __getattr__(self, name: str) -> Any:
         if name in _CONSTANTS:
             return _CONSTANTS[name]
+        if name in _SIZES and self.guesses is not None:
+            self.guesses.append(name)
+            return 1
         if name.startswith("_") or name in ("to", "shape"):
             raise AttributeError(name)
         raise refused(f"reading trainer.{name} here", _REMEDIES.get(name, "pass the value to the module"))
