@@ -71,8 +71,8 @@ class Measured(Classifier):
         return super().training_step(batch, batch_idx)
 
     def validation_step(self, batch, batch_idx):
-        super().validation_step(batch, batch_idx)
         logits = self.net(batch[0])
+        self.log("val_loss", F.cross_entropy(logits, batch[1]))
         self.f1(logits, batch[1])
         self.others.update(logits, batch[1])
         self.log("val_f1", self.f1)
