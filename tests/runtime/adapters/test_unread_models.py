@@ -15,6 +15,7 @@ from autostage.runtime.adapters.hf.model_copies import ModelCopies
 from autostage.runtime.adapters.hf.unread_weights import unread
 from autostage.runtime.model.deferred_init import build_deferred, build_materialized
 from autostage.runtime.tensor_io.pieces import TensorPiece
+from autostage.runtime.tensor_io.safetensors_header import header_for
 from autostage.runtime.weights.loading import WeightFiles
 from autostage.runtime.weights.random_init import initialize_pieces
 from tests.runtime import harness
@@ -94,8 +95,6 @@ for text in sys.argv[1:]:
 @pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it reads Linux's peak of memory")
 def test_the_entrypoint_holds_no_large_weight(folder, tmp_path):
     """Its weights take 8.6 GB in fp32, and the file is a hole."""
-    from autostage.runtime.tensor_io.safetensors_header import header_for
-
     scripts.save_model(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     config |= {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 8, "head_dim": 2048}

@@ -4,11 +4,13 @@ Every rank and the trace pod run that code, so it may take no GPU, hold no large
 """
 
 import tempfile
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
+from tqdm import tqdm  # type: ignore[import-untyped]
 from transformers import Trainer, TrainingArguments
 
 from autostage.runtime.adapters.common.skeletons import build_skeleton
@@ -28,6 +30,7 @@ _ON_THE_HOST = {
 
 @contextmanager
 def preparing() -> Iterator[None]:
+    tqdm.set_lock(threading.RLock())  # Its default is a semaphore, which a rank would leave behind.
     finish_arguments, call_model_init = TrainingArguments.__post_init__, Trainer.call_model_init
 
     def finish_on_host(args: Any) -> None:
