@@ -45,10 +45,25 @@ def assert_trained(output):
 
 
 def test_the_commands_for_this_machine(folder):
-    printed = shell(block_with("autostage run "), folder, os.environ)
+    printed = shell(block_with("autostage verify "), folder, os.environ)
     assert "Plan: 2 stages" in printed and "The split matches plain PyTorch" in printed
     assert_trained(folder / "runs/mine")
     assert "<svg" in (folder / "report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.slow
+def test_the_commands_for_fine_tuning(tmp_path):
+    """The real model is trained, on a few rows."""
+    from peft import PeftConfig
+
+    turns = [{"role": "user", "content": "Who are you?"}, {"role": "assistant", "content": "A parrot."}]
+    (tmp_path / "chat.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 8)
+    install, _, script = block_with("autostage init ").partition("\n")
+    assert install.startswith("pip install")
+    shell(script, tmp_path, os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache")})
+    losses = [json.loads(line)["loss"] for line in (tmp_path / "runs/chat/metrics.jsonl").open()]
+    assert losses[-1] < losses[0]
+    assert PeftConfig.from_pretrained(tmp_path / "runs/chat/model").base_model_name_or_path in script
 
 
 @pytest.mark.slow
@@ -60,7 +75,7 @@ def test_the_commands_for_a_cluster(cluster, folder):
         assert count == 1
     try:
         printed = shell(script, folder, cluster.env | {"KUBECONFIG": str(folder / "none")})
-        assert_trained(cluster.volumes / "default/runs/mine")
+        assert_trained(folder / "mine")
     finally:
         cluster.kubectl(
             "delete", "apj/mine", "configmap/my-code", "pvc/runs", "--ignore-not-found", "--wait=false"
