@@ -54,10 +54,10 @@ class Training:
         return importlib.import_module("autostage.runtime.adapters.hf_trainer").from_trainer(trainer)
 
     @staticmethod
-    def from_lightning(module_factory: Callable[[], Any], data: Any) -> "Training":
-        """Returns the job that a `LightningModule` and its DataModule or DataLoader describe."""
+    def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = None) -> "Training":
+        """Returns the job that a `LightningModule`, its data and its Trainer describe."""
         adapter = importlib.import_module("autostage.runtime.adapters.lightning_module")
-        return adapter.from_lightning(module_factory, data)
+        return adapter.from_lightning(module_factory, data, trainer)
 
     def compute_loss(self, model: "torch.nn.Module", batch: Any) -> Any:
         """Returns a batch's loss, without the values beside it."""

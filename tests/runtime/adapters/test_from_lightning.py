@@ -13,7 +13,6 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import KeepBest, TrainingSettings
 from autostage.runtime import Training
 from autostage.runtime.adapters.common.loaders import LoaderParts
-from autostage.runtime.adapters.lightning_module import from_lightning
 from autostage.runtime.adapters.lit.preparation import preparing
 from autostage.runtime.settings import resolve_settings
 from autostage.runtime.tracer.trace import trace
@@ -105,7 +104,7 @@ def test_only_a_step_that_reads_its_position_limits_the_plan():
 def settings_of(options, **manifest):
     with preparing():
         L.seed_everything(5)
-        training = from_lightning(scripts.Classifier, scripts.Points(), L.Trainer(**options))
+        training = Training.from_lightning(scripts.Classifier, scripts.Points(), L.Trainer(**options))
     given = TrainingSettings.model_validate({"steps": 10, "globalBatchSize": 8, **manifest})
     return resolve_settings(training, given)
 

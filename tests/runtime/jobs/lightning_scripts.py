@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from autostage.runtime import Training
-from autostage.runtime.adapters.lightning_module import from_lightning
 
 
 def points(count, seed=0):
@@ -132,7 +131,7 @@ class Patient(Classifier):
 def job(module="Classifier", batch_size=8, trainer=None):
     if trainer is None:
         return Training.from_lightning(globals()[module], Points(batch_size))
-    return from_lightning(globals()[module], Points(batch_size), L.Trainer(**trainer))
+    return Training.from_lightning(globals()[module], Points(batch_size), L.Trainer(**trainer))
 
 
 def older_package():
