@@ -13,7 +13,7 @@ from autostage.api.errors import UserError
 from autostage.runtime import local
 from autostage.runtime.checkpoint.takeover import take_over
 from autostage.runtime.identity.job import IdentifiedJob
-from autostage.runtime.output.folder import FolderOwner, OutputFolder
+from autostage.runtime.output.folder import FolderOwner, OutputFolder, RunRecord
 from autostage.runtime.output.model_folder import finish_replacing, replace_model
 from tests.runtime import harness
 
@@ -181,6 +181,20 @@ def test_a_users_file_that_a_run_could_not_do_without_is_refused(name, tmp_path)
     with pytest.raises(UserError, match="was not written by Autostage"):
         offer(job(on_change="Restart"), tmp_path)
     assert files(tmp_path) == {name: b"mine"}
+
+
+@pytest.mark.parametrize("ours", ["model.safetensors.index.json", "adapter_config.json"])
+def test_a_users_weights_are_kept_where_no_loader_takes_them_for_the_new_model(ours, tmp_path):
+    folder = OutputFolder(str(tmp_path), FolderOwner(run_id="a", attempt=1))
+    folder.write_record(RunRecord(run_id="a", attempt=1))
+    (best := tmp_path / "model-best").mkdir()
+    for name in ("model.safetensors", "config.json"):
+        (best / name).write_text("mine")
+    (partial := folder.partial(tmp_path, best.name)).mkdir()
+    (partial / ours).write_text("new")
+    replace_model(folder, partial, lambda: None, best.name)
+    config = "config.json.kept-1" if ours == "adapter_config.json" else "config.json"
+    assert files(best) == {ours: b"new", "model.safetensors.kept-1": b"mine", config: b"mine"}
 
 
 def test_replacing_the_model_survives_a_kill_at_any_moment(finished, tmp_path, monkeypatch):

@@ -10,6 +10,7 @@ from pathlib import Path
 from autostage.runtime.output.folder import MODEL, MODEL_FOLDERS, OutputFolder, partials, remove_folder, sync
 
 _OF_VERSION_1 = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_LOADED_NAME = re.compile(rf"{_OF_VERSION_1.pattern}|adapter_model\.safetensors|adapter_config\.json")
 _END_BYTES = 2**12
 _WHOLE_BYTES = 2**20
 
@@ -55,7 +56,7 @@ def _finish_replacing(folder: OutputFolder, name: str, advance: Callable[[], Non
         ours = set(record.files_of(name) or () if record else ())
         for path in _files(replaced):
             if _signature(replaced, path) not in ours:
-                _carry_over(path, model / path.relative_to(replaced))
+                _carry_over(path, model, path.relative_to(replaced))
         remove_folder(replaced, advance)
     for path in partials(folder.root, rf"{name}(\.old)?"):
         remove_folder(path, advance)
@@ -65,11 +66,17 @@ def _replaced(model: Path) -> Path:
     return model.with_name(f".{model.name}.replaced")
 
 
-def _carry_over(path: Path, target: Path) -> None:
-    """Moves a user's file into the new model. If the name is taken, it gets the suffix `.kept-N`."""
+def _carry_over(path: Path, model: Path, name: Path) -> None:
+    """Moves a user's file into the new model.
+
+    It gets the suffix `.kept-N` if its name is taken, or if a loader would take it for a part of the model.
+    """
+    target = model / name
     target.parent.mkdir(parents=True, exist_ok=True)
+    hides_base = name == Path("config.json") and (model / "adapter_config.json").exists()
+    own = [] if hides_base or _LOADED_NAME.fullmatch(str(name)) else [target]
     kept = (target.with_name(f"{target.name}.kept-{number}") for number in itertools.count(1))
-    path.rename(next(free for free in itertools.chain([target], kept) if not os.path.lexists(free)))
+    path.rename(next(free for free in itertools.chain(own, kept) if not os.path.lexists(free)))
 
 
 def _files(folder: Path) -> Iterator[Path]:
