@@ -107,6 +107,15 @@ def test_gpus_are_used_and_every_suggestion_is_valid(monkeypatch):
     assert read_manifest("all.yaml").job.spec.training.log_to == ["tensorboard"]
 
 
+def test_other_parameters_bring_their_files_and_lose_the_adapters_rate():
+    write("jobs/a.jsonl", CHAT)
+    write("jobs/b.jsonl", CHAT)
+    given = "--param=eval_data=jobs/b.jsonl", "--param=lora=null", "--output=jobs/job.yaml"
+    spec = init(MODEL, "jobs/a.jsonl", *given, manifest="jobs/job.yaml")
+    assert spec.params["eval_data"] == "b.jsonl" and not spec.params.get("lora") and "lr" not in spec.params
+    assert "--from-file=a.jsonl --from-file=b.jsonl\n" in Path("jobs/job.yaml").read_text()
+
+
 def test_a_python_file_is_read_and_not_run_and_torch_is_not_imported():
     write("src/train.py", f"raise SystemExit('ran')\n{TRAIN}")
     write("src/net.py", NET)

@@ -76,7 +76,7 @@ def _draft(source: str, data: str | None, given: dict[str, Any], output: Path | 
             raise UserError(
                 "give a model and its data, as in `autostage init MODEL chat.jsonl`, or a .py file"
             )
-        return path, draft_fine_tuning(source, data, path.parent)
+        return path, draft_fine_tuning(source, data, given, path.parent)
     if data is not None:
         raise UserError(f"a Python file's job finds its own data; pass it one with --param NAME={data}")
     root = import_root(code := _resolved(Path(file)))

@@ -19,12 +19,13 @@ _PACKAGE = "autostage.runtime.huggingface"
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _ROW_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 _METADATA = {"dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json"}
+_OTHER_FILES = ("eval_data", "eval_text", "chat_template")
 _LONGEST_ROW = 2**24
 _LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 
-def draft_fine_tuning(model: str, data: str, folder: Path) -> Draft:
-    """`folder` is that of the manifest."""
+def draft_fine_tuning(model: str, data: str, given: dict[str, Any], folder: Path) -> Draft:
+    """`folder` is that of the manifest. Paths in the `given` parameters are changed to start there."""
     model_path, data_path = (Path(os.path.abspath(text)) for text in (model, data))  # noqa: PTH100
     inputs, notes = list[Path](), list[str]()
     name = f"{model_path.name}-{data_path.name.partition('.')[0]}"
@@ -50,7 +51,14 @@ def draft_fine_tuning(model: str, data: str, folder: Path) -> Draft:
         notes.append(f"{data} is taken to be a data set on the Hub. If it has chosen and rejected, use dpo.")
     else:
         raise UserError(f"there is no file {data}; give a file, a folder, a glob, or a data set on the Hub")
+    for key in _OTHER_FILES:
+        if isinstance(value := given.get(key), str) and os.path.exists(value):  # noqa: PTH110
+            path = Path(os.path.abspath(value))  # noqa: PTH100
+            given[key] = path_from(folder, path)
+            inputs += [] if any(map(path.is_relative_to, inputs)) else [path]
     params = [Entry("model", model, "a name on the Hub, or a folder"), *_params(recipe, data)]
+    if given.get("lora", _LORA) is None:  # An adapter's rate would ruin the whole model.
+        params = [entry for entry in params if entry.name != "lr"]
     training = [
         Entry("epochs", 1, "or steps"),
         Entry("globalBatchSize", 8, "samples in a step, over all devices"),
