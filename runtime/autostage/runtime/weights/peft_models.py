@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from operator import itemgetter
 from typing import Any
 from unittest.mock import patch
 
@@ -90,9 +91,11 @@ def changes_base(config: Any) -> bool:
 
 
 def derived_weights(model: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, Callable[[Any], Any]]]:
-    """Yields the copies of `modules_to_save` and DoRA's norms, each with its original and how it is made."""
+    """Yields `modules_to_save`, DoRA's norms and trained tokens, each with its original and its formula."""
     if "peft" not in sys.modules:
         return
+    from peft.utils.other import TrainableTokensWrapper
+
     state = model.state_dict(keep_vars=True)
     for key, tensor in state.items():
         original = re.sub(r"\.modules_to_save\.[^.]+\.", ".original_module.", key)
@@ -103,6 +106,10 @@ def derived_weights(model: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, Ca
             yield from (
                 (layer.weight, module.get_base_layer().weight, _norm_of(layer)) for layer in layers.values()
             )  # type: ignore[misc]
+        if isinstance(module, TrainableTokensWrapper) and not (tokens := module.token_adapter).tied_adapter:
+            for name, indices in tokens.token_indices.items():
+                for rows in (tokens.trainable_tokens_delta[name], tokens.trainable_tokens_original[name]):
+                    yield rows, tokens.get_base_layer().weight, itemgetter(indices)
 
 
 @contextmanager
@@ -146,7 +153,7 @@ def _reads_base(config: Any) -> bool:
     """Whether the adapter's first values may depend on the base's, other than as `derived_weights`."""
     init = getattr(config, "init_lora_weights", True)
     variants = {field.name for field in dataclasses.fields(config) if field.metadata.get("is_lora_variant")}
-    options = {"trainable_token_indices", "layer_replication", *variants} - {"use_dora"}
+    options = {"layer_replication", *variants} - {"use_dora"}
     return (
         config.peft_type.value not in _INDEPENDENT_TYPES
         or init not in _INDEPENDENT_INITS
