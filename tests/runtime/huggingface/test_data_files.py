@@ -198,3 +198,9 @@ def test_a_pairs_prompt_may_be_part_of_both_answers(load):
     ]
     samples = load("a.json", {"a.json": json.dumps(forms)}, "paired")
     assert samples[1:4] == [samples[0]] * 3 and samples[4] == samples[5]
+
+
+@pytest.mark.parametrize("answer", ['[{"role": "CEO", "name": "Ann"}]', "[{'content': 'tea', 'grams': 5}]"])
+def test_an_answer_that_is_a_list_of_other_things_than_messages_stays_text(answer, load, encoder):
+    (((_, labels),),) = load("a.jsonl", {"a.jsonl": json.dumps({"prompt": "List:\n", "completion": answer})})
+    assert encoder.pretrained.tokenizer.decode([t for t in labels if t >= 0]) == f"{answer}<|endoftext|>"

@@ -20,7 +20,11 @@ from autostage.runtime.huggingface.params import require
 FIELDS = ("messages", "prompt", "completion", "text", "chosen", "rejected", "tools", "chat_template_kwargs")
 _NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 _BETWEEN_ROWS = re.compile(r"[\s,]*")
-_MESSAGES_AS_TEXT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']""")
+_MESSAGES_AS_TEXT = re.compile(
+    r"""(?=\s*\[\s*\{\s*["'](role|content)["']).*?["']role["']\s*:\s*["'](system|user|assistant)["']""",
+    re.DOTALL | re.IGNORECASE,
+)
+"""Any other list is text, such as an answer that a model is to give as JSON."""
 _DELIMITERS = ",;\t|"
 
 
