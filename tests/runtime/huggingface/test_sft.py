@@ -13,11 +13,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.entrypoint import call_for_trial
+from autostage.runtime.entrypoint import call_entrypoint, call_for_trial
 from autostage.runtime.huggingface import dpo, sft
 from autostage.runtime.huggingface.isolation import require_isolation
+from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.settings import resolve_settings
+from autostage.runtime.weights import loading
 from tests.runtime import harness
+from tests.runtime.checkpoint.test_model_folders import assert_computes_as, train_and_write
 from tests.runtime.huggingface import tiny
 
 
@@ -88,6 +91,66 @@ def test_a_model_that_cannot_be_used_is_named(params, tmp_path):
         sft(folder, params["data"])
     with pytest.raises(UserError, match="the reference model's biases"):
         dpo(**params, lora={"bias": "all"})
+
+
+@pytest.mark.parametrize(
+    ("files", "words"),
+    [
+        ({"adapter_config.json": "{}", "adapter_model.safetensors": ""}, "is an adapter; merge it"),
+        ({"config.json": '{"model_type": "new", "auto_map": {"AutoConfig": "a.B"}}'}, "with its own code"),
+        ({"tokenizer.json": "version https://git-lfs"}, "the tokenizer of .* cannot be loaded"),
+        ({"model.safetensors": "version https://git-lfs"}, "cannot be read as safetensors"),
+        (
+            {"config.json": '{"model_type": "qwen2"}', "tokenizer.json": None, "tokenizer_config.json": None},
+            "has no tokenizer",
+        ),
+    ],
+)
+def test_a_folder_that_would_give_another_model_or_none_is_refused(files, words, params, tmp_path):
+    folder = shutil.copytree(params["model"], tmp_path / "model")
+    for name, text in files.items():
+        (folder / name).unlink() if text is None else (folder / name).write_text(text)
+    with pytest.raises(UserError, match=words):
+        sft(folder, tiny.write(tmp_path / "b.jsonl", tiny.rows("text", 2)), lora={}).model()
+
+
+def test_a_token_that_the_model_lacks_is_named(params, tmp_path):
+    folder, tokenizer = shutil.copytree(params["model"], tmp_path / "model"), tiny.tokenizer()
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer.save_pretrained(folder)
+    assert len(sft(folder, params["data"]).dataset) == 8
+    with pytest.raises(UserError, match=r"line 2: it has the token '<tool>'"):
+        sft(folder, tiny.write(tmp_path / "b.jsonl", [{"text": "a b"}, {"text": "a <tool>"}]))
+
+
+@pytest.mark.parametrize(
+    ("config", "has_base"),
+    [({"rms_norm_eps": 0.1}, True), ({"rms_norm_eps": 1e-6, "attention_dropout": 0.1}, False)],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_takes_along_a_base_that_config_has_changed(config, has_base, params, tmp_path):
+    training = sft(**params, lora={}, config=config)
+    network = tiny.load_weights(training.model(), training.weights)
+    folder = train_and_write(network, tmp_path / "out", training.weights)
+    assert_computes_as(AutoModelForCausalLM.from_pretrained(folder), network)
+    assert (folder / "model.safetensors").exists() == has_base
+    named = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
+    assert (named or None) == (None if has_base else params["model"])
+
+
+@pytest.mark.parametrize(
+    "lora",
+    [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"trainable_token_indices": [1, 2]}],
+    ids=str,
+)
+def test_an_adapter_is_built_without_reading_its_base(lora, params, monkeypatch):
+    monkeypatch.delattr(loading, "read_whole")
+    training = call_entrypoint("autostage.runtime.huggingface:sft", params | {"lora": lora})
+    deferred = build_deferred(training.model, 0)
+    assert deferred.can_reinitialize and deferred.attributes_exact
+    files = loading.WeightFiles(training.weights, deferred.model)
+    drawn = [name for name, _ in deferred.model.named_parameters() if name not in files]
+    assert drawn and all(".lora_A." in name or ".lora_B." in name for name in drawn)
 
 
 def test_numbers_are_taken_as_yaml_and_kubernetes_deliver_them(params):

@@ -57,8 +57,8 @@ class StoredModel:
             set(state_tensors(model)),
         )
         if self._parallel.rank == 0:
-            self._layout = describe(model, origins)
-            self._layout.on_save_files, self._layout.lacks_on_save = preview_on_save(training.on_save)
+            self._layout = layout = describe(model, origins)
+            layout.on_save_files, layout.lacks_on_save = preview_on_save(training.on_save, layout)
 
     def __contains__(self, name: str) -> bool:
         return self._loader.exists and name in self._loader

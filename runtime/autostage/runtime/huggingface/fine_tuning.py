@@ -9,6 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from autostage.api.resources.job import TrainingSettings
+from autostage.runtime.checkpoint.models.layout import FixedFiles
 from autostage.runtime.huggingface.lora import LoraAdapter
 from autostage.runtime.huggingface.optimization import RateSchedule, decay_groups
 from autostage.runtime.huggingface.pretrained import PretrainedFolder
@@ -34,7 +35,7 @@ class FineTuning:
             optimizer=lambda named: self.optimizer(decay_groups(named)),
             scheduler=lambda optimizer: self.schedule.build(optimizer, self._steps),
             weights=self.pretrained.path,
-            on_save=self.pretrained.save_beside,
+            on_save=FixedFiles(self.pretrained.save_beside),
             configure=self._configure,
             **fields,
         )

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 import torch
 
+from autostage.runtime.checkpoint.models.layout import FixedFiles
 from autostage.runtime.huggingface.data.text_windows import text_windows
 from autostage.runtime.huggingface.optimization import optimizer_factory
 from autostage.runtime.huggingface.params import NameOrPath, Number, Whole, recipe
@@ -35,7 +36,7 @@ def causal_lm(
         optimizer=build_optimizer,
         loss=lambda network, batch: network(**batch, use_cache=False).loss,
         weights=pretrained.path,
-        on_save=pretrained.save_beside,
+        on_save=FixedFiles(pretrained.save_beside),
         configure=pretrained.configure,
     )
     if warmup_steps:

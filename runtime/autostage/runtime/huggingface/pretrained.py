@@ -14,12 +14,16 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.huggingface.params import invalid, suggestion
 from autostage.runtime.model.stored_dtypes import keep_stored_dtypes
-from autostage.runtime.tensor_io.safetensors_header import read_header
 from autostage.runtime.user_code.frames import summary
+from autostage.runtime.weights.origins import save_with_adapter
+from autostage.runtime.weights.peft_models import ADAPTER_CONFIG, ADAPTER_STEM
+from autostage.runtime.weights.stored_files import stored_tensors
 
 _TOKENIZER_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _GENERATION_CONFIG = "generation_config.json"
 _USUAL_LENGTH = 1024
+_SAME_PREDICTIONS = re.compile(r"drop|jitter|loss|^output_|use_cache|_implementation|pad_token_id")
+"""The settings of a configuration that change only how the model trains, or how fast it runs."""
 
 
 class PretrainedFolder:
@@ -35,15 +39,17 @@ class PretrainedFolder:
         self.name = str(self.path) if is_local else model
         """What an adapter calls its base model, so that it loads from any directory."""
         _check_files(self.path, model)
-        self.config = transformers.AutoConfig.from_pretrained(self.path)
+        self.config = self._load(transformers.AutoConfig, "configuration")
         self.text_config = self.config.get_text_config(decoder=True)
         if type(self.config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
             raise invalid("model", f": {model} is a {self.config.model_type}, not a causal language model")
         if getattr(self.config, "quantization_config", None):
             raise invalid("model", f": {model} is quantized; name the model that it was made from")
-        for key, value in (overrides or {}).items():
-            self._override(key, value)
-        self.tokenizer = transformers.AutoTokenizer.from_pretrained(self.path)
+        changed = [key for key, value in (overrides or {}).items() if self._override(key, value)]
+        self._predicts_as_stored = all(map(_SAME_PREDICTIONS.search, changed))
+        self.tokenizer = self._load(transformers.AutoTokenizer, "tokenizer")
+        if not (self.path / "tokenizer.json").is_file() and _lacks_vocabulary(self.tokenizer):
+            raise invalid("model", f": {model} has no tokenizer; add its files with save_pretrained")
         self.stop_tokens: list[int] = []
         """Tokens at which the trained model must stop generating, beside those of its base."""
         self._precision = "fp32"
@@ -88,10 +94,14 @@ class PretrainedFolder:
 
     def build_frozen(self) -> Any:
         """Builds the base of an adapter."""
-        stored = read_header(min(self.path.glob("*.safetensors"))).values()
+        stored = stored_tensors(self.path).values()
         largest = max(stored, key=lambda tensor: math.prod(tensor.shape))  # The configuration may be wrong.
         is_narrow = self._precision == "bf16" and largest.dtype.itemsize == 2
-        return self._build(torch.bfloat16 if is_narrow else torch.float32)
+        model = self._build(torch.bfloat16 if is_narrow else torch.float32)
+        if not self._predicts_as_stored:
+            save_with_adapter(model)
+            model.name_or_path = model.config.name_or_path = ""  # No loader must take the original for it.
+        return model
 
     def save_beside(self, output: Path) -> None:
         """Adds the tokenizer to a saved model or adapter, and any stop token that it has newly learnt."""
@@ -119,7 +129,18 @@ class PretrainedFolder:
         model.name_or_path = model.config.name_or_path = self.name
         return model
 
-    def _override(self, key: str, value: Any) -> None:
+    def _load(self, kind: Any, what: str) -> Any:
+        try:
+            return kind.from_pretrained(self.path, trust_remote_code=False)
+        except Exception as error:  # Each format of file fails in its own way.
+            raise invalid(
+                "model",
+                f": the {what} of {self.name} cannot be loaded ({summary(error)}); check its files. A model "
+                "that is newer than transformers needs an upgrade, and one with its own code an entrypoint",
+            ) from None
+
+    def _override(self, key: str, value: Any) -> bool:
+        """Returns whether the setting has changed."""
         owner = self.config if hasattr(self.config, key) else self.text_config
         if not hasattr(owner, key):
             hint = suggestion(key, list(owner.to_dict()))
@@ -132,6 +153,12 @@ class PretrainedFolder:
             setattr(owner, key, value)
         except Exception as error:  # A configuration checks its fields with errors of its own.
             raise invalid(f"config.{key}", f" cannot be {value!r}: {summary(error)}") from None
+        return bool(value != present)
+
+
+def _lacks_vocabulary(tokenizer: Any) -> bool:
+    """For a folder without its files, transformers makes a tokenizer that turns any text into nothing."""
+    return len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) < 2
 
 
 def _keep_in_fp32(model: Any) -> None:
@@ -143,9 +170,10 @@ def _keep_in_fp32(model: Any) -> None:
 
 
 def _check_files(folder: Path, model: str) -> None:
-    if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")):
+    has_adapter = any(folder.glob(f"{ADAPTER_STEM}.*"))
+    if (folder / "config.json").is_file() and any(folder.glob("*.safetensors")) and not has_adapter:
         return
-    if (folder / "adapter_config.json").is_file():
+    if has_adapter or (folder / ADAPTER_CONFIG).is_file():
         raise invalid(
             "model",
             f": {model} is an adapter; merge it into its base with PEFT's merge_and_unload, write the model "

@@ -16,6 +16,13 @@ from autostage.runtime.output.folder import MODEL_FOLDERS
 from autostage.runtime.weights.loading import Source, WeightFiles, names_within, state_names
 from autostage.runtime.weights.peft_models import ADAPTER_CONFIG, adapter_configs, base_key, base_of
 
+_SAVED_WITH_ADAPTER = "_autostage_saved_with_adapter"
+
+
+def save_with_adapter(base: nn.Module) -> None:
+    """Has a base saved beside its adapter, since its folder would give a model that computes otherwise."""
+    vars(base)[_SAVED_WITH_ADAPTER] = True
+
 
 class Origin(NamedTuple):
     """Where files have a tensor of the same name and shape. Only a comparison shows that it is the same."""
@@ -53,7 +60,8 @@ class Origins:
                 names = names_within(model, part)
                 if not self.of.keys() >= set(names.values()) and (folder := _folder_of(part)):
                     self._add(_open(folder, part), names)
-        if adapter_configs(saved) and is_pretrained(base_of(saved)):
+        base = base_of(saved)
+        if adapter_configs(saved) and is_pretrained(base) and _SAVED_WITH_ADAPTER not in vars(base):
             self._find_base(saved, names_within(model, saved))
         self.watched = [
             name

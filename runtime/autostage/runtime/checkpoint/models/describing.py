@@ -8,9 +8,11 @@ from typing import Any
 from torch import nn
 
 from autostage.runtime.checkpoint.models.adapters import add_adapters
+from autostage.runtime.checkpoint.models.finishing import write_other_files
 from autostage.runtime.checkpoint.models.layout import (
     MODEL_STEM,
     UNFINISHED_STEM,
+    FixedFiles,
     ModelLayout,
     files_written_by,
     whole_tensors,
@@ -58,11 +60,21 @@ def describe(model: nn.Module, origins: Origins) -> ModelLayout:
     return layout
 
 
-def preview_on_save(on_save: Callable[[Path], object] | None) -> tuple[dict[str, bytes], bool]:
-    """Returns the files of the tokenizer that `on_save` refers to, and whether it may write others.
+def preview_on_save(
+    on_save: Callable[[Path], object] | None, layout: ModelLayout
+) -> tuple[dict[str, bytes], bool]:
+    """Returns the files that `on_save` is known to write, and whether it may write others.
 
-    It does not call `on_save`, which may publish the folder or read the weights.
+    A user's function may publish the folder or read the weights, so only its tokenizer is saved.
     """
+    if isinstance(on_save, FixedFiles):
+
+        def save(folder: Path) -> None:
+            write_other_files(folder, layout.files, {})
+            on_save(folder)
+
+        with blame_user("saving the tokenizer"):
+            return files_written_by(save), False
     found = reachable(
         [on_save], stop=lambda value: _is_preprocessor(value) or issubclass(type(value), nn.Module)
     )

@@ -74,6 +74,16 @@ class ModelLayout:
         return replace(self, tensors=tensors, state_keys=self.state_keys | dense), others
 
 
+@dataclass(frozen=True)
+class FixedFiles:
+    """An `on_save` that only adds files, which no weight affects. So a checkpoint can hold them ready."""
+
+    write: Callable[[Path], object]
+
+    def __call__(self, folder: Path) -> None:
+        self.write(folder)
+
+
 def is_adapter(stem: str) -> bool:
     return Path(stem).name == ADAPTER_STEM
 

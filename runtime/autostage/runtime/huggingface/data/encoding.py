@@ -1,6 +1,7 @@
 """Turns rows into tokens, and says which tokens the loss is taken on."""
 
 import json
+import math
 import os
 from bisect import bisect_left, bisect_right
 from contextlib import suppress
@@ -36,6 +37,7 @@ class RowEncoder:
 
     def __init__(self, pretrained: PretrainedFolder, max_length: int, chat_template: str | None) -> None:
         self.pretrained, self.max_length, self._tokenizer = pretrained, max_length, pretrained.tokenizer
+        self._vocabulary = getattr(pretrained.text_config, "vocab_size", None) or math.inf
         self._templates: dict[bool, ChatTemplate] = {}
         if chat_template is not None:
             self._tokenizer.chat_template = _read_template(chat_template)
@@ -102,6 +104,15 @@ class RowEncoder:
                 labelled[:1] = False
                 documents[index] = TokenDocument(np.array(tokens, np.int32), labelled)
         return [documents[index] for index in range(len(rendered))]
+
+    def require_embeddings(self, row: DataRow, documents: list[TokenDocument]) -> None:
+        """Refuses a token that was added to the tokenizer alone. It would stop the job in mid-training."""
+        highest = max(int(document.tokens.max()) for document in documents)
+        if highest >= self._vocabulary:
+            raise row.error(
+                f"it has the token {self._tokenizer.convert_ids_to_tokens(highest)!r}, for which the model "
+                "has no embedding; remove it, or save the model again after resize_token_embeddings"
+            )
 
     def _answer(self, row: DataRow, prompt: Any, name: str) -> RenderedRow:
         answer = row.fields[name]

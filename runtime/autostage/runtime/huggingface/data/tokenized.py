@@ -136,6 +136,7 @@ def _encode(rows: list[DataRow], encoder: RowEncoder, form: Form) -> Block:
     for row, whole in zip(rows, _documents(rendered, encoder), strict=True):
         cut = [TokenDocument(tokens[:limit].copy(), labelled[:limit]) for tokens, labelled in whole]
         if all(document.labelled.any() for document in cut):
+            encoder.require_embeddings(row, cut)
             samples.append(cut)
             counts["cut"] += any(len(document.tokens) > limit for document in whole)
         else:
