@@ -81,7 +81,7 @@ def test_a_trainer_for_gpus_gives_its_accumulation_and_clipping():
 def test_ranks_log_what_lightning_does(pins, tmp_path):
     harness.train(job("Measured", **pins), tmp_path)
     (batches, validations), ours = their_logs("Measured"), harness.read_metrics(tmp_path)
-    for name in ("loss", "train_loss", "confidence", *["accuracy"] * (not pins)):
+    for name in ("loss", "train_loss", "confidence", "accuracy"):
         assert_same([log[name] for log in ours], batches, name)
     for name in ("val_loss", "val_f1", "all_f1", "median", "right", "v/loss", "worst"):
         assert_same([log[f"eval_{name}"] for log in ours if "eval_loss" in log], validations, name)

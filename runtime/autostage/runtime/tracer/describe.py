@@ -10,7 +10,7 @@ from torch import nn
 from autostage.api.documents.graph import Graph, Op, Parameter, Scaled, ShardingUnit, TensorBlock
 from autostage.api.resources.job import Precision
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.analysis.ordering import has_side_effects, hidden_dependencies
+from autostage.runtime.capture.analysis.ordering import has_side_effects, hidden_dependencies, is_custom
 from autostage.runtime.capture.analysis.sharding_units import sharding_units
 from autostage.runtime.capture.analysis.tensor_blocks import TensorParallelBlock, find_tensor_blocks
 from autostage.runtime.capture.costs.op_classes import timing_classes
@@ -108,7 +108,7 @@ def describe(
             missing_tool(on_cpu)
             or fixed_batch_size
             or layout.lengths
-            or any(map(has_side_effects, program.ops))
+            or any(is_custom(op) or has_side_effects(op) for op in program.ops)
         ),
         notes=notes,
     )

@@ -8,6 +8,9 @@ from torch import fx
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import USER_CODE, Program, arguments, kind
 
+_TRUSTED = ("aten", "prims", "autostage")
+"""The namespaces whose ops have a tag if they draw random numbers, and change nothing outside the graph."""
+
 
 def hidden_dependencies(dataflow: Dataflow) -> list[list[int]]:
     """For each op, the earlier ones that it must follow though it does not read them.
@@ -57,9 +60,14 @@ def why_order_is_illegal(order: Sequence[int], cuts: Sequence[int], program: Pro
     return None
 
 
+def is_custom(op: fx.Node) -> bool:
+    """Whether the op runs code that is not torch's own."""
+    return kind(op) in USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims")
+
+
 def has_side_effects(op: fx.Node) -> bool:
     """Whether the op draws random numbers, or runs code that might."""
-    if kind(op) in USER_CODE or getattr(op.target, "namespace", "aten") not in ("aten", "prims"):
+    if kind(op) in USER_CODE or getattr(op.target, "namespace", "aten") not in _TRUSTED:
         return True
     if torch.Tag.nondeterministic_seeded not in getattr(op.target, "tags", ()):
         return False
