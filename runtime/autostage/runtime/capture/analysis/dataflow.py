@@ -99,14 +99,22 @@ class Dataflow:
 
     @cached_property
     def legal_cuts(self) -> list[int]:
-        """The indices of the ops at which a chunk may start."""
+        """The indices of the ops at which a plan's chunk may start.
+
+        A side op stays with the op whose result it reduces, and each chunk has a part of the loss.
+        """
+        program = self.program
+        own = [at for at, op in enumerate(program.ops) if op not in program.side_ops]
+        return sorted(set(self.possible_cuts).intersection(own[len(program.inputs) + 1 :]))
+
+    @cached_property
+    def possible_cuts(self) -> list[int]:
+        """The indices of the ops before which a cut changes no result."""
         program = self.program
         count = len(program.ops)
         blocked = np.zeros(count + 1, dtype=bool)
-        own = (at for at in range(len(program.inputs), count) if program.ops[at] not in program.side_ops)
-        blocked[: next(own, count) + 1] = True
+        blocked[: len(program.inputs) + 1] = True
         for index, op in enumerate(program.ops):
-            blocked[index] |= op in program.side_ops  # It stays with the op whose result it reduces.
             if not self._can_be_sent(op):
                 blocked[index + 1 : program.last_use.get(op, index) + 1] = True
             if kind(op) in ("gradient_hook", "as_strided"):

@@ -114,11 +114,12 @@ class PipelineEvaluation:
     def _split(self, dataflow: Dataflow, stages: dict[str, set[int]]) -> dict[int, int]:
         """Maps each chunk's first op to its stage. A chunk lasts as long as its stage holds the weights.
 
-        Training's chunks cannot be reused, since they index the ops of another graph.
+        Training's chunks cannot be reused, since they index the ops of another graph. A chunk may start
+        with a side op, since a pass that is only logged needs every stage's weights too.
         """
         program, starts, stage = self.program, {0: 0}, 0
         inner = self._tensor.inner_cuts if self._tensor else set()
-        legal = [len(program.inputs), *sorted(set(dataflow.legal_cuts) - inner), len(program.ops)]
+        legal = [len(program.inputs), *sorted(set(dataflow.possible_cuts) - inner), len(program.ops)]
         for start, stop in pairwise(legal):
             holders = [
                 held for node in program.state_in(start, stop) if (held := stages[program.state[node]])
