@@ -187,6 +187,58 @@ def sometimes():
     return with_values(values)
 
 
+def logged_pass_first():
+    """A pass through the whole model serves only a value, and comes before the loss's."""
+
+    def loss(model, batch):
+        with torch.no_grad():
+            backwards = model(batch[0].flip(1))[0].square().mean()
+        return {"loss": F.cross_entropy(model(batch[0])[0][:, 0], batch[1][:, 0]), "backwards": backwards}
+
+    training = job()
+    training.loss = loss
+    return training
+
+
+class Experiment:
+    """A job whose parts are methods of one object. The callbacks count, and may also change `beta`."""
+
+    def __init__(self, changed_by, couples):
+        self.changed_by, self.couples, self.beta, self.calls = changed_by, couples, 0.5, 0
+
+    def loss(self, model, batch):
+        logits = model(batch[0])[0][:, 0]
+        penalty = self.beta * (logits.mean(0) if self.couples else logits).square().mean()
+        loss = F.cross_entropy(logits, batch[1][:, 0]) + penalty
+        return {"loss": loss, "penalty": penalty, "median": logits[:, 0].median()}
+
+    def optimizer(self, named):
+        sgd = torch.optim.SGD([weight for _, weight in named], lr=0.02, momentum=0.9)
+        if self.changed_by == "hook":
+            sgd.register_step_post_hook(lambda *_: self._anneal("hook"))
+        return sgd
+
+    def on_metrics(self, step, values):
+        self.calls += 1
+        self._anneal("on_metrics")
+
+    def compute_metrics(self, outputs):
+        self.calls += 1
+        self._anneal("compute_metrics")
+        return {}
+
+    def _anneal(self, caller):
+        self.beta *= 2 if caller == self.changed_by else 1
+
+
+def one_object(changed_by=None, couples=False, has_values=True):
+    own, training = Experiment(changed_by, couples), job()
+    training.loss = own.loss if has_values else lambda model, batch: {"loss": own.loss(model, batch)["loss"]}
+    training.optimizer = own.optimizer
+    training.on_metrics, training.compute_metrics = own.on_metrics, own.compute_metrics
+    return training
+
+
 def language_model():
     import transformers
 

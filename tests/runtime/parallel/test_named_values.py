@@ -133,6 +133,40 @@ def test_a_number_that_a_hook_changes_is_not_taken_from_the_trace(tmp_path):
 
 
 @slow
+def test_a_callbacks_own_counter_changes_no_value(tmp_path):
+    _check(_job(entrypoint="one_object", replicas=2), tmp_path, set())
+
+
+@slow
+@pytest.mark.parametrize(
+    ("callback", "pins"), [("on_metrics", {"stages": 2}), ("compute_metrics", {"replicas": 2})]
+)
+def test_a_callback_may_not_change_the_loss(callback, pins, tmp_path):
+    with pytest.raises(UserError, match=f"Training.{callback} changed `beta`"):
+        harness.train(_job({"changed_by": callback}, "one_object", **pins), tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("has_values", [True, False])
+def test_a_compiled_graph_gives_way_to_a_number_that_a_hook_changes(has_values, tmp_path):
+    params = {"changed_by": "hook", "has_values": has_values}
+    assignment = _job(params, "one_object", training={"compile": True}, microbatches=2)
+    _check(assignment, tmp_path, {"median"} if has_values else set())
+
+
+@slow
+def test_a_rewritten_graph_does_not_ignore_a_number_that_a_hook_changes(tmp_path):
+    with pytest.raises(UserError, match="`beta` has changed"):
+        harness.train(_job({"changed_by": "hook", "couples": True}, "one_object", replicas=2), tmp_path)
+
+
+@slow
+@pytest.mark.parametrize("pins", [{"stages": 2}, {"stages": 2, "tensor": 2}], ids=str)
+def test_a_pass_that_is_only_logged_may_come_first(pins, tmp_path):
+    _check(_job(entrypoint="logged_pass_first", microbatches=2, **pins), tmp_path, set())
+
+
+@slow
 def test_values_of_some_passes_or_of_pairs_leave_the_batch_divisible(tmp_path):
     _check(_job(entrypoint="sometimes", replicas=2, microbatches=2), tmp_path, {"pairs"})
 

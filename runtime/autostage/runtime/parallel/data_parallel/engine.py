@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
@@ -35,7 +36,9 @@ from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
 from autostage.runtime.timing.clock import Activity
+from autostage.runtime.tracer.callback_guard import CallbackGuard
 from autostage.runtime.tracer.describe import NO_GRAPH_FINGERPRINT
+from autostage.runtime.tracer.graph_constants import GraphConstants
 from autostage.runtime.tracer.trace import capture_evaluation, evaluating, evaluation_layout
 from autostage.runtime.user_code.frames import blame_user, user_line
 from autostage.runtime.user_code.plain_numbers import HeldNumber, numbers_in
@@ -51,6 +54,7 @@ class DataParallelEngine:
         self.model, self.identity = initial.model, initial.identity
         self._setup, self._parallel, self._plan = setup, setup.parallel, setup.parallel.plan
         plan = self._plan
+        self._is_divided = plan.replicas * plan.microbatches > 1 and not setup.spec.training.micro_batch_size
         self._dataflow, self._traced = None, plan.fingerprint != NO_GRAPH_FINGERPRINT
         if self._traced and (plan.replicas * plan.microbatches > 1 or setup.speedups):
             self._dataflow = Dataflow(self._trace())
@@ -63,7 +67,7 @@ class DataParallelEngine:
         )
         self.evaluation_log, self._has_evaluated = self._evaluation_values.log, False
         self._follow_values(runs_graph=graph is not None)
-        numbers = self._numbers_in_graph()
+        numbers, self._guard = self._numbers_in_graph(), CallbackGuard(setup.training, self.model)
         root = self._build(initial, compile_modules=graph is None)
         self._root = root
         self._loss: nn.Module = root
@@ -74,6 +78,7 @@ class DataParallelEngine:
         self._traced_loss = root.traced = (
             TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
         )
+        self._constants = GraphConstants(setup.training, self.model) if graph else None
         summed = self._weights_to_sum()
         self._post_backward = PostBackwardAllReduce(
             self.local, setup.grad_sync, summed, may_branch=not self._traced
@@ -111,8 +116,7 @@ class DataParallelEngine:
         values = self._values
         values.log.clear()
         values.samples = self._plan.pass_sizes[self._parallel.replica * self._plan.microbatches]
-        if values.program and values.program.named and not self._traced_loss and self._has_left_graph():
-            values.follow(None)
+        self._leave_graph_if_stale()
         weights = self._traced_loss.weights.step() if self._traced_loss else self._copies.inside(self.model)
         with self._division.step(), weights:
             for index, (batch, weighting) in enumerate(zip(microbatches, weightings, strict=True)):
@@ -142,7 +146,7 @@ class DataParallelEngine:
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert batches is not None
         values = self._root.values = self._evaluation_values
-        if not self._traced or self._has_left_graph():
+        if not values.uses_tape and (not self._traced or self._has_left_graph()):
             values.follow(None)
         with evaluating(self.model), torch.no_grad():
             for index, (batch, samples) in enumerate(batches):
@@ -160,8 +164,7 @@ class DataParallelEngine:
 
     def _follow_values(self, runs_graph: bool) -> None:
         """Chooses how a step gets its named values. A whole batch's or a group's are taken as they are."""
-        plan, program = self._plan, self._dataflow.program if self._dataflow else None
-        is_divided = plan.replicas * plan.microbatches > 1 and not self._setup.spec.training.micro_batch_size
+        is_divided, program = self._is_divided, self._dataflow.program if self._dataflow else None
         if runs_graph or (is_divided and program and program.sizes.batch_symbol is not None):
             self._values.follow(program)
         elif is_divided and (program is None or program.named):
@@ -175,8 +178,29 @@ class DataParallelEngine:
         held = numbers_in([training.loss, self.model])
         return [number for number in held if not isinstance(number.now(), torch.Tensor)]
 
+    def _leave_graph_if_stale(self) -> None:
+        """Takes the loss and its values from the module alone, once a number in the graph has changed."""
+        program = self._values.program
+        if program and program.named:
+            is_stale = self._has_left_graph()
+        else:
+            is_stale = bool(self._constants and self._constants.first_changed())
+        if not is_stale:
+            return
+        if self._traced_loss and self._setup.speedups:
+            self._setup.speedups.note("it runs eagerly from now on, since a number in the loss has changed")
+        self._traced_loss = self._root.traced = self._constants = None
+        if program and program.named:
+            self._values.follow(None, as_returned=not self._is_divided)
+
     def _has_left_graph(self) -> bool:
-        return any(number.now() != number.value for number in self._traced_numbers)
+        """Whether such a number has changed on any replica. It is a collective call."""
+        changed = (number for number in self._traced_numbers if number.now() != number.value)
+        has_left = torch.tensor(int(not all(map(self._guard.is_callbacks_own, changed))))
+        if self._plan.replicas > 1:
+            with self._parallel.clock.doing(Activity.IDLE):
+                dist.all_reduce(has_left, group=self._parallel.host_group)
+        return bool(has_left)
 
     def _trace_evaluation_if_needed(self, batch: Batch) -> None:
         """Tries a pass first, so that a job without values is spared the trace."""

@@ -53,10 +53,12 @@ class ModuleValues:
         self._sites: dict[CallSite, int] = {}
         self._terms: dict[int, torch.Tensor] = {}
         self._tape: ScalarTape | None = None
+        self._expects_values = True
+        """False spares the steps of a job without values the tape, which costs time at each op."""
 
-    def follow(self, program: Program | None) -> None:
-        """Takes the program's formulas from now on, or the tape if there is none."""
-        self.program, self.uses_tape, self._sites = program, program is None, {}
+    def follow(self, program: Program | None, as_returned: bool = False) -> None:
+        """Takes the program's formulas from now on. With none it takes the tape, unless `as_returned`."""
+        self.program, self.uses_tape, self._sites = program, program is None and not as_returned, {}
         for index in self._wanted_terms():
             if program and (site := program.values.terms[index].meta.get("site")):
                 self._sites[site] = index
@@ -69,7 +71,7 @@ class ModuleValues:
     def mode(self, terms: MeanTerms | None) -> MaskedMeans | None:
         """Returns the mode in which the next pass must run, if any."""
         self._terms, self._tape = {}, None
-        if self.uses_tape:
+        if self.uses_tape and self._expects_values:
             self._tape = ScalarTape(terms or MeanTerms())
             return self._tape
         if self._sites:
@@ -86,6 +88,8 @@ class ModuleValues:
         if tape:
             own.expressions = tape.expressions_in(result, self.samples)
             self._logged_means = tape.means_for_values(loss_in(result), own.expressions)
+        elif self.uses_tape:  # Nothing says how these were computed, so this step leaves them out.
+            own.expressions = {name: {} for name in numbers}
         elif program:
             formulas = program.values.formulas
             own.returned = {n: v for n, v in numbers.items() if n in formulas and formulas[n].per_pass}
@@ -93,6 +97,7 @@ class ModuleValues:
         else:
             own.returned = numbers_of_result(result, self.samples)
         self.latest, self._terms, self._tape = own, {}, None
+        self._expects_values = self.has_seen_values or type(result) is dict or not self._trains
 
     def add_latest(self, index: int) -> None:
         """Counts the latest pass as this replica's pass number `index`."""

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
+from autostage.api.errors import UserError
 from autostage.api.resources.job import SPLIT_BACKWARD_SCHEDULES
 from autostage.api.schedule.plan_check import check
 from autostage.runtime.capture.analysis.dataflow import Dataflow
@@ -36,6 +37,8 @@ from autostage.runtime.parallel.pipeline.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.pipeline.weight_gradients import WeightGradients
 from autostage.runtime.parallel.tensor.rewrite import TensorParallel
 from autostage.runtime.timing.clock import Activity
+from autostage.runtime.tracer.callback_guard import CallbackGuard
+from autostage.runtime.tracer.graph_constants import GraphConstants
 from autostage.runtime.weights.initial_state import InitialState
 
 
@@ -47,6 +50,7 @@ class PipelineEngine:
         plan, parallel = self._plan, self._parallel
         steps = check(plan)[parallel.stage]
         self.model, self.identity = initial.model, initial.identity
+        CallbackGuard(setup.training, self.model)
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
         self._wiring = wire(dataflow, plan)
@@ -75,6 +79,7 @@ class PipelineEngine:
         for traced in (program, *([evaluation.program] if evaluation else [])):
             self._refresh_constants(traced)
         initial.fill(self.local)
+        self._constants = GraphConstants(setup.training, self.model)
         self._post_backward = PostBackwardAllReduce(self.local, setup.grad_sync, trained - exchanged)
         self._hooks = WeightHooks(self.model, self.local, setup.spec.training)
         self._counter = LabelCounter(dataflow, self.model)
@@ -97,6 +102,7 @@ class PipelineEngine:
             self._schedule.warm_up(inputs, shapes[0])
 
     def accumulate(self, microbatches: list[Batch] | None) -> torch.Tensor:
+        self._require_constants()
         plan, prepared = self._plan, self._prepare(microbatches)
         with self._hooks.step():
             with self._division.step(), self._weights.step():
@@ -119,8 +125,17 @@ class PipelineEngine:
 
     def evaluate(self, batches: Iterator[tuple[Batch, int]] | None) -> Iterator[tuple[float, float]]:
         assert self._evaluation
+        self._require_constants()
         state = self._weights.for_evaluation(self._evaluation.only_in_bf16)
         return self._evaluation.run(state, batches, self.evaluation_log)
+
+    def _require_constants(self) -> None:
+        if variable := self._constants.first_changed():
+            raise UserError(
+                f"`{variable.name:.100}` has changed, and this plan runs a traced graph, which holds its "
+                "first value; pin parallelism.stages, tensor and replicas to 1",
+                "CannotSplit",
+            )
 
     def _prepare(
         self, microbatches: list[Batch] | None

@@ -1,0 +1,75 @@
+"""Keeps `on_metrics` and `compute_metrics` from changing what training computes.
+
+They run on rank 0 alone. Other ranks would go on with the old value, a traced graph would ignore the new one,
+and a checkpoint would not hold it.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+from numbers import Number
+from typing import Any
+
+import torch
+from torch import nn
+
+from autostage.api.errors import UserError
+from autostage.runtime.torch_private import version_of
+from autostage.runtime.tracer.read_variables import Variable, holders_reached_by, variables_read_by
+from autostage.runtime.training import Training
+from autostage.runtime.user_code.plain_numbers import HeldNumber
+from autostage.runtime.user_code.stale_models import relink
+
+
+class CallbackGuard:
+    """Replaces a job's callbacks with ones that raise if they change a variable that training reads."""
+
+    def __init__(self, training: Training, model: nn.Module) -> None:
+        self._training, self._model = training, model
+        self._callbacks = [training.on_metrics, training.compute_metrics]
+        if training.on_metrics:
+            training.on_metrics = self._guarded(training.on_metrics, "Training.on_metrics")
+        if training.compute_metrics:
+            training.compute_metrics = self._guarded(training.compute_metrics, "Training.compute_metrics")
+
+    def is_callbacks_own(self, number: HeldNumber) -> bool:
+        """Whether the callbacks may change the number, since training does not read it."""
+        return id(number.holder) in self._holders and number.place not in self._watched
+
+    def _guarded(self, callback: Callable[..., Any], name: str) -> Callable[..., Any]:
+        def call(*arguments: Any) -> Any:
+            before = [(variable, _state(variable.now())) for variable in self._watched.values()]
+            result = callback(*arguments)
+            for variable, state in before:
+                if _state(variable.now()) != state:
+                    raise UserError(
+                        f"{name} changed `{variable.name:.100}`, which training reads, but it runs in one "
+                        "process only; change that from the scheduler or an optimizer's step hook, or give "
+                        "the callback a variable of its own",
+                        "InvalidEntrypoint",
+                    )
+            return result
+
+        return call
+
+    @cached_property
+    def _holders(self) -> dict[int, Any]:
+        """What the callbacks can reach. Most reach little, and then a call costs nothing more."""
+        relink(self._callbacks, self._model)
+        return holders_reached_by(self._callbacks)
+
+    @cached_property
+    def _watched(self) -> dict[tuple[int, Any], Variable]:
+        job, holders = self._training, self._holders
+        roots = [job.loss, self._model, job.optimizer, job.scheduler, job.dataset, job.collate_fn]
+        read = variables_read_by(roots if holders else ())
+        return {each.place: each for each in read if each.may_be_in(holders) or id(each.now()) in holders}
+
+
+def _state(value: Any) -> Any:
+    """Returns what differs once the value is replaced or changed. It does not wait for a GPU."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        return id(value), value.is_inference() or version_of(value), value.requires_grad
+    if issubclass(kind, Number | str):
+        return str(value)
+    return id(value), issubclass(kind, list) and len(value)
