@@ -5,7 +5,7 @@ from fractions import Fraction
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.data.samples import training_samples
+from autostage.runtime.optim.epochs import samples_per_epoch
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import blame_user
 
@@ -47,11 +47,7 @@ def require_evaluation_data(training: Training, settings: TrainingSettings) -> N
     for name, value in needing.items():
         if value and training.eval_dataset is None:
             raise UserError(f"{name} is set, but the entrypoint gives no Training.eval_dataset")
-    if (
-        settings.keep_best
-        and not settings.eval_every_steps
-        and not training_samples(training, settings).length
-    ):
+    if settings.keep_best and not settings.eval_every_steps and not samples_per_epoch(training, settings):
         raise UserError(
             "training.keepBest compares evaluations, and a data set without a length has no epochs to "
             "evaluate after; set training.evalEverySteps"
@@ -59,7 +55,7 @@ def require_evaluation_data(training: Training, settings: TrainingSettings) -> N
 
 
 def _steps_of_epochs(training: Training, settings: TrainingSettings) -> int:
-    if not (length := training_samples(training, settings).length):
+    if not (length := samples_per_epoch(training, settings)):
         raise UserError(
             "training.epochs needs a data set with a length; give it __len__, or set training.steps instead",
             "InvalidData",

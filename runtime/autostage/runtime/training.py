@@ -46,6 +46,8 @@ class Training:
 
     It may return a copy in which settings that no plan depends on are changed.
     """
+    steps_per_epoch: Callable[[int], int | None] | None = None
+    """(global batch size) -> the steps that count as an epoch. Without it, that is one pass over the data."""
 
     # The adapters build on the rest of the runtime, so they are imported by name.
     @staticmethod
@@ -54,10 +56,12 @@ class Training:
         return importlib.import_module("autostage.runtime.adapters.hf_trainer").from_trainer(trainer)
 
     @staticmethod
-    def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = None) -> "Training":
+    def from_lightning(
+        module_factory: Callable[[], Any], data: Any, trainer: Any = None, val_dataloaders: Any = None
+    ) -> "Training":
         """Returns the job that a `LightningModule`, its data and its Trainer describe."""
         adapter = importlib.import_module("autostage.runtime.adapters.lightning_module")
-        return adapter.from_lightning(module_factory, data, trainer)
+        return adapter.from_lightning(module_factory, data, trainer, val_dataloaders)
 
     def compute_loss(self, model: "torch.nn.Module", batch: Any) -> Any:
         """Returns a batch's loss, without the values beside it."""

@@ -1,6 +1,7 @@
 """`Training.from_lightning`, against Lightning's own Trainer."""
 
 import importlib
+import threading
 from functools import cache
 
 import lightning as L
@@ -13,6 +14,7 @@ from autostage.api.errors import UserError
 from autostage.api.resources.job import KeepBest, TrainingSettings
 from autostage.runtime import Training
 from autostage.runtime.adapters.common.loaders import LoaderParts
+from autostage.runtime.adapters.lit.data_lock import data_lock
 from autostage.runtime.adapters.lit.preparation import preparing
 from autostage.runtime.settings import resolve_settings
 from autostage.runtime.tracer.trace import trace
@@ -55,7 +57,7 @@ def assert_same(ours, theirs, name="loss"):
     torch.testing.assert_close(ours, [log[name] for log in theirs], rtol=1e-4, atol=1e-6)
 
 
-@pytest.mark.parametrize("module", ["Measured", "Warming", "Counting"])
+@pytest.mark.parametrize("module", ["Measured", "Warming", "Counting", "Pretrained", "AllInEvalMode"])
 def test_a_plain_loop_over_the_training_has_lightnings_losses(module):
     training, spec = in_process.load(job(module))
     assert_same(in_process.losses(training, spec.training), their_logs(module)[0])
@@ -132,6 +134,7 @@ def test_the_scripts_settings_become_the_jobs():
         ({"precision": "16-mixed"}, {}, "precision='16-mixed'"),
         ({"limit_train_batches": 1}, {}, "limit_train_batches=1"),
         ({"callbacks": StochasticWeightAveraging(0.1)}, {}, "StochasticWeightAveraging"),
+        ({"min_epochs": 4, "callbacks": EarlyStopping("val_loss", patience=2)}, {}, "min_epochs=4.* 6 steps"),
         ({}, {"seed": 1}, r"seed_everything\(5\)"),
     ],
 )
@@ -157,6 +160,25 @@ def _decay(module):
 def test_a_hook_that_would_not_run_is_named(members, words):
     with pytest.raises(UserError, match=words):
         Training.from_lightning(type("Changed", (scripts.Classifier,), members), scripts.Points())
+
+
+def test_no_other_process_prepares_or_reads_the_data_meanwhile():
+    admitted = []
+
+    def read():
+        with data_lock(writes=False):
+            admitted.append("reader")
+
+    class Downloading(scripts.Points):
+        def prepare_data(self):
+            reader.start()
+            reader.join(0.2)
+            admitted.append("writer")
+
+    reader = threading.Thread(target=read)
+    Training.from_lightning(scripts.Classifier, Downloading())
+    reader.join()
+    assert admitted == ["writer", "reader"]
 
 
 def test_a_sampler_decides_the_samples():

@@ -8,11 +8,13 @@ import torch
 import transformers
 import trl
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
+from transformers.integrations.neftune import activate_neftune
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import KeepBest, TrainingSettings
 from autostage.runtime import Training
 from autostage.runtime.adapters.hf import arguments
+from autostage.runtime.model.deferred_init import build
 from autostage.runtime.settings import resolve_settings
 from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
@@ -128,6 +130,7 @@ def test_the_manifest_overrides_the_trainers_defaults(folder):
         ({}, {"microBatchSize": 2}, "microBatchSize: 2"),
         ({}, {"steps": 11}, "max_steps=10.*training.steps: 11"),
         ({"max_steps": -1, "num_train_epochs": 2}, {}, "set training.epochs to 2"),
+        ({"max_steps": -1, "num_train_epochs": 3}, {}, "set training.epochs to 3"),
         ({"bf16": True}, {}, "bf16=True.*training.precision: fp32"),
         ({"seed": 1}, {"seed": 2}, "seed=1.*training.seed: 2"),
         ({"max_grad_norm": 0}, {"maxGradNorm": 2.0}, "max_grad_norm=0.*training.maxGradNorm"),
@@ -177,6 +180,36 @@ def test_a_later_releases_field_must_have_its_default(tmp_path):
     arguments.check_fields(later(tmp_path))
     with pytest.raises(UserError, match="novelty=1"):
         arguments.check_fields(later(tmp_path, novelty=1))
+
+
+def test_the_model_trains_in_the_modes_that_its_train_method_sets(folder):
+    class Wrapper(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = transformers.AutoModelForCausalLM.from_pretrained(folder)
+
+        def train(self, mode=True):
+            super().train(mode)
+            self.encoder.eval()
+
+        def forward(self, input_ids, attention_mask, labels):
+            return self.encoder(input_ids, attention_mask, labels=labels)
+
+    model = build(Training.from_trainer(scripts.language_model(folder, model=Wrapper())).model, 0)
+    assert model.training and not any(part.training for part in model.encoder.modules())
+
+
+def test_neftune_adds_the_noise_of_transformers_own_hook(folder):
+    def embedded(model):
+        torch.manual_seed(0)
+        return model.get_input_embeddings()(torch.arange(3, 13).reshape(2, 5))
+
+    trainer = scripts.language_model(folder, neftune_noise_alpha=5)
+    ours = Training.from_trainer(trainer).model()
+    ours.load_state_dict(trainer.model.state_dict())
+    activate_neftune(trainer.model, 5)
+    for mode in (True, False):
+        torch.testing.assert_close(embedded(ours.train(mode)), embedded(trainer.model.train(mode)))
 
 
 class OwnStep(Trainer):

@@ -128,6 +128,26 @@ class Patient(Classifier):
         return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "val_loss"}
 
 
+class Pretrained(Classifier):
+    """Its encoder has dropout, and is in eval mode as `from_pretrained` would leave it."""
+
+    def __init__(self):
+        super().__init__()
+        transformers = importlib.import_module("transformers")
+        config = transformers.DistilBertConfig(vocab_size=3, dim=6, hidden_dim=8, n_layers=1, n_heads=2)
+        self.encoder = transformers.DistilBertModel(config)
+        self.encoder.eval()
+
+    def training_step(self, batch, batch_idx):
+        encoded = self.encoder(inputs_embeds=batch[0][:, None]).last_hidden_state[:, 0]
+        return F.cross_entropy(self.net(encoded) * (2 if self.training else 1), batch[1])
+
+
+class AllInEvalMode(Pretrained):
+    def on_fit_start(self):
+        self.eval()
+
+
 def job(module="Classifier", batch_size=8, trainer=None):
     if trainer is None:
         return Training.from_lightning(globals()[module], Points(batch_size))

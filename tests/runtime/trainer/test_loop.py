@@ -126,6 +126,15 @@ def test_on_metrics_ends_training_for_good_unless_the_job_is_made_longer(tmp_pat
 
 
 @pytest.mark.slow
+def test_an_evaluation_at_which_on_metrics_stopped_counts_once(tmp_path):
+    best, end = best_and_end(plain_run(40), every=2, patience=3)
+    params = {"calls": str(tmp_path / "calls"), "stop_at": best + 2}
+    for steps in (39, 40):
+        harness.train(job(params, steps=steps, evalEverySteps=2, keepBest={"patience": 3}), tmp_path / "out")
+    assert len(harness.read_metrics(tmp_path / "out")) == end
+
+
+@pytest.mark.slow
 def test_a_shorter_runs_last_evaluation_can_stay_the_best(tmp_path):
     run = plain_run(40)
     best, _ = best_and_end(run, every=1, patience=1)

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from transformers.integrations.neftune import activate_neftune
 from transformers.trainer_utils import align_special_tokens
 
 from autostage.api.errors import UserError
@@ -25,6 +24,7 @@ from autostage.runtime.adapters.hf.accumulation import Accumulation
 from autostage.runtime.adapters.hf.callbacks import CallbackObservers, TrainerCallbackPlan
 from autostage.runtime.adapters.hf.loss import TrainerLoss
 from autostage.runtime.adapters.hf.model_copies import ModelCopies
+from autostage.runtime.adapters.hf.neftune import add_embedding_noise
 from autostage.runtime.adapters.hf.optimizer import TrainerOptimizer
 from autostage.runtime.adapters.hf.predictions import metrics_function
 from autostage.runtime.adapters.hf.preparation import loads_pretrained
@@ -32,6 +32,7 @@ from autostage.runtime.adapters.hf.trl_parts import replace_fused_heads, with_ro
 from autostage.runtime.adapters.hf.unread_weights import unread
 from autostage.runtime.cuda import gpus
 from autostage.runtime.model.deferred_init import is_deferred
+from autostage.runtime.model.modes import keep_modes
 from autostage.runtime.model.with_reference import WithReference
 from autostage.runtime.training import Training
 
@@ -80,20 +81,24 @@ def from_trainer(given: Any) -> Training:
     elif args.tf32 and torch.accelerator.is_available():
         torch.set_float32_matmul_precision("high")
 
+    steps_per_epoch = partial(loader.steps_per_epoch, args.gradient_accumulation_steps)
+
     def configure(settings: TrainingSettings) -> TrainingSettings:
         accumulation.configure(settings)
-        arguments.check_against(args, settings, loader.length)
-        stated = arguments.stated_settings(args, settings, loader.length, callbacks.patience)
+        epoch_steps = steps_per_epoch(settings.global_batch_size)
+        arguments.check_against(args, settings, epoch_steps)
+        stated = arguments.stated_settings(args, settings, epoch_steps, callbacks.patience)
         if loader.shuffle is not None:
             stated["shuffle"] = Stated("a sequential sampler", loader.shuffle, is_default=loader.shuffle)
         if callbacks.trackers:
             stated["log_to"] = Stated(f"report_to={callbacks.trackers}", callbacks.trackers)
         settings = agreed(settings, stated)
         optimizer.steps = loss.state.max_steps = settings.last_step
-        loss.state.steps_in_epoch = (loader.length or 0) / settings.global_batch_size or settings.last_step
+        loss.state.steps_in_epoch = epoch_steps or settings.last_step
         if callbacks.observers:
-            observers = CallbackObservers(trainer, callbacks.observers, settings)
-            training.on_metrics = _both(observers, training.on_metrics)
+            observers = CallbackObservers(trainer, callbacks.observers, settings, loss.state.steps_in_epoch)
+            observers.follow(training.on_metrics)
+            training.on_metrics = observers
         return settings
 
     training = Training(
@@ -108,6 +113,7 @@ def from_trainer(given: Any) -> Training:
         on_save=partial(_save_processor, trainer.processing_class, trainer.data_collator),
         compute_metrics=metrics_function(trainer) if loss.with_predictions else None,
         configure=configure,
+        steps_per_epoch=steps_per_epoch,
     )
     trainer.compute_metrics = None  # Its state changes in one process only, and is not the loss's.
     return training
@@ -196,9 +202,11 @@ def _model_factory(trainer: Any, skeleton: nn.Module) -> tuple[Callable[[], nn.M
         if is_tokenizer and hasattr(model, "config"):
             align_special_tokens(model, tokenizer)
         if args.neftune_noise_alpha is not None:
-            activate_neftune(model, args.neftune_noise_alpha)
+            add_embedding_noise(model, args.neftune_noise_alpha)
         replace_fused_heads(whole)
-        return whole.train()
+        whole.train()
+        keep_modes(whole)
+        return whole
 
     return build, None if calls_model_init else copies.folder
 
@@ -211,18 +219,6 @@ def _note_held_weights(model: nn.Module) -> None:
             "host memory. To avoid that, build the model in Trainer(model_init=...).",
             file=sys.stderr,
         )
-
-
-def _both(ours: Callable[..., bool], theirs: Callable[..., object] | None) -> Callable[..., object]:
-    """Keeps an `on_metrics` that the script has set on the Training."""
-    if theirs is None or isinstance(theirs, CallbackObservers):
-        return ours
-
-    def on_metrics(step: int, values: dict[str, float]) -> object:
-        stops, answer = ours(step, values), theirs(step, values)
-        return stops or answer
-
-    return on_metrics
 
 
 def _save_processor(processor: Any, collator: Any, folder: Path) -> None:

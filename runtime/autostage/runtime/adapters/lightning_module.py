@@ -4,6 +4,8 @@ import importlib
 import os
 import weakref
 from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,7 @@ from autostage.runtime.adapters.common.refusal import refused
 from autostage.runtime.adapters.common.skeletons import build_skeleton
 from autostage.runtime.adapters.common.step_clock import StepClock
 from autostage.runtime.adapters.lit.arguments import FitArguments, is_lightnings
+from autostage.runtime.adapters.lit.data_lock import data_lock
 from autostage.runtime.adapters.lit.hooks import check_hooks, check_module, overrides
 from autostage.runtime.adapters.lit.optimizer import ModuleOptimizer
 from autostage.runtime.adapters.lit.preparation import SEED_VARIABLE
@@ -27,7 +30,9 @@ from autostage.runtime.adapters.lit.trainer_view import TrainerView
 from autostage.runtime.training import Training
 
 
-def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = None) -> Training:
+def from_lightning(
+    module_factory: Callable[[], Any], data: Any, trainer: Any, val_dataloaders: Any
+) -> Training:
     if isinstance(module_factory, nn.Module) or not callable(module_factory):
         raise UserError(
             "Training.from_lightning takes a function that builds the module, as in `lambda: LitModel()`",
@@ -41,10 +46,15 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
     if view.datamodule is not None:
         check_hooks(data, also=("state_dict", "load_state_dict"))
         data.trainer = weakref.proxy(view)
-        data.prepare_data()
-        data.setup("fit")
+        with data_lock(writes=True):
+            data.prepare_data()
+        with data_lock(writes=False):
+            data.setup("fit")
     elif data is not None and not isinstance(data, DataLoader):
-        raise refused(f"a {type(data).__name__} as the data", "give a LightningDataModule or one DataLoader")
+        raise refused(
+            f"a {type(data).__name__} as the data",
+            "give a LightningDataModule, or one DataLoader and another as val_dataloaders",
+        )
 
     def set_up(is_first: bool = False) -> Any:
         if not _is_a(module := module_factory(), "LightningModule"):
@@ -54,9 +64,11 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
             )
         if is_first:
             check_module(module)
-            module.prepare_data()
+            with data_lock(writes=True):
+                module.prepare_data()
         steps.attach(module)
-        module.setup("fit")
+        with data_lock(writes=False) if is_first else nullcontext():
+            module.setup("fit")
         module.configure_model()
         steps.attach(module)
         return module
@@ -65,14 +77,13 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
         module = set_up()
         module.on_fit_start()
         module.on_train_start()
-        steps.divert(module)
-        module.training = True  # It tells a training pass from a validation.
+        steps.take_over(module)
         return module
 
     view.guesses = []  # The manifest's sizes may depend on the module's data.
     skeleton = build_skeleton(lambda: set_up(is_first=True))
     has_guessed, view.guesses = bool(view.guesses), None
-    loader, held_out = _loaders(data, view, fit, skeleton)
+    loader, held_out = _loaders(data, val_dataloaders, view, fit, skeleton)
     eval_dataset, collate_fn = with_one_collator(loader, held_out)
     steps.use_skeleton(skeleton)
     source = f"batch_size={loader.batch_size}, accumulate_grad_batches={fit.accumulation}"
@@ -80,23 +91,27 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
     if fit.devices:
         batch.source += f", {fit.devices} devices"
 
+    steps_per_epoch = partial(loader.steps_per_epoch, fit.accumulation)
+
     def configure(settings: TrainingSettings) -> TrainingSettings:
         nonlocal skeleton
         batch.count_groups(settings)
         batch.require_groups(settings)
-        fit.check_against(settings, loader.length)
+        epoch_steps = steps_per_epoch(settings.global_batch_size)
+        fit.check_against(settings, epoch_steps)
         callbacks = skeleton.configure_callbacks()
         callbacks = list(callbacks) if isinstance(callbacks, list | tuple) else [callbacks]
-        stated = fit.stated_settings(settings, loader.length, held_out is not None, callbacks)
+        stated = fit.stated_settings(settings, epoch_steps, held_out is not None, callbacks)
         if loader.shuffle is not None:
             stated["shuffle"] = Stated(f"a DataLoader with shuffle={loader.shuffle}", loader.shuffle)
         if seed is not None:
             stated["seed"] = Stated(f"seed_everything({seed})", int(seed))
         settings = agreed(settings, stated)
-        view.configure(settings, loader.length)
+        fit.check_minimum(settings, epoch_steps)
+        view.configure(settings, epoch_steps)
         if has_guessed:
             steps.use_skeleton(skeleton := build_skeleton(set_up))
-        optimizer.configure(skeleton, settings, loader.length, fit.accumulation)
+        optimizer.configure(skeleton, epoch_steps, fit.accumulation)
         steps.monitor = optimizer.monitor
         return settings
 
@@ -111,6 +126,7 @@ def from_lightning(module_factory: Callable[[], Any], data: Any, trainer: Any = 
         on_save=lambda folder: _save_hyperparameters(skeleton, folder),
         compute_metrics=steps.compute_metrics if held_out and steps.needs_whole_set else None,
         configure=configure,
+        steps_per_epoch=steps_per_epoch,
     )
 
 
@@ -120,17 +136,20 @@ def _is_a(value: Any, name: str) -> bool:
 
 
 def _loaders(
-    data: Any, view: TrainerView, fit: FitArguments, skeleton: Any
+    data: Any, validation: Any, view: TrainerView, fit: FitArguments, skeleton: Any
 ) -> tuple[LoaderParts, LoaderParts | None]:
     def own_loader(hook: str) -> Any:
         owner = next((each for each in (view.datamodule, skeleton) if overrides(each, hook)), None)
-        loader = None if owner is None else getattr(owner, hook)()
-        return loader[0] if isinstance(loader, list | tuple) and len(loader) == 1 else loader
+        return None if owner is None else _only(getattr(owner, hook)())
 
     view.train_dataloader = data if isinstance(data, DataLoader) else own_loader("train_dataloader")
     loader = LoaderParts.of(view.train_dataloader, "train_dataloader")
     loader.drop_short_batch()
-    if not overrides(skeleton, "validation_step") or (validation := own_loader("val_dataloader")) is None:
+    if not overrides(skeleton, "validation_step"):
+        if validation is not None:
+            raise refused("val_dataloaders for a module without a validation_step", "add one")
+        return loader, None
+    if (validation := own_loader("val_dataloader") if validation is None else _only(validation)) is None:
         return loader, None
     held_out = LoaderParts.of(validation, "val_dataloader")
     if (kept := fit.validation_samples(held_out.length, held_out.batch_size)) == 0:
@@ -140,6 +159,10 @@ def _loaders(
             raise refused("limit_val_batches for a stream or a sampler", "give a smaller data set")
         held_out.dataset = Subset(held_out.dataset, range(min(kept, held_out.length)))
     return loader, held_out
+
+
+def _only(loaders: Any) -> Any:
+    return loaders[0] if isinstance(loaders, list | tuple) and len(loaders) == 1 else loaders
 
 
 def _save_hyperparameters(module: Any, folder: Path) -> None:

@@ -11,6 +11,16 @@ from torch import nn
 from autostage.runtime.user_code.frames import is_installed, is_user_file
 
 ModeCalls = list[tuple[nn.Module, bool]]
+_KEPT = "_autostage_keeps_modes"
+
+
+def keep_modes(model: nn.Module) -> None:
+    """Says that the model trains in the modes that it has, as another library's loop would leave them."""
+    vars(model)[_KEPT] = True
+
+
+def keeps_modes(model: nn.Module) -> bool:
+    return _KEPT in vars(model)
 
 
 @contextmanager
@@ -46,6 +56,8 @@ def settle_modes(model: nn.Module, pretrained: Iterable[nn.Module], calls: ModeC
 
     A `pretrained` part with weights to train leaves eval mode, unless the user has picked what trains.
     """
+    if keeps_modes(model):
+        return
     if model.training and type(model).train is not nn.Module.train:
         # Such a method keeps parts in eval mode, and counts on a training loop to call it.
         in_eval_mode = [module for module in model.modules() if not module.training]

@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
-from autostage.runtime.data.samples import training_samples
+from autostage.runtime.optim.epochs import samples_per_epoch
 from autostage.runtime.training import Training
 
 
@@ -25,7 +25,7 @@ class PlateauStepper:
         """Returns None for any other scheduler. Refuses a job in which it would never be stepped."""
         if not isinstance(scheduler, ReduceLROnPlateau):
             return None
-        evaluates, length = training.eval_dataset is not None, training_samples(training, settings).length
+        evaluates, length = training.eval_dataset is not None, samples_per_epoch(training, settings)
         every, steps = settings.eval_every_steps, settings.last_step
         remedy = f"{'' if evaluates else 'give Training.eval_dataset, '}set training.evalEverySteps"
         if every and every > steps:

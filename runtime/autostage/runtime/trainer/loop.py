@@ -12,7 +12,6 @@ import torch.distributed as dist
 from autostage.api.documents.assignment import Assignment
 from autostage.api.documents.measurements import DATA, UPDATE, Measurements
 from autostage.api.documents.reports import STOPPED, Progress
-from autostage.api.encoding.units import format_count
 from autostage.api.errors import UserError
 from autostage.runtime.checkpoint.manager import CheckpointManager
 from autostage.runtime.checkpoint.python_values import PythonValues
@@ -27,6 +26,7 @@ from autostage.runtime.loader.dispatcher import BatchDispatcher
 from autostage.runtime.loader.loader import shared_training_batches, training_batches
 from autostage.runtime.metrics.meter import StepMeter
 from autostage.runtime.metrics.stage_times import StageTimes
+from autostage.runtime.optim.epochs import samples_per_epoch
 from autostage.runtime.optim.update import WeightUpdate
 from autostage.runtime.output.checkpoints import CheckpointManifest
 from autostage.runtime.parallel.data_parallel.engine import DataParallelEngine
@@ -37,10 +37,10 @@ from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import wrap_fsdp_exchanges
 from autostage.runtime.tracer.trace import training_layout
 from autostage.runtime.trackers.session import Trackers
-from autostage.runtime.trainer.best import best_after, is_out_of_patience
 from autostage.runtime.trainer.evaluation import evaluate
 from autostage.runtime.trainer.final_models import write_final_models
-from autostage.runtime.trainer.step_log import StepLog, count_tokens, finite
+from autostage.runtime.trainer.step_end import LoopActions, StepEnd
+from autostage.runtime.trainer.step_log import StepLog, count_tokens
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.seeding import seed_device, stable_hash
 from autostage.runtime.weights.initial_state import InitialState
@@ -119,7 +119,18 @@ class Trainer:
         self._log = None if parallel.rank else StepLog(training, self._folder)
         root = self._folder.root if self._folder else None
         self._trackers = None if parallel.rank else Trackers(assignment, root, callbacks.say)
-        self._last_step, self._saved_step, self._evaluated_step = self._settings.last_step, 0, 0
+        self._saved_step, self._epoch_samples = 0, samples_per_epoch(training, self._settings)
+        actions = LoopActions(
+            evaluate=self._evaluate,
+            checkpoint=self._checkpoint,
+            sum=self._sum,
+            is_saved=lambda: self._saved_step == self._manifest.step,
+            report=lambda values: self._report(values=values),
+            say=callbacks.say,
+        )
+        self._step_end = StepEnd(
+            training, self._settings, self._manifest, self._update, self._log, self._folder, actions
+        )
         self._step_began = self._saved_at = time.perf_counter()
 
     def run(self) -> None:
@@ -170,7 +181,7 @@ class Trainer:
         batches, cold_speedups = self._batches(), self._speedups
         if batches:
             stack.callback(batches.close)  # Its workers ignore SIGTERM, so an exit would wait for them.
-        while manifest.step < self._last_step:
+        while manifest.step < self._step_end.last_step:
             microbatches = None
             if batches:
                 with self._clock.doing(Activity.DATA_WAIT, DATA):
@@ -183,7 +194,7 @@ class Trainer:
                 cold_speedups = None
             if self._checkpoints and manifest.step == 1:  # The first checkpoint may be hours away.
                 self._state.require_savable()
-            last = manifest.step == self._last_step
+            last = manifest.step == self._step_end.last_step
             if last or stopping or overdue or _due(manifest.step, settings.checkpoint_every_steps):
                 self._checkpoint()
             if stopping and not last:
@@ -191,14 +202,18 @@ class Trainer:
                 raise UserError(f"stopped after step {manifest.step}{kept}", STOPPED)
             if last and self._checkpoints:  # so that a failure in evaluation cannot lose the run
                 self._checkpoints.finish()
-            self._finish_step()
+            began = time.perf_counter()
+            self._step_end.finish()
+            self._step_began += time.perf_counter() - began
             if self._trackers and self._log:
                 self._trackers.log(manifest.step, self._log.values)
 
     def _batches(self) -> Generator[list[Batch], None, None] | None:
         """Skips to the resumed position, and returns the steps' micro-batches on the first stage."""
         parallel, manifest, size = self._parallel, self._manifest, self._settings.global_batch_size
-        starts = range(manifest.samples, manifest.samples + (self._last_step - manifest.step) * size, size)
+        starts = range(
+            manifest.samples, manifest.samples + (self._step_end.last_step - manifest.step) * size, size
+        )
         # In rounds, so that the stages that wait can tell a long replay from a hang.
         reads = self._reader.reads if self._reader else not parallel.stage
         while starts and self._sum(reads and not self._layout.samples.skip_toward(manifest.samples, 1.0))[0]:
@@ -261,7 +276,7 @@ class Trainer:
         began, self._step_began = self._step_began, time.perf_counter()
         seconds = self._step_began - began
         if self._log:
-            length = self._layout.samples.length
+            length = self._epoch_samples
             ours = {
                 "loss": loss,
                 "seconds": seconds,
@@ -304,7 +319,7 @@ class Trainer:
                 first_step=self._checkpoints.first_step if self._checkpoints else 0,
                 loss=manifest.loss,
                 step_seconds=seconds,
-                last_step=self._last_step,
+                last_step=self._step_end.last_step,
                 eval_loss=values.get("eval_loss"),
                 values=values,
                 stage_seconds=self._stage_times.usual,
@@ -316,32 +331,9 @@ class Trainer:
             self._folder.store_measurements(measurements)
         self._callbacks.measured(measurements)
 
-    def _finish_step(self, was_evaluated: bool = False, was_reported: bool = False) -> None:
-        """Evaluates if that is due, and reports the step. Either may end training."""
-        step, began = self._manifest.step, time.perf_counter()
-        if self._training.eval_dataset is not None and (was_evaluated or self._is_evaluation_due()):
-            self._evaluate()
-        if self._training.on_metrics and not was_reported:
-            stops = self._sum(self._log is not None and self._log.call_back(step))[0] > 0
-            if self._log and self._folder and (stops or self._saved_step == step):
-                self._folder.note_reported(step, self._settings.last_step if stops else None)
-            if stops and step < self._last_step:
-                self._end_early("Training.on_metrics returned True")
-        self._step_began += time.perf_counter() - began
-
-    def _is_evaluation_due(self) -> bool:
-        step, settings, length = self._manifest.step, self._settings, self._layout.samples.length
-        if step == self._last_step or self._update.wants_evaluation(step):
-            return True
-        if settings.eval_every_steps or not length or not (settings.epochs or settings.keep_best):
-            return _due(step, settings.eval_every_steps)
-        return self._manifest.samples % length < settings.global_batch_size
-
-    def _evaluate(self) -> None:
-        step, rule, manifest = self._manifest.step, self._settings.keep_best, self._manifest
-        self._evaluated_step = step
+    def _evaluate(self) -> dict[str, float]:
         with self._clock.doing(Activity.EVALUATION):
-            results = evaluate(
+            return evaluate(
                 self._engine,
                 self._training,
                 self._settings,
@@ -349,37 +341,6 @@ class Trainer:
                 self._evaluation_reader,
                 self._callbacks.tick,
             )
-        values = {name if name.startswith("eval_") else f"eval_{name}": v for name, v in results.items()}
-        values["eval_loss"] = loss = results["loss"]
-        if self._log:
-            self._log.evaluated(step, values)
-        if math.isfinite(loss):
-            self._report(values=finite(values))
-        else:
-            self._callbacks.say(f"The evaluation loss of step {step} is {loss}.")
-        if rule:
-            # A checkpoint holds the state from before its step's evaluation, so it is saved first.
-            try:
-                best = best_after(rule, manifest.best, step, values)
-            except UserError:
-                self._checkpoint()
-                raise
-            ends = is_out_of_patience(rule, best) and step < self._last_step
-            if ends or (best and best.step == step):
-                self._checkpoint()
-            manifest.best = best
-            if ends and best:
-                self._end_early(f"{best.metric} was no better in {format_count(best.misses, 'evaluation')}")
-        self._update.after_evaluation(step, loss)
-
-    def _end_early(self, cause: str) -> None:
-        self._last_step = self._manifest.step
-        self._callbacks.say(f"Training ends after step {self._last_step}, since {cause}.")
-        self._checkpoint()
-        if self._training.eval_dataset is not None and self._evaluated_step != self._last_step:
-            self._evaluate()
-        else:
-            self._report()
 
     def _checkpoint(self) -> None:
         """Saves this step, unless it is saved already."""
@@ -403,21 +364,10 @@ class Trainer:
         manifest.step, manifest.samples, manifest.loss = saved.step, saved.samples, saved.loss
         manifest.best, self._saved_step = saved.best if self._settings.keep_best else None, saved.step
         self._report()
-        flags = False, False, False
         if self._log:
             for line in checkpoints.folder.logged():
                 self._meter.losses.add(line["step"], line["loss"])
-                if line["step"] == saved.step:
-                    self._log.resume(line)
-            record = checkpoints.folder.record()
-            assert record
-            # What was a shorter run's last evaluation may still be the best.
-            counts = bool(self._settings.keep_best) and "eval_loss" in self._log.values
-            flags = counts, record.reported_step == saved.step, record.stopped_short_of == self._last_step
-        was_evaluated, was_reported, was_stopped = map(bool, self._sum(*flags))
-        self._finish_step(was_evaluated, was_reported)
-        if was_stopped and saved.step < self._last_step:
-            self._end_early("Training.on_metrics returned True")
+        self._step_end.finish_resumed()
 
     def _sum(self, *terms: float) -> list[float]:
         totals = torch.tensor(terms, dtype=torch.float64)

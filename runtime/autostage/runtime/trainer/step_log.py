@@ -25,10 +25,20 @@ class StepLog:
         self._on_metrics, self._folder = training.on_metrics, folder
         self.step, self.values = 0, dict[str, float]()
 
-    def resume(self, record: Mapping[str, float]) -> None:
-        """Takes up the line of the step that the checkpoint holds."""
-        self.values = dict(record)
-        self.step = int(self.values.pop("step"))
+    def resume(self, records: Iterable[Mapping[str, float]], step: int, was_reported: bool) -> None:
+        """Takes up the line of the step that the checkpoint holds.
+
+        An `on_metrics` with a method `replay` gets there the steps that earlier attempts have reported.
+        """
+        replay = getattr(self._on_metrics, "replay", None)
+        for record in records:
+            values = dict(record)
+            number = int(values.pop("step"))
+            if number == step:
+                self.step, self.values = step, dict(values)
+            if replay and (number < step or was_reported):
+                with blame_user("Training.on_metrics"), as_one_process():
+                    replay(number, values)
 
     def trained(self, step: int, ours: Mapping[str, float | None], named: Mapping[str, float]) -> None:
         """Starts a step's record. A value of the loss's that has one of our names gets the prefix train_."""

@@ -59,19 +59,15 @@ def require_precision(settings: TrainingSettings, precision: Stated) -> None:
 
 
 def require_length(
-    settings: TrainingSettings, samples: int | None, steps: Stated | None, epochs: Stated | None
+    settings: TrainingSettings, epoch_steps: int | None, steps: Stated | None, epochs: Stated | None
 ) -> None:
-    """Raises unless the job ends where the script would, which is at the earlier of its limits.
-
-    A script ends each epoch with a short batch, and a job runs on into the next. Either count will do.
-    """
-    size, limits = settings.global_batch_size, []
+    """Raises unless the job ends where the script would, which is at the earlier of its limits."""
+    limits = []
     if steps:
-        limits.append(([steps.value], steps.source, f"training.steps to {steps.value}"))
-    if epochs and samples:
-        share = Fraction(str(epochs.value))
-        counts = [math.ceil(share * samples / size), math.ceil(share * math.ceil(samples / size))]
-        limits.append((counts, epochs.source, f"training.epochs to {epochs.value}"))
+        limits.append((steps.value, steps.source, f"training.steps to {steps.value}"))
+    if epochs and epoch_steps:
+        count = math.ceil(Fraction(str(epochs.value)) * epoch_steps)
+        limits.append((count, epochs.source, f"training.epochs to {epochs.value}"))
     elif epochs and not steps:
         raise UserError(
             f"the script has {epochs.source}, and its data set has no length; give it __len__, or remove "
@@ -79,17 +75,17 @@ def require_length(
             "InvalidEntrypoint",
         )
     if limits:
-        counts, source, change = min(limits)
-        if settings.last_step not in counts:
+        count, source, change = min(limits)
+        if settings.last_step != count:
             length = f"epochs: {settings.epochs:g}" if settings.epochs else f"steps: {settings.steps}"
             raise disagreement(source, f"training.{length}", f"set {change}, or remove it from the script")
 
 
-def steps_between_evaluations(settings: TrainingSettings, samples: int, epochs: float) -> int | None:
+def steps_between_evaluations(settings: TrainingSettings, epoch_steps: int, epochs: float) -> int | None:
     """Returns `training.evalEverySteps` for an interval in epochs. A job with epochs evaluates after each."""
     if epochs == 1 and settings.epochs:
         return None
-    return max(1, int(epochs * math.ceil(samples / settings.global_batch_size)))
+    return max(1, int(epochs * epoch_steps))
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Takes a `DataLoader` apart into what `Training` takes."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -51,10 +52,21 @@ class LoaderParts:
         except (TypeError, NotImplementedError):
             return None
 
+    def steps_per_epoch(self, accumulation: int, global_batch_size: int) -> int | None:
+        """Returns the steps that the script takes in an epoch, which its schedules and intervals count on."""
+        if not (length := self.length):
+            return None
+        in_one_pass = max(global_batch_size // accumulation, 1)
+        passes = length // in_one_pass if self.drop_last else math.ceil(length / in_one_pass)
+        if not passes:
+            raise refused(f"drop_last with {length} samples, which fill no batch,", "remove it, or add data")
+        return math.ceil(passes / accumulation)
+
     def drop_short_batch(self) -> None:
         """Honours `drop_last` for a fixed order. A shuffled set has no samples that are always left out."""
-        if self.drop_last and self.shuffle is False and (length := self.length) and length % self.batch_size:
-            self.dataset = data.Subset(self.dataset, range(length - length % self.batch_size))
+        batches, rest = divmod(self.length or 0, self.batch_size)
+        if self.drop_last and self.shuffle is False and batches and rest:
+            self.dataset = data.Subset(self.dataset, range(batches * self.batch_size))
 
 
 def _only_seeds(function: Any) -> bool:

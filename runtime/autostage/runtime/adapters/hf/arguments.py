@@ -86,6 +86,12 @@ def _has_default(args: Any, name: str) -> bool:
     return value == default or (value == [] and not default)
 
 
+def _is_unset(args: Any, name: str) -> bool:
+    """Tells a float's default from the same number in the script, as in `num_train_epochs=3`."""
+    default = type(args).__dataclass_fields__[name].default
+    return getattr(args, name) is default if isinstance(default, float) else _has_default(args, name)
+
+
 def check_fields(args: Any) -> None:
     """Refuses what cannot be honoured, and any field of another release that is not at its default."""
     libraries = [kind for kind in type(args).__mro__ if not is_job_module(namespace_of(kind))]
@@ -101,12 +107,12 @@ def check_fields(args: Any) -> None:
         raise refuse_field(args, "train_sampling_strategy", "use random or group_by_length")
 
 
-def check_against(args: Any, settings: TrainingSettings, samples: int | None) -> None:
+def check_against(args: Any, settings: TrainingSettings, epoch_steps: int | None) -> None:
     """Raises if the script and the manifest disagree on a setting that only the manifest can make."""
     steps = Stated(_written(args, "max_steps"), args.max_steps) if args.max_steps > 0 else None
     epochs = Stated(_written(args, "num_train_epochs"), args.num_train_epochs)
     require_length(
-        settings, samples, steps, None if steps or _has_default(args, "num_train_epochs") else epochs
+        settings, epoch_steps, steps, None if steps or _is_unset(args, "num_train_epochs") else epochs
     )
     is_trls = args.bf16 and type(args).__dataclass_fields__["bf16"].default is None
     source = _written(args, "bf16") + " (TRL's default)" * is_trls
@@ -114,16 +120,18 @@ def check_against(args: Any, settings: TrainingSettings, samples: int | None) ->
 
 
 def stated_settings(
-    args: Any, settings: TrainingSettings, samples: int | None, patience: int | None
+    args: Any, settings: TrainingSettings, epoch_steps: int | None, patience: int | None
 ) -> dict[str, Stated]:
     """Returns the script's values for the fields of `spec.training`."""
 
     def stated(name: str, value: Any) -> Stated:
-        return Stated(_written(args, name), value, _has_default(args, name))
+        return Stated(_written(args, name), value, _is_unset(args, name))
 
     def interval(strategy: str, name: str) -> Stated | None:
-        if getattr(args, strategy) == "epoch" and samples:
-            every = steps_between_evaluations(settings, samples, 1) if name == "eval_steps" else epoch_steps
+        if getattr(args, strategy) == "epoch" and epoch_steps:
+            every = (
+                steps_between_evaluations(settings, epoch_steps, 1) if name == "eval_steps" else epoch_steps
+            )
             return stated(strategy, every) if every or settings.eval_every_steps != epoch_steps else None
         if getattr(args, strategy) == "epoch":
             raise refuse_field(args, strategy, "the data set has no length, so count in steps")
@@ -133,7 +141,6 @@ def stated_settings(
         return stated(name, math.ceil(every * settings.last_step if every < 1 else every))
 
     seed = "seed" if args.data_seed is None else "data_seed"
-    epoch_steps = math.ceil((samples or 0) / settings.global_batch_size)
     found = {
         "seed": stated(seed, getattr(args, seed)),
         "max_grad_norm": stated("max_grad_norm", float(max(args.max_grad_norm or 0, 0)) or None),

@@ -2,6 +2,7 @@
 
 import dis
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,38 +75,63 @@ def _require_observer(callback: Any) -> None:
 class CallbackObservers:
     """`Training.on_metrics`: calls `on_log` and `on_evaluate` when the Trainer would."""
 
-    def __init__(self, trainer: Any, callbacks: list[Any], settings: TrainingSettings) -> None:
+    def __init__(
+        self, trainer: Any, callbacks: list[Any], settings: TrainingSettings, epoch_steps: int
+    ) -> None:
         self._args, self._callbacks, self._tokenizer = trainer.args, callbacks, trainer.processing_class
-        self._state = TrainerState(max_steps=settings.last_step)
+        self._state = TrainerState(
+            max_steps=settings.last_step,
+            num_train_epochs=math.ceil(settings.last_step / epoch_steps),
+            train_batch_size=trainer.args.per_device_train_batch_size,
+        )
         self._state.compute_steps(trainer.args, settings.last_step)
-        self._control, self._losses = TrainerControl(), list[float]()
+        self._control, self._losses, self._epoch_steps = TrainerControl(), list[float](), epoch_steps
+        self._on_metrics: Callable[..., object] | None = None
 
-    def __call__(self, step: int, values: dict[str, float]) -> bool:
+    def follow(self, on_metrics: Callable[..., object] | None) -> None:
+        """Keeps an `on_metrics` that the script has set on the Training."""
+        self._on_metrics = on_metrics._on_metrics if isinstance(on_metrics, CallbackObservers) else on_metrics
+
+    def __call__(self, step: int, values: dict[str, float]) -> object:
+        self._advance(step, values, self._callbacks)
+        answer = self._on_metrics(step, values) if self._on_metrics else False
+        return bool(self._control.should_training_stop) or answer
+
+    def replay(self, step: int, values: dict[str, float]) -> None:
+        """Brings the state past a step of an earlier attempt, which the callbacks have seen then."""
+        self._advance(step, values, [])
+
+    def _advance(self, step: int, values: dict[str, float], callbacks: list[Any]) -> None:
         state, args = self._state, self._args
-        before, state.epoch, state.global_step = state.epoch or 0, values.get("epoch", 0.0), step
+        state.epoch, state.global_step = step / self._epoch_steps, step
         self._losses.append(values["loss"])
-        is_due = {
-            "steps": bool(state.logging_steps) and step % state.logging_steps == 0,
-            "epoch": math.floor(state.epoch) > math.floor(before),
-            "no": False,
-        }[args.logging_strategy.value]
+        interval = {"steps": state.logging_steps, "epoch": self._epoch_steps, "no": 0}[
+            args.logging_strategy.value
+        ]
         evaluation = {name: value for name, value in values.items() if name.startswith("eval_")}
-        if is_due or (step == 1 and args.logging_first_step):
+        if (interval and step % interval == 0) or (step == 1 and args.logging_first_step):
             trained = {name: value for name, value in values.items() if name not in evaluation}
-            self._log({**trained, "loss": sum(self._losses) / len(self._losses)})
+            self._log(callbacks, {**trained, "loss": sum(self._losses) / len(self._losses)})
             self._losses.clear()
         if evaluation:
-            self._log(evaluation := {**evaluation, "epoch": state.epoch})
-            self._call("on_evaluate", metrics=evaluation)
-        return bool(self._control.should_training_stop)
+            self._log(callbacks, evaluation := {**evaluation, "epoch": state.epoch})
+            self._call(callbacks, "on_evaluate", metrics=evaluation)
+            self._note_best(evaluation)
 
-    def _log(self, logs: dict[str, float]) -> None:
+    def _note_best(self, evaluation: dict[str, float]) -> None:
+        state, metric = self._state, self._args.metric_for_best_model or ""
+        if (value := evaluation.get(f"eval_{metric.removeprefix('eval_')}")) is not None:
+            sign = -1 if self._args.greater_is_better else 1
+            if state.best_metric is None or sign * value < sign * state.best_metric:
+                state.best_metric, state.best_global_step = value, state.global_step
+
+    def _log(self, callbacks: list[Any], logs: dict[str, float]) -> None:
         self._state.log_history.append({**logs, "step": self._state.global_step})
-        self._call("on_log", logs=logs)
+        self._call(callbacks, "on_log", logs=logs)
 
-    def _call(self, event: str, **values: Any) -> None:
+    def _call(self, callbacks: list[Any], event: str, **values: Any) -> None:
         absent = dict.fromkeys(("model", "optimizer", "lr_scheduler", "train_dataloader", "eval_dataloader"))
-        for method in filter(None, (getattr(callback, event, None) for callback in self._callbacks)):
+        for method in filter(None, (getattr(callback, event, None) for callback in callbacks)):
             control = method(
                 self._args, self._state, self._control, processing_class=self._tokenizer, **absent, **values
             )

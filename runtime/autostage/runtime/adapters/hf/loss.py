@@ -28,7 +28,7 @@ class StateInLoss:
     """`trainer.state` inside the loss."""
 
     def __init__(self, clock: StepClock) -> None:
-        self._clock, self.max_steps, self.steps_in_epoch = clock, 0, 1.0
+        self._clock, self.max_steps, self.steps_in_epoch = clock, 0, 1
         self.is_world_process_zero = self.is_local_process_zero = True
 
     @property

@@ -21,7 +21,7 @@ ARGUMENTS = "_autostage_arguments"
 HONOURED = {
     *("max_epochs", "max_steps", "accumulate_grad_batches", "gradient_clip_val", "precision"),
     *("val_check_interval", "check_val_every_n_epoch", "limit_val_batches", "callbacks", "logger"),
-    *("deterministic", "benchmark", "devices", "num_nodes"),
+    *("deterministic", "benchmark", "devices", "num_nodes", "min_epochs", "min_steps"),
 }
 REPLACED = {
     *("accelerator", "strategy", "use_distributed_sampler", "sync_batchnorm", "inference_mode"),
@@ -113,33 +113,45 @@ class FitArguments:
             return int(limit) * batch_size
         return None if limit == 1 else int(limit * math.ceil((length or 0) / batch_size)) * batch_size
 
-    def check_against(self, settings: TrainingSettings, samples: int | None) -> None:
+    def check_against(self, settings: TrainingSettings, epoch_steps: int | None) -> None:
         """Raises if the script and the manifest disagree on a setting that only the manifest can make."""
         steps, epochs = (
             self._stated(name, value) if (value := self.given.get(name, -1)) >= 0 else None
             for name in ("max_steps", "max_epochs")
         )
-        require_length(settings, samples, steps, epochs)
+        require_length(settings, epoch_steps, steps, epochs)
         if precision := self.given.get("precision"):
             if str(precision) not in _PRECISIONS:
                 raise refused(f"Trainer(precision={precision!r})", "use 32-true or bf16-mixed")
             require_precision(settings, self._stated("precision", _PRECISIONS[str(precision)]))
 
+    def check_minimum(self, settings: TrainingSettings, epoch_steps: int | None) -> None:
+        """Raises if the job could end before `min_steps` or `min_epochs`."""
+        earliest, interval = settings.last_step, settings.eval_every_steps or epoch_steps
+        if settings.keep_best and settings.keep_best.patience and interval:
+            earliest = min(earliest, (settings.keep_best.patience + 1) * interval)
+        for name, unit in (("min_steps", 1), ("min_epochs", epoch_steps or math.inf)):
+            if self.given.get(name) and self.given[name] * unit > earliest:
+                raise refused(
+                    f"Trainer({name}={self.given[name]}) in a job that may end after {earliest} steps",
+                    "remove it, or raise the job's length or its patience",
+                )
+
     def stated_settings(
-        self, settings: TrainingSettings, samples: int | None, evaluates: bool, callbacks: list[Any]
+        self, settings: TrainingSettings, epoch_steps: int | None, evaluates: bool, callbacks: list[Any]
     ) -> dict[str, Stated]:
         """Returns the script's values for the fields of `spec.training`. `callbacks` are the module's own."""
-        found = _of_callbacks([*_listed(self.given.get("callbacks")), *callbacks], settings, samples)
+        found = _of_callbacks([*_listed(self.given.get("callbacks")), *callbacks], settings, epoch_steps)
         if "gradient_clip_val" in self.given:
             limit = float(self.given["gradient_clip_val"])
             found["max_grad_norm"] = self._stated("gradient_clip_val", limit if limit > 0 else None)
         if trackers := sorted({*filter(None, map(_tracker, _listed(self.given.get("logger"))))}):
             found["log_to"] = Stated(f"loggers for {', '.join(trackers)}", trackers)
-        if evaluates and (every := self._evaluation_interval(settings, samples)):
+        if evaluates and (every := self._evaluation_interval(settings, epoch_steps)):
             found["eval_every_steps"] = every
         return found
 
-    def _evaluation_interval(self, settings: TrainingSettings, samples: int | None) -> Stated | None:
+    def _evaluation_interval(self, settings: TrainingSettings, epoch_steps: int | None) -> Stated | None:
         within, epochs = (
             self.given.get("val_check_interval", 1.0),
             self.given.get("check_val_every_n_epoch", 1),
@@ -150,9 +162,9 @@ class FitArguments:
             return self._stated("val_check_interval", within // self.accumulation)
         if type(within) is not float or (within != 1 and epochs != 1):
             raise refused(f"this val_check_interval={within!r}", "remove it, and set training.evalEverySteps")
-        if not samples:
+        if not epoch_steps:
             return None
-        every = steps_between_evaluations(settings, samples, within * epochs)
+        every = steps_between_evaluations(settings, epoch_steps, within * epochs)
         if within * epochs == 1:
             return Stated("validation after each epoch", every, is_default=True)
         return self._stated("val_check_interval" if within != 1 else "check_val_every_n_epoch", every)
@@ -168,7 +180,9 @@ def _tracker(logger: Any) -> str | None:
     raise refused(f"the logger {name}", "use TensorBoard, W&B or MLflow, or set on_metrics on the Training")
 
 
-def _of_callbacks(callbacks: list[Any], settings: TrainingSettings, samples: int | None) -> dict[str, Stated]:
+def _of_callbacks(
+    callbacks: list[Any], settings: TrainingSettings, epoch_steps: int | None
+) -> dict[str, Stated]:
     found, rules, patience = {}, set(), None
     for callback in callbacks:
         name = type(callback).__name__ if is_lightnings(type(callback)) else None
@@ -179,12 +193,16 @@ def _of_callbacks(callbacks: list[Any], settings: TrainingSettings, samples: int
             patience = max(callback.patience, 1)
         elif name == "ModelCheckpoint":
             if callback.monitor and callback.save_top_k not in (0, 1):
-                raise refused("ModelCheckpoint(save_top_k=...) with a monitor", "one best model is kept")
+                raise refused(
+                    "ModelCheckpoint(save_top_k=...) with a monitor", "set it to 1; one best model is kept"
+                )
             if callback._train_time_interval:
-                raise refused("ModelCheckpoint(train_time_interval=...)", "the default is every 10 minutes")
+                raise refused(
+                    "ModelCheckpoint(train_time_interval=...)", "remove it; the default is 10 minutes"
+                )
             every = callback._every_n_train_steps
-            if samples and callback._every_n_epochs > 1:
-                every = callback._every_n_epochs * math.ceil(samples / settings.global_batch_size)
+            if epoch_steps and callback._every_n_epochs > 1:
+                every = callback._every_n_epochs * epoch_steps
             if every:
                 found["checkpoint_every_steps"] = Stated(f"a ModelCheckpoint every {every} steps", every)
             if callback.save_top_k == -1:

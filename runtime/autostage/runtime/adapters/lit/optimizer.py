@@ -1,6 +1,7 @@
 """A LightningModule's `configure_optimizers`, as the factories that `Training` takes."""
 
 import importlib
+import math
 import weakref
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -10,7 +11,6 @@ import torch
 from torch import nn
 from torch.optim.lr_scheduler import LRScheduler
 
-from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.adapters.common.opaque import call_unreachably, release
 from autostage.runtime.adapters.common.refusal import refused
 from autostage.runtime.adapters.common.skeletons import holding, replace_weights
@@ -27,11 +27,8 @@ class ModuleOptimizer:
         self.monitor: str | None = None
         """The value that a ReduceLROnPlateau follows."""
 
-    def configure(
-        self, skeleton: Any, settings: TrainingSettings, samples: int | None, accumulation: int
-    ) -> None:
-        self._skeleton, self._size = skeleton, settings.global_batch_size
-        self._samples, self._accumulation = samples, accumulation
+    def configure(self, skeleton: Any, epoch_steps: int | None, accumulation: int) -> None:
+        self._skeleton, self._epoch_steps, self._accumulation = skeleton, epoch_steps, accumulation
         self.optimizer(list(small_copies(dict(skeleton.named_parameters())).items()))
         self.monitor = next((config.monitor for config in self._configs if config.reduce_on_plateau), None)
         self._configs = []
@@ -60,7 +57,7 @@ class ModuleOptimizer:
         if configs and configs[0].reduce_on_plateau:
             scheduler = configs[0].scheduler
         else:
-            scheduler = IntervalScheduler(optimizer, configs, self._size, self._samples, self._accumulation)
+            scheduler = IntervalScheduler(optimizer, configs, self._epoch_steps, self._accumulation)
         self._clock.follow(scheduler)
         return scheduler
 
@@ -76,7 +73,7 @@ class ModuleOptimizer:
                 )
             if "loss" not in config.monitor:
                 raise refused(f"{name} with monitor={config.monitor!r}", "let it follow the validation loss")
-        elif config.interval == "epoch" and not self._samples:
+        elif config.interval == "epoch" and not self._epoch_steps:
             raise refused(f"stepping {name} by epochs of a data set without a length", "set interval to step")
 
 
@@ -84,18 +81,13 @@ class IntervalScheduler(LRScheduler):
     """Is stepped after every step, and steps Lightning's schedulers at their own intervals."""
 
     def __init__(
-        self,
-        optimizer: torch.optim.Optimizer,
-        configs: list[Any],
-        size: int,
-        samples: int | None,
-        passes: int,
+        self, optimizer: torch.optim.Optimizer, configs: list[Any], epoch_steps: int | None, passes: int
     ) -> None:
-        """A step has `size` of an epoch's `samples`, and counts as `passes` of Lightning's batches."""
+        """A step counts as `passes` of Lightning's batches."""
         self.optimizer, self.last_epoch = optimizer, 0
         self.schedulers = [config.scheduler for config in configs]
         self.intervals = [[config.interval, config.frequency] for config in configs]
-        self.size, self.samples, self.passes = size, samples, passes
+        self.epoch_steps, self.passes = epoch_steps, passes
 
     @property
     def configs(self) -> list[Any]:
@@ -103,10 +95,8 @@ class IntervalScheduler(LRScheduler):
 
     def step(self, epoch: int | None = None) -> None:
         self.last_epoch += 1
-        before, after = (self.last_epoch - 1) * self.size, self.last_epoch * self.size
-        ended = range(before // self.samples + 1, after // self.samples + 1) if self.samples else ()
-        batches = ((before % self.samples if self.samples else before) // self.size + 1) * self.passes
+        epochs, steps = divmod(self.last_epoch, self.epoch_steps or math.inf)
+        counts = {"step": (steps or self.epoch_steps or 0) * self.passes, "epoch": 0 if steps else epochs}
         for scheduler, (interval, frequency) in zip(self.schedulers, self.intervals, strict=True):
-            for count in ended if interval == "epoch" else [batches]:
-                if count % int(frequency) == 0:
-                    scheduler.step()
+            if counts[interval] and counts[interval] % int(frequency) == 0:
+                scheduler.step()

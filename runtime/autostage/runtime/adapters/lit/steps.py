@@ -23,6 +23,7 @@ from autostage.runtime.adapters.lit.metrics import (
 from autostage.runtime.adapters.lit.trainer_view import BatchIndex, TrainerView
 from autostage.runtime.adapters.lit.validation_outputs import ValidationOutputs
 from autostage.runtime.data.single_process import as_one_process
+from autostage.runtime.model.modes import keep_modes
 
 _MEANS = ("mean", "avg", torch.mean)
 _PARTS = "_autostage_parts"
@@ -61,23 +62,29 @@ class ModuleSteps:
         self.needs_whole_set = overrides(skeleton, "on_validation_epoch_end") or any(outer_metrics(skeleton))
         alone(skeleton)
 
-    def divert(self, module: Any) -> None:
-        """Call it once the module has all its metrics."""
+    def take_over(self, module: Any) -> None:
+        """Call it once the module has all its metrics and its modes, which Lightning trains it in."""
         divert_metrics(module, unreachable(self._metric_call))
+        keep_modes(module)
+        # Between passes, the outermost flag tells a training pass from a validation.
+        vars(module)[_PARTS].mode, module.training = module.training, True
 
     def __call__(self, module: Any, batch: Any) -> dict[str, Any]:
-        self._view.training, self._view.validating = module.training, not module.training
+        parts, trains = vars(module)[_PARTS], module.training
+        self._view.training, self._view.validating = trains, not trains
         self._logged, self._updates = (logged := dict[str, Any]()), {}
         like = first_tensor(batch)
-        for part in vars(module)[_PARTS].modules:
+        for part in parts.modules:
             vars(part)["_device"] = like.device
+        vars(module)["training"] = trains and parts.mode
         try:
             batch = self._transferred(module, batch, like.device)
-            if module.training:
+            if trains:
                 loss = self._training_loss(module, batch)
                 return {**logged, "loss": loss}
             return self._validate(module, batch, like, logged)
         finally:
+            vars(module)["training"] = trains
             self._logged, self._updates, self._logged_losses = None, {}, {}
             self._view.training, self._view.validating = True, False
 
@@ -207,6 +214,8 @@ class _Parts:
 
     def __init__(self, modules: list[Any]) -> None:
         self.modules = modules
+        self.mode = True
+        """The outermost module's `training`, as the script left it."""
 
 
 def _lists(module: Any) -> dict[str, list[Any]]:

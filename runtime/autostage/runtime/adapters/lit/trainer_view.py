@@ -23,8 +23,7 @@ class TrainerView:
 
     def __init__(self, datamodule: Any, clock: StepClock, devices: int, accumulation: int) -> None:
         self.datamodule, self._clock = datamodule, clock
-        self._size = 1
-        self._samples: int | None = None
+        self._epoch_steps: int | None = None
         self.training, self.validating = True, False
         self.world_size = self.num_devices = devices
         self.accumulate_grad_batches = accumulation
@@ -32,16 +31,14 @@ class TrainerView:
         self.guesses: list[str] | None = None
         """While this is a list, sizes that only the manifest gives are answered with 1, and noted here."""
 
-    def configure(self, settings: TrainingSettings, samples: int | None) -> None:
-        self._size, self._samples = settings.global_batch_size, samples
+    def configure(self, settings: TrainingSettings, epoch_steps: int | None) -> None:
+        self._epoch_steps = epoch_steps
         self.max_steps = self.estimated_stepping_batches = settings.last_step
         self.gradient_clip_val = settings.max_grad_norm
         self.precision = {"fp32": "32-true", "bf16": "bf16-mixed"}[settings.precision]
-        if samples:
-            size = settings.global_batch_size
-            self.num_training_batches = math.ceil(samples * self.accumulate_grad_batches / size)
-            epochs = settings.epochs or settings.last_step / math.ceil(samples / size)
-            self.max_epochs = math.ceil(epochs)
+        if epoch_steps:
+            self.num_training_batches = epoch_steps * self.accumulate_grad_batches
+            self.max_epochs = math.ceil(settings.last_step / epoch_steps)
 
     @property
     def global_step(self) -> int:
@@ -68,10 +65,7 @@ class TrainerView:
 
     def _position(self, step: int) -> tuple[int, int]:
         """Returns the epoch in which the next step begins, and how many steps of it are done."""
-        if not self._samples:
-            return 0, step
-        epoch, done = divmod(step * self._size, self._samples)
-        return epoch, done // self._size
+        return divmod(step, self._epoch_steps) if self._epoch_steps else (0, step)
 
     def _scheduler(self, asked_as: str) -> Any:
         if (scheduler := self._clock.scheduler(asked_as)) is None:
