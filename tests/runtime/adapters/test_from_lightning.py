@@ -1,13 +1,16 @@
 """`Training.from_lightning`, against Lightning's own Trainer."""
 
 import importlib
+import os
 import threading
 from functools import cache
+from unittest.mock import patch
 
 import lightning as L
 import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint, StochasticWeightAveraging
+from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 from torch.utils import data
 
 from autostage.api.errors import UserError
@@ -97,6 +100,12 @@ def test_the_step_and_the_schedule_carry_over_a_resume(module, tmp_path):
     assert_same(harness.train(job(module), tmp_path).losses, their_logs(module)[0])
 
 
+@pytest.mark.slow
+def test_layers_that_were_built_before_the_module_train_in_stages(tmp_path):
+    ours = harness.train(in_process.job("lightning_scripts:prebuilt_job", stages=2, microbatches=2), tmp_path)
+    assert_same(ours.losses, fit(scripts.with_prebuilt_part(), scripts.Points())[0])
+
+
 def test_only_a_step_that_reads_its_position_limits_the_plan():
     assert "current_epoch" in trace(*in_process.load(job("Counting"))).whole_reason
     graph = trace(*in_process.load(job("Warming")))
@@ -141,6 +150,29 @@ def test_the_scripts_settings_become_the_jobs():
 def test_a_setting_that_cannot_hold_is_named(options, manifest, words):
     with pytest.raises(UserError, match=words):
         settings_of(options, **manifest)
+
+
+def test_a_loggers_settings_reach_its_tracker(tmp_path):
+    def loggers(**options):
+        wandb = WandbLogger("first", tmp_path, offline=True, project="digits", tags=["a", "b"], **options)
+        return {"logger": [wandb, MLFlowLogger("trials", "second", save_dir=str(tmp_path))]}
+
+    with patch.dict(os.environ, MLFLOW_ALLOW_FILE_STORE="true", MLFLOW_DISABLE_TELEMETRY="true"):
+        before = dict(os.environ)
+        assert settings_of(loggers()).log_to == ["mlflow", "wandb"]
+        assert {
+            n: v for n, v in os.environ.items() - before.items() if n.startswith(("WANDB", "MLFLOW"))
+        } == {
+            **{
+                "WANDB_NAME": "first",
+                "WANDB_PROJECT": "digits",
+                "WANDB_TAGS": "a,b",
+                "WANDB_MODE": "offline",
+            },
+            **{"MLFLOW_EXPERIMENT_NAME": "trials", "MLFLOW_RUN_NAME": "second"},
+        }
+        with pytest.raises(UserError, match=r"WandbLogger\(config"):
+            settings_of(loggers(config={"depth": 2}))
 
 
 def _decay(module):

@@ -9,6 +9,7 @@ import transformers
 import trl
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations.neftune import activate_neftune
+from transformers.trainer_callback import ExportableState
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import KeepBest, TrainingSettings
@@ -238,6 +239,15 @@ class Sampling(TrainerCallback):
 def test_a_hook_that_would_not_run_is_named(options, words, folder):
     with pytest.raises(UserError, match=words):
         Training.from_trainer(scripts.language_model(folder, **options))
+
+
+def test_a_callbacks_state_that_a_resume_would_lose_is_named(folder):
+    callbacks = {
+        "callbacks": [type("Counting", (TrainerCallback, ExportableState), {"state": lambda _: {}})()]
+    }
+    trainer = scripts.language_model(folder, trainer=callbacks, restore_callback_states_from_checkpoint=True)
+    with pytest.raises(UserError, match="restore_callback_states_from_checkpoint with Counting"):
+        Training.from_trainer(trainer)
 
 
 def test_a_callback_sees_the_logs_and_may_stop(folder):

@@ -154,6 +154,23 @@ def job(module="Classifier", batch_size=8, trainer=None):
     return Training.from_lightning(globals()[module], Points(batch_size), L.Trainer(**trainer))
 
 
+def with_prebuilt_part():
+    """As in Lightning's first tutorial, the layers are made before the module."""
+    torch.manual_seed(0)
+    net = Classifier().net
+
+    def build():
+        module = Classifier()
+        module.net = net
+        return module
+
+    return build
+
+
+def prebuilt_job():
+    return Training.from_lightning(with_prebuilt_part(), Points())
+
+
 def older_package():
     class Regressor(importlib.import_module("pytorch_lightning").LightningModule):
         def setup(self, stage):

@@ -1,6 +1,7 @@
 """`Training.from_trainer`: the job that a Trainer of transformers or TRL describes."""
 
 import copy
+import os
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -68,6 +69,10 @@ def from_trainer(given: Any) -> Training:
     arguments.check_fields(given.args)
     callbacks = TrainerCallbackPlan.of(given.callback_handler.callbacks)
     trainer, args, clock = _own_copy(given), given.args, StepClock()
+    if args.restore_callback_states_from_checkpoint:
+        callbacks.require_no_saved_state()
+    if args.run_name:
+        os.environ.update(WANDB_NAME=args.run_name, MLFLOW_RUN_NAME=args.run_name)
     loader, held_out = _loaders(trainer)
     eval_dataset, collate_fn = with_one_collator(loader, held_out)
     frozen = [name for name, value in vars(trainer).items() if _is_frozen_model(name, value, trainer.model)]

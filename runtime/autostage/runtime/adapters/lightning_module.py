@@ -39,6 +39,7 @@ def from_lightning(
             "InvalidEntrypoint",
         )
     fit, clock, seed = FitArguments.of(trainer), StepClock(), os.environ.get(SEED_VARIABLE)
+    os.environ.update(fit.tracker_variables)
     view = TrainerView(
         data if _is_a(data, "LightningDataModule") else None, clock, fit.devices or 1, fit.accumulation
     )

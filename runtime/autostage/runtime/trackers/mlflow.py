@@ -46,7 +46,8 @@ class MlflowTracker(Tracker):
                 f"MLflow's run {run.info.run_id} has steps of a different job, so this one gets a new run."
             )
             run = None
-        run = run or self._client.create_run(self._experiment_id(), run_name=setup.job.name)
+        name = os.environ.get("MLFLOW_RUN_NAME") or setup.job.name
+        run = run or self._client.create_run(self._experiment_id(), run_name=name)
         self._run_id, self._held_steps = run.info.run_id, _last_steps(run)
         setup.folder.remember(self._run_id, setup.job.digest)
         self._client.update_run(self._run_id, status="RUNNING")

@@ -24,7 +24,7 @@ HONOURED = {
     *("eval_steps", "prediction_loss_only", "include_for_metrics", "batch_eval_metrics", "save_strategy"),
     *("save_steps", "save_total_limit", "load_best_model_at_end", "metric_for_best_model"),
     *("greater_is_better", "dataloader_drop_last", "remove_unused_columns", "label_names"),
-    *("train_sampling_strategy", "length_column_name", "log_level", "generation_config"),
+    *("train_sampling_strategy", "length_column_name", "log_level", "generation_config", "run_name"),
     *("model_init_kwargs", "trust_remote_code", "router_aux_loss_coef", "chat_template_path"),
     *("dataset_text_field", "dataset_kwargs", "dataset_num_proc", "eos_token", "pad_token", "max_length"),
     *("truncation_mode", "shuffle_dataset", "packing", "packing_strategy", "eval_packing"),
@@ -47,7 +47,7 @@ REPLACED = {
     *("save_on_each_node", "save_only_model", "enable_jit_checkpoint"),
     *("restore_callback_states_from_checkpoint", "ignore_data_skip", "logging_strategy", "logging_steps"),
     *("logging_first_step", "logging_nan_inf_filter", "log_on_each_node", "log_level_replica"),
-    *("disable_tqdm", "include_num_input_tokens_seen", "skip_memory_metrics", "run_name", "project"),
+    *("disable_tqdm", "include_num_input_tokens_seen", "skip_memory_metrics", "project"),
 }
 """These concern speed, placement or the keeping of records, which Autostage decides."""
 INERT = {

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
+from transformers.trainer_callback import ExportableState
 
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.adapters.common.refusal import refused
@@ -52,6 +53,15 @@ class TrainerCallbackPlan:
                 _require_observer(callback)
                 plan.observers.append(callback)
         return plan
+
+    def require_no_saved_state(self) -> None:
+        """For `restore_callback_states_from_checkpoint`. Early stopping's count is restored in any case."""
+        for callback in self.observers:
+            if isinstance(callback, ExportableState):
+                raise refused(
+                    f"restore_callback_states_from_checkpoint with {type(callback).__name__}",
+                    "remove it, and let the callback read state.log_history, which a resume restores",
+                )
 
 
 def _require_observer(callback: Any) -> None:

@@ -14,6 +14,7 @@ from autostage.runtime.adapters.common.agreement import (
     steps_between_evaluations,
 )
 from autostage.runtime.adapters.common.refusal import refused
+from autostage.runtime.adapters.lit.loggers import TRACKERS, tracker_variables
 
 ARGUMENTS = "_autostage_arguments"
 """The attribute of a Trainer that holds the arguments that it was made with."""
@@ -40,7 +41,6 @@ _REMEDIES = {
 }
 _LIKE_THE_DEFAULT = {"gradient_clip_algorithm": "norm", "limit_train_batches": 1.0}
 _PRECISIONS = {"32": "fp32", "32-true": "fp32", "bf16": "bf16", "bf16-mixed": "bf16"}
-_TRACKERS = {"TensorBoardLogger": "tensorboard", "WandbLogger": "wandb", "MLFlowLogger": "mlflow"}
 _DISPLAYS = {
     *("TQDMProgressBar", "RichProgressBar", "ModelSummary", "RichModelSummary"),
     *("LearningRateMonitor", "DeviceStatsMonitor", "ThroughputMonitor"),
@@ -105,6 +105,11 @@ class FitArguments:
         return (len(named) if isinstance(named, list | tuple) else int(named)) * self.given.get(
             "num_nodes", 1
         )
+
+    @property
+    def tracker_variables(self) -> dict[str, str]:
+        loggers = filter(_tracker, _listed(self.given.get("logger")))
+        return {name: value for logger in loggers for name, value in tracker_variables(logger).items()}
 
     def validation_samples(self, length: int | None, batch_size: int) -> int | None:
         """Returns how many samples `limit_val_batches` leaves, or None for all."""
@@ -175,8 +180,8 @@ class FitArguments:
 
 def _tracker(logger: Any) -> str | None:
     name = type(logger).__name__
-    if logger is True or (is_lightnings(type(logger)) and name in {"CSVLogger", *_TRACKERS}):
-        return _TRACKERS.get(name)
+    if logger is True or (is_lightnings(type(logger)) and name in {"CSVLogger", *TRACKERS}):
+        return TRACKERS.get(name)
     raise refused(f"the logger {name}", "use TensorBoard, W&B or MLflow, or set on_metrics on the Training")
 
 
