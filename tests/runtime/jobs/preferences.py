@@ -134,7 +134,7 @@ def _log_likelihoods(model, batch):
     return (picked.squeeze(-1) * batch["attention_mask"][:, 1:]).sum(-1)
 
 
-def dpo(reference, collator="stacked", policy_first=False):
+def dpo(reference, collator="stacked", policy_first=False, with_gradient=False):
     """`reference` is a frozen model in a "closure", the "disabled" adapter, or a "second" adapter."""
     frozen = _llama().eval().requires_grad_(False) if reference == "closure" else None
 
@@ -143,9 +143,11 @@ def dpo(reference, collator="stacked", policy_first=False):
         if reference == "second":
             model.add_adapter("reference", model.peft_config["default"])
             model.set_adapter("default")
+        if with_gradient:  # It then reaches this weight through the reference too.
+            model.get_input_embeddings().weight.requires_grad_(True)
         return model
 
-    @torch.no_grad()
+    @torch.set_grad_enabled(with_gradient)
     def of_reference(model, batch):
         if reference == "closure":
             return _log_likelihoods(frozen, batch)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from autostage.runtime.model.recompute import recompute_blocks
 from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
 from tests.runtime.harness import job
@@ -93,6 +94,23 @@ def test_tensor_parallelism_divides_the_base_weights_whatever_the_rank():
     graph = trace(harness.training_of(assignment), assignment.spec)
     assert len(graph.tensor_blocks) == 4
     assert all(weight.tensor_sharded for weight in graph.parameters if "base_layer" in weight.name)
+
+
+@pytest.mark.parametrize("reference", ["disabled", "second"])
+def test_a_recomputed_block_has_the_adapter_of_its_own_pass(reference):
+    training, gradients = preferences.dpo(reference, with_gradient=True), []
+    for recomputes in (False, True):
+        model = training.model().train()
+        if recomputes:
+            recompute_blocks(model)
+        training.loss(model, training.collate_fn(training.dataset[:2])).backward()
+        gradients.append([weight.grad for weight in model.parameters() if weight.requires_grad])
+    torch.testing.assert_close(*gradients)
+
+
+@slow
+def test_a_reference_with_a_gradient_under_sharding_and_recomputation(tmp_path):
+    check("dpo", {"reference": "second", "with_gradient": True}, SHARDED | {"recompute": True}, tmp_path)
 
 
 def test_a_weight_gets_no_gradient_from_where_the_pass_froze_it(tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from autostage.runtime.model.blocks import find_blocks
-from autostage.runtime.torch_private import own_buffers, version_of
+from autostage.runtime.torch_private import own_buffers, own_parameters, version_of
 
 _LARGE_BYTES = 2**16
 
@@ -63,7 +63,7 @@ def recompute_blocks(model: Any) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
         model.gradient_checkpointing_enable({"use_reentrant": False})
         for module in model.modules():
-            if "_gradient_checkpointing_func" in vars(module) and any(True for _ in module.buffers()):
+            if "_gradient_checkpointing_func" in vars(module):
                 vars(module)["_gradient_checkpointing_func"] = partial(_recomputed_forward, module)
         return
     for block in find_blocks(model).values():
@@ -73,17 +73,28 @@ def recompute_blocks(model: Any) -> None:
 def _recomputed_forward(block: nn.Module, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Checkpoints one block.
 
-    If the pass replaces a buffer, the second run starts from the old one, and its own replacement is undone.
+    The second run finds the buffers, attributes and `requires_grad` flags as the first one did, since the
+    pass may have switched adapters in between. What it replaces is undone.
     """
-    tables = [table for table in map(own_buffers, block.modules()) if table]
+    modules = list(block.modules())
+    tables = [*filter(None, map(own_buffers, modules)), *map(vars, modules)]
+    flags = [
+        (table, name, weight.requires_grad)
+        for table in map(own_parameters, modules)
+        for name, weight in table.items()
+        if weight is not None
+    ]
     found, has_run = [dict(table) for table in tables], False
 
     def run(*args: Any, **kwargs: Any) -> Any:
         nonlocal has_run
         with ExitStack() as stack:
-            for table, buffers in zip(tables, found, strict=True) if has_run else ():
+            for table, held in zip(tables, found, strict=True) if has_run else ():
                 stack.callback(table.update, dict(table))
-                table.update(buffers)
+                table.update(held)
+            for table, name, flag in flags if has_run else ():
+                if (weight := table[name]).requires_grad != flag:
+                    stack.callback(weight.requires_grad_(flag).requires_grad_, not flag)
             has_run = True
             return forward(*args, **kwargs)
 
