@@ -126,8 +126,11 @@ print(Assignment.from_json(sys.stdin.read()).model_dump_json())
 
 def test_the_api_server_adds_no_field_that_the_released_operator_would_refuse(release):
     crd = yaml.safe_load((release / "crds/autostage.dev_autoparalleljobs.yaml").read_text())
-    defaulted = {path for path, field in spec_fields(definition()).items() if "default" in field}
-    assert defaulted and defaulted <= set(spec_fields(crd))
+    fields, released = spec_fields(definition()), set(spec_fields(crd))
+    defaulted = {path for path, field in fields.items() if "default" in field}
+    # A default inside a new section applies only to a job that has the section.
+    in_new_sections = {path for path in defaulted if path.rpartition(".")[0] not in {"", *released}}
+    assert defaulted - in_new_sections and defaulted - in_new_sections <= released
 
 
 def test_an_assignment_keeps_all_of_the_spec_that_a_pod_reads():

@@ -51,7 +51,7 @@ def test_an_example_job_names_a_function_that_takes_its_params(path, tmp_path, m
     check_template(spec)
     module, name = spec.entrypoint.split(":")
     source = path.with_name(f"{module}.py")
-    if spec.code and spec.code.config_map in found.config_maps:
+    if spec.code and source.name in found.config_maps.get(spec.code.config_map, ()):
         source = tmp_path / source.name
         source.write_text(found.config_maps[spec.code.config_map][source.name], encoding="utf-8")
     monkeypatch.syspath_prepend(source.parent)

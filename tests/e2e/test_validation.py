@@ -28,6 +28,7 @@ ACCEPTED = {
     "nulls": manifest(code=None, output=None, devices={"max": None}, parallelism=None),
     "whole float": manifest(**training(steps=1e3)),
     "integer norm": manifest(**training(maxGradNorm=1)),
+    "epochs": manifest(**training(steps=None, epochs=1.5, keepBest={}, emaDecay=0.99, logTo=["mlflow"])),
     "free params": manifest(params={"lr": 3e-4, "nested": {"list": [1, None, "x"]}, "none": None}),
     "pins set the size": manifest(**pins(stages=2, replicas=2)),
     "sharded": manifest(**pins({"max": 2}, sharded=True)),
@@ -46,6 +47,7 @@ BAD_FIELDS = {
     "quoted number": (manifest(**training(steps="10")), "steps"),
     "too large": (manifest(**training(seed=2**31)), "seed"),
     "zero norm": (manifest(**training(maxGradNorm=0)), "maxGradNorm"),
+    "no decay": (manifest(**training(emaDecay=1)), "emaDecay"),
     "quoted flag": (manifest(suspend="true"), "suspend"),
     "choice": (manifest(devices={"type": "tpu"}), "devices.type"),
     "entrypoint": (manifest(entrypoint="train.py"), "entrypoint"),
@@ -55,6 +57,9 @@ BAD_FIELDS = {
 }
 
 BROKEN_RULES = [
+    training(steps=None),
+    training(epochs=2),
+    training(keepBest={"metric": "eval_accuracy"}),
     pins({"min": 4, "max": 2}),
     pins(stages=4096, tensor=2),
     pins({"max": 3}, stages=4),

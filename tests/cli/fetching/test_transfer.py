@@ -147,7 +147,8 @@ def test_metrics_that_grow_meanwhile_end_with_a_whole_line(source, fetch, tmp_pa
         return data
 
     fetch(["metrics.jsonl"], at_block(1, append))
-    assert contents(tmp_path / "here") == {"metrics.jsonl": lines}
+    # A write changes the file's time before its size. A read between the two lists the folder again.
+    assert contents(tmp_path / "here") in ({"metrics.jsonl": lines}, {"metrics.jsonl": lines + b"123456\n"})
     fetch()
     assert contents(tmp_path / "here") == contents(source)
 

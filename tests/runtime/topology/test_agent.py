@@ -17,7 +17,7 @@ from tests.runtime.topology.boards import CROSSED_PAIRS, CUBE_MESH, printed
 START = """
 import pathlib, sys
 sys.modules["torch"] = None  # The agent's image has none.
-from autostage.runtime import api_server
+from autostage.runtime.host import api_server
 from autostage.runtime.topology import agent
 api_server.ACCOUNT = pathlib.Path(sys.argv.pop(1))
 sys.exit(agent.main())

@@ -52,7 +52,7 @@ def run_rank(case: Case, plan: Plan, stage: int) -> Rank:
     )
     trainer.run()
     sent_bytes = dict(peers.sent_bytes)
-    trainer._state.to_save()
+    trainer._state.to_save(omitted=())
 
     def is_for_each_microbatch(collective: str, group: str) -> bool:
         if group == parallel.replica_group.group_name:

@@ -16,7 +16,7 @@ from autostage.runtime.data.samples import SampleStream
 from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks
 from autostage.runtime.user_code import plain_values
 from autostage.runtime.user_code.plain_numbers import numbers_in
-from autostage.runtime.user_code.references import reachable
+from autostage.runtime.user_code.references import instance_dict, reachable
 from autostage.runtime.user_code.stale_models import built_modules
 
 _Generator = random.Random | np.random.Generator | np.random.RandomState | torch.Generator
@@ -44,7 +44,7 @@ class Variables:
         for samples in data if roots else ():
             sources = [samples.dataset, samples.collate_fn]
             reached = [value for value, _ in reachable(sources)]
-            reached += [held for value in reached for held in _attributes(value)]
+            reached += [held for held in map(instance_dict, reached) if held is not None]
             self._data |= {id(value): value for value in reached}
             if samples.sequential:
                 self._replayed |= {*map(id, reached), *(number.place for number in numbers_in(sources))}
@@ -118,12 +118,6 @@ class Variables:
         if isinstance(value, _NUMBER):
             return self._replayed.isdisjoint([id(scope.holder), (id(scope.holder), key)])
         return id(scope.holder) not in self._data
-
-
-def _attributes(value: Any) -> Iterator[Any]:
-    """Yields the object's `__dict__`, if it has one. Unlike `vars`, this triggers no lazy proxy."""
-    with suppress(AttributeError, TypeError):
-        yield object.__getattribute__(value, "__dict__")
 
 
 def code_in(model: nn.Module) -> dict[str, Any]:

@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from autostage.runtime.user_code.references import codes_in, global_names, is_job_module, reachable
+from autostage.runtime.user_code.references import (
+    codes_in,
+    global_names,
+    instance_dict,
+    is_job_module,
+    reachable,
+)
 
 
 class HeldNumber(NamedTuple):
@@ -61,5 +67,5 @@ def _places(value: Any) -> list[tuple[Any, Any]]:
         return [(value.__globals__, name) for name in names] if is_job_module(value.__globals__) else []
     if issubclass(kind, type | ModuleType):
         return []
-    holder = value if issubclass(kind, dict) else getattr(value, "__dict__", {})
+    holder = value if issubclass(kind, dict) else instance_dict(value) or {}
     return [(holder, key) for key in list(holder)]

@@ -105,9 +105,15 @@ def _parts(value: Any, own: bool) -> tuple[Iterable[Any], bool]:
     return [*_attributes(value), kind], own if is_standard else is_job_module(namespace_of(kind))
 
 
-def _attributes(value: Any) -> Iterator[Any]:
+def instance_dict(value: Any) -> dict[str, Any] | None:
+    """Returns the object's `__dict__`, if it has one. Unlike `vars`, it runs no `__getattr__` of a proxy."""
     with suppress(AttributeError, TypeError):
-        yield from list(object.__getattribute__(value, "__dict__").values())
+        return object.__getattribute__(value, "__dict__")
+    return None
+
+
+def _attributes(value: Any) -> Iterator[Any]:
+    yield from list((instance_dict(value) or {}).values())
     for slot in _slots(type(value)):  # type: ignore[arg-type]
         with suppress(AttributeError):
             yield slot.__get__(value)

@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch import nn
 
+from autostage.runtime.model.modes import keeps_modes
 from autostage.runtime.model.with_reference import WithReference
 from autostage.runtime.training import Training
 
@@ -86,6 +87,8 @@ def _load(model: nn.Module, training: Training, has_base: bool) -> None:
 
 def _enter_training(model: nn.Module, chosen: dict[nn.Module, bool]) -> None:
     """Calls `model.train()` as a training loop would, but keeps what the factory set to eval mode."""
+    if keeps_modes(model):
+        return
     if model.training:
         in_eval_mode = [module for module in model.modules() if not module.training]
         model.train()

@@ -21,6 +21,7 @@ from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.frozen_weights import FrozenWeights
 from autostage.runtime.torch_private import MODULE_REGISTRIES, forward_hooks, tree_leaves
 from autostage.runtime.user_code.frames import current_user_line, is_installed, is_user_file, user_line
+from autostage.runtime.user_code.references import instance_dict
 
 StateReader = Callable[[], Any]
 
@@ -250,7 +251,7 @@ def _frozen(value: Any, depth: int = 2) -> Any:
     if not isinstance(value, dict):
         kind = value if isinstance(value, type) else type(value)
         file = getattr(sys.modules.get(kind.__module__), "__file__", None) or "<"
-        if not hasattr(value, "__dict__") or not is_user_file(file) or is_installed(file):
+        if instance_dict(value) is None or not is_user_file(file) or is_installed(file):
             return None
         value = vars(value)
     items = (

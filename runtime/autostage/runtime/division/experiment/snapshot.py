@@ -13,6 +13,7 @@ from torch import nn
 from autostage.runtime.capture.export.python_state import user_modules
 from autostage.runtime.torch_private import MODULE_REGISTRIES
 from autostage.runtime.user_code.generators import GENERATOR_TYPES, generator_state, set_generator_state
+from autostage.runtime.user_code.references import instance_dict
 
 _CONTAINERS = (list, dict, set, deque)
 
@@ -106,5 +107,5 @@ def _namespaces(model: nn.Module, loss: object) -> Iterator[tuple[str, dict[str,
             for path, module in value.named_modules(prefix=name):
                 yield f"{path}.", vars(module)
                 yield f"{path}.", dict(module.named_buffers(recurse=False))
-        elif hasattr(value, "__dict__") and not isinstance(value, ModuleType | type):
+        elif instance_dict(value) is not None and not isinstance(value, ModuleType | type):
             yield f"{name}.", vars(value)
