@@ -17,6 +17,7 @@ from autostage.runtime import Training
 from autostage.runtime.adapters.hf import arguments
 from autostage.runtime.model.deferred_init import build
 from autostage.runtime.settings import resolve_settings
+from autostage.runtime.tracer.callback_guard import CallbackGuard
 from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
 from tests.runtime.adapters import in_process
@@ -248,6 +249,35 @@ def test_a_callbacks_state_that_a_resume_would_lose_is_named(folder):
     trainer = scripts.language_model(folder, trainer=callbacks, restore_callback_states_from_checkpoint=True)
     with pytest.raises(UserError, match="restore_callback_states_from_checkpoint with Counting"):
         Training.from_trainer(trainer)
+
+
+WEIGHTS = {"loss": 1.0}
+
+
+class Annealing(TrainerCallback):
+    def on_log(self, args, state, control, **_):
+        WEIGHTS["loss"] /= 2
+
+
+class Weighted(Trainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return model(**inputs).loss * WEIGHTS["loss"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "more"),
+    [
+        (Weighted, {}),
+        (Trainer, {"compute_loss_func": lambda out, *_, **__: out.logits.mean() * WEIGHTS["loss"]}),
+    ],
+)
+def test_a_callback_may_not_change_what_the_loss_reads(kind, more, folder):
+    trainer = scripts.language_model(folder, kind=kind, trainer={"callbacks": [Annealing()], **more})
+    training = Training.from_trainer(trainer)
+    resolve_settings(training, TrainingSettings(steps=10, global_batch_size=8))
+    CallbackGuard(training, build(training.model, 0))
+    with pytest.raises(UserError, match="changed `loss`, which training reads"):
+        training.on_metrics(1, {"loss": 1.0})
 
 
 def test_a_callback_sees_the_logs_and_may_stop(folder):

@@ -10,7 +10,7 @@ import pytest
 
 from autostage.api.errors import UserError
 from autostage.runtime.huggingface.data.encoding import RowEncoder
-from autostage.runtime.huggingface.data.tokenized import tokenize_rows
+from autostage.runtime.huggingface.data.tokenized import tokenize_splits
 from autostage.runtime.huggingface.pretrained import PretrainedFolder
 from tests.runtime.huggingface import tiny
 from tests.runtime.huggingface.tiny import say
@@ -49,11 +49,11 @@ def encoder(model):
 def load(encoder, cache, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def samples_of(data, files=None, form="single"):
+    def samples_of(data, files=None, form="single", eval_data=None):
         for name, content in (files or {}).items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        return tiny.samples(tokenize_rows("data", data, encoder, form))
+        return tiny.samples(tokenize_splits(data, eval_data, encoder, form)[0])
 
     return samples_of
 
@@ -98,6 +98,13 @@ def test_messages_are_the_same_in_a_table(load):
     cells = [[json.dumps(row["messages"])] for row in rows]
     files = {"a.json": json.dumps(rows), "b.parquet": parquet(rows), "c.csv": table(",", ["messages"], cells)}
     assert load("a.json", files) == load("b.parquet") == load("c.csv")
+
+
+def test_a_glob_may_not_take_in_the_held_out_rows(load):
+    files = dict.fromkeys(["a.jsonl", "b.jsonl"], json.dumps(ROWS[0]))
+    assert load("a.jsonl", files, eval_data="b.jsonl") == load("b.jsonl", eval_data="b.jsonl")
+    with pytest.raises(UserError, match=r"includes b\.jsonl, which is in eval_data too"):
+        load("*.jsonl", eval_data="./b.jsonl")
 
 
 def test_folders_globs_lists_and_data_sets(load, clean, tmp_path):

@@ -10,7 +10,7 @@ from torch import nn
 
 from autostage.runtime.huggingface.data.collator import IGNORED, PaddingCollator
 from autostage.runtime.huggingface.data.encoding import RowEncoder
-from autostage.runtime.huggingface.data.tokenized import tokenize_rows
+from autostage.runtime.huggingface.data.tokenized import tokenize_splits
 from autostage.runtime.huggingface.fine_tuning import FineTuning, forward
 from autostage.runtime.huggingface.lora import LoraAdapter
 from autostage.runtime.huggingface.optimization import RateSchedule, optimizer_factory
@@ -50,7 +50,7 @@ def dpo(
         pretrained=(pretrained := PretrainedFolder(model, config)),
     )
     encoder = RowEncoder(pretrained, pretrained.checked_length("max_length", max_length), chat_template)
-    trained = tokenize_rows("data", data, encoder, "paired")
+    trained, evaluated = tokenize_splits(data, eval_data, encoder, "paired")
     if trained.counts["chats"]:
         pretrained.stop_tokens = encoder.stop_tokens()
 
@@ -61,7 +61,7 @@ def dpo(
     return tuning.training(
         build,
         dataset=trained,
-        eval_dataset=None if eval_data is None else tokenize_rows("eval_data", eval_data, encoder, "paired"),
+        eval_dataset=evaluated,
         collate_fn=PaddingCollator(
             selects_logits=pretrained.selects_logits, paired=True, collates_apart=pretrained.ignores_padding
         ),

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from autostage.runtime.huggingface.data.collator import IGNORED, PaddingCollator
 from autostage.runtime.huggingface.data.encoding import RowEncoder
-from autostage.runtime.huggingface.data.tokenized import Form, tokenize_rows
+from autostage.runtime.huggingface.data.tokenized import Form, tokenize_splits
 from autostage.runtime.huggingface.fine_tuning import FineTuning, forward
 from autostage.runtime.huggingface.isolation import require_isolation
 from autostage.runtime.huggingface.lora import LoraAdapter
@@ -51,8 +51,7 @@ def sft(
     if packing:
         require_isolation(pretrained.config)
     form: Form = "packed" if packing else "single"
-    trained = tokenize_rows("data", data, encoder, form)
-    evaluated = None if eval_data is None else tokenize_rows("eval_data", eval_data, encoder, form)
+    trained, evaluated = tokenize_splits(data, eval_data, encoder, form)
     if trained.counts["chats"]:
         pretrained.stop_tokens = encoder.stop_tokens()
     has_sparse_labels = trained.counts["labels"] < _DENSE_LABELS * trained.counts["tokens"]

@@ -20,6 +20,7 @@ from autostage.runtime.torch_private import MODULE_REGISTRIES
 from autostage.runtime.user_code.references import (
     codes_in,
     global_names,
+    instance_dict,
     is_job_module,
     namespace_of,
     reachable,
@@ -28,7 +29,7 @@ from autostage.runtime.user_code.references import (
 _MAX_SAMPLES = 64
 """How many items of a list or of the job's dict are opened. A longer one holds samples."""
 _CALLED_FOR_THE_JOB = (
-    *("forward", "get_lr", "__call__", "__getattr__"),
+    *("forward", "get_lr", "compute_loss", "__call__", "__getattr__"),
     *("__getitem__", "__getitems__", "__iter__", "__next__", "__len__"),
 )
 
@@ -63,8 +64,8 @@ class Variable(NamedTuple):
 def holders_reached_by(roots: Iterable[Any]) -> dict[int, Any]:
     """Returns, by their ids, all that the roots' code could write to."""
     found = [value for value, _ in reachable(roots)]
-    found += [value.__globals__ if type(value) is FunctionType else _attributes(value) for value in found]
-    return {id(value): value for value in found}
+    found += [value.__globals__ if type(value) is FunctionType else instance_dict(value) for value in found]
+    return {id(value): value for value in found if value is not None}
 
 
 def variables_read_by(roots: Iterable[Any]) -> list[Variable]:
@@ -128,6 +129,7 @@ class _Search:
         if not is_job_module(function.__globals__):  # It may wrap one of the job's.
             held = (Variable(cell, None, "").now() for cell in cells)
             self._follow([each for each in held if type(each) in (FunctionType, MethodType)], "")
+            self._follow([vars(function).get("__wrapped__")], "")
             return
         for cell, name in zip(cells, code.co_freevars, strict=True):
             self._add(Variable(cell, None, name), False)
@@ -141,7 +143,7 @@ class _Search:
                         self._learn(word)
 
     def _open_object(self, value: Any, in_library: bool) -> None:
-        kind, attributes = type(value), _attributes(value)
+        kind, attributes = type(value), instance_dict(value) or {}
         is_module, is_jobs = issubclass(kind, nn.Module), is_job_module(namespace_of(kind))
         self._follow([kind], "")
         if (is_module or in_library) and not is_jobs:
@@ -183,9 +185,3 @@ class _Search:
 
     def _follow(self, values: Iterable[Any], name: str) -> None:
         self._pending.extend((value, name, False) for value in values)
-
-
-def _attributes(value: Any) -> Mapping[str, Any]:
-    with suppress(AttributeError, TypeError):
-        return object.__getattribute__(value, "__dict__")
-    return {}

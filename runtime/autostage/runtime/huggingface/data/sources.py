@@ -66,6 +66,15 @@ def find_sources(field: str, value: Any) -> list[RowSource]:
     return [RowSource(partial(read_rows, file), [file], format_of(file)) for file in files]
 
 
+def require_apart(trained: list[RowSource], held_out: list[RowSource]) -> None:
+    """Raises if training would read rows that are to be held out, as a wide glob does."""
+    taken = {(file.resolve(), source.selection) for source in trained for file in source.files}
+    for source in held_out:
+        for file in source.files:
+            if (file.resolve(), source.selection) in taken:
+                raise _unusable("data", f"it includes {file}, which is in eval_data too; narrow one of them")
+
+
 def _unusable(field: str, problem: str) -> UserError:
     return UserError(f"spec.params.{field}: {problem}", "InvalidData")
 

@@ -15,7 +15,7 @@ from autostage.runtime.huggingface.data.cache import Block, Facts, TokenCache
 from autostage.runtime.huggingface.data.encoding import RenderedRow, RowEncoder, TokenDocument
 from autostage.runtime.huggingface.data.packing import best_fit_decreasing
 from autostage.runtime.huggingface.data.rows import FIELDS, DataRow
-from autostage.runtime.huggingface.data.sources import RowSource, find_sources
+from autostage.runtime.huggingface.data.sources import RowSource, find_sources, require_apart
 
 Form = Literal["single", "packed", "paired"]
 """A sample is one document, several that share a row of the batch, or a chosen and a rejected one."""
@@ -61,9 +61,24 @@ class TokenizedRows:
         return [TokenDocument(tokens[a:b], (flags[a:b] & _LABELLED).astype(bool)) for a, b in borders]
 
 
-def tokenize_rows(field: str, value: Any, encoder: RowEncoder, form: Form) -> TokenizedRows:
-    """Returns the data that the parameter `field` names, tokenizing it unless the cache has it."""
-    sources = find_sources(field, value)
+def tokenize_splits(
+    data: Any, eval_data: Any, encoder: RowEncoder, form: Form
+) -> tuple[TokenizedRows, TokenizedRows | None]:
+    """Returns the data that these two parameters name, tokenizing it unless the cache has it."""
+    trained = find_sources("data", data)
+    if eval_data is None:
+        return _tokenize("data", data, trained, encoder, form), None
+    held_out = find_sources("eval_data", eval_data)
+    if data != eval_data:  # Naming the same for both is no accident.
+        require_apart(trained, held_out)
+    return _tokenize("data", data, trained, encoder, form), _tokenize(
+        "eval_data", eval_data, held_out, encoder, form
+    )
+
+
+def _tokenize(
+    field: str, value: Any, sources: list[RowSource], encoder: RowEncoder, form: Form
+) -> TokenizedRows:
     settings = [form, encoder.settings, [source.selection for source in sources]]
     cache = TokenCache([file for source in sources for file in source.files], encoder.pretrained, settings)
     blocks = cache.fill(partial(_row_blocks, sources), partial(_encode, encoder=encoder, form=form))
