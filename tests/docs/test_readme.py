@@ -57,7 +57,7 @@ def test_the_commands_for_fine_tuning(tmp_path):
     from peft import PeftConfig
 
     turns = [{"role": "user", "content": "Who are you?"}, {"role": "assistant", "content": "A parrot."}]
-    (tmp_path / "chat.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 8)
+    (tmp_path / "chat.jsonl").write_text(f"{json.dumps({'messages': turns})}\n" * 24)
     install, _, script = block_with("autostage init ").partition("\n")
     assert install.startswith("pip install")
     shell(script, tmp_path, os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache")})

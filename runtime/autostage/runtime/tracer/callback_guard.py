@@ -5,7 +5,7 @@ and a checkpoint would not hold it.
 """
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, update_wrapper
 from numbers import Number
 from typing import Any
 
@@ -49,7 +49,7 @@ class CallbackGuard:
                     )
             return result
 
-        return call
+        return update_wrapper(call, callback, assigned=(), updated=())
 
     @cached_property
     def _holders(self) -> dict[int, Any]:

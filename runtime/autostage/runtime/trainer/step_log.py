@@ -1,5 +1,6 @@
 """Each step's values, on their way to metrics.jsonl and to `Training.on_metrics`."""
 
+import inspect
 import math
 from collections.abc import Iterable, Mapping
 
@@ -30,7 +31,7 @@ class StepLog:
 
         An `on_metrics` with a method `replay` gets there the steps that earlier attempts have reported.
         """
-        replay = getattr(self._on_metrics, "replay", None)
+        replay = self._on_metrics and getattr(inspect.unwrap(self._on_metrics), "replay", None)
         for record in records:
             values = dict(record)
             number = int(values.pop("step"))
