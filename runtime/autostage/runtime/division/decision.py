@@ -9,7 +9,7 @@ from autostage.api.dims import divisors
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import Program, tensors
 from autostage.runtime.data.layout import BatchLayout
-from autostage.runtime.division.experiment.comparison import DivisionExperiment
+from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.verdict import DivisionVerdict, by_experiment, by_graph, has_in_pass_counts
 
 _CHEAP_ELEMENTS, _CHEAP_OPS = 2**22, 2000

@@ -21,11 +21,8 @@ from autostage.runtime.capture.program import (
     training_norms,
 )
 from autostage.runtime.division.exchange.running_statistics import COUNTER, statistics_of
-from autostage.runtime.division.experiment.comparison import (
-    DivisionExperiment,
-    ExperimentResult,
-    Inconclusive,
-)
+from autostage.runtime.division.experiment.comparison import ExperimentResult, Inconclusive
+from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.proof.powers import power_of_loss
 from autostage.runtime.division.proof.propagation import SampleFlow, propagate
 

@@ -14,7 +14,7 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.data.layout import BatchLayout, infer_layout
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
 from autostage.runtime.division.decision import decide_division, evaluation_batch_size
-from autostage.runtime.division.experiment.comparison import DivisionExperiment
+from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.proof.propagation import SampleFlow, non_additive_counts
 from autostage.runtime.division.values.from_graph import add_formulas
 from autostage.runtime.model.deferred_init import build_deferred

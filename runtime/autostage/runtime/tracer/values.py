@@ -6,7 +6,7 @@ from dataclasses import replace
 from autostage.api.errors import UserError
 from autostage.runtime.capture.program import Program
 from autostage.runtime.data.layout import BatchLayout
-from autostage.runtime.division.experiment.comparison import DivisionExperiment
+from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.values.from_tape import find_rules
 
 _NOT_FROM_PARTS = "on a few samples, the parts of a batch did not give its value"

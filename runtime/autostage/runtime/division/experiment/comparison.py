@@ -1,42 +1,28 @@
 """Divides a few real samples as a plan would, and compares the passes with one over all of them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import nn
 
 from autostage.api.errors import UserError
-from autostage.api.resources.job import JobSpec
-from autostage.runtime.capture.formulas import PassValues
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.data.layout import BatchLayout
-from autostage.runtime.distributed.weight_hooks import drop_weight_hooks
 from autostage.runtime.division.exchange.mean_sites import mismatch, unevenly_called
 from autostage.runtime.division.exchange.running_statistics import statistics_of
 from autostage.runtime.division.experiment.locating import ResultLog, first_combining_line
 from autostage.runtime.division.experiment.rankings import pairing_of_samples, ranking_of_samples
 from autostage.runtime.division.experiment.snapshot import StateSnapshot
+from autostage.runtime.division.experiment.trial_batches import TrialBatches, doubling_sizes
 from autostage.runtime.division.experiment.trial_passes import PassResult, TrialPasses
 from autostage.runtime.model.masked_means import MeanCall, MeanTerms
 from autostage.runtime.torch_private import saved_buffers
-from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import as_user_error, summary
-from autostage.runtime.user_code.seeding import HostRandomState
 
 _TOLERANCE = {torch.float32: 2e-5, torch.float64: 1e-6}
 _LATER_PASSES, _EXTREME_DRAWS = (1, 10**3, 10**7), (0.001, 0.999)
-_WEIGHTS_FOR_ONE_THREAD = 2**25
-"""Smaller models are tried on one thread.
-
-On a busy node, threads that share a small op wait for each other far longer than it takes.
-"""
-_MAX_TOKENS = 64
-"""Longer sequences are subsampled to this many tokens."""
 
 
 class Inconclusive(Exception):
@@ -67,123 +53,6 @@ class ExperimentResult:
     """False if a hook or a custom function clips or normalises gradients."""
 
 
-@dataclass
-class DivisionExperiment:
-    """Tests on the CPU, with a proxy of the model and a few samples, whether a batch can be divided."""
-
-    training: Training
-    spec: JobSpec
-    layout: BatchLayout
-    build: Callable[[], nn.Module]
-    """Makes a new deferred model."""
-    trains: bool = True
-    """Whether the model is tried in training mode, or else in evaluation mode."""
-    smallest_part: int = 1
-    is_proven: bool = False
-    """The graph shows that no op ranks or pairs samples, so shapes that look like it are a coincidence."""
-
-    def run(
-        self, samples: int, powers: Sequence[float] = (0, 1), may_run_long: bool = True
-    ) -> ExperimentResult:
-        """Compares whole and divided passes.
-
-        `powers` are the candidates for `Division.power`. Raises `Inconclusive`.
-        """
-        before, threads = HostRandomState.current(), torch.get_num_threads()
-        try:
-            batches = _Batches(
-                self.layout, min(samples, self.spec.training.global_batch_size), self.smallest_part
-            )
-            batches.checks_shapes = self.layout.regular and not self.is_proven
-            result = self._first_that_runs(batches, powers, may_run_long)
-            if result.coupling:  # Rounding can flip a ReLU or a router's choice.
-                result = self._in_double(batches, powers) or result
-            return result
-        finally:
-            before.restore()
-            torch.set_num_threads(threads)
-
-    def record_values(self, samples: int) -> list[PassValues]:
-        """Returns the loss's values in a pass over all samples and, if it has any, in each of unequal parts.
-
-        Raises `Inconclusive`.
-        """
-        with ExitStack() as stack:
-            stack.callback(HostRandomState.current().restore)
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            batches, passes = _Batches(self.layout, samples, 2), self._passes(torch.float32)
-            stack.callback(passes.start.restore)
-            try:
-                whole, sizes = passes.record_values(batches.whole(), samples), _doubling_sizes(samples, 2)
-                parts = batches.parts(sizes) if any(whole.expressions.values()) else []
-                return [whole, *map(passes.record_values, parts, sizes)]
-            except Exception as error:
-                if isinstance(error, UserError) and error.reason == "InvalidLoss":
-                    raise
-                raise Inconclusive(summary(error)) from error
-
-    def _first_that_runs(
-        self, batches: "_Batches", powers: Sequence[float], may_run_long: bool
-    ) -> ExperimentResult:
-        passes = self._passes(torch.float32)
-        try:
-            return _compared(passes, batches, torch.float32, powers)
-        except Inconclusive:
-            if not (batches.is_subsampled and may_run_long):
-                raise
-            batches.subsamples = False
-            return _compared(passes, batches, torch.float32, powers)
-        finally:
-            passes.start.restore()
-
-    def _in_double(self, batches: "_Batches", powers: Sequence[float]) -> ExperimentResult | None:
-        passes = self._passes(torch.float64)
-        try:
-            return _compared(passes, batches, torch.float64, powers)
-        except Inconclusive:
-            return None
-        finally:
-            passes.start.restore()
-
-    def _passes(self, dtype: torch.dtype) -> TrialPasses:
-        model = drop_weight_hooks(self.build() if self.trains else self.build().eval())
-        if sum(weight.numel() for weight in model.parameters()) <= _WEIGHTS_FOR_ONE_THREAD:
-            torch.set_num_threads(1)
-        return TrialPasses(self.training, model, self.spec.devices.type, dtype, self.trains)
-
-
-class _Batches:
-    """Samples from all over the data set, collated as the loader would."""
-
-    def __init__(self, layout: BatchLayout, count: int, smallest_part: int) -> None:
-        self.smallest_part = smallest_part
-        self.layout, taken = layout, list(layout.samples.one_pass(count))
-        self._samples = [taken[index % len(taken)] for index in range(count)]
-        self.count, self.subsamples, self.is_subsampled = count, True, False
-        self.checks_shapes = False
-        """Whether a size that follows the number of samples is evidence that they are ranked or paired."""
-
-    def whole(self) -> Batch:
-        return self._subsampled(self.layout.samples.collate(self._samples))
-
-    def parts(self, sizes: Sequence[int]) -> list[Batch]:
-        if self.layout.sliceable:
-            return self.layout.split(self.whole(), sizes)
-        ends = pairwise(accumulate(sizes, initial=0))
-        return [self.layout.samples.collate(self._samples[start:stop]) for start, stop in ends]
-
-    def _subsampled(self, batch: Batch) -> Batch:
-        if not (self.subsamples and self.layout.sliceable):
-            return batch
-        tokens = (t for t in batch.tensors if t.ndim == 2 and not t.is_floating_point())
-        lengths, tensors = {t.shape[1] for t in tokens if t.shape[1] > _MAX_TOKENS}, list(batch.tensors)
-        for index, tensor in enumerate(tensors):
-            for dim in (dim for dim, size in enumerate(tensor.shape) if dim and size in lengths):
-                kept = torch.linspace(0, tensor.shape[dim] - 1, _MAX_TOKENS).long()
-                tensors[index], self.is_subsampled = tensors[index].index_select(dim, kept), True
-        return batch.with_tensors(tensors)
-
-
 class _Falsified(MeanTerms):
     """Makes the means at some sites too large."""
 
@@ -199,7 +68,7 @@ class _Falsified(MeanTerms):
 class _Comparison:
     """Compares a pass over all of the samples with passes over parts of them, in one dtype."""
 
-    def __init__(self, passes: TrialPasses, batches: _Batches, dtype: torch.dtype) -> None:
+    def __init__(self, passes: TrialPasses, batches: TrialBatches, dtype: torch.dtype) -> None:
         self._passes, self._batches, self._tolerance = passes, batches, _TOLERANCE[dtype]
         self._statistics = statistics_of(passes.proxy.model)
 
@@ -240,7 +109,7 @@ class _Comparison:
         result: ExperimentResult,
     ) -> None:
         for result.smallest_part in range(self._batches.smallest_part, 3):
-            sizes = _doubling_sizes(self._batches.count, result.smallest_part)
+            sizes = doubling_sizes(self._batches.count, result.smallest_part)
             try:
                 batches = self._batches.parts(sizes)
                 parts = [self._run(batch) for batch in batches]
@@ -433,8 +302,8 @@ class _Comparison:
             raise Inconclusive(blamed.message or summary(error)) from error
 
 
-def _compared(
-    passes: TrialPasses, batches: _Batches, dtype: torch.dtype, powers: Sequence[float]
+def compare_passes(
+    passes: TrialPasses, batches: TrialBatches, dtype: torch.dtype, powers: Sequence[float]
 ) -> ExperimentResult:
     """Runs the comparison, then again with counters far ahead and with extreme random draws.
 
@@ -458,11 +327,3 @@ def _compared(
     finally:
         passes.start, passes.draws.forced = start, None
     return result
-
-
-def _doubling_sizes(count: int, smallest: int) -> list[int]:
-    """Sizes that add up to `count`, such as 1, 1, 2, 4. Unequal parts show what equal ones would hide."""
-    sizes = [smallest]
-    while (left := count - sum(sizes)) >= smallest:
-        sizes.append(sum(sizes) if left - sum(sizes) >= smallest else left)
-    return sizes

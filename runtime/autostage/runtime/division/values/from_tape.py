@@ -6,7 +6,8 @@ from contextlib import suppress
 from typing import Any
 
 from autostage.runtime.capture.formulas import PassValues, Rule, combined
-from autostage.runtime.division.experiment.comparison import DivisionExperiment, Inconclusive
+from autostage.runtime.division.experiment.comparison import Inconclusive
+from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.model.scalar_tape import Expression, evaluated, leaf_kinds
 
 LeafRules = dict[Any, list[Rule]]

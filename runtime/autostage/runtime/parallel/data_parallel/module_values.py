@@ -16,7 +16,7 @@ from autostage.runtime.capture.formulas import PassValues
 from autostage.runtime.capture.program import Program
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import BatchLayout
-from autostage.runtime.division.experiment.comparison import DivisionExperiment
+from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.values.from_tape import LeafRules, find_rules, value_of
 from autostage.runtime.model.call_sites import CallSite, SiteWatch
 from autostage.runtime.model.deferred_init import build_deferred
