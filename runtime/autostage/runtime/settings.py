@@ -4,7 +4,7 @@ import math
 from fractions import Fraction
 
 from autostage.api.errors import UserError
-from autostage.api.resources.job import TrainingSettings
+from autostage.api.resources.job import MAX_COUNT, TrainingSettings
 from autostage.runtime.optim.epochs import samples_per_epoch
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import blame_user
@@ -14,7 +14,6 @@ _CONFIGURABLE = {
     *("eval_every_steps", "keep_best", "ema_decay", "log_to"),
 }
 """What `Training.configure` may change. The operator acts on the others, and sees only the manifest."""
-_MAX_STEPS = 2**31 - 1
 
 
 def resolve_settings(training: Training, settings: TrainingSettings) -> TrainingSettings:
@@ -62,6 +61,6 @@ def _steps_of_epochs(training: Training, settings: TrainingSettings) -> int:
         )
     # By its digits, since in binary 1.1 epochs of 100 samples would be a little more than 110.
     steps = math.ceil(Fraction(str(settings.epochs)) * length / settings.global_batch_size)
-    if steps > _MAX_STEPS:
-        raise UserError(f"training.epochs comes to {steps:,} steps, and a job may have {_MAX_STEPS:,}")
+    if steps > MAX_COUNT:
+        raise UserError(f"training.epochs comes to {steps:,} steps, and a job may have {MAX_COUNT:,}")
     return steps

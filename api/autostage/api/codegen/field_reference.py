@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from autostage.api.resources.job import MAX_COUNT
+
 Schema = dict[str, Any]
 
 _INTRODUCTION = """\
@@ -18,8 +20,6 @@ that section is given. `[]` stands for each entry of a list.
 Fields that contradict each other are refused when you apply them, such as pins that do not fit `devices`, a
 `globalBatchSize` that they do not divide, or a guarantee above its limit. A queue can be edited at any time,
 and so can [four fields of a job](../train/jobs.md#editing-suspending-and-deleting)."""
-
-_INT32_MAX = 2**31 - 1
 
 
 def field_reference(definitions: Sequence[Schema]) -> str:
@@ -68,10 +68,10 @@ def _type(field: Schema) -> str:
         return f"list of {_type(field['items'])}s"
     if field.get("format") == "date-time":
         return "time"
-    low, high = field.get("minimum"), field.get("maximum", _INT32_MAX)
+    low, high = field.get("minimum"), field.get("maximum", MAX_COUNT)
     if low is None:
         return "mapping" if field["type"] == "object" else field["type"]
-    if high < _INT32_MAX:
+    if high < MAX_COUNT:
         return f"{field['type']}, {low} to {high}"
     return f"{field['type']} {'>' if field.get('exclusiveMinimum') else '≥'} {low}"
 

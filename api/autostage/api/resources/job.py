@@ -27,7 +27,7 @@ TRAINER_CONTAINER = "trainer"
 
 MAX_NAME_LENGTH = 63
 MAX_DEVICES = 4096
-_INT32_MAX = 2**31 - 1
+MAX_COUNT = 2**31 - 1
 _OBJECT_NAME = r"^[a-z0-9]([-a-z0-9]*[a-z0-9])?(\.[a-z0-9]([-a-z0-9]*[a-z0-9])?)*$"
 _DOTTED_NAME = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*"
 
@@ -51,8 +51,8 @@ def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-Count = Annotated[int, Field(strict=True, ge=1, le=_INT32_MAX), BeforeValidator(_whole)]
-CountOrZero = Annotated[int, Field(strict=True, ge=0, le=_INT32_MAX), BeforeValidator(_whole)]
+Count = Annotated[int, Field(strict=True, ge=1, le=MAX_COUNT), BeforeValidator(_whole)]
+CountOrZero = Annotated[int, Field(strict=True, ge=0, le=MAX_COUNT), BeforeValidator(_whole)]
 Degree = Annotated[int, Field(strict=True, ge=1, le=MAX_DEVICES), BeforeValidator(_whole)]
 ObjectName = Annotated[str, Field(pattern=_OBJECT_NAME, max_length=253)]
 

@@ -2,10 +2,10 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 from autostage.api.documents.assignment import METRICS_PORT, POD_COMMAND, POD_IP_VARIABLE, RENDEZVOUS_PORT
 from autostage.api.documents.plan import Plan, Pod
+from autostage.api.encoding.nulls import without_nulls
 from autostage.api.hardware.cluster_settings import AGGREGATOR_LABEL, SWITCH_SLOT_LABEL, NetworkProfile
 from autostage.api.resources.job import STAGE_LABEL, TRAINER_CONTAINER, JobSpec
 from autostage.operator.core.job import ATTEMPT_LABEL, OUTPUT_ANNOTATION, QUEUE_LABEL, ROLE_LABEL, Job
@@ -99,7 +99,7 @@ def from_template(
     job: Job, name: str, labels: dict[str, str], image: str, assignment: str, writes: bool
 ) -> tuple[Object, Object]:
     """Returns a pod with what trace, stage and aggregator pods share, and its trainer container."""
-    template = _without_nulls(job.spec.template)
+    template = without_nulls(job.spec.template)
     spec = template.get("spec", {})
     ours, theirs = job.child_metadata(name, labels), template.get("metadata", {})
     metadata = theirs | ours
@@ -131,12 +131,6 @@ def from_template(
 
     add_volumes(job, spec, assignment, writes)
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}, trainer
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def add_environment(container: Object, defaults: dict[str, str]) -> None:

@@ -195,7 +195,8 @@ class Trainer:
             if self._checkpoints and manifest.step == 1:  # The first checkpoint may be hours away.
                 self._state.require_savable()
             last = manifest.step == self._step_end.last_step
-            if last or stopping or overdue or _due(manifest.step, settings.checkpoint_every_steps):
+            every = settings.checkpoint_every_steps
+            if last or stopping or overdue or (every and manifest.step % every == 0):
                 self._checkpoint()
             if stopping and not last:
                 kept = "; its checkpoint is saved" if self._folder else ""
@@ -381,7 +382,3 @@ class Trainer:
             "learning rate, set training.maxGradNorm, or look for a bad sample",
             "NonFiniteLoss",
         )
-
-
-def _due(step: int, every: int | None) -> bool:
-    return every is not None and step % every == 0

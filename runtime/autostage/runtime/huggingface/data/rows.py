@@ -14,6 +14,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from autostage.api.encoding.nulls import without_nulls
 from autostage.api.errors import UserError
 from autostage.runtime.huggingface.params import require
 
@@ -58,13 +59,7 @@ def read_rows(path: Path) -> Iterator[DataRow]:
 def table_rows(name: object, records: Iterable[dict[str, Any]]) -> Iterator[DataRow]:
     """Yields the rows of an Arrow table, in which a null stands for any key that only other rows have."""
     for number, record in enumerate(records, 1):
-        yield _row(f"{name}, row {number}", _without_nulls(record))
-
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+        yield _row(f"{name}, row {number}", without_nulls(record))
 
 
 def _row(place: str, value: Any) -> DataRow:
