@@ -18,7 +18,7 @@ import numpy as np
 from autostage.api.dims import ParallelDims
 from autostage.api.documents.graph import Graph, Op, Parameter
 from autostage.api.hardware.topology import Node, Topology
-from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.config.parallel_config import OpSharing, ParallelConfig
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.collectives import all_gather, all_reduce, transfer
 from autostage.placement.costs.memory import demand_of, nominal_bytes
@@ -103,9 +103,9 @@ class Predictor:
                 node = Node(name="node", free_devices=1, free_memory_bytes=0, product=group.gpu)
                 device = device_of(node, Topology(device_type="gpu", nodes=[node]), "fp32")
                 config = ParallelConfig(
-                    ParallelDims(stages, len(groups), group.tensor), *batches, "1f1b", False, False
+                    ParallelDims(stages, len(groups), tensor=group.tensor), *batches, "1f1b", False, False
                 )
-                chain = Chain(self._graph(run, group), 1)
+                chain = Chain(self._graph(run, group), OpSharing())
                 stats = chain.stats(layers[0], layers[-1] + 1, device, run.micro_batch_size)
                 footprint = demand_of(chain, stats, config, device, False).footprint(microbatches)
                 peaks.append(nominal_bytes(device, float(footprint.device_bytes)))

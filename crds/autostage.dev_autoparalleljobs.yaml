@@ -158,6 +158,10 @@ spec:
                     type: boolean
                     description: true runs every stage through torch.compile, and false none. Unset compiles where
                       the time saved should exceed the time to compile.
+                  fuse:
+                    type: boolean
+                    description: true runs the output head with its loss, norms and experts as fused ops, and false
+                      never does. Unset fuses them in a model that is large enough to gain.
                   maxGradNorm:
                     exclusiveMinimum: true
                     type: number
@@ -297,6 +301,26 @@ spec:
                     minimum: 1
                     type: integer
                     description: Devices that share each attention and MLP block.
+                  sequence:
+                    type: boolean
+                    description: true also divides the tokens among a tensor group, between the blocks.
+                  context:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: Devices that share each sample's tokens.
+                  contextExchange:
+                    enum:
+                    - all-to-all
+                    - ring
+                    type: string
+                    description: 'How they attend: all-to-all gives each device some heads, and ring passes keys
+                      and values around.'
+                  expert:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: Devices, among the replicas and their context groups, that divide the experts.
                   microbatches:
                     maximum: 4096
                     minimum: 1
@@ -314,10 +338,42 @@ spec:
                     type: boolean
                     description: true spreads weights and optimizer state over the replicas (FSDP); false copies
                       them (DDP).
+                  shards:
+                    maximum: 4096
+                    minimum: 1
+                    type: integer
+                    description: 'Replicas that share one copy of the weights. sharded: true without it means all
+                      of them.'
+                  shardLevel:
+                    enum:
+                    - optimizer
+                    - gradients
+                    - weights
+                    type: string
+                    description: 'What stays divided during a step: optimizer is only the optimizer''s state, gradients
+                      adds those, and weights gathers each layer for each pass.'
+                  offload:
+                    type: boolean
+                    description: true keeps the optimizer's state in host memory. Unset does so only if nothing
+                      else fits.
                   recompute:
                     type: boolean
                     description: true recomputes activations in the backward pass on every stage; false does so
                       on none.
+                  recomputeOps:
+                    enum:
+                    - elementwise
+                    - non-attention
+                    - all
+                    type: string
+                    description: 'Which ops of a layer are recomputed: the elementwise ones, all but attention,
+                      or all.'
+                  recomputeLayers:
+                    exclusiveMinimum: true
+                    maximum: 1
+                    type: number
+                    description: The fraction of the layers in which they are.
+                    minimum: 0
                   gradientExchange:
                     default: auto
                     description: 'How replicas add up gradients: ring is a plain all-reduce, hierarchical goes by
@@ -433,77 +489,97 @@ spec:
             x-kubernetes-validations:
             - rule: 'self.devices.min <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))'
               messageExpression: '''devices.min %d is above devices.max %d; lower min or raise max''.format([self.devices.min,
                 (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))])'
             - rule: '((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
+                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
                 <= 4096'
               messageExpression: '''the parallelism pins need %d devices, and a job may have 4096; lower a pin''.format([((self.devices.min
                 + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))])'
-            - rule: '((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
-                <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
+                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))])'
+            - rule: '((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
+                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
+                <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))) || self.devices.min > (has(self.devices.max)
                 ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1))))'
-              messageExpression: '''the parallelism pins (stages x replicas x tensor) need a multiple of %d devices,
-                and devices.min and devices.max allow %d to %d; raise devices.max to %d or change the pins''.format([((has(self.parallelism.stages)
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1))))'
+              messageExpression: '''the parallelism pins (stages x replicas x context x tensor) need a multiple
+                of %d devices, and devices.min and devices.max allow %d to %d; raise devices.max to %d or change
+                the pins''.format([((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)), self.devices.min, (has(self.devices.max)
                 ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
                 ? self.parallelism.tensor : 1)))), ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
                 ? self.parallelism.tensor : 1)))])'
             - rule: '!has(self.parallelism.stages) || !has(self.parallelism.replicas) || !has(self.parallelism.tensor)
                 || ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                >= self.devices.min'
-              messageExpression: '''the parallelism pins (stages x replicas x tensor) use %d devices, fewer than
-                devices.min %d; lower devices.min or remove a pin''.format([((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) >= self.devices.min'
+              messageExpression: '''the parallelism pins (stages x replicas x context x tensor) use %d devices,
+                fewer than devices.min %d; lower devices.min or remove a pin''.format([((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
                 ? self.parallelism.tensor : 1)), self.devices.min])'
             - rule: 'self.training.globalBatchSize % ((has(self.parallelism.replicas) ? self.parallelism.replicas
                 : 1)) == 0'
@@ -583,43 +659,78 @@ spec:
                 : 1), (has(self.training.microBatchSize) ? self.training.microBatchSize : 1), ((has(self.parallelism.replicas)
                 ? self.parallelism.replicas : 1) * (has(self.parallelism.microbatches) ? self.parallelism.microbatches
                 : 1) * (has(self.training.microBatchSize) ? self.training.microBatchSize : 1)), self.training.globalBatchSize])'
-            - rule: '!(has(self.parallelism.sharded) && self.parallelism.sharded) || !has(self.parallelism.replicas)
-                || self.parallelism.replicas > 1'
+            - rule: '!((has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel)
+                || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1) || !has(self.parallelism.replicas)
+                || self.parallelism.replicas > 1 || (has(self.parallelism.context) ? self.parallelism.context :
+                1) > 1'
               message: parallelism.sharded spreads weights over replicas, and parallelism.replicas is 1; raise replicas
                 or remove sharded
-            - rule: '!(has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.replicas)
-                || (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+            - rule: '!((has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel)
+                || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1) || has(self.parallelism.replicas)
+                || (has(self.parallelism.context) ? self.parallelism.context : 1) > 1 || (has(self.devices.max)
+                ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
                 ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))) >= (2 * (has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))'
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)))) >= (2 * (has(self.parallelism.stages) ? self.parallelism.stages
+                : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))'
               messageExpression: '''parallelism.sharded needs at least 2 replicas, so %d devices, and the job allows
                 %d; raise devices.max or remove sharded''.format([(2 * (has(self.parallelism.stages) ? self.parallelism.stages
                 : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)), (has(self.devices.max) ? self.devices.max
                 : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))])'
-            - rule: '!(has(self.parallelism.sharded) && self.parallelism.sharded) || !has(self.parallelism.schedule)
+                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
+                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
+                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
+                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))])'
+            - rule: '!((has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel)
+                || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1) || !has(self.parallelism.schedule)
                 || self.parallelism.schedule in [''gpipe'', ''1f1b'']'
               message: parallelism.sharded works with the gpipe and 1f1b schedules only; change parallelism.schedule
                 or remove sharded
-            - rule: '!has(self.parallelism.recompute) || !self.parallelism.recompute || !(has(self.parallelism.schedule)
-                && self.parallelism.schedule in [''zero-bubble''])'
+            - rule: '!((has(self.parallelism.recompute) && self.parallelism.recompute) || has(self.parallelism.recomputeOps)
+                || has(self.parallelism.recomputeLayers)) || !(has(self.parallelism.schedule) && self.parallelism.schedule
+                in [''zero-bubble''])'
               message: parallelism.recompute does not work with the zero-bubble schedule; change parallelism.schedule
                 or remove recompute
+            - rule: '!has(self.parallelism.sharded) || self.parallelism.sharded || !((has(self.parallelism.sharded)
+                && self.parallelism.sharded) || has(self.parallelism.shardLevel) || (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) > 1)'
+              message: parallelism.sharded is false, and shards or shardLevel asks for sharding; remove one of them
+            - rule: '!has(self.parallelism.recompute) || self.parallelism.recompute || !((has(self.parallelism.recompute)
+                && self.parallelism.recompute) || has(self.parallelism.recomputeOps) || has(self.parallelism.recomputeLayers))'
+              message: parallelism.recompute is false, and recomputeOps or recomputeLayers asks to recompute; remove
+                one of them
+            - rule: '!has(self.parallelism.replicas) || self.parallelism.replicas % (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) == 0'
+              messageExpression: '''parallelism.shards %d does not divide parallelism.replicas %d; change one of
+                them''.format([(has(self.parallelism.shards) ? self.parallelism.shards : 1), (has(self.parallelism.replicas)
+                ? self.parallelism.replicas : 1)])'
+            - rule: '!has(self.parallelism.sequence) || !self.parallelism.sequence || !has(self.parallelism.tensor)
+                || self.parallelism.tensor > 1'
+              message: parallelism.sequence divides tokens among a tensor group, and parallelism.tensor is 1; raise
+                tensor or remove sequence
+            - rule: '((has(self.parallelism.context) ? self.parallelism.context : 1) == 1 && (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) == 1) || !((has(self.parallelism.gradientExchange) && self.parallelism.gradientExchange
+                in [''hierarchical'', ''aggregator'']) || (has(self.training.gradientCompression) && self.training.gradientCompression
+                != ''none''))'
+              message: parallelism.context and expert work only with the plain ring of gradients; set parallelism.gradientExchange
+                to auto or ring, and remove training.gradientCompression
             - rule: '!(has(self.parallelism.gradientExchange) && self.parallelism.gradientExchange in [''hierarchical'',
-                ''aggregator'']) || !(has(self.parallelism.sharded) && self.parallelism.sharded || has(self.training.gradientCompression)
+                ''aggregator'']) || !((has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel)
+                || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1 || has(self.training.gradientCompression)
                 && self.training.gradientCompression == ''powersgd'')'
               message: sharded weights and powersgd use the library's own collectives; set parallelism.gradientExchange
                 to auto or ring, or do without them
             - rule: '!(has(self.training.gradientCompression) && self.training.gradientCompression != ''none'')
-                || !(has(self.parallelism.sharded) && self.parallelism.sharded || has(self.parallelism.schedule)
+                || !((has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel)
+                || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1 || has(self.parallelism.schedule)
                 && self.parallelism.schedule in [''zero-bubble''])'
               message: training.gradientCompression needs DDP, which sharded weights and the zero-bubble schedule
                 do without; remove the one or the other
@@ -797,7 +908,7 @@ spec:
                 description: The plan of the newest attempt.
                 properties:
                   devices:
-                    description: 'Devices in all: stages x replicas x tensor.'
+                    description: 'Devices in all: stages x replicas x context x tensor.'
                     type: integer
                   stages:
                     description: Pipeline stages.
@@ -807,6 +918,14 @@ spec:
                     type: integer
                   tensor:
                     description: Devices that share each attention and MLP block.
+                    type: integer
+                  context:
+                    default: 1
+                    description: Devices that share each sample's tokens.
+                    type: integer
+                  expert:
+                    default: 1
+                    description: Devices that divide the experts.
                     type: integer
                   sharded:
                     description: Weights and optimizer state are spread over the replicas.

@@ -17,7 +17,7 @@ from autostage.api.dims import ParallelDims
 from autostage.api.resources.job import Schedule
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.candidates.problem import Problem
-from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.config.parallel_config import OpSharing, ParallelConfig
 from autostage.placement.costs.memory import demand_of, usable_bytes
 from autostage.placement.hardware.device import Device
 from autostage.placement.schedules.table import SCHEDULE_TRAITS, order
@@ -137,7 +137,7 @@ class Tuner:
     def _has_room(self, batch: _Batch, config: ParallelConfig, stage: int) -> bool:
         """Whether a stage fits. Its need is the same on any GPU, so this spares costing most setups."""
         if (config, stage) not in self._needs:
-            chain, device = self._problem.chains.of(config.dims), min(batch.kinds[stage])
+            chain, device = self._problem.chains.of(config.sharing), min(batch.kinds[stage])
             borders = [0, *np.searchsorted(chain.op_index, batch.cuts), chain.atoms]
             held = _held(
                 config.schedule, config.dims.stages, min(config.microbatches, 3 * config.dims.stages)
@@ -157,7 +157,8 @@ class Tuner:
             for replicas in range(1, groups + 1):
                 if self._batch % replicas == 0:
                     yield from (
-                        ParallelDims(stages, replicas, tensor) for stages in range(1, groups // replicas + 1)
+                        ParallelDims(stages, replicas, tensor=tensor)
+                        for stages in range(1, groups // replicas + 1)
                     )
 
     def _batches(self) -> Iterator[_Batch]:
@@ -169,7 +170,7 @@ class Tuner:
                 by_kinds[tuple(frozenset(self._devices[n] for n, _ in s) for s in stage_nodes)].append(
                     stage_nodes
                 )
-            chain, samples = self._problem.chains.of(dims), self._batch // replicas
+            chain, samples = self._problem.chains.of(OpSharing(tensor)), self._batch // replicas
             # As in the planner, batch statistics are not taken over a single sample.
             smallest = self._graph.min_micro_batch_size
             sizes = [size for size in range(smallest, samples + 1) if samples % size == 0]

@@ -3,7 +3,7 @@ import pytest
 
 from autostage.api.dims import ParallelDims, Position
 
-DIMS = [ParallelDims(), ParallelDims(4), ParallelDims(1, 3), ParallelDims(2, 3, 4), ParallelDims(3, 1, 2)]
+DIMS = [ParallelDims(), ParallelDims(4), ParallelDims(1, 3), ParallelDims(2, 3, 4), ParallelDims(3, 1, 2, 2)]
 
 
 def mesh(dims):
@@ -27,8 +27,14 @@ def test_ranks_lie_as_in_a_device_mesh(dims):
 def test_groups_run_along_their_axes(dims):
     for at, axis in enumerate(Position._fields):
         assert dims.groups(axis) == np.moveaxis(mesh(dims), at, -1).reshape(-1, dims[at]).tolist()
-    assert dims.groups("replica", "tensor") == mesh(dims).reshape(dims.stages, -1).tolist()
+    assert dims.groups("replica", "context", "tensor") == mesh(dims).reshape(dims.stages, -1).tolist()
 
 
 def test_only_replicas_leave_the_model_whole():
     assert [dims.splits_model for dims in DIMS] == [False, True, False, True, True]
+
+
+def test_gradient_groups_stay_at_one_stage_and_tensor_index():
+    dims = ParallelDims(stages=1, replicas=2, context=2, tensor=2)
+    assert dims.gradient_groups(2) == [[0, 2], [4, 6], [1, 3], [5, 7]]
+    assert dims.gradient_groups(2, stride=2) == [[0, 4], [2, 6], [1, 5], [3, 7]]

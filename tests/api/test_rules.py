@@ -54,6 +54,12 @@ REFUSED = [
     (spec(sharded=True, stages=2), "so 4 devices, and the job allows 2"),
     (spec(sharded=True, replicas=2, schedule="interleaved"), "gpipe and 1f1b schedules only"),
     (spec(recompute=True, schedule="zero-bubble"), "does not work with the zero-bubble"),
+    (spec(recomputeOps="elementwise", schedule="zero-bubble"), "does not work with the zero-bubble"),
+    (spec(sharded=False, shards=2, replicas=2), "sharded is false"),
+    (spec(recompute=False, recomputeLayers=0.5), "recompute is false"),
+    (spec(shards=3, replicas=4), "shards 3 does not divide parallelism.replicas 4"),
+    (spec(sequence=True, tensor=1), "raise tensor or remove sequence"),
+    (spec(context=2, compress="bf16"), "only with the plain ring"),
     (spec(sharded=True, replicas=2, gradientExchange="hierarchical"), "the library's own collectives"),
     (spec(compress="powersgd", gradientExchange="aggregator"), "the library's own collectives"),
     (spec(compress="bf16", sharded=True, replicas=2), "gradientCompression needs DDP"),
@@ -73,6 +79,8 @@ ACCEPTED = [
     spec(compress="bf16", gradientExchange="aggregator"),
     spec(compress="powersgd", rank=2, gradientExchange="ring"),
     spec(compress="none", sharded=True, replicas=2, gradientExchange="ring"),
+    spec(sharded=True, replicas=1, context=2),
+    spec(replicas=4, shards=2, shardLevel="gradients", expert=2, offload=True),
     spec(path="a..b/..c/d"),
 ]
 

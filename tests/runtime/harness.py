@@ -50,7 +50,7 @@ class Result:
 
 def job(entrypoint, params=None, *, training=None, device="cpu", **pins):
     """`entrypoint` is a full name, or one in `jobs/`. Unpinned degrees are 1. Too few GPUs skip the test."""
-    pins = {"stages": 1, "replicas": 1, "tensor": 1, **pins}
+    pins = {"stages": 1, "replicas": 1, "context": 1, "tensor": 1, **pins}
     named = f"zoo:{params['family']}" if entrypoint == "zoo:job" else entrypoint
     if named in _WITH_BATCH_NORM and (passes := pins.get("microbatches", 1)) > 1:
         batch = (training or {}).get("globalBatchSize", 8)

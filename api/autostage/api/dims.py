@@ -4,7 +4,7 @@ from itertools import product
 from math import isqrt, prod
 from typing import Literal, NamedTuple
 
-Axis = Literal["stage", "replica", "tensor"]
+Axis = Literal["stage", "replica", "context", "tensor"]
 
 
 class Position(NamedTuple):
@@ -12,6 +12,7 @@ class Position(NamedTuple):
 
     stage: int
     replica: int = 0
+    context: int = 0
     tensor: int = 0
 
 
@@ -23,6 +24,7 @@ class ParallelDims(NamedTuple):
 
     stages: int = 1
     replicas: int = 1
+    context: int = 1
     tensor: int = 1
 
     @property
@@ -32,6 +34,11 @@ class ParallelDims(NamedTuple):
     @property
     def devices_per_stage(self) -> int:
         return prod(self[1:])
+
+    @property
+    def gradient_ranks(self) -> int:
+        """How many ranks of a stage compute gradients of the same weights, each from its own tokens."""
+        return self.replicas * self.context
 
     @property
     def splits_model(self) -> bool:
@@ -66,6 +73,15 @@ class ParallelDims(NamedTuple):
         for rank, position in enumerate(product(*map(range, self))):
             groups.setdefault(tuple(position[at] for at in fixed), []).append(rank)
         return list(groups.values())
+
+    def gradient_groups(self, size: int, stride: int = 1) -> list[list[int]]:
+        """Divides each stage's gradient ranks into groups of `size`, whose members are `stride` apart."""
+        return [
+            ranks[start + offset : start + size * stride : stride]
+            for ranks in self.groups("replica", "context")
+            for start in range(0, len(ranks), size * stride)
+            for offset in range(stride)
+        ]
 
 
 def divisors(number: int) -> list[int]:

@@ -25,7 +25,7 @@ _MAX_NAME_LENGTH, _MAX_RUNS = 80, 4
 
 def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     candidate = split.candidate
-    graph, config, stage_ranks = candidate.chain.graph, candidate.config, candidate.mapping.stage_ranks
+    graph, config, stage_ranks = candidate.chain.whole, candidate.config, candidate.mapping.stage_ranks
     borders = candidate.chain.op_index[split.positions].tolist()
     chunks = [
         Chunk(stage=stage, start=start, stop=stop, seconds=PassSeconds(**seconds._asdict()))
@@ -36,7 +36,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     for chunk, sources in zip(chunks, split.sources, strict=False):
         chunk.sources = sources
     for chunk, ends in zip(chunks, pairwise(split.positions), strict=True):
-        if split.recompute[chunk.stage] and not config.runs_module:
+        if (split.recompute[chunk.stage] or config.sharded) and not config.runs_module:
             chunk.segment_starts = candidate.chain.segment_starts(*ends)
     unread = set(range(len(graph.parameters))).difference(*(op.parameters for op in graph.ops))
     orders, busy_seconds, parts = candidate.order.actions, split.busy_seconds, step_parts(split)
@@ -66,7 +66,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 gather_seconds=collectives.before,
                 exchange_seconds=exchange_seconds[index],
                 replica_bytes_per_second=hardware.replica_link.bytes_per_second
-                if config.dims.replicas > 1
+                if config.dims.gradient_ranks > 1
                 else None,
                 tensor_bytes_per_second=hardware.tensor_link.bytes_per_second
                 if config.dims.tensor > 1
@@ -81,8 +81,16 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         device_type=spec.devices.type,
         step_seconds=split.step_seconds,
         replicas=config.dims.replicas,
+        context=config.dims.context,
+        context_exchange=config.context_exchange,
         tensor=config.dims.tensor,
+        sequence=config.sequence,
+        expert=config.expert,
         sharded=config.sharded,
+        shards=config.shards,
+        shard_level=config.shard_level,
+        offload=config.offload,
+        runs_graph=config.runs_graph,
         microbatches=config.microbatches,
         micro_batch_size=config.micro_batch_size,
         replica_sizes=list(split.replica_sizes),

@@ -70,6 +70,8 @@ def plan_validated(
     result = best_of(configs)
     if result is None and configs != legal:
         configs, result = legal, best_of(legal)
+    if result is None and spec.parallelism.offload is None and spec.devices.type == "gpu":
+        result = best_of([replace(config, offload=True) for config in legal])
     if result is None:
         raise shortage(search, configs, spec)
     notes: list[str] = []

@@ -9,7 +9,7 @@ import pytest
 from autostage.api.dims import ParallelDims
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.candidates.problem import Problem
-from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.config.parallel_config import OpSharing, ParallelConfig
 from autostage.placement.costs.activations import BackwardMode
 from autostage.placement.costs.chain import Chain
 from autostage.placement.costs.closed_form import load_seconds
@@ -23,7 +23,7 @@ from tests.placement.builders import A100, GIB, gpus, node, random_graph, transf
 @pytest.mark.parametrize("seed", range(10))
 def test_a_chunks_stats_are_what_its_ops_add_up_to(seed):
     graph = random_graph(random.Random(seed), 14)
-    chain, device = Chain(graph, 1), device_of(node("a", 1), gpus(), "fp32")
+    chain, device = Chain(graph, OpSharing()), device_of(node("a", 1), gpus(), "fp32")
     unread = set(range(len(graph.parameters))) - {p for op in graph.ops for p in op.parameters}
 
     def read(start, stop):

@@ -24,7 +24,7 @@ from tests.placement.builders import A100, GIB, gpus, job, node, random_graph, t
 def every_split(problem, spec):
     devices = [one.name for one in problem.topology.nodes for _ in range(one.free_devices)]
     for config in legal_configs(problem.chains, spec):
-        chain, width = problem.chains.of(config.dims), config.dims.devices_per_stage
+        chain, width = problem.chains.of(config.sharing), config.dims.devices_per_stage
         assignments = {
             tuple(
                 tuple(sorted(chosen[first : first + width])) for first in range(0, config.dims.devices, width)

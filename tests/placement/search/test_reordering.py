@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from autostage.api.documents.graph import Graph, Op, TensorBlock
+from autostage.placement.config.parallel_config import OpSharing
 from autostage.placement.costs.chain import Chain, reordered
 from autostage.placement.hardware.device import Device
 from autostage.placement.search.reordering.dag import Dag, sum_transfers
@@ -134,7 +135,9 @@ def heaviest_half(graph, speeds=(1, 1)):
 def test_towers_are_laid_side_by_side_where_that_balances_them(speeds, best):
     graph = towers([6, 6], [2, 2])
     traced = heaviest_half(graph, speeds)
-    order = better_order(graph, 1, Chain(graph, 1).op_index, [device(speed) for speed in speeds], 1, 1e9)
+    order = better_order(
+        graph, 1, Chain(graph, OpSharing()).op_index, [device(speed) for speed in speeds], 1, 1e9
+    )
     moved = Graph.model_validate(reordered(graph, order).model_dump())
     assert heaviest_half(moved, speeds) == best < traced
     assert (moved.ops[0].kind, moved.ops[-1].name) == ("input", "loss")
@@ -145,7 +148,7 @@ def test_towers_are_laid_side_by_side_where_that_balances_them(speeds, best):
 
 def test_the_traced_order_stays_if_it_is_as_good_or_nothing_may_move():
     def order(graph, tensor=1):
-        return better_order(graph, tensor, Chain(graph, tensor).op_index, [device(1)] * 2, 1, 1e9)
+        return better_order(graph, tensor, Chain(graph, OpSharing(tensor)).op_index, [device(1)] * 2, 1, 1e9)
 
     assert order(towers([4, 4], [4, 4])) is None
     assert order(towers([6, 6], [2, 2], whole_reason="it branches on values")) is None

@@ -10,6 +10,7 @@ from autostage.api.documents.division import Division
 from autostage.api.documents.version import JobDocument
 from autostage.api.encoding.packing import pack, unpack
 from autostage.api.errors import UserError
+from autostage.api.resources.job import ContextExchange
 
 MAX_OPS = 100_000
 MAX_PACKED_BYTES = 900_000  # a ConfigMap holds 1 MiB
@@ -32,10 +33,31 @@ class Parameter(Contract):
     """False for frozen parameters and for buffers."""
     tensor_sharded: bool = False
     """Tensor parallelism divides it between devices."""
+    stacks_experts: bool = False
+    """Its first dimension counts experts, which expert parallelism divides between devices."""
     bf16_copy: bool = False
     """Ops read a bf16 copy of it, which is made once a step."""
     only_in_bf16: bool = False
     """No op reads it in any other way, so a sharded plan gathers just that copy."""
+
+
+class Attention(Contract):
+    """What an attention op reads, which devices that share a sample's tokens must exchange."""
+
+    query_bytes: Scaled
+    """Its output is as large."""
+    key_value_bytes: Scaled
+    heads: Annotated[Size, Field(ge=1)]
+    key_value_heads: Annotated[Size, Field(ge=1)]
+
+
+class TokenWork(Contract):
+    """How an op runs when each device of a group has some of the tokens."""
+
+    is_divided: bool = True
+    """Each device does only its own tokens' part of the work."""
+    gathered_bytes: Scaled = (0, 0)
+    """The whole size of what the devices gather or add up for this op."""
 
 
 class Op(Contract):
@@ -81,6 +103,14 @@ class Op(Contract):
     """A chunk may end after this op."""
     tensor_block: Size | None = None
     """Index into `Graph.tensor_blocks`, if tensor parallelism divides this op's work."""
+    in_context: TokenWork | None = None
+    """Under context parallelism. None if each device runs the whole op on values that it has."""
+    in_sequence: TokenWork | None = None
+    """The same under sequence parallelism, for an op outside the tensor blocks."""
+    attention: Attention | None = None
+    """Set if context parallelism divides this op by an exchange."""
+    routed_bytes: Scaled | None = None
+    """The tokens that this op sends to its experts. As much comes back."""
     exchanges: Size = 0
     """How many values replicas exchange for it when samples are coupled. Its other amounts may then be for
     the whole batch."""
@@ -142,6 +172,18 @@ class Graph(JobDocument):
     tensor_blocks: Annotated[list[TensorBlock], Field(max_length=MAX_OPS)] = []
     tensor_limit: Annotated[int, Field(ge=1)] = 1
     """A tensor degree must divide this."""
+    tokens_per_sample: Size | None = None
+    """The length of the longest sequence, if the model reads sequences."""
+    context_limit: Annotated[int, Field(ge=1)] = 1
+    """The most devices that may share a sample's tokens."""
+    context_exchanges: Annotated[list[ContextExchange], Field(max_length=2)] = []
+    """The ways in which they can attend."""
+    context_reason: Text | None = None
+    """Why none may, or why one of those ways is missing."""
+    expert_limit: Annotated[int, Field(ge=1)] = 1
+    """An expert degree must divide this."""
+    fused: bool = False
+    """Fused ops stand for some of the model's, so every plan runs the graph and none the module."""
     min_micro_batch_size: Annotated[int, Field(ge=1)] = 1
     fixed_micro_batch_size: Annotated[int, Field(ge=1)] | None = None
     """The model bakes its batch size in, so the ops hold only for micro-batches of this size."""

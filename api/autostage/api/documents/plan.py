@@ -10,7 +10,7 @@ from autostage.api.dims import ParallelDims
 from autostage.api.documents.division import Division
 from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.api.documents.version import JobDocument
-from autostage.api.resources.job import DeviceType, Schedule
+from autostage.api.resources.job import ContextExchange, DeviceType, Schedule, ShardLevel
 
 Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
 """Chunk, pass and micro-batch, as in `1F3`. The passes are Forward and Backward, or in place of
@@ -49,7 +49,12 @@ class Chunk(Contract):
     sources: list[Source] = []
     """Set only in a `branched` plan."""
     segment_starts: list[int] | None = None
-    """If its stage recomputes: the ops, other than its first, whose inputs are kept to recompute from."""
+    """The ops, other than its first, at which a segment starts. A segment, mostly one layer, is the unit in
+    which activations are recomputed and sharded weights are gathered."""
+    plain_segments: list[int] = []
+    """If its stage recomputes: the first op of each segment that does not."""
+    kept_ops: list[int] = []
+    """The ops of the other segments that are not run a second time."""
 
 
 class Stage(Contract):
@@ -143,8 +148,22 @@ class Plan(JobDocument):
     step_seconds: float
     """Predicted time of a step."""
     replicas: int = 1
+    context: int = 1
+    context_exchange: ContextExchange = "all-to-all"
     tensor: int = 1
+    sequence: bool = False
+    """A tensor group divides the tokens between its blocks."""
+    expert: int = 1
+    """This many neighbouring gradient ranks divide the experts."""
     sharded: bool = False
+    shards: int | None = None
+    """If `sharded`, the replicas that share one copy of the weights. None means all."""
+    shard_level: ShardLevel = "optimizer"
+    """What stays divided during a step, if the plan is `sharded` and runs the graph."""
+    offload: bool = False
+    """The optimizer's state is in host memory."""
+    runs_graph: bool = False
+    """The ranks run the graph, even if the degrees would let them run the user's module."""
     microbatches: int
     """How many each replica takes in a step."""
     micro_batch_size: int
@@ -192,7 +211,12 @@ class Plan(JobDocument):
 
     @property
     def dims(self) -> ParallelDims:
-        return ParallelDims(len(self.stages), self.replicas, self.tensor)
+        return ParallelDims(len(self.stages), self.replicas, self.context, self.tensor)
+
+    @property
+    def shard_ranks(self) -> int:
+        """How many neighbouring gradient ranks share one copy of the weights."""
+        return (self.shards or self.replicas) * self.context if self.sharded else 1
 
     @property
     def devices(self) -> int:
@@ -201,7 +225,7 @@ class Plan(JobDocument):
     @property
     def runs_module(self) -> bool:
         """Whether the ranks run the user's own module, and not its traced graph."""
-        return not self.dims.splits_model and not self.division.rewritten
+        return not (self.dims.splits_model or self.division.rewritten or self.runs_graph)
 
     @property
     def ranks_by_node(self) -> Counter[str]:

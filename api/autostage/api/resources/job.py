@@ -34,6 +34,9 @@ _DOTTED_NAME = r"[A-Za-z_][A-Za-z0-9_]*(\.[A-Za-z_][A-Za-z0-9_]*)*"
 DeviceType = Literal["gpu", "cpu"]
 Precision = Literal["fp32", "bf16"]
 Schedule = Literal["gpipe", "1f1b", "interleaved", "zero-bubble"]
+ContextExchange = Literal["all-to-all", "ring"]
+ShardLevel = Literal["optimizer", "gradients", "weights"]
+RecomputedOps = Literal["elementwise", "non-attention", "all"]
 PodLayout = Literal["Auto", "PerStage", "PerNode"]
 ExchangePin = Literal["auto", "ring", "hierarchical", "aggregator"]
 Compression = Literal["none", "bf16", "powersgd"]
@@ -113,6 +116,9 @@ class TrainingSettings(Section):
     compile: StrictBool | None = None
     """true runs every stage through torch.compile, and false none. Unset compiles where the time saved
     should exceed the time to compile."""
+    fuse: StrictBool | None = None
+    """true runs the output head with its loss, norms and experts as fused ops, and false never does. Unset
+    fuses them in a model that is large enough to gain."""
     max_grad_norm: Annotated[float, Field(strict=True, gt=0)] | None = None
     """Clip gradients to this L2 norm over the whole model. Unset means no clipping."""
     checkpoint_every_steps: Count | None = None
@@ -169,14 +175,33 @@ class Parallelism(Section):
     """Data-parallel copies of each stage."""
     tensor: Degree | None = None
     """Devices that share each attention and MLP block."""
+    sequence: StrictBool | None = None
+    """true also divides the tokens among a tensor group, between the blocks."""
+    context: Degree | None = None
+    """Devices that share each sample's tokens."""
+    context_exchange: ContextExchange | None = None
+    """How they attend: all-to-all gives each device some heads, and ring passes keys and values around."""
+    expert: Degree | None = None
+    """Devices, among the replicas and their context groups, that divide the experts."""
     microbatches: Degree | None = None
     """Forward passes of each replica in one step."""
     schedule: Schedule | None = None
     """Order of forward and backward passes in a pipeline."""
     sharded: StrictBool | None = None
     """true spreads weights and optimizer state over the replicas (FSDP); false copies them (DDP)."""
+    shards: Degree | None = None
+    """Replicas that share one copy of the weights. sharded: true without it means all of them."""
+    shard_level: ShardLevel | None = None
+    """What stays divided during a step: optimizer is only the optimizer's state, gradients adds those, and
+    weights gathers each layer for each pass."""
+    offload: StrictBool | None = None
+    """true keeps the optimizer's state in host memory. Unset does so only if nothing else fits."""
     recompute: StrictBool | None = None
     """true recomputes activations in the backward pass on every stage; false does so on none."""
+    recompute_ops: RecomputedOps | None = None
+    """Which ops of a layer are recomputed: the elementwise ones, all but attention, or all."""
+    recompute_layers: Annotated[float, Field(strict=True, gt=0, le=1)] | None = None
+    """The fraction of the layers in which they are."""
     gradient_exchange: ExchangePin = "auto"
     """How replicas add up gradients: ring is a plain all-reduce, hierarchical goes by node and rack, and
     aggregator through aggregator pods. auto lets the planner choose."""
@@ -241,7 +266,7 @@ class JobSpec(Section):
     def pinned_devices(self) -> int:
         """The product of the pinned degrees; every plan's device count is a multiple of it."""
         pins = self.parallelism
-        return (pins.stages or 1) * (pins.replicas or 1) * (pins.tensor or 1)
+        return (pins.stages or 1) * (pins.replicas or 1) * (pins.context or 1) * (pins.tensor or 1)
 
     @property
     def min_devices(self) -> int:

@@ -31,18 +31,28 @@ def _product(*factors: str) -> str:
 
 _STAGES = _or_one("parallelism.stages")
 _REPLICAS = _or_one("parallelism.replicas")
+_CONTEXT = _or_one("parallelism.context")
 _TENSOR = _or_one("parallelism.tensor")
 _MICROBATCHES = _or_one("parallelism.microbatches")
 _MICRO_BATCH_SIZE = _or_one("training.microBatchSize")
 _BATCH = "self.training.globalBatchSize"
-_PINNED_DEVICES = _product(_STAGES, _REPLICAS, _TENSOR)
+_PINNED_DEVICES = _product(_STAGES, _REPLICAS, _CONTEXT, _TENSOR)
 _PINNED_SAMPLES = _product(_REPLICAS, _MICROBATCHES, _MICRO_BATCH_SIZE)
 _DEVICES_OF_TWO_REPLICAS = _product("2", _STAGES, _TENSOR)
 _MIN = "self.devices.min"
 _FEWEST = f"(({_MIN} + {_PINNED_DEVICES} - 1) / {_PINNED_DEVICES} * {_PINNED_DEVICES})"
 _MAX = f"(has(self.devices.max) ? self.devices.max : {_FEWEST})"
 
-_SHARDED = "has(self.parallelism.sharded) && self.parallelism.sharded"
+_SHARDS = _or_one("parallelism.shards")
+_EXPERT = _or_one("parallelism.expert")
+_SHARDED = (
+    "(has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel) || "
+    f"{_SHARDS} > 1"
+)
+_RECOMPUTES = (
+    "(has(self.parallelism.recompute) && self.parallelism.recompute) || "
+    "has(self.parallelism.recomputeOps) || has(self.parallelism.recomputeLayers)"
+)
 _SPLITS_BACKWARD = (
     f"has(self.parallelism.schedule) && self.parallelism.schedule in {list(SPLIT_BACKWARD_SCHEDULES)}"
 )
@@ -96,14 +106,14 @@ JOB_RULES: tuple[Rule, ...] = (
     ),
     Rule(
         cel=f"{_FEWEST} <= {_MAX} || {_MIN} > {_MAX}",
-        message="the parallelism pins (stages x replicas x tensor) need a multiple of %d devices, and "
-        "devices.min and devices.max allow %d to %d; raise devices.max to %d or change the pins",
+        message="the parallelism pins (stages x replicas x context x tensor) need a multiple of %d devices, "
+        "and devices.min and devices.max allow %d to %d; raise devices.max to %d or change the pins",
         values=(_PINNED_DEVICES, _MIN, _MAX, _FEWEST),
     ),
     Rule(
         cel="!has(self.parallelism.stages) || !has(self.parallelism.replicas) || "
         f"!has(self.parallelism.tensor) || {_PINNED_DEVICES} >= {_MIN}",
-        message="the parallelism pins (stages x replicas x tensor) use %d devices, fewer than "
+        message="the parallelism pins (stages x replicas x context x tensor) use %d devices, fewer than "
         "devices.min %d; lower devices.min or remove a pin",
         values=(_PINNED_DEVICES, _MIN),
     ),
@@ -120,12 +130,14 @@ JOB_RULES: tuple[Rule, ...] = (
         values=(_REPLICAS, _MICROBATCHES, _MICRO_BATCH_SIZE, _PINNED_SAMPLES, _BATCH),
     ),
     Rule(
-        cel=f"!({_SHARDED}) || !has(self.parallelism.replicas) || self.parallelism.replicas > 1",
+        cel=f"!({_SHARDED}) || !has(self.parallelism.replicas) || self.parallelism.replicas > 1 || "
+        f"{_CONTEXT} > 1",
         message="parallelism.sharded spreads weights over replicas, and parallelism.replicas is 1; "
         "raise replicas or remove sharded",
     ),
     Rule(
-        cel=f"!({_SHARDED}) || has(self.parallelism.replicas) || {_MAX} >= {_DEVICES_OF_TWO_REPLICAS}",
+        cel=f"!({_SHARDED}) || has(self.parallelism.replicas) || {_CONTEXT} > 1 || "
+        f"{_MAX} >= {_DEVICES_OF_TWO_REPLICAS}",
         message="parallelism.sharded needs at least 2 replicas, so %d devices, and the job allows %d; "
         "raise devices.max or remove sharded",
         values=(_DEVICES_OF_TWO_REPLICAS, _MAX),
@@ -137,9 +149,34 @@ JOB_RULES: tuple[Rule, ...] = (
         "change parallelism.schedule or remove sharded",
     ),
     Rule(
-        cel=f"!has(self.parallelism.recompute) || !self.parallelism.recompute || !({_SPLITS_BACKWARD})",
+        cel=f"!({_RECOMPUTES}) || !({_SPLITS_BACKWARD})",
         message=f"parallelism.recompute does not work with the {_SPLIT_BACKWARD_NAMES} schedule; "
         "change parallelism.schedule or remove recompute",
+    ),
+    Rule(
+        cel=f"!has(self.parallelism.sharded) || self.parallelism.sharded || !({_SHARDED})",
+        message="parallelism.sharded is false, and shards or shardLevel asks for sharding; remove one",
+    ),
+    Rule(
+        cel=f"!has(self.parallelism.recompute) || self.parallelism.recompute || !({_RECOMPUTES})",
+        message="parallelism.recompute is false, and recomputeOps or recomputeLayers asks to recompute; "
+        "remove one of them",
+    ),
+    Rule(
+        cel=f"!has(self.parallelism.replicas) || self.parallelism.replicas % {_SHARDS} == 0",
+        message="parallelism.shards %d does not divide parallelism.replicas %d; change one of them",
+        values=(_SHARDS, _REPLICAS),
+    ),
+    Rule(
+        cel="!has(self.parallelism.sequence) || !self.parallelism.sequence || "
+        "!has(self.parallelism.tensor) || self.parallelism.tensor > 1",
+        message="parallelism.sequence divides tokens among a tensor group, and parallelism.tensor is 1; "
+        "raise tensor or remove sequence",
+    ),
+    Rule(
+        cel=f"({_CONTEXT} == 1 && {_EXPERT} == 1) || !(({_OWN_EXCHANGE}) || ({_COMPRESSED}))",
+        message="parallelism.context and expert work only with the plain ring of gradients; set "
+        "parallelism.gradientExchange to auto or ring, and remove training.gradientCompression",
     ),
     Rule(
         cel=f"!({_OWN_EXCHANGE}) || !({_SHARDED} || {_POWER_SGD})",

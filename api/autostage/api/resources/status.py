@@ -86,13 +86,17 @@ class PlanSummary(Contract):
     """The main figures of a plan. The whole plan is too large for a status."""
 
     devices: int
-    """Devices in all: stages x replicas x tensor."""
+    """Devices in all: stages x replicas x context x tensor."""
     stages: int
     """Pipeline stages."""
     replicas: int
     """Data-parallel copies of each stage."""
     tensor: int
     """Devices that share each attention and MLP block."""
+    context: int = 1
+    """Devices that share each sample's tokens."""
+    expert: int = 1
+    """Devices that divide the experts."""
     sharded: bool
     """Weights and optimizer state are spread over the replicas."""
     microbatches: int

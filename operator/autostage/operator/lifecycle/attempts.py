@@ -77,7 +77,8 @@ def _summary(job: Job, grant: Grant) -> PlanSummary:
     plan, fallback = grant.plan, grant.plan.exchange.fallback
     aggregators = zip(grant.aggregators, plan.exchange.aggregators, strict=True)
     return PlanSummary(
-        **plan.model_dump(include={"replicas", "tensor", "sharded", "microbatches", "schedule", "placer"}),
+        **plan.model_dump(include={"replicas", "context", "tensor", "expert", "sharded"}),
+        **plan.model_dump(include={"microbatches", "schedule", "placer"}),
         step_seconds=_rounded(plan.step_seconds),
         lower_bound_seconds=plan.lower_bound_seconds and _rounded(plan.lower_bound_seconds),
         bottleneck=plan.bottleneck[:_MAX_TEXT_LENGTH] or None,

@@ -22,6 +22,7 @@ IGNORED_FIELDS = (
 IGNORED_SETTINGS = (
     "seed",
     "shuffle",
+    "fuse",
     "max_grad_norm",
     "checkpoint_every_steps",
     "keep_checkpoints",

@@ -12,7 +12,8 @@ from autostage.api.documents.plan import Source
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
-from autostage.placement.costs.timing import StageHardware, seconds_of
+from autostage.placement.costs.stage_hardware import StageHardware
+from autostage.placement.costs.timing import seconds_of
 from autostage.placement.gradients.choice import ExchangeChoice
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
@@ -82,9 +83,17 @@ class Candidate:
         """Each stage's device and links. Tied weights are taken to join the first stage to the last."""
         hops = [route.link for route in self.mapping.hops]
         replicas = [one.route.link for one in self.exchange.per_stage]
-        groups = self.mapping.group_links
+        groups, subgroups = self.mapping.group_links, self.mapping.subgroup_links(self.config)
         stage_hardware = [
-            StageHardware(device, groups[stage], replicas[stage], hops[stage - 1], hops[stage], hops[-1])
+            StageHardware(
+                device,
+                groups[stage],
+                replicas[stage],
+                hops[stage - 1],
+                hops[stage],
+                hops[-1],
+                *subgroups[stage],
+            )
             for stage, device in enumerate(self.mapping.stage_devices)
         ]
         if self.links:

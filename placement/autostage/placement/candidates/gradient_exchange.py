@@ -46,7 +46,7 @@ def _with_rules(split: Split, rules: ExchangeRules) -> Split:
 
 def exchange_of(split: Split, spec: JobSpec) -> GradientExchange:
     config, choice = split.candidate.config, split.candidate.exchange
-    if config.dims.replicas == 1 or config.sharded:
+    if config.dims.gradient_ranks == 1 or config.sharded:
         return GradientExchange()
     routes = [one.routes for one in choice.per_stage]
     used = sorted({a for r in routes for tree in r.trees for a in (*tree.entries, *tree.parents.values())})
@@ -81,5 +81,5 @@ def _bucket_mib(split: Split) -> int:
     )
     link = ring_in_effect(hardware.device, hardware.replica_link)
     rate = link.bytes_per_second / config.exchange.sent_part
-    size = math.sqrt(candidate.gradient_bytes * config.dims.replicas * link.latency_seconds * rate)
+    size = math.sqrt(candidate.gradient_bytes * config.dims.gradient_ranks * link.latency_seconds * rate)
     return min(max(round(size / _MIB), _LEAST_BUCKET_MIB), _MOST_BUCKET_MIB)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import get_args
 
-from autostage.api.resources.job import PodLayout
+from autostage.api.resources.job import PodLayout, ShardLevel
 from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.mapping.device_mapping import DeviceMapping
@@ -19,6 +20,9 @@ _EMPTY_STAGE = 10.0
 """A tiny model would run fastest with no weights on its other stages, but whoever pins them wants a split."""
 _TECHNIQUE = 1.02
 """The factor for each degree that divides the model, for sharding, and for a schedule other than 1F1B."""
+_DETAIL = 1.005
+"""The factor for each step away from a technique's plainest form."""
+_SHARD_LEVELS = get_args(ShardLevel)
 BRANCHING = 1.03
 """The factor for chunks that form a graph rather than a chain."""
 _SHARED_POD = 1.05
@@ -44,8 +48,10 @@ class Preference:
 
     def of_config(self, config: ParallelConfig) -> float:
         model_degrees = sum(degree > 1 for degree in config.dims) - (config.dims.replicas > 1)
-        techniques = model_degrees + config.sharded + (config.schedule != "1f1b")
-        return float(config.dims.devices**DEVICE_EXPONENT * _TECHNIQUE**techniques)
+        techniques = model_degrees + config.sharded + (config.schedule != "1f1b") + (config.expert > 1)
+        details = config.sequence + bool(config.shards) + _SHARD_LEVELS.index(config.shard_level)
+        details += config.context_exchange == "ring"
+        return float(config.dims.devices**DEVICE_EXPONENT * _TECHNIQUE**techniques * _DETAIL**details)
 
     def of_mapping(self, mapping: DeviceMapping) -> float:
         return float(len(mapping.ranks_on) ** _NODE_EXPONENT * self._of_pods(mapping))

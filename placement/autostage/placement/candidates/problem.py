@@ -56,7 +56,7 @@ class Problem:
 
         `cuts` are the indices of the ops that begin each chunk but the first.
         """
-        chain = self.chains.of(config.dims)
+        chain = self.chains.of(config.sharing)
         chain = chain.reordered(op_order) if op_order else chain
         machines = tuple(tuple((self._named[name], ranks) for name, ranks in stage) for stage in stage_nodes)
         mapping = DeviceMapping(self.cluster, machines, config.dims, pod_per_node)
@@ -81,6 +81,13 @@ class Problem:
                 None,
                 ExchangeRules.of_plan(plan.exchange),
                 plan.division,
+                plan.sequence,
+                plan.context_exchange,
+                plan.expert,
+                plan.shards,
+                plan.shard_level,
+                plan.offload,
+                plan.runs_graph,
             ),
             [list(stage.items()) for stage in stage_nodes],
             [chunk.start for chunk in plan.chunks[1:]],

@@ -5,11 +5,11 @@ from autostage.api.resources.job import Parallelism
 
 
 def group_size(dims: ParallelDims) -> int:
-    """Returns the size of a *group*: the ranks that together run one replica of one stage.
+    """Returns the size of a *group*: the ranks that divide the same tokens' tensor blocks.
 
-    They exchange data in every layer, so a mapping keeps each group inside one pod.
+    They exchange the most, so a mapping keeps each group inside one pod.
     """
-    return dims.devices_per_stage // dims.replicas
+    return dims.devices_per_stage // dims.gradient_ranks
 
 
 def pinned_dims(pins: Parallelism) -> ParallelDims:

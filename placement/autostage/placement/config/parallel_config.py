@@ -1,16 +1,27 @@
 """`ParallelConfig`, the first of the choices that make up a plan."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from autostage.api.dims import ParallelDims
 from autostage.api.documents.division import Division
-from autostage.api.resources.job import Schedule
+from autostage.api.resources.job import ContextExchange, Schedule, ShardLevel
 from autostage.placement.config.exchange_rules import RING, ExchangeRules
 from autostage.placement.schedules.table import SCHEDULE_TRAITS
 from autostage.placement.schedules.traits import ScheduleTraits
 
 MAX_ACTIONS = 70_000
 """A plan lists every action, and must fit a ConfigMap."""
+
+
+class OpSharing(NamedTuple):
+    """The choices that decide how much of each op one rank runs."""
+
+    tensor: int = 1
+    sequence: bool = False
+    context: int = 1
+    context_exchange: ContextExchange = "all-to-all"
+    expert: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +38,30 @@ class ParallelConfig:
     exchange: ExchangeRules = RING
     division: Division = field(default_factory=Division, hash=False)
     """What the ranks must do so that passes of `micro_batch_size` compute the whole batch's loss."""
+    sequence: bool = False
+    context_exchange: ContextExchange = "all-to-all"
+    expert: int = 1
+    shards: int | None = None
+    shard_level: ShardLevel = "optimizer"
+    offload: bool = False
+    runs_graph: bool = False
+    """This and the six before are as in `Plan`."""
+
+    @property
+    def sharing(self) -> OpSharing:
+        return OpSharing(
+            self.dims.tensor, self.sequence, self.dims.context, self.context_exchange, self.expert
+        )
+
+    @property
+    def shard_ranks(self) -> int:
+        """How many ranks share one copy of the weights."""
+        return (self.shards or self.dims.replicas) * self.dims.context if self.sharded else 1
+
+    @property
+    def expert_shard_ranks(self) -> int:
+        """How many ranks share one copy of the experts that each of them runs."""
+        return max(self.shard_ranks // self.expert, 1)
 
     @property
     def traits(self) -> ScheduleTraits:
@@ -44,13 +79,13 @@ class ParallelConfig:
     @property
     def runs_module(self) -> bool:
         """Whether the ranks run the user's own module, and not its graph."""
-        return not (self.dims.splits_model or self.division.rewritten)
+        return not (self.dims.splits_model or self.division.rewritten or self.runs_graph)
 
     @property
     def shards_blocks(self) -> bool:
-        """Whether sharded weights are gathered one block at a time, and not for the whole step."""
+        """Whether sharded weights are the module's, which FSDP gathers one block at a time."""
         return self.sharded and self.runs_module
 
     @property
     def under_ddp(self) -> bool:
-        return self.dims.replicas > 1 and not self.sharded and not self.traits.splits_backward
+        return self.dims.gradient_ranks > 1 and not self.sharded and not self.traits.splits_backward

@@ -12,16 +12,19 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.dims import ParallelDims
 from autostage.api.documents.graph import Graph, Op
 from autostage.api.documents.profile import Profile
+from autostage.placement.config.parallel_config import OpSharing
 from autostage.placement.costs.activations import ChunkTables, OpTables
+from autostage.placement.costs.exchanges import Exchanges, context_table, expert_table, tensor_table
+from autostage.placement.costs.local_graph import local_graph
 from autostage.placement.costs.module_memory import ModuleMemory
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, Spans, running_total
 from autostage.placement.hardware.device import Device
 
 _REFERENCES = ("inputs", "after", "overwrites")
+_NO_EXCHANGES = Exchanges()
 
 
 @dataclass(slots=True)
@@ -53,11 +56,15 @@ class ChunkStats:
     """The weights' bf16 copies."""
     only_in_bf16_bytes: Amount
     """The copies of those weights that no op reads in any other form."""
-    reductions: Amount
-    reduced_bytes: Amount
-    returned_bytes: Amount
     entry: CutTraffic
     exit: CutTraffic
+    in_tensor_group: Exchanges = _NO_EXCHANGES
+    in_context_group: Exchanges = _NO_EXCHANGES
+    in_expert_group: Exchanges = _NO_EXCHANGES
+    expert_bytes: Amount = 0.0
+    """The part of `weight_bytes` that expert parallelism gives to this rank alone in its group."""
+    expert_trainable_bytes: Amount = 0.0
+    expert_only_in_bf16_bytes: Amount = 0.0
     exchanges: Amount = 0.0
     exchanged_bytes: Amount = 0.0
     """Sent between replicas whose samples are coupled."""
@@ -113,11 +120,14 @@ def _works(op: Op) -> bool:
 class Chain:
     """A graph's atoms, with running totals that give any chunk's `ChunkStats` in constant time.
 
-    There is one for each tensor degree, which decides the legal cuts and each rank's part of a block.
+    There is one for each `OpSharing`, which decides the legal cuts and each rank's part of an op.
     """
 
-    def __init__(self, graph: Graph, tensor: int, profiles: Sequence[Profile] = ()) -> None:
-        self.graph, self.tensor, self._profiles = graph, tensor, profiles
+    def __init__(self, whole: Graph, sharing: OpSharing, profiles: Sequence[Profile] = ()) -> None:
+        graph, tensor = local_graph(whole, sharing), sharing.tensor
+        self.whole, self.graph = whole, graph
+        """The graph as it was traced, and as one rank runs it but for the tensor degree."""
+        self.sharing, self.tensor, self._profiles = sharing, tensor, profiles
         self.op_order: list[int] = []
         """`Plan.op_order`, if `graph` is not in its traced order."""
         ops = graph.ops
@@ -147,6 +157,11 @@ class Chain:
             )
             for flag in ("bf16_copy", "only_in_bf16")
         )
+        self._experts: list[ParameterBytes] = []
+        if sharing.expert > 1:
+            experts = np.array(sizes) * [p.stacks_experts for p in graph.parameters]
+            parts = np.array([(1, p.trainable, p.only_in_bf16 / 2) for p in graph.parameters]).T
+            self._experts = [ParameterBytes(readers, list(experts * part), self.atoms) for part in parts]
 
         trains = [any(graph.parameters[index].trainable for index in op.parameters) for op in ops]
         self.working = self._count_atoms([_works(op) or train for op, train in zip(ops, trains, strict=True)])
@@ -156,22 +171,26 @@ class Chain:
         self.holding = self._count_atoms([bool(op.parameters) for op in ops])
         """How many read any parameter."""
 
-        self.op_times = OpTimes(graph, tensor, profiles)
+        self.op_times = OpTimes(graph, tensor, profiles, whole)
         self._outputs = self._column("cut_bytes")
         self._needs_grad = np.array([op.needs_grad for op in ops], dtype=float)
         self._batch = self._outputs[[op.kind == "input" for op in ops]].sum(axis=0)
         self._find_crossings()
-        reduced = np.zeros((len(ops), 5))
-        for index, (_, last) in self._block_ends.items():
-            block = graph.tensor_blocks[index]
-            reduced[last] += (*block.reduced_bytes, 1, *(block.returned_bytes or block.reduced_bytes))
-        self._reduced = self._totals(reduced)
+        ends = {index: last for index, (_, last) in self._block_ends.items()}
+        self.exchange_tables = (
+            tensor_table(graph, sharing, ends),
+            context_table(graph, sharing),
+            expert_table(graph, sharing),
+        )
+        """What each op sends in its tensor, context and expert group."""
+        self._in_groups = [self._totals(table) if table.any() else None for table in self.exchange_tables]
         self._exchanged = self._totals(
             np.array([(op.exchanges, op.exchanged_bytes) for op in ops], dtype=float)
         )
         self._seconds: dict[tuple[Device, int], NDArray[np.float64]] = {}
         self._stats: dict[tuple[int, int, Device, int], ChunkStats] = {}
         self._stats_tables: dict[tuple[bool, bool, Device, int], ChunkStats] = {}
+        self._attention_parts: dict[Device, float] = {}
         self._shortlists: dict[int, NDArray[np.intp]] = {}
 
     @property
@@ -195,8 +214,17 @@ class Chain:
         first, last = self.op_index[start], self.op_index[stop]
         return [index for index in self.activations.segment_starts if first < index < last]
 
-    def reduced_again(self, start: int, stop: int, samples: int) -> float:
-        """Returns the bytes that tensor parallelism all-reduces a second time when a chunk is recomputed.
+    @cached_property
+    def segment_weights(self) -> tuple[RangeMax, RangeMax]:
+        """For any atoms, the most that one of their segments gathers, and the most that it trains."""
+        starts = np.searchsorted(self.op_index, [0, *self.activations.segment_starts])
+        stops = np.append(starts[1:], self.atoms)
+        gathered = self.weights.within(starts, stops) - self._only_in_bf16.within(starts, stops)
+        trained = self.trainable.within(starts, stops)
+        return RangeMax(np.repeat(gathered, stops - starts)), RangeMax(np.repeat(trained, stops - starts))
+
+    def sent_again(self, start: int, stop: int, samples: int) -> float:
+        """Returns the bytes that a rank sends a second time when a chunk is recomputed.
 
         A segment is recomputed only as far as its last op that saves something.
         """
@@ -208,9 +236,9 @@ class Chain:
         for first, last in pairwise(borders):
             saving = (i for i in range(first, last) if any(ops[i].saved_bytes) or ops[i].parameters)
             final = max(saving, default=first)
-            for block, (_, end) in self._block_ends.items():
-                fixed, per_sample = self.graph.tensor_blocks[block].reduced_bytes
-                total += (fixed + samples * per_sample) * (first <= end < final)
+            total += sum(
+                float(table[first:final, 1:3].sum(axis=0) @ (1, samples)) for table in self.exchange_tables
+            )
         return total
 
     @cached_property
@@ -220,7 +248,7 @@ class Chain:
         return int(inner[len(inner) // 10]) if len(inner) else 0
 
     def reordered(self, op_order: Sequence[int]) -> "Chain":
-        chain = Chain(reordered(self.graph, list(op_order)), self.tensor, self._profiles)
+        chain = Chain(reordered(self.whole, list(op_order)), self.sharing, self._profiles)
         chain.op_order = list(op_order)
         return chain
 
@@ -256,9 +284,14 @@ class Chain:
         return self._stats_tables[key]
 
     def stats(self, start: Index, stop: Index, device: Device, samples: int) -> ChunkStats:
-        def total(table: NDArray[np.float64]) -> Amount:
-            return _scale(table, stop, samples) - _scale(table, start, samples)
+        def exchanges(totals: NDArray[np.float64] | None) -> Exchanges:
+            if totals is None:
+                return _NO_EXCHANGES
+            sent = np.moveaxis(totals[stop] - totals[start], -1, 0)
+            return Exchanges(sent[0], sent[1] + samples * sent[2], sent[3], sent[4] + samples * sent[5])
 
+        in_tensor_group, in_context_group, in_expert_group = map(exchanges, self._in_groups)
+        experts = [table.within(start, stop) for table in self._experts] or [0.0] * 3
         seconds = self.seconds(device, samples)
         trainable_bytes = self.trainable.within(start, stop)
         return ChunkStats(
@@ -274,9 +307,12 @@ class Chain:
             tied_bytes=self.trainable.also_outside(start, stop),
             copy_bytes=self._copies.within(start, stop),
             only_in_bf16_bytes=self._only_in_bf16.within(start, stop),
-            reductions=self._reduced[stop, 2] - self._reduced[start, 2],
-            reduced_bytes=total(self._reduced),
-            returned_bytes=total(self._reduced[:, 3:]),
+            in_tensor_group=in_tensor_group,
+            in_context_group=in_context_group,
+            in_expert_group=in_expert_group,
+            expert_bytes=experts[0],
+            expert_trainable_bytes=experts[1],
+            expert_only_in_bf16_bytes=experts[2],
             entry=self.cut(start, samples),
             exit=self.cut(stop, samples),
             exchanges=self._exchanged[stop, 0] - self._exchanged[start, 0],
@@ -288,6 +324,14 @@ class Chain:
         if (device, samples) not in self._seconds:
             self._seconds[device, samples] = self._totals(self.op_times.seconds(device, samples))
         return self._seconds[device, samples]
+
+    def attention_part(self, device: Device) -> float:
+        """Returns the part of the ops' time that attention takes."""
+        if device not in self._attention_parts:
+            seconds = self.op_times.seconds(device, 1).sum(axis=1)
+            attends = [op.attention is not None for op in self.graph.ops]
+            self._attention_parts[device] = float(seconds[attends].sum() / max(seconds.sum(), 1e-12))
+        return self._attention_parts[device]
 
     def shortlist(self, count: int) -> NDArray[np.intp]:
         """About `count` positions, spread over work and weights, each the cheapest cut of its stretch."""
@@ -365,6 +409,7 @@ def _in_floats(amounts: _Amounts) -> _Amounts:
     floats: dict[str, Any] = {
         k: float(v) for k, v in values.items() if isinstance(v, np.generic | np.ndarray)
     }
+    floats |= {k: Exchanges(*map(float, v)) for k, v in values.items() if isinstance(v, Exchanges)}
     return replace(amounts, **floats)
 
 
@@ -377,14 +422,18 @@ class Chains:
 
     def __init__(self, graph: Graph, profiles: Sequence[Profile] = ()) -> None:
         self.graph, self._profiles = graph, profiles
-        self._by_tensor: dict[int, Chain] = {}
+        self._built: dict[OpSharing, Chain] = {}
 
-    def of(self, dims: ParallelDims) -> Chain:
-        if dims.tensor not in self._by_tensor:
-            self._by_tensor[dims.tensor] = Chain(self.graph, dims.tensor, self._profiles)
-        return self._by_tensor[dims.tensor]
+    def of(self, sharing: OpSharing) -> Chain:
+        if sharing not in self._built:
+            self._built[sharing] = Chain(self.graph, sharing, self._profiles)
+        return self._built[sharing]
+
+    def max_chunks(self, tensor: int) -> int:
+        """The legal cuts depend only on whether blocks are divided."""
+        return self.of(OpSharing(tensor=min(tensor, 2))).max_chunks
 
     @property
     def undivided(self) -> Chain:
         """The chain in which one rank computes the whole of each op."""
-        return self.of(ParallelDims())
+        return self.of(OpSharing())

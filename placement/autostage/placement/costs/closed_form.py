@@ -5,7 +5,8 @@ import numpy as np
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.ranges import Amount
-from autostage.placement.costs.timing import StageHardware, seconds_of, wire_seconds
+from autostage.placement.costs.stage_hardware import StageHardware
+from autostage.placement.costs.timing import seconds_of, wire_seconds
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds
 
 

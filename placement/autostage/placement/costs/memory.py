@@ -12,6 +12,7 @@ from autostage.placement.costs.activations import BackwardMode
 from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.module_memory import GradientStorage
 from autostage.placement.costs.ranges import Amount
+from autostage.placement.costs.weights import optimizer_bytes, weights_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.node_devices import GIB
 
@@ -26,12 +27,9 @@ _GPU_PROCESS_BYTES = 2 * GIB
 _GPU_RESERVE_BYTES = GIB
 """The CUDA context and the workspaces of cuBLAS and cuDNN."""
 _COMMUNICATOR_BYTES = GIB / 2
-"""NCCL's buffers, for each of a rank's tensor group, replicas and pipeline."""
+"""NCCL's buffers, for each of a rank's process groups."""
 _GPU_USABLE = 0.93
 """The rest is lost to fragmentation."""
-_UPDATE_BATCH_BYTES = 2**27
-"""An optimizer without a fused kernel updates this many bytes at a time, or one larger weight."""
-_UPDATE_TEMPORARIES = 2
 _STEPS_OF_BATCHES = 4
 """Steps whose batches are on the host: the one running, those in pinned memory, and the one being made."""
 
@@ -42,19 +40,6 @@ class Footprint(NamedTuple):
     device_bytes: Amount
     host_bytes: Amount
     """It leaves out `process_bytes`."""
-
-
-class WeightMemory(NamedTuple):
-    """The memory that a chunk's weights take on one rank."""
-
-    lasting_bytes: Amount
-    """The weights, the optimizer's state, and the buffers of the gradient exchange."""
-    copy_bytes: Amount
-    """Their bf16 copies and their gathered forms, while the passes run."""
-    gradient_bytes: Amount
-    """From the first backward pass on."""
-    update_bytes: Amount
-    """The gradients and the optimizer's temporaries, once the copies are gone."""
 
 
 class MemoryDemand(NamedTuple):
@@ -101,9 +86,11 @@ def nominal_bytes(device: Device, tensor_bytes: float) -> float:
 
 def communicator_bytes(config: ParallelConfig, device: Device) -> float:
     """Returns the part of a rank's NCCL buffers that `demand_of` counts for each chunk."""
-    communicators = (
-        0 if device.is_cpu else sum(degree > 1 for degree in config.dims) + config.division.exchanges
-    )
+    ranks = config.dims.gradient_ranks
+    subgroups = {config.expert, config.shard_ranks, ranks // config.shard_ranks if config.sharded else 1}
+    groups = (config.dims.stages, ranks, config.dims.context, config.dims.tensor, *subgroups - {ranks})
+    communicators = sum(size > 1 for size in groups) + (1 < config.expert < ranks) + config.division.exchanges
+    communicators *= not device.is_cpu
     return _COMMUNICATOR_BYTES * communicators * config.dims.stages / config.chunks
 
 
@@ -137,28 +124,6 @@ def least_bytes(
     return float(weights.lasting_bytes + passes)
 
 
-def weights_of(chain: Chain, stats: ChunkStats, config: ParallelConfig) -> WeightMemory:
-    graph, spread = chain.graph, config.dims.replicas if config.sharded else 1
-    whole, whole_trainable = chain.module.replicated_bytes if config.runs_module else (stats.tied_bytes,) * 2
-    own = whole + (stats.weight_bytes - whole) / spread
-    gradients = whole_trainable + (stats.trainable_bytes - whole_trainable) / spread
-    lasting = own + gradients * (graph.optimizer_state_factor + config.exchange.copies + config.under_ddp)
-    copies = stats.copy_bytes
-    if config.sharded:  # A weight that is gathered in bf16 needs no other copy.
-        copies = copies + np.maximum(stats.weight_bytes - whole - 2 * stats.only_in_bf16_bytes, 0)
-
-    scratch = gradients
-    if graph.fused_update:
-        scratch = 0.0
-    elif not graph.whole_weights_reason:
-        largest = np.minimum(chain.trainable.largest(stats.start, stats.stop), chain.largest_parameter_bytes)
-        largest = np.maximum(largest / spread, _UPDATE_BATCH_BYTES)
-        scratch = _UPDATE_TEMPORARIES * np.minimum(largest, gradients)
-    if config.under_ddp:
-        return WeightMemory(lasting, copies, 0.0, scratch)
-    return WeightMemory(lasting, copies, stats.trainable_bytes, gradients + scratch)
-
-
 def waiting_gradient_bytes(chain: Chain, stats: ChunkStats, backward: BackwardMode) -> Amount:
     """Returns the gradients that autograd holds until a weight's last reader in the chunk has run."""
     if backward in (BackwardMode.DIRECT, BackwardMode.SPLIT):
@@ -172,9 +137,7 @@ def demand_of(
     weights, buffers = weights_of(chain, stats, config), communicator_bytes(config, device)
     staged = None if device.is_cpu else _staged_bytes(chain, stats, config)
     if config.runs_module:
-        gradients = GradientStorage(
-            config.dims.replicas if config.sharded else 1, config.microbatches > 1, config.under_ddp
-        )
+        gradients = GradientStorage(config.shard_ranks, config.microbatches > 1, config.under_ddp)
         passes = chain.module.peak_bytes(stats.samples, gradients, recompute) + chain.batch_bytes(stats)
         return MemoryDemand(weights.lasting_bytes + buffers, 0.0, passes, weights.update_bytes, staged)
 
@@ -199,7 +162,10 @@ def demand_of(
 
 
 def _staged_bytes(chain: Chain, stats: ChunkStats, config: ParallelConfig) -> Amount:
-    """Returns a GPU rank's host memory: its batches, and its replica's part of a checkpoint."""
-    state = stats.weight_bytes + stats.trainable_bytes * chain.graph.optimizer_state_factor
+    """Returns a GPU rank's host memory: its batches, its part of a checkpoint, and any offloaded state."""
+    factor = chain.graph.optimizer_state_factor
+    experts = stats.expert_bytes + stats.expert_trainable_bytes * factor
+    state = stats.weight_bytes + stats.trainable_bytes * factor + experts * (config.expert - 1)
+    offloaded = optimizer_bytes(chain, stats, config) if config.offload else 0
     batches = _STEPS_OF_BATCHES * config.microbatches * chain.batch_bytes(stats)
-    return state / config.dims.replicas + batches + loading_bytes(chain, config)
+    return state / config.dims.gradient_ranks + offloaded + batches + loading_bytes(chain, config)

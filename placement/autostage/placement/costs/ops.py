@@ -15,7 +15,10 @@ _AMOUNTS = (("flops", "backward_flops"), ("bytes_moved", "backward_bytes_moved")
 class OpTimes:
     """The time of each op, as one rank of a tensor group runs it."""
 
-    def __init__(self, graph: Graph, tensor: int, profiles: Sequence[Profile] = ()) -> None:
+    def __init__(
+        self, graph: Graph, tensor: int, profiles: Sequence[Profile] = (), whole: Graph | None = None
+    ) -> None:
+        """If `graph` is a rank's part of the `whole` graph, its ops take their part of the measured times."""
         ops = graph.ops
         self._part = np.array([1 if op.tensor_block is None else 1 / tensor for op in ops])[:, None]
         self._flops, self._bytes = (
@@ -24,6 +27,8 @@ class OpTimes:
         self._fp32_products = np.array([[op.fp32_product] for op in ops])
         self._dispatched = np.array([(op.kind != "input", op.needs_grad) for op in ops], dtype=float)
         self._profiles = {(p.device, p.cores): p for p in profiles if p.fingerprint == graph.fingerprint}
+        is_part = self._profiles and whole is not None and whole is not graph
+        self._whole = OpTimes(whole, 1, profiles) if whole and is_part else None
         self._members: dict[int, list[int]] = {}
         for index, op in enumerate(ops if self._profiles else ()):
             if op.timing is not None:
@@ -35,7 +40,10 @@ class OpTimes:
     def seconds(self, device: Device, samples: int) -> NDArray[np.float64]:
         """Returns a row for each op: its forward and its backward time."""
         whole = self._roofline(device, samples, slice(None))
-        for members, timing in self._timings(device):
+        if self._whole:
+            undivided = self._whole._roofline(device, samples, slice(None))
+            whole *= self._whole.seconds(device, samples) / np.maximum(undivided, 1e-15)
+        for members, timing in () if self._whole else self._timings(device):
             whole[members] = self._from_timing(device, samples, members[0], timing) * _slowdown(device)
         # A shard does its part of the work, but all of the dispatching.
         dispatch = np.minimum(whole, device.op_seconds * self._dispatched)

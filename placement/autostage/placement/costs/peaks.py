@@ -13,11 +13,10 @@ from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.memory import (
     GRADIENTS_IN_FLIGHT,
     MARGIN,
-    WeightMemory,
     backward_of,
     waiting_gradient_bytes,
-    weights_of,
 )
+from autostage.placement.costs.weights import WeightMemory, weights_of
 
 EdgeTraffic = Mapping[tuple[int, int], CutTraffic]
 """The traffic from each chunk to each chunk that reads its outputs."""

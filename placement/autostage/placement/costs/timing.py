@@ -1,15 +1,17 @@
 """The time that a chunk takes under a plan: its ops, and the traffic that the plan adds."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.activations import BackwardMode
 from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
-from autostage.placement.costs.collectives import all_gather, transfer
+from autostage.placement.costs.collectives import gather_on, sending_on, transfer, unhidden
+from autostage.placement.costs.exchanges import Exchanges
 from autostage.placement.costs.memory import backward_of
 from autostage.placement.costs.ranges import Amount
+from autostage.placement.costs.stage_hardware import StageHardware
+from autostage.placement.costs.weight_traffic import weight_seconds
+from autostage.placement.costs.weights import held_bytes, optimizer_bytes
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
 from autostage.placement.simulation.simulator import ChunkSeconds, StageSeconds
@@ -28,29 +30,10 @@ _CPU_CONTENTION = 1.15
 """Ranks on CPUs share the memory channels, and wait for whichever is slower at the moment."""
 _SPLIT_REREADING = 1.05
 """On a CPU, the second half of a split backward pass finds its tensors out of the cache."""
-_UNHIDDEN = 0.2
-"""Overlap is never perfect: the first gather and the last bucket of gradients are always waited for."""
-
-
-@dataclass(frozen=True)
-class StageHardware:
-    """The device that a stage runs on, and the links that each kind of its traffic takes."""
-
-    device: Device
-    tensor_link: Link
-    replica_link: Link
-    entry_link: Link
-    exit_link: Link
-    tied_link: Link
-
-
-def _collective(device: Device, link: Link, ranks: int, size_bytes: Amount, rounds: Amount = 1) -> Amount:
-    if not device.is_cpu:
-        return all_gather(link, ranks, size_bytes, rounds)
-    return np.maximum(
-        all_gather(link, ranks, size_bytes, rounds),
-        all_gather(device.gloo_ring, ranks, size_bytes, rounds),
-    )
+_PART_IN_COLUMNS = 1 / 3
+"""The least part of a backward pass that is the products of the blocks' first layers."""
+_HOST_BYTES_PER_SECOND = 20e9
+"""Between a GPU and pinned host memory, each way: PCIe 4 with 16 lanes."""
 
 
 def ring_in_effect(device: Device, link: Link) -> Link:
@@ -59,11 +42,6 @@ def ring_in_effect(device: Device, link: Link) -> Link:
         return link
     rate, latency = zip(link, device.gloo_ring, strict=True)
     return Link(min(rate), max(latency))
-
-
-def _unhidden(device: Device, traffic: Amount, compute: Amount) -> Amount:
-    """Returns the time that traffic adds to the compute that it overlaps. On a CPU both need the core."""
-    return traffic if device.is_cpu else np.maximum(traffic - compute, _UNHIDDEN * traffic)
 
 
 def copying(device: Device, cut: CutTraffic) -> tuple[Amount, Amount]:
@@ -82,6 +60,43 @@ def wire_seconds(device: Device, link: Link, size_bytes: Amount) -> Amount:
     return size_bytes * max(1 / link.bytes_per_second - copied, 0.0)
 
 
+def _with_exchanges(
+    chain: Chain,
+    stats: ChunkStats,
+    config: ParallelConfig,
+    hardware: StageHardware,
+    computing: tuple[Amount, Amount],
+) -> tuple[Amount, Amount]:
+    """Adds to the times of the passes what they wait for their tensor, context and expert groups."""
+    device, (forward, backward) = hardware.device, computing
+
+    def sending(link: Link, sent: Exchanges) -> tuple[Amount, Amount]:
+        return (
+            sending_on(device, link, sent.forward_bytes, sent.forward_messages),
+            sending_on(device, link, sent.backward_bytes, sent.backward_messages),
+        )
+
+    if config.dims.tensor > 1:
+        there, back = sending(hardware.tensor_link, stats.in_tensor_group)
+        if config.sequence:  # Of three collectives, two run beside the products that end the block's pass.
+            back = back / 3 + unhidden(device, 2 / 3 * back, computing[1] * _PART_IN_COLUMNS)
+        forward, backward = forward + there, backward + back
+    if config.dims.context > 1:
+        there, back = sending(hardware.context_link, stats.in_context_group)
+        if (
+            config.context_exchange == "ring"
+        ):  # The next keys arrive while a rank attends to the present ones.
+            there, back = (
+                unhidden(device, traffic, compute * chain.attention_part(device))
+                for traffic, compute in zip((there, back), computing, strict=True)
+            )
+        forward, backward = forward + there, backward + back
+    if config.expert > 1:
+        there, back = sending(hardware.expert_link, stats.in_expert_group)
+        forward, backward = forward + there, backward + back
+    return forward, backward
+
+
 def seconds_of(
     chain: Chain, stats: ChunkStats, config: ParallelConfig, hardware: StageHardware, recompute: bool
 ) -> tuple[ChunkSeconds, StageSeconds]:
@@ -89,14 +104,9 @@ def seconds_of(
     device = hardware.device
     contention = _CPU_CONTENTION if device.is_cpu and config.dims.devices > 1 else 1
     forward, backward = contention * stats.forward_seconds, contention * stats.backward_seconds
-    if config.dims.tensor > 1:
-        forward, backward = (
-            seconds
-            + 2 * _collective(device, hardware.tensor_link, config.dims.tensor, size_bytes, stats.reductions)
-            for seconds, size_bytes in ((forward, stats.reduced_bytes), (backward, stats.returned_bytes))
-        )
+    forward, backward = _with_exchanges(chain, stats, config, hardware, (forward, backward))
     if config.division.exchanges:  # A gather forwards, and an all-reduce backwards.
-        gather = _collective(
+        gather = gather_on(
             device, hardware.replica_link, config.dims.replicas, stats.exchanged_bytes, stats.exchanges
         )
         forward, backward = forward + gather, backward + 2 * gather
@@ -105,7 +115,7 @@ def seconds_of(
     splits_backward = config.traits.splits_backward
     direct = backward_of(config, recompute) in (BackwardMode.DIRECT, BackwardMode.SPLIT)
     traffic = (_DIRECT_ACCUMULATION_TRAFFIC if direct else _ACCUMULATION_TRAFFIC) * stats.trainable_bytes
-    traffic = traffic * (1 - 1 / config.microbatches) / (config.dims.replicas if config.shards_blocks else 1)
+    traffic = traffic * (1 - 1 / config.microbatches) / (config.shard_ranks if config.shards_blocks else 1)
     copy_bytes = stats.copy_bytes - stats.only_in_bf16_bytes * config.sharded
     if not direct:
         cast_bytes = copy_bytes if config.shards_blocks else stats.copy_bytes
@@ -118,48 +128,22 @@ def seconds_of(
             backward = backward * np.where(stats.entry.tensors > 0, _SPLIT_REREADING, 1)
         weight_gradients = WEIGHT_GRADIENT_PART * backward * (stats.trainable_bytes > 0)
 
-    before = after = overlapped = 0.0
+    added = weight_seconds(chain, stats, config, hardware, (forward, backward))
+    forward, backward = forward + added.forward, backward + added.backward
     update = stats.update_seconds
-    if config.dims.replicas > 1:
-        sent_bytes = stats.trainable_bytes * config.exchange.sent_part
-        scatter = _collective(device, hardware.replica_link, config.dims.replicas, sent_bytes)
+    if config.dims.gradient_ranks > 1:
         update = update + stats.trainable_bytes * (
             config.exchange.passes_over_gradients / device.bytes_per_second
         )
-        if config.sharded:
-            update = update / config.dims.replicas
-            gathered_bytes = stats.weight_bytes - stats.only_in_bf16_bytes
-            if config.shards_blocks:
-                gathered_bytes, gathered_again_bytes = chain.module.gathered_bytes
-            rounds = np.sqrt(stats.ops) if config.shards_blocks else 1
-            gather = _collective(device, hardware.replica_link, config.dims.replicas, gathered_bytes, rounds)
-            if device.is_cpu:  # gloo takes as long for either as for a whole all-reduce.
-                gather = 2 * gather
-                scatter = 2 * _collective(
-                    device, hardware.replica_link, config.dims.replicas, stats.trainable_bytes, rounds
-                )
-            if config.shards_blocks:
-                again = gathered_again_bytes / max(gathered_bytes, 1)
-                # FSDP copies into and out of one flat buffer around every collective.
-                unpacking = 4 * gathered_bytes / device.bytes_per_second
-                packing = 4 * stats.trainable_bytes / device.bytes_per_second
-                forward = forward + _unhidden(device, gather, forward) + unpacking
-                backward = backward + _unhidden(device, again * gather + scatter, backward)
-                backward = backward + again * unpacking + packing
-            else:
-                before, after = gather, scatter
-        elif device.is_cpu or splits_backward:
-            after = 2 * scatter
-        else:
-            overlapped, after = (1 - _UNHIDDEN) * 2 * scatter, _UNHIDDEN * 2 * scatter
-
+    if config.sharded:
+        update = update * held_bytes(chain, stats, config).trainable / np.maximum(stats.trainable_bytes, 1)
+    if config.offload and not device.is_cpu:  # The state returns while the next batch of it arrives.
+        update = update + optimizer_bytes(chain, stats, config) / _HOST_BYTES_PER_SECOND
     update = update + _COPYING_TRAFFIC * copy_bytes / device.bytes_per_second
 
     output_transfer = gradient_transfer = 0.0
     if config.dims.stages > 1:
-        update = update + 2 * _collective(
-            device, hardware.tied_link, 2, stats.tied_bytes, stats.tied_bytes > 0
-        )
+        update = update + 2 * gather_on(device, hardware.tied_link, 2, stats.tied_bytes, stats.tied_bytes > 0)
         entering, leaving = copying(device, stats.entry), copying(device, stats.exit)
         overhead = _PASS_OVERHEAD_OPS * device.op_seconds
         forward = forward + (entering[0] + overhead) + leaving[0]
@@ -169,5 +153,5 @@ def seconds_of(
     latencies = hardware.exit_link.latency_seconds, hardware.entry_link.latency_seconds
     return (
         ChunkSeconds(forward, backward, weight_gradients, output_transfer, gradient_transfer, *latencies),
-        StageSeconds(before, after, update, overlapped),
+        StageSeconds(added.before, added.after, update, added.overlapped),
     )

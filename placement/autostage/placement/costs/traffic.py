@@ -19,12 +19,13 @@ def sent_bytes(
         cut.output_bytes * (source in chunk_stats) + cut.gradient_bytes * (reader in chunk_stats)
         for (source, reader), cut in edges.items()
     )
-    reduced = sum(stats.reduced_bytes + stats.returned_bytes for stats in chunk_stats.values())
-    if recompute and config.dims.tensor > 1:
-        reduced += sum(
-            chain.reduced_again(stats.start, stats.stop, stats.samples) for stats in chunk_stats.values()
-        )
-    each_pass = between_stages + 2 * _part(config.dims.tensor) * reduced
+    each_pass = between_stages + sum(
+        sent.forward_bytes + sent.backward_bytes
+        for stats in chunk_stats.values()
+        for sent in (stats.in_tensor_group, stats.in_context_group, stats.in_expert_group)
+    )
+    if recompute:
+        each_pass += sum(chain.sent_again(s.start, s.stop, s.samples) for s in chunk_stats.values())
     if config.division.exchanges:
         each_pass += (
             (3 + recompute)
@@ -37,19 +38,30 @@ def sent_bytes(
 
 
 def _between_replicas(chain: Chain, config: ParallelConfig, chunk_stats: list[ChunkStats]) -> float:
-    part = _part(config.dims.replicas)
+    ranks, shards, passes = config.dims.gradient_ranks, config.shard_ranks, config.microbatches
     if config.shards_blocks:
         _, replicated = chain.module.replicated_bytes
-        each_pass = sum(chain.module.gathered_bytes) + chain.trainable_bytes - replicated
-        return part * (config.microbatches * each_pass + 2 * replicated)
-    # Tied weights nearly always join two stages.
-    tied = sum(stats.tied_bytes for stats in chunk_stats)
-    own = sum(stats.trainable_bytes for stats in chunk_stats) - tied
-    if config.sharded:
-        own += sum(stats.weight_bytes - stats.only_in_bf16_bytes for stats in chunk_stats) - tied
-    else:
-        own *= 2 * config.exchange.sent_part
-    return part * own + 2 * _part(2 * config.dims.replicas) * tied
+        own = chain.trainable_bytes - replicated
+        each_step = _part(ranks) * replicated + _part(ranks // shards) * own / shards
+        return passes * _part(shards) * (sum(chain.module.gathered_bytes) + own) + 2 * each_step
+    gathers = 2 * passes if config.shard_level == "weights" else 1
+    scatters = 1 if config.shard_level == "optimizer" else passes
+
+    def of_weights(gathered: float, trainable: float, ranks: int, shards: int) -> float:
+        among_shards = _part(shards) * (gathers * gathered + scatters * trainable)
+        return among_shards + 2 * _part(ranks // shards) * trainable / shards
+
+    total = 0.0
+    for stats in chunk_stats:
+        # Tied weights nearly always join two stages.
+        tied, experts = stats.tied_bytes, stats.expert_bytes - stats.expert_only_in_bf16_bytes
+        gathered = stats.weight_bytes - stats.only_in_bf16_bytes - experts - tied
+        trainable = (stats.trainable_bytes - stats.expert_trainable_bytes - tied) * config.exchange.sent_part
+        total += of_weights(gathered, trainable, ranks, shards) + 2 * _part(2 * ranks) * tied
+        total += of_weights(
+            experts, stats.expert_trainable_bytes, ranks // config.expert, config.expert_shard_ranks
+        )
+    return total
 
 
 def _part(ranks: int) -> float:

@@ -9,9 +9,11 @@ _FREE = Link(float("inf"), 0.0)
 _WORTH_NAMING = 0.02
 _EXCHANGE = "gradient exchange between replicas"
 _TRAFFIC = {
-    _EXCHANGE: ("replica_link",),
+    _EXCHANGE: ("replica_link", "shard_link", "copy_link", "expert_shard_link", "expert_copy_link"),
     "transfers between stages": ("entry_link", "exit_link", "tied_link"),
     "tensor-parallel sums": ("tensor_link",),
+    "exchanges for attention": ("context_link",),
+    "tokens on their way to experts": ("expert_link",),
 }
 
 

@@ -66,7 +66,8 @@ class ExchangeChooser:
         def seconds(choice: ExchangeChoice) -> float:
             links = (one.route.link for one in choice.per_stage)
             each = [
-                float(all_reduce(link, dims.replicas, gradient_bytes * rules.sent_part)) for link in links
+                float(all_reduce(link, dims.gradient_ranks, gradient_bytes * rules.sent_part))
+                for link in links
             ]
             # All stages go through the same aggregators.
             shared = sum(

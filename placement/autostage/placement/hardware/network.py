@@ -1,10 +1,10 @@
 """The routes between ranks: inside a pod, between the pods of a node, and over the network."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise, zip_longest
-from typing import NamedTuple
+from itertools import pairwise, permutations, zip_longest
+from typing import Any, Literal, NamedTuple
 
 from autostage.api.hardware.topology import BYTES_PER_GIGABIT, Network, Node, Topology
 from autostage.placement.hardware.device import Device
@@ -37,6 +37,8 @@ class NodeRanks(NamedTuple):
 
 
 StageRanks = tuple[NodeRanks, ...]
+Pattern = Literal["collective", "neighbours", "all-to-all"]
+"""How a group's ranks send: in NCCL's rings, each to the next one, or each to all."""
 
 
 Flows = Mapping[tuple[CostedMachine, CostedMachine], float]
@@ -74,6 +76,7 @@ class Routing:
         self._topology, self._with_profile = topology, with_profile
         self._hops: dict[tuple[StageRanks, StageRanks], Route] = {}
         self._rings: dict[tuple[StageRanks, int], Route] = {}
+        self._subgroups: dict[tuple[StageRanks, int, int, int, Pattern], Link] = {}
         self._peers: dict[tuple[CostedMachine, int, int], Link] = {}
 
     def group_link(self, stage_ranks: StageRanks, group_size: int) -> Link:
@@ -126,6 +129,37 @@ class Routing:
             self._rings[stage_ranks, group_size] = route
         return self._rings[stage_ranks, group_size]
 
+    def subgroup_link(
+        self, stage_ranks: StageRanks, group_size: int, size: int, stride: int, pattern: Pattern
+    ) -> Link:
+        """Returns what a rank gets while all the groups of `ParallelDims.gradient_groups` send at once."""
+        key = stage_ranks, group_size, size, stride, pattern
+        if size == 1:
+            return LOOPBACK
+        if key not in self._subgroups:
+            places = [on_node for on_node in stage_ranks for _ in range(on_node.ranks // group_size)]
+            groups = Counter(
+                tuple(Counter(places[start + offset : start + size * stride : stride]).items())
+                for start in range(0, len(places), size * stride)
+                for offset in range(stride)
+            )
+            flows, lanes, inside = defaultdict[Any, float](float), dict[Hashable, float](), set[Link]()
+            for members, count in groups.items():
+                for on_node, ranks in members:
+                    inside.update([self.peer(on_node, ranks * group_size)] * (ranks > 1))
+                    # A rank's own interface carries only the part of its bytes that leaves the node.
+                    leaving = max(size - ranks, 1) / (size - 1) if pattern == "all-to-all" else 1
+                    lane = ranks if pattern == "collective" else 1 / leaving
+                    lanes[on_node.machine] = min(lanes.get(on_node.machine, lane), lane)
+                pairs = (
+                    permutations(members, 2) if pattern == "all-to-all" else pairwise([*members, members[0]])
+                )
+                for (sender, senders), (receiver, receivers) in pairs if members[1:] else ():
+                    each = senders * receivers / (size - 1) if pattern == "all-to-all" else 1
+                    flows[sender.machine, receiver.machine] += count * group_size * each
+            self._subgroups[key] = self._route(flows, lanes, list(inside)).link
+        return self._subgroups[key]
+
     def peer(self, on_node: NodeRanks, group: int) -> Link:
         key = (on_node.machine, on_node.pod_ranks, group)
         if key not in self._peers:
@@ -158,7 +192,7 @@ class Routing:
                 rack = machine.node.zone, *machine.node.switches
                 yield (rack, side), Link(uplink * BYTES_PER_GIGABIT, 0), None
 
-    def _route(self, flows: Flows, lanes: Mapping[Hashable, int], inside: list[Link]) -> Route:
+    def _route(self, flows: Flows, lanes: Mapping[Hashable, float], inside: list[Link]) -> Route:
         """`lanes` is how many interfaces one flow may spread over, where that is more than one."""
         links = inside.copy()
         seconds_per_byte: dict[Port, float] = {}

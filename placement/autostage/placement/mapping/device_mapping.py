@@ -10,10 +10,12 @@ from autostage.api.hardware.topology import Topology
 from autostage.api.resources.job import Precision
 from autostage.placement.config.degrees import group_size
 from autostage.placement.config.exchange_rules import ExchangeRules
+from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.costs.stage_hardware import GroupLinks
 from autostage.placement.gradients.choice import ExchangeChoice, ExchangeChooser
 from autostage.placement.hardware.device import Device, slowest
 from autostage.placement.hardware.link import Link
-from autostage.placement.hardware.network import CostedMachine, NodeRanks, Route, Routing, StageRanks
+from autostage.placement.hardware.network import CostedMachine, NodeRanks, Pattern, Route, Routing, StageRanks
 from autostage.placement.hardware.node_devices import device_of
 
 StageMachines = tuple[tuple[tuple[CostedMachine, int], ...], ...]
@@ -106,6 +108,31 @@ class DeviceMapping:
         """For each stage, the link between the ranks of one group."""
         size = group_size(self.dims)
         return [self._routing.group_link(ranks, size) for ranks in self.stage_ranks]
+
+    def subgroup_links(self, config: ParallelConfig) -> list[GroupLinks]:
+        """For each stage, the links within its context, expert and shard groups."""
+        ranks, expert, size = self.dims.gradient_ranks, config.expert, group_size(self.dims)
+        shards, expert_shards = config.shard_ranks, config.expert_shard_ranks
+        if (self.dims.context, expert, shards) == (1, 1, 1):
+            return [GroupLinks()] * self.dims.stages
+        groups: list[tuple[int, int, Pattern]] = [
+            (self.dims.context, 1, "neighbours" if config.context_exchange == "ring" else "all-to-all"),
+            (expert, 1, "all-to-all"),
+            (shards, 1, "collective"),
+            (ranks // shards if config.sharded else 1, shards, "collective"),
+            (expert_shards if expert > 1 else 1, expert, "collective"),
+            (ranks // expert // expert_shards if expert > 1 else 1, expert * expert_shards, "collective"),
+        ]
+        if (key := tuple(groups)) not in self._subgroup_links:
+            self._subgroup_links[key] = [
+                GroupLinks(*(self._routing.subgroup_link(stage, size, *group) for group in groups))
+                for stage in self.stage_ranks
+            ]
+        return self._subgroup_links[key]
+
+    @cached_property
+    def _subgroup_links(self) -> dict[object, list[GroupLinks]]:
+        return {}
 
     @cached_property
     def hops(self) -> list[Route]:

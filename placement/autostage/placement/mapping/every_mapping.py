@@ -22,10 +22,10 @@ def every_mapping(cluster: Cluster, dims: ParallelDims, pod_layout: PodLayout) -
     Of mappings that differ only by swapping equal nodes, one is kept.
     """
     machines = cluster.machines
-    if len(machines) > _MAX_NODES or (len(machines) > 1 and dims.replicas > _MAX_REPLICAS):
+    if len(machines) > _MAX_NODES or (len(machines) > 1 and dims.gradient_ranks > _MAX_REPLICAS):
         return None
     room = {machine: machine.node.free_devices // group_size(dims) for machine in machines}
-    if sum(room.values()) < dims.stages * dims.replicas:
+    if sum(room.values()) < dims.stages * dims.gradient_ranks:
         return []
     assignments = list(islice(_assignments(room, dims, dims.stages), _MAX_ASSIGNMENTS + 1))
     if len(assignments) > _MAX_ASSIGNMENTS:
@@ -49,7 +49,7 @@ def _assignments(room: dict[CostedMachine, int], dims: ParallelDims, stages: int
     if not stages:
         yield ()
         return
-    for chosen in map(Counter, combinations_with_replacement(filter(room.get, room), dims.replicas)):
+    for chosen in map(Counter, combinations_with_replacement(filter(room.get, room), dims.gradient_ranks)):
         if all(count <= room[machine] for machine, count in chosen.items()):
             stage = tuple((machine, count * group_size(dims)) for machine, count in chosen.items())
             left = {machine: count - chosen[machine] for machine, count in room.items()}

@@ -108,11 +108,11 @@ class MachinePool:
         return self._host_per_rank[dims.devices]
 
     def _mappings(self, dims: ParallelDims, room: Counts) -> Iterator[DeviceMapping]:
-        if room.sum() < dims.stages * dims.replicas:
+        if room.sum() < dims.stages * dims.gradient_ranks:
             return
         packings = [Packing.NEAR]
-        packings += [Packing.ROOMY] * bool(self._domains.any() and dims.replicas > 1)
-        packings += [Packing.ACROSS] * (dims.stages > 1 and dims.replicas > 1)
+        packings += [Packing.ROOMY] * bool(self._domains.any() and dims.gradient_ranks > 1)
+        packings += [Packing.ACROSS] * (dims.stages > 1 and dims.gradient_ranks > 1)
         for packing in packings:
             stage_machines = None
             for per_node in self._pod_choices:
@@ -133,10 +133,10 @@ class MachinePool:
         stages: list[tuple[tuple[CostedMachine, int], ...]] = []
         everything = [slice(0, len(room))] * (len(self._kinds) > 1)
         for kind in self._kinds + everything:
-            usable = np.minimum(room[kind], np.maximum(pods[kind], 0) * dims.replicas).sum()
-            if count := min(dims.stages - len(stages), int(usable) // dims.replicas):
+            usable = np.minimum(room[kind], np.maximum(pods[kind], 0) * dims.gradient_ranks).sum()
+            if count := min(dims.stages - len(stages), int(usable) // dims.gradient_ranks):
                 left = np.maximum(pods[kind], 0, out=pods[kind])
-                packed = pack(self._domains[:, kind], room[kind], left, count, dims.replicas, packing)
+                packed = pack(self._domains[:, kind], room[kind], left, count, dims.gradient_ranks, packing)
                 named = self._named(packed or [], kind.start, group_size(dims))
                 # A ring should enter each rack once, but sorting would part the stages that ACROSS joined.
                 stages += named if packing is Packing.ACROSS else map(_rack_by_rack, named)

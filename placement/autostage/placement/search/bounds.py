@@ -50,7 +50,7 @@ class LowerBounds:
         """Returns the bound, which is infinite if there are too few devices or too little memory."""
         if config.dims.devices > len(self._memory) or group_size(config.dims) > self._widest_node:
             return math.inf
-        chain = self._problem.chains.of(config.dims)
+        chain = self._problem.chains.of(config.sharing)
         whole = self._whole(chain, config.micro_batch_size)
         width = config.dims.devices_per_stage
         # A stage is as small as its smallest device, and as slow as its slowest.
@@ -71,15 +71,18 @@ class LowerBounds:
         if width > self._widest_node:
             link = Link(self._network_rate / group_size(config.dims), 0)
             # However the gradients are exchanged, a node sends one copy, as each of two in a ring does.
-            ranks = config.dims.replicas if config.exchange.methods == ("ring",) else 2
-            sent_bytes = whole.trainable_bytes / config.dims.stages * config.exchange.sent_part
-            if config.sharded:  # Half of the ring gathers the weights, at best in bf16.
+            ranks = config.dims.gradient_ranks if config.exchange.methods == ("ring",) else 2
+            dense_bytes = whole.trainable_bytes - whole.expert_trainable_bytes
+            sent_bytes = dense_bytes / config.dims.stages * config.exchange.sent_part
+            if config.shards:  # Only a rank's shard leaves the nodes of its copy.
+                sent_bytes = 0.0
+            elif config.sharded:  # Half of the ring gathers the weights, at best in bf16.
                 sent_bytes = (
                     sent_bytes + max(sent_bytes - whole.only_in_bf16_bytes / config.dims.stages, 0)
                 ) / 2
             seconds = max(seconds, all_reduce(link, ranks, sent_bytes))
         update_seconds = whole.trainable_bytes * self._update_rate(chain) / config.dims.stages
-        return float(seconds + update_seconds / (config.dims.replicas if config.sharded else 1))
+        return float(seconds + update_seconds / config.shard_ranks)
 
     @property
     def _any_device(self) -> Device:
@@ -105,9 +108,9 @@ class LowerBounds:
         speeds = 1 / np.maximum(times.sum(axis=1), 1e-12)
         work = (times * speeds[:, None]).min(axis=0).sum()
         if (tensor := chain.tensor) > 1:
-            whole = self._whole(chain, samples)
-            reduced = whole.reduced_bytes + whole.returned_bytes
-            work += speeds.min() * all_reduce(self._peer_link(tensor), tensor, reduced)
+            sent = self._whole(chain, samples).in_tensor_group
+            waited_bytes = sent.forward_bytes + sent.backward_bytes / (3 if chain.sharing.sequence else 1)
+            work += speeds.min() * waited_bytes / self._peer_link(tensor).bytes_per_second
         counts = np.minimum(list(self._free.values()), MAX_DEVICES)
         return float(work), np.sort(np.repeat(speeds, counts))[::-1]
 

@@ -60,14 +60,14 @@ class ExhaustiveSearch:
             bounds[config] = max(bounds[config], proven)
 
     def _candidates(self, config: ParallelConfig) -> Iterator[Candidate]:
-        chain = self._problem.chains.of(config.dims)
+        chain = self._problem.chains.of(config.sharing)
         for mapping in self._mappings[config.dims] or ():
             yield from (
                 Candidate(chain, config, mapping, slack) for slack in slacks_for(chain, config, mapping)
             )
 
     def _is_small(self, config: ParallelConfig) -> bool:
-        if math.comb(self._problem.chains.of(config.dims).atoms - 1, config.chunks - 1) > _MAX_CUTS:
+        if math.comb(self._problem.chains.of(config.sharing).atoms - 1, config.chunks - 1) > _MAX_CUTS:
             return False
         if config.dims not in self._mappings:
             self._mappings[config.dims] = every_mapping(

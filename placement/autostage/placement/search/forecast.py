@@ -14,7 +14,8 @@ from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.closed_form import outside_passes, waiting
 from autostage.placement.costs.memory import demand_of, process_bytes, usable_bytes
-from autostage.placement.costs.timing import StageHardware, seconds_of
+from autostage.placement.costs.stage_hardware import GroupLinks, StageHardware
+from autostage.placement.costs.timing import seconds_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
 from autostage.placement.mapping.device_mapping import DeviceMapping
@@ -44,6 +45,7 @@ class Forecaster:
         sizes = [max(usable_bytes(device), 1) for device in mapping.stage_devices]
         self._mean_bytes, self._most_bytes = sum(sizes) / len(sizes), max(sizes)
         self._stats: dict[int, ChunkStats] = {}
+        self._with_groups: dict[object, StageHardware] = {}
         self._speeds: dict[int, float] = {}
         self._hardware = {rules: self._hardware_for(rules) for rules in exchanges}
 
@@ -71,11 +73,11 @@ class Forecaster:
         if config.recompute is None and (need.device_bytes > self._mean_bytes or self._device.is_cpu):
             recompute = need.device_bytes > self._mean_bytes
             need = demand_of(self._chain, stats, config, self._device, True).footprint(held)
-        indivisible = self._chain.weights.largest_atom / config.dims.replicas**config.sharded
+        indivisible = self._chain.weights.largest_atom / config.shard_ranks
         pressure = max(need.device_bytes / self._mean_bytes, indivisible / self._most_bytes)
 
         # Only some of a pipeline's stages may have to recompute.
-        hardware = self._hardware[config.exchange]
+        hardware = self._hardware_of(config)
         chunk, stage = seconds_of(self._chain, stats, config, hardware, recompute)
         spared = (
             stats.forward_seconds / 2 if recompute and not config.recompute and config.dims.stages > 1 else 0
@@ -91,6 +93,13 @@ class Forecaster:
         seconds = max((config.microbatches - 1) * pace + one_pass + filling, alone)
         host_bytes = float(need.host_bytes) + process_bytes(self._device)
         return Forecast(float(seconds + outside_passes(chunk, stage)), float(pressure), host_bytes)
+
+    def _hardware_of(self, config: ParallelConfig) -> StageHardware:
+        links = self._mapping.subgroup_links(config)
+        if (key := (config.exchange, *links)) not in self._with_groups:
+            slowest = GroupLinks(*map(min, zip(*links, strict=True)))
+            self._with_groups[key] = replace(self._hardware[config.exchange], **slowest._asdict())
+        return self._with_groups[key]
 
     def _hardware_for(self, rules: ExchangeRules) -> StageHardware:
         stages, hops = self._mapping.dims.stages, [route.link for route in self._mapping.hops]
@@ -144,9 +153,12 @@ class Forecaster:
                 part=1 / stages,
                 exchanges=whole.exchanges / stages,
                 exchanged_bytes=whole.exchanged_bytes / stages,
-                reductions=whole.reductions / stages,
-                reduced_bytes=whole.reduced_bytes / stages,
-                returned_bytes=whole.returned_bytes / stages,
+                in_tensor_group=whole.in_tensor_group.times(1 / stages),
+                in_context_group=whole.in_context_group.times(1 / stages),
+                in_expert_group=whole.in_expert_group.times(1 / stages),
+                expert_bytes=whole.expert_bytes / stages,
+                expert_trainable_bytes=whole.expert_trainable_bytes / stages,
+                expert_only_in_bf16_bytes=whole.expert_only_in_bf16_bytes / stages,
                 # The stages at the ends have one cut each.
                 entry=cut if stages > 2 else _NO_CUT,
                 exit=cut,

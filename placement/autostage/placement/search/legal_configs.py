@@ -3,22 +3,39 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import product
 
 from autostage.api.dims import ParallelDims, divisors
 from autostage.api.documents.division import Division
 from autostage.api.documents.graph import Graph
 from autostage.api.documents.sharding import padding, shard_dimension
 from autostage.api.errors import UserError
-from autostage.api.resources.job import JobSpec
+from autostage.api.resources.job import JobSpec, Parallelism
 from autostage.placement.config.degrees import pinned_dims
 from autostage.placement.config.exchange_rules import RING, ExchangeRules
 from autostage.placement.config.parallel_config import MAX_ACTIONS, ParallelConfig
 from autostage.placement.costs.chain import Chains
 from autostage.placement.schedules.table import SCHEDULE_TRAITS
+from autostage.placement.search.degrees import (
+    Techniques,
+    context_degrees,
+    expert_degrees,
+    has_sequence,
+    tensor_degrees,
+)
 
 _STAGE_COUNTS = (*range(1, 17), 20, 24, 28, 32, 40, 48, 64)
 _MAX_MICROBATCH_CHOICES = 12
-_NO_OBSTACLE = ("placer", "pod_layout", "gradient_exchange", "bucket_mib", "streams")
+_NO_OBSTACLE = (
+    "placer",
+    "pod_layout",
+    "gradient_exchange",
+    "bucket_mib",
+    "streams",
+    "offload",
+    "recompute_ops",
+    "recompute_layers",
+)
 
 
 def legal_configs(chains: Chains, spec: JobSpec) -> list[ParallelConfig]:
@@ -65,7 +82,11 @@ def _check_pins(chains: Chains, spec: JobSpec) -> None:
     dims = pinned_dims(pins)
     stages, tensor = dims.stages, dims.tensor
     if graph.whole_reason and dims.splits_model:
-        pin = f"stages is {stages}" if stages > 1 else f"tensor is {tensor}"
+        pin = next(
+            f"{name} is {degree}"
+            for name, degree in dims._asdict().items()
+            if degree > 1 and name != "replicas"
+        )
         raise UserError(
             f"parallelism.{pin}, but the model cannot be split: {graph.whole_reason.rstrip('.')}; "
             "remove the pin to train it whole on each device, or change that code",
@@ -77,21 +98,48 @@ def _check_pins(chains: Chains, spec: JobSpec) -> None:
             f"{graph.whole_weights_reason}; remove the pin",
             "NoLegalPlan",
         )
-    if tensor not in (degrees := _tensor_degrees(chains)):
+    if tensor not in (degrees := tensor_degrees(graph)):
         cause = (
             f"the model's heads and widths allow only {_listed(degrees)}; use one of those"
             if graph.tensor_blocks
             else "no attention or MLP block was found that could be divided; remove the pin"
         )
         raise UserError(f"parallelism.tensor is {tensor}, but {cause}", "NoLegalPlan")
+    _check_token_pins(graph, pins)
     per_stage = SCHEDULE_TRAITS[pins.schedule].chunks_per_stage if pins.schedule else 1
-    if stages > (most := max(chains.of(dims).max_chunks // per_stage, 1)):
+    if stages > (most := max(chains.max_chunks(tensor) // per_stage, 1)):
         how = f" of {per_stage} chunks each, as the {pins.schedule} schedule needs" if per_stage > 1 else ""
         raise UserError(
             f"parallelism.stages is {stages}, but the model's legal cuts give work to at most {most}{how}; "
             f"use {most} or fewer",
             "CannotSplit",
         )
+
+
+def _check_token_pins(graph: Graph, pins: Parallelism) -> None:
+    def refusal(pin: str, cause: str, remedy: str = "remove the pin") -> UserError:
+        return UserError(f"parallelism.{pin}, but {cause.rstrip('.')}; {remedy}", "NoLegalPlan")
+
+    context, exchange = pins.context or 1, pins.context_exchange
+    unknown = graph.context_reason or "no attention over a sequence was found in the model"
+    if context > 1 and graph.context_limit == 1:
+        raise refusal(f"context is {context}", unknown)
+    if context > graph.context_limit:
+        cause = f"the samples' tokens can be shared by at most {graph.context_limit} devices"
+        raise refusal(f"context is {context}", cause, "lower it")
+    if context > 1 and exchange and exchange not in graph.context_exchanges:
+        raise refusal(f"contextExchange is {exchange}", unknown)
+    if pins.sequence and not has_sequence(graph):
+        raise refusal(
+            "sequence is true", "no ops between tensor blocks were found that take tokens one by one"
+        )
+    if (pins.expert or 1) not in (degrees := expert_degrees(graph)):
+        if degrees[1:]:
+            raise refusal(
+                f"expert is {pins.expert}", f"the experts divide among {_listed(degrees)}", "use one of those"
+            )
+        cause = graph.whole_reason or graph.whole_weights_reason or "no fused experts were found in the model"
+        raise refusal(f"expert is {pins.expert}", cause)
 
 
 def _refuse_if_coupled(chains: Chains, spec: JobSpec) -> None:
@@ -115,28 +163,19 @@ def _refuse_if_coupled(chains: Chains, spec: JobSpec) -> None:
     raise UserError(message, "CoupledLoss")
 
 
-def _tensor_degrees(chains: Chains) -> list[int]:
-    graph = chains.graph
-    if graph.whole_reason or not graph.tensor_blocks or graph.whole_weights_reason:
-        return [1]
-    return [
-        degree for degree in range(1, min(graph.tensor_limit, 4096) + 1) if graph.tensor_limit % degree == 0
-    ]
-
-
 def _degrees(chains: Chains, spec: JobSpec, fewest: int, most: int) -> Iterator[ParallelDims]:
     """Yields the degrees to try on `fewest` to `most` devices. A new degree joins the search here."""
     pins = spec.parallelism
     batch_divisors = divisors(spec.training.global_batch_size)
-    for tensor in _tensor_degrees(chains):
-        if pins.tensor not in (None, tensor) or tensor > most:
+    for tensor, context in product(tensor_degrees(chains.graph), context_degrees(chains.graph, spec)):
+        if pins.tensor not in (None, tensor) or tensor * context > most or (pins.sequence and tensor == 1):
             continue
         for replicas in batch_divisors:
             if pins.replicas not in (None, replicas):
                 continue
-            one_stage = ParallelDims(replicas=replicas, tensor=tensor)
+            one_stage = ParallelDims(replicas=replicas, context=context, tensor=tensor)
             low = -(-fewest // one_stage.devices)
-            high = min(most // one_stage.devices, chains.of(one_stage).max_chunks)
+            high = min(most // one_stage.devices, chains.max_chunks(tensor))
             counts = {pins.stages} if pins.stages else {*_STAGE_COUNTS, low, min(high, _STAGE_COUNTS[-1])}
             yield from (
                 one_stage._replace(stages=stages) for stages in sorted(counts) if low <= stages <= high
@@ -148,7 +187,8 @@ def _configs(
 ) -> Iterator[ParallelConfig]:
     graph, pins, batch = graph or chains.graph, spec.parallelism, spec.training.global_batch_size
     batch_divisors, rules = divisors(batch), ExchangeRules.of_job(spec)
-    divides_evenly = cache(partial(shards_evenly, graph))
+    divides_evenly, techniques = cache(partial(shards_evenly, graph)), Techniques(graph, spec)
+    needs_graph = graph.fused or (pins.shard_level not in (None, "weights") and not graph.whole_reason)
     for dims in _degrees(chains, spec, fewest, most):
         stages, replicas = dims.stages, dims.replicas
         if replicas > 1 and _why_one_replica(graph, spec):
@@ -162,7 +202,7 @@ def _configs(
             and required_size in (None, size)
             and pins.microbatches in (None, samples // size)
         ]
-        if dims.splits_model:
+        if dims.splits_model or needs_graph:
             sizes = [
                 size
                 for size in sizes
@@ -174,24 +214,42 @@ def _configs(
         for schedule, traits in SCHEDULE_TRAITS.items():
             if schedule != "1f1b" if stages == 1 else pins.schedule not in (None, schedule):
                 continue
-            if stages * traits.chunks_per_stage > chains.of(dims).max_chunks:
+            if stages * traits.chunks_per_stage > chains.max_chunks(dims.tensor):
                 continue
-            if traits.splits_backward and (pins.recompute or (replicas > 1 and rules.needs_ddp)):
+            if traits.splits_backward and (pins.recompute or (dims.gradient_ranks > 1 and rules.needs_ddp)):
                 continue
             recompute = False if traits.splits_backward else pins.recompute
-            can_shard = (
-                replicas > 1 and traits.can_shard and not graph.whole_weights_reason and rules.may_shard
-            )
-            for sharded in (False, True) if can_shard and divides_evenly(replicas) else (False,):
-                if pins.sharded not in (None, sharded):
+            can_shard = traits.can_shard and not graph.whole_weights_reason and rules.may_shard
+            for sharing in techniques.sharings(dims):
+                # The other exchanges know only replicas that all hold the same weights.
+                is_plain = dims.context == sharing.expert == 1
+                if not (is_plain or rules.may_shard):
                     continue
-                options = schedule, sharded, recompute, rules if replicas > 1 and not sharded else RING
-                for size in sizes:
-                    config = ParallelConfig(
-                        dims, samples // size, size, *options, division_of(graph, spec, size)
-                    )
-                    if config.actions <= MAX_ACTIONS:
-                        yield config
+                runs_graph = needs_graph or sharing.expert > 1
+                for sharding in techniques.shardings(dims, sharing.expert, runs_graph or dims.splits_model):
+                    sharded, ranks = sharding.sharded, (sharding.shards or replicas) * dims.context
+                    if sharded and not (can_shard and divides_evenly(ranks)):
+                        continue
+                    for size in sizes:
+                        config = ParallelConfig(
+                            dims,
+                            samples // size,
+                            size,
+                            schedule,
+                            sharded,
+                            recompute,
+                            rules if replicas > 1 and is_plain and not sharded else RING,
+                            division_of(graph, spec, size),
+                            sharing.sequence,
+                            sharing.context_exchange,
+                            sharing.expert,
+                            sharding.shards,
+                            sharding.level,
+                            bool(pins.offload),
+                            runs_graph,
+                        )
+                        if config.actions <= MAX_ACTIONS:
+                            yield config
 
 
 def _thinned(sizes: list[int]) -> list[int]:

@@ -8,7 +8,7 @@ from autostage.api.dims import ParallelDims
 from autostage.placement.candidates.candidate import Candidate
 from autostage.placement.candidates.preference import Preference
 from autostage.placement.candidates.problem import Problem
-from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.config.parallel_config import OpSharing, ParallelConfig
 from autostage.placement.mapping.device_mapping import DeviceMapping
 from autostage.placement.mapping.pools import MachinePool
 from autostage.placement.search.budget import Budget
@@ -48,7 +48,7 @@ class RankedOption:
                 spread = self.pool.mappings(self.config.dims, needed)
                 mappings += [self.mapping] if self.mapping in spread else spread[:2]
         for mapping in dict.fromkeys(mappings or [self.mapping]):
-            chain = problem.chains.of(self.config.dims)
+            chain = problem.chains.of(self.config.sharing)
             same = mapping is self.mapping or not self.slack
             slack = self.slack if same else usual_slack(chain, self.config, mapping)
             yield Candidate(chain, self.config, mapping, slack)
@@ -71,9 +71,11 @@ class Ranker:
         `try_out` gives the score that an option really reaches, against which others are pruned. The budget
         is overrun only for a few tries at a first plan.
         """
-        grids: dict[ParallelDims, list[tuple[float, ParallelConfig]]] = {}
+        grids: dict[tuple[ParallelDims, OpSharing], list[tuple[float, ParallelConfig]]] = {}
         for config, bound in bounds.items():
-            grids.setdefault(config.dims, []).append((bound * self._preference.of_config(config), config))
+            grids.setdefault((config.dims, config.sharing), []).append(
+                (bound * self._preference.of_config(config), config)
+            )
         waiting = sorted(grids.values(), key=lambda grid: min(bound for bound, _ in grid), reverse=True)
         options, incumbent, last_tries = list[RankedOption](), math.inf, _LAST_TRIES
         while waiting and last_tries:
@@ -115,7 +117,7 @@ class Ranker:
                 continue
             for mapping in pool.mappings(dims):
                 budget.spend(_MAPPING_EFFORT * (10 + sum(map(len, mapping.stage_machines))))
-                forecaster = Forecaster(self._problem.chains.of(dims), mapping, exchanges)
+                forecaster = Forecaster(self._problem.chains.of(configs[0].sharing), mapping, exchanges)
                 of_mapping, host_bytes = self._preference.of_mapping(mapping), pool.rank_host_bytes(dims)
                 if (signature := (forecaster.signature, of_mapping, host_bytes)) in seen:
                     continue
@@ -137,7 +139,7 @@ class Ranker:
     def _ideal_seconds(self, configs: list[ParallelConfig], pool: MachinePool) -> dict[ParallelConfig, float]:
         """Returns each config's step time with no traffic and no waiting."""
         dims = configs[0].dims
-        chain, devices = self._problem.chains.of(dims), pool.first_devices(dims.devices)
+        chain, devices = self._problem.chains.of(configs[0].sharing), pool.first_devices(dims.devices)
         seconds = {}
         for size in {config.micro_batch_size for config in configs}:
             wholes = (

@@ -72,7 +72,9 @@ class UnevenSearch:
         graph, pins = self._chain.graph, self._spec.parallelism
         sized = self._spec.training.micro_batch_size or graph.coupling_reason or pins.replicas
         split = pinned_dims(pins).splits_model or pins.schedule not in (None, "1f1b")
-        return graph.uneven_replicas and not (sized or split or graph.division.rewritten)
+        runs_graph = graph.division.rewritten or graph.fused or (pins.expert or 1) > 1 or pins.sequence
+        is_plain = not (pins.shards or pins.shard_level or pins.offload)
+        return graph.uneven_replicas and is_plain and not (sized or split or runs_graph)
 
     def _seconds(self, device: Device, size: int) -> float:
         return max(float(self._chain.seconds(device, size)[-1].sum()), 1e-12)

@@ -1,6 +1,7 @@
 """A traced loss in the form that the analyses and the splitter share."""
 
 import hashlib
+import inspect
 import re
 import traceback
 from collections.abc import Collection, Sequence
@@ -12,6 +13,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.formulas import ValueFormulas
+from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.sizes import SymbolicSizes, expression
 from autostage.runtime.model.masked_means import CountGuard
 from autostage.runtime.torch_private import is_aten_op, named_arguments, tree_leaves
@@ -59,6 +61,10 @@ class Program:
     values: ValueFormulas = field(default_factory=ValueFormulas)
     side_ops: set[fx.Node] = field(default_factory=set)
     """The ops that only those need. Not all are in `ops`: the host runs the rest, or nobody does."""
+
+    @property
+    def is_fused(self) -> bool:
+        return any(traits_of(op.target) for op in self.ops)
 
     def forget_order(self) -> None:
         """Drops what was worked out from `ops`, after they have changed."""
@@ -124,7 +130,11 @@ def kind(node: fx.Node) -> str:
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:
-    """An ATen op's arguments by name, with defaults filled in."""
+    """An ATen op's or a fused op's arguments by name, with defaults filled in."""
+    if callable(node.target) and traits_of(node.target):
+        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)
+        bound.apply_defaults()
+        return bound.arguments
     return named_arguments(node.target, node.args, node.kwargs) if is_aten_op(node.target) else {}
 
 

@@ -28,6 +28,8 @@ class ParallelContext:
         self.rank = dist.get_rank()
         position = self.dims.position(self.rank)
         self.stage, self.replica, self.tensor_rank = position.stage, position.replica, position.tensor
+        self.context_rank = position.context
+        self.gradient_rank = self.replica * self.dims.context + self.context_rank
         self.clock = ActivityClock(device)
         """Code that waits for another rank records that time here."""
 
@@ -35,6 +37,7 @@ class ParallelContext:
         """Has one named dimension for each axis of `ParallelDims`."""
         self.pipeline_group = self.mesh.get_group("stage")
         self.replica_group = self.mesh.get_group("replica")
+        self.context_group = self.mesh.get_group("context")
         self.tensor_group = self.mesh.get_group("tensor")
 
         self.host_pipeline_group = self.new_group(self.dims.groups("stage"), "gloo")
@@ -47,6 +50,21 @@ class ParallelContext:
         for axis in reversed(_AXES):
             if axis != "stage":  # `PipelineTransfers` connects only the pairs of stages that it needs.
                 connect(self.mesh.get_group(axis), device)
+        self._subgroups = {(self.dims.context, 1): self.context_group}
+        self._subgroups[self.dims.replicas, self.dims.context] = self.replica_group
+        self.gradient_group = self.gradient_subgroup(self.dims.gradient_ranks)
+        """The replicas and their context groups. A weight's gradient is the mean of theirs."""
+
+    @property
+    def leads_replica(self) -> bool:
+        """Whether this rank reports what all ranks of its replica's stage know, such as the loss."""
+        return not (self.context_rank or self.tensor_rank)
+
+    def gradient_subgroup(self, size: int, stride: int = 1) -> dist.ProcessGroup:
+        """Returns this rank's group of `ParallelDims.gradient_groups`. All ranks must ask in one order."""
+        if (size, stride) not in self._subgroups:
+            self._subgroups[size, stride] = self.new_group(self.dims.gradient_groups(size, stride))
+        return self._subgroups[size, stride]
 
     def peer(self, **indices: int) -> int:
         """The rank whose position differs from this one's only in `indices`, as in `peer(stage=0)`."""

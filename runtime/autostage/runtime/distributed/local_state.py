@@ -33,7 +33,7 @@ class LocalState:
         dims, gradients, copies = self.parallel.dims, [], []
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                replicas = 1 if isinstance(parameter, DTensor) else dims.replicas
+                replicas = 1 if isinstance(parameter, DTensor) else dims.gradient_ranks
                 copies.append(len(self.stages[name]) * replicas * (1 if name in self.splits else dims.tensor))
                 gradients.append(local_values(parameter.grad))
         if not gradients:
@@ -47,10 +47,10 @@ class LocalState:
             foreach_mul_([g if g.is_sparse else local_values(g) for g in gradients], factor)
 
     def copy_buffers_from_first_replica(self) -> None:
-        if self.parallel.dims.replicas > 1:
+        if self.parallel.dims.gradient_ranks > 1:
             for tensor in self.tensors.values():
                 if not isinstance(tensor, nn.Parameter):
-                    copy_from_first(tensor, self.parallel.replica_group)
+                    copy_from_first(tensor, self.parallel.gradient_group)
 
 
 def local_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from autostage.api.base import Contract
 from autostage.api.resources.job import JobSpec, TrainingSettings
 
 _SAME_RESULT = {
-    *("steps", "compile", "checkpoint_every_steps", "keep_checkpoints", "eval_every_steps"),
+    *("steps", "compile", "fuse", "checkpoint_every_steps", "keep_checkpoints", "eval_every_steps"),
     *("epochs", "keep_best", "log_to", "loader_workers", "peer_timeout_seconds", "stall_timeout_seconds"),
 }
 """Settings that leave each step's result as it is. Any other counts, a new one too."""

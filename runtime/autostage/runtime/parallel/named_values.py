@@ -38,7 +38,7 @@ class ValueLog:
         In training it does not wait for the GPU: the copies have arrived when the step's loss has.
         """
         parallel = self._parallel
-        if parallel.tensor_rank:
+        if not parallel.leads_replica:
             return
         # A replica takes a run of a step's batch, and every n-th of an evaluation's batches.
         place = (parallel.replica, index) if self._trains else (index, parallel.replica)

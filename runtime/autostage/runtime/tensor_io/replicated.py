@@ -29,7 +29,7 @@ class Holders(NamedTuple):
 
     def ranks(self, parallel: ParallelContext) -> list[int]:
         axes: list[Axis] = ["stage"]
-        axes += ["replica"] if self.across_replicas else []
+        axes += ["replica", "context"] if self.across_replicas else []
         axes += ["tensor"] if self.across_tensor else []
         return [
             rank for rank in parallel.ranks_along(*axes) if parallel.dims.position(rank).stage in self.stages
@@ -156,10 +156,12 @@ def _broadcast(tensors: list[torch.Tensor], source: int, holders: Holders, paral
         received = message if message.is_cpu else torch.empty_like(message, device="cpu")
         dist.recv(received, source, parallel.host_group)
         message.copy_(received)
-    if holders.across_tensor and dims.tensor > 1 and parallel.replica == origin.replica:
+    beside_origin = (parallel.replica, parallel.context_rank) == (origin.replica, origin.context)
+    if holders.across_tensor and dims.tensor > 1 and beside_origin:
         dist.broadcast(message, parallel.peer(tensor=origin.tensor), parallel.tensor_group)
-    if holders.across_replicas and dims.replicas > 1:
-        dist.broadcast(message, parallel.peer(replica=origin.replica), parallel.replica_group)
+    if holders.across_replicas and dims.gradient_ranks > 1:
+        first = parallel.peer(replica=origin.replica, context=origin.context)
+        dist.broadcast(message, first, parallel.gradient_group)
     for tensor, part in () if is_source else zip(tensors, message.split(sizes), strict=True):
         if tensor.numel():  # The clone aligns the bytes for their dtype.
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))

@@ -1,6 +1,7 @@
 """Writes a model down as the `Graph` that the planner reads."""
 
 import math
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
@@ -23,6 +24,8 @@ from autostage.runtime.division.proof.axes import SampleAxes
 from autostage.runtime.division.proof.propagation import SampleFlow
 from autostage.runtime.division.proof.traffic import exchanges_of
 from autostage.runtime.model.deferred_init import state_tensors
+from autostage.runtime.tracer.describe_experts import describe_experts
+from autostage.runtime.tracer.describe_tokens import describe_tokens
 
 NO_GRAPH_FINGERPRINT = "whole"
 
@@ -93,8 +96,9 @@ def describe(
     # Alone in a batch, a sample loses its batch dimension to squeeze().
     needs_two = any(kind(op) == "squeeze" and "dim" not in arguments(op) for op in program.ops)
     notes = [] if scanned_all else [f"Memory is planned for lengths up to {longest}; not all data was read."]
-    return Graph(
+    graph = Graph(
         fingerprint=program.fingerprint,
+        fused=program.is_fused,
         ops=ops,
         parameters=parameters,
         sharding_units=_sharding_units(model, dataflow, parameters),
@@ -112,6 +116,14 @@ def describe(
         ),
         notes=notes,
     )
+
+    def scaled(amount_of: Callable[[CostCounter], int]) -> Scaled:
+        amount: Scaled = _scaled([{"": amount_of(counter)} for counter in counters], fixed_batch_size)[""]
+        return amount
+
+    describe_tokens(graph, dataflow, scaled)
+    describe_experts(graph, dataflow, scaled)
+    return graph
 
 
 def describe_without_graph(model: nn.Module, layout: BatchLayout, reason: str, precision: Precision) -> Graph:

@@ -10,6 +10,7 @@ from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.exporter import ForwardFailed, LossExporter
 from autostage.runtime.capture.export.lowering import use_in_pass_counts
+from autostage.runtime.capture.fusion.table import fuse
 from autostage.runtime.capture.program import Program
 from autostage.runtime.data.layout import BatchLayout, infer_layout
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
@@ -113,6 +114,7 @@ def _capture_loss(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int |
             )
     if coupled := non_additive_counts(program, exporter.layout.batch_dimensions):
         use_in_pass_counts(program, coupled)
+    fuse(program, spec)
     return program, fixed_size
 
 

@@ -236,7 +236,7 @@ class Trainer:
     def _step(self, microbatches: list[Batch] | None) -> tuple[bool, bool]:
         """Runs one step. Returns whether the ranks have agreed to stop, and whether a save is overdue."""
         settings, parallel, manifest = self._settings, self._parallel, self._manifest
-        tokens = count_tokens(microbatches) if microbatches and not parallel.tensor_rank else 0
+        tokens = count_tokens(microbatches) if microbatches and parallel.leads_replica else 0
         terms = [self._accumulate(microbatches).double(), self._local.squared_norm()]
         own = torch.stack(terms).to("cpu", non_blocking=True)
         late = not settings.checkpoint_every_steps and self._step_began > self._saved_at + _SAVE_SECONDS

@@ -11,6 +11,7 @@ import pytest
 from autostage.api.documents.graph import Op
 from autostage.api.schedule.plan_check import check
 from autostage.placement.candidates.problem import Problem
+from autostage.placement.config.parallel_config import OpSharing
 from autostage.placement.costs.chain import Chain
 from autostage.placement.placers.learned.local_search import levelling, moves
 from autostage.placement.placers.learned.local_search.chunking import BACKWARD, FORWARD
@@ -99,7 +100,7 @@ def test_a_value_comes_from_the_op_that_overwrote_it():
     graph = towers(layers=2)
     graph.ops[2].overwrites = [1]
     graph.ops.append(Op(name="late", kind="view", inputs=[1], cut_after=True))
-    reads = atoms_of(Chain(graph, 1)).reads
+    reads = atoms_of(Chain(graph, OpSharing())).reads
     assert reads[reads[:, 0] == len(graph.ops) - 1, 1:].tolist() == [[2, 1]]
 
 

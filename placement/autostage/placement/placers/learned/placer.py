@@ -152,7 +152,7 @@ def _siblings(config: ParallelConfig, configs: Sequence[ParallelConfig]) -> list
     return [
         other
         for other in configs
-        if other.dims == config.dims
+        if (other.dims, other.sharing) == (config.dims, config.sharing)
         and other != config
         and not other.sharded
         and other.schedule in (config.schedule, "1f1b")

@@ -10,7 +10,7 @@ from autostage.placement.candidates.preference import cuts_factor
 from autostage.placement.costs.chain import ChunkStats
 from autostage.placement.costs.closed_form import load_seconds
 from autostage.placement.costs.memory import Footprint, MemoryDemand, demand_of, process_bytes, usable_bytes
-from autostage.placement.costs.timing import StageHardware
+from autostage.placement.costs.stage_hardware import StageHardware
 from autostage.placement.search.cuts.min_max import Loads, balance
 
 Borders = list[NDArray[np.intp]]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Collection
 import torch
 from torch import fx
 
-from autostage.runtime.capture.program import Program, kind, tensors, value
+from autostage.runtime.capture.fused_op import AUTOCAST, traits_of
+from autostage.runtime.capture.program import Program, arguments, kind, tensors, value
 from autostage.runtime.cuda.autocast_rules import LOWER_PRECISION, casts_operands_to_float32
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -21,6 +22,9 @@ _REARRANGEMENTS = {
 def operand_dtype(op: fx.Node, source: fx.Node) -> torch.dtype:
     """The dtype in which an op reads a tensor."""
     given, results = tensors(source)[0].dtype, [result.dtype for result in tensors(op)[:1]]
+    if traits := traits_of(op.target):
+        is_cast = op.meta.get(AUTOCAST) and any(arguments(op)[name] is source for name in traits.autocast)
+        return torch.bfloat16 if is_cast and given == torch.float32 else given
     if given == torch.float32 and kind(op) in LOWER_PRECISION and results[0] in _HALVES:
         return results[0]
     if given in _HALVES and results == [torch.float32] and casts_operands_to_float32(op.target):

@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.fused_op import AUTOCAST, traits_of
 from autostage.runtime.capture.program import RECURRENT, arguments, kind, tensors
 from autostage.runtime.capture.sizes import SizeValues, expression
 
@@ -58,7 +59,8 @@ class CostCounter:
         return cost
 
     def is_fp32_product(self, op: fx.Node) -> bool:
-        return bool(self._product_flops(op)) and tensors(op)[0].dtype == torch.float32
+        is_fp32 = bool(self._product_flops(op)) and tensors(op)[0].dtype == torch.float32
+        return is_fp32 and not (traits_of(op.target) and self._element_bytes(op) < 4)
 
     def _work(self, op: fx.Node) -> OpWork:
         name, output = kind(op), self._bytes(op)
@@ -83,7 +85,22 @@ class CostCounter:
                 written = sum(self._read_bytes(op, source) for source in receivers)
                 cost.backward_bytes_moved = (read + output + written) * backward_passes
             cost.backward_bytes_moved += 6 * scores
+        if declared := self._declared_work(op):
+            cost.bytes_moved = declared[1]
+            cost.backward_bytes_moved = 2 * declared[1] * (op in self._dataflow.needs_grad)
         return cost
+
+    def _declared_work(self, op: fx.Node) -> tuple[int, int] | None:
+        if not (traits := traits_of(op.target)) or not traits.work:
+            return None
+        operands = {name: node for name, node in arguments(op).items() if isinstance(node, fx.Node)}
+        shapes = {name: self.shape(tensor) for name, node in operands.items() for tensor in tensors(node)}
+        return traits.work(shapes, self._element_bytes(op))
+
+    def _element_bytes(self, op: fx.Node) -> int:
+        """Returns the size of the elements that a fused op computes with."""
+        floats = (t for node in op.all_input_nodes for t in tensors(node) if t.is_floating_point())
+        return 2 if op.meta.get(AUTOCAST) else next(floats).element_size()
 
     def _score_bytes(self, op: fx.Node) -> int:
         """Returns the size of the score matrix that CPU attention writes out when it has dropout."""
@@ -122,6 +139,8 @@ class CostCounter:
         shapes = [self.shape(t) for source in op.all_input_nodes for t in tensors(source)]
         if not shapes or not tensors(op):
             return 0
+        if declared := self._declared_work(op):
+            return declared[0]
         result = self.shape(tensors(op)[0])
         if name in _MATMULS:
             return 2 * math.prod(result) * shapes[name in ("addmm", "baddbmm")][-1]

@@ -20,6 +20,7 @@ from autostage.runtime.capture.analysis.precision import operand_dtype
 from autostage.runtime.capture.analysis.tensor_blocks import TensorParallelBlock
 from autostage.runtime.capture.costs.cuda_kernels import kernel_for
 from autostage.runtime.capture.costs.meta_run import MetaOperand, MetaRun, TensorMetadata, run_on_meta
+from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import RECURRENT, arguments, kind, tensors, value
 from autostage.runtime.capture.sizes import SizeValues, expression
 from autostage.runtime.torch_private import is_aten_op, tree_flatten, tree_map_only, tree_unflatten
@@ -147,7 +148,7 @@ class MemoryCounter:
 
         Returns None for the user's own functions, for recurrent layers, and where a size depends on the data.
         """
-        if not is_aten_op(op.target) or kind(op) in RECURRENT or not tensors(op):
+        if not (is_aten_op(op.target) or traits_of(op.target)) or kind(op) in RECURRENT or not tensors(op):
             return None
         sizes, sources = self._program.sizes, [node for node in op.all_input_nodes if tensors(node)]
         numbers = {
@@ -185,7 +186,7 @@ class MemoryCounter:
         for tried in [operands, widened][: 1 + traced.is_floating_point]:
             try:
                 # A library's own backward function may read values.
-                outcome = run_on_meta(call, tried, back=getattr(op.target, "namespace", None) == "aten")
+                outcome = run_on_meta(call, tried, back=getattr(op.target, "namespace", "aten") == "aten")
             except Exception:
                 continue
             if next(filter(None, outcome.results))[0].dtype == traced:

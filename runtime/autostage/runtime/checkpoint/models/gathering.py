@@ -155,4 +155,4 @@ def _is_source_of(local: LocalState, name: str) -> bool:
     parallel, stages = local.parallel, local.stages.get(name, [0])
     if isinstance(local.tensors[name], nn.Parameter):
         return parallel.stage in stages
-    return (parallel.stage, parallel.replica) == (stages[0], 0)
+    return (parallel.stage, parallel.gradient_rank) == (stages[0], 0)

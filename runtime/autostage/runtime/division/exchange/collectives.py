@@ -23,11 +23,7 @@ class ReplicaGroup:
     def __init__(self, parallel: ParallelContext) -> None:
         plan = parallel.plan
         self.count, self.index, self._clock = plan.replicas, parallel.replica, parallel.clock
-        self._group = parallel.new_group(
-            [plan.dims.rank(stage, replica, shard) for replica in range(plan.replicas)]
-            for stage in range(len(plan.stages))
-            for shard in range(plan.tensor)
-        )
+        self._group = parallel.new_group(plan.dims.groups("replica"))
 
     def summed(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.detach().to(_wide(tensor.dtype), memory_format=torch.contiguous_format, copy=True)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import ATTENTION_MASK, RECURRENT, arguments, kind, value
 
 Across = Callable[[str, int], Iterable[int]]
@@ -105,6 +106,8 @@ def across(op: fx.Node) -> Across | None:
     """
     if is_elementwise(op):
         return lambda argument, ndim: ()
+    if traits := traits_of(op.target):
+        return lambda argument, ndim: traits.across.get(argument, range(ndim))
     if getattr(op.target, "namespace", None) != "aten":
         return None
     name, given = base_name(op), arguments(op)

@@ -1,11 +1,10 @@
 """A run of a program's ops between two cuts, as a module."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import nn
@@ -16,8 +15,9 @@ from autostage.runtime.capture.export.exporter import autocast
 from autostage.runtime.capture.program import kind
 from autostage.runtime.capture.sizes import SizeValues
 from autostage.runtime.compile.subgraphs import Speedup
-from autostage.runtime.model.recompute import recomputed, unchanged
+from autostage.runtime.model.recompute import unchanged
 from autostage.runtime.parallel.chunks.fragments import Fragment, Rewrite
+from autostage.runtime.parallel.chunks.recomputation import Recomputation
 from autostage.runtime.parallel.chunks.wire_format import WireFormat
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 
@@ -42,19 +42,21 @@ class ChunkModule(nn.Module):
         device: torch.device,
         precision: Precision,
         rewrites: Sequence[Rewrite] = (),
-        segment_cuts: Sequence[int] | None = None,
+        segment_cuts: Sequence[int] = (),
         speedup: Speedup | None = None,
+        recomputation: Recomputation | None = None,
     ) -> None:
-        """With `segment_cuts`, activations are recomputed from those cuts; see `segment_starts`."""
+        """`segment_cuts` divide the chunk into segments; see `segment_starts`."""
         super().__init__()
         dataflow, span, program = wiring.dataflow, wiring.spans[index], wiring.dataflow.program
         self._incoming = WireFormat(dataflow, wiring.inputs[index], is_batch=index == 0)
         self._sent = len(wiring.outputs[index]) - len(wiring.terms[index])
         self._outgoing = WireFormat(dataflow, wiring.outputs[index][: self._sent])
-        self._device = device
         self._autocast = partial(autocast, precision, device.type)
-        self._recompute = segment_cuts is not None
-        borders = [span.start, *(segment_cuts or ()), span.stop]
+        self._recomputation = recomputation
+        rewrites = [*rewrites, recomputation] if recomputation else rewrites
+        borders = [span.start, *segment_cuts, span.stop]
+        self._starts = borders[:-1]
         self._fragments = [
             Fragment(
                 dataflow,
@@ -97,15 +99,11 @@ class ChunkModule(nn.Module):
         state = self._state
         live: Sequence[torch.Tensor] = self._incoming.unpack(inputs)
         with self._autocast():
-            for fragment in self._fragments:
+            for start, fragment in zip(self._starts, self._fragments, strict=True):
                 run = partial(fragment, state, shape.values)
-                if self._recompute:
+                if self._recomputation:
                     buffers = [state[name] for name in fragment.state_names if name in self._written]
-                    live = (
-                        recomputed(run, buffers, *live)
-                        if live
-                        else self._recompute_without_inputs(run, buffers)
-                    )
+                    live = self._recomputation.run(start, run, buffers, *live)
                 else:
                     live = run(*live)
         return *self._outgoing.pack(live[: self._sent]), *live[self._sent :]
@@ -115,10 +113,6 @@ class ChunkModule(nn.Module):
         state = self._state
         with unchanged([state[name] for name in self._written if name in state]):
             return self.forward(*inputs, shape=shape)
-
-    def _recompute_without_inputs(self, run: Callable[[], Any], buffers: Sequence[torch.Tensor]) -> Any:
-        """Passes an empty tensor, since torch replays random numbers only on its arguments' devices."""
-        return recomputed(lambda _: run(), buffers, torch.empty(0, device=self._device))
 
 
 def segment_starts(planned: PlannedChunk, legal_cuts: Iterable[int]) -> list[int]:

@@ -15,6 +15,7 @@ from autostage.runtime.model.masked_means import MeanCall, MeanTerms
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes, segment_starts
 from autostage.runtime.parallel.chunks.fragments import Rewrite
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter
+from autostage.runtime.parallel.chunks.recomputation import Recomputation
 from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
@@ -37,6 +38,7 @@ class TracedLoss:
         for node, path in self._program.attribute_paths.items():
             self._program.constants[node] = attribute(model, path).detach()
         plan = setup.parallel.plan
+        recompute = plan.stages[0].recompute
         self._wiring = ChunkWiring(dataflow, [0, len(self._program.ops)], branched=False)
         self._chunk = ChunkModule(
             self._wiring,
@@ -44,10 +46,9 @@ class TracedLoss:
             setup.parallel.device,
             setup.spec.training.precision,
             rewrites,
-            segment_cuts=segment_starts(plan.chunks[0], dataflow.legal_cuts)
-            if plan.stages[0].recompute
-            else None,
-            speedup=setup.speedups,
+            segment_starts(plan.chunks[0], dataflow.legal_cuts) if recompute else (),
+            setup.speedups,
+            Recomputation(dataflow, plan.chunks[0], setup.parallel.device) if recompute else None,
         )
         copied = self._chunk.copied_names if plan.microbatches > 1 else ()
         self.weights = StageWeights(state, WeightCopies(copied, plan.streams))

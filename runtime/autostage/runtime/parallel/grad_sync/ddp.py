@@ -43,12 +43,12 @@ class ReplicatedModule(DistributedDataParallel):
         ]
         # They start equal even if the factory drew from a generator that nothing seeds.
         for tensor in (*module.parameters(), *module.buffers()):
-            copy_from_first(tensor, parallel.replica_group)
+            copy_from_first(tensor, parallel.gradient_group)
         _give_placeholders(exchanged)
         bucket_bytes = parallel.plan.exchange.bucket_bytes
         super().__init__(
             module,
-            process_group=parallel.replica_group,
+            process_group=parallel.gradient_group,
             bucket_cap_mb=bucket_bytes and max(bucket_bytes >> 20, 1),
             gradient_as_bucket_view=True,
             init_sync=False,  # It would send each dtype as it is.

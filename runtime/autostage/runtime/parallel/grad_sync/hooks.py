@@ -23,7 +23,7 @@ class _AllReduceHook:
         self.parallel = parallel
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        return default_hooks.allreduce_hook(self.parallel.replica_group, bucket)
+        return default_hooks.allreduce_hook(self.parallel.gradient_group, bucket)
 
     def finish(self) -> None:
         """Runs after a pass's last bucket."""
@@ -36,7 +36,7 @@ class _HierarchicalHook(_AllReduceHook):
         self._promises: list[Callable[[], None]] = []
 
     def average(self, bucket: dist.GradBucket) -> Future[torch.Tensor]:
-        gradients = bucket.buffer().div_(self.parallel.dims.replicas)
+        gradients = bucket.buffer().div_(self.parallel.dims.gradient_ranks)
         self._hierarchical.start(gradients)
         future = _future_for(gradients)
         self._promises.append(partial(future.set_result, gradients))

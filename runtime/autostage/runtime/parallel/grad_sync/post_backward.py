@@ -29,7 +29,7 @@ class PostBackwardAllReduce:
         parallel = local.parallel
         by_holders: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name in sorted(names):
-            if len(local.stages[name]) * parallel.dims.replicas > 1:
+            if len(local.stages[name]) * parallel.dims.gradient_ranks > 1:
                 by_holders[tuple(local.stages[name])].append(name)
         self._parallel, self._may_branch = parallel, may_branch
         self._hierarchical = grad_sync.hierarchical
@@ -48,7 +48,7 @@ class PostBackwardAllReduce:
         self._routed = {id(local.tensors[name]) for name in own}
 
     def run(self) -> None:
-        parallel, replicas = self._parallel, self._parallel.dims.replicas
+        parallel, replicas = self._parallel, self._parallel.dims.gradient_ranks
         routed, bundles, waits = [], defaultdict(list), []
         self._agree_on_layouts()
         for parameter, group in self._sums:
@@ -97,7 +97,7 @@ def _new_group_of_holders(parallel: ParallelContext, stages: Collection[int]) ->
     dims = parallel.dims
     return parallel.new_group(
         [rank for rank in ranks if dims.position(rank).stage in stages]
-        for ranks in dims.groups("stage", "replica")
+        for ranks in dims.groups("stage", "replica", "context")
     )
 
 

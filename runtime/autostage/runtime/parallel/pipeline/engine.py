@@ -22,6 +22,7 @@ from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes, segment_starts
 from autostage.runtime.parallel.chunks.fragments import Rewrite
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter, buffers_for_counts
+from autostage.runtime.parallel.chunks.recomputation import Recomputation
 from autostage.runtime.parallel.chunks.sharded_stage import ShardedStage
 from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
@@ -29,13 +30,13 @@ from autostage.runtime.parallel.chunks.wiring import wire
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
+from autostage.runtime.parallel.model_parallel import ModelParallel
 from autostage.runtime.parallel.named_values import ValueLog, finished_values, pass_of_terms
 from autostage.runtime.parallel.pipeline.evaluation import PipelineEvaluation
 from autostage.runtime.parallel.pipeline.program_division import ProgramDivision
 from autostage.runtime.parallel.pipeline.runner import ScheduleRunner
 from autostage.runtime.parallel.pipeline.torch_stage import ChunkStage, Tensors
 from autostage.runtime.parallel.pipeline.weight_gradients import WeightGradients
-from autostage.runtime.parallel.tensor.rewrite import TensorParallel
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.tracer.callback_guard import CallbackGuard
 from autostage.runtime.tracer.graph_constants import GraphConstants
@@ -53,8 +54,8 @@ class PipelineEngine:
         CallbackGuard(setup.training, self.model)
         self._program = program = setup.trace(self.model)
         self._dataflow = dataflow = Dataflow(program)
+        self._model_parallel = ModelParallel(dataflow, parallel)
         self._wiring = wire(dataflow, plan)
-        self._tensor = TensorParallel(dataflow, parallel) if plan.dims.tensor > 1 else None
         reads = [[program.state[node] for node in program.state_in(c.start, c.stop)] for c in plan.chunks]
         stages = {name: set[int]() for name in state_tensors(self.model)}
         for chunk, names in zip(plan.chunks, reads, strict=True):
@@ -64,7 +65,7 @@ class PipelineEngine:
             stages[name].add(0)
         evaluation = None
         if setup.training.eval_dataset is not None:
-            evaluation = PipelineEvaluation(setup, self.model, stages, self._tensor)
+            evaluation = PipelineEvaluation(setup, self.model, stages, self._model_parallel)
         self.local = self._local_state({n: sorted(s or {0}) for n, s in stages.items()}, evaluation)
 
         trained = {name for node, name in program.state.items() if node in dataflow.needs_grad}
@@ -177,7 +178,7 @@ class PipelineEngine:
         parallel, tensors = self._parallel, state_tensors(self.model)
         extra = evaluation.own_names if evaluation else set()
         own = [name for name in tensors if parallel.stage in stages[name] or name in extra]
-        splits = self._tensor.splits if self._tensor else {}
+        splits = self._model_parallel.splits
         return LocalState(parallel, {name: tensors[name] for name in own}, stages, splits)
 
     def _refresh_constants(self, program: Program) -> None:
@@ -191,7 +192,7 @@ class PipelineEngine:
         if self._plan.sharded:
             weights = self.model.named_parameters()
             return {name for name, weight in weights if len(stages[name]) == 1 and weight.ndim}
-        if self._plan.replicas == 1 or self._plan.schedule in SPLIT_BACKWARD_SCHEDULES:
+        if self._plan.dims.gradient_ranks == 1 or self._plan.schedule in SPLIT_BACKWARD_SCHEDULES:
             return set()
         readers = Counter(name for names in reads for name in names)
         return {name for name in trained if readers[name] == 1}
@@ -201,11 +202,11 @@ class PipelineEngine:
         recompute = plan.stages[parallel.stage].recompute
         deferred = any("W" in action for action in plan.stages[parallel.stage].actions)
         weight_gradients = WeightGradients(self._dataflow, deferred)
-        rewrites: list[Rewrite] = [*self._division.rewrites, *([self._tensor] if self._tensor else [])]
+        rewrites: list[Rewrite] = [*self._division.rewrites, *self._model_parallel.rewrites]
         # The rewrite takes linear layers out of compiled code, which pays only if they are deferred.
         if not under_ddp and not recompute and (deferred or not self._setup.speedups):
             rewrites.append(weight_gradients)
-        inner_cuts = self._tensor.inner_cuts if self._tensor else set()
+        inner_cuts = self._model_parallel.inner_cuts
         legal_cuts = (cut for cut in self._dataflow.legal_cuts if cut not in inner_cuts)
         chunk = ChunkModule(
             self._wiring,
@@ -213,8 +214,9 @@ class PipelineEngine:
             parallel.device,
             self._setup.spec.training.precision,
             rewrites,
-            segment_starts(plan.chunks[index], legal_cuts) if recompute else None,
+            segment_starts(plan.chunks[index], legal_cuts) if recompute else (),
             self._setup.speedups,
+            Recomputation(self._dataflow, plan.chunks[index], parallel.device) if recompute else None,
         )
         return chunk, weight_gradients
 

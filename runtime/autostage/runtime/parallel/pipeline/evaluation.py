@@ -15,9 +15,9 @@ from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter, buffers_for_counts
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.parallel.engine import EngineSetup
+from autostage.runtime.parallel.model_parallel import ModelParallel
 from autostage.runtime.parallel.named_values import ValueLog, pass_of_terms
 from autostage.runtime.parallel.pipeline.transfers import PipelineTransfers
-from autostage.runtime.parallel.tensor.rewrite import TensorParallel
 from autostage.runtime.tracer.trace import capture_evaluation, evaluating, evaluation_layout
 
 
@@ -29,7 +29,7 @@ class PipelineEvaluation:
         setup: EngineSetup,
         model: nn.Module,
         stages: dict[str, set[int]],
-        trained: TensorParallel | None,
+        trained: ModelParallel,
     ) -> None:
         """`stages` lists each weight's stages. A weight that training never reads can go on any."""
         self._setup, self._parallel, self._model = setup, setup.parallel, model
@@ -39,8 +39,8 @@ class PipelineEvaluation:
         self.only_in_bf16 = {
             name for node, name in self.program.state.items() if node in dataflow.only_in_bf16
         }
-        self._tensor = TensorParallel(dataflow, self._parallel) if trained else None
-        if trained and self._tensor and trained.splits != self._tensor.splits:
+        self._model_parallel = own = ModelParallel(dataflow, self._parallel)
+        if (trained.splits, trained.expert_weights) != (own.splits, own.expert_weights):
             raise _cannot_follow("divides other weights")
         starts = self._split(dataflow, stages)
         self._stage_of = list(starts.values())
@@ -59,7 +59,7 @@ class PipelineEvaluation:
         self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None, log: ValueLog
     ) -> Iterator[tuple[float, float]]:
         parallel, precision = self._parallel, self._setup.spec.training.precision
-        rewrites, values = [self._tensor] if self._tensor else [], self.program.values
+        rewrites, values = self._model_parallel.rewrites, self.program.values
         chunks = {i: ChunkModule(self._wiring, i, parallel.device, precision, rewrites) for i in self._own}
         for chunk in chunks.values():
             chunk.bind(state)
@@ -69,7 +69,7 @@ class PipelineEvaluation:
                 loss, terms = self._forward(chunks, inputs, shape)
                 if samples and (values.formulas or values.rows):
                     log.add(index, pass_of_terms(values, terms, samples, shape.values))
-                yield (0.0, 0.0) if loss is None or parallel.tensor_rank else (float(loss), weight)
+                yield (0.0, 0.0) if loss is None or not parallel.leads_replica else (float(loss), weight)
 
     def _announce(
         self, batches: Iterator[tuple[Batch, int]] | None
@@ -118,7 +118,7 @@ class PipelineEvaluation:
         with a side op, since a pass that is only logged needs every stage's weights too.
         """
         program, starts, stage = self.program, {0: 0}, 0
-        inner = self._tensor.inner_cuts if self._tensor else set()
+        inner = self._model_parallel.inner_cuts
         legal = [len(program.inputs), *sorted(set(dataflow.possible_cuts) - inner), len(program.ops)]
         for start, stop in pairwise(legal):
             holders = [

@@ -1,0 +1,43 @@
+"""Fused ops: our functions that stand for several of a model's ops, and what the analyses know of them."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+AUTOCAST = "autocast"
+"""The key in a fused op's `meta` that says whether autocast is on where it runs."""
+
+
+@dataclass(frozen=True)
+class FusedTraits:
+    """Describes a fused op by the names of its parameters. It returns one new tensor, and writes to none."""
+
+    across: Mapping[str, tuple[int, ...]]
+    """The operands that hold tokens, each with the dimensions along which the op combines elements. Along
+    the others it treats each position by itself, and the operands broadcast. The rest are weights."""
+    sums_tokens: bool = False
+    """The result is one number, the sum over those positions. Else it has them too."""
+    autocast: tuple[str, ...] = ()
+    """The operands that it reads in bf16 under autocast."""
+    work: Callable[[Mapping[str, list[int]], int], tuple[int, int]] | None = None
+    """(its tensor operands' shapes, bytes of an element that it computes with) -> the forward pass's FLOPs
+    in matrix products, and its memory traffic. None means no products, and one pass over the data."""
+
+
+_TRAITS: dict[Callable[..., Any], FusedTraits] = {}
+
+
+def fused(traits: FusedTraits) -> Callable[[_Function], _Function]:
+    """Declares a fused op. It must run on meta tensors too, which is how its memory is counted."""
+
+    def declare(function: _Function) -> _Function:
+        _TRAITS[function] = traits
+        return function
+
+    return declare
+
+
+def traits_of(target: Any) -> FusedTraits | None:
+    return _TRAITS.get(target)

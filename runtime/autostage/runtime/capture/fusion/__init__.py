@@ -1,0 +1,1 @@
+"""Finds runs of a program's ops that one fused op can stand for, and puts that op in their place."""
