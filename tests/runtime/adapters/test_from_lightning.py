@@ -19,7 +19,10 @@ from autostage.runtime import Training
 from autostage.runtime.adapters.common.loaders import LoaderParts
 from autostage.runtime.adapters.lit.data_lock import data_lock
 from autostage.runtime.adapters.lit.preparation import preparing
+from autostage.runtime.model.deferred_init import build
+from autostage.runtime.optim.factory import call_factories
 from autostage.runtime.settings import resolve_settings
+from autostage.runtime.tracer.callback_guard import CallbackGuard
 from autostage.runtime.tracer.trace import trace
 from tests.runtime import harness
 from tests.runtime.adapters import in_process
@@ -222,3 +225,66 @@ def test_a_sampler_decides_the_samples():
     assert (list(some.dataset), some.shuffle) == ([11, 13], True)
     with pytest.raises(UserError, match="batch_sampler=list"):
         LoaderParts.of(data.DataLoader(rows, batch_sampler=[[0], [1, 2]]), "it")
+
+
+WEIGHTS = {"loss": 1.0}
+
+
+class Scaled(scripts.Measured):
+    """Its loss reads numbers in many places, and `change` runs at the end of each validation."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change, self.factors, self.terms, self.scale, self.best = change, {"all": 1.0}, [1.0], 1.0, 0.0
+        self.criterion = torch.nn.CrossEntropyLoss()
+        self.register_buffer("temperature", torch.ones(()))
+
+    def training_step(self, batch, batch_idx):
+        logits = self.net(batch[0]) / self.temperature
+        self.accuracy(logits, batch[1])
+        scale = WEIGHTS["loss"] * self.factors["all"] * self.terms[0] * self.scale * self.hparams.lr
+        return scale * self.criterion(logits, batch[1])
+
+    def on_validation_epoch_end(self):
+        super().on_validation_epoch_end()
+        self.change(self)
+
+
+def end_a_validation(change):
+    training = Training.from_lightning(lambda: Scaled(change), points := scripts.Points())
+    resolve_settings(training, TrainingSettings(steps=10, global_batch_size=8))
+    built = call_factories(training, dict((model := build(training.model, 0)).named_parameters()))
+    CallbackGuard(training, model)
+    result = training.loss(model.eval(), list(points.held_out.tensors))
+    with patch.dict(WEIGHTS):
+        return training.compute_metrics({n: v for n, v in result.items() if n.startswith("<")}), built
+
+
+@pytest.mark.parametrize(
+    ("name", "change"),
+    [
+        ("loss", lambda _: WEIGHTS.update(loss=0.5)),
+        ("all", lambda module: module.factors.update(all=0.5)),
+        ("terms", lambda module: module.terms.insert(0, 0.5)),
+        ("scale", lambda module: setattr(module, "scale", 0.5)),
+        ("label_smoothing", lambda module: setattr(module.criterion, "label_smoothing", 0.5)),
+        ("lr", lambda module: module.hparams.update(lr=0.5)),
+        ("temperature", lambda module: module.temperature.mul_(0.5)),
+        ("(weight|bias)", lambda module: module.freeze()),
+        ("lr", lambda module: module.optimizers().param_groups[0].update(lr=0.1)),
+    ],
+)
+def test_the_end_of_a_validation_may_not_change_what_training_reads(name, change):
+    with pytest.raises(UserError, match=f"`{name}`, which training reads"):
+        end_a_validation(change)
+
+
+def test_the_end_of_a_validation_may_keep_state_of_its_own():
+    def change(module):
+        module.best += 1
+        module.outputs = []
+        module.accuracy.reset()
+        module.net.eval()
+        module.log("best", module.best * module.optimizers().param_groups[0]["lr"])
+
+    assert end_a_validation(change)[0]["best"] == 0.3

@@ -43,7 +43,7 @@ def from_lightning(
     view = TrainerView(
         data if _is_a(data, "LightningDataModule") else None, clock, fit.devices or 1, fit.accumulation
     )
-    steps, optimizer = ModuleSteps(view), ModuleOptimizer(clock)
+    steps, optimizer = ModuleSteps(view, clock), ModuleOptimizer(clock)
     if view.datamodule is not None:
         check_hooks(data, also=("state_dict", "load_state_dict"))
         data.trainer = weakref.proxy(view)

@@ -12,6 +12,8 @@ from autostage.api.errors import UserError
 from autostage.runtime.adapters.common.batches import first_tensor
 from autostage.runtime.adapters.common.opaque import unreachable
 from autostage.runtime.adapters.common.refusal import refused
+from autostage.runtime.adapters.common.step_clock import StepClock
+from autostage.runtime.adapters.lit.hook_guard import HookGuard
 from autostage.runtime.adapters.lit.hooks import overrides
 from autostage.runtime.adapters.lit.metrics import (
     alone,
@@ -32,9 +34,10 @@ _PARTS = "_autostage_parts"
 class ModuleSteps:
     """Calls a module's steps, and takes the place of its `log` and of its metrics meanwhile."""
 
-    def __init__(self, view: TrainerView) -> None:
-        self._view, self._outputs = view, ValidationOutputs()
+    def __init__(self, view: TrainerView, clock: StepClock) -> None:
+        self._view, self._clock, self._outputs = view, clock, ValidationOutputs()
         self._skeleton: Any = None
+        self._guard: HookGuard | None = None
         self.needs_whole_set = False
         self._logged: dict[str, Any] | None = None
         self._updates: dict[str, list[Any]] = {}
@@ -58,7 +61,7 @@ class ModuleSteps:
 
     def use_skeleton(self, skeleton: Any) -> None:
         """The skeleton keeps its metrics, and ends each validation."""
-        self._skeleton = skeleton
+        self._skeleton, self._guard = skeleton, None
         self.needs_whole_set = overrides(skeleton, "on_validation_epoch_end") or any(outer_metrics(skeleton))
         alone(skeleton)
 
@@ -92,8 +95,11 @@ class ModuleSteps:
         """Gives the skeleton what the validation's passes left, and has it end the epoch."""
         module, rows = self._skeleton, {name[1:-1]: tensor for name, tensor in rows.items()}
         self._logged, self._view.training, self._view.validating = (logged := dict[str, Any]()), False, True
+        if self._guard is None:
+            scheduler = self._clock.scheduler("the optimizer")
+            self._guard = HookGuard(module, scheduler and scheduler.optimizer)
         try:
-            with as_one_process(), torch.no_grad():
+            with self._guard.watching(), as_one_process(), torch.no_grad():
                 module.on_validation_epoch_start()
                 for updates, appended in self._outputs.unpack(rows):
                     for path, calls in updates.items():
