@@ -37,7 +37,7 @@ def job(module, training=None, params=None, **pins):
     return in_process.job("lightning_scripts:job", {"module": module, **(params or {})}, training, **pins)
 
 
-def fit(factory, data, package="lightning.pytorch", **options):
+def fit(factory, *data, package="lightning.pytorch", **options):
     """Returns the values of each batch, with its loss, and those of each validation."""
     library, batches, validations = importlib.import_module(package), [], []
 
@@ -50,7 +50,7 @@ def fit(factory, data, package="lightning.pytorch", **options):
 
     torch.manual_seed(0)
     options |= {"max_steps": 10, "num_sanity_val_steps": 0, "enable_model_summary": False, **QUIET}
-    library.Trainer(callbacks=Recording(), **options).fit(factory(), data)
+    library.Trainer(callbacks=Recording(), **options).fit(factory(), *data)
     return batches, validations
 
 
@@ -71,7 +71,7 @@ def test_a_plain_loop_over_the_training_has_lightnings_losses(module):
 
 def test_the_older_package_works_with_a_loader_that_drops_samples():
     training, spec = in_process.load(in_process.job("lightning_scripts:older_job"))
-    theirs, _ = fit(*scripts.older_package(), "pytorch_lightning")
+    theirs, _ = fit(*scripts.older_package(), package="pytorch_lightning")
     assert_same(in_process.losses(training, spec.training), theirs)
 
 
@@ -288,3 +288,22 @@ def test_the_end_of_a_validation_may_keep_state_of_its_own():
         module.log("best", module.best * module.optimizers().param_groups[0]["lr"])
 
     assert end_a_validation(change)[0]["best"] == 0.3
+
+
+def weighing(kind, held_out, **pins):
+    return in_process.job("lightning_scripts:weighing_job", {"kind": kind, "held_out": held_out}, **pins)
+
+
+@pytest.mark.parametrize(("kind", "held_out"), [("count", 21), ("item", 21), ("constant", 20)])
+def test_a_logged_batch_size_that_would_change_the_mean_is_named_at_the_trace(kind, held_out):
+    with pytest.raises(UserError, match=r"self.log\('val_loss', batch_size"):
+        trace(*in_process.load(weighing(kind, held_out)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kind", "held_out"), [("len", 20), ("size", 20), ("constant", 21)])
+def test_a_logged_batch_size_that_counts_the_samples_gives_lightnings_mean(kind, held_out, tmp_path):
+    harness.train(weighing(kind, held_out, stages=2, microbatches=2), tmp_path)
+    loaders = data.DataLoader(scripts.points(16), 8), data.DataLoader(scripts.points(held_out, seed=1), 7)
+    theirs = fit(lambda: scripts.Weighing(kind), *loaders)[1][-1]["val_loss"]
+    assert harness.read_metrics(tmp_path)[-1]["eval_val_loss"] == pytest.approx(theirs, rel=1e-4)

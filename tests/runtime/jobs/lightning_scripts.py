@@ -187,3 +187,31 @@ def older_package():
 
 def older_job():
     return Training.from_lightning(*older_package())
+
+
+class Weighing(Classifier):
+    """Gives `self.log` one of the usual kinds of `batch_size`."""
+
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def training_step(self, batch, batch_idx):
+        self.log("noise", batch[0].mean(), batch_size=3)
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        inputs, labels = batch
+        weight = {
+            "len": lambda: len(labels),
+            "size": lambda: inputs.size(0),
+            "constant": lambda: 7,
+            "count": lambda: (labels > 0).sum(),
+            "item": lambda: (labels > 0).sum().item(),
+        }[self.kind]()
+        self.log_dict({"val_loss": F.cross_entropy(self.net(inputs), labels)}, batch_size=weight)
+
+
+def weighing_job(kind, held_out=21):
+    validation = DataLoader(points(held_out, seed=1), 7)
+    return Training.from_lightning(lambda: Weighing(kind), DataLoader(points(16), 8), None, validation)

@@ -87,6 +87,8 @@ def from_lightning(
     loader, held_out = _loaders(data, val_dataloaders, view, fit, skeleton)
     eval_dataset, collate_fn = with_one_collator(loader, held_out)
     steps.use_skeleton(skeleton)
+    if held_out and held_out.length and held_out.length % held_out.batch_size == 0:
+        steps.even_batch_size = held_out.batch_size
     source = f"batch_size={loader.batch_size}, accumulate_grad_batches={fit.accumulation}"
     batch = ScriptBatch(loader.batch_size, fit.accumulation, source, fit.devices)
     if fit.devices:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from autostage.api.errors import UserError
 from autostage.runtime.adapters.common.batches import first_tensor
@@ -49,6 +50,10 @@ class ModuleSteps:
         """What this pass has given to such metrics that average a loss."""
         self.monitor: str | None = None
         """The logged value that must be the evaluation's loss."""
+        self.even_batch_size: int | None = None
+        """The validation loader's batch size, if its last batch is full too."""
+        self._validated_samples: int | None = None
+        """How many samples the pass has, while `validation_step` runs."""
 
     def attach(self, module: Any) -> None:
         """Connects a new module."""
@@ -143,9 +148,11 @@ class ModuleSteps:
     ) -> dict[str, Any]:
         lists = _lists(module)
         before = {name: len(items) for name, items in lists.items()}
+        self._validated_samples = like.shape[0]
         try:
             returned = self._step(module.validation_step, batch)
         finally:
+            self._validated_samples = None
             appended = {
                 name: items[before[name] :] for name, items in lists.items() if len(items) > before[name]
             }
@@ -188,11 +195,25 @@ class ModuleSteps:
         if is_metric(value):
             self._ended_metrics += [] if isinstance(value.compute, partial) else [value]
             value = value.compute()
+        self._check_weight(name, options.get("batch_size", args[9] if len(args) > 9 else None))
         if isinstance(value, torch.Tensor):
             if any(str(size) != "1" for size in value.shape):
                 raise refused(f"logging {name!r}, which is not one number,", "log its mean")
             value = value.reshape(()) if value.ndim else value
         self._logged[name] = value
+
+    def _check_weight(self, name: str, weight: Any) -> None:
+        """Lightning weights each batch of a validation by `batch_size`. Here the plan decides the batches."""
+        if weight is None or (samples := self._validated_samples) is None:
+            return
+        sizes = (samples, self.even_batch_size or samples)
+        if not isinstance(weight, int | torch.SymInt) or not any(
+            statically_known_true(weight == size) for size in sizes
+        ):
+            raise refused(
+                f"self.log({name!r}, batch_size=...) with another number than the batch's samples",
+                "remove batch_size: a mean over samples or tokens is taken over the whole validation set",
+            )
 
     def _metric_call(self, path: str, method: str, *args: Any, **kwargs: Any) -> Any:
         if method == "reset":
