@@ -9,7 +9,6 @@ import transformers
 import trl
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 from transformers.integrations.neftune import activate_neftune
-from transformers.trainer_callback import ExportableState
 
 from autostage.api.errors import UserError
 from autostage.api.resources.job import KeepBest, TrainingSettings
@@ -242,13 +241,28 @@ def test_a_hook_that_would_not_run_is_named(options, words, folder):
         Training.from_trainer(scripts.language_model(folder, **options))
 
 
-def test_a_callbacks_state_that_a_resume_would_lose_is_named(folder):
-    callbacks = {
-        "callbacks": [type("Counting", (TrainerCallback, ExportableState), {"state": lambda _: {}})()]
-    }
-    trainer = scripts.language_model(folder, trainer=callbacks, restore_callback_states_from_checkpoint=True)
-    with pytest.raises(UserError, match="restore_callback_states_from_checkpoint with Counting"):
-        Training.from_trainer(trainer)
+@pytest.mark.slow
+@pytest.mark.parametrize(("restores", "kill_at"), [(True, 6), (True, None), (False, None)])
+def test_a_callbacks_state_carries_over_a_resume_if_the_trainers_would(restores, kill_at, folder, tmp_path):
+    def counted(path, **changes):
+        return scripts.counted(folder, str(tmp_path / path), restores, **changes)
+
+    counted("theirs", output_dir=str(tmp_path / "saved"), max_steps=4, save_strategy="steps").train()
+    counted("theirs", output_dir=str(tmp_path / "saved")).train(resume_from_checkpoint=True)
+
+    def train(steps, kill_at=None):
+        changes = {"path": str(tmp_path / "ours"), "restores": restores, "kill_at": kill_at, "max_steps": -1}
+        settings = {"steps": steps, "checkpointEverySteps": 4}
+        harness.train(job("counted", folder, settings, changes, replicas=2), tmp_path / "run")
+
+    if kill_at:
+        with pytest.raises(UserError, match="SIGKILL"):
+            train(10, kill_at)
+    else:
+        train(4)
+    train(10, kill_at)
+    ours, theirs = (set((tmp_path / name).read_text().splitlines()) for name in ("ours", "theirs"))
+    assert ours == theirs and ("10: 30" in ours) == restores
 
 
 WEIGHTS = {"loss": 1.0}

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import signal
+from pathlib import Path
 from unittest.mock import patch
 
 import datasets
@@ -9,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers.trainer_callback import ExportableState
 
 from autostage.runtime import Training
 
@@ -45,7 +48,7 @@ def _load(folder, kind=AutoModelForCausalLM, **options):
 
 
 def _arguments(folder, changes, kind=TrainingArguments):
-    return kind(output_dir=f"{folder}/never-written", **ARGUMENTS | changes)
+    return kind(**{"output_dir": f"{folder}/never-written"} | ARGUMENTS | changes)
 
 
 def _tokenized(tokenizer, count, seed=0):
@@ -145,6 +148,34 @@ class Annealing(Trainer):
 
 def annealing(folder, **changes):
     return language_model(folder, Annealing, **changes)
+
+
+class Counting(transformers.TrainerCallback, ExportableState):
+    """Writes its count at each step's log. It kills its process at `kill_at`, the first time only."""
+
+    def __init__(self, path, stride, kill_at=None):
+        self.path, self.stride, self.kill_at, self.count = path, stride, kill_at, 0
+
+    def on_log(self, args, state, control, logs, **_):
+        if "loss" not in logs:
+            return
+        if state.global_step == self.kill_at and not (mark := Path(f"{self.path}.killed")).exists():
+            mark.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        self.count += self.stride
+        with Path(self.path).open("a") as file:
+            print(f"{state.global_step}: {self.count}", file=file)
+
+    def state(self):
+        given = {"path": self.path, "stride": self.stride, "kill_at": self.kill_at}
+        return {"args": given, "attributes": {"count": self.count}}
+
+
+def counted(folder, path, restores, kill_at=None, **changes):
+    callbacks = {"callbacks": [Counting(path, 3, kill_at)]}
+    return language_model(
+        folder, trainer=callbacks, restore_callback_states_from_checkpoint=restores, **changes
+    )
 
 
 def classifier(folder, **changes):

@@ -69,8 +69,6 @@ def from_trainer(given: Any) -> Training:
     arguments.check_fields(given.args)
     callbacks = TrainerCallbackPlan.of(given.callback_handler.callbacks)
     trainer, args, clock = _own_copy(given), given.args, StepClock()
-    if args.restore_callback_states_from_checkpoint:
-        callbacks.require_no_saved_state()
     if args.run_name:
         os.environ.update(WANDB_NAME=args.run_name, MLFLOW_RUN_NAME=args.run_name)
     loader, held_out = _loaders(trainer)
@@ -101,7 +99,9 @@ def from_trainer(given: Any) -> Training:
         optimizer.steps = loss.state.max_steps = settings.last_step
         loss.state.steps_in_epoch = epoch_steps or settings.last_step
         if callbacks.observers:
-            observers = CallbackObservers(trainer, callbacks.observers, settings, loss.state.steps_in_epoch)
+            observers = CallbackObservers(
+                trainer, callbacks.observers, settings, loss.state.steps_in_epoch, clock
+            )
             observers.follow(training.on_metrics)
             training.on_metrics = observers
         return settings

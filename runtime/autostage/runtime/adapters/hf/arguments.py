@@ -31,6 +31,7 @@ HONOURED = {
     *("pad_to_multiple_of", "completion_only_loss", "assistant_only_loss", "loss_type", "loss_weights"),
     *("disable_dropout", "ld_alpha", "f_divergence_type", "f_alpha_divergence_coef", "label_smoothing"),
     *("beta", "use_weighting", "discopop_tau", "center_rewards_coefficient"),
+    "restore_callback_states_from_checkpoint",
 }
 """The trainer's own code applies these, or `stated_settings` does."""
 REPLACED = {
@@ -45,7 +46,7 @@ REPLACED = {
     *("dataloader_multiprocessing_context", "dataloader_in_order", "per_device_eval_batch_size"),
     *("eval_accumulation_steps", "eval_use_gather_object", "bf16_full_eval", "fp16_full_eval", "output_dir"),
     *("save_on_each_node", "save_only_model", "enable_jit_checkpoint"),
-    *("restore_callback_states_from_checkpoint", "ignore_data_skip", "logging_strategy", "logging_steps"),
+    *("ignore_data_skip", "logging_strategy", "logging_steps"),
     *("logging_first_step", "logging_nan_inf_filter", "log_on_each_node", "log_level_replica"),
     *("disable_tqdm", "include_num_input_tokens_seen", "skip_memory_metrics", "project"),
 }

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import EarlyStoppingCallback, TrainerCallback, TrainerControl, TrainerState
-from transformers.trainer_callback import ExportableState
 
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.adapters.common.refusal import refused
+from autostage.runtime.adapters.common.step_clock import StepClock
+from autostage.runtime.adapters.hf.callback_states import CallbackStates
 from autostage.runtime.user_code.references import codes_in
 
 _BUILT_IN = {"DefaultFlowCallback", "ProgressCallback", "PrinterCallback", "NotebookProgressCallback"}
@@ -54,15 +55,6 @@ class TrainerCallbackPlan:
                 plan.observers.append(callback)
         return plan
 
-    def require_no_saved_state(self) -> None:
-        """For `restore_callback_states_from_checkpoint`. Early stopping's count is restored in any case."""
-        for callback in self.observers:
-            if isinstance(callback, ExportableState):
-                raise refused(
-                    f"restore_callback_states_from_checkpoint with {type(callback).__name__}",
-                    "remove it, and let the callback read state.log_history, which a resume restores",
-                )
-
 
 def _require_observer(callback: Any) -> None:
     for event in _EVENTS:
@@ -86,9 +78,17 @@ class CallbackObservers:
     """`Training.on_metrics`: calls `on_log` and `on_evaluate` when the Trainer would."""
 
     def __init__(
-        self, trainer: Any, callbacks: list[Any], settings: TrainingSettings, epoch_steps: int
+        self,
+        trainer: Any,
+        callbacks: list[Any],
+        settings: TrainingSettings,
+        epoch_steps: int,
+        clock: StepClock,
     ) -> None:
-        self._args, self._callbacks, self._tokenizer = trainer.args, callbacks, trainer.processing_class
+        self._args, self._callbacks, self._tokenizer = trainer.args, list(callbacks), trainer.processing_class
+        self._states = CallbackStates(
+            self._callbacks, clock, self._args.restore_callback_states_from_checkpoint
+        )
         self._state = TrainerState(
             max_steps=settings.last_step,
             num_train_epochs=math.ceil(settings.last_step / epoch_steps),
@@ -103,13 +103,19 @@ class CallbackObservers:
         self._on_metrics = on_metrics._on_metrics if isinstance(on_metrics, CallbackObservers) else on_metrics
 
     def __call__(self, step: int, values: dict[str, float]) -> object:
-        self._advance(step, values, self._callbacks)
+        with self._states.kept(step):
+            self._advance(step, values, self._callbacks)
         answer = self._on_metrics(step, values) if self._on_metrics else False
         return bool(self._control.should_training_stop) or answer
 
     def replay(self, step: int, values: dict[str, float]) -> None:
-        """Brings the state past a step of an earlier attempt, which the callbacks have seen then."""
-        self._advance(step, values, [])
+        """Brings the state past a step of an earlier attempt, which the callbacks have seen then.
+
+        A step is saved before they see it, so those whose state is kept may have to see the last one again.
+        """
+        with self._states.kept(step) as behind:
+            self._advance(step, values, behind)
+        self._control = TrainerControl()
 
     def _advance(self, step: int, values: dict[str, float], callbacks: list[Any]) -> None:
         state, args = self._state, self._args
