@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from autostage.api.errors import UserError
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.entrypoint import call_entrypoint, call_for_trial
-from autostage.runtime.huggingface import dpo, sft
+from autostage.runtime.huggingface import causal_lm, dpo, sft
 from autostage.runtime.huggingface.isolation import require_isolation
 from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.settings import resolve_settings
@@ -56,6 +56,8 @@ def held_out_loss(network, tokenizer, path):
         ({"lora": {"layer_replication": [[0, 1]]}}, "lora.layer_replication is not supported"),
         ({"lora": {"target_modules": ["q_proj", "v_porj"]}}, "no module 'v_porj'; did you mean 'v_proj'"),
         ({"lora": {"target_modules": "nothing"}}, "lora does not fit"),
+        ({"revision": "v1"}, "revision is for a model on the Hub"),
+        ({"lora": {"revision": "v1"}}, "move it to spec.params.revision"),
         ({"lora": True}, "lora is True"),
         ({"lr": "fast"}, "lr is 'fast'"),
         ({"lr": -1}, "lr is -1"),
@@ -112,6 +114,49 @@ def test_a_folder_that_would_give_another_model_or_none_is_refused(files, words,
         (folder / name).unlink() if text is None else (folder / name).write_text(text)
     with pytest.raises(UserError, match=words):
         sft(folder, tiny.write(tmp_path / "b.jsonl", tiny.rows("text", 2)), lora={}).model()
+
+
+PINNED = "1" * 40
+
+
+@pytest.fixture
+def hub(params, tmp_path, monkeypatch):
+    """An offline cache of the Hub, in which `us/tiny` has the tag v1, and every file has changed since."""
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (refs := tmp_path / "hub/models--us--tiny/refs").mkdir(parents=True)
+    for name, commit in {"v1": PINNED, "main": "2" * 40}.items():
+        (refs / name).write_text(commit)
+        latest = shutil.copytree(params["model"], refs.parent / "snapshots" / commit)
+    config = AutoConfig.from_pretrained(latest, rms_norm_eps=0.5)
+    AutoModelForCausalLM.from_config(config).save_pretrained(latest)
+    (latest / "chat_template.jinja").write_text(tiny.template("qwen3"))
+    return refs.parent / "snapshots" / PINNED
+
+
+@pytest.mark.parametrize("recipe", [sft, dpo, causal_lm])
+def test_a_revision_pins_the_weights_the_configuration_and_the_tokenizer(recipe, hub, tmp_path):
+    (data := tmp_path / "text.txt").write_text(" ".join(tiny.WORDS * 20))
+    if recipe is not causal_lm:
+        data = tiny.write(tmp_path / "b.jsonl", tiny.rows("messages" if recipe is sft else "pairs", 2))
+    training = recipe("us/tiny", data, revision="v1")
+    network = training.model()
+    training.on_save(tmp_path / "saved")
+    assert training.weights == hub != recipe("us/tiny", data).weights
+    assert (network.reference if recipe is dpo else network).config.rms_norm_eps == 1e-6
+    assert AutoTokenizer.from_pretrained(tmp_path / "saved").chat_template == tiny.template("smollm2")
+    with pytest.raises(UserError, match=r"revision 'v2' .*check the name and spec.params.revision"):
+        recipe("us/tiny", data, revision="v2")
+
+
+def test_an_adapter_loads_the_revision_that_it_was_trained_on(hub, params, tmp_path):
+    from peft import AutoPeftModelForCausalLM, PeftConfig
+
+    training = sft("us/tiny", params["data"], lora={}, revision="v1")
+    network = tiny.load_weights(training.model(), training.weights)
+    saved = PeftConfig.from_pretrained(folder := train_and_write(network, tmp_path / "out", training.weights))
+    assert (saved.base_model_name_or_path, saved.revision) == ("us/tiny", PINNED)
+    assert_computes_as(AutoPeftModelForCausalLM.from_pretrained(folder), network)
 
 
 def test_a_token_that_the_model_lacks_is_named(params, tmp_path):

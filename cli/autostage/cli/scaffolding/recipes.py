@@ -57,6 +57,8 @@ def draft_fine_tuning(model: str, data: str, given: dict[str, Any], folder: Path
             given[key] = path_from(folder, path)
             inputs += [] if any(map(path.is_relative_to, inputs)) else [path]
     params = [Entry("model", model, "a name on the Hub, or a folder"), *_params(recipe, data)]
+    if model_path not in inputs:
+        params.insert(1, Entry("revision", "main", "a commit or a tag pins the model", active=False))
     if given.get("lora", _LORA) is None:  # An adapter's rate would ruin the whole model.
         params = [entry for entry in params if entry.name != "lr"]
     training = [

@@ -24,10 +24,11 @@ def causal_lm(
     momentum: Number = 0.9,
     warmup_steps: Number = 0,
     config: dict[str, Any] | None = None,
+    revision: NameOrPath | None = None,
 ) -> Training:
     """Fine-tunes a causal language model on a text file; see docs/train/fine-tuning.md."""
     build_optimizer = optimizer_factory(optimizer, lr, weight_decay, momentum)
-    pretrained = PretrainedFolder(model, config)
+    pretrained = PretrainedFolder(model, config, revision)
     length = pretrained.checked_length("sequence_length", sequence_length)
     training = Training(
         model=pretrained.build_trained,

@@ -52,6 +52,8 @@ class LoraAdapter:
             if key not in defaults:
                 hint = suggestion("r" if key == "rank" else key, list(_Options.model_fields))
                 raise invalid("lora", f": LoraConfig has no key {key!r}{hint}")
+            if key == "revision" and given[key]:
+                raise invalid("lora.revision", " belongs beside the model; move it to spec.params.revision")
             if given[key] != defaults[key]:
                 raise invalid(f"lora.{key}", " is not supported; remove it, or write an entrypoint")
         try:
@@ -71,7 +73,7 @@ class LoraAdapter:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself.
-                model = peft.get_peft_model(base, peft.LoraConfig(**keys))
+                model = peft.get_peft_model(base, peft.LoraConfig(**keys), revision=pretrained.base_revision)
         except (TypeError, ValueError) as error:
             raise invalid("lora", f" does not fit {pretrained.name}: {summary(error)}") from None
         _require_matches("target_modules", model.active_peft_config.target_modules, names, ".")

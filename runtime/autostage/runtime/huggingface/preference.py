@@ -37,6 +37,7 @@ def dpo(
     schedule_kwargs: dict[str, Number] | None = None,
     warmup_steps: Number = 0,
     config: dict[str, Any] | None = None,
+    revision: NameOrPath | None = None,
 ) -> Training:
     """Trains a causal language model to prefer each row's chosen answer; see docs/train/fine-tuning.md."""
     lr = (1e-6 if lora is None else 1e-5) if lr is None else lr
@@ -47,7 +48,7 @@ def dpo(
         optimizer=optimizer_factory(optimizer, lr, weight_decay, momentum),
         schedule=RateSchedule(schedule, warmup_steps, schedule_kwargs),
         adapter=adapter,
-        pretrained=(pretrained := PretrainedFolder(model, config)),
+        pretrained=(pretrained := PretrainedFolder(model, config, revision)),
     )
     encoder = RowEncoder(pretrained, pretrained.checked_length("max_length", max_length), chat_template)
     trained, evaluated = tokenize_splits(data, eval_data, encoder, "paired")

@@ -29,13 +29,16 @@ _SAME_PREDICTIONS = re.compile(r"drop|jitter|loss|^output_|use_cache|_implementa
 class PretrainedFolder:
     """A causal language model's files, downloaded if `model` is a name on the Hub."""
 
-    def __init__(self, model: str, overrides: dict[str, Any] | None) -> None:
+    def __init__(self, model: str, overrides: dict[str, Any] | None, revision: str | None = None) -> None:
         import transformers
 
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         is_local = Path(model).expanduser().is_dir()
-        self.path = Path(model).expanduser().resolve() if is_local else _download(model)
+        if is_local and revision:
+            raise invalid("revision", f" is for a model on the Hub, and {model} is a folder; remove it")
+        self.path = Path(model).expanduser().resolve() if is_local else _download(model, revision)
+        self._commit = self.path.name if revision else None
         self.name = str(self.path) if is_local else model
         """What an adapter calls its base model, so that it loads from any directory."""
         _check_files(self.path, model)
@@ -53,6 +56,11 @@ class PretrainedFolder:
         self.stop_tokens: list[int] = []
         """Tokens at which the trained model must stop generating, beside those of its base."""
         self._precision = "fp32"
+
+    @property
+    def base_revision(self) -> str | None:
+        """The commit that an adapter names for its base, if the job has pinned one. A branch could move."""
+        return self._commit if self._predicts_as_stored else None
 
     @property
     def tokenizer_files(self) -> list[Path]:
@@ -186,15 +194,18 @@ def _check_files(folder: Path, model: str) -> None:
     )
 
 
-def _download(model: str) -> Path:
+def _download(model: str, revision: str | None) -> Path:
     from huggingface_hub import snapshot_download
 
     wanted = [*_TOKENIZER_FILES, "model*.safetensors"]
     try:
-        return Path(snapshot_download(model, allow_patterns=wanted, ignore_patterns=["*/*"]))
+        return Path(
+            snapshot_download(model, revision=revision, allow_patterns=wanted, ignore_patterns=["*/*"])
+        )
     except Exception as error:
+        at, also = (f" at the revision {revision!r}", " and spec.params.revision") if revision else ("", "")
         raise UserError(
-            f"spec.params.model: {model} is not a folder, and could not be downloaded ({summary(error)}); "
-            "check the name, and set HF_TOKEN in the template for a gated model",
+            f"spec.params.model: {model} is not a folder, and could not be downloaded{at} "
+            f"({summary(error)}); check the name{also}, and set HF_TOKEN in the template for a gated model",
             "DownloadFailed",
         ) from None

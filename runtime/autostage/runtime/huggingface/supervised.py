@@ -38,6 +38,7 @@ def sft(
     schedule_kwargs: dict[str, Number] | None = None,
     warmup_steps: Number = 0,
     config: dict[str, Any] | None = None,
+    revision: NameOrPath | None = None,
 ) -> Training:
     """Fine-tunes a causal language model on the answers in rows of data; see docs/train/fine-tuning.md."""
     lr = (5e-5 if lora is None else 2e-4) if lr is None else lr
@@ -45,7 +46,7 @@ def sft(
         optimizer=optimizer_factory(optimizer, lr, weight_decay, momentum),
         schedule=RateSchedule(schedule, warmup_steps, schedule_kwargs),
         adapter=None if lora is None else LoraAdapter(lora),
-        pretrained=(pretrained := PretrainedFolder(model, config)),
+        pretrained=(pretrained := PretrainedFolder(model, config, revision)),
     )
     encoder = RowEncoder(pretrained, pretrained.checked_length("max_length", max_length), chat_template)
     if packing:
