@@ -18,6 +18,7 @@ from autostage.runtime.huggingface import causal_lm, dpo, sft
 from autostage.runtime.huggingface.isolation import require_isolation
 from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.settings import resolve_settings
+from autostage.runtime.tensor_io.pieces import TensorPiece
 from autostage.runtime.weights import loading
 from tests.runtime import harness
 from tests.runtime.checkpoint.test_model_folders import assert_computes_as, train_and_write
@@ -196,6 +197,49 @@ def test_an_adapter_is_built_without_reading_its_base(lora, params, monkeypatch)
     files = loading.WeightFiles(training.weights, deferred.model)
     drawn = [name for name, _ in deferred.model.named_parameters() if name not in files]
     assert drawn and all(".lora_A." in name or ".lora_B." in name for name in drawn)
+
+
+def save_family(family, folder):
+    sizes = {"num_local_experts": 4, "head_dim": 8, "intermediate_size_mlp": 16} | tiny.SIZES
+    sizes = {"hidden_size": 32, "num_attention_heads": 4} if family == "falcon" else sizes
+    config = AutoConfig.for_model(family, vocab_size=500, num_hidden_layers=2, **sizes)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tiny.tokenizer().save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("family", "excluded", "wrapped"),
+    [
+        ("llama4_text", None, {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"}),
+        ("llama4_text", ".*[nep]_proj", {"q_proj", "k_proj", "v_proj", "o_proj"}),
+        ("phimoe", ["o_proj"], {"q_proj", "k_proj", "v_proj"}),
+        ("falcon", None, {"query_key_value", "dense", "dense_h_to_4h", "dense_4h_to_h"}),
+    ],
+)
+def test_all_linear_takes_the_layers_that_peft_can_wrap(family, excluded, wrapped, params, tmp_path):
+    from peft import AutoPeftModelForCausalLM
+
+    lora = {"target_modules": "all-linear", "exclude_modules": excluded}
+    params |= {"model": save_family(family, tmp_path / "base"), "lora": lora}
+    training = call_entrypoint("autostage.runtime.huggingface:sft", params)
+    deferred = build_deferred(training.model, 0)
+    assert deferred.can_reinitialize and deferred.attributes_exact
+    assert {name.rpartition(".")[2] for name in deferred.model.targeted_module_names} == wrapped
+    network = sft(**params).model()
+    pieces = [TensorPiece.whole(name, weight) for name, weight in network.named_parameters()]
+    loading.WeightFiles(training.weights, network).read_into(pieces)
+    folder = train_and_write(network, tmp_path / "out", training.weights)
+    assert_computes_as(AutoPeftModelForCausalLM.from_pretrained(folder), network)
+
+
+def test_a_router_among_the_targets_is_named_with_a_remedy_that_trains_it(params, tmp_path):
+    params["model"] = save_family("llama4_text", tmp_path / "base")
+    with pytest.raises(UserError, match=r"a Llama4Router.* add router.weight to lora.target_parameters"):
+        sft(**params, lora={"target_modules": ["q_proj", "router"]}).model()
+    training = sft(**params, lora={"target_modules": ["q_proj"], "target_parameters": ["router.weight"]})
+    training.loss(network := training.model(), training.collate_fn([training.dataset[0]]))["loss"].backward()
+    assert next(w for name, w in network.named_parameters() if "router.lora_B" in name).grad.any()
 
 
 def test_numbers_are_taken_as_yaml_and_kubernetes_deliver_them(params):

@@ -1,6 +1,7 @@
 """Turns the `lora` parameter into a PEFT adapter on the pretrained model."""
 
 import dataclasses
+import re
 import warnings
 from typing import Any, Literal
 
@@ -70,18 +71,49 @@ class LoraAdapter:
         if float(options.lora_alpha).is_integer():  # Some servers read it as an integer.
             keys["lora_alpha"] = int(options.lora_alpha)
         names = [name for name, _ in base.named_modules()]
+        unfit = [name for name, module in base.named_modules() if _only_seems_linear(module)]
+        if unfit and str(options.target_modules).lower() == "all-linear":
+            given = options.exclude_modules or []
+            keys["exclude_modules"] = (
+                "|".join([given, *map(re.escape, unfit)]) if isinstance(given, str) else given + unfit
+            )
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself.
                 model = peft.get_peft_model(base, peft.LoraConfig(**keys), revision=pretrained.base_revision)
         except (TypeError, ValueError) as error:
             raise invalid("lora", f" does not fit {pretrained.name}: {summary(error)}") from None
+        for name in unfit:
+            if isinstance(layer := base.get_submodule(name), peft.tuners.lora.Linear):
+                raise invalid(
+                    "lora.target_modules",
+                    f" includes {name}, a {type(layer.base_layer).__name__}, whose result is not a linear "
+                    "layer's, so PEFT cannot add to it; leave it out, and to train it, add "
+                    f"{name.rpartition('.')[2]}.weight to lora.target_parameters",
+                )
         _require_matches("target_modules", model.active_peft_config.target_modules, names, ".")
         _require_matches("modules_to_save", options.modules_to_save, names, "")
         for weight in model.parameters():
             if weight.requires_grad and weight.dtype != torch.float32:
                 weight.data = weight.data.float()
         return model
+
+
+def _only_seems_linear(module: torch.nn.Module) -> bool:
+    """Whether it is a `Linear` that does not give one tensor of its outputs, such as a router of experts.
+
+    PEFT would wrap it, and fail in the first pass. Trying it on the meta device reads no weight.
+    """
+    if not isinstance(module, torch.nn.Linear) or type(module).forward is torch.nn.Linear.forward:
+        return False
+    tensors = (*module.named_parameters(), *module.named_buffers())
+    empty = {name: torch.empty(each.shape, dtype=each.dtype, device="meta") for name, each in tensors}
+    inputs = torch.empty(1, 1, module.in_features, dtype=module.weight.dtype, device="meta")
+    try:
+        result = torch.func.functional_call(module, empty, (inputs,))
+    except Exception:  # It takes other inputs than a linear layer.
+        return True
+    return not isinstance(result, torch.Tensor) or result.shape != (1, 1, module.out_features)
 
 
 def _require_matches(key: str, wanted: Any, names: list[str], border: str) -> None:
