@@ -3,6 +3,7 @@
 import dataclasses
 import re
 import warnings
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
@@ -81,7 +82,8 @@ class LoraAdapter:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT corrects it by itself.
                 model = peft.get_peft_model(base, peft.LoraConfig(**keys), revision=pretrained.base_revision)
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, re.error) as error:
+            _require_pattern_matches(options.target_modules, names)
             raise invalid("lora", f" does not fit {pretrained.name}: {summary(error)}") from None
         for name in unfit:
             if isinstance(layer := base.get_submodule(name), peft.tuners.lora.Linear):
@@ -114,6 +116,22 @@ def _only_seems_linear(module: torch.nn.Module) -> bool:
     except Exception:  # It takes other inputs than a linear layer.
         return True
     return not isinstance(result, torch.Tensor) or result.shape != (1, 1, module.out_features)
+
+
+def _require_pattern_matches(wanted: Any, names: list[str]) -> None:
+    """PEFT takes text for a regular expression, and says only that `q_proj, v_proj` was not found."""
+    if isinstance(wanted, list) and "all-linear" in wanted:
+        raise invalid("lora.target_modules", " has all-linear in a list; write it alone, without brackets")
+    if not isinstance(wanted, str) or wanted.lower() == "all-linear":
+        return
+    with suppress(re.error):
+        if any(re.fullmatch(wanted, name) for name in names):
+            return
+    raise invalid(
+        "lora.target_modules",
+        f" is the text {wanted!r:.80}, which is no regular expression for a module's whole name; give a "
+        "list, as in [q_proj, v_proj], or all-linear",
+    )
 
 
 def _require_matches(key: str, wanted: Any, names: list[str], border: str) -> None:

@@ -61,6 +61,8 @@ def invalid_value(error: ValidationError, *within: str) -> UserError:
     first = error.errors()[0]
     field = ".".join(map(str, (*within, *first["loc"][:1])))
     problem = first["msg"].removeprefix("Value error, ").replace("Input", "it")
+    if first["type"] == "string_type" and type(first["input"]) in (int, float):
+        problem += ", so put it in quotes"
     return invalid(field, f" is {first['input']!r:.80}; {problem}")
 
 
