@@ -3,9 +3,8 @@
 import argparse
 import sys
 
-from autostage.api.documents.plan import Plan
 from benchmarks.rehearsal.jobs import ENTRIES, case_of
-from benchmarks.rehearsal.verdict import host_bytes, misses
+from benchmarks.rehearsal.verdict import host_bytes, in_words, misses
 from tests.stand_in.rehearsal import Rehearsal, rehearse
 
 _GIB = 2**30
@@ -15,19 +14,13 @@ _COLUMNS = (
 )
 
 
-def _in_words(plan: Plan) -> str:
-    words = [f"{len(plan.stages)} stages x {plan.replicas} replicas x tensor {plan.tensor}"]
-    words += [plan.schedule] * (len(plan.stages) > 1) + ["sharded"] * plan.sharded
-    return ", ".join([*words, f"{plan.microbatches} x {plan.sizes_in_words} samples"])
-
-
 def _rows(name: str, rehearsal: Rehearsal) -> list[list[str]]:
     plan, rows = rehearsal.plan, []
     for rank in rehearsal.ranks:
         stage, (taken, requested) = plan.stages[rank.stage], host_bytes(rehearsal, rank.stage)
         rows.append(
             [
-                *(("", "") if rows else (f"{name} on {plan.devices}", _in_words(plan))),
+                *(("", "") if rows else (f"{name} on {plan.devices}", in_words(plan))),
                 f"{rank.stage}{', recomputes' * stage.recompute}",
                 f"{stage.peak_memory_bytes / _GIB:.1f}",
                 f"{rank.peak_bytes / _GIB:.1f}",

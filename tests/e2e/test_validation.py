@@ -32,6 +32,10 @@ ACCEPTED = {
     "free params": manifest(params={"lr": 3e-4, "nested": {"list": [1, None, "x"]}, "none": None}),
     "pins set the size": manifest(**pins(stages=2, replicas=2)),
     "sharded": manifest(**pins({"max": 2}, sharded=True)),
+    "degrees": manifest(
+        **pins(replicas=2, context=2, expert=4, shards=1, shardLevel="weights", offload=True)
+    ),
+    "whole share": manifest(**pins(recomputeOps="non-attention", recomputeLayers=1)),
     "dots in a path": manifest(output={"claimName": "runs", "path": "a/..b"}),
     "template": manifest(template=template({"image": "mine"})),
 }
@@ -72,6 +76,11 @@ BROKEN_RULES = [
     pins(sharded=True, replicas=1),
     pins(sharded=True),
     pins({"max": 2}, sharded=True, schedule="interleaved"),
+    pins(replicas=2, sharded=False, shards=2),
+    pins(recompute=False, recomputeLayers=0.5),
+    pins(replicas=4, shards=3),
+    pins(sequence=True, tensor=1),
+    pins(context=2) | training(gradientCompression="bf16"),
     pins(recompute=True, schedule="zero-bubble"),
     {"output": {"claimName": "runs", "path": "../other"}},
     {"output": {"claimName": "runs", "discard": True}},

@@ -18,6 +18,7 @@ from autostage.placement.candidates.problem import Problem
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.explain.alternatives import alternatives
 from autostage.placement.explain.coupling import coupling_notes
+from autostage.placement.explain.memory_parts import memory_parts
 from autostage.placement.explain.shortage import shortage
 from autostage.placement.placers.dp import DpPlacer
 from autostage.placement.placers.interface import Placer
@@ -26,6 +27,7 @@ from autostage.placement.plan_builder import plan_of
 from autostage.placement.search.budget import Deadline
 from autostage.placement.search.joint import JointSearch, SearchResult
 from autostage.placement.search.legal_configs import legal_configs
+from autostage.placement.search.offload import with_offload
 from autostage.placement.speedups import choose_speedups
 
 PLACERS: dict[str, Placer] = {placer.name: placer for placer in (DpPlacer(), LearnedPlacer())}
@@ -44,7 +46,9 @@ def plan(
     Raises `DoesNotFit` if other free devices could help, and a plain `UserError` if none could.
     """
     check_spec(spec)
-    return plan_validated(graph, topology, spec, time_limit_seconds, profiles)
+    chosen = plan_validated(graph, topology, spec, time_limit_seconds, profiles)
+    chosen.steps = spec.training.steps or graph.steps
+    return chosen
 
 
 def plan_validated(
@@ -70,8 +74,8 @@ def plan_validated(
     result = best_of(configs)
     if result is None and configs != legal:
         configs, result = legal, best_of(legal)
-    if result is None and spec.parallelism.offload is None and spec.devices.type == "gpu":
-        result = best_of([replace(config, offload=True) for config in legal])
+    if result is None and (offloaded := with_offload(legal, graph, spec)):
+        result = best_of(offloaded)
     if result is None:
         raise shortage(search, configs, spec)
     notes: list[str] = []
@@ -86,6 +90,9 @@ def plan_validated(
     )
     split = with_simplest_exchange(split)
     chosen = plan_of(split, spec, name)
+    chosen.tokens_per_sample = graph.tokens_per_sample
+    for index, stage in enumerate(chosen.stages):
+        stage.memory = memory_parts(split, index, stage.peak_memory_bytes)
     if chosen.branched:
         check(chosen)
     bounds = (placer.bound_seconds(search, result, chosen.devices) for placer in PLACERS.values())

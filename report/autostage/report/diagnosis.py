@@ -51,9 +51,9 @@ def measured(plan: Plan, measurements: Measurements) -> Diagnosis:
     return _diagnose(plan, measurements.step_seconds, [stage.compute_seconds for stage in stages], waits)
 
 
-def tensor_seconds(plan: Plan) -> float:
-    """Returns the mean stage's predicted wait for tensor-parallel collectives."""
-    if plan.tensor == 1:
+def layer_exchange_seconds(plan: Plan) -> float:
+    """Returns the mean stage's predicted wait for its tensor, context and expert groups."""
+    if plan.tensor == plan.context == plan.expert == 1:
         return 0
     return fmean(s.busy_seconds - (s.compute_seconds or s.busy_seconds) for s in plan.stages)
 
@@ -74,9 +74,12 @@ def _diagnose(
     if cause == "idle stages":
         return Diagnosis(cause, *_why_idle(plan, compute, rest, amount), shares)
     finding, advice = _WORDS[cause]
-    if cause == "links" and 2 * tensor_seconds(plan) > (plan.link_seconds or 0):
+    if cause == "links" and 2 * layer_exchange_seconds(plan) > (plan.link_seconds or 0):
         # These sums grow with the batch, so a larger one would not help.
-        advice = "Most is for tensor parallelism. Use faster links, or larger devices that need less of it."
+        degrees = " and ".join(name for name in ("tensor", "context", "expert") if getattr(plan, name) > 1)
+        advice = (
+            f"Most is for {degrees} parallelism. Use faster links, or larger devices that need less of it."
+        )
     return Diagnosis(cause, finding.format(amount), advice, shares)
 
 
@@ -130,7 +133,9 @@ def _recomputed(plan: Plan) -> list[float]:
     forward = [0.0] * len(plan.stages)
     for chunk in plan.chunks:
         forward[chunk.stage] += plan.microbatches * chunk.seconds.forward
-    return [
-        min(seconds / stage.busy_seconds, 0.5) if stage.recompute and stage.busy_seconds else 0
+    return [  # A stored plan may lack `recompute_seconds`, and then recomputes whole passes.
+        min((stage.recompute_seconds or seconds) / stage.busy_seconds, 0.5)
+        if stage.recompute and stage.busy_seconds
+        else 0
         for seconds, stage in zip(forward, plan.stages, strict=True)
     ]

@@ -36,10 +36,20 @@ def test_the_summary_and_a_row_for_each_stage():
     lines = [" ".join(line.split()) for line in printed(replicas=2, tensor=2, sharded=True).splitlines()]
     assert lines[0] == "Plan: 2 stages (1f1b) x 2 replicas (FSDP) x tensor 2 on 8 GPUs (placer: dp)"
     assert lines[1] == "Step: 4 micro-batches of 1 sample per replica, predicted to take 1.50 s"
-    assert lines[-2:] == [
+    assert lines[6:8] == [
         "0 gpu-a embed to h.3.mlp 124.4M 125 ms 1.5 GiB",
         "1 gpu-a embed to h.3.mlp (recomputed) 124.4M 125 ms 1.5 GiB",
     ]
+
+
+def test_the_speed_and_the_techniques_are_in_the_users_terms():
+    sharding = {"sharded": True, "shards": 2, "shard_level": "gradients", "offload": True}
+    sizes = {"tokens_per_sample": 3000, "steps": 7200, "step_flops": 6e14, "peak_flops_per_second": 1e15}
+    text = " ".join(printed(replicas=4, context=2, expert=8, **sharding, **sizes).split())
+    assert "x 4 replicas (FSDP) x context 2, with experts over 8 on 16 GPUs" in text
+    assert "Speed: 32,000 tokens a second, 40% of the GPUs' peak; 3.0 hours for 7200 steps" in text
+    assert "Sharding: over 4 devices; weights are gathered once a step" in text
+    assert "the optimizer's state is in host memory" in text
 
 
 def test_a_branched_plan_shows_what_feeds_what():

@@ -74,7 +74,11 @@ def test_a_coupled_loss_sees_exactly_the_samples_that_were_asked_for(spec, size)
             job(2, kind="cpu"),
             "MiB of host memory on node node-0, which has 512.0 MiB free",
         ),
-        (cpus(2, device_memory_bytes=2**28), job(2, kind="cpu"), "has 256.0 MiB; raise the trainer's memory"),
+        (
+            cpus(2, device_memory_bytes=2**28),
+            job(2, kind="cpu"),
+            r"has 256.0 MiB \(.*\); raise the trainer's",
+        ),
     ],
 )
 def test_a_job_that_must_wait_is_told_what_is_short(topology, spec, message):
@@ -94,10 +98,37 @@ def test_what_is_said_to_fit_does_fit():
         plan(graph, gpus(2), job(2))
     needed = re.search(r"needs ([\d.]+) GiB on a device that has 80.0 GiB", refusal.value.message)
     count = re.search(r"raise devices.max \(it would fit on (\d+) GPUs", refusal.value.message)
-    plan(graph, gpus(*[2] * (int(count[1]) // 2)), job((2, int(count[1]))))
+    plan(graph, gpus(*[2] * int(count[1])), job((2, int(count[1]))))
     plan(graph, gpus(node("a", 2, device_memory_bytes=int((float(needed[1]) + 0.1) * GIB))), job(2))
     with pytest.raises(DoesNotFit):
         plan(graph, gpus(node("a", 2, device_memory_bytes=int(float(needed[1]) * 0.99 * GIB))), job(2))
+
+
+def test_a_refusal_divides_the_memory_and_names_the_one_pin_in_the_way():
+    graph, pins = transformer(layers=48, width=4096), {"replicas": 4, "offload": False, "schedule": "1f1b"}
+    weights = sum(parameter.size_bytes for parameter in graph.parameters) / GIB
+    with pytest.raises(DoesNotFit) as refusal:
+        plan(graph, gpus(4), job(4, sharded=False, **pins))
+    message = refusal.value.message
+    parts = {name: float(size) for name, size in re.findall(r"(\w+) ([\d.]+) GiB[,)]", message)}
+    assert parts["optimizer"] == pytest.approx(2 * weights, abs=0.1)
+    assert parts["gradients"] == pytest.approx(weights, abs=0.1)
+    assert sum(parts.values()) == pytest.approx(float(re.search(r"needs ([\d.]+)", message)[1]), abs=0.4)
+    pin = re.search(r"; remove the pin on parallelism.(\w+) \(it would fit", message)[1]
+    plan(
+        graph,
+        gpus(4),
+        job(4, **{name: value for name, value in {"sharded": False, **pins}.items() if name != pin}),
+    )
+
+
+def test_the_devices_that_would_fit_are_about_the_fewest():
+    graph = transformer(layers=48, width=8192)
+    with pytest.raises(DoesNotFit) as refusal:
+        plan(graph, gpus(2), job(2, offload=False))
+    count = int(re.search(r"it would fit on (\d+) GPUs", refusal.value.message)[1])
+    with pytest.raises(DoesNotFit):
+        plan(graph, gpus(*[2] * count), job((2, count - 2), offload=False))
 
 
 def test_weights_are_not_sharded_where_padding_would_multiply_them():

@@ -10,6 +10,7 @@ from autostage.api.dims import ParallelDims
 from autostage.api.documents.division import Division
 from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.api.documents.version import JobDocument
+from autostage.api.encoding.units import format_bytes
 from autostage.api.resources.job import ContextExchange, DeviceType, Schedule, ShardLevel
 
 Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
@@ -57,6 +58,26 @@ class Chunk(Contract):
     """The ops of the other segments that are not run a second time."""
 
 
+class MemoryParts(Contract):
+    """What a device's memory holds at its peak."""
+
+    weights_bytes: int
+    """With their bf16 copies and gathered forms."""
+    gradients_bytes: int
+    optimizer_bytes: int
+    activations_bytes: int
+    buffers_bytes: int
+    """NCCL's buffers, and transfers that arrive early."""
+
+    @property
+    def by_name(self) -> dict[str, int]:
+        return {field.removesuffix("_bytes"): size for field, size in self}
+
+    @property
+    def in_words(self) -> str:
+        return ", ".join(f"{name} {format_bytes(size)}" for name, size in self.by_name.items() if size)
+
+
 class Stage(Contract):
     """A pipeline stage: a group of devices that hold the same chunks."""
 
@@ -70,8 +91,14 @@ class Stage(Contract):
     required_memory_bytes: int | None = None
     """What must fit that device: the tensors, NCCL's buffers, and transfers that arrive as early as they
     can."""
+    memory: MemoryParts | None = None
+    """The parts of `required_memory_bytes`."""
     sent_bytes: int | None = None
     """What one of its ranks is predicted to send in a step. A collective counts as what a ring would send."""
+    product_flops: float | None = None
+    """What one of its ranks computes in products and attention in a step, with those that it recomputes."""
+    recompute_seconds: float | None = None
+    """The part of `compute_seconds` in which it recomputes activations."""
     busy_seconds: float
     """Predicted compute time in one step."""
     compute_seconds: float | None = None
@@ -203,6 +230,10 @@ class Plan(JobDocument):
     peak_flops_per_second: float | None = None
     """The peak of all devices together: from GPUs' data sheets at the job's precision, or the CPU cost
     model."""
+    tokens_per_sample: int | None = None
+    """The length of the longest sequence, if the model reads sequences."""
+    steps: int | None = None
+    """The job's length. The operator leaves it out, since jobs of any length share its plans."""
     link_seconds: float | None = None
     """How much shorter a step is predicted to be if transfers took no time."""
     bottleneck: str = ""
@@ -226,6 +257,13 @@ class Plan(JobDocument):
     def runs_module(self) -> bool:
         """Whether the ranks run the user's own module, and not its traced graph."""
         return not (self.dims.splits_model or self.division.rewritten or self.runs_graph)
+
+    @property
+    def utilisation(self) -> float | None:
+        """The model's predicted FLOPs a second, as a fraction of the devices' peak."""
+        if not (self.step_flops and self.peak_flops_per_second and self.step_seconds):
+            return None
+        return self.step_flops / self.step_seconds / self.peak_flops_per_second
 
     @property
     def ranks_by_node(self) -> Counter[str]:

@@ -12,7 +12,7 @@ class JobDocument(Versioned):
     that is too old refuses the trace pod's assignment, and the operator refuses the graph of one too new.
     """
 
-    READS: ClassVar[tuple[int, ...]] = (1,)
+    READS: ClassVar[tuple[int, ...]] = (1, 2)
     REMEDY: ClassVar[str] = "use one release of autostage in the job's image, the operator and the CLI"
 
-    version: int = 1
+    version: int = 2

@@ -14,7 +14,7 @@ from rich.text import Text
 from autostage.api.dims import ParallelDims
 from autostage.api.documents.measurements import Measurements
 from autostage.api.documents.plan import Plan
-from autostage.api.encoding.units import format_bytes, format_count, format_seconds
+from autostage.api.encoding.units import format_bytes, format_count, format_rate, format_seconds
 from autostage.api.errors import UserError
 from autostage.api.resources.status import JobStatus, PlanSummary
 from autostage.cli.cluster.first_failure import first_failure
@@ -119,8 +119,7 @@ def _rates(measurements: Measurements | None) -> str:
     if measurements is None:
         return ""
     ratio = measurements.peak_flops_ratio
-    rate = measurements.samples_per_second
-    samples = f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"
+    samples = format_rate(measurements.samples_per_second)
     if ratio is None:
         return f", {samples} samples/s"
     return f", {samples} samples/s, {'under 0.1%' if ratio < 0.001 else f'{ratio:.1%}'} of peak FLOP/s"
@@ -130,7 +129,7 @@ def _plan(status: JobStatus, plan: Plan | None, measurements: Measurements | Non
     if (summary := status.plan) is None:
         return
     dims = ParallelDims(*(getattr(summary, degree) for degree in ParallelDims._fields))
-    degrees = describe_dims(dims, summary.schedule, summary.sharded)
+    degrees = describe_dims(dims, summary.schedule, summary.sharded, summary.expert)
     devices = format_count(summary.devices, "GPU" if plan and plan.device_type == "gpu" else "device")
     shape = f"{degrees} on {devices} of {format_count(len(summary.devices_by_node), 'node')}"
     yield "Plan" if status.holds("Admitted") or status.finished else "Last plan", shape

@@ -57,7 +57,8 @@ def launch(observed: ObservedState, grant: Grant, decision: Decision) -> None:
     decision.status.attempt, decision.status.plan = grant.attempt, _summary(job, grant)
     shape = (
         f"{format_count(len(plan.stages), 'stage')} x {format_count(plan.replicas, 'replica')} "
-        f"x tensor {plan.tensor}, predicted {format_seconds(plan.step_seconds)} a step"
+        f"{f'x context {plan.context} ' * (plan.context > 1)}x tensor {plan.tensor}, "
+        f"predicted {format_seconds(plan.step_seconds)} a step"
     )
     shape += f", with gradients {plan.exchange.in_words}" if plan.exchange.fallback else ""
     nodes = sorted({pod.node for pod in plan.pods})

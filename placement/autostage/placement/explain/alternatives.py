@@ -25,7 +25,7 @@ def alternatives(search: JointSearch, spec: JobSpec) -> Iterator[tuple[Alternati
     """Yields DDP, FSDP and an equal-layer pipeline on the job's range of devices, ignoring other pins."""
     devices = Devices(type=spec.devices.type, min=spec.devices.min, max=spec.max_devices)
     for name, pins in _PINS.items():
-        parallelism = Parallelism(**pins, gradient_exchange="ring")
+        parallelism = Parallelism(**pins, gradient_exchange="ring", expert=1, offload=False)
         configs = _configs(search, spec.model_copy(update={"devices": devices, "parallelism": parallelism}))
         if name == _PIPELINE:
             layers = len(layer_starts(search.problem.chains.undivided))

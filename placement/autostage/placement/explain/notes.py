@@ -22,6 +22,10 @@ def _notes(graph: Graph, split: Split, spec: JobSpec) -> list[str]:
         notes.append(f"The model trains whole, because it cannot be split: {graph.whole_reason}")
     if spec.parallelism.schedule not in (None, config.schedule):
         notes.append(f"The {spec.parallelism.schedule} schedule does not apply, because there is one stage.")
+    if config.offload and spec.devices.type == "cpu":
+        notes.append("parallelism.offload does not apply, because CPU devices already use host memory.")
+    elif config.offload and not spec.parallelism.offload:
+        notes.append("Nothing fits with the optimizer's state on the GPUs, so it travels in each step.")
     for on_node in (on_node for ranks in mapping.stage_ranks for on_node in ranks):
         notes += filter(
             None, [guesses_note(on_node.machine.node, mapping.cluster.topology, on_node.pod_ranks)]

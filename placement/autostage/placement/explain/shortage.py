@@ -2,20 +2,19 @@
 
 from typing import NamedTuple
 
-from autostage.api.dims import ParallelDims
 from autostage.api.encoding.units import format_bytes
-from autostage.api.errors import UserError
 from autostage.api.hardware.topology import Node, Topology
-from autostage.api.resources.job import MAX_DEVICES, Devices, JobSpec
+from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.config.degrees import group_size
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.memory import nominal_bytes
 from autostage.placement.errors import DoesNotFit
+from autostage.placement.explain.memory_parts import memory_parts
+from autostage.placement.explain.remedies import devices_that_would_fit, pins_in_the_way
 from autostage.placement.search.joint import JointSearch
-from autostage.placement.search.legal_configs import is_coupled, legal_configs
-
-_MAX_DOUBLINGS = 6
+from autostage.placement.search.legal_configs import is_coupled
+from autostage.placement.search.offload import with_offload
 
 
 def _devices(count: int, topology: Topology) -> str:
@@ -55,6 +54,7 @@ class _Gap(NamedTuple):
     node: Node
     on_device: bool
     """Otherwise it is the node's own memory that is short."""
+    stage: int = 0
 
     @property
     def ratio(self) -> float:
@@ -70,41 +70,11 @@ class _Gap(NamedTuple):
 def _worst_gap(split: Split) -> _Gap:
     mapping = split.candidate.mapping
     gaps = [_Gap(need, max(mapping.host_bytes(m), 0), m.node, False) for m, need in split.host_bytes.items()]
-    for ranks, device, footprint in zip(
-        mapping.stage_ranks, mapping.stage_devices, split.footprints, strict=True
-    ):
+    for stage, (device, footprint) in enumerate(zip(mapping.stage_devices, split.footprints, strict=True)):
         if (size := device.memory_bytes) is not None:
             needed = nominal_bytes(device, footprint.device_bytes)
-            gaps.append(_Gap(needed, size, ranks[0].machine.node, True))
+            gaps.append(_Gap(needed, size, mapping.stage_ranks[stage][0].machine.node, True, stage))
     return max(gaps, key=lambda gap: gap.ratio)
-
-
-def _devices_that_would_fit(first: JointSearch, spec: JobSpec, like: Node, tried: int) -> int | None:
-    """Doubles the devices, on more nodes like this one, until the search finds a plan."""
-    problem = first.problem
-    for doublings in range(1, _MAX_DOUBLINGS + 1):
-        if (count := tried << doublings) > MAX_DEVICES or first.deadline.has_passed():
-            break
-        nodes = [like.model_copy(update={"name": str(at)}) for at in range(-(-count // like.free_devices))]
-        larger = problem.on(problem.topology.model_copy(update={"nodes": nodes}))
-        wider = spec.model_copy(
-            update={"devices": Devices(type=spec.devices.type, min=spec.devices.min, max=count)}
-        )
-        try:
-            configs = legal_configs(problem.chains, wider)
-        except UserError:
-            continue
-        if JointSearch(larger, wider, first.deadline).best(configs):
-            return count
-    return None
-
-
-def _looser_settings(spec: JobSpec) -> list[str]:
-    pins = spec.parallelism
-    limiting = [name for name in ("sharded", "recompute") if getattr(pins, name) is False]
-    limiting += [name for name in (*ParallelDims._fields, "microbatches", "schedule") if getattr(pins, name)]
-    settings = [f"remove the pin on parallelism.{' or '.join(limiting)}"] if limiting else []
-    return settings + ["lower training.microBatchSize"] * ((spec.training.micro_batch_size or 1) > 1)
 
 
 def shortage(search: JointSearch, configs: list[ParallelConfig], spec: JobSpec) -> DoesNotFit:
@@ -112,7 +82,9 @@ def shortage(search: JointSearch, configs: list[ParallelConfig], spec: JobSpec) 
     chains, topology = search.problem.chains, search.problem.topology
     if not (options := search.every_option(configs)):
         return _too_few_devices(configs, topology)
-    nearest = min(search.lean_splits(options), key=lambda split: _worst_gap(split).ratio)
+    offloaded = search.every_option(with_offload(configs, chains.graph, spec))
+    leanest = (*search.lean_splits(options), *search.lean_splits(offloaded))
+    nearest = min(leanest, key=lambda split: _worst_gap(split).ratio)
     gap = _worst_gap(nearest)
     if not gap.on_device:
         remedies = ["free or add memory"]
@@ -120,7 +92,9 @@ def shortage(search: JointSearch, configs: list[ParallelConfig], spec: JobSpec) 
         remedies = ["raise the trainer's memory in spec.template"]
     else:
         remedies = ["use GPUs with more memory"]
-    remedies += _looser_settings(spec)
+    remedies += ["lower training.microBatchSize"] * ((spec.training.micro_batch_size or 1) > 1)
+    if topology.device_type == "gpu" and spec.training.precision == "fp32" and gap.on_device:
+        remedies.append("halve the activations with training.precision: bf16")
     if is_coupled(chains.graph, spec):
         remedies.append(
             "set training.microBatchSize to the number of samples that one pass should see, since the batch "
@@ -130,13 +104,22 @@ def shortage(search: JointSearch, configs: list[ParallelConfig], spec: JobSpec) 
     # More ranks on the only machine would draw on the same memory.
     if gap.on_device or len(topology.nodes) > 1:
         tried = max(option.config.dims.devices for option in options)
-        if count := _devices_that_would_fit(search, spec, gap.node, tried):
+        if count := devices_that_would_fit(search, spec, gap.node, tried):
             how = "raise devices.max" if count > spec.max_devices else "free or add nodes"
             remedies.insert(0, f"{how} (it would fit on {_devices(count, topology)} like {gap.node.name}'s)")
+    if pins := pins_in_the_way(search, spec):
+        which = f"pin{'s' * bool(pins[1:])} on parallelism.{' and '.join(pins)}"
+        remedies.insert(0, f"remove the {which} (it would fit on these devices)")
+    parts = ""
+    if gap.on_device:
+        memory = memory_parts(nearest, gap.stage)
+        reserve = format_bytes(gap.needed_bytes - sum(memory.by_name.values()))
+        on_host = ", with the optimizer's state on the host" * nearest.candidate.config.offload
+        parts = f" ({memory.in_words}, reserve {reserve}{on_host})"
     whole = f". It cannot be split: {chains.graph.whole_reason}" if chains.graph.whole_reason else ""
     return DoesNotFit(
         f"the model does not fit in memory: the leanest plan found, on "
-        f"{_devices(nearest.candidate.config.dims.devices, topology)}, needs {gap}{_left_out(topology)}; "
-        f"{', or '.join(remedies)}{whole}",
+        f"{_devices(nearest.candidate.config.dims.devices, topology)}, needs {gap}{parts}"
+        f"{_left_out(topology)}; {', or '.join(remedies)}{whole}",
         "InsufficientMemory",
     )

@@ -64,8 +64,8 @@ def _headlines(inputs: ReportInputs) -> list[Headline]:
     if found and found.peak_flops_ratio is not None:
         ran = format_share(found.peak_flops_ratio)
     # A run times a CPU's peak and a plan assumes it, so the two shares would not compare.
-    if plan.step_flops and plan.peak_flops_per_second and plan.device_type == "gpu":
-        planned = format_share(plan.step_flops / plan.step_seconds / plan.peak_flops_per_second)
+    if plan.utilisation and plan.device_type == "gpu":
+        planned = format_share(plan.utilisation)
     return headlines + [Headline("Share of peak FLOP/s", planned, ran)] * bool(planned or ran)
 
 
