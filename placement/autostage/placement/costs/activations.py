@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph, Op
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, running_total
+from autostage.placement.costs.segments import segment_starts
 
 Table = NDArray[np.float64]
 Segment = tuple[int, int]
 """The ops from the first up to, not including, the second. They are recomputed together."""
 
 _ADDS_IN_PLACE = ("linear", "addmm")
-_SURVEYED_STRETCHES = 8
 
 
 class BackwardMode(Enum):
@@ -141,28 +141,10 @@ class OpTables:
         np.add.at(borders, following[crosses], self.outputs[crosses])
         return borders
 
-    def narrow_cuts(self, cuts: NDArray[np.intp]) -> list[int]:
-        """Returns the ops to recompute from: the narrowest cut in each of some stretches of equal memory.
-
-        Their number is the one at which the borders together take as much as one stretch.
-        """
-        if not len(cuts) or not (total := self.saved.sum()):
-            return []
-        widths = self._live(self.outputs, self._last_reader).sum(axis=1)[cuts - 1] + 1
-        progress = self.saved.sum(axis=1).cumsum()[cuts - 1] / total
-
-        def narrowest(count: int) -> NDArray[np.intp]:
-            stretch = np.round(progress * count)
-            ranked = np.lexsort((widths * (1 + abs(progress * count - stretch) / 10), stretch))
-            best = ranked[np.unique(stretch[ranked], return_index=True)[1]]
-            return best[(stretch[best] > 0) & (stretch[best] < count)]
-
-        if not len(surveyed := narrowest(_SURVEYED_STRETCHES)):
-            return []
-        typical = np.median(widths[surveyed])
-        count = max(round(np.sqrt(total / typical)), 2)
-        chosen = narrowest(count)
-        return cuts[chosen[widths[chosen] <= max(total / count / 2, 2 * typical)]].tolist()
+    @cached_property
+    def live_after(self) -> Table:
+        """The values that are live after each op."""
+        return self._live(self.outputs, self._last_reader)
 
     def _live(self, values: Table, last: NDArray[np.intp]) -> Table:
         """For each op, the values made by it or before it whose `last` is after it."""
@@ -248,7 +230,9 @@ class ChunkTables:
 
     def __init__(self, ops: OpTables, op_index: NDArray[np.intp]) -> None:
         self.ops, self.op_index = ops, op_index
-        self.segment_starts = ops.narrow_cuts(op_index[1:-1])
+        self.segment_starts = segment_starts(
+            ops.graph, op_index[1:-1], ops.saved.sum(axis=1), ops.live_after.sum(axis=1)
+        )
         segments = list(
             zip([0, *self.segment_starts], [*self.segment_starts, int(op_index[-1])], strict=True)
         )

@@ -1,6 +1,5 @@
 """The cuts that a person would make: the same number of layers in each chunk."""
 
-import re
 from itertools import pairwise
 from weakref import WeakKeyDictionary
 
@@ -8,8 +7,8 @@ import numpy as np
 
 from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.costs.chain import Chain
+from autostage.placement.costs.segments import NUMBERED_BLOCK
 
-_NUMBERED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 _known: WeakKeyDictionary[Chain, list[int]] = WeakKeyDictionary()
 
 
@@ -31,7 +30,7 @@ def layer_starts(chain: Chain) -> list[int]:
         blocks: dict[str, int] = {}
         modules: dict[str, int] = {}
         for index, op in enumerate(chain.graph.ops):
-            if block := _NUMBERED.match(op.module):
+            if block := NUMBERED_BLOCK.match(op.module):
                 blocks.setdefault(block[0], index)
             if op.parameters:
                 modules.setdefault(op.module, index)
