@@ -41,7 +41,7 @@ class PythonValues:
     ) -> None:
         """Records the initial values, so it must run before the first step."""
         traced = plan.fingerprint != NO_GRAPH_FINGERPRINT  # Then a pass changes nothing in Python.
-        self._holds_all_weights = not plan.dims.splits_model and not plan.sharded
+        self._holds_all_weights = len(plan.stages) * plan.tensor * plan.expert == 1 and not plan.sharded
         self._reads_weights = update.reads_weights
         """The optimizer's factory looks at the weights, so on a resume it chooses other settings."""
         self._optimizer, self._scheduler = optimizer, scheduler = update.optimizer, update.scheduler

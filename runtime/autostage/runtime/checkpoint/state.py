@@ -234,17 +234,19 @@ class TrainingState:
         # A buffer may be a cache that has grown, and on each replica to another size.
         shapes: list[Any] = [None] * parallel.dims.devices
         own = {name: (buffer.shape, buffer.dtype) for name, buffer in buffers.items()}
-        dist.all_gather_object(shapes, None if parallel.replica else own, parallel.host_group)
-        first = shapes[parallel.peer(replica=0)]
+        dist.all_gather_object(shapes, None if parallel.gradient_rank else own, parallel.host_group)
+        first = shapes[parallel.peer(replica=0, context=0)]
         names, pieces = iter(first), list[TensorPiece]()
         for batch in in_batches(
             torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in first.values()
         ):
             named = {
-                name: torch.empty_like(like, device=parallel.device) if parallel.replica else buffers[name]
+                name: torch.empty_like(like, device=parallel.device)
+                if parallel.gradient_rank
+                else buffers[name]
                 for like, name in zip(batch, names, strict=False)
             }
-            if parallel.dims.replicas > 1:
+            if parallel.dims.gradient_ranks > 1:
                 copy_from_first_replica(list(named.values()), parallel)
             replicated = ReplicatedPieces(
                 replace(local, tensors=named, stages={name: [parallel.stage] for name in named})

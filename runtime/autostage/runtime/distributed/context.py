@@ -50,10 +50,19 @@ class ParallelContext:
         for axis in reversed(_AXES):
             if axis != "stage":  # `PipelineTransfers` connects only the pairs of stages that it needs.
                 connect(self.mesh.get_group(axis), device)
-        self._subgroups = {(self.dims.context, 1): self.context_group}
+        alone = next((axis for axis, size in zip(_AXES, self.dims, strict=True) if size == 1), None)
+        self._subgroups = {(1, 1): self.mesh.get_group(alone)} if alone else {}
+        self._subgroups[self.dims.context, 1] = self.context_group
         self._subgroups[self.dims.replicas, self.dims.context] = self.replica_group
         self.gradient_group = self.gradient_subgroup(self.dims.gradient_ranks)
         """The replicas and their context groups. A weight's gradient is the mean of theirs."""
+        # Made now, since only some stages may come to ask for them.
+        self.shard_group = self.gradient_subgroup(plan.shard_ranks)
+        """The ranks that share one copy of the sharded weights."""
+        self.expert_shard_group = self.gradient_subgroup(max(plan.shard_ranks // plan.expert, 1), plan.expert)
+        """The ranks that share one copy of the experts that this rank runs."""
+        self.copy_group(plan.shard_ranks)
+        self.copy_group(max(plan.shard_ranks, plan.expert))
 
     @property
     def leads_replica(self) -> bool:
@@ -62,9 +71,14 @@ class ParallelContext:
 
     def gradient_subgroup(self, size: int, stride: int = 1) -> dist.ProcessGroup:
         """Returns this rank's group of `ParallelDims.gradient_groups`. All ranks must ask in one order."""
+        stride = stride if size > 1 else 1
         if (size, stride) not in self._subgroups:
             self._subgroups[size, stride] = self.new_group(self.dims.gradient_groups(size, stride))
         return self._subgroups[size, stride]
+
+    def copy_group(self, ranks_per_copy: int) -> dist.ProcessGroup:
+        """Returns the ranks that hold the same part of a weight, of which so many neighbours share a copy."""
+        return self.gradient_subgroup(self.dims.gradient_ranks // ranks_per_copy, ranks_per_copy)
 
     def peer(self, **indices: int) -> int:
         """The rank whose position differs from this one's only in `indices`, as in `peer(stage=0)`."""

@@ -1,5 +1,6 @@
 """The weights and buffers that one rank holds, and how they relate to the whole model's."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 import torch
@@ -19,21 +20,34 @@ class LocalState:
 
     parallel: ParallelContext
     tensors: dict[str, torch.Tensor]
-    """By the model's own names. Sharded ones are DTensors; tensor-parallel ones are plain local shards."""
+    """By the model's own names. Each has the shape of this rank's part in its tensor and expert group, and is
+    a DTensor if that part is sharded further."""
     stages: dict[str, list[int]]
     """For every name in the model, the stages that hold it."""
     splits: dict[str, ShardedDim] = field(default_factory=dict)
+    experts: Collection[str] = frozenset()
+    """The weights of which each rank of an expert group has one run of dimension 0."""
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
         return {name: tensor for name, tensor in self.tensors.items() if isinstance(tensor, nn.Parameter)}
+
+    def is_split(self, name: str) -> bool:
+        """Whether `tensors[name]` has a smaller shape than the model's weight."""
+        return name in self.splits or name in self.experts
+
+    def ranks_per_copy(self, name: str) -> int:
+        """Returns how many neighbouring gradient ranks hold different parts of one of `tensors`."""
+        plan = self.parallel.plan
+        shards = plan.shard_ranks if isinstance(self.tensors[name], DTensor) else 1
+        return max(shards, plan.expert if name in self.experts else 1)
 
     def squared_norm(self) -> torch.Tensor:
         """Returns this rank's term of the squared gradient norm. Over all ranks, each element counts once."""
         dims, gradients, copies = self.parallel.dims, [], []
         for name, parameter in self.parameters.items():
             if parameter.grad is not None:
-                replicas = 1 if isinstance(parameter, DTensor) else dims.gradient_ranks
+                replicas = dims.gradient_ranks // self.ranks_per_copy(name)
                 copies.append(len(self.stages[name]) * replicas * (1 if name in self.splits else dims.tensor))
                 gradients.append(local_values(parameter.grad))
         if not gradients:

@@ -82,14 +82,13 @@ class WeightHooks:
                 found |= isinstance(hook, _DeferredHook)
                 if _is_ours(hook):
                     continue
-                if isinstance(weight, DTensor) or name in self._local.splits:
-                    raise _cannot_run(name, "whole weight", "sharded to false and tensor to 1")
+                if isinstance(weight, DTensor) or self._local.is_split(name):
+                    raise _cannot_run(name, "whole weight", "sharded to false, and tensor and expert to 1")
                 if not self._by_group:
                     table[key], found = _DeferredHook(hook), True
-                elif not plan.runs_module or (table is after and plan.replicas > 1):
-                    raise _cannot_run(
-                        name, "gradients of the groups in their order", "stages and replicas to 1"
-                    )
+                elif plan.dims.splits_model or (table is after and plan.replicas > 1):
+                    pins = "stages, replicas, context and tensor to 1"
+                    raise _cannot_run(name, "gradients of the groups in their order", pins)
                 elif plan.replicas > 1:
                     table[key] = _MicroBatchHook(hook, plan.replicas)
         return found

@@ -8,6 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor, Shard
 
 from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim
+from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 
 
@@ -64,11 +65,16 @@ def tensor_parallel_slice(whole: torch.Tensor, split: ShardedDim, index: int, de
     return runs.clone(memory_format=torch.contiguous_format).flatten(dimension, dimension + 1)
 
 
+def expert_slice(whole: torch.Tensor, parallel: ParallelContext) -> torch.Tensor:
+    runs = whole.unflatten(0, (parallel.plan.expert, -1))
+    return runs[parallel.gradient_rank % len(runs)].clone(memory_format=torch.contiguous_format)
+
+
 def whole_shape(local: LocalState, name: str) -> tuple[int, ...]:
     shape = tuple(local.tensors[name].shape)
     if split := local.splits.get(name):
-        return _with(shape, split.dimension, shape[split.dimension] * local.parallel.dims.tensor)
-    return shape
+        shape = _with(shape, split.dimension, shape[split.dimension] * local.parallel.dims.tensor)
+    return _with(shape, 0, shape[0] * local.parallel.plan.expert) if name in local.experts else shape
 
 
 def pieces_of(local: LocalState, name: str, key: str, tensor: torch.Tensor) -> list[TensorPiece]:
@@ -80,6 +86,8 @@ def pieces_of(local: LocalState, name: str, key: str, tensor: torch.Tensor) -> l
             if isinstance(placement, Shard):
                 size = held.shape[placement.dim]
                 offsets[placement.dim] = min(mesh.get_local_rank(axis) * -(-size // mesh.size(axis)), size)
+    if name in local.experts:
+        offsets[0] += local.parallel.gradient_rank % local.parallel.plan.expert * len(held)
     piece = TensorPiece(key, whole_shape(local, name), tuple(offsets), local_tensor(tensor))
     if not piece.values.numel():
         return [] if held.numel() else [piece]

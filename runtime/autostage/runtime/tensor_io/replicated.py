@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
 from autostage.api.dims import Axis
 from autostage.runtime.distributed.context import ParallelContext
@@ -24,15 +23,20 @@ class Holders(NamedTuple):
     """The ranks that hold the same values as this one."""
 
     stages: tuple[int, ...]
-    across_replicas: bool = True
+    ranks_per_copy: int = 1
+    """Among the gradient ranks, the holders are this far apart."""
     across_tensor: bool = True
 
     def ranks(self, parallel: ParallelContext) -> list[int]:
-        axes: list[Axis] = ["stage"]
-        axes += ["replica", "context"] if self.across_replicas else []
+        axes: list[Axis] = ["stage", "replica", "context"]
         axes += ["tensor"] if self.across_tensor else []
+        places = ((rank, parallel.dims.position(rank)) for rank in parallel.ranks_along(*axes))
+        own, context = parallel.gradient_rank, parallel.dims.context
         return [
-            rank for rank in parallel.ranks_along(*axes) if parallel.dims.position(rank).stage in self.stages
+            rank
+            for rank, at in places
+            if at.stage in self.stages
+            and (at.replica * context + at.context - own) % self.ranks_per_copy == 0
         ]
 
 
@@ -48,9 +52,8 @@ class ReplicatedPieces:
 
     def add(self, name: str, key: str, tensor: torch.Tensor) -> None:
         """Adds a tensor that is sharded like `local.tensors[name]`, such as that weight or its momentum."""
-        local, held = self._local, self._local.tensors[name]
-        sharded = isinstance(held, DTensor) and any(placement.is_shard() for placement in held.placements)
-        holders = Holders(self._stages_of(name), not sharded, name not in local.splits)
+        local = self._local
+        holders = Holders(self._stages_of(name), local.ranks_per_copy(name), name not in local.splits)
         self._pieces[holders] += pieces_of(local, name, key, tensor)
 
     def add_whole(self, name: str, key: str, tensor: torch.Tensor) -> None:
@@ -137,7 +140,7 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def copy_from_first_replica(tensors: list[torch.Tensor], parallel: ParallelContext) -> None:
-    _broadcast(tensors, parallel.peer(replica=0), Holders((parallel.stage,), True, False), parallel)
+    _broadcast(tensors, parallel.peer(replica=0, context=0), Holders((parallel.stage,), 1, False), parallel)
 
 
 def _broadcast(tensors: list[torch.Tensor], source: int, holders: Holders, parallel: ParallelContext) -> None:
@@ -159,9 +162,9 @@ def _broadcast(tensors: list[torch.Tensor], source: int, holders: Holders, paral
     beside_origin = (parallel.replica, parallel.context_rank) == (origin.replica, origin.context)
     if holders.across_tensor and dims.tensor > 1 and beside_origin:
         dist.broadcast(message, parallel.peer(tensor=origin.tensor), parallel.tensor_group)
-    if holders.across_replicas and dims.gradient_ranks > 1:
+    if holders.ranks_per_copy < dims.gradient_ranks:
         first = parallel.peer(replica=origin.replica, context=origin.context)
-        dist.broadcast(message, first, parallel.gradient_group)
+        dist.broadcast(message, first, parallel.copy_group(holders.ranks_per_copy))
     for tensor, part in () if is_source else zip(tensors, message.split(sizes), strict=True):
         if tensor.numel():  # The clone aligns the bytes for their dtype.
             tensor.copy_(part.clone().view(tensor.dtype).view(tensor.shape))

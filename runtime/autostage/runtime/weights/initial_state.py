@@ -1,13 +1,12 @@
 """Builds a rank's model and gives its tensors their initial values."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.model.deferred_init import (
@@ -19,7 +18,7 @@ from autostage.runtime.model.deferred_init import (
     is_deferred,
     state_tensors,
 )
-from autostage.runtime.tensor_io.pieces import TensorPiece, tensor_parallel_slice
+from autostage.runtime.tensor_io.pieces import TensorPiece, expert_slice, tensor_parallel_slice
 from autostage.runtime.tensor_io.progress import SharedProgress
 from autostage.runtime.tensor_io.replicated import ReplicatedPieces
 from autostage.runtime.training import Training
@@ -71,13 +70,16 @@ class InitialState:
             if training.weights is not None and self._unsaved:
                 self._files = WeightFiles(training.weights, self.model, self._progress.advance)
 
-    def allocate(self, tensors: Iterable[torch.Tensor], splits: Mapping[str, ShardedDim] = {}) -> None:
+    def allocate(self, tensors: Iterable[torch.Tensor], local: LocalState | None = None) -> None:
         """Gives the tensors device memory in place, so that ties, hooks and the program still refer to them.
 
-        The memory of a large weight is not written yet, so on the CPU it costs nothing before it is sharded.
+        Those that are split in `local` shrink to this rank's part first. The memory of a large weight is not
+        written yet, so on the CPU it costs nothing before it is sharded.
         """
-        parallel, named = self._parallel, state_tensors(self.model) if splits else {}
-        split_of = {id(named[name]): split for name, split in splits.items()}
+        parallel, held = self._parallel, local.tensors if local else {}
+        splits, experts = (local.splits, local.experts) if local else ({}, ())
+        split_of = {id(held[name]): split for name, split in splits.items() if name in held}
+        stacked = {id(held[name]) for name in experts if name in held}
         layout = torch.contiguous_format if parallel.plan.sharded else torch.preserve_format
         for tensor in tensors:
             if isinstance(tensor, DTensor):
@@ -86,6 +88,8 @@ class InitialState:
             value = torch.empty_like(tensor, device="meta") if was_deferred else tensor.data
             if split := split_of.get(id(tensor)):
                 value = tensor_parallel_slice(value, split, parallel.tensor_rank, parallel.plan.tensor)
+            if id(tensor) in stacked:
+                value = expert_slice(value, parallel)
             if was_deferred:
                 tensor.data = torch.empty_like(value, device=parallel.device, memory_format=layout)
             else:

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard
 
 from autostage.api.documents.sharding import shard_dimension
@@ -37,7 +38,7 @@ class ShardedStage:
         `allocate` puts a weight on the device. Only one is whole there at a time.
         """
         self._parallel, self._trained = local.parallel, trained
-        self._mesh = local.parallel.mesh["replica"]
+        self._mesh = DeviceMesh.from_group(local.parallel.gradient_group, local.parallel.device.type)
         self._weights: dict[str, nn.Parameter] = {}
         for name in names:
             allocate(local.tensors[name])
@@ -52,12 +53,12 @@ class ShardedStage:
                 dimension, rows = self._shard_layout(weight)
                 own = local_values(weight).movedim(dimension, 0)
                 dtype = torch.bfloat16 if name in in_bf16 else weight.dtype
-                shards = own.new_empty(parallel.dims.replicas, rows, *own.shape[1:], dtype=dtype)
-                shards[parallel.replica, : len(own)] = own
+                shards = own.new_empty(parallel.dims.gradient_ranks, rows, *own.shape[1:], dtype=dtype)
+                shards[parallel.gradient_rank, : len(own)] = own
                 whole, part = (
-                    as_nccl_dtype(tensor.view(-1)) for tensor in (shards, shards[parallel.replica])
+                    as_nccl_dtype(tensor.view(-1)) for tensor in (shards, shards[parallel.gradient_rank])
                 )
-                works.append(_all_gather(whole, part, parallel.replica_group, async_op=True))
+                works.append(_all_gather(whole, part, parallel.gradient_group, async_op=True))
                 gathered[name] = shards.flatten(0, 1)[: weight.shape[dimension]].movedim(0, dimension)
             for name, weight in self._weights.items():
                 works.pop(0).wait()
@@ -68,7 +69,7 @@ class ShardedStage:
 
     def reduce(self, gradients: dict[str, torch.Tensor | None]) -> None:
         """Gives each parameter its part of the replicas' mean, and lets go of the whole gradient."""
-        parallel, replicas = self._parallel, self._parallel.dims.replicas
+        parallel, replicas = self._parallel, self._parallel.dims.gradient_ranks
         with parallel.clock.doing(Activity.COMMUNICATION):
             for name in [name for name in self._weights if name in self._trained]:
                 weight, whole = self._weights[name], gradients.pop(name)
@@ -83,7 +84,7 @@ class ShardedStage:
                 _reduce_scatter(
                     real_view(part),
                     real_view(whole.resolve_conj().contiguous()),
-                    group=parallel.replica_group,
+                    group=parallel.gradient_group,
                 )
                 mean = part[: len(own)].div_(replicas).movedim(0, dimension).contiguous()
                 weight.grad = self._as_dtensor(mean, weight)
@@ -92,7 +93,7 @@ class ShardedStage:
         return {name: state[name].grad for name in self._weights}
 
     def _sharded(self, whole: torch.Tensor) -> nn.Parameter:
-        (dimension, rows), replica = self._shard_layout(whole), self._parallel.replica
+        (dimension, rows), replica = self._shard_layout(whole), self._parallel.gradient_rank
         own = (
             whole.detach().movedim(dimension, 0)[rows * replica : rows * (replica + 1)].movedim(0, dimension)
         )
@@ -112,6 +113,6 @@ class ShardedStage:
 
     def _shard_layout(self, weight: torch.Tensor) -> tuple[int, int]:
         """Returns the sharded dimension, and the rows of each shard. The last shards may have fewer."""
-        replicas = self._parallel.dims.replicas
+        replicas = self._parallel.dims.gradient_ranks
         dimension = shard_dimension(weight.shape, replicas)
         return dimension, -(-weight.shape[dimension] // replicas)

@@ -20,31 +20,36 @@ _NO_GRADIENT, _DENSE = -1, 100
 
 
 class PostBackwardAllReduce:
-    """All-reduces tied weights over their stages, and other weights that no wrapper manages."""
+    """All-reduces tied weights over their stages, and other weights that no wrapper manages.
+
+    Each sum is divided by all gradient ranks. That holds for experts too, which fewer ranks hold, since
+    a rank's gradient has the terms of its whole expert group.
+    """
 
     def __init__(
         self, local: LocalState, grad_sync: GradSync, names: Collection[str], may_branch: bool = False
     ) -> None:
         """`names` must be the same on every rank. With `may_branch`, steps may reach other weights."""
         parallel = local.parallel
-        by_holders: dict[tuple[int, ...], list[str]] = defaultdict(list)
+        by_holders: dict[tuple[tuple[int, ...], int], list[str]] = defaultdict(list)
         for name in sorted(names):
             if len(local.stages[name]) * parallel.dims.gradient_ranks > 1:
-                by_holders[tuple(local.stages[name])].append(name)
+                ranks_per_copy = parallel.plan.expert if name in local.experts else 1
+                by_holders[tuple(local.stages[name]), ranks_per_copy].append(name)
         self._parallel, self._may_branch = parallel, may_branch
         self._hierarchical = grad_sync.hierarchical
         self._all = [local.tensors.get(name) for _, held in sorted(by_holders.items()) for name in held]
         self._layouts: dict[int, int] = {}
         self._is_settled = not self._all
         self._sums: list[tuple[torch.Tensor, dist.ProcessGroup]] = []
-        for stages, held in sorted(by_holders.items()):
-            group = _new_group_of_holders(parallel, stages)
+        for (stages, ranks_per_copy), held in sorted(by_holders.items()):
+            group = _group_of_holders(parallel, stages, ranks_per_copy)
             if parallel.stage in stages:
                 self._sums += [(local.tensors[name], group) for name in held]
         # The copies start equal even if the factory drew from a generator that nothing seeds.
         for parameter, group in self._sums:
             copy_from_first(parameter, group)
-        own = by_holders[(parallel.stage,)] if self._hierarchical else []
+        own = by_holders[(parallel.stage,), 1] if self._hierarchical else []
         self._routed = {id(local.tensors[name]) for name in own}
 
     def run(self) -> None:
@@ -65,6 +70,8 @@ class PostBackwardAllReduce:
             gradient = real_view(gradient)
             if replicas > 1:
                 gradient /= replicas
+            if group.size() == 1:
+                continue
             if id(parameter) in self._routed:
                 routed.append(gradient)
             elif gradient.nbytes < _SMALL_BYTES:
@@ -92,12 +99,17 @@ class PostBackwardAllReduce:
         self._is_settled = not self._may_branch and _NO_GRADIENT not in layouts
 
 
-def _new_group_of_holders(parallel: ParallelContext, stages: Collection[int]) -> dist.ProcessGroup:
-    """Makes a group of all replicas of these stages, at this rank's tensor index."""
+def _group_of_holders(
+    parallel: ParallelContext, stages: Collection[int], ranks_per_copy: int
+) -> dist.ProcessGroup:
+    """Returns the ranks of these stages that hold the same part of a weight. All ranks must call it."""
     dims = parallel.dims
+    if len(stages) == 1:
+        return parallel.copy_group(ranks_per_copy)
     return parallel.new_group(
-        [rank for rank in ranks if dims.position(rank).stage in stages]
+        [rank for rank in ranks[offset::ranks_per_copy] if dims.position(rank).stage in stages]
         for ranks in dims.groups("stage", "replica", "context")
+        for offset in range(ranks_per_copy)
     )
 
 

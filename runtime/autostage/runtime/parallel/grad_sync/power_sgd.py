@@ -42,8 +42,8 @@ class PowerSgdState:
         """
         for weight in filter(self.errors.__contains__, weights):
             dist.all_reduce(
-                _in_memory_order(self.errors[weight]).div_(parallel.dims.replicas),
-                group=parallel.replica_group,
+                _in_memory_order(self.errors[weight]).div_(parallel.dims.gradient_ranks),
+                group=parallel.gradient_group,
             )
 
     def release_restored(self) -> None:
@@ -106,9 +106,9 @@ class PowerSgdBucket:
         self._shapes = [tensor.shape for tensor in tensors]
         if tensors:
             self._message = torch.cat([tensor.reshape(-1) for tensor in tensors]).div_(
-                self._parallel.dims.replicas
+                self._parallel.dims.gradient_ranks
             )
-            self._work = dist.all_reduce(self._message, group=self._parallel.replica_group, async_op=True)
+            self._work = dist.all_reduce(self._message, group=self._parallel.gradient_group, async_op=True)
 
     def _means(self) -> list[torch.Tensor]:
         if not self._shapes:

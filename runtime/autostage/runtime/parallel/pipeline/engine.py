@@ -72,7 +72,8 @@ class PipelineEngine:
         exchanged = self._synced_by_ddp_or_sharding(trained, reads, stages) - sparse_weights(
             self.model, program
         )
-        sharded, splits = None, self.local.splits
+        exchanged -= self._model_parallel.expert_weights
+        sharded, splits = None, self.local
         to_shard = [name for name in self.local.tensors if name in exchanged] if plan.sharded else []
         initial.allocate([t for name, t in self.local.tensors.items() if name not in to_shard], splits)
         if plan.sharded:
@@ -179,7 +180,13 @@ class PipelineEngine:
         extra = evaluation.own_names if evaluation else set()
         own = [name for name in tensors if parallel.stage in stages[name] or name in extra]
         splits = self._model_parallel.splits
-        return LocalState(parallel, {name: tensors[name] for name in own}, stages, splits)
+        return LocalState(
+            parallel,
+            {name: tensors[name] for name in own},
+            stages,
+            splits,
+            self._model_parallel.expert_weights,
+        )
 
     def _refresh_constants(self, program: Program) -> None:
         for node, path in program.attribute_paths.items():
