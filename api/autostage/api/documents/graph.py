@@ -164,6 +164,8 @@ class Graph(JobDocument):
     """The optimizer's step is one kernel, which needs no temporaries."""
     whole_weights_reason: Text | None = None
     """Why no weight may be divided between devices, which rules out tensor parallelism and sharding."""
+    offload_reason: Text | None = None
+    """Why the optimizer's state cannot be kept in host memory."""
     sharding_units: Annotated[list[ShardingUnit], Field(max_length=MAX_OPS)] = []
     """The units of a one-stage plan. A weight that none of them lists stays whole on every replica."""
     cached_bytes: Scaled = (0, 0)
@@ -202,8 +204,8 @@ class Graph(JobDocument):
     uneven_replicas: bool = False
     """The ops hold for any micro-batch size, so replicas may take different sizes."""
     compiles_safely: bool = False
-    """The planner may compile the stages unasked: the image has the tools, and the ops have fixed shapes,
-    draw no random numbers and run none of the user's code."""
+    """The planner may compile the stages unasked: the image is not known to lack the tools, and the ops draw
+    no random numbers and run none of the user's code. For CPUs they also have fixed shapes."""
     cuda_version: Annotated[str, Field(max_length=20)] | None = None
     """The CUDA release that the image's torch was built for, such as 13.0."""
     cuda_architectures: Annotated[list[Annotated[str, Field(max_length=20)]], Field(max_length=100)] = []

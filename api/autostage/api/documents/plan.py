@@ -11,7 +11,7 @@ from autostage.api.documents.division import Division
 from autostage.api.documents.gradient_exchange import GradientExchange
 from autostage.api.documents.version import JobDocument
 from autostage.api.encoding.units import format_bytes
-from autostage.api.resources.job import ContextExchange, DeviceType, Schedule, ShardLevel
+from autostage.api.resources.job import ContextExchange, DeviceType, RecomputedOps, Schedule, ShardLevel
 
 Action = Annotated[str, Field(pattern=r"^\d+[FBIW]\d+$")]
 """Chunk, pass and micro-batch, as in `1F3`. The passes are Forward and Backward, or in place of
@@ -114,6 +114,9 @@ class Stage(Contract):
     device: str = ""
     """What it runs on, for people."""
     recompute: bool = False
+    recompute_rung: float = 1
+    """If it recomputes, how far up the planner's ladder from nothing (0) to all (1). Its chunks list the
+    ops."""
     actions: list[Action]
     """What each of its ranks does in one step, in order."""
 
@@ -189,6 +192,9 @@ class Plan(JobDocument):
     """What stays divided during a step, if the plan is `sharded` and runs the graph."""
     offload: bool = False
     """The optimizer's state is in host memory."""
+    recompute_ops: RecomputedOps | None = None
+    recompute_layers: float | None = None
+    """This and the one before are the job's pins, if it has them."""
     runs_graph: bool = False
     """The ranks run the graph, even if the degrees would let them run the user's module."""
     microbatches: int
