@@ -32,6 +32,7 @@ from autostage.api.documents.reports import (
 )
 from autostage.api.errors import UserError
 from autostage.runtime.cuda import environment as cuda_environment
+from autostage.runtime.host.allocator import let_freed_blocks_merge
 from autostage.runtime.host.cores import CoreShare, core_shares
 from autostage.runtime.launcher.native_output import NativeOutput, redirect_native_output
 from autostage.runtime.launcher.stall import StallDetector, StillWorking
@@ -98,6 +99,7 @@ def warm_up(extra_modules: Sequence[str] = (), for_jobs: bool = True) -> None:
     _fix_hash_seed()
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     cuda_environment.set_defaults()
+    let_freed_blocks_merge()
     base = "autostage.runtime.worker.preload" if for_jobs else "autostage.runtime.launcher.child"
     _CONTEXT.set_forkserver_preload([base, *extra_modules])
     multiprocessing.forkserver.ensure_running()
