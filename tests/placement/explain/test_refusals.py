@@ -110,7 +110,10 @@ def test_a_refusal_divides_the_memory_and_names_the_one_pin_in_the_way():
     with pytest.raises(DoesNotFit) as refusal:
         plan(graph, gpus(4), job(4, sharded=False, **pins))
     message = refusal.value.message
-    parts = {name: float(size) for name, size in re.findall(r"(\w+) ([\d.]+) GiB[,)]", message)}
+    parts = {
+        name: float(size) / (1024 if unit == "M" else 1)
+        for name, size, unit in re.findall(r"(\w+) ([\d.]+) ([MG])iB[,)]", message)
+    }
     assert parts["optimizer"] == pytest.approx(2 * weights, abs=0.1)
     assert parts["gradients"] == pytest.approx(weights, abs=0.1)
     assert sum(parts.values()) == pytest.approx(float(re.search(r"needs ([\d.]+)", message)[1]), abs=0.4)
