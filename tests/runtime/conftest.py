@@ -1,7 +1,14 @@
 import pytest
 
+from autostage.runtime import entrypoint
 from autostage.runtime.launcher import launcher
 from tests.runtime.shared_traces import asked_for
+
+
+@pytest.fixture(autouse=True)
+def _no_job_is_loaded(monkeypatch):
+    """A process of the product loads one job, whose device counts would here reach the next test."""
+    monkeypatch.setattr(entrypoint, "_device_counts", ())
 
 
 @pytest.fixture
