@@ -77,3 +77,16 @@ def require_usable(index: int) -> None:
         problem = build.kernel_problem(f"{major}.{minor}")
     if problem:
         raise UserError(f"torch {torch.__version__} cannot use GPU {index}: {problem}", BAD_SETUP)
+
+
+def pin(tensor: torch.Tensor) -> int:
+    """Pins a host tensor's own pages for all GPUs. Returns CUDA's error code, which is 0 for success."""
+    portable = 1
+    return int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, portable))
+
+
+def unpin(tensor: torch.Tensor, device: torch.device) -> None:
+    """Undoes `pin`, once the copies that `device` has queued are done."""
+    with torch.cuda.device(device):
+        torch.cuda.synchronize()
+        torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
