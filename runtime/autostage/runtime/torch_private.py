@@ -36,6 +36,7 @@ Mode = TypeVar("Mode", bound=overrides.TorchFunctionMode)
 
 assume = torch._check
 foreach_norm = torch._foreach_norm
+foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
 
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))

@@ -52,7 +52,7 @@ class ParallelContext:
                 connect(self.mesh.get_group(axis), device)
         alone = next((axis for axis, size in zip(_AXES, self.dims, strict=True) if size == 1), None)
         self._subgroups = {(1, 1): self.mesh.get_group(alone)} if alone else {}
-        self._subgroups[self.dims.context, 1] = self.context_group
+        # Not the context group, whose exchanges inside a pass must not queue behind gradients and weights.
         self._subgroups[self.dims.replicas, self.dims.context] = self.replica_group
         self.gradient_group = self.gradient_subgroup(self.dims.gradient_ranks)
         """The replicas and their context groups. A weight's gradient is the mean of theirs."""

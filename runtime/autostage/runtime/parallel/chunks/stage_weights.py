@@ -1,40 +1,41 @@
 """The weights that a stage's chunks read during one step."""
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 
-from autostage.runtime.parallel.chunks.sharded_stage import ShardedStage
+from autostage.runtime.capture.program import Program
+from autostage.runtime.parallel.chunks.chunk import ChunkModule
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
 
 
 class StageWeights:
-    """The table from which chunks read weights: the held ones, and in a step the gathered and bf16 ones."""
+    """The table from which chunks read weights: the held ones, and in a step their bf16 copies."""
 
-    def __init__(
-        self,
-        held: Mapping[str, torch.Tensor],
-        copies: WeightCopies,
-        sharded: ShardedStage | None = None,
-        gathered_in_bf16: Collection[str] = (),
-    ) -> None:
-        self._held, self._copies, self._sharded, self._in_bf16 = held, copies, sharded, gathered_in_bf16
+    def __init__(self, held: Mapping[str, torch.Tensor], copies: WeightCopies) -> None:
+        self._held, self._copies = held, copies
         self.state = dict(held)
         """What the chunks are bound to."""
 
     @contextmanager
-    def step(self, reduces: bool = True) -> Iterator[None]:
-        """Gathers and copies the weights for one step, and frees them before the update."""
-        state, sharded = self.state, self._sharded
-        state.update(sharded.gather(self._in_bf16) if sharded else {})
-        state.update(self._copies.make(state))
+    def step(self) -> Iterator[None]:
+        """Copies the weights for one step, and frees the copies before the update."""
+        self.state.update(self._copies.make(self.state))
         yield
-        gradients = sharded.gradients_in(state) if sharded else {}
-        state.clear()
-        state.update(self._held)
-        if sharded and reduces:
-            sharded.reduce(gradients)
+        self.state.clear()
+        self.state.update(self._held)
 
-    def for_evaluation(self, in_bf16: Collection[str]) -> dict[str, torch.Tensor]:
-        return {**self._held, **(self._sharded.gather(in_bf16) if self._sharded else {})}
+    def warming_up(self) -> AbstractContextManager[None]:
+        """Like `step`, for forward passes alone."""
+        return self.step()
+
+    def evaluating(self, chunks: Mapping[int, ChunkModule]) -> AbstractContextManager[None]:
+        """Binds the chunks of an evaluation, whose passes are to run inside the block."""
+        for chunk in chunks.values():
+            chunk.bind(self._held)
+        return nullcontext()
+
+    def evaluation_cuts(self, program: Program, span: range, possible: Iterable[int]) -> list[int]:
+        """Returns those of the `possible` cuts at which a chunk of an evaluation needs a new segment."""
+        return []

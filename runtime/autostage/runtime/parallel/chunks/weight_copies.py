@@ -22,6 +22,15 @@ def original(weight: torch.Tensor) -> torch.Tensor:
     return getattr(weight, "copy_of", weight)
 
 
+def rounded_copy(weight: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    """Returns a copy of the weight in `memory`, through which gradients reach the weight."""
+    copy = memory.detach().copy_(weight)
+    vars(copy).update(vars(weight), copy_of=weight)
+    if copy.requires_grad:
+        run_when_ready(copy)  # Or all of a pass's bf16 gradients would wait for its end.
+    return copy
+
+
 class WeightCopies:
     """Makes a step's bf16 copies of some weights. Gradients still accumulate in the originals, in fp32."""
 
@@ -55,8 +64,4 @@ class WeightCopies:
             memory = torch.empty_like(weight, dtype=torch.bfloat16)
             if self._in_same_memory:
                 self._memory[name] = memory
-        copy = memory.detach().copy_(weight)
-        vars(copy).update(vars(weight), copy_of=weight)
-        if copy.requires_grad:
-            run_when_ready(copy)  # Or all of a pass's bf16 gradients would wait for its end.
-        return copy
+        return rounded_copy(weight, memory)

@@ -19,8 +19,9 @@ from autostage.runtime.capture.analysis.sparse_gradients import may_make_sparse_
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.compile.modules import compile_blocks
+from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.local_state import LocalState
+from autostage.runtime.distributed.local_state import LocalState, local_values
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.model.deferred_init import build_deferred, state_tensors
 from autostage.runtime.model.masked_means import MeanTerms
@@ -74,6 +75,7 @@ class DataParallelEngine:
         tensors = state_tensors(self.model)
         self.local = LocalState(self._parallel, tensors, {name: [0] for name in tensors})
         initial.fill(self.local)
+        self._equalise_copies()
         rewrites = self._division.rewrites
         self._traced_loss = root.traced = (
             TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
@@ -315,13 +317,23 @@ class DataParallelEngine:
             initial.allocate(state_tensors(self.model).values())
         return root
 
+    def _equalise_copies(self) -> None:
+        """Makes the copies of a shard start equal, even if the factory drew from an unseeded generator."""
+        copies = self._parallel.copy_group(self._plan.shard_ranks)
+        for weight in self.local.parameters.values() if copies.size() > 1 else ():
+            if isinstance(weight, DTensor):
+                copy_from_first(local_values(weight), copies)
+
     def _may_leave_weights_unused(self) -> bool:
         if self._dataflow is None:
             return True
         return not self._dataflow.needs_grad >= self._dataflow.program.trainable
 
     def _exchanging(self, last: bool) -> AbstractContextManager[Any]:
-        """Turns DDP's all-reduce off for all micro-batches but the last."""
+        """Turns the all-reduce between the weights' copies off for all micro-batches but the last."""
+        # Without a graph the last may skip a block, whose earlier gradients FSDP would then leave out.
+        if isinstance(self._root, FSDPModule) and self._plan.shards and self._traced:
+            self._root.set_requires_all_reduce(last)
         return self._loss.no_sync() if isinstance(self._loss, ReplicatedLoss) and not last else nullcontext()
 
     def _timing_exchange(self, loss: torch.Tensor) -> AbstractContextManager[Any]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
@@ -37,19 +38,30 @@ def shard_module(
     replicated = {weight for name, weight in weights.items() if name not in listed}
     modules = [model.get_submodule(unit.path) if unit.path else root for unit in units]
     del weights
+    mesh = _mesh_of(parallel)
     for unit, module in zip(units, modules, strict=True):
         # FSDP hooks a unit's outputs, and a view loses its hooks when it is written to.
         module.register_forward_hook(lambda _module, _inputs, outputs: without_views(outputs))
         initial.allocate(state_tensors(module).values())
         fully_shard(
             module,
-            mesh=parallel.mesh["replica"],
+            mesh=mesh,
             reshard_after_forward=not unit.stays_gathered,
             mp_policy=_BF16 if unit.in_bf16 else MixedPrecisionPolicy(),
-            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, parallel.dims.replicas)),
+            shard_placement_fn=lambda weight: Shard(shard_dimension(weight.shape, parallel.plan.shard_ranks)),
             ignored_params=replicated,
         )
         allow_repeated_recomputation(module)
     for name, weight in model.named_parameters():
         vars(weight).update(marks[name])
     return ShardedBranches(modules, parallel) if parallel.plan.fingerprint == NO_GRAPH_FINGERPRINT else None
+
+
+def _mesh_of(parallel: ParallelContext) -> DeviceMesh:
+    """Returns the replicas, in one row for each copy of the weights if there are several."""
+    shards = parallel.plan.shard_ranks
+    if shards == parallel.dims.replicas:
+        return parallel.mesh["replica"]
+    groups = [parallel.copy_group(shards), parallel.shard_group]
+    ranks = torch.tensor(parallel.dims.gradient_groups(shards), device="cpu")
+    return DeviceMesh.from_group(groups, parallel.device.type, ranks, mesh_dim_names=("copy", "shard"))

@@ -1,6 +1,6 @@
 """Forward passes with dropout off, through the stages that hold the weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -13,6 +13,7 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
 from autostage.runtime.parallel.chunks.label_counts import LabelCounter, buffers_for_counts
+from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.wiring import ChunkWiring
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.model_parallel import ModelParallel
@@ -36,9 +37,6 @@ class PipelineEvaluation:
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
         dataflow = Dataflow(self.program)
-        self.only_in_bf16 = {
-            name for node, name in self.program.state.items() if node in dataflow.only_in_bf16
-        }
         self._model_parallel = own = ModelParallel(dataflow, self._parallel)
         if (trained.splits, trained.expert_weights) != (own.splits, own.expert_weights):
             raise _cannot_follow("divides other weights")
@@ -56,14 +54,16 @@ class PipelineEvaluation:
         self._counter = LabelCounter(dataflow, model)
 
     def run(
-        self, state: Mapping[str, torch.Tensor], batches: Iterator[tuple[Batch, int]] | None, log: ValueLog
+        self, weights: StageWeights, batches: Iterator[tuple[Batch, int]] | None, log: ValueLog
     ) -> Iterator[tuple[float, float]]:
         parallel, precision = self._parallel, self._setup.spec.training.precision
         rewrites, values = self._model_parallel.rewrites, self.program.values
-        chunks = {i: ChunkModule(self._wiring, i, parallel.device, precision, rewrites) for i in self._own}
-        for chunk in chunks.values():
-            chunk.bind(state)
-        with evaluating(self._model), torch.no_grad():
+        wiring, chunks = self._wiring, {}
+        possible = set(wiring.dataflow.possible_cuts) - self._model_parallel.inner_cuts
+        for index in self._own:
+            cuts = weights.evaluation_cuts(self.program, wiring.spans[index], possible)
+            chunks[index] = ChunkModule(wiring, index, parallel.device, precision, rewrites, cuts)
+        with evaluating(self._model), torch.no_grad(), weights.evaluating(chunks):
             announced = iter(lambda: self._announce(batches), None)
             for index, (inputs, shape, weight, samples) in enumerate(announced):
                 loss, terms = self._forward(chunks, inputs, shape)

@@ -13,7 +13,9 @@ from torch.distributed.pipelining import PipelineStage
 
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.chunks.chunk import ChunkModule, MicroBatchSizes
+from autostage.runtime.parallel.chunks.deferred_gradients import DeferredGradients
 from autostage.runtime.parallel.grad_sync.ddp import ReplicatedModule
+from autostage.runtime.parallel.sharding.sharded_chunk import ShardedChunk
 
 Tensors = Sequence[torch.Tensor]
 Gradients = Sequence[torch.Tensor | None]
@@ -27,10 +29,11 @@ class ChunkStage:
         chunk: ChunkModule,
         module: nn.Module,
         parallel: ParallelContext,
-        take_weight_work: Callable[[], Callable[[], None]],
+        take_deferred: Callable[[], DeferredGradients],
+        sharded: ShardedChunk | None = None,
     ) -> None:
         """`module` is the chunk, or DDP around it."""
-        self._chunk, self._take_weight_work = chunk, take_weight_work
+        self._chunk, self._take_deferred, self._sharded = chunk, take_deferred, sharded
         self._clock, self._replicated = (
             parallel.clock,
             module if isinstance(module, ReplicatedModule) else None,
@@ -61,11 +64,14 @@ class ChunkStage:
         arguments = {"stage_output": outputs, "output_grads": gradients, "input_values": inputs}
         last = microbatch == self._last
         roots = [output for output in outputs if output.requires_grad] if last and self._replicated else []
-        with self._clock.exchanging_gradients(roots[0]) if roots else nullcontext():
+        with (
+            self._clock.exchanging_gradients(roots[0]) if roots else nullcontext(),
+            self._sharded.backward(self._take_deferred) if self._sharded else nullcontext() as weight_work,
+        ):
             result, _ = self._stage.backward_maybe_with_nosync("full", arguments, last)
         if microbatch == 0:
             self._chunk.unshare_gradients()
-        self._weight_work[microbatch] = self._take_weight_work()
+        self._weight_work[microbatch] = weight_work or self._take_deferred().run
         return result
 
     def weight_gradients(self, microbatch: int) -> None:

@@ -16,7 +16,10 @@ from torch.nn.grad import conv2d_weight
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.program import arguments, kind, value
 from autostage.runtime.cuda import gpus
+from autostage.runtime.parallel.chunks.chunk import is_view_of_weight
+from autostage.runtime.parallel.chunks.deferred_gradients import DeferredGradients
 from autostage.runtime.parallel.chunks.weight_copies import original
+from autostage.runtime.torch_private import has_gradient_hooks
 
 # The positions of the input and of the weight among each op's arguments.
 _OPERANDS = {"linear": (0, 1), "addmm": (1, 2), "conv2d": (0, 1)}
@@ -30,17 +33,12 @@ class WeightGradients:
 
     def __init__(self, dataflow: Dataflow, deferred: bool) -> None:
         self._dataflow, self._deferred = dataflow, deferred
-        self._pending: list[Callable[[], None]] = []
+        self._pending = DeferredGradients()
 
-    def take_pending(self) -> Callable[[], None]:
-        """Returns a function that computes the weight gradients that the latest backward pass deferred."""
-        pending, self._pending = self._pending, []
-
-        def run() -> None:
-            while pending:
-                pending.pop()()
-
-        return run
+    def take_deferred(self) -> DeferredGradients:
+        """Returns the work that backward passes have deferred since the last call."""
+        pending, self._pending = self._pending, DeferredGradients()
+        return pending
 
     def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         accumulate = self._accumulator(op)
@@ -53,20 +51,30 @@ class WeightGradients:
         def with_weight_gradient(*args: Any) -> torch.Tensor:
             inputs, weight = args[input_at], args[weight_at]
             owner = original(weight)
-            if not (inputs.requires_grad and torch.is_grad_enabled()):
+            if not (inputs.requires_grad and torch.is_grad_enabled()) or has_gradient_hooks(owner):
                 return target(*args)
             inputs = inputs.to(dtype)  # As autocast would, so that what is kept is no larger.
+            kept = [
+                _Saved.apply(inputs)
+            ]  # A hook lives as long as the graph, and must not keep this so long.
             output = target(*args[:input_at], inputs, weight.detach(), *args[weight_at + 1 :])
-            kept = [inputs.detach()]  # A hook lives as long as the graph, and must not keep this so long.
-            output.register_hook(lambda gradient: self._do(partial(accumulate, owner, kept.pop(), gradient)))
+            output.register_hook(partial(self._on_gradient, accumulate, owner, kept))
             return output
 
         copied.target = with_weight_gradient
         return copied
 
-    def _do(self, work: Callable[[], None]) -> None:
+    def _on_gradient(
+        self,
+        accumulate: Callable[..., None],
+        weight: torch.Tensor,
+        kept: list[Any],
+        gradient: torch.Tensor | None,
+    ) -> None:
+        marker = kept.pop()
+        work = partial(accumulate, weight, marker.grad_fn.saved_tensors[0].detach(), gradient)
         if self._deferred:
-            self._pending.append(work)
+            self._pending.add(weight, work)
         else:
             work()
 
@@ -81,12 +89,24 @@ class WeightGradients:
         written = dataflow.is_written_from(op, after) or dataflow.is_written_from(inputs, after)
         if weight not in dataflow.program.trainable or written or not value(weight).is_floating_point():
             return None
+        # By the W pass, a sharded weight that the input is a view of may have been freed.
+        if self._deferred and is_view_of_weight(dataflow, inputs):
+            return None
         if name != "conv2d":
             return partial(_add_product, transposed=name == "addmm") if value(weight).ndim == 2 else None
         given = arguments(op)
         if not self._deferred or isinstance(given["padding"], str) or value(op).ndim != 4:
             return None
         return partial(_add_convolution, [given[key] for key in ("stride", "padding", "dilation", "groups")])
+
+
+class _Saved(torch.autograd.Function):
+    """Saves a tensor as autograd does, so that recomputation can drop it. The result only holds the node."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.save_for_backward(tensor)
+        return tensor.new_empty(0)
 
 
 @cache

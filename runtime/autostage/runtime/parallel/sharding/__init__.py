@@ -1,0 +1,1 @@
+"""Shards the weights of a plan that runs the graph, and gathers and reduces them segment by segment."""
