@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 AUTOCAST = "autocast"
-"""The key in a fused op's `meta` that says whether autocast is on where it runs."""
+"""The key in a fused op's `meta` that says whether it reads its `autocast` operands in bf16."""
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,14 @@ class FusedTraits:
     sums_tokens: bool = False
     """The result is one number, the sum over those positions. Else it has them too."""
     autocast: tuple[str, ...] = ()
-    """The operands that it reads in bf16 under autocast."""
+    """The operands that it reads in bf16 under autocast. They may come in bf16 where the trace had fp32."""
     work: Callable[[Mapping[str, list[int]], int], tuple[int, int]] | None = None
     """(its tensor operands' shapes, bytes of an element that it computes with) -> the forward pass's FLOPs
     in matrix products, and its memory traffic. None means no products, and one pass over the data."""
+    result_dtype: str | None = None
+    """The parameter that sets the result's dtype. It becomes bf16 where all readers would round to that."""
+    compiles: bool = False
+    """torch.compile can trace it, and so join it with the ops around it."""
 
 
 _TRAITS: dict[Callable[..., Any], FusedTraits] = {}

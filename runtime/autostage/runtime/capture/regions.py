@@ -16,6 +16,7 @@ from autostage.runtime.capture.program import kind
 _GRAD_MODE, _AUTOCAST = "wrap_with_set_grad_enabled", "wrap_with_autocast"
 
 Region = tuple[str, tuple[Any, ...]]
+NO_GRAD: Region = (_GRAD_MODE, (False,))
 
 
 def inline_regions(module: fx.GraphModule, on_gpu: bool) -> None:
@@ -42,6 +43,15 @@ def inline_regions(module: fx.GraphModule, on_gpu: bool) -> None:
 def grad_is_enabled(op: fx.Node) -> bool:
     modes = [settings[0] for name, settings in op.meta.get("regions", ()) if name == _GRAD_MODE]
     return modes[-1] if modes else True
+
+
+def autocasts_to_bf16(op: fx.Node, outside: bool) -> bool:
+    """Whether autocast to bf16 is on at the op, given whether it is `outside` of all regions."""
+    for name, (device, *settings) in reversed(op.meta.get("regions", ())):
+        if name == _AUTOCAST and device == "cpu":
+            dtype, is_enabled = settings[:2]
+            return is_enabled and dtype == torch.bfloat16
+    return outside
 
 
 def within_regions(op: fx.Node, target: Callable[..., Any], device: torch.device) -> Callable[..., Any]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import Program, arguments, kind, tensors, value
 
 _ELEMENTWISE = {
@@ -62,6 +63,9 @@ class TensorParallelBlock:
         return [*self.values, *self.rows]
 
 
+_Step = tuple[fx.Node, ShardedDim]
+
+
 class _NotDivisible(Exception):
     pass
 
@@ -88,10 +92,11 @@ def find_tensor_blocks(program: Program) -> list[TensorParallelBlock]:
 def _blocks(program: Program, low_rank_pairs: bool) -> list[TensorParallelBlock]:
     blocks: list[TensorParallelBlock] = []
     taken: set[fx.Node] = set()
+    dead_ends: set[_Step] = set()
     for op in program.ops:
         if op not in taken and op not in program.side_ops and as_linear(program, op):
             try:
-                block = _Search(program).block_ending_at(op)
+                block = _Search(program, dead_ends).block_ending_at(op)
             except _NotDivisible:
                 continue
             if len(block.values) == 1 and not low_rank_pairs:
@@ -128,27 +133,27 @@ def _agreeing(program: Program, blocks: list[TensorParallelBlock]) -> list[Tenso
 class _Search:
     """Grows one block backwards from the linear layer that would end it."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, dead_ends: set[_Step]) -> None:
         self.program, self.block = program, TensorParallelBlock()
+        self._dead_ends = dead_ends
+        """What earlier searches could not divide. Each would otherwise walk the whole residual stream."""
 
     def block_ending_at(self, op: fx.Node) -> TensorParallelBlock:
         block, linear = self.block, as_linear(self.program, op)
         assert linear
-        pending = [(linear.input, ShardedDim(value(linear.input).ndim - 1))]
+        pending: list[list[_Step]] = [[(linear.input, ShardedDim(value(linear.input).ndim - 1))]]
         while pending:
-            node, split = pending.pop()
+            path = pending.pop()
+            node, split = path[-1]
             if node in block.values:
                 if block.values[node] != split:
                     raise _NotDivisible
                 continue
-            if node not in self.program.index or not tensors(node):
-                raise _NotDivisible
-            block.values[node] = split
-            extent, remainder = divmod(self._shape(node)[split.dimension], split.groups)
-            block.limit = math.gcd(block.limit, extent)
-            if remainder:
-                raise _NotDivisible
-            pending += self._divided_inputs(node, split)
+            try:
+                pending += [[*path, step] for step in self._add_value(node, split)]
+            except _NotDivisible:
+                self._dead_ends.update(path)
+                raise
         for node, split in block.values.items():
             for user in (user for user in node.users if user not in self.program.side_ops):
                 if user in self.program.index and user not in block.values:
@@ -160,6 +165,17 @@ class _Search:
                 raise _NotDivisible
         block.columns = list(dict.fromkeys(block.columns))
         return block
+
+    def _add_value(self, node: fx.Node, split: ShardedDim) -> list[_Step]:
+        """Adds a divided value to the block, and returns those that it needs divided in turn."""
+        if (node, split) in self._dead_ends or node not in self.program.index or not tensors(node):
+            raise _NotDivisible
+        self.block.values[node] = split
+        extent, remainder = divmod(self._shape(node)[split.dimension], split.groups)
+        self.block.limit = math.gcd(self.block.limit, extent)
+        if remainder:
+            raise _NotDivisible
+        return self._divided_inputs(node, split)
 
     def _add_row(self, op: fx.Node, source: fx.Node, split: ShardedDim) -> None:
         linear = as_linear(self.program, op)
@@ -215,11 +231,23 @@ class _Search:
             if same_rank and (dimension not in [d % rank for d in along] or repeats_heads or whole_slice):
                 return [(source, split) for source in sources]
             raise _NotDivisible
+        if (traits := traits_of(op.target)) or name == "rms_norm":
+            across = traits.across if traits else {"input": range(-len(given["normalized_shape"]), 0)}
+            operands = {given[operand]: dims for operand, dims in across.items() if given[operand]}
+            has_matrix = any(value(source).ndim > 1 for source in sources if source not in operands)
+            if has_matrix or any(dimension - rank in dims for dims in operands.values()):
+                raise _NotDivisible
+            return self._broadcast(list(operands), rank, split)
         batched_product = name in ("matmul", "bmm", "scaled_dot_product_attention") and dimension < rank - 2
         if batched_product or name in _ELEMENTWISE or torch.Tag.pointwise in getattr(op.target, "tags", ()):
-            aligned = [(source, dimension - rank + value(source).ndim) for source in sources]
-            return [(s, ShardedDim(d, groups)) for s, d in aligned if d >= 0 and self._shape(s)[d] > 1]
+            return self._broadcast(sources, rank, split)
         raise _NotDivisible
+
+    def _broadcast(
+        self, sources: list[fx.Node], rank: int, split: ShardedDim
+    ) -> list[tuple[fx.Node, ShardedDim]]:
+        aligned = [(source, split.dimension - rank + value(source).ndim) for source in sources]
+        return [(s, ShardedDim(d, split.groups)) for s, d in aligned if d >= 0 and self._shape(s)[d] > 1]
 
 
 def _before_reshape(before: list[int], after: list[int], split: ShardedDim) -> ShardedDim:

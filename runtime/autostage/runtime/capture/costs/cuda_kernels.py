@@ -4,12 +4,14 @@ They differ in what they keep for the backward pass. The conditions follow ATen'
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from autostage.runtime.capture.kernels.rms_norm import normalised_by, scaled_rms_norm
 from autostage.runtime.capture.program import MAX_FLASH_HEAD_SIZE
 
 aten = torch.ops.aten
@@ -125,5 +127,6 @@ _ON_CUDA: dict[Any, Callable[..., Any]] = {
     aten.scaled_dot_product_attention.default: _cuda_attention,
     aten.dropout.default: _cuda_dropout,
     aten.rms_norm.default: _cuda_rms_norm,
+    scaled_rms_norm: partial(normalised_by, _cuda_rms_norm),
     aten.cross_entropy_loss.default: _cuda_cross_entropy,
 }

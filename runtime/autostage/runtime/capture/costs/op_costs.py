@@ -11,6 +11,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.costs.fused_work import FUSED_WORK, CostedOperand, FusedWork
 from autostage.runtime.capture.fused_op import AUTOCAST, traits_of
 from autostage.runtime.capture.program import RECURRENT, arguments, kind, tensors
 from autostage.runtime.capture.sizes import SizeValues, expression
@@ -71,7 +72,8 @@ class CostCounter:
             )
             return OpWork(output_bytes=output, backward_bytes_moved=2 * output * scatters)
         read = output if name in _GATHERS else sum(self._read_bytes(op, n) for n in op.all_input_nodes)
-        forward_passes, backward_passes = _PASSES.get(name, (1, 1))
+        is_one_kernel = name == "rms_norm" and not self._on_cpu
+        forward_passes, backward_passes = (1, 2) if is_one_kernel else _PASSES.get(name, (1, 1))
         products = self._product_flops(op)
         elements = sum(math.prod(self.shape(tensor)) for tensor in tensors(op))
         cost = OpWork(products or elements, (read + output) * forward_passes, output_bytes=output)
@@ -88,7 +90,20 @@ class CostCounter:
         if declared := self._declared_work(op):
             cost.bytes_moved = declared[1]
             cost.backward_bytes_moved = 2 * declared[1] * (op in self._dataflow.needs_grad)
+        if work := self._fused_work(op):
+            cost.bytes_moved, cost.backward_flops = work.bytes_moved, work.backward_flops
+            cost.backward_bytes_moved = work.backward_bytes_moved * (op in self._dataflow.needs_grad)
         return cost
+
+    def _fused_work(self, op: fx.Node) -> FusedWork | None:
+        def operand(node: fx.Node) -> CostedOperand:
+            learns = self._dataflow.needs_grad.issuperset((op, node))
+            return CostedOperand(self.shape(tensors(node)[0]), tensors(node)[0].dtype, learns)
+
+        if op.target not in FUSED_WORK:
+            return None
+        given = {name: operand(a) if isinstance(a, fx.Node) else a for name, a in arguments(op).items()}
+        return FUSED_WORK[op.target](**given)
 
     def _declared_work(self, op: fx.Node) -> tuple[int, int] | None:
         if not (traits := traits_of(op.target)) or not traits.work:
@@ -141,6 +156,8 @@ class CostCounter:
             return 0
         if declared := self._declared_work(op):
             return declared[0]
+        if work := self._fused_work(op):
+            return work.flops
         result = self.shape(tensors(op)[0])
         if name in _MATMULS:
             return 2 * math.prod(result) * shapes[name in ("addmm", "baddbmm")][-1]
