@@ -26,6 +26,7 @@ from autostage.runtime.optim.known_optimizers import (
     step_hooks,
     writable_shared_numbers,
 )
+from autostage.runtime.optim.offload.eligibility import why_no_offload
 from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.optim.state import OptimizerState
 from autostage.runtime.optim.trial import (
@@ -50,6 +51,8 @@ class OptimizerFacts:
     """Why no weight may be divided between devices."""
     one_stage_reason: str | None = None
     """Why all weights must be on one stage."""
+    offload_reason: str | None = None
+    """Why its state must stay on a GPU."""
 
 
 def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> OptimizerFacts:
@@ -94,6 +97,9 @@ def inspect_optimizer(training: Training, spec: JobSpec, model: nn.Module) -> Op
             reason = reason or f"{kind} keeps tensors in `{place}`, which stages could not save by weight"
     if changed:
         reason = reason or "the optimizer or the scheduler changes a number that the loss reads"
+    if spec.devices.type == "gpu":
+        with watching_settings([] if is_listed else [training.loss, model]):
+            facts.offload_reason = reason or doubt or why_no_offload(training, real, built, tried)
     if not is_elementwise(built.optimizer):
         doubt = f"{kind} may read each one whole"
     facts.one_stage_reason, facts.whole_weights_reason = reason, reason or doubt

@@ -15,6 +15,7 @@ from autostage.api.errors import UserError
 from autostage.runtime.model.deferred_init import SMALLEST_DEFERRED_BYTES, TENSOR_EXPORTS, reads_values
 from autostage.runtime.optim.known_optimizers import is_elementwise
 from autostage.runtime.optim.local_update import LocalUpdate
+from autostage.runtime.tensor_io.pieces import local_tensor
 from autostage.runtime.torch_private import TorchDispatchMode, tree_leaves
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.frames import blame_user
@@ -58,19 +59,21 @@ def build_optimizer(
     named: Mapping[str, nn.Parameter],
     own: Mapping[str, nn.Parameter],
     whole_shapes: Mapping[str, tuple[int, ...]] = {},
+    offload: bool = False,
 ) -> BuiltOptimizer:
     """Builds an optimizer that steps only `own` of the model's `named` parameters.
 
-    `whole_shapes` gives the full shape of each tensor-parallel shard.
+    `whole_shapes` gives the full shape of each tensor-parallel shard. With `offload`, state that the factory
+    fills with one number takes no memory, until `OffloadedOptimizer` writes it out on the host.
     """
     shown = {name: p if name in whole_shapes else own.get(name, p) for name, p in named.items()}
     with ExitStack() as stack:
         for name, shape in whole_shapes.items():
             stack.enter_context(_shaped(shown[name], shape))
-        if whole_shapes:
+        if whole_shapes or offload:
             stack.enter_context(NoLargeFills())
         built = call_factories(training, shown)
-    keep_only(built.optimizer, {shown[name]: parameter for name, parameter in own.items()})
+    keep_only(built.optimizer, {shown[name]: parameter for name, parameter in own.items()}, offload)
     if is_elementwise(built.optimizer) and any(isinstance(p, DTensor) or p.is_cuda for p in own.values()):
         LocalUpdate(built.optimizer)
     return built
@@ -90,7 +93,9 @@ def _shaped(parameter: nn.Parameter, shape: tuple[int, ...]) -> Iterator[None]:
         parameter.data = values
 
 
-def keep_only(optimizer: torch.optim.Optimizer, kept: Mapping[nn.Parameter, nn.Parameter]) -> None:
+def keep_only(
+    optimizer: torch.optim.Optimizer, kept: Mapping[nn.Parameter, nn.Parameter], offload: bool = False
+) -> None:
     """Drops all other parameters from the optimizer.
 
     `kept` maps a parameter that the factory saw to the one that is to be stepped.
@@ -104,14 +109,18 @@ def keep_only(optimizer: torch.optim.Optimizer, kept: Mapping[nn.Parameter, nn.P
     for shown in [key for key in optimizer.state if isinstance(key, torch.Tensor)]:
         state = optimizer.state.pop(shown)
         if (parameter := kept.get(shown)) is not None:  # type: ignore[call-overload]
-            optimizer.state[parameter] = _refilled(state, parameter)
+            optimizer.state[parameter] = _refilled(state, parameter, offload)
 
 
-def _refilled(state: Any, parameter: nn.Parameter) -> Any:
+def _refilled(state: Any, parameter: nn.Parameter, offload: bool) -> Any:
     """Expands state that `NoLargeFills` left as one number, such as Adagrad's initial accumulator."""
     for key, value in state.items() if isinstance(state, dict) else ():
         if type(value) is torch.Tensor and value.ndim and not value.is_sparse and not any(value.stride()):
-            state[key] = torch.full_like(parameter, value[(0,) * value.ndim].item(), dtype=value.dtype)
+            number = value[(0,) * value.ndim]
+            if offload:
+                state[key] = number.expand(local_tensor(parameter).shape)
+            else:
+                state[key] = torch.full_like(parameter, number.item(), dtype=value.dtype)
     return state
 
 
@@ -119,10 +128,12 @@ class NoLargeFills(TorchDispatchMode):
     """Makes `zeros_like` and its kin return one expanded number, so a factory's state takes no memory."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.overloadpacket.__name__ in _FILLS and _has_storage(like := args[0]) and like.ndim:
+        like = args[0] if func.overloadpacket.__name__ in _FILLS else None
+        if like is not None and (_has_storage(like) or isinstance(like, DTensor)) and like.ndim:
             is_large = like.numel() * like.itemsize >= SMALLEST_DEFERRED_BYTES
             if is_large or not any(like.stride()):
-                return func(like.new_empty(()), *args[1:], **(kwargs or {})).expand(like.shape)
+                number = torch.empty((), dtype=like.dtype, device=like.device)
+                return func(number, *args[1:], **(kwargs or {})).expand(like.shape)
         return func(*args, **(kwargs or {}))
 
 

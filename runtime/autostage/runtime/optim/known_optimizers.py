@@ -56,6 +56,11 @@ def is_elementwise(optimizer: torch.optim.Optimizer) -> bool:
     return kind.__name__ in _ELEMENTWISE and kind.__module__.startswith("torch.") and is_per_weight(optimizer)
 
 
+def counts_steps_by_weight(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether it is known to make no difference how many calls of `step` the weights are spread over."""
+    return is_per_weight(optimizer) and _kind(optimizer).__module__.startswith(("torch.", "transformers."))
+
+
 def _kind(optimizer: torch.optim.Optimizer) -> type:
     """Returns the optimizer's class, skipping subclasses that only choose settings or override `step`.
 
@@ -91,6 +96,12 @@ def _hook_tables(optimizer: torch.optim.Optimizer | None) -> list[dict[int, Any]
     """Returns the global tables of step hooks and the optimizer's own, which a wrapper may lack."""
     own = [getattr(optimizer, f"_optimizer_step_{when}_hooks", {}) for when in ("pre", "post")]
     return [_torch_optimizer._global_optimizer_pre_hooks, _torch_optimizer._global_optimizer_post_hooks, *own]
+
+
+def hooks_around_step(optimizer: torch.optim.Optimizer) -> tuple[list[Any], list[Any]]:
+    """Returns the hooks that `step` calls before and after its update, each in torch's order."""
+    global_pre, global_post, pre, post = (list(table.values()) for table in _hook_tables(optimizer))
+    return global_pre + pre, post + global_post
 
 
 def step_hooks(optimizer: torch.optim.Optimizer) -> list[Any]:

@@ -16,15 +16,14 @@ class MovingAverage:
 
     def allocate(self, name: str) -> torch.Tensor:
         weight = self._local.tensors[name].detach()
-        return torch.empty_like(weight, dtype=_dtype_for(weight))
+        return torch.empty_like(weight, dtype=average_dtype(weight))
 
     def update(self) -> None:
-        local = self._local
-        for name, weight in local.parameters.items():
+        for name, weight in self._averaged().items():
             if name in self.tensors:
                 average = local_values(self.tensors[name])
                 average.lerp_(local_values(weight).to(average.dtype), 1 - self._decay)
-            elif weight.requires_grad and local.parallel.stage in local.stages[name]:
+            else:
                 self.tensors[name] = self.allocate(name)
                 local_values(self.tensors[name]).copy_(local_values(weight))
 
@@ -32,14 +31,22 @@ class MovingAverage:
         for name, average in self.tensors.items():
             local_values(self._local.tensors[name]).copy_(local_values(average))
 
+    def _averaged(self) -> dict[str, nn.Parameter]:
+        local = self._local
+        return {
+            name: weight
+            for name, weight in local.parameters.items()
+            if name in self.tensors or (weight.requires_grad and local.parallel.stage in local.stages[name])
+        }
+
 
 def size_factor(model: nn.Module) -> float:
     """Returns the average's bytes for each byte of trainable weights."""
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    size = sum(weight.numel() * _dtype_for(weight).itemsize for weight in trained)
+    size = sum(weight.numel() * average_dtype(weight).itemsize for weight in trained)
     return size / max(sum(weight.numel() * weight.itemsize for weight in trained), 1)
 
 
-def _dtype_for(weight: torch.Tensor) -> torch.dtype:
+def average_dtype(weight: torch.Tensor) -> torch.dtype:
     """At least fp32, since in bf16 a thousandth of a change is rounded away."""
     return torch.promote_types(weight.dtype, torch.float32)

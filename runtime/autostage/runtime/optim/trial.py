@@ -8,7 +8,7 @@ import random
 import re
 import warnings
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
@@ -33,6 +33,9 @@ _GRADIENT_SCALES = (1, 1, 1, 1e-3, 1e-6, 1e3, 1, 1e5)
 _MAX_MILESTONES = 12
 _LATE_STEP = 10**6
 
+Stepper = Callable[[torch.optim.Optimizer], Callable[[], None]]
+"""Returns what to call in place of the optimizer's `step`."""
+
 
 def small_copies(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
     """Returns a small random parameter in place of each real one, with its dtype and attributes."""
@@ -45,7 +48,11 @@ def small_copies(real: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
 
 
 def step_with(
-    built: BuiltOptimizer, weights: Mapping[str, nn.Parameter], step: int = 0, scale: float = 1
+    built: BuiltOptimizer,
+    weights: Mapping[str, nn.Parameter],
+    step: int = 0,
+    scale: float = 1,
+    take_step: Callable[[], None] | None = None,
 ) -> None:
     """Takes one step with synthetic gradients.
 
@@ -62,7 +69,7 @@ def step_with(
         if needs_closure(built.optimizer):
             built.optimizer.step(lambda: 1.0)
         else:
-            built.optimizer.step()
+            (take_step or built.optimizer.step)()
 
 
 def updates_subsets_identically(training: Training, real: Mapping[str, nn.Parameter]) -> bool:
@@ -75,10 +82,24 @@ def updates_subsets_identically(training: Training, real: Mapping[str, nn.Parame
     whole = _history(training, real, names, names, milestones)
     shuffled = random.Random(0).sample(names, len(names))
     for part in filter(None, (shuffled[first::_PARTS] for first in range(_PARTS))):
-        for together, apart in zip(whole, _history(training, real, names, part, milestones), strict=True):
-            if not all(torch.allclose(apart[n], together[n], 0, 0, equal_nan=True) for n in part):
-                return False
+        if not _agrees(_history(training, real, names, part, milestones), whole):
+            return False
     return True
+
+
+def steps_identically(training: Training, real: Mapping[str, nn.Parameter], stepper: Stepper) -> bool:
+    """Whether another way to take a step gives the optimizer's own updates. It lets errors through."""
+    names = _representatives([name for name, parameter in real.items() if parameter.requires_grad])
+    milestones = _milestones(call_factories(training, small_copies(real)))
+    return _agrees(*(_history(training, real, names, names, milestones, way) for way in (stepper, None)))
+
+
+def _agrees(history: list[dict[str, torch.Tensor]], whole: list[dict[str, torch.Tensor]]) -> bool:
+    return all(
+        torch.allclose(values, expected[name], 0, 0, equal_nan=True)
+        for weights, expected in zip(history, whole, strict=True)
+        for name, values in weights.items()
+    )
 
 
 def _representatives(names: list[str]) -> list[str]:
@@ -96,6 +117,7 @@ def _history(
     tried: Collection[str],
     own: Collection[str],
     milestones: list[int],
+    stepper: Stepper | None = None,
 ) -> list[dict[str, torch.Tensor]]:
     """The `own` weights after each step. As on a stage, the other `tried` ones have no values."""
     small = small_copies(real)
@@ -104,9 +126,10 @@ def _history(
     weights = {name: small[name] for name in own}
     seed_host(0)
     built, history = build_optimizer(training, small, weights), list[dict[str, torch.Tensor]]()
+    take_step = stepper(built.optimizer) if stepper else None
 
     def step(scale: float) -> None:
-        step_with(built, weights, len(history), scale)
+        step_with(built, weights, len(history), scale, take_step)
         if built.scheduler is not None and not isinstance(built.scheduler, ReduceLROnPlateau):
             built.scheduler.step()
         history.append({name: weight.detach().clone() for name, weight in weights.items()})

@@ -11,6 +11,7 @@ from torch import nn
 from autostage.api.resources.job import TrainingSettings
 from autostage.runtime.data.samples import training_samples
 from autostage.runtime.distributed.local_state import LocalState
+from autostage.runtime.optim import local_update
 from autostage.runtime.optim.factory import (
     build_optimizer,
     needs_closure,
@@ -19,6 +20,10 @@ from autostage.runtime.optim.factory import (
 )
 from autostage.runtime.optim.known_optimizers import code_of, step_hooks, writable_shared_numbers
 from autostage.runtime.optim.moving_average import MovingAverage
+from autostage.runtime.optim.offload.average import OffloadedAverage
+from autostage.runtime.optim.offload.host_memory import HostTensors
+from autostage.runtime.optim.offload.stepping import OffloadedOptimizer
+from autostage.runtime.optim.offload.streaming import StateStreams
 from autostage.runtime.optim.plateau import PlateauStepper
 from autostage.runtime.tensor_io.pieces import whole_shape
 from autostage.runtime.training import Training
@@ -39,18 +44,26 @@ class WeightUpdate:
         self._settings, self._local, own = settings, local, local.parameters
         relink([training.optimizer, training.scheduler, training.loss, training.on_save], model)
         self._seed("optimizer")
-        self.average = MovingAverage(local, settings.ema_decay) if settings.ema_decay else None
-        shapes = {name: whole_shape(local, name) for name in own if name in local.splits}
+        device = local.parallel.device
+        offloads = local.parallel.plan.offload and device.type == "cuda"
+        shapes = {name: whole_shape(local, name) for name in own if local.is_split(name)}
         with watching_values(own.values()) as reads:
             self.optimizer, self.scheduler = build_optimizer(
-                training, dict(model.named_parameters()), own, shapes
+                training, dict(model.named_parameters()), own, shapes, offloads
             )
         self.reads_weights = bool(reads)
         """Whether the factories read the weights' values, and so may have taken settings from them."""
         relink([*code_of(self.optimizer), self.scheduler], model)
         prefer_fused(self.optimizer)
+        self.average = MovingAverage(local, settings.ema_decay) if settings.ema_decay else None
+        self.offloaded: OffloadedOptimizer | None = None
+        if offloads:
+            host, streams = HostTensors(device), StateStreams(device, local_update.BATCH_BYTES)
+            self.offloaded = OffloadedOptimizer(self.optimizer, host, streams)
+            if settings.ema_decay:
+                self.average = OffloadedAverage(local, settings.ema_decay, host, streams)
         self._needs_closure = needs_closure(self.optimizer)
-        if local.parallel.device.type == "cuda" or settings.loader_workers:
+        if device.type == "cuda" or settings.loader_workers:
             running = [*step_hooks(self.optimizer), self.scheduler, training.loss]
             samples = training_samples(training, settings)
             samples.changed_by_training = writable_shared_numbers(
@@ -66,7 +79,7 @@ class WeightUpdate:
             if self._needs_closure:
                 self.optimizer.step(self._closure(step, loss, again))
             else:
-                self.optimizer.step()
+                (self.offloaded or self.optimizer).step()
         if self.average:
             self.average.update()
         with blame_user("the scheduler step"), seeded_entropy():

@@ -1,0 +1,1 @@
+"""Keeps the optimizer's state in host memory, for `plan.offload`."""
