@@ -25,6 +25,7 @@ from autostage.runtime.checkpoint.loader import CheckpointLoader, DamagedCheckpo
 from autostage.runtime.checkpoint.python_values import PythonValues
 from autostage.runtime.distributed.local_state import LocalState, local_values
 from autostage.runtime.optim.moving_average import MovingAverage
+from autostage.runtime.optim.offload.stepping import OffloadedOptimizer
 from autostage.runtime.optim.state import OptimizerState, serialised
 from autostage.runtime.parallel.grad_sync.power_sgd import PowerSgdState
 from autostage.runtime.tensor_io.pieces import TensorPiece, local_tensor, whole_shape
@@ -45,6 +46,7 @@ class TrainingState:
     values: PythonValues
     compression: PowerSgdState
     average: MovingAverage | None
+    offloaded: OffloadedOptimizer | None
 
     def to_save(self, omitted: Collection[str]) -> tuple[RankItems, bool]:
         """Returns this rank's part in host memory, and whether it is the live tensors and not a copy."""
@@ -72,7 +74,10 @@ class TrainingState:
         averages = self._divided_averages(self.average.tensors if self.average else {})
         own = weights.own_part() + replicated.own_part() + averages.own_part()
         live = parallel.device.type == "cpu" and sum(p.values.nbytes for p in own) > _LARGEST_COPY_BYTES
-        items.pieces += own if live else map(_on_host, own)
+        if self.offloaded:  # A copy of its state would double the pod's memory.
+            live = True
+            torch.accelerator.synchronize(parallel.device)
+        items.pieces += [piece if live and piece.values.is_cpu else _on_host(piece) for piece in own]
         items.pieces += map(_on_host, self._compression_to_save().own_part())  # A backward pass writes to it.
         if values := self.values.dump(local):
             items.objects[VALUES] = values
@@ -138,12 +143,15 @@ class TrainingState:
                 group.get("fused") or group.get("capturable")
             )
             device = "cpu" if on_host else local.parallel.device
-            if shape == whole_shape(local, name) and not on_host:
+            is_like_weight = shape == whole_shape(local, name) and not on_host
+            if self.offloaded and shape and not on_host:
+                like = local_tensor(held) if is_like_weight else torch.empty(shape, device="meta")
+                state[name, slot] = self.offloaded.reserve(held, slot, like, dtype)
+            elif is_like_weight:
                 state[name, slot] = torch.empty_like(held, dtype=dtype)
-                replicated.add(name, key, state[name, slot])
             else:
                 state[name, slot] = torch.empty(shape, dtype=dtype, device=device)
-                replicated.add_whole(name, key, state[name, slot])
+            (replicated.add if is_like_weight else replicated.add_whole)(name, key, state[name, slot])
         loader.load(replicated)
         return state | {objects[key]: value for key, value in loader.read_objects(objects).items()}
 

@@ -103,7 +103,13 @@ class Trainer:
         values = PythonValues(model, plan, self._update, training.loss, data)
         self._compression = grad_sync.power_sgd
         self._state = TrainingState(
-            model, self._local, optimizer, values, self._compression, self._update.average
+            model,
+            self._local,
+            optimizer,
+            values,
+            self._compression,
+            self._update.average,
+            self._update.offloaded,
         )
         self._manifest = CheckpointManifest(
             step=0,
