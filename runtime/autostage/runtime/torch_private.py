@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
 
 import torch
@@ -49,10 +49,24 @@ def is_aten_op(target: Any) -> bool:
     return isinstance(target, torch._ops.OpOverload)
 
 
-def _arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[Any, Any]]:
-    for index, argument in enumerate(op._schema.arguments):
-        default = argument.default_value if argument.has_default_value() else None
-        yield argument, args[index] if index < len(args) else kwargs.get(argument.name, default)
+class _Argument(NamedTuple):
+    name: str
+    default: Any
+    alias_info: Any
+
+
+@cache
+def _schema_arguments(op: Any) -> list[_Argument]:
+    """Returns the op's arguments in Python, since each read of its schema converts them anew."""
+    return [
+        _Argument(each.name, each.default_value if each.has_default_value() else None, each.alias_info)
+        for each in op._schema.arguments
+    ]
+
+
+def _arguments(op: Any, args: Any, kwargs: Any) -> Iterator[tuple[_Argument, Any]]:
+    for index, argument in enumerate(_schema_arguments(op)):
+        yield argument, args[index] if index < len(args) else kwargs.get(argument.name, argument.default)
 
 
 def named_arguments(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -114,7 +114,10 @@ def value(node: Any) -> Any:
 
 
 def tensors(node: fx.Node) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value(node)) if isinstance(leaf, torch.Tensor)]
+    traced = value(node)
+    if isinstance(traced, torch.Tensor):
+        return [traced]
+    return [leaf for leaf in tree_leaves(traced) if isinstance(leaf, torch.Tensor)]
 
 
 def shape_of(node: fx.Node) -> list[Any]:
@@ -126,7 +129,7 @@ def kind(node: fx.Node) -> str:
     """Returns the op's name without namespace or overload, such as `linear`."""
     if node.op == "placeholder":
         return "input"
-    return getattr(node.target, "__name__", str(node.target)).split(".")[0]
+    return (getattr(node.target, "__name__", None) or str(node.target)).partition(".")[0]
 
 
 def arguments(node: fx.Node) -> dict[str, Any]:

@@ -41,7 +41,9 @@ from autostage.runtime.capture.export.python_state import (
     line_that_changes,
     user_modules,
 )
+from autostage.runtime.capture.export.repeated_ops import reusing_repeated_ops
 from autostage.runtime.capture.export.traced_inputs import TracedInputs
+from autostage.runtime.capture.export.unused_work import without_unused_work
 from autostage.runtime.capture.export.zero_probabilities import ZeroProbabilities
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.regions import inline_regions
@@ -218,6 +220,7 @@ class LossExporter:
             )
             batch = traced.as_batch(tensors)
             with (
+                reusing_repeated_ops(),
                 opaque.recording(model),
                 private.trust_causal_hints(),
                 self._symbolic_len(),
@@ -235,7 +238,7 @@ class LossExporter:
 
         inputs, dynamic = (traced.tensors(), torch.ones(MAX_MEANS)), traced.dynamic_shapes()
         try:
-            with _quiet(), host_autocast(self.precision, self.device_type):
+            with _quiet(), without_unused_work(), host_autocast(self.precision, self.device_type):
                 root = _Root(self.model, loss)
                 exported = torch.export.export(root, inputs, dynamic_shapes=(dynamic, None), strict=False)
                 return exported, opaque, names
