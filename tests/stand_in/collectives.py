@@ -1,5 +1,6 @@
 """The CUDA kernels of torch's collectives: NCCL's checks of their tensors, and the count of their bytes."""
 
+import math
 from datetime import timedelta
 from functools import partial
 
@@ -62,9 +63,25 @@ class _Call:
             peer = self._arguments["dst" if self._name == "send" else "src"]
             data = _flat_on_host(self._tensors[0]).view(torch.uint8)
             return self._backend.transfer(self._name, data, peer, self._outputs)
-        return self._backend.collective(
-            self._description(), self._job(), self._outputs, self._arguments["async_op"]
-        )
+        job = self._all_to_all_job() if self._name == "all_to_all" else self._job()
+        return self._backend.collective(self._description(), job, self._outputs, self._arguments["async_op"])
+
+    def _parts(self, side: str) -> list[torch.Tensor]:
+        """Returns an all-to-all's "input" or "output" for each rank, flat and on the host."""
+        tensors, size = self._inputs if side == "input" else self._outputs, self._group.size()
+        if (splits := self._arguments.get(f"{side}_split_sizes")) is None:
+            return [_flat_on_host(tensor) for tensor in tensors]
+        rows, *row = tensors[0].shape
+        if not splits and rows % size:
+            raise RuntimeError("Tensor's dim 0 does not divide equally across group size")
+        splits = splits or [rows // size] * size
+        if len(splits) != size or sum(splits) != rows:
+            raise RuntimeError("Split sizes don't match the group size and the total dim 0 size")
+        return list(_flat_on_host(tensors[0]).split([each * math.prod(row) for each in splits]))
+
+    def _all_to_all_job(self):
+        sent, received = ([part.view(torch.uint8) for part in self._parts(s)] for s in ("input", "output"))
+        return partial(self._backend.all_to_all, sent, received)
 
     def _check_tensors(self) -> None:
         for tensor in self._tensors:
@@ -102,6 +119,9 @@ class _Call:
             "scatter": others * (self._group.rank() == root),
         }.get(self._name, others)
         sizes = {"payload_bytes": payload, "sent_bytes": round(share * payload)}
+        if self._name == "all_to_all":
+            parts = self._parts("input")
+            sizes["sent_bytes"] = sum(part.nbytes for part in parts) - parts[self._group.rank()].nbytes
         events.record("transfer", self._name, first.device.index, dtype=_dtype_name(first), **sizes)
 
     def _description(self) -> str:
@@ -118,8 +138,7 @@ class _Call:
 
     def _job(self):
         """NCCL sees memory and no shapes, while gloo compares shapes."""
-        on_host = torch.ops.stand_in.host_alias if self._name == "all_to_all" else _flat_on_host
-        arguments = tree_map_only(torch.Tensor, on_host, self._arguments)
+        arguments = tree_map_only(torch.Tensor, _flat_on_host, self._arguments)
         arguments["process_group"] = self._backend.on_host.boxed()
         reduction = _REDUCTIONS[arguments["reduce_op"].op()] if "reduce_op" in arguments else None
         factor = 1 / self._group.size() if reduction == "AVG" else None

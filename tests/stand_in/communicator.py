@@ -82,7 +82,7 @@ class Communicator(dist.ProcessGroupGloo):
         self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
         self._streams: dict[int | None, _Stream] = {}
         """By peer. The one under None is the whole group's."""
-        self.batch: list[Callable[[], dist.Work]] | None = None
+        self.batch: list[tuple[str, torch.Tensor, int]] | None = None
 
     def collective(self, description: str, job: Callable[[], None], results, asynchronous: bool):
         def checked() -> None:
@@ -98,7 +98,7 @@ class Communicator(dist.ProcessGroupGloo):
     def transfer(self, verb: str, data: torch.Tensor, peer: int, results):
         """`verb` is send or recv, and `data` the bytes on the host."""
         if self.batch is not None:
-            self.batch.append(lambda: getattr(self, verb)([data], peer, _BATCHED_DATA))
+            self.batch.append((verb, data, peer))
             return _Stream().submit(lambda: None, results, blocking=True)
         own, fitting = (
             f"{each} of {data.nbytes} bytes" for each in (verb, {"send": "recv"}.get(verb, "send"))
@@ -117,12 +117,35 @@ class Communicator(dist.ProcessGroupGloo):
 
     def end_batch(self) -> dist.Work:
         batch, self.batch = self.batch, None
+        sends, receives = ([each[1:] for each in batch if each[0] == verb] for verb in ("send", "recv"))
+        return dist.Work.unbox(self._submit(None, lambda: self._exchange(sends, receives), [], True))
 
-        def job() -> None:
-            for work in [start() for start in batch]:
-                work.wait()
+    def all_to_all(self, sent: list[torch.Tensor], received: list[torch.Tensor]) -> None:
+        """Takes the bytes for and from each rank."""
+        self._exchange(*([(data, peer) for peer, data in enumerate(side)] for side in (sent, received)))
 
-        return dist.Work.unbox(self._submit(None, job, [], asynchronous=True))
+    def _exchange(self, sends: list[tuple[torch.Tensor, int]], receives: list[tuple[torch.Tensor, int]]):
+        """Moves (bytes, peer) all at once. Those between two ranks are paired in order."""
+        sizes = [(torch.tensor([len(data)]), peer) for data, peer in sends]
+        theirs = [(torch.tensor([0]), peer) for _, peer in receives]
+        self._move(sizes, theirs)
+        for (data, peer), (size, _) in zip(receives, theirs, strict=True):
+            if size != len(data):
+                raise Mismatch(f"rank {self.rank()} expects {len(data)} bytes, and rank {peer} sends {size[0]}")
+        self._move(sends, receives)
+
+    def _move(self, sends, receives) -> None:
+        to_self = (data for data, peer in sends if peer == self.rank())
+        for data in (data for data, peer in receives if peer == self.rank()):
+            data.copy_(next(to_self))
+        works = [
+            start([data], peer, _BATCHED_DATA)
+            for start, transfers in ((self.send, sends), (self.recv, receives))
+            for data, peer in transfers
+            if peer != self.rank() and len(data)
+        ]
+        for work in works:
+            work.wait()
 
     def _submit(self, peer: int | None, job: Callable[[], None], results, asynchronous: bool):
         """NCCL connects on first use, which holds the caller until the others have come."""

@@ -112,6 +112,30 @@ def test_attention_takes_cudas_kernel_and_gives_the_cpus_gradients():
 
 
 @gpus.in_process
+def test_attention_over_some_keys_takes_its_gradients_from_the_log_sum_of_all():
+    aten = torch.ops.aten
+    for dtype in (torch.bfloat16, torch.float32):
+        query, key, value, grad = (torch.randn(1, 2, 6, 8, device="cuda", dtype=dtype) for _ in range(4))
+        first = key[:, :, :3], value[:, :, :3]
+        if dtype == torch.bfloat16:
+            *whole, _, _, _, _, seed, offset, _ = aten._scaled_dot_product_flash_attention(query, key, value)
+            grads = aten._scaled_dot_product_flash_attention_backward(
+                grad, query, *first, *whole, None, None, 6, 3, 0.0, False, seed, offset
+            )
+        else:
+            whole = aten._scaled_dot_product_efficient_attention(query, key, value, None, True)
+            assert whole[1].shape == (1, 2, 32)
+            grads = aten._scaled_dot_product_efficient_attention_backward(
+                grad, query, *first, None, *whole, 0.0, [True, True, True, False]
+            )
+        leaves = [each.cpu().float().requires_grad_() for each in (query, key, value)]
+        F.scaled_dot_product_attention(*leaves).backward(grad.cpu().float())
+        for actual, leaf in zip(grads[1:3], leaves[1:], strict=True):
+            expected = leaf.grad[:, :, :3]
+            assert (actual.cpu() - expected).norm() < 9 * torch.finfo(dtype).eps * expected.norm()
+
+
+@gpus.in_process
 def test_attention_drops_the_same_weights_in_both_passes():
     query, key, value = (torch.randn(1, 2, 16, 8, device="cuda", requires_grad=True) for _ in range(3))
     output = F.scaled_dot_product_attention(query, key, value, dropout_p=0.5)

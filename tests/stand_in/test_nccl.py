@@ -46,6 +46,8 @@ def disagreeing():
     ):
         with pytest.raises(dist.DistBackendError, match=f"rank {rank} calls .*, and rank {1 - rank} calls"):
             call(dist.new_group())
+    with pytest.raises(dist.DistBackendError, match=f"rank {rank} expects .*, and rank {1 - rank} sends"):
+        dist.all_to_all_single(own(2 + 2 * rank), own(2 + 2 * rank), group=dist.new_group())
 
 
 @only_stand_in
@@ -70,3 +72,28 @@ def test_bytes_are_counted_by_rank_and_step():
         gpus.call_on_ranks(3, two_steps)
     expected = {("all_reduce", "float32"): 2 * 2 * 2 * 4, ("reduce_scatter", "bfloat16"): 2 * 5 * 2}
     assert recorded.where(rank=2, step=1).sent_bytes() == expected
+
+
+def exchanging():
+    """In the uneven exchange, rank r sends r * p rows to rank p."""
+    rank, rows = dist.get_rank(), [dist.get_rank() * peer for peer in range(3)]
+    even, uneven, around = own(3), own(sum(rows), 2, dtype=torch.bfloat16), [own(4), own(1)]
+    dist.all_to_all_single(even, own(3))
+    works = [dist.all_to_all_single(uneven, uneven.clone(), rows, rows, async_op=True)]
+    sends = [dist.P2POp(dist.isend, each.clone(), (rank + 1) % 3) for each in around]
+    works += dist.batch_isend_irecv(sends + [dist.P2POp(dist.irecv, each, (rank - 1) % 3) for each in around])
+    for work in works:
+        work.wait()
+    return even.tolist(), uneven[:, 0].tolist(), torch.cat(around).unique().tolist()
+
+
+def test_all_to_all_and_a_ring_deliver_and_count_what_leaves_each_rank():
+    with gpus.recording() as recorded:
+        results = gpus.call_on_ranks(3, exchanging)
+    assert results == [
+        ([1, 2, 3], [], [3]),
+        ([1, 2, 3], [2, 3, 3], [1]),
+        ([1, 2, 3], [2, 2, 3, 3, 3, 3], [2]),
+    ]
+    expected = {("all_to_all", "float32"): 8, ("all_to_all", "bfloat16"): 8, ("send", "float32"): 20}
+    assert recorded is None or recorded.where(rank=2).sent_bytes() == expected

@@ -63,6 +63,8 @@ class Kernels:
         )
         if result is NotImplemented:
             result = kernel.call_boxed(keys, *_numbers_as_tensors(op, args, tensors), **kwargs)
+        if op is torch.ops.aten.topk.default and args[0].is_floating_point():
+            _route_evenly(result[1], args[0], named_arguments(op, args, kwargs)["dim"])
         if op.overloadpacket in flop_registry:
             self.flops += _flops(op, args, kwargs, result)
         elif op is torch.ops.aten._grouped_mm.default:  # Each row meets one group's matrix.
@@ -108,6 +110,14 @@ class Kernels:
             (torch.ops.stand_in.host_alias(tensor) if tensor.is_cuda else tensor).zero_()
         elif tensor.is_cpu:
             self.host.note_unwritten(tensor)
+
+
+def _route_evenly(chosen: torch.Tensor, scores: torch.Tensor, dim: int) -> None:
+    """Among scores without values, every token would choose the same experts."""
+    rows, experts = torch.ops.stand_in.host_alias(chosen).movedim(dim, -1), scores.size(dim)
+    if count := rows.size(-1):
+        tokens = torch.arange(rows.numel() // count).view(*rows.shape[:-1], 1)
+        rows.copy_((tokens + torch.arange(count) * (experts // count)) % experts)
 
 
 def _draw(kernel, keys, tensor, *args, **kwargs):

@@ -13,11 +13,12 @@ from tests.stand_in.rehearsal.kernels import is_large
 
 class AbsentPeers:
     def __init__(self) -> None:
-        self.sent_bytes = Counter[tuple[str, str]]()
-        """By collective and group."""
+        self.sent_bytes = Counter[tuple[str, str, str]]()
+        """By collective, group and the line that called it."""
         start, new_group = dist.init_process_group, dist.new_group
         dist.init_process_group = lambda backend, device_id=None, **options: start("fake", **options)
         dist.new_group = lambda ranks=None, timeout=None, *_, **__: new_group(ranks, timeout)
+        dist.ProcessGroup._start_coalescing = dist.ProcessGroup._end_coalescing = lambda *_: _finished([])
         self._library = torch.library.Library("c10d", "IMPL")
         for name, ops in collectives._COLLECTIVES.items():
             for op in (getattr(torch.ops.c10d, each).default for each in ops):
@@ -27,7 +28,8 @@ class AbsentPeers:
         call = _Unanswered(name, op, values)
         with events.recording() as recorded:
             result = call.run()
-        self.sent_bytes[name, call._group.group_name] += sum(event.sent_bytes for event in recorded)
+        for event in recorded:
+            self.sent_bytes[name, call._group.group_name, event.caller] += event.sent_bytes
         return result
 
 
@@ -42,6 +44,15 @@ class _Unanswered(collectives._Call):
                 output.view(-1, len(own)).copy_(own.clone())
             elif self._name in ("recv", "reduce_scatter", "scatter", "all_to_all"):
                 output.zero_()
-        work = torch.ops.stand_in.begin_work(self._outputs)
-        torch.ops.stand_in.end_work(work, None)
-        return work
+        if self._name == "all_to_all" and not any(map(is_large, self._tensors)):
+            own = self._parts("input")[self._group.rank()]
+            for part in self._parts("output"):
+                if len(part) == len(own):
+                    part.copy_(own)
+        return _finished(self._outputs).boxed()
+
+
+def _finished(results: list[torch.Tensor]) -> dist.Work:
+    work = torch.ops.stand_in.begin_work(results)
+    torch.ops.stand_in.end_work(work, None)
+    return dist.Work.unbox(work)
