@@ -63,7 +63,11 @@ def install(driver: Driver) -> None:
     _C._nccl_version, _C._nccl_version_suffix = lambda: 2 << 32 | 29 << 16 | 7, lambda: b""
     # These were bound, or found missing, when torch was imported.
     vars(torch.cuda).update(
-        _cudart=SimpleNamespace(cudaMemGetInfo=_C._accelerator_getMemoryInfo),
+        _cudart=SimpleNamespace(
+            cudaMemGetInfo=_C._accelerator_getMemoryInfo,
+            cudaHostRegister=driver.register_host,
+            cudaHostUnregister=driver.unregister_host,
+        ),
         _device_count_nvml=lambda: -1,
         _is_in_bad_fork=driver.is_in_bad_fork,
         _get_device_properties=driver.properties,

@@ -71,6 +71,12 @@ class Driver:
     def properties(self, index: int) -> Properties:
         return Properties(_uuid(self._cards[index]), self._memory_bytes)
 
+    def register_host(self, address: int, size_bytes: int, flags: int) -> int:
+        return self._library.stand_in_host_register(ctypes.c_void_p(address), ctypes.c_size_t(size_bytes))
+
+    def unregister_host(self, address: int) -> int:
+        return self._library.stand_in_host_unregister(ctypes.c_void_p(address))
+
     def _observe(self, kind: bytes, name: bytes, device: int) -> int | None:
         """Returns the address of an error's text, since an exception cannot pass through ctypes."""
         try:

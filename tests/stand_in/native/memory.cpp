@@ -119,6 +119,24 @@ extern "C" void stand_in_initialize(int64_t memory_bytes) {
   at::globalContext().lazyInitDevice(c10::kCUDA);
 }
 
+// These two return CUDA's error codes.
+extern "C" int stand_in_host_register(const char* data, size_t bytes) {
+  if (!bytes) return 1;
+  std::lock_guard lock(PinnedMemory::mutex);
+  auto next = PinnedMemory::starts.upper_bound(data);
+  if (next != PinnedMemory::starts.end() && next->second < data + bytes) return 712;
+  PinnedMemory::starts[data + bytes] = data;
+  return 0;
+}
+
+extern "C" int stand_in_host_unregister(const char* data) {
+  std::lock_guard lock(PinnedMemory::mutex);
+  auto block = PinnedMemory::starts.upper_bound(data);
+  if (block == PinnedMemory::starts.end() || block->second != data) return 713;
+  PinnedMemory::starts.erase(block);
+  return 0;
+}
+
 TORCH_LIBRARY_FRAGMENT(stand_in, library) {
   library.def("resize_storage", [](int64_t address, int64_t bytes) {
     auto* storage = reinterpret_cast<c10::StorageImpl*>(address);
