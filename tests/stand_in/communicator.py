@@ -131,7 +131,9 @@ class Communicator(dist.ProcessGroupGloo):
         self._move(sizes, theirs)
         for (data, peer), (size, _) in zip(receives, theirs, strict=True):
             if size != len(data):
-                raise Mismatch(f"rank {self.rank()} expects {len(data)} bytes, and rank {peer} sends {size[0]}")
+                raise Mismatch(
+                    f"rank {self.rank()} expects {len(data)} bytes, and rank {peer} sends {size[0]}"
+                )
         self._move(sends, receives)
 
     def _move(self, sends, receives) -> None:

@@ -1,10 +1,8 @@
 """Traces and plans each case, forks its ranks in turn, and prints a line of JSON for it."""
 
 import json
-import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,7 +19,7 @@ from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.parallel import engine
 from autostage.runtime.tracer import trace
 from tests.stand_in.rehearsal import Case, Rehearsal
-from tests.stand_in.rehearsal.rank import run_rank
+from tests.stand_in.rehearsal.rank import in_child, run_rank
 
 _PLANNING_SECONDS = 600
 """So that a busy machine gets the same plan."""
@@ -29,13 +27,9 @@ _capture = trace.capture
 
 
 def _trace_key(spec: JobSpec) -> str:
-    return spec.model_dump_json(include={"entrypoint": True, "params": True, "training": {"precision"}})
-
-
-def _in_child(function, *arguments):
-    """A process that has started CUDA or a backward pass cannot fork."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
-        return child.submit(function, *arguments).result()
+    """Experts are fused whenever they are to be divided."""
+    read = {"entrypoint": True, "params": True, "training": {"precision", "fuse"}, "parallelism": {"expert"}}
+    return spec.model_dump_json(include=read)
 
 
 def _graph_of(assignment: Assignment) -> Graph:
@@ -67,10 +61,10 @@ def main() -> None:
         spec = case.assignment.spec
         if traced != _trace_key(spec) or graph.fixed_micro_batch_size:
             _share_trace(case.assignment)
-            traced, graph = _trace_key(spec), _in_child(_graph_of, case.assignment)
-        plan = _in_child(placement.plan, graph, case.topology, spec, _PLANNING_SECONDS)
+            traced, graph = _trace_key(spec), in_child(_graph_of, case.assignment)
+        plan = in_child(placement.plan, graph, case.topology, spec, _PLANNING_SECONDS)
         stages = range(len(plan.stages)) if case.stages is None else case.stages
-        ranks = [_in_child(run_rank, case, plan, stage % len(plan.stages)) for stage in stages]
+        ranks = [run_rank(case, plan, stage % len(plan.stages)) for stage in stages]
         print(Rehearsal(plan=plan, ranks=ranks).model_dump_json(), file=results, flush=True)
 
 

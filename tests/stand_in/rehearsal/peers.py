@@ -1,6 +1,5 @@
 """Process groups whose other ranks do not exist. The stand-in's checks and its count of bytes still apply."""
 
-from collections import Counter
 from functools import partial
 
 import torch
@@ -13,8 +12,7 @@ from tests.stand_in.rehearsal.kernels import is_large
 
 class AbsentPeers:
     def __init__(self) -> None:
-        self.sent_bytes = Counter[tuple[str, str, str]]()
-        """By collective, group and the line that called it."""
+        self.sent_bytes = 0
         start, new_group = dist.init_process_group, dist.new_group
         dist.init_process_group = lambda backend, device_id=None, **options: start("fake", **options)
         dist.new_group = lambda ranks=None, timeout=None, *_, **__: new_group(ranks, timeout)
@@ -28,8 +26,7 @@ class AbsentPeers:
         call = _Unanswered(name, op, values)
         with events.recording() as recorded:
             result = call.run()
-        for event in recorded:
-            self.sent_bytes[name, call._group.group_name, event.caller] += event.sent_bytes
+        self.sent_bytes += sum(event.sent_bytes for event in recorded)
         return result
 
 
