@@ -84,5 +84,12 @@ def _update_scratch(chain: Chain, stats: ChunkStats, config: ParallelConfig, gra
         largest = np.minimum(chain.trainable.largest(stats.start, stats.stop), chain.largest_parameter_bytes)
         at_once = np.minimum(np.maximum(largest / config.shard_ranks, _UPDATE_BATCH_BYTES), gradients)
     temporaries = 0 if graph.fused_update else 1 if graph.whole_weights_reason else _UPDATE_TEMPORARIES
-    # Offloaded state comes in batches, one being updated while the next arrives.
-    return at_once * (temporaries + config.offload * 2 * graph.optimizer_state_factor)
+    if not config.offload:
+        return at_once * temporaries
+    # Two batches of state are on the device. An elementwise optimizer takes a large weight in several.
+    whole = chain.trainable.largest(stats.start, stats.stop) if graph.whole_weights_reason else 0
+    at_once = np.minimum(
+        np.maximum(np.minimum(whole, chain.largest_parameter_bytes), _UPDATE_BATCH_BYTES), gradients
+    )
+    state = np.minimum(2 * at_once, gradients) * graph.optimizer_state_factor
+    return state + at_once * (0 if graph.fused_update else _UPDATE_TEMPORARIES)
