@@ -78,7 +78,7 @@ def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | N
         graph = _uncaptured(training, spec, experiment, reason)
     graph.steps = spec.training.steps if spec.training.epochs else None
     graph.optimizer_state_factor = optimizer.state_factor + average_factor
-    graph.fused_update = optimizer.fused
+    graph.fused_update, graph.offload_reason = optimizer.fused, optimizer.offload_reason
     graph.whole_reason = graph.whole_reason or optimizer.one_stage_reason
     graph.whole_weights_reason = optimizer.whole_weights_reason or graph.whole_weights_reason
     add_limits(graph, model)
