@@ -97,6 +97,8 @@ class Op(Contract):
     """The input that is kept if its weight's gradient is computed later. Each is counted at one op only."""
     fp32_product: bool = False
     """It multiplies matrices in fp32, whatever the job's precision."""
+    serial_traffic: bool = False
+    """It moves its bytes in other kernels than those that multiply, so the two times add up."""
     needs_grad: bool = False
     """A gradient as large as the output comes back."""
     cut_after: bool = False

@@ -25,6 +25,7 @@ class OpTimes:
             np.array([[getattr(op, name) for name in names] for op in ops], dtype=float) for names in _AMOUNTS
         )
         self._fp32_products = np.array([[op.fp32_product] for op in ops])
+        self._serial = np.array([[op.serial_traffic] for op in ops])
         self._dispatched = np.array([(op.kind != "input", op.needs_grad) for op in ops], dtype=float)
         self._profiles = {(p.device, p.cores): p for p in profiles if p.fingerprint == graph.fingerprint}
         is_part = self._profiles and whole is not None and whole is not graph
@@ -69,7 +70,8 @@ class OpTimes:
         compute = self._flops[ops] @ (1, samples) / rates
         traffic = self._bytes[ops] @ (1, samples) / device.bytes_per_second
         # A core packs a matrix and then multiplies it; a GPU hides one behind the other.
-        roofline = compute + traffic if device.is_cpu else np.maximum(compute, traffic)
+        is_serial = device.is_cpu | self._serial[ops]
+        roofline = np.where(is_serial, compute + traffic, np.maximum(compute, traffic))
         return roofline + device.op_seconds * self._dispatched[ops]
 
     def _from_timing(self, device: Device, samples: int, op: int, timing: Timing) -> NDArray[np.float64]:

@@ -85,6 +85,7 @@ def describe(
             tensor_block=block_of.get(op),
             timing=timings[index],
             fp32_product=counters[0].is_fp32_product(op),
+            serial_traffic=counters[0].has_serial_traffic(op),
             **_scaled([asdict(counter.cost(op)) for counter in counters], fixed_batch_size, op in flow.whole),
             **_scaled(
                 [asdict(counter.memory(op)) for counter in memories], fixed_batch_size, op in flow.whole
