@@ -190,3 +190,33 @@ def transformer(family="llama", layers=1, lora=False, ragged=False, evaluate=Fal
         collate_fn=pad_to_longest if ragged else None,
         eval_dataset=samples(5, 11, ragged, config.vocab_size) if evaluate else None,
     )
+
+
+def large_vocabulary(habit=None):
+    """Its logits are large enough to be fused unasked. It is only traced."""
+    classes, settings = 2**13, {"temperature": 2.0, "lr": 0.1}
+
+    def model():
+        built = nn.Sequential(nn.Embedding(classes, 8), nn.Linear(8, classes))
+        if habit == "hook":
+            built[1].bias.register_hook(lambda gradient: gradient.clamp(-1, 1))
+        return built
+
+    def loss(model, batch):
+        logits = model(batch[0]) / settings["temperature"]
+        if habit == "branch" and batch[0].shape[1] < 200:
+            logits = logits * 2
+        return _flat(logits.view(4, 512, classes) if habit == "fixed size" else logits, batch[1])
+
+    def annealing(named):
+        optimizer = sgd(named)
+        optimizer.register_step_post_hook(lambda *_: settings.update(temperature=1.0))
+        return optimizer
+
+    def reading(named):
+        return torch.optim.SGD([weight for _, weight in named], lr=settings["lr"])
+
+    rows = [torch.arange(512 if index % 2 or habit != "branch" else 100) for index in range(64)]
+    optimizer = annealing if habit == "annealing" else reading
+    collate = pad_to_longest if habit == "branch" else None
+    return Training(model, [(ids, ids) for ids in rows], optimizer, loss=loss, collate_fn=collate)

@@ -23,7 +23,8 @@ class FusedTraits:
     """The operands that it reads in bf16 under autocast. They may come in bf16 where the trace had fp32."""
     work: Callable[[Mapping[str, list[int]], int], tuple[int, int]] | None = None
     """(its tensor operands' shapes, bytes of an element that it computes with) -> the forward pass's FLOPs
-    in matrix products, and its memory traffic. None means no products, and one pass over the data."""
+    in matrix products, and the memory traffic of its other kernels. The two times add up. None means no
+    products, and one pass over the data."""
     result_dtype: str | None = None
     """The parameter that sets the result's dtype. It becomes bf16 where all readers would round to that."""
     compiles: bool = False

@@ -7,7 +7,8 @@ from torch import nn
 
 from autostage.api.dims import divisors
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.program import Program, tensors
+from autostage.runtime.capture.kernels.head_loss import head_loss
+from autostage.runtime.capture.program import Program, arguments, tensors, value
 from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.verdict import DivisionVerdict, by_experiment, by_graph, has_in_pass_counts
@@ -67,4 +68,9 @@ def _elements_of_one_sample(dataflow: Dataflow) -> int:
     program, sizes = dataflow.program, dataflow.program.sizes
     values = sizes.values_at(2)
     made = (tensor for op in program.ops if dataflow.aliases.group(op) is op for tensor in tensors(op))
-    return sum(math.prod(sizes.shape(t, values)) for t in made if all(map(sizes.is_known, t.shape))) // 2
+    counts = [math.prod(sizes.shape(t, values)) for t in made if all(map(sizes.is_known, t.shape))]
+    for given in (arguments(op) for op in program.ops if op.target is head_loss):  # The module has logits.
+        hidden, classes = value(given["hidden"]), value(given["weight"]).shape[given["transposed"]]
+        if all(map(sizes.is_known, hidden.shape)):
+            counts.append(math.prod(sizes.shape(hidden, values)[:-1]) * classes)
+    return sum(counts) // 2

@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
+from autostage.runtime.capture.costs.fused_work import FUSED_WORK
 from autostage.runtime.capture.program import Program, kind, value
 from autostage.runtime.capture.sizes import SYMBOLIC, expression
 from autostage.runtime.torch_private import is_aten_op, tree_leaves
@@ -45,7 +46,8 @@ def gradient_counts(dataflow: Dataflow) -> Counter[fx.Node]:
 def _runs_alone(program: Program, op: fx.Node) -> bool:
     """Whether the op can be timed on random inputs. The user's own functions and kernels never are."""
     built_in = is_aten_op(op.target) and getattr(op.target, "namespace", None) == "aten"
-    if not (built_in or op.target is operator.getitem) or any(name in kind(op) for name in _SIZED_BY_VALUES):
+    is_known = built_in or op.target is operator.getitem or op.target in FUSED_WORK
+    if not is_known or any(name in kind(op) for name in _SIZED_BY_VALUES):
         return False
     for leaf in tree_leaves([value(node) for node in (op, *op.all_input_nodes)]):
         if isinstance(leaf, torch.Tensor) and leaf.layout != torch.strided:

@@ -63,6 +63,10 @@ class CostCounter:
         is_fp32 = bool(self._product_flops(op)) and tensors(op)[0].dtype == torch.float32
         return is_fp32 and not (traits_of(op.target) and self._element_bytes(op) < 4)
 
+    def has_serial_traffic(self, op: fx.Node) -> bool:
+        """Whether it is a fused op with products, whose bytes are those of the kernels between them."""
+        return bool(traits_of(op.target) and self._product_flops(op))
+
     def _work(self, op: fx.Node) -> OpWork:
         name, output = kind(op), self._bytes(op)
         if op.op == "placeholder" or self._is_view(op):

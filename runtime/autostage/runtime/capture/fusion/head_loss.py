@@ -22,7 +22,7 @@ from autostage.runtime.capture.regions import NO_GRAD, grad_is_enabled
 aten = torch.ops.aten
 
 _NONE, _SUM = 0, 2  # ATen's `reduction` argument
-_LARGE_BATCH_LOGITS, _LARGE_SAMPLE_LOGITS = 2**28, 2**22
+_LARGE_BATCH_LOGITS, _LARGE_PASS_LOGITS, _LARGE_SAMPLE_LOGITS = 2**28, 2**24, 2**22
 _CHUNK_SIZES = {"gpu": (1024, 2**27), "cpu": (256, 2**24)}
 """The fewest tokens of a chunk, and else its logits. With fewer, a product would wait for the weight."""
 
@@ -132,6 +132,8 @@ def _has_large_logits(program: Program, spec: JobSpec, loss: _Loss) -> bool:
     if not all(map(sizes.is_known, traced.shape)):
         return False
     logits = math.prod(sizes.shape(traced, sizes.values_at(samples)))
+    if sizes.batch_symbol is None:  # They are those of one micro-batch.
+        return logits >= _LARGE_PASS_LOGITS
     return logits >= max(_LARGE_BATCH_LOGITS, samples * _LARGE_SAMPLE_LOGITS)
 
 

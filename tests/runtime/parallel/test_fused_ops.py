@@ -1,0 +1,54 @@
+"""Jobs with fused ops match plain PyTorch under every kind of plan."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from autostage.runtime.training import loss_in
+from tests.runtime import harness
+from tests.runtime.harness import job
+
+SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
+
+
+def loss_only(entrypoint, params, settings):
+    """The job without its named values, which the plain loop does not take."""
+    training = harness.training_of(job(entrypoint, params, training=settings))
+    return replace(training, loss=lambda model, batch: loss_in(training.loss(model, batch)))
+
+
+def check(entrypoint, params, folder, settings=None, **pins):
+    """Compares the weights, and the last evaluation's loss and values. Returns the job's graph."""
+    entrypoint, settings = f"fusible_models:{entrypoint}", {"fuse": True, "steps": 5, **(settings or {})}
+    assignment = job(entrypoint, params, training=settings, **pins)
+    graph, actual = harness.graph_of(assignment), harness.train(assignment, folder)
+    assert "head_loss" in {op.kind for op in graph.ops}
+    on_cpu = job(entrypoint, params, training=settings)
+    expected = harness.plain(on_cpu, training=loss_only(entrypoint, params, settings))
+    harness.assert_matches(actual, expected)
+    training, logged = harness.training_of(assignment), harness.read_metrics(folder)[-1]
+    if training.eval_dataset:
+        with torch.no_grad():
+            values = harness.plain_loss(training, expected.model.eval(), training.eval_dataset)
+        for name, number in values.items() if isinstance(values, dict) else [("loss", values)]:
+            assert logged[f"eval_{name}"] == pytest.approx(float(number), rel=1e-4)
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "params", "pins"),
+    [
+        ("hand_written", {"loss": "accuracy_first", "evaluate": True}, {"stages": 2}),
+        pytest.param(
+            "hand_written",
+            {"loss": "gathered", "ragged": True, "evaluate": True},
+            {"replicas": 2, "recompute": True},
+            marks=SLOW,
+        ),
+        pytest.param("transformer", {"lora": True}, {"device": "gpu"}, marks=[SLOW, GPU]),
+    ],
+    ids=str,
+)
+def test_a_fused_job_matches_plain_pytorch(entrypoint, params, pins, tmp_path):
+    check(entrypoint, params, tmp_path, **pins)
