@@ -10,6 +10,7 @@ from autostage.api.documents.plan import Plan
 from autostage.api.encoding.units import format_seconds
 from autostage.api.resources.job import JobSpec
 from autostage.placement.candidates.candidate import Split
+from autostage.placement.costs.fusable_runs import fusable_runs
 from autostage.placement.costs.memory import usable_bytes
 
 _SAVED_SHARES = {
@@ -21,8 +22,11 @@ _SAVED_SHARES = {
 loses to torch's tuned kernels."""
 _START_SECONDS, _START_SECONDS_PER_KIND = 60.0, 3.0
 """Compile time without a cache. Ops of one kind and shape are mostly in equal layers, which compile once."""
-_LEAST_GAIN, _LEAST_RETURN = 0.04, 5
-"""Compiling must save this fraction of a step, and over the job this many times its own cost."""
+_GPU_START_SECONDS, _GPU_START_SECONDS_PER_RUN = 30.0, 8.0
+"""The same on a GPU, for each distinct run of fusable ops in a stage. These two are not measured."""
+_LEAST_GAIN, _LEAST_RETURN = {"cpu": 0.04, "gpu": 0.01}, 5
+"""Compiling must save this fraction of a step, and over the job this many times its own cost. On a CPU the
+margin is wider, since generated code may be the slower."""
 _COMPILER_BYTES = 2**30
 """An allowance for inductor and one C++ compiler, for each rank."""
 _SHORTEST_PASS_SECONDS = 0.02
@@ -32,11 +36,10 @@ _SHORTEST_PASS_SECONDS = 0.02
 def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> None:
     """Sets `plan.compiled` and `plan.streams`, and adds the compiler's memory and the notes."""
     pin = spec.training.compile
-    if pin is None and _is_like_those_measured(plan, graph, spec) and _has_memory(plan, split):
-        saved_seconds = _saved_seconds(plan, split)
-        start_seconds = _START_SECONDS + _START_SECONDS_PER_KIND * len({op.timing for op in graph.ops})
+    if pin is None and (estimate := _estimate(plan, split, graph, spec)):
+        saved_seconds, start_seconds = estimate
         plan.compiled = (
-            saved_seconds >= _LEAST_GAIN * plan.step_seconds
+            saved_seconds >= _LEAST_GAIN[plan.device_type] * plan.step_seconds
             and saved_seconds * (spec.training.steps or graph.steps or 1) >= _LEAST_RETURN * start_seconds
         )
         if plan.compiled:
@@ -55,14 +58,49 @@ def choose_speedups(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> No
         plan.notes += [f"parallelism.streams does not apply, because {obstacle}."] if obstacle else []
 
 
+def _estimate(plan: Plan, split: Split, graph: Graph, spec: JobSpec) -> tuple[float, float] | None:
+    """Returns what compiling saves in a step and costs at the start, if the plan may be compiled unasked."""
+    if plan.device_type == "gpu":
+        is_open = _compiles_in_warm_up(plan, graph, spec) and _nodes_have_memory(plan, split)
+        return _estimate_on_gpus(plan, split) if is_open else None
+    if not (_is_like_those_measured(plan, graph, spec) and _has_memory(plan, split)):
+        return None
+    kinds = len({op.timing for op in graph.ops})
+    return _saved_seconds(plan, split), _START_SECONDS + _START_SECONDS_PER_KIND * kinds
+
+
+def _compiles_in_warm_up(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
+    """Whether the ranks can try all compiled code before the first step, apart from any collective.
+
+    FSDP runs the user's own blocks, which compile within the first step, and streams capture their code.
+    """
+    runs_blocks = graph.whole_reason or (plan.runs_module and plan.sharded)
+    return graph.compiles_safely and not (runs_blocks or spec.parallelism.streams)
+
+
+def _estimate_on_gpus(plan: Plan, split: Split) -> tuple[float, float]:
+    chain, samples = split.candidate.chain, plan.micro_batch_size
+    ops, busy = chain.graph.ops, [stage.busy_seconds for stage in plan.stages]
+    runs = fusable_runs(ops, {chunk.start for chunk in plan.chunks}, samples)
+    after, distinct = list(busy), 0
+    for stage, ranks in enumerate(split.candidate.mapping.stage_ranks):
+        device, chunks = ranks[0].machine.device, [c for c in plan.chunks if c.stage == stage]
+        own = [run for run in runs if any(c.start <= run.ops.start < c.stop for c in chunks)]
+        seconds = chain.op_times.seconds(device, samples)
+        after[stage] -= plan.microbatches * sum(run.saved_seconds(seconds, device) for run in own)
+        distinct = max(distinct, len({run.signature for run in own}))
+    return max(busy) - max(after), _GPU_START_SECONDS + _GPU_START_SECONDS_PER_RUN * distinct
+
+
 def _is_like_those_measured(plan: Plan, graph: Graph, spec: JobSpec) -> bool:
     """Whether the plan is of the kind on which `_SAVED_SHARES` were measured."""
     passes = plan.microbatches
     return (
         graph.compiles_safely
         and len(plan.stages) > 1  # One stage would run its trace in place of the user's module.
-        and (plan.device_type, spec.training.precision) == ("cpu", "fp32")
-        and not (plan.sharded or plan.tensor > 1 or _defers_weight_gradients(plan))
+        and spec.training.precision == "fp32"
+        and not (graph.fused or plan.sharded or plan.tensor * plan.context > 1)
+        and not _defers_weight_gradients(plan)
         and not any(stage.recompute for stage in plan.stages)
         and max(stage.busy_seconds for stage in plan.stages) >= _SHORTEST_PASS_SECONDS * passes
     )
@@ -107,6 +145,8 @@ def _why_no_streams(plan: Plan, graph: Graph) -> str | None:
         return "coupled replicas must issue their exchanges in one order"
     if plan.tensor > 1:
         return "tensor parallelism must issue its collectives in one order"
+    if plan.context > 1 or plan.expert > 1:
+        return "context and expert parallelism must issue their collectives in one order"
     if any(stage.recompute for stage in plan.stages):
         return "a recomputed pass runs inside the backward pass, on whichever stream that is"
     if _defers_weight_gradients(plan):

@@ -257,6 +257,15 @@ def configure_compiler(began: Callable[[], None], ended: Callable[[], None]) -> 
     getattr(torch._C._dynamo.eval_frame, "_set_lru_cache", lambda _: None)(False)
 
 
+def compile_reproducibly() -> None:
+    """Makes the code independent of timings, and of sizes that are equal in the first batch by chance."""
+    from torch._inductor import config as inductor
+    from torch.fx.experimental import _config as shapes
+
+    inductor.deterministic = True
+    shapes.use_duck_shape = False
+
+
 def is_compile_error(error: Exception) -> bool:
     """Whether the compiler raised the error, rather than the compiled code."""
     from torch._dynamo import exc

@@ -1,13 +1,14 @@
 """Small jobs to compile, and an entrypoint that changes how a rank compiles another's."""
 
 import importlib
+import multiprocessing
 import os
 import time
 
 import torch
 from torch import nn
 
-from autostage.runtime.compile import compiler
+from autostage.runtime.compile import compiler, speedups
 from tests.runtime.jobs.regressions import WIDTH, regression
 
 
@@ -27,6 +28,24 @@ def job(inner, backend, environment):
     os.environ.update(environment)
     module, _, function = inner.partition(":")
     return getattr(importlib.import_module(module), function)()
+
+
+def _broken_or_slow(graph, inputs):
+    if torch.distributed.get_rank():
+        raise OSError("the compiler is broken")
+    time.sleep(float(os.environ.pop("COMPILING_SECONDS", "0")))
+    return graph.forward
+
+
+def unasked(inner, faulty=False):
+    """The stand-in has no Triton, so there the graphs are made as for inductor, and then run op by op."""
+    if multiprocessing.parent_process():  # and not in the test's own process
+        if torch.version.cuda is None:
+            compiler.BACKEND, speedups.missing_tool = "aot_eager", lambda on_cpu: None
+        if faulty:
+            compiler.BACKEND, os.environ["COMPILING_SECONDS"] = _broken_or_slow, "12"
+    module, _, function = inner.partition(":")
+    return getattr(importlib.import_module(f"tests.runtime.jobs.{module}"), function)()
 
 
 def noisy():

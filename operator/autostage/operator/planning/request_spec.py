@@ -47,12 +47,11 @@ def spec_for_estimate(spec: JobSpec, most_devices: int) -> JobSpec:
 def spec_for_attempt(spec: JobSpec, most_devices: int) -> JobSpec:
     """Returns the spec for a plan that may run, so the planner must also decide whether to compile.
 
-    Only an unpinned CPU job's length counts for that. It is rounded down to a power of two, so that jobs of
+    Only an unpinned job's length counts for that. It is rounded down to a power of two, so that jobs of
     about one length make equal requests. With `epochs`, the graph has the length.
     """
     training = spec.training
-    length_counts = training.compile is None and spec.devices.type == "cpu"
-    steps = training.steps and 2 ** (training.steps.bit_length() - 1) if length_counts else 1
+    steps = training.steps and 2 ** (training.steps.bit_length() - 1) if training.compile is None else 1
     return _blanked(spec, most_devices, compile=training.compile, steps=steps)
 
 

@@ -12,6 +12,7 @@ from torch import fx, nn
 
 from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.export.lowering import divided_total, scaled_total
+from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import (
     ATTENTION_MASK,
     RECURRENT,
@@ -41,9 +42,9 @@ def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: li
     eager_kinds = {
         kind(op)
         for node, op in fragment.origins.items()
-        if node.target is op.target and _must_run_eagerly(fragment, op)
+        if node.target is op.target and not traits_of(op.target) and _must_run_eagerly(fragment, op)
     }
-    if eager_kinds := eager_kinds - {ATTENTION_MASK}:
+    if (eager_kinds := eager_kinds - {ATTENTION_MASK}) and not compiler.is_optional:
         compiler.note(f"these ops run eagerly: {', '.join(sorted(eager_kinds)):.200}")
     program, group = fragment.dataflow.program, fragment.dataflow.aliases.group
     # A later fragment writes to copies of what it gets.
@@ -55,6 +56,9 @@ def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: li
         ops = [fragment.origins[node] for node in subgraph.nodes]
         if not _can_fuse(fragment, ops):
             continue
+        # Compiled, its gradient is summed in no fixed order, and a tensor group's copies would drift apart.
+        if compiler.is_optional and any(kind(op) == "embedding" for op in ops):
+            continue
         name = next(filter(None, map(_layer, ops)), f"the part from op {ops[0].name} on")
         if _shares_effects(fragment, subgraph, ops, last_write):
             compiler.note(f"{name} runs eagerly: other ops hook its values, or write to them")
@@ -62,7 +66,10 @@ def compile_subgraphs(compiler: Compiler, fragment: FragmentGraph, subgraphs: li
         module = _canonical_module(fragment, subgraph)
         traced = (tensors(fragment.origins[node]) for node in subgraph.inputs if node in fragment.origins)
         types = [(tensor.shape, tensor.dtype) for group in traced for tensor in group]
-        subgraph.function = compiler.shared(f"{module.code}{types}", name, module.forward)
+        changed = {group(target) for op in ops for target in written_inputs(op)}
+        sources = enumerate(map(fragment.origins.get, subgraph.inputs))
+        written = [at for at, op in sources if changed and (op is None or group(op) in changed)]
+        subgraph.function = compiler.shared(f"{module.code}{types}", name, module.forward, written)
 
 
 def is_plain(fragment: FragmentGraph, node: fx.Node) -> bool:
@@ -82,7 +89,10 @@ def _must_run_eagerly(fragment: FragmentGraph, op: fx.Node) -> bool:
         "_operator",
         "math",
     )
-    if not builtin and getattr(op.target, "namespace", None) not in ("aten", "prims"):
+    if not (builtin or _is_traceable_fused_op(op)) and getattr(op.target, "namespace", None) not in (
+        "aten",
+        "prims",
+    ):
         return True
     touched = (op, *op.all_input_nodes)
     held = [tensor for node in touched for tensor in tensors(node)]
@@ -94,6 +104,11 @@ def _must_run_eagerly(fragment: FragmentGraph, op: fx.Node) -> bool:
         or any(tensor.layout != torch.strided for tensor in held)
         or not all(map(fragment.dataflow.program.sizes.is_known, sizes))
     )
+
+
+def _is_traceable_fused_op(op: fx.Node) -> bool:
+    traits = traits_of(op.target)
+    return traits is not None and traits.compiles
 
 
 def _partition(fragment: FragmentGraph) -> list[list[fx.Node]]:
@@ -134,11 +149,12 @@ def _is_hooked(fragment: FragmentGraph, node: fx.Node) -> bool:
 def _can_fuse(fragment: FragmentGraph, ops: list[fx.Node]) -> bool:
     """Whether the ops are worth compiling.
 
-    A call of compiled code costs more than one op does, or any number of views.
+    A call of compiled code costs more than one op does, or any number of views. A fused op stands for
+    several.
     """
     group = fragment.dataflow.aliases.group
     views = [op for op in ops if not written_inputs(op) and group(op) in map(group, op.all_input_nodes)]
-    return len(ops) - len(views) > 1
+    return len(ops) - len(views) > 1 or any(map(_is_traceable_fused_op, ops))
 
 
 def _shares_effects(

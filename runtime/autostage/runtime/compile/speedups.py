@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -15,11 +16,13 @@ from autostage.runtime.compile.cache import CodeCache
 from autostage.runtime.compile.compiler import Compiler
 from autostage.runtime.compile.graphs import compile_subgraphs, compiled_graph
 from autostage.runtime.compile.heartbeat import CompileHeartbeat
+from autostage.runtime.compile.optional import OptionalCompiler
 from autostage.runtime.compile.streams.replay import CudaGraphReplay, can_replay
 from autostage.runtime.compile.subgraphs import FragmentGraph
 from autostage.runtime.compile.toolchain import describe_target, missing_tool
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.output.folder import OutputFolder
+from autostage.runtime.user_code.frames import summary
 
 _LONGEST_WAIT = timedelta(days=1)
 """How long a rank waits for another's compilation. That rank's own watchdog ends the gang if it hangs."""
@@ -53,11 +56,23 @@ class Speedups:
                 "add it to the image, or set training.compile to false",
                 "CannotCompile",
             )
+        obstacle = missing and f"needs {missing}"
+        if self._plan.compiled and not missing:
+            try:
+                self.compiler = self._new_compiler(is_asked=bool(settings.compile))
+            except Exception as error:  # Importing it makes its cache folder.
+                if settings.compile:
+                    raise
+                obstacle = f"cannot start ({summary(error):.200})"
         # Replicas must run the same warm-up, so one rank that cannot compile decides for all.
-        if lacking := next(filter(None, self._gathered(missing)), None):
-            say(f"Training runs eagerly, since torch.compile needs {lacking}.")
-        elif self._plan.compiled:
-            self.compiler = Compiler(varying, self._heartbeat, self.note)
+        if obstacle := next(filter(None, self._gathered(obstacle)), None):
+            say(f"Training runs eagerly, since torch.compile {obstacle}.")
+            self.compiler = None
+
+    @property
+    def is_optional(self) -> bool:
+        """Whether a part may stay eager, so that the engine must do all that it does for an eager plan."""
+        return self.compiler is not None and self.compiler.is_optional
 
     def __call__(self, fragment: FragmentGraph) -> Callable[..., Any]:
         """Returns the faster function for one fragment. This makes the object a `Speedup`."""
@@ -86,12 +101,17 @@ class Speedups:
         """Compiles by calling `rehearse`, and waits for all ranks, so that no transfer times out on one."""
         self._began = time.perf_counter()
         if folder and self.compiler:
-            self._cache = CodeCache(folder, self._parallel.stage, self._cache_key(), self.note)
-            self._restored = self._cache.restore()
+            with suppress(OSError):  # Without a folder to work in, compiling fails and says so.
+                self._cache = CodeCache(folder, self._parallel.stage, self._cache_key(), self.note)
+                self._restored = self._cache.restore()
         rehearse()
+        optional = self.compiler if isinstance(self.compiler, OptionalCompiler) else None
+        faults = optional.try_parts() if optional else []
         self._heartbeat.begin(_LONGEST_WAIT.total_seconds())
-        dist.barrier(self._long_wait_group)
+        of_all = self._gathered(faults)
         self._heartbeat.end()
+        if optional:  # A tensor group computes some values on each rank, and takes them to be equal.
+            optional.accept(faults, [of_all[rank] for rank in self._parallel.ranks_along("tensor")])
 
     def after_first_step(self) -> None:
         """Stores the cache and reports what was compiled. Some code is compiled only in the first step."""
@@ -113,13 +133,19 @@ class Speedups:
             source = " from the cache" if all(restored for _, _, restored, _ in reports) else ""
             parts = f"{count} part{'s' * (count > 1)}"
             self._say(f"Compiled {parts}{source}; with the first step it took {format_seconds(seconds)}.")
-        else:
+        elif not (self.is_optional and notes):
             self._say("Nothing was compiled.")
 
     def close(self) -> None:
         self._heartbeat.close()
         if self._cache:
             self._cache.close()
+
+    def _new_compiler(self, is_asked: bool) -> Compiler:
+        device = self._parallel.device
+        if is_asked or device.type == "cpu":  # The planner compiles only plain pipelines of CPUs unasked.
+            return Compiler(self._varying, self._heartbeat, self.note)
+        return OptionalCompiler(self._varying, self._heartbeat, self.note, device)
 
     def _gathered(self, own: Any) -> list[Any]:
         gathered = [None] * self._plan.devices
@@ -132,6 +158,7 @@ class Speedups:
             describe_target(parallel.device),
             torch.get_num_threads(),
             (plan.fingerprint, self._precision, plan.tensor, plan.sharded, plan.streams, plan.op_order),
+            (plan.context, plan.sequence, plan.expert, self.is_optional),
             plan.pass_sizes[parallel.replica * plan.microbatches],
             [(chunk.start, chunk.stop) for chunk in plan.chunks if chunk.stage == parallel.stage],
         )

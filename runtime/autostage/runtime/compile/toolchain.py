@@ -31,6 +31,15 @@ def missing_tool(on_cpu: bool) -> str | None:
     return None if any(Path(folder, "Python.h").exists() for folder in folders) else "Python's C headers"
 
 
+def lacks_tools(on_cpu: bool) -> bool:
+    """Whether the tracer can tell that the ranks, which have its image, will be unable to compile.
+
+    A torch without CUDA is not what a GPU job will run on, as when it is planned on a laptop. Then, as with
+    the card's own limits, the ranks find out, and run eagerly if they must.
+    """
+    return (on_cpu or torch.version.cuda is not None) and missing_tool(on_cpu) is not None
+
+
 def describe_target(device: torch.device) -> list[str]:
     """Describes the machine for a cache key.
 

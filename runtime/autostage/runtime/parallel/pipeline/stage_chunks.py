@@ -60,8 +60,10 @@ class StageChunks:
     ) -> ChunkModule:
         setup, parallel, plan = self._setup, self._setup.parallel, self._setup.parallel.plan
         recompute = plan.stages[parallel.stage].recompute
-        # The rewrite takes linear layers out of compiled code, which pays only if they are deferred.
-        if not self._state.under_ddp(index) and (self._defers or not setup.speedups):
+        # The rewrite takes linear layers out of compiled code, which pays only if they are deferred, or
+        # if the code may stay eager and must then be what was planned.
+        may_be_eager = not setup.speedups or setup.speedups.is_optional
+        if not self._state.under_ddp(index) and (self._defers or may_be_eager):
             rewrites = [*rewrites, self._weight_gradients[index]]
         return ChunkModule(
             wiring,
