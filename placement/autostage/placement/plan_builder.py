@@ -14,6 +14,7 @@ from autostage.placement.candidates.gradient_exchange import exchange_of, withou
 from autostage.placement.costs.chain import ChunkStats
 from autostage.placement.costs.memory import MARGIN, communicator_bytes
 from autostage.placement.costs.peaks import peak_bytes
+from autostage.placement.costs.repeated_work import product_flops, repeated
 from autostage.placement.costs.traffic import sent_bytes
 from autostage.placement.explain.bottleneck import bottleneck, step_parts
 from autostage.placement.explain.notes import plan_notes
@@ -38,6 +39,9 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     for chunk, ends in zip(chunks, pairwise(split.positions), strict=True):
         if (split.recompute[chunk.stage] or config.sharded) and not config.runs_module:
             chunk.segment_starts = candidate.chain.segment_starts(*ends)
+        if (rung := split.recompute[chunk.stage]) and not config.runs_module:
+            ladder = candidate.chain.ladder(config)
+            chunk.plain_segments, chunk.kept_ops = ladder.listed(rung, chunk.start, chunk.stop)
     unread = set(range(len(graph.parameters))).difference(*(op.parameters for op in graph.ops))
     orders, busy_seconds, parts = candidate.order.actions, split.busy_seconds, step_parts(split)
     exchange_seconds = _exchange_seconds(split)
@@ -48,6 +52,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         held = {parameter for ops in runs for op in ops for parameter in op.parameters}
         held |= unread if index == 0 else set()
         collectives, hardware = split.seconds[1][index], candidate.stage_hardware[index]
+        chain, own, rung = candidate.chain, _stats_of(split, index), split.recompute[index]
+        again = [repeated(chain, stats, config, hardware.device, rung) for stats in own.values() if rung]
         stages.append(
             Stage(
                 nodes=[on_node.machine.node.name for on_node in ranks],
@@ -56,11 +62,10 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 parameters=sum(graph.parameters[parameter].elements for parameter in held),
                 peak_memory_bytes=0,
                 required_memory_bytes=ceil(footprint.device_bytes),
-                sent_bytes=round(
-                    sent_bytes(
-                        candidate.chain, config, _stats_of(split, index), split.edges, split.recompute[index]
-                    )
-                ),
+                sent_bytes=round(sent_bytes(chain, config, own, split.edges, hardware.device, rung)),
+                product_flops=config.microbatches
+                * sum(product_flops(chain, stats, config, rung) for stats in own.values()),
+                recompute_seconds=config.microbatches * float(sum(stats.forward_seconds for stats in again)),
                 busy_seconds=busy_seconds[index],
                 compute_seconds=parts.compute_seconds[index],
                 gather_seconds=collectives.before,
@@ -71,7 +76,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 tensor_bytes_per_second=hardware.tensor_link.bytes_per_second
                 if config.dims.tensor > 1
                 else None,
-                recompute=split.recompute[index],
+                recompute=bool(rung),
+                recompute_rung=rung or 1,
                 actions=orders[index],
             )
         )
@@ -90,6 +96,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         shards=config.shards,
         shard_level=config.shard_level,
         offload=config.offload,
+        recompute_ops=config.recompute_pins.ops,
+        recompute_layers=config.recompute_pins.layers,
         runs_graph=config.runs_graph,
         microbatches=config.microbatches,
         micro_batch_size=config.micro_batch_size,

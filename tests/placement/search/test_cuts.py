@@ -108,7 +108,7 @@ def test_cuts_on_mixed_devices_with_little_memory_match_brute_force(seed, monkey
         Split(candidate, [0, *cuts, chain.atoms], list(recompute))
         for cuts in combinations(range(1, chain.atoms), 2)
         if np.diff(chain.working[[0, *cuts, chain.atoms]]).all()
-        for recompute in product([False, True], repeat=3)
+        for recompute in product(chain.rungs(candidate.config), repeat=3)
     ]
     best = min((_heaviest(split) for split in splits if split.fits), default=None)
     found = contiguous.fastest(candidate)

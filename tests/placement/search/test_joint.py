@@ -31,7 +31,7 @@ def every_split(problem, spec):
             )
             for chosen in permutations(devices, config.dims.devices)
         }
-        choices = (False, True) if config.recompute is None else (config.recompute,)
+        choices = chain.rungs(config)
         for stage_machines, per_node in product(sorted(assignments), (False, True)):
             stage_nodes = [list(Counter(stage).items()) for stage in stage_machines]
             candidate = problem.split(config, stage_nodes, [], [], per_node).candidate

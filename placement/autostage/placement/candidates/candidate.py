@@ -4,14 +4,18 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise, product
+from itertools import pairwise
 from operator import add
 from typing import NamedTuple
+
+import numpy as np
 
 from autostage.api.documents.plan import Source
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.ranges import Amount
+from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.stage_hardware import StageHardware
 from autostage.placement.costs.timing import seconds_of
 from autostage.placement.gradients.choice import ExchangeChoice
@@ -22,8 +26,6 @@ from autostage.placement.mapping.device_mapping import DeviceMapping
 from autostage.placement.schedules.pass_order import PassOrder
 from autostage.placement.schedules.table import chunk_stages, order
 from autostage.placement.simulation.simulator import ChunkSeconds, Contention, StageSeconds, simulate
-
-_MAX_STAGES_FOR_ALL_RECOMPUTATIONS = 4
 
 
 class ChunkCost(NamedTuple):
@@ -55,7 +57,8 @@ class Candidate:
     """Links that replace those of every `StageHardware`, by field name, to show what a link costs."""
     given_order: PassOrder | None = None
     """An order of passes that replaces the schedule's, and with it says which stage has each chunk."""
-    _costs: dict[tuple[int, int, int, bool], ChunkCost] = field(default_factory=dict, init=False)
+    _costs: dict[tuple[int, int, int, Rung], ChunkCost] = field(default_factory=dict, init=False)
+    _rung_bytes: dict[tuple[int, int, int], Amount] = field(default_factory=dict, init=False)
 
     @cached_property
     def stage_of(self) -> list[int]:
@@ -109,38 +112,67 @@ class Candidate:
             [one.route.ports for one in self.exchange.per_stage],
         )
 
-    def cost(self, chunk: int, start: int, stop: int, recompute: bool) -> ChunkCost:
-        key = (chunk, start, stop, recompute)
+    def cost(self, chunk: int, start: int, stop: int, rung: Rung) -> ChunkCost:
+        key = (chunk, start, stop, rung)
         if key not in self._costs:
             hardware, config = self.stage_hardware[self.stage_of[chunk]], self.config
             stats = self.chain.stats_of_one(start, stop, hardware.device, config.micro_batch_size)
-            self._costs[key] = self.cost_at(hardware, stats, recompute, chunk)
+            self._costs[key] = self.cost_at(hardware, stats, rung, chunk)
         return self._costs[key]
 
-    def cost_at(self, hardware: StageHardware, stats: ChunkStats, recompute: bool, chunk: int) -> ChunkCost:
-        demand = demand_of(self.chain, stats, self.config, hardware.device, recompute)
-        footprint = Footprint(
-            *map(float, demand.footprint(self.order.in_flight[chunk], self.order.early[chunk]))
-        )
-        return ChunkCost(*seconds_of(self.chain, stats, self.config, hardware, recompute), footprint)
+    def cost_at(self, hardware: StageHardware, stats: ChunkStats, rung: Rung, chunk: int) -> ChunkCost:
+        footprint = Footprint(*map(float, self._footprint(hardware.device, stats, rung, chunk)))
+        return ChunkCost(*seconds_of(self.chain, stats, self.config, hardware, rung), footprint)
 
     def fitted(self, positions: Sequence[int]) -> "Split | None":
-        """Returns the split at these cuts, recomputing only where memory calls for it.
+        """Returns the split at these cuts, recomputing only as much as memory calls for.
 
         Returns None if it cannot fit.
         """
         pinned, stages = self.config.recompute, self.config.dims.stages
-        split = Split(self, list(positions), [bool(pinned)] * stages)
+        split = Split(self, list(positions), [float(bool(pinned))] * stages)
         if split.fits or pinned is not None:
             return split if split.fits else None
-        split = Split(self, split.positions, [not fits for fits in split.fits_devices])
-        if split.fits or not all(split.fits_devices):
-            return split if split.fits else None
-        # The stages on a node share its memory, so any of them may be the one to save some.
-        few = stages <= _MAX_STAGES_FOR_ALL_RECOMPUTATIONS
-        choices = product((False, True), repeat=stages) if few else [(True,) * stages]
-        splits = (Split(self, split.positions, list(choice)) for choice in choices)
-        return min((one for one in splits if one.fits), key=lambda one: one.step_seconds, default=None)
+        lowest = [0.0] * stages
+        for stage in (stage for stage, fits in enumerate(split.fits_devices) if not fits):
+            if (rung := self._lowest_rung(stage, split.positions)) is None:
+                return None
+            lowest[stage] = rung
+        split = replace(split, recompute=lowest)
+        return split if split.fits else self._within_host_memory(split)
+
+    def _lowest_rung(self, stage: int, positions: Sequence[int]) -> Rung | None:
+        device, rungs = self.stage_hardware[stage].device, self.chain.rungs(self.config)
+        needed = 0.0
+        for chunk in (chunk for chunk, at in enumerate(self.stage_of) if at == stage):
+            if (key := (chunk, positions[chunk], positions[chunk + 1])) not in self._rung_bytes:
+                stats = self.chain.stats_of_one(*key[1:], device, self.config.micro_batch_size)
+                self._rung_bytes[key] = self._footprint(device, stats, np.array(rungs), chunk).device_bytes
+            needed = needed + self._rung_bytes[key]
+        return next((rungs[at] for at in np.flatnonzero(needed <= usable_bytes(device))), None)
+
+    def _within_host_memory(self, least: "Split") -> "Split | None":
+        """The stages on a node share its memory. So all climb until they fit, and then each steps back."""
+        if not any(hardware.device.is_cpu for hardware in self.stage_hardware):
+            return None
+        rungs = self.chain.rungs(self.config)
+        if not replace(least, recompute=[rungs[-1]] * len(least.recompute)).fits:
+            return None
+        raised = (replace(least, recompute=[max(own, rung) for own in least.recompute]) for rung in rungs)
+        split = next(one for one in raised if one.fits)
+        for stage in reversed(range(len(least.recompute))):
+            for rung in reversed(rungs[: rungs.index(split.recompute[stage])]):
+                lower = replace(
+                    split, recompute=[*split.recompute[:stage], rung, *split.recompute[stage + 1 :]]
+                )
+                if not lower.fits:
+                    break
+                split = lower
+        return split
+
+    def _footprint(self, device: Device, stats: ChunkStats, rung: Amount, chunk: int) -> Footprint:
+        demand = demand_of(self.chain, stats, self.config, device, rung)
+        return demand.footprint(self.order.in_flight[chunk], self.order.early[chunk])
 
 
 @dataclass(frozen=True)
@@ -150,8 +182,8 @@ class Split:
     candidate: Candidate
     positions: list[int]
     """Where each chunk starts in the chain, and where the last one stops."""
-    recompute: list[bool]
-    """For each stage."""
+    recompute: Sequence[Rung]
+    """Each stage's rung on the chain's `Ladder`. It is 0 if the stage recomputes nothing."""
     replica_sizes: Sequence[int] = ()
     """Each replica's micro-batch size, if they differ. There is then one stage, and the config has the
     smallest size."""

@@ -15,8 +15,9 @@ from autostage.api.resources.job import Precision
 from autostage.placement.candidates.branched_split import branched_split
 from autostage.placement.candidates.candidate import Candidate, Split
 from autostage.placement.config.exchange_rules import ExchangeRules
-from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.config.parallel_config import ParallelConfig, RecomputePins
 from autostage.placement.costs.chain import Chain, Chains
+from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.hardware.network import CostedMachine
 from autostage.placement.mapping.device_mapping import Cluster, DeviceMapping
 from autostage.placement.schedules.pass_order import PassOrder
@@ -47,7 +48,7 @@ class Problem:
         config: ParallelConfig,
         stage_nodes: StageNodeNames,
         cuts: Sequence[int],
-        recompute: Sequence[bool],
+        recompute: Sequence[Rung],
         pod_per_node: bool = False,
         op_order: Sequence[int] = (),
         slack: tuple[int, ...] = (),
@@ -88,10 +89,11 @@ class Problem:
                 plan.shard_level,
                 plan.offload,
                 plan.runs_graph,
+                RecomputePins(plan.recompute_ops, plan.recompute_layers),
             ),
             [list(stage.items()) for stage in stage_nodes],
             [chunk.start for chunk in plan.chunks[1:]],
-            [stage.recompute for stage in plan.stages],
+            [stage.recompute * stage.recompute_rung for stage in plan.stages],
             pod_per_node=len(plan.pods) < sum(map(len, stage_nodes)),
             op_order=plan.op_order,
             slack=() if plan.branched else slack_in(plan.schedule, actions),

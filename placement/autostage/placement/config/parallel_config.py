@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from autostage.api.dims import ParallelDims
 from autostage.api.documents.division import Division
-from autostage.api.resources.job import ContextExchange, Schedule, ShardLevel
+from autostage.api.resources.job import ContextExchange, RecomputedOps, Schedule, ShardLevel
 from autostage.placement.config.exchange_rules import RING, ExchangeRules
 from autostage.placement.schedules.table import SCHEDULE_TRAITS
 from autostage.placement.schedules.traits import ScheduleTraits
@@ -22,6 +22,16 @@ class OpSharing(NamedTuple):
     context: int = 1
     context_exchange: ContextExchange = "all-to-all"
     expert: int = 1
+
+
+class RecomputePins(NamedTuple):
+    """What a job says that its stages recompute. Without either, it is all that frees memory."""
+
+    ops: RecomputedOps | None = None
+    layers: float | None = None
+
+
+_NO_PINS = RecomputePins()
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +56,7 @@ class ParallelConfig:
     offload: bool = False
     runs_graph: bool = False
     """This and the six before are as in `Plan`."""
+    recompute_pins: RecomputePins = _NO_PINS
 
     @property
     def sharing(self) -> OpSharing:

@@ -12,8 +12,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph, Op
-from autostage.placement.costs.ranges import Amount, Index, RangeMax, running_total
-from autostage.placement.costs.segments import segment_starts
 
 Table = NDArray[np.float64]
 Segment = tuple[int, int]
@@ -30,7 +28,6 @@ class BackwardMode(Enum):
     """Linear layers add their weights' gradients in place."""
     SPLIT = auto()
     """As `DIRECT`, in a pass of its own."""
-    RECOMPUTED = auto()
 
 
 class ActivationLevels(NamedTuple):
@@ -40,6 +37,8 @@ class ActivationLevels(NamedTuple):
     """Saved for the backward pass, once the forward pass has gone past the op."""
     forward: Table
     backward: Table
+    again: Table
+    """While the op is recomputed."""
 
 
 class OpTables:
@@ -55,15 +54,15 @@ class OpTables:
         is_row = (blocks >= 0) & ~np.isin(np.arange(len(ops)), sources[blocks[sources] == blocks[readers]])
         has_weights = np.array([bool(op.parameters) for op in ops])
         is_column = (blocks >= 0) & has_weights & ~is_row
-        self._is_view = np.array(list(map(_is_view, ops)))
+        self._is_view = np.array(list(map(is_view, ops)))
         self._needs_grad = np.array([op.needs_grad for op in ops])[:, None]
-        self.outputs = self._column("output_bytes") * np.where(is_row[:, None], 1, self._part)
+        self.outputs = self.column("output_bytes") * np.where(is_row[:, None], 1, self._part)
         self._last_reader = np.arange(len(ops))
         np.maximum.at(self._last_reader, sources, readers)
 
         is_first = ~self._shares_a_cast(is_column)[:, None]
-        whole = self._column("undivided_saved_bytes")
-        self.saved = (self._column("saved_bytes") - whole).clip(0) * self._part + whole * is_first
+        whole = self.column("undivided_saved_bytes")
+        self.saved = (self.column("saved_bytes") - whole).clip(0) * self._part + whole * is_first
         deferred_inputs = np.array([op.deferred_input_bytes or (0, 0) for op in ops], dtype=float)
         defers = np.array([op.deferred_input_bytes is not None for op in ops])[:, None]
         self.deferred = (
@@ -73,11 +72,11 @@ class OpTables:
         self.deferred = self.deferred if defers.any() else self.saved
 
         # An all-reduce works on a copy.
-        self._forward_scratch = self._column("forward_scratch_bytes") * np.where(
+        self._forward_scratch = self.column("forward_scratch_bytes") * np.where(
             is_column[:, None], 1, self._part
         )
         self._forward_scratch += self.outputs * is_row[:, None]
-        self._backward_scratch = self._column("backward_scratch_bytes") * np.where(
+        self._backward_scratch = self.column("backward_scratch_bytes") * np.where(
             is_column[:, None], 2, self._part
         )
         self.parameter_bytes = np.array(
@@ -121,19 +120,17 @@ class OpTables:
                     made[index] -= max(sizes[parameter] for parameter in op.parameters)
         return made
 
-    def levels(
-        self, saved: Table, forward: Table, segments: Sequence[Segment] = ()
-    ) -> tuple[ActivationLevels, Table]:
-        """Returns the levels if `segments` are recomputed, and the live bytes during that recomputation."""
+    def levels(self, saved: Table, forward: Table, segments: Sequence[Segment] = ()) -> ActivationLevels:
+        """Returns the levels if all the ops of `segments` are recomputed."""
         kept, rebuilt, waiting = saved.copy(), np.zeros_like(saved), np.zeros_like(saved)
         for start, stop in segments:
             kept[start:stop], rebuilt[start:stop] = 0, saved[start:stop].cumsum(axis=0)
             waiting[start:stop] = self.gradients_after[stop - 1]
-        total = (kept + self.borders(segments)).cumsum(axis=0)
+        total = (kept + self._borders(segments)).cumsum(axis=0)
         again = total + rebuilt - saved + forward + waiting
-        return ActivationLevels(total, total - kept + forward, total + rebuilt + self.backward), again
+        return ActivationLevels(total, total - kept + forward, total + rebuilt + self.backward, again)
 
-    def borders(self, segments: Sequence[Segment]) -> Table:
+    def _borders(self, segments: Sequence[Segment]) -> Table:
         """At each segment's first op, the live values that no earlier segment has kept."""
         starts = np.array([*(start for start, _ in segments), len(self.outputs)])
         following = starts[np.searchsorted(starts, np.arange(len(self.outputs)), side="right")]
@@ -161,109 +158,8 @@ class OpTables:
                 seen.add((ops[index].tensor_block, source))
         return shares
 
-    def _column(self, name: str) -> Table:
+    def column(self, name: str) -> Table:
         return np.array([getattr(op, name) for op in self.graph.ops], dtype=float)
-
-
-class Activations(NamedTuple):
-    """The activation bytes of one micro-batch in a chunk, apart from what crosses the chunk's two ends."""
-
-    kept_bytes: Amount
-    """From its forward to its backward pass."""
-    deferred_bytes: Amount
-    """From the first half of a split backward pass to the second."""
-    peak_bytes: Amount
-
-
-class ChunkActivations:
-    """Gives the `Activations` of any range of a chain's atoms, at one micro-batch size."""
-
-    def __init__(self, tables: "ChunkTables", samples: int, backward: BackwardMode) -> None:
-        self._op_index, scale = tables.op_index, (1, samples)
-        levels, again = tables.recomputed if backward is BackwardMode.RECOMPUTED else tables.plain
-        self._kept = np.append(0, levels.kept @ scale)
-        # A chunk's inputs are counted with its ends.
-        self._before = self._kept + np.append(
-            tables.borders @ scale * (backward is BackwardMode.RECOMPUTED), 0
-        )
-        self._deferred = running_total(tables.ops.deferred @ scale * (backward is BackwardMode.SPLIT))
-        passing = tables.weight_gradients[backward in (BackwardMode.DIRECT, BackwardMode.SPLIT)]
-        self._forward = levels.forward @ scale
-        self._backward = levels.backward @ scale + passing - self._deferred[1:]
-        if backward is BackwardMode.RECOMPUTED:
-            self._backward = np.maximum(self._backward, again @ scale)
-        self._peaks = [
-            RangeMax(np.maximum.reduceat(level, self._op_index[:-1]))
-            for level in (
-                (self._forward, self._backward)
-                if backward is BackwardMode.SPLIT
-                else (np.maximum(self._forward, self._backward),)
-            )
-        ]
-        self._known: dict[tuple[int, int], Activations] = {}
-
-    def of(self, start: Index, stop: Index) -> Activations:
-        if not (isinstance(start, int) and isinstance(stop, int)):
-            return self._of(start, stop)
-        if (start, stop) not in self._known:
-            self._known[start, stop] = Activations(*map(float, self._of(start, stop)))
-        return self._known[start, stop]
-
-    def at_each_op(self, start: int, stop: int) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
-        """The levels of the forward and of the backward pass, between two positions."""
-        first, last = self._op_index[start], self._op_index[stop]
-        before = self._before[first]
-        return self._forward[first:last] - before, self._backward[first:last] + self._deferred[last] - before
-
-    def _of(self, start: Index, stop: Index) -> Activations:
-        first, last = self._op_index[start], self._op_index[stop]
-        kept = np.maximum(self._kept[last] - self._before[first], 0)
-        peak = self._peaks[0].within(start, stop)
-        if len(self._peaks) > 1:
-            peak = np.maximum(peak, self._peaks[1].within(start, stop) + self._deferred[last])
-        peak = np.maximum(peak - self._before[first], kept) * (stop > start)
-        return Activations(kept, self._deferred[last] - self._deferred[first], peak)
-
-
-class ChunkTables:
-    """A chain's activation tables, for the plans that run the graph: pipelines and tensor parallelism."""
-
-    def __init__(self, ops: OpTables, op_index: NDArray[np.intp]) -> None:
-        self.ops, self.op_index = ops, op_index
-        self.segment_starts = segment_starts(
-            ops.graph, op_index[1:-1], ops.saved.sum(axis=1), ops.live_after.sum(axis=1)
-        )
-        segments = list(
-            zip([0, *self.segment_starts], [*self.segment_starts, int(op_index[-1])], strict=True)
-        )
-        forward = ops.forward()
-        self.plain, self.recomputed = (ops.levels(ops.saved, forward, parts) for parts in ((), segments))
-        self.borders = ops.borders(segments)
-        factors = gradient_factors(ops.graph, [p.bf16_copy for p in ops.graph.parameters])
-        self.weight_gradients = [ops.weight_gradients(factors, in_place) for in_place in (False, True)]
-        self._sized: dict[tuple[int, BackwardMode], ChunkActivations] = {}
-
-    def at(self, samples: int, backward: BackwardMode) -> ChunkActivations:
-        if (samples, backward) not in self._sized:
-            self._sized[samples, backward] = ChunkActivations(self, samples, backward)
-        return self._sized[samples, backward]
-
-    def gradients_made(self, start: int, stop: int, apart: bool) -> NDArray[np.float64]:
-        """For each op between two positions, the weights' gradients that exist at its first backward pass.
-
-        With `apart`, those that a split backward pass defers are left out.
-        """
-        graph, first, last = self.ops.graph, self.op_index[start], self.op_index[stop]
-        made, seen = np.zeros(last - first), set[int]()
-        for index in reversed(range(first, last)):
-            op = graph.ops[index]
-            if op.parameters and not (apart and op.deferred_input_bytes is not None):
-                new = [p for p in set(op.parameters) - seen if graph.parameters[p].trainable]
-                made[index - first] = self.ops.parameter_bytes[new].sum()
-                seen.update(new)
-        # An op's own are among its temporaries, unless it adds them in place.
-        passing = self.weight_gradients[True][first:last]
-        return made[::-1].cumsum()[::-1] - np.minimum(made, passing)
 
 
 def gradient_factors(graph: Graph, is_cast: Sequence[bool]) -> NDArray[np.float64]:
@@ -272,11 +168,11 @@ def gradient_factors(graph: Graph, is_cast: Sequence[bool]) -> NDArray[np.float6
     A cast weight's gradient comes in bf16 and is then widened. A view's gradient is counted with the view.
     """
     factors = np.where(is_cast, 1.5, 1.0)
-    viewed = {parameter for op in graph.ops if _is_view(op) for parameter in op.parameters}
+    viewed = {parameter for op in graph.ops if is_view(op) for parameter in op.parameters}
     for parameter in viewed:
         factors[parameter] -= 1
     return factors
 
 
-def _is_view(op: Op) -> bool:
+def is_view(op: Op) -> bool:
     return op.kind != "input" and not any(op.bytes_moved) and not any(op.flops)

@@ -14,13 +14,16 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph, Op
 from autostage.api.documents.profile import Profile
-from autostage.placement.config.parallel_config import OpSharing
-from autostage.placement.costs.activations import ChunkTables, OpTables
+from autostage.placement.config.parallel_config import OpSharing, ParallelConfig, RecomputePins
+from autostage.placement.costs.activations import OpTables
+from autostage.placement.costs.chunk_activations import ChunkTables
 from autostage.placement.costs.exchanges import Exchanges, context_table, expert_table, tensor_table
 from autostage.placement.costs.local_graph import local_graph
 from autostage.placement.costs.module_memory import ModuleMemory
 from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, Spans, running_total
+from autostage.placement.costs.recomputation.ladder import Ladder, Rung
+from autostage.placement.costs.recomputation.op_roles import OpRoles
 from autostage.placement.hardware.device import Device
 
 _REFERENCES = ("inputs", "after", "overwrites")
@@ -191,6 +194,7 @@ class Chain:
         self._stats: dict[tuple[int, int, Device, int], ChunkStats] = {}
         self._stats_tables: dict[tuple[bool, bool, Device, int], ChunkStats] = {}
         self._attention_parts: dict[Device, float] = {}
+        self._ladders: dict[RecomputePins, Ladder] = {}
         self._shortlists: dict[int, NDArray[np.intp]] = {}
 
     @property
@@ -210,7 +214,7 @@ class Chain:
         return (self._batch[0] + stats.samples * self._batch[1]) * (stats.start == 0)
 
     def segment_starts(self, start: int, stop: int) -> list[int]:
-        """The ops between two positions from which a chunk recomputes."""
+        """The ops between two positions at which a segment starts."""
         first, last = self.op_index[start], self.op_index[stop]
         return [index for index in self.activations.segment_starts if first < index < last]
 
@@ -223,23 +227,22 @@ class Chain:
         trained = self.trainable.within(starts, stops)
         return RangeMax(np.repeat(gathered, stops - starts)), RangeMax(np.repeat(trained, stops - starts))
 
-    def sent_again(self, start: int, stop: int, samples: int) -> float:
-        """Returns the bytes that a rank sends a second time when a chunk is recomputed.
-
-        A segment is recomputed only as far as its last op that saves something.
-        """
-        borders, ops = (
-            [self.op_index[start], *self.segment_starts(start, stop), self.op_index[stop]],
-            self.graph.ops,
-        )
-        total = 0.0
-        for first, last in pairwise(borders):
-            saving = (i for i in range(first, last) if any(ops[i].saved_bytes) or ops[i].parameters)
-            final = max(saving, default=first)
-            total += sum(
-                float(table[first:final, 1:3].sum(axis=0) @ (1, samples)) for table in self.exchange_tables
+    def ladder(self, config: ParallelConfig) -> Ladder:
+        if (pins := config.recompute_pins) not in self._ladders:
+            self._ladders[pins] = Ladder(
+                self.activations.ops, self._roles, self.activations.segment_starts, pins
             )
-        return total
+        return self._ladders[pins]
+
+    def rungs(self, config: ParallelConfig) -> tuple[Rung, ...]:
+        """The rungs that a stage may take, from the lowest. The user's module recomputes all or nothing."""
+        if config.recompute is not None:
+            return (float(config.recompute),)
+        return (0.0, 1.0) if config.runs_module else self.ladder(config).rungs
+
+    @cached_property
+    def _roles(self) -> OpRoles:
+        return OpRoles(self.whole, self.activations.ops, self._part, self.exchange_tables)
 
     @cached_property
     def cheap_position(self) -> int:

@@ -28,11 +28,11 @@ def load_seconds(
     stats: ChunkStats,
     config: ParallelConfig,
     hardware: StageHardware,
-    recompute: bool,
+    rung: Amount,
     slack: tuple[int, int] = (0, 0),
 ) -> Amount:
     """Returns a chunk's load, the time that the cuts balance. `slack` is that of its entry and its exit."""
-    chunk, stage = seconds_of(chain, stats, config, hardware, recompute)
+    chunk, stage = seconds_of(chain, stats, config, hardware, rung)
     passes, built_in = chunk.forward + chunk.backward, config.traits.spare_microbatches
     entry = (
         wire_seconds(hardware.device, hardware.entry_link, stats.entry.output_bytes) + chunk.gradient_transfer

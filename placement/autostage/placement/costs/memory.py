@@ -3,6 +3,7 @@
 The search uses these bounds. `peaks.py` follows the chosen plan pass by pass, and never finds more.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,8 +11,10 @@ import numpy as np
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.activations import BackwardMode
 from autostage.placement.costs.chain import Chain, ChunkStats
+from autostage.placement.costs.chunk_activations import ChunkActivations
 from autostage.placement.costs.module_memory import GradientStorage
 from autostage.placement.costs.ranges import Amount
+from autostage.placement.costs.recomputation.ladder import Rung, row_of
 from autostage.placement.costs.weights import optimizer_bytes, weights_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.node_devices import GIB
@@ -104,24 +107,32 @@ def loading_bytes(chain: Chain, config: ParallelConfig) -> float:
     return 2 * chain.largest_parameter_bytes * config.dims.stages / config.chunks
 
 
-def backward_of(config: ParallelConfig, recompute: bool) -> BackwardMode:
-    if recompute:
-        return BackwardMode.RECOMPUTED
+def backward_of(config: ParallelConfig) -> BackwardMode:
     if config.traits.splits_backward:
         return BackwardMode.SPLIT
     return BackwardMode.AUTOGRAD if config.under_ddp or config.runs_module else BackwardMode.DIRECT
 
 
+def activations_at(chain: Chain, config: ParallelConfig, samples: int, rung: Rung) -> ChunkActivations:
+    ladder = (chain.ladder(config), rung) if rung else ()
+    return chain.activations.at(samples, backward_of(config), *ladder)
+
+
 def least_bytes(
-    chain: Chain, whole: ChunkStats, config: ParallelConfig, device: Device, recompute: bool
-) -> float:
-    """Returns a lower bound on the memory of one rank of each stage together, however the model is cut."""
+    chain: Chain, whole: ChunkStats, config: ParallelConfig, device: Device, rung: Amount
+) -> Amount:
+    """Returns a lower bound on the memory of one rank of each stage together, however the model is cut.
+
+    `rung` may be an array. The stages of a pipeline may each take a higher one, unless a pin forbids it.
+    """
+    if config.chunks == 1 and (config.runs_module or not isinstance(rung, np.ndarray)):
+        return demand_of(chain, whole, config, device, rung).footprint(1).device_bytes
+    weights, kept = weights_of(chain, whole, config), 0.0
     if config.chunks == 1:
-        return float(demand_of(chain, whole, config, device, recompute).footprint(1).device_bytes)
-    weights = weights_of(chain, whole, config)
-    kept = chain.activations.at(whole.samples, BackwardMode.DIRECT).of(0, chain.atoms).kept_bytes
-    passes = weights.copy_bytes + weights.gradient_bytes + kept * (config.recompute is False)
-    return float(weights.lasting_bytes + passes)
+        kept = chain.ladder(config).kept_bytes(rung, whole.samples)
+    elif config.recompute is False:
+        kept = chain.activations.at(whole.samples, BackwardMode.DIRECT).of(0, chain.atoms).kept_bytes
+    return weights.lasting_bytes + weights.copy_bytes + weights.gradient_bytes + kept
 
 
 def waiting_gradient_bytes(chain: Chain, stats: ChunkStats, backward: BackwardMode) -> Amount:
@@ -132,17 +143,24 @@ def waiting_gradient_bytes(chain: Chain, stats: ChunkStats, backward: BackwardMo
 
 
 def demand_of(
-    chain: Chain, stats: ChunkStats, config: ParallelConfig, device: Device, recompute: bool
+    chain: Chain, stats: ChunkStats, config: ParallelConfig, device: Device, rung: Amount
 ) -> MemoryDemand:
+    """`rung` may be an array, which broadcasts with the ends of `stats`."""
     weights, buffers = weights_of(chain, stats, config), communicator_bytes(config, device)
     staged = None if device.is_cpu else _staged_bytes(chain, stats, config)
     if config.runs_module:
         gradients = GradientStorage(config.shard_ranks, config.microbatches > 1, config.under_ddp)
-        passes = chain.module.peak_bytes(stats.samples, gradients, recompute) + chain.batch_bytes(stats)
+        peak = partial(chain.module.peak_bytes, stats.samples, gradients)
+        passes = np.where(rung, peak(True), peak(False)) if isinstance(rung, np.ndarray) else peak(bool(rung))
+        passes = passes + chain.batch_bytes(stats)
         return MemoryDemand(weights.lasting_bytes + buffers, 0.0, passes, weights.update_bytes, staged)
 
-    backward, entry, exit = backward_of(config, recompute), stats.entry, stats.exit
-    activations = chain.activations.at(stats.samples, backward).of(stats.start, stats.stop)
+    backward, entry, exit = backward_of(config), stats.entry, stats.exit
+    if isinstance(rung, np.ndarray):
+        every_rung = chain.activations.at(stats.samples, backward, chain.ladder(config))
+        activations = every_rung.of(stats.start, stats.stop, row_of(rung))
+    else:
+        activations = activations_at(chain, config, stats.samples, rung).of(stats.start, stats.stop)
     kept = (activations.kept_bytes + chain.batch_bytes(stats)) * stats.part + exit.output_bytes
     passing = (activations.peak_bytes - activations.kept_bytes) * stats.part
     passing = passing + waiting_gradient_bytes(chain, stats, backward)
@@ -163,7 +181,7 @@ def demand_of(
 
 def _staged_bytes(chain: Chain, stats: ChunkStats, config: ParallelConfig) -> Amount:
     """Returns a GPU rank's host memory: its batches, its part of a checkpoint, and any offloaded state."""
-    factor = chain.graph.optimizer_state_factor
+    factor = 0 if config.offload else chain.graph.optimizer_state_factor  # It is saved from where it lies.
     experts = stats.expert_bytes + stats.expert_trainable_bytes * factor
     state = stats.weight_bytes + stats.trainable_bytes * factor + experts * (config.expert - 1)
     offloaded = optimizer_bytes(chain, stats, config) if config.offload else 0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph, ShardingUnit
 from autostage.api.documents.sharding import shard_dimension
-from autostage.placement.costs.activations import ActivationLevels, OpTables, Segment, Table, gradient_factors
+from autostage.placement.costs.activations import ActivationLevels, OpTables, Segment, gradient_factors
 
 Floats = NDArray[np.float64]
 
@@ -48,7 +48,7 @@ class ModuleMemory:
             self._first[op.parameters] = index
         # The model's result, and what the loss makes of it, are local variables until it returns.
         self._forward = ops.forward(held_from=int(self._last.max(initial=0)))
-        self._levels: dict[tuple[bool, bool, bool], tuple[ActivationLevels, Table]] = {}
+        self._levels: dict[tuple[bool, bool, bool], ActivationLevels] = {}
         self._peaks: dict[tuple[int, GradientStorage, bool], float] = {}
 
     @cached_property
@@ -73,9 +73,9 @@ class ModuleMemory:
     def _peak_bytes(self, samples: int, gradients: GradientStorage, recompute: bool) -> float:
         sharded, scale = gradients.shards > 1, (1, samples)
         has_copies = gradients.accumulate and not sharded
-        levels, again = self._levels_with(sharded, has_copies, recompute)
+        levels = self._levels_with(sharded, has_copies, recompute)
         forward, backward = levels.forward @ scale, levels.backward @ scale + self._passing_gradients[sharded]
-        rebuilding = again @ scale
+        rebuilding = levels.again @ scale
         if sharded:  # A weight that is not divided along its first dimension is copied once more on its way.
             dimensions = (shard_dimension(p.shape, gradients.shards) for p in self._ops.graph.parameters)
             turned = self._by_unit(self._gathered * [dimension > 0 for dimension in dimensions])
@@ -98,22 +98,20 @@ class ModuleMemory:
         copies = self._sizes[self._is_cast].sum() / 2 * has_copies
         return float(max(forward.max(), backward.max()) + copies)
 
-    def _levels_with(
-        self, sharded: bool, has_copies: bool, recompute: bool
-    ) -> tuple[ActivationLevels, Table]:
+    def _levels_with(self, sharded: bool, has_copies: bool, recompute: bool) -> ActivationLevels:
         key = (sharded, has_copies, recompute)
         if key not in self._levels:
             ops, graph = self._ops, self._ops.graph
             is_cast = self._is_cast & (not has_copies) & ~(self._in_bf16 & sharded)
             casts = np.zeros_like(ops.saved)
             np.add.at(casts[:, 0], self._last[is_cast], self._sizes[is_cast] / 2)
-            levels, again = ops.levels(ops.saved + casts, self._forward + casts, self._blocks * recompute)
+            levels = ops.levels(ops.saved + casts, self._forward + casts, self._blocks * recompute)
             # One mask serves all layers. Recomputation turns a key-value cache off, but not autocast's.
             is_mask = np.array([op.kind == "attention_mask" for op in graph.ops])
             mask = ops.outputs[is_mask].max(axis=0, initial=0)
             cached = (casts * self._in_block[:, None]).cumsum(axis=0) if recompute else graph.cached_bytes
             forward, backward = levels.forward + cached + mask, levels.backward + mask * recompute
-            self._levels[key] = ActivationLevels(levels.kept, forward, backward), again + mask
+            self._levels[key] = ActivationLevels(levels.kept, forward, backward, levels.again + mask)
         return self._levels[key]
 
     @cached_property

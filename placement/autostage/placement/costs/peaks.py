@@ -13,9 +13,11 @@ from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.memory import (
     GRADIENTS_IN_FLIGHT,
     MARGIN,
+    activations_at,
     backward_of,
     waiting_gradient_bytes,
 )
+from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.weights import WeightMemory, weights_of
 
 EdgeTraffic = Mapping[tuple[int, int], CutTraffic]
@@ -40,12 +42,13 @@ def peak_bytes(
     edges: EdgeTraffic,
     local_edges: EdgeTraffic,
     steps: Sequence[Pass | Transfer],
-    recompute: bool,
+    rung: Rung,
 ) -> float:
     """Returns the peak on a GPU that runs the graph. `local_edges` join chunks of its own stage."""
-    backward = backward_of(config, recompute)
     weights = {chunk: weights_of(chain, stats, config) for chunk, stats in chunk_stats.items()}
-    passes = {chunk: _passes(chain, chunk_stats[chunk], weights[chunk], backward) for chunk in chunk_stats}
+    passes = {
+        chunk: _passes(chain, config, chunk_stats[chunk], weights[chunk], rung) for chunk in chunk_stats
+    }
     total = WeightMemory(*map(sum, zip(*weights.values(), strict=True)))
     entering, leaving, returning = Counter[int](), Counter[int](), Counter[int]()
     for (source, reader), cut in edges.items():
@@ -96,8 +99,10 @@ def peak_bytes(
     return MARGIN * float(total.lasting_bytes + peak)
 
 
-def _passes(chain: Chain, stats: ChunkStats, weights: WeightMemory, backward: BackwardMode) -> _Passes:
-    activations = chain.activations.at(stats.samples, backward)
+def _passes(
+    chain: Chain, config: ParallelConfig, stats: ChunkStats, weights: WeightMemory, rung: Rung
+) -> _Passes:
+    activations, backward = activations_at(chain, config, stats.samples, rung), backward_of(config)
     kept, deferred, _ = activations.of(stats.start, stats.stop)
     forward, back = activations.at_each_op(stats.start, stats.stop)
     back = back + waiting_gradient_bytes(chain, stats, backward)

@@ -21,17 +21,23 @@ def running_total(values: NDArray[Any]) -> NDArray[np.float64]:
 class RangeMax:
     """A sparse table, which gives the maximum of any range in constant time."""
 
-    def __init__(self, values: NDArray[Any]) -> None:
-        levels = [values]
-        while 2 ** len(levels) <= len(values):
+    def __init__(self, values: NDArray[Any], longest: int | None = None) -> None:
+        """`longest` is the most items that a range may have, if that is fewer than all."""
+        levels, longest = [values], longest or len(values)
+        while 2 ** len(levels) <= longest:
             half = 2 ** (len(levels) - 1)
             levels.append(np.maximum(levels[-1], np.concatenate([levels[-1][half:], np.zeros(half)])))
-        self._levels = np.pad(np.array(levels), ((0, 0), (0, 1)))
-        self._level_of = np.log2(np.maximum(np.arange(len(values) + 1), 1)).astype(int)
+        self._levels = np.pad(np.array(levels), ((0, 0), (0, 1))).ravel()
+        self._width = len(values) + 1
+        self._level_of = np.log2(np.maximum(np.arange(longest + 1), 1)).astype(int)
 
-    def within(self, start: Index, stop: Index) -> Amount:
+    def within(self, start: Index, stop: Index, offset: Index = 0) -> Amount:
+        """`offset` moves the range."""
         level = self._level_of[np.maximum(stop - start, 0)]
-        return np.maximum(self._levels[level, start], self._levels[level, stop - (1 << level)])
+        row = level * self._width
+        return np.maximum(
+            self._levels[row + start + offset], self._levels[row + stop - (1 << level) + offset]
+        )
 
 
 class Spans:

@@ -9,6 +9,7 @@ from autostage.placement.costs.collectives import gather_on, sending_on, transfe
 from autostage.placement.costs.exchanges import Exchanges
 from autostage.placement.costs.memory import backward_of
 from autostage.placement.costs.ranges import Amount
+from autostage.placement.costs.repeated_work import repeated
 from autostage.placement.costs.stage_hardware import StageHardware
 from autostage.placement.costs.weight_traffic import weight_seconds
 from autostage.placement.costs.weights import held_bytes, optimizer_bytes
@@ -97,10 +98,10 @@ def _with_exchanges(
     return forward, backward
 
 
-def seconds_of(
-    chain: Chain, stats: ChunkStats, config: ParallelConfig, hardware: StageHardware, recompute: bool
-) -> tuple[ChunkSeconds, StageSeconds]:
-    """Returns a chunk's times for each micro-batch, and what it adds to its stage's times for each step."""
+def _pass_seconds(
+    chain: Chain, stats: ChunkStats, config: ParallelConfig, hardware: StageHardware
+) -> tuple[Amount, Amount]:
+    """Returns the times of the ops' forward and backward passes, with the exchanges among them."""
     device = hardware.device
     contention = _CPU_CONTENTION if device.is_cpu and config.dims.devices > 1 else 1
     forward, backward = contention * stats.forward_seconds, contention * stats.backward_seconds
@@ -110,10 +111,22 @@ def seconds_of(
             device, hardware.replica_link, config.dims.replicas, stats.exchanged_bytes, stats.exchanges
         )
         forward, backward = forward + gather, backward + 2 * gather
-    if recompute:
-        backward = backward + forward
+    return forward, backward
+
+
+def seconds_of(
+    chain: Chain, stats: ChunkStats, config: ParallelConfig, hardware: StageHardware, rung: Amount
+) -> tuple[ChunkSeconds, StageSeconds]:
+    """Returns a chunk's times for each micro-batch, and what it adds to its stage's times for each step.
+
+    `rung` may be an array, which broadcasts with the ends of `stats`.
+    """
+    device, (forward, backward) = hardware.device, _pass_seconds(chain, stats, config, hardware)
+    if isinstance(rung, np.ndarray) or rung:
+        again = repeated(chain, stats, config, device, rung)
+        backward = backward + _pass_seconds(chain, again, config, hardware)[0] * (rung > 0)
     splits_backward = config.traits.splits_backward
-    direct = backward_of(config, recompute) in (BackwardMode.DIRECT, BackwardMode.SPLIT)
+    direct = backward_of(config) is not BackwardMode.AUTOGRAD
     traffic = (_DIRECT_ACCUMULATION_TRAFFIC if direct else _ACCUMULATION_TRAFFIC) * stats.trainable_bytes
     traffic = traffic * (1 - 1 / config.microbatches) / (config.shard_ranks if config.shards_blocks else 1)
     copy_bytes = stats.copy_bytes - stats.only_in_bf16_bytes * config.sharded

@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.peaks import EdgeTraffic
+from autostage.placement.costs.recomputation.ladder import Rung
+from autostage.placement.costs.repeated_work import repeated
+from autostage.placement.hardware.device import Device
 
 
 def sent_bytes(
@@ -12,7 +15,8 @@ def sent_bytes(
     config: ParallelConfig,
     chunk_stats: Mapping[int, ChunkStats],
     edges: EdgeTraffic,
-    recompute: bool,
+    device: Device,
+    rung: Rung,
 ) -> float:
     """`chunk_stats` are those of the rank's chunks, and `edges` leave out what stays within a stage."""
     between_stages = sum(
@@ -24,14 +28,15 @@ def sent_bytes(
         for stats in chunk_stats.values()
         for sent in (stats.in_tensor_group, stats.in_context_group, stats.in_expert_group)
     )
-    if recompute:
-        each_pass += sum(chain.sent_again(s.start, s.stop, s.samples) for s in chunk_stats.values())
+    again = [repeated(chain, stats, config, device, rung) for stats in chunk_stats.values() if rung]
+    each_pass += sum(
+        sent.forward_bytes
+        for stats in again
+        for sent in (stats.in_tensor_group, stats.in_context_group, stats.in_expert_group)
+    )
     if config.division.exchanges:
-        each_pass += (
-            (3 + recompute)
-            * _part(config.dims.replicas)
-            * sum(s.exchanged_bytes for s in chunk_stats.values())
-        )
+        exchanged = 3 * sum(s.exchanged_bytes for s in chunk_stats.values())
+        each_pass += _part(config.dims.replicas) * (exchanged + sum(s.exchanged_bytes for s in again))
     return float(
         config.microbatches * each_pass + _between_replicas(chain, config, list(chunk_stats.values()))
     )

@@ -9,9 +9,10 @@ from autostage.api.resources.job import Devices, JobSpec, Parallelism
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.config.degrees import pins_for_only
 from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.search.config_grid import is_coupled
 from autostage.placement.search.cuts.equal_layers import layer_starts
 from autostage.placement.search.joint import JointSearch
-from autostage.placement.search.legal_configs import is_coupled, legal_configs
+from autostage.placement.search.legal_configs import legal_configs
 
 _PIPELINE = "Equal-layer pipeline"
 _PINS: dict[str, dict[str, Any]] = {

@@ -5,8 +5,9 @@ from autostage.api.documents.plan import Plan
 from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.placement.config.parallel_config import ParallelConfig
+from autostage.placement.search.config_grid import is_coupled
 from autostage.placement.search.joint import JointSearch
-from autostage.placement.search.legal_configs import is_coupled, legal_configs
+from autostage.placement.search.legal_configs import legal_configs
 
 _NOTABLE_GAIN = 1.05
 _SMALLEST_GROUP = 8

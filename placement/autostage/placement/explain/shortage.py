@@ -12,8 +12,8 @@ from autostage.placement.costs.memory import nominal_bytes
 from autostage.placement.errors import DoesNotFit
 from autostage.placement.explain.memory_parts import memory_parts
 from autostage.placement.explain.remedies import devices_that_would_fit, pins_in_the_way
+from autostage.placement.search.config_grid import is_coupled
 from autostage.placement.search.joint import JointSearch
-from autostage.placement.search.legal_configs import is_coupled
 from autostage.placement.search.offload import with_offload
 
 

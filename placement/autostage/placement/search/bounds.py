@@ -19,6 +19,7 @@ from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.collectives import all_reduce
 from autostage.placement.costs.memory import least_bytes, usable_bytes
+from autostage.placement.costs.recomputation.ladder import Ladder, Rung
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
 from autostage.placement.hardware.network import fastest_rate
@@ -55,13 +56,18 @@ class LowerBounds:
         width = config.dims.devices_per_stage
         # A stage is as small as its smallest device, and as slow as its slowest.
         room = self._memory[width - 1 :: width][: config.dims.stages].sum()
-        for recompute in (False, True) if config.recompute is None else (config.recompute,):
-            if least_bytes(chain, whole, config, self._any_device, recompute) <= room:
-                break
-        else:
-            return math.inf
+        rung = float(bool(config.recompute))
+        if least_bytes(chain, whole, config, self._any_device, rung) > room:
+            if config.recompute is not None or config.chunks > 1:
+                return math.inf
+            rungs = np.array(chain.rungs(config)[1:])
+            fitting = rungs[least_bytes(chain, whole, config, self._any_device, rungs) <= room]
+            if not len(fitting):
+                return math.inf
+            rung = float(fitting[0])
 
-        work, speeds = self._work(chain, config.micro_batch_size, recompute)
+        ladder = chain.ladder(config) if rung and not config.runs_module else None
+        work, speeds = self._work(chain, config.micro_batch_size, ladder, rung)
         speeds = speeds[width - 1 :: width][: config.dims.stages]
         traits = config.traits
         if traits.chunks_per_stage == 1 and not traits.splits_backward and not branched:
@@ -95,16 +101,16 @@ class LowerBounds:
         return min(map(chain.op_times.update_seconds_per_byte, self._free))
 
     def _weighted_work(
-        self, chain: Chain, samples: int, recompute: bool
+        self, chain: Chain, samples: int, ladder: Ladder | None, rung: Rung
     ) -> tuple[float, NDArray[np.float64]]:
         """Returns one micro-batch's work, and each free device's speed from the fastest down.
 
         An atom's work is its time multiplied by the speed, on the device where that is least, so no
         device gets through more work in a second than its speed.
         """
-        times = np.array(
-            [np.diff(chain.seconds(device, samples) @ (1 + recompute, 1)) for device in self._free]
-        )
+        again = ladder.again(rung) if ladder else bool(rung)
+        passes = np.array([chain.op_times.seconds(device, samples).T for device in self._free])
+        times = np.add.reduceat(passes[:, 0] * (1 + again) + passes[:, 1], chain.op_index[:-1], axis=1)
         speeds = 1 / np.maximum(times.sum(axis=1), 1e-12)
         work = (times * speeds[:, None]).min(axis=0).sum()
         if (tensor := chain.tensor) > 1:

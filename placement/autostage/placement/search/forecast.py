@@ -9,11 +9,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
+
 from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.closed_form import outside_passes, waiting
-from autostage.placement.costs.memory import demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.stage_hardware import GroupLinks, StageHardware
 from autostage.placement.costs.timing import seconds_of
 from autostage.placement.hardware.device import Device
@@ -68,21 +71,13 @@ class Forecaster:
     def forecast(self, config: ParallelConfig, slack: tuple[int, ...] = ()) -> Forecast:
         stats, traits = self._even_stats(config), config.traits
         held = self._held(config, slack)
-        recompute = bool(config.recompute)
-        need = demand_of(self._chain, stats, config, self._device, recompute).footprint(held)
-        if config.recompute is None and (need.device_bytes > self._mean_bytes or self._device.is_cpu):
-            recompute = need.device_bytes > self._mean_bytes
-            need = demand_of(self._chain, stats, config, self._device, True).footprint(held)
+        rung, need = self._lowest_rung(config, stats, held)
         indivisible = self._chain.weights.largest_atom / config.shard_ranks
         pressure = max(need.device_bytes / self._mean_bytes, indivisible / self._most_bytes)
 
-        # Only some of a pipeline's stages may have to recompute.
         hardware = self._hardware_of(config)
-        chunk, stage = seconds_of(self._chain, stats, config, hardware, recompute)
-        spared = (
-            stats.forward_seconds / 2 if recompute and not config.recompute and config.dims.stages > 1 else 0
-        )
-        one_pass = chunk.forward + chunk.backward - spared
+        chunk, stage = seconds_of(self._chain, stats, config, hardware, rung)
+        one_pass = chunk.forward + chunk.backward
         round_trip = chunk.output_transfer + chunk.gradient_transfer
         slowest = chunk.output_transfer * hardware.exit_link.bytes_per_second / self._slowest_hop
         waits = waiting(one_pass, round_trip, traits.spare_microbatches + max(slack, default=0))
@@ -93,6 +88,21 @@ class Forecaster:
         seconds = max((config.microbatches - 1) * pace + one_pass + filling, alone)
         host_bytes = float(need.host_bytes) + process_bytes(self._device)
         return Forecast(float(seconds + outside_passes(chunk, stage)), float(pressure), host_bytes)
+
+    def _lowest_rung(self, config: ParallelConfig, stats: ChunkStats, held: float) -> tuple[Rung, Footprint]:
+        """Returns the rung that a typical stage needs, and its memory if it saves all that it must or may."""
+        chain, device, rung = self._chain, self._device, float(bool(config.recompute))
+        need = demand_of(chain, stats, config, device, rung).footprint(held)
+        is_short = need.device_bytes > self._mean_bytes
+        if config.recompute is not None or not (is_short or device.is_cpu):
+            return rung, need
+        need = demand_of(chain, stats, config, device, 1.0).footprint(held)
+        if not is_short or config.runs_module:
+            return float(is_short), need
+        rungs = chain.rungs(config)[1:]
+        kept = chain.ladder(config).kept_bytes(np.array(rungs), stats.samples) * stats.part * held
+        fitting = np.flatnonzero(need.device_bytes + kept - kept[-1] <= self._mean_bytes)
+        return rungs[fitting[0] if len(fitting) else -1], need
 
     def _hardware_of(self, config: ParallelConfig) -> StageHardware:
         links = self._mapping.subgroup_links(config)

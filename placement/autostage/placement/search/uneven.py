@@ -20,7 +20,7 @@ from autostage.placement.hardware.device import Device
 from autostage.placement.mapping.device_mapping import DeviceMapping
 from autostage.placement.mapping.pools import MachinePool
 from autostage.placement.search.budget import Budget
-from autostage.placement.search.legal_configs import division_of, shards_evenly
+from autostage.placement.search.config_grid import division_of, recompute_pins, shards_evenly
 
 _MICROBATCH_CHOICES = 3
 _MAX_MICROBATCHES = 4096
@@ -73,7 +73,7 @@ class UnevenSearch:
         sized = self._spec.training.micro_batch_size or graph.coupling_reason or pins.replicas
         split = pinned_dims(pins).splits_model or pins.schedule not in (None, "1f1b")
         runs_graph = graph.division.rewritten or graph.fused or (pins.expert or 1) > 1 or pins.sequence
-        is_plain = not (pins.shards or pins.shard_level or pins.offload)
+        is_plain = not (pins.shards or pins.shard_level or pins.offload or any(recompute_pins(pins)))
         return graph.uneven_replicas and is_plain and not (sized or split or runs_graph)
 
     def _seconds(self, device: Device, size: int) -> float:
@@ -101,7 +101,7 @@ class UnevenSearch:
                 sizes = self._replica_sizes(self._batch // microbatches, devices, limits)
                 config = self._config(replicas, microbatches, min(sizes), sharded)
                 split = Split(
-                    Candidate(self._chain, config, mapping), [0, self._chain.atoms], [recompute], sizes
+                    Candidate(self._chain, config, mapping), [0, self._chain.atoms], [float(recompute)], sizes
                 )
                 if len(set(sizes)) > 1 and split.fits:
                     yield split

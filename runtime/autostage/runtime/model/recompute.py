@@ -26,7 +26,7 @@ def unchanged(buffers: Sequence[torch.Tensor]) -> Iterator[None]:
             buffer.data.copy_(value)  # Through .data, as autograd may hold the buffer.
 
 
-def recomputed(
+def _recomputed(
     function: Callable[..., Any], buffers: Sequence[torch.Tensor], /, *args: Any, **kwargs: Any
 ) -> Any:
     """Calls `function`, keeping none of its activations. `buffers` are those that it may update.
@@ -61,7 +61,11 @@ def recompute_blocks(model: Any) -> None:
     """Turns on activation checkpointing for each block of the user's own module."""
     # A Hugging Face model must also switch its key-value cache off, which only it knows how to do.
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Newer releases of transformers have renamed it.
+        enable = (
+            getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        )
+        enable({"use_reentrant": False})
         for module in model.modules():
             if "_gradient_checkpointing_func" in vars(module):
                 vars(module)["_gradient_checkpointing_func"] = partial(_recomputed_forward, module)
@@ -98,4 +102,4 @@ def _recomputed_forward(block: nn.Module, forward: Any, /, *args: Any, **kwargs:
             has_run = True
             return forward(*args, **kwargs)
 
-    return recomputed(run, list(block.buffers()), *args, **kwargs)
+    return _recomputed(run, list(block.buffers()), *args, **kwargs)

@@ -135,7 +135,7 @@ def _searched(
 
 def _task_of(seed: Split, spec: JobSpec, configs: Sequence[ParallelConfig]) -> tuple[PlacementTask, Indices]:
     """Returns the task on the seed's devices, and the seed's own placement."""
-    chain, config, recompute = seed.candidate.chain, seed.candidate.config, any(seed.recompute)
+    chain, config, recompute = seed.candidate.chain, seed.candidate.config, max(seed.recompute)
     zero_bubble = replace(config, schedule="zero-bubble", recompute=False)
     candidate = Candidate(
         chain, zero_bubble if zero_bubble in configs and not recompute else config, seed.candidate.mapping

@@ -1,5 +1,7 @@
 """Cuts a candidate into balanced contiguous chunks that fit their devices, by dynamic programming."""
 
+from collections.abc import Sequence
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -10,6 +12,8 @@ from autostage.placement.candidates.preference import cuts_factor
 from autostage.placement.costs.chain import ChunkStats
 from autostage.placement.costs.closed_form import load_seconds
 from autostage.placement.costs.memory import Footprint, MemoryDemand, demand_of, process_bytes, usable_bytes
+from autostage.placement.costs.ranges import Amount
+from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.stage_hardware import StageHardware
 from autostage.placement.search.cuts.min_max import Loads, balance
 
@@ -81,11 +85,10 @@ class _CutTables:
 
     def __init__(self, candidate: Candidate, borders: Borders) -> None:
         self._candidate, self._borders = candidate, borders
-        pinned = candidate.config.recompute
-        self._recompute = (False, True) if pinned is None else (pinned,)
+        self._rung = float(bool(candidate.config.recompute))
         self._hardware = [candidate.stage_hardware[stage] for stage in candidate.stage_of]
-        self._loads: dict[tuple[int, StageHardware, bool, tuple[int, int]], Loads] = {}
-        self._demands: dict[tuple[int, bool], MemoryDemand] = {}
+        self._loads: dict[tuple[int, StageHardware, bytes, tuple[int, int]], Loads] = {}
+        self._demands: dict[tuple[int, Rung | None], MemoryDemand] = {}
         self._stats: list[ChunkStats] = []
         known = {}
         for hardware, (starts, stops) in zip(self._hardware, pairwise(borders), strict=True):
@@ -97,52 +100,61 @@ class _CutTables:
             self._stats.append(known[key])
 
     def fastest(self) -> Split | None:
-        first, last = self._recompute[0], self._recompute[-1]
-        # Stages on one node share its memory. Each may first take what it likes; failing that, an even part.
+        candidate, fallback = self._candidate, None
+        # Chunks may share a device or a node. Each may first take what it likes; failing that, an even part.
         for even in (False, True):
-            limits = self._limits(even)
-            loads, recomputes = [], []
-            for chunk, limit in enumerate(limits):
-                fits = self._pressure(chunk, first, limit) <= 1
-                otherwise: Loads | float = np.inf
-                if last != first and not fits.all():
-                    otherwise = np.where(
-                        self._pressure(chunk, last, limit) <= 1, self._load(chunk, last), np.inf
-                    )
-                loads.append(np.where(fits, self._load(chunk, first), otherwise))
-                recomputes.append(np.where(fits, first, last))
-            split = self._split(self._path_that_trains(loads), recomputes)
-            if split is None or split.fits:
+            loads, rungs = zip(*map(self._lowest, range(len(self._stats)), self._limits(even)), strict=True)
+            if (split := self._split(self._path_that_trains(list(loads)), rungs)) is None:
+                break
+            if split.fits and not even:
                 return split
-        return None
+            # Together they may do with other rungs than each would alone.
+            fitting = filter(
+                None, (fallback, candidate.fitted(split.positions), split if split.fits else None)
+            )
+            fallback = min(fitting, key=lambda one: one.step_seconds, default=None)
+        return fallback
 
     def leanest(self) -> Split | None:
-        loads, recomputes = [], []
+        loads, rungs = [], []
+        low, high = self._rung, float(self._candidate.config.recompute is not False)
         for chunk, limit in enumerate(self._limits(even=True)):
-            pressures = [self._pressure(chunk, option, limit) for option in self._recompute]
-            loads.append(np.minimum(pressures[0], pressures[-1]))
-            recomputes.append(np.where(pressures[-1] < pressures[0], self._recompute[-1], self._recompute[0]))
-        return self._split(self._path(loads, self._candidate.chain.working), recomputes)
+            pressures = [self._pressure(chunk, rung, limit) for rung in (low, high)]
+            loads.append(np.minimum(*pressures))
+            rungs.append(np.where(pressures[1] < pressures[0], high, low))
+        return self._split(self._path(loads, self._candidate.chain.working), rungs)
 
-    def _load(self, chunk: int, recompute: bool) -> Loads:
+    def _lowest(self, chunk: int, limit: Footprint) -> tuple[Loads, Loads]:
+        """Returns each load at the lowest rung that fits, and that rung. It is infinite if none does."""
+        candidate = self._candidate
+        fits = self._pressure(chunk, self._rung, limit) <= 1
+        rung: Amount = self._rung
+        if candidate.config.recompute is None and not fits.all():
+            each_fits = self._pressure(chunk, None, limit) <= 1
+            fits, rung = each_fits.any(axis=0), self._rungs.ravel()[each_fits.argmax(axis=0)]
+        return np.where(fits, self._load(chunk, rung), np.inf), np.broadcast_to(rung, fits.shape)
+
+    @cached_property
+    def _rungs(self) -> NDArray[np.float64]:
+        return np.array(self._candidate.chain.rungs(self._candidate.config))[:, None, None]
+
+    def _load(self, chunk: int, rung: Amount) -> Loads:
         stats, hardware = self._stats[chunk], self._hardware[chunk]
         padded = (0, *self._candidate.slack, 0)
         slack = (padded[chunk], padded[chunk + 1]) if self._candidate.slack else (0, 0)
-        key = (id(stats), hardware, recompute, slack)
+        key = (id(stats), hardware, np.asarray(rung).tobytes(), slack)
         if key not in self._loads:
             self._loads[key] = load_seconds(
-                self._candidate.chain, stats, self._candidate.config, hardware, recompute, slack
+                self._candidate.chain, stats, self._candidate.config, hardware, rung, slack
             )
         return self._loads[key]
 
-    def _pressure(self, chunk: int, recompute: bool, limit: Footprint) -> Loads:
-        """Returns the memory needed over the limit, which is above 1 where the chunk does not fit."""
-        candidate, stats = self._candidate, self._stats[chunk]
-        key = (id(stats), recompute)
-        if key not in self._demands:
-            self._demands[key] = demand_of(
-                candidate.chain, stats, candidate.config, self._hardware[chunk].device, recompute
-            )
+    def _pressure(self, chunk: int, rung: Rung | None, limit: Footprint) -> Loads:
+        """Returns the memory needed over the limit, at one rung or else at each. Above 1 it does not fit."""
+        candidate, stats, device = self._candidate, self._stats[chunk], self._hardware[chunk].device
+        if (key := (id(stats), rung)) not in self._demands:
+            rungs = self._rungs if rung is None else rung
+            self._demands[key] = demand_of(candidate.chain, stats, candidate.config, device, rungs)
         need = self._demands[key].footprint(candidate.order.in_flight[chunk], candidate.order.early[chunk])
         return np.maximum(need.device_bytes / limit.device_bytes, need.host_bytes / limit.host_bytes)
 
@@ -187,10 +199,10 @@ class _CutTables:
     def _positions(self, path: list[int]) -> list[int]:
         return [int(choices[index]) for choices, index in zip(self._borders, path, strict=True)]
 
-    def _split(self, path: list[int] | None, recomputes: list[NDArray[np.bool_]]) -> Split | None:
+    def _split(self, path: list[int] | None, rungs: Sequence[Loads]) -> Split | None:
         if path is None:
             return None
-        recompute = [False] * self._candidate.config.dims.stages
-        for stage, wanted, ends in zip(self._candidate.stage_of, recomputes, pairwise(path), strict=True):
-            recompute[stage] |= bool(wanted[ends])
+        recompute = [0.0] * self._candidate.config.dims.stages
+        for stage, wanted, ends in zip(self._candidate.stage_of, rungs, pairwise(path), strict=True):
+            recompute[stage] = max(recompute[stage], float(wanted[ends]))
         return Split(self._candidate, self._positions(path), recompute)

@@ -91,15 +91,14 @@ class ChunkModule(nn.Module):
         self._sent = len(wiring.outputs[index]) - len(wiring.terms[index])
         self._outgoing = WireFormat(dataflow, wiring.outputs[index][: self._sent])
         self._autocast = partial(autocast, precision, device.type)
-        self._recomputation = recomputation
         rewrites = [*rewrites, recomputation] if recomputation else rewrites
         borders = [span.start, *segment_cuts, span.stop]
-        self._starts = borders[:-1]
+        speedups = [recomputation.around(at, speedup) if recomputation else speedup for at in borders[:-1]]
         live = [wiring.live(index, border) for border in borders]
         ops = [program.ops[max(start, len(program.inputs)) : stop] for start, stop in pairwise(borders)]
         self._fragments = [
-            Fragment(dataflow, own, inputs, outputs, device, rewrites, speedup)
-            for own, (inputs, outputs) in zip(ops, pairwise(live), strict=True)
+            Fragment(dataflow, own, inputs, outputs, device, rewrites, faster)
+            for own, (inputs, outputs), faster in zip(ops, pairwise(live), speedups, strict=True)
         ]
         self.reads = [_reads_of(dataflow, *pair) for pair in zip(ops, self._fragments, strict=True)]
         self._ends = [_end_with(dataflow, outputs) for outputs in live[1:]]
@@ -140,16 +139,11 @@ class ChunkModule(nn.Module):
         source = self._source
         live: Sequence[torch.Tensor] = self._incoming.unpack(inputs)
         with self._autocast():
-            for index, (start, fragment) in enumerate(zip(self._starts, self._fragments, strict=True)):
+            for index, fragment in enumerate(self._fragments):
                 state: Mapping[str, torch.Tensor] = self._state
                 if source:
                     state = ChainMap(source.enter(index), state)  # type: ignore[arg-type]
-                run = partial(fragment, state, shape.values)
-                if self._recomputation:
-                    buffers = [state[name] for name in fragment.state_names if name in self._written]
-                    live = self._recomputation.run(start, run, buffers, *live)
-                else:
-                    live = run(*live)
+                live = fragment(state, shape.values, *live)
                 if source:
                     live = self._past_border(source, index, list(live))
         return *self._outgoing.pack(live[: self._sent]), *live[self._sent :]

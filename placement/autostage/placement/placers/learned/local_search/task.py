@@ -13,6 +13,7 @@ from autostage.placement.config.parallel_config import MAX_ACTIONS
 from autostage.placement.costs.chain import ChunkStats, CutTraffic
 from autostage.placement.costs.memory import communicator_bytes, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.ranges import running_total
+from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.timing import WEIGHT_GRADIENT_PART, copying, seconds_of, wire_seconds
 from autostage.placement.jit import Kernel
 from autostage.placement.placers.learned.local_search import chunking, list_schedule
@@ -60,7 +61,7 @@ class PlacementTask:
     groups: OpGroups
     candidate: Candidate
     """Its stages are the devices."""
-    recompute: bool = False
+    recompute: Rung = 0
     fewest_devices: int = 1
 
     @property
