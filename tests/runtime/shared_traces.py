@@ -20,7 +20,13 @@ from tests.runtime import harness
 # Loading these changes nothing in the server, and their programs hold no hook or attribute of the model.
 _SHAREABLE = tuple(
     f"tests.runtime.jobs.{prefix}"
-    for prefix in ("zoo:", "language_models:", "faults:misbehaving", "faults:killed_while_saving")
+    for prefix in (
+        "zoo:",
+        "long_contexts:",
+        "language_models:",
+        "faults:misbehaving",
+        "faults:killed_while_saving",
+    )
 )
 
 

@@ -38,6 +38,15 @@ assume = torch._check
 foreach_norm = torch._foreach_norm
 foreach_copy_ = torch._foreach_copy_
 foreach_mul_ = torch._foreach_mul_
+flash_kernels, efficient_kernels, cpu_flash_kernels = (
+    (getattr(torch.ops.aten, name), getattr(torch.ops.aten, f"{name}_backward"))
+    for name in (
+        "_scaled_dot_product_flash_attention",
+        "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_flash_attention_for_cpu",
+    )
+)
+"""The forward and the backward pass of the attention kernels that give a log-sum-exp."""
 
 MODULE_REGISTRIES = frozenset(vars(nn.Module()))
 """The attributes that every module has."""

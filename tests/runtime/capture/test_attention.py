@@ -82,7 +82,10 @@ def test_the_hosts_verdict_on_a_mask_is_never_wrong(name):
     for _ in range(60):
         batch = layout.samples.collate([sample(), sample()])
         values = program.sizes.values_of(batch, set())
-        verdicts.add(values[-1] if program.sizes.facts else None)
+        verdicts.add(max(values[-1], 0) if program.sizes.facts else None)
+        if program.sizes.facts and (reach := -values[-1]) > 0:
+            mask = MASKS[name](*batch.tensors[1:])
+            assert not mask.triu(1).any() and not mask.tril(-reach).any()
         actual = run(dict(model.named_parameters()), values, *batch.tensors)[0]
         torch.testing.assert_close(actual, loss(model, batch.tensors))
     found = MaskPattern.FULL if name == "both ways" else MaskPattern.CAUSAL

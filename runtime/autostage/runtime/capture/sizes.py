@@ -75,6 +75,9 @@ class SymbolicSizes:
         self._conditions = _user_conditions(traced, self)
         self.evaluate = lru_cache(maxsize=65536)(self._evaluate)
         self.facts: list[BatchFact] = []
+        self.batch_dimensions = batch
+        self.parts: dict[fx.Node, tuple[int, Callable[[SizeValues], int]]] = {}
+        """For each value of which this rank has only some tokens: their dimension, and its size here."""
 
     def add_fact(self, fact: BatchFact) -> Any:
         """Registers a fact and returns its symbol. Every stage gets its value together with the sizes."""
@@ -89,6 +92,14 @@ class SymbolicSizes:
 
     def shape(self, tensor: torch.Tensor, values: SizeValues) -> list[int]:
         return [self.evaluate(expression(size), values) for size in tensor.shape]
+
+    def local_shape(self, node: fx.Node, values: SizeValues) -> list[int]:
+        """Returns the shape of this rank's tokens of a value."""
+        shape = self.shape(node.meta["val"], values)
+        if node in self.parts:
+            dimension, size_at = self.parts[node]
+            shape[dimension] = size_at(values)
+        return shape
 
     def values_at(self, batch_size: int, lengths: Iterable[tuple[list[Dimension], int]] = ()) -> SizeValues:
         """Returns the symbols' values for a batch size and, optionally, sequence lengths."""
@@ -153,7 +164,8 @@ class SymbolicSizes:
 
 
 def _refusal(problem: str, remedy: str = HOW_TO_PAD) -> UserError:
-    return UserError(f"{problem}; {remedy}, or pin parallelism.stages and tensor to 1", "InvalidData")
+    eager = "set training.fuse to false and pin parallelism.stages, context and tensor to 1"
+    return UserError(f"{problem}; {remedy}, or {eager}", "InvalidData")
 
 
 def _user_conditions(traced: list[torch.Tensor], sizes: SymbolicSizes) -> list[_Condition]:

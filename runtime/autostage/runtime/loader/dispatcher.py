@@ -1,7 +1,7 @@
 """Has rank 0 read batches for all ranks, where each process would otherwise get different samples.
 
 An order that comes from the clock, the process id or a folder's listing would make replicas repeat some
-samples and lose others. Tensor shards need the very same values, and so the same noise too.
+samples and lose others. A tensor or context group needs the very same values, and so the same noise too.
 """
 
 from collections.abc import Generator, Iterator
@@ -64,7 +64,7 @@ def _may_differ(samples: SampleStream, parallel: ParallelContext) -> bool:
     if not parallel.stage:
         found = summarize_samples(samples, samples.dataset, ())
         own = found, "", False  # Read by position, a replica's generators only make its own noise.
-        if parallel.plan.tensor > 1 or samples.sequential:
+        if parallel.plan.tensor * parallel.plan.context > 1 or samples.sequential:
             own = found, samples.generator_digest, may_seed_nondeterministically(samples)
     everyone: list[Any] = [None] * parallel.plan.devices
     dist.all_gather_object(everyone, own, parallel.host_group)

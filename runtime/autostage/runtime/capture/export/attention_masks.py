@@ -4,17 +4,16 @@ While it is traced, transformers builds one explicit mask for all layers. Here e
 from the vectors behind it, and an attention gets none where `is_causal` says the same.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import sympy
 import torch
-from torch import fx, nn
+from torch import fx
 
 from autostage.runtime.capture.analysis.aliases import Aliases, written_inputs
 from autostage.runtime.capture.export.mask_patterns import MaskClassifier, MaskPattern, is_square
+from autostage.runtime.capture.export.mask_recipes import TRIANGLES, MaskRecipe
 from autostage.runtime.capture.program import (
-    ATTENTION_MASK,
     MAX_FLASH_HEAD_SIZE,
     Program,
     arguments,
@@ -28,22 +27,21 @@ from autostage.runtime.data.batch import Batch
 from autostage.runtime.torch_private import is_aten_op
 
 _ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
-_TRIANGLES = {"tril", "triu"}
 _CHEAP = {
     *("__and__", "__or__", "to", "type_as", "expand", "slice", "unsqueeze", "view", "reshape", "alias"),
-    *("clone", "contiguous", "masked_fill", "where", "ones", "zeros", "full", "new_ones", *_TRIANGLES),
+    *("clone", "contiguous", "masked_fill", "where", "ones", "zeros", "full", "new_ones", *TRIANGLES),
 }
 """The ops, other than pointwise ones, that are cheap enough to repeat for each reader of a mask."""
 
 
 def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bool) -> None:
     """Makes each reader of a mask build its own, or use `is_causal` instead where that is equal."""
-    subgraphs, facts = _mask_subgraphs(graph, program), dict[fx.Node, tuple[fx.Node, fx.Node]]()
+    subgraphs, facts = _mask_subgraphs(graph, program), dict[fx.Node, list[fx.Node]]()
     tests: dict[fx.Node, MaskClassifier] = {}
     masks = {
         n
         for n, ops in subgraphs.items()
-        if any(value(op).dtype == torch.bool or kind(op) in _TRIANGLES for op in ops)
+        if any(value(op).dtype == torch.bool or kind(op) in TRIANGLES for op in ops)
     }
     sizes = program.sizes
     for op in [node for node in graph.nodes if node not in subgraphs and node not in sizes.expressions]:
@@ -51,13 +49,17 @@ def localise_masks(graph: fx.Graph, program: Program, example: Batch, on_gpu: bo
             test = None
             if _can_drop_mask(op, mask):
                 test = tests[mask] = tests.get(mask) or MaskClassifier(program, mask)
-            if test and test.is_quick and (test.reads_batch or _has_varying_length(mask)):
-                facts[mask] = facts.get(mask) or _fact_nodes(program, mask, test)
-                _build_if_needed(op, subgraphs[mask], *facts[mask])
-            elif test and test.is_quick and (pattern := test(example, sizes.example_values)):
-                _set_mask(op, None, pattern == MaskPattern.CAUSAL)
-                if on_gpu:
-                    _group_heads(op)
+            if test and test.is_quick:
+                varies = test.reads_batch or _has_varying_length(mask)
+                if not varies and (pattern := test(example, sizes.example_values)):
+                    _set_mask(op, None, pattern == MaskPattern.CAUSAL)
+                    if on_gpu:
+                        _group_heads(op)
+                else:
+                    facts[mask] = facts.get(mask) or _fact_nodes(program, mask, test)
+                    _build_if_needed(op, subgraphs[mask], *facts[mask])
+            elif op.target is _ATTENTION and mask not in op.args[:3]:
+                _build_if_needed(op, subgraphs[mask], True, arguments(op)["is_causal"], 0)
             else:
                 _rebuild_for(op, subgraphs[mask])
 
@@ -111,49 +113,32 @@ def _set_mask(attention: fx.Node, mask: fx.Node | None, is_causal: fx.Node | boo
     attention.kwargs = {name: given[name] for name in ("scale", "enable_gqa")}
 
 
-def _fact_nodes(program: Program, mask: fx.Node, test: MaskClassifier) -> tuple[fx.Node, fx.Node]:
-    """Adds nodes for whether a micro-batch needs the mask, and whether it is causal.
+def _fact_nodes(program: Program, mask: fx.Node, test: MaskClassifier) -> list[fx.Node]:
+    """Adds nodes for whether a micro-batch needs the mask, whether it is causal, and how far it reaches.
 
     Like sizes, they are computed on the host and are never ops.
     """
-    symbol, nodes = program.sizes.add_fact(test), []
-    for pattern in (MaskPattern.OTHER, MaskPattern.CAUSAL):
+    fact, nodes = program.sizes.add_fact(test.fact), []
+    for name, unknown, formula in (
+        ("is_other", True, fact <= 0),
+        ("is_causal", False, sympy.Eq(fact, int(MaskPattern.CAUSAL))),
+        ("reach", 0, sympy.Max(-fact, 0)),
+    ):
         with mask.graph.inserting_before(mask):
-            node = mask.graph.create_node("call_function", bool, name=f"is_{pattern.name.lower()}")
-        node.meta["val"] = pattern == MaskPattern.OTHER
-        program.sizes.expressions[node] = sympy.Eq(symbol, int(pattern))
+            node = mask.graph.create_node("call_function", type(unknown), name=name)
+        node.meta["val"], program.sizes.expressions[node] = unknown, formula
         nodes.append(node)
-    return nodes[0], nodes[1]
+    return nodes
 
 
-def _build_if_needed(attention: fx.Node, subgraph: list[fx.Node], needed: fx.Node, causal: fx.Node) -> None:
-    operands = list(dict.fromkeys(n for op in subgraph for n in op.all_input_nodes if n not in subgraph))
+def _build_if_needed(
+    attention: fx.Node, subgraph: list[fx.Node], needed: Any, causal: Any, reach: Any
+) -> None:
+    recipe, traced = MaskRecipe(subgraph), value(subgraph[-1])
     with attention.graph.inserting_before(attention):
-        mask = attention.graph.call_function(
-            _builder(subgraph, operands), (needed, value(subgraph[-1]).device, *operands)
-        )
-    mask.meta = {**_origin(attention), "val": value(subgraph[-1])}
+        mask = attention.graph.call_function(recipe.target, (needed, reach, traced.device, *recipe.operands))
+    mask.meta = {**_origin(attention), "val": traced}
     _set_mask(attention, mask, causal)
-
-
-def _builder(subgraph: list[fx.Node], operands: list[fx.Node]) -> Callable[..., torch.Tensor | None]:
-    graph = fx.Graph()
-    device = graph.placeholder("target_device")
-    copies = {node: graph.placeholder(node.name) for node in operands}
-    for op in subgraph:
-        copies[op] = copied = graph.node_copy(op, copies.__getitem__)
-        copied.meta = {}
-        copied.args, copied.kwargs = fx.node.map_aggregate(
-            (copied.args, copied.kwargs), lambda a: device if isinstance(a, torch.device) else a
-        )
-    graph.output(copies[subgraph[-1]])
-    build = fx.GraphModule(nn.Module(), graph).forward
-
-    def if_needed(needed: bool, *inputs: Any) -> torch.Tensor | None:
-        return build(*inputs) if needed else None
-
-    if_needed.__name__ = if_needed.__qualname__ = ATTENTION_MASK
-    return if_needed
 
 
 def _rebuild_for(reader: fx.Node, subgraph: list[fx.Node]) -> None:
@@ -179,6 +164,15 @@ def _group_heads(attention: fx.Node) -> None:
     if key_shape == value_shape and key_shape[-1] <= MAX_FLASH_HEAD_SIZE:
         attention.args = (given["query"], key, values, *attention.args[3:])
         attention.update_kwarg("enable_gqa", True)
+
+
+def copies_of_heads(attention: fx.Node) -> int:
+    """Returns how often the model has repeated each of the attention's key and value heads."""
+    given = arguments(attention)
+    key, values = (_before_repeating(given[name]) for name in ("key", "value"))
+    if key is None or values is None or shape_of(key)[1] != shape_of(values)[1]:
+        return 1
+    return int(shape_of(given["key"])[1] // shape_of(key)[1])
 
 
 def _before_repeating(heads: fx.Node) -> fx.Node | None:

@@ -4,6 +4,7 @@ A mask is taken as a conjunction of terms. One that compares a number for each k
 query, as positions and the documents of a packed batch do, is judged from those two vectors.
 """
 
+import sys
 from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ _CONJUNCTIONS = {"__and__", "bitwise_and", "logical_and", "mul"}
 _COPIES = {"to", "expand", "alias", "clone", "contiguous", "slice", "unsqueeze"}
 _COMPARISONS = {"le": ["le"], "lt": ["lt"], "ge": ["ge"], "gt": ["gt"], "eq": ["le", "ge"]}
 _MIRRORED = {"le": "ge", "lt": "gt", "ge": "le", "gt": "lt"}
+_LONGEST_REACH = 2**40
 
 
 class MaskPattern(IntEnum):
@@ -40,6 +42,8 @@ class _Visibility(NamedTuple):
     shows_all: bool
     shows_past: bool
     hides_future: bool
+    reach: int = sys.maxsize
+    """No query sees a key that is so many places before it, or more."""
 
 
 def is_square(node: Any) -> bool:
@@ -51,7 +55,7 @@ def is_square(node: Any) -> bool:
 
 
 class MaskClassifier:
-    """A `BatchFact` that gives a micro-batch's `MaskPattern`.
+    """Gives a micro-batch's `MaskPattern`.
 
     The mask must be computed from the batch and the sizes alone.
     """
@@ -62,18 +66,30 @@ class MaskClassifier:
         self._varying = {term: ops for term, ops in terms.items() if not set(program.inputs).isdisjoint(ops)}
         self._constant = {term: ops for term, ops in terms.items() if term not in self._varying}
         self._known: dict[SizeValues, list[_Visibility]] = {}
+        self._is_boolean = value(mask).dtype == torch.bool
         self.reads_batch = bool(self._varying)
         self.is_quick = not any(is_square(term.operands[0]) for term in self._varying)
         """Whether a micro-batch can be classified without building a square tensor."""
 
     def __call__(self, batch: Batch, values: SizeValues) -> MaskPattern:
+        return MaskPattern(max(self.fact(batch, values), 0))
+
+    def fact(self, batch: Batch, values: SizeValues) -> int:
+        """A `BatchFact`: the pattern, or minus the reach of another mask that hides the future.
+
+        A query then sees at most that many keys, up to its own. It is rounded up, so that few values occur.
+        """
         if values not in self._known:
             self._known[values] = self._verdicts(self._constant, batch, values)
         verdicts = self._known[values] + self._verdicts(self._varying, batch, values)
         if all(verdict.shows_all for verdict in verdicts):
-            return MaskPattern.FULL
-        causal = all(v.shows_past for v in verdicts) and any(v.hides_future for v in verdicts)
-        return MaskPattern.CAUSAL if causal else MaskPattern.OTHER
+            return int(MaskPattern.FULL)
+        if not any(verdict.hides_future for verdict in verdicts):
+            return int(MaskPattern.OTHER)
+        if all(verdict.shows_past for verdict in verdicts):
+            return int(MaskPattern.CAUSAL)
+        reach = min(_LONGEST_REACH, *(verdict.reach for verdict in verdicts))
+        return -(1 << max(reach - 1, 0).bit_length()) * self._is_boolean
 
     def _ancestors_of(self, term: _Term) -> list[fx.Node]:
         return sorted(
@@ -134,11 +150,19 @@ def _visibility(operands: Sequence[torch.Tensor], comparison: str | None) -> _Vi
     if keys.shape[-1] != queries.shape[-1]:
         return _Visibility(shows_all, shows_all, False)
     highest_past, lowest_future = keys.cummax(-1).values, keys.flip(-1).cummin(-1).values.flip(-1)[..., 1:]
-    return _Visibility(
-        shows_all,
-        shows_past=bool(sees(highest_past, queries).all()),
-        hides_future=not (sees(lowest_future, queries[..., :-1]).any() or keys.isnan().any()),
-    )
+    shows_past, reach = bool(sees(highest_past, queries).all()), sys.maxsize
+    if not (shows_past or keys.isnan().any() or queries.isnan().any()):
+        lowest, own = (
+            -each.contiguous() for each in torch.broadcast_tensors(keys.cummin(-1).values, queries)
+        )
+        reach = _reach(torch.searchsorted(lowest, own, right=sees is torch.lt))
+    hides_future = not (sees(lowest_future, queries[..., :-1]).any() or keys.isnan().any())
+    return _Visibility(shows_all, shows_past, hides_future, reach)
+
+
+def _reach(first_seen: torch.Tensor) -> int:
+    """Takes the first key that each query sees."""
+    return int((torch.arange(first_seen.shape[-1], device="cpu") - first_seen).max()) + 1
 
 
 def _visibility_of_entries(mask: torch.Tensor) -> _Visibility:
@@ -148,4 +172,6 @@ def _visibility_of_entries(mask: torch.Tensor) -> _Visibility:
         shown, hidden = mask == 0, mask <= torch.finfo(mask.dtype).min
     if mask.shape[-1] != mask.shape[-2] or mask.shape[-1] == 1:
         return _Visibility(bool(shown.all()), bool(shown.all()), False)
-    return _Visibility(bool(shown.all()), not (~shown).tril().any(), not (~hidden).triu(1).any())
+    shows_past = not (~shown).tril().any()
+    reach = sys.maxsize if shows_past else _reach((~hidden).view(torch.uint8).argmax(-1))
+    return _Visibility(bool(shown.all()), shows_past, not (~hidden).triu(1).any(), reach)

@@ -3,7 +3,7 @@
 import copy
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import fx, nn
@@ -21,6 +21,34 @@ from autostage.runtime.user_code.frames import is_user_file, summary
 
 Rewrite = Callable[[fx.Node, fx.Node], fx.Node]
 """(traced op, its copy) -> the node whose value stands for the op. It may change the copy."""
+_SIZE = "size"
+
+
+@runtime_checkable
+class OperandRewrite(Protocol):
+    """A `Rewrite` that also changes what an op reads, before any rewrite sees the op."""
+
+    def operand(self, op: fx.Node, source: fx.Node, local: fx.Node) -> fx.Node:
+        """Returns the node that the op reads in place of `local`, which has the value of `source`."""
+
+
+def size_node(graph: fx.Graph, size_at: Callable[[SizeValues], Any]) -> fx.Node:
+    """Adds an argument to a fragment's graph. Its value is worked out from the micro-batch's sizes."""
+    last = graph.find_nodes(op="placeholder", sort=True)[-1]
+    with graph.inserting_after(last):
+        node = graph.placeholder(f"size_after_{len(graph.nodes)}")
+    node.meta[_SIZE] = size_at
+    return node
+
+
+def calling(method: Callable[..., Any], first: fx.Node, *args: Any) -> fx.Node:
+    """Adds a call of a bound method, which fx takes only as a plain function."""
+
+    def call(*given: Any) -> Any:
+        return method(*given)
+
+    call.__name__ = call.__qualname__ = method.__name__
+    return first.graph.call_function(call, (first, *args))
 
 
 class Fragment:
@@ -68,10 +96,13 @@ class Fragment:
             if dataflow.aliases.group(node) in written:  # A received tensor is a leaf, which autograd guards.
                 copies[node] = graph.call_function(torch.clone, (copies[node],))
         self._ops: dict[str, fx.Node] = {}
+        converting = [rewrite for rewrite in rewrites if isinstance(rewrite, OperandRewrite)]
         for op in ops:
             operands = {n: (in_bf16 if (op, n) in copied_reads else copies)[n] for n in op.all_input_nodes}
             for node in _rewritten_before_backward(dataflow, op):
                 operands[node] = graph.call_function(torch.clone, (operands[node],))
+            for each in converting:
+                operands = {node: each.operand(op, node, local) for node, local in operands.items()}
             copied = graph.node_copy(op, operands.__getitem__)
             copied.meta = {}
             _move(copied, device)
@@ -85,6 +116,7 @@ class Fragment:
             if "regions" in op.meta and callable(copied.target):
                 copied.target = within_regions(op, copied.target, device)
         graph.output(tuple(copies[node] for node in outputs))
+        self._added_sizes = [node.meta[_SIZE] for node in graph.nodes if _SIZE in node.meta]
         self._forward = fx.GraphModule(nn.Module(), graph).forward
         self._training_forward = (
             speedup(FragmentGraph(graph, origins, dataflow)) if speedup else self._forward
@@ -97,8 +129,9 @@ class Fragment:
         forward = self._training_forward if torch.is_grad_enabled() else self._forward
         weights = [state.get(copy_key(name), state[name]) for name in self.copied_names]
         weights += [state[name] for name in self.state_names]
+        added = [size_at(values) for size_at in self._added_sizes]
         try:
-            return forward(*weights, *self._constants, *sizes, *inputs)
+            return forward(*weights, *self._constants, *sizes, *inputs, *added)
         except (RuntimeError, IndexError, ValueError) as error:
             raise self._blamed(error) from error
 

@@ -49,7 +49,7 @@ class WireFormat:
         ]
 
     def buffer(self, index: int, values: SizeValues, device: torch.device) -> torch.Tensor:
-        shape, order = self._sizes.shape(self._traced[index], values), self._orders[index]
+        shape, order = self._sizes.local_shape(self.nodes[index], values), self._orders[index]
         shape = [shape[dimension] for dimension in order] if order else shape
         return torch.empty(shape, dtype=self._dtypes[index], device=device)
 

@@ -39,7 +39,7 @@ class PipelineEngine:
         CallbackGuard(setup.training, self.model)
         self._program = program = setup.trace(self.model)
         dataflow = Dataflow(program)
-        model_parallel = ModelParallel(dataflow, parallel)
+        self._model_parallel = model_parallel = ModelParallel(dataflow, parallel)
         wiring = wire(dataflow, plan)
         state = StageState(self.model, dataflow, plan, model_parallel)
         evaluation = None
@@ -79,6 +79,7 @@ class PipelineEngine:
             with self._division.step(), self._weights.step():
                 losses = self._schedule.run(*prepared)
             self._post_backward.run()
+            self._model_parallel.sum_gradients(self.local.tensors)
         self._log.clear()
         for index, terms in enumerate(self._schedule.terms if self._program.values.formulas else ()):
             terms, sizes = self._division.unscaled(terms), prepared[1][index].values

@@ -37,7 +37,7 @@ class PipelineEvaluation:
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
         dataflow = Dataflow(self.program)
-        self._model_parallel = own = ModelParallel(dataflow, self._parallel)
+        self._model_parallel = own = ModelParallel(dataflow, self._parallel, trains=False)
         if (trained.splits, trained.expert_weights) != (own.splits, own.expert_weights):
             raise _cannot_follow("divides other weights")
         starts = self._split(dataflow, stages)
@@ -134,6 +134,7 @@ class PipelineEvaluation:
 def _cannot_follow(difference: str) -> UserError:
     return UserError(
         f"in eval mode the model {difference} than in training, so it cannot follow this split; "
-        "pin parallelism.stages and tensor to 1, or leave out eval_dataset",
+        "set training.fuse to false and pin parallelism.stages, tensor and expert to 1, "
+        "or leave out eval_dataset",
         "CannotEvaluate",
     )

@@ -1,7 +1,7 @@
 """Rewrites the blocks that `tensor_blocks` found to work on one device's shard."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,10 +10,10 @@ import torch.distributed as dist
 from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
-from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim, as_linear, find_tensor_blocks
-from autostage.runtime.capture.program import arguments, kind, value
-from autostage.runtime.cuda import gpus
+from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim, TensorParallelBlock, as_linear
+from autostage.runtime.capture.program import kind, value
 from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.parallel.tensor.sequence import SequenceEnds
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import tree_map_only
 
@@ -58,41 +58,24 @@ class _ReduceFromBlock(torch.autograd.Function):
         return gradients[0], None
 
 
-def _is_random(op: fx.Node) -> bool:
-    given = arguments(op)
-    is_off = given.get("train") is False or given.get("dropout_p", given.get("p")) == 0
-    return torch.Tag.nondeterministic_seeded in getattr(op.target, "tags", ()) and not is_off
-
-
-def _seeded_by_tensor_index(target: Any, parallel: ParallelContext) -> Callable[..., Any]:
-    """Wraps a random op so that each shard draws different numbers.
-
-    Shards share a generator for the values that they all hold, so each would drop the same units. The op's
-    seed is drawn from that generator, which keeps them in step and which recomputation replays.
-    """
-    device = parallel.device
-    generator = gpus.default_generator(device.index) if device.type == "cuda" else torch.default_generator
-
-    def with_own_seed(*args: Any, **kwargs: Any) -> Any:
-        seeds = torch.randint(2**62, (parallel.dims.tensor,), device="cpu")
-        shared = generator.get_state()
-        generator.manual_seed(int(seeds[parallel.tensor_rank]))
-        try:
-            return target(*args, **kwargs)
-        finally:
-            generator.set_state(shared)
-
-    return with_own_seed
+def _with_bias(total: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return total + bias.to(total.dtype)
 
 
 class TensorParallel:
     """A `Rewrite` that shards attention and MLP blocks as Megatron does, with an all-reduce at each end."""
 
-    def __init__(self, dataflow: Dataflow, parallel: ParallelContext) -> None:
+    def __init__(
+        self,
+        dataflow: Dataflow,
+        parallel: ParallelContext,
+        blocks: Sequence[TensorParallelBlock],
+        sequence: SequenceEnds | None,
+    ) -> None:
+        """With `sequence`, the ends that it lists gather and scatter tokens instead."""
         self._program, self._needs_grad, self._parallel = dataflow.program, dataflow.needs_grad, parallel
         self._only_in_bf16 = dataflow.only_in_bf16
-        # Of two overlapping blocks the first wins, so they are found in the traced order.
-        blocks = find_tensor_blocks(self._program.original or self._program)
+        self._sequence = sequence
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._divided = {node: split for b in blocks for node, split in (b.values | b.weights).items()}
         self._entered: dict[fx.Node, fx.Node] = {}
@@ -108,13 +91,14 @@ class TensorParallel:
             return copied
         if op in block.rows:
             return self._row(op, copied)
+        if self._sequence and op in self._sequence.columns:
+            self._sequence.gather_in(op, copied)
+            return copied
         with copied.graph.inserting_before(copied):
             for source, local in zip(op.all_input_nodes, copied.all_input_nodes, strict=True):
                 if source in self._needs_grad and source not in block.values and source not in block.weights:
                     copied.replace_input_with(local, self._enter(local, source in self._only_in_bf16))
             self._shrink_sizes(op, copied, block.values[op])
-        if _is_random(op):
-            copied.target = _seeded_by_tensor_index(copied.target, self._parallel)
         return copied
 
     def _read_whole(self, op: fx.Node, copied: fx.Node) -> None:
@@ -138,16 +122,20 @@ class TensorParallel:
         return self._entered[node]
 
     def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
-        def leave_block(term: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-            total = _ReduceFromBlock.apply(term, self._parallel)
-            return total if bias is None else total + bias.to(total.dtype)
+        def leave_block(term: torch.Tensor) -> torch.Tensor:
+            total: torch.Tensor = _ReduceFromBlock.apply(term, self._parallel)
+            return total
 
         linear = as_linear(self._program, op)
         assert linear
         local = dict(zip(op.all_input_nodes, copied.all_input_nodes, strict=True))
         copied.target = torch.ops.aten.mm.default if kind(op) == "addmm" else op.target
         copied.args, copied.kwargs = (local[linear.input], local[linear.weight]), {}
-        return copied.graph.call_function(leave_block, (copied, local[linear.bias] if linear.bias else None))
+        if self._sequence and op in self._sequence.rows:
+            total = self._sequence.scatter(op, copied)
+        else:
+            total = copied.graph.call_function(leave_block, (copied,))
+        return copied.graph.call_function(_with_bias, (total, local[linear.bias])) if linear.bias else total
 
     def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: ShardedDim) -> None:
         def shrunk(size: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Attention between ranks that each have some of a sample's tokens."""

@@ -1,0 +1,71 @@
+"""Plans that divide a sample's tokens train to plain PyTorch's weights, and log its values."""
+
+import pytest
+
+from tests.runtime import harness
+from tests.runtime.harness import job
+
+pytestmark = pytest.mark.usefixtures("shared_trace")
+slow = pytest.mark.slow
+RING, HEADS = {"contextExchange": "ring"}, {"contextExchange": "all-to-all"}
+SEQUENCE = {"tensor": 2, "sequence": True}
+MODELS = {
+    "written": ("written", {"data": "ragged"}, {}),
+    "habits": ("written", {"habits": ["stock", "written", "window", "mixing"]}, {}),
+    "bias": ("written", {"habits": ["bias"]}, {"fuse": True}),
+    "llama": ("language_model", {"family": "llama", "data": "left-padded"}, {"fuse": True}),
+    "packed": ("language_model", {"family": "mistral", "data": "packed", "sliding_window": 4}, {}),
+    "gpt2": ("language_model", {"family": "gpt2"}, {"maxGradNorm": 0.5}),
+    "mixtral": ("language_model", {"family": "mixtral", "data": "ragged"}, {}),
+    "qwen3": ("language_model", {"family": "qwen3_moe"}, {"fuse": True}),
+}
+
+
+def job_of(model, device="cpu", training=None, **pins):
+    name, params, settings = MODELS[model]
+    training = {"steps": 5, **settings, **(training or {})}
+    return job(f"long_contexts:{name}", params, training=training, device=device, **pins)
+
+
+def case(model, *pins, marks=slow, **more):
+    merged = {key: value for each in (*pins, more) for key, value in each.items()}
+    return pytest.param(
+        model, merged, marks=marks, id="-".join([model, *(f"{k}={v}" for k, v in merged.items())])
+    )
+
+
+@pytest.mark.parametrize(
+    ("model", "pins"),
+    [
+        case("written", HEADS, SEQUENCE, context=2, marks=()),
+        case("written", SEQUENCE, stages=2, microbatches=8, schedule="zero-bubble"),
+        case("habits", RING, SEQUENCE, context=2),
+        case("habits", HEADS, context=2, stages=2, recompute=True),
+        case("bias", HEADS, context=2),
+        case("llama", HEADS, context=4),
+        case("llama", RING, SEQUENCE, context=2, sharded=True, recompute=True),
+        case("packed", RING, context=2, stages=2, microbatches=2),
+        case("gpt2", SEQUENCE, replicas=2, microbatches=4),
+        case("gpt2", RING, context=2, tensor=2, sequence=False),
+        case("mixtral", RING, context=2, replicas=2),
+        case("qwen3", HEADS, SEQUENCE, context=2),
+    ],
+)
+def test_divided_tokens_match_plain_pytorch(model, pins, tmp_path):
+    harness.check(job_of(model, **pins), tmp_path)
+
+
+@pytest.mark.parametrize(
+    "pins",
+    [{**RING, "context": 3}, pytest.param({**SEQUENCE, "context": 2, "stages": 2}, marks=slow)],
+    ids=str,
+)
+def test_named_values_and_evaluation_are_those_of_all_tokens(pins, tmp_path):
+    assignment = job("long_contexts:written", {"data": "ragged", "logs": True}, training={"steps": 5}, **pins)
+    expected, training = harness.plain(job_of("written")), harness.training_of(assignment)
+    harness.assert_matches(harness.train(assignment, tmp_path), expected)
+    first, *_, last = harness.read_metrics(tmp_path)
+    for name, value in harness.plain_loss(training, training.model(), training.dataset[:8]).items():
+        assert first[name] == pytest.approx(value.item(), rel=1e-4)
+    for name, value in harness.plain_loss(training, expected.model, training.eval_dataset).items():
+        assert last[f"eval_{name}"] == pytest.approx(value.item(), rel=1e-4)
