@@ -72,7 +72,7 @@ def install(driver: Driver) -> None:
         _is_in_bad_fork=driver.is_in_bad_fork,
         _get_device_properties=driver.properties,
         _exchange_device=_exchange_device,
-        _maybe_exchange_device=_exchange_device,
+        _maybe_exchange_device=lambda index: _exchange_device(index),  # Dynamo wants two functions.
     )
     for module in (torch.cuda, torch.cuda.streams):
         vars(module).update(Stream=Stream, Event=Event)

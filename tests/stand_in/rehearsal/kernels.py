@@ -65,6 +65,8 @@ class Kernels:
             result = kernel.call_boxed(keys, *_numbers_as_tensors(op, args, tensors), **kwargs)
         if op is torch.ops.aten.topk.default and args[0].is_floating_point():
             _route_evenly(result[1], args[0], named_arguments(op, args, kwargs)["dim"])
+        if op is torch.ops.aten.log.default and result.is_cuda and not is_large(result):
+            torch.ops.stand_in.host_alias(result).nan_to_num_(0, 0, 0)  # A sum that was left out is zero.
         if op.overloadpacket in flop_registry:
             self.flops += _flops(op, args, kwargs, result)
         elif op is torch.ops.aten._grouped_mm.default:  # Each row meets one group's matrix.
