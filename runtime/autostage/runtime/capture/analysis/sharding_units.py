@@ -1,7 +1,7 @@
 """Which modules FSDP gathers as one, and in which dtype, where a stage runs the user's module."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -51,8 +51,10 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[FsdpUnit
     fp32: a vector, such as a norm's, is replicated, and a matrix's module is a unit of its own.
     """
     blocks = find_blocks(model)
+    exposed = _exposed_modules(dataflow.program) if dataflow else set()
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     if dataflow is not None:
-        paths = _self_contained(blocks, dataflow.program)
+        paths = [path for path in blocks if path not in exposed]
     else:
         paths = list(blocks) if gathers_blocks_without_graph(model) else []
     sparse = sparse_weights(model, dataflow.program if dataflow else None)
@@ -64,9 +66,9 @@ def sharding_units(model: nn.Module, dataflow: Dataflow | None) -> list[FsdpUnit
         wide = [name for name, weight in own.items() if weight.ndim > 1 and name not in rounded]
         owners = dict.fromkeys(name.rpartition(".")[0] for name in wide)
         in_bf16 = (
-            dataflow is not None
-            and not rounded.isdisjoint(own)
-            and _can_be_own_units(model, owners, path, paths, dataflow)
+            not rounded.isdisjoint(own)
+            and exposed.isdisjoint(owners)
+            and _can_be_own_units(model, owners, path, paths, uses)
         )
         for owner in sorted(owners, reverse=True) if in_bf16 else ():
             inner = _within(owner, own)
@@ -94,26 +96,23 @@ def _within(path: str, names: Collection[str]) -> list[str]:
 
 
 def _can_be_own_units(
-    model: nn.Module, owners: Collection[str], parent: str, blocks: Collection[str], dataflow: Dataflow
+    model: nn.Module, owners: Collection[str], parent: str, blocks: Collection[str], uses: Counter[int]
 ) -> bool:
-    names: dict[nn.Parameter, list[str]] = {}
-    for name, weight in model.named_parameters(remove_duplicate=False) if owners else ():
-        names.setdefault(weight, []).append(name)
+    """`uses` counts the names that each weight has in the model, by its id."""
     return (
         parent not in owners
         and not any(_within(owner, blocks) for owner in owners)
         and all(
-            len(names[weight]) == 1 for owner in owners for weight in model.get_submodule(owner).parameters()
+            uses[id(weight)] == 1 for owner in owners for weight in model.get_submodule(owner).parameters()
         )
-        and (not owners or len(_self_contained(owners, dataflow.program)) == len(owners))
     )
 
 
-def _self_contained(paths: Iterable[str], program: Program) -> list[str]:
-    """Returns the modules whose weights are read only in their own forward, when FSDP has them gathered."""
+def _exposed_modules(program: Program) -> set[str]:
+    """Returns the modules with a weight that is read outside their forward, when FSDP has not gathered it."""
     exposed = set()
     for op in program.ops:
         for name in (program.state[node] for node in op.all_input_nodes if node in program.state):
             owners = accumulate(name.split(".")[:-1], "{}.{}".format)
             exposed.update(set(owners).difference(module_paths(op)))
-    return [path for path in paths if path not in exposed]
+    return exposed
