@@ -1,22 +1,58 @@
 """The private torch names that make an export cheaper."""
 
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from torch import fx
 from torch._guards import active_fake_mode
 from torch._subclasses.fake_tensor import FakeTensor, in_kernel_invocation_manager
+from torch.autograd import forward_ad
 from torch.fx.experimental import proxy_tensor
-from torch.utils._pytree import tree_leaves
 
-__all__ = ["active_fake_mode", "tree_leaves"]
+__all__ = ["active_fake_mode"]
 
 _META = torch.device("meta")
 
 
 def is_mutable(op: Any) -> bool:
     return bool(op._schema.is_mutable)
+
+
+@cache
+def is_taken_apart(op: Any) -> bool:
+    """Whether the op is no view, and runs as other ops or under a rule of autocast."""
+    keys = ("CompositeImplicitAutograd", "AutocastCUDA")
+    is_aten = getattr(op, "namespace", None) == "aten" and torch._C._dispatch_has_kernel(op.name())
+    return (
+        is_aten
+        and not op.is_view
+        and any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
+    )
+
+
+def only_autograd_watches() -> bool:
+    """Whether no dispatch mode but the fake one, and no forward-mode differentiation, sees an op's parts."""
+    return torch._C._len_torch_dispatch_stack() == 1 and forward_ad._current_level < 0
+
+
+def enabled_cpu_kernels() -> tuple[bool, ...]:
+    """Returns the switches that choose among kernels whose results differ in their strides."""
+    return torch._C._get_flash_sdp_enabled(), torch._C._get_math_sdp_enabled(), torch._C._get_mkldnn_enabled()
+
+
+def add_node(tracer: Any, op: Any, args: Any, kwargs: Any) -> fx.Proxy:
+    """Adds the node that the tracer would for an op on traced tensors and sizes."""
+
+    def traced(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            return proxy_tensor.get_proxy_slot(value, tracer).proxy
+        return proxy_tensor.fetch_sym_proxy(tracer)(value) if isinstance(value, torch.SymInt) else value
+
+    name = tracer.graph._target_to_str(op.overloadpacket.__name__)
+    return tracer.create_proxy("call_function", op, *fx.node.map_aggregate((args, kwargs), traced), name=name)
 
 
 def is_plain_fake(tensor: FakeTensor) -> bool:
@@ -46,14 +82,31 @@ class FakeLayout:
         self._mode, self._device, self._dtype = tensor.fake_mode, tensor.fake_device, tensor.dtype
         self._geometry = tensor.shape, tensor.stride(), tensor.storage_offset()
         self._elements = tensor.untyped_storage().nbytes() // tensor.itemsize
+        self._attributes: dict[str, Any] | None = None
 
     def view_of(self, base: torch.Tensor) -> FakeTensor:
         with torch._C._DisablePythonDispatcher(), in_kernel_invocation_manager(self._mode):
             view = base.as_strided(*self._geometry)
-        return FakeTensor(self._mode, view, self._device)
+        return self._as_fake(view)
 
     def new_tensor(self) -> FakeTensor:
         with torch._C._DisablePythonDispatcher(), in_kernel_invocation_manager(self._mode):
             memory = torch.empty(self._elements, dtype=self._dtype, device=_META)
             tensor = memory.as_strided(*self._geometry)
-        return FakeTensor(self._mode, tensor, self._device)
+        return self._as_fake(tensor)
+
+    def _as_fake(self, on_meta: torch.Tensor) -> FakeTensor:
+        """Copies the attributes of the first one made, since the constructor is slow to set them."""
+        if self._attributes is None:
+            fake = FakeTensor(self._mode, on_meta, self._device)
+            self._attributes = dict(vars(fake))
+            return fake
+        fake = torch.Tensor._make_subclass(
+            FakeTensor, on_meta, dispatch_device=True, device_for_backend_keys=self._device
+        )
+        if self._mode._allow_unsafe_data_ptr_access:
+            torch._C._set_warn_deprecated_on_mutable_data_ptr(fake)
+        else:
+            torch._C._set_throw_on_mutable_data_ptr(fake)
+        vars(fake).update(self._attributes)
+        return fake

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import fx, nn
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves
 
 from autostage.api.resources.job import JobSpec
@@ -20,6 +21,7 @@ from benchmarks.architectures import jobs
 HABITS = (
     *("reads its index", "changes dtype", "writes to views", "freezes", "selects by value"),
     *("has its own autograd", "changes strides", "promotes", "branches on the batch"),
+    *("attends", "knows a constant"),
 )
 
 
@@ -51,7 +53,7 @@ class Layer(nn.Module):
                 y[:, :2] += other[:, 1:3]
                 y.transpose(1, 2)[:, 0].mul_(2)
                 seen.append((y._version, other._version, torch._C._is_alias_of(y, other)))
-                seen.append((y[0]._base is y, torch._C._is_alias_of(y, y[0]), y.is_leaf))
+                seen.append((y[0]._base is y, torch._C._is_alias_of(y, y[0]), y.is_leaf, y._is_view()))
             case "freezes":
                 with torch.set_grad_enabled(is_odd):
                     y = self.linear(y)
@@ -59,6 +61,14 @@ class Layer(nn.Module):
                 y = y + y[x[:, 0, 0] > 0].sum() + y[x[:, 1, 0] > 0].tanh().sum()
             case "has its own autograd":
                 y = Reversed.apply(y * 1)
+            case "attends":
+                with sdpa_kernel(SDPBackend.MATH if self.index == 2 else SDPBackend.FLASH_ATTENTION):
+                    heads = y.view(-1, 4, 2, 2).transpose(1, 2)
+                    y = F.scaled_dot_product_attention(heads, heads, heads)
+                seen.append(str(y.stride()))
+                y = y.transpose(1, 2).flatten(2)
+            case "knows a constant":
+                seen.append(torch.tensor(float(self.index)).square().item())
             case "changes strides":
                 y = (y.transpose(1, 2) if is_odd else y).exp().contiguous().reshape(-1, 4, 4)
             case "promotes":

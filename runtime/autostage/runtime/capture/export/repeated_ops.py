@@ -1,29 +1,33 @@
 """Makes the trace of a deep model cheap, by working out each kind of op only once.
 
 Export spends most of its time on the symbolic shape of each op's result and on the text of its stack, and
-a model's layers repeat both. All of the model's Python still runs, as does torch's tracer and autograd. So
-nothing has to be proved about a layer that reads its index, keeps a cache or has hooks: only answers that
-follow from an op's operands alone are reused.
+a model's layers repeat both. All of the model's Python still runs, and each op gets a node and a tensor of
+its own. So nothing has to be proved about a layer that reads its index, keeps a cache or has hooks: only
+answers that follow from an op's operands are reused.
 """
 
 import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
-from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from types import CodeType, FrameType, MethodType
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import fx
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, track_tensor_tree
 from torch.fx.experimental.sym_node import SymNode
 
 from autostage.runtime import torch_private_export as private
-from autostage.runtime.torch_private import FakeTensor
+from autostage.runtime.capture.export.fake_results import (
+    FakeResults,
+    call_signature,
+    is_reusable,
+    operands_of,
+)
+from autostage.runtime.torch_private import version_of
 
 _ARITHMETIC = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
-_CONSTANTS = {bool, int, float, str, type(None), torch.dtype, torch.device, torch.layout, torch.memory_format}
 
 
 @contextmanager
@@ -31,13 +35,77 @@ def reusing_repeated_ops() -> Iterator[None]:
     """Enter it inside the trace, directly around the pass."""
     tracing, fake_mode = get_proxy_mode(), private.active_fake_mode()
     assert tracing
+    kernels = FakeResults(fake_mode.dispatch)
+    replacements = [
+        (fake_mode, "dispatch", kernels),
+        (tracing, "__torch_dispatch__", MethodType(_CompositeOps(tracing, kernels), tracing)),
+        (tracing.tracer, "create_node", _StackTraces(tracing.tracer).create_node),
+        *((SymNode, name, _remembering(getattr(SymNode, name))) for name in _ARITHMETIC),
+    ]
     with ExitStack() as stack:
-        stack.enter_context(patch.object(fake_mode, "dispatch", _FakeResults(fake_mode.dispatch)))
-        stack_traces = _StackTraces(tracing.tracer)
-        stack.enter_context(patch.object(tracing.tracer, "create_node", stack_traces.create_node))
-        for name in _ARITHMETIC:
-            stack.enter_context(patch.object(SymNode, name, _remembering(getattr(SymNode, name))))
+        for owner, name, replacement in replacements:
+            stack.enter_context(patch.object(owner, name, replacement))
         yield
+
+
+class _CompositeOps:
+    """Stands before the tracer, and traces a repeated op such as `linear` without taking it apart again.
+
+    The graph has one node for it, yet its result takes autocast's casts and several kernels to work out.
+    """
+
+    def __init__(self, tracing: Any, kernels: FakeResults) -> None:
+        self._trace, self._tracer, self._kernels = tracing.__torch_dispatch__, tracing.tracer, kernels
+        self._results: dict[Hashable, tuple[private.FakeLayout, bool] | None] = {}
+        """The layout of each call's result, and whether it requires a gradient."""
+
+    def __call__(self, _tracing: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        signature = call_signature(op, args, kwargs) if private.is_taken_apart(op) else None
+        operands = operands_of(args, kwargs) if signature else []
+        if not (operands and all(map(self._is_computed, operands)) and private.only_autograd_watches()):
+            return self._trace(op, types, args, kwargs)
+        key = signature, _settings()
+        if known := self._results.get(key):
+            return self._replay(op, args, kwargs, operands, *known)
+        versions = list(map(version_of, operands))
+        result = self._trace(op, types, args, kwargs)
+        if key not in self._results:
+            is_new = is_reusable(result) and not any(private.share_storage(result, t) for t in operands)
+            if is_new and self._is_result_of(op, result) and versions == list(map(version_of, operands)):
+                self._results[key] = private.FakeLayout(result), result.requires_grad
+            self._results.setdefault(key)
+        return result
+
+    def _is_computed(self, tensor: torch.Tensor) -> bool:
+        """Whether a node gives the tensor, and the tracer does not know its values."""
+        slot = get_proxy_slot(tensor, self._tracer, None)
+        return slot is not None and slot.constant is None
+
+    def _is_result_of(self, op: Any, tensor: torch.Tensor) -> bool:
+        return self._is_computed(tensor) and get_proxy_slot(tensor, self._tracer).proxy.node.target is op
+
+    def _replay(
+        self,
+        op: Any,
+        args: Any,
+        kwargs: Any,
+        operands: list[torch.Tensor],
+        layout: private.FakeLayout,
+        requires_grad: bool,
+    ) -> torch.Tensor:
+        proxy = private.add_node(self._tracer, op, args, kwargs)
+        result: torch.Tensor = layout.new_tensor()
+        if requires_grad:
+            source = next(operand for operand in operands if operand.requires_grad)
+            result = self._kernels.as_computed_from(source, result)
+        return track_tensor_tree(result, proxy, constant=None, tracer=self._tracer)
+
+
+def _settings() -> Hashable:
+    """What decides, beside its operands, how an op is taken apart."""
+    autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
+    return torch.is_grad_enabled(), autocast, private.enabled_cpu_kernels()
 
 
 def _remembering(method: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
@@ -54,102 +122,6 @@ def _remembering(method: Callable[[SymNode, SymNode], SymNode]) -> Callable[[Sym
         return result
 
     return remembered
-
-
-class _NotReusable(Exception):
-    """The op's result may depend on more than the sizes and types of its operands."""
-
-
-class _Result(NamedTuple):
-    """How to make a fake tensor like one that an op gave before."""
-
-    like: private.FakeLayout
-    is_view: bool
-    """Whether it shares the memory of the op's first operand."""
-
-
-class _FakeResults:
-    """Stands before the fake kernels, and makes the result of a repeated op without running its kernel.
-
-    torch has such a cache too, but does the symbolic arithmetic of each size and stride again.
-    """
-
-    def __init__(self, dispatch: Callable[..., Any]) -> None:
-        self._dispatch = dispatch
-        self._results: dict[Hashable, Any] = {}
-
-    def __call__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not _follows_from_operands(op):
-            return self._dispatch(op, types, args, kwargs)
-        try:
-            settings = torch.get_default_dtype(), torch.is_inference_mode_enabled()
-            key = op, _signature(args), _signature(tuple(kwargs.items())), settings
-        except _NotReusable:
-            return self._dispatch(op, types, args, kwargs)
-        if known := self._results.get(key):
-            return _made(known, args)
-        result = self._dispatch(op, types, args, kwargs)
-        if key not in self._results:
-            try:
-                self._results[key] = _recipe(result, args, kwargs)
-            except _NotReusable:
-                self._results[key] = None
-        return result
-
-
-@cache
-def _follows_from_operands(op: Any) -> bool:
-    """Whether it is an ATen op that changes no operand. Any other's fake kernel may be the user's code."""
-    return getattr(op, "namespace", None) == "aten" and not private.is_mutable(op)
-
-
-def _signature(value: Any) -> Hashable:
-    """Returns all that a fake kernel can see of an operand."""
-    kind = type(value)
-    if kind in _CONSTANTS:
-        return kind, value  # 1, 1.0 and True are equal, yet promote differently.
-    if kind is FakeTensor:
-        if value.constant is not None or not private.is_plain_fake(value):
-            raise _NotReusable
-        sizes = (*value.shape, *value.stride(), value.storage_offset())
-        return value.dtype, value.fake_device, value.requires_grad, *map(_formula, sizes)
-    if kind is torch.SymInt:
-        return kind, _formula(value)
-    if isinstance(value, list | tuple):
-        return tuple(map(_signature, value))
-    raise _NotReusable
-
-
-def _formula(size: Any) -> Hashable:
-    if type(size) is int:
-        return size
-    if not size.node.has_hint():  # It depends on the data, and each op that gives one needs a new symbol.
-        raise _NotReusable
-    formula: Hashable = size.node.expr
-    return formula
-
-
-def _recipe(result: Any, args: Any, kwargs: Any) -> Any:
-    """Returns a `_Result` for each tensor of an op's result, in the same structure."""
-    if type(result) in (list, tuple):
-        return type(result)(_recipe(part, args, kwargs) for part in result)
-    if type(result) is not FakeTensor or result.requires_grad:
-        raise _NotReusable
-    _signature(result)
-    operands = [leaf for leaf in private.tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-    is_view = any(private.share_storage(result, operand) for operand in operands)
-    if is_view and (len(operands) > 1 or operands[0] is not args[0]):
-        raise _NotReusable
-    if is_view and (result is args[0] or result.dtype != args[0].dtype):
-        raise _NotReusable
-    return _Result(private.FakeLayout(result), is_view)
-
-
-def _made(recipe: Any, args: Any) -> Any:
-    if isinstance(recipe, _Result):
-        return recipe.like.view_of(args[0]) if recipe.is_view else recipe.like.new_tensor()
-    return type(recipe)(_made(part, args) for part in recipe)
 
 
 class _StackTraces:
