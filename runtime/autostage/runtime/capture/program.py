@@ -24,6 +24,8 @@ ATTENTION_MASK = "attention_mask"
 MAX_FLASH_HEAD_SIZE = 256
 """The largest attention head that CUDA's flash kernel takes."""
 USER_CODE = {"autograd_function", "gradient_hook", "hooked_module"}
+FUSED_SUFFIX = "-fused"
+"""Ends a fused program's fingerprint, from which a rank learns what the tracer decided."""
 RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 
 
@@ -105,7 +107,7 @@ class Program:
                 if n not in self.sizes.expressions
             ]
             digest.update(repr((kind(op), sources)).encode())
-        return digest.hexdigest()[:32]
+        return digest.hexdigest()[:32] + FUSED_SUFFIX * self.is_fused
 
 
 def value(node: Any) -> Any:

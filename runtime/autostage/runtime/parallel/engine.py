@@ -12,7 +12,8 @@ from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.analysis.ordering import why_order_is_illegal
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.exporter import LossExporter
-from autostage.runtime.capture.program import Program
+from autostage.runtime.capture.fusion.table import with_fusion
+from autostage.runtime.capture.program import FUSED_SUFFIX, Program
 from autostage.runtime.compile.speedups import Speedups
 from autostage.runtime.data.batch import Batch
 from autostage.runtime.data.layout import BatchLayout
@@ -38,6 +39,7 @@ class EngineSetup:
 
     def __post_init__(self) -> None:
         make_sync_batch_norm_plain()
+        self.spec = with_fusion(self.spec, self.parallel.plan.fingerprint.endswith(FUSED_SUFFIX))
 
     def trace(self, model: nn.Module) -> Program:
         """Traces the model again, and raises unless that gives the program that the plan was made for."""

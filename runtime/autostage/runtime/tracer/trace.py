@@ -10,7 +10,7 @@ from autostage.api.resources.job import JobSpec
 from autostage.runtime.capture.errors import Uncapturable
 from autostage.runtime.capture.export.exporter import ForwardFailed, LossExporter
 from autostage.runtime.capture.export.lowering import use_in_pass_counts
-from autostage.runtime.capture.fusion.table import fuse
+from autostage.runtime.capture.fusion.table import fuse, with_fusion
 from autostage.runtime.capture.program import Program
 from autostage.runtime.data.layout import BatchLayout, infer_layout
 from autostage.runtime.data.samples import HOW_TO_PAD, evaluation_samples, training_samples
@@ -26,6 +26,7 @@ from autostage.runtime.settings import require_evaluation_data
 from autostage.runtime.tracer.describe import describe, describe_without_graph
 from autostage.runtime.tracer.eager_check import check_forward, is_small
 from autostage.runtime.tracer.limits import add_group_limits, add_limits
+from autostage.runtime.tracer.module_needs import why_module_is_needed
 from autostage.runtime.tracer.values import notes_of_programs, notes_without_graph
 from autostage.runtime.training import Training
 from autostage.runtime.weights.loading import WeightFiles
@@ -153,7 +154,7 @@ def _captured(
     layout, settings, evaluation = experiment.layout, spec.training, None
     program, fixed_size = capture(LossExporter.of_job(training, model, layout, spec), spec)
     if training.eval_dataset is not None:
-        evaluation = capture_evaluation(training, spec, model, fixed_size)
+        evaluation = capture_evaluation(training, with_fusion(spec, program.is_fused), model, fixed_size)
     if fixed_size and len(program.counts) >= fixed_size:
         raise Uncapturable("it fixes its batch size, and may take a mean over each sample's labels")
     verdict = decide_division(experiment, model, program)
@@ -161,9 +162,16 @@ def _captured(
     on_cpu = spec.devices.type == "cpu"
     graph = describe(program, model, layout, fixed_size, on_cpu, flow, settings.global_batch_size)
     verdict.write_into(graph)
+    traces = [(program, layout)]
     if evaluation:
         layout = evaluation_layout(training, spec)
+        traces.append((evaluation, layout))
         graph.evaluation_batch_size = evaluation_batch_size(experiment, layout, model, evaluation)
+    is_unasked = graph.fused and settings.fuse is None
+    if is_unasked and (reason := why_module_is_needed(training, spec, model, graph, traces)):
+        graph, program = _captured(training, with_fusion(spec, False), experiment.build(), experiment)
+        graph.notes.append(f"No ops are fused, because {reason:.500}; training.fuse: true fuses them anyway.")
+        return graph, program
     graph.notes += notes_of_programs(experiment, program, evaluation)
     if fixed_size and not settings.micro_batch_size:
         graph.notes.append(
