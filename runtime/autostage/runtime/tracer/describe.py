@@ -18,7 +18,7 @@ from autostage.runtime.capture.costs.op_classes import timing_classes
 from autostage.runtime.capture.costs.op_costs import CostCounter
 from autostage.runtime.capture.costs.op_memory import MemoryCounter
 from autostage.runtime.capture.program import Program, arguments, kind, module_path, tensors
-from autostage.runtime.compile.toolchain import missing_tool
+from autostage.runtime.compile.toolchain import lacks_tools
 from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.division.proof.axes import SampleAxes
 from autostage.runtime.division.proof.propagation import SampleFlow
@@ -110,9 +110,9 @@ def describe(
         fixed_micro_batch_size=fixed_batch_size,
         uneven_replicas=not fixed_batch_size,
         compiles_safely=not (
-            missing_tool(on_cpu)
+            lacks_tools(on_cpu)
             or fixed_batch_size
-            or layout.lengths
+            or (layout.lengths and on_cpu)
             or any(is_custom(op) or has_side_effects(op) for op in program.ops)
         ),
         notes=notes,
