@@ -66,6 +66,10 @@ def first_formula(size: Any) -> Any:
     return size._expr
 
 
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     return torch._C._is_alias_of(first, second)
 

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -48,6 +48,15 @@ def reusing_repeated_ops() -> Iterator[None]:
         yield
 
 
+class _NewTensor(NamedTuple):
+    """A result that shares no memory with its op's operands."""
+
+    layout: private.FakeLayout
+    requires_grad: bool
+    is_view: bool
+    """Whether autograd takes it for a view, of a value inside the op."""
+
+
 class _CompositeOps:
     """Stands before the tracer, and traces a repeated op such as `linear` without taking it apart again.
 
@@ -56,8 +65,7 @@ class _CompositeOps:
 
     def __init__(self, tracing: Any, kernels: FakeResults) -> None:
         self._trace, self._tracer, self._kernels = tracing.__torch_dispatch__, tracing.tracer, kernels
-        self._results: dict[Hashable, tuple[private.FakeLayout, bool] | None] = {}
-        """The layout of each call's result, and whether it requires a gradient."""
+        self._results: dict[Hashable, _NewTensor | None] = {}
 
     def __call__(self, _tracing: Any, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -67,13 +75,15 @@ class _CompositeOps:
             return self._trace(op, types, args, kwargs)
         key = signature, _settings()
         if known := self._results.get(key):
-            return self._replay(op, args, kwargs, operands, *known)
+            return self._replay(op, args, kwargs, known)
         versions = list(map(version_of, operands))
         result = self._trace(op, types, args, kwargs)
         if key not in self._results:
             is_new = is_reusable(result) and not any(private.share_storage(result, t) for t in operands)
             if is_new and self._is_result_of(op, result) and versions == list(map(version_of, operands)):
-                self._results[key] = private.FakeLayout(result), result.requires_grad
+                self._results[key] = _NewTensor(
+                    private.FakeLayout(result), result.requires_grad, private.is_view(result)
+                )
             self._results.setdefault(key)
         return result
 
@@ -85,20 +95,14 @@ class _CompositeOps:
     def _is_result_of(self, op: Any, tensor: torch.Tensor) -> bool:
         return self._is_computed(tensor) and get_proxy_slot(tensor, self._tracer).proxy.node.target is op
 
-    def _replay(
-        self,
-        op: Any,
-        args: Any,
-        kwargs: Any,
-        operands: list[torch.Tensor],
-        layout: private.FakeLayout,
-        requires_grad: bool,
-    ) -> torch.Tensor:
+    def _replay(self, op: Any, args: Any, kwargs: Any, known: _NewTensor) -> torch.Tensor:
         proxy = private.add_node(self._tracer, op, args, kwargs)
-        result: torch.Tensor = layout.new_tensor()
-        if requires_grad:
-            source = next(operand for operand in operands if operand.requires_grad)
+        result: torch.Tensor = known.layout.new_tensor()
+        if known.requires_grad:
+            source = next(operand for operand in operands_of(args, kwargs) if operand.requires_grad)
             result = self._kernels.as_computed_from(source, result)
+        if known.is_view:
+            result = torch.ops.aten.alias.default(result)
         return track_tensor_tree(result, proxy, constant=None, tracer=self._tracer)
 
 
