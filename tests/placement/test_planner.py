@@ -172,7 +172,8 @@ def test_a_very_long_pipeline_on_mixed_gpus_is_balanced():
         job(64, 64, size=1, stages=64, schedule="1f1b"),
     )
     busy = [stage.busy_seconds for stage in found.stages]
-    assert max(busy) < 1.2 * sum(busy) / len(busy)
+    # Half of this step fills and drains the pipeline, which is quicker with a little more on the fast GPUs.
+    assert max(busy) < 1.35 * sum(busy) / len(busy)
 
 
 def test_pinned_stages_all_get_weights_however_small_the_model():
