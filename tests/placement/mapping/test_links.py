@@ -44,7 +44,11 @@ def test_neighbours_are_preferred(places):
 
 def test_a_profile_is_preferred_and_applies_only_if_every_node_has_it():
     topology = gpus(node("a", 2), node("b", 2, network=FAST), node("c", 2, network=FAST))
-    plain = {"stages": 1, "tensor": 1, "sharded": False}  # The same traffic, so that only the network differs.
+    plain = {
+        "stages": 1,
+        "tensor": 1,
+        "sharded": False,
+    }  # The same traffic, so that only the network differs.
     four, six, two = (plan(MODEL, topology, job(count, 48, **plain)) for count in (4, 6, 2))
     assert (nodes_of(four), four.network_profile) == (["b", "c"], "ib")
     assert six.network_profile is None and "over TCP" in six.notes[-1]

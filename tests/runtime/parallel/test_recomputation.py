@@ -113,6 +113,8 @@ def test_kept_ops_run_once_and_the_others_twice_and_nothing_is_left_behind():
     [
         ("llama", {"stages": 2, "microbatches": 2, "recomputeOps": "elementwise"}),
         ("gpt2", {"tensor": 2, "recomputeOps": "non-attention", "recomputeLayers": 0.5}),
+        ("llama", {"tensor": 2, "sequence": True, "recomputeOps": "elementwise"}),
+        ("llama", {"tensor": 2, "sequence": True, "context": 2, "recomputeOps": "non-attention"}),
         ("mixtral", {"replicas": 2, "shardLevel": "weights", "recomputeOps": "elementwise"}),
         pytest.param(
             "llama", {"replicas": 2, "recomputeLayers": 0.5, "device": "gpu"}, marks=pytest.mark.gpu

@@ -50,7 +50,7 @@ class OpRoles:
         self.cost = np.maximum(flops / _FLOPS_PER_BYTE, moved) * part[:, 0] + _SENT_BYTE * sent
         """The time of its forward pass, in bytes of memory traffic."""
         self.own = ops.saved.copy()
-        """What it keeps if it is not recomputed, beside the values that `saves_operands` stands for."""
+        """What it keeps if it is not recomputed, beside attention's result and `saves_operands`."""
         self.saves_operands: NDArray[np.bool_] = np.zeros(len(graph.ops), bool)
         """It saves its operands as they are, or rounded. So they can be recomputed without it."""
         self.is_transparent = self.saves_operands.copy()
@@ -64,6 +64,7 @@ class OpRoles:
         operands = sum(self.outputs[s] / (2 if graph.ops[s].sent_bytes else 1) for s in sources)
         own = (self.saved[index] - operands - attends * self.outputs[index]).clip(0)
         if attends:  # An exchange over heads saves what arrives, and a kernel that writes out scores those.
+            self.own[index] = (self.saved[index] - self.outputs[index]).clip(0)
             is_transparent = not is_exchanged and own @ SAMPLES <= self.outputs[index] @ SAMPLES
         else:
             is_transparent = op.kind in _SAVE_ONLY_OPERANDS

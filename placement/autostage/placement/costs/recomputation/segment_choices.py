@@ -38,7 +38,7 @@ class SegmentChoices:
         self._inputs, self._border_bytes = inputs, border_bytes
         self._saved, self._own, self._outputs = roles.saved[ops], roles.own[ops], roles.outputs[ops]
         self._work, self._cost = roles.work[ops].tolist(), roles.cost[ops]
-        self._is_transparent = roles.is_transparent[ops].tolist()
+        self._saves_result = ((roles.work[ops] == Work.ATTENTION) & self._saved.any(axis=1)).tolist()
         self._saves_operands = roles.saves_operands[ops].tolist()
         # A dropout's mask is smaller than the input from which it could be drawn again.
         saves_much = (self._saved @ SAMPLES > self._outputs @ SAMPLES / 2) & ~roles.is_transparent[ops]
@@ -94,8 +94,11 @@ class SegmentChoices:
             if at in allowed and (at in wanted or self._saves_much[at]):
                 again[at] = True
                 wanted.update(self._inputs[at])
-            elif self._saves_operands[at]:
-                wanted.update(self._inputs[at], [at] * (self._work[at] == Work.ATTENTION))
+                continue
+            if self._saves_operands[at]:
+                wanted.update(self._inputs[at])
+            if self._saves_result[at]:
+                wanted.add(at)
         held = set(self._owners(at for at in wanted if at < 0 or not again[at]))
         inner, borders = [at for at in held if at >= 0], sorted(-1 - at for at in held if at < 0)
         stored = self._own * ~again[:, None]

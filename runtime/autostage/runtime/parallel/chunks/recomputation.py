@@ -53,8 +53,8 @@ class Recomputation:
         again = self._with_whole_writes(fragment, op_of)
         tapes: list[Tape] = []
 
-        def copy_of(operand: Any, to_bf16: bool, flattened: bool) -> Any:
-            return tapes[-1].copy_of(operand, to_bf16, flattened)
+        def copy_of(operand: Any, *how: bool) -> Any:
+            return tapes[-1].copy_of(operand, *how)
 
         for node in fragment.calls:
             if node not in again:
@@ -114,7 +114,8 @@ class Recomputation:
         for read in reads:
             if fragment.origins.get(read) not in dataflow.program.state:
                 with node.graph.inserting_before(node):
-                    copied = node.graph.call_function(copy_of, (read, rounds, read is flattened))
+                    how = rounds, read is flattened, read.op == "placeholder"
+                    copied = node.graph.call_function(copy_of, (read, *how))
                 node.replace_input_with(read, copied)
 
     def _replayed(
@@ -123,8 +124,8 @@ class Recomputation:
         dataflow = self._dataflow
 
         def changes(node: fx.Node) -> bool:
-            traced = fragment.origins.get(node) or op_of[node]
-            members = dataflow.members[dataflow.aliases.group(traced)]
+            traced = fragment.origins.get(node) or op_of.get(node)
+            members = dataflow.members[dataflow.aliases.group(traced)] if traced else ()
             return any(m in dataflow.program.state and dataflow.is_written_from(m, 0) for m in members)
 
         return Replayed(

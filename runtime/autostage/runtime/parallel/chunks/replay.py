@@ -116,12 +116,16 @@ class Tape:
             outputs: Sequence[Any] = function(*inputs)
         return outputs
 
-    def copy_of(self, operand: Any, to_bf16: bool, flattened: bool) -> Any:
-        """Returns an operand in the form that an op reads. If the op saves it, it is made again for it."""
+    def copy_of(self, operand: Any, to_bf16: bool, flattened: bool, is_input: bool) -> Any:
+        """Returns an operand in the form that an op reads.
+
+        If the op saves that copy of a replayed value, or of an input of the segment, it is made again for it.
+        """
         if not _is_dense(operand) or (copied := _converted(operand, to_bf16, flattened)) is operand:
             return operand
-        record, origin, derive = self._origin(operand) or (None, operand.detach(), lambda held: held)
-        self._note(copied, record, origin, lambda given: _converted(derive(given), to_bf16, flattened))
+        if (found := self._origin(operand)) or is_input:
+            record, origin, derive = found or (None, operand.detach(), lambda held: held)
+            self._note(copied, record, origin, lambda given: _converted(derive(given), to_bf16, flattened))
         return copied
 
     def close(self) -> None:
