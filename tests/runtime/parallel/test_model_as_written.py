@@ -135,8 +135,9 @@ def test_a_sharded_stage_is_never_whole_in_fp32(tmp_path):
     # Each replica has half of the 16 MiB, and each of the four ranks one whole layer for a moment.
     assert len(peaks) == 4 and sum(peaks) <= 21 * 2**20
     if result.events is not None:
-        gathers = [e for e in result.events.where(name="all_gather") if "sharded_stage" in e.caller]
-        assert len(gathers) == 2 * 2 * 16 and {event.dtype for event in gathers} == {"bfloat16"}
+        gathers = [e for e in result.events.where(name="all_gather") if "sharding" in e.caller]
+        assert {event.dtype for event in gathers} == {"bfloat16"}
+        assert sum(event.sent_bytes for event in gathers) == 2 * 8 * 2**20  # to warm up, and for the step
 
 
 def test_a_recomputed_block_finds_its_buffers_as_the_first_pass_did():

@@ -34,11 +34,11 @@ def assert_evaluates_alike(assignment, output, expected):
     ("level", "pins"),
     [
         ("weights", {"replicas": 2, "recompute": True}),
-        ("optimizer", {"replicas": 4, "shards": 2}),
-        pytest.param("gradients", {"replicas": 2, "stages": 2, "schedule": "interleaved"}, marks=slow),
+        pytest.param("optimizer", {"replicas": 4, "shards": 2}, marks=slow),
+        pytest.param("weights", {"replicas": 2, "stages": 2, "schedule": "interleaved"}, marks=slow),
         pytest.param("weights", {"replicas": 2, "stages": 2, "schedule": "zero-bubble"}, marks=slow),
         pytest.param("optimizer", {"replicas": 2, "stages": 2, "schedule": "zero-bubble"}, marks=slow),
-        pytest.param("weights", {"replicas": 4, "shards": 2}, marks=slow),
+        ("gradients", {"replicas": 4, "shards": 2}),
         pytest.param(None, {"replicas": 4, "shards": 2}, marks=slow),
     ],
     ids=str,
@@ -47,3 +47,48 @@ def test_awkward_weights_match_plain_pytorch(level, pins, tmp_path):
     assignment = job("sharded_models:awkward", training=SETTINGS, microbatches=2, **pins)
     _, expected = harness.check(assignment, tmp_path, planned(assignment, level))
     assert_evaluates_alike(assignment, tmp_path, expected)
+
+
+@slow
+def test_a_checkpoint_moves_between_layouts(tmp_path):
+    """A checkpoint's index refuses a tensor whose elements were not each written once."""
+    layouts = [
+        ("weights", {"replicas": 4, "shards": 2}),
+        (None, {"replicas": 2, "sharded": False}),
+        ("gradients", {"replicas": 2, "stages": 2, "microbatches": 2}),
+        (None, {"replicas": 4, "shards": 2}),
+        ("optimizer", {"replicas": 4}),
+    ]
+    for steps, (level, pins) in enumerate(layouts, 1):
+        assignment = job("sharded_models:awkward", training=SETTINGS | {"steps": steps}, **pins)
+        actual = harness.train(assignment, tmp_path, planned(assignment, level))
+    harness.assert_matches(actual, harness.plain(assignment))
+
+
+@slow
+def test_a_first_stage_with_nothing_to_train_only_gathers(tmp_path):
+    assignment = job("language_models:lora", training=SETTINGS, stages=2, replicas=2, microbatches=2)
+    harness.check(assignment, tmp_path, planned(assignment, "weights"))
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(("level", "recompute"), [("weights", True), ("optimizer", False)])
+def test_in_bf16_it_is_as_close_to_fp32_as_plain_autocast_is(level, recompute, tmp_path):
+    pins = {"replicas": 2, "microbatches": 2, "recompute": recompute, "device": "gpu"}
+    assignment = job("sharded_models:awkward", training=SETTINGS | {"precision": "bf16"}, **pins)
+    actual = harness.train(assignment, tmp_path, planned(assignment, level))
+    exact = harness.plain(job("sharded_models:awkward", training=SETTINGS, device="gpu"))
+    own_error = harness.update_error(harness.plain(assignment), exact)
+    assert own_error / 10 < harness.update_error(actual, exact) < 1.5 * own_error
+    if actual.events is not None:
+        sent = actual.events.where(step=2).sent_bytes()
+        assert {dtype for name, dtype in sent if "reduce_scatter" in name} == {"float32"}
+        assert sent["all_gather", "bfloat16"] > 10 * sent["all_gather", "float32"]
+
+
+@slow
+def test_one_stage_on_the_graph_shows_a_hook_each_groups_gradient(tmp_path):
+    settings = {"steps": 5, "microBatchSize": 2}
+    assignment = job("written_models:written", {"habits": ["hooks"]}, training=settings)
+    harness.check(assignment, tmp_path, harness.plan_of(assignment).model_copy(update={"runs_graph": True}))
