@@ -39,6 +39,9 @@ class Context(NamedTuple):
     optimizer: Callable[[Any], torch.optim.Optimizer]
 
 
+Baseline = Callable[[Context, int], Step]
+
+
 def _data_parallel(model: nn.Module, run: Context, parts: int) -> Step:
     update, batches = run.optimizer(model.parameters()), run.batches(run.case.batch_size // parts)
 
@@ -140,7 +143,7 @@ def deepspeed(run: Context, microbatches: int) -> Step:
 
 
 # Each with the settings that are tried; the fastest counts.
-BASELINES: dict[str, tuple[Callable[[Context, int], Step], tuple[int, ...]]] = {
+BASELINES: dict[str, tuple[Baseline, tuple[int, ...]]] = {
     "ddp": (ddp, (0,)),
     "fsdp": (fsdp, (0,)),
     "pipelining": (pipelining, (4, 8, 16)),
@@ -149,7 +152,7 @@ BASELINES: dict[str, tuple[Callable[[Context, int], Step], tuple[int, ...]]] = {
 }
 
 
-def _rank(rank: int, port: int, model: str, baseline: str, setting: int, referee: str) -> None:
+def _rank(rank: int, port: int, model: str, baseline: str | Baseline, setting: int, referee: str) -> None:
     share = core_shares(RANKS, None)[rank]
     if share.cores:
         os.sched_setaffinity(0, share.cores)
@@ -176,14 +179,14 @@ def _rank(rank: int, port: int, model: str, baseline: str, setting: int, referee
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = f"{folder}/inductor"
         step = compiled_ddp(context, setting)
     else:
-        step = BASELINES[baseline][0](context, setting)
+        step = (BASELINES[baseline][0] if isinstance(baseline, str) else baseline)(context, setting)
     keep_freed_memory()
     with suppress(EOFError):  # The referee has gone.
         while True:
             step()
 
 
-def start(model: str, baseline: str, setting: int, referee: str) -> Callable[[], None]:
+def start(model: str, baseline: str | Baseline, setting: int, referee: str) -> Callable[[], None]:
     """Returns what ends the ranks."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

@@ -19,6 +19,7 @@ def start_autostage(
     output: Path | None = None,
     environment: Mapping[str, str] | None = None,
     groups: int | None = None,
+    fused: bool | None = None,
 ) -> Callable[[], None]:
     """Returns what ends the run. With `groups`, BatchNorm sees that many parts of the batch, one by one."""
     size = CASES[model].batch_size
@@ -26,7 +27,7 @@ def start_autostage(
     spec = {
         "entrypoint": "benchmarks.training.models:job",
         "params": {"name": model, "referee": address},
-        "training": training | {"microBatchSize": groups and size // groups},
+        "training": training | {"microBatchSize": groups and size // groups, "fuse": fused},
         "devices": {"type": "cpu", "min": RANKS, "max": RANKS},
         "parallelism": pins,
     }
