@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from autostage.runtime.capture.kernels.experts import routed_experts
+from autostage.runtime.capture.kernels.experts_gate import gate_reads
 from autostage.runtime.capture.kernels.gating import gated_activation
 from autostage.runtime.capture.kernels.head_loss import head_loss
 from autostage.runtime.capture.kernels.rms_norm import kernel_dtype, scaled_rms_norm
@@ -81,10 +83,43 @@ def _head_loss(
     return FusedWork(losses, losses + gradients + finishing, product, product + products)
 
 
+def _experts(
+    tokens: CostedOperand, weights: CostedOperand, up: CostedOperand, down: CostedOperand, **given: Any
+) -> FusedWork:
+    """Its bytes leave out the rows that the products read and write, but not the weights.
+
+    With few rows for each expert, a product cannot hide those behind its arithmetic.
+    """
+    pairs, experts, width, size = (
+        weights.elements,
+        up.shape[0],
+        tokens.shape[1],
+        given["compute_dtype"].itemsize,
+    )
+    rows, gated, reads = pairs * width, pairs * down.elements // experts // width, gate_reads(given["gate"])
+    gate, matrices = (sum(reads) + len(reads)) * gated, up.elements + down.elements
+    learned = sum(each.elements for each in (up, down) if each.needs_grad)
+    casts = tokens.elements * _cast_bytes(given["compute_dtype"], given["dtype"])
+    # Sorting the rows reads and writes them, and so does their return, after which they are summed.
+    forward = 5 * rows + gate + 2 * gated + matrices
+    backward = (2 + 2 * up.needs_grad + 3 * tokens.needs_grad) * rows + matrices + 3 * learned
+    # The gate runs again and then backwards, its halves' gradients are joined, and the routing weights act.
+    backward += gate + (3 * sum(reads) + 4 + 2 + 4 * weights.needs_grad + 2 * down.needs_grad) * gated
+    # The weights' gradients are widened for a copy's original, and added to `.grad`.
+    finishing = learned * (_cast_bytes(given["compute_dtype"], up.dtype) + 3 * up.dtype.itemsize)
+    returning = down.elements + up.elements * tokens.needs_grad + learned
+    return FusedWork(
+        forward * size + casts,
+        backward * size + casts + finishing,
+        *(2 * pairs * elements // experts for elements in (matrices, returning)),
+    )
+
+
 FUSED_WORK: dict[Any, Callable[..., FusedWork]] = {
     scaled_rms_norm: _rms_norm,
     rotary_embedding: _rotation,
     gated_activation: _gating,
     head_loss: _head_loss,
+    routed_experts: _experts,
 }
 """Each takes its op's arguments by name, with a `CostedOperand` for each tensor."""
