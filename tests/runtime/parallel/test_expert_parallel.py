@@ -60,5 +60,5 @@ def test_in_bf16_a_layer_waits_once_for_its_counts(tmp_path):
 
 @SLOW
 def test_experts_that_may_not_be_fused_cannot_be_divided():
-    with pytest.raises((UserError, ValueError), match="training.fuse"):
+    with pytest.raises(UserError, match=r"expert is 2.*training\.fuse is false"):
         harness.plan_of(job("mixtral", {"layers": 1}, {"fuse": False}))
