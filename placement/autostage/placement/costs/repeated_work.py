@@ -12,9 +12,11 @@ from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.exchanges import Exchanges
 from autostage.placement.costs.ranges import Amount, running_total
 from autostage.placement.costs.recomputation.ladder import EVERY_RUNG, Ladder, Rung, row_of
-from autostage.placement.costs.recomputation.op_roles import has_products
+from autostage.placement.costs.recomputation.op_roles import attends, has_products
 from autostage.placement.hardware.device import Device
 
+_ATTENTION_BACKWARD = 5 / 4
+"""Its kernel computes the scores again, beside the four products that give the gradients."""
 _totals: WeakKeyDictionary[Ladder, dict[Hashable, Table]] = WeakKeyDictionary()
 
 
@@ -66,6 +68,7 @@ def product_flops(chain: Chain, stats: ChunkStats, config: ParallelConfig, rung:
     forward, backward = (
         np.array([(op.flops, op.backward_flops) for op in ops], float).transpose(1, 0, 2) @ scale
     )
+    backward *= np.where(list(map(attends, ops)), _ATTENTION_BACKWARD, 1)
     return float((forward * (1 + again) + backward) @ parts)
 
 

@@ -36,6 +36,10 @@ def has_products(op: Op) -> bool:
     return op.flops[0] + op.flops[1] * SAMPLES[1] > op.output_bytes[0] + op.output_bytes[1] * SAMPLES[1]
 
 
+def attends(op: Op) -> bool:
+    return op.attention is not None or op.kind == "scaled_dot_product_attention"
+
+
 class OpRoles:
     """A table for each fact, with a row for each op."""
 
@@ -59,11 +63,13 @@ class OpRoles:
             self._look_into(graph, index, is_exchanged=bool(sent[index]))
 
     def _look_into(self, graph: Graph, index: int, is_exchanged: bool) -> None:
-        op, attends = graph.ops[index], self.work[index] == Work.ATTENTION
-        sources = [source for source in op.inputs if graph.ops[source].needs_grad or not attends]
+        op, is_attention = graph.ops[index], self.work[index] == Work.ATTENTION
+        sources = [source for source in op.inputs if graph.ops[source].needs_grad or not is_attention]
         operands = sum(self.outputs[s] / (2 if graph.ops[s].sent_bytes else 1) for s in sources)
-        own = (self.saved[index] - operands - attends * self.outputs[index]).clip(0)
-        if attends:  # An exchange over heads saves what arrives, and a kernel that writes out scores those.
+        own = (self.saved[index] - operands - is_attention * self.outputs[index]).clip(0)
+        if (
+            is_attention
+        ):  # An exchange over heads saves what arrives, and a kernel that writes out scores those.
             self.own[index] = (self.saved[index] - self.outputs[index]).clip(0)
             is_transparent = not is_exchanged and own @ SAMPLES <= self.outputs[index] @ SAMPLES
         else:
@@ -77,7 +83,7 @@ class OpRoles:
 
 
 def _work_of(op: Op, sends: bool) -> Work:
-    if op.attention or op.kind == "scaled_dot_product_attention":
+    if attends(op):
         return Work.ATTENTION
     if op.kind == _FUSED_LOSS:
         return Work.LOSS
