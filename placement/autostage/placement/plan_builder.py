@@ -8,7 +8,7 @@ from autostage.api.documents.gradient_exchange import Fallback
 from autostage.api.documents.graph import Op
 from autostage.api.documents.plan import Chunk, PassSeconds, Plan, Pod, Stage
 from autostage.api.resources.job import JobSpec
-from autostage.api.schedule.transfer_order import with_transfers
+from autostage.api.schedule.transfer_order import parsed, with_transfers
 from autostage.placement.candidates.candidate import Split
 from autostage.placement.candidates.gradient_exchange import exchange_of, without_slots
 from autostage.placement.costs.chain import ChunkStats
@@ -53,6 +53,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
         held |= unread if index == 0 else set()
         collectives, hardware = split.seconds[1][index], candidate.stage_hardware[index]
         chain, own, rung = candidate.chain, _stats_of(split, index), split.recompute[index]
+        passes = parsed(orders[index])
         again = [repeated(chain, stats, config, hardware.device, rung) for stats in own.values() if rung]
         stages.append(
             Stage(
@@ -62,7 +63,7 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
                 parameters=sum(graph.parameters[parameter].elements for parameter in held),
                 peak_memory_bytes=0,
                 required_memory_bytes=ceil(footprint.device_bytes),
-                sent_bytes=round(sent_bytes(chain, config, own, split.edges, hardware.device, rung)),
+                sent_bytes=round(sent_bytes(chain, config, own, split.edges, hardware.device, rung, passes)),
                 product_flops=config.microbatches
                 * sum(product_flops(chain, stats, config, rung) for stats in own.values()),
                 recompute_seconds=config.microbatches * float(sum(stats.forward_seconds for stats in again)),

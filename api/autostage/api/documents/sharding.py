@@ -1,8 +1,10 @@
-"""Chooses the dimension along which replicas shard a weight. The runtime and the planner must agree on it."""
+"""How weights are sharded and sent, on which the runtime and the planner must agree."""
 
 import math
 from collections.abc import Sequence
 
+SMALL_ELEMENTS = 2**19
+"""Weights below this size share a message, since copying one takes less time than starting a collective."""
 _NOTABLE_ELEMENTS = 2**14
 
 

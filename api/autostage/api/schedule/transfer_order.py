@@ -47,10 +47,11 @@ Order = list[list[Pass | Transfer]]
 
 def passes_of(plan: Plan) -> list[list[Pass]]:
     """Returns each stage's passes, in order."""
-    return [
-        [Pass(int(chunk), kind, int(batch)) for chunk, kind, batch in _ACTION.findall(" ".join(s.actions))]
-        for s in plan.stages
-    ]
+    return [parsed(stage.actions) for stage in plan.stages]
+
+
+def parsed(actions: list[str]) -> list[Pass]:
+    return [Pass(int(chunk), kind, int(batch)) for chunk, kind, batch in _ACTION.findall(" ".join(actions))]
 
 
 def sources_of(plan: Plan) -> list[list[Source]]:

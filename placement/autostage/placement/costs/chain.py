@@ -24,6 +24,7 @@ from autostage.placement.costs.ops import OpTimes
 from autostage.placement.costs.ranges import Amount, Index, RangeMax, Spans, running_total
 from autostage.placement.costs.recomputation.ladder import Ladder, Rung
 from autostage.placement.costs.recomputation.op_roles import OpRoles
+from autostage.placement.costs.segment_weights import SegmentWeights
 from autostage.placement.hardware.device import Device
 
 _REFERENCES = ("inputs", "after", "overwrites")
@@ -219,13 +220,8 @@ class Chain:
         return [index for index in self.activations.segment_starts if first < index < last]
 
     @cached_property
-    def segment_weights(self) -> tuple[RangeMax, RangeMax]:
-        """For any atoms, the most that one of their segments gathers, and the most that it trains."""
-        starts = np.searchsorted(self.op_index, [0, *self.activations.segment_starts])
-        stops = np.append(starts[1:], self.atoms)
-        gathered = self.weights.within(starts, stops) - self._only_in_bf16.within(starts, stops)
-        trained = self.trainable.within(starts, stops)
-        return RangeMax(np.repeat(gathered, stops - starts)), RangeMax(np.repeat(trained, stops - starts))
+    def segment_weights(self) -> SegmentWeights:
+        return SegmentWeights(self.activations)
 
     def ladder(self, config: ParallelConfig) -> Ladder:
         if (pins := config.recompute_pins) not in self._ladders:

@@ -3,7 +3,7 @@
 The search uses these bounds. `peaks.py` follows the chosen plan pass by pass, and never finds more.
 """
 
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from autostage.placement.costs.chunk_activations import ChunkActivations
 from autostage.placement.costs.module_memory import GradientStorage
 from autostage.placement.costs.ranges import Amount
 from autostage.placement.costs.recomputation.ladder import Rung, row_of
-from autostage.placement.costs.weights import optimizer_bytes, weights_of
+from autostage.placement.costs.weights import beyond_the_body, optimizer_bytes, weights_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.node_devices import GIB
 
@@ -158,9 +158,13 @@ def demand_of(
     backward, entry, exit = backward_of(config), stats.entry, stats.exit
     if isinstance(rung, np.ndarray):
         every_rung = chain.activations.at(stats.samples, backward, chain.ladder(config))
-        activations = every_rung.of(stats.start, stats.stop, row_of(rung))
+        up_to = partial(every_rung.of, stats.start, row=row_of(rung))
     else:
-        activations = activations_at(chain, config, stats.samples, rung).of(stats.start, stats.stop)
+        up_to = partial(activations_at(chain, config, stats.samples, rung).of, stats.start)
+    activations = up_to(stats.stop)
+    if config.sharded:
+        parts = (up_to(stop).peak_bytes + more for stop, more in beyond_the_body(chain, stats, config))
+        activations = activations._replace(peak_bytes=reduce(np.maximum, parts))
     kept = (activations.kept_bytes + chain.batch_bytes(stats)) * stats.part + exit.output_bytes
     passing = (activations.peak_bytes - activations.kept_bytes) * stats.part
     passing = passing + waiting_gradient_bytes(chain, stats, backward)

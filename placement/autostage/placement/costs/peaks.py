@@ -18,6 +18,7 @@ from autostage.placement.costs.memory import (
     waiting_gradient_bytes,
 )
 from autostage.placement.costs.recomputation.ladder import Rung
+from autostage.placement.costs.sharded_passes import Levels, ShardedPasses
 from autostage.placement.costs.weights import WeightMemory, weights_of
 
 EdgeTraffic = Mapping[tuple[int, int], CutTraffic]
@@ -29,9 +30,9 @@ class _Passes(NamedTuple):
 
     kept_bytes: float
     deferred_bytes: float
-    forward_bytes: float
-    backward_bytes: float
-    first_backward_bytes: float
+    forward_bytes: Levels
+    backward_bytes: Levels
+    first_backward_bytes: Levels
     """In a step's first backward pass, which also allocates the weights' gradients."""
 
 
@@ -46,6 +47,14 @@ def peak_bytes(
 ) -> float:
     """Returns the peak on a GPU that runs the graph. `local_edges` join chunks of its own stage."""
     weights = {chunk: weights_of(chain, stats, config) for chunk, stats in chunk_stats.items()}
+    sharded = None
+    if config.sharded:  # It has the gradients, and the weights that are gathered for each pass.
+        sharded = ShardedPasses(
+            chain, config, chunk_stats, [step for step in steps if isinstance(step, Pass)]
+        )
+        for chunk, memory in weights.items():
+            copies = memory.copy_bytes * (config.shard_level != "weights")
+            weights[chunk] = memory._replace(copy_bytes=copies, gradient_bytes=0.0)
     passes = {
         chunk: _passes(chain, config, chunk_stats[chunk], weights[chunk], rung) for chunk in chunk_stats
     }
@@ -73,17 +82,19 @@ def peak_bytes(
             elif edge := edges.get((receiver, sender)):
                 sent[sender, receiver] += 1
                 level += edge.gradient_bytes * (sent[sender, receiver] <= GRADIENTS_IN_FLIGHT)
-            peak = max(peak, level)
+            peak = max(peak, level + (sharded.resting_bytes if sharded else 0))
             continue
         chunk, own = step.chunk, passes[step.chunk]
+        beside = sharded.run(step) if sharded else np.zeros(1)
         if step.kind == "F":
-            peak = max(peak, level + own.forward_bytes + leaving[chunk])
+            peak = max(peak, level + (own.forward_bytes + beside).max() + leaving[chunk])
             level += own.kept_bytes + leaving[chunk]
             continue
         if step.kind != "W":
             level -= own.kept_bytes
             first = chunk in without_gradients
-            peak = max(peak, level + (own.first_backward_bytes if first else own.backward_bytes))
+            back = own.first_backward_bytes if first else own.backward_bytes
+            peak = max(peak, level + (back + beside).max())
             level += (
                 own.deferred_bytes
                 + local_gradients[chunk]
@@ -94,7 +105,7 @@ def peak_bytes(
         if step.kind != "I":
             level += weights[chunk].gradient_bytes * (chunk in without_gradients)
             without_gradients.discard(chunk)
-            peak = max(peak, level)
+            peak = max(peak, level + beside.max() * (step.kind == "W"))
             level -= own.deferred_bytes
     return MARGIN * float(total.lasting_bytes + peak)
 
@@ -109,4 +120,4 @@ def _passes(
     made = chain.activations.gradients_made(stats.start, stats.stop, apart=backward is BackwardMode.SPLIT)
     first = back + np.minimum(made, weights.gradient_bytes)
     batch = chain.batch_bytes(stats)
-    return _Passes(kept + batch, deferred, *(batch + levels.max() for levels in (forward, back, first)))
+    return _Passes(kept + batch, deferred, *(batch + levels for levels in (forward, back, first)))

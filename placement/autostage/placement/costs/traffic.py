@@ -1,12 +1,14 @@
 """The bytes that a rank sends in one step. A collective counts as what a ring would send."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
+from autostage.api.schedule.transfer_order import Pass
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.peaks import EdgeTraffic
 from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.repeated_work import repeated
+from autostage.placement.costs.sharded_passes import ShardedPasses
 from autostage.placement.hardware.device import Device
 
 
@@ -17,6 +19,7 @@ def sent_bytes(
     edges: EdgeTraffic,
     device: Device,
     rung: Rung,
+    passes: Sequence[Pass],
 ) -> float:
     """`chunk_stats` are those of the rank's chunks, and `edges` leave out what stays within a stage."""
     between_stages = sum(
@@ -37,6 +40,9 @@ def sent_bytes(
     if config.division.exchanges:
         exchanged = 3 * sum(s.exchanged_bytes for s in chunk_stats.values())
         each_pass += _part(config.dims.replicas) * (exchanged + sum(s.exchanged_bytes for s in again))
+    if config.sharded and not config.runs_module:
+        weights = ShardedPasses(chain, config, chunk_stats, passes)
+        return float(config.microbatches * each_pass + weights.sent_bytes())
     return float(
         config.microbatches * each_pass + _between_replicas(chain, config, list(chunk_stats.values()))
     )
@@ -49,24 +55,13 @@ def _between_replicas(chain: Chain, config: ParallelConfig, chunk_stats: list[Ch
         own = chain.trainable_bytes - replicated
         each_step = _part(ranks) * replicated + _part(ranks // shards) * own / shards
         return passes * _part(shards) * (sum(chain.module.gathered_bytes) + own) + 2 * each_step
-    gathers = 2 * passes if config.shard_level == "weights" else 1
-    scatters = 1 if config.shard_level == "optimizer" else passes
-
-    def of_weights(gathered: float, trainable: float, ranks: int, shards: int) -> float:
-        among_shards = _part(shards) * (gathers * gathered + scatters * trainable)
-        return among_shards + 2 * _part(ranks // shards) * trainable / shards
-
     total = 0.0
     for stats in chunk_stats:
+        tied, experts = stats.tied_bytes, stats.expert_trainable_bytes
+        others = (stats.trainable_bytes - experts - tied) * config.exchange.sent_part
         # Tied weights nearly always join two stages.
-        tied, experts = stats.tied_bytes, stats.expert_bytes - stats.expert_only_in_bf16_bytes
-        gathered = stats.weight_bytes - stats.only_in_bf16_bytes - experts - tied
-        trainable = (stats.trainable_bytes - stats.expert_trainable_bytes - tied) * config.exchange.sent_part
-        total += of_weights(gathered, trainable, ranks, shards) + 2 * _part(2 * ranks) * tied
-        total += of_weights(
-            experts, stats.expert_trainable_bytes, ranks // config.expert, config.expert_shard_ranks
-        )
-    return total
+        total += _part(ranks) * others + _part(2 * ranks) * tied + _part(ranks // config.expert) * experts
+    return 2 * total
 
 
 def _part(ranks: int) -> float:

@@ -9,7 +9,7 @@ from autostage.placement.costs.chain import Chain, ChunkStats
 from autostage.placement.costs.collectives import UNHIDDEN, gather_on, unhidden
 from autostage.placement.costs.ranges import Amount
 from autostage.placement.costs.stage_hardware import StageHardware
-from autostage.placement.costs.weights import held_bytes
+from autostage.placement.costs.weights import held_bytes, whole_expert_bytes
 
 _FLAT_BUFFER_TRAFFIC = 4
 """FSDP copies into and out of one flat buffer around every collective."""
@@ -41,7 +41,7 @@ def weight_seconds(
         return _replicated(stats, config, hardware)
     copies = _between_copies(stats, config, hardware)
     if config.runs_module:
-        return _sharded_module(chain, stats, config, hardware, passes, copies)
+        return _sharded_module(chain, stats, config, hardware, passes, copies[0])
     return _sharded_graph(chain, stats, config, hardware, passes, copies)
 
 
@@ -57,17 +57,17 @@ def _replicated(stats: ChunkStats, config: ParallelConfig, hardware: StageHardwa
     return WeightSeconds(after=UNHIDDEN * seconds + later, overlapped=(1 - UNHIDDEN) * seconds)
 
 
-def _between_copies(stats: ChunkStats, config: ParallelConfig, hardware: StageHardware) -> Amount:
-    """Returns the time of the all-reduce between the ranks that hold the same shard, once in a step."""
+def _between_copies(
+    stats: ChunkStats, config: ParallelConfig, hardware: StageHardware
+) -> tuple[Amount, Amount]:
+    """Returns the time of a step's all-reduce between the holders of a shard, and the same for experts."""
     device, ranks, experts = hardware.device, config.dims.gradient_ranks, stats.expert_trainable_bytes
     own = (stats.trainable_bytes - experts) / config.shard_ranks
-    seconds = gather_on(device, hardware.copy_link, ranks // config.shard_ranks, own)
-    if config.expert > 1:
-        copies = ranks // config.expert // config.expert_shard_ranks
-        seconds = seconds + gather_on(
-            device, hardware.expert_copy_link, copies, experts / config.expert_shard_ranks
-        )
-    return 2 * seconds
+    seconds = 2 * gather_on(device, hardware.copy_link, ranks // config.shard_ranks, own)
+    if config.expert == 1:
+        return seconds, 0.0
+    copies, own = ranks // config.expert // config.expert_shard_ranks, experts / config.expert_shard_ranks
+    return seconds, 2 * gather_on(device, hardware.expert_copy_link, copies, own)
 
 
 def _among_shards(
@@ -111,23 +111,26 @@ def _sharded_graph(
     config: ParallelConfig,
     hardware: StageHardware,
     passes: tuple[Amount, Amount],
-    copies: Amount,
+    copies: tuple[Amount, Amount],
 ) -> WeightSeconds:
     device, (forward, backward) = hardware.device, passes
-    calls = 1 + len(chain.activations.segment_starts) * stats.ops / len(chain.graph.ops)
+    calls = chain.segment_weights.collectives(stats.start, stats.stop)
     gathered_bytes = stats.weight_bytes - stats.only_in_bf16_bytes
     experts = stats.expert_bytes - stats.expert_only_in_bf16_bytes
     gather = _among_shards(config, hardware, gathered_bytes, experts, calls)
     scatter = _among_shards(config, hardware, stats.trainable_bytes, stats.expert_trainable_bytes, calls)
-    held = held_bytes(chain, stats, config)
-    rounding, adding = (_SHARD_TRAFFIC * size / device.bytes_per_second for size in (held[0] / 2, held[1]))
+    held, whole_experts = held_bytes(chain, stats, config), whole_expert_bytes(stats, config).trainable
+    rounding = _SHARD_TRAFFIC * held.weights / 2 / device.bytes_per_second
+    adding = _SHARD_TRAFFIC * (held.trainable - whole_experts) / device.bytes_per_second
+    # Each shard goes to its copies as the last backward pass completes it. Unsharded experts go afterwards.
+    early, late = (copies[0] + copies[1], 0.0) if config.expert_shard_ranks > 1 else copies
+    if config.shard_level == "optimizer":
+        before = unhidden(device, gather, forward) + rounding
+        return WeightSeconds(before=before, after=unhidden(device, scatter + early, backward) + late)
+    each_pass = gather + scatter if config.shard_level == "weights" else scatter
+    waiting = unhidden(device, each_pass, backward)
+    after = unhidden(device, each_pass + early, backward) - waiting + late
+    gathering = unhidden(device, gather, forward) + rounding
     if config.shard_level == "weights":
-        return WeightSeconds(
-            unhidden(device, gather, forward) + rounding,
-            unhidden(device, gather + scatter, backward) + rounding + adding,
-            after=copies,
-        )
-    before = unhidden(device, gather, forward) + rounding
-    if config.shard_level == "gradients":
-        return WeightSeconds(0.0, unhidden(device, scatter, backward) + adding, before, copies)
-    return WeightSeconds(before=before, after=unhidden(device, scatter, backward) + copies)
+        return WeightSeconds(gathering, waiting + rounding + adding, after=after)
+    return WeightSeconds(0.0, waiting + adding, gathering, after)

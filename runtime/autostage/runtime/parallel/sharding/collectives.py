@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from autostage.api.documents.sharding import SMALL_ELEMENTS
 from autostage.runtime.cuda.nccl import as_nccl_dtype
 from autostage.runtime.distributed.local_state import real_view
 from autostage.runtime.parallel.sharding.shards import ShardedWeight
@@ -20,9 +21,6 @@ from autostage.runtime.torch_private import foreach_copy_
 # Renamed after torch 2.11.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
-
-SMALL_ELEMENTS = 2**19
-"""Copying a weight below this size takes less time than starting a collective."""
 
 
 def start_gathers(weights: Iterable[GatheredWeight]) -> list["AllGather"]:

@@ -7,9 +7,10 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from autostage.api.documents.sharding import SMALL_ELEMENTS
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import real_view
-from autostage.runtime.parallel.sharding.collectives import SMALL_ELEMENTS, ReduceScatter, start_reductions
+from autostage.runtime.parallel.sharding.collectives import ReduceScatter, start_reductions
 from autostage.runtime.parallel.sharding.shards import ShardedWeight
 from autostage.runtime.parallel.sharding.whole_weights import GatheredWeight
 from autostage.runtime.timing.clock import Activity
