@@ -2,7 +2,7 @@
 
 from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
-from autostage.api.resources.job import JobSpec, Parallelism
+from autostage.api.resources.job import JobSpec
 from autostage.placement.config.degrees import pinned_dims
 from autostage.placement.costs.chain import Chains
 from autostage.placement.schedules.table import SCHEDULE_TRAITS
@@ -11,6 +11,11 @@ from autostage.placement.search.degrees import (
     expert_degrees,
     has_sequence,
     tensor_degrees,
+)
+
+_NO_EXPERTS = (
+    "the model has no experts that can be divided, which takes stacked weights without an adapter, run by "
+    "transformers' grouped_mm experts"
 )
 
 
@@ -54,7 +59,7 @@ def check_pins(chains: Chains, spec: JobSpec) -> None:
             f"{graph.offload_reason}; remove the pin, or use one of torch's optimizers",
             "NoLegalPlan",
         )
-    _check_token_pins(graph, pins)
+    _check_token_pins(graph, spec)
     per_stage = SCHEDULE_TRAITS[pins.schedule].chunks_per_stage if pins.schedule else 1
     if stages > (most := max(chains.max_chunks(tensor) // per_stage, 1)):
         how = f" of {per_stage} chunks each, as the {pins.schedule} schedule needs" if per_stage > 1 else ""
@@ -65,7 +70,9 @@ def check_pins(chains: Chains, spec: JobSpec) -> None:
         )
 
 
-def _check_token_pins(graph: Graph, pins: Parallelism) -> None:
+def _check_token_pins(graph: Graph, spec: JobSpec) -> None:
+    pins = spec.parallelism
+
     def refusal(pin: str, cause: str, remedy: str = "remove the pin") -> UserError:
         return UserError(f"parallelism.{pin}, but {cause.rstrip('.')}; {remedy}", "NoLegalPlan")
 
@@ -87,7 +94,10 @@ def _check_token_pins(graph: Graph, pins: Parallelism) -> None:
             raise refusal(
                 f"expert is {pins.expert}", f"the experts divide among {listed(degrees)}", "use one of those"
             )
-        cause = graph.whole_reason or graph.whole_weights_reason or "no fused experts were found in the model"
+        if spec.training.fuse is False:
+            cause = "training.fuse is false, and only fused experts can be divided"
+            raise refusal(f"expert is {pins.expert}", cause, "remove one of the two")
+        cause = graph.whole_reason or graph.whole_weights_reason or _NO_EXPERTS
         raise refusal(f"expert is {pins.expert}", cause)
 
 
