@@ -20,6 +20,8 @@ _libc = ctypes.CDLL(None)
 _TOUCH_NO_VALUES = {"empty", "resize_", "set_", "is_set_to", "record_stream", "_reshape_alias"}
 _FUSED_ON_CUDA = (torch.ops.aten.silu_backward.default, torch.ops.aten.mish_backward.default)
 """The stand-in takes these apart, which needs temporaries."""
+_ON_THE_WAY_TO_THE_LOSS = (torch.ops.aten.log, torch.ops.aten.sum, torch.ops.aten.mean)
+"""Their results are kept finite, though they may read a sum that was left out, or memory never written."""
 _DRAWS = (torch.ops.aten.normal_.default, torch.ops.aten.uniform_.default)
 
 
@@ -65,8 +67,8 @@ class Kernels:
             result = kernel.call_boxed(keys, *_numbers_as_tensors(op, args, tensors), **kwargs)
         if op is torch.ops.aten.topk.default and args[0].is_floating_point():
             _route_evenly(result[1], args[0], named_arguments(op, args, kwargs)["dim"])
-        if op is torch.ops.aten.log.default and result.is_cuda and not is_large(result):
-            torch.ops.stand_in.host_alias(result).nan_to_num_(0, 0, 0)  # A sum that was left out is zero.
+        if op.overloadpacket in _ON_THE_WAY_TO_THE_LOSS and result.is_cuda and not is_large(result):
+            torch.ops.stand_in.host_alias(result).nan_to_num_(0, 0, 0)
         if op.overloadpacket in flop_registry:
             self.flops += _flops(op, args, kwargs, result)
         elif op is torch.ops.aten._grouped_mm.default:  # Each row meets one group's matrix.
