@@ -1,5 +1,7 @@
 """A language model with each kind of weight that sharding must handle."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -59,3 +61,26 @@ class Awkward(nn.Module):
 def awkward(tied=True):
     data = padded_text()
     return Training(lambda: Awkward(tied), data, sgd, eval_dataset=data[:7])
+
+
+class Deep(nn.Module):
+    """Sixteen frozen layers of 1 MiB, after a small one that trains."""
+
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(4, 512)
+        self.layers = nn.ModuleList(nn.Linear(512, 512, bias=False) for _ in range(16)).requires_grad_(False)
+
+    def forward(self, x):
+        x = self.first(x)
+        for layer in self.layers:
+            x = x + layer(x).tanh()
+        return x.square().mean()
+
+
+def deep(peak_file=None):
+    def note_peak(*_):
+        Path(peak_file).write_text(str(torch.cuda.max_memory_allocated()))
+
+    data = [(row,) for row in torch.randn(8, 4, generator=torch.Generator().manual_seed(0))]
+    return Training(Deep, data, sgd, eval_dataset=data, on_metrics=note_peak if peak_file else None)

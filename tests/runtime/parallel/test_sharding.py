@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests import gpus
 from tests.runtime import harness
 from tests.runtime.harness import job
 
@@ -92,3 +93,23 @@ def test_one_stage_on_the_graph_shows_a_hook_each_groups_gradient(tmp_path):
     settings = {"steps": 5, "microBatchSize": 2}
     assignment = job("written_models:written", {"habits": ["hooks"]}, training=settings)
     harness.check(assignment, tmp_path, harness.plan_of(assignment).model_copy(update={"runs_graph": True}))
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.skipif(gpus.are_real(), reason="cuBLAS's workspace is larger than this model")
+def test_training_and_evaluation_gather_two_layers_at_a_time(tmp_path):
+    params, settings = {"peak_file": str(tmp_path / "peak")}, {"steps": 2, "evalEverySteps": 1}
+    assignment = job("sharded_models:deep", params, training=settings, replicas=2, device="gpu")
+    harness.train(assignment, tmp_path / "run", planned(assignment, "weights"))
+    assert all("eval_loss" in record for record in harness.read_metrics(tmp_path / "run"))
+    assert 10 <= int((tmp_path / "peak").read_text()) / 2**20 < 11  # The shards take 8 MiB.
+
+
+@slow
+def test_compiled_segments_find_their_weights_gathered_again(tmp_path):
+    settings = SETTINGS | {"compile": True}
+    assignment = job("sharded_models:deep", training=settings, replicas=2, microbatches=2)
+    plan = planned(assignment, "weights")
+    assert plan.compiled
+    harness.check(assignment, tmp_path, plan)
