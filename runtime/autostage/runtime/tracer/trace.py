@@ -18,6 +18,7 @@ from autostage.runtime.division.decision import decide_division, evaluation_batc
 from autostage.runtime.division.experiment.runner import DivisionExperiment
 from autostage.runtime.division.proof.propagation import SampleFlow, non_additive_counts
 from autostage.runtime.division.values.from_graph import add_formulas
+from autostage.runtime.host.frame_stack import with_room_for_frames
 from autostage.runtime.host.garbage import few_full_collections
 from autostage.runtime.model.deferred_init import build_deferred
 from autostage.runtime.optim import moving_average
@@ -60,6 +61,7 @@ def trace(training: Training, spec: JobSpec) -> Graph:
     return trace_program(training, spec)[0]
 
 
+@with_room_for_frames
 @few_full_collections()
 def trace_program(training: Training, spec: JobSpec) -> tuple[Graph, Program | None]:
     """Returns the graph and the program that it describes, which is None if the model cannot be captured."""
@@ -97,6 +99,7 @@ def capture(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]
     return program, fixed_size
 
 
+@with_room_for_frames
 @few_full_collections()
 def _capture_loss(exporter: LossExporter, spec: JobSpec) -> tuple[Program, int | None]:
     fixed_size = None
