@@ -23,9 +23,15 @@ from autostage.placement.search.cuts.equal_layers import equal_layers
 from autostage.placement.search.exhaustive import ExhaustiveSearch
 from autostage.placement.search.ranking import RankedOption, Ranker
 from autostage.placement.search.uneven import UnevenSearch
+from autostage.placement.search.variants import MANY_CONFIGS, leading_and_variants, variants_of
 
 _FORECAST_ERROR = 1.25
 """The search for an option's cuts is skipped if its forecast exceeds the best step time by this factor."""
+_LARGE_FORECAST_ERROR = 1.05
+"""The same among many configs, where those that a forecast misjudges have near equals that it does not."""
+_VARIANT_GAIN = 1.15
+"""Another way to share tokens is tried on degrees whose forecast is within this factor of the best score."""
+_VARIANT_EFFORT = 0.25
 _EFFORT = 0.5e6
 """The `Budget` for the cuts of a job on 4 devices. It grows with the square root of the devices."""
 _EXHAUSTIVE_EFFORT = 1.5e6
@@ -61,30 +67,21 @@ class JointSearch:
         self, configs: Sequence[ParallelConfig], given_baselines: Sequence[Split] = ()
     ) -> SearchResult | None:
         """Returns None if nothing fits. The best split is no slower than the `given_baselines`."""
-        bounds = self._bounds_of(configs)
+        leading, variants = leading_and_variants(configs)
+        bounds, is_large = self._bounds_of(leading), len(configs) > MANY_CONFIGS
         effort = _EFFORT * math.sqrt(max((config.dims.devices for config in bounds), default=0) / 4)
         found: list[Split] = []
         baselines = list(given_baselines)
-        budget, tried = Budget(effort, self.deadline), set[int]()
-
-        def cut(option: RankedOption) -> float:
-            tried.add(id(option))
-            splits = self._cut(option, baselines, budget)
-            found.extend(splits)
-            return min(map(self.preference.score, splits), default=math.inf)
-
-        options = self._ranker.options(bounds, Budget(effort, self.deadline), cut)
-        budget.effort = max(budget.effort, effort / 2)
-        best_score = min(map(self.preference.score, found), default=math.inf)
-        for option in options:
-            if (
-                budget.effort <= 0
-                or (found and budget.is_spent)
-                or option.score > best_score * _FORECAST_ERROR
-            ):
-                break
-            if option.pressure <= 1 and id(option) not in tried:
-                best_score = min(best_score, cut(option))
+        options = self._cut_the_promising(bounds, effort, is_large, found, baselines)
+        if found:
+            leader = min(found, key=self.preference.score)
+            limit = _VARIANT_GAIN * self.preference.score(leader)
+            near = (option.config for option in options if option.score <= limit and option.pressure <= 1)
+            variants = variants_of([leader.candidate.config, *near], variants)
+        if later := self._bounds_of(variants):
+            part = _VARIANT_EFFORT if found else 1
+            options += self._cut_the_promising(later, max(effort, _EFFORT) * part, is_large, found, baselines)
+        configs, bounds = [*leading, *variants], bounds | later
         found = found or [contiguous.refined(s) for s in self.lean_splits(options) if s.fits][:1]
         found += self._polished(found, baselines, effort)
         best_score = min(map(self.preference.score, found + baselines), default=math.inf)
@@ -151,14 +148,43 @@ class JointSearch:
     def _bounds_of(self, configs: Sequence[ParallelConfig]) -> dict[ParallelConfig, float]:
         return {config: bound for config in configs if (bound := self.bounds.of(config)) < math.inf}
 
+    def _cut_the_promising(
+        self,
+        bounds: dict[ParallelConfig, float],
+        effort: float,
+        is_large: bool,
+        found: list[Split],
+        baselines: list[Split],
+    ) -> list[RankedOption]:
+        """Ranks the configs' options and returns them. It adds the splits of the best to the two lists."""
+        budget, tried = Budget(effort, self.deadline), set[int]()
+
+        def cut(option: RankedOption) -> float:
+            tried.add(id(option))
+            found.extend(splits := self._cut(option, baselines, budget))
+            return min(map(self.preference.score, splits), default=math.inf)
+
+        best_score = min(map(self.preference.score, found), default=math.inf)
+        options = self._ranker.options(bounds, Budget(effort, self.deadline), cut, best_score, is_large)
+        budget.effort = effort / 2 if is_large else max(budget.effort, effort / 2)
+        best_score = min(map(self.preference.score, found), default=math.inf)
+        error = _LARGE_FORECAST_ERROR if is_large else _FORECAST_ERROR
+        for option in options:
+            if budget.effort <= 0 or (found and budget.is_spent) or option.score > best_score * error:
+                break
+            if option.pressure <= 1 and id(option) not in tried:
+                best_score = min(best_score, cut(option))
+        return options
+
     def _cut(self, option: RankedOption, baselines: list[Split], budget: Budget) -> list[Split]:
         """Returns the option's best splits, and adds those with equal layers to `baselines`."""
         splits = []
         for candidate in option.candidates(self.problem):
-            budget.spend(contiguous.effort(candidate))
             if not option.slack and not option.config.traits.splits_backward:
                 baselines += filter(None, [equal_layers(candidate)])
-            if split := contiguous.fastest(candidate):
+            split = contiguous.fastest(candidate)
+            budget.spend(contiguous.effort(candidate, recomputes=not split or any(split.recompute)))
+            if split:
                 splits.append(split)
                 # On more nodes there may be memory enough to do without recomputation.
                 if option.config.recompute or not any(split.recompute):

@@ -29,7 +29,7 @@ def with_best_stage_order(split: Split, score: Score, budget: Budget) -> Split:
             if (pattern := tuple(candidate.stage_hardware)) in tried:
                 continue
             tried.add(pattern)
-            budget.spend(contiguous.effort(candidate))
+            budget.spend(contiguous.effort(candidate, any(split.recompute)))
             if candidate.slack:
                 slack = usual_slack(candidate.chain, candidate.config, candidate.mapping)
                 candidate = replace(candidate, slack=slack)
@@ -75,7 +75,7 @@ def recut(split: Split, score: Score, budget: Budget) -> Split:
     candidate = split.candidate
     chain, chunks = candidate.chain, candidate.config.chunks
     if chunks > 2 and not budget.deadline.has_passed():
-        budget.spend(contiguous.effort(candidate))
+        budget.spend(contiguous.effort(candidate, any(split.recompute)))
         split = min(split, contiguous.refined(split), key=score)
     best = score(split)
     reach = max(chain.atoms // chunks // 2, 1)

@@ -1,7 +1,7 @@
 """Maps each config that could win onto nodes, and ranks the results by forecast before any cuts are tried."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from autostage.api.dims import ParallelDims
@@ -21,7 +21,7 @@ _TRY_OUT_BELOW = 0.97
 """An option is cut at once, to tighten the pruning, if its forecast is below this part of the best score."""
 _LAST_TRIES = 12
 """How many more sets of degrees are tried after the budget is spent, while nothing has fitted."""
-_FORECAST_EFFORT = 80
+_FORECAST_EFFORT = 200
 _MAPPING_EFFORT = 40
 
 
@@ -65,11 +65,14 @@ class Ranker:
         bounds: Mapping[ParallelConfig, float],
         budget: Budget,
         try_out: Callable[[RankedOption], float] | None,
+        incumbent: float = math.inf,
+        is_large: bool = False,
     ) -> list[RankedOption]:
         """Returns the options, best first.
 
         `try_out` gives the score that an option really reaches, against which others are pruned. The budget
-        is overrun only for a few tries at a first plan.
+        is overrun only for a few tries at a first plan. `incumbent` is the score of a plan already found.
+        A large search tries larger micro-batches only for as long as they pay.
         """
         grids: dict[tuple[ParallelDims, OpSharing], list[tuple[float, ParallelConfig]]] = {}
         for config, bound in bounds.items():
@@ -77,7 +80,7 @@ class Ranker:
                 (bound * self._preference.of_config(config), config)
             )
         waiting = sorted(grids.values(), key=lambda grid: min(bound for bound, _ in grid), reverse=True)
-        options, incumbent, last_tries = list[RankedOption](), math.inf, _LAST_TRIES
+        options, last_tries = list[RankedOption](), _LAST_TRIES
         while waiting and last_tries:
             if options and budget.is_spent:
                 if incumbent < math.inf:
@@ -87,7 +90,7 @@ class Ranker:
             promising = [config for bound, config in waiting.pop() if bound <= _PRUNE_FACTOR * incumbent]
             if not promising:
                 break
-            new = list(self._of_dims(promising, _PRUNE_FACTOR * incumbent, budget))
+            new = list(self._of_dims(promising, _PRUNE_FACTOR * incumbent, budget, is_large))
             last_tries -= bool(new) and budget.is_spent
             options += new
             best = min(
@@ -99,7 +102,9 @@ class Ranker:
                 incumbent = min(incumbent, try_out(best))
         return sorted(options, key=lambda option: (option.score, option.config.actions))
 
-    def _of_dims(self, configs: list[ParallelConfig], limit: float, budget: Budget) -> Iterator[RankedOption]:
+    def _of_dims(
+        self, configs: list[ParallelConfig], limit: float, budget: Budget, is_large: bool
+    ) -> Iterator[RankedOption]:
         """Yields the options of configs that have the same degrees, and so the same mappings."""
         dims, seen = configs[0].dims, set[object]()
         factors = [self._preference.of_config(config) for config in configs]
@@ -124,10 +129,17 @@ class Ranker:
                 seen.add(signature)
                 # The first stage holds the most activations and the last the head, so try both ways.
                 backwards = mapping.in_order(range(dims.stages)[::-1]) if len(mapping.devices) > 1 else None
+                fastest: dict[Hashable, float] = {}
                 for config, factor in promising:
+                    kind = (config.schedule, config.sharded, config.shards, config.shard_level)
+                    if (before := fastest.get(kind, math.inf)) == 0:
+                        continue
                     for slack in forecaster.slacks(config):
                         budget.spend(_FORECAST_EFFORT)
                         forecast = forecaster.forecast(config, slack)
+                        if is_large and not slack:  # The sizes come in rising order.
+                            pays = forecast.pressure <= 1 and forecast.step_seconds < before
+                            fastest[kind] = forecast.step_seconds * pays
                         pressure = max(forecast.pressure, forecast.rank_host_bytes / host_bytes)
                         score = forecast.step_seconds * factor * of_mapping
                         yield RankedOption(config, pool, mapping, slack, forecast, score, pressure)

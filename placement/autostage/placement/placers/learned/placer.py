@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from statistics import fmean
 
 import numpy as np
 
@@ -108,7 +109,7 @@ def _searched(
     to_beat = math.inf if pinned else search.preference.score(result.best) / BRANCHING
     for seed in seeds:
         factor = search.preference.score(seed) / max(seed.step_seconds, 1e-12)
-        if search.bounds.of(seed.candidate.config, branched=True) * factor >= to_beat:
+        if _least_seconds(search, seed) * factor >= to_beat:
             continue
         if search.deadline.has_passed() and (trials or not pinned):
             break
@@ -131,6 +132,14 @@ def _searched(
             other = replace(task, candidate=replace(task.candidate, config=config))
             if not search.deadline.has_passed():
                 yield split_of(other, placement)
+
+
+def _least_seconds(search: JointSearch, seed: Split) -> float:
+    """Returns a step time that no other placement on the seed's devices is likely to beat."""
+    bound = search.bounds.of(seed.candidate.config, branched=True)
+    if len(seed.candidate.mapping.devices) > 1 or not any(seed.recompute):
+        return bound
+    return max(bound, fmean(seed.busy_seconds))  # The bound leaves recomputation out.
 
 
 def _task_of(seed: Split, spec: JobSpec, configs: Sequence[ParallelConfig]) -> tuple[PlacementTask, Indices]:

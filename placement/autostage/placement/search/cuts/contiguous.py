@@ -23,6 +23,8 @@ Borders = list[NDArray[np.intp]]
 COARSE, FINE = 80, 400
 """Resolutions: how many positions the dynamic programme chooses its cuts from."""
 _MANY_CHUNKS = 40
+_LADDER_EFFORT = 4
+"""How many times the work it is to find each chunk's rung as well."""
 _WINDOW = np.arange(-16, 17)
 
 
@@ -46,13 +48,14 @@ def refined(split: Split) -> Split:
     return split
 
 
-def effort(candidate: Candidate) -> float:
+def effort(candidate: Candidate, recomputes: bool) -> float:
     """Returns the work of `fastest` and one simulation, in the units of `Budget`."""
     config = candidate.config
     cells = min(
         max(config.chunks - 2, 0) * min(_resolution(candidate, COARSE), candidate.chain.atoms) ** 2, 10**6
     )
-    return 1000 + 300 * config.chunks + cells / 25 + 3 * config.actions
+    work = 1000 + 300 * config.chunks + cells / 25
+    return work * (_LADDER_EFFORT if recomputes else 1) + 3 * config.actions
 
 
 def _resolution(candidate: Candidate, at_least: int) -> int:
