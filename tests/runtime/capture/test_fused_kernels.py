@@ -5,7 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
+from autostage.runtime.capture.kernels.gating import gated_activation
 from autostage.runtime.capture.kernels.head_loss import head_loss
+from autostage.runtime.capture.kernels.rms_norm import scaled_rms_norm
 from autostage.runtime.capture.kernels.rotary import rotary_embedding
 
 CAP = (("div", 3.0), ("tanh", None), ("mul", 3.0))
@@ -83,3 +85,17 @@ def test_a_rotation_whose_halves_have_different_angles():
     turned, seed = rotary_embedding(x, cos, sin, torch.float64), torch.randn_like(x)
     torch.testing.assert_close(turned, plain)
     torch.testing.assert_close(*(torch.autograd.grad(each, x, seed) for each in (turned, plain)))
+
+
+@pytest.mark.slow
+def test_the_small_ops_compile_without_a_break():
+    def layer(x, weight, cos, sin):
+        normed = scaled_rms_norm(x, weight, 1e-6, 1.0, torch.float32)
+        return gated_activation(rotary_embedding(normed, cos, sin, torch.float32), x, None)
+
+    learned = [torch.randn(shape, requires_grad=True) for shape in ((3, 5, 8), (8,))]
+    compiled, angles = torch.compile(layer, backend="aot_eager", fullgraph=True), torch.randn(2, 5, 8)
+    with torch.autocast("cpu"):
+        results = [function(*learned, *angles) for function in (compiled, layer)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(result.sum(), learned) for result in results))

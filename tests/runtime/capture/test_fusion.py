@@ -30,7 +30,7 @@ def checked(training, precision="fp32", device="cpu"):
     torch.manual_seed(0)
     model, layout = training.model(), training_layout(training, spec)
     program, _ = capture(LossExporter.of_job(training, model, layout, spec), spec)
-    dataflow, rows = Dataflow(program), training.dataset[3:7]
+    dataflow, rows = Dataflow(program), [training.dataset[index] for index in range(3, 7)]
     batch, named = layout.samples.collate(rows), program.named
     sizes, counter = program.sizes.values_of(batch, set()), LabelCounter(dataflow, model)
     scales = counter.reciprocals(counter(batch, sizes)).float()

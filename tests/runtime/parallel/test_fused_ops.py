@@ -6,8 +6,10 @@ import pytest
 import torch
 
 from autostage.runtime.training import loss_in
+from autostage.runtime.verification.check import verified_job, verify
 from tests.runtime import harness
 from tests.runtime.harness import job
+from tests.runtime.profiling.test_profiling import measure
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
 
@@ -52,3 +54,24 @@ def check(entrypoint, params, folder, settings=None, **pins):
 )
 def test_a_fused_job_matches_plain_pytorch(entrypoint, params, pins, tmp_path):
     check(entrypoint, params, tmp_path, **pins)
+
+
+@SLOW
+def test_a_fused_job_compiles(tmp_path):
+    check("hand_written", {}, tmp_path, {"compile": True})
+
+
+@SLOW
+def test_a_fused_job_is_verified():
+    assignment = job("fusible_models:hand_written", training={"fuse": True, "precision": "bf16"})
+    verified = verified_job(assignment, 2)
+    assert harness.graph_of(verified).fused
+    assert verify(verified, harness.plan_of(verified), lambda _: None).matches
+
+
+@SLOW
+def test_fused_ops_are_timed():
+    assignment = job("fusible_models:transformer", training={"fuse": True, "precision": "bf16"})
+    graph, profile = measure(assignment)
+    timed = {op.kind for op in graph.ops if op.timing in profile.timings}
+    assert timed >= {"head_loss", "scaled_rms_norm", "rotary_embedding", "gated_activation"}

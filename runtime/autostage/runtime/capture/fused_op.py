@@ -21,10 +21,6 @@ class FusedTraits:
     """The result is one number, the sum over those positions. Else it has them too."""
     autocast: tuple[str, ...] = ()
     """The operands that it reads in bf16 under autocast. They may come in bf16 where the trace had fp32."""
-    work: Callable[[Mapping[str, list[int]], int], tuple[int, int]] | None = None
-    """(its tensor operands' shapes, bytes of an element that it computes with) -> the forward pass's FLOPs
-    in matrix products, and the memory traffic of its other kernels. The two times add up. None means no
-    products, and one pass over the data."""
     result_dtype: str | None = None
     """The parameter that sets the result's dtype. It becomes bf16 where all readers would round to that."""
     compiles: bool = False
@@ -35,7 +31,10 @@ _TRAITS: dict[Callable[..., Any], FusedTraits] = {}
 
 
 def fused(traits: FusedTraits) -> Callable[[_Function], _Function]:
-    """Declares a fused op. It must run on meta tensors too, which is how its memory is counted."""
+    """Declares a fused op. It must run on meta tensors too, which is how its memory is counted.
+
+    Its FLOPs and its traffic go into `FUSED_WORK`.
+    """
 
     def declare(function: _Function) -> _Function:
         _TRAITS[function] = traits

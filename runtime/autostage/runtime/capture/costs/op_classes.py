@@ -14,7 +14,7 @@ from autostage.runtime.capture.sizes import SYMBOLIC, expression
 from autostage.runtime.torch_private import is_aten_op, tree_leaves
 
 # Their integer inputs say how much work there is, so made-up ones would give a false time.
-_SIZED_BY_VALUES = ("grouped_mm", "ctc_loss", "embedding_bag", "repeat_interleave")
+_SIZED_BY_VALUES = ("grouped_mm", "routed_experts", "ctc_loss", "embedding_bag", "repeat_interleave")
 
 
 def timing_classes(program: Program) -> list[int | None]:

@@ -91,9 +91,6 @@ class CostCounter:
                 written = sum(self._read_bytes(op, source) for source in receivers)
                 cost.backward_bytes_moved = (read + output + written) * backward_passes
             cost.backward_bytes_moved += 6 * scores
-        if declared := self._declared_work(op):
-            cost.bytes_moved = declared[1]
-            cost.backward_bytes_moved = 2 * declared[1] * (op in self._dataflow.needs_grad)
         if work := self._fused_work(op):
             cost.bytes_moved, cost.backward_flops = work.bytes_moved, work.backward_flops
             cost.backward_bytes_moved = work.backward_bytes_moved * (op in self._dataflow.needs_grad)
@@ -108,13 +105,6 @@ class CostCounter:
             return None
         given = {name: operand(a) if isinstance(a, fx.Node) else a for name, a in arguments(op).items()}
         return FUSED_WORK[op.target](**given)
-
-    def _declared_work(self, op: fx.Node) -> tuple[int, int] | None:
-        if not (traits := traits_of(op.target)) or not traits.work:
-            return None
-        operands = {name: node for name, node in arguments(op).items() if isinstance(node, fx.Node)}
-        shapes = {name: self.shape(tensor) for name, node in operands.items() for tensor in tensors(node)}
-        return traits.work(shapes, self._element_bytes(op))
 
     def _element_bytes(self, op: fx.Node) -> int:
         """Returns the size of the elements that a fused op computes with."""
@@ -158,8 +148,6 @@ class CostCounter:
         shapes = [self.shape(t) for source in op.all_input_nodes for t in tensors(source)]
         if not shapes or not tensors(op):
             return 0
-        if declared := self._declared_work(op):
-            return declared[0]
         if work := self._fused_work(op):
             return work.flops
         result = self.shape(tensors(op)[0])

@@ -178,7 +178,8 @@ def _loss_from(columns: NewOp, loss: _Loss) -> Match:
     result, dtype = _column(columns, LOSS), value(loss.op).dtype
     traced = result.value
     if loss.is_summed:
-        result = NewOp(aten.sum.default, (result,), traced.new_empty(()))
+        site = {"site": loss.op.meta.get("site")}  # A logged value takes this sum as its term.
+        result = NewOp(aten.sum.default, (result,), traced.new_empty(()), site)
     elif kind(loss.op) == "gather":
         negated = NewOp(aten.neg.default, (result,), traced)
         result = NewOp(aten.unsqueeze.default, (negated, -1), traced.new_empty([*traced.shape, 1]))
