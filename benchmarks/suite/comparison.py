@@ -7,6 +7,7 @@ from autostage import placement
 from autostage.api.documents.plan import Plan
 from autostage.api.hardware.topology import Topology
 from autostage.placement.candidates.problem import Problem
+from benchmarks.rehearsal.verdict import in_words
 from benchmarks.suite.baselines import Tuned, Tuner, runs_of
 from benchmarks.suite.clusters import CLUSTERS
 from benchmarks.suite.graphs import graph_of
@@ -71,8 +72,4 @@ def compare(model: str, cluster: str, seeds: int) -> Outcome:
 
 def _describe(plan: Plan) -> str:
     stages = ["+".join(stage.nodes) + " (recompute)" * stage.recompute for stage in plan.stages]
-    return (
-        f"{len(plan.stages)}x{plan.replicas}x{plan.tensor} {plan.schedule}, "
-        f"{plan.microbatches} micro-batches of {plan.sizes_in_words}{', sharded' * plan.sharded}, "
-        f"{len(plan.pods)} pods on {runs_of(stages)}"
-    )
+    return f"{in_words(plan)}, {len(plan.pods)} pods on {runs_of(stages)}"
