@@ -30,7 +30,7 @@ class Case(NamedTuple):
         return batch
 
 
-def _widths(layers: int, width: int, inner: int, heads: int, **others: Any) -> dict[str, Any]:
+def widths(layers: int, width: int, inner: int, heads: int, **others: Any) -> dict[str, Any]:
     sizes = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads}
     return {"num_hidden_layers": layers, **sizes, **others}
 
@@ -38,17 +38,15 @@ def _widths(layers: int, width: int, inner: int, heads: int, **others: Any) -> d
 _LLAMA, _VIT, _RESNET = "LlamaForCausalLM", "ViTForImageClassification", "ResNetForImageClassification"
 FULL_SIZE = {
     "llama": Case(
-        _LLAMA, _widths(22, 2048, 5632, 32, num_key_value_heads=4, use_cache=False), 1024, 4, 1.1e9, 2.6 * GB
+        _LLAMA, widths(22, 2048, 5632, 32, num_key_value_heads=4, use_cache=False), 1024, 4, 1.1e9, 2.6 * GB
     ),
-    "vit": Case(_VIT, _widths(12, 768, 3072, 12, num_labels=1000), 224, 128, 87e6, 0.075 * GB),
+    "vit": Case(_VIT, widths(12, 768, 3072, 12, num_labels=1000), 224, 128, 87e6, 0.075 * GB),
     "resnet": Case(_RESNET, {"num_labels": 1000}, 224, 128, 26e6, 0.05 * GB),
 }
 """Llama at 1.1B parameters, ViT-B/16 and ResNet-50."""
 SMALL = {
-    "llama": Case(
-        _LLAMA, _widths(2, 32, 64, 4, num_key_value_heads=2, use_cache=False, vocab_size=99), 16, 4
-    ),
-    "vit": Case(_VIT, _widths(2, 32, 64, 4, num_labels=10, image_size=32), 32, 4),
+    "llama": Case(_LLAMA, widths(2, 32, 64, 4, num_key_value_heads=2, use_cache=False, vocab_size=99), 16, 4),
+    "vit": Case(_VIT, widths(2, 32, 64, 4, num_labels=10, image_size=32), 32, 4),
     "resnet": Case(
         _RESNET, {"num_labels": 10, "embedding_size": 8, "hidden_sizes": [16], "depths": [2]}, 32, 4
     ),

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import subprocess
 import tempfile
 import time
 from collections.abc import Mapping
@@ -10,17 +11,20 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
 from autostage.api.documents.plan import Plan
 from benchmarks.gpu import processes
 from benchmarks.gpu.cases import GB, Case
 from benchmarks.gpu.contender import AUTOSTAGE, BY_HAND
 from benchmarks.gpu.machine import Machine
+from benchmarks.gpu.techniques import VARIANTS
 
 ROUNDS = 4
 _CONTEXT_BYTES = 0.7 * GB
 _ALLOCATOR = {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}
 """What Autostage sets for its ranks, given to the hand-written loop too."""
+_OUT_OF_TIME = "out of time; give the run more with GPU_ARGS=--minutes=N"
 _TURNS_SHARE = 0.15
 """Of the time, kept for the turns if a contender is slow to start."""
 
@@ -68,7 +72,7 @@ class _Contender:
         if self._process.poll() is not None:
             self.run.error = processes.last_error(self._log)
         elif time.monotonic() > deadline:
-            self.run.error = "out of time; give the run more with GPU_ARGS=--minutes=N"
+            self.run.error = _OUT_OF_TIME
         else:
             return False
         processes.end(self._process)
@@ -91,8 +95,7 @@ class _Contender:
 def compare(
     cases: Mapping[str, Case], machine: Machine, folder: Path, seconds: float, environment: Mapping[str, str]
 ) -> list[Run]:
-    deadline = time.monotonic() + seconds
-    started_by = deadline - _TURNS_SHARE * seconds
+    """Autostage against a hand-written loop, eager and compiled."""
     room_bytes = 0.9 * machine.free_bytes - 4 * len(cases) * _CONTEXT_BYTES
     runs = [
         Run(model, compiled, contender, case.batch_within(room_bytes))
@@ -100,8 +103,53 @@ def compare(
         for model, case in cases.items()
         for contender in (AUTOSTAGE, BY_HAND)
     ]
+    return _measured(runs, cases, machine, folder, seconds, environment, room_bytes)
+
+
+def compare_techniques(
+    case: Case, machine: Machine, folder: Path, seconds: float, environment: Mapping[str, str]
+) -> list[Run]:
+    """Each of the `VARIANTS`. They keep their weights and state on the card while they wait."""
+    waiting_bytes = (len(VARIANTS) - 1) * case.memory_bytes(0) + len(VARIANTS) * _CONTEXT_BYTES
+    room_bytes = 0.9 * machine.free_bytes - waiting_bytes
+    batch = case.batch_within(room_bytes)
+    runs = [Run("llama", variant.compiled, name, batch) for name, variant in VARIANTS.items()]
+    return _measured(runs, {"llama": case}, machine, folder, seconds, environment, room_bytes)
+
+
+def time_kernels(folder: Path, seconds: float, environment: Mapping[str, str]) -> list[dict[str, Any]] | str:
+    """Returns a row for each kernel, or the error."""
+    log = folder / "kernels.log"
+    process = processes.start_python(["-m", "benchmarks.gpu.kernels"], log, _on_first_card(environment))
+    try:
+        if process.wait(max(seconds, 0)):
+            return processes.last_error(log)
+    except subprocess.TimeoutExpired:
+        return _OUT_OF_TIME
+    finally:
+        processes.end(process)
+    rows: list[dict[str, Any]] = json.loads(
+        next(r for r in log.read_text().splitlines() if r.startswith("[{"))
+    )
+    return rows
+
+
+def _on_first_card(environment: Mapping[str, str]) -> dict[str, str]:
     first_card = environment.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    environment = {**_ALLOCATOR, **environment, "CUDA_VISIBLE_DEVICES": first_card}
+    return {**_ALLOCATOR, **environment, "CUDA_VISIBLE_DEVICES": first_card}
+
+
+def _measured(
+    runs: list[Run],
+    cases: Mapping[str, Case],
+    machine: Machine,
+    folder: Path,
+    seconds: float,
+    environment: Mapping[str, str],
+    room_bytes: float,
+) -> list[Run]:
+    deadline, environment = time.monotonic() + seconds, _on_first_card(environment)
+    started_by = deadline - _TURNS_SHARE * seconds
     with ExitStack() as stack:
         contenders = []
         for run in runs:

@@ -8,6 +8,7 @@ from statistics import median
 from benchmarks.gpu.comparison import Run
 from benchmarks.gpu.gpu_tests import Outcome
 from benchmarks.gpu.machine import Machine
+from benchmarks.gpu.techniques import VARIANTS
 
 SPEED_TARGET = 0.97
 _COLUMNS = {
@@ -23,6 +24,22 @@ _COLUMNS = {
     "reserved_bytes": "Reserved, GiB",
     "by_hand_allocated_bytes": "By hand's tensors, GiB",
 }
+_TECHNIQUE_COLUMNS = {
+    "technique": "Technique",
+    "against": "Against",
+    "step_seconds": "Step, ms",
+    "predicted_step_seconds": "Plan, ms",
+    "speed_ratio": "Speed",
+    "allocated_bytes": "Tensors, GiB",
+    "predicted_bytes": "Plan, GiB",
+    "memory_ratio": "Memory",
+}
+_KERNEL_COLUMNS = {
+    "kernel": "Kernel, forward and backward",
+    "call_seconds": "Call, ms",
+    "plain_call_seconds": "Plain PyTorch, ms",
+    "speed_ratio": "Speed",
+}
 Row = dict[str, str | float | None]
 
 
@@ -34,16 +51,25 @@ class Report:
     tests: Outcome = field(default_factory=Outcome)
     runs: list[Run] = field(default_factory=list)
     """In pairs: Autostage, and then the hand-written loop."""
+    techniques: list[Run] = field(default_factory=list)
+    kernels: list[Row] | str = field(default_factory=list)
+    """Or why there are none."""
     seconds: float = 0
 
     @property
     def failures(self) -> list[str]:
         failures = [f"test {name}" for name in self.tests.failed]
         failures += [f"tests: {self.tests.error}"] if self.tests.error else []
-        return failures + [f"{_title(run)}, {run.contender}: {run.error}" for run in self.runs if run.error]
+        failures += [f"kernels: {self.kernels}"] if isinstance(self.kernels, str) else []
+        failed = (run for run in (*self.runs, *self.techniques) if run.error)
+        return failures + [f"{_title(run)}, {run.contender}: {run.error}" for run in failed]
 
     def rows(self) -> list[Row]:
         return [_row(*pair) for pair in zip(self.runs[::2], self.runs[1::2], strict=True)]
+
+    def technique_rows(self) -> list[Row]:
+        runs = {run.contender: run for run in self.techniques}
+        return [_technique_row(run, runs.get(VARIANTS[name].against or "")) for name, run in runs.items()]
 
     def markdown(self) -> str:
         machine, tests, rows = self.machine, self.tests, self.rows()
@@ -53,13 +79,16 @@ class Report:
             "",
             f"torch {machine.torch}, Python {machine.python}, {self.seconds:.0f} s in all. "
             f"Tests: {tests.passed} passed, {len(tests.failed)} failed, {tests.skipped} skipped.",
-            "",
-            _line(list(_COLUMNS.values())),
-            _line(["---"] * len(_COLUMNS)),
-            *(_line([_cell(key, row[key]) for key in _COLUMNS]) for row in rows),
+            *_table(_COLUMNS, rows),
+            *_table(_TECHNIQUE_COLUMNS, self.technique_rows()),
+            *_table(_KERNEL_COLUMNS, [] if isinstance(self.kernels, str) else self.kernels),
         ]
         misses = [f"{row['model']}, {row['mode']}: {miss}" for row in rows for miss in _misses(row)]
-        skips = list(dict.fromkeys(f"{_title(run)}: {run.skipped}" for run in self.runs if run.skipped))
+        misses += [
+            f"{row['technique']}: {miss}" for row in self.technique_rows() for miss in _memory_misses(row)
+        ]
+        skipped = (run for run in (*self.runs, *self.techniques) if run.skipped)
+        skips = list(dict.fromkeys(f"{_title(run)}: {run.skipped}" for run in skipped))
         sections = {
             "Failed": self.failures,
             "Missed targets": misses if machine.cuda else [],
@@ -71,7 +100,11 @@ class Report:
 
     def write(self, folder: Path) -> None:
         (folder / "report.md").write_text(self.markdown(), "utf-8")
-        whole = asdict(self) | {"comparisons": self.rows(), "failures": self.failures}
+        whole = asdict(self) | {
+            "comparisons": self.rows(),
+            "technique_comparisons": self.technique_rows(),
+            "failures": self.failures,
+        }
         (folder / "report.json").write_text(json.dumps(whole, indent=2) + "\n")
 
 
@@ -83,21 +116,38 @@ def _title(run: Run) -> str:
     return f"{run.model}, {_mode(run)}"
 
 
-def _row(ours: Run, by_hand: Run) -> Row:
-    def usual(run: Run, key: str) -> float | None:
-        return median(turn[key] for turn in run.turns) if run.turns else None
+def _usual(run: Run, key: str) -> float | None:
+    return median(turn[key] for turn in run.turns) if run.turns else None
 
-    pairs = zip(ours.turns, by_hand.turns, strict=False)
-    ratios = [theirs["step_seconds"] / own["step_seconds"] for own, theirs in pairs]
+
+def _ratio(first: Run, second: Run, key: str) -> float | None:
+    """The median over the rounds, in each of which both took a turn."""
+    ratios = [one[key] / other[key] for one, other in zip(first.turns, second.turns, strict=False)]
+    return median(ratios) if ratios else None
+
+
+def _technique_row(run: Run, against: Run | None) -> Row:
+    return {
+        "technique": run.contender,
+        "against": against.contender if against else None,
+        **{key: _usual(run, key) for key in ("step_seconds", "allocated_bytes")},
+        "predicted_step_seconds": run.predicted_step_seconds,
+        "predicted_bytes": run.predicted_bytes,
+        "speed_ratio": _ratio(against, run, "step_seconds") if against else None,
+        "memory_ratio": _ratio(run, against, "allocated_bytes") if against else None,
+    }
+
+
+def _row(ours: Run, by_hand: Run) -> Row:
     return {
         "model": ours.model,
         "mode": _mode(ours),
         "batch": ours.batch,
-        **{key: usual(ours, key) for key in ("step_seconds", "allocated_bytes", "reserved_bytes")},
-        **{f"by_hand_{key}": usual(by_hand, key) for key in ("step_seconds", "allocated_bytes")},
+        **{key: _usual(ours, key) for key in ("step_seconds", "allocated_bytes", "reserved_bytes")},
+        **{f"by_hand_{key}": _usual(by_hand, key) for key in ("step_seconds", "allocated_bytes")},
         "predicted_step_seconds": ours.predicted_step_seconds,
         "predicted_bytes": ours.predicted_bytes,
-        "speed_ratio": median(ratios) if ratios else None,
+        "speed_ratio": _ratio(by_hand, ours, "step_seconds"),
     }
 
 
@@ -105,9 +155,17 @@ def _misses(row: Row) -> list[str]:
     misses = []
     if row["speed_ratio"] and row["speed_ratio"] < SPEED_TARGET:
         misses.append(f"slower than {SPEED_TARGET} times the hand-written loop")
-    if row["allocated_bytes"] and row["allocated_bytes"] > row["predicted_bytes"]:
-        misses.append("its tensors take more memory than the plan predicts")
-    return misses
+    return misses + _memory_misses(row)
+
+
+def _memory_misses(row: Row) -> list[str]:
+    is_over = row["allocated_bytes"] and row["allocated_bytes"] > row["predicted_bytes"]
+    return ["its tensors take more memory than the plan predicts"] if is_over else []
+
+
+def _table(columns: dict[str, str], rows: list[Row]) -> list[str]:
+    lines = [_line([_cell(key, row[key]) for key in columns]) for row in rows]
+    return ["", _line(list(columns.values())), _line(["---"] * len(columns)), *lines] if rows else []
 
 
 def _cell(key: str, value: str | float | None) -> str:

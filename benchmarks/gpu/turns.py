@@ -4,8 +4,8 @@ A card's speed drifts as it warms up, so the contenders alternate. One hook time
 """
 
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from multiprocessing.connection import Client
 from typing import Any
 
@@ -24,7 +24,13 @@ def take_turns(optimizer: torch.optim.Optimizer, referee: str) -> torch.optim.Op
     return optimizer
 
 
-def _turns(optimizer: torch.optim.Optimizer, address: str) -> Iterator[None]:
+def turns_on_metrics(referee: str) -> Callable[..., None]:
+    """For a job whose state may be offloaded, which a hook that reaches the state would rule out."""
+    turns = _turns(None, referee)
+    return lambda step, values: next(turns)
+
+
+def _turns(optimizer: torch.optim.Optimizer | None, address: str) -> Iterator[None]:
     """Each `yield` lets one step pass."""
     referee = Client(address)
     while True:
@@ -41,7 +47,8 @@ def _turns(optimizer: torch.optim.Optimizer, address: str) -> Iterator[None]:
             "allocated_bytes": torch.cuda.max_memory_allocated(),
             "reserved_bytes": torch.cuda.max_memory_reserved(),
         }
-        with _memory_given_back(optimizer):
+        with _memory_given_back(optimizer) if optimizer else nullcontext():
+            torch.cuda.empty_cache()
             referee.send(turn)
             referee.recv()
 
@@ -57,7 +64,6 @@ def _memory_given_back(optimizer: torch.optim.Optimizer) -> Iterator[None]:
     )
     for tensor in weights + moments:
         tensor.untyped_storage().resize_(0)
-    torch.cuda.empty_cache()
     yield
     for tensor in weights + moments:
         tensor.untyped_storage().resize_(tensor.nbytes)

@@ -47,6 +47,22 @@ def test_a_failed_test_is_reported_and_the_comparison_goes_on(models, tmp_path, 
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("stand_in")
+def test_each_technique_is_compared_with_the_job_without_it(tmp_path, lean_environment):
+    (tests := tmp_path / "test_one.py").write_text("import pytest\n@pytest.mark.gpu\ndef test(): pass")
+    options = f"GPU_ARGS=--stand-in --output {tmp_path} --tests {tests} --models techniques"
+    command = ["make", "test-gpu", f"PYTHON={sys.executable}", options]
+    done = subprocess.run(command, cwd=ROOT, env=lean_environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    report = json.loads((tmp_path / "report.json").read_text())
+    rows = {row["technique"]: row for row in report["technique_comparisons"]}
+    for name in ("fused loss", "recomputing elementwise ops", "recomputing all ops", "offload"):
+        assert all(rows[name].values()), rows[name]
+    assert rows["offload"]["memory_ratio"] < 1
+    assert len(report["kernels"]) == 2 and all(row["speed_ratio"] > 0 for row in report["kernels"])
+
+
+@pytest.mark.slow
 def test_the_gpu_tests_import_none_of_the_operators_libraries(lean_environment):
     plugins = ["-p", "no:xdist", "-p", "no:timeout", "-p", "no:hypothesispytest"]
     command = [sys.executable, "-m", "pytest", "--collect-only", "-q", *plugins, *gpu_tests.marked_files()]

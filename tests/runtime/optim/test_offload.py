@@ -158,7 +158,7 @@ def test_a_pin_on_another_optimizer_is_refused():
     ],
     ids=str,
 )
-@pytest.mark.quick_cases(1)
+@slow
 def test_plans_with_offload_match_plain_pytorch(inner, pins, tmp_path):
     assignment = small_batches(inner, None, 4096 if "zoo" in inner else 128, offload=True, **pins)
     plan = harness.plan_of(assignment)
