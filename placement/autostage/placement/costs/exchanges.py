@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Attention, Graph, Scaled
 from autostage.placement.config.parallel_config import OpSharing
+from autostage.placement.costs.local_graph import gathered_inputs
 from autostage.placement.costs.ranges import Amount
 
 Table = NDArray[np.float64]
@@ -29,23 +30,39 @@ class Exchanges(NamedTuple):
 
 
 def tensor_table(graph: Graph, sharing: OpSharing, block_ends: dict[int, int]) -> Table:
-    """`block_ends` has the last op of each tensor block."""
-    table, ranks = np.zeros((len(graph.ops), 6)), sharing.tensor
+    """`block_ends` has the last op of each tensor block. The graph is a `local_graph`."""
+    ops, ranks = graph.ops, sharing.tensor
+    table = np.zeros((len(ops), 6))
+    summed = np.array([b.reduced_bytes for b in graph.tensor_blocks], dtype=float)
+    returned = np.array([b.returned_bytes or b.reduced_bytes for b in graph.tensor_blocks], dtype=float)
+    for source, columns in gathered_inputs(graph).items() if sharing.sequence else ():
+        whole, has_gradient = np.array(ops[source].cut_bytes) * (1, ranks), ops[source].needs_grad
+        learns = any(graph.parameters[at].trainable for index in columns for at in ops[index].parameters)
+        gather = _around_ring(whole, ranks)  # The weights' gradients need it a second time.
+        table[columns[0]] += (*gather, *gather * (has_gradient + learns))
+        returned[ops[columns[0]].tensor_block] -= whole * has_gradient
+    for index, op in enumerate(ops if sharing.sequence else ()):
+        if (work := op.in_sequence) and work.is_divided and op.tensor_block is not None:
+            whole = np.array(op.output_bytes) * (1, ranks)
+            table[index] += (*_around_ring(whole, ranks), *_around_ring(whole, ranks) * op.needs_grad)
+            summed[op.tensor_block] -= whole
+        elif work and any(work.gathered_bytes):  # What is cut for a divided op has its gradient gathered.
+            gather = _around_ring(work.gathered_bytes, ranks) / (1, 1, sharing.context)
+            table[index] += (*gather * (not work.is_divided), *gather * work.is_divided)
     for index, last in block_ends.items():
-        block = graph.tensor_blocks[index]
-        leaving, entering = (
-            _around_ring(block.reduced_bytes, ranks),
-            _around_ring(block.returned_bytes or block.reduced_bytes, ranks),
-        )
-        if sharing.sequence:  # The backward pass gathers the block's input a second time.
-            table[last] += (*(entering + leaving), *(2 * entering + leaving))
-        else:
-            table[last] += (*(2 * leaving), *(2 * entering))
-    for index, op in enumerate(graph.ops if sharing.sequence else ()):
-        if op.in_sequence and any(op.in_sequence.gathered_bytes):
-            gather = _around_ring(op.in_sequence.gathered_bytes, ranks) / (1, 1, sharing.context)
-            table[index] += (*gather, *gather * op.needs_grad)
+        for columns, rest in ((slice(0, 3), summed[index]), (slice(3, 6), returned[index])):
+            if not sharing.sequence or rest.max() >= ranks:  # Less is from rounding.
+                table[last, columns] += 2 * _around_ring(rest.clip(0), ranks)
     return table
+
+
+def partial_weights(graph: Graph, sharing: OpSharing) -> list[bool]:
+    """Marks the weights whose gradients a tensor group adds up once a step, having divided their tokens."""
+    marked = [sharing.sequence and p.trainable and not p.tensor_sharded for p in graph.parameters]
+    for op in graph.ops if sharing.sequence else ():
+        for parameter in op.parameters if not (op.in_sequence and op.in_sequence.is_divided) else ():
+            marked[parameter] = False
+    return marked
 
 
 def context_table(graph: Graph, sharing: OpSharing) -> Table:
@@ -56,8 +73,10 @@ def context_table(graph: Graph, sharing: OpSharing) -> Table:
             table[index] += (*gather, *gather * op.needs_grad)
         if op.attention:
             tensor = 1 if op.tensor_block is None else sharing.tensor
-            exchange = _attention_by_ring if sharing.context_exchange == "ring" else _attention_by_heads
-            forward, backward = exchange(op.attention, sharing.context, tensor)
+            if sharing.context_exchange == "ring":
+                forward, backward = _attention_by_ring(op.attention, sharing.context, tensor, op.fp32_product)
+            else:
+                forward, backward = _attention_by_heads(op.attention, sharing.context, tensor)
             table[index] += (*forward, *backward * op.needs_grad)
     return table
 
@@ -72,7 +91,7 @@ def expert_table(graph: Graph, sharing: OpSharing) -> Table:
     return table
 
 
-def _around_ring(whole: Scaled, ranks: int) -> Table:
+def _around_ring(whole: Scaled | Table, ranks: int) -> Table:
     """Returns what a rank sends in an all-gather, or in a reduce-scatter."""
     return (ranks - 1) * np.array([1, whole[0] / ranks, whole[1] / ranks])
 
@@ -85,7 +104,7 @@ def _attention_by_heads(attention: Attention, context: int, tensor: int) -> tupl
     return sent, sent
 
 
-def _attention_by_ring(attention: Attention, context: int, tensor: int) -> tuple[Table, Table]:
+def _attention_by_ring(attention: Attention, context: int, tensor: int, in_fp32: bool) -> tuple[Table, Table]:
     """Keys and values visit each other rank. Their gradients, in fp32, go the whole way round."""
     own = np.array([1, *np.array(attention.key_value_bytes) / tensor / context])
-    return (context - 1) * own, (context - 1) * own + context * own * (1, 2, 2)
+    return (context - 1) * own, (context - 1) * own + context * own * (1 if in_fp32 else (1, 2, 2))

@@ -34,7 +34,9 @@ class ModelParallel:
             sequence = SequenceEnds(dataflow, layout, blocks) if plan.sequence else None
             shards = {node: split for block in blocks for node, split in block.values.items()}
             tokens = OwnTokens(dataflow, layout, shards, sequence.columns if sequence else {})
-            attention = ContextAttention(layout, plan.context_exchange) if plan.context > 1 else None
+            attention = (
+                ContextAttention(layout, plan.context_exchange, parallel.device) if plan.context > 1 else None
+            )
         tensor = TensorParallel(dataflow, parallel, blocks, sequence) if plan.tensor > 1 else None
         experts = ExpertParallel(dataflow, parallel) if plan.expert > 1 else None
         by_context = set(flow.divided) if plan.context > 1 else set[fx.Node]()

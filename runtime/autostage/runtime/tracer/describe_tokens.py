@@ -12,6 +12,7 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.tensor_blocks import find_tensor_blocks
 from autostage.runtime.capture.costs.op_costs import CostCounter
 from autostage.runtime.capture.export.attention_masks import copies_of_heads
+from autostage.runtime.capture.export.mask_recipes import recipe_of
 from autostage.runtime.capture.program import arguments, shape_of, source_of, tensors, value
 from autostage.runtime.capture.sizes import expression
 from autostage.runtime.division.tokens.dim_links import operands_of
@@ -48,7 +49,6 @@ def describe_tokens(graph: Graph, dataflow: Dataflow, scaled: Measure) -> None:
 
     def work(op: fx.Node, level: Level) -> TokenWork | None:
         exchanged = [n for n in _exchanged(dataflow, flow, op, level) if (n, level) not in seen]
-        exchanged = [node for node in exchanged if level == Level.CONTEXT or columns.get(op) is not node]
         seen.update((node, level) for node in exchanged)
         is_divided = max(flow.level_of_op(op), flow.level_of_value(op)) >= level
         return (
@@ -59,7 +59,11 @@ def describe_tokens(graph: Graph, dataflow: Dataflow, scaled: Measure) -> None:
 
     for op, described in zip(program.ops, graph.ops, strict=True):
         described.in_context = work(op, Level.CONTEXT)
-        described.in_sequence = work(op, Level.SEQUENCE) if blocks else None
+        described.in_sequence = work(op, Level.SEQUENCE) if blocks and op not in columns else None
+        if op in columns:  # It gathers its input by itself, so no bytes are listed.
+            described.in_sequence = TokenWork(is_divided=False)
+        if (recipe := recipe_of(op)) and recipe.has_tiles and not flow.attentions.isdisjoint(op.users):
+            described.in_context = TokenWork()  # Only a ring divides it.
         if op in flow.attentions:
             given, dtype, copies = arguments(op), value(op).dtype, copies_of_heads(op)
             fixed, per_sample = bytes_of([given["key"], given["value"]], dtype)

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import fx
 
 from autostage.api.resources.job import ContextExchange
@@ -15,6 +16,7 @@ from autostage.runtime.parallel.context.all_to_all import attend_by_heads
 from autostage.runtime.parallel.context.blocks import TiledMask
 from autostage.runtime.parallel.context.call import AttentionCall
 from autostage.runtime.parallel.context.ring import attend_by_ring
+from autostage.runtime.parallel.tokens.group import TokenGroup
 from autostage.runtime.parallel.tokens.layout import TokenLayout
 
 _EXCHANGES = {"all-to-all": attend_by_heads, "ring": attend_by_ring}
@@ -23,8 +25,10 @@ _EXCHANGES = {"all-to-all": attend_by_heads, "ring": attend_by_ring}
 class ContextAttention:
     """A `Rewrite` that puts an exchange in the place of each attention whose tokens are divided."""
 
-    def __init__(self, layout: TokenLayout, exchange: ContextExchange) -> None:
+    def __init__(self, layout: TokenLayout, exchange: ContextExchange, device: torch.device) -> None:
         self._layout, self._attend = layout, _EXCHANGES[exchange]
+        if device.type == "cuda":
+            _connect(layout.context, exchange, device)
         masks = [arguments(op)["attn_mask"] for op in layout.flow.attentions] if exchange == "ring" else []
         self._tiled = {mask: recipe for mask in masks if (recipe := recipe_of(mask)) and recipe.has_tiles}
 
@@ -53,6 +57,20 @@ class ContextAttention:
 
         copied.args, copied.kwargs = (*arguments(copied).values(), *splits), {}
         copied.target = attention
+
+
+def _connect(group: TokenGroup, exchange: ContextExchange, device: torch.device) -> None:
+    """NCCL allocates memory for two ranks when they first trade, by when torch may hold all of the GPU."""
+    sent, received = torch.zeros(2, group.size, device=device)
+    if exchange == "all-to-all":
+        dist.all_to_all_single(received, sent, group=group.group)
+        return
+    transfers = [
+        dist.P2POp(verb, tensor, group=group.group, group_peer=(group.index + step) % group.size)
+        for verb, step, tensor in ((dist.isend, 1, sent), (dist.irecv, -1, received))
+    ]
+    for work in dist.batch_isend_irecv(transfers):
+        work.wait()
 
 
 def _in_tiles(recipe: MaskRecipe) -> Any:

@@ -53,12 +53,7 @@ def attend_by_ring(group: TokenGroup, call: AttentionCall) -> Tensor:
 
 
 def _widened(tensor: Tensor, width: int) -> Tensor:
-    if tensor.shape[-1] != width:
-        return F.pad(tensor, (0, width - tensor.shape[-1])).contiguous()
-    is_aligned = tensor.stride(-1) == 1 and not any(
-        s % HEAD_ALIGNMENT * tensor.is_cuda for s in tensor.stride()[:-1]
-    )
-    return tensor if is_aligned else tensor.contiguous()
+    return tensor if tensor.shape[-1] == width else F.pad(tensor, (0, width - tensor.shape[-1]))
 
 
 @dataclass
@@ -119,7 +114,7 @@ class _RingAttention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, ring: _Ring, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         wide, states = torch.promote_types(query.dtype, torch.float32), []
-        key, value = _by_token(key), _by_token(value)
+        query, key, value = map(_by_token, (query, key, value))  # A view would keep what lies between.
         merged = _new_by_token(query, query.shape[2], wide).zero_()
         log_sum = query.new_full(query.shape[:3], -math.inf, dtype=wide)
         for owner, held in ring.visits(key, value):

@@ -19,6 +19,7 @@ from autostage.runtime.cuda import gpus
 from autostage.runtime.parallel.chunks.chunk import is_view_of_weight
 from autostage.runtime.parallel.chunks.deferred_gradients import DeferredGradients
 from autostage.runtime.parallel.chunks.weight_copies import original
+from autostage.runtime.parallel.tensor.sequence import GATHERING_LAYER
 from autostage.runtime.torch_private import has_gradient_hooks
 
 # The positions of the input and of the weight among each op's arguments.
@@ -42,6 +43,8 @@ class WeightGradients:
 
     def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         accumulate = self._accumulator(op)
+        if accumulate and GATHERING_LAYER in copied.meta:
+            copied.meta[GATHERING_LAYER].take_gradient = partial(self._take, accumulate)
         if accumulate is None or copied.target is not op.target:
             return copied
         (input_at, weight_at), target = _OPERANDS[kind(op)], copied.target
@@ -72,7 +75,10 @@ class WeightGradients:
         gradient: torch.Tensor | None,
     ) -> None:
         marker = kept.pop()
-        work = partial(accumulate, weight, marker.grad_fn.saved_tensors[0].detach(), gradient)
+        self._take(accumulate, weight, marker.grad_fn.saved_tensors[0].detach(), gradient)
+
+    def _take(self, accumulate: Callable[..., None], weight: torch.Tensor, *operands: Any) -> None:
+        work = partial(accumulate, weight, *operands)
         if self._deferred:
             self._pending.add(weight, work)
         else:

@@ -2,8 +2,10 @@
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -18,13 +20,26 @@ from autostage.runtime.cuda.nccl import sparse_sum
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.division.tokens.flow import Level, gathering_columns
 from autostage.runtime.parallel.chunks.fragments import calling
+from autostage.runtime.parallel.chunks.weight_copies import original
 from autostage.runtime.parallel.tokens.group import TokenGroup
 from autostage.runtime.parallel.tokens.layout import TokenLayout
 from autostage.runtime.parallel.tokens.parts import TokenSplit
 from autostage.runtime.timing.clock import Activity
+from autostage.runtime.torch_private import has_gradient_hooks
 
 Tensor = torch.Tensor
+GATHERING_LAYER = "gathering_layer"
 _LARGE_BYTES = 2**20
+
+
+@dataclass
+class GatheringLayer:
+    """A block's first layer. A later `Rewrite` finds it in the op's `meta`, under `GATHERING_LAYER`."""
+
+    is_linear: bool
+    """Its weight has a row for each output, and else a column."""
+    take_gradient: Callable[[Tensor, Tensor, Tensor], None] | None = None
+    """If set, it gets (weight, input, gradient of the output), and autograd gives the weight nothing."""
 
 
 class SequenceEnds:
@@ -37,7 +52,7 @@ class SequenceEnds:
         self.columns = gathering_columns(dataflow, layout.flow, blocks)
         """The layers that gather their input themselves, each with that input."""
         self.rows = layout.flow.scattered
-        self._products: dict[tuple[fx.Node, torch.dtype], fx.Node] = {}
+        self._products: dict[tuple[fx.Node, torch.dtype], tuple[fx.Node, list[GatheringLayer]]] = {}
 
     def gather_in(self, op: fx.Node, copied: fx.Node) -> None:
         """Adds the layer to one call for all that read its input, which is then gathered only once."""
@@ -45,21 +60,25 @@ class SequenceEnds:
         names = ("input", "weight", "bias") if kind(op) == "linear" else ("mat1", "mat2", "self")
         tokens, *weights = (given[name] for name in names)
 
-        def gathered_products(own: Tensor, split: TokenSplit, *layers: Any) -> tuple[Tensor, ...]:
-            flat = [each if each is None else each.to(dtype) for _, *layer in layers for each in layer]
-            products = _Products(layout.tensor, split, [is_linear for is_linear, *_ in layers])
-            results: tuple[Tensor, ...] = _GatheredProducts.apply(products, own.to(dtype), *flat)
-            return results
+        layers: list[GatheringLayer] = []
+
+        def gathered_products(own: Tensor, split: TokenSplit, *weights: Any) -> tuple[Tensor, ...]:
+            return _gathered_products(layout.tensor, split, layers, own.to(dtype), weights)
 
         # A layer can join an earlier call only if its weights exist by then.
         exists = all(node.op == "placeholder" for node in weights if node)
-        if (call := self._products.get((tokens, dtype)) if exists else None) is None:
+        if not exists or (tokens, dtype) not in self._products:
             source = self.columns[op]
             split = layout.split_node(graph, source, layout.flow.divided[op].reads[source], Level.SEQUENCE)
             with graph.inserting_before(copied):
-                call = self._products[tokens, dtype] = graph.call_function(gathered_products, (tokens, split))
-        call.args = (*call.args, (kind(op) == "linear", *weights))
-        copied.target, copied.args, copied.kwargs = operator.getitem, (call, len(call.args) - 3), {}
+                self._products[tokens, dtype] = (
+                    graph.call_function(gathered_products, (tokens, split)),
+                    layers,
+                )
+        call, joined = self._products[tokens, dtype]
+        call.args = (*call.args, *weights)
+        copied.target, copied.args, copied.kwargs = operator.getitem, (call, len(joined)), {}
+        joined.append(copied.meta.setdefault(GATHERING_LAYER, GatheringLayer(kind(op) == "linear")))
 
     def scatter(self, op: fx.Node, term: fx.Node) -> fx.Node:
         layout, axis = self._layout, self._layout.flow.axis(op)
@@ -94,12 +113,31 @@ class _Products(NamedTuple):
     group: TokenGroup
     split: TokenSplit
     are_linear: list[bool]
-    """For each layer, whether its weight has a row for each output, or else a column."""
+    takers: list[Callable[[Tensor, Tensor], None] | None]
 
     def matrices(self, weights: Sequence[Any]) -> list[Any]:
-        """Returns each weight, or its gradient, turned to inputs x outputs or back."""
+        """Returns each weight as inputs x outputs."""
         pairs = zip(weights, self.are_linear, strict=True)
-        return [weight.T if is_linear and weight is not None else weight for weight, is_linear in pairs]
+        return [weight.T if is_linear else weight for weight, is_linear in pairs]
+
+
+def _gathered_products(
+    group: TokenGroup,
+    split: TokenSplit,
+    layers: Sequence[GatheringLayer],
+    own: Tensor,
+    weights: Sequence[Any],
+) -> tuple[Tensor, ...]:
+    """`weights` has each layer's weight and bias."""
+    products, operands = _Products(group, split, [layer.is_linear for layer in layers], []), []
+    for layer, weight, bias in zip(layers, weights[::2], weights[1::2], strict=True):
+        owner, taker = original(weight), None
+        if layer.take_gradient and own.requires_grad and not has_gradient_hooks(owner):
+            taker, weight = partial(layer.take_gradient, owner), weight.detach()
+        products.takers.append(taker)
+        operands += [weight.to(own.dtype), None if bias is None else bias.to(own.dtype)]
+    results: tuple[Tensor, ...] = _GatheredProducts.apply(products, own, *operands)
+    return results
 
 
 class _GatheredProducts(torch.autograd.Function):
@@ -110,7 +148,7 @@ class _GatheredProducts(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, products: _Products, own: Tensor, *layers: Any) -> tuple[Tensor, ...]:
-        group, split, _ = products
+        group, split, _, takers = products
         weights, biases = layers[::2], layers[1::2]
         arrival, matrices = group.start_gather(own, split), products.matrices(weights)
         shape = list(own.shape[:-1])
@@ -133,7 +171,7 @@ class _GatheredProducts(torch.autograd.Function):
         multiply(whole[:first], 0)
         multiply(whole[last:], last)
         ctx.products, ctx.shape = products, (*shape, own.shape[-1])
-        ctx.save_for_backward(own if any(ctx.needs_input_grad[2::2]) else None, *weights)
+        ctx.save_for_backward(own if any(ctx.needs_input_grad[2::2]) or any(takers) else None, *weights)
         return tuple(result.view(*shape, result.shape[1]).detach() for result in results)
 
     @staticmethod
@@ -143,7 +181,7 @@ class _GatheredProducts(torch.autograd.Function):
             ctx.saved_tensors,
             ctx.needs_input_grad,
         )
-        group, split, are_linear = products
+        group, split, are_linear, takers = products
         arrival = None if own is None else group.start_gather(own, split)
         rows, departure = list(map(_rows, gradients)), None
         if for_input:
@@ -155,7 +193,9 @@ class _GatheredProducts(torch.autograd.Function):
         whole, of_layers = _rows(arrival()) if arrival else None, list[Tensor | None]()
         for at, (gradient, is_linear) in enumerate(zip(rows, are_linear, strict=True)):
             of_weight = None
-            if whole is not None and wanted[2 * at]:
+            if whole is not None and (taker := takers[at]):
+                taker(whole, gradient)
+            elif whole is not None and wanted[2 * at]:
                 of_weight = gradient.T @ whole if is_linear else whole.T @ gradient
             of_layers += [of_weight, gradient.sum(0) if wanted[2 * at + 1] else None]
         return None, departure() if departure else None, *of_layers
