@@ -148,3 +148,16 @@ def written(habits=("plain", "plain"), data="plain", length=13, dropout=0.0, log
         collate_fn=collate,
         eval_dataset=samples[16:24] if logs else None,
     )
+
+
+def dropping():
+    """Logs how many pairs of tokens lose the very same units, which chance would hardly bring about."""
+
+    def loss(model, batch):
+        x = model.layers[0](model.embed(batch["input_ids"]))
+        dropped = F.dropout(x, 0.5)
+        kept = (dropped != 0).float()
+        differences = (kept[:, :, None] - kept[:, None]).abs().sum(-1)
+        return {"loss": dropped.square().mean(), "alike": ((differences == 0).sum(-1) > 1).sum()}
+
+    return Training(lambda: Written(["plain"], 0.2), _text("plain", 16)[0], sgd, loss=loss)

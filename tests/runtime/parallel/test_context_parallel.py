@@ -1,6 +1,7 @@
 """Plans that divide a sample's tokens train to plain PyTorch's weights, and log its values."""
 
 import pytest
+import torch
 
 from tests.runtime import harness
 from tests.runtime.harness import job
@@ -14,6 +15,7 @@ MODELS = {
     "habits": ("written", {"habits": ["stock", "written", "window", "mixing"]}, {}),
     "bias": ("written", {"habits": ["bias"]}, {"fuse": True}),
     "llama": ("language_model", {"family": "llama", "data": "left-padded"}, {"fuse": True}),
+    "unpadded": ("language_model", {"family": "llama", "length": 16}, {"fuse": True}),
     "packed": ("language_model", {"family": "mistral", "data": "packed", "sliding_window": 4}, {}),
     "gpt2": ("language_model", {"family": "gpt2"}, {"maxGradNorm": 0.5}),
     "mixtral": ("language_model", {"family": "mixtral", "data": "ragged"}, {}),
@@ -69,3 +71,35 @@ def test_named_values_and_evaluation_are_those_of_all_tokens(pins, tmp_path):
         assert first[name] == pytest.approx(value.item(), rel=1e-4)
     for name, value in harness.plain_loss(training, expected.model, training.eval_dataset).items():
         assert last[f"eval_{name}"] == pytest.approx(value.item(), rel=1e-4)
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model", "pins", "kernel"),
+    [
+        ("llama", {**RING, "context": 2}, "efficient"),
+        ("unpadded", {**RING, **SEQUENCE, "context": 2}, "flash"),
+        ("unpadded", {**HEADS, "context": 4}, "flash"),
+    ],
+    ids=str,
+)
+def test_bf16_on_gpus_keeps_a_fused_kernel_and_never_waits_within_a_pass(model, pins, kernel, tmp_path):
+    assignment = job_of(model, "gpu", {"precision": "bf16"}, **pins)
+    actual = harness.train(assignment, tmp_path)
+    harness.assert_matches(actual, harness.plain(assignment), tolerance=0.03)
+    if actual.events is not None:
+        assert {event.name for event in actual.events.where(kind="attention", step=2)} == {kernel}
+        assert len(actual.events.where(kind="sync", step=2)) <= assignment.spec.pinned_devices
+
+
+@slow
+def test_each_rank_drops_its_own_units_and_recomputation_drops_the_same(tmp_path):
+    results = {}
+    for name, pins in {"kept": {}, "again": {"recompute": True}}.items():
+        assignment = job(
+            "long_contexts:dropping", training={"steps": 2}, **RING, **SEQUENCE, context=2, **pins
+        )
+        results[name] = harness.train(assignment, tmp_path / name)
+        assert {record["alike"] for record in harness.read_metrics(tmp_path / name)} == {0}
+    torch.testing.assert_close(results["again"].weights, results["kept"].weights)

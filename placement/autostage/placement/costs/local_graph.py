@@ -141,8 +141,8 @@ def _divide_by_sequence(ops: list[_LocalOp], graph: Graph, sharing: OpSharing) -
         elif (
             work.is_divided
         ):  # It ends a block. The term of all tokens is scattered, and its gradient gathered.
-            for name in _SCRATCH:
-                op[name] += ranks * op["output_bytes"]
+            for name in _SCRATCH:  # With several samples, the ranks' parts are copied into order.
+                op[name] += 2 * ranks * op["output_bytes"]
             op.divide(("output_bytes", "sent_bytes"), ranks)
         elif any(work.gathered_bytes):
             op.gather(np.array(work.gathered_bytes) // (1, sharing.context))
