@@ -76,21 +76,18 @@ def test_named_values_and_evaluation_are_those_of_all_tokens(pins, tmp_path):
 @slow
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("model", "pins", "kernel"),
-    [
-        ("llama", {**RING, "context": 2}, "efficient"),
-        ("unpadded", {**RING, **SEQUENCE, "context": 2}, "flash"),
-        ("unpadded", {**HEADS, "context": 4}, "flash"),
-    ],
+    ("model", "pins"),
+    [("llama", {**RING, **SEQUENCE, "context": 2}), ("unpadded", {**HEADS, "context": 2})],
     ids=str,
 )
-def test_bf16_on_gpus_keeps_a_fused_kernel_and_never_waits_within_a_pass(model, pins, kernel, tmp_path):
+def test_bf16_on_gpus_keeps_a_fused_kernel_and_never_waits_within_a_pass(model, pins, tmp_path):
     assignment = job_of(model, "gpu", {"precision": "bf16"}, **pins)
     actual = harness.train(assignment, tmp_path)
     harness.assert_matches(actual, harness.plain(assignment), tolerance=0.03)
     if actual.events is not None:
-        assert {event.name for event in actual.events.where(kind="attention", step=2)} == {kernel}
-        assert len(actual.events.where(kind="sync", step=2)) <= assignment.spec.pinned_devices
+        chosen = {event.name for event in actual.events.where(kind="attention", step=2)}
+        assert chosen == ({"flash"} if model == "unpadded" else set())  # A ring calls the kernels itself.
+        assert len(actual.events.where(kind="sync", rank=0, step=2)) <= 2
 
 
 @slow

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Attention, Graph, Scaled
 from autostage.placement.config.parallel_config import OpSharing
-from autostage.placement.costs.local_graph import gathered_inputs
+from autostage.placement.costs.local_graph import backward_trips, gathered_inputs
 from autostage.placement.costs.ranges import Amount
 
 Table = NDArray[np.float64]
@@ -86,8 +86,9 @@ def expert_table(graph: Graph, sharing: OpSharing) -> Table:
     table, ranks = np.zeros((len(graph.ops), 6)), sharing.expert
     for index, op in enumerate(graph.ops if ranks > 1 else ()):
         if op.routed_bytes:
-            there_and_back = 2 * np.array(op.routed_bytes) * (ranks - 1) / ranks
-            table[index] = 3, *there_and_back, 2, *there_and_back  # The counts of tokens go first.
+            one_way, trips = np.array(op.routed_bytes) * (ranks - 1) / ranks, backward_trips(graph, op)
+            # The counts of tokens and the routing weights are small messages of their own.
+            table[index] = 4, *2 * one_way, (trips + 2) * op.needs_grad, *trips * one_way
     return table
 
 

@@ -41,6 +41,8 @@ def local_graph(graph: Graph, sharing: OpSharing) -> Graph:
     for op in ops:
         if op.whole.routed_bytes:  # What does not grow with the samples is the weights and their gradients.
             op.divide((*_WORK, *_MEMORY), 1, fixed_by=sharing.expert)
+            if sharing.expert > 1:
+                _exchange_with_experts(op, graph)
     return graph.model_copy(
         update={
             "ops": [op.whole.model_copy(update=op.changes) if op.changes else op.whole for op in ops],
@@ -57,6 +59,11 @@ def gathered_inputs(graph: Graph) -> dict[int, list[int]]:
         if op.tensor_block is not None and op.in_sequence == _GATHERS_ITS_INPUT:
             readers.setdefault(op.inputs[0], []).append(index)
     return readers
+
+
+def backward_trips(graph: Graph, op: Op) -> int:
+    """Counts the exchanges of routed rows: gradients both ways, and the tokens again if experts learn."""
+    return op.needs_grad * (2 + any(graph.parameters[index].trainable for index in op.parameters))
 
 
 class _LocalOp:
@@ -155,6 +162,19 @@ def _divide_by_sequence(ops: list[_LocalOp], graph: Graph, sharing: OpSharing) -
         results = sum(op["output_bytes"] // ranks for op in others)
         first["forward_scratch_bytes"] += ranks * own + results
         first["backward_scratch_bytes"] = ranks * own + results // 2  # The tables double it.
+
+
+def _exchange_with_experts(op: _LocalOp, graph: Graph) -> None:
+    """Adds the sorting of the rows that cross between ranks, and a reserve for uneven routing.
+
+    However uneven it is, its further rounds need room for one more set of rows and the gate's input.
+    """
+    routed = op["routed_bytes"] * (0, 1)
+    reserve = routed + op["saved_bytes"] * (0, 1)
+    op["bytes_moved"] += 4 * routed
+    op["backward_bytes_moved"] += 2 * backward_trips(graph, op.whole) * routed
+    op["forward_scratch_bytes"] += reserve
+    op["backward_scratch_bytes"] += reserve * op.whole.needs_grad
 
 
 def _local_parameter(parameter: Parameter, expert: int) -> Parameter:
