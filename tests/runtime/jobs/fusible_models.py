@@ -8,7 +8,7 @@ from autostage.runtime import Training
 from tests.runtime.jobs.language_models import pad_to_longest
 from tests.runtime.jobs.zoo import sgd
 
-CLASSES, WIDTH, LENGTH = 88, 32, 12
+CLASSES, WIDTH, INNER, LENGTH = 88, 32, 44, 12
 
 
 def samples(seed=1, count=40, ragged=False, classes=CLASSES):
@@ -33,8 +33,8 @@ class HandWritten(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.norm, self.last = nn.Embedding(CLASSES, WIDTH), Norm(), Norm()
-        self.gate, self.up = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(WIDTH, 2 * WIDTH)
-        self.down, self.head = nn.Linear(2 * WIDTH, WIDTH), nn.Linear(WIDTH, CLASSES)
+        self.gate, self.up = nn.Linear(WIDTH, INNER), nn.Linear(WIDTH, INNER)
+        self.down, self.head = nn.Linear(INNER, WIDTH), nn.Linear(WIDTH, CLASSES)
         self.columns = nn.Parameter(torch.randn(WIDTH, CLASSES) / 4)
         nn.init.normal_(self.embed.weight, std=0.3)
 
@@ -153,8 +153,10 @@ def hand_written(loss="shifted", ragged=False, evaluate=False, frozen_head=False
     )
 
 
-def transformer(family="llama", layers=1, lora=False, ragged=False, evaluate=False, **options):
-    """A model of transformers, with its own loss and an accuracy."""
+def transformer(
+    family="llama", layers=1, lora=False, ragged=False, evaluate=False, reads_logits=False, **options
+):
+    """A model of transformers, with its own loss and an accuracy. Only its evaluation `reads_logits`."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
     sizes = {
@@ -180,6 +182,8 @@ def transformer(family="llama", layers=1, lora=False, ragged=False, evaluate=Fal
 
     def loss(model, batch):
         output = model(input_ids=batch[0], labels=batch[1])
+        if reads_logits and not model.training:
+            return output.loss + 0.01 * output.logits.square().mean()
         return {"loss": output.loss, "mean_class": output.logits.argmax(-1).float().mean()}
 
     return Training(

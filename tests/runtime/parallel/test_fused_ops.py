@@ -9,6 +9,7 @@ from autostage.runtime.training import loss_in
 from autostage.runtime.verification.check import verified_job, verify
 from tests.runtime import harness
 from tests.runtime.harness import job
+from tests.runtime.jobs.fusible_models import CLASSES
 from tests.runtime.profiling.test_profiling import measure
 
 SLOW, GPU = pytest.mark.slow, pytest.mark.gpu
@@ -75,3 +76,45 @@ def test_fused_ops_are_timed():
     graph, profile = measure(assignment)
     timed = {op.kind for op in graph.ops if op.timing in profile.timings}
     assert timed >= {"head_loss", "scaled_rms_norm", "rotary_embedding", "gated_activation"}
+
+
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+TIED = {"tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize(
+    ("entrypoint", "params", "pins", "divided"),
+    [
+        ("transformer", {"family": "qwen3", "evaluate": True}, {"sequence": True}, {EMBEDDING, HEAD}),
+        pytest.param(
+            "transformer",
+            {"evaluate": True, "reads_logits": True, **TIED},
+            {"stages": 2},
+            {EMBEDDING},
+            marks=SLOW,
+        ),
+        pytest.param(
+            "transformer", {"family": "gpt2"}, {"context": 2}, {"transformer.wte.weight"}, marks=SLOW
+        ),
+        pytest.param("transformer", {"vocab_size": 89}, {}, set(), marks=SLOW),
+        pytest.param(
+            "hand_written",
+            {"loss": "shifted", "ragged": True, "evaluate": True},
+            {"replicas": 2, "sharded": True},
+            {"embed.weight", "head.weight", "head.bias"},
+            marks=SLOW,
+        ),
+        pytest.param(
+            "hand_written",
+            {"loss": "weighted"},
+            {"device": "gpu", "recompute": True},
+            {"embed.weight", "head.weight", "head.bias"},
+            marks=[SLOW, GPU],
+        ),
+    ],
+    ids=["sequence", "tied across stages", "gpt2 with context", "odd", "smoothed and sharded", "by token"],
+)
+def test_a_tensor_group_divides_the_vocabulary(entrypoint, params, pins, divided, tmp_path):
+    graph = check(entrypoint, params, tmp_path, tensor=2, **pins)
+    classes = params.get("vocab_size", CLASSES)
+    assert {p.name for p in graph.parameters if p.tensor_sharded and classes in p.shape} == divided

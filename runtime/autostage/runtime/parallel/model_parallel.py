@@ -15,6 +15,7 @@ from autostage.runtime.parallel.context.rewrite import ContextAttention
 from autostage.runtime.parallel.experts.rewrite import ExpertParallel
 from autostage.runtime.parallel.tensor.rewrite import TensorParallel
 from autostage.runtime.parallel.tensor.sequence import SequenceEnds, sum_gradients
+from autostage.runtime.parallel.tensor.vocabulary import vocabulary_splits, with_vocabulary
 from autostage.runtime.parallel.tokens.layout import TokenLayout
 from autostage.runtime.parallel.tokens.random_ops import OwnRandomNumbers
 from autostage.runtime.parallel.tokens.rewrite import OwnTokens
@@ -23,13 +24,21 @@ from autostage.runtime.parallel.tokens.rewrite import OwnTokens
 class ModelParallel:
     """How the ranks of a stage divide one program's ops and weights. Make it before the program's wiring."""
 
-    def __init__(self, dataflow: Dataflow, parallel: ParallelContext, trains: bool = True) -> None:
+    def __init__(
+        self, dataflow: Dataflow, parallel: ParallelContext, trained: "ModelParallel | None" = None
+    ) -> None:
+        """An evaluation's program is given the training's division."""
         plan, program, self._parallel = parallel.plan, dataflow.program, parallel
         # Of two overlapping blocks the first wins, so they are found in the traced order.
         blocks = find_tensor_blocks(program.original or program) if plan.tensor > 1 else []
+        self._vocabulary = vocabulary_splits(program, blocks)
+        if trained:
+            blocks = with_vocabulary(program, blocks, trained._vocabulary)
         flow, layout, sequence, tokens, attention = TokenFlow(), None, None, None, None
         if plan.context > 1 or plan.sequence:
-            flow = _token_flow(dataflow, blocks, plan.sequence, is_coupled=trains and plan.division.rewritten)
+            flow = _token_flow(
+                dataflow, blocks, plan.sequence, is_coupled=not trained and plan.division.rewritten
+            )
             layout = TokenLayout(program, flow, parallel)
             sequence = SequenceEnds(dataflow, layout, blocks) if plan.sequence else None
             shards = {node: split for block in blocks for node, split in block.values.items()}
@@ -43,7 +52,7 @@ class ModelParallel:
         by_tensor = flow.in_sequence.union(*(block.values for block in blocks))
         random = OwnRandomNumbers(parallel, by_context, by_tensor) if by_context or by_tensor else None
         self.rewrites: list[Rewrite] = [each for each in (experts, tensor, tokens, attention, random) if each]
-        self.splits = tensor.splits if tensor else {}
+        self.splits = (tensor.splits if tensor else {}) | (trained._vocabulary if trained else {})
         """The weights that a tensor group divides."""
         self.expert_weights = experts.weights if experts else set()
         """The weights that an expert group divides."""

@@ -197,10 +197,11 @@ def _sharding_units(
 def _tensor_block(dataflow: Dataflow, block: TensorParallelBlock, ops: list[Op]) -> TensorBlock:
     """Returns the bytes that a block all-reduces: its rows' outputs, and the gradients of its inputs."""
     index = dataflow.program.index
-    read = {source for op in block.values for source in op.all_input_nodes if source not in block.values}
+    readers = (*block.values, *block.heads)
+    read = {source for op in readers for source in op.all_input_nodes if source not in block.values}
     entering = [node for node in read if node in dataflow.needs_grad and node in index]
     return TensorBlock(
-        reduced_bytes=_total([ops[index[row]].output_bytes for row in block.rows]),
+        reduced_bytes=_total([ops[index[row]].output_bytes for row in (*block.rows, *block.heads)]),
         returned_bytes=_total([ops[index[node]].cut_bytes for node in entering]),
     )
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
+from autostage.runtime.capture.analysis.vocabulary import EMBEDDING, divisible_by_class
 from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import Program, arguments, kind, tensors, value
 
@@ -48,19 +49,25 @@ class LinearOp(NamedTuple):
 
 @dataclass
 class TensorParallelBlock:
-    """Column-parallel linear layers, the row-parallel ones that end the block, and the ops between."""
+    """Column-parallel linear layers, the row-parallel ones that end the block, and the ops between.
+
+    An embedding or a head that is divided by vocabulary is a block of one op, without `values`.
+    """
 
     values: dict[fx.Node, ShardedDim] = field(default_factory=dict)
     """Every divided value: the columns' outputs and what is computed from them."""
     columns: list[fx.Node] = field(default_factory=list)
     rows: list[fx.Node] = field(default_factory=list)
+    """The ops whose results the ranks add up."""
+    heads: list[fx.Node] = field(default_factory=list)
+    """The fused heads, which read a whole input and give a whole result."""
     weights: dict[fx.Node, ShardedDim] = field(default_factory=dict)
     limit: int = 0
     """The tensor degree must divide this."""
 
     @property
     def ops(self) -> list[fx.Node]:
-        return [*self.values, *self.rows]
+        return [*self.values, *self.rows, *self.heads]
 
 
 _Step = tuple[fx.Node, ShardedDim]
@@ -86,7 +93,13 @@ def as_linear(program: Program, op: fx.Node) -> LinearOp | None:
 
 def find_tensor_blocks(program: Program) -> list[TensorParallelBlock]:
     """Returns disjoint blocks. A low-rank pair, as in LoRA, is divided with the block around it."""
-    return _blocks(program, low_rank_pairs=False) or _blocks(program, low_rank_pairs=True)
+    blocks = _blocks(program, low_rank_pairs=False) or _blocks(program, low_rank_pairs=True)
+    limit = math.gcd(*(block.limit for block in blocks))
+    for op, dims in divisible_by_class(program, limit).items() if limit > 1 else ():
+        block = TensorParallelBlock(weights={weight: ShardedDim(dim) for weight, dim in dims.items()})
+        (block.rows if op.target is EMBEDDING else block.heads).append(op)
+        blocks.append(block)
+    return blocks
 
 
 def _blocks(program: Program, low_rank_pairs: bool) -> list[TensorParallelBlock]:

@@ -140,7 +140,11 @@ class MemoryCounter:
         size_bytes, storage.is_counted = storage.size_bytes * (not storage.is_counted), True
         memory.saved_bytes += size_bytes
         block = self._block_of.get(op)
-        if block and source and source not in block.values and source not in block.weights:
+        if block and op in block.heads and not source:  # It keeps its input's gradient.
+            hidden = value(op.args[0])
+            whole_bytes = math.prod(self._shape_of(hidden)) * arguments(op)["dtype"].itemsize
+            memory.undivided_saved_bytes = min(whole_bytes, memory.saved_bytes)
+        elif block and source and source not in block.values and source not in block.weights:
             memory.undivided_saved_bytes += size_bytes
 
     def _run(self, op: fx.Node) -> tuple[MetaRun, list[fx.Node], list[_Tensor]] | None:

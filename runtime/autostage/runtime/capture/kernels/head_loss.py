@@ -70,6 +70,11 @@ def head_loss(
     return result.view(*hidden.shape[:-1], 1 + predicts)
 
 
+def require_classes(indices: Tensor, classes: int) -> None:
+    """Fails for an index that is no class, as torch's own ops do, and without waiting for a GPU."""
+    indices.new_zeros(1).expand(classes).gather(0, indices.flatten().long())
+
+
 class _HeadLoss(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
@@ -128,8 +133,7 @@ class _ChunkedHead:
         wide = torch.promote_types(rows.dtype, torch.float32)
         counted = labels != self.ignore_index if self.ignore_index is not None else torch.ones_like(labels)
         labels, counted = labels * counted, counted.to(wide)
-        # Fails for a label that is no class, as torch's loss does, and without waiting for a GPU.
-        counted.new_zeros(1).expand(len(weight) * self.shard.count).gather(0, labels[:, 0])
+        require_classes(labels, len(weight) * self.shard.count)
         scales = counted if scales is None else counted * scales
         result = rows.new_empty(len(rows), 1 + self.predicts, dtype=wide)
         of_rows = rows.new_empty(rows.shape) if wanted[0] else None

@@ -37,7 +37,7 @@ class PipelineEvaluation:
         self._varying_extras = evaluation_layout(setup.training, setup.spec).varying_extras
         self.program = capture_evaluation(setup.training, setup.spec, model, None)
         dataflow = Dataflow(self.program)
-        self._model_parallel = own = ModelParallel(dataflow, self._parallel, trains=False)
+        self._model_parallel = own = ModelParallel(dataflow, self._parallel, trained)
         if (trained.splits, trained.expert_weights) != (own.splits, own.expert_weights):
             raise _cannot_follow("divides other weights")
         starts = self._split(dataflow, stages)

@@ -14,6 +14,7 @@ from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim, TensorP
 from autostage.runtime.capture.program import kind, value
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.tensor.sequence import SequenceEnds
+from autostage.runtime.parallel.tensor.vocabulary import VocabularyParallel
 from autostage.runtime.timing.clock import Activity
 from autostage.runtime.torch_private import tree_map_only
 
@@ -78,16 +79,19 @@ class TensorParallel:
         self._sequence = sequence
         self._block_of = {op: block for block in blocks for op in block.ops}
         self._divided = {node: split for b in blocks for node, split in (b.values | b.weights).items()}
+        self._vocabulary = VocabularyParallel(parallel, self._divided)
         self._entered: dict[fx.Node, fx.Node] = {}
         self.splits = {self._program.state[w]: split for b in blocks for w, split in b.weights.items()}
-        spans = [[self._program.index[op] for op in block.ops] for block in blocks]
+        spans = [[self._program.index[op] for op in block.ops] for block in blocks if block.ops]
         self.inner_cuts = {cut for span in spans for cut in range(min(span) + 1, max(span) + 1)}
 
     def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         block = self._block_of.get(op)
-        if op in self._program.side_ops:
-            self._read_whole(op, copied)
+        if self._vocabulary.divides(op):
+            return self._by_vocabulary(op, copied)
         if block is None:
+            if any(source in self._divided for source in op.all_input_nodes):
+                self._read_whole(op, copied)
             return copied
         if op in block.rows:
             return self._row(op, copied)
@@ -101,8 +105,17 @@ class TensorParallel:
             self._shrink_sizes(op, copied, block.values[op])
         return copied
 
+    def _by_vocabulary(self, op: fx.Node, copied: fx.Node) -> fx.Node:
+        self._vocabulary.localise(op, copied)
+        if kind(op) == "embedding":
+            return self._leave(op, copied)
+        if self._needs_grad.issuperset((op, hidden := op.all_input_nodes[0])):
+            with copied.graph.inserting_before(copied):
+                copied.update_arg(0, self._enter(copied.all_input_nodes[0], hidden in self._only_in_bf16))
+        return copied
+
     def _read_whole(self, op: fx.Node, copied: fx.Node) -> None:
-        """Gathers the divided values and weights that an op reads only for a logged value."""
+        """Gathers the divided values and weights that an op reads for a logged value, or in an evaluation."""
 
         def gathered(shards: Any, dimension: int, groups: int) -> Any:
             join = partial(_joined, ShardedDim(dimension, groups), self._parallel)
@@ -121,20 +134,22 @@ class TensorParallel:
             self._entered[node] = node.graph.call_function(enter_block, (node,))
         return self._entered[node]
 
-    def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
+    def _leave(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         def leave_block(term: torch.Tensor) -> torch.Tensor:
             total: torch.Tensor = _ReduceFromBlock.apply(term, self._parallel)
             return total
 
+        if self._sequence and op in self._sequence.rows:
+            return self._sequence.scatter(op, copied)
+        return copied.graph.call_function(leave_block, (copied,))
+
+    def _row(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         linear = as_linear(self._program, op)
         assert linear
         local = dict(zip(op.all_input_nodes, copied.all_input_nodes, strict=True))
         copied.target = torch.ops.aten.mm.default if kind(op) == "addmm" else op.target
         copied.args, copied.kwargs = (local[linear.input], local[linear.weight]), {}
-        if self._sequence and op in self._sequence.rows:
-            total = self._sequence.scatter(op, copied)
-        else:
-            total = copied.graph.call_function(leave_block, (copied,))
+        total = self._leave(op, copied)
         return copied.graph.call_function(_with_bias, (total, local[linear.bias])) if linear.bias else total
 
     def _shrink_sizes(self, op: fx.Node, copied: fx.Node, split: ShardedDim) -> None:
