@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from autostage.runtime.weights.stored_files import read_tensors
 from tests import gpus
 from tests.runtime import harness
 from tests.runtime.harness import job
@@ -113,3 +114,28 @@ def test_compiled_segments_find_their_weights_gathered_again(tmp_path):
     plan = planned(assignment, "weights")
     assert plan.compiled
     harness.check(assignment, tmp_path, plan)
+
+
+@slow
+def test_a_mixtures_checkpoint_and_average_move_between_layouts(tmp_path):
+    def until(steps, **pins):
+        settings = SETTINGS | {"steps": steps, "fuse": True, "emaDecay": 0.5}
+        return job("mixtures:mixture", {"family": "mixtral", "layers": 1}, training=settings, **pins)
+
+    layouts = [
+        {"replicas": 4, "expert": 2, "microbatches": 2, "shardLevel": "weights"},
+        {"replicas": 2, "context": 2, "expert": 2, "sharded": False},
+        {"replicas": 4, "shards": 2, "expert": 4, "microbatches": 2, "shardLevel": "weights"},
+        {"replicas": 2, "context": 2, "shards": 1, "expert": 2, "shardLevel": "gradients"},
+        {"replicas": 2, "stages": 2, "expert": 2, "microbatches": 2, "shardLevel": "optimizer"},
+    ]
+    for steps, pins in enumerate(layouts, 1):
+        actual = harness.train(until(steps, **pins), tmp_path)
+    expected = harness.plain(until(5))
+    harness.assert_matches(actual, expected)
+    average = harness.plain(until(1)).weights
+    for steps in range(2, 6):
+        average = {
+            name: (average[name] + new) / 2 for name, new in harness.plain(until(steps)).weights.items()
+        }
+    torch.testing.assert_close(read_tensors(tmp_path / "model-ema"), average, rtol=1e-4, atol=1e-6)
