@@ -27,6 +27,7 @@ _FIELDS = {
 _SETTINGS = {
     "seed": 7,
     "shuffle": False,
+    "fuse": True,
     "max_grad_norm": 1.0,
     "checkpoint_every_steps": 1,
     "keep_checkpoints": 9,
@@ -68,6 +69,12 @@ def test_the_plan_does_not_depend_on_what_is_blanked(device_type, compile):
 def test_similar_jobs_make_equal_requests(device_type, blanked):
     plain = _spec(device_type, {"entrypoint": "train:job"}, {}, steps=2**20 + 5)
     assert blanked(_spec(device_type), 4).model_dump_json() == blanked(plain, 4).model_dump_json()
+
+
+@pytest.mark.parametrize("device_type", ["cpu", "gpu"])
+def test_the_length_reaches_the_planner_only_if_compiling_is_open(device_type):
+    specs = (_spec(device_type, steps=5000, compile=compile) for compile in (None, True, False))
+    assert [spec_for_attempt(spec, 2).training.steps for spec in specs] == [4096, 1, 1]
 
 
 @pytest.mark.parametrize("blanked", [spec_for_estimate, spec_for_attempt])

@@ -23,7 +23,7 @@ class OffloadedAverage(MovingAverage):
         return self._host.reserve(name, weight, average_dtype(weight))
 
     def update(self) -> None:
-        names = {weight: name for name, weight in self._averaged().items()}
+        names: dict[torch.Tensor, str] = {weight: name for name, weight in self._averaged().items()}
         new = {name: self.allocate(name) for name in names.values() if name not in self.tensors}
         self.tensors |= new
 
