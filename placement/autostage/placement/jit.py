@@ -16,6 +16,13 @@ _INTERPRETED_STEPS = 250_000
 _registered: set[Callable[..., Any]] = set()
 
 
+def load_compiler() -> None:
+    """Does ahead of time what the first compiled kernel would wait for, whether or not it is cached."""
+    from numba.core.registry import cpu_target
+
+    cpu_target.target_context.refresh()
+
+
 class Kernel:
     """A function that is interpreted until it has done enough work, and compiled from then on."""
 

@@ -17,7 +17,13 @@ from autostage.api.documents.profile import Profile
 from autostage.placement.config.parallel_config import OpSharing, ParallelConfig, RecomputePins
 from autostage.placement.costs.activations import OpTables
 from autostage.placement.costs.chunk_activations import ChunkTables
-from autostage.placement.costs.exchanges import Exchanges, context_table, expert_table, tensor_table
+from autostage.placement.costs.exchanges import (
+    Exchanges,
+    context_table,
+    expert_table,
+    partial_weights,
+    tensor_table,
+)
 from autostage.placement.costs.local_graph import local_graph
 from autostage.placement.costs.module_memory import ModuleMemory
 from autostage.placement.costs.ops import OpTimes
@@ -69,6 +75,8 @@ class ChunkStats:
     """The part of `weight_bytes` that expert parallelism gives to this rank alone in its group."""
     expert_trainable_bytes: Amount = 0.0
     expert_only_in_bf16_bytes: Amount = 0.0
+    partial_bytes: Amount = 0.0
+    """The weights whose gradients a tensor group adds up once a step, under sequence parallelism."""
     exchanges: Amount = 0.0
     exchanged_bytes: Amount = 0.0
     """Sent between replicas whose samples are coupled."""
@@ -161,6 +169,8 @@ class Chain:
             )
             for flag in ("bf16_copy", "only_in_bf16")
         )
+        partial = list(np.multiply(sizes, partial_weights(graph, sharing)))
+        self._partial = ParameterBytes(readers, partial, self.atoms) if any(partial) else None
         self._experts: list[ParameterBytes] = []
         if sharing.expert > 1:
             experts = np.array(sizes) * [p.stacks_experts for p in graph.parameters]
@@ -312,6 +322,7 @@ class Chain:
             expert_bytes=experts[0],
             expert_trainable_bytes=experts[1],
             expert_only_in_bf16_bytes=experts[2],
+            partial_bytes=self._partial.within(start, stop) if self._partial else 0.0,
             entry=self.cut(start, samples),
             exit=self.cut(stop, samples),
             exchanges=self._exchanged[stop, 0] - self._exchanged[start, 0],

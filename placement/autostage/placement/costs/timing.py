@@ -148,6 +148,8 @@ def seconds_of(
         update = update + stats.trainable_bytes * (
             config.exchange.passes_over_gradients / device.bytes_per_second
         )
+    if config.sequence:
+        update = update + 2 * gather_on(device, hardware.tensor_link, config.dims.tensor, stats.partial_bytes)
     if config.sharded:
         update = update * held_bytes(chain, stats, config).trainable / np.maximum(stats.trainable_bytes, 1)
     if config.offload and not device.is_cpu:  # The state returns while the next batch of it arrives.

@@ -40,12 +40,18 @@ def sent_bytes(
     if config.division.exchanges:
         exchanged = 3 * sum(s.exchanged_bytes for s in chunk_stats.values())
         each_pass += _part(config.dims.replicas) * (exchanged + sum(s.exchanged_bytes for s in again))
+    sent = config.microbatches * each_pass + sum(_partial_sums(config, s) for s in chunk_stats.values())
     if config.sharded and not config.runs_module:
         weights = ShardedPasses(chain, config, chunk_stats, passes)
-        return float(config.microbatches * each_pass + weights.sent_bytes())
-    return float(
-        config.microbatches * each_pass + _between_replicas(chain, config, list(chunk_stats.values()))
-    )
+        return float(sent + weights.sent_bytes())
+    return float(sent + _between_replicas(chain, config, list(chunk_stats.values())))
+
+
+def _partial_sums(config: ParallelConfig, stats: ChunkStats) -> float:
+    """A tensor group adds up the shards that its ranks hold of these gradients."""
+    experts = min(stats.partial_bytes, stats.expert_trainable_bytes)
+    held = (stats.partial_bytes - experts) / config.shard_ranks + experts / config.expert_shard_ranks
+    return float(2 * _part(config.dims.tensor) * held)
 
 
 def _between_replicas(chain: Chain, config: ParallelConfig, chunk_stats: list[ChunkStats]) -> float:

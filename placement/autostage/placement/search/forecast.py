@@ -169,6 +169,7 @@ class Forecaster:
                 expert_bytes=whole.expert_bytes / stages,
                 expert_trainable_bytes=whole.expert_trainable_bytes / stages,
                 expert_only_in_bf16_bytes=whole.expert_only_in_bf16_bytes / stages,
+                partial_bytes=whole.partial_bytes / stages,
                 # The stages at the ends have one cut each.
                 entry=cut if stages > 2 else _NO_CUT,
                 exit=cut,

@@ -85,6 +85,10 @@ def _check_token_pins(graph: Graph, spec: JobSpec) -> None:
         raise refusal(f"context is {context}", cause, "lower it")
     if context > 1 and exchange and exchange not in graph.context_exchanges:
         raise refusal(f"contextExchange is {exchange}", unknown)
+    heads = (op.attention.heads for op in graph.ops if op.attention)
+    if exchange == "all-to-all" and (odd := next((count for count in heads if count % context), None)):
+        cause = f"{context} devices cannot divide an attention's {odd} heads"
+        raise refusal("contextExchange is all-to-all", cause, "use ring, or another parallelism.context")
     if pins.sequence and not has_sequence(graph):
         raise refusal(
             "sequence is true", "no ops between tensor blocks were found that take tokens one by one"
