@@ -19,9 +19,8 @@ from autostage.runtime.capture.analysis.sparse_gradients import may_make_sparse_
 from autostage.runtime.capture.program import Program
 from autostage.runtime.capture.program import value as traced_value
 from autostage.runtime.compile.modules import compile_blocks
-from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.data.batch import Batch
-from autostage.runtime.distributed.local_state import LocalState, local_values
+from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.distributed.weight_hooks import WeightHooks
 from autostage.runtime.model.deferred_init import build_deferred, state_tensors
 from autostage.runtime.model.masked_means import MeanTerms
@@ -32,7 +31,7 @@ from autostage.runtime.parallel.data_parallel.module_loss import ModuleLoss
 from autostage.runtime.parallel.data_parallel.module_values import ModuleValues
 from autostage.runtime.parallel.data_parallel.replicated_loss import ReplicatedLoss
 from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches, cannot_shard
-from autostage.runtime.parallel.data_parallel.sharded_module import shard_module
+from autostage.runtime.parallel.data_parallel.sharded_module import equalise_copies, shard_module
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.parallel.engine import EngineSetup
 from autostage.runtime.parallel.grad_sync.post_backward import PostBackwardAllReduce
@@ -75,7 +74,7 @@ class DataParallelEngine:
         tensors = state_tensors(self.model)
         self.local = LocalState(self._parallel, tensors, {name: [0] for name in tensors})
         initial.fill(self.local)
-        self._equalise_copies()
+        equalise_copies(self.local)
         rewrites = self._division.rewrites
         self._traced_loss = root.traced = (
             TracedLoss(setup, graph, self.model, tensors, rewrites) if graph else None
@@ -316,13 +315,6 @@ class DataParallelEngine:
         else:
             initial.allocate(state_tensors(self.model).values())
         return root
-
-    def _equalise_copies(self) -> None:
-        """Makes the copies of a shard start equal, even if the factory drew from an unseeded generator."""
-        copies = self._parallel.copy_group(self._plan.shard_ranks)
-        for weight in self.local.parameters.values() if copies.size() > 1 else ():
-            if isinstance(weight, DTensor):
-                copy_from_first(local_values(weight), copies)
 
     def _may_leave_weights_unused(self) -> bool:
         if self._dataflow is None:

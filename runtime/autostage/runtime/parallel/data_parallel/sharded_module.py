@@ -6,11 +6,13 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DTensor, Shard
 
 from autostage.api.documents.sharding import shard_dimension
 from autostage.runtime.capture.analysis.sharding_units import FsdpUnit
+from autostage.runtime.cuda.nccl import copy_from_first
 from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import LocalState, local_values
 from autostage.runtime.model.deferred_init import state_tensors
 from autostage.runtime.parallel.data_parallel.sharded_branches import ShardedBranches
 from autostage.runtime.torch_private import allow_repeated_recomputation, without_views
@@ -55,6 +57,14 @@ def shard_module(
     for name, weight in model.named_parameters():
         vars(weight).update(marks[name])
     return ShardedBranches(modules, parallel) if parallel.plan.fingerprint == NO_GRAPH_FINGERPRINT else None
+
+
+def equalise_copies(local: LocalState) -> None:
+    """Makes the copies of each shard start equal, even if the factory drew from an unseeded generator."""
+    copies = local.parallel.copy_group(local.parallel.plan.shard_ranks)
+    for weight in local.parameters.values() if copies.size() > 1 else ():
+        if isinstance(weight, DTensor):
+            copy_from_first(local_values(weight), copies)
 
 
 def _mesh_of(parallel: ParallelContext) -> DeviceMesh:
