@@ -1,14 +1,18 @@
 """Each fused op gives the values and the gradients of the plain ops that it stands for."""
 
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from autostage.runtime.capture.kernels.gating import gated_activation
-from autostage.runtime.capture.kernels.head_loss import head_loss
+from autostage.runtime.capture.kernels.head_loss import VocabularyShard, head_loss
 from autostage.runtime.capture.kernels.rms_norm import scaled_rms_norm
 from autostage.runtime.capture.kernels.rotary import rotary_embedding
+from tests import gpus
 
 CAP = (("div", 3.0), ("tanh", None), ("mul", 3.0))
 
@@ -99,3 +103,43 @@ def test_the_small_ops_compile_without_a_break():
         results = [function(*learned, *angles) for function in (compiled, layer)]
     torch.testing.assert_close(*results)
     torch.testing.assert_close(*(torch.autograd.grad(result.sum(), learned) for result in results))
+
+
+@pytest.mark.parametrize("is_summed", [True, False])
+def test_two_halves_of_the_vocabulary_give_the_whole_loss(is_summed):
+    (hidden, weight, bias), labels = operands()
+    scales, meeting, sent = torch.ones(23) if is_summed else torch.randn(23), Barrier(2, timeout=60), {}
+    options = (labels, torch.float32, 5, False, CAP, -100, 0.2, is_summed, True)
+
+    def half(index):
+        def gather(own):
+            sent[index] = own
+            meeting.wait()
+            both = torch.stack([sent[0], sent[1]])
+            meeting.wait()
+            return both
+
+        own = weight.chunk(2)[index], bias.chunk(2)[index]
+        columns = head_loss(hidden, *own, *options, VocabularyShard(index, 2, gather))
+        return columns, torch.autograd.grad(columns[:, 0] @ scales, (hidden, weight, bias))
+
+    with ThreadPoolExecutor(2) as pool:
+        columns, gradients = zip(*pool.map(half, range(2)), strict=True)
+    logits = torch.tanh(F.linear(hidden, weight, bias) / 3) * 3
+    plain = F.cross_entropy(logits, labels, reduction="none", label_smoothing=0.2)
+    for each in columns:
+        torch.testing.assert_close(each, torch.stack([plain, logits.argmax(-1).float()], 1))
+    expected = torch.autograd.grad(plain @ scales, (hidden, weight, bias))
+    torch.testing.assert_close(tuple(map(torch.add, *gradients)), expected)
+
+
+@pytest.mark.gpu
+@gpus.in_process
+def test_a_gpu_adds_up_the_chunks_of_a_bf16_head_as_autocast_does():
+    learned, labels = operands(230)
+    learned, labels = [each.detach().cuda().requires_grad_() for each in learned], labels.cuda()
+    with torch.autocast("cuda", torch.bfloat16):
+        plain = F.cross_entropy(F.linear(*learned).float(), labels, reduction="sum") / 7
+        fused = head_loss(*learned, labels, torch.bfloat16, 16, ignore_index=-100, is_summed=True).sum() / 7
+    assert error(fused, plain) < 1e-3
+    assert max(map(error, *(torch.autograd.grad(each, learned) for each in (fused, plain)))) < 8e-3

@@ -22,7 +22,7 @@ from tests.runtime.jobs.fusible_models import CLASSES
 SLOW = pytest.mark.slow
 
 
-def checked(training, precision="fp32", device="cpu"):
+def checked(training, precision="fp32", device="cpu", tolerance=None):
     """Returns the fused program, once a pass of it has matched the module's."""
     settings = {"fuse": True, "precision": precision, "microBatchSize": 4}
     spec = job("fusible_models:hand_written", training=settings).spec
@@ -47,7 +47,8 @@ def checked(training, precision="fp32", device="cpu"):
                 program.sizes.shape(value(op), sizes),
                 value(op).dtype,
             ), op
-    expected, tolerance = expected if named else {"loss": expected}, 1e-5 if precision == "fp32" else 4e-2
+    expected = expected if named else {"loss": expected}
+    tolerance = tolerance or (1e-5 if precision == "fp32" else 4e-2)
     for name, node in {**named, "loss": program.loss}.items():
         torch.testing.assert_close(actual[node], expected[name], rtol=tolerance, atol=0)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
@@ -56,7 +57,9 @@ def checked(training, precision="fp32", device="cpu"):
         for loss in (actual[program.loss], expected["loss"])
     )
     assert (ours - theirs).norm() < tolerance * theirs.norm()
-    assert not propagate(dataflow, layout.batch_dimensions).couplings
+    assert {kind(each.op) for each in propagate(dataflow, layout.batch_dimensions).couplings} <= {
+        "gradient_hook"
+    }
     return program
 
 
@@ -94,6 +97,11 @@ def test_no_whole_logits_are_left(loss, heads, is_summed, precision):
     ]
     (trained,) = (op for op in Dataflow(program).needs_grad if kind(op) == "head_loss")
     assert arguments(trained)["is_summed"] == is_summed
+
+
+@SLOW
+def test_a_hook_on_a_cast_still_gets_its_gradient():
+    assert kinds(checked(fusible_models.hand_written("hooked"), tolerance=1e-2))["scaled_rms_norm"] == 3
 
 
 @SLOW

@@ -122,6 +122,12 @@ def _fewer_classes(model, hidden, labels):
     return _flat(model.head(hidden)[..., :50], labels.clamp(max=49))
 
 
+def _hooked(model, hidden, labels):
+    widened = hidden.bfloat16().float()
+    widened.register_hook(lambda gradient: -gradient)
+    return _flat(model.head(model.norm(widened)), labels)
+
+
 def _in_fp32(model, hidden, labels):
     with torch.autocast(hidden.device.type, enabled=False):
         return _flat(model.head(hidden), labels)
@@ -132,7 +138,7 @@ LOSSES = {
     for function in (
         *(_shifted, _capped, _classes_second, _weighted, _gathered, _likelihood, _selected, _accuracy_first),
         *(_accuracy_apart, _logged_logits, _with_penalty, _changed_in_place, _class_weights, _fewer_classes),
-        _in_fp32,
+        *(_hooked, _in_fp32),
     )
 }
 

@@ -118,3 +118,31 @@ def test_a_tensor_group_divides_the_vocabulary(entrypoint, params, pins, divided
     graph = check(entrypoint, params, tmp_path, tensor=2, **pins)
     classes = params.get("vocab_size", CLASSES)
     assert {p.name for p in graph.parameters if p.tensor_sharded and classes in p.shape} == divided
+
+
+@SLOW
+@GPU
+def test_fused_ops_in_bf16_are_as_close_to_fp32_as_plain_autocast_is(tmp_path):
+    name, params, settings = "fusible_models:transformer", {"family": "qwen3", **TIED}, {"steps": 5}
+    in_bf16 = job(
+        name, params, training=settings | {"fuse": True, "precision": "bf16"}, device="gpu", tensor=2
+    )
+    exact, rounded = (
+        harness.plain(
+            job(name, params, training=settings | {"precision": p}),
+            training=loss_only(name, params, settings),
+        )
+        for p in ("fp32", "bf16")
+    )
+    own_error = harness.update_error(rounded, exact)
+    assert own_error / 10 < harness.update_error(harness.train(in_bf16, tmp_path), exact) < 1.5 * own_error
+
+
+@SLOW
+def test_a_mixture_with_a_divided_vocabulary_resumes_whole(tmp_path):
+    name, settings = "fusible_models:transformer", {"fuse": True, "steps": 5}
+    params = {"family": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    harness.train(job(name, params, training=settings | {"steps": 2}, tensor=2), tmp_path)
+    whole = job(name, params, training=settings)
+    expected = harness.plain(whole, training=loss_only(name, params, settings))
+    harness.assert_matches(harness.train(whole, tmp_path), expected)

@@ -7,7 +7,15 @@ import torch
 from torch import fx
 
 from autostage.runtime.capture.fusion.match import NewOp
-from autostage.runtime.capture.fusion.patterns import either_way, is_cast, is_float, is_number, is_op, like
+from autostage.runtime.capture.fusion.patterns import (
+    either_way,
+    is_cast,
+    is_float,
+    is_number,
+    is_op,
+    like,
+    may_skip,
+)
 from autostage.runtime.capture.kernels.head_loss import MAX_CLASSES
 from autostage.runtime.capture.kernels.logit_steps import LogitSteps
 from autostage.runtime.capture.program import Program, arguments, kind, shape_of, value
@@ -159,7 +167,7 @@ def _product(program: Program, op: fx.Node) -> OutputHead | None:
     while is_op(weight, "t", "numpy_T", "mT", "transpose", "permute") and value(weight).ndim == 2:
         given = arguments(weight)
         swaps = (given.get("dim0", 0) - given.get("dim1", 1)) % 2 and given.get("dims", [1])[0] % 2
-        if not grad_is_enabled(weight):
+        if not may_skip(weight):
             return None
         weight, transposed = weight.args[0], transposed != bool(swaps)
     if weight not in program.state or not is_float(weight) or value(weight).ndim != 2:

@@ -29,13 +29,14 @@ def find_norms(program: Program, spec: JobSpec) -> Iterator[Match]:
 
 
 def _norm(rules: FusionRules, root: fx.Node, scaled: fx.Node) -> Iterator[Match]:
+    source: Any
     if is_op(root, "rsqrt"):
         source = next((x for x, factor in either_way(scaled, "mul") if factor is root), None)
     else:
         divides = is_op(scaled, "div") and scaled.args[1] is root and not scaled.kwargs
         source = scaled.args[0] if divides else None
     shifted = root.args[0]
-    mean, eps = next((pair for pair in either_way(shifted, "add") if is_number(pair[1])), (None, None))
+    mean, eps = _without_number(shifted)
     if not (is_float(source) and is_op(mean, "mean")):
         return
     given, square = arguments(mean), mean.args[0]
@@ -60,6 +61,11 @@ def _norm(rules: FusionRules, root: fx.Node, scaled: fx.Node) -> Iterator[Match]
         )
 
 
+def _without_number(op: Any) -> tuple[Any, float]:
+    """Returns the value and the number that the op adds up, or else the op itself and zero."""
+    return next((pair for pair in either_way(op, "add") if is_number(pair[1])), (op, 0.0))
+
+
 def _squares(op: Any, source: fx.Node) -> bool:
     if is_op(op, "mul"):
         return all(uncast(operand) is source for operand in op.args)
@@ -74,8 +80,7 @@ def _next_cast(rules: FusionRules, op: fx.Node) -> fx.Node | None:
 
 def _weight(program: Program, factor: Any, source: fx.Node) -> tuple[fx.Node, float] | None:
     """Returns the weight and the number that the factor is the sum of, as Gemma's `1 + weight`."""
-    sums = (pair for pair in either_way(factor, "add") if is_number(pair[1]))
-    weight, offset = next(sums, (factor, 0.0))
+    weight, offset = _without_number(factor)
     weight = uncast(weight)
     fits = is_float(weight) and weight in program.state and shape_of(weight) == shape_of(source)[-1:]
     return (weight, float(offset)) if fits else None

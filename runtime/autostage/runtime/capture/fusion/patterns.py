@@ -34,11 +34,16 @@ def is_cast(node: Any) -> bool:
     return is_op(node, "to", "type_as", "_to_copy") and is_float(node) and is_float(node.args[0])
 
 
+def may_skip(op: fx.Node) -> bool:
+    """Whether a gradient may go past the op: it does not stop there, and no hook waits for it."""
+    return grad_is_enabled(op) and not any(kind(user) == "gradient_hook" for user in op.users)
+
+
 def uncast(node: Any) -> Any:
     """Returns the value behind any casts that lose nothing."""
     while is_cast(node):
         before, after = value(node.args[0]).dtype, value(node).dtype
-        if torch.promote_types(before, after) != after or not grad_is_enabled(node):
+        if torch.promote_types(before, after) != after or not may_skip(node):
             break
         node = node.args[0]
     return node

@@ -27,8 +27,8 @@ MAX_CLASSES = 2**24
 class VocabularyShard(NamedTuple):
     """A rank's place among those that each hold an equal run of the classes."""
 
-    index: int
-    count: int
+    rank: int
+    ranks: int
     gather: Callable[[Tensor], Tensor]
     """Stacks all ranks' tensors along a new first dimension."""
 
@@ -133,7 +133,7 @@ class _ChunkedHead:
         wide = torch.promote_types(rows.dtype, torch.float32)
         counted = labels != self.ignore_index if self.ignore_index is not None else torch.ones_like(labels)
         labels, counted = labels * counted, counted.to(wide)
-        require_classes(labels, len(weight) * self.shard.count)
+        require_classes(labels, len(weight) * self.shard.ranks)
         scales = counted if scales is None else counted * scales
         result = rows.new_empty(len(rows), 1 + self.predicts, dtype=wide)
         of_rows = rows.new_empty(rows.shape) if wanted[0] else None
@@ -161,7 +161,7 @@ class _ChunkedHead:
     def _softmax(self, logits: Tensor, labels: Tensor, scales: Tensor | None) -> Tensor:
         """Returns a chunk's rows of the result. With `scales`, it leaves the logits' gradient in `logits`."""
         wide, width = torch.promote_types(logits.dtype, torch.float32), logits.shape[1]
-        first, classes, smoothing = self.shard.index * width, self.shard.count * width, self.smoothing
+        first, classes, smoothing = self.shard.rank * width, self.shard.ranks * width, self.smoothing
         columns = (labels - first).clamp(0, width - 1)
         is_own = columns == labels - first
         own = {"label": logits.gather(1, columns).to(wide) * is_own}

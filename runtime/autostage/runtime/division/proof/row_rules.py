@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import arguments, tensors, value
 from autostage.runtime.division.proof.axes import SAMPLES, SampleAxes, SampleAxis
 from autostage.runtime.division.proof.op_dims import (
@@ -69,8 +68,6 @@ def effect_on_rows(
     reduction = (
         arguments(op).get("reduction") if "loss" in name or "entropy" in name or name == "kl_div" else 0
     )
-    if traits := traits_of(op.target):
-        reduction = _SUM * traits.sums_tokens
     if not combined:
         return _reduced(op, rows, axes, reduction == _MEAN) if reduction else _kept(op, rows, axes)
     if name in ("sum", "nansum", "count_nonzero", "mean"):

@@ -47,8 +47,8 @@ class VocabularyParallel:
 
         def own_embedding(weight: Tensor, indices: Tensor, padding: int) -> Tensor:
             width = len(weight)
-            require_classes(indices, width * shard.count)
-            rows, padding = indices - shard.index * width, padding - shard.index * width
+            require_classes(indices, width * shard.ranks)
+            rows, padding = indices - shard.rank * width, padding - shard.rank * width
             own = rows.clamp(0, width - 1)
             looked_up = F.embedding(own, weight, padding if 0 <= padding < width else None)
             return looked_up.masked_fill_((own != rows).unsqueeze(-1), 0)
