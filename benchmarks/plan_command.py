@@ -49,6 +49,7 @@ def _parts(name: str, folder: Path, is_plain: bool) -> dict[str, float]:
     from autostage.operator.nodes.inventory import topology_for
     from autostage.runtime.capture.export import exporter
     from autostage.runtime.entrypoint import load_training
+    from autostage.runtime.host.garbage import few_full_collections
     from autostage.runtime.tracer import trace as tracer
 
     seconds["Imports"] = time.process_time()
@@ -69,7 +70,7 @@ def _parts(name: str, folder: Path, is_plain: bool) -> dict[str, float]:
         graph = tracer.trace(training, spec)
     if is_plain:
         return {_PLAIN: seconds["Trace"]}
-    with timed("Search"):
+    with timed("Search"), few_full_collections():
         settings = read_settings([folder / "values.yaml"])
         placement.plan(graph, topology_for(spec, *read_nodes(folder / "nodes.yaml"), settings=settings), spec)
     return seconds

@@ -2,6 +2,7 @@
 
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -20,9 +21,13 @@ from autostage.api.resources.job import JobSpec
 from autostage.cli.local.links import with_local_links
 from autostage.cli.terminal.console import progress_console
 from autostage.operator.core.template import check_template
+from autostage.placement import jit
 from autostage.runtime import local
+from autostage.runtime.host.garbage import few_full_collections
 from autostage.runtime.launcher import launcher
 from autostage.runtime.profiling.request import ProfileRequest
+
+_SHORT_TRACE_SECONDS = 4.0
 
 
 @dataclass
@@ -50,6 +55,7 @@ class LocalJob:
         self.graph = graph = launcher.trace(self.assignment)
         return graph
 
+    @few_full_collections()
     def plan(self, topology: Topology | None = None, *, measure: bool = False) -> Plan:
         """Plans for `topology`, or else for this machine.
 
@@ -57,7 +63,9 @@ class LocalJob:
         """
         spec = self.assignment.spec
         if topology and not measure:
-            return placement.plan(self.trace(), topology, spec)
+            with _loading_compiler_meanwhile():
+                graph = self.trace()
+            return placement.plan(graph, topology, spec)
         machine = self.this_machine()
         if not measure:
             return plan_for_this_machine(self.trace(), machine, spec)
@@ -75,6 +83,18 @@ class LocalJob:
         progress_console.print(
             f"{doing} {self.assignment.spec.entrypoint} ...", markup=False, highlight=False
         )
+
+
+@contextmanager
+def _loading_compiler_meanwhile() -> Iterator[None]:
+    """Uses the wait for a long trace, whose graph will be large enough for the planner's kernels."""
+    loading = threading.Timer(_SHORT_TRACE_SECONDS, jit.load_compiler)
+    loading.start()
+    try:
+        yield
+    finally:
+        loading.cancel()
+        loading.join()
 
 
 def plan_for_this_machine(
