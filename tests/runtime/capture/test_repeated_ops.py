@@ -21,7 +21,7 @@ from benchmarks.architectures import jobs
 HABITS = (
     *("reads its index", "changes dtype", "writes to views", "freezes", "selects by value"),
     *("has its own autograd", "changes strides", "promotes", "branches on the batch"),
-    *("attends", "knows a constant"),
+    *("attends", "knows a constant", "asserts a count"),
 )
 
 
@@ -67,6 +67,10 @@ class Layer(nn.Module):
                     y = F.scaled_dot_product_attention(heads, heads, heads)
                 seen.append(str(y.stride()))
                 y = y.transpose(1, 2).flatten(2)
+            case "asserts a count":
+                chosen = x[0, :, 0] > 0
+                torch._check(y[0][chosen].shape[0] == 2 + is_odd)
+                seen.append((str(chosen.nonzero().shape), str(torch.argwhere(chosen).shape)))
             case "knows a constant":
                 seen.append(torch.tensor(float(self.index)).square().item())
             case "changes strides":

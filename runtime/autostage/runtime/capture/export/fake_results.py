@@ -35,6 +35,11 @@ class FakeResults:
         self._dispatch = dispatch
         self._recipes: dict[Hashable, Any] = {}
         self._next_clone: torch.Tensor | None = None
+        self.value_reads = 0
+        """Counts the kernels that go by their operands' values, also inside other ops.
+
+        Such a result may be a plain size, where the model has asserted it for one particular tensor.
+        """
 
     def __call__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if op is _CLONE and self._next_clone is not None:
@@ -43,8 +48,10 @@ class FakeResults:
         key = call_signature(op, args, kwargs)
         if recipe := self._recipes.get(key):
             return _made(recipe, args)
+        reads = self.value_reads
+        self.value_reads += _reads_values(op)
         result = self._dispatch(op, types, args, kwargs)
-        if key and key not in self._recipes:
+        if key and key not in self._recipes and reads == self.value_reads:
             try:
                 self._recipes[key] = _recipe(result, args, kwargs)
             except _NotReusable:
@@ -88,6 +95,12 @@ def operands_of(args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
 def _follows_from_operands(op: Any) -> bool:
     """Whether it is an ATen op that changes no operand. Any other's fake kernel may be the user's code."""
     return getattr(op, "namespace", None) == "aten" and not private.is_mutable(op)
+
+
+@cache
+def _reads_values(op: Any) -> bool:
+    tags = getattr(op, "tags", ())
+    return torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
 
 
 def _signature(value: Any) -> Hashable:

@@ -76,9 +76,9 @@ class _CompositeOps:
         key = signature, _settings()
         if known := self._results.get(key):
             return self._replay(op, args, kwargs, known)
-        versions = list(map(version_of, operands))
+        versions, reads = list(map(version_of, operands)), self._kernels.value_reads
         result = self._trace(op, types, args, kwargs)
-        if key not in self._results:
+        if key not in self._results and reads == self._kernels.value_reads:
             is_new = is_reusable(result) and not any(private.share_storage(result, t) for t in operands)
             if is_new and self._is_result_of(op, result) and versions == list(map(version_of, operands)):
                 self._results[key] = _NewTensor(
