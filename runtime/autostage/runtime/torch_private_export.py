@@ -71,7 +71,7 @@ def is_view(tensor: torch.Tensor) -> bool:
 
 
 def share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
-    return torch._C._is_alias_of(first, second)
+    return bool(torch._C._is_alias_of(first, second))  # type: ignore[attr-defined]
 
 
 def without_tensor_meta() -> AbstractContextManager[Any]:

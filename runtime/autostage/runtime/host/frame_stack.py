@@ -17,9 +17,8 @@ _SLOTS = 2**16
 
 
 def with_room_for_frames(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
-    @wraps(function)
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
         return function(*args, **kwargs)
 
     call.__code__ = call.__code__.replace(co_stacksize=_SLOTS)
-    return call
+    return wraps(function)(call)

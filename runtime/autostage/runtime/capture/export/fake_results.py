@@ -103,7 +103,7 @@ def _reads_values(op: Any) -> bool:
     return torch.Tag.dynamic_output_shape in tags or torch.Tag.data_dependent_output in tags
 
 
-def _signature(value: Any) -> Hashable:
+def _signature(value: Any) -> tuple[Any, ...]:
     """Returns all that a fake kernel can see of an operand."""
     kind = type(value)
     if kind in _CONSTANTS:

@@ -34,7 +34,7 @@ _ARITHMETIC = ("add", "sub", "mul", "eq", "ne", "lt", "le", "gt", "ge")
 def reusing_repeated_ops() -> Iterator[None]:
     """Enter it inside the trace, directly around the pass."""
     tracing, fake_mode = get_proxy_mode(), private.active_fake_mode()
-    assert tracing
+    assert tracing and fake_mode
     kernels = FakeResults(fake_mode.dispatch)
     replacements = [
         (fake_mode, "dispatch", kernels),

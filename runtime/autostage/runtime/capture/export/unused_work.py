@@ -30,7 +30,7 @@ def _late_code_generation() -> Iterator[None]:
     def recompile_if_small(module: fx.GraphModule) -> Any:
         if len(module.graph.nodes) < _LARGE_GRAPH_NODES:
             return recompile(module)
-        type(module).forward = forward  # type: ignore[method-assign]  # Each has a class of its own.
+        type(module).forward = forward  # Each has a class of its own.
         return None
 
     with patch.object(fx.GraphModule, "recompile", recompile_if_small):
