@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Graph, Op
+from autostage.placement.costs.ops import scaled_column
 
 Table = NDArray[np.float64]
 Segment = tuple[int, int]
@@ -159,7 +160,7 @@ class OpTables:
         return shares
 
     def column(self, name: str) -> Table:
-        return np.array([getattr(op, name) for op in self.graph.ops], dtype=float)
+        return scaled_column(self.graph.ops, name)
 
 
 def gradient_factors(graph: Graph, is_cast: Sequence[bool]) -> NDArray[np.float64]:

@@ -6,7 +6,6 @@ Position i is the cut before atom i. A chunk is the atoms between two positions.
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from itertools import pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,8 +25,9 @@ from autostage.placement.costs.exchanges import (
 )
 from autostage.placement.costs.local_graph import local_graph
 from autostage.placement.costs.module_memory import ModuleMemory
-from autostage.placement.costs.ops import OpTimes
-from autostage.placement.costs.ranges import Amount, Index, RangeMax, Spans, running_total
+from autostage.placement.costs.ops import OpTimes, scaled_column
+from autostage.placement.costs.parameter_bytes import ParameterBytes
+from autostage.placement.costs.ranges import Amount, Index, running_total
 from autostage.placement.costs.recomputation.ladder import Ladder, Rung
 from autostage.placement.costs.recomputation.op_roles import OpRoles
 from autostage.placement.costs.segment_weights import SegmentWeights
@@ -85,44 +85,6 @@ class ChunkStats:
 
 
 _Amounts = TypeVar("_Amounts", CutTraffic, ChunkStats)
-
-
-class ParameterBytes:
-    """Bytes of the parameters that a range of atoms reads, each counted once."""
-
-    def __init__(self, readers: list[list[int]], sizes: list[float], atoms: int) -> None:
-        read, read_by_several = np.zeros(atoms), np.zeros(atoms)
-        repeats, lifetimes = [], []
-        for at, size in zip(readers, sizes, strict=True):
-            for atom in at:
-                read[atom] += size
-            if len(at) > 1 and size:
-                read_by_several[at] += size
-                repeats += [(first, second, size) for first, second in pairwise(at)]
-                lifetimes.append((at[0], at[-1], size))
-        self.largest_atom = float(read.max())
-        self._largest = RangeMax(read)
-        self._read = running_total(read)
-        self._read_by_several = running_total(read_by_several)
-        self._repeats = Spans(repeats, atoms)
-        self._lifetimes = Spans(lifetimes, atoms)
-
-    def within(self, start: Index, stop: Index) -> Amount:
-        return self._read[stop] - self._read[start] - self._repeats.within(start, stop)
-
-    def largest(self, start: Index, stop: Index) -> Amount:
-        """Returns the most that one atom of the range reads."""
-        return self._largest.within(start, stop)
-
-    def read_again(self, start: Index, stop: Index) -> Amount:
-        """Returns an upper bound on the bytes that two or more atoms of the range read."""
-        repeats = self._repeats.within(start, stop)
-        return np.minimum(repeats, self._read_by_several[stop] - self._read_by_several[start] - repeats)
-
-    def also_outside(self, start: Index, stop: Index) -> Amount:
-        """Returns the bytes that atoms both inside and outside the range read."""
-        several = self._read_by_several[stop] - self._read_by_several[start]
-        return several - self._repeats.within(start, stop) - self._lifetimes.within(start, stop)
 
 
 def _works(op: Op) -> bool:
@@ -186,7 +148,7 @@ class Chain:
         """How many read any parameter."""
 
         self.op_times = OpTimes(graph, tensor, profiles, whole)
-        self._outputs = self._column("cut_bytes")
+        self._outputs = scaled_column(ops, "cut_bytes")
         self._needs_grad = np.array([op.needs_grad for op in ops], dtype=float)
         self._batch = self._outputs[[op.kind == "input" for op in ops]].sum(axis=0)
         self._find_crossings()
@@ -350,7 +312,7 @@ class Chain:
             return positions
         if count not in self._shortlists:
             measures = (
-                self._totals(self._column("flops")[:, 1] * self._part[:, 0]),
+                self._totals(scaled_column(self.graph.ops, "flops")[:, 1] * self._part[:, 0]),
                 self.weights.within(0, positions),
                 self.working,
             )
@@ -390,9 +352,6 @@ class Chain:
         self._crossing = live(self._outputs)
         self._returning = live(self._outputs * self._needs_grad[:, None])
         self._crossing_tensors = live(np.ones(len(ops)))
-
-    def _column(self, name: str) -> NDArray[np.float64]:
-        return np.array([getattr(op, name) for op in self.graph.ops], dtype=float)
 
     def _totals(self, per_op: NDArray[Any]) -> NDArray[np.float64]:
         return running_total(per_op)[self.op_index]

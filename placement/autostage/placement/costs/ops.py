@@ -1,15 +1,22 @@
 """The time of each op on a device: measured where a profile has it, else from a roofline."""
 
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
-from autostage.api.documents.graph import Graph
+from autostage.api.documents.graph import Graph, Op
 from autostage.api.documents.profile import Profile, Timing
 from autostage.placement.hardware.device import Device
 
 _AMOUNTS = (("flops", "backward_flops"), ("bytes_moved", "backward_bytes_moved"))
+
+
+def scaled_column(ops: Sequence[Op], name: str) -> NDArray[np.float64]:
+    """Returns a `Scaled` field with a row for each op."""
+    return np.fromiter(chain.from_iterable(map(attrgetter(name), ops)), float, 2 * len(ops)).reshape(-1, 2)
 
 
 class OpTimes:
@@ -22,10 +29,10 @@ class OpTimes:
         ops = graph.ops
         self._part = np.array([1 if op.tensor_block is None else 1 / tensor for op in ops])[:, None]
         self._flops, self._bytes = (
-            np.array([[getattr(op, name) for name in names] for op in ops], dtype=float) for names in _AMOUNTS
+            np.stack([scaled_column(ops, name) for name in names], axis=1) for names in _AMOUNTS
         )
-        self._fp32_products = np.array([[op.fp32_product] for op in ops])
-        self._serial = np.array([[op.serial_traffic] for op in ops])
+        self._fp32_products = np.array([op.fp32_product for op in ops])[:, None]
+        self._serial = np.array([op.serial_traffic for op in ops])[:, None]
         self._dispatched = np.array([(op.kind != "input", op.needs_grad) for op in ops], dtype=float)
         self._profiles = {(p.device, p.cores): p for p in profiles if p.fingerprint == graph.fingerprint}
         is_part = self._profiles and whole is not None and whole is not graph

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -44,7 +45,7 @@ def repeated(
     if stats.part < 1:  # A forecast's stages need not be equally fast.
         seconds = seconds * stats.forward_seconds / max(chain.seconds(device, stats.samples)[-1, 0], 1e-15)
     coupled = {
-        name: total(name, lambda name=name: chain.activations.ops.column(name)) * stats.part  # type: ignore[misc]
+        name: total(name, partial(_counts, chain, name)) * stats.part
         for name in (("exchanges", "exchanged_bytes") if config.division.exchanges else ())
     }
     return replace(
@@ -70,6 +71,10 @@ def product_flops(chain: Chain, stats: ChunkStats, config: ParallelConfig, rung:
     )
     backward *= np.where(list(map(attends, ops)), _ATTENTION_BACKWARD, 1)
     return float((forward * (1 + again) + backward) @ parts)
+
+
+def _counts(chain: Chain, name: str) -> Table:
+    return np.array([getattr(op, name) for op in chain.graph.ops], float)
 
 
 def _repeated_total(

@@ -16,7 +16,7 @@ _FLOPS_PER_BYTE = 300
 _SENT_BYTE = 20
 """A byte that is sent takes as long as this many bytes of memory traffic."""
 _SAVE_ONLY_OPERANDS = ("linear", "addmm", "mm", "conv1d", "conv2d", "conv3d", "embedding")
-_FUSED_LOSS = "head_loss"
+_RUN_ONCE = ("input", "head_loss")
 
 
 class Work(IntEnum):
@@ -27,8 +27,8 @@ class Work(IntEnum):
     PRODUCT = 2
     """Also any other op that exchanges data."""
     ATTENTION = 3
-    LOSS = 4
-    """The head fused with its loss, which never keeps the logits and is never recomputed."""
+    ONCE = 4
+    """It is never recomputed: the batch, and the head fused with its loss, which keeps no logits anyway."""
 
 
 def has_products(op: Op) -> bool:
@@ -85,8 +85,8 @@ class OpRoles:
 def _work_of(op: Op, sends: bool) -> Work:
     if attends(op):
         return Work.ATTENTION
-    if op.kind == _FUSED_LOSS:
-        return Work.LOSS
+    if op.kind in _RUN_ONCE:
+        return Work.ONCE
     if has_products(op) or sends or op.exchanges or op.kind in _SAVE_ONLY_OPERANDS:
         return Work.PRODUCT
     return Work.VIEW if is_view(op) else Work.ELEMENTWISE
