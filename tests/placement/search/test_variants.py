@@ -38,12 +38,3 @@ def test_the_short_cuts_lose_little(tokens, batch, memory, monkeypatch):
         return Preference("Auto").score(Problem(graph, topology, "fp32").split_of(found))
 
     assert score(0) <= 1.01 * score(math.inf)
-
-
-@pytest.mark.parametrize("width", [512, 1024, 4096])
-def test_a_plan_is_two_percent_faster_than_plain_replicas_or_is_plain_replicas(width):
-    graph, topology = transformer(layers=4, width=width, tokens=2048), gpus(2)
-    found = plan(graph, topology, job(2, 64))
-    plain = plan(graph, topology, job(2, 64, replicas=2, sharded=False))
-    is_plain = found.replicas == 2 and not found.sharded
-    assert is_plain or 1.02 * found.step_seconds <= plain.step_seconds

@@ -40,6 +40,15 @@ def cuts_factor(candidate: Candidate, positions: Sequence[int]) -> float:
     return 1.0
 
 
+def _complexity(config: ParallelConfig) -> float:
+    """Returns the factor for the techniques that a config uses."""
+    model_degrees = sum(degree > 1 for degree in config.dims) - (config.dims.replicas > 1)
+    techniques = model_degrees + config.sharded + (config.schedule != "1f1b") + (config.expert > 1)
+    details = config.sequence + bool(config.shards) + _SHARD_LEVELS.index(config.shard_level)
+    details += config.context_exchange == "ring"
+    return float(_TECHNIQUE**techniques * _DETAIL**details)
+
+
 @dataclass(frozen=True)
 class Preference:
     """Turns a step time into a score, by factors for what the plan uses. The lowest score wins."""
@@ -47,11 +56,7 @@ class Preference:
     pod_layout: PodLayout
 
     def of_config(self, config: ParallelConfig) -> float:
-        model_degrees = sum(degree > 1 for degree in config.dims) - (config.dims.replicas > 1)
-        techniques = model_degrees + config.sharded + (config.schedule != "1f1b") + (config.expert > 1)
-        details = config.sequence + bool(config.shards) + _SHARD_LEVELS.index(config.shard_level)
-        details += config.context_exchange == "ring"
-        return float(config.dims.devices**DEVICE_EXPONENT * _TECHNIQUE**techniques * _DETAIL**details)
+        return float(config.dims.devices**DEVICE_EXPONENT * _complexity(config))
 
     def of_mapping(self, mapping: DeviceMapping) -> float:
         return float(len(mapping.ranks_on) ** _NODE_EXPONENT * self._of_pods(mapping))
@@ -70,10 +75,19 @@ class Preference:
         return float(split.step_seconds * factor)
 
     def choose(self, splits: Sequence[Split], baselines: Sequence[Split]) -> Split | None:
-        """Returns the split with the best score among those that are no slower than the best baseline."""
-        limit = min(baselines, key=self.baseline_score).step_seconds if baselines else float("inf")
-        fast_enough = (split for split in (*splits, *baselines) if split.step_seconds <= limit)
-        return min(fast_enough, key=self.score, default=None)
+        """Returns the split with the best score among those that are no slower than the best baseline.
+
+        A simpler one may be slower by what one technique must gain.
+        """
+        baseline = min(baselines, key=self.baseline_score, default=None)
+
+        def is_fast_enough(split: Split) -> bool:
+            if baseline is None:
+                return True
+            is_simpler = _complexity(split.candidate.config) < _complexity(baseline.candidate.config)
+            return split.step_seconds <= baseline.step_seconds * (_TECHNIQUE if is_simpler else 1)
+
+        return min(filter(is_fast_enough, (*splits, *baselines)), key=self.score, default=None)
 
     def _of_pods(self, mapping: DeviceMapping) -> float:
         return _SHARED_POD if mapping.shares_pods and self.pod_layout == "Auto" else 1.0

@@ -1,6 +1,7 @@
 """The search over parallel configs, device mappings and cuts together.
 
-A *baseline* is a split that a person would make, with equal layers in each stage. No plan is slower.
+A *baseline* is a split that a person would make, with equal layers in each stage. No plan is slower,
+unless it is simpler and within 2%.
 """
 
 import math
