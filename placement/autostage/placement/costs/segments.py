@@ -60,7 +60,8 @@ def _layer_borders(graph: Graph, cuts: Cuts) -> Cuts:
     """Returns the cuts before each numbered block with weights, and before the weights that follow one."""
     matches = {module: NUMBERED_BLOCK.match(module) for module in {op.module for op in graph.ops}}
     blocks = [(match := matches[op.module]) and match[0] for op in graph.ops]
-    borders, present, ended = [], "", 0
+    borders, ended = [], 0
+    present: str | None = ""  # None stands for the weights outside of any block.
     for index, (op, block) in enumerate(zip(graph.ops, blocks, strict=True)):
         if op.parameters and block != present:
             if present != "":

@@ -130,7 +130,7 @@ class _CutTables:
     def _lowest(self, chunk: int, limit: Footprint) -> tuple[Loads, Loads]:
         """Returns each load at the lowest rung that fits, and that rung. It is infinite if none does."""
         candidate = self._candidate
-        fits = self._pressure(chunk, self._rung, limit) <= 1
+        fits: Amount = self._pressure(chunk, self._rung, limit) <= 1
         rung: Amount = self._rung
         if candidate.config.recompute is None and not fits.all():
             each_fits = self._pressure(chunk, None, limit) <= 1
