@@ -37,7 +37,8 @@ def plan_of(split: Split, spec: JobSpec, placer: str = "dp") -> Plan:
     for chunk, sources in zip(chunks, split.sources, strict=False):
         chunk.sources = sources
     for chunk, ends in zip(chunks, pairwise(split.positions), strict=True):
-        if (split.recompute[chunk.stage] or config.sharded) and not config.runs_module:
+        # A module that is compiled runs its graph too, and then recomputes by these segments.
+        if split.recompute[chunk.stage] or (config.sharded and not config.runs_module):
             chunk.segment_starts = candidate.chain.segment_starts(*ends)
         if (rung := split.recompute[chunk.stage]) and not config.runs_module:
             ladder = candidate.chain.ladder(config)

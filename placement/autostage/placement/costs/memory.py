@@ -89,10 +89,13 @@ def nominal_bytes(device: Device, tensor_bytes: float) -> float:
 
 def communicator_bytes(config: ParallelConfig, device: Device) -> float:
     """Returns the part of a rank's NCCL buffers that `demand_of` counts for each chunk."""
-    ranks = config.dims.gradient_ranks
-    subgroups = {config.expert, config.shard_ranks, ranks // config.shard_ranks if config.sharded else 1}
-    groups = (config.dims.stages, ranks, config.dims.context, config.dims.tensor, *subgroups - {ranks})
-    communicators = sum(size > 1 for size in groups) + (1 < config.expert < ranks) + config.division.exchanges
+    dims, ranks, shards, expert = config.dims, config.dims.gradient_ranks, config.shard_ranks, config.expert
+    # Each is a size and a stride among the gradient ranks. Uses that need the same ranks share a group.
+    subgroups = {(dims.replicas, dims.context), (ranks, 1), (shards, 1), (expert, 1)}
+    subgroups |= {(ranks // stride, stride) for stride in (shards, max(shards, expert))}
+    subgroups.add((config.expert_shard_ranks, expert))
+    sizes = (dims.stages, dims.context, dims.tensor, *(size for size, _ in subgroups))
+    communicators = sum(size > 1 for size in sizes) + config.division.exchanges
     communicators *= not device.is_cpu
     return _COMMUNICATOR_BYTES * communicators * config.dims.stages / config.chunks
 
