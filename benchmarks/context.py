@@ -261,7 +261,9 @@ def main() -> None:
     parser.add_argument("--only", choices=["memory", "speed"])
     options, graphs = parser.parse_args(), dict[int, Any]()
     os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_CPP_LOG_LEVEL="ERROR")
-    multiprocessing.set_forkserver_preload(["torch._dynamo", "benchmarks.context"])
+    multiprocessing.set_forkserver_preload(
+        ["torch._dynamo", Trainer.__module__, join_gang.__module__, "autostage.placement"]
+    )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         if options.only != "speed":
             _print_memory(folder, graphs)
