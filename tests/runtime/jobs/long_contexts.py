@@ -48,7 +48,7 @@ def language_model(family, data="plain", length=13, evaluate=False, **options):
         sizes |= {"num_local_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
         sizes |= {"output_router_logits": True, "router_aux_loss_coef": 0.1}
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=VOCABULARY, use_cache=False, bos_token_id=0, eos_token_id=0, **sizes | options
+        family, vocab_size=VOCABULARY, bos_token_id=0, eos_token_id=0, **sizes | options
     )
     samples, collate = _text(data, length)
     return Training(
@@ -93,6 +93,9 @@ class Layer(nn.Module):
         if self.habit == "stock":
             return self.attention(x, x, x, attn_mask=~past, need_weights=False)[0]
         q, k, v = (t.view(samples, length, HEADS, -1).transpose(1, 2) for t in self.qkv(x).chunk(3, -1))
+        if self.habit == "window":  # Its keys are also put together in place.
+            k, halves = k.new_empty(k.shape), k.chunk(2, -1)
+            k[..., :4], k[..., 4:] = halves[1], halves[0]
         if self.habit == "written":
             mixed = (q @ k.mT / 3).masked_fill(~past, -torch.inf).softmax(-1) @ v
         elif self.habit == "window":

@@ -16,7 +16,12 @@ MODELS = {
     "bias": ("written", {"habits": ["bias"]}, {"fuse": True}),
     "llama": ("language_model", {"family": "llama", "data": "left-padded"}, {"fuse": True}),
     "unpadded": ("language_model", {"family": "llama", "length": 16}, {"fuse": True}),
-    "packed": ("language_model", {"family": "mistral", "data": "packed", "sliding_window": 4}, {}),
+    "sinks": ("language_model", {"family": "gpt_oss", "head_dim": 8, "num_local_experts": 4}, {}),
+    "packed": (
+        "language_model",
+        {"family": "mistral", "data": "packed", "sliding_window": 4, "use_cache": False},
+        {},
+    ),
     "gpt2": ("language_model", {"family": "gpt2"}, {"maxGradNorm": 0.5}),
     "mixtral": ("language_model", {"family": "mixtral", "data": "ragged"}, {}),
     "qwen3": ("language_model", {"family": "qwen3_moe"}, {"fuse": True}),
@@ -50,7 +55,8 @@ def case(model, *pins, marks=slow, **more):
         case("gpt2", SEQUENCE, replicas=2, microbatches=4),
         case("gpt2", RING, context=2, tensor=2, sequence=False),
         case("mixtral", RING, context=2, replicas=2),
-        case("qwen3", HEADS, SEQUENCE, context=2),
+        case("qwen3", HEADS, SEQUENCE, context=2, expert=2),
+        case("sinks", RING, context=2),
     ],
 )
 def test_divided_tokens_match_plain_pytorch(model, pins, tmp_path):
@@ -100,3 +106,23 @@ def test_each_rank_drops_its_own_units_and_recomputation_drops_the_same(tmp_path
         results[name] = harness.train(assignment, tmp_path / name)
         assert {record["alike"] for record in harness.read_metrics(tmp_path / name)} == {0}
     torch.testing.assert_close(results["again"].weights, results["kept"].weights)
+
+
+@slow
+def test_an_adapter_on_frozen_layers_matches_plain_pytorch(tmp_path):
+    harness.check(job("language_models:lora", training={"steps": 5}, **RING, **SEQUENCE, context=2), tmp_path)
+
+
+@slow
+def test_a_run_resumes_with_its_tokens_divided_in_another_way(tmp_path):
+    harness.train(job_of("written", training={"steps": 2}, **RING, context=2, sharded=True), tmp_path)
+    harness.check(job_of("written", **SEQUENCE), tmp_path)
+
+
+@slow
+def test_divided_tokens_compile(tmp_path):
+    training = {"steps": 5, "compile": True, "fuse": True}
+    params = {"family": "llama", "num_hidden_layers": 1, "length": 16}
+    assignment = job("long_contexts:language_model", params, training=training, **RING, **SEQUENCE, context=2)
+    assert harness.plan_of(assignment).compiled
+    harness.check(assignment, tmp_path)

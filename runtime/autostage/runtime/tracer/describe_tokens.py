@@ -81,7 +81,7 @@ def describe_tokens(graph: Graph, dataflow: Dataflow, scaled: Measure) -> None:
     }
     # It is the fixed part of the measure, or the other part if the model fixes its batch size.
     fixed, per_sample = scaled(
-        lambda c: max(c.shape(tensors(n)[0])[dim] for n, dim in sequences.values()) * size
+        lambda c: max((c.shape(tensors(n)[0])[dim] for n, dim in sequences.values()), default=1) * size
     )
     graph.tokens_per_sample = (fixed + per_sample * size) // size
     graph.context_limit = max(1, min(graph.tokens_per_sample, MAX_DEVICES))

@@ -27,7 +27,7 @@ MEAN, SUM = 1, 2  # ATen's `reduction` argument
 _UNLINKED = {
     *("cdist", "ctc_loss", "searchsorted", "embedding_bag", "linalg_solve", "prelu", "quantile", "stft"),
     *("feature_dropout", "feature_alpha_dropout", "repeat", "tile", "mv", "dot", "vdot", "diag_embed"),
-    *(ATTENTION_MASK, *RECURRENT),
+    *("select_scatter", ATTENTION_MASK, *RECURRENT),
 }
 """Their dimensions do not line up in the usual way, or one random number serves all tokens."""
 _ADD_A_LAST_DIM = {"embedding", "one_hot", "view_as_real"}
@@ -91,10 +91,14 @@ def _order_of_dims(op: fx.Node, ndim: int) -> list[int | None] | None:
 
 def _special_links(op: fx.Node, name: str, ndim: int) -> Links | None:
     given = arguments(op)
+    if given.get("scale_grad_by_freq"):  # An embedding that counts each id among all tokens.
+        return []
     if name in _ADD_A_LAST_DIM:
         return [(given.get("indices", given.get("self")), list(range(ndim - 1)))]
     if name == "view_as_complex":
         return [(given["self"], [*range(ndim), None])]
+    if name == "cat" and len(filled := [node for node in given["tensors"] if shape_of(node) != [0]]) == 1:
+        return [(filled[0], list(range(ndim)))]  # as onto an empty key-value cache
     if name == "stack":
         return [(node, [d for d in range(ndim) if d != given["dim"] % ndim]) for node in given["tensors"]]
     if name in ("sum", "mean", "nansum"):
@@ -115,7 +119,7 @@ def _special_links(op: fx.Node, name: str, ndim: int) -> Links | None:
 
 
 def _links_of_product(op: fx.Node, ndim: int) -> Links:
-    *added, left, right = (node for node in arguments(op).values() if isinstance(node, fx.Node))
+    *added, left, right = (node for node in arguments(op).values() if node in operands_of(op))
     if min(value(left).ndim, value(right).ndim) < 2:
         return []
 

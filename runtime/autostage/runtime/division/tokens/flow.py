@@ -15,7 +15,7 @@ from autostage.runtime.capture.analysis.aliases import written_inputs
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.tensor_blocks import TensorParallelBlock
 from autostage.runtime.capture.fused_op import traits_of
-from autostage.runtime.capture.program import arguments, kind, source_of
+from autostage.runtime.capture.program import ancestors, arguments, kind, source_of
 from autostage.runtime.division.proof.op_dims import PRODUCTS
 from autostage.runtime.division.tokens.axis import TokenAxis
 from autostage.runtime.division.tokens.dim_links import operands_of
@@ -76,8 +76,12 @@ def follow_tokens(
     while True:
         flow = _Propagation(dataflow, rules, whole, taken).flow
         if not (broken := _with_lost_writes(dataflow, flow) - whole):
-            return flow
+            break
         whole |= broken
+    for op in (op for op in program.ops if kind(op) == "as_strided"):
+        if not ancestors(op).isdisjoint(flow.divided):
+            return TokenFlow(obstacle=f"as_strided relies on where all tokens lie in memory{source_of(op)}")
+    return flow
 
 
 def divide_between_blocks(dataflow: Dataflow, flow: TokenFlow, blocks: Sequence[TensorParallelBlock]) -> None:
@@ -137,7 +141,7 @@ class _Propagation:
         self, dataflow: Dataflow, rules: TokenRules, whole: set[fx.Node], taken: Mapping[fx.Node, int]
     ) -> None:
         """`taken` has the dimension that tensor parallelism divides, of each value in a block."""
-        self._program, self._rules, self._taken = dataflow.program, rules, taken
+        self._dataflow, self._program, self._rules, self._taken = dataflow, dataflow.program, rules, taken
         self.flow, self._activations = TokenFlow(), self._from_weights()
         ops = [op for op in self._program.ops if op in self._activations and op not in whole]
         self._attentions = {op: found for op in ops if (found := self._fitting(op, rules.attention(op)))}
@@ -163,13 +167,16 @@ class _Propagation:
             sources = op.all_input_nodes
             if not found.isdisjoint(sources) or (any(n in program.state for n in sources) and _is_layer(op)):
                 found.add(op)
+                for target in written_inputs(op):
+                    found.update(self._dataflow.members[self._dataflow.aliases.group(target)])
         return found
 
     def _axis_of_scores(self, op: fx.Node) -> TokenAxis | None:
         """Recognises attention that is written out. Each rank takes its queries' rows, and all keys."""
         if kind(op) != "softmax" or len(shape := self._rules.shape(op)) < 3:
             return None
-        is_square = shape[-1] == shape[-2] != 1 and arguments(op)["dim"] % len(shape) == len(shape) - 1
+        is_square = shape[-1] - shape[-2] in (0, 1) and shape[-2] != 1  # One more key may be a sink.
+        is_square = is_square and arguments(op)["dim"] % len(shape) == len(shape) - 1
         return TokenAxis(len(shape) - 2, shape[-2]) if is_square else None
 
     def _candidates(self, op: fx.Node) -> Iterator[DividedOp | None]:

@@ -15,6 +15,8 @@ from autostage.runtime.division.tokens.dim_links import links_of, operands_of
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 RESHAPING = RESHAPES | {"squeeze", "unsqueeze"}
+FILLS = {"empty", "zeros", "ones", "full"}
+"""They make a tensor of a given size, as for a result that is then written piece by piece."""
 
 
 class DividedOp(NamedTuple):
@@ -62,7 +64,11 @@ class TokenRules:
     def from_result(self, op: fx.Node, axis: TokenAxis) -> DividedOp | None:
         """Returns the division that gives the result with this axis."""
         name, shape = base_name(op), self.shape(op)
-        if not shape or not (operands := operands_of(op)):
+        if len(shape) <= axis.dim:
+            return None
+        if name.removeprefix("new_") in FILLS:
+            return DividedOp(axis, {})
+        if not (operands := operands_of(op)):
             return None
         source = operands[0]
         if name in RESHAPING:

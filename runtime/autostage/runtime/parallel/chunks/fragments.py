@@ -34,8 +34,8 @@ class OperandRewrite(Protocol):
 
 def size_node(graph: fx.Graph, size_at: Callable[[SizeValues], Any]) -> fx.Node:
     """Adds an argument to a fragment's graph. Its value is worked out from the micro-batch's sizes."""
-    last = graph.find_nodes(op="placeholder", sort=True)[-1]
-    with graph.inserting_after(last):
+    earlier = graph.find_nodes(op="placeholder", sort=True)
+    with graph.inserting_after(earlier[-1]) if earlier else graph.inserting_before(None):
         node = graph.placeholder(f"size_after_{len(graph.nodes)}")
     node.meta[_SIZE] = size_at
     return node

@@ -15,7 +15,7 @@ from autostage.runtime.division.proof.op_dims import PAIR_LOSSES, base_name
 from autostage.runtime.division.tokens.axis import TokenAxis, quotient
 from autostage.runtime.division.tokens.dim_links import MEAN, SUM, operands_of
 from autostage.runtime.division.tokens.flow import Level
-from autostage.runtime.division.tokens.rules import RESHAPING
+from autostage.runtime.division.tokens.rules import FILLS, RESHAPING
 from autostage.runtime.parallel.chunks.fragments import calling, size_node
 from autostage.runtime.parallel.tokens.layout import TokenLayout
 from autostage.runtime.torch_private import tree_map_only
@@ -78,6 +78,11 @@ class OwnTokens:
             self._add_up(op, copied)
         elif name in (RESHAPING - _WITHOUT_SIZES) | _EXPANSIONS:
             self._resize(op, copied, divided.result)
+        elif name.removeprefix("new_") in FILLS:
+            at = int(name.startswith("new_"))
+            sizes = list(arguments(copied)["size"])
+            sizes[divided.result.dim] = size_node(copied.graph, self._program.sizes.parts[op][1])
+            copied.update_arg(at, sizes)
         elif name == "slice" and arguments(op)["dim"] % value(op).ndim == divided.result.dim:
             self._trim(op, copied, divided.result, *divided.reads.values())
         elif any(n in self._program.trainable and self._is_shared(op, n) for n in op.all_input_nodes):
