@@ -16,9 +16,8 @@ class FusedTraits:
 
     across: Mapping[str, tuple[int, ...]]
     """The operands that hold tokens, each with the dimensions along which the op combines elements. Along
-    the others it treats each position by itself, and the operands broadcast. The rest are weights."""
-    sums_tokens: bool = False
-    """The result is one number, the sum over those positions. Else it has them too."""
+    the others it treats each position by itself, and the operands broadcast. The result has those positions
+    too. The other operands are weights."""
     autocast: tuple[str, ...] = ()
     """The operands that it reads in bf16 under autocast. They may come in bf16 where the trace had fp32."""
     result_dtype: str | None = None

@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import fx
 
-from autostage.runtime.capture.fused_op import traits_of
 from autostage.runtime.capture.program import ATTENTION_MASK, RECURRENT, arguments, shape_of, tensors, value
 from autostage.runtime.division.proof.op_dims import (
     CASTS,
@@ -62,8 +61,6 @@ def links_of(op: fx.Node) -> Links | None:
 
 def adds_up_positions(op: fx.Node) -> bool:
     """Whether the op is a loss that gives the sum or the mean of what it computes for each position."""
-    if traits := traits_of(op.target):
-        return traits.sums_tokens
     name = base_name(op)
     reductions = (SUM,) if name in CLASS_LOSSES else (MEAN, SUM) if name in PAIR_LOSSES else ()
     return bool(reductions) and arguments(op).get("reduction") in reductions
