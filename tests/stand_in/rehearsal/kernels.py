@@ -71,6 +71,8 @@ class Kernels:
             torch.ops.stand_in.host_alias(result).nan_to_num_(0, 0, 0)
         if op.overloadpacket in flop_registry:
             self.flops += _flops(op, args, kwargs, result)
+        elif op is torch.ops.aten.addmm_.default:
+            self.flops += 2 * args[1].numel() * args[2].shape[-1]
         elif op is torch.ops.aten._grouped_mm.default:  # Each row meets one group's matrix.
             self.flops += 2 * args[0].numel() * args[1].shape[-1]
         return result
