@@ -50,9 +50,9 @@ def tensor_table(graph: Graph, sharing: OpSharing, block_ends: dict[int, int]) -
             gather = _around_ring(work.gathered_bytes, ranks) / (1, 1, sharing.context)
             table[index] += (*gather * (not work.is_divided), *gather * work.is_divided)
     for index, last in block_ends.items():
-        for columns, rest in ((slice(0, 3), summed[index]), (slice(3, 6), returned[index])):
+        for direction, rest in ((slice(0, 3), summed[index]), (slice(3, 6), returned[index])):
             if not sharing.sequence or rest.max() >= ranks:  # Less is from rounding.
-                table[last, columns] += 2 * _around_ring(rest.clip(0), ranks)
+                table[last, direction] += 2 * _around_ring(rest.clip(0), ranks)
     return table
 
 

@@ -91,7 +91,7 @@ def _special_links(op: fx.Node, name: str, ndim: int) -> Links | None:
     if given.get("scale_grad_by_freq"):  # An embedding that counts each id among all tokens.
         return []
     if name in _ADD_A_LAST_DIM:
-        return [(given.get("indices", given.get("self")), list(range(ndim - 1)))]
+        return [(given["indices" if name == "embedding" else "self"], list(range(ndim - 1)))]
     if name == "view_as_complex":
         return [(given["self"], [*range(ndim), None])]
     if name == "cat" and len(filled := [node for node in given["tensors"] if shape_of(node) != [0]]) == 1:
@@ -105,7 +105,7 @@ def _special_links(op: fx.Node, name: str, ndim: int) -> Links | None:
         return [(given["self"], [-1 - d if d in added else at for d, at in enumerate(places)])]
     if is_histogram(op):
         counted = (
-            [given["self"]] if name == "histc" else [given["index"], given.get("src", given.get("source"))]
+            [given["self"]] if name == "histc" else [given["index"], given.get("src") or given["source"]]
         )
         return [(node, [-1 - dim for dim in range(value(node).ndim)]) for node in counted]
     if name in _PRODUCTS:
