@@ -14,7 +14,8 @@ pytestmark = [
 _NARROW = {"hidden_size": 1024, "intermediate_size": 3584, "num_attention_heads": 8, "num_key_value_heads": 2}
 LLAMA = shallow(SMALL, 2, 8192, num_hidden_layers=6, **_NARROW)
 """Most of its memory is activations."""
-MIXTRAL = shallow(SUITE["mixtral-8x1b"], 8, 8192, num_hidden_layers=3, **_NARROW)
+MIXTRAL = shallow(SUITE["mixtral-8x1b"], 8, 8192, num_hidden_layers=7, **_NARROW)
+"""So many layers that the reserve for uneven routing is a small part."""
 ELEMENTWISE, PRODUCTS = {"recomputeOps": "elementwise"}, {"recomputeOps": "non-attention"}
 CASES = {
     "ops and layers": [

@@ -3,6 +3,7 @@
 import gc
 import random
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,9 @@ from autostage.api.documents.plan import Chunk
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.export.exporter import LossExporter
 from autostage.runtime.capture.program import kind
+from autostage.runtime.compile.compiler import Compiler
+from autostage.runtime.compile.graphs import compiled_graph
+from autostage.runtime.compile.heartbeat import CompileHeartbeat
 from autostage.runtime.model.deferred_init import build_materialized, state_tensors
 from autostage.runtime.parallel.chunks.replay import Tape
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
@@ -32,7 +36,7 @@ class OneChunk:
         self.dataflow = Dataflow(LossExporter(self.training, model, self.layout, precision).trace())
         self.ops = self.dataflow.program.ops
 
-    def run(self, **listed):
+    def run(self, speedup=None, **listed):
         """Returns the losses, gradients and buffers after two forward passes and their backward passes."""
         model = build_materialized(self.training.model, 0)
         plan = SimpleNamespace(
@@ -43,7 +47,7 @@ class OneChunk:
         )
         parallel = SimpleNamespace(device=torch.device("cpu"), plan=plan)
         setup = SimpleNamespace(
-            spec=self.assignment.spec, layout=self.layout, parallel=parallel, speedups=None
+            spec=self.assignment.spec, layout=self.layout, parallel=parallel, speedups=speedup
         )
         loss = TracedLoss(setup, self.dataflow, model, state_tensors(model))
         torch.manual_seed(1)
@@ -81,6 +85,21 @@ def test_the_result_is_the_same_whichever_ops_are_kept(entrypoint, params, preci
         torch.testing.assert_close(actual, expected, rtol=1e-5, atol=1e-7)
 
 
+@pytest.mark.slow
+def test_compiled_runs_of_recomputed_ops_give_the_same_result(monkeypatch):
+    monkeypatch.setattr("autostage.runtime.compile.compiler.BACKEND", "aot_eager")
+    chunk, heartbeat = OneChunk("zoo:llama"), CompileHeartbeat(lambda: None)
+    compiler = Compiler(False, heartbeat, lambda _: None)
+    kept = [index for index, op in enumerate(chunk.ops) if kind(op) == "linear"]
+    try:
+        actual = chunk.run(partial(compiled_graph, compiler), kept_ops=kept)
+    finally:
+        heartbeat.close()
+        torch.compiler.reset()
+    assert compiler.compiled_functions
+    torch.testing.assert_close(actual, chunk.run(), rtol=1e-4, atol=1e-6)
+
+
 class CountedOps(TorchDispatchMode):
     def __init__(self):
         super().__init__()
@@ -115,6 +134,7 @@ def test_kept_ops_run_once_and_the_others_twice_and_nothing_is_left_behind():
         ("gpt2", {"tensor": 2, "recomputeOps": "non-attention", "recomputeLayers": 0.5}),
         ("llama", {"tensor": 2, "sequence": True, "recomputeOps": "elementwise"}),
         ("llama", {"tensor": 2, "sequence": True, "context": 2, "recomputeOps": "non-attention"}),
+        ("mixtral", {"replicas": 2, "expert": 2, "recomputeOps": "non-attention"}),
         ("mixtral", {"replicas": 2, "shardLevel": "weights", "recomputeOps": "elementwise"}),
         pytest.param(
             "llama", {"replicas": 2, "recomputeLayers": 0.5, "device": "gpu"}, marks=pytest.mark.gpu
