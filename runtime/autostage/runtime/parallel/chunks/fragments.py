@@ -96,9 +96,7 @@ class Fragment:
             if dataflow.aliases.group(node) in written:  # A received tensor is a leaf, which autograd guards.
                 copies[node] = graph.call_function(torch.clone, (copies[node],))
         self._ops: dict[str, fx.Node] = {}
-        converting: list[OperandRewrite] = [
-            rewrite for rewrite in rewrites if isinstance(rewrite, OperandRewrite)
-        ]
+        converting: list[Any] = [rewrite for rewrite in rewrites if isinstance(rewrite, OperandRewrite)]
         for op in ops:
             operands = {n: (in_bf16 if (op, n) in copied_reads else copies)[n] for n in op.all_input_nodes}
             for node in _rewritten_before_backward(dataflow, op):
