@@ -59,16 +59,17 @@ PINS = [
     {"stages": 2, "replicas": 2, "microbatches": 8, "schedule": "interleaved"},
     {"stages": 3, "microbatches": 16, "schedule": "zero-bubble"},
     {"stages": 2, "replicas": 2, "tensor": 2, "microbatches": 8, "schedule": "1f1b", "sharded": True},
+    {"replicas": 8, "expert": 4, "microbatches": 4},
 ]
 CASES = {
-    "llama": range(len(PINS)),
+    "llama": range(10),
     "padded llama": (3, 9),
     "llama in fp32": (0, 8),
     "frozen llama": (4, 9),
     "tied qwen": (2,),
     "gpt-2": (1, 6),
     "bert": (3, 8),
-    "mixtral": (4, 8),
+    "mixtral": (4, 8, 10),
     "t5": (6,),
     "vit": (1, 5),
 }

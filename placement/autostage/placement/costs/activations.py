@@ -119,7 +119,22 @@ class OpTables:
                 made[index] = sum(sizes[parameter] for parameter in op.parameters)
                 if in_place and op.kind in _ADDS_IN_PLACE and op.deferred_input_bytes is not None:
                     made[index] -= max(sizes[parameter] for parameter in op.parameters)
-        return made
+        return np.maximum(made - self._widened_experts[:, 1], 0)
+
+    def freed_before_widening(self, samples: int) -> NDArray[np.float64]:
+        """For fused experts, the scratch memory whose place their weights' gradients take in fp32."""
+        return np.minimum(self._backward_scratch @ (1, samples), self._widened_experts[:, 0])
+
+    @cached_property
+    def _widened_experts(self) -> NDArray[np.float64]:
+        """For each op, the largest fp32 gradient of its stacked weights, and the rest. They come in turn."""
+        is_widened = [p.stacks_experts and p.bf16_copy and p.trainable for p in self.graph.parameters]
+        sizes, table = self.parameter_bytes * is_widened, np.zeros_like(self.outputs)
+        for index, op in enumerate(self.graph.ops):
+            if op.routed_bytes:
+                own = sizes[op.parameters]
+                table[index] = own.max(), own.sum() - own.max()
+        return table
 
     def levels(self, saved: Table, forward: Table, segments: Sequence[Segment] = ()) -> ActivationLevels:
         """Returns the levels if all the ops of `segments` are recomputed."""

@@ -49,6 +49,7 @@ class ChunkActivations:
         self._before = self._kept + np.pad(borders, ((0, 0), (0, 1)))
         self._deferred = running_total(tables.ops.deferred @ scale * (backward is BackwardMode.SPLIT))
         passing = tables.weight_gradients[backward is not BackwardMode.AUTOGRAD]
+        passing = passing - tables.ops.freed_before_widening(samples)
         self._backward = np.maximum(back + passing, again) - self._deferred[1:]
         self._atoms = len(self._op_index) - 1
         self._peaks = [
