@@ -35,7 +35,7 @@ def test_no_op_of_a_fused_language_model_needs_all_tokens(family):
 @pytest.mark.parametrize(
     ("entrypoint", "params", "pins", "cause"),
     [
-        ("language_models:ragged", {"recurrent": True}, {}, "no attention"),
+        ("zoo:two_towers", {}, {}, "no attention"),
         ("long_contexts:written", {"habits": ["bias"]}, {"contextExchange": "ring"}, "attention's bias"),
         ("long_contexts:written", {}, {"contextExchange": "all-to-all", "context": 3}, "heads"),
     ],
