@@ -21,6 +21,7 @@ from autostage.placement.placers.learned.policy import Policy, UnusableWeights, 
 from autostage.placement.placers.learned.search import best_placement, screened
 from autostage.placement.search.budget import PacedBudget
 from autostage.placement.search.joint import JointSearch, SearchResult
+from autostage.placement.search.variants import MANY_CONFIGS
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +99,8 @@ def _seeds(search: JointSearch, result: SearchResult) -> list[Split]:
     for split in sorted(result.found + result.baselines, key=search.preference.score):
         if _can_branch(split.candidate.config):
             seeds.setdefault(split.candidate.config.dims, split)
-    return list(seeds.values())[:_SEEDS]
+    is_hurried = len(result.configs) > MANY_CONFIGS and search.spec.parallelism.placer == "auto"
+    return list(seeds.values())[: 1 if is_hurried else _SEEDS]
 
 
 def _searched(
