@@ -7,6 +7,8 @@ from benchmarks.suite.comparison import Outcome
 
 _TIE = 1 - 1e-6
 """A ratio above this counts as a tie, so that rounding alone is not reported as a loss."""
+_SIMPLER = 1 / 1.02
+"""The planner gives up this much for a plan with fewer techniques."""
 
 
 def report(outcomes: list[Outcome], verbose: bool = False) -> str:
@@ -18,9 +20,14 @@ def report(outcomes: list[Outcome], verbose: bool = False) -> str:
         "",
         *_summary(compared),
     ]
-    lost = [outcome for outcome in compared if outcome.ratio < _TIE]
+    lost = [outcome for outcome in compared if outcome.ratio < _SIMPLER]
+    near = [outcome for outcome in compared if _SIMPLER <= outcome.ratio < _TIE]
     unopposed = [outcome for outcome in outcomes if not outcome.baselines]
-    sections = {"The plan is slower": lost, "No baseline fits": unopposed}
+    sections = {
+        "The plan is slower": lost,
+        "The plan is slower by under 2%": near,
+        "No baseline fits": unopposed,
+    }
     if verbose:
         sections["The plan is as fast or faster"] = [outcome for outcome in compared if outcome.ratio >= _TIE]
     for title, pairs in sections.items():

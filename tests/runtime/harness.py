@@ -74,8 +74,14 @@ def start(spec):
 
 
 def trace_key(spec):
-    """The trace depends on the pins only for a model that fixes its batch size."""
-    seen = {"entrypoint": True, "params": True, "training": True, "devices": {"type"}}
+    """The trace depends on the other pins only for a model that fixes its batch size."""
+    seen = {
+        "entrypoint": True,
+        "params": True,
+        "training": True,
+        "devices": {"type"},
+        "parallelism": {"expert"},
+    }
     return spec.model_dump_json(include=seen, exclude={"training": _UNSEEN_BY_THE_TRACE})
 
 
