@@ -19,7 +19,7 @@ _UNTRAINED_STAGE = 1.25
 _EMPTY_STAGE = 10.0
 """A tiny model would run fastest with no weights on its other stages, but whoever pins them wants a split."""
 _TECHNIQUE = 1.02
-"""The factor for each degree that divides the model, for sharding, and for a schedule other than 1F1B."""
+"""The factor for each way of dividing the model, for sharding, and for a schedule other than 1F1B."""
 _DETAIL = 1.005
 """The factor for each step away from a technique's plainest form."""
 _SHARD_LEVELS = get_args(ShardLevel)
@@ -44,7 +44,8 @@ def _complexity(config: ParallelConfig) -> float:
     """Returns the factor for the techniques that a config uses."""
     model_degrees = sum(degree > 1 for degree in config.dims) - (config.dims.replicas > 1)
     techniques = model_degrees + config.sharded + (config.schedule != "1f1b") + (config.expert > 1)
-    details = config.sequence + bool(config.shards) + _SHARD_LEVELS.index(config.shard_level)
+    techniques += config.sequence
+    details = bool(config.shards) + _SHARD_LEVELS.index(config.shard_level)
     details += config.context_exchange == "ring"
     return float(_TECHNIQUE**techniques * _DETAIL**details)
 
