@@ -104,6 +104,13 @@ def test_a_hook_on_a_cast_still_gets_its_gradient():
     assert kinds(checked(fusible_models.hand_written("hooked"), tolerance=1e-2))["scaled_rms_norm"] == 3
 
 
+@pytest.mark.parametrize(
+    "loss", ["ruled_out", *(pytest.param(n, marks=SLOW) for n in ("bias_alone", "odd_gains"))]
+)
+def test_masks_and_stopped_gradients_keep_their_effect(loss):
+    assert kinds(checked(fusible_models.hand_written(loss)))["head_loss"] == (loss != "bias_alone")
+
+
 @SLOW
 def test_a_logged_value_still_gets_the_logits_that_it_reads():
     program = checked(fusible_models.hand_written("logged_logits"))

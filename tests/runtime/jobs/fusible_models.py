@@ -36,6 +36,7 @@ class HandWritten(nn.Module):
         self.gate, self.up = nn.Linear(WIDTH, INNER), nn.Linear(WIDTH, INNER)
         self.down, self.head = nn.Linear(INNER, WIDTH), nn.Linear(WIDTH, CLASSES)
         self.columns = nn.Parameter(torch.randn(WIDTH, CLASSES) / 4)
+        self.register_buffer("allowed", torch.arange(CLASSES).clamp(max=1).log())
         nn.init.normal_(self.embed.weight, std=0.3)
 
     def forward(self, ids):
@@ -133,12 +134,32 @@ def _in_fp32(model, hidden, labels):
         return _flat(model.head(hidden), labels)
 
 
+def _ruled_out(model, hidden, labels):
+    return _flat(F.linear(hidden, model.head.weight, model.allowed), labels.masked_fill(labels == 0, -100))
+
+
+def _bias_alone(model, hidden, labels):
+    with torch.no_grad():
+        logits = hidden @ model.columns
+    return _flat(logits + model.head.bias, labels)
+
+
+def _odd_gains(model, hidden, labels):
+    with torch.no_grad():
+        fixed = 1 + model.norm.gain
+    masked = 1 + model.last.gain
+    masked[:8] = 0.0
+    for gain in (fixed, masked):
+        hidden = hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True)) * gain
+    return _flat(model.head(hidden), labels)
+
+
 LOSSES = {
     function.__name__[1:]: function
     for function in (
         *(_shifted, _capped, _classes_second, _weighted, _gathered, _likelihood, _selected, _accuracy_first),
         *(_accuracy_apart, _logged_logits, _with_penalty, _changed_in_place, _class_weights, _fewer_classes),
-        *(_hooked, _in_fp32),
+        *(_hooked, _in_fp32, _ruled_out, _bias_alone, _odd_gains),
     )
 }
 

@@ -148,7 +148,8 @@ def _head(program: Program, op: fx.Node) -> OutputHead | None:
     for product, bias in either_way(op, "add"):
         head = _product(program, product) if is_float(product) and is_float(bias) else None
         if head and not head.bias and bias in program.state and shape_of(bias) == shape_of(op)[-1:]:
-            return head._replace(ops=[product, op], bias=bias)
+            learns_alike = grad_is_enabled(product) == grad_is_enabled(op)
+            return head._replace(ops=[product, op], bias=bias) if learns_alike else None
     return _product(program, op)
 
 

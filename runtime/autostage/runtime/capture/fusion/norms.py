@@ -15,6 +15,7 @@ from autostage.runtime.capture.fusion.patterns import (
     is_last_dim,
     is_number,
     is_op,
+    may_skip,
     uncast,
 )
 from autostage.runtime.capture.kernels.rms_norm import scaled_rms_norm
@@ -51,7 +52,7 @@ def _norm(rules: FusionRules, root: fx.Node, scaled: fx.Node) -> Iterator[Match]
         ops.append(cast)
     for reader in readers if len(readers := rules.readers(ops[-1])) == 1 else ():
         factors = (factor for x, factor in either_way(reader, "mul") if x is ops[-1])
-        if found := _weight(rules.program, next(factors, None), source):
+        if found := _weight(rules, next(factors, None), source):
             weight, offset = found
             ops += [reader, *filter(None, [_next_cast(rules, reader)])]
     *inner, result = ops
@@ -78,9 +79,13 @@ def _next_cast(rules: FusionRules, op: fx.Node) -> fx.Node | None:
     return readers[0] if len(readers) == 1 and is_cast(readers[0]) and readers[0].args[0] is op else None
 
 
-def _weight(program: Program, factor: Any, source: fx.Node) -> tuple[fx.Node, float] | None:
+def _weight(rules: FusionRules, factor: Any, source: fx.Node) -> tuple[fx.Node, float] | None:
     """Returns the weight and the number that the factor is the sum of, as Gemma's `1 + weight`."""
     weight, offset = _without_number(factor)
-    weight = uncast(weight)
-    fits = is_float(weight) and weight in program.state and shape_of(weight) == shape_of(source)[-1:]
-    return (weight, float(offset)) if fits else None
+    held = uncast(weight)
+    if not (is_float(held) and held in rules.program.state and shape_of(held) == shape_of(source)[-1:]):
+        return None
+    is_as_held = factor is held or (
+        may_skip(factor) and not any(map(rules.is_written, (factor, weight, held)))
+    )
+    return (held, float(offset)) if is_as_held else None

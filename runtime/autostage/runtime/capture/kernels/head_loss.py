@@ -155,7 +155,7 @@ class _ChunkedHead:
                 if of_bias is not None:
                     of_bias += logits.sum(0, dtype=wide)
                 del logits, kept
-        result[:, LOSS] *= counted[:, 0]
+        result[:, LOSS].masked_fill_(counted[:, 0] == 0, 0)  # Class 0 may be ruled out, by a bias of -inf.
         return result, [of_rows, of_weight, of_bias]
 
     def _softmax(self, logits: Tensor, labels: Tensor, scales: Tensor | None) -> Tensor:
@@ -164,7 +164,7 @@ class _ChunkedHead:
         first, classes, smoothing = self.shard.rank * width, self.shard.ranks * width, self.smoothing
         columns = (labels - first).clamp(0, width - 1)
         is_own = columns == labels - first
-        own = {"label": logits.gather(1, columns).to(wide) * is_own}
+        own = {"label": logits.gather(1, columns).to(wide).where(is_own, 0)}
         if self.predicts:
             top, best = logits.max(1, keepdim=True)
             own |= {"top": top.to(wide), "best": (best + first).to(wide)}
