@@ -40,14 +40,21 @@ class HostTensors:
 
 def _pinned(form: torch.Tensor) -> torch.Tensor:
     # The mapping is a shared one, since forking a data worker would copy private pages that are pinned.
-    pages = torch.frombuffer(mmap.mmap(-1, form.nbytes, mmap.MAP_SHARED), dtype=form.dtype)
+    try:
+        pages = torch.frombuffer(mmap.mmap(-1, form.nbytes, mmap.MAP_SHARED), dtype=form.dtype)
+    except OSError as error:
+        raise _not_pinned(str(error.strerror)) from None
     if code := gpus.pin(pages):
-        raise UserError(
-            f"host memory for the optimizer's state could not be pinned (CUDA error {code}); give the "
-            "trainer more memory, or set parallelism.offload to false",
-            OUT_OF_MEMORY,
-        )
+        raise _not_pinned(f"CUDA error {code}")
     return pages.as_strided(form.shape, form.stride())
+
+
+def _not_pinned(cause: str) -> UserError:
+    return UserError(
+        f"host memory for the optimizer's state could not be pinned ({cause}); give the trainer more memory, "
+        "or set parallelism.offload to false",
+        OUT_OF_MEMORY,
+    )
 
 
 def _unpin(tensor: torch.Tensor, device: torch.device) -> None:

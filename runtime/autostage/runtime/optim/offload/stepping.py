@@ -27,9 +27,7 @@ class OffloadedOptimizer:
         self._host, self._streams = host, streams
         self._is_elementwise = is_elementwise(optimizer)
         for weight in self._weights():  # Adagrad, for one, has state before its first step.
-            for slot, value in self._state.slots(weight):
-                if self._is_movable(value := local_tensor(value) if torch.is_tensor(value) else value):
-                    self._state.put(weight, slot, self.reserve(weight, slot, value).copy_(value))
+            self._on_host(weight)
 
     def reserve(
         self, weight: torch.Tensor, slot: str, like: torch.Tensor, dtype: torch.dtype | None = None
@@ -50,7 +48,7 @@ class OffloadedOptimizer:
         if self._is_elementwise:
             weights = [weight for weight in weights if weight.grad is not None]
         # Every run of a weight's elements starts from the state as it is now.
-        found = {weight: dict(self._state.slots(weight)) for weight in weights}
+        found = {weight: self._on_host(weight) for weight in weights}
         may_cut = {weight: self._may_cut(weight, slots) for weight, slots in found.items()}
 
         def stored(part: WeightPart) -> Stored:
@@ -61,6 +59,18 @@ class OffloadedOptimizer:
             self._streams.run(may_cut, stored, partial(self._step_batch, found, call))
         for hook in after:
             hook(optimizer, *call)
+
+    def _on_host(self, weight: torch.Tensor) -> dict[str, Any]:
+        """Returns the weight's state, once what a factory, a hook or a scheduler put there is moved."""
+        slots = dict(self._state.slots(weight))
+        for slot, given in slots.items():
+            value, held = local_tensor(given) if torch.is_tensor(given) else given, self._held(weight, slot)
+            if given is not held and (
+                self._is_movable(value) or (held is not None and is_plain_array(value))
+            ):
+                slots[slot] = self.reserve(weight, slot, value).copy_(value)
+                self._state.put(weight, slot, slots[slot])
+        return slots
 
     def _step_batch(
         self,
@@ -110,8 +120,11 @@ class OffloadedOptimizer:
     def _weights(self) -> list[torch.Tensor]:
         return [weight for group in self._optimizer.param_groups for weight in group["params"]]
 
+    def _held(self, weight: torch.Tensor, slot: str) -> torch.Tensor | None:
+        return self._host.get((id(weight), slot))
+
     def _is_ours(self, weight: torch.Tensor, slot: str, value: Any) -> bool:
-        return value is not None and value is self._host.get((id(weight), slot))
+        return value is not None and value is self._held(weight, slot)
 
     def _is_movable(self, value: Any) -> bool:
         return is_plain_array(value) and value.device == self._host.device

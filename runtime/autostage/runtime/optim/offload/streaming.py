@@ -1,8 +1,9 @@
 """Passes host tensors through a GPU in batches, so that it holds two batches at most.
 
 A batch arrives on one side stream while the one before is updated and then leaves on another, since PCIe
-carries both ways at once. The host never waits. Device memory is allocated and freed on the rank's own
-stream, where it reuses what the activations have left. That stream waits for a copy before its memory goes.
+carries both ways at once. The host waits only at the end. Device memory is allocated and freed on the
+rank's own stream, where it reuses what the activations have left. That stream waits for a copy before its
+memory goes.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -75,8 +76,8 @@ class StateStreams:
     ) -> None:
         """Calls `update` with each batch and the device's copies of what is `stored` for its parts.
 
-        `weights` says of each whether it may be cut. Whatever the rank's stream does next comes after the
-        last copy to the host.
+        `weights` says of each whether it may be cut. It returns once the last copy has reached the host,
+        where a hook or a scheduler may read or reset the state at once.
         """
         batches = list(_in_batches(weights, self._batch_bytes))
         arrived = self._fetch(map(stored, batches[0])) if batches else []
@@ -89,7 +90,8 @@ class StateStreams:
             leaving = update(batch, current)
             current.clear()
             self._copy(leaving, self._leaving)
-        self._join()
+        if self._leaving is not None:
+            self._leaving.synchronize()
 
     def _fetch(self, parts: Iterable[Stored]) -> list[Stored]:
         fetched, copies = list[Stored](), Copies()
