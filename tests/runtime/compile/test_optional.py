@@ -4,9 +4,10 @@ import pytest
 import torch
 from torch import nn
 
-from autostage.runtime.compile import compiler
+from autostage.runtime.compile import compiler, trial
 from autostage.runtime.compile.heartbeat import CompileHeartbeat
 from autostage.runtime.compile.optional import OptionalCompiler
+from tests import gpus
 from tests.runtime import harness
 from tests.runtime.harness import job
 
@@ -126,6 +127,19 @@ def test_a_part_that_fails_its_trial_runs_eagerly(cause, compiling):
     own.accept(own.try_parts())
     assert_is_gated(part, *arguments())
     assert not own.compiled_functions and len(notes) == 1 and cause in notes[0]
+
+
+@gpus.in_process
+def test_a_part_that_peaks_higher_than_its_eager_code_fails_its_trial():
+    def peaking(spare):
+        def backward(gradient):
+            return gradient + torch.empty(spare, dtype=torch.uint8, device="cuda")[0].zero_()
+
+        return lambda *given: (_Passes.apply(gated(*given)[0], backward, 0),)
+
+    call = trial.RecordedCall([each.detach().cuda().requires_grad_() for each in arguments()], "cuda")
+    assert call.fault(gated, peaking(2**20), ()) is None
+    assert "more memory" in call.fault(gated, peaking(trial.SPARE_BYTES + 2**20), ())
 
 
 def test_a_trial_leaves_buffers_and_gradients_alone_and_needs_no_freed_weight(compiling):

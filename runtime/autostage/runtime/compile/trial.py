@@ -11,6 +11,9 @@ from autostage.runtime.torch_private import tree_flatten, tree_leaves, tree_unfl
 _TOLERANCE, _HALF_TOLERANCE = 1e-3, 0.05
 """Relative L2 errors. Compiled code skips the rounding between 16-bit ops, so it differs more there."""
 _MORE_MEMORY, _UNCOUNTED_BYTES = 1.02, 2**16
+SPARE_BYTES = 2**28
+"""How much higher a part may peak than its eager code. Parts peak one at a time, within the plan's margin."""
+_TOO_LARGE = "its compiled code would take more memory than is planned"
 
 
 class _Outcome(NamedTuple):
@@ -29,6 +32,7 @@ class RecordedCall:
         detached = {id(leaf): _detached(leaf) for leaf in leaves if torch.is_tensor(leaf)}
         self._leaves = [detached.get(id(leaf), leaf) for leaf in leaves]
         self._positions = [at for at, argument in enumerate(arguments) for _ in tree_leaves(argument)]
+        self._is_on_gpu = device_type == "cuda"
         self._autocast = torch.autocast(
             device_type,
             torch.get_autocast_dtype(device_type),
@@ -51,8 +55,20 @@ class RecordedCall:
             return "its compiled code gives other gradients"
         sizes = zip(actual.kept_bytes, expected.kept_bytes, strict=True)
         if any(own > _MORE_MEMORY * planned + _UNCOUNTED_BYTES for own, planned in sizes):
-            return "its compiled code would take more memory than is planned"
+            return _TOO_LARGE
+        del expected, actual
+        if self._is_on_gpu:  # in runs of their own, since the first tunes its kernels on copies
+            planned, own = (self._peak_bytes(function, leaves, written) for function in (eager, compiled))
+            return _TOO_LARGE if own > planned + SPARE_BYTES else None
         return None
+
+    def _peak_bytes(self, function: Callable[..., Any], leaves: list[Any], written: Collection[int]) -> int:
+        """It resets the device's peak, so that a trial's does not count as the job's."""
+        torch.accelerator.reset_peak_memory_stats()
+        self._run(function, leaves, written)
+        peak = torch.accelerator.max_memory_allocated()
+        torch.accelerator.reset_peak_memory_stats()
+        return peak
 
     def _run(self, function: Callable[..., Any], leaves: list[Any], written: Collection[int]) -> _Outcome:
         sources = list({id(leaf): leaf for leaf in leaves if getattr(leaf, "requires_grad", False)}.values())
