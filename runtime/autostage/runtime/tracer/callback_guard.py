@@ -6,15 +6,12 @@ and a checkpoint would not hold it.
 
 from collections.abc import Callable
 from functools import cached_property, update_wrapper
-from numbers import Number
 from typing import Any
 
-import torch
 from torch import nn
 
-from autostage.api.errors import UserError
-from autostage.runtime.torch_private import version_of
 from autostage.runtime.tracer.read_variables import Variable, holders_reached_by, variables_read_by
+from autostage.runtime.tracer.variable_changes import refusing_changes
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.plain_numbers import HeldNumber
 from autostage.runtime.user_code.stale_models import relink
@@ -36,18 +33,16 @@ class CallbackGuard:
         return id(number.holder) in self._holders and number.place not in self._watched
 
     def _guarded(self, callback: Callable[..., Any], name: str) -> Callable[..., Any]:
+        def message(changed: str) -> str:
+            return (
+                f"{name} changed `{changed}`, which training reads, but it runs in one process only; change "
+                "that from the scheduler or an optimizer's step hook, or give the callback a variable of its "
+                "own"
+            )
+
         def call(*arguments: Any) -> Any:
-            before = [(variable, _state(variable.now())) for variable in self._watched.values()]
-            result = callback(*arguments)
-            for variable, state in before:
-                if _state(variable.now()) != state:
-                    raise UserError(
-                        f"{name} changed `{variable.name:.100}`, which training reads, but it runs in one "
-                        "process only; change that from the scheduler or an optimizer's step hook, or give "
-                        "the callback a variable of its own",
-                        "InvalidEntrypoint",
-                    )
-            return result
+            with refusing_changes(self._watched.values(), message):
+                return callback(*arguments)
 
         return update_wrapper(call, callback, assigned=(), updated=())
 
@@ -63,13 +58,3 @@ class CallbackGuard:
         roots = [job.loss, self._model, job.optimizer, job.scheduler, job.dataset, job.collate_fn]
         read = variables_read_by(roots if holders else ())
         return {each.place: each for each in read if each.may_be_in(holders) or id(each.now()) in holders}
-
-
-def _state(value: Any) -> Any:
-    """Returns what differs once the value is replaced or changed. It does not wait for a GPU."""
-    kind = type(value)
-    if issubclass(kind, torch.Tensor):
-        return id(value), value.is_inference() or version_of(value), value.requires_grad
-    if issubclass(kind, Number | str):
-        return str(value)
-    return id(value), issubclass(kind, list) and len(value)

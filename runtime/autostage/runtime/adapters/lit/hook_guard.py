@@ -3,17 +3,14 @@
 They run on the skeleton, in one process, so the module that trains would never see the change.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from numbers import Number
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from autostage.api.errors import UserError
 from autostage.runtime.adapters.lit.metrics import outer_metrics
-from autostage.runtime.torch_private import version_of
 from autostage.runtime.tracer.read_variables import variables_read_by
+from autostage.runtime.tracer.variable_changes import refusing_changes
 
 _IN_A_PASS = (
     *("training_step", "validation_step"),
@@ -39,24 +36,12 @@ class HookGuard:
             and not (type(held := variable.now()) is list and not held)
         ]
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        before = [(variable, value := variable.now(), _state(value)) for variable in self._watched]
-        yield
-        for variable, _, state in before:  # The old value is kept, so that no new one gets its id.
-            if _state(variable.now()) != state:
-                raise UserError(
-                    f"{self._name}.on_validation_epoch_start or on_validation_epoch_end changed "
-                    f"`{variable.name:.100}`, which training reads, but they run in one process only; let "
-                    "training_step compute it from self.current_epoch, or use a scheduler",
-                    "InvalidEntrypoint",
-                )
+    def watching(self) -> AbstractContextManager[None]:
+        return refusing_changes(self._watched, self._message)
 
-
-def _state(value: Any) -> Any:
-    kind = type(value)
-    if issubclass(kind, torch.Tensor):
-        return id(value), value.is_inference() or version_of(value), value.requires_grad
-    if issubclass(kind, Number | str):
-        return str(value)
-    return id(value), issubclass(kind, list) and len(value)
+    def _message(self, changed: str) -> str:
+        return (
+            f"{self._name}.on_validation_epoch_start or on_validation_epoch_end changed `{changed}`, which "
+            "training reads, but they run in one process only; let training_step compute it from "
+            "self.current_epoch, or use a scheduler"
+        )
