@@ -37,7 +37,7 @@ def _broken_or_slow(graph, inputs):
     return graph.forward
 
 
-def unasked(inner, faulty=False):
+def unasked(inner, faulty=False, params=None):
     """The stand-in has no Triton, so there the graphs are made as for inductor, and then run op by op."""
     if multiprocessing.parent_process():  # and not in the test's own process
         if torch.version.cuda is None:
@@ -45,7 +45,7 @@ def unasked(inner, faulty=False):
         if faulty:
             compiler.BACKEND, os.environ["COMPILING_SECONDS"] = _broken_or_slow, "12"
     module, _, function = inner.partition(":")
-    return getattr(importlib.import_module(f"tests.runtime.jobs.{module}"), function)()
+    return getattr(importlib.import_module(f"tests.runtime.jobs.{module}"), function)(**params or {})
 
 
 def noisy():

@@ -1,7 +1,6 @@
 """Finds what a job does that needs its own module, and that a fused graph would therefore refuse or miss."""
 
 import dis
-from numbers import Number
 from types import CodeType
 
 from torch import nn
@@ -13,6 +12,7 @@ from autostage.runtime.capture.program import Program
 from autostage.runtime.data.layout import BatchLayout
 from autostage.runtime.distributed.weight_hooks import accumulates_in_groups
 from autostage.runtime.torch_private import has_gradient_hooks
+from autostage.runtime.tracer.graph_constants import is_held_fixed
 from autostage.runtime.tracer.read_variables import Variable, holders_reached_by, variables_read_by
 from autostage.runtime.training import Training
 from autostage.runtime.user_code.references import job_codes
@@ -66,11 +66,7 @@ def _change_between_passes(training: Training, model: nn.Module) -> str | None:
         return None
     holders = holders_reached_by(roots)
     for variable in variables_read_by([training.loss, model]):
-        if (
-            _key(variable) in written
-            and issubclass(type(variable.now()), Number)
-            and variable.may_be_in(holders)
-        ):
+        if _key(variable) in written and is_held_fixed(variable.now()) and variable.may_be_in(holders):
             return f"it may change `{variable.name:.100}` as it trains"
     return None
 

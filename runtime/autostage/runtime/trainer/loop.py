@@ -306,6 +306,9 @@ class Trainer:
         self._compression.step = step
         loss = self._engine.accumulate(microbatches)
         self._compression.release_restored()
+        for weight in self._local.parameters.values():
+            if not weight.requires_grad:  # A graph has a gradient for one that was frozen after the trace.
+                weight.grad = None
         return loss
 
     def _reevaluate_loss(self, microbatches: list[Batch] | None) -> tuple[float, float]:

@@ -180,24 +180,20 @@ class DataParallelEngine:
         return [number for number in held if not isinstance(number.now(), torch.Tensor)]
 
     def _leave_graph_if_stale(self) -> None:
-        """Takes the loss and its values from the module alone, once a number in the graph has changed."""
-        program = self._values.program
-        if program and program.named:
-            is_stale = self._has_left_graph()
-        else:
-            is_stale = bool(self._constants and self._constants.first_changed())
-        if not is_stale:
+        """Takes the loss and its values from the module alone, once what the graph holds has changed."""
+        program, is_stale = self._values.program, bool(self._constants and self._constants.first_changed())
+        if not (self._has_left_graph(is_stale) if program and program.named else is_stale):
             return
         if self._traced_loss and self._setup.speedups:
-            self._setup.speedups.note("it runs eagerly from now on, since a number in the loss has changed")
+            self._setup.speedups.note("it runs eagerly from now on, since what the loss reads has changed")
         self._traced_loss = self._root.traced = self._constants = None
         if program and program.named:
             self._values.follow(None, as_returned=not self._is_divided)
 
-    def _has_left_graph(self) -> bool:
-        """Whether such a number has changed on any replica. It is a collective call."""
+    def _has_left_graph(self, is_stale: bool = False) -> bool:
+        """Whether any replica `is_stale`, or has changed such a number. It is a collective call."""
         changed = (number for number in self._traced_numbers if number.now() != number.value)
-        has_left = torch.tensor(int(not all(map(self._guard.is_callbacks_own, changed))))
+        has_left = torch.tensor(int(is_stale or not all(map(self._guard.is_callbacks_own, changed))))
         if self._plan.replicas > 1:
             with self._parallel.clock.doing(Activity.IDLE):
                 dist.all_reduce(has_left, group=self._parallel.host_group)

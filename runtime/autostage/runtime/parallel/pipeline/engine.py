@@ -101,9 +101,9 @@ class PipelineEngine:
         return self._evaluation.run(self._weights, batches, self.evaluation_log)
 
     def _require_constants(self) -> None:
-        if variable := self._constants.first_changed():
+        if name := self._constants.first_changed():
             raise UserError(
-                f"`{variable.name:.100}` has changed, and this plan runs a traced graph, which holds its "
+                f"`{name:.100}` has changed, and this plan runs a traced graph, which holds its "
                 "first value; set training.fuse to false, and pin all degrees in parallelism to 1",
                 "CannotSplit",
             )
