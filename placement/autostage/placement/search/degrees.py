@@ -102,13 +102,18 @@ class Techniques:
             exchange
             for exchange in self._graph.context_exchanges
             if self._pins.context_exchange in (None, exchange)
-            and (exchange == "ring" or self._heads_divide(dims))
+            and (exchange == "ring" or not self.undivided_heads(dims))
         ]
 
-    def _heads_divide(self, dims: ParallelDims) -> bool:
-        """Whether each rank gets whole query heads, and with them whole key heads or copies of one."""
+    def undivided_heads(self, dims: ParallelDims) -> list[tuple[int, int, int]]:
+        """Returns the query heads, key heads and ranks of each attention that an all-to-all cannot divide.
+
+        Each rank must get whole query heads, and with them whole key heads or copies of one.
+        """
         parts = ((heads, keys, dims.context * dims.tensor**in_block) for heads, keys, in_block in self._heads)
-        return all(heads % by == 0 and not (keys % by and by % keys) for heads, keys, by in parts)
+        return sorted(
+            (heads, keys, by) for heads, keys, by in parts if heads % by or (keys % by and by % keys)
+        )
 
     def _experts(self, dims: ParallelDims) -> list[int]:
         legal = [degree for degree in expert_degrees(self._graph) if dims.gradient_ranks % degree == 0]

@@ -7,7 +7,7 @@ from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.config.parallel_config import MAX_ACTIONS, ParallelConfig
 from autostage.placement.costs.chain import Chains
 from autostage.placement.search.config_grid import config_grid, shards_evenly
-from autostage.placement.search.pin_checks import check_pins, listed
+from autostage.placement.search.pin_checks import check_pins, listed, sharding_pin
 
 _NO_OBSTACLE = (
     "placer",
@@ -60,15 +60,20 @@ def _why_none(chains: Chains, spec: JobSpec) -> str:
     graph, pins, training = chains.graph, spec.parallelism, spec.training
     fewest, most, batch = spec.devices.min, spec.max_devices, training.global_batch_size
     facts = [
-        f"parallelism.{name} is {str(value).lower()}"
+        f"parallelism.{type(pins).model_fields[name].alias} is {str(value).lower()}"
         for name, value in pins
         if value is not None and name not in _NO_OBSTACLE
     ]
     unit = (training.micro_batch_size or 1) * (pins.microbatches or 1)
     if not ExchangeRules.of_job(spec).may_shard:
         facts.append("its gradient exchange rules out sharded weights")
-    if pins.sharded and pins.replicas and not shards_evenly(graph, pins.replicas):
-        facts.append(f"its weights have no dimension that {pins.replicas} shards divide")
+    shards = (pins.shards or pins.replicas or 0) * (pins.context or 1)
+    if sharding_pin(pins) and shards and not shards_evenly(graph, shards):
+        facts.append(f"its weights have no dimension that {shards} shards divide")
+    if (pins.shards or 1) > 1 and not pins.replicas:
+        facts.append(f"the replicas must be a multiple of the {pins.shards} shards")
+    if (pins.expert or 1) > 1 and not pins.replicas:
+        facts.append(f"replicas x context must be a multiple of {pins.expert}, to divide the experts")
     if training.micro_batch_size:
         facts.append(f"training.microBatchSize is {training.micro_batch_size}")
     if not pins.replicas:
