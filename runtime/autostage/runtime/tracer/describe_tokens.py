@@ -34,7 +34,7 @@ def describe_tokens(graph: Graph, dataflow: Dataflow, scaled: Measure) -> None:
     coupled = {op for op, described in zip(program.ops, graph.ops, strict=True) if described.exchanges}
     flow = follow_tokens(dataflow, blocks, coupled)
     if flow.obstacle or not flow.divided:
-        graph.context_reason = (flow.obstacle or "its attention reads all samples at once")[:2000]
+        graph.context_reason = (flow.obstacle or "the model's attention reads all samples at once")[:2000]
         return
     divide_between_blocks(dataflow, flow, blocks)
     columns, seen = gathering_columns(dataflow, flow, blocks), set[tuple[fx.Node, Level]]()

@@ -149,7 +149,7 @@ class _Propagation:
         self._lengths = {axis.length for axis in self._wanted.values()}
         self._lengths |= {axis.length for each in self._attentions.values() for axis in each.reads.values()}
         if not self._lengths:
-            self.flow.obstacle = "it has no attention over a sequence"
+            self.flow.obstacle = "the model has no attention over a sequence"
             return
         for op in reversed(ops):
             divided = self._attentions.get(op) or self._as_wanted(op)
