@@ -120,3 +120,16 @@ def test_a_ring_skips_what_a_window_hides_and_builds_only_tiles():
     pairs, own = _pairs(length, 4, 1, TiledMask(partial(tile_of, everything), reach=4096))
     assert pairs == 2 * 4096 * length / 4
     assert {block.mask().shape for block in own} == {(4096, 4096)}
+
+
+@pytest.mark.parametrize("additive", [False, True])
+def test_a_ring_applies_both_a_mask_and_causality(additive, monkeypatch):
+    monkeypatch.setattr(blocks, "TILE_TOKENS", 3)
+    operands, split = torch.randn(3, 2, 2, 7, 8), TokenSplit(2, 1, 1, ((range(7),),))
+    shown = (torch.arange(7) < torch.tensor([[7], [4]]))[:, None, None]
+    mask = torch.zeros(shown.shape).masked_fill(~shown, -1e9) if additive else shown
+    call = AttentionCall(*operands, mask, 0.0, True, None, False, split, split)
+    torch.testing.assert_close(
+        attend_by_ring(SimpleNamespace(size=1, index=0), call),
+        F.scaled_dot_product_attention(*operands, mask, is_causal=True),
+    )

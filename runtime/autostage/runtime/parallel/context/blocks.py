@@ -61,6 +61,16 @@ def blocks_of(
                 yield AttentionBlock(at, of, mask=partial(mask.tile, rows, columns))
 
 
+def with_causality(mask: TiledMask, device: torch.device) -> TiledMask:
+    """Also hides all later keys. The fused kernels do so if they get both a mask and `is_causal`."""
+
+    def tile(rows: range, columns: range) -> torch.Tensor:
+        given, past = mask.tile(rows, columns), _causal_tile(device, rows, columns)
+        return given.where(past, -math.inf) if given.is_floating_point() else given & past
+
+    return TiledMask(tile, mask.reach or sys.maxsize)
+
+
 def without_absorbed_scores(
     mask: TiledMask, query: torch.Tensor, queries: Spans, keys: int
 ) -> tuple[TiledMask, torch.Tensor]:

@@ -25,6 +25,7 @@ from autostage.runtime.parallel.context.blocks import (
     AttentionBlock,
     TiledMask,
     blocks_of,
+    with_causality,
     without_absorbed_scores,
 )
 from autostage.runtime.parallel.context.call import AttentionCall
@@ -38,6 +39,8 @@ def attend_by_ring(group: TokenGroup, call: AttentionCall) -> Tensor:
     query, mask, width = call.query, call.mask, call.value.shape[-1]
     if isinstance(mask, Tensor):
         mask = TiledMask(partial(tile_of, mask.detach()))
+    if mask and call.is_causal:
+        mask = with_causality(mask, query.device)
     if mask and mask.tile(range(1), range(1)).is_floating_point():
         mask, query = without_absorbed_scores(
             mask, query, call.queries.spans[group.index], sum(call.keys.counts)
