@@ -70,6 +70,15 @@ class _ClippedGradient(torch.autograd.Function):
         return gradient / (gradient.norm() + 1e-6) * 0.01
 
 
+@torch.library.custom_op("long_contexts::clip_gradient", mutates_args=())
+def _clip_gradient(x: torch.Tensor) -> torch.Tensor:
+    return x.clone()
+
+
+_clip_gradient.register_fake(torch.empty_like)
+_clip_gradient.register_autograd(_ClippedGradient.backward)
+
+
 class Layer(nn.Module):
     def __init__(self, habit, dropout):
         super().__init__()
@@ -116,6 +125,10 @@ class Layer(nn.Module):
             x = _ClippedGradient.apply(x) + x
             x[:, 1:] += x[:, :-1].tanh()
             x[:, 0] = 1.0
+        if self.habit == "scatter":  # Its index reaches only the first token.
+            x = x.scatter(2, x.new_zeros(x.shape[0], 1, 1, dtype=torch.long), 3.0)
+        if self.habit == "custom op":
+            x = _clip_gradient(x) + x
         y = self.down(self.up(x).relu_())
         y[..., :4] *= 2
         y += x

@@ -13,6 +13,7 @@ SEQUENCE = {"tensor": 2, "sequence": True}
 MODELS = {
     "written": ("written", {"data": "ragged"}, {}),
     "habits": ("written", {"habits": ["stock", "written", "window", "mixing"]}, {}),
+    "scatter": ("written", {"habits": ["scatter", "custom op"]}, {}),
     "bias": ("written", {"habits": ["bias"]}, {"fuse": True}),
     "llama": ("language_model", {"family": "llama", "data": "left-padded"}, {"fuse": True}),
     "unpadded": ("language_model", {"family": "llama", "length": 16}, {"fuse": True}),
@@ -48,6 +49,7 @@ def case(model, *pins, marks=slow, **more):
         case("written", SEQUENCE, stages=2, microbatches=8, schedule="zero-bubble"),
         case("habits", RING, SEQUENCE, context=2),
         case("habits", HEADS, context=2, stages=2, recompute=True),
+        case("scatter", RING, context=2),
         case("bias", HEADS, context=2),
         case("llama", HEADS, context=4),
         case("llama", RING, SEQUENCE, context=2, sharded=True, recompute=True),

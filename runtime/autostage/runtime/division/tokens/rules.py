@@ -17,6 +17,8 @@ ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 RESHAPING = RESHAPES | {"squeeze", "unsqueeze"}
 FILLS = {"empty", "zeros", "ones", "full"}
 """They make a tensor of a given size, as for a result that is then written piece by piece."""
+_SCATTERS = {"scatter", "scatter_add", "scatter_reduce"}
+"""They do not broadcast: an index with one row reaches only the first token."""
 
 
 class DividedOp(NamedTuple):
@@ -86,7 +88,7 @@ class TokenRules:
             own, shape = None, self.shape(node)
             if len(shape) != len(dims) or dims.count(label) > 1:
                 return None
-            if label in dims and shape[dim := dims.index(label)] != 1:
+            if label in dims and (shape[dim := dims.index(label)] != 1 or base_name(op) in _SCATTERS):
                 if not same_size(shape[dim], size):
                     return None
                 own = axis.at(dim)

@@ -71,7 +71,7 @@ class OwnTokens:
     def __call__(self, op: fx.Node, copied: fx.Node) -> fx.Node:
         divided, name = self._flow.divided.get(op), base_name(op)
         if divided is None:
-            if kind(op) == "autograd_function" and Level.CONTEXT in self._layout.groups:
+            if _has_own_backward(op) and Level.CONTEXT in self._layout.groups:
                 # Its backward pass need not be linear, so it must not get one rank's term of the gradient.
                 _then(copied, self._with_complete_gradients)
         elif divided.result is None:
@@ -186,6 +186,11 @@ class OwnTokens:
         if (graph, size) not in self._converted:
             self._converted[graph, size] = size_node(graph, partial(self._program.sizes.evaluate, size))
         return self._converted[graph, size]
+
+
+def _has_own_backward(op: fx.Node) -> bool:
+    """Whether it is an autograd function, or an op that was defined with `torch.library`."""
+    return kind(op) == "autograd_function" or getattr(op.target, "namespace", "aten") not in ("aten", "prims")
 
 
 def _then(copied: fx.Node, finish: Callable[[Any], Any]) -> None:
