@@ -18,7 +18,7 @@ from autostage.runtime.compile.compiler import Compiler
 from autostage.runtime.compile.graphs import compiled_graph
 from autostage.runtime.compile.heartbeat import CompileHeartbeat
 from autostage.runtime.model.deferred_init import build_materialized, state_tensors
-from autostage.runtime.parallel.chunks.replay import Tape
+from autostage.runtime.parallel.chunks.replay import Replayed, Tape
 from autostage.runtime.parallel.data_parallel.traced_loss import TracedLoss
 from autostage.runtime.tracer.trace import training_layout
 from tests.runtime import harness
@@ -125,6 +125,21 @@ def test_kept_ops_run_once_and_the_others_twice_and_nothing_is_left_behind():
         gc.enable()
     assert selective.calls["mm"] == plain.calls["mm"] > 0
     assert selective.calls["silu"] == 2 * plain.calls["silu"] > 0
+
+
+@pytest.mark.parametrize("tokens", [3, 0])
+def test_a_rank_without_tokens_replays_like_its_peers_since_that_may_take_collectives(tokens):
+    runs, tape, weight = [], Tape(torch.device("cpu")), torch.ones(4, requires_grad=True)
+
+    def exchange(x):
+        runs.append(len(x))
+        return [x + 1]
+
+    run = Replayed(SimpleNamespace(inputs=["x"], outputs=["y"], function=exchange), False, set(), set())
+    (result,) = tape.run_kept(lambda y: [y * weight], tape.run_replayed(run, [torch.ones(tokens, 4)]))
+    tape.close()
+    result.sum().backward()
+    assert (runs, weight.grad.tolist()) == ([tokens] * 2, [2 * tokens] * 4)
 
 
 @pytest.mark.parametrize(

@@ -181,7 +181,8 @@ class Tape:
                 generator.set_state(state)
 
     def _note(self, tensor: Any, record: _Record | None, origin: Any, derive: _Derive) -> None:
-        if _is_dense(tensor) and tensor.numel():
+        """An empty tensor counts too. A rank without tokens must replay when its peers do, or they hang."""
+        if _is_dense(tensor):
             source = _Source(record, origin, derive, tensor.dtype, int(tensor.storage_offset()))
             self._sources.setdefault(tensor.untyped_storage(), source)
 
