@@ -56,6 +56,8 @@ def test_in_bf16_a_layer_waits_once_for_its_counts(tmp_path):
     if actual.events is not None:
         syncs = actual.events.where(kind="sync", rank=1, step=2)
         assert sum("experts" in event.caller.rpartition("/runtime/")[2] for event in syncs) == 2
+        first, *_ = actual.events.where(kind="transfer", name="all_to_all", rank=1)
+        assert "communicators" in first.caller  # NCCL has its buffers before torch fills the GPU.
 
 
 @SLOW

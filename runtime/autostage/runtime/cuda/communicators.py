@@ -14,3 +14,10 @@ def connect(group: dist.ProcessGroup, device: torch.device) -> None:
         dist.all_reduce(token, group=group)
         # Each of NCCL's algorithms connects by itself. Large messages take the ring, as every broadcast does.
         dist.broadcast(token, group=group, group_src=0)
+
+
+def connect_all_pairs(group: dist.ProcessGroup, device: torch.device) -> None:
+    """For an all-to-all, which needs buffers for each pair of ranks that `connect` does not make."""
+    if device.type == "cuda":
+        sent, received = torch.zeros(2, group.size(), device=device)
+        dist.all_to_all_single(received, sent, group=group)

@@ -11,6 +11,7 @@ from autostage.api.resources.job import ContextExchange
 from autostage.runtime.capture.export.attention_masks import copies_of_heads
 from autostage.runtime.capture.export.mask_recipes import MaskRecipe, recipe_of
 from autostage.runtime.capture.program import arguments, value
+from autostage.runtime.cuda.communicators import connect_all_pairs
 from autostage.runtime.division.tokens.flow import Level
 from autostage.runtime.parallel.context.all_to_all import attend_by_heads
 from autostage.runtime.parallel.context.blocks import TiledMask
@@ -61,10 +62,10 @@ class ContextAttention:
 
 def _connect(group: TokenGroup, exchange: ContextExchange, device: torch.device) -> None:
     """NCCL allocates memory for two ranks when they first trade, by when torch may hold all of the GPU."""
-    sent, received = torch.zeros(2, group.size, device=device)
     if exchange == "all-to-all":
-        dist.all_to_all_single(received, sent, group=group.group)
+        connect_all_pairs(group.group, device)
         return
+    sent, received = torch.zeros(2, group.size, device=device)
     transfers = [
         dist.P2POp(verb, tensor, group=group.group, group_peer=(group.index + step) % group.size)
         for verb, step, tensor in ((dist.isend, 1, sent), (dist.irecv, -1, received))

@@ -8,6 +8,7 @@ from torch import fx
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.fusion.experts_weights import divisible_experts
 from autostage.runtime.capture.kernels.experts import routed_experts
+from autostage.runtime.cuda.communicators import connect_all_pairs
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.experts.all_to_all import AllToAllDispatcher
 
@@ -18,9 +19,9 @@ class ExpertParallel:
     def __init__(self, dataflow: Dataflow, parallel: ParallelContext) -> None:
         program = dataflow.program
         self._mixtures = divisible_experts(program)
-        self._dispatcher = AllToAllDispatcher(
-            parallel.gradient_subgroup(parallel.plan.expert), parallel.clock
-        )
+        group = parallel.gradient_subgroup(parallel.plan.expert)
+        connect_all_pairs(group, parallel.device)
+        self._dispatcher = AllToAllDispatcher(group, parallel.clock)
         self.weights = {program.state[weight] for weights in self._mixtures.values() for weight in weights}
         """The names of those weights."""
 
