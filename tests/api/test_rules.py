@@ -96,6 +96,25 @@ def test_accepted(document):
     check_spec(JobSpec.model_validate(document))
 
 
+@pytest.mark.parametrize(
+    ("pins", "devices"),
+    [
+        ({"expert": 4}, 4),
+        ({"shards": 4, "stages": 2}, 8),
+        ({"expert": 4, "context": 2, "tensor": 2}, 8),
+        ({"expert": 2, "shards": 2, "context": 2}, 4),
+        ({"expert": 2, "replicas": 4}, 4),
+    ],
+    ids=str,
+)
+def test_the_default_devices_are_enough_for_experts_and_shards(pins, devices):
+    job = JobSpec.model_validate(spec(**pins))
+    check_spec(job)
+    assert job.max_devices == devices
+    with pytest.raises(UserError, match=f"raise devices.max to {devices} "):
+        check_spec(JobSpec.model_validate(spec(devices=(1, devices - 1), **pins)))
+
+
 def test_every_rule_has_an_example():
     examples = [JobSpec.model_validate(document) for document, _ in REFUSED]
     assert {rule for example in examples for rule in broken_rules(example)} == set(JOB_RULES)
@@ -114,7 +133,8 @@ def random_spec(rng):
     def maybe(*values):
         return rng.choice(values) if rng.random() < 0.4 else None
 
-    degrees = {name: maybe(1, 2, 3, 4) for name in ("stages", "replicas", "tensor", "microbatches")}
+    names = "stages", "replicas", "context", "tensor", "expert", "shards", "microbatches"
+    degrees = {name: maybe(1, 2, 3, 4) for name in names}
     return spec(
         rng.choice([1, 12, 16, 48, 2**31 - 1]),
         maybe(1, 2, 4, 2**31 - 1),

@@ -488,99 +488,199 @@ spec:
             type: object
             x-kubernetes-validations:
             - rule: 'self.devices.min <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))'
               messageExpression: '''devices.min %d is above devices.max %d; lower min or raise max''.format([self.devices.min,
                 (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))])'
             - rule: '((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
                 <= 4096'
               messageExpression: '''the parallelism pins need %d devices, and a job may have 4096; lower a pin''.format([((self.devices.min
                 + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))])'
-            - rule: '((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
-                <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
                 * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))])'
+            - rule: '((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))
+                <= (has(self.devices.max) ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))) || self.devices.min > (has(self.devices.max)
                 ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1))))'
-              messageExpression: '''the parallelism pins (stages x replicas x context x tensor) need a multiple
-                of %d devices, and devices.min and devices.max allow %d to %d; raise devices.max to %d or change
-                the pins''.format([((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))'
+              messageExpression: '''the parallelism pins need a multiple of %d devices, and devices.min and devices.max
+                allow %d to %d; raise devices.max to %d or change the pins''.format([((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)), self.devices.min, (has(self.devices.max)
                 ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)))), ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))), ((self.devices.min + ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)))])'
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))])'
             - rule: '!has(self.parallelism.stages) || !has(self.parallelism.replicas) || !has(self.parallelism.tensor)
                 || ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) >= self.devices.min'
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                >= self.devices.min'
               messageExpression: '''the parallelism pins (stages x replicas x context x tensor) use %d devices,
                 fewer than devices.min %d; lower devices.min or remove a pin''.format([((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)), self.devices.min])'
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)), self.devices.min])'
             - rule: 'self.training.globalBatchSize % ((has(self.parallelism.replicas) ? self.parallelism.replicas
                 : 1)) == 0'
               messageExpression: '''training.globalBatchSize %d does not divide into %d replicas; use %d or %d''.format([self.training.globalBatchSize,
@@ -669,26 +769,46 @@ spec:
                 || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1) || has(self.parallelism.replicas)
                 || (has(self.parallelism.context) ? self.parallelism.context : 1) > 1 || (has(self.devices.max)
                 ? self.devices.max : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
-                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
+                : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
                 * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)))) >= (2 * (has(self.parallelism.stages) ? self.parallelism.stages
-                : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))'
+                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas * (has(self.parallelism.context)
+                ? self.parallelism.context : 1) : (has(self.parallelism.expert) ? self.parallelism.expert : 1) >
+                (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context) ?
+                self.parallelism.context : 1) ? (has(self.parallelism.expert) ? self.parallelism.expert : 1) : (has(self.parallelism.shards)
+                ? self.parallelism.shards : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1))
+                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)))) >= (2 * (has(self.parallelism.stages)
+                ? self.parallelism.stages : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))'
               messageExpression: '''parallelism.sharded needs at least 2 replicas, so %d devices, and the job allows
                 %d; raise devices.max or remove sharded''.format([(2 * (has(self.parallelism.stages) ? self.parallelism.stages
                 : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)), (has(self.devices.max) ? self.devices.max
                 : ((self.devices.min + ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
-                ? self.parallelism.replicas : 1) * (has(self.parallelism.context) ? self.parallelism.context : 1)
-                * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1)) - 1) / ((has(self.parallelism.stages)
-                ? self.parallelism.stages : 1) * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1)
-                * (has(self.parallelism.context) ? self.parallelism.context : 1) * (has(self.parallelism.tensor)
-                ? self.parallelism.tensor : 1)) * ((has(self.parallelism.stages) ? self.parallelism.stages : 1)
-                * (has(self.parallelism.replicas) ? self.parallelism.replicas : 1) * (has(self.parallelism.context)
-                ? self.parallelism.context : 1) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))])'
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                - 1) / ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))
+                * ((has(self.parallelism.stages) ? self.parallelism.stages : 1) * (has(self.parallelism.replicas)
+                ? self.parallelism.replicas * (has(self.parallelism.context) ? self.parallelism.context : 1) : (has(self.parallelism.expert)
+                ? self.parallelism.expert : 1) > (has(self.parallelism.shards) ? self.parallelism.shards : 1) *
+                (has(self.parallelism.context) ? self.parallelism.context : 1) ? (has(self.parallelism.expert) ?
+                self.parallelism.expert : 1) : (has(self.parallelism.shards) ? self.parallelism.shards : 1) * (has(self.parallelism.context)
+                ? self.parallelism.context : 1)) * (has(self.parallelism.tensor) ? self.parallelism.tensor : 1))))])'
             - rule: '!((has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel)
                 || (has(self.parallelism.shards) ? self.parallelism.shards : 1) > 1) || !has(self.parallelism.schedule)
                 || self.parallelism.schedule in [''gpipe'', ''1f1b'']'
@@ -702,7 +822,7 @@ spec:
             - rule: '!has(self.parallelism.sharded) || self.parallelism.sharded || !((has(self.parallelism.sharded)
                 && self.parallelism.sharded) || has(self.parallelism.shardLevel) || (has(self.parallelism.shards)
                 ? self.parallelism.shards : 1) > 1)'
-              message: parallelism.sharded is false, and shards or shardLevel asks for sharding; remove one of them
+              message: parallelism.sharded is false, and shards or shardLevel asks for sharding; remove one
             - rule: '!has(self.parallelism.recompute) || self.parallelism.recompute || !((has(self.parallelism.recompute)
                 && self.parallelism.recompute) || has(self.parallelism.recomputeOps) || has(self.parallelism.recomputeLayers))'
               message: parallelism.recompute is false, and recomputeOps or recomputeLayers asks to recompute; remove

@@ -92,9 +92,10 @@ def test_under_auto_a_pinned_schedule_is_followed():
     assert plan(towers(), gpus(2), job(2, batch=4, size=4, schedule="1f1b")).placer == "dp"
 
 
-def test_sharding_is_refused():
-    with pytest.raises(UserError, match=r"remove parallelism\.sharded"):
-        plan(towers(), gpus(4), job(4, placer="learned", sharded=True))
+@pytest.mark.parametrize(("pin", "value"), [("sharded", True), ("shards", 2), ("shardLevel", "weights")])
+def test_sharding_is_refused(pin, value):
+    with pytest.raises(UserError, match=rf"remove parallelism\.{pin},"):
+        plan(towers(), gpus(4), job(4, placer="learned", **{pin: value}))
 
 
 def test_out_of_time_there_is_still_a_learned_plan():

@@ -5,6 +5,7 @@ import pytest
 from autostage.api.documents.graph import Attention
 from autostage.api.errors import UserError
 from autostage.placement import plan
+from autostage.placement.search.degrees import context_degrees
 from tests.placement.builders import gpus, job, transformer
 
 TOKENS = {"tokens_per_sample": 64, "context_limit": 64, "context_exchanges": ["all-to-all", "ring"]}
@@ -23,10 +24,10 @@ MUON = {"whole_weights_reason": "Muon reads each one whole"}
         (NO_RING, job(16, context=16), "24 heads, and a bias is learnt; use another parallelism.context"),
         ({}, job(2, expert=2), "expert is 2, but the model has no experts .*; remove the pin"),
         (EXPERTS, job(2, replicas=2, expert=4), "replicas x context, which is 2; make that a multiple of 4"),
-        (EXPERTS, job(2, expert=4), "replicas x context must be a multiple of 4.* allow 4"),
+        (EXPERTS, job(4, stages=1, batch=6, expert=4), "replicas x context must be a multiple of 4"),
         (EXPERTS, job(6, 36, shards=3, expert=2), "3 devices share a copy .* a multiple of the other"),
-        ({}, job(4, shards=3), "shards is 3, but .*globalBatchSize 32; use 1, 2 or 4"),
-        ({}, job(2, shards=4), "replicas must be a multiple of the 4 shards.* allow 4"),
+        ({}, job((1, 4), shards=3), "shards is 3, but .*globalBatchSize 32; use 1, 2 or 4"),
+        ({}, job(4, size=16, shards=4), "replicas must be a multiple of the 4 shards"),
         ({}, job(2, shards=1, shardLevel="weights"), "shards is 1, but parallelism.shardLevel needs two"),
         ({}, job(3, stages=1, tensor=1, shardLevel="weights"), "parallelism.shardLevel is weights"),
         (MUON, job(2, shards=2), "parallelism.shards divides matrices .* Muon .*; remove the pin"),
@@ -41,3 +42,10 @@ def test_the_refusal_names_the_cause_and_the_remedy(fields, spec, message):
             op.attention = Attention(heads=24, key_value_heads=6, query_bytes=(0, 8), key_value_bytes=(0, 2))
     with pytest.raises(UserError, match=message):
         plan(graph, gpus(), spec)
+
+
+def test_one_stage_and_no_tensor_degree_keep_an_unfused_model_on_its_module():
+    long = TOKENS | {"tokens_per_sample": 8192}
+    assert context_degrees(transformer(**long), job(4, stages=1, tensor=1)) == [1]
+    assert context_degrees(transformer(**long), job(4, stages=1)) == [1, 2, 4]
+    assert context_degrees(transformer(**long, fused=True), job(4, stages=1, tensor=1)) == [1, 2, 4]

@@ -45,3 +45,9 @@ def test_the_shares_match_brute_force(fast_gib):
 )
 def test_shares_stay_even_where_pins_or_the_model_ask_for_it(graph, spec):
     assert not plan(graph, gpus(7), spec).replica_sizes
+
+
+@pytest.mark.parametrize("pins", [{"recomputeOps": "all"}, {"recomputeLayers": 1.0}], ids=str)
+def test_uneven_shares_recompute_if_a_pin_says_what_to(pins):
+    found = plan(MODEL, gpus(7), job((1, 7), 64, stages=1, **pins))
+    assert found.replica_sizes and found.stages[0].recompute

@@ -264,9 +264,15 @@ class JobSpec(Section):
 
     @property
     def pinned_devices(self) -> int:
-        """The product of the pinned degrees; every plan's device count is a multiple of it."""
-        pins = self.parallelism
-        return (pins.stages or 1) * (pins.replicas or 1) * (pins.context or 1) * (pins.tensor or 1)
+        """The product of the pinned degrees; every plan's device count is a multiple of it.
+
+        Open replicas must still be enough for the pinned shards and experts.
+        """
+        pins, context = self.parallelism, self.parallelism.context or 1
+        gradient_ranks = (
+            pins.replicas * context if pins.replicas else max((pins.shards or 1) * context, pins.expert or 1)
+        )
+        return (pins.stages or 1) * gradient_ranks * (pins.tensor or 1)
 
     @property
     def min_devices(self) -> int:

@@ -33,18 +33,22 @@ _STAGES = _or_one("parallelism.stages")
 _REPLICAS = _or_one("parallelism.replicas")
 _CONTEXT = _or_one("parallelism.context")
 _TENSOR = _or_one("parallelism.tensor")
+_SHARDS = _or_one("parallelism.shards")
+_EXPERT = _or_one("parallelism.expert")
 _MICROBATCHES = _or_one("parallelism.microbatches")
 _MICRO_BATCH_SIZE = _or_one("training.microBatchSize")
 _BATCH = "self.training.globalBatchSize"
-_PINNED_DEVICES = _product(_STAGES, _REPLICAS, _CONTEXT, _TENSOR)
+_GRADIENT_RANKS = (
+    f"(has(self.parallelism.replicas) ? self.parallelism.replicas * {_CONTEXT} : "
+    f"{_EXPERT} > {_SHARDS} * {_CONTEXT} ? {_EXPERT} : {_SHARDS} * {_CONTEXT})"
+)
+_PINNED_DEVICES = _product(_STAGES, _GRADIENT_RANKS, _TENSOR)
 _PINNED_SAMPLES = _product(_REPLICAS, _MICROBATCHES, _MICRO_BATCH_SIZE)
 _DEVICES_OF_TWO_REPLICAS = _product("2", _STAGES, _TENSOR)
 _MIN = "self.devices.min"
 _FEWEST = f"(({_MIN} + {_PINNED_DEVICES} - 1) / {_PINNED_DEVICES} * {_PINNED_DEVICES})"
 _MAX = f"(has(self.devices.max) ? self.devices.max : {_FEWEST})"
 
-_SHARDS = _or_one("parallelism.shards")
-_EXPERT = _or_one("parallelism.expert")
 _SHARDED = (
     "(has(self.parallelism.sharded) && self.parallelism.sharded) || has(self.parallelism.shardLevel) || "
     f"{_SHARDS} > 1"
@@ -106,7 +110,7 @@ JOB_RULES: tuple[Rule, ...] = (
     ),
     Rule(
         cel=f"{_FEWEST} <= {_MAX} || {_MIN} > {_MAX}",
-        message="the parallelism pins (stages x replicas x context x tensor) need a multiple of %d devices, "
+        message="the parallelism pins need a multiple of %d devices, "
         "and devices.min and devices.max allow %d to %d; raise devices.max to %d or change the pins",
         values=(_PINNED_DEVICES, _MIN, _MAX, _FEWEST),
     ),

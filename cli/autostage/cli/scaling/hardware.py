@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from autostage.api.dims import ParallelDims
 from autostage.api.encoding.units import format_count
 from autostage.api.hardware.link_costs import MEASURED
 from autostage.api.hardware.topology import Topology
@@ -90,7 +89,7 @@ Hardware = SavedCluster | ThisMachine
 def default_device_counts(spec: JobSpec, capacity: int) -> list[int]:
     """Returns counts that double, from the fewest devices that the job's pins allow to `capacity`."""
     pins, fewest = spec.parallelism, spec.pinned_devices
-    if all(getattr(pins, degree) is not None for degree in ParallelDims._fields):
+    if pins.stages and pins.replicas and pins.tensor:
         return [fewest]
     most = max(min(capacity, MAX_DEVICES) // fewest, 1)
     return sorted({fewest * most, *(fewest << power for power in range(most.bit_length()))})

@@ -49,6 +49,11 @@ def _why_one_replica(graph: Graph, spec: JobSpec) -> str | None:
     return None if graph.division.over_replicas else graph.coupling_reason
 
 
+def pinned_recompute(pins: Parallelism) -> bool | None:
+    """A pin on what is recomputed also asks to recompute."""
+    return True if pins.recompute_ops or pins.recompute_layers else pins.recompute
+
+
 def recompute_pins(pins: Parallelism) -> RecomputePins:
     """Returns the pins on what is recomputed, less those that only say "all"."""
     ops, layers = pins.recompute_ops, pins.recompute_layers
@@ -81,8 +86,7 @@ def config_grid(
     graph, pins, batch = graph or chains.graph, spec.parallelism, spec.training.global_batch_size
     batch_divisors, rules = divisors(batch), ExchangeRules.of_job(spec)
     divides_evenly, techniques = cache(partial(shards_evenly, graph)), Techniques(graph, spec)
-    selective = recompute_pins(pins)
-    pinned = True if pins.recompute_ops or pins.recompute_layers else pins.recompute
+    selective, pinned = recompute_pins(pins), pinned_recompute(pins)
     needs_graph = (
         graph.fused
         or any(selective)

@@ -32,8 +32,11 @@ def tensor_degrees(graph: Graph) -> list[int]:
 
 
 def context_degrees(graph: Graph, spec: JobSpec) -> list[int]:
-    if spec.parallelism.context:
-        return [spec.parallelism.context]
+    pins = spec.parallelism
+    if pins.context:
+        return [pins.context]
+    if pins.stages == pins.tensor == 1 and not graph.fused:  # That is how a job asks to run its own module.
+        return [1]
     most = min(graph.context_limit, (graph.tokens_per_sample or 0) // _LEAST_TOKENS)
     return [1] if graph.whole_reason else [2**power for power in range(max(most, 1).bit_length())]
 

@@ -20,7 +20,12 @@ from autostage.placement.hardware.device import Device
 from autostage.placement.mapping.device_mapping import DeviceMapping
 from autostage.placement.mapping.pools import MachinePool
 from autostage.placement.search.budget import Budget
-from autostage.placement.search.config_grid import division_of, recompute_pins, shards_evenly
+from autostage.placement.search.config_grid import (
+    division_of,
+    pinned_recompute,
+    recompute_pins,
+    shards_evenly,
+)
 
 _MICROBATCH_CHOICES = 3
 _MAX_MICROBATCHES = 4096
@@ -90,7 +95,7 @@ class UnevenSearch:
             m for m in divisors(self._batch) if pins.microbatches in (None, m) and m <= _MAX_MICROBATCHES
         ]
         for sharded, recompute in product((False, True) if can_shard else (False,), (False, True)):
-            if pins.sharded not in (None, sharded) or pins.recompute not in (None, recompute):
+            if pins.sharded not in (None, sharded) or pinned_recompute(pins) not in (None, recompute):
                 continue
             budget.spend(_EFFORT * len(set(devices)))
             limits = {device: self._largest(device, replicas, sharded, recompute) for device in set(devices)}
@@ -107,7 +112,7 @@ class UnevenSearch:
                     yield split
 
     def _config(self, replicas: int, microbatches: int, size: int, sharded: bool) -> ParallelConfig:
-        recompute, rules = self._spec.parallelism.recompute, RING if sharded else self._rules
+        recompute, rules = pinned_recompute(self._spec.parallelism), RING if sharded else self._rules
         division = division_of(self._chain.graph, self._spec, size)
         return ParallelConfig(
             ParallelDims(replicas=replicas), microbatches, size, "1f1b", sharded, recompute, rules, division

@@ -21,6 +21,7 @@ from autostage.placement.placers.learned.policy import Policy, UnusableWeights, 
 from autostage.placement.placers.learned.search import best_placement, screened
 from autostage.placement.search.budget import PacedBudget
 from autostage.placement.search.joint import JointSearch, SearchResult
+from autostage.placement.search.pin_checks import sharding_pin
 from autostage.placement.search.variants import MANY_CONFIGS
 
 logger = logging.getLogger(__name__)
@@ -42,9 +43,9 @@ class LearnedPlacer:
     name = "learned"
 
     def configs(self, spec: JobSpec, legal: list[ParallelConfig]) -> list[ParallelConfig]:
-        if spec.parallelism.sharded:
+        if pin := sharding_pin(spec.parallelism):
             raise UserError(
-                "parallelism.placer is learned, whose stages cannot be sharded; remove parallelism.sharded, "
+                f"parallelism.placer is learned, whose stages cannot be sharded; remove parallelism.{pin}, "
                 "or set the placer to auto",
                 "NoLegalPlan",
             )
