@@ -165,7 +165,7 @@ def test_a_resumed_run_keeps_its_profile_while_that_holds(tmp_path):
 
     plan, profile = train(1), stored.read_text()
     assert plan.measured
-    assert (train(2), stored.read_text()) == (plan, profile)
+    assert (train(2), stored.read_text()) == (plan.model_copy(update={"steps": 2}), profile)
 
     with pytest.raises(UserError, match="different model"):
         train(3, widths=[8, 4])

@@ -23,6 +23,7 @@ from autostage.placement.costs.weights import WeightMemory, weights_of
 
 EdgeTraffic = Mapping[tuple[int, int], CutTraffic]
 """The traffic from each chunk to each chunk that reads its outputs."""
+_SAVE_THEIR_INPUTS = ("linear", "gated_activation", "mul", "silu", "gelu")
 
 
 class _Passes(NamedTuple):
@@ -119,5 +120,16 @@ def _passes(
     back = back + waiting_gradient_bytes(chain, stats, backward)
     made = chain.activations.gradients_made(stats.start, stats.stop, apart=backward is BackwardMode.SPLIT)
     first = back + np.minimum(made, weights.gradient_bytes)
-    batch = chain.batch_bytes(stats)
-    return _Passes(kept + batch, deferred, *(batch + levels for levels in (forward, back, first)))
+    extra = chain.batch_bytes(stats) - _saved_as_received(chain, stats) * (not rung)
+    return _Passes(kept + extra[-1], deferred, *(extra + levels for levels in (forward, back, first)))
+
+
+def _saved_as_received(chain: Chain, stats: ChunkStats) -> Levels:
+    """Returns, up to each op, the saved bytes that are the very tensors which the chunk has received."""
+    ops, first, last = chain.graph.ops, chain.op_index[stats.start], chain.op_index[stats.stop]
+    saved = np.zeros(last - first)
+    for at, op in enumerate(ops[first:last]):
+        if op.kind in _SAVE_THEIR_INPUTS and max(op.inputs, default=first) < first and chain.tensor == 1:
+            received = np.sum([ops[source].cut_bytes for source in op.inputs], axis=0)
+            saved[at] = received @ (1, stats.samples) * (tuple(received) == op.saved_bytes)
+    return saved.cumsum()

@@ -29,6 +29,8 @@ _UNLINKED = {
     *("select_scatter", ATTENTION_MASK, *RECURRENT),
 }
 """Their dimensions do not line up in the usual way, or one random number serves all tokens."""
+_BROADCAST_FIRST = {"cosine_similarity", "linalg_vecdot", "linalg_cross"}
+"""Their `dim` counts the dimensions of the operands once these are broadcast."""
 _ADD_A_LAST_DIM = {"embedding", "one_hot", "view_as_real"}
 _PRODUCTS = {"matmul", "mm", "bmm", "addmm", "baddbmm"}
 
@@ -50,6 +52,8 @@ def links_of(op: fx.Node) -> Links | None:
     if name == "getitem":
         return [(first, list(range(ndim)))]
     if not all(hasattr(value(node), "ndim") for node in operands):
+        return None
+    if name in _BROADCAST_FIRST and len({value(node).ndim for node in operands}) > 1:
         return None
     if getattr(op.target, "namespace", None) == "aten":
         if (order := _order_of_dims(op, value(first).ndim)) is not None:

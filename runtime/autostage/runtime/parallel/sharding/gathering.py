@@ -40,7 +40,7 @@ class WeightTable:
                 self.rounded[name] = RoundedWeight(self.gathered[name].tensor)
 
 
-class SegmentWeights:
+class SegmentGather:
     """The part of a `WeightTable` that one segment reads."""
 
     def __init__(self, reads: SegmentReads, table: WeightTable) -> None:
@@ -64,14 +64,14 @@ class Gathering:
 
     def __init__(self, parallel: ParallelContext, each_pass: bool) -> None:
         self._clock, self._each_pass = parallel.clock, each_pass
-        self._upcoming: deque[SegmentWeights] = deque()
+        self._upcoming: deque[SegmentGather] = deque()
         self._repeats = False
-        self._live: dict[SegmentWeights, None] = {}
+        self._live: dict[SegmentGather, None] = {}
         self._started: dict[GatheredWeight, list[AllGather]] = {}
         """For each weight that is not free, the gathers in flight that started with its own."""
 
     @contextmanager
-    def over(self, order: Iterable[SegmentWeights], repeats: bool = False) -> Iterator[None]:
+    def over(self, order: Iterable[SegmentGather], repeats: bool = False) -> Iterator[None]:
         """Wraps passes that enter the segments in this order, again and again if it `repeats`."""
         visited = (segment for segment in order if not segment.is_empty)
         self._upcoming, self._repeats = deque(segment for segment, _ in groupby(visited)), repeats
@@ -81,7 +81,7 @@ class Gathering:
         for segment in list(self._live):
             self._free(segment)
 
-    def enter(self, segment: SegmentWeights) -> dict[str, torch.Tensor]:
+    def enter(self, segment: SegmentGather) -> dict[str, torch.Tensor]:
         """Returns what the segment reads in place of the held weights, once that has arrived."""
         if segment.is_empty:
             return {}
@@ -97,26 +97,26 @@ class Gathering:
             self._start(following)
         return state
 
-    def _after(self, segment: SegmentWeights) -> SegmentWeights | None:
+    def _after(self, segment: SegmentGather) -> SegmentGather | None:
         upcoming = self._upcoming
         if upcoming and upcoming[0] is segment:
             upcoming.rotate(-1) if self._repeats else upcoming.popleft()
         return upcoming[0] if upcoming else None
 
-    def _start(self, segment: SegmentWeights) -> None:
+    def _start(self, segment: SegmentGather) -> None:
         if segment not in self._live:
             self._live[segment] = None
             missing = [weight for weight in segment.gathered.values() if weight not in self._started]
             self._started |= dict.fromkeys(missing, start_gathers(missing))
 
-    def _wait(self, segment: SegmentWeights) -> None:
+    def _wait(self, segment: SegmentGather) -> None:
         for gathers in (self._started.get(weight) for weight in segment.gathered.values()):
             if gathers:
                 with self._clock.doing(Activity.COMMUNICATION):
                     while gathers:
                         gathers.pop(0).wait()
 
-    def _free(self, segment: SegmentWeights) -> None:
+    def _free(self, segment: SegmentGather) -> None:
         self._wait(segment)
         del self._live[segment]
         for copy in segment.rounded.values():

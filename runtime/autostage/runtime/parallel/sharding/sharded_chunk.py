@@ -8,7 +8,7 @@ import torch
 
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.chunks.deferred_gradients import DeferredGradients
-from autostage.runtime.parallel.sharding.gathering import Gathering, SegmentWeights
+from autostage.runtime.parallel.sharding.gathering import Gathering, SegmentGather
 from autostage.runtime.parallel.sharding.reduction import GradientReduction
 from autostage.runtime.parallel.sharding.whole_weights import GatheredWeight
 
@@ -25,7 +25,7 @@ class ShardedChunk:
 
     def __init__(
         self,
-        segments: Sequence[SegmentWeights],
+        segments: Sequence[SegmentGather],
         gathering: Gathering,
         reduction: GradientReduction,
         parallel: ParallelContext,
@@ -67,7 +67,7 @@ class ShardedChunk:
             if self._running >= 0 and self.segments[self._running].has_backward:
                 self._gathering.enter(self.segments[self._running])
 
-    def _leave(self, segment: SegmentWeights) -> None:
+    def _leave(self, segment: SegmentGather) -> None:
         if self._parallel.plan.streams:  # Autograd joins the other streams only at the end of the pass.
             torch.accelerator.synchronize(self._parallel.device)
         work = self._take_deferred()

@@ -20,7 +20,7 @@ from autostage.runtime.distributed.local_state import LocalState
 from autostage.runtime.parallel.chunks.chunk import ChunkModule
 from autostage.runtime.parallel.chunks.stage_weights import StageWeights
 from autostage.runtime.parallel.chunks.weight_copies import WeightCopies
-from autostage.runtime.parallel.sharding.gathering import Gathering, SegmentWeights, WeightTable
+from autostage.runtime.parallel.sharding.gathering import Gathering, SegmentGather, WeightTable
 from autostage.runtime.parallel.sharding.reduction import GradientReduction
 from autostage.runtime.parallel.sharding.sharded_chunk import ShardedChunk
 from autostage.runtime.parallel.sharding.shards import ShardedWeight
@@ -52,7 +52,7 @@ class ShardedStage(StageWeights):
         self._reads = [set(reads.names) for chunk in chunks.values() for reads in chunk.reads]
         first = (self.chunks[chunk] for chunk, kind, microbatch in passes if (kind, microbatch) == ("F", 0))
         self._forward_order = [segment for chunk in first for segment in chunk.segments]
-        self._order: list[SegmentWeights] = []
+        self._order: list[SegmentGather] = []
         self._terms = Counter[ShardedWeight]()
         for chunk, kind, _ in passes:
             segments = self.chunks[chunk].segments
@@ -92,7 +92,7 @@ class ShardedStage(StageWeights):
         shared, followed = WeightTable(everything, self._shards, self.state, trains), {}
         for index, chunk in chunks.items():
             segments = [
-                SegmentWeights(
+                SegmentGather(
                     reads,
                     WeightTable([reads], self._shards, self.state, trains) if self._by_segment else shared,
                 )

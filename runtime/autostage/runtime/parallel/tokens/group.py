@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from autostage.runtime.distributed.context import ParallelContext
+from autostage.runtime.distributed.local_state import real_view
 from autostage.runtime.parallel.tokens.parts import TokenSplit, in_order
 from autostage.runtime.timing.clock import Activity
 
@@ -97,7 +98,8 @@ class TokenGroup:
             each_rank = (torch.cat(_runs(term, split, rank), dim) for rank in range(self.size))
             parts = torch.stack([_padded(part, dim, max(counts)) for part in each_rank])
         total = parts.new_empty(parts.shape[1:])
-        work = _reduce_scatter(total.view(-1), parts.contiguous().view(-1), group=self.group, async_op=True)
+        received, sent = (real_view(each).view(-1) for each in (total, parts.resolve_conj().contiguous()))
+        work = _reduce_scatter(received, sent, group=self.group, async_op=True)
 
         def finish() -> torch.Tensor:
             with self.communicating():
