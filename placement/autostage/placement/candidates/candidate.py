@@ -95,7 +95,7 @@ class Candidate:
                 hops[stage - 1],
                 hops[stage],
                 hops[-1],
-                *subgroups[stage],
+                **vars(subgroups[stage]),
             )
             for stage, device in enumerate(self.mapping.stage_devices)
         ]

@@ -1,13 +1,13 @@
 """`StageHardware`: what a stage's times depend on, beside its ops and its config."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import LOOPBACK, Link
 
 
-class GroupLinks(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class GroupLinks:
     """The links within the groups that a config makes of a stage's gradient ranks."""
 
     context_link: Link = LOOPBACK
@@ -21,7 +21,7 @@ class GroupLinks(NamedTuple):
 
 
 @dataclass(frozen=True)
-class StageHardware:
+class StageHardware(GroupLinks):
     """The device that a stage runs on, and the links that each kind of its traffic takes."""
 
     device: Device
@@ -31,10 +31,3 @@ class StageHardware:
     entry_link: Link
     exit_link: Link
     tied_link: Link
-    context_link: Link = LOOPBACK
-    expert_link: Link = LOOPBACK
-    shard_link: Link = LOOPBACK
-    copy_link: Link = LOOPBACK
-    expert_shard_link: Link = LOOPBACK
-    expert_copy_link: Link = LOOPBACK
-    """This and the five before are as in `GroupLinks`."""

@@ -115,17 +115,20 @@ class DeviceMapping:
         shards, expert_shards = config.shard_ranks, config.expert_shard_ranks
         if (self.dims.context, expert, shards) == (1, 1, 1):
             return [GroupLinks()] * self.dims.stages
-        groups: list[tuple[int, int, Pattern]] = [
-            (self.dims.context, 1, "neighbours" if config.context_exchange == "ring" else "all-to-all"),
-            (expert, 1, "all-to-all"),
-            (shards, 1, "collective"),
-            (ranks // shards if config.sharded else 1, shards, "collective"),
-            (expert_shards if expert > 1 else 1, expert, "collective"),
-            (ranks // expert // expert_shards if expert > 1 else 1, expert * expert_shards, "collective"),
-        ]
-        if (key := tuple(groups)) not in self._subgroup_links:
+        expert_copies = ranks // expert // expert_shards
+        by_ring = config.context_exchange == "ring"
+        groups: dict[str, tuple[int, int, Pattern]] = {
+            "context_link": (self.dims.context, 1, "neighbours" if by_ring else "all-to-all"),
+            "expert_link": (expert, 1, "all-to-all"),
+            "shard_link": (shards, 1, "collective"),
+            "copy_link": (ranks // shards if config.sharded else 1, shards, "collective"),
+            "expert_shard_link": (expert_shards if expert > 1 else 1, expert, "collective"),
+            "expert_copy_link": (expert_copies if expert > 1 else 1, expert * expert_shards, "collective"),
+        }
+        if (key := tuple(groups.values())) not in self._subgroup_links:
+            link_of = self._routing.subgroup_link
             self._subgroup_links[key] = [
-                GroupLinks(*(self._routing.subgroup_link(stage, size, *group) for group in groups))
+                GroupLinks(**{name: link_of(stage, size, *group) for name, group in groups.items()})
                 for stage in self.stage_ranks
             ]
         return self._subgroup_links[key]

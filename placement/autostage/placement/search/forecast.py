@@ -17,7 +17,7 @@ from autostage.placement.costs.chain import Chain, ChunkStats, CutTraffic
 from autostage.placement.costs.closed_form import outside_passes, waiting
 from autostage.placement.costs.memory import Footprint, demand_of, process_bytes, usable_bytes
 from autostage.placement.costs.recomputation.ladder import Rung
-from autostage.placement.costs.stage_hardware import GroupLinks, StageHardware
+from autostage.placement.costs.stage_hardware import StageHardware
 from autostage.placement.costs.timing import seconds_of
 from autostage.placement.hardware.device import Device
 from autostage.placement.hardware.link import Link
@@ -107,8 +107,8 @@ class Forecaster:
     def _hardware_of(self, config: ParallelConfig) -> StageHardware:
         links = self._mapping.subgroup_links(config)
         if (key := (config.exchange, *links)) not in self._with_groups:
-            slowest = GroupLinks(*map(min, zip(*links, strict=True)))
-            self._with_groups[key] = replace(self._hardware[config.exchange], **slowest._asdict())
+            slowest = {name: min(getattr(own, name) for own in links) for name in vars(links[0])}
+            self._with_groups[key] = replace(self._hardware[config.exchange], **slowest)
         return self._with_groups[key]
 
     def _hardware_for(self, rules: ExchangeRules) -> StageHardware:

@@ -3,6 +3,8 @@
 Streams, events and memory figures go through `torch.accelerator` wherever they are needed.
 """
 
+from functools import cache
+
 import torch
 
 from autostage.api.documents.reports import BAD_SETUP, NO_GPU
@@ -44,6 +46,12 @@ def total_memory_bytes(index: int) -> int:
 
 def compute_capability(index: int) -> tuple[int, int]:
     return torch.cuda.get_device_capability(index)
+
+
+@cache
+def widens_products(index: int) -> bool:
+    """Whether the GPU can multiply 16-bit matrices into an fp32 result, which takes Ampere or later."""
+    return compute_capability(index)[0] >= 8
 
 
 def default_generator(index: int) -> torch.Generator:

@@ -8,6 +8,10 @@ _DTYPES = {
     *(torch.bool, torch.int8, torch.uint8, torch.int32, torch.int64),
 }
 
+# Renamed after torch 2.11.
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 def backend_for(device: torch.device) -> str:
     return "nccl" if device.type == "cuda" else "gloo"

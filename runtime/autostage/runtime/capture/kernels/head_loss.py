@@ -196,8 +196,7 @@ def _add_product(total: Tensor | None, left: Tensor, right: Tensor, dtype: torch
     """Adds up in `dtype`, since a sum in 16 bits would lose more with each chunk."""
     if left.dtype == dtype:
         return left @ right if total is None else total.addmm_(left, right)
-    # From Ampere on, a GPU gives a product of 16-bit matrices in fp32.
-    if not (left.is_meta or (left.is_cuda and gpus.compute_capability(left.device.index)[0] >= 8)):
+    if not (left.is_meta or (left.is_cuda and gpus.widens_products(left.device.index))):
         return (left @ right).to(dtype) if total is None else total.add_(left @ right)
     if total is None:
         return torch.mm(left, right, out_dtype=dtype)

@@ -6,7 +6,7 @@ memory for each micro-batch.
 """
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -115,12 +115,6 @@ class _Saved(torch.autograd.Function):
         return tensor.new_empty(0)
 
 
-@cache
-def _can_widen(device: torch.device) -> bool:
-    """Whether the GPU can multiply bf16 matrices into an fp32 result, which takes Ampere or later."""
-    return gpus.compute_capability(device.index)[0] >= 8
-
-
 @torch.no_grad()
 def _add_product(
     weight: torch.Tensor, inputs: torch.Tensor, gradient: torch.Tensor | None, transposed: bool
@@ -131,7 +125,7 @@ def _add_product(
     gradient = gradient.reshape(-1, gradient.shape[-1])
     left, right = (inputs.T, gradient) if transposed else (gradient.T, inputs)
     total, widens = weight.grad, gradient.is_cuda and weight.grad_dtype == torch.float32 != gradient.dtype
-    widens = widens and _can_widen(gradient.device)
+    widens = widens and gpus.widens_products(gradient.device.index)
     if total is None and widens:
         weight.grad = torch.mm(left, right, out_dtype=torch.float32)
     elif total is None or total.is_sparse or not (widens or total.dtype == gradient.dtype):

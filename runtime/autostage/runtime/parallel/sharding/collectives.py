@@ -8,19 +8,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 
 from autostage.api.documents.sharding import SMALL_ELEMENTS
-from autostage.runtime.cuda.nccl import as_nccl_dtype
+from autostage.runtime.cuda.nccl import all_gather, as_nccl_dtype, reduce_scatter
 from autostage.runtime.distributed.local_state import real_view
 from autostage.runtime.parallel.sharding.shards import ShardedWeight
 from autostage.runtime.parallel.sharding.whole_weights import GatheredWeight
 from autostage.runtime.torch_private import foreach_copy_
-
-# Renamed after torch 2.11.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def start_gathers(weights: Iterable[GatheredWeight]) -> list["AllGather"]:
@@ -55,7 +50,7 @@ class AllGather:
         own = self._message.view(first.ranks, -1)[first.index]
         slots = [w.shard.unpadded(slot) for w, slot in zip(weights, own.split(self._sizes), strict=True)]
         foreach_copy_(slots, [weight.shard.values for weight in weights])
-        self._work = _all_gather(as_nccl_dtype(self._message), as_nccl_dtype(own), first.group, async_op=True)
+        self._work = all_gather(as_nccl_dtype(self._message), as_nccl_dtype(own), first.group, async_op=True)
 
     @torch.no_grad()
     def wait(self) -> None:
@@ -78,7 +73,7 @@ class ReduceScatter:
         rows = [_row_for_each_rank(weight) for weight in weights]
         self._message = (rows[0] if len(rows) == 1 else torch.cat(rows, 1)).view(-1)
         self._sums = self._message.new_empty(len(self._message) // self._shards[0].ranks)
-        self._work = _reduce_scatter(
+        self._work = reduce_scatter(
             real_view(self._sums), real_view(self._message), group=self._shards[0].group, async_op=True
         )
 

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from autostage.runtime.cuda.nccl import all_gather, reduce_scatter
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.distributed.local_state import real_view
 from autostage.runtime.parallel.tokens.parts import TokenSplit, in_order
@@ -21,9 +22,6 @@ from autostage.runtime.timing.clock import Activity
 Pending = Callable[[], torch.Tensor]
 """Waits for a collective that has been started, and returns its result."""
 _Map = Callable[[torch.Tensor], torch.Tensor]
-
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 class TokenGroup:
@@ -78,7 +76,7 @@ class TokenGroup:
         own = _padded(_by_token(part, split, counts[self.index]), dim, max(counts)).contiguous()
         parts = own.new_empty(self.size, *own.shape)
         sent, received = (_as_sent(each.view(-1)) for each in (own, parts))
-        work = _all_gather(received, sent, group=self.group, async_op=True)
+        work = all_gather(received, sent, group=self.group, async_op=True)
 
         def finish() -> torch.Tensor:
             with self.communicating():
@@ -99,7 +97,7 @@ class TokenGroup:
             parts = torch.stack([_padded(part, dim, max(counts)) for part in each_rank])
         total = parts.new_empty(parts.shape[1:])
         received, sent = (real_view(each).view(-1) for each in (total, parts.resolve_conj().contiguous()))
-        work = _reduce_scatter(received, sent, group=self.group, async_op=True)
+        work = reduce_scatter(received, sent, group=self.group, async_op=True)
 
         def finish() -> torch.Tensor:
             with self.communicating():
