@@ -206,8 +206,9 @@ def assert_matches(actual, expected, tolerance=TOLERANCE):
     torch.testing.assert_close(actual.losses, expected.losses, rtol=tolerance, atol=0)
     assert update_error(actual, expected) < tolerance
     for name in expected.weights.keys() - expected.initial.keys() - expected.tied:
-        buffer = expected.weights[name].double()
-        assert (actual.weights[name] - buffer).norm() <= tolerance * buffer.norm(), name
+        own, buffer = actual.weights[name], expected.weights[name].double()
+        error = (own - buffer).where(own != buffer, 0)  # A mask's infinities must be equal.
+        assert error.norm() <= tolerance * buffer.nan_to_num(posinf=0, neginf=0).norm(), name
 
 
 def check(assignment, output, plan=None):
