@@ -61,7 +61,7 @@ def record(gpus: int, link: str = "NV12", **gpu: Any) -> str:
 
 
 def graph(layers: int = 4, layer_bytes: int = 2**20) -> Graph:
-    """A chain of equal layers."""
+    """A chain of equal layers, in the format that every release reads."""
     size = (0, 4096)
     ops = [Op(name="x", kind="input", output_bytes=size)] + [
         Op(
@@ -81,7 +81,7 @@ def graph(layers: int = 4, layer_bytes: int = 2**20) -> Graph:
     weights = [
         Parameter(name=f"w{i}", elements=layer_bytes // 4, size_bytes=layer_bytes) for i in range(layers)
     ]
-    return Graph(fingerprint="chain", ops=ops, parameters=weights)
+    return Graph(version=1, fingerprint="chain", ops=ops, parameters=weights)
 
 
 def exited(code: int, report: Object | str = "", at: datetime | None = None, reason: str = "Error") -> Object:

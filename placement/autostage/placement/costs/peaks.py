@@ -118,10 +118,20 @@ def _passes(
     kept, deferred, _ = activations.of(stats.start, stats.stop)
     forward, back = activations.at_each_op(stats.start, stats.stop)
     back = back + waiting_gradient_bytes(chain, stats, backward)
+    back = back - _early_gradients(chain, stats) * (not config.sharded)
     made = chain.activations.gradients_made(stats.start, stats.stop, apart=backward is BackwardMode.SPLIT)
     first = back + np.minimum(made, weights.gradient_bytes)
     extra = chain.batch_bytes(stats) - _saved_as_received(chain, stats) * (not rung)
     return _Passes(kept + extra[-1], deferred, *(extra + levels for levels in (forward, back, first)))
+
+
+def _early_gradients(chain: Chain, stats: ChunkStats) -> Levels:
+    """Returns, at a fused head, the saved gradient of its weight. The final one takes its place."""
+    ops = chain.graph.ops[chain.op_index[stats.start] : chain.op_index[stats.stop]]
+    sizes = chain.activations.ops.parameter_bytes
+    return np.array(
+        [min(op.saved_bytes[0], sizes[op.parameters].sum()) if op.kind == "head_loss" else 0 for op in ops]
+    )
 
 
 def _saved_as_received(chain: Chain, stats: ChunkStats) -> Levels:
