@@ -11,7 +11,7 @@ import tempfile
 import warnings
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from itertools import cycle
 from pathlib import Path
@@ -31,6 +31,7 @@ from torch.utils.data import DataLoader
 
 from autostage import placement
 from autostage.api.documents.assignment import Assignment
+from autostage.api.errors import UserError
 from autostage.api.resources.job import JobSpec
 from autostage.runtime import Training, local
 from autostage.runtime.host.allocator import keep_freed_memory
@@ -205,8 +206,11 @@ def _rank(run: Callable[..., None], address: str, rank: int, ranks: int) -> None
         os.sched_setaffinity(0, share.cores)
     torch.set_num_threads(share.threads)
     warnings.simplefilter("ignore")
-    with suppress(EOFError):  # The referee has gone.
+    try:
         run(address, rank, dist.FileStore(f"{address}.store", ranks))
+    except (EOFError, UserError) as error:
+        if not isinstance(error.__cause__ or error, EOFError):  # Else the referee has gone.
+            raise
 
 
 def _start(run: Callable[..., None], address: str, ranks: int) -> list[Any]:

@@ -101,7 +101,10 @@ class Layer(nn.Module):
         past = torch.ones(length, length, dtype=torch.bool, device=x.device).tril()
         if self.habit == "stock":
             return self.attention(x, x, x, attn_mask=~past, need_weights=False)[0]
-        q, k, v = (t.view(samples, length, HEADS, -1).transpose(1, 2) for t in self.qkv(x).chunk(3, -1))
+        if self.habit == "unflatten":
+            q, k, v = self.qkv(x).unflatten(-1, (3, HEADS, WIDTH // HEADS)).permute(2, 0, 3, 1, 4).unbind()
+        else:
+            q, k, v = (t.view(samples, length, HEADS, -1).transpose(1, 2) for t in self.qkv(x).chunk(3, -1))
         if self.habit == "window":  # Its keys are also put together in place.
             k, halves = k.new_empty(k.shape), k.chunk(2, -1)
             k[..., :4], k[..., 4:] = halves[1], halves[0]

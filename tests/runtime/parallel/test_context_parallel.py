@@ -111,6 +111,17 @@ def test_each_rank_drops_its_own_units_and_recomputation_drops_the_same(tmp_path
 
 
 @slow
+@pytest.mark.parametrize("pins", [{"tensor": 2}, {**HEADS, **SEQUENCE, "context": 2}], ids=str)
+def test_heads_that_are_made_by_unflatten_are_divided(pins, tmp_path):
+    params = {"habits": ["unflatten"], "data": "ragged"}
+    assignment = job("long_contexts:written", params, training={"steps": 5}, **pins)
+    assert "layers.0.qkv.weight" in {
+        p.name for p in harness.graph_of(assignment).parameters if p.tensor_sharded
+    }
+    harness.check(assignment, tmp_path)
+
+
+@slow
 def test_an_adapter_on_frozen_layers_matches_plain_pytorch(tmp_path):
     harness.check(job("language_models:lora", training={"steps": 5}, **RING, **SEQUENCE, context=2), tmp_path)
 

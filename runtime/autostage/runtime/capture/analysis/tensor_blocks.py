@@ -21,7 +21,7 @@ _ELEMENTWISE = {
     *("dropout", "to", "type_as", "contiguous", "clone", "alias", "expand", "masked_fill", "where"),
     *("gelu", "silu", "relu", "relu_", "silu_", "leaky_relu", "mish", "elu", "softplus", "square"),
 }
-RESHAPES = {"view", "reshape", "flatten", "unsqueeze", "squeeze"}
+RESHAPES = {"view", "reshape", "flatten", "unflatten", "unsqueeze", "squeeze"}
 _ALONG_OTHER_DIMENSIONS = {"slice", "narrow", "cat", "softmax", "repeat_interleave", "mean", "sum"}
 
 

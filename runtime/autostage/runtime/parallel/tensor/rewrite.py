@@ -11,7 +11,7 @@ from torch import fx
 
 from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim, TensorParallelBlock, as_linear
-from autostage.runtime.capture.program import kind, value
+from autostage.runtime.capture.program import arguments, kind, value
 from autostage.runtime.distributed.context import ParallelContext
 from autostage.runtime.parallel.tensor.sequence import SequenceEnds
 from autostage.runtime.parallel.tensor.vocabulary import VocabularyParallel
@@ -162,6 +162,11 @@ class TensorParallel:
             sizes = list(copied.args[1])  # type: ignore[arg-type]
             sizes[split.dimension] = shrunk(sizes[split.dimension])
             copied.update_arg(1, sizes)
+        elif kind(op) == "unflatten":
+            sizes, first = list(copied.args[2]), arguments(op)["dim"] % value(op.args[0]).ndim  # type: ignore[arg-type]
+            if 0 <= (at := split.dimension - first) < len(sizes):
+                sizes[at] = shrunk(sizes[at])
+                copied.update_arg(2, sizes)
         elif kind(op) == "split" and _dimension(op) % value(op)[0].ndim == split.dimension:
             copied.update_arg(1, shrunk(copied.args[1]))
 
