@@ -92,6 +92,7 @@ def failing(comparison):
 
 
 def test_a_faithful_run_matches_in_spite_of_noise_and_adam(tmp_path):
+    torch.manual_seed(3)
     save_file(Noisy().state_dict(), tmp_path / "start.safetensors")
     params = {"adam": True, "weights": str(tmp_path / "start.safetensors")}
     comparison = verify("noisy", params, {"maxGradNorm": 0.1}, replicas=2)
