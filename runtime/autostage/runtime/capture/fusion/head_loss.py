@@ -23,7 +23,7 @@ aten = torch.ops.aten
 
 _NONE, _SUM = 0, 2  # ATen's `reduction` argument
 _LARGE_BATCH_LOGITS, _LARGE_PASS_LOGITS, _LARGE_SAMPLE_LOGITS = 2**28, 2**24, 2**22
-_CHUNK_SIZES = {"gpu": (1024, 2**26), "cpu": (256, 2**24)}
+_CHUNK_SIZES = {"gpu": (1024, 2**27), "cpu": (256, 2**24)}
 """The fewest tokens of a chunk, and else its logits. With fewer, a product would wait for the weight."""
 
 
