@@ -14,6 +14,11 @@ def transfer(link: Link, size_bytes: Amount, messages: Amount = 1) -> Amount:
     return link.latency_seconds * messages + size_bytes / link.bytes_per_second
 
 
+def ring_part(ranks: int) -> float:
+    """Returns the part of a whole value that each rank sends in an all-gather, or in a reduce-scatter."""
+    return (ranks - 1) / ranks
+
+
 def all_gather(link: Link, ranks: int, size_bytes: Amount, calls: Amount = 1) -> Amount:
     """Returns the time around a ring; `size_bytes` is the whole result. A reduce-scatter takes as long."""
     return (ranks - 1) * transfer(link, size_bytes / ranks, calls)

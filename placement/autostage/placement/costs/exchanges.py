@@ -7,14 +7,12 @@ exchanges, their fixed bytes, and their bytes for each sample.
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Attention, Graph, Scaled
 from autostage.placement.config.parallel_config import OpSharing
+from autostage.placement.costs.activations import Table
 from autostage.placement.costs.local_graph import backward_trips, gathered_inputs
 from autostage.placement.costs.ranges import Amount
-
-Table = NDArray[np.float64]
 
 
 class Exchanges(NamedTuple):

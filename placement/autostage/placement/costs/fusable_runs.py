@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from autostage.api.documents.graph import Op, Scaled
+from autostage.placement.costs.activations import is_view
 from autostage.placement.hardware.device import Device
 
 _SEVERAL_KERNELS = {"scaled_rms_norm", "rotary_embedding", "gated_activation"}
@@ -54,8 +55,7 @@ def fusable_runs(ops: Sequence[Op], cuts: Collection[int], samples: int) -> list
     last_reader = {source: index for index, op in enumerate(ops) for source in op.inputs}
     spans: list[range] = []
     for index, op in enumerate(ops):
-        is_view = op.kind != "input" and not any(op.bytes_moved) and not any(op.flops)
-        if (is_view or op.kind.removesuffix("_") in _FUSABLE) and not op.exchanges:
+        if (is_view(op) or op.kind.removesuffix("_") in _FUSABLE) and not op.exchanges:
             goes_on = spans and spans[-1].stop == index and index not in cuts
             spans.append(range(spans.pop().start if goes_on else index, index + 1))
     runs = []

@@ -11,6 +11,7 @@ from autostage.api.documents.sharding import SMALL_ELEMENTS, padding, shard_dime
 from autostage.api.schedule.transfer_order import Pass
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
+from autostage.placement.costs.collectives import ring_part
 from autostage.placement.costs.segment_weights import Segment, live_bytes
 
 Levels = NDArray[np.float64]
@@ -77,14 +78,14 @@ class ShardedPasses:
             )
             copies = config.dims.gradient_ranks // shards // (config.expert if self._is_expert(index) else 1)
             copies *= 2 if index in self._tied else 1  # Tied weights nearly always join two stages.
-            total += scatters * _part(shards) * size + 2 * _part(copies) * size / shards
+            total += scatters * ring_part(shards) * size + 2 * ring_part(copies) * size / shards
         return total
 
     def _gathering_bytes(self, segments: Sequence[Segment]) -> float:
         sizes: dict[int, float] = {}
         for index, read in (item for segment in segments for item in segment.reads.items()):
             sizes[index] = max(sizes.get(index, 0), read.gathered)
-        return sum(_part(self._shards_of(index)) * size for index, size in sizes.items())
+        return sum(ring_part(self._shards_of(index)) * size for index, size in sizes.items())
 
     def _is_expert(self, parameter: int) -> bool:
         return self._graph.parameters[parameter].stacks_experts
@@ -168,7 +169,3 @@ def _following(visits: Mapping[Pass, list[_Visit]]) -> dict[Pass, tuple[_Visit, 
         following[step] = tuple(ahead)
         ahead = [visit for visit, _ in groupby([*visits[step][:2], *ahead])][:2]
     return following
-
-
-def _part(ranks: int) -> float:
-    return (ranks - 1) / ranks

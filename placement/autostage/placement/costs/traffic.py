@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from autostage.api.schedule.transfer_order import Pass
 from autostage.placement.config.parallel_config import ParallelConfig
 from autostage.placement.costs.chain import Chain, ChunkStats
+from autostage.placement.costs.collectives import ring_part
 from autostage.placement.costs.peaks import EdgeTraffic
 from autostage.placement.costs.recomputation.ladder import Rung
 from autostage.placement.costs.repeated_work import repeated
@@ -39,7 +40,7 @@ def sent_bytes(
     )
     if config.division.exchanges:
         exchanged = 3 * sum(s.exchanged_bytes for s in chunk_stats.values())
-        each_pass += _part(config.dims.replicas) * (exchanged + sum(s.exchanged_bytes for s in again))
+        each_pass += ring_part(config.dims.replicas) * (exchanged + sum(s.exchanged_bytes for s in again))
     sent = config.microbatches * each_pass + sum(_partial_sums(config, s) for s in chunk_stats.values())
     if config.sharded and not config.runs_module:
         weights = ShardedPasses(chain, config, chunk_stats, passes)
@@ -51,7 +52,7 @@ def _partial_sums(config: ParallelConfig, stats: ChunkStats) -> float:
     """A tensor group adds up the shards that its ranks hold of these gradients."""
     experts = min(stats.partial_bytes, stats.expert_trainable_bytes)
     held = (stats.partial_bytes - experts) / config.shard_ranks + experts / config.expert_shard_ranks
-    return float(2 * _part(config.dims.tensor) * held)
+    return float(2 * ring_part(config.dims.tensor) * held)
 
 
 def _between_replicas(chain: Chain, config: ParallelConfig, chunk_stats: list[ChunkStats]) -> float:
@@ -59,16 +60,16 @@ def _between_replicas(chain: Chain, config: ParallelConfig, chunk_stats: list[Ch
     if config.shards_blocks:
         _, replicated = chain.module.replicated_bytes
         own = chain.trainable_bytes - replicated
-        each_step = _part(ranks) * replicated + _part(ranks // shards) * own / shards
-        return passes * _part(shards) * (sum(chain.module.gathered_bytes) + own) + 2 * each_step
+        each_step = ring_part(ranks) * replicated + ring_part(ranks // shards) * own / shards
+        return passes * ring_part(shards) * (sum(chain.module.gathered_bytes) + own) + 2 * each_step
     total = 0.0
     for stats in chunk_stats:
         tied, experts = stats.tied_bytes, stats.expert_trainable_bytes
         others = (stats.trainable_bytes - experts - tied) * config.exchange.sent_part
         # Tied weights nearly always join two stages.
-        total += _part(ranks) * others + _part(2 * ranks) * tied + _part(ranks // config.expert) * experts
+        total += (
+            ring_part(ranks) * others
+            + ring_part(2 * ranks) * tied
+            + ring_part(ranks // config.expert) * experts
+        )
     return 2 * total
-
-
-def _part(ranks: int) -> float:
-    return (ranks - 1) / ranks

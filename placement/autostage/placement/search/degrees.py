@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from autostage.api.dims import ParallelDims
 from autostage.api.documents.graph import Graph
-from autostage.api.resources.job import MAX_DEVICES, ContextExchange, JobSpec, ShardLevel
+from autostage.api.resources.job import MAX_DEVICES, ContextExchange, JobSpec, Parallelism, ShardLevel
 from autostage.placement.config.parallel_config import OpSharing
 
 _LEAST_TOKENS = 2048
@@ -49,6 +49,12 @@ def _dividing(limit: int) -> list[int]:
     return [degree for degree in range(1, min(limit, MAX_DEVICES) + 1) if limit % degree == 0]
 
 
+def sharding_pin(pins: Parallelism) -> str | None:
+    """Returns the name of a pin that asks for sharded weights."""
+    asks = {"sharded": pins.sharded, "shardLevel": pins.shard_level, "shards": (pins.shards or 1) > 1}
+    return next((name for name, value in asks.items() if value), None)
+
+
 def has_sequence(graph: Graph) -> bool:
     return any(op.in_sequence and op.in_sequence.is_divided for op in graph.ops)
 
@@ -74,7 +80,7 @@ class Techniques:
 
     def shardings(self, dims: ParallelDims, expert: int, runs_graph: bool) -> Iterator[Sharding]:
         pins = self._pins
-        if not (pins.sharded or pins.shard_level or (pins.shards or 1) > 1):
+        if not sharding_pin(pins):
             yield Sharding()
         if pins.sharded is False:
             return

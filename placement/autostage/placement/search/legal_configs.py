@@ -7,7 +7,8 @@ from autostage.placement.config.exchange_rules import ExchangeRules
 from autostage.placement.config.parallel_config import MAX_ACTIONS, ParallelConfig
 from autostage.placement.costs.chain import Chains
 from autostage.placement.search.config_grid import config_grid, shards_evenly
-from autostage.placement.search.pin_checks import check_pins, listed, sharding_pin
+from autostage.placement.search.degrees import sharding_pin
+from autostage.placement.search.pin_checks import check_pins, listed
 
 _NO_OBSTACLE = (
     "placer",

@@ -3,7 +3,7 @@
 from autostage.api.dims import divisors
 from autostage.api.documents.graph import Graph
 from autostage.api.errors import UserError
-from autostage.api.resources.job import JobSpec, Parallelism
+from autostage.api.resources.job import JobSpec
 from autostage.placement.config.degrees import pinned_dims
 from autostage.placement.costs.chain import Chains
 from autostage.placement.schedules.table import SCHEDULE_TRAITS
@@ -13,6 +13,7 @@ from autostage.placement.search.degrees import (
     context_degrees,
     expert_degrees,
     has_sequence,
+    sharding_pin,
     tensor_degrees,
 )
 
@@ -73,12 +74,6 @@ def check_pins(chains: Chains, spec: JobSpec) -> None:
             f"use {most} or fewer",
             "CannotSplit",
         )
-
-
-def sharding_pin(pins: Parallelism) -> str | None:
-    """Returns the name of a pin that asks for sharded weights."""
-    asks = {"sharded": pins.sharded, "shardLevel": pins.shard_level, "shards": (pins.shards or 1) > 1}
-    return next((name for name, value in asks.items() if value), None)
 
 
 def _refusal(pin: str, cause: str, remedy: str = "remove the pin") -> UserError:

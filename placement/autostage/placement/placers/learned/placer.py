@@ -20,8 +20,8 @@ from autostage.placement.placers.learned.local_search.to_split import split_of
 from autostage.placement.placers.learned.policy import Policy, UnusableWeights, shipped
 from autostage.placement.placers.learned.search import best_placement, screened
 from autostage.placement.search.budget import PacedBudget
+from autostage.placement.search.degrees import sharding_pin
 from autostage.placement.search.joint import JointSearch, SearchResult
-from autostage.placement.search.pin_checks import sharding_pin
 from autostage.placement.search.variants import MANY_CONFIGS
 
 logger = logging.getLogger(__name__)
