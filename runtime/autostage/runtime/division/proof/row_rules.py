@@ -23,7 +23,7 @@ from autostage.runtime.division.proof.op_dims import (
 )
 from autostage.runtime.torch_private import tree_leaves
 
-_MEAN, _SUM = 1, 2  # ATen's `reduction` argument
+MEAN, SUM = 1, 2  # ATen's `reduction` argument
 _REORDERING = {"sort", "argsort", "gather", "take_along_dim", "repeat_interleave"}
 """Along the batch, these and the `index_` and `scatter` ops also route tokens to experts and back."""
 
@@ -69,7 +69,7 @@ def effect_on_rows(
         arguments(op).get("reduction") if "loss" in name or "entropy" in name or name == "kl_div" else 0
     )
     if not combined:
-        return _reduced(op, rows, axes, reduction == _MEAN) if reduction else _kept(op, rows, axes)
+        return _reduced(op, rows, axes, reduction == MEAN) if reduction else _kept(op, rows, axes)
     if name in ("sum", "nansum", "count_nonzero", "mean"):
         return _reduced(op, rows, axes, name == "mean")
     if name in PRODUCTS - {"addmm", "baddbmm", "linear"} and combined == rows.keys():
@@ -108,16 +108,20 @@ def _operands_combined_along_rows(op: fx.Node, rows: Mapping[fx.Node, SampleAxis
         return None
     return {
         node
-        for argument, node in _named_operands(op)
+        for argument, node in named_operands(op)
         if node in rows
         and (ndim := tensors(node)[0].ndim)
         and rows[node].dim in {dim % ndim for dim in dims(argument, ndim)}
     }
 
 
-def _named_operands(op: fx.Node) -> Iterator[tuple[str, fx.Node]]:
+def named_operands(op: fx.Node) -> Iterator[tuple[str, fx.Node]]:
+    """Yields each node that the op reads, with the name of its argument."""
     for argument, given in arguments(op).items():
-        yield from ((argument, leaf) for leaf in tree_leaves(given) if isinstance(leaf, fx.Node))
+        if isinstance(given, fx.Node):
+            yield argument, given
+        elif isinstance(given, list | tuple | dict):
+            yield from ((argument, leaf) for leaf in tree_leaves(given) if isinstance(leaf, fx.Node))
 
 
 def _common_inner(rows: Mapping[fx.Node, SampleAxis]) -> RowsKept | None:

@@ -1,8 +1,5 @@
 """Which dimension of an op's result each dimension of its operands runs along."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from torch import fx
 
 from autostage.runtime.capture.program import ATTENTION_MASK, RECURRENT, arguments, shape_of, tensors, value
@@ -15,14 +12,12 @@ from autostage.runtime.division.proof.op_dims import (
     einsum_letters,
     is_elementwise,
 )
-from autostage.runtime.division.proof.row_rules import is_histogram
-from autostage.runtime.torch_private import tree_leaves
+from autostage.runtime.division.proof.row_rules import MEAN, SUM, is_histogram, named_operands
 
 Links = list[tuple[fx.Node, list[int | None]]]
 """For each dimension of each operand: the result's dimension, a negative label if the op adds up along it,
 or None if it combines elements in any other way."""
 
-MEAN, SUM = 1, 2  # ATen's `reduction` argument
 _UNLINKED = {
     *("cdist", "ctc_loss", "searchsorted", "embedding_bag", "linalg_solve", "prelu", "quantile", "stft"),
     *("feature_dropout", "feature_alpha_dropout", "repeat", "tile", "mv", "dot", "vdot", "diag_embed"),
@@ -149,7 +144,7 @@ def _links_of_free_dims(op: fx.Node, operands: list[fx.Node], ndim: int) -> Link
     if (combined := across(op)) is None:
         return None
     free: list[tuple[fx.Node, list[int]]] = []
-    for argument, node in _named_operands(op):
+    for argument, node in named_operands(op):
         if node in operands and (own := value(node).ndim) and shape_of(node) != [0]:
             taken = {dim % own for dim in combined(argument, own)}
             free.append((node, [dim for dim in range(own) if dim not in taken]))
@@ -168,11 +163,3 @@ def _links_of_free_dims(op: fx.Node, operands: list[fx.Node], ndim: int) -> Link
         (node, list(map(dict(zip(dims[::-1], labels[::-1], strict=False)).get, range(value(node).ndim))))
         for node, dims in free
     ]
-
-
-def _named_operands(op: fx.Node) -> Iterator[tuple[str, Any]]:
-    for argument, given in arguments(op).items():
-        if isinstance(given, fx.Node):
-            yield argument, given
-        elif isinstance(given, list | tuple):
-            yield from ((argument, leaf) for leaf in tree_leaves(given) if isinstance(leaf, fx.Node))

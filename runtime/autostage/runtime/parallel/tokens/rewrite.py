@@ -12,8 +12,9 @@ from autostage.runtime.capture.analysis.dataflow import Dataflow
 from autostage.runtime.capture.analysis.tensor_blocks import ShardedDim
 from autostage.runtime.capture.program import arguments, kind, shape_of, value
 from autostage.runtime.division.proof.op_dims import PAIR_LOSSES, base_name
+from autostage.runtime.division.proof.row_rules import MEAN, SUM
 from autostage.runtime.division.tokens.axis import TokenAxis, quotient
-from autostage.runtime.division.tokens.dim_links import MEAN, SUM, operands_of
+from autostage.runtime.division.tokens.dim_links import operands_of
 from autostage.runtime.division.tokens.flow import Level
 from autostage.runtime.division.tokens.rules import FILLS, RESHAPING
 from autostage.runtime.parallel.chunks.fragments import calling, size_node
